@@ -1,0 +1,58 @@
+"""What a node tells the controller. The controller answers only by changing the map.
+
+Each petition quotes the version of the partition's record that it was decided on. The controller
+ignores it at any other version, and the node repeats it until it sees a higher one.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from shardkv_proto.records import Node, StorageId
+
+HEARTBEAT_INTERVAL_S = 0.5
+NODE_SILENCE_MAX_S = 3.0
+
+
+class _Petition(Struct, frozen=True, tag=True):
+    partition: int
+    version: int
+
+
+class Propose(_Petition, frozen=True):
+    """The primary asks for another in-sync set, with at most one new member.
+
+    Until the version rises it waits for the members of both sets, so the controller raises the
+    version even when it refuses.
+    """
+
+    in_sync: tuple[StorageId, ...]
+
+
+class Resign(_Petition, frozen=True):
+    """The appointed primary cannot lead under this epoch.
+
+    - restarted: it has led under this epoch before. Any member may have the next, itself included.
+    - incomplete: its copy is damaged or partial. Another member must lead, if one is up.
+    - isolated: too many of its backups are silent. Another member should lead, if one is up.
+
+    With the last two it also leaves the in-sync set, if the quorum allows.
+    """
+
+    reason: Literal["restarted", "incomplete", "isolated"]
+
+
+class Sealed(_Petition, frozen=True):
+    """The primary has stopped serving, and every in-sync copy has its whole log, to this entry."""
+
+    index: int
+    epoch: int
+
+
+Petition: TypeAlias = Propose | Resign | Sealed
+
+
+class Heartbeat(Struct, frozen=True):
+    cluster: str
+    node: Node  # As it would have itself recorded: up, stopping or faulty.
+    petitions: tuple[Petition, ...] = ()

@@ -1,0 +1,91 @@
+"""The errors that callers see. Each says what the caller may do next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Error(Exception):
+    """The root of everything that shardkv raises."""
+
+    exit_code = 1
+
+
+class InvalidRequest(Error):
+    """The request is malformed or past a limit. Nothing was written."""
+
+    exit_code = 2
+
+
+class NotFound(Error):
+    """There is no such row, table, index or plan."""
+
+    exit_code = 3
+
+
+class ConditionFailed(Error):
+    """A condition did not hold, or the thing already exists. Nothing was written."""
+
+    exit_code = 4
+
+
+class Unavailable(Error):
+    """Nothing was or will be applied, so sending the request again is safe."""
+
+    exit_code = 5
+
+
+class OutcomeUnknown(Error):
+    """The write may have taken effect, or may still.
+
+    Repeating the call with `request_id=` makes it take effect once.
+    """
+
+    exit_code = 6
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class Denied(Error):
+    """The caller is not authenticated, or not allowed to do this."""
+
+    exit_code = 7
+
+
+class PartialWrite(Error):
+    """A bulk write stopped part-way.
+
+    Of the rows taken from the input, `applied` were written, those in `failed` were not, and those
+    in `in_doubt` may have been.
+    """
+
+    exit_code = 8
+
+    def __init__(
+        self,
+        message: str,
+        applied: int = 0,
+        failed: Sequence[Any] = (),
+        in_doubt: Sequence[Any] = (),
+    ) -> None:
+        super().__init__(message)
+        self.applied = applied
+        self.failed = list(failed)
+        self.in_doubt = list(in_doubt)
+
+
+class UnknownFormat(Error):
+    """Stored data has a format version that this release cannot read."""
+
+    def __init__(self, what: str, found: object, known: int) -> None:
+        super().__init__(
+            f"{what} has format version {found}, but this shardkv reads version {known}; "
+            "use the release that wrote it, or a later one"
+        )
+
+
+def error_named(name: str, message: str) -> Error:
+    """Rebuild an error that crossed the network as its class name and message."""
+    kinds = (InvalidRequest, NotFound, ConditionFailed, Unavailable, OutcomeUnknown, Denied)
+    return next((kind for kind in kinds if kind.__name__ == name), Error)(message)

@@ -1,0 +1,68 @@
+"""What a router may ask a node, and the answers. Both travel as JSON."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+CopyState: TypeAlias = Literal["absent", "copying", "whole", "damaged"]
+
+
+class _Inquiry(Struct, frozen=True, tag=True):
+    pass
+
+
+class Inspect(_Inquiry, frozen=True):
+    """Answered with a `NodeReport`, of one layout's copies or of all."""
+
+    layout: int | None = None
+
+
+class CopyReport(Struct, frozen=True, omit_defaults=True):
+    partition: int
+    state: CopyState
+    rows: int  # While copying, as far as it has got.
+    bytes: int
+    counted: bool = True  # False while rows and bytes are estimates, as just after a split.
+    serving: bool = False  # It is the primary, and takes reads and writes.
+    reads_per_s: float = 0.0  # Decaying averages.
+    writes_per_s: float = 0.0
+    problem: str = ""
+
+
+class NodeReport(Struct, frozen=True):
+    revision: int  # Of the map that the node holds.
+    used_bytes: int  # Pages in use in the data file.
+    free_bytes: int  # On the disk, and reusable within the data file.
+    disk_bytes: int
+    sweeps: int  # Intervals given up whose rows are still being deleted.
+    orphan_rows: bool  # It holds rows outside every copy and sweep, which is a bug.
+    copies: list[CopyReport]
+
+
+class CheckCopy(_Inquiry, frozen=True):
+    """Read a whole copy and compare it with the primary's. Answered with a `CheckReport`.
+
+    A copy that differs or fails a checksum takes itself out of service. Raises `Unavailable` if
+    there is no whole copy, or no primary to compare with.
+    """
+
+    partition: int
+
+
+class CheckReport(Struct, frozen=True):
+    rows: int
+    problem: str = ""
+
+
+class FindSplit(_Inquiry, frozen=True):
+    """Ask the primary for a boundary that halves a partition. Answered with a `SplitReport`."""
+
+    partition: int
+    by: Literal["size", "load"]
+
+
+class SplitReport(Struct, frozen=True):
+    boundary: bytes | None  # None if no boundary divides it evenly enough to help.
+
+
+Inquiry: TypeAlias = Inspect | CheckCopy | FindSplit

@@ -1,0 +1,25 @@
+"""The limits that requests are held to, by clients and again by nodes."""
+
+KEY_BYTES_MAX = 400
+ROW_BYTES_MAX = 1 << 20
+NESTING_MAX = 32
+ATOMIC_WRITES_MAX = 100
+ATOMIC_BYTES_MAX = 2 << 20
+
+INT_MIN = -(1 << 63)
+INT_MAX = (1 << 63) - 1
+
+NAME_CHARACTERS_MAX = 64
+KEY_COLUMNS_MAX = 16
+PARTITIONS_MAX = 10_000
+REPLICAS_MAX = 9
+
+# Clients cut batches and nodes cut replies at these sizes; the item that crosses one still goes.
+BATCH_ITEMS_MAX = 2_000
+BATCH_BYTES_MAX = 2 << 20
+MESSAGE_BYTES_MAX = 32 << 20
+
+# How long nodes remember the result of a write, and so how long a retry takes effect once.
+RESULT_RETENTION_MS = 120_000
+
+assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < MESSAGE_BYTES_MAX // 4

@@ -1,0 +1,154 @@
+"""The records that describe a cluster.
+
+The metadata store keeps each as JSON under its key. The map stream carries the same bytes, and
+nodes keep a copy. Only the controller writes them.
+"""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from shardkv_proto.errors import UnknownFormat
+from shardkv_proto.keys import END
+from shardkv_proto.schema import Schema
+
+FORMAT = 1
+
+# The random id that a node keeps with its data. A name outlives a disk; this does not.
+StorageId: TypeAlias = str
+
+NodeState: TypeAlias = Literal[
+    "up",
+    "stopping",  # Handing its primaries over before it exits.
+    "faulty",  # Running, but unable to write to its disk.
+    "down",
+    "retired",  # Drained, or replaced by an empty disk. It never returns.
+]
+
+
+class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Router(_Record, frozen=True):
+    address: str
+    peer_address: str
+    version: str
+    controller: bool = False
+
+
+class Cluster(_Record, frozen=True):
+    id: str
+    metadata: str  # Which store keeps these records, in words for an operator.
+    default_replicas: int
+    routers: tuple[Router, ...] = ()
+
+
+class Node(_Record, frozen=True):
+    id: StorageId
+    name: str
+    zone: str
+    address: str
+    peer_address: str
+    version: str
+    state: NodeState = "up"
+    fault: str = ""
+
+
+class Partitioning(_Record, frozen=True):
+    """The policy for where a table's boundaries lie."""
+
+    policy: Literal["dynamic", "fixed", "proportional"]
+    split_bytes: int = 0  # Dynamic.
+    per_node: int = 0  # Proportional.
+
+
+class Table(_Record, frozen=True):
+    id: int
+    name: str
+    schema: Schema
+    replicas: int
+    partitioning: Partitioning
+    layout: int  # Names the space of positions that the rows are kept in. Never reused.
+    token: str = ""  # Of the command that made it, so that a retry knows its own work.
+
+
+class Parent(_Record, frozen=True):
+    """A sealed partition that another was made from, and the last entry of its log."""
+
+    id: int
+    index: int
+    epoch: int
+
+
+class Partition(_Record, frozen=True, kw_only=True):
+    """The positions [start, end) of a layout, and who keeps them."""
+
+    id: int
+    layout: int
+    start: bytes = b""
+    end: bytes = END
+
+    version: int  # Rises with every change to this record.
+    epoch: int  # Rises with every appointment of a primary, from 1.
+    primary: StorageId
+    copies: int  # The replication factor. `replicas` is longer during a move.
+    replicas: tuple[StorageId, ...]  # The first is the preferred primary.
+    in_sync: tuple[StorageId, ...]
+
+    # The replicas that may make their copy without copying: empty for a new table, or from their
+    # copies of the parents. Whoever leaves `replicas` leaves this too, and for good.
+    founders: tuple[StorageId, ...] = ()
+    parents: tuple[Parent, ...] = ()
+
+    sealed: bool = False  # About to be split or merged, and serving nothing.
+    copy_rates: dict[StorageId, int] = {}  # Bytes a second for a learner; 0 pauses it.
+
+    @property
+    def quorum(self) -> int:
+        """The size that `in_sync` never falls below."""
+        return self.copies // 2 + 1
+
+
+Record: TypeAlias = Cluster | Node | Table | Partition
+
+CLUSTER_KEY = "cluster"
+_TYPES: dict[str, type[Record]] = {
+    CLUSTER_KEY: Cluster,
+    "node": Node,
+    "table": Table,
+    "partition": Partition,
+}
+
+
+class _Envelope(Struct):
+    format: int
+    record: msgspec.Raw
+
+
+def key_of(record: Record) -> str:
+    if isinstance(record, Cluster):
+        return CLUSTER_KEY
+    return f"{type(record).__name__.lower()}-{record.id}"
+
+
+def is_map_key(key: str) -> bool:
+    """Whether a record belongs to the map. The controller keeps others for itself."""
+    return key.partition("-")[0] in _TYPES
+
+
+def encode_record(record: Struct) -> bytes:
+    return msgspec.json.encode({"format": FORMAT, "record": record})
+
+
+def open_record(key: str, data: bytes) -> msgspec.Raw:
+    """The JSON of a record, once its format version is known to be ours."""
+    envelope = msgspec.json.decode(data, type=_Envelope)
+    if envelope.format != FORMAT:
+        raise UnknownFormat(f"metadata record {key!r}", envelope.format, FORMAT)
+    return envelope.record
+
+
+def decode_record(key: str, data: bytes) -> Record:
+    return msgspec.json.decode(open_record(key, data), type=_TYPES[key.partition("-")[0]])

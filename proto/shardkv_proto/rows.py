@@ -1,0 +1,120 @@
+"""Rows as bytes: MessagePack, behind a header with the version once they are stored."""
+
+import reprlib
+import struct
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from msgspec.msgpack import Decoder, Encoder, Ext
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
+from shardkv_proto.schema import Schema
+
+# The row's version, then its expiry in milliseconds since 1970, where 0 is never.
+HEADER = struct.Struct(">QQ")
+
+_UUID_EXT = 1
+_PLAIN_TYPES = frozenset({str, float, bool, bytes, type(None)})
+
+
+def _decode_ext(code: int, data: memoryview) -> UUID:
+    if code != _UUID_EXT:
+        raise ValueError(f"unknown extension type {code}")
+    return UUID(bytes=bytes(data))
+
+
+_encode = Encoder().encode
+_decode = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
+
+
+def _packable(value: object, field: str, depth: int) -> object:
+    """Check a value, which msgspec would otherwise quietly turn into a string or a list."""
+    if type(value) in _PLAIN_TYPES:
+        return value
+    match value:
+        case int():
+            if not INT_MIN <= value <= INT_MAX:
+                raise InvalidRequest(f"field {field!r} holds an integer that does not fit 64 bits")
+            return int(value)
+        case datetime():
+            if value.utcoffset() is None:
+                raise InvalidRequest(f"field {field!r} holds a datetime with no time zone")
+            utc = value.astimezone(UTC)
+            return datetime.combine(utc.date(), utc.timetz())  # Sheds a subclass, such as pandas'.
+        case UUID():
+            return Ext(_UUID_EXT, value.bytes)
+        case str():
+            return str.__str__(value)
+        case float():
+            return float(value)
+        case bytes() | bytearray() | memoryview():
+            return bytes(value)
+        case list() | tuple() | Mapping() if depth > NESTING_MAX:
+            raise InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}")
+        case list() | tuple():
+            return [_packable(item, field, depth + 1) for item in value]
+        case Mapping():
+            return {_name(name): _packable(item, field, depth + 1) for name, item in value.items()}
+    raise InvalidRequest(
+        f"field {field!r} holds a {type(value).__name__}; a value is null, bool, int, float, str, "
+        "bytes, datetime, UUID, or a list or mapping of these"
+    )
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidRequest(f"field names are strings, unlike {reprlib.repr(name)}")
+    return str.__str__(name)
+
+
+def encode_fields(fields: Mapping[str, Any]) -> bytes:
+    """Check and encode a mapping of names to values."""
+    packable = {}
+    try:
+        for name, value in fields.items():
+            kind = type(value)
+            plain = kind in _PLAIN_TYPES or (kind is int and INT_MIN <= value <= INT_MAX)
+            packable[name if type(name) is str else _name(name)] = (
+                value if plain else _packable(value, name, 1)
+            )
+        body = _encode(packable)
+    except (UnicodeEncodeError, OverflowError) as error:
+        raise InvalidRequest(f"the row cannot be stored: {error}") from None
+    if len(body) > ROW_BYTES_MAX:
+        raise InvalidRequest(f"the row is {len(body):,} bytes encoded; the row limit is 1 MiB")
+    return body
+
+
+def decode_fields(body: bytes) -> dict[str, Any]:
+    """Decode bytes from anyone. The values are checked only by encoding them again."""
+    try:
+        return _decode(body)
+    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"the row is malformed: {error}") from None
+
+
+def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
+    """A row's position and body."""
+    if not isinstance(row, dict | Mapping):
+        raise InvalidRequest(f"a row is a mapping of names to values, not {type(row).__name__}")
+    position = schema.position(schema.key_of(row))
+    for column in schema.columns:
+        if column.type == "float":  # One key has one spelling: 1 is 1.0, and -0.0 is 0.0.
+            row = {**row, column.name: row[column.name] + 0.0}
+    return position, encode_fields(row)
+
+
+def stored_row(version: int, body: bytes) -> bytes:
+    return HEADER.pack(version, 0) + body
+
+
+def version_of(stored: bytes) -> int:
+    return int.from_bytes(stored[:8])
+
+
+def fields_of(stored: bytes) -> dict[str, Any]:
+    return _decode(stored[HEADER.size :])

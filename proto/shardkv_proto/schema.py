@@ -1,0 +1,167 @@
+"""A table's key, and the position in the table that a key gives a row."""
+
+import re
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from msgspec import Struct
+from xxhash import xxh3_64_digest
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.keys import ENCODERS, KeyType, KeyValue, decode_value, invert
+from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX, NAME_CHARACTERS_MAX
+
+HASH_BYTES = 8
+
+
+def check_name(kind: str, name: str) -> None:
+    """Names of tables, nodes and zones appear in commands and paths, so they are kept plain."""
+    if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > NAME_CHARACTERS_MAX:
+        raise InvalidRequest(
+            f"{reprlib.repr(name)} cannot name a {kind}: use 1 to {NAME_CHARACTERS_MAX} letters, "
+            "digits, '_', '.' and '-', starting with neither '.' nor '-'"
+        )
+
+
+class Column(Struct, frozen=True, omit_defaults=True):
+    name: str
+    type: KeyType
+    descending: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, *rest = (part.strip() for part in text.split(":"))
+        if not name or not rest or rest[1:] not in ([], ["asc"], ["desc"]):
+            raise InvalidRequest(f"{text!r} is not a key column: write name:type or name:type:desc")
+        if rest[0] not in ENCODERS:
+            raise InvalidRequest(
+                f"key column {name!r} has the unknown type {rest[0]!r}: "
+                f"use one of {', '.join(ENCODERS)}"
+            )
+        return cls(name, rest[0], rest[1:] == ["desc"])
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.type}{':desc' if self.descending else ''}"
+
+    def encode(self, value: object) -> bytes:
+        try:
+            encoded = ENCODERS[self.type](value)
+        except TypeError:
+            raise InvalidRequest(
+                f"key column {self.name!r} takes {self.type}, "
+                f"not {type(value).__name__} ({reprlib.repr(value)})"
+            ) from None
+        except (ValueError, OverflowError) as error:
+            raise InvalidRequest(f"key column {self.name!r} refuses the value: {error}") from None
+        return invert(encoded) if self.descending else encoded
+
+
+def parse_columns(columns: str | Iterable[str] | None) -> tuple[Column, ...]:
+    """Read `"a:str,b:int:desc"`, or the same columns as a list."""
+    if columns is None:
+        return ()
+    return tuple(map(Column.parse, columns.split(",") if isinstance(columns, str) else columns))
+
+
+class Schema(Struct, frozen=True):
+    """Rows are placed by a hash of the `hashed` columns, then in the order of the `ordered`."""
+
+    hashed: tuple[Column, ...]
+    ordered: tuple[Column, ...]
+
+    @classmethod
+    def parse(
+        cls,
+        hash: str | Iterable[str] | None = None,
+        sort: str | Iterable[str] | None = None,
+        range: str | Iterable[str] | None = None,
+    ) -> Self:
+        if (hash is None) == (range is None) or (sort is not None and hash is None):
+            raise InvalidRequest("give a table's key as hash, as range, or as hash with sort")
+        schema = cls(parse_columns(hash), parse_columns(sort if range is None else range))
+        schema.check()
+        return schema
+
+    def check(self) -> None:
+        names = self.names
+        if not 1 <= len(names) <= KEY_COLUMNS_MAX:
+            raise InvalidRequest(f"a key has 1 to {KEY_COLUMNS_MAX} columns, not {len(names)}")
+        for name in names:
+            if not name.isprintable() or not 1 <= len(name) <= NAME_CHARACTERS_MAX:
+                raise InvalidRequest(
+                    f"a key column's name has 1 to {NAME_CHARACTERS_MAX} printable characters, "
+                    f"unlike {reprlib.repr(name)}"
+                )
+            if names.count(name) > 1:
+                raise InvalidRequest(f"key column {name!r} is given twice")
+        for column in self.hashed:
+            if column.descending:
+                raise InvalidRequest(f"{column.name!r} is hashed, so it has no order to reverse")
+
+    @property
+    def method(self) -> Literal["hash", "range", "compound"]:
+        return "range" if not self.hashed else "compound" if self.ordered else "hash"
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.hashed + self.ordered
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def position(self, key: Sequence[object]) -> bytes:
+        if len(key) != len(self.hashed) + len(self.ordered):
+            raise self.wrong_arity(len(key))
+        return self.prefix(key)
+
+    def prefix(self, values: Sequence[object]) -> bytes:
+        """What the positions of all keys that start with `values` start with.
+
+        The values cover every hashed column.
+        """
+        parts = list(map(Column.encode, self.hashed + self.ordered, values))
+        encoded = b"".join(parts)
+        if len(encoded) > KEY_BYTES_MAX:
+            raise InvalidRequest(
+                f"the key is {len(encoded)} bytes encoded; the key limit is {KEY_BYTES_MAX}"
+            )
+        if not self.hashed:
+            return encoded
+        return xxh3_64_digest(b"".join(parts[: len(self.hashed)])) + encoded
+
+    def key_of(self, row: Mapping[str, Any]) -> list[Any]:
+        try:
+            return [row[column.name] for column in self.hashed + self.ordered]
+        except KeyError as missing:
+            raise InvalidRequest(f"the row lacks key column {missing}") from None
+
+    def decode(self, position: bytes) -> tuple[KeyValue, ...]:
+        """The key at a position, or its leading values if given a `prefix`."""
+        rest = position[HASH_BYTES:] if self.hashed else position
+        values = []
+        for column in self.columns:
+            if not rest:
+                break
+            try:
+                value, length = decode_value(
+                    column.type, invert(rest) if column.descending else rest
+                )
+            except (ValueError, OverflowError) as error:
+                raise InvalidRequest(f"malformed key column {column.name!r}: {error}") from None
+            values.append(value)
+            rest = rest[length:]
+        return tuple(values)
+
+    def boundary_at(self, position: bytes) -> bytes:
+        """The nearest place, at or before a position, where a partition may begin.
+
+        No boundary parts the rows of one hash key.
+        """
+        return position[:HASH_BYTES] if self.hashed else position
+
+    def wrong_arity(self, given: int) -> InvalidRequest:
+        columns = ", ".join(map(str, self.columns))
+        values = "1 value was" if given == 1 else f"{given} values were"
+        return InvalidRequest(f"the key is ({columns}), but {values} given")

@@ -1,0 +1,52 @@
+"""Values read from text whose type is known, as on a command line."""
+
+import re
+import reprlib
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+from shardkv_proto.errors import InvalidRequest
+
+
+def _int(text: str) -> int:
+    if not re.fullmatch(r"\s*[+-]?[0-9]+\s*", text):  # `int` alone also takes 1_000.
+        raise ValueError
+    return int(text)
+
+
+def _float(text: str) -> float:
+    if "_" in text:
+        raise ValueError
+    return float(text)
+
+
+def _bool(text: str) -> bool:
+    return bool(("false", "true").index(text.strip().lower()))
+
+
+def _timestamp(text: str) -> datetime:
+    moment = datetime.fromisoformat(text.strip())
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+_PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "str": (str, "text"),
+    "int": (_int, "a whole number"),
+    "float": (_float, "a number"),
+    "bool": (_bool, "true or false"),
+    "bytes": (bytes.fromhex, "bytes in hexadecimal, such as 00ff"),
+    "timestamp": (_timestamp, "an ISO 8601 time, such as 2024-05-31T09:00:00Z"),
+    "uuid": (lambda text: UUID(text.strip()), "a uuid"),
+}
+TYPE_NAMES = tuple(_PARSERS)
+
+
+def parse_text(type_name: str, text: str) -> Any:
+    """Read text as one of `TYPE_NAMES`. A time with no zone is in UTC."""
+    parse, expected = _PARSERS[type_name]
+    try:
+        return parse(text)
+    except (ValueError, OverflowError):
+        raise InvalidRequest(f"{reprlib.repr(text)} is not {expected}") from None

@@ -1,0 +1,1 @@
+"""The gRPC services, generated from the `.proto` files here by `make proto`."""
