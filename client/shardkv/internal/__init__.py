@@ -1,0 +1,1 @@
+"""The library's workings, some of which nodes and routers share. Not for applications."""

@@ -1,0 +1,156 @@
+"""A partition map that changes, and following one from another process."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+import grpc
+
+from shardkv.internal.transport import describe, open_channel
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+
+log = logging.getLogger(__name__)
+
+FIRST_UPDATE_SECONDS = 5.0
+PAUSE_SECONDS_MIN = 0.02
+PAUSE_SECONDS_MAX = 0.5
+
+Listener = Callable[[Mapping[str, bytes], list[Record]], None]
+
+
+class MapFeed:
+    def __init__(self, map: ClusterMap | None = None) -> None:
+        self.map = map or ClusterMap()
+        self.live = False  # In touch with the metadata store, directly or through a router.
+        self.listeners: list[Listener] = []
+
+        # Kept by `follow`: who answered last, and why the others did not.
+        self.source: str | None = None
+        self.failures: dict[str, str] = {}
+
+        self._changed = asyncio.Event()
+        self.set_clock(time.time_ns() // 1_000_000)
+
+    def publish(self, revision: int, changes: Mapping[str, bytes]) -> None:
+        records = self.map.apply(revision, changes)
+        for listener in list(self.listeners):
+            listener(changes, records)
+        self.wake()
+
+    def set_live(self, live: bool) -> None:
+        if live != self.live:
+            self.live = live
+            self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def changed(self) -> None:
+        """Wait for the next publication, or for a change in where the map comes from."""
+        await self._changed.wait()
+
+    async def reached(self, revision: int) -> None:
+        while self.map.revision < revision:
+            await self.changed()
+
+    def clock_ms(self) -> int:
+        """The cluster's time, which this machine's wall clock may be far from."""
+        return self._clock_offset_ms + time.monotonic_ns() // 1_000_000
+
+    def set_clock(self, clock_ms: int) -> None:
+        self._clock_offset_ms = clock_ms - time.monotonic_ns() // 1_000_000
+
+
+async def follow(feed: MapFeed, addresses: Sequence[str], *, routers_only: bool) -> NoReturn:
+    """Keep a feed current from whichever of `addresses`, or of those in its map, can do so."""
+    pause = PAUSE_SECONDS_MIN
+    while True:
+        for address in _sources(feed.map, addresses, routers_only):
+            try:
+                await _watch(feed, address, routers_only)
+            except grpc.aio.AioRpcError as error:
+                _give_up(feed, address, describe(error))
+            except TimeoutError:
+                _give_up(feed, address, "no answer")
+            except _WrongSource as error:
+                if feed.failures.get(address) != str(error):
+                    log.warning("not following the map of %s: %s", address, error)
+                _give_up(feed, address, str(error))
+            if feed.live:
+                pause = PAUSE_SECONDS_MIN
+                feed.set_live(False)
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, PAUSE_SECONDS_MAX)
+
+
+class _WrongSource(Exception):
+    pass
+
+
+def _sources(map: ClusterMap, given: Sequence[str], routers_only: bool) -> list[str]:
+    known = [router.address for router in map.cluster.routers] if map.cluster else []
+    if not routers_only:
+        known += [node.address for node in map.nodes.values() if node.state == "up"]
+    return list(dict.fromkeys([*given, *known]))
+
+
+def _give_up(feed: MapFeed, address: str, reason: str) -> None:
+    feed.failures[address] = reason
+    if feed.source == address:
+        feed.source = None
+    feed.wake()
+
+
+async def _watch(feed: MapFeed, address: str, routers_only: bool) -> None:
+    """Follow one server for as long as it is of use."""
+    async with open_channel(address) as channel:
+        updates = aiter(ClusterStub(channel).WatchMap(pb.WatchMapRequest()))
+        async with asyncio.timeout(FIRST_UPDATE_SECONDS):
+            first = await anext(updates, None)
+        if first is None:
+            raise TimeoutError
+        if routers_only and not first.from_router:
+            raise _WrongSource("it is a node, not a router")
+        if not _take_whole(feed, address, first):
+            return
+        # Only a live server sends more than the whole map, and it does so at once.
+        async for update in updates:
+            feed.set_clock(update.clock_ms)
+            if update.records or update.revision != feed.map.revision:
+                changes = dict(update.records)
+                if CLUSTER_KEY in changes and not _is_ours(feed.map, changes[CLUSTER_KEY]):
+                    return
+                feed.publish(update.revision, changes)
+            feed.set_live(True)
+
+
+def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
+    """Adopt a server's map, unless it has none yet or is behind ours."""
+    records = dict(update.records)
+    usable = _is_ours(feed.map, records.get(CLUSTER_KEY, b""))
+    feed.source = address
+    feed.failures.pop(address, None)
+    feed.wake()
+    if not usable or update.revision < feed.map.revision:
+        return False
+    feed.set_clock(update.clock_ms)
+    changes = feed.map.changes_to(records)
+    if changes or update.revision != feed.map.revision:
+        feed.publish(update.revision, changes)
+    return True
+
+
+def _is_ours(map: ClusterMap, record: bytes) -> bool:
+    """False for a map with no cluster record. Raises for that of another cluster."""
+    theirs = decode_record(CLUSTER_KEY, record) if record else None
+    if not isinstance(theirs, Cluster):
+        return False
+    if map.cluster and theirs.id != map.cluster.id:
+        raise _WrongSource(f"it belongs to cluster {theirs.id}, not to {map.cluster.id}")
+    return True

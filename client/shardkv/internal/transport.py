@@ -1,0 +1,99 @@
+"""Addresses, and gRPC channels and servers whose settings suit each other."""
+
+import re
+import socket
+
+import grpc
+
+from shardkv_proto.errors import Error, InvalidRequest
+from shardkv_proto.limits import MESSAGE_BYTES_MAX
+
+_ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
+_WILDCARD_HOSTS = ("0.0.0.0", "[::]")
+
+_SHARED_OPTIONS: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+    ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
+    # A frozen peer is noticed within the time between pings plus the wait for an answer.
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, the timeout for connecting.
+    ("grpc.dns_min_time_between_resolutions_ms", 500),  # Containers return at new addresses.
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel inherits no other's backoff.
+]
+_SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    ("grpc.so_reuseport", 0),  # Otherwise two servers share a port without a word.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),  # After a pause, a peer's pings arrive all at once.
+]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    # Without the scheme, gRPC would take a host named `unix` or `dns` for one.
+    return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
+
+
+def new_server() -> grpc.aio.Server:
+    return grpc.aio.server(options=_SERVER_OPTIONS)
+
+
+def listen(server: grpc.aio.Server, address: str) -> str:
+    """Bind an address, where port 0 picks a free one. Returns the address bound."""
+    host, port = split_address(address)
+    try:
+        # gRPC gives no reason for a failure, and is content with one of a name's addresses.
+        if port:
+            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+            socket.create_server((host.strip("[]"), port), family=family).close()
+        return f"{host}:{server.add_insecure_port(address)}"
+    except (OSError, RuntimeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise Error(f"cannot listen on {address}: {reason}") from None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host, with its brackets if it is an IPv6 address, and the port."""
+    match = _ADDRESS.fullmatch(address)
+    if not match or int(match[2]) > 65535:
+        raise InvalidRequest(f"{address!r} is not an address: write HOST:PORT, as 127.0.0.1:7400")
+    return match[1], int(match[2])
+
+
+def parse_addresses(text: str) -> list[str]:
+    addresses = [address.strip() for address in text.split(",")]
+    for address in addresses:
+        split_address(address)
+    return addresses
+
+
+def advertised(bound: str, advertise: str | None) -> str:
+    """The address at which others should look for a server."""
+    host, port = split_address(bound)
+    if advertise:
+        has_port = ":" in advertise.rpartition("]")[2]
+        host, port = split_address(advertise if has_port else f"{advertise}:{port}")
+    return f"{socket.gethostname() if host in _WILDCARD_HOSTS else host}:{port}"
+
+
+def describe(error: grpc.aio.AioRpcError) -> str:
+    """Why a call failed, in a few words."""
+    details = error.details() or error.code().name
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "not the client address of a shardkv router or node"
+    if "Connection refused" in details:
+        return "connection refused"
+    if "resolving" in details or "DNS" in details:
+        return "the host name does not resolve"
+    return details.rpartition("last error: ")[2]
