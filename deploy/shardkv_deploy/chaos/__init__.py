@@ -1,0 +1,1 @@
+"""Breaks a throwaway cluster under load, and checks what its clients saw."""
