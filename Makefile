@@ -1,6 +1,64 @@
+PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+MACHINE := $(subst arm64,aarch64,$(shell uname -m))
 
-.PHONY: proto
-proto:
-	PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --mypy_out=quiet:proto \
-		--grpc_python_out=proto --mypy_grpc_out=quiet:proto proto/shardkv_proto/v1/*.proto
+# Generates the code of the .proto files under the directory $(1).
+protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
+	proto/shardkv_proto/v1/*.proto
+
+.PHONY: help demo test lint proto soak wheels test-compose zookeeper
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/has-runtime ## Start a cluster on this machine, load real data and take a tour
+	@$(BIN)/shardkv demo $(ARGS)
+
+test: zookeeper ## Run the tests; ARGS go to pytest
+	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/has-dev ## Check style, types, layers and generated code
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/mypy deploy/healthcheck.py
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+	diff -rq -x '*.proto' -x '__*' "$$fresh/shardkv_proto/v1" proto/shardkv_proto/v1 || \
+	{ echo "Generated code is out of date: run 'make proto'." >&2; exit 1; }
+
+proto: .venv/has-dev ## Regenerate code from the .proto files
+	$(call protoc,proto)
+
+soak: zookeeper ## Run the long tests that `make test` leaves out
+	$(PYTEST) -m soak --timeout 7200 $(ARGS)
+
+# For the image's Python and C library (Debian 12), whatever this machine's are.
+wheels: | $(BIN)/pip ## Fetch what an offline build of the image needs
+	rm -rf deploy/wheels
+	$(BIN)/pip download --quiet --dest deploy/wheels --only-binary :all: --python-version 3.11 \
+		$(foreach libc,2014 _2_24 _2_26 _2_27 _2_28 _2_34,--platform manylinux$(libc)_$(MACHINE)) \
+		. hatchling
+
+test-compose: .venv/has-dev ## Test the Compose cluster, on whichever Docker engine is running
+	$(PYTEST) -m compose --timeout 900 tests/compose $(ARGS)
+
+zookeeper: .venv/has-dev
+	$(BIN)/python -m shardkv_deploy.zookeeper
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "shardkv needs Python 3.11 or later, but $(PYTHON) is" \
+			"$$($(PYTHON) -V 2>/dev/null || echo "missing or too old")." \
+			"Name another: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/has-runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/has-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/has-runtime

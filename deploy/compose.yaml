@@ -1,0 +1,113 @@
+# Three ZooKeeper members, two routers and three nodes on one machine. See docs/compose.md.
+# Nothing here is encrypted or authenticated, so ports are published on 127.0.0.1 only.
+
+x-build: &build
+  context: ..
+  dockerfile: deploy/Dockerfile
+  args:
+    BASE_IMAGE: ${SHARDKV_BASE_IMAGE:-debian:bookworm-slim}
+    OFFLINE: ${SHARDKV_OFFLINE:-}
+
+x-service: &service
+  restart: unless-stopped
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: json-file
+    options: {max-size: 10m, max-file: "3"}
+
+x-zookeeper: &zookeeper
+  <<: *service
+  build: {<<: *build, target: zookeeper}
+
+x-router: &router
+  <<: *service
+  build: *build
+  depends_on:
+    zookeeper1: {condition: service_healthy}
+    zookeeper2: {condition: service_healthy}
+    zookeeper3: {condition: service_healthy}
+
+x-node: &node
+  <<: *service
+  build: *build
+  stop_grace_period: 30s
+  depends_on:
+    router1: {condition: service_healthy}
+    router2: {condition: service_healthy}
+
+# Processes advertise their service's name, since a container's address changes.
+services:
+  zookeeper1:
+    <<: *zookeeper
+    command: ["1"]
+    volumes: ["zookeeper1:/data"]
+
+  zookeeper2:
+    <<: *zookeeper
+    command: ["2"]
+    volumes: ["zookeeper2:/data"]
+
+  zookeeper3:
+    <<: *zookeeper
+    command: ["3"]
+    volumes: ["zookeeper3:/data"]
+
+  router1:
+    <<: *router
+    command: >-
+      router --zookeeper zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
+      --listen 0.0.0.0:7400 --advertise router1:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise router1:7500
+    ports: ["127.0.0.1:${SHARDKV_ROUTER1_PORT:-7400}:7400"]
+
+  router2:
+    <<: *router
+    command: >-
+      router --zookeeper zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
+      --listen 0.0.0.0:7400 --advertise router2:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise router2:7500
+    ports: ["127.0.0.1:${SHARDKV_ROUTER2_PORT:-7401}:7400"]
+
+  node1:
+    <<: *node
+    command: >-
+      node --name node1 --zone a --data /data --routers router1:7400,router2:7400
+      --listen 0.0.0.0:7400 --advertise node1:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise node1:7500
+    volumes: ["node1:/data"]
+
+  node2:
+    <<: *node
+    command: >-
+      node --name node2 --zone b --data /data --routers router1:7400,router2:7400
+      --listen 0.0.0.0:7400 --advertise node2:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise node2:7500
+    volumes: ["node2:/data"]
+
+  node3:
+    <<: *node
+    command: >-
+      node --name node3 --zone c --data /data --routers router1:7400,router2:7400
+      --listen 0.0.0.0:7400 --advertise node3:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise node3:7500
+    volumes: ["node3:/data"]
+
+  node4:
+    <<: *node
+    profiles: [grow]
+    command: >-
+      node --name node4 --zone d --data /data --routers router1:7400,router2:7400
+      --listen 0.0.0.0:7400 --advertise node4:7400
+      --peer-listen 0.0.0.0:7500 --peer-advertise node4:7500
+    volumes: ["node4:/data"]
+
+volumes:
+  zookeeper1:
+  zookeeper2:
+  zookeeper3:
+  node1:
+  node2:
+  node3:
+  node4:
