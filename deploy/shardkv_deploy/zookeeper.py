@@ -1,0 +1,307 @@
+"""A real ZooKeeper on loopback, for tests and `shardkv chaos`.
+
+Its jars come from the folder named by SHARDKV_ZOOKEEPER_JARS, or from the system. Failing those,
+Debian's packages are unpacked into the user's cache, which needs no root.
+`python -m shardkv_deploy.zookeeper` does only that set-up.
+"""
+
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from shardkv_proto.errors import Error, InvalidRequest
+
+READY_WITHIN_S = 90.0
+_COMMAND_WITHIN_S = 600.0
+
+_SYSTEM_JARS = Path("/usr/share/java")
+_JARS = (
+    "zookeeper",
+    "zookeeper-jute",
+    "slf4j-api",
+    "slf4j-simple",
+    "metrics-core",
+    "snappy-java",
+    "commons-io",
+    "commons-cli",
+)
+_JAR_PACKAGES = (
+    "libzookeeper-java",
+    "libslf4j-java",
+    "libdropwizard-metrics-java",
+    "libsnappy-java",
+    "libsnappy-jni",
+    "libcommons-cli-java",
+    "libcommons-io-java",
+)
+_JAVA_PACKAGE = "default-jre-headless"
+_JAVA_OPTIONS = (
+    "-Xmx256m",
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:-UsePerfData",
+    "-Dzookeeper.jmx.log4j.disable=true",
+)
+_SETTINGS = """\
+tickTime=200
+initLimit=50
+syncLimit=15
+maxSessionTimeout=60000
+clientPortAddress=127.0.0.1
+admin.enableServer=false
+maxClientCnxns=0
+4lw.commands.whitelist=srvr
+"""
+
+
+class ZooKeeper:
+    """An ensemble that runs for the length of a `with` block. Members are numbered from 0."""
+
+    def __init__(self, dir: Path | str, members: int = 1) -> None:
+        if members not in (1, 3):
+            raise InvalidRequest(f"a local ZooKeeper has 1 or 3 members, not {members}")
+        self.dir = Path(dir).resolve()
+        self.members = members
+        self.hosts = ""
+        self._ports: list[int] = []
+        self._command: list[str] = []
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._frozen: set[int] = set()
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._command = server_command()
+        with ExitStack() as cleanup:
+            ports = [cleanup.enter_context(_reserved_port()) for _ in range(3 * self.members)]
+            self._configure(ports)
+            for member in range(self.members):
+                cleanup.callback(self.kill, member)
+                self._spawn(member)
+            self.wait_ready()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def start(self, member: int) -> None:
+        """Start a killed member on its data. Waits until it serves, if there is a quorum."""
+        if member not in self._processes:
+            self._spawn(member)
+        if len(self._processes.keys() - self._frozen) > self.members // 2:
+            self.wait_ready()
+
+    def kill(self, member: int) -> None:
+        self._frozen.discard(member)
+        if process := self._processes.pop(member, None):
+            process.kill()
+            process.wait()
+
+    def freeze(self, member: int) -> None:
+        self._processes[member].send_signal(signal.SIGSTOP)
+        self._frozen.add(member)
+
+    def thaw(self, member: int) -> None:
+        self._processes[member].send_signal(signal.SIGCONT)
+        self._frozen.discard(member)
+
+    def mode(self, member: int) -> str | None:
+        """One of leader, follower and standalone, or None for a member that is not serving."""
+        try:
+            with socket.create_connection(("127.0.0.1", self._ports[member]), timeout=1) as peer:
+                peer.sendall(b"srvr")
+                with peer.makefile() as reply:
+                    return next((x.split()[1] for x in reply if x.startswith("Mode:")), None)
+        except OSError:
+            return None
+
+    def wait_ready(self) -> None:
+        """Wait until every running member serves."""
+        deadline = time.monotonic() + READY_WITHIN_S
+        for member in sorted(self._processes.keys() - self._frozen):
+            while self.mode(member) is None:
+                if self._processes[member].poll() is not None or time.monotonic() > deadline:
+                    log = self._home(member) / "log"
+                    tail = "\n".join(log.read_text(errors="replace").splitlines()[-10:])
+                    raise Error(f"ZooKeeper did not start; {log} ends:\n{tail}")
+                time.sleep(0.05)
+
+    def _home(self, member: int) -> Path:
+        return self.dir / f"member{member}"
+
+    def _configure(self, ports: list[int]) -> None:
+        self._ports = ports[::3]
+        self.hosts = ",".join(f"127.0.0.1:{port}" for port in self._ports)
+        ensemble = "".join(
+            f"server.{member + 1}=127.0.0.1:{ports[3 * member + 1]}:{ports[3 * member + 2]}\n"
+            for member in range(self.members)
+        )
+        for member, port in enumerate(self._ports):
+            home = self._home(member)
+            (home / "data").mkdir(parents=True, exist_ok=True)
+            (home / "data" / "myid").write_text(f"{member + 1}\n")
+            (home / "zoo.cfg").write_text(
+                f"{_SETTINGS}dataDir=./data\nclientPort={port}\n"
+                + (ensemble if self.members > 1 else "")
+            )
+
+    def _spawn(self, member: int) -> None:
+        home = self._home(member)
+        with (home / "log").open("ab") as log:
+            self._processes[member] = subprocess.Popen(
+                [*self._command, "./zoo.cfg"],
+                cwd=home,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port that the system hands to nobody else, even while its member is killed.
+
+    Linux lets the server listen beside a bound socket that does not. Other systems do not, so
+    there the port is only known to be free.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
+
+
+def server_command() -> list[str]:
+    """The command that runs a server, given its configuration. Fetches whatever is missing."""
+    return [
+        str(_java()),
+        *_JAVA_OPTIONS,
+        "-cp",
+        os.pathsep.join(map(str, _jars())),
+        "org.apache.zookeeper.server.quorum.QuorumPeerMain",
+    ]
+
+
+def _jars() -> list[Path]:
+    if folder := os.environ.get("SHARDKV_ZOOKEEPER_JARS"):
+        if not any(Path(folder).glob("zookeeper*.jar")):
+            raise Error(f"SHARDKV_ZOOKEEPER_JARS names {folder}, which has no zookeeper*.jar")
+        return sorted(Path(folder).resolve().glob("*.jar"))
+    jars = [_SYSTEM_JARS / f"{name}.jar" for name in _JARS]
+    if all(jar.exists() for jar in jars):
+        return jars
+    try:
+        root = _unpacked("zookeeper", _JAR_PACKAGES)
+    except Error as error:
+        raise Error(
+            f"cannot get ZooKeeper ({error}): install libzookeeper-java, or set "
+            "SHARDKV_ZOOKEEPER_JARS to the lib folder of a ZooKeeper release"
+        ) from error
+    return [root / jar.relative_to("/") for jar in jars]
+
+
+def _java() -> Path:
+    if java := shutil.which("java"):
+        return Path(java)
+    try:
+        if os.geteuid() == 0:
+            with _cache_lock():
+                if not shutil.which("java"):
+                    _run("apt-get", "update")
+                    _run("apt-get", "install", "-y", "--no-install-recommends", _JAVA_PACKAGE)
+            return Path("/usr/bin/java")
+        root = _unpacked("java", [_JAVA_PACKAGE], through_dependency="openjdk-")
+        for unpacked in root.glob("usr/lib/jvm/*/bin/java"):
+            _run(str(unpacked), "-version")
+            return unpacked
+        raise Error("the package holds no java")
+    except Error as error:
+        raise Error(
+            f"ZooKeeper needs Java, which could not be fetched ({error}): install Java 11 or "
+            f"later, for example with `sudo apt-get install {_JAVA_PACKAGE}`"
+        ) from error
+
+
+def _unpacked(name: str, packages: Sequence[str], through_dependency: str = "") -> Path:
+    """A folder in the cache with the files of Debian packages, which appears whole or not at all.
+
+    With `through_dependency`, the packages only point at the real ones, whose names start so.
+    """
+    with _cache_lock() as cache:
+        target = cache / name
+        if target.exists():
+            return target
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            work = Path(scratch)
+            (work / "lists" / "partial").mkdir(parents=True)
+            private = ("-o", f"Dir::State::Lists={work}/lists", "-o", f"Dir::Cache={work}")
+            _run("apt-get", *private, "update")
+            if through_dependency:
+                words = _run("apt-cache", *private, "depends", "--important", *packages).split()
+                packages = [word for word in words if word.startswith(through_dependency)]
+            _run("apt-get", *private, "download", *packages, cwd=work)
+            for package in work.glob("*.deb"):
+                _run("dpkg", "-x", str(package), str(work / "root"))
+            _keep_links_within(work / "root")
+            (work / "root").rename(target)
+        return target
+
+
+def _keep_links_within(root: Path) -> None:
+    """Point absolute links, such as Java's to its files in /etc, at the unpacked files."""
+    for link in [path for path in root.rglob("*") if path.is_symlink()]:
+        if (target := link.readlink()).is_absolute():
+            link.unlink()
+            link.symlink_to(os.path.relpath(root / target.relative_to("/"), link.parent))
+
+
+@contextmanager
+def _cache_lock() -> Iterator[Path]:
+    """Parallel test workers take turns, and all but the first find the work done."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "shardkv"
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        lock = (cache / "lock").open("w")
+    except OSError as error:
+        raise Error(f"cannot write to {cache}: {error.strerror}") from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield cache
+
+
+def _run(*command: str, cwd: Path | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            cwd=cwd,
+            env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_COMMAND_WITHIN_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Error(f"{command[0]} failed: {error}") from error
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise Error(f"{command[0]} failed: {last_line}")
+    return done.stdout
+
+
+if __name__ == "__main__":
+    try:
+        server_command()
+    except Error as failure:
+        sys.exit(f"error: {failure}")

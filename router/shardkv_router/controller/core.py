@@ -1,0 +1,259 @@
+"""The controller: events go in, and `decide` gives the next atomic write.
+
+One instance serves one term of office. Its driver repeats:
+
+    decision = controller.decide()
+    write decision.changes, if the store is at decision.revision and this term still runs
+    on success:                      controller.committed(decision), then send decision.answers
+    on failure or unknown outcome:   controller.reload(what the store holds now)
+
+Events may arrive while a write is in flight, but `decide` is not called again until it is settled.
+Decisions compare the map with what it should be, so a lost write is simply decided again. Only
+partitions that an event touched are looked at, so an idle cluster costs nothing for each.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, assert_never
+
+import msgspec
+from msgspec.structs import replace
+
+from shardkv_proto.admin import Created, CreateTable, DropTable, GetRevision, Revision
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.control import Heartbeat
+from shardkv_proto.errors import ConditionFailed, Error, Unavailable
+from shardkv_proto.records import (
+    Cluster,
+    Node,
+    Partition,
+    StorageId,
+    Table,
+    is_map_key,
+    open_record,
+)
+from shardkv_router.controller import tables
+from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.roster import Refusal, Roster
+
+ORDERS_MAX = 1_000
+_IDS_KEY = "ids"
+
+Order: TypeAlias = GetRevision | CreateTable | DropTable
+Outcome: TypeAlias = Revision | Created | Error
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decision:
+    """With no changes, the write only proves that the answers come from the current map."""
+
+    revision: int  # That it was decided on. Changes make the next one.
+    changes: dict[str, bytes]  # Empty bytes delete a record.
+    reasons: dict[str, str]  # For each change.
+    answers: dict[int, Outcome]  # By ticket; true once the write has succeeded.
+
+
+class _Ids(msgspec.Struct, frozen=True):
+    """Tables, layouts and partitions draw their ids from one counter, which never goes back."""
+
+    next: int = 1
+    token: str = ""  # Of the command that drew last.
+
+
+class Controller:
+    def __init__(self, revision: int, records: Mapping[str, bytes], now: float) -> None:
+        self.map = ClusterMap()
+        self._roster = Roster(self.map, now)
+        self._leadership = Leadership(self.map, self._roster)
+        self._ids = _Ids()
+        self._description: Cluster | None = None
+        self._orders: dict[int, Order] = {}
+        self._tickets = 0
+        self._staging: tables.Blueprint | None = None  # For the first CreateTable in line.
+        self._unreviewed: set[int] = set()
+        self.reload(revision, records)
+
+    def describe(self, cluster: Cluster) -> None:
+        """Say what the cluster's record should hold. Its id counts only for a new cluster."""
+        self._description = cluster
+
+    def heartbeat(self, stream: int, beat: Heartbeat) -> Refusal | None:
+        """A node's later streams must have higher numbers."""
+        if refusal := self._roster.hear(stream, beat):
+            return refusal
+        for petition in beat.petitions:
+            if self._leadership.petition(beat.node.id, petition):
+                self._unreviewed.add(petition.partition)
+        return None
+
+    def closed(self, node: StorageId, stream: int, now: float) -> None:
+        self._roster.closed(node, stream, now)
+
+    def tick(self, now: float) -> None:
+        """Due every `TICK_S`, with monotonic seconds."""
+        self._roster.tick(now)
+        self._unreviewed.update(self._leadership.due())
+
+    def submit(self, order: Order) -> int:
+        """Returns the ticket that a later decision will answer. Raises for a malformed order."""
+        if isinstance(order, CreateTable):
+            tables.check_request(order)
+        if len(self._orders) >= ORDERS_MAX:
+            raise Unavailable(f"the controller has {ORDERS_MAX:,} commands waiting already")
+        self._tickets += 1
+        self._orders[self._tickets] = order
+        return self._tickets
+
+    def reload(self, revision: int, records: Mapping[str, bytes]) -> None:
+        """Take all of the store's records, and reconsider everything."""
+        public = {key: data for key, data in records.items() if is_map_key(key)}
+        private = {key: data for key, data in records.items() if key not in public}
+        self._learn(revision, self.map.changes_to(public) | private)
+        self._roster.changed = True
+
+    def committed(self, decision: Decision) -> None:
+        if decision.changes:
+            self._learn(decision.revision + 1, decision.changes)
+        for ticket in decision.answers:
+            del self._orders[ticket]
+
+    def decide(self) -> Decision | None:
+        draft = Draft()
+        self._record_cluster(draft)
+        self._record_nodes(draft)
+        self._review_partitions(draft)
+        answers = self._follow_orders(draft)
+        if not draft.changes and not answers:
+            return None
+        return Decision(
+            revision=self.map.revision,
+            changes=draft.changes,
+            reasons=draft.reasons,
+            answers=answers,
+        )
+
+    def _learn(self, revision: int, changes: Mapping[str, bytes]) -> None:
+        if data := changes.get(_IDS_KEY):
+            self._ids = msgspec.json.decode(open_record(_IDS_KEY, data), type=_Ids)
+        public = {key: data for key, data in sorted(changes.items()) if is_map_key(key)}
+        for record in self.map.apply(revision, public):
+            match record:
+                case Node() if record.id in self.map.nodes:
+                    self._roster.learn(self.map.nodes[record.id])
+                case Table():
+                    self._unreviewed.update(self.map.partitions)
+                case Partition() if record.id in self.map.partitions:
+                    self._unreviewed.add(record.id)
+                case Partition():
+                    self._leadership.forget(record.id)
+        if self._staging and self.map.layout(self._staging.table.layout):
+            self._staging = None
+
+    def _record_cluster(self, draft: Draft) -> None:
+        wanted, recorded = self._description, self.map.cluster
+        if wanted and not recorded:
+            draft.put(wanted, "a new cluster")
+        elif wanted and recorded and (wanted := replace(wanted, id=recorded.id)) != recorded:
+            addresses = ", ".join(router.address for router in wanted.routers)
+            draft.put(wanted, f"the routers are {addresses}")
+
+    def _record_nodes(self, draft: Draft) -> None:
+        if not self._roster.changed:
+            return
+        self._unreviewed.update(self.map.partitions)
+        for _, member in sorted(self._roster.members.items()):
+            node = member.node
+            if draft.full:
+                return
+            if node != self.map.nodes.get(node.id):
+                draft.put(node, f"{node.name} is {node.state}")
+        self._roster.changed = False
+
+    def _review_partitions(self, draft: Draft) -> None:
+        self._leadership.begin_write()
+        staged = self._staging.table.layout if self._staging else None
+        partitions = [p for p in map(self.map.partitions.get, sorted(self._unreviewed)) if p]
+        partitions.sort(key=lambda p: self.map.table_of(p) is None)  # Leftovers can wait.
+        self._unreviewed = set()
+        for partition in partitions:
+            if draft.full:
+                self._unreviewed.add(partition.id)
+            elif self.map.table_of(partition):
+                if change := self._leadership.review(partition):
+                    draft.put(*change)
+            elif partition.layout != staged:
+                draft.delete(partition, "no table has this partition")
+
+    def _follow_orders(self, draft: Draft) -> dict[int, Outcome]:
+        """Answer orders in turn, as far as the first that needs a change."""
+        answers: dict[int, Outcome] = {}
+        for ticket, order in self._orders.items():
+            if draft.full:
+                break
+            changes = len(draft.changes)
+            try:
+                outcome = self._follow(order, draft)
+            except Error as error:
+                outcome = error
+            if outcome:
+                answers[ticket] = outcome
+            if len(draft.changes) > changes:
+                break
+        return answers
+
+    def _follow(self, order: Order, draft: Draft) -> Outcome | None:
+        """An order that changes the map is answered by a later decision, which finds it done."""
+        match order:
+            case GetRevision():
+                return Revision(self.map.revision)
+            case DropTable():
+                table = next((t for t in self.map.tables.values() if t.id == order.table), None)
+                if table is None:
+                    return Revision(self.map.revision)
+                draft.delete(table, f"table {table.name} is dropped")
+                return None
+            case CreateTable():
+                table = self.map.tables.get(order.name)
+                if table is None:
+                    self._stage(order, draft)
+                    return None
+                self._abandon_staging()
+                if table.token != order.token:
+                    raise ConditionFailed(f"table {order.name!r} already exists")
+                count, nodes = len(self.map.partitions_of(table)), len(self._roster.nodes())
+                return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
+            case _:
+                assert_never(order)
+
+    def _stage(self, order: CreateTable, draft: Draft) -> None:
+        """Write as much of a new table as fits: its ids, its partitions, and its record last."""
+        blueprint = self._staging
+        if not blueprint or not self._owns_ids(blueprint):
+            self._abandon_staging()
+            if self.map.cluster is None:
+                raise Unavailable("the cluster is still being created")
+            copies = order.replicas or self.map.cluster.default_replicas
+            blueprint = tables.design(order, self.map, self._roster.nodes(), copies, self._ids.next)
+            self._staging = blueprint
+        reason = f"table {order.name} is created"
+        draft.put_private(_IDS_KEY, _ids_after(blueprint), reason)
+        for partition in blueprint.partitions:
+            if draft.full:
+                return
+            if self.map.partitions.get(partition.id) != partition:
+                draft.put(partition, reason)
+        draft.put(blueprint.table, reason)
+
+    def _owns_ids(self, blueprint: tables.Blueprint) -> bool:
+        """False if it was drawn up from a stale reading of the store."""
+        return self._ids.next == blueprint.table.id or self._ids == _ids_after(blueprint)
+
+    def _abandon_staging(self) -> None:
+        if self._staging:
+            self._unreviewed.update(self.map.partitions)
+            self._staging = None
+
+
+def _ids_after(blueprint: tables.Blueprint) -> _Ids:
+    return _Ids(blueprint.partitions[-1].id + 1, blueprint.table.token)

@@ -1,0 +1,34 @@
+"""One atomic write in the making."""
+
+from msgspec import Struct
+
+from shardkv_proto.records import Record, encode_record, key_of
+
+WRITE_BYTES_MAX = 512_000
+_FRAMING_BYTES = 160  # What a store may add to each change: its path, twice, and a header.
+_RECORD_BYTES_MAX = 32_000  # The change that fills a write still goes into it.
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.changes: dict[str, bytes] = {}
+        self.reasons: dict[str, str] = {}
+        self._bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > WRITE_BYTES_MAX - _RECORD_BYTES_MAX
+
+    def put(self, record: Record, reason: str) -> None:
+        self._change(key_of(record), encode_record(record), reason)
+
+    def put_private(self, key: str, record: Struct, reason: str) -> None:
+        """Write a record that the controller keeps for itself, outside the map."""
+        self._change(key, encode_record(record), reason)
+
+    def delete(self, record: Record, reason: str) -> None:
+        self._change(key_of(record), b"", reason)
+
+    def _change(self, key: str, data: bytes, reason: str) -> None:
+        self.changes[key], self.reasons[key] = data, reason
+        self._bytes += len(data) + _FRAMING_BYTES
