@@ -1,12 +1,15 @@
 """Commands and their answers as JSON, with errors carried by name."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
+import grpc
 import msgspec
 
-from shardkv_proto.errors import Error, InvalidRequest, error_named
+from shardkv.internal.transport import describe, open_channel
+from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable, error_named
 from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 T = TypeVar("T")
 
@@ -34,3 +37,27 @@ def read_answer(answer: pb.Answer, type: type[T]) -> T:
     if answer.error:
         raise error_named(answer.error, answer.message)
     return msgspec.json.decode(answer.json, type=type)
+
+
+async def send(addresses: Iterable[str], command: pb.Command) -> pb.Answer:
+    """Give an admin command to the first server that can be reached.
+
+    Trouble on the way is an answer too: Unavailable if no server got the command, and
+    OutcomeUnknown if one may have.
+    """
+    tried = list(dict.fromkeys(addresses))
+    for address in tried:
+        async with open_channel(address) as channel:
+            if await _connects(channel):
+                try:
+                    return await ClusterStub(channel).Admin(command)
+                except grpc.aio.AioRpcError as error:
+                    return refusal(OutcomeUnknown(f"{address}: {describe(error)}"))
+    return refusal(Unavailable(f"cannot reach {', '.join(tried) or 'a router'}"))
+
+
+async def _connects(channel: grpc.aio.Channel) -> bool:
+    pending = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
+    while (state := channel.get_state(try_to_connect=True)) in pending:
+        await channel.wait_for_state_change(state)
+    return state == grpc.ChannelConnectivity.READY

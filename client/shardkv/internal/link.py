@@ -1,0 +1,211 @@
+"""Session streams, which carry the requests of many callers to one server."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Generic, NoReturn, Protocol, TypeAlias, TypeVar
+
+import grpc
+
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.transport import describe, open_channel
+from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.operations import Status
+from shardkv_proto.records import Node, Record, StorageId
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+
+FIRST_CONNECTION_SECONDS = 0.15
+GREETING_SECONDS = 5.0
+PAUSE_SECONDS_MIN = 0.02
+PAUSE_SECONDS_MAX = 0.5
+
+Respond: TypeAlias = Callable[[pb.Reply], None]
+_Stream: TypeAlias = "grpc.aio.StreamStreamCall[pb.Requests, pb.Replies]"
+Item = TypeVar("Item", pb.Request, pb.Reply)
+
+
+class Sender(Protocol):
+    def send(self, request: pb.Request, respond: Respond) -> None:
+        """Have `respond` called once, now or later. May change the request's id."""
+
+    def withdraw(self, request: pb.Request) -> bool:
+        """Lose interest in a reply. True if the request is certain never to be sent."""
+
+
+class Outbox(Generic[Item]):
+    """What waits for a stream's one writer. All of it goes in the next message, if it fits."""
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._items: dict[int, tuple[Item, int]] = {}
+        self._filled = asyncio.Event()
+        self._closed = False
+
+    def put(self, key: int, item: Item) -> None:
+        size = item.ByteSize()
+        self._items[key] = item, size
+        self.size_bytes += size
+        self._filled.set()
+
+    def remove(self, key: int) -> bool:
+        if key not in self._items:
+            return False
+        self.size_bytes -= self._items.pop(key)[1]
+        return True
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+
+    async def take(self) -> list[Item]:
+        """Wait for a message's worth. Empty only once the outbox is closed."""
+        while not self._items and not self._closed:
+            self._filled.clear()
+            await self._filled.wait()
+        keys, taken_bytes = [], 0
+        for key, (_, size) in self._items.items():
+            keys.append(key)
+            taken_bytes += size
+            if taken_bytes >= BATCH_BYTES_MAX:
+                break
+        self.size_bytes -= taken_bytes
+        return [self._items.pop(key)[0] for key in keys]
+
+
+class Link:
+    """A stream to the first of some addresses whose server is the right one, remade as needed.
+
+    What the link cannot deliver, it answers itself: with RETRY if the request never left, and with
+    IN_DOUBT if it may have.
+    """
+
+    def __init__(
+        self, addresses: Callable[[], Sequence[str]], accepts: Callable[[StorageId], bool]
+    ) -> None:
+        """`accepts` judges the storage id with which a server greets; a router's is empty."""
+        self.usable = True  # Connected, or so new that requests may wait for it.
+        self._addresses = addresses
+        self._accepts = accepts
+        self._trouble = "there is no address to try"
+        self._ids = itertools.count(1)
+        self._outbox: Outbox[pb.Request] = Outbox()
+        self._waiting: dict[int, Respond] = {}
+        loop = asyncio.get_running_loop()
+        self._patience = loop.call_later(
+            FIRST_CONNECTION_SECONDS, self._fail, f"no connection to {', '.join(addresses())} yet"
+        )
+        self.task = loop.create_task(self._stay_connected())
+
+    def send(self, request: pb.Request, respond: Respond) -> None:
+        if not self.usable:
+            respond(pb.Reply(status=Status.RETRY, message=self._trouble))
+            return
+        request.id = key = next(self._ids)
+        self._waiting[key] = respond
+        self._outbox.put(key, request)
+
+    def withdraw(self, request: pb.Request) -> bool:
+        self._waiting.pop(request.id, None)
+        return self._outbox.remove(request.id)
+
+    def close(self, reason: str) -> None:
+        """Answer all that waits. The stream is gone once `task` has ended."""
+        self.task.cancel()
+        self._fail(reason)
+
+    def _fail(self, reason: str) -> None:
+        self.usable, self._trouble = False, reason
+        self._patience.cancel()
+        for key in list(self._waiting):
+            status = Status.RETRY if self._outbox.remove(key) else Status.IN_DOUBT
+            if respond := self._waiting.pop(key, None):
+                respond(pb.Reply(status=status, message=reason))
+
+    async def _stay_connected(self) -> NoReturn:
+        pause = PAUSE_SECONDS_MIN
+        while True:
+            for address in self._addresses():
+                self._trouble = f"{address}: {await self._converse(address)}"
+                if self.usable and self._patience.cancelled():  # It had been connected.
+                    self._fail(self._trouble)
+                    pause = PAUSE_SECONDS_MIN
+            self._fail(self._trouble)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, PAUSE_SECONDS_MAX)
+
+    async def _converse(self, address: str) -> str:
+        """Carry requests for as long as a server answers. Returns why that ended."""
+        try:
+            async with open_channel(address) as channel:
+                stream = ClusterStub(channel).Session()
+                async with asyncio.timeout(GREETING_SECONDS):
+                    greeting = await stream.read()
+                if isinstance(greeting, pb.Replies):
+                    if not self._accepts(greeting.node):
+                        return "another server than the one expected"
+                    self.usable = True
+                    self._patience.cancel()
+                    await self._carry(stream)
+        except grpc.aio.AioRpcError as error:
+            return describe(error)
+        except TimeoutError:
+            return "no answer"
+        return "the server closed the connection"
+
+    async def _carry(self, stream: _Stream) -> None:
+        writer = asyncio.create_task(self._write(stream))
+        try:
+            while isinstance(message := await stream.read(), pb.Replies):
+                for reply in message.replies:
+                    if respond := self._waiting.pop(reply.id, None):
+                        respond(reply)
+        finally:
+            writer.cancel()
+
+    async def _write(self, stream: _Stream) -> None:
+        # The reader meets the same end of the stream, and reports it.
+        with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            while True:
+                await stream.write(pb.Requests(requests=await self._outbox.take()))
+
+
+class NodeLinks:
+    """A link to each node that has been asked for, kept in step with the map."""
+
+    def __init__(self, feed: MapFeed) -> None:
+        self._feed = feed
+        self._links: dict[StorageId, Link] = {}
+        self._tasks: set[asyncio.Task[NoReturn]] = set()
+        feed.listeners.append(self._map_changed)
+
+    def to(self, node: StorageId) -> Link:
+        """The link to a node that is in the map."""
+        link = self._links.get(node)
+        if link is None:
+            addresses = [self._feed.map.nodes[node].address]
+            link = self._links[node] = Link(lambda: addresses, lambda found: found == node)
+            self._tasks.add(link.task)
+            link.task.add_done_callback(self._tasks.discard)
+        return link
+
+    async def close(self) -> None:
+        self._feed.listeners.remove(self._map_changed)
+        while self._links:
+            self._links.popitem()[1].close("the connection was closed")
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:
+        for record in records:
+            if isinstance(record, Node) and (link := self._links.get(record.id)):
+                now = self._feed.map.nodes.get(record.id)
+                # One that is not connected is replaced too: the node may just have returned.
+                if not (now and is_serving(now) and now.address == record.address and link.usable):
+                    del self._links[record.id]
+                    link.close(f"{record.name} is {now.state if now else 'gone'}")
+
+
+def is_serving(node: Node) -> bool:
+    return node.state in ("up", "stopping")

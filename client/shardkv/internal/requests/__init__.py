@@ -1,0 +1,1 @@
+"""Getting reads and writes to the nodes that can answer them, in batches."""

@@ -1,0 +1,104 @@
+"""When a write is sent again, and what its caller is told. No I/O and no clock.
+
+A write is named by a request id and an ordinal, and takes effect once under that name. So it may
+be sent any number of times, as long as it keeps its name while any attempt is in doubt. From then
+on only an outcome from the log can say what happened: a refusal speaks for its own attempt alone.
+
+A write has one attempt out at a time. One that the driver stops waiting for is IN_DOUBT.
+"""
+
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import TypeAlias
+
+from shardkv_proto.errors import (
+    ConditionFailed,
+    Error,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+)
+from shardkv_proto.operations import Outcome, Status, Write
+
+PAUSE_SECONDS_MIN = 0.002
+PAUSE_SECONDS_MAX = 0.040
+
+ERRORS: dict[int, type[Error]] = {
+    Status.NOT_FOUND: NotFound,
+    Status.CONDITION_FAILED: ConditionFailed,
+    Status.INVALID: InvalidRequest,
+}
+
+
+class Again(Enum):
+    AFTER_PAUSE = auto()
+    AT_ONCE = auto()
+    RENAMED = auto()  # Adopt the node's clock, `rename` the write, and then pause.
+
+
+# The write took effect, or its caller gets this error, or it is sent again.
+Verdict: TypeAlias = Outcome | Error | Again
+
+
+def pause_seconds(pauses_so_far: int) -> float:
+    return min(PAUSE_SECONDS_MIN * (1 << min(pauses_so_far, 8)), PAUSE_SECONDS_MAX)
+
+
+class WriteRetries:
+    """What is known about the attempts of writes that set out under one request id."""
+
+    def __init__(self, request_id: bytes, *, resent: bool = False) -> None:
+        """With `resent`, the id is the caller's: that of an earlier call which ended in doubt."""
+        self._request_id = request_id
+        self._resent = resent
+        self._in_doubt: set[int] = set()
+        self._renamed: dict[int, bytes] = {}
+
+    def request_id(self, write: Write) -> bytes:
+        return self._renamed.get(write.ordinal, self._request_id)
+
+    def rename(self, writes: Iterable[Write], request_id: bytes) -> None:
+        self._renamed.update((write.ordinal, request_id) for write in writes)
+
+    def in_doubt(self, write: Write) -> bool:
+        return self._resent or write.ordinal in self._in_doubt
+
+    def answered(self, write: Write, outcome: Outcome) -> Verdict:
+        """Judge the outcome that a node gave for this one write."""
+        status = outcome.status
+        if status == Status.OK:
+            return outcome
+        if status in ERRORS:
+            return ERRORS[status](outcome.value.decode(errors="replace"))
+        if status == Status.NO_ROOM:
+            return Again.AT_ONCE
+        if status == Status.EXPIRED:
+            if self.in_doubt(write):
+                return self._unknown(write, "its request id is older than the nodes remember")
+            return Again.RENAMED
+        if status != Status.RETRY:
+            self._in_doubt.add(write.ordinal)
+        return Again.AFTER_PAUSE
+
+    def refused(self, write: Write, status: int, message: str) -> Verdict:
+        """Judge a status that stands for a whole request, and so is not from the log."""
+        if status in ERRORS:
+            return self.give_up(write, ERRORS[status](message))
+        return self.answered(write, Outcome(status, 0, message.encode()))
+
+    def give_up(self, write: Write, error: Error) -> Error:
+        """What the caller is told when `error`, such as the deadline, ends the attempts."""
+        return self._unknown(write, str(error)) if self.in_doubt(write) else error
+
+    def _unknown(self, write: Write, reason: str) -> OutcomeUnknown:
+        name = f"{self.request_id(write).hex()}-{write.ordinal}"
+        return OutcomeUnknown(f"the write may or may not take effect: {reason}", name)
+
+
+def parse_name(name: object) -> tuple[bytes, int]:
+    """The request id and the ordinal in an `OutcomeUnknown.request_id`."""
+    match = re.fullmatch(r"([0-9a-f]{32})-([0-9]{1,9})", name) if isinstance(name, str) else None
+    if not match:
+        raise InvalidRequest(f"{name!r} is not the request id of a write with an unknown outcome")
+    return bytes.fromhex(match[1]), int(match[2])

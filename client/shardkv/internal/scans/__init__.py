@@ -1,0 +1,1 @@
+"""Scans: from options to an interval of positions, and from that to rows."""

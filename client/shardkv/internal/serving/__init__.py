@@ -1,0 +1,1 @@
+"""The services that routers and nodes offer on their client addresses."""
