@@ -20,9 +20,21 @@ from shardkv_proto.text import parse_text
 Where: TypeAlias = tuple[str, str, Any]
 Predicate: TypeAlias = Callable[[Mapping[str, Any]], bool]
 
+
+def _equal(left: object, right: object) -> bool:
+    """Python's equality, except that a bool is no number, however deeply it is nested."""
+    if left != right:
+        return False
+    if isinstance(left, list) and isinstance(right, list):
+        return all(map(_equal, left, right))
+    if isinstance(left, dict) and isinstance(right, dict):
+        return all(_equal(item, right[name]) for name, item in left.items())
+    return isinstance(left, bool) == isinstance(right, bool)
+
+
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    "=": operator.eq,
-    "!=": operator.eq,  # Negated as a whole, so that it also matches values of other types.
+    "=": _equal,
+    "!=": _equal,  # Negated as a whole, so that it also matches values of other types.
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,

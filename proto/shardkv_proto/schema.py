@@ -77,7 +77,7 @@ class Schema(Struct, frozen=True):
         sort: str | Iterable[str] | None = None,
         range: str | Iterable[str] | None = None,
     ) -> Self:
-        if (hash is None) == (range is None) or (sort is not None and hash is None):
+        if (hash is None) == (range is None) or (sort is not None and not hash):
             raise InvalidRequest("give a table's key as hash, as range, or as hash with sort")
         schema = cls(parse_columns(hash), parse_columns(sort if range is None else range))
         schema.check()

@@ -31,6 +31,12 @@ def _timestamp(text: str) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+def _uuid(text: str) -> UUID:
+    if re.search(r"[_+\s]", text.strip()):  # `UUID` would skip these and shift the digits.
+        raise ValueError
+    return UUID(text.strip())
+
+
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "str": (str, "text"),
     "int": (_int, "a whole number"),
@@ -38,7 +44,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "bool": (_bool, "true or false"),
     "bytes": (bytes.fromhex, "bytes in hexadecimal, such as 00ff"),
     "timestamp": (_timestamp, "an ISO 8601 time, such as 2024-05-31T09:00:00Z"),
-    "uuid": (lambda text: UUID(text.strip()), "a uuid"),
+    "uuid": (_uuid, "a uuid"),
 }
 TYPE_NAMES = tuple(_PARSERS)
 
