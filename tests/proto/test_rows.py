@@ -1,0 +1,171 @@
+import math
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+from enum import IntEnum, StrEnum
+from types import MappingProxyType
+
+import pytest
+from hypothesis import given
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.rows import (
+    decode_fields,
+    encode_fields,
+    encode_row,
+    fields_of,
+    stored_row,
+    version_of,
+)
+from shardkv_proto.schema import Schema
+from tests.proto.strategies import damaged, nest, rows, untimed
+
+Colour = StrEnum("Colour", ["red"])
+Level = IntEnum("Level", ["low"])
+
+
+class Moment(datetime):
+    pass
+
+
+def types_in(value):
+    if isinstance(value, dict):
+        return {name: types_in(item) for name, item in value.items()}
+    return list(map(types_in, value)) if isinstance(value, list) else type(value)
+
+
+def read_back(value):
+    return decode_fields(encode_fields({"v": value}))["v"]
+
+
+@untimed
+@given(rows)
+def test_rows_come_back_with_their_values_types_and_order(row):
+    found = decode_fields(encode_fields(row))
+    assert list(found.items()) == list(row.items())
+    assert types_in(found) == types_in(row)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        2**63 - 1,
+        -(2**63),
+        math.nan,
+        -0.0,
+        -math.inf,
+        datetime.min.replace(tzinfo=UTC),
+        datetime.max.replace(tzinfo=UTC),
+    ],
+)
+def test_extreme_values_come_back_exactly(value):
+    assert repr(read_back(value)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ((1, (2,)), [1, [2]]),
+        (bytearray(b"a"), b"a"),
+        (memoryview(b"a"), b"a"),
+        (Colour.red, "red"),
+        (Level.low, 1),
+        (MappingProxyType({Colour.red: 1}), {"red": 1}),
+        (Moment(2024, 1, 1, tzinfo=UTC), datetime(2024, 1, 1, tzinfo=UTC)),
+        (datetime.fromisoformat("2024-01-01T02:00+02:00"), datetime(2024, 1, 1, tzinfo=UTC)),
+    ],
+)
+def test_near_relatives_are_stored_as_the_plain_type(value, stored):
+    assert repr(read_back(value)) == repr(stored)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (2**63, "64 bits"),
+        (-(2**63) - 1, "64 bits"),
+        (Decimal("1.5"), "holds a Decimal"),
+        ({1}, "holds a set"),
+        (date(2024, 1, 1), "holds a date"),
+        (timedelta(1), "holds a timedelta"),
+        (datetime(2024, 1, 1), "no time zone"),
+        (datetime.min.replace(tzinfo=timezone(timedelta(hours=1))), "out of range"),
+        ({1: "a"}, "names are strings"),
+        ("\ud800", "surrogates"),
+    ],
+)
+def test_what_would_not_come_back_is_refused_at_any_depth(value, reason):
+    for holder in value, [value], {"in": [value]}:
+        with pytest.raises(InvalidRequest, match=reason):
+            encode_fields({"v": holder})
+
+
+def test_the_nesting_limit():
+    assert read_back(nest(32)) == nest(32)
+    cycle = []
+    cycle.append(cycle)
+    for value in nest(33), nest(5000), cycle:
+        with pytest.raises(InvalidRequest, match="'v' is past the nesting limit of 32"):
+            encode_fields({"v": value})
+
+
+def test_the_row_limit():
+    largest = bytes(2**20 - 8)
+    assert len(encode_fields({"v": largest})) == 2**20
+    with pytest.raises(InvalidRequest, match="1,048,577 bytes encoded; the row limit is 1 MiB"):
+        encode_fields({"v": largest + b"a"})
+
+
+MALFORMED = {
+    "empty": "",
+    "not a map": "90",
+    "cut short": "81 a176",
+    "bytes left over": "80 00",
+    "a name that is a number": "81 01 01",
+    "an inner name that is a number": "81 a176 81 01 01",
+    "an inner name that is a map": "81 a176 81 80 01",
+    "bad UTF-8": "81 a176 a1 ff",
+    "an unused type": "81 a176 c1",
+    "an unknown extension": "81 a176 d4 02 00",
+    "a short uuid": "81 a176 d4 01 00",
+    "a time past the year 9999": "81 a176 c70cff 00000000 7fffffffffffffff",
+    "an int past 63 bits": "81 a176 cf 8000000000000000",
+    "a list that claims billions of items": "81 a176 dd ffffffff",
+    "endless nesting": "81 a176" + "91" * 100_000 + "00",
+}
+
+
+@pytest.mark.parametrize("fault", MALFORMED)
+def test_a_malformed_body_does_not_survive_being_encoded_again(fault):
+    with pytest.raises(InvalidRequest):
+        encode_fields(decode_fields(bytes.fromhex(MALFORMED[fault])))
+
+
+@untimed
+@given(damaged(rows.map(encode_fields)))
+def test_damaged_bytes_are_invalid_or_make_a_sound_row(body):
+    sound = encode_fields({})
+    with suppress(InvalidRequest):
+        sound = encode_fields(decode_fields(body))
+    assert encode_fields(decode_fields(sound)) == sound
+
+
+def test_a_float_key_has_one_spelling():
+    schema = Schema.parse(range="k:float")
+    assert encode_row(schema, {"k": 1}) == encode_row(schema, {"k": 1.0})
+    assert encode_row(schema, {"k": -0.0}) == encode_row(schema, {"k": 0.0})
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [({"v": 1}, "lacks key column 'k'"), ([1], "not list"), ({"k": 1, 2: 3}, "names are strings")],
+)
+def test_a_row_is_a_mapping_with_its_key(row, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        encode_row(Schema.parse(hash="k:int"), row)
+
+
+def test_a_stored_row_starts_with_its_version():
+    stored = stored_row(258, encode_fields({"v": None}))
+    assert stored == bytes.fromhex("0000000000000102 0000000000000000 81a176c0")
+    assert (version_of(stored), fields_of(stored)) == (258, {"v": None})
