@@ -32,7 +32,8 @@ def _timestamp(text: str) -> datetime:
 
 
 def _uuid(text: str) -> UUID:
-    if re.search(r"[_+\s]", text.strip()):  # `UUID` would skip these and shift the digits.
+    # `UUID` alone also takes `_` and `0x`, and then shifts the digits.
+    if not re.fullmatch(r"\s*(urn:uuid:)?\{?[0-9a-fA-F-]+\}?\s*", text):
         raise ValueError
     return UUID(text.strip())
 

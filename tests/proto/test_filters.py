@@ -153,6 +153,7 @@ def test_text_is_read_as_a_known_type(kind, text, value):
         ("timestamp", "2024-02-30"),
         ("timestamp", "0001-01-01T00:00+01:00"),
         ("uuid", "1234"),
+        ("uuid", "0x112233445566778899aabbccddeeff"),
         ("uuid", "0_112233445566778899aabbccddeeff"),
     ],
 )
