@@ -1,0 +1,3 @@
+from shardkv_cli.main import main
+
+main()

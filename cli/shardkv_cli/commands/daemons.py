@@ -1,0 +1,113 @@
+"""`router` and `node`: one process each, in the foreground."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardkv_proto.limits import REPLICAS_MAX
+
+_DIRECTORY = click.Path(file_okay=False, path_type=Path)
+
+
+def _with_host(ctx: click.Context, param: click.Parameter, address: str | None) -> str | None:
+    """A port with no host is on loopback."""
+    port = (address or "").removeprefix(":")
+    return f"127.0.0.1:{port}" if port.isdecimal() else address
+
+
+def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option(
+            "--advertise", metavar="ADDR", help="Where clients reach it, if not at --listen."
+        ),
+        click.option(
+            "--peer-listen",
+            metavar="ADDR",
+            callback=_with_host,
+            help="For routers and nodes.  [default: a free port on the host of --listen]",
+        ),
+        click.option(
+            "--peer-advertise",
+            metavar="ADDR",
+            help="Where peers reach it, if not at --peer-listen.",
+        ),
+        click.option(
+            "--log-level",
+            type=click.Choice(["debug", "info", "warning", "error"]),
+            default="info",
+            envvar="SHARDKV_LOG_LEVEL",
+            show_default=True,
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _start_logging(level: str) -> None:
+    logging.basicConfig(
+        level=level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s"
+    )
+
+
+@click.command()
+@click.option(
+    "--listen",
+    metavar="ADDR",
+    default="127.0.0.1:7400",
+    show_default=True,
+    callback=_with_host,
+    help="For clients.",
+)
+@click.option("--zookeeper", metavar="HOSTS[/chroot]", help="Keep the metadata in ZooKeeper.")
+@click.option("--data", type=_DIRECTORY, help="Keep the metadata here, for a lone router.")
+@click.option(
+    "--default-replicas",
+    type=click.IntRange(1, REPLICAS_MAX),
+    metavar="N",
+    default=3,
+    show_default=True,
+    help="Copies of a table that is made without --replicas.",
+)
+@_daemon_options
+def router(log_level: str, **options: Any) -> None:
+    """Run a router in the foreground.
+
+    Routers serve the partition map and forward requests. One is elected to be the controller.
+
+    \b
+    Examples:
+      shardkv router --listen 10.0.0.1:7400 --zookeeper zk1:2181,zk2:2181/shardkv
+      shardkv router --data ./router
+    """
+    if (options["zookeeper"] is None) == (options["data"] is None):
+        raise click.UsageError("Give either --zookeeper or --data.")
+    from shardkv_router.daemon import RouterOptions, run
+
+    _start_logging(log_level)
+    run(RouterOptions(**options))
+
+
+@click.command()
+@click.option("--name", required=True, help="Its name in the cluster.")
+@click.option("--data", type=_DIRECTORY, required=True, help="Where it keeps its rows.")
+@click.option("--listen", metavar="ADDR", required=True, callback=_with_host, help="For clients.")
+@click.option("--routers", metavar="ADDRS", required=True, help="Separated by commas.")
+@click.option("--zone", default="", help="Copies of a partition are kept in different zones.")
+@_daemon_options
+def node(log_level: str, routers: str, **options: Any) -> None:
+    """Run a storage node in the foreground.
+
+    \b
+    Example:
+      shardkv node --name n1 --data /var/lib/shardkv --zone a \\
+          --listen 10.0.0.5:7410 --routers 10.0.0.1:7400,10.0.0.2:7400
+    """
+    from shardkv.internal.transport import parse_addresses
+    from shardkv_server.daemon import NodeOptions, run
+
+    _start_logging(log_level)
+    run(NodeOptions(routers=parse_addresses(routers), **options))

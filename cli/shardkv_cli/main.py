@@ -1,0 +1,120 @@
+"""The `shardkv` command: finds the subcommand, and turns failures into a line and an exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from shardkv_cli.terminal import note
+from shardkv_proto import __version__
+from shardkv_proto.errors import Error
+
+# Each heading of the help lists commands as `module:attribute`. Only the one that runs is imported.
+SECTIONS = {
+    "A cluster on this machine": {
+        "demo": "demo:demo",
+        "up": "local:up",
+        "down": "local:down",
+        "local": "local:local",
+    },
+    "Tables and rows": {
+        "table": "tables:table",
+        "put": "rows:put",
+        "get": "rows:get",
+        "update": "rows:update",
+        "delete": "rows:delete",
+        "scan": "scan:scan",
+        "import": "transfer:import_",
+        "export": "transfer:export",
+    },
+    "Placement and health": {
+        "status": "health:status",
+        "verify": "health:verify",
+        "partitions": "placement:partitions",
+        "locate": "placement:locate",
+    },
+    "Operations": {
+        "router": "daemons:router",
+        "node": "daemons:node",
+        "chaos": "chaos:chaos",
+    },
+}
+COMMANDS = {name: place for section in SECTIONS.values() for name, place in section.items()}
+
+
+class Main(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            from difflib import get_close_matches
+
+            nearest = get_close_matches(cmd_name, COMMANDS, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            ctx.fail(f"No such command {cmd_name!r}.{hint}")
+        module, attribute = COMMANDS[cmd_name].split(":")
+        command: click.Command = getattr(import_module(f"shardkv_cli.commands.{module}"), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, names in SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [
+                        (f"{name:10}", self.get_command(ctx, name).get_short_help_str(64))
+                        for name in names
+                    ]
+                )
+
+    def invoke(self, ctx: click.Context) -> None:
+        """Catches what click would otherwise report as a plain failure."""
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader has all it wants, as with `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt:
+            _fail("interrupted", 128 + signal.SIGINT)
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> NoReturn:
+        options |= {"prog_name": "shardkv", "standalone_mode": False}
+        try:
+            sys.exit(super().main(args, *rest, **options) or 0)
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            sys.exit(error.exit_code)
+        except click.UsageError as error:
+            command = error.ctx.command_path if error.ctx else "shardkv"
+            _fail(f"{' '.join(error.format_message().split())} (see `{command} --help`)", 2)
+        except click.ClickException as error:
+            _fail(error.format_message(), error.exit_code)
+        except click.Abort:
+            _fail("cancelled", 1)
+        except Error as error:
+            _fail(str(error), error.exit_code)
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    note(f"error: {message}")
+    sys.exit(exit_code)
+
+
+@click.group(cls=Main, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="shardkv %(version)s")
+def main() -> None:
+    """A sharded, replicated key-value store.
+
+    \b
+    Examples:
+      shardkv up
+      shardkv table create kv --hash key:str
+      shardkv put kv greeting hello
+      shardkv get kv greeting
+    """

@@ -1,0 +1,354 @@
+"""A cluster of real processes on this machine, kept in one directory.
+
+`cluster.json` there holds the options and the processes, so that any later program can take over.
+Each process has a data directory and a log file of its name: router1, node1, node2 and so on.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+import shardkv
+from shardkv_deploy.processes import HOST, POLL_SECONDS, Identity, Ports, end, is_free, spawn
+from shardkv_proto.admin import ClusterStatus
+from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
+
+FORMAT = 1
+DEFAULT_PORT = 7400
+DEFAULT_NODES = 3
+DEFAULT_REPLICAS = 3
+READY_SECONDS = 60
+
+Role = Literal["router", "node"]
+
+# Given a process's name and address at each start, returns more arguments for it. Where one
+# repeats an option of the launcher's, it wins.
+Arguments = Callable[[str, str], Sequence[str]]
+
+
+class Member(Struct):
+    name: str
+    role: Role
+    port: int
+    zone: str = ""
+    identity: Identity | None = None  # Of its latest run.
+    log_start: int = 0  # Where that run begins in the log.
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.port}"
+
+    @property
+    def pid(self) -> int | None:
+        return self.identity.pid if self.identity and self.identity.find() else None
+
+
+class State(Struct):
+    format: int
+    zookeeper: str | None
+    default_replicas: int
+    members: list[Member]
+
+    def having(self, role: Role) -> list[Member]:
+        return [member for member in self.members if member.role == role]
+
+    def named(self, name: str) -> Member:
+        members = {member.name: member for member in self.members}
+        if name not in members:
+            nearest = get_close_matches(name, members, n=3, cutoff=0)
+            raise NotFound(f"there is no process {name!r}; there are {', '.join(sorted(nearest))}")
+        return members[name]
+
+    def append(self, role: Role, port: int, zone: str = "") -> Member:
+        self.members.append(Member(f"{role}{len(self.having(role)) + 1}", role, port, zone))
+        return self.members[-1]
+
+    @property
+    def address(self) -> str:
+        return ",".join(router.address for router in self.having("router"))
+
+
+class LocalCluster:
+    """Signals only the processes that were started from its directory."""
+
+    def __init__(self, directory: Path | str, *, arguments: Arguments | None = None) -> None:
+        self.directory = Path(directory).absolute()
+        self.arguments = arguments
+        self.ports = Ports()
+        self._state_path = self.directory / "cluster.json"
+
+    @property
+    def exists(self) -> bool:
+        return self._state_path.exists()
+
+    @property
+    def state(self) -> State:
+        if not self.exists:
+            raise NotFound(
+                f"there is no local cluster in {self.directory}; "
+                "start one with `shardkv up`, or name its directory with --dir"
+            )
+        try:
+            fields = msgspec.json.decode(self._state_path.read_bytes(), type=dict[str, Any])
+            if fields.get("format") != FORMAT:
+                raise UnknownFormat(str(self._state_path), fields.get("format"), FORMAT)
+            return msgspec.convert(fields, State)
+        except msgspec.DecodeError as error:
+            raise Error(f"{self._state_path} is damaged: {error}") from None
+
+    @property
+    def address(self) -> str:
+        """Of every router, separated by commas."""
+        return self.state.address
+
+    def names(self, role: Role | None = None) -> list[str]:
+        return [member.name for member in self.state.members if role in (None, member.role)]
+
+    def address_of(self, name: str) -> str:
+        return self.state.named(name).address
+
+    def pid(self, name: str) -> int | None:
+        """None unless the process is running."""
+        return self.state.named(name).pid
+
+    def data_dir(self, name: str) -> Path:
+        return self.directory / name
+
+    def log_path(self, name: str) -> Path:
+        return self.directory / f"{name}.log"
+
+    def connect(self, **options: Any) -> shardkv.Client:
+        return shardkv.connect(self.address, **options)
+
+    def up(
+        self,
+        *,
+        port: int | None = None,
+        nodes: int | None = None,
+        routers: int | None = None,
+        zookeeper: str | None = None,
+        zones: Sequence[str] = (),
+    ) -> ClusterStatus:
+        """Start whatever is not running, and return once the cluster is healthy.
+
+        Options left out stay as they were. Routers take `port` upward, or free ports if it is 0.
+        New nodes take `zones` in turn.
+        """
+        replicas = min(nodes or DEFAULT_NODES, DEFAULT_REPLICAS)
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._editing(State(FORMAT, zookeeper, replicas, [])) as state:
+            self._check_options(state, nodes, routers, zookeeper)
+            self._place_routers(state, routers or len(state.having("router")) or 1, port)
+            present = len(state.having("node"))
+            for number in range(present, nodes or present or DEFAULT_NODES):
+                state.append(
+                    "node", self.ports.claim(), zones[number % len(zones)] if zones else ""
+                )
+            self._launch(state, [member for member in state.members if not member.pid])
+        return self.wait_healthy()
+
+    def down(self, *, kill: bool = False) -> list[str]:
+        """Stop every process and keep the data. Returns the names of those that were running."""
+        with self._editing() as state:
+            running = [member for member in state.members if member.pid]
+            _end(running, signal.SIGKILL if kill else signal.SIGTERM)
+        return [member.name for member in running]
+
+    def add(self, zone: str = "") -> str:
+        """Start one more node, and return its name once it has joined."""
+        with self._editing() as state:
+            if not any(router.pid for router in state.having("router")):
+                raise Unavailable("no router is running; start the cluster with `shardkv up`")
+            member = state.append("node", self.ports.claim(), zone)
+            self._launch(state, [member])
+        self._wait_for_status(state, lambda status: _absent(status, [member]), [member])
+        return member.name
+
+    def start(self, *names: str) -> None:
+        """Start processes that are not running, and return once they listen."""
+        with self._editing() as state:
+            self._launch(state, [member for member in map(state.named, names) if not member.pid])
+
+    def stop(self, *names: str) -> None:
+        """Send SIGTERM, and return once the processes have ended."""
+        _end(list(map(self.state.named, names)), signal.SIGTERM)
+
+    def kill(self, *names: str) -> None:
+        """Send SIGKILL to all at once, and return once they have ended."""
+        _end(list(map(self.state.named, names)), signal.SIGKILL)
+
+    def freeze(self, name: str) -> None:
+        if identity := self.state.named(name).identity:
+            identity.send(signal.SIGSTOP)
+
+    def thaw(self, name: str) -> None:
+        if identity := self.state.named(name).identity:
+            identity.send(signal.SIGCONT)
+
+    def wait_healthy(self, timeout: float = READY_SECONDS) -> ClusterStatus:
+        """Wait until every running process has joined and every partition has all its copies."""
+        state = self.state
+        running = [member for member in state.members if member.pid]
+
+        def lacking(status: ClusterStatus) -> str:
+            return _absent(status, running) if status.healthy else status.verdict
+
+        return self._wait_for_status(state, lacking, running, timeout)
+
+    @contextmanager
+    def _editing(self, new: State | None = None) -> Iterator[State]:
+        """Keep other launchers out. `new` stands in for a cluster that has yet to be made."""
+        if new is None:
+            new = self.state
+        with (self.directory / "cluster.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield self.state if self.exists else new
+
+    def _save(self, state: State) -> None:
+        draft = self._state_path.with_suffix(".new")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(state)))
+        draft.replace(self._state_path)
+
+    def _check_options(
+        self, state: State, nodes: int | None, routers: int | None, zookeeper: str | None
+    ) -> None:
+        ours, advice = f"the cluster in {self.directory}", "or use another --dir"
+        if zookeeper not in (None, state.zookeeper):
+            store = f"ZooKeeper at {state.zookeeper}" if state.zookeeper else "a local file"
+            raise InvalidRequest(
+                f"{ours} keeps its metadata in {store}; leave out --zookeeper, {advice}"
+            )
+        if routers and routers > 1 and not state.zookeeper:
+            raise InvalidRequest(
+                "several routers need ZooKeeper: make the cluster with --zookeeper"
+            )
+        wanted: dict[Role, int | None] = {"node": nodes, "router": routers}
+        for role, count in wanted.items():
+            if count is not None and count < (present := len(state.having(role))):
+                raise InvalidRequest(
+                    f"{ours} has {present} {role}s, not {count}; leave out --{role}s, {advice}"
+                )
+
+    def _place_routers(self, state: State, count: int, port: int | None) -> None:
+        routers = state.having("router")
+        if port is None:
+            port = routers[0].port if routers else DEFAULT_PORT
+        elif routers and port not in (0, routers[0].port):
+            if any(member.pid for member in state.members):
+                raise InvalidRequest(
+                    f"the cluster in {self.directory} is running at {state.address}; "
+                    "stop it with `shardkv down` to change its port, or use another --dir"
+                )
+            for offset, router in enumerate(routers):
+                router.port = port + offset
+        for offset in range(len(routers), count):
+            state.append("router", port + offset if port else self.ports.claim())
+
+    def _command(self, state: State, member: Member) -> list[str]:
+        data = ["--data", str(self.data_dir(member.name))]
+        if member.role == "router":
+            store = ["--zookeeper", state.zookeeper] if state.zookeeper else data
+            options = [*store, "--default-replicas", str(state.default_replicas)]
+        else:
+            options = [*data, "--name", member.name, "--routers", state.address]
+            options += ["--zone", member.zone] if member.zone else []
+        extra = self.arguments(member.name, member.address) if self.arguments else ()
+        return [member.role, "--listen", member.address, *options, *extra]
+
+    def _launch(self, state: State, members: list[Member]) -> None:
+        """Start all of these, or none."""
+        founding = not any(member.identity for member in state.members)
+        routers = [member for member in members if member.role == "router"]
+        nodes = [member for member in members if member.role == "node"]
+        try:
+            if founding:
+                self._spawn(state, routers)
+                self._wait_for_status(state, lambda status: _absent(status, routers), routers)
+                founding, routers = False, []
+            self._spawn(state, routers + nodes)
+        except BaseException:
+            _end(members, signal.SIGTERM)
+            if founding:  # No node has data yet, so the next try may have other options.
+                self._state_path.unlink(missing_ok=True)
+            raise
+
+    def _spawn(self, state: State, members: list[Member]) -> None:
+        for member in members:
+            if member.role == "node" and not is_free(member.port):
+                member.port = self.ports.claim()  # Nobody chose it, and the map tells everyone.
+            log = self.log_path(member.name)
+            member.log_start = log.stat().st_size if log.exists() else 0
+            member.identity = spawn(self._command(state, member), log)
+            self._save(state)
+        deadline = time.monotonic() + READY_SECONDS
+        for member in members:
+            while not (member.identity and member.identity.listens_on(member.port)):
+                self._check_running(members)
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"{member.name} is not listening: {self._last_words(member)}")
+                time.sleep(POLL_SECONDS)
+
+    def _wait_for_status(
+        self,
+        state: State,
+        lacking: Callable[[ClusterStatus], str],
+        running: list[Member],
+        timeout: float = READY_SECONDS,
+    ) -> ClusterStatus:
+        deadline = time.monotonic() + timeout
+        with shardkv.connect(state.address, timeout=2) as db:
+            while True:
+                self._check_running(running)
+                try:
+                    status = db.status()
+                    if not (reason := lacking(status)):
+                        return status
+                except Unavailable as error:
+                    reason = str(error)
+                if time.monotonic() > deadline:
+                    raise Unavailable(
+                        f"the cluster is not ready after {timeout:g} s: {reason} "
+                        f"(its logs are in {self.directory})"
+                    )
+                time.sleep(2 * POLL_SECONDS)
+
+    def _check_running(self, members: list[Member]) -> None:
+        for member in members:
+            if not member.pid:
+                raise Error(f"{member.name} stopped: {self._last_words(member)}")
+
+    def _last_words(self, member: Member) -> str:
+        path = self.log_path(member.name)
+        with path.open("rb") as log:
+            log.seek(member.log_start)
+            lines = log.read().decode(errors="replace").splitlines()
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        return errors[-1] if errors else f"{lines[-1] if lines else 'it said nothing'} (see {path})"
+
+
+def _end(members: list[Member], number: signal.Signals) -> None:
+    """Routers stop first: with no one to hand its partitions over to, a node exits at once."""
+    turns = [("router",), ("node",)] if number == signal.SIGTERM else [("router", "node")]
+    for roles in turns:
+        end([m.identity for m in members if m.identity and m.role in roles], number)
+
+
+def _absent(status: ClusterStatus, members: list[Member]) -> str:
+    """What keeps these processes from counting as part of the cluster, if anything does."""
+    if not any(router.controller for router in status.routers):
+        return status.verdict
+    if len(status.routers) < sum(member.role == "router" for member in members):
+        return "a router has not joined"
+    joined = {node.name for node in status.nodes if node.state == "up"}
+    absent = [m.name for m in members if m.role == "node" and m.name not in joined]
+    return f"still waiting for {', '.join(absent)}" if absent else ""

@@ -1,0 +1,35 @@
+"""Fixtures for testing applications against a real cluster.
+
+pytest loads this in every project that has shardkv installed, so it imports the rest only on use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from shardkv import Client
+    from shardkv_deploy.local import LocalCluster
+
+
+@pytest.fixture(scope="session")
+def shardkv_cluster() -> Iterator[LocalCluster]:
+    """A throwaway cluster of three nodes, shared by the whole test run."""
+    from shardkv_deploy.testing import temporary_cluster
+
+    with temporary_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def shardkv_db(shardkv_cluster: LocalCluster) -> Iterator[Client]:
+    """A client of `shardkv_cluster`. Tables made during the test are dropped after it."""
+    with shardkv_cluster.connect() as db:
+        before = {table.name for table in db.tables()}
+        yield db
+        for table in db.tables():
+            if table.name not in before:
+                db.drop_table(table.name)
