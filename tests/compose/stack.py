@@ -1,0 +1,82 @@
+"""Drives the shipped compose file, as a project of its own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.waiting import wait_until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+PROJECT = "shardkv-test"
+
+
+def run(*command, env=None, stdin=""):
+    done = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, f"{command}: exit {done.returncode}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def _free_ports():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        return {
+            "SHARDKV_ROUTER1_PORT": str(one.getsockname()[1]),
+            "SHARDKV_ROUTER2_PORT": str(two.getsockname()[1]),
+        }
+
+
+def _compose_command():
+    assert shutil.which("docker"), "these tests need Docker with Compose"
+    plugin = subprocess.run(["docker", "compose", "version"], capture_output=True)
+    return ["docker", "compose"] if plugin.returncode == 0 else ["docker-compose"]
+
+
+class Stack:
+    """Routers take free ports, unless their variables are set. Empty ones mean the defaults."""
+
+    def __init__(self):
+        self._compose = [*_compose_command(), "-f", DEPLOY / "compose.yaml", "-p", PROJECT]
+        offline = {"SHARDKV_OFFLINE": "1"} if (DEPLOY / "wheels").exists() else {}
+        self._env = _free_ports() | offline | os.environ
+        self._env.pop("SHARDKV_CLUSTER", None)
+        first, second = self._env["SHARDKV_ROUTER1_PORT"], self._env["SHARDKV_ROUTER2_PORT"]
+        if first:
+            self._env["SHARDKV_CLUSTER"] = f"127.0.0.1:{first}"
+        self.ports = {"router1": first or "7400", "router2": second or "7401"}
+
+    def compose(self, *arguments):
+        return run(*self._compose, *arguments, env=self._env)
+
+    def shardkv(self, *arguments, stdin=""):
+        """Run the command on the host."""
+        return run(sys.executable, "-m", "shardkv_cli", *arguments, env=self._env, stdin=stdin)
+
+    def status(self):
+        return json.loads(self.shardkv("status", "--json"))
+
+    def containers(self):
+        """What `docker inspect` says of each service's container."""
+        label = f"label=com.docker.compose.project={PROJECT}"
+        ids = run("docker", "ps", "--all", "--quiet", "--filter", label).split()
+        found = json.loads(run("docker", "inspect", *ids))
+        return {each["Config"]["Labels"]["com.docker.compose.service"]: each for each in found}
+
+    def health(self):
+        return {name: each["State"]["Health"]["Status"] for name, each in self.containers().items()}
+
+    def wait_healthy(self):
+        wait_until(lambda: set(self.health().values()) == {"healthy"}, timeout=120)
+        self.shardkv("status", "--wait-healthy", "--timeout", "60")
+
+    def up(self, *options):
+        self.compose(*options, "up", "-d")
+        self.wait_healthy()
+
+    def down(self, *options):
+        self.compose("--profile", "grow", "down", *options)

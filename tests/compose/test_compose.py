@@ -1,0 +1,113 @@
+"""The tests share one cluster, and each leaves it healthy."""
+
+import json
+
+import pytest
+
+from tests.compose.stack import PROJECT, Stack, run
+from tests.waiting import wait_until
+
+pytestmark = pytest.mark.compose
+
+ROWS = [{"id": number, "text": f"row {number}"} for number in range(500)]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    stack = Stack()
+    stack.down("--volumes")  # Whatever an interrupted run left.
+    try:
+        stack.compose("--profile", "grow", "build")
+        stack.up()
+        stack.shardkv("table", "create", "rows", "--hash", "id:int", "--partitions", "12")
+        stack.shardkv("import", "rows", "-", stdin="\n".join(map(json.dumps, ROWS)))
+        yield stack
+    finally:
+        print(stack.compose("logs", "--no-color", "--tail", "40"))  # Shown on a failure.
+        stack.down("--volumes", "--rmi", "local")
+
+
+def rows_in(output):
+    return sorted(map(json.loads, output.splitlines()), key=lambda row: row["id"])
+
+
+def addresses(stack):
+    return {
+        network["IPAddress"]
+        for container in stack.containers().values()
+        for network in container["NetworkSettings"]["Networks"].values()
+    }
+
+
+def test_two_routers_and_three_zones_on_zookeeper(stack):
+    status = stack.status()
+    assert status["healthy"]
+    assert "zookeeper" in status["metadata"].lower()
+    assert sorted(router["controller"] for router in status["routers"]) == [False, True]
+    assert {(node["name"], node["zone"], node["state"]) for node in status["nodes"]} == {
+        ("node1", "a", "up"),
+        ("node2", "b", "up"),
+        ("node3", "c", "up"),
+    }
+
+
+def test_the_command_works_on_the_host_where_no_node_has_an_address(stack):
+    assert rows_in(stack.shardkv("scan", "rows")) == ROWS
+    second = f"127.0.0.1:{stack.ports['router2']}"
+    assert rows_in(stack.shardkv("get", "rows", "7", "--cluster", second)) == [ROWS[7]]
+
+
+@pytest.mark.parametrize("service", ["router1", "node2"])
+def test_the_command_works_inside_a_container(stack, service):
+    assert rows_in(stack.compose("exec", "-T", service, "shardkv", "scan", "rows")) == ROWS
+
+
+def test_nothing_runs_as_root(stack):
+    containers = stack.containers()
+    assert len(containers) == 8
+    for container in containers.values():
+        status = run("docker", "exec", container["Id"], "grep", "^Uid:", "/proc/1/status")
+        assert set(status.split()[1:]) == {"10001"}
+
+
+def test_only_routers_are_published_and_only_on_loopback(stack):
+    published = {
+        (service, binding["HostIp"], binding["HostPort"])
+        for service, container in stack.containers().items()
+        for bindings in container["NetworkSettings"]["Ports"].values()
+        for binding in bindings or ()
+    }
+    assert published == {(name, "127.0.0.1", port) for name, port in stack.ports.items()}
+
+
+def test_a_crashed_node_is_restarted(stack):
+    stack.compose("exec", "-d", "node3", "sh", "-c", "kill -KILL $(cat /data/lock)")
+    wait_until(lambda: stack.containers()["node3"]["RestartCount"] == 1)
+    stack.wait_healthy()
+    assert rows_in(stack.shardkv("scan", "rows")) == ROWS
+
+
+def test_down_and_up_keep_the_data_at_new_addresses(stack):
+    before = addresses(stack)
+    (network,) = json.loads(run("docker", "network", "inspect", f"{PROJECT}_default"))
+    stack.down()
+    subnet, placeholder = network["IPAM"]["Config"][0]["Subnet"], f"{PROJECT}_old_addresses"
+    run("docker", "network", "create", "--subnet", subnet, placeholder)
+    try:
+        stack.up()
+    finally:
+        run("docker", "network", "rm", placeholder)
+
+    assert addresses(stack).isdisjoint(before)
+    assert rows_in(stack.shardkv("scan", "rows")) == ROWS
+    stack.shardkv("put", "rows", "0", "text=row 0")
+    assert json.loads(stack.shardkv("verify", "--json"))["ok"]
+
+
+def test_the_profile_adds_a_fourth_node(stack):
+    stack.up("--profile", "grow")
+    stack.shardkv("table", "create", "wider", "--hash", "id:int", "--partitions", "8")
+    partitions = json.loads(stack.shardkv("partitions", "wider", "--json"))
+    assert {each["primary"] for each in partitions} == {"node1", "node2", "node3", "node4"}
+    stack.shardkv("import", "wider", "-", stdin="\n".join(map(json.dumps, ROWS)))
+    assert rows_in(stack.shardkv("scan", "wider")) == ROWS
