@@ -24,7 +24,7 @@ lint: .venv/has-dev ## Check style, types, layers and generated code
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy deploy/healthcheck.py
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
 	diff -rq -x '*.proto' -x '__*' "$$fresh/shardkv_proto/v1" proto/shardkv_proto/v1 || \
 	{ echo "Generated code is out of date: run 'make proto'." >&2; exit 1; }
