@@ -1,1 +1,49 @@
-"""The client library."""
+"""The client library of shardkv, a sharded, replicated key-value store.
+
+with shardkv.connect("127.0.0.1:7400") as db:
+    users = db.create_table("users", hash="id:str")
+    users.put({"id": "ada", "born": 1815})
+    users.get("ada")
+
+`shardkv.aio` has the same calls for asyncio.
+"""
+
+from shardkv import aio
+from shardkv.blocking import Batch, Database, Scan, Table, connect
+from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions
+from shardkv_proto import __version__
+from shardkv_proto.errors import (
+    ConditionFailed,
+    Denied,
+    Error,
+    InvalidRequest,
+    NotFound,
+    OutcomeUnknown,
+    PartialWrite,
+    Unavailable,
+)
+
+__all__ = [
+    "Batch",
+    "ConditionFailed",
+    "Database",
+    "Denied",
+    "Error",
+    "Explanation",
+    "InvalidRequest",
+    "Key",
+    "NotFound",
+    "OutcomeUnknown",
+    "Page",
+    "PartialWrite",
+    "Route",
+    "Row",
+    "Scan",
+    "ScanOptions",
+    "Table",
+    "TableOptions",
+    "Unavailable",
+    "__version__",
+    "aio",
+    "connect",
+]

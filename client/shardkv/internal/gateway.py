@@ -7,13 +7,19 @@ from typing import cast
 import grpc
 
 from shardkv.internal import commands
+from shardkv.internal.connection import Connection
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import NodeLinks, Respond, Sender
+from shardkv.internal.serving.kv import KvService
 from shardkv.internal.serving.session import Session
+from shardkv_proto.errors import Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
+from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
+
+KV_TIMEOUT_SECONDS = 10.0
 
 
 class Gateway:
@@ -38,16 +44,18 @@ class Gateway:
         self._links = NodeLinks(feed)
         self._sessions: set[Session] = set()
         self._closed = False
+        self._connection = Connection(feed, self._sender_for, self._admin, KV_TIMEOUT_SECONDS)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_ClusterServicer_to_server(cast(ClusterServicer, self), server)
+        add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), server)
 
     async def close(self) -> None:
         """End every stream, once the requests already taken from it have been answered."""
         if self._closed:
             return
         self._closed = True
-        self._feed.wake()
+        await self._connection.close(Unavailable("the server is stopping"))
         for session in self._sessions:
             session.stop_reading()
         await self._links.close()

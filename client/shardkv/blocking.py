@@ -1,0 +1,252 @@
+"""The blocking client: the asyncio one, run on a background thread.
+
+Rows are encoded and decoded, and callers' iterables read, in the calling thread.
+"""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any, Self, TypeVar, Unpack
+
+from shardkv import aio
+from shardkv.internal import forks
+from shardkv.internal.background import Background, Parked, background
+from shardkv.internal.requests import atomic, drafts
+from shardkv.internal.requests.bulk import BulkWriter
+from shardkv.internal.requests.dispatcher import Dispatcher, Draft
+from shardkv.internal.scans.plan import plan_page, plan_scan
+from shardkv.internal.scans.reader import ScanReader
+from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions, row_of
+from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
+from shardkv_proto.errors import Error
+from shardkv_proto.operations import Outcome
+
+T = TypeVar("T")
+
+
+def connect(
+    addresses: str | Iterable[str] | None = None, *, timeout: float = 10, route: Route = "direct"
+) -> "Database":
+    """A client that any number of threads may share. It connects when first used.
+
+    `addresses` are those of any routers or nodes; the default is SHARDKV_CLUSTER, and then
+    127.0.0.1:7400. `timeout`, in seconds, covers all the retries of one request, batch or page.
+    """
+    return Database(aio.connect(addresses, timeout=timeout, route=route))
+
+
+class Database:
+    def __init__(self, db: aio.Database) -> None:
+        self._db = db
+        self._background: Background | None = None
+        self._pid = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Calls that are still waiting in other threads fail."""
+        if self._pid == os.getpid():
+            self._run(self._db.close())
+        else:
+            self._db._closed = True
+
+    def create_table(
+        self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
+    ) -> "Table":
+        """With `exist_ok`, a table of this name is returned if it has this key."""
+        return self._wrap(self._run(self._db.create_table(name, exist_ok=exist_ok, **options)))
+
+    def table(self, name: str) -> "Table":
+        return self._wrap(self._run(self._db.table(name)))
+
+    def tables(self) -> list["Table"]:
+        return [self._wrap(table) for table in self._run(self._db.tables())]
+
+    def drop_table(self, name: str) -> None:
+        self._run(self._db.drop_table(name))
+
+    def status(self) -> ClusterStatus:
+        return self._run(self._db.status())
+
+    def verify(self, table: str | None = None) -> Verification:
+        """Compare the copies of every partition, however long that takes."""
+        return self._run(self._db.verify(table))
+
+    def admin(self, command: Command[T]) -> T:
+        """Run any command of `shardkv_proto.admin`."""
+        return self._run(self._db.admin(command))
+
+    def _wrap(self, table: aio.Table) -> "Table":
+        return Table(self, table)
+
+    def _thread(self) -> Background:
+        if self._background is None:
+            forks.before_connecting()
+            self._pid = os.getpid()
+            self._background = background()
+            weakref.finalize(self, _close_unused, self._db, self._background, self._pid)
+        forks.check_same_process(self._pid)
+        return self._background
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            thread = self._thread()
+        except BaseException:
+            coroutine.close()
+            raise
+        return thread.run(coroutine)
+
+
+def _close_unused(db: aio.Database, thread: Background, pid: int) -> None:
+    """Close a client that was dropped, or is still open at exit."""
+    if pid == os.getpid() and not db._closed:
+        closing = asyncio.run_coroutine_threadsafe(db.close(), thread.loop)
+        if not threading.main_thread().is_alive():  # gRPC must be quiet before Python ends.
+            closing.result()
+
+
+class Table:
+    def __init__(self, db: Database, table: aio.Table) -> None:
+        self.name = table.name
+        self.schema = table.schema
+        self.record = table.record  # As it was when this handle was made.
+        self.warnings = table.warnings  # What the controller had to say about creating it.
+        self._db = db
+        self._table = table
+
+    def __repr__(self) -> str:
+        return repr(self._table)
+
+    def get(self, key: Key, *, stale: bool = False) -> Row | None:
+        position = drafts.position(self.schema, key)
+        result: Parked[bytes] = Parked()
+        self._db._thread().post(self._dispatcher().get, self.record, position, bool(stale), result)
+        stored = result.wait()
+        return row_of(stored) if stored else None
+
+    def get_many(self, keys: Iterable[Key], *, stale: bool = False) -> list[Row | None]:
+        """The rows in the order of their keys, with None for each that is absent."""
+        positions = drafts.positions(self.schema, keys)
+        values = self._db._run(self._dispatcher().get_many(self.record, positions, bool(stale)))
+        return [row_of(stored) if stored else None for stored in values]
+
+    def put(
+        self,
+        row: Mapping[str, Any],
+        *,
+        if_absent: bool = False,
+        if_version: int | None = None,
+        request_id: str | None = None,
+    ) -> int:
+        """Store a whole row, and return its new version."""
+        return self._write(drafts.put(self.schema, row, if_absent, if_version), request_id).version
+
+    def update(
+        self,
+        key: Key,
+        *,
+        set: Mapping[str, Any] | None = None,
+        add: Mapping[str, int | float] | None = None,
+        remove: Iterable[str] = (),
+        upsert: bool = False,
+        if_version: int | None = None,
+        request_id: str | None = None,
+    ) -> Row:
+        """Change fields of a row atomically, and return the row after."""
+        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version)
+        return row_of(self._write(draft, request_id).value)
+
+    def delete(
+        self, key: Key, *, if_version: int | None = None, request_id: str | None = None
+    ) -> None:
+        self._write(drafts.delete(self.schema, key, if_version), request_id)
+
+    def put_many(self, rows: Iterable[Mapping[str, Any]]) -> int:
+        """Store any number of rows, not atomically, and return how many."""
+        writer = BulkWriter(self._dispatcher(), self.record)
+        input_error = None
+        try:
+            for row in rows:
+                if writer.add(row) and not self._db._run(writer.flush()):
+                    break
+        except Exception as error:  # noqa: BLE001 - `finish` raises it, or says how far it got.
+            input_error = error
+        return self._db._run(writer.finish(input_error))
+
+    def atomic(self, *, request_id: str | None = None) -> "Batch":
+        return Batch(self, request_id)
+
+    def scan(self, **options: Unpack[ScanOptions]) -> "Scan":
+        return Scan(self._db, ScanReader(self._dispatcher(), plan_scan(self.record, options)))
+
+    def scan_page(self, **options: Unpack[ScanOptions]) -> Page:
+        """The first `limit` rows, 100 by default, and the cursor of the next page."""
+        scan = Scan(self._db, ScanReader(self._dispatcher(), plan_page(self.record, options)))
+        return Page(list(scan), scan.cursor)
+
+    def count(self, **options: Unpack[ScanOptions]) -> int:
+        """How many rows a scan would return, counted on the nodes."""
+        return self._db._run(self._table.count(**options))
+
+    def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
+        return self._db._run(self._table.explain(**options))
+
+    def partitions(self) -> list[PartitionInfo]:
+        return self._db._run(self._table.partitions())
+
+    def locate(self, key: Key) -> PartitionInfo:
+        """The partition of a key, or the first one of a prefix that covers the hashed columns."""
+        return self._db._run(self._table.locate(key))
+
+    def _dispatcher(self) -> Dispatcher:
+        connection = self._db._db._connection
+        if connection is None:
+            raise Error("the client is closed")
+        return connection.dispatcher
+
+    def _write(self, draft: Draft, request_id: str | None) -> Outcome:
+        name = drafts.name(request_id)
+        result: Parked[Outcome] = Parked()
+        self._db._thread().post(self._dispatcher().write, self.record, draft, name, result)
+        return result.wait()
+
+
+class Batch(atomic.Batch):
+    def __init__(self, table: Table, request_id: str | None) -> None:
+        super().__init__(table.record, request_id)
+        self._handle = table
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._handle._db._run(self._end(self._handle._dispatcher(), commit=kind is None))
+
+
+class Scan:
+    """Rows in the table's order, read a page ahead."""
+
+    def __init__(self, db: Database, reader: ScanReader) -> None:
+        self._db = db
+        self._reader = reader
+
+    @property
+    def cursor(self) -> str | None:
+        """Resumes after the last row returned. None once the scan has found no more."""
+        return self._reader.cursor
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Row:
+        while (row := self._reader.take()) is None:
+            if self._reader.ended:
+                raise StopIteration
+            self._db._run(self._reader.fetch())
+        return row

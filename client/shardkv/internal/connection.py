@@ -1,0 +1,212 @@
+"""A client's hold on a cluster: its map, its links, and the way to the controller."""
+
+import asyncio
+import itertools
+import math
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from typing import Self, TypeVar, get_args
+
+import msgspec
+
+from shardkv.internal import commands
+from shardkv.internal.feed import MapFeed, follow
+from shardkv.internal.link import Link, NodeLinks, Sender
+from shardkv.internal.requests.calls import Network
+from shardkv.internal.requests.dispatcher import Dispatcher
+from shardkv.internal.retry import pause_seconds
+from shardkv.internal.transport import parse_addresses
+from shardkv.values import Route
+from shardkv_proto.admin import Command, GetRevision, GetStatus, ListPartitions, Verify
+from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.records import StorageId, Table
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+DEFAULT_ADDRESS = "127.0.0.1:7400"
+CATCH_UP_SECONDS_MAX = 2.0
+
+_CHANGES_NOTHING = (GetRevision, ListPartitions, GetStatus, Verify)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    addresses: list[str]
+    timeout: float
+    route: Route
+
+    @classmethod
+    def of(cls, addresses: str | Iterable[str] | None, timeout: float, route: Route) -> Self:
+        if addresses is None:
+            addresses = os.environ.get("SHARDKV_CLUSTER") or DEFAULT_ADDRESS
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise InvalidRequest(f"the timeout is a positive number of seconds, unlike {timeout!r}")
+        if route not in get_args(Route):
+            raise InvalidRequest(f"the route is direct, router or any, not {route!r}")
+        text = addresses if isinstance(addresses, str) else ",".join(addresses)
+        return cls(parse_addresses(text), timeout, route)
+
+
+class Connection:
+    """Works from a feed that someone else keeps current, as in a router or a node."""
+
+    def __init__(
+        self,
+        feed: MapFeed,
+        sender_for: Callable[[StorageId], Sender],
+        send_command: Callable[[pb.Command], Awaitable[pb.Answer]],
+        timeout: float,
+    ) -> None:
+        self.feed = feed
+        self.dispatcher = Dispatcher(Network(feed, sender_for, timeout))
+        self._send_command = send_command
+        self._timeout = timeout
+
+    async def close(self, error: Error) -> None:
+        """Calls that are waiting, and all later ones, end with this error."""
+        self.dispatcher.close(error)
+        self.feed.wake()
+
+    async def admin(self, command: Command[T]) -> T:
+        """Run a command, which is safe to repeat, until the controller answers it."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._timeout
+        reason, in_doubt = "", False
+        for attempt in itertools.count():
+            await self._find_server(deadline)
+            try:
+                async with asyncio.timeout_at(None if isinstance(command, Verify) else deadline):
+                    return await self._ask(command)
+            except (Unavailable, OutcomeUnknown) as error:
+                reason, in_doubt = str(error), in_doubt or isinstance(error, OutcomeUnknown)
+            except TimeoutError:
+                reason, in_doubt = reason or "no answer", True
+            pause = 4 * pause_seconds(attempt)
+            if loop.time() + 2 * pause >= deadline:
+                break
+            await asyncio.sleep(pause)
+        problem = f"the controller was unavailable for {self._timeout:g} s: {reason}"
+        if in_doubt and not isinstance(command, _CHANGES_NOTHING):
+            raise OutcomeUnknown(f"the command may or may not take effect: {problem}")
+        raise Unavailable(problem)
+
+    async def table(self, name: str) -> Table:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
+        if not self.feed.map.cluster:
+            await self._find_map()
+        if name not in self.feed.map.tables:
+            await self.catch_up()
+        return self.feed.map.table(name)
+
+    async def catch_up(self) -> None:
+        """Let the map show all that has been done so far. With no controller it stays as it is."""
+        await self._find_map()
+        with suppress(Unavailable, OutcomeUnknown, TimeoutError):
+            async with asyncio.timeout(min(self._timeout, CATCH_UP_SECONDS_MAX)):
+                await self.feed.reached((await self._ask(GetRevision())).revision)
+
+    async def see(self, revision: int) -> None:
+        """Wait for the map to show a change that the controller has made."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self.feed.reached(revision)
+        except TimeoutError:
+            raise Error("the change was made, but no router has sent it to this client") from None
+
+    async def _ask(self, command: Command[T]) -> T:
+        answer = await self._send_command(pb.Command(json=msgspec.json.encode(command)))
+        return commands.read_answer(answer, command.answer_type())
+
+    async def _find_server(self, deadline: float) -> None:
+        self._check()
+
+    async def _find_map(self) -> None:
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        await self._find_server(deadline)
+        if not await self._wait_for(lambda: self.feed.map.cluster, deadline):
+            raise Unavailable(f"the cluster has not finished starting after {self._timeout:g} s")
+
+    async def _wait_for(self, condition: Callable[[], object], deadline: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                while not condition():
+                    self._check()
+                    await self.feed.changed()
+        return bool(condition())
+
+    def _check(self) -> None:
+        if closed := self.dispatcher.network.closed:
+            raise copy(closed)
+
+
+class RemoteConnection(Connection):
+    """Follows the map and reaches the nodes from outside the cluster, by the route chosen."""
+
+    def __init__(self, settings: Settings) -> None:
+        feed = MapFeed()
+        self._settings = settings
+        self._nodes = NodeLinks(feed)
+        self._relay: Link | None = None
+        self._found = False  # Once it has been, a cluster that is gone is taken to be restarting.
+        super().__init__(feed, self._sender_for, self._send_to_source, settings.timeout)
+        self._follower = self._follow()
+
+    async def close(self, error: Error) -> None:
+        await super().close(error)
+        self._follower.cancel()
+        if self._relay:
+            self._relay.close(str(error))
+        await self._nodes.close()
+        await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
+
+    def _follow(self) -> asyncio.Task[None]:
+        task = asyncio.create_task(follow(self.feed, self._settings.addresses, routers_only=False))
+        task.add_done_callback(lambda _: self.feed.wake())
+        return task
+
+    def _check(self) -> None:
+        super()._check()
+        if self._follower.done():
+            self._follower.result()
+
+    async def _find_server(self, deadline: float) -> None:
+        self._check()
+        if self._found:
+            return
+        feed, addresses = self.feed, self._settings.addresses
+
+        def all_failed() -> bool:
+            return all(address in feed.failures for address in addresses)
+
+        if all_failed() and not feed.map.cluster:  # Old news: it may have been started since.
+            self._follower.cancel()
+            feed.failures.clear()
+            self._follower = self._follow()
+        await self._wait_for(lambda: feed.source or feed.map.cluster or all_failed(), deadline)
+        self._found = bool(feed.source or feed.map.cluster)
+        if not self._found:
+            tried = (f"{each} ({feed.failures.get(each, 'no answer')})" for each in addresses)
+            raise Unavailable(f"no cluster at {', '.join(tried)}; `shardkv up` starts one")
+
+    async def _send_to_source(self, command: pb.Command) -> pb.Answer:
+        # The source of the map is the one server known to be of this cluster.
+        return await commands.send([self.feed.source] if self.feed.source else [], command)
+
+    def _sender_for(self, node: StorageId) -> Sender:
+        route = self._settings.route
+        direct = self._nodes.to(node) if route == "direct" else None
+        if direct and direct.usable:
+            return direct
+        if self._relay is None:
+            self._relay = Link(self._relays, lambda found: route != "router" or not found)
+        return direct if direct and not self._relay.usable else self._relay
+
+    def _relays(self) -> list[str]:
+        cluster = self.feed.map.cluster
+        routers = cluster.routers if cluster and self._settings.route != "any" else ()
+        return list(dict.fromkeys([*self._settings.addresses, *(each.address for each in routers)]))

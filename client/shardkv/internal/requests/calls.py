@@ -1,0 +1,354 @@
+"""A batch on its way: routed by the current map, and sent again until its deadline.
+
+A call is driven by replies and timers alone, so a batch costs no task, and an item no timer.
+"""
+
+import asyncio
+import os
+import random
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.link import Sender, is_serving
+from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
+from shardkv_proto import operations
+from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.errors import Error, NotFound, Unavailable
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.operations import Outcome, Status, Write
+from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+# No attempt starts this close to the deadline, where it would only put a write in doubt.
+LAST_ATTEMPT_SHARE = 0.1
+LAST_ATTEMPT_SECONDS_MAX = 0.25
+
+T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Receiver(Protocol[T_contra]):
+    """Gets the result of each item of a call, once."""
+
+    def deliver(self, item: int, result: T_contra | Error) -> None: ...
+
+    def wants(self, item: int) -> bool: ...
+
+
+@dataclass(slots=True)
+class Network:
+    """What the calls of one client share."""
+
+    feed: MapFeed
+    sender_for: Callable[[StorageId], Sender]
+    timeout: float
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    calls: set["Call[Any]"] = field(default_factory=set)
+    closed: Error | None = None
+
+    def new_request_id(self) -> bytes:
+        return operations.request_id(self.feed.clock_ms(), os.urandom(8))
+
+
+def layout_of(map: ClusterMap, table: Table) -> Layout:
+    """A table's partitions now. One made again with the same name and key counts as the same."""
+    current = map.tables.get(table.name)
+    layout = map.layout(current.layout) if current and current.schema == table.schema else None
+    if layout is None:
+        raise NotFound(f"table {table.name!r} has been dropped")
+    return layout
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    node: StorageId
+    sender: Sender
+    request: pb.Request
+    items: list[int]
+
+
+class Call(ABC, Generic[T]):
+    """Items are numbered as `positions` are. Each is in one flight, resting, or settled."""
+
+    def __init__(
+        self,
+        network: Network,
+        table: Table,
+        positions: Sequence[bytes],
+        receiver: Receiver[T],
+        *,
+        stale: bool = False,
+    ) -> None:
+        self._network = network
+        self._table = table
+        self._positions = positions
+        self._receiver = receiver
+        self._stale = stale
+        self._unsettled = set(range(len(positions)))
+        self._flights: set[_Flight] = set()
+        self._resting: list[int] = []
+        self._rest: asyncio.TimerHandle | None = None
+        self._pauses = 0
+        self._reason = ""
+
+    def start(self) -> None:
+        network = self._network
+        self._deadline = network.loop.call_later(network.timeout, self._time_out)
+        margin = min(network.timeout * LAST_ATTEMPT_SHARE, LAST_ATTEMPT_SECONDS_MAX)
+        self._last_attempt_at = network.loop.time() + network.timeout - margin
+        network.calls.add(self)
+        if network.closed:
+            self.fail(network.closed)
+        else:
+            self._send(range(len(self._positions)))
+
+    def fail(self, error: Error) -> None:
+        for flight in list(self._flights):
+            self._abandon(flight)
+        for item in list(self._unsettled):
+            self._settle(item, self._give_up(item, copy(error)))
+
+    def map_changed(self) -> None:
+        """Stop waiting for nodes that can no longer answer."""
+        map = self._network.feed.map
+        try:
+            layout = layout_of(map, self._table)
+        except NotFound as error:
+            self.fail(error)
+            return
+        for flight in list(self._flights):
+            node = map.nodes.get(flight.node)
+            primaries = (self._partition(layout, item).primary for item in flight.items)
+            leads = self._stale or all(primary == flight.node for primary in primaries)
+            if not (node and is_serving(node) and leads):
+                self._abandon(flight)
+
+    @abstractmethod
+    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+        """Cut the items for one node into requests."""
+
+    @abstractmethod
+    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+        """Settle or repeat each item of a request that the node took."""
+
+    def _refused(self, items: list[int], reply: pb.Reply) -> None:
+        for item in items:
+            self._read_failed(item, reply.status, reply.message)
+
+    def _give_up(self, item: int, error: Error) -> Error:
+        return error
+
+    def _partition(self, layout: Layout, item: int) -> Partition:
+        return layout.at(self._positions[item])
+
+    def _send(self, items: Sequence[int]) -> None:
+        try:
+            layout = layout_of(self._network.feed.map, self._table)
+        except NotFound as error:
+            self.fail(error)
+            return
+        for node, share in self._route(layout, items).items():
+            for request, part in self._requests(share):
+                request.node, request.layout = node, layout.table.layout
+                flight = _Flight(node, self._network.sender_for(node), request, part)
+                self._flights.add(flight)
+                flight.sender.send(request, partial(self._land, flight))
+
+    def _route(self, layout: Layout, items: Sequence[int]) -> dict[StorageId, list[int]]:
+        shares: dict[StorageId, list[int]] = defaultdict(list)
+        copies: dict[int, StorageId] = {}
+        for item in items:
+            partition = self._partition(layout, item)
+            if not self._stale:
+                shares[partition.primary].append(item)
+                continue
+            if partition.id not in copies:
+                nodes = self._network.feed.map.nodes
+                up = [node for node in partition.in_sync if nodes[node].state == "up"]
+                copies[partition.id] = random.choice(up or partition.in_sync)
+            shares[copies[partition.id]].append(item)
+        return shares
+
+    def _land(self, flight: _Flight, reply: pb.Reply) -> None:
+        if flight not in self._flights:
+            return
+        self._flights.remove(flight)
+        if reply.status == Status.OK:
+            self._answered(flight.items, reply)
+        else:
+            self._refused(flight.items, reply)
+
+    def _abandon(self, flight: _Flight) -> None:
+        status = Status.RETRY if flight.sender.withdraw(flight.request) else Status.IN_DOUBT
+        self._land(flight, pb.Reply(status=status, message=self._silence(flight)))
+
+    def _silence(self, flight: _Flight) -> str:
+        node = self._network.feed.map.nodes.get(flight.node)
+        return f"{node.name if node else 'the node'} did not answer"
+
+    def _read_failed(self, item: int, status: int, reason: str) -> None:
+        if status in ERRORS:
+            self._settle(item, ERRORS[status](reason))
+        else:
+            self._repeat(item, reason, at_once=status == Status.NO_ROOM)
+
+    def _repeat(self, item: int, reason: str, *, at_once: bool) -> None:
+        self._resting.append(item)
+        self._reason = reason or self._reason
+        if self._rest is None:
+            pause = 0.0 if at_once else pause_seconds(self._pauses)
+            self._pauses += not at_once
+            self._rest = self._network.loop.call_later(pause, self._resume)
+
+    def _resume(self) -> None:
+        if self._network.loop.time() > self._last_attempt_at:
+            return
+        resting, self._resting, self._rest = self._resting, [], None
+        wanted = []
+        for item in resting:
+            if self._receiver.wants(item):
+                wanted.append(item)
+            else:
+                self._settle(item, Error("the call was cancelled"))
+        self._send(wanted)
+
+    def _time_out(self) -> None:
+        reason = self._reason or ", ".join(sorted(set(map(self._silence, self._flights))))
+        waited = f"{self._network.timeout:g} s"
+        self.fail(Unavailable(f"table {self._table.name!r} was unavailable for {waited}: {reason}"))
+
+    def _settle(self, item: int, result: T | Error) -> None:
+        self._unsettled.remove(item)
+        self._receiver.deliver(item, result)
+        if not self._unsettled:
+            self._network.calls.discard(self)
+            self._deadline.cancel()
+            if self._rest:
+                self._rest.cancel()
+
+
+class GetCall(Call[bytes]):
+    """The result is a stored row, or empty bytes where there is none."""
+
+    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+        for first in range(0, len(items), BATCH_ITEMS_MAX):
+            part = items[first : first + BATCH_ITEMS_MAX]
+            request = pb.Request()
+            request.gets.positions.extend([self._positions[item] for item in part])
+            if self._stale:
+                request.gets.stale = True
+            yield request, part
+
+    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+        for item, status, value in zip(items, reply.statuses, reply.values, strict=True):
+            if status:
+                self._read_failed(item, status, value.decode(errors="replace"))
+            else:
+                self._settle(item, value)
+
+
+class ScanCall(Call[pb.Reply]):
+    """One page, from whichever partition holds the end of the interval that is read first."""
+
+    def __init__(
+        self, network: Network, table: Table, scan: pb.Scan, receiver: Receiver[pb.Reply]
+    ) -> None:
+        super().__init__(network, table, [scan.start], receiver, stale=scan.stale)
+        self._scan = scan
+
+    def _partition(self, layout: Layout, item: int) -> Partition:
+        return layout.before(self._scan.end) if self._scan.reverse else layout.at(self._scan.start)
+
+    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+        yield pb.Request(scan=self._scan), items
+
+    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+        self._settle(items[0], reply)
+
+
+class WriteCall(Call[Outcome]):
+    """The result is an outcome whose status is OK. Atomic writes share one partition."""
+
+    def __init__(
+        self,
+        network: Network,
+        table: Table,
+        writes: Sequence[Write],
+        receiver: Receiver[Outcome],
+        *,
+        atomic: bool = False,
+        resent_as: bytes | None = None,
+    ) -> None:
+        super().__init__(network, table, [write.position for write in writes], receiver)
+        self._writes = writes
+        self._atomic = atomic
+        self._expired: list[Write] = []
+        self._retries = WriteRetries(resent_as or network.new_request_id(), resent=bool(resent_as))
+
+    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+        part: list[int] = []
+        part_id, part_bytes = b"", 0
+        for item in items:
+            write = self._writes[item]
+            request_id = self._retries.request_id(write)
+            full = len(part) >= BATCH_ITEMS_MAX or part_bytes >= BATCH_BYTES_MAX
+            if part and not self._atomic and (full or request_id != part_id):
+                yield self._request(part_id, part), part
+                part, part_bytes = [], 0
+            part.append(item)
+            part_id = request_id
+            part_bytes += len(write.position) + len(write.body)
+        yield self._request(part_id, part), part
+
+    def _request(self, request_id: bytes, items: list[int]) -> pb.Request:
+        writes = [self._writes[item] for item in items]
+        request = pb.Request()
+        columns = request.writes
+        columns.request_id, columns.atomic = request_id, self._atomic
+        columns.ordinals.extend([write.ordinal for write in writes])
+        columns.positions.extend([write.position for write in writes])
+        columns.kinds.extend([write.kind for write in writes])
+        columns.bodies.extend([write.body for write in writes])
+        columns.if_versions.extend([write.if_version for write in writes])
+        return request
+
+    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+        columns = zip(reply.statuses, reply.versions, reply.values, strict=True)
+        outcomes = [Outcome(*column) for column in columns]
+        if self._atomic and (failure := next((each for each in outcomes if each.status), None)):
+            outcomes = [failure] * len(items)
+        for item, outcome in zip(items, outcomes, strict=True):
+            verdict = self._retries.answered(self._writes[item], outcome)
+            if verdict is outcome:
+                self._settle(item, outcome)
+            else:
+                self._follow(item, verdict, outcome.value.decode(errors="replace"), reply)
+
+    def _refused(self, items: list[int], reply: pb.Reply) -> None:
+        for item in items:
+            verdict = self._retries.refused(self._writes[item], reply.status, reply.message)
+            self._follow(item, verdict, reply.message, reply)
+
+    def _follow(self, item: int, verdict: Verdict, reason: str, reply: pb.Reply) -> None:
+        if not isinstance(verdict, Again):
+            self._settle(item, verdict)
+            return
+        if verdict is Again.RENAMED:
+            self._network.feed.set_clock(reply.clock_ms)
+            self._expired.append(self._writes[item])
+        self._repeat(item, reason, at_once=verdict is Again.AT_ONCE)
+
+    def _send(self, items: Sequence[int]) -> None:
+        if self._expired:
+            self._retries.rename(self._expired, self._network.new_request_id())
+            self._expired = []
+        super()._send(items)
+
+    def _give_up(self, item: int, error: Error) -> Error:
+        return self._retries.give_up(self._writes[item], error)

@@ -1,0 +1,35 @@
+"""The command that a caller's options for a new table amount to."""
+
+import os
+
+from shardkv.internal.requests import drafts
+from shardkv.values import TableOptions
+from shardkv_proto.admin import CreateTable
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import INT_MAX
+from shardkv_proto.schema import Schema, check_name
+
+
+def create_command(name: str, options: TableOptions) -> CreateTable:
+    if unknown := options.keys() - TableOptions.__annotations__.keys():
+        raise TypeError(f"a table has no option {min(unknown)!r}")
+    if not isinstance(name, str):
+        raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
+    check_name("table", name)
+    for option in ("replicas", "partitions", "partitions_per_node", "split_size"):
+        count = options.get(option)
+        if count is not None and (type(count) is not int or not 1 <= count <= INT_MAX):
+            raise InvalidRequest(f"{option} is a whole number, 1 or more, unlike {count!r}")
+    schema = Schema.parse(options.get("hash"), options.get("sort"), options.get("range"))
+    keys = drafts.several(options.get("split_at") or ())
+    boundaries = {schema.boundary_at(drafts.boundary(schema, key)) for key in keys}
+    return CreateTable(
+        name=name,
+        schema=schema,
+        token=os.urandom(8).hex(),
+        replicas=options.get("replicas"),
+        partitions=options.get("partitions"),
+        partitions_per_node=options.get("partitions_per_node"),
+        split_bytes=options.get("split_size"),
+        split_at=tuple(sorted(boundaries)),
+    )

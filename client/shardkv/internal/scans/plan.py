@@ -1,0 +1,151 @@
+"""What a scan's options mean: an interval of positions, and a filter for the rest."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardkv.internal.requests.drafts import key_values
+from shardkv.internal.scans.cursor import Cursors
+from shardkv.values import ScanOptions
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.filters import Where, encode_where
+from shardkv_proto.keys import END, after_prefix
+from shardkv_proto.limits import KEY_BYTES_MAX
+from shardkv_proto.records import Table
+from shardkv_proto.rows import encode_fields
+from shardkv_proto.schema import HASH_BYTES, Column, Schema
+
+PAGE_ROWS_DEFAULT = 100
+
+_BOUNDS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "starts_with": "starts_with"}
+_MIRRORED = {">": "<", ">=": "<=", "<": ">", "<=": ">=", "starts_with": "starts_with"}
+
+# Longer than any position, so a bound cut here still compares the same way with every one.
+_BOUND_BYTES_MAX = HASH_BYTES + KEY_BYTES_MAX + 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScanPlan:
+    table: Table
+    start: bytes
+    end: bytes
+    reverse: bool
+    where: bytes
+    fields: tuple[str, ...]
+    limit: int | None
+    stale: bool
+    cursors: Cursors
+    after: bytes  # The position that the caller's cursor named, if any.
+
+
+def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
+    if unknown := options.keys() - ScanOptions.__annotations__.keys():
+        raise TypeError(f"a scan has no option {min(unknown)!r}")
+    schema = table.schema
+    given = options.get("prefix")
+    prefix = () if given is None else key_values(given)
+    bounds = [
+        (operator, value)
+        for name, operator in _BOUNDS.items()
+        if (value := options.get(name)) is not None
+    ]
+    _check(schema, prefix, bounds)
+    encoded_prefix = b"".join(map(Column.encode, schema.columns, prefix))
+
+    conditions = _conditions(options.get("where"))
+    if len(prefix) >= len(schema.hashed):
+        start, end = _interval(schema, prefix, bounds)
+    else:  # Hashing has scattered these values, so every row must be looked at.
+        start, end = b"", END
+        conditions += [
+            (name, "=", value) for name, value in zip(schema.names, prefix, strict=False)
+        ]
+        conditions += [(schema.names[len(prefix)], *bound) for bound in bounds]
+
+    reverse = bool(options.get("reverse"))
+    cursors = Cursors(table, encoded_prefix, reverse)
+    cursor = options.get("cursor")
+    after = b"" if cursor is None else cursors.decode(cursor)
+    if after and reverse:
+        end = min(end, after)
+    elif after:
+        start = max(start, after + b"\x00")
+
+    return ScanPlan(
+        table=table,
+        start=start,
+        end=end,
+        reverse=reverse,
+        where=encode_where(conditions),
+        fields=_fields(options.get("fields")),
+        limit=_limit(options.get("limit")),
+        stale=bool(options.get("stale")),
+        cursors=cursors,
+        after=after,
+    )
+
+
+def plan_page(table: Table, options: ScanOptions) -> ScanPlan:
+    plan = plan_scan(table, options)
+    if plan.limit == 0:
+        raise InvalidRequest("a page holds at least one row")
+    return replace(plan, limit=plan.limit or PAGE_ROWS_DEFAULT)
+
+
+def _check(schema: Schema, prefix: Sequence[object], bounds: list[tuple[str, Any]]) -> None:
+    if len(prefix) > len(schema.columns):
+        raise schema.wrong_arity(len(prefix))
+    if bounds and len(prefix) == len(schema.columns):
+        raise InvalidRequest("the prefix gives the whole key, so no column is left for a bound")
+    for operator, value in bounds:
+        column = schema.columns[len(prefix)]
+        if operator == "starts_with" and column.type not in ("str", "bytes"):
+            raise InvalidRequest(f"starts_with needs a str or bytes column, unlike {column}")
+        column.encode(value)
+
+
+def _interval(
+    schema: Schema, prefix: Sequence[object], bounds: list[tuple[str, Any]]
+) -> tuple[bytes, bytes]:
+    base = schema.prefix(prefix)
+    start, end = base, after_prefix(base)
+    for by_value, value in bounds:
+        column = schema.columns[len(prefix)]
+        operator = _MIRRORED[by_value] if column.descending else by_value
+        encoded = column.encode(value)
+        if operator == "starts_with":
+            encoded = encoded[:-2]  # Without its terminator.
+        first = (base + encoded)[:_BOUND_BYTES_MAX]
+        past = after_prefix(first)
+        low, high = {
+            ">": (past, END),
+            ">=": (first, END),
+            "<": (b"", first),
+            "<=": (b"", past),
+            "starts_with": (first, past),
+        }[operator]
+        start, end = max(start, low), min(end, high)
+    return start, end
+
+
+def _conditions(where: Iterable[Where] | None) -> list[Where]:
+    if where is not None and not isinstance(where, Iterable):
+        raise InvalidRequest("`where` is a list of (field, operator, value)")
+    return list(where or ())
+
+
+def _fields(fields: Iterable[str] | None) -> tuple[str, ...]:
+    if fields is None:
+        return ()
+    several = isinstance(fields, Iterable) and not isinstance(fields, str)
+    names: tuple[Any, ...] = tuple(fields) if several else (fields,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidRequest("`fields` is a list of one or more names")
+    encode_fields(dict.fromkeys(names))  # A name that no row could hold is refused as it would be.
+    return names
+
+
+def _limit(limit: int | None) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise InvalidRequest(f"a limit is a whole number, 0 or more, unlike {limit!r}")
+    return limit

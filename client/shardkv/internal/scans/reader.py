@@ -1,0 +1,155 @@
+"""Reading an interval of positions in order, several pieces at a time.
+
+The interval is cut where the map's partitions meet, but only to read in parallel. Each piece asks
+whoever owns its next position now, so splits, merges, moves and failovers change nothing.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from shardkv.internal.requests.calls import layout_of
+from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.scans.plan import ScanPlan
+from shardkv.values import Explanation, Row, row_of
+from shardkv_proto.errors import Error
+from shardkv_proto.records import Partition
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+PIECES_IN_FLIGHT_MAX = 8
+_PAGE_LIMIT_MAX = (1 << 32) - 1
+
+
+@dataclass(slots=True)
+class _Piece:
+    start: bytes
+    end: bytes
+    page: asyncio.Future[pb.Reply | Error] | None = None
+
+    def advance(self, reply: pb.Reply, reverse: bool) -> bool:
+        """Leave out what a page covered. True while some of the piece is left."""
+        if reverse:
+            self.end = reply.resume
+        else:
+            self.start = reply.resume
+        self.page = None
+        return self.start < self.end
+
+
+def _partitions(dispatcher: Dispatcher, plan: ScanPlan) -> list[Partition]:
+    return layout_of(dispatcher.network.feed.map, plan.table).overlapping(plan.start, plan.end)
+
+
+def _pieces(dispatcher: Dispatcher, plan: ScanPlan) -> Iterator[_Piece]:
+    partitions = _partitions(dispatcher, plan)
+    return (
+        _Piece(max(plan.start, partition.start), min(plan.end, partition.end))
+        for partition in (reversed(partitions) if plan.reverse else partitions)
+    )
+
+
+def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool = False) -> pb.Scan:
+    return pb.Scan(
+        start=piece.start,
+        end=piece.end,
+        reverse=plan.reverse,
+        limit=min(limit, _PAGE_LIMIT_MAX),
+        where=plan.where,
+        fields=plan.fields,
+        count_only=count_only,
+        stale=plan.stale,
+    )
+
+
+class ScanReader:
+    """`take` rows until there is none at hand, then `fetch`, until it has `ended`.
+
+    Only `fetch` needs the event loop. Nothing runs between fetches but requests already sent, so a
+    scan can be dropped at any point.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, plan: ScanPlan) -> None:
+        self.ended = False
+        self._dispatcher = dispatcher
+        self._plan = plan
+        self._unread: Iterator[_Piece] | None = None
+        self._window: deque[_Piece] = deque()
+        # A limited scan widens only as it finds pieces that fall short of its limit.
+        self._width = PIECES_IN_FLIGHT_MAX if plan.limit is None else 1
+        self._rows: Iterator[tuple[bytes, bytes]] = iter(())
+        self._fetched = 0
+        self._taken = 0
+        self._last: bytes | None = plan.after
+
+    @property
+    def cursor(self) -> str | None:
+        return None if self._last is None else self._plan.cursors.encode(self._last)
+
+    def take(self) -> Row | None:
+        for position, stored in self._rows:
+            if self._taken == self._plan.limit:  # A row past the limit shows that there is more.
+                self.ended, self._rows = True, iter(())
+                break
+            self._taken += 1
+            self._last = position
+            return row_of(stored)
+        return None
+
+    async def fetch(self) -> None:
+        self._prefetch()
+        if not self._window:
+            self.ended, self._last = True, None
+            return
+        piece = self._window[0]
+        assert piece.page
+        reply = unwrap(await piece.page)
+        self._rows = zip(reply.positions, reply.values, strict=True)
+        self._fetched += len(reply.positions)
+        if not piece.advance(reply, self._plan.reverse):
+            self._window.popleft()
+            self._width = min(self._width * 2, PIECES_IN_FLIGHT_MAX)
+        if self._plan.limit is None or self._fetched <= self._plan.limit:
+            self._prefetch()
+
+    def _prefetch(self) -> None:
+        plan = self._plan
+        if self._unread is None:
+            self._unread = _pieces(self._dispatcher, plan)
+        self._window.extend(islice(self._unread, self._width - len(self._window)))
+        limit = 0 if plan.limit is None else plan.limit + 1 - self._fetched
+        for piece in self._window:
+            page = piece.page
+            # A page that failed while nobody was waiting for it gets another chance.
+            if not page or page.cancelled() or (page.done() and isinstance(page.result(), Error)):
+                request = _request(plan, piece, limit=limit)
+                piece.page = self._dispatcher.read_page(plan.table, request)
+
+
+async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
+    pieces = _pieces(dispatcher, plan)
+    total = 0
+
+    async def count_pieces() -> None:
+        nonlocal total
+        for piece in pieces:
+            while plan.limit is None or total < plan.limit:
+                request = _request(plan, piece, count_only=True)
+                reply = unwrap(await dispatcher.read_page(plan.table, request))
+                total += reply.count
+                if not piece.advance(reply, plan.reverse):
+                    break
+
+    counters = [asyncio.create_task(count_pieces()) for _ in range(PIECES_IN_FLIGHT_MAX)]
+    try:
+        await asyncio.gather(*counters)
+    finally:
+        for counter in counters:
+            counter.cancel()
+    return total if plan.limit is None else min(total, plan.limit)
+
+
+def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
+    partitions = _partitions(dispatcher, plan)
+    return Explanation(len(partitions), len({partition.primary for partition in partitions}))

@@ -1,0 +1,72 @@
+"""What calls take and return, in the blocking and the asyncio client alike."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from shardkv_proto.filters import Where
+from shardkv_proto.keys import KeyValue
+from shardkv_proto.rows import fields_of, version_of
+
+Route: TypeAlias = Literal["direct", "router", "any"]
+
+# A value for each key column, or for the leading ones. A single value needs no tuple.
+Key: TypeAlias = KeyValue | tuple[KeyValue, ...] | list[Any]
+
+
+class Row(dict[str, Any]):
+    """A row's fields, and the version that they were read at."""
+
+    __slots__ = ("version",)
+    version: int
+
+
+def row_of(stored: bytes) -> Row:
+    row = Row(fields_of(stored))
+    row.version = version_of(stored)
+    return row
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    rows: list[Row]
+    cursor: str | None  # Gives the next page. None if there is none.
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """How many partitions, on how many nodes, a scan would read if it ran to its end."""
+
+    partitions: int
+    nodes: int
+
+
+class ScanOptions(TypedDict, total=False):
+    prefix: Key | None  # Fixes the leading key columns.
+
+    # Bounds on the next column, by value, whichever way it is sorted.
+    gt: KeyValue | None
+    gte: KeyValue | None
+    lt: KeyValue | None
+    lte: KeyValue | None
+    starts_with: str | bytes | None
+
+    where: Iterable[Where] | None  # Conditions (field, operator, value), all of which must hold.
+    fields: Iterable[str] | None  # Return only these.
+    reverse: bool
+    limit: int | None
+    cursor: str | None
+    stale: bool  # Any in-sync copy may answer.
+
+
+class TableOptions(TypedDict, total=False):
+    # The key, as "name:type[:desc],...": `hash`, `range`, or `hash` with `sort`.
+    hash: str | Iterable[str] | None
+    sort: str | Iterable[str] | None
+    range: str | Iterable[str] | None
+
+    replicas: int | None
+    partitions: int | None  # A fixed count.
+    partitions_per_node: int | None  # A count that follows the number of nodes.
+    split_size: int | None  # In bytes, for a count that follows the data.
+    split_at: Iterable[Key] | None  # Keys or key prefixes at which partitions begin.
