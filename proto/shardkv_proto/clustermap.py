@@ -1,7 +1,7 @@
 """The partition map: the cluster's records at one revision, indexed for routing."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 from shardkv_proto.errors import NotFound
@@ -27,6 +27,14 @@ class Layout:
 
     def at(self, position: bytes) -> Partition:
         return self.partitions[bisect_right(self._starts, position) - 1]
+
+    def group(self, positions: Iterable[bytes]) -> list[tuple[Partition, list[int]]]:
+        """The partitions that hold some positions, each with the indexes of its own, in order."""
+        starts = self._starts
+        groups: dict[int, list[int]] = {}
+        for index, position in enumerate(positions):
+            groups.setdefault(bisect_right(starts, position), []).append(index)
+        return [(self.partitions[after - 1], indexes) for after, indexes in groups.items()]
 
     def before(self, position: bytes) -> Partition:
         """The partition in which an interval that ends at `position` ends."""

@@ -42,8 +42,8 @@ class NodeReport(Struct, frozen=True):
 class CheckCopy(_Inquiry, frozen=True):
     """Read a whole copy and compare it with the primary's. Answered with a `CheckReport`.
 
-    A copy that differs or fails a checksum takes itself out of service. Raises `Unavailable` if
-    there is no whole copy, or no primary to compare with.
+    A copy that fails a checksum takes itself out of service. Raises `Unavailable` if there is no
+    whole copy, or no primary to compare with.
     """
 
     partition: int

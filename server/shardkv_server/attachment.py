@@ -1,0 +1,97 @@
+"""The node's stream of heartbeats and petitions to whichever router is the controller."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import NoReturn
+
+import grpc
+import msgspec
+from msgspec.structs import replace
+
+from shardkv.internal.transport import open_channel
+from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.errors import Error
+from shardkv_proto.records import Node, NodeState
+from shardkv_proto.v1.peer_pb2 import Frame
+from shardkv_proto.v1.peer_pb2_grpc import RouterPeerStub
+from shardkv_server.driver import Driver
+
+RECONNECT_S = 0.1
+HANDOVER_S_MAX = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Attachment:
+    def __init__(self, driver: Driver, record: Node) -> None:
+        self._driver = driver
+        self._map = driver.feed.map
+        self._record = record
+        self._attached_to: str | None = None
+        self._stopping = False
+        driver.feed.listeners.append(lambda *_: self._on_map())
+
+    async def run(self) -> NoReturn:
+        """Raises if the controller turns the node away for good."""
+        complaint = None
+        while True:
+            if address := self._controller_address():
+                code, details = await self._attach(address)
+                if code == grpc.StatusCode.PERMISSION_DENIED:
+                    raise Error(details)
+                if details != complaint:
+                    log.info("not attached to the controller at %s: %s", address, details)
+                complaint = details
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._driver.feed.changed(), RECONNECT_S)
+
+    async def hand_over(self) -> None:
+        """Have the controller move this node's duties away, for as long as that can help."""
+        self._stopping = True
+        self._driver.has_news.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HANDOVER_S_MAX):
+                while self._attached_to and self._driver.feed.live and self._has_duties():
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._driver.feed.changed(), RECONNECT_S)
+
+    def _has_duties(self) -> bool:
+        me, context = self._record.id, self._driver.node.context
+        records = (replica.copy.record for replica in self._driver.node.replicas.values())
+        return context.is_up(me) or any(
+            record.primary == me and any(map(context.is_up, record.in_sync)) for record in records
+        )
+
+    def _controller_address(self) -> str | None:
+        return self._map.controller.peer_address if self._map.controller else None
+
+    def _on_map(self) -> None:
+        if self._attached_to != self._controller_address():
+            self._driver.has_news.set()
+
+    async def _attach(self, address: str) -> tuple[grpc.StatusCode, str]:
+        news = self._driver.has_news
+        async with open_channel(address) as channel:
+            call = RouterPeerStub(channel).Attach()
+            call.add_done_callback(lambda _: news.set())
+            with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
+                while not call.done() and address == self._controller_address():
+                    news.clear()
+                    await call.write(Frame(body=msgspec.msgpack.encode(self._heartbeat())))
+                    self._attached_to = address
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(news.wait(), HEARTBEAT_INTERVAL_S)
+            self._attached_to = None
+            if address != self._controller_address():
+                return grpc.StatusCode.CANCELLED, "another router has been elected"
+            return await call.code(), await call.details()
+
+    def _heartbeat(self) -> Heartbeat:
+        fault = self._driver.fault
+        state: NodeState = "stopping" if self._stopping else "faulty" if fault else "up"
+        return Heartbeat(
+            self._map.cluster.id if self._map.cluster else "",
+            replace(self._record, state=state, fault=fault),
+            tuple(self._driver.node.petitions.values()),
+        )

@@ -1,0 +1,70 @@
+"""What all the partitions on a node share, and the effects that they leave for the driver."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Protocol
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.records import StorageId
+from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.storage.journal import Journal
+from shardkv_server.core.storage.results import Results
+from shardkv_server.core.storage.store import Store
+from shardkv_server.core.storage.sweeps import Sweeps
+
+# Patience is counted in ticks, which a paused or starved node does not get. So a node never
+# blames a peer for time that it spent not listening.
+TICK_S = 0.025
+
+
+def ticks(seconds: float) -> int:
+    return round(seconds / TICK_S)
+
+
+class InvariantError(Exception):
+    """Something that cannot happen did. Going on could lose data, so the node stops."""
+
+
+class Clock(Protocol):
+    def now(self) -> float:
+        """Seconds, never going back, at a rate within a few percent of every other node's."""
+
+    def wall_ms(self) -> int:
+        """The time of day. No safety depends on it."""
+
+
+@dataclass(slots=True)
+class Effects:
+    messages: dict[StorageId, list[Message]] = field(default_factory=dict)
+    answers: list[tuple[object, object]] = field(default_factory=list)  # Token and answer.
+    warnings: list[str] = field(default_factory=list)
+    petitioned: bool = False  # There is a new petition for the controller.
+
+
+class Context:
+    def __init__(self, id: StorageId, store: Store, clock: Clock, random: Random) -> None:
+        self.id = id
+        self.clock = clock
+        self.random = random
+        self.map = ClusterMap()
+        self.map_is_recent = False  # It has been confirmed by a router since the node started.
+        self.store = store
+        self.journal = Journal(store)
+        self.results = Results(store)
+        self.sweeps = Sweeps(store)
+        self.effects = Effects()
+        self.woken: dict[int, None] = {}  # Partitions to advance, in order.
+        self.uncommitted_bytes = 0  # Over all the primaries here.
+        self.fetching: dict[int, float] = {}  # Partitions that await a chunk, and since when.
+
+    def send(self, to: StorageId, message: Message) -> None:
+        self.effects.messages.setdefault(to, []).append(message)
+
+    def answer(self, token: object, answer: object) -> None:
+        self.effects.answers.append((token, answer))
+
+    def is_up(self, node: StorageId) -> bool:
+        return node in self.map.nodes and self.map.nodes[node].state == "up"
+
+    def name_of(self, node: StorageId) -> str:
+        return self.map.nodes[node].name if node in self.map.nodes else node

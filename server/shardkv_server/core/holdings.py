@@ -1,0 +1,112 @@
+"""The replicas that a node holds, kept in step with the map.
+
+The map is stored with the data, in the same transactions, and its revision never goes back. So a
+copy exists exactly when the stored map assigns it here, and nothing is deleted on old news.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from shardkv_proto.records import Partition, Record
+from shardkv_server.core.context import Context
+from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.storage import journal, keyspace
+from shardkv_server.core.storage.sweeps import gaps
+
+
+class Holdings:
+    def __init__(self, context: Context, log: Iterable[tuple[int, bytes | None]]) -> None:
+        """Recover from the data file and the log."""
+        self.replicas: dict[int, Replica] = {}
+        self.copies: dict[int, Copy] = {}
+        self._context = context
+        store = context.store
+        records = store.items(*keyspace.section(keyspace.MAP))
+        context.map.apply(
+            int.from_bytes(store.get(keyspace.MAP_REVISION) or b""),
+            {key[len(keyspace.MAP) :].decode(): data for key, data in records},
+        )
+        logged = context.journal.recover(log)
+        by_partition: dict[int, list[journal.Record]] = {}
+        for record in logged or ():
+            by_partition.setdefault(record.partition, []).append(record)
+        for key, data in store.items(*keyspace.section(keyspace.COPIES)):
+            partition = context.map.partitions[int.from_bytes(key[len(keyspace.COPIES) :])]
+            copy = Copy(context, partition, decode_progress(data))
+            copy.replay(by_partition.get(partition.id, ()))
+            if logged is None:
+                copy.damage("a record in the node's log fails its checksum")
+            self._hold(copy, restarted=True)
+
+    def on_map(self, changes: Mapping[str, bytes], touched: Iterable[Record]) -> None:
+        """Follow changes that have just been applied to the map."""
+        context = self._context
+        if not changes:
+            return
+        for key, data in changes.items():
+            context.store.put(keyspace.MAP + key.encode(), data or None)
+        context.store.put(keyspace.MAP_REVISION, context.map.revision.to_bytes(8))
+
+        partitions = dict.fromkeys(r.id for r in touched if isinstance(r, Partition))
+        founded, gone = [], []
+        for partition in partitions:
+            record, replica = context.map.partitions.get(partition), self.replicas.get(partition)
+            if record is None or context.id not in record.replicas:
+                if replica:
+                    gone.append(replica)
+            elif replica:
+                replica.on_record(record)
+            else:
+                copy = self._found(record)
+                self._hold(copy, restarted=False)
+                if copy.is_whole and record.parents:
+                    founded.append((copy.start, copy.end))
+        for replica in gone:
+            self._give_up(replica, inherited=founded)
+
+    def _hold(self, copy: Copy, *, restarted: bool) -> None:
+        self.copies[copy.record.id] = copy
+        self.replicas[copy.record.id] = Replica(copy, restarted=restarted)
+
+    def _found(self, record: Partition) -> Copy:
+        """A new copy: empty for a new table, its parents' rows where they lie, or else absent."""
+        context = self._context
+        copy = Copy(context, record, Progress(context.random.getrandbits(63), "absent"))
+        parents = [
+            held
+            for parent in record.parents
+            if (held := self.copies.get(parent.id))
+            and held.is_whole
+            and held.synced_index >= parent.index
+            and held.log.holds(parent.index, parent.epoch)
+        ]
+        if context.id not in record.founders or len(parents) < len(record.parents):
+            copy.become("absent")
+            return copy
+        for held, parent in zip(parents, record.parents, strict=True):
+            held.commit_through(parent.index)
+        copy.progress.version = max((held.progress.version for held in parents), default=0)
+        copy.progress.counted_to = copy.start if parents else copy.end
+        share = 2 if len(parents) == 1 else 1
+        copy.estimate = (
+            sum(held.progress.rows for held in parents) // share,
+            sum(held.progress.size_bytes for held in parents) // share,
+        )
+        copy.become("whole")
+        return copy
+
+    def _give_up(self, replica: Replica, inherited: list[tuple[bytes, bytes]]) -> None:
+        copy = replica.copy
+        replica.role.stop()
+        del self.replicas[copy.record.id], self.copies[copy.record.id]
+        self._context.store.put(keyspace.copy_key(copy.record.id), None)
+        copy.wake()  # So that its petition is withdrawn.
+        if copy.progress.state != "absent":
+            for start, end in gaps(copy.start, copy.end, inherited):
+                self._context.sweeps.add(start, end)
+
+    def has_orphan_rows(self) -> bool:
+        held = [(c.start, c.end) for c in self.copies.values() if c.progress.state != "absent"]
+        owned = [*held, *self._context.sweeps.pending.items()]
+        strays = gaps(*keyspace.section(keyspace.ROWS), owned)
+        return any(next(self._context.store.items(*gap), None) for gap in strays)

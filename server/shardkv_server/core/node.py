@@ -1,0 +1,124 @@
+"""A storage node as a state machine: events in through its methods, effects out through `flush`.
+
+The driver owes it three things. Messages and answers may go out as soon as they are flushed,
+since none is made before what it promises is on disk. A log write is synced between `begin_sync`
+and `finish_sync`, and a checkpoint is committed between `begin_checkpoint` and
+`finish_checkpoint`; one of each may be under way at a time.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from random import Random
+
+from shardkv_proto import records
+from shardkv_proto.control import Petition
+from shardkv_proto.records import Record, StorageId
+from shardkv_server.core.context import Clock, Context, Effects, ticks
+from shardkv_server.core.holdings import Holdings
+from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.requests.reads import Reads
+from shardkv_server.core.requests.writes import Writes
+from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk, Span, Store
+
+CHECKPOINT_TICKS = ticks(0.5)
+FORGET_TICKS = ticks(1.0)
+_CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
+
+
+class Node:
+    def __init__(
+        self,
+        id: StorageId,
+        disk: Disk,
+        log: Iterable[tuple[int, bytes | None]],
+        clock: Clock,
+        random: Random,
+    ) -> None:
+        """Recover from the data file, and from the log's batches, where None is a damaged one."""
+        self.context = context = Context(id, Store(disk), clock, random)
+        self.holdings = Holdings(context, log)
+        self.replicas = self.holdings.replicas
+        self.reads = Reads(context, self.replicas)
+        self.writes = Writes(context, self.replicas)
+        self.petitions: dict[int, Petition] = {}
+        self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
+        self._ticks = 0
+        self._forgetting = False
+
+    def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
+        self.holdings.on_map(changes, touched)
+        if any(isinstance(record, records.Node) for record in touched):
+            self.context.woken.update(dict.fromkeys(self.replicas))
+
+    def receive(self, sender: StorageId, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if replica := self.replicas.get(message.partition):
+                replica.receive(sender, message)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        context = self.context
+        budget_rows = PAGE_ITEMS  # For chores, which must not hold requests up.
+        active, self._active = self._active, {}
+        for partition in active:
+            if replica := self.replicas.get(partition):
+                copy = replica.copy
+                uncounted = copy.is_whole and not copy.is_counted
+                if replica.role.tick() or uncounted:
+                    copy.wake()
+                if uncounted and budget_rows > 0:
+                    with suppress(Damaged):
+                        page = copy.page(Span(copy.progress.counted_to, copy.end))
+                        copy.count(*page)
+                        budget_rows -= len(page.items) + _CHORE_STEP_ROWS
+        while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
+            budget_rows -= context.sweeps.step() + _CHORE_STEP_ROWS
+        if self._forgetting or self._ticks % FORGET_TICKS == 0:
+            self._forgetting = context.results.forget_old(context.clock.wall_ms())
+        if self._ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
+            context.store.hurry()
+        self.reads.retry_waiting(ticks_passed=1)
+
+    def flush(self) -> Effects:
+        """Let every woken partition act, and hand over all that the events so far have caused."""
+        context = self.context
+        while context.woken:
+            woken, context.woken = context.woken, {}
+            self._active.update(woken)
+            for partition in woken:
+                replica = self.replicas.get(partition)
+                self._petition(partition, replica.advance() if replica else None)
+            self.reads.retry_waiting()
+        effects, context.effects = context.effects, Effects()
+        return effects
+
+    def _petition(self, partition: int, petition: Petition | None) -> None:
+        if petition is None:
+            self.petitions.pop(partition, None)
+        elif petition != self.petitions.get(partition):
+            self.petitions[partition] = petition
+            self.context.effects.petitioned = True
+
+    @property
+    def sync_is_due(self) -> bool:
+        return self.context.journal.has_work
+
+    def begin_sync(self) -> LogWrite:
+        return self.context.journal.begin_sync(self.holdings.copies)
+
+    def finish_sync(self) -> None:
+        self.context.journal.finish_sync(self.holdings.copies)
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return self.context.store.checkpoint_is_due
+
+    def begin_checkpoint(self) -> list[Change]:
+        for copy in self.holdings.copies.values():
+            if copy.changed:
+                copy.store_progress()
+        return self.context.store.begin_checkpoint()
+
+    def finish_checkpoint(self) -> None:
+        self.context.store.finish_checkpoint()

@@ -1,0 +1,108 @@
+"""What a primary knows of one other replica, and the appends that it sends there."""
+
+from math import inf
+
+from shardkv_proto.inquiries import CopyState
+from shardkv_proto.records import StorageId
+from shardkv_server.core.context import ticks
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.lease import RENEW_AFTER_S
+from shardkv_server.core.replication.messages import Ack, Append
+
+WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
+PROBE_TICKS = ticks(0.2)
+SILENCE_TICKS_MAX = ticks(3.0)
+
+
+class Follower:
+    def __init__(self, copy: Copy, node: StorageId) -> None:
+        self.node = node
+        self.synced = 0
+        self.state: CopyState | None = None  # Until it answers.
+        self.record_version = 0
+        self.granted_for = -inf
+        self._copy = copy
+        self._copy_id = 0
+        self._sent = self._window_start = copy.log.last_index
+        self._commit_sent = 0
+        self._asked_at = self._rewound_at = -inf
+        self._silent_ticks = 0
+        self._probe_due = True
+
+    @property
+    def is_silent(self) -> bool:
+        return self._silent_ticks > SILENCE_TICKS_MAX
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.state not in (None, "whole")
+
+    @property
+    def is_close(self) -> bool:
+        """Whether waiting for it would hold writes up for no more than a round trip or two."""
+        log, commit = self._copy.log, self._copy.progress.commit
+        return (
+            self.synced >= log.base_index and log.bytes_between(self.synced, commit) < WINDOW_BYTES
+        )
+
+    def probe(self) -> None:
+        """Send an append even if there are no entries for it."""
+        self._probe_due = True
+        self._copy.wake()
+
+    def renew_lease(self, now: float) -> None:
+        if now - self.granted_for > RENEW_AFTER_S and now - self._asked_at > RENEW_AFTER_S / 2:
+            self.probe()
+
+    def on_ack(self, ack: Ack) -> None:
+        if ack.granted_for < self.granted_for:
+            return  # Overtaken by a later one.
+        if ack.copy != self._copy_id:
+            self._copy_id, self.synced = ack.copy, 0
+        if ack.synced > self.synced or ack.synced == self._copy.log.last_index:
+            self._silent_ticks = 0
+        self.synced = max(self.synced, ack.synced)
+        self._window_start = max(self._window_start, self.synced)
+        self.granted_for, self.state = ack.granted_for, ack.state
+        self.record_version = ack.record_version
+        # Every append after a lost one is turned down too. One rewind answers them all.
+        if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
+            self._sent = self._window_start = ack.resend_after
+            self._rewound_at, self._probe_due = self._copy.context.clock.now(), True
+
+    def send(self) -> None:
+        copy, log = self._copy, self._copy.log
+        commit = copy.progress.commit
+        if self.state in ("absent", "damaged"):
+            after, entries = commit, []  # Offer it a place to begin.
+        else:
+            after = max(self._sent, log.base_index)
+            room = WINDOW_BYTES - log.bytes_between(min(self._window_start, after), after)
+            entries = log.following(after, room) if room > 0 else []
+        if not entries and not self._probe_due:
+            return
+        self._sent, self._commit_sent, self._probe_due = after + len(entries), commit, False
+        self._asked_at = copy.context.clock.now()
+        copy.context.send(
+            self.node,
+            Append(
+                copy.record.id,
+                copy.progress.epoch,
+                after,
+                log.epoch_at(after),
+                entries,
+                commit,
+                after == log.base_index,
+                self._asked_at,
+            ),
+        )
+
+    def tick(self) -> bool:
+        """Returns whether it still owes an answer."""
+        copy = self._copy
+        owes = self.synced < copy.log.last_index or self.granted_for < self._asked_at
+        self._silent_ticks = self._silent_ticks + 1 if owes else 0
+        overdue = owes and self._silent_ticks % PROBE_TICKS == 0
+        if overdue or self._commit_sent < min(copy.progress.commit, self.synced):
+            self.probe()
+        return owes

@@ -1,0 +1,29 @@
+"""Leases let a primary read without asking anyone whether it still is one.
+
+Every in-sync backup promises not to take over for `LEASE_S` after each append. Only an in-sync
+copy can be appointed, so while the primary holds all their promises, no successor is serving.
+"""
+
+from math import inf
+
+LEASE_S = 0.4
+TRUSTED_S = LEASE_S * 0.9  # The primary's clock may run a tenth slower than a backup's.
+RENEW_AFTER_S = LEASE_S / 2
+
+
+class Grant:
+    """A replica's latest promise. A primary begins only once all older leases have ended."""
+
+    def __init__(self) -> None:
+        self._epoch = 0
+        self._until = -inf
+
+    def give(self, epoch: int, now: float) -> None:
+        self._epoch, self._until = epoch, now + LEASE_S
+
+    def release(self, epoch: int) -> None:
+        if epoch >= self._epoch:
+            self._until = -inf
+
+    def has_ended(self, now: float) -> bool:
+        return now >= self._until

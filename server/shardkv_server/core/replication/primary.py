@@ -1,0 +1,185 @@
+"""The role of a replica that leads its partition, for one epoch.
+
+It begins once its epoch is on disk and its promise to any earlier primary has ended. It serves
+once an entry of its own has committed, and with it everything that it inherited. An entry commits
+when every required follower, and the primary itself, has synced it.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
+
+from shardkv_proto.control import Petition, Sealed
+from shardkv_proto.operations import Outcome
+from shardkv_proto.records import StorageId
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.lease import TRUSTED_S, Grant
+from shardkv_server.core.replication.membership import Membership
+from shardkv_server.core.replication.messages import Ack, Fetch, Hello, Message, Release
+from shardkv_server.core.replication.transfer import read_chunk
+from shardkv_server.core.storage.entries import Effect, Entry
+
+PARTITION_UNCOMMITTED_BYTES_MAX = 4 << 20
+NODE_UNCOMMITTED_BYTES_MAX = 16 << 20
+
+
+class _Pending(NamedTuple):
+    entry: Entry
+    effect: Effect
+    outcomes: dict[int, Outcome]
+    done: Callable[[bool], None]
+
+
+class Primary:
+    def __init__(self, copy: Copy, grant: Grant) -> None:
+        self.copy = copy
+        self.version = 0  # The highest row version given out.
+        self._grant = grant
+        self._epoch = copy.progress.epoch
+        self._membership = Membership(copy)
+        self._first_index = 0  # Of this epoch's first entry, once it has begun.
+        self._pending: deque[_Pending] = deque()
+        self._rows: dict[bytes, tuple[int, bytes | None]] = {}  # Uncommitted: index and row.
+
+    # What requests need.
+
+    @property
+    def is_serving(self) -> bool:
+        copy = self.copy
+        return (
+            0 < self._first_index <= copy.progress.commit
+            and copy.is_whole
+            and not copy.record.sealed
+        )
+
+    def was_primary_at(self, moment: float) -> bool:
+        """Whether leases show that no successor had begun by then. Renews those that are old."""
+        now, oldest = self.copy.context.clock.now(), inf
+        for follower in self._membership.required:
+            follower.renew_lease(now)
+            oldest = min(oldest, follower.granted_for)
+        return moment < oldest + TRUSTED_S
+
+    def blocker(self) -> str:
+        """Why a write would not commit now, if it would not. Refusing it spares the doubt."""
+        context = self.copy.context
+        for follower in self._membership.required:
+            if self._membership.is_failing(follower):
+                now = context.clock.now()
+                follower.renew_lease(now)  # The controller may be wrong about it.
+                if (
+                    follower.is_silent
+                    or follower.is_incomplete
+                    or now > follower.granted_for + TRUSTED_S
+                ):
+                    return f"is waiting for its copy on {context.name_of(follower.node)}"
+        return ""
+
+    @property
+    def is_overloaded(self) -> bool:
+        copy, log = self.copy, self.copy.log
+        return (
+            log.bytes_between(copy.progress.commit, log.last_index)
+            > PARTITION_UNCOMMITTED_BYTES_MAX
+            or copy.context.uncommitted_bytes > NODE_UNCOMMITTED_BYTES_MAX
+            or copy.context.store.is_backlogged
+        )
+
+    def latest_row(self, position: bytes) -> bytes | None:
+        """The row at the end of the log, committed or not."""
+        uncommitted = self._rows.get(position)
+        return uncommitted[1] if uncommitted else self.copy.row(position)
+
+    def uncommitted_outcomes(self, request_id: bytes) -> dict[int, Outcome]:
+        return {
+            ordinal: outcome
+            for pending in self._pending
+            if pending.effect.request_id == request_id
+            for ordinal, outcome in pending.outcomes.items()
+        }
+
+    def log(
+        self, effect: Effect, outcomes: dict[int, Outcome], done: Callable[[bool], None]
+    ) -> None:
+        """Append an entry. `done` learns whether it committed, or its fate is now unknown."""
+        copy = self.copy
+        entry = Entry(copy.log.last_index + 1, self._epoch, self.version, effect.encode())
+        copy.append([entry])
+        for position, stored, _ in effect.rows:
+            self._rows[position] = (entry.index, stored)
+        self._pending.append(_Pending(entry, effect, outcomes, done))
+        copy.context.uncommitted_bytes += entry.size_bytes
+        copy.wake()
+
+    # The role.
+
+    def on_record(self) -> None:
+        self._membership.on_record()
+
+    def receive(self, sender: StorageId, message: Message) -> None:
+        follower = self._membership.followers.get(sender)
+        if not follower or not self._first_index:
+            return
+        match message:
+            case Ack():
+                follower.on_ack(message)
+            case Hello():
+                follower.probe()
+            case Fetch() if self.copy.is_whole:
+                follower.probe()  # The chunk is of no use until its log has caught up.
+                if chunk := read_chunk(self.copy, message):
+                    self.copy.context.send(sender, chunk)
+
+    def advance(self) -> Petition | None:
+        copy, record = self.copy, self.copy.record
+        if not self._first_index and not self._begin():
+            return None
+        self._commit()
+        for follower in self._membership.reachable():
+            follower.send()
+        if record.sealed and copy.progress.commit == copy.log.last_index:
+            return Sealed(record.id, record.version, copy.progress.commit, self._epoch)
+        return self._membership.petition(self._first_index)
+
+    def tick(self) -> bool:
+        """Returns whether there is still something to wait for."""
+        if not self._first_index:
+            return True
+        owed = [follower.tick() for follower in self._membership.reachable()]
+        return any(owed) or len(owed) > len(self._membership.required)
+
+    def stop(self) -> None:
+        while self._pending:
+            self._finish(committed=False)
+        if self._first_index:
+            for node in self._membership.followers:
+                self.copy.context.send(node, Release(self.copy.record.id, self._epoch))
+
+    def _begin(self) -> bool:
+        copy = self.copy
+        if not copy.is_durable or not self._grant.has_ended(copy.context.clock.now()):
+            return False
+        inherited = copy.log.between(copy.progress.commit, copy.log.last_index)
+        self.version = max([copy.progress.version, *(entry.version for entry in inherited)])
+        self.log(Effect([]), {}, lambda committed: None)
+        self._first_index = copy.log.last_index
+        return True
+
+    def _commit(self) -> None:
+        index = self.copy.synced_index
+        for follower in self._membership.required:
+            index = min(index, follower.synced if follower.state == "whole" else 0)
+        if index < self._first_index:
+            return
+        self.copy.commit_through(index)
+        while self._pending and self._pending[0].entry.index <= index:
+            self._finish(committed=True)
+
+    def _finish(self, committed: bool) -> None:
+        entry, effect, _, done = self._pending.popleft()
+        for position, _, _ in effect.rows:
+            if (latest := self._rows.get(position)) and latest[0] == entry.index:
+                del self._rows[position]
+        self.copy.context.uncommitted_bytes -= entry.size_bytes
+        done(committed)

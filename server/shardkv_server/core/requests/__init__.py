@@ -1,0 +1,1 @@
+"""Checking, evaluating and answering what clients ask."""

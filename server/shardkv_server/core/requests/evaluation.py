@@ -1,0 +1,68 @@
+"""Deciding what writes do, against the end of a primary's log."""
+
+from collections.abc import Callable
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind, Outcome, Status, Write
+from shardkv_proto.rows import HEADER, encode_fields, fields_of, stored_row, version_of
+from shardkv_proto.schema import Schema
+
+_OK = int(Status.OK)
+_NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
+
+
+class Evaluation:
+    """The writes of one request to one partition. Each sees those before it."""
+
+    def __init__(self, schema: Schema, read: Callable[[bytes], bytes | None], version: int) -> None:
+        self.version = version
+        self.rows: list[tuple[bytes, bytes | None, int]] = []
+        self.size_bytes = 0
+        self._schema = schema
+        self._read = read
+        self._written: dict[bytes, bytes | None] = {}
+
+    def run(self, write: Write) -> Outcome:
+        position = write.position
+        old = self._written[position] if position in self._written else self._read(position)
+        if write.if_version != UNCONDITIONAL and (failure := _check(write.if_version, old)):
+            return failure
+        version = self.version + 1
+        new, shown = None, b""
+        if write.kind == Kind.PUT:
+            new = stored_row(version, write.body)
+        elif write.kind == Kind.UPDATE:
+            try:
+                body = self._update(write, old)
+            except InvalidRequest as error:
+                return Outcome(Status.INVALID, value=str(error).encode())
+            if body is None:
+                return _NOT_FOUND
+            new = shown = stored_row(version, body)
+        self.version = version
+        self._written[position] = new
+        self.rows.append((position, new, len(old) if old else 0))
+        self.size_bytes += len(new) - HEADER.size if new else 0
+        return Outcome(_OK, version, shown)
+
+    def _update(self, write: Write, old: bytes | None) -> bytes | None:
+        schema = self._schema
+        change = Change.decode(schema, write.body)
+        if old:
+            return encode_fields(change.apply(fields_of(old)))
+        if not change.upsert:
+            return None
+        key = dict(zip(schema.names, schema.decode(write.position), strict=True))
+        return encode_fields(change.apply(key))
+
+
+def _check(expected: int, old: bytes | None) -> Outcome | None:
+    actual = version_of(old) if old else ABSENT
+    if actual == expected:
+        return None
+    if expected == ABSENT:
+        reason = f"the row already exists, at version {actual}"
+    else:
+        found = f"is at version {actual}" if old else "does not exist"
+        reason = f"the row {found}, so it is not at version {expected}"
+    return Outcome(Status.CONDITION_FAILED, actual, reason.encode())

@@ -1,0 +1,171 @@
+"""Gets and scans. They see committed rows only, and only in partitions that the node serves."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from shardkv_proto.filters import Predicate
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.operations import Status
+from shardkv_proto.records import Partition
+from shardkv_proto.rows import encode_fields, fields_of, stored_row, version_of
+from shardkv_server.core.context import Context, ticks
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
+from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.store import Damaged, Item, Span
+
+LEASE_WAIT_TICKS = ticks(0.25)
+WAITING_READS_MAX = 1_000
+
+_NO_LEASE = "has a primary that cannot reach its backups"
+_DAMAGED = "has a damaged copy here"
+
+
+class Scan(Struct, frozen=True):
+    start: bytes
+    end: bytes
+    reverse: bool = False
+    limit: int = 0
+    where: Predicate | None = None
+    fields: Sequence[str] = ()
+    count_only: bool = False
+    stale: bool = False
+
+
+class _Read(Struct):
+    token: object
+    attempt: Callable[["_Read"], Answer | None]  # None while it waits for a lease.
+    arrived_at: float
+    patience_ticks: int
+
+
+class Reads:
+    def __init__(self, context: Context, replicas: dict[int, Replica]) -> None:
+        self._context = context
+        self._replicas = replicas
+        self._waiting: list[_Read] = []
+
+    def get(self, token: object, layout: int, positions: Sequence[bytes], stale: bool) -> None:
+        self._start(token, partial(self._get, layout, positions, stale))
+
+    def scan(self, token: object, layout: int, scan: Scan) -> None:
+        self._start(token, partial(self._scan, layout, scan))
+
+    def retry_waiting(self, ticks_passed: int = 0) -> None:
+        waiting, self._waiting = self._waiting, []
+        for read in waiting:
+            read.patience_ticks -= ticks_passed
+            self._attempt(read)
+
+    def _start(self, token: object, attempt: Callable[[_Read], Answer | None]) -> None:
+        patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
+        self._attempt(_Read(token, attempt, self._context.clock.now(), patience))
+
+    def _attempt(self, read: _Read) -> None:
+        if answer := read.attempt(read):
+            self._context.answer(read.token, answer)
+        else:
+            self._waiting.append(read)
+
+    def _refusal(self, partition: Partition, stale: bool, read: _Read) -> str:
+        """Why the partition cannot be read here, if it cannot.
+
+        A lease that covers the read's arrival is enough, however long the node then paused: what
+        is committed here by now was the latest state at some moment since.
+        """
+        replica = self._replicas.get(partition.id)
+        if replica is None:
+            return "is not on this node"
+        if stale:
+            in_sync = replica.copy.is_whole and self._context.id in partition.in_sync
+            return "" if in_sync else "has no in-sync copy here"
+        role = replica.role
+        if not isinstance(role, Primary) or not role.is_serving:
+            return "has no primary that is ready"
+        return "" if role.was_primary_at(read.arrived_at) else _NO_LEASE
+
+    def _get(
+        self, layout_id: int, positions: Sequence[bytes], stale: bool, read: _Read
+    ) -> Answer | None:
+        layout = self._context.map.layout(layout_id)
+        if layout is None:
+            return UNKNOWN_LAYOUT
+        groups = layout.group(positions)
+        refusals = [self._refusal(partition, stale, read) for partition, _ in groups]
+        if read.patience_ticks > 0 and _NO_LEASE in refusals:
+            return None
+        statuses, values = [Status.OK] * len(positions), [b""] * len(positions)
+        room = BATCH_BYTES_MAX
+        for (partition, slots), refusal in zip(groups, refusals, strict=True):
+            if not refusal:
+                replica = self._replicas[partition.id]
+                self._note(replica, read, len(slots), positions[slots[0]])
+                try:
+                    for slot in slots:
+                        if room <= 0:
+                            statuses[slot] = Status.NO_ROOM
+                        elif stored := replica.copy.row(positions[slot]):
+                            values[slot] = stored
+                            room -= len(stored)
+                except Damaged:
+                    refusal = _DAMAGED
+            if refusal:
+                for slot in slots:
+                    statuses[slot] = Status.RETRY
+                    values[slot] = f"partition {partition.id} {refusal}".encode()
+        return Answer(statuses=statuses, values=values)
+
+    def _scan(self, layout_id: int, scan: Scan, read: _Read) -> Answer | None:
+        layout = self._context.map.layout(layout_id)
+        if layout is None:
+            return UNKNOWN_LAYOUT
+        partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
+        refusal = self._refusal(partition, scan.stale, read)
+        if read.patience_ticks > 0 and refusal == _NO_LEASE:
+            return None
+        if refusal:
+            return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+        replica = self._replicas[partition.id]
+        copy = replica.copy
+        start, end = (
+            max(copy.prefix + scan.start, copy.start),
+            min(copy.prefix + scan.end, copy.end),
+        )
+        limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
+        examined = max(limit, BATCH_ITEMS_MAX // 4) if scan.where else limit
+        try:
+            items, rest = copy.page(Span(start, end, scan.reverse, examined, BATCH_BYTES_MAX))
+        except Damaged:
+            return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+        self._note(replica, read, 1, (items[0][0] if items else start)[ROW_PREFIX_BYTES:])
+        if where := scan.where:
+            items = [item for item in items if where(fields_of(item[1]))]
+            if len(items) > limit:
+                del items[limit:]
+                rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
+        return _page(scan, items, rest[ROW_PREFIX_BYTES:])
+
+    @staticmethod
+    def _note(replica: Replica, read: _Read, count: int, position: bytes) -> None:
+        replica.load.reads.add(count, read.arrived_at)
+        replica.load.samples.append(position)
+
+
+def _page(scan: Scan, items: list[Item], resume: bytes) -> Answer:
+    if scan.count_only:
+        return Answer(count=len(items), resume=resume)
+    return Answer(
+        positions=[key[ROW_PREFIX_BYTES:] for key, _ in items],
+        values=[_project(stored, scan.fields) if scan.fields else stored for _, stored in items],
+        count=len(items),
+        resume=resume,
+    )
+
+
+def _project(stored: bytes, names: Sequence[str]) -> bytes:
+    fields = fields_of(stored)
+    wanted = {name: fields[name] for name in names if name in fields}
+    return stored_row(version_of(stored), encode_fields(wanted))

@@ -1,0 +1,50 @@
+"""Checking writes. Any gRPC client can call a node, and a malformed row must not reach the log."""
+
+from collections.abc import Sequence
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import (
+    ATOMIC_BYTES_MAX,
+    ATOMIC_WRITES_MAX,
+    BATCH_BYTES_MAX,
+    BATCH_ITEMS_MAX,
+)
+from shardkv_proto.operations import REQUEST_ID_BYTES, UNCONDITIONAL, Change, Kind, Write
+from shardkv_proto.rows import decode_fields, encode_row
+from shardkv_proto.schema import Schema
+
+
+def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool) -> None:
+    if len(request_id) != REQUEST_ID_BYTES:
+        raise InvalidRequest(f"a request id is {REQUEST_ID_BYTES} bytes long")
+    size = sum(len(write.body) for write in writes)
+    if not 1 <= len(writes) <= BATCH_ITEMS_MAX or size > 2 * BATCH_BYTES_MAX:
+        raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} writes, within 4 MiB")
+    if len({write.ordinal for write in writes}) < len(writes):
+        raise InvalidRequest("two writes of one request have the same ordinal")
+    for write in writes:
+        _check_write(schema, write)
+    if atomic:
+        if not schema.hashed:
+            raise InvalidRequest("an atomic batch needs a hash key, which a range table lacks")
+        if len(writes) > ATOMIC_WRITES_MAX or size > ATOMIC_BYTES_MAX:
+            raise InvalidRequest(f"the atomic batch limit is {ATOMIC_WRITES_MAX} writes and 2 MiB")
+        if len({schema.decode(write.position)[: len(schema.hashed)] for write in writes}) > 1:
+            raise InvalidRequest("the writes of an atomic batch must share one hash key")
+
+
+def _check_write(schema: Schema, write: Write) -> None:
+    if write.if_version < UNCONDITIONAL:
+        raise InvalidRequest(f"{write.if_version} is not a version")
+    if write.kind == Kind.PUT:
+        position, body = encode_row(schema, decode_fields(write.body))
+        if body != write.body:
+            raise InvalidRequest("the row is not in the canonical encoding")
+    elif write.kind in (Kind.DELETE, Kind.UPDATE):
+        position = schema.position(schema.decode(write.position))
+        if write.kind == Kind.UPDATE:
+            Change.decode(schema, write.body)
+    else:
+        raise InvalidRequest(f"{write.kind} is not a kind of write")
+    if position != write.position:
+        raise InvalidRequest("the position is not that of the row's key")

@@ -1,0 +1,149 @@
+"""Writes. A request becomes one log entry in each partition that it touches.
+
+Failed conditions are logged too, and a repeat waits for an entry of its own. So no answer rests
+on a state that might not commit, and a late twin of a refused write cannot take effect.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETENTION_MS
+from shardkv_proto.operations import Outcome, Status, Write, request_time_ms
+from shardkv_proto.schema import Schema
+from shardkv_server.core.context import Context
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
+from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.requests.validation import check_writes
+from shardkv_server.core.storage.entries import Effect
+from shardkv_server.core.storage.results import Group
+from shardkv_server.core.storage.store import Damaged
+
+_NO_ROOM = Outcome(Status.NO_ROOM)
+_IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
+_TOO_LARGE = Outcome(Status.INVALID, value=b"the rows are past the atomic batch limit of 2 MiB")
+
+
+class _Request:
+    """Answered once each of its partitions has committed or refused."""
+
+    def __init__(
+        self, context: Context, token: object, id: bytes, writes: Sequence[Write], atomic: bool
+    ) -> None:
+        self.id, self.writes, self.atomic = id, writes, atomic
+        self.known = context.results.outcomes(id)
+        self.outcomes = [_NO_ROOM] * len(writes)
+        self.room_bytes = BATCH_BYTES_MAX  # For the rows that the answer shows.
+        self._context, self._token = context, token
+        self._unsettled = len(writes)
+
+    def refuse(self, slots: list[int], outcome: Outcome) -> None:
+        for slot in slots:
+            self.outcomes[slot] = outcome
+        self.settle(slots, True)
+
+    def settle(self, slots: list[int], certain: bool) -> None:
+        if not certain:
+            self.refuse(slots, _IN_DOUBT)
+            return
+        self._unsettled -= len(slots)
+        if not self._unsettled:
+            answer = Answer(
+                statuses=[outcome.status for outcome in self.outcomes],
+                values=[outcome.value for outcome in self.outcomes],
+                versions=[outcome.version for outcome in self.outcomes],
+            )
+            self._context.answer(self._token, answer)
+
+
+class Writes:
+    def __init__(self, context: Context, replicas: dict[int, Replica]) -> None:
+        self._context = context
+        self._replicas = replicas
+
+    def write(
+        self,
+        token: object,
+        layout_id: int,
+        request_id: bytes,
+        writes: Sequence[Write],
+        atomic: bool,
+    ) -> None:
+        context = self._context
+        layout = context.map.layout(layout_id)
+        if layout is None:
+            context.answer(token, UNKNOWN_LAYOUT)
+            return
+        schema = layout.table.schema
+        try:
+            check_writes(schema, request_id, writes, atomic)
+        except InvalidRequest as error:
+            context.answer(token, Answer(Status.INVALID, str(error)))
+            return
+        request = _Request(context, token, request_id, writes, atomic)
+        if expired := self._expiry(request_id):  # After the lookup, which can raise the floor.
+            context.answer(token, expired)
+            return
+        for partition, slots in layout.group([write.position for write in writes]):
+            if refusal := self._submit(self._replicas.get(partition.id), schema, request, slots):
+                reason = f"partition {partition.id} {refusal}".encode()
+                request.refuse(slots, Outcome(Status.RETRY, value=reason))
+
+    def _expiry(self, request_id: bytes) -> Answer | None:
+        floor_ms = self._context.results.floor_ms
+        clock_ms = max(self._context.clock.wall_ms(), floor_ms)
+        if floor_ms <= request_time_ms(request_id) <= clock_ms + RESULT_RETENTION_MS:
+            return None
+        return Answer(Status.EXPIRED, "the node keeps no results from then", clock_ms=clock_ms)
+
+    def _submit(
+        self, replica: Replica | None, schema: Schema, request: _Request, slots: list[int]
+    ) -> str:
+        """Log the writes to one partition, or return why not."""
+        if replica is None:
+            return "is not on this node"
+        primary = replica.role
+        if not isinstance(primary, Primary) or not primary.is_serving:
+            return "has no primary that is ready"
+        if refusal := "is overloaded" if primary.is_overloaded else primary.blocker():
+            return refusal
+        evaluation = Evaluation(schema, primary.latest_row, primary.version)
+        known = request.known | primary.uncommitted_outcomes(request.id)
+        try:
+            fresh = _evaluate(evaluation, request, slots, known)
+        except Damaged:
+            return "has a damaged copy here"
+        positions = [request.writes[slot].position for slot in slots]
+        prefix = replica.copy.prefix
+        group = Group(prefix + min(positions), prefix + max(positions), fresh)
+        effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"")
+        primary.version = evaluation.version
+        primary.log(effect, fresh, partial(request.settle, slots))
+        replica.load.writes.add(len(slots), self._context.clock.now())
+        replica.load.samples.append(positions[0])
+        return ""
+
+
+def _evaluate(
+    evaluation: Evaluation, request: _Request, slots: list[int], known: dict[int, Outcome]
+) -> dict[int, Outcome]:
+    """Fill in the request's outcomes. Returns those decided now, by ordinal."""
+    fresh: dict[int, Outcome] = {}
+    for slot in slots:
+        if request.room_bytes <= 0 and not request.atomic:
+            break
+        write = request.writes[slot]
+        outcome = known.get(write.ordinal)
+        if outcome is None:
+            outcome = fresh[write.ordinal] = evaluation.run(write)
+        if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
+            outcome = _TOO_LARGE
+        if request.atomic and outcome.status != Status.OK:
+            evaluation.rows.clear()
+            request.outcomes = [outcome] * len(slots)
+            return {w.ordinal: outcome for w in request.writes if w.ordinal not in known}
+        request.outcomes[slot] = outcome
+        request.room_bytes -= len(outcome.value)
+    return fresh

@@ -1,0 +1,1 @@
+"""What a node keeps: rows, logs and the results of writes, on a disk that it is given."""

@@ -1,0 +1,84 @@
+"""A partition's log, as much of it as the node retains."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder, encode
+
+_ENTRY_OVERHEAD_BYTES = 200  # What Python spends on holding one.
+
+
+class Effect(Struct, frozen=True, array_like=True, gc=False):
+    """What a request did to a partition. Replaying it decides nothing again."""
+
+    # Position, the stored row after or None if deleted, and the size of the row before or 0.
+    rows: list[tuple[bytes, bytes | None, int]]
+    request_id: bytes = b""
+    outcomes: bytes = b""  # An encoded `results.Group`.
+
+    def encode(self) -> bytes:
+        return encode(self)
+
+
+decode_effect = Decoder(Effect).decode
+
+
+class Entry(Struct, frozen=True, array_like=True, gc=False):
+    """Two entries of a partition with one index and epoch are the same, as are all before them."""
+
+    index: int
+    epoch: int
+    version: int  # The highest row version given out so far.
+    effect: bytes  # Stays encoded until it commits.
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.effect) + _ENTRY_OVERHEAD_BYTES
+
+
+class EntryLog:
+    """The entries after a base. The base and all before it are committed."""
+
+    def __init__(self, base_index: int, base_epoch: int) -> None:
+        self.base_index = self.last_index = base_index
+        self._base_epoch = base_epoch
+        self._entries: list[Entry] = []
+        self._offsets = [0]  # The running size, from the base on.
+
+    def epoch_at(self, index: int) -> int:
+        if index == self.base_index:
+            return self._base_epoch
+        return self._entries[index - self.base_index - 1].epoch
+
+    def holds(self, index: int, epoch: int) -> bool:
+        return index < self.base_index or (
+            index <= self.last_index and self.epoch_at(index) == epoch
+        )
+
+    def between(self, after: int, through: int) -> list[Entry]:
+        return self._entries[after - self.base_index : through - self.base_index]
+
+    def bytes_between(self, after: int, through: int) -> int:
+        base = self.base_index
+        return self._offsets[max(through - base, 0)] - self._offsets[max(after - base, 0)]
+
+    def following(self, after: int, bytes_max: int) -> list[Entry]:
+        """The entries after an index, up to the first that reaches `bytes_max`."""
+        first = after - self.base_index
+        return self._entries[first : bisect_left(self._offsets, self._offsets[first] + bytes_max)]
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        """Add entries, each replacing whatever was at its index or later."""
+        for entry in entries:
+            if entry.index <= self.last_index:
+                kept = entry.index - self.base_index - 1
+                del self._entries[kept:], self._offsets[kept + 1 :]
+            self._entries.append(entry)
+            self._offsets.append(self._offsets[-1] + entry.size_bytes)
+            self.last_index = entry.index
+
+    def forget_through(self, index: int) -> None:
+        if (count := index - self.base_index) > 0:
+            self._base_epoch, self.base_index = self.epoch_at(index), index
+            del self._entries[:count], self._offsets[:count]

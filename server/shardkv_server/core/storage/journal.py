@@ -1,0 +1,133 @@
+"""The log on disk, which all partitions share so that one sync serves them all.
+
+Records queue while a batch is being synced, and go together in the next. Batches form segments.
+A segment begins by repeating every uncommitted entry, so once the data file has caught up with
+its beginning, all earlier segments can go and no partition holds the others up. A few stay anyway,
+for replicas that have fallen behind.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder, encode
+
+from shardkv_server.core.storage.entries import Entry
+from shardkv_server.core.storage.store import Store
+
+SEGMENT_BYTES = 16 << 20
+SEGMENTS_MAX = 4
+
+
+class Record(Struct, frozen=True, array_like=True, gc=False):
+    """A promise to refuse older epochs, and entries that replace all from their index on."""
+
+    partition: int
+    copy: int
+    epoch: int
+    entries: list[Entry]
+
+
+class _Batch(Struct, array_like=True):
+    records: list[Record]
+    size_bytes: int  # Of the new entries, in memory.
+    commits: dict[int, int] | None  # On the first of a segment: each partition's commit index.
+
+
+_decode_batch = Decoder(_Batch).decode
+
+
+class LogWrite(NamedTuple):
+    """One transaction for the log file."""
+
+    sequence: int
+    data: bytes
+    keep_from: int  # Batches before this one are deleted.
+
+
+class Journaled(Protocol):
+    def uncommitted(self) -> tuple[int, Record]:
+        """The commit index, and a record of the entries after it."""
+
+    def forget_through(self, index: int) -> None: ...
+
+    def on_synced(self, record: Record) -> None: ...
+
+
+@dataclass(slots=True)
+class _Segment:
+    sequence: int
+    commits: dict[int, int]
+    size_bytes: int = 0
+    stands_alone: bool = False  # The data file holds everything committed before it.
+
+
+class Journal:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._segments: deque[_Segment] = deque()
+        self._sequence = 0
+        self._queued: list[Record] = []
+        self._syncing: list[Record] = []
+
+    def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[Record] | None:
+        """The records on disk. None if a batch is damaged, and then all of them are given up."""
+        records, whole = [], True
+        for self._sequence, data in batches:
+            if data is None:
+                whole = False
+            else:
+                batch = _decode_batch(data)
+                self._account(batch)
+                records += batch.records
+        if not whole:
+            self._segments.clear()
+        return records if whole else None
+
+    def append(self, record: Record) -> None:
+        self._queued.append(record)
+
+    @property
+    def has_work(self) -> bool:
+        # Holding acks back while the data file is behind is what slows the writers down.
+        return bool(self._queued) and not self._store.is_backlogged
+
+    def begin_sync(self, copies: Mapping[int, Journaled]) -> LogWrite:
+        """The next batch, to be written and synced before `finish_sync`."""
+        self._syncing, self._queued = self._queued, []
+        self._sequence += 1
+        size = sum(entry.size_bytes for record in self._syncing for entry in record.entries)
+        batch = _Batch(self._syncing, size + 100 * len(self._syncing), None)
+        if not self._segments or self._segments[-1].size_bytes >= SEGMENT_BYTES:
+            tails = {partition: copy.uncommitted() for partition, copy in copies.items()}
+            batch.commits = {partition: commit for partition, (commit, _) in tails.items()}
+            batch.records = batch.records + [tail for _, tail in tails.values() if tail.entries]
+        self._account(batch)
+        self._trim(copies)
+        oldest = self._segments[0]
+        return LogWrite(
+            self._sequence, encode(batch), oldest.sequence if oldest.stands_alone else 0
+        )
+
+    def finish_sync(self, copies: Mapping[int, Journaled]) -> None:
+        for record in self._syncing:
+            if copy := copies.get(record.partition):
+                copy.on_synced(record)
+        self._syncing = []
+
+    def _account(self, batch: _Batch) -> None:
+        if batch.commits is not None:
+            segment = _Segment(self._sequence, batch.commits)
+            self._segments.append(segment)
+            self._store.after_checkpoint(lambda: setattr(segment, "stands_alone", True))
+        if self._segments:
+            self._segments[-1].size_bytes += batch.size_bytes
+
+    def _trim(self, copies: Mapping[int, Journaled]) -> None:
+        while len(self._segments) > SEGMENTS_MAX and self._segments[1].stands_alone:
+            self._segments.popleft()
+            for partition, index in self._segments[0].commits.items():
+                if copy := copies.get(partition):
+                    copy.forget_through(index)

@@ -1,0 +1,95 @@
+"""The outcomes of recent writes, by request id, so that a retry gets the first answer.
+
+Outcomes are kept for the node, not for a partition, so a split or merge leaves them alone. Ids
+begin with their time. The floor lies above every id that this node, or one that it copied from,
+has forgotten: below it, finding nothing proves nothing.
+"""
+
+from msgspec import Raw, Struct
+from msgspec.msgpack import Decoder, encode
+
+from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.operations import Outcome, request_id, request_time_ms
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.store import Damaged, Item, Span, Store
+
+
+class Group(Struct, frozen=True, array_like=True, gc=False):
+    """The outcomes of one request in one partition, and the row keys that they lie between."""
+
+    low: bytes
+    high: bytes
+    outcomes: dict[int, Outcome]  # By ordinal.
+
+    def encode(self) -> bytes:
+        return encode(self)
+
+
+class _Bounds(Struct, array_like=True, gc=False):
+    low: bytes
+    high: bytes
+
+
+_decode_raw = Decoder(list[Raw]).decode
+_decode_groups = Decoder(list[Group]).decode
+_decode_bounds = Decoder(_Bounds).decode
+
+
+class Results:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
+        self._forgotten_to = keyspace.RESULTS
+
+    def outcomes(self, request: bytes) -> dict[int, Outcome]:
+        stored = self._get(keyspace.RESULTS + request)
+        groups = _decode_groups(stored) if stored else []
+        return {ordinal: outcome for group in groups for ordinal, outcome in group.outcomes.items()}
+
+    def add(self, request: bytes, group: bytes) -> None:
+        key = keyspace.RESULTS + request
+        stored = self._get(key)
+        groups = _decode_raw(stored) if stored else []
+        if (new := Raw(group)) not in groups:
+            self._store.put(key, encode([*groups, new]))
+
+    def raise_floor(self, floor_ms: int) -> None:
+        if floor_ms > self.floor_ms:
+            self.floor_ms = floor_ms
+            self._store.put(keyspace.RESULTS_FLOOR, floor_ms.to_bytes(8))
+
+    def export(self, span: Span, low: bytes, high: bytes) -> tuple[list[Item], bytes]:
+        """A page of the groups that touch the row keys [low, high), and where to go on."""
+        try:
+            page = self._store.page(span)
+        except Damaged as damage:
+            self._forget(damage.key)
+            self._store.hurry()
+            return [], span.start
+        groups = [
+            (key[len(keyspace.RESULTS) :], bytes(group))
+            for key, stored in page.items
+            for group in _decode_raw(stored)
+            if (bounds := _decode_bounds(group)).high >= low and bounds.low < high
+        ]
+        return groups, page.rest
+
+    def forget_old(self, wall_ms: int) -> bool:
+        """Forget a page of old results. Returns whether more are left."""
+        end = keyspace.RESULTS + request_id(max(wall_ms - RESULT_RETENTION_MS, 0), b"")
+        page = self._store.page(Span(self._forgotten_to, end, checked=False))
+        for key, _ in page.items:
+            self._forget(key)
+        self._forgotten_to = page.rest if page.rest < end else keyspace.RESULTS
+        return page.rest < end
+
+    def _get(self, key: bytes) -> bytes | None:
+        try:
+            return self._store.get(key)
+        except Damaged:
+            self._forget(key)
+            return None
+
+    def _forget(self, key: bytes) -> None:
+        self.raise_floor(request_time_ms(key[len(keyspace.RESULTS) :]) + 1)
+        self._store.put(key, None)

@@ -1,0 +1,167 @@
+"""The node's committed state: the data file, under an overlay of writes not yet applied to it.
+
+Writes gather in memory and reach the disk later, in one large sorted transaction: a checkpoint.
+A checkpoint is taken between steps of the core, so the disk always shows a state that the core
+was once in. The log holds whatever must survive a crash before then.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple, Protocol, TypeAlias
+
+CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
+BACKLOG_BYTES_MAX = 48 << 20  # Past this, the node takes no more until the disk catches up.
+_ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
+
+PAGE_ITEMS = 1_000
+PAGE_BYTES = 512 << 10
+
+Item: TypeAlias = tuple[bytes, bytes]
+Change: TypeAlias = tuple[bytes, bytes | None]
+
+
+class Damaged(Exception):
+    """A stored record fails its checksum."""
+
+    def __init__(self, key: bytes) -> None:
+        super().__init__(f"the record at {key[:32].hex()} fails its checksum")
+        self.key = key
+
+
+class Span(NamedTuple):
+    """The keys [start, end), read from one end up to a number of items or bytes."""
+
+    start: bytes
+    end: bytes
+    reverse: bool = False
+    items_max: int = PAGE_ITEMS
+    bytes_max: int = PAGE_BYTES
+    checked: bool = True  # Otherwise a damaged value is returned as it is.
+
+
+class Page(NamedTuple):
+    items: list[Item]
+    rest: bytes  # Still unread: [rest, end), or [start, rest) in reverse.
+
+
+class Disk(Protocol):
+    """The data file as of the last checkpoint. Raises `Damaged`."""
+
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def page(self, span: Span) -> Page: ...
+
+
+def fill_page(span: Span, items: Iterable[Item]) -> Page:
+    """Take from all the items of a span, in its order, as many as fit."""
+    taken: list[Item] = []
+    room = span.bytes_max
+    for item in items:
+        taken.append(item)
+        room -= len(item[1])
+        if room <= 0 or len(taken) == span.items_max:
+            return Page(taken, _past(span, item[0]))
+    return Page(taken, span.start if span.reverse else span.end)
+
+
+def _past(span: Span, key: bytes) -> bytes:
+    return key if span.reverse else key + b"\0"
+
+
+def _up_to(span: Span, rest: bytes) -> Span:
+    return span._replace(start=rest) if span.reverse else span._replace(end=rest)
+
+
+class _Layer:
+    """Writes in memory. Only a scan or a checkpoint pays for sorting them."""
+
+    def __init__(self) -> None:
+        self.values: dict[bytes, bytes | None] = {}
+        self.size_bytes = 0
+        self.callbacks: list[Callable[[], None]] = []
+        self._sorted: list[bytes] = []
+
+    def sorted_keys(self) -> list[bytes]:
+        if added := len(self.values) - len(self._sorted):
+            self._sorted += islice(reversed(self.values), added)
+            self._sorted.sort()
+        return self._sorted
+
+    def first_keys(self, span: Span) -> list[bytes]:
+        keys = self.sorted_keys()
+        low, high = bisect_left(keys, span.start), bisect_left(keys, span.end)
+        if span.reverse:
+            return keys[max(low, high - span.items_max) : high]
+        return keys[low : min(high, low + span.items_max)]
+
+
+class Store:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._fresh = _Layer()
+        self._applying = _Layer()
+        self._urgent = False
+
+    def get(self, key: bytes) -> bytes | None:
+        if key in self._fresh.values:
+            return self._fresh.values[key]
+        if key in self._applying.values:
+            return self._applying.values[key]
+        return self._disk.get(key)
+
+    def put(self, key: bytes, value: bytes | None) -> None:
+        """Write a value, or delete with None."""
+        self._fresh.values[key] = value
+        self._fresh.size_bytes += _ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
+
+    def page(self, span: Span) -> Page:
+        """The next items of a span. Among recent deletions there may be none before `rest`."""
+        page = self._disk.page(span)
+        span = _up_to(span, page.rest)
+        recent = {*self._fresh.first_keys(span), *self._applying.first_keys(span)}
+        if not recent:
+            return page
+        on_disk = dict(page.items)
+        keys = sorted(recent.union(on_disk), reverse=span.reverse)
+        if len(keys) >= span.items_max:  # The layers may hold more beyond these.
+            del keys[span.items_max :]
+            span = _up_to(span, _past(span, keys[-1]))
+        items = ((key, self.get(key) if key in recent else on_disk[key]) for key in keys)
+        return fill_page(span, ((key, value) for key, value in items if value is not None))
+
+    def items(self, start: bytes, end: bytes) -> Iterator[Item]:
+        while start < end:
+            items, start = self.page(Span(start, end))
+            yield from items
+
+    def after_checkpoint(self, callback: Callable[[], None]) -> None:
+        """Call back as soon as everything written so far is on disk."""
+        self._fresh.callbacks.append(callback)
+        self.hurry()
+
+    def hurry(self) -> None:
+        self._urgent = True
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self._fresh.values or self._urgent)
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        return self._urgent or self._fresh.size_bytes >= CHECKPOINT_BYTES
+
+    @property
+    def is_backlogged(self) -> bool:
+        return self._fresh.size_bytes + self._applying.size_bytes > BACKLOG_BYTES_MAX
+
+    def begin_checkpoint(self) -> list[Change]:
+        """The changes to write in one transaction, before `finish_checkpoint`."""
+        self._applying, self._fresh, self._urgent = self._fresh, _Layer(), False
+        values = self._applying.values
+        return [(key, values[key]) for key in self._applying.sorted_keys()]
+
+    def finish_checkpoint(self) -> None:
+        applied, self._applying = self._applying, _Layer()
+        for callback in applied.callbacks:
+            callback()

@@ -1,0 +1,49 @@
+"""Deleting the rows of intervals that the node has given up, a page at a time.
+
+A sweep is stored with the change that caused it, so it survives a crash. No copy may begin in an
+interval until its sweep is over.
+"""
+
+from collections.abc import Iterable
+
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.store import Span, Store
+
+
+def gaps(
+    start: bytes, end: bytes, covered: Iterable[tuple[bytes, bytes]]
+) -> list[tuple[bytes, bytes]]:
+    """The parts of [start, end) that none of the intervals covers."""
+    found = []
+    for low, high in sorted(covered):
+        if start < min(low, end):
+            found.append((start, min(low, end)))
+        start = max(start, high)
+    return [*found, (start, end)] if start < end else found
+
+
+class Sweeps:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        stored = store.items(*keyspace.section(keyspace.SWEEPS))
+        self.pending = {key[len(keyspace.SWEEPS) :]: end for key, end in stored}
+
+    def add(self, start: bytes, end: bytes) -> None:
+        end = max(end, self.pending.get(start, end))
+        self.pending[start] = end
+        self._store.put(keyspace.SWEEPS + start, end)
+
+    def overlap(self, start: bytes, end: bytes) -> bool:
+        return any(low < end and start < high for low, high in self.pending.items())
+
+    def step(self) -> int:
+        """Delete a page of one interval. Returns how many rows that was."""
+        start = next(iter(self.pending))
+        end = self.pending.pop(start)
+        self._store.put(keyspace.SWEEPS + start, None)
+        page = self._store.page(Span(start, end, bytes_max=4 << 20, checked=False))
+        for key, _ in page.items:
+            self._store.put(key, None)
+        if page.rest < end:
+            self.add(page.rest, end)
+        return len(page.items)

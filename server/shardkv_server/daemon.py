@@ -1,0 +1,138 @@
+"""A storage node as a process: its ports, its start and its clean stop."""
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import grpc
+import msgspec
+import uvloop
+
+from shardkv.internal import commands
+from shardkv.internal.feed import follow
+from shardkv.internal.gateway import Gateway
+from shardkv.internal.transport import advertised, listen, new_server, split_address
+from shardkv_proto import __version__
+from shardkv_proto.errors import Error
+from shardkv_proto.inquiries import Inquiry
+from shardkv_proto.records import Node
+from shardkv_proto.schema import check_name
+from shardkv_proto.v1.cluster_pb2 import Answer, Command
+from shardkv_proto.v1.peer_pb2 import Frame
+from shardkv_proto.v1.peer_pb2_grpc import NodePeerServicer, add_NodePeerServicer_to_server
+from shardkv_server.attachment import Attachment
+from shardkv_server.disk.directory import Directory, open_directory
+from shardkv_server.driver import Driver
+from shardkv_server.inquiries import answer_inquiry
+from shardkv_server.peers import decode_envelope
+from shardkv_server.serving import serve
+
+DRAIN_S = 0.2  # For the last answers and lease releases to leave.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeOptions:
+    name: str
+    data: Path
+    listen: str
+    routers: list[str]
+    zone: str = ""
+    advertise: str | None = None
+    peer_listen: str | None = None
+    peer_advertise: str | None = None
+
+
+def run(options: NodeOptions) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    check_name("node", options.name)
+    if options.zone:
+        check_name("zone", options.zone)
+    # At the default 5 ms, the log's thread would wait longer for the GIL than for the disk.
+    sys.setswitchinterval(0.0002)
+    with open_directory(options.data, options.name) as directory:
+        try:
+            uvloop.run(_serve(options, directory))
+        except* Error as errors:
+            raise errors.exceptions[0] from None
+
+
+async def _serve(options: NodeOptions, directory: Directory) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    driver = Driver(directory)
+    gateway = Gateway(driver.feed, node=directory.id, serve=partial(serve, driver))
+    client_server, peer_server = new_server(), new_server()
+    gateway.add_to(client_server)
+    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), peer_server)
+    record = _bind(options, directory, client_server, peer_server)
+    attachment = Attachment(driver, record)
+    await asyncio.gather(client_server.start(), peer_server.start())
+    log.info("node %s (storage id %s) is listening on %s", record.name, record.id, record.address)
+    gc.freeze()
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(driver.run()),
+                group.create_task(follow(driver.feed, options.routers, routers_only=True)),
+                group.create_task(attachment.run()),
+            ]
+            await stop.wait()
+            await attachment.hand_over()
+            await gateway.close()
+            await asyncio.gather(client_server.stop(DRAIN_S), asyncio.sleep(DRAIN_S))
+            for task in tasks:
+                task.cancel()
+    finally:
+        await gateway.close()
+        await asyncio.gather(client_server.stop(None), peer_server.stop(None), driver.peers.close())
+    log.info("node %s has stopped", record.name)
+
+
+def _bind(
+    options: NodeOptions, directory: Directory, clients: grpc.aio.Server, peers: grpc.aio.Server
+) -> Node:
+    address = advertised(listen(clients, options.listen), options.advertise)
+    peer_bound = listen(peers, options.peer_listen or f"{split_address(options.listen)[0]}:0")
+    # Unless told otherwise, both ports are reached by the same host name.
+    shared_host = None if options.peer_listen else split_address(address)[0]
+    return Node(
+        id=directory.id,
+        name=options.name,
+        zone=options.zone,
+        address=address,
+        peer_address=advertised(peer_bound, options.peer_advertise or shared_host),
+        version=__version__,
+    )
+
+
+class _PeerService:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    async def Replicate(
+        self, frames: AsyncIterator[Frame], context: "grpc.aio.ServicerContext[Frame, Frame]"
+    ) -> None:
+        driver = self._driver
+        async for frame in frames:
+            try:
+                envelope = decode_envelope(frame.body)
+            except msgspec.DecodeError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed frame: {error}")
+            if envelope.receiver != driver.directory.id:
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is another node")
+            driver.step(driver.node.receive, envelope.sender, envelope.messages)
+
+    async def Inquire(
+        self, command: Command, context: "grpc.aio.ServicerContext[Command, Answer]"
+    ) -> Answer:
+        return await commands.answer(command, Inquiry, partial(answer_inquiry, self._driver))

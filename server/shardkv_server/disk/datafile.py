@@ -1,0 +1,99 @@
+"""The data file: read on the event loop, and written by one thread, a checkpoint at a time."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+import lmdb
+
+from shardkv_server.core.storage.store import Change, Damaged, Item, Page, Span, fill_page
+from shardkv_server.disk.environment import checked, with_checksum
+
+SLICE_S = 0.002
+
+
+class DataFile:
+    def __init__(self, environment: lmdb.Environment) -> None:
+        self._environment = environment
+        # Only checkpoints change the file, so one read transaction serves until the next.
+        self._reader = environment.begin()
+        self._writer = ThreadPoolExecutor(1, "checkpoint")  # A write transaction has one thread.
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            record = self._reader.get(key)
+        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
+            raise Damaged(key) from error
+        if record is None:
+            return None
+        value = checked(key, record)
+        if value is None:
+            raise Damaged(key)
+        return value
+
+    def page(self, span: Span) -> Page:
+        try:
+            return fill_page(span, self._items(span))
+        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
+            raise Damaged(span.start) from error
+
+    def _items(self, span: Span) -> Iterator[Item]:
+        start, end = span.start, span.end
+        cursor = self._reader.cursor()
+        if span.reverse:
+            found = cursor.prev() if cursor.set_range(end) else cursor.last()
+        else:
+            found = cursor.set_range(start)
+        if not found:  # Iterating now would begin again from the far end.
+            return
+        for key, record in cursor.iterprev() if span.reverse else cursor.iternext():
+            if not start <= key < end:
+                return
+            value = checked(key, record) if span.checked else record
+            if value is None:
+                raise Damaged(key)
+            yield key, value
+
+    async def commit(self, changes: list[Change]) -> None:
+        """Write and sync the changes in one transaction.
+
+        py-lmdb gives up the GIL for every row, and beside a busy event loop would wait long to
+        get it back. So the loop stands still while the thread writes a slice, and runs between
+        slices and during the commit.
+        """
+        loop = asyncio.get_running_loop()
+        transaction = self._writer.submit(self._environment.begin, write=True).result()
+        remaining = iter(changes)
+        try:
+            while self._writer.submit(_write_slice, transaction, remaining).result():
+                await asyncio.sleep(0)
+            await loop.run_in_executor(self._writer, transaction.commit)
+        finally:
+            self._writer.submit(transaction.abort).result()  # Does nothing after a commit.
+        self._reader.abort()
+        self._reader = self._environment.begin()
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the file that are in use, and those that are free for reuse."""
+        stat = self._environment.stat()
+        used = stat["branch_pages"] + stat["leaf_pages"] + stat["overflow_pages"]
+        pages = self._environment.info()["last_pgno"] + 1
+        return used * stat["psize"], max(pages - used, 0) * stat["psize"]
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._reader.abort()
+
+
+def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Change]) -> bool:
+    """Returns whether more are left."""
+    deadline = perf_counter() + SLICE_S
+    for key, value in changes:
+        if value is None:
+            transaction.delete(key)
+        else:
+            transaction.put(key, with_checksum(key, value))
+        if perf_counter() > deadline:
+            return True
+    return False

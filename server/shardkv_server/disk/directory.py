@@ -1,0 +1,93 @@
+"""A node's data directory: a lock, and two LMDB environments that carry the same storage id."""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import lmdb
+import msgspec
+
+from shardkv_proto.datadir import lock_directory, sync_directory
+from shardkv_proto.errors import Error, UnknownFormat
+from shardkv_proto.records import StorageId
+from shardkv_server.disk.datafile import DataFile
+from shardkv_server.disk.environment import open_environment
+from shardkv_server.disk.logfile import LogFile
+
+FORMATS = {"data": 1, "log": 1}
+IDENTITY_KEY = b"!identity"  # Sorts before every other key of either file.
+
+log = logging.getLogger(__name__)
+
+
+class _Format(msgspec.Struct, frozen=True):
+    format: int
+
+
+class _Identity(_Format, frozen=True):
+    id: StorageId
+    name: str
+
+
+class Directory(NamedTuple):
+    path: Path
+    id: StorageId
+    data: DataFile
+    log: LogFile
+
+
+@contextmanager
+def open_directory(path: Path, name: str) -> Iterator[Directory]:
+    with lock_directory(path), ExitStack() as stack:
+        try:
+            storage_id = _existing_id(path, name) or _create(path, name)
+            data, log_file = (stack.enter_context(open_environment(path / f)) for f in FORMATS)
+        except (lmdb.Error, OSError, msgspec.DecodeError) as error:
+            raise Error(f"cannot open the data in {path}: {error}") from error
+        data_file = stack.enter_context(closing(DataFile(data)))
+        yield Directory(path, storage_id, data_file, LogFile(log_file))
+
+
+def _existing_id(path: Path, name: str) -> StorageId | None:
+    """The storage id, if both files have it. One without the other would forget its promises."""
+    found = {part: _read_identity(path / part) for part in FORMATS}
+    for identity in filter(None, found.values()):
+        if identity.name != name:
+            raise Error(f"{path} holds the data of node {identity.name!r}, not of {name!r}")
+    if found["data"] and found["log"] and found["data"].id == found["log"].id:
+        return found["data"].id
+    for part, identity in found.items():
+        if identity:
+            aside = (path / part).rename(path / f"{part}.unmatched-{identity.id}")
+            log.warning("%s lost its other half, so the node starts empty; kept as %s", part, aside)
+    return None
+
+
+def _read_identity(path: Path) -> _Identity | None:
+    if not path.exists():
+        return None
+    with open_environment(path) as environment, environment.begin() as transaction:
+        stored = transaction.get(IDENTITY_KEY)
+        if stored is None and environment.stat()["entries"]:
+            raise Error(f"{path} holds an LMDB file that is not a shardkv node's")
+    if stored is None:
+        return None
+    found = msgspec.json.decode(stored, type=_Format).format
+    if found != FORMATS[path.name]:
+        raise UnknownFormat(f"the {path.name} file in {path.parent}", found, FORMATS[path.name])
+    return msgspec.json.decode(stored, type=_Identity)
+
+
+def _create(path: Path, name: str) -> StorageId:
+    storage_id = secrets.token_hex(8)
+    for part, version in FORMATS.items():
+        identity = msgspec.json.encode(_Identity(version, storage_id, name))
+        with open_environment(path / part) as environment, environment.begin(write=True) as writing:
+            writing.put(IDENTITY_KEY, identity)
+        sync_directory(path / part)
+    sync_directory(path)
+    sync_directory(path.resolve().parent)
+    return storage_id

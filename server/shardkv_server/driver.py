@@ -1,0 +1,165 @@
+"""Runs the core: gives it time and disks, and carries out its effects."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from random import Random
+from typing import Any, NoReturn, cast
+
+import lmdb
+
+from shardkv.internal.feed import MapFeed
+from shardkv_proto.errors import Error
+from shardkv_server.core.context import TICK_S
+from shardkv_server.core.node import Node
+from shardkv_server.core.storage.store import Damaged
+from shardkv_server.disk.directory import Directory
+from shardkv_server.peers import Peers
+
+DISK_RETRY_S = 1.0
+SYNC_STALL_S = 5.0
+
+log = logging.getLogger(__name__)
+
+# Leases need a clock that runs on while the machine is suspended. Linux calls that one BOOTTIME.
+_LEASE_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+class _SystemClock:
+    def now(self) -> float:
+        return time.clock_gettime(_LEASE_CLOCK)
+
+    def wall_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+
+class Driver:
+    """Events reach `node` through `step`. Its tokens are callbacks that take the answer."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.directory = directory
+        try:
+            self.node = Node(
+                directory.id, directory.data, directory.log.batches(), _SystemClock(), Random()
+            )
+        except Damaged as error:
+            raise Error(
+                f"the node's own records in {directory.path} are damaged ({error}); "
+                "start it on an empty directory, to be refilled from the other copies"
+            ) from error
+        self.feed = MapFeed(self.node.context.map)
+        self.feed.listeners.append(partial(self.step, self.node.on_map))
+        self.peers = Peers(directory.id, self.feed.map)
+        self.has_news = asyncio.Event()  # For the controller.
+        self._loop = asyncio.get_running_loop()
+        self._flush_is_due = False
+        self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
+        self._sync_is_due = asyncio.Event()
+        self._checkpoint_is_due = asyncio.Event()
+        self._syncing_since: float | None = None
+        self._faults: dict[str, str] = {}
+
+    @property
+    def fault(self) -> str:
+        """Why the node cannot write, if it cannot."""
+        if self._faults:
+            return next(iter(self._faults.values()))
+        stalled = self._syncing_since and self._loop.time() - self._syncing_since > SYNC_STALL_S
+        return f"its disk has not finished a sync in {SYNC_STALL_S:.0f} s" if stalled else ""
+
+    async def run(self) -> None:
+        """Until cancelled, or until the core breaks."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._tick())
+            tasks.create_task(self._sync())
+            tasks.create_task(self._checkpoint())
+            await self._failure
+
+    def step(self, event: Callable[..., None], *arguments: Any) -> None:
+        """Give the core an event. All those of one turn of the loop share messages and a sync."""
+        self._guarded(event, *arguments)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._guarded, self._flush)
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        if self._failure.done():
+            return
+        try:
+            action(*arguments)
+        except Exception as error:  # noqa: BLE001 - The core's state is suspect, so `run` ends.
+            self._failure.set_exception(error)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        effects = self.node.flush()
+        for node, messages in effects.messages.items():
+            self.peers.send(node, messages)
+        if self.node.sync_is_due:
+            self._sync_is_due.set()
+        if self.node.checkpoint_is_due:
+            self._checkpoint_is_due.set()
+        for token, answer in effects.answers:
+            cast(Callable[[object], None], token)(answer)
+        for warning in effects.warnings:
+            log.error("%s", warning)
+        if effects.petitioned:
+            self.has_news.set()
+
+    async def _tick(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self.node.context.map_is_recent |= self.feed.live
+            self.step(self.node.tick)
+
+    async def _sync(self) -> NoReturn:
+        with ThreadPoolExecutor(1, "log") as thread:
+            while True:
+                await self._wait(self._sync_is_due, lambda: self.node.sync_is_due)
+                write = self.node.begin_sync()
+                self._syncing_since = self._loop.time()
+                await self._insist(
+                    "log", self._loop.run_in_executor, thread, self.directory.log.write, write
+                )
+                self._syncing_since = None
+                self.step(self.node.finish_sync)
+
+    async def _checkpoint(self) -> NoReturn:
+        while True:
+            await self._wait(self._checkpoint_is_due, lambda: self.node.checkpoint_is_due)
+            await self._insist("data", self.directory.data.commit, self.node.begin_checkpoint())
+            self.step(self.node.finish_checkpoint)
+
+    async def _wait(self, signal: asyncio.Event, is_due: Callable[[], bool]) -> None:
+        while not is_due() or self._failure.done():
+            signal.clear()
+            await signal.wait()
+
+    async def _insist(
+        self, file: str, write: Callable[..., Awaitable[None]], *arguments: Any
+    ) -> None:
+        """Write until it works. A failed transaction leaves the file as it was."""
+        while True:
+            try:
+                await write(*arguments)
+                break
+            except lmdb.Error as error:
+                if file not in self._faults:
+                    self._faults[file] = (
+                        f"it cannot write to {self.directory.path}: {self._why(error)}"
+                    )
+                    log.error("out of service: %s", self._faults[file])
+                    self.has_news.set()
+                await asyncio.sleep(DISK_RETRY_S)
+        if self._faults.pop(file, None):
+            log.info("the %s file can be written again", file)
+            self.has_news.set()
+
+    def _why(self, error: lmdb.Error) -> str:
+        # LMDB reports a write cut short by a full disk as an I/O error.
+        is_full = shutil.disk_usage(self.directory.path).free < 1 << 20
+        return "the disk is full" if is_full else str(error)

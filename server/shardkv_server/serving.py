@@ -1,0 +1,72 @@
+"""Clients' requests, from protobuf to the core and back."""
+
+from functools import partial
+
+from msgspec.structs import asdict
+
+from shardkv.internal.link import Respond
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.filters import compile_where
+from shardkv_proto.keys import END
+from shardkv_proto.limits import BATCH_ITEMS_MAX
+from shardkv_proto.operations import Status, Write
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_server.core.requests.answers import Answer
+from shardkv_server.core.requests.reads import Scan
+from shardkv_server.driver import Driver
+
+
+def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
+    node, layout = driver.node, request.layout
+    token = partial(_reply, respond, request.id)
+    try:
+        match request.WhichOneof("kind"):
+            case "gets":
+                positions = _positions(request.gets)
+                driver.step(node.reads.get, token, layout, positions, request.gets.stale)
+            case "writes":
+                batch = request.writes
+                writes = _writes(batch)
+                driver.step(
+                    node.writes.write, token, layout, batch.request_id, writes, batch.atomic
+                )
+            case "scan":
+                driver.step(node.reads.scan, token, layout, _scan(request.scan))
+            case _:
+                raise InvalidRequest("the request is of no kind that this node knows")
+    except InvalidRequest as error:
+        token(Answer(Status.INVALID, str(error)))
+
+
+def _reply(respond: Respond, request_id: int, answer: Answer) -> None:
+    respond(pb.Reply(id=request_id, **asdict(answer)))
+
+
+def _positions(gets: pb.Gets) -> list[bytes]:
+    positions = gets.positions[:]
+    if not 1 <= len(positions) <= BATCH_ITEMS_MAX or max(map(len, positions)) > len(END):
+        raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} positions of keys")
+    return positions
+
+
+def _writes(batch: pb.Writes) -> list[Write]:
+    columns = (batch.ordinals, batch.positions, batch.kinds, batch.bodies, batch.if_versions)
+    if len(set(map(len, columns))) > 1:
+        raise InvalidRequest("the columns of the writes differ in length")
+    return list(map(Write, *columns))
+
+
+def _scan(scan: pb.Scan) -> Scan:
+    if not scan.start < scan.end <= END or max(len(scan.start), len(scan.end)) > len(END):
+        raise InvalidRequest("a scan's start and end are not an interval of positions")
+    where = compile_where(scan.where)
+    return Scan(
+        scan.start,
+        scan.end,
+        scan.reverse,
+        scan.limit,
+        where,
+        scan.fields[:],
+        scan.count_only,
+        scan.stale,
+    )
