@@ -1,0 +1,18 @@
+"""What clients do during a run. Each workload has its own table, and judges its own history."""
+
+from shardkv_deploy.chaos.workloads.base import Caller, Workload
+from shardkv_deploy.chaos.workloads.batches import Batches
+from shardkv_deploy.chaos.workloads.counters import Counters
+from shardkv_deploy.chaos.workloads.inserts import Inserts
+from shardkv_deploy.chaos.workloads.registers import Registers
+from shardkv_deploy.chaos.workloads.scans import Scans
+
+__all__ = ["WORKLOADS", "Caller", "Workload"]
+
+WORKLOADS: dict[str, type[Workload]] = {
+    "registers": Registers,
+    "counters": Counters,
+    "inserts": Inserts,
+    "batches": Batches,
+    "scans": Scans,
+}

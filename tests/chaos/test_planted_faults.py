@@ -1,0 +1,108 @@
+"""Each workload passes a sound cluster, and catches a table that lies to it."""
+
+from contextlib import contextmanager
+from random import Random
+
+import pytest
+
+from shardkv import OutcomeUnknown, Unavailable
+from shardkv_deploy.chaos.workloads import WORKLOADS, Caller
+
+STEPS = 120
+
+
+class Liar:
+    """A real table, but for the methods that a subclass gets wrong."""
+
+    def __init__(self, table):
+        self.table = table
+        self.memory = {}
+
+    def __getattr__(self, name):
+        return getattr(self.table, name)
+
+
+class ReadsStale(Liar):
+    def get(self, key):
+        return self.memory.setdefault(key, self.table.get(key))
+
+
+class IgnoresConditions(Liar):
+    def put(self, row, **conditions):
+        return self.table.put(row)
+
+
+class WritesThoughUnavailable(Liar):
+    def put(self, row, **conditions):
+        self.table.put(row, **conditions)
+        raise Unavailable("planted")
+
+
+class LosesWrites(Liar):
+    def put(self, row, **conditions):
+        return 1
+
+
+class AddsTwice(Liar):
+    def update(self, key, **options):
+        self.table.update(key, **options)
+        return self.table.update(key, **options)
+
+
+class ForgetsRequestIds(Liar):
+    def update(self, key, request_id, **options):
+        row = self.table.update(key, **options)
+        if request_id is None:
+            raise OutcomeUnknown("planted", "some id")
+        return row
+
+
+class TearsBatches(Liar):
+    @contextmanager
+    def atomic(self):
+        yield self.table
+
+
+class SkipsARow(Liar):
+    def scan(self, **options):
+        return list(self.table.scan(**options))[1:]
+
+
+class RepeatsARow(Liar):
+    def scan(self, **options):
+        rows = list(self.table.scan(**options))
+        return rows + rows[-1:]
+
+
+def problems(db, name, kind, wrap):
+    workload = WORKLOADS[kind](db, name)
+    caller = Caller("caller", wrap(workload.table), Random(1))
+    for _ in range(STEPS):
+        workload.step(caller)
+    found = "\n".join(workload.check())
+    db.drop_table(name)
+    return found
+
+
+@pytest.mark.parametrize("kind", WORKLOADS)
+def test_the_truth_passes(db, name, kind):
+    assert problems(db, name, kind, Liar) == ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "liar", "complaint"),
+    [
+        ("registers", ReadsStale, "not linearizable"),
+        ("registers", IgnoresConditions, "not linearizable"),
+        ("registers", WritesThoughUnavailable, "not linearizable"),
+        ("counters", AddsTwice, "before resending"),
+        ("counters", ForgetsRequestIds, "after resending"),
+        ("inserts", LosesWrites, "acknowledged rows lost"),
+        ("inserts", WritesThoughUnavailable, "written though Unavailable"),
+        ("batches", TearsBatches, "applied though refused"),
+        ("scans", SkipsARow, "missed"),
+        ("scans", RepeatsARow, "repeated rows"),
+    ],
+)
+def test_a_lie_is_caught(db, name, kind, liar, complaint):
+    assert complaint in problems(db, name, kind, liar)
