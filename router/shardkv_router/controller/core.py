@@ -70,7 +70,7 @@ class Controller:
         self._description: Cluster | None = None
         self._orders: dict[int, Order] = {}
         self._tickets = 0
-        self._staging: tables.Blueprint | None = None  # For the first CreateTable in line.
+        self._staging: tables.Blueprint | None = None  # For the first order in line.
         self._unreviewed: set[int] = set()
         self.reload(revision, records)
 
@@ -186,27 +186,22 @@ class Controller:
                 draft.delete(partition, "no table has this partition")
 
     def _follow_orders(self, draft: Draft) -> dict[int, Outcome]:
-        """Answer orders in turn, as far as the first that needs a change."""
-        answers: dict[int, Outcome] = {}
-        for ticket, order in self._orders.items():
-            if draft.full:
-                break
-            changes = len(draft.changes)
-            try:
-                outcome = self._follow(order, draft)
-            except Error as error:
-                outcome = error
-            if outcome:
-                answers[ticket] = outcome
-            if len(draft.changes) > changes:
-                break
-        return answers
+        """Work on the first order in line. Questions that wait together share an answer."""
+        if draft.full or not self._orders:
+            return {}
+        ticket, order = next(iter(self._orders.items()))
+        if isinstance(order, GetRevision):
+            asking = (t for t, other in self._orders.items() if isinstance(other, GetRevision))
+            return dict.fromkeys(asking, Revision(self.map.revision))
+        try:
+            outcome = self._follow(order, draft)
+        except Error as error:
+            outcome = error
+        return {ticket: outcome} if outcome else {}
 
-    def _follow(self, order: Order, draft: Draft) -> Outcome | None:
+    def _follow(self, order: CreateTable | DropTable, draft: Draft) -> Outcome | None:
         """An order that changes the map is answered by a later decision, which finds it done."""
         match order:
-            case GetRevision():
-                return Revision(self.map.revision)
             case DropTable():
                 table = next((t for t in self.map.tables.values() if t.id == order.table), None)
                 if table is None:

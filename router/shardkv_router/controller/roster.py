@@ -89,9 +89,9 @@ class Roster:
         member = self.members.get(node.id)
         if member and (stream < member.stream or (stream == member.stream and not member.attached)):
             return Refusal("a newer stream has replaced this one")
-        if member is None or member.node.name != node.name:
-            if refusal := self._take_name(node):
-                return refusal
+        newly_named = member is None or member.node.name != node.name
+        if newly_named and (refusal := self._take_name(node)):
+            return refusal
         if member is None:
             member = self.members[node.id] = Member(node, self.clock, self.clock)
         if member.stream != stream:

@@ -1,0 +1,105 @@
+"""Admin commands at any router.
+
+Orders go to the controller. Questions are answered here, from a map that the controller has just
+confirmed, so that they cost it nothing and still get an answer when there is none.
+"""
+
+import asyncio
+from typing import assert_never
+
+from shardkv.internal.commands import answer
+from shardkv.internal.feed import MapFeed
+from shardkv_proto.admin import (
+    AnyCommand,
+    CreateTable,
+    DropTable,
+    GetRevision,
+    GetStatus,
+    ListPartitions,
+    Problem,
+    Revision,
+    Verify,
+)
+from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
+from shardkv_proto.records import Table
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_router.controller import Order
+from shardkv_router.peers import inspect_nodes, pass_on
+from shardkv_router.status import cluster_status, partition_infos
+from shardkv_router.steward import Steward
+from shardkv_router.verify import verify
+
+CONFIRM_WITHIN_S = 2.0
+
+
+class Admin:
+    def __init__(self, feed: MapFeed, steward: Steward) -> None:
+        self._feed = feed
+        self._steward = steward
+
+    async def from_client(self, command: pb.Command) -> pb.Answer:
+        return await answer(command, AnyCommand, self._handle)
+
+    async def from_router(self, command: pb.Command) -> pb.Answer:
+        """Never passed on again, so stale maps cannot send a command round in a circle."""
+        return await answer(command, Order, self._steward.carry_out)
+
+    async def _handle(self, command: AnyCommand) -> object:
+        cluster_map = self._feed.map
+        match command:
+            case GetRevision():
+                return await self._revision()
+            case CreateTable() | DropTable():
+                return await self._order(command)
+            case GetStatus():
+                outage = await self._confirm_map()
+                reports = await inspect_nodes(cluster_map)
+                return cluster_status(cluster_map, reports, self._steward.metadata, outage)
+            case ListPartitions():
+                table = await self._table(command.table)
+                reports = await inspect_nodes(cluster_map, table.layout)
+                return partition_infos(cluster_map, cluster_map.table(table.name), reports)
+            case Verify():
+                if command.table is not None:
+                    return await verify(cluster_map, await self._table(command.table))
+                if outage := await self._confirm_map():
+                    raise Unavailable(outage.cause)  # There may be tables that we do not know of.
+                return await verify(cluster_map, None)
+            case _:
+                assert_never(command)
+
+    async def _order(self, order: Order) -> object:
+        if self._steward.term:
+            return await self._steward.carry_out(order)
+        if controller := self._feed.map.controller:
+            return await pass_on(controller, order)
+        raise Unavailable(self._steward.trouble or "no controller has been elected yet")
+
+    async def _revision(self) -> Revision:
+        try:
+            revision = await self._order(GetRevision())
+        except OutcomeUnknown as error:
+            raise Unavailable(str(error)) from None  # A question leaves nothing in doubt.
+        assert isinstance(revision, Revision)
+        return revision
+
+    async def _table(self, name: str) -> Table:
+        outage = await self._confirm_map()
+        if outage and name not in self._feed.map.tables:
+            raise Unavailable(outage.cause)
+        return self._feed.map.table(name)
+
+    async def _confirm_map(self) -> Problem | None:
+        """Bring the map up to date, or say why that cannot be done."""
+        try:
+            async with asyncio.timeout(CONFIRM_WITHIN_S):
+                await self._feed.reached((await self._revision()).revision)
+        except (Error, TimeoutError) as error:
+            if cause := self._steward.trouble:
+                advice = "restore the metadata store"
+            else:
+                cause = f"no controller is in touch: {str(error) or 'it does not answer'}"
+                advice = "wait a few seconds for an election"
+            advice += "; until then nothing fails over, and this map may be out of date"
+            return Problem(self._feed.map.cluster is None, None, [], cause, advice)
+        return None

@@ -1,0 +1,1 @@
+"""Where routers keep the cluster's records, and elect a controller."""

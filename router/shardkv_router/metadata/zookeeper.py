@@ -1,0 +1,244 @@
+"""The metadata of a cluster in ZooKeeper, under the chroot, or under /shardkv if there is none.
+
+    revision     the revision, and the keys that the last few changed. Every write sets it
+    records/KEY  one znode for each record
+    routers/     one ephemeral, sequential znode for each router. The lowest is the controller's
+
+A write checks the version of `revision`, which is never deleted, and that the writer's own znode
+still exists. Those two checks are all that safety rests on: kazoo's idea of its session, and any
+reading, may be out of date.
+"""
+
+import logging
+import re
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+from kazoo.client import KazooClient
+from kazoo.exceptions import (
+    BadVersionError,
+    KazooException,
+    NodeExistsError,
+    NoNodeError,
+    RolledBackError,
+)
+from kazoo.handlers.threading import KazooTimeoutError
+
+from shardkv_proto.errors import Error, InvalidRequest
+from shardkv_proto.records import Router, encode_record, open_record
+from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
+
+SESSION_S = 4.0
+ANSWER_WITHIN_S = 4.0
+HISTORY_REVISIONS_MAX = 32
+_HISTORY_KEYS_MAX = 500  # Besides those of the latest revision.
+_READS_IN_FLIGHT_MAX = 100  # Past about 270, a disconnected kazoo blocks its caller.
+_REQUEST_BYTES_MAX = 1_000_000  # Past its limit, ZooKeeper drops the connection without a word.
+_OPERATION_BYTES = 50
+_ROOT = re.compile(r"(/[\w-][\w.-]*)+", re.ASCII)
+_ROOT_CHARACTERS_MAX = 100
+
+# kazoo warns of every attempt to reconnect. The router reports an outage once.
+_kazoo_log = logging.getLogger(f"{__name__}.kazoo")
+_kazoo_log.setLevel(logging.ERROR)
+
+
+class _Head(msgspec.Struct, frozen=True):
+    revision: int = 0
+    history: tuple[tuple[str, ...], ...] = ()  # The latest revision's keys come first.
+
+    def changed_since(self, revision: int) -> set[str] | None:
+        """None if that is further back than the history goes."""
+        behind = self.revision - revision
+        if behind > len(self.history):
+            return None
+        return {key for keys in self.history[:behind] for key in keys}
+
+    def after(self, keys: tuple[str, ...]) -> "_Head":
+        older = self.history[: HISTORY_REVISIONS_MAX - 1]
+        while sum(map(len, older)) > _HISTORY_KEYS_MAX:
+            older = older[:-1]
+        return _Head(self.revision + 1, (keys, *older))
+
+
+class ZooKeeperStore:
+    def __init__(self, address: str) -> None:
+        """`address` is HOST:PORT[,HOST:PORT...][/chroot]. It connects in the background."""
+        hosts, _, chroot = address.partition("/")
+        self._root = "/" + (chroot.rstrip("/") or "shardkv")
+        try:
+            if not _ROOT.fullmatch(self._root) or len(self._root) > _ROOT_CHARACTERS_MAX:
+                raise ValueError(f"a chroot is a plain path, {_ROOT_CHARACTERS_MAX} long at most")
+            self.client = KazooClient(
+                hosts,
+                timeout=SESSION_S,
+                connection_retry={"max_tries": -1, "max_delay": 0.5},
+                logger=_kazoo_log,
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
+        self.description = f"ZooKeeper at {hosts}{self._root}"
+        self._name = secrets.token_hex(
+            8
+        )  # Finds our znode even if the reply to its create is lost.
+        self._prepared = False
+        self._head, self._head_version = _Head(), 0
+        self._routers: dict[str, Router] = {}
+        self._overdue: Any = None
+        self._wake: Callable[[], None] = lambda: None
+        self.client.add_listener(self._notify)
+        self.client.start_async()
+
+    def watch(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+
+    def read(self, known: Snapshot) -> Snapshot:
+        """Fetch what has changed, in rounds that each end by asking what has changed meanwhile."""
+        with self._connection():
+            revision = known.revision
+            wanted: set[str] = set()
+            fetched: dict[str, bytes] = {}
+            while True:
+                keys = [wanted.pop() for _ in range(min(len(wanted), _READS_IN_FLIGHT_MAX))]
+                calls = [self.client.get_async(self._record_path(key)) for key in keys]
+                head = self._read_head(at_least=revision)
+                fetched.update(zip(keys, map(self._data, calls), strict=True))
+                changed = head.changed_since(revision)
+                if changed is None:
+                    listed = self._wait(self.client.get_children_async(f"{self._root}/records"))
+                    changed = {*listed, *known.records, *fetched}
+                if not wanted and head.revision == revision:
+                    return known if revision == known.revision else known.after(fetched, revision)
+                revision = head.revision
+                wanted |= changed
+
+    def elect(self, candidate: Router) -> Election:
+        with self._connection():
+            names = self._candidates()
+            if not any(name.startswith(self._name) for name in names):
+                path, data = self._router_path(f"{self._name}-"), encode_record(candidate)
+                self._wait(self.client.create_async(path, data, ephemeral=True, sequence=True))
+                names = self._candidates()
+            routers = {name: self._routers.get(name) or self._read_router(name) for name in names}
+        self._routers = {name: router for name, router in routers.items() if router}
+        first = next(iter(self._routers), "")
+        term = first if first.startswith(self._name) else None
+        return Election(tuple(self._routers.values()), term)
+
+    def write(self, term: str, base: Snapshot, changes: Mapping[str, bytes]) -> Snapshot:
+        with self._connection():
+            if self._head.revision != base.revision:
+                raise Conflict("the metadata has changed")
+            transaction = self.client.transaction()
+            transaction.check(self._router_path(term), 0)
+            head = self._head.after(tuple(changes))
+            if changes:
+                path, data = f"{self._root}/revision", encode_record(head)
+                transaction.set_data(path, data, self._head_version)
+            else:
+                transaction.check(f"{self._root}/revision", self._head_version)
+            for key, data in changes.items():
+                if data and key in base.records:
+                    transaction.set_data(self._record_path(key), data)
+                elif data:
+                    transaction.create(self._record_path(key), data)
+                elif key in base.records:
+                    transaction.delete(self._record_path(key))
+            results = self._commit(transaction)
+        if not changes:
+            return base
+        self._head, self._head_version = head, results[1].version
+        return base.after(changes, head.revision)
+
+    def close(self) -> None:
+        def end_session() -> None:
+            self.client.stop()
+            self.client.close()
+
+        self._wake = lambda: None
+        ending = threading.Thread(target=end_session, daemon=True)  # kazoo's stop can hang.
+        ending.start()
+        ending.join(SESSION_S / 2)
+
+    def _commit(self, transaction: Any) -> list[Any]:
+        size = sum(
+            _OPERATION_BYTES + len(operation.path) + len(getattr(operation, "data", b""))
+            for operation in transaction.operations
+        )
+        if size > _REQUEST_BYTES_MAX:
+            raise Error(f"a write of {size:,} bytes is more than ZooKeeper takes")
+        results: list[Any] = self._wait(transaction.commit_async())
+        for result in results:  # Errors are returned, and the cause is the first of its kind.
+            if isinstance(result, BadVersionError | NoNodeError | NodeExistsError):
+                raise Conflict("the metadata has changed, or its controller has")
+            if isinstance(result, Exception) and not isinstance(result, RolledBackError):
+                raise result
+        return results
+
+    def _read_head(self, at_least: int) -> _Head:
+        data, stat = self._wait(self.client.get_async(f"{self._root}/revision", self._notify))
+        head = msgspec.json.decode(open_record("revision", data), type=_Head)
+        if head.revision < at_least:
+            raise StoreLost(
+                f"{self.description} has gone back from revision {at_least} to {head.revision}"
+            )
+        self._head, self._head_version = head, stat.version
+        return head
+
+    def _candidates(self) -> list[str]:
+        names = self._wait(self.client.get_children_async(f"{self._root}/routers", self._notify))
+        return sorted(names, key=lambda name: name.partition("-")[2])
+
+    def _read_router(self, name: str) -> Router | None:
+        data = self._data(self.client.get_async(self._router_path(name)))
+        if not data:
+            return None
+        return msgspec.json.decode(open_record(f"routers/{name}", data), type=Router)
+
+    def _prepare(self) -> None:
+        for folder in ("records", "routers"):
+            self._wait(self.client.ensure_path_async(f"{self._root}/{folder}"))
+        with suppress(NodeExistsError):
+            self._wait(self.client.create_async(f"{self._root}/revision", encode_record(_Head())))
+        self._prepared = True
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        """Add no call to those that kazoo still holds: it would queue them without limit."""
+        if not self.client.connected or (self._overdue and not self._overdue.ready()):
+            raise StoreLost(f"{self.description} does not answer")
+        try:
+            if not self._prepared:
+                self._prepare()
+            yield
+        except NoNodeError as error:
+            raise StoreLost(f"the cluster's znodes are gone from {self.description}") from error
+        except KazooException as error:
+            raise StoreLost(f"{self.description} failed: {type(error).__name__}") from error
+
+    def _wait(self, call: Any) -> Any:
+        try:
+            return call.get(timeout=ANSWER_WITHIN_S)
+        except KazooTimeoutError as error:
+            self._overdue = call
+            raise StoreLost(f"{self.description} does not answer") from error
+
+    def _data(self, call: Any) -> bytes:
+        """The answer to a get, which is empty if there is no such znode."""
+        try:
+            return bytes(self._wait(call)[0])
+        except NoNodeError:
+            return b""
+
+    def _notify(self, _event: object) -> None:
+        self._wake()
+
+    def _record_path(self, key: str) -> str:
+        return f"{self._root}/records/{key}"
+
+    def _router_path(self, name: str) -> str:
+        return f"{self._root}/routers/{name}"

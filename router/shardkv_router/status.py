@@ -1,0 +1,208 @@
+"""What an operator is told: pure functions of the map and the nodes' reports."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from shardkv_proto.admin import ClusterStatus, NodeStatus, PartitionInfo, Problem, RouterStatus
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.inquiries import NodeReport
+from shardkv_proto.records import Node, Partition, StorageId, Table
+
+Reports = Mapping[StorageId, NodeReport]
+
+_WAIT = "wait; if it lasts, read the log of {name}"
+
+
+class _Ailment(NamedTuple):
+    cause: str
+    advice: str
+
+
+class _Survey:
+    def __init__(self, cluster_map: ClusterMap, reports: Reports) -> None:
+        self.nodes = cluster_map.nodes
+        self.reports = reports
+        self.copies = {
+            (node, copy.partition): copy
+            for node, report in reports.items()
+            for copy in report.copies
+        }
+
+    def node_ailment(self, node: Node) -> _Ailment | None:
+        name = node.name
+        match node.state:
+            case "down":
+                return _Ailment(f"{name} is down", f"start {name}")
+            case "stopping":
+                return _Ailment(f"{name} is stopping", f"start {name} again once it has stopped")
+            case "faulty":
+                return _Ailment(
+                    f"{name} cannot write to its disk ({node.fault})",
+                    f"free space on the disk of {name}, or repair it",
+                )
+            case "retired":
+                return _Ailment(
+                    f"{name} came back without its data",
+                    f"keep the other nodes running: the copies that {name} had are gone",
+                )
+        if node.id not in self.reports:
+            return _Ailment(
+                f"{name} does not answer",
+                f"check that {name} is running, and can be reached at {node.peer_address}",
+            )
+        return None
+
+    def copy_ailment(self, partition: Partition, node: StorageId) -> _Ailment | None:
+        """None for a copy that is whole and in sync, on a node that is up."""
+        if ailment := self.node_ailment(self.nodes[node]):
+            return ailment
+        name, copy = self.nodes[node].name, self.copies.get((node, partition.id))
+        wait = _WAIT.format(name=name)
+        if copy is None or copy.state == "absent":
+            return _Ailment(f"{name} has no copy yet", wait)
+        if copy.state == "damaged":
+            return _Ailment(
+                f"the copy on {name} is damaged ({copy.problem})",
+                f"check the disk of {name}; it is copied afresh while a whole copy leads",
+            )
+        if copy.state == "copying":
+            return _Ailment(f"{name} is being sent a copy", wait)
+        if node not in partition.in_sync:
+            return _Ailment(f"{name} is catching up", wait)
+        return None
+
+    def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Ailment | None]:
+        """The sound copies, whether the partition is unavailable, and what is wrong with it."""
+        found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
+        sound = [node for node, ailment in found.items() if ailment is None]
+        ailments = sorted(ailment for ailment in found.values() if ailment)
+        leader = self.copies.get((partition.primary, partition.id))
+        serving = leader is not None and leader.serving
+        if not serving and partition.primary in sound and len(sound) >= partition.quorum:
+            name = self.nodes[partition.primary].name
+            ailments.insert(0, _Ailment(f"{name} is not leading yet", _WAIT.format(name=name)))
+        elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
+            return sound, False, None
+        ailment = _Ailment(
+            "; ".join(ailment.cause for ailment in ailments),
+            "; ".join(ailment.advice for ailment in ailments),
+        )
+        return sound, not serving or len(sound) < partition.quorum, ailment
+
+
+def cluster_status(
+    cluster_map: ClusterMap, reports: Reports, metadata: str, outage: Problem | None = None
+) -> ClusterStatus:
+    """`outage` says why the map could not be confirmed as current, if it could not."""
+    survey = _Survey(cluster_map, reports)
+    ailing: dict[tuple[bool, str, _Ailment], list[int]] = {}
+    needed: set[StorageId] = set()
+    partitions: list[Partition] = []
+    for name, table in sorted(cluster_map.tables.items()):
+        for partition in cluster_map.partitions_of(table):
+            partitions.append(partition)
+            sound, unavailable, ailment = survey.diagnose(partition)
+            if ailment:
+                ailing.setdefault((unavailable, name, ailment), []).append(partition.id)
+            needed.update(
+                node for node in partition.replicas if len({*sound} - {node}) < partition.quorum
+            )
+    problems = [
+        Problem(unavailable, table, ids, *ailment)
+        for (unavailable, table, ailment), ids in ailing.items()
+    ]
+    problems.sort(key=lambda problem: not problem.unavailable)
+
+    replicas = Counter(node for partition in partitions for node in partition.replicas)
+    primaries = Counter(partition.primary for partition in partitions)
+    nodes = sorted(
+        (node for node in cluster_map.nodes.values() if node.state != "retired"),
+        key=lambda node: node.name,
+    )
+    idle_trouble = [
+        Problem(False, None, [], *ailment)
+        for node in nodes
+        if not replicas[node.id] and (ailment := survey.node_ailment(node))
+    ]
+    routers = cluster_map.cluster.routers if cluster_map.cluster else ()
+    return ClusterStatus(
+        healthy=not problems and not outage,
+        verdict=_verdict(len(partitions), problems, idle_trouble, outage),
+        metadata=metadata,
+        tables=len(cluster_map.tables),
+        partitions=len(partitions),
+        nodes=[
+            _node_status(
+                node,
+                reports.get(node.id),
+                replicas[node.id],
+                primaries[node.id],
+                # Without a controller nothing fails over, so every copy is needed.
+                safe_to_stop=not replicas[node.id] if outage else node.id not in needed,
+            )
+            for node in nodes
+        ],
+        routers=[RouterStatus(r.address, r.version, r.controller and not outage) for r in routers],
+        problems=[*([outage] if outage else []), *problems, *idle_trouble],
+    )
+
+
+def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> list[PartitionInfo]:
+    """Counts are the primary's, or else those of another whole copy in sync."""
+    copies = _Survey(cluster_map, reports).copies
+    names = {node.id: node.name for node in cluster_map.nodes.values()}
+    infos = []
+    for partition in cluster_map.partitions_of(table):
+        known = (copies.get((n, partition.id)) for n in (partition.primary, *partition.in_sync))
+        copy = next((copy for copy in known if copy and copy.state == "whole"), None)
+        infos.append(
+            PartitionInfo(
+                id=partition.id,
+                start=partition.start,
+                end=partition.end,
+                primary=names[partition.primary],
+                replicas=[names[node] for node in partition.replicas],
+                in_sync=[names[node] for node in partition.in_sync],
+                rows=copy.rows if copy else None,
+                bytes=copy.bytes if copy else None,
+            )
+        )
+    return infos
+
+
+def _node_status(
+    node: Node, report: NodeReport | None, replicas: int, primaries: int, *, safe_to_stop: bool
+) -> NodeStatus:
+    return NodeStatus(
+        name=node.name,
+        address=node.address,
+        zone=node.zone,
+        version=node.version,
+        state=node.state,
+        replicas=replicas,
+        primaries=primaries,
+        bytes=sum(copy.bytes for copy in report.copies) if report else 0,
+        used_bytes=report.used_bytes if report else 0,
+        free_bytes=report.free_bytes if report else 0,
+        safe_to_stop=safe_to_stop,
+    )
+
+
+def _verdict(
+    total: int, problems: list[Problem], idle_trouble: list[Problem], outage: Problem | None
+) -> str:
+    unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)
+    short = sum(len(problem.partitions) for problem in problems) - unavailable
+    findings = [
+        f"{count:,} of {total:,} partitions {'is' if count == 1 else 'are'} {what}"
+        for count, what in ((unavailable, "not serving"), (short, "short of copies"))
+        if count
+    ]
+    if outage:
+        findings.append(outage.cause)
+    if findings:
+        lost = unavailable or (outage and outage.unavailable)
+        return f"{'Unavailable' if lost else 'Degraded'}: {'; '.join(findings)}"
+    well = "every partition is serving, with all its copies in sync" if total else "no tables yet"
+    return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in idle_trouble[:3])

@@ -1,0 +1,110 @@
+"""Has every copy read in full and compared with its primary's."""
+
+import asyncio
+import time
+
+from shardkv_proto.admin import Finding, Verification
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import Error, Unavailable
+from shardkv_proto.inquiries import CheckCopy, CheckReport
+from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_router.peers import inquire, inspect_nodes
+
+PARTITIONS_AT_ONCE_MAX = 4
+PATIENCE_S = 8.0  # Longer than a failover takes.
+_RETRY_PAUSE_S = 0.2
+_INSPECT_WITHIN_S = 10.0
+
+
+async def verify(cluster_map: ClusterMap, table: Table | None) -> Verification:
+    """`cluster_map` is the live one, so a retry sees who has a partition now."""
+    return await _Audit(cluster_map).run(table)
+
+
+class _Audit:
+    def __init__(self, cluster_map: ClusterMap) -> None:
+        self._map = cluster_map
+        self._findings: list[Finding] = []
+        self._partitions = self._copies = self._rows = 0
+        # Kept for each node rather than each copy, or one fault would be awaited over and over.
+        self._failing_since: dict[StorageId, float] = {}
+
+    async def run(self, only: Table | None) -> Verification:
+        tables = [only] if only else list(self._map.tables.values())
+        waiting = iter([(t, p) for t in tables for p in self._map.partitions_of(t)])
+
+        async def work() -> None:
+            for table, partition in waiting:
+                await self._check_partition(table, partition.id)
+
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(PARTITIONS_AT_ONCE_MAX):
+                workers.create_task(work())
+        await self._find_orphans(only)
+        self._findings.sort(key=lambda f: (f.table or "", f.partition or 0, f.node))
+        return Verification(
+            ok=not self._findings,
+            partitions=self._partitions,
+            copies=self._copies,
+            rows=self._rows,
+            findings=self._findings,
+        )
+
+    async def _check_partition(self, table: Table, partition_id: int) -> None:
+        partition = self._current(partition_id)
+        if partition is None:
+            return
+        nodes = sorted(partition.replicas, key=lambda node: node != partition.primary)
+        results = await asyncio.gather(*(self._check_copy(partition_id, node) for node in nodes))
+        if self._current(partition_id) is None:
+            return  # Dropped meanwhile.
+        reports = [result for result in results if isinstance(result, CheckReport)]
+        self._partitions += 1
+        self._copies += len(reports)
+        self._rows += next((report.rows for report in reports if not report.problem), 0)
+        for node, result in zip(nodes, results, strict=True):
+            problem = (
+                result.problem if isinstance(result, CheckReport) else f"not checked: {result}"
+            )
+            if problem:
+                name = self._map.nodes[node].name
+                self._findings.append(Finding(table.name, partition_id, name, problem))
+
+    async def _check_copy(self, partition_id: int, node_id: StorageId) -> CheckReport | Error:
+        first_failure = None
+        while partition := self._current(partition_id):
+            node = self._map.nodes[node_id]
+            if node.state in ("down", "retired"):
+                return Unavailable(f"the node is {node.state}")
+            try:
+                if node_id not in partition.in_sync:
+                    raise Unavailable("the copy is not in sync")
+                report = await inquire(node, CheckCopy(partition_id), CheckReport)
+            except Unavailable as error:
+                now = time.monotonic()
+                first_failure = first_failure or self._failing_since.setdefault(node_id, now)
+                if now - first_failure > PATIENCE_S:
+                    return error
+                await asyncio.sleep(_RETRY_PAUSE_S)
+            except Error as error:
+                return error
+            else:
+                self._failing_since.pop(node_id, None)
+                return report
+        return Unavailable("the partition is gone")
+
+    async def _find_orphans(self, only: Table | None) -> None:
+        running = [n for n in self._map.nodes.values() if n.state not in ("down", "retired")]
+        reports = await inspect_nodes(self._map, only.layout if only else None, _INSPECT_WITHIN_S)
+        for node in running:
+            if node.id not in reports:
+                problem = "not checked for orphan rows: the node did not answer"
+            elif reports[node.id].orphan_rows:
+                problem = "it holds orphan rows, which belong to none of its copies"
+            else:
+                continue
+            self._findings.append(Finding(None, None, node.name, problem))
+
+    def _current(self, partition_id: int) -> Partition | None:
+        partition = self._map.partitions.get(partition_id)
+        return partition if partition and self._map.table_of(partition) else None
