@@ -1,5 +1,6 @@
 """The `shardkv` command: finds the subcommand, and turns failures into a line and an exit code."""
 
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,7 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: place for section in SECTIONS.values() for name, place in section.items()}
+_SHARED_OPTIONS = ("--cluster", "--json", "--timeout", "--route")
 
 
 class Main(click.Group):
@@ -71,6 +73,14 @@ class Main(click.Group):
                     ]
                 )
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The subcommands' shared options may also come before the subcommand."""
+        count = 0
+        while count < len(args) and args[count].partition("=")[0] in _SHARED_OPTIONS:
+            count += 1 if args[count] == "--json" or "=" in args[count] else 2
+        end = args.index("--") if "--" in args else len(args)
+        return super().parse_args(ctx, [*args[count:end], *args[:count], *args[end:]])
+
     def invoke(self, ctx: click.Context) -> None:
         """Catches what click would otherwise report as a plain failure."""
         try:
@@ -78,11 +88,14 @@ class Main(click.Group):
             sys.stdout.flush()
         except BrokenPipeError:  # The reader has all it wants, as with `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(0)
         except KeyboardInterrupt:
             _fail("interrupted", 128 + signal.SIGINT)
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> NoReturn:
         options |= {"prog_name": "shardkv", "standalone_mode": False}
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         try:
             sys.exit(super().main(args, *rest, **options) or 0)
         except click.exceptions.NoArgsIsHelpError as error:
@@ -99,6 +112,10 @@ class Main(click.Group):
             _fail(str(error), error.exit_code)
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+        except Exception as error:
+            if os.environ.get("SHARDKV_TRACEBACK"):
+                raise
+            _fail(f"a fault in shardkv: {error!r} (SHARDKV_TRACEBACK=1 shows where)", 1)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

@@ -1,12 +1,15 @@
 """`router` and `node`: one process each, in the foreground."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
+from shardkv_cli.session import together
+from shardkv_proto.errors import Error
 from shardkv_proto.limits import REPLICAS_MAX
 
 _DIRECTORY = click.Path(file_okay=False, path_type=Path)
@@ -18,39 +21,40 @@ def _with_host(ctx: click.Context, param: click.Parameter, address: str | None) 
     return f"127.0.0.1:{port}" if port.isdecimal() else address
 
 
-def _daemon_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--advertise", metavar="ADDR", help="Where clients reach it, if not at --listen."
-        ),
-        click.option(
-            "--peer-listen",
-            metavar="ADDR",
-            callback=_with_host,
-            help="For routers and nodes.  [default: a free port on the host of --listen]",
-        ),
-        click.option(
-            "--peer-advertise",
-            metavar="ADDR",
-            help="Where peers reach it, if not at --peer-listen.",
-        ),
-        click.option(
-            "--log-level",
-            type=click.Choice(["debug", "info", "warning", "error"]),
-            default="info",
-            envvar="SHARDKV_LOG_LEVEL",
-            show_default=True,
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_daemon_options = together(
+    click.option("--advertise", metavar="ADDR", help="Where clients reach it, if not at --listen."),
+    click.option(
+        "--peer-listen",
+        metavar="ADDR",
+        callback=_with_host,
+        help="For routers and nodes.  [default: a free port on the host of --listen]",
+    ),
+    click.option(
+        "--peer-advertise",
+        metavar="ADDR",
+        help="Where peers reach it, if not at --peer-listen.",
+    ),
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"]),
+        default="info",
+        envvar="SHARDKV_LOG_LEVEL",
+        show_default=True,
+    ),
+)
 
 
-def _start_logging(level: str) -> None:
-    logging.basicConfig(
-        level=level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
+@contextmanager
+def _logging(level: str) -> Iterator[None]:
+    layout = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+    logging.basicConfig(level=level.upper(), format=layout)
+    try:
+        yield
+    except Error:
+        raise
+    except Exception:
+        logging.getLogger("shardkv").exception("stopping after a fault")
+        raise
 
 
 @click.command()
@@ -87,8 +91,8 @@ def router(log_level: str, **options: Any) -> None:
         raise click.UsageError("Give either --zookeeper or --data.")
     from shardkv_router.daemon import RouterOptions, run
 
-    _start_logging(log_level)
-    run(RouterOptions(**options))
+    with _logging(log_level):
+        run(RouterOptions(**options))
 
 
 @click.command()
@@ -109,5 +113,5 @@ def node(log_level: str, routers: str, **options: Any) -> None:
     from shardkv.internal.transport import parse_addresses
     from shardkv_server.daemon import NodeOptions, run
 
-    _start_logging(log_level)
-    run(NodeOptions(routers=parse_addresses(routers), **options))
+    with _logging(log_level):
+        run(NodeOptions(routers=parse_addresses(routers), **options))

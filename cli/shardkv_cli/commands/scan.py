@@ -1,0 +1,99 @@
+"""`scan`: many rows, in the table's order."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from shardkv_cli.commands.rows import stale_option
+from shardkv_cli.fields import parse_filter
+from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
+from shardkv_cli.terminal import counted, note
+from shardkv_cli.values import key_value, parse_prefix
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import INT_MAX
+from shardkv_proto.schema import Schema
+
+scan_options = together(
+    click.option("--gt", metavar="V", help="The column after PREFIX is above V."),
+    click.option("--gte", metavar="V", help="... is V or above."),
+    click.option("--lt", metavar="V", help="... is below V."),
+    click.option("--lte", metavar="V", help="... is V or below."),
+    click.option("--starts-with", metavar="S", help="... starts with S."),
+    click.option(
+        "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
+    ),
+    click.option("--fields", metavar="a,b", help="Print only these fields."),
+    click.option("--reverse", is_flag=True, help="Go against the table's order."),
+    click.option(
+        "--limit",
+        type=click.IntRange(0, INT_MAX),
+        metavar="N",
+        help="Stop after N rows, and print a cursor on stderr.",
+    ),
+    click.option("--cursor", metavar="C", help="Go on from where --limit stopped."),
+    click.option("--count", is_flag=True, help="Print only how many rows there are."),
+    click.option("--explain", is_flag=True, help="Print only how many partitions it would read."),
+    stale_option,
+)
+
+
+@click.command(cls=KeyCommand)
+@click.argument("name", metavar="TABLE")
+@click.argument("prefix", nargs=-1)
+@scan_options
+@with_session
+def scan(
+    session: Session, name: str, prefix: list[str], count: bool, explain: bool, **options: Any
+) -> None:
+    """Print the rows whose key starts with PREFIX.
+
+    Bounds apply to the next key column by value, whichever way it is sorted.
+
+    \b
+    Examples:
+      shardkv scan weather JFK --gte 2013-01-05 --lt 2013-01-06
+      shardkv scan flights UA --where 'dep_delay>60' --fields dest,dep_delay
+      shardkv scan planes --where manufacturer=BOEING --count
+    """
+    table = session.db.table(name)
+    request = parse_scan(table.schema, prefix, options)
+    selection = {key: value for key, value in request.items() if key in _SELECTING}
+    if explain:
+        reach = table.explain(**selection)
+        if session.rows_as_json:
+            print_json({"partitions": reach.partitions, "nodes": reach.nodes})
+        else:
+            print(
+                f"reads {counted(reach.partitions, 'partition')} on {counted(reach.nodes, 'node')}"
+            )
+    elif count and not request.keys() & {"limit", "cursor"}:
+        print(table.count(**selection))
+    else:
+        rows = table.scan(**request)
+        if count:
+            print(sum(1 for _ in rows))
+        else:
+            session.print_rows(table.schema, rows)
+        if rows.cursor:
+            sys.stdout.flush()
+            note(f"more rows follow: --cursor {rows.cursor}")
+
+
+_BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
+_SELECTING = ("prefix", *_BOUNDS, "where", "stale")
+
+
+def parse_scan(schema: Schema, prefix: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The client's arguments for those of `scan_options` that were given."""
+    request = {name: value for name, value in options.items() if value is not None}
+    request["prefix"] = parse_prefix(schema, prefix)
+    request["where"] = list(map(parse_filter, options["where"]))
+    if "fields" in request:
+        request["fields"] = [name.strip() for name in request["fields"].split(",")]
+    for bound in request.keys() & _BOUNDS:
+        if len(prefix) == len(schema.columns):
+            raise InvalidRequest("the prefix is a whole key, which leaves no column to bound")
+        request[bound] = key_value(schema.columns[len(prefix)], request[bound])
+    return request

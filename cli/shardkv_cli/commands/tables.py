@@ -1,0 +1,173 @@
+"""`table create`, `list`, `show` and `drop`."""
+
+import csv
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from shardkv_cli.session import Session, print_json, together, with_session
+from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
+from shardkv_cli.units import Size, format_size
+from shardkv_cli.values import parse_prefix
+from shardkv_proto.limits import PARTITIONS_MAX
+from shardkv_proto.records import Table
+from shardkv_proto.schema import Schema
+
+_COUNT = click.IntRange(1, PARTITIONS_MAX)
+
+key_options = together(
+    click.option("--hash", metavar="COLUMNS", help="Place rows by a hash of these columns."),
+    click.option("--sort", metavar="COLUMNS", help="With --hash: order the rows of one hash key."),
+    click.option("--range", metavar="COLUMNS", help="Place rows in the order of these columns."),
+)
+
+
+@click.group()
+def table() -> None:
+    """Create, list, show and drop tables."""
+
+
+@table.command()
+@click.argument("name")
+@key_options
+@click.option("--replicas", type=_COUNT, metavar="N", help="Copies of each row.  [default: 3]")
+@click.option("--partitions", type=_COUNT, metavar="N", help="A fixed number of partitions.")
+@click.option("--partitions-per-node", type=_COUNT, metavar="N", help="So many for each node.")
+@click.option("--split-size", type=Size(), help="The size limit of a dynamic partition, as 64MB.")
+@click.option(
+    "--split-at", multiple=True, metavar="V[,V...]", help="Start a partition at this key prefix."
+)
+@click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the table exists already.")
+@with_session
+def create(session: Session, name: str, split_at: list[str], **options: Any) -> None:
+    """Create a table.
+
+    COLUMNS are name:type or name:type:desc, separated by commas. The types are str, int, float,
+    bytes, timestamp and uuid. Fields outside the key need no declaration.
+
+    \b
+    Examples:
+      shardkv table create users --hash id:str
+      shardkv table create readings --range sensor:str,at:timestamp --split-at m
+      shardkv table create posts --hash user:str --sort at:timestamp:desc
+    """
+    schema = Schema.parse(options["hash"], options["sort"], options["range"])
+    created = session.db.create_table(name, split_at=_split_points(schema, split_at), **options)
+    for warning in created.warnings:
+        note(f"warning: {warning}")
+    record = created.record
+    if session.json:
+        print_json(_for_json(record))
+    else:
+        copies = counted(record.replicas, "copy", "copies")
+        note(f"table {name} is ready: {schema.method}, {_partitioning(record)}, {copies}")
+
+
+def _split_points(schema: Schema, words: Sequence[str]) -> list[tuple[Any, ...]]:
+    """Commas part the columns of one point, or the points if the key has one column."""
+    try:
+        points = list(csv.reader(words, strict=True))
+    except csv.Error as error:
+        raise click.BadParameter(f"{error}.", param_hint="--split-at") from None
+    if len(schema.columns) == 1:
+        points = [[text] for point in points for text in point]
+    return [parse_prefix(schema, point) for point in points]
+
+
+@table.command("list")
+@with_session
+def list_(session: Session) -> None:
+    """List the tables."""
+    records = sorted((table.record for table in session.db.tables()), key=lambda table: table.name)
+    if session.json:
+        print_json(list(map(_for_json, records)))
+    elif records:
+        rows = [
+            [r.name, r.schema.method, _key(r.schema), _partitioning(r), Number(r.replicas)]
+            for r in records
+        ]
+        print_table(["table", "method", "key", "partitioning", "copies"], rows)
+    else:
+        note("there are no tables; make one with `shardkv table create`")
+
+
+@table.command()
+@click.argument("name")
+@with_session
+def show(session: Session, name: str) -> None:
+    """Show a table's key, partitioning and size."""
+    found = session.db.table(name)
+    record, partitions = found.record, found.partitions()
+    rows = _total([partition.rows for partition in partitions])
+    size = _total([partition.bytes for partition in partitions])
+    if session.json:
+        print_json(_for_json(record) | {"partitions": len(partitions), "rows": rows, "bytes": size})
+        return
+    print_fields(
+        {
+            "table": name,
+            "method": record.schema.method,
+            "key": _key(record.schema),
+            "partitioning": _partitioning(record),
+            "partitions": f"{len(partitions):,}",
+            "copies": str(record.replicas),
+            "rows": "unknown" if rows is None else f"{rows:,}",
+            "size": "unknown" if size is None else format_size(size),
+        }
+    )
+
+
+@table.command()
+@click.argument("name")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@with_session
+def drop(session: Session, name: str, yes: bool) -> None:
+    """Delete a table and all its rows, for good."""
+    session.db.table(name)
+    if not yes:
+        if not sys.stdin.isatty():
+            raise click.UsageError(f"Give --yes to delete table {name!r} and all its rows.")
+        click.confirm(f"Delete table {name!r} and all its rows?", abort=True, err=True)
+    session.db.drop_table(name)
+    if session.json:
+        print_json({"ok": True})
+    else:
+        note(f"dropped table {name}")
+
+
+def _total(amounts: list[int | None]) -> int | None:
+    return None if None in amounts else sum(filter(None, amounts))
+
+
+def _key_options(schema: Schema) -> dict[str, list[str]]:
+    hashed, ordered = list(map(str, schema.hashed)), list(map(str, schema.ordered))
+    return {"hash": hashed, "sort": ordered if hashed else [], "range": [] if hashed else ordered}
+
+
+def _key(schema: Schema) -> str:
+    given = _key_options(schema).items()
+    return " ".join(f"--{option} {','.join(columns)}" for option, columns in given if columns)
+
+
+def _partitioning(record: Table) -> str:
+    match record.partitioning.policy:
+        case "dynamic":
+            return f"dynamic ({format_size(record.partitioning.split_bytes)})"
+        case "proportional":
+            return f"proportional ({record.partitioning.per_node} a node)"
+        case "fixed":
+            return "fixed"
+
+
+def _for_json(record: Table) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "method": record.schema.method,
+        **_key_options(record.schema),
+        "replicas": record.replicas,
+        "partitioning": record.partitioning.policy,
+        "split_size": record.partitioning.split_bytes or None,
+        "partitions_per_node": record.partitioning.per_node or None,
+    }

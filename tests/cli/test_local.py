@@ -1,0 +1,104 @@
+"""The life of a local cluster, as its user drives it."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from shardkv_deploy.local import LocalCluster
+from shardkv_deploy.testing import destroy
+from tests.cli.running import PROGRAM, Shell
+from tests.waiting import wait_until
+
+
+@pytest.fixture
+def local(tmp_path):
+    cluster = LocalCluster(tmp_path / "my cluster")
+    yield cluster
+    destroy(cluster)
+
+
+@pytest.fixture
+def port(local):
+    return local.ports.claim()
+
+
+@pytest.fixture
+def sh(local, port):
+    return Shell("t", SHARDKV_DIR=str(local.directory), SHARDKV_CLUSTER=f"127.0.0.1:{port}")
+
+
+def pids(sh):
+    return {process["name"]: process["pid"] for process in sh.json("local ps")}
+
+
+def test_data_outlives_crashes_and_down(sh, local, port):
+    assert "metadata" in sh.run(f"up --port {port}").stdout
+    sh.run("table create T --hash id:int --partitions 6")
+    sh.run("import T -", input="id\n" + "\n".join(map(str, range(500))))
+    addresses = list(map(local.address_of, local.names()))
+
+    before = pids(sh)
+    sh.run("up")
+    assert pids(sh) == before
+
+    sh.run("local kill node2")
+    wait_until(lambda: not sh.json("status")["healthy"])
+    assert "short of copies" in sh.run("status").stdout
+    assert "not healthy" in sh.run("status --wait-healthy --timeout 1", exits=5).stderr
+    sh.run("put T 500")
+    sh.run("up")
+    assert [name for name, pid in pids(sh).items() if pid != before[name]] == ["node2"]
+
+    local.kill(*local.names())
+    sh.run("up")
+    assert sh.json("scan T --count") == 501
+    assert sh.json("verify")["ok"]
+
+    assert sh.json("local add")["name"] == "node4"
+    sh.run("down")
+    assert not any(pids(sh).values())
+    assert "keeps its metadata in a local file" in sh.error("up --zookeeper 127.0.0.1:1")
+    assert "has 4 nodes" in sh.error("up --nodes 3")
+    sh.run("up")
+    assert list(map(local.address_of, local.names()))[:4] == addresses
+    assert sh.json("scan T --count") == 501
+
+
+def test_a_port_in_use_leaves_nothing_running(sh, local, port):
+    with socket.create_server(("127.0.0.1", port)):
+        assert str(port) in sh.error(f"up --port {port} --nodes 2", exits=1)
+    assert not local.exists
+
+    assert "keeps 1 copy" in sh.run(f"up --port {port} --nodes 1").stderr
+    sh.run("table create T --range id:str")
+    assert "node1" in sh.error("local kill node9", exits=3)
+    sh.run("down")
+    with socket.create_server(("127.0.0.1", port)):
+        assert "in use" in sh.error("up", exits=1)
+    assert not any(pids(sh).values())
+
+
+def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port, tmp_path):
+    def run(command, **options):
+        environment = {"PATH": os.defpath}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, **options
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    demo = [*PROGRAM, "demo", "--dir", local.directory, "--port", str(port)]
+    assert '"model": "Flyer"' in run(demo)
+    counts = [sh.json(f"scan {table} --count") for table in ("planes", "weather", "flights")]
+    assert counts == [3322 + 1, 2226, 27004]
+
+    sh.run("update planes N14228 --set note=mine")
+    sh.run("delete planes N10156")
+    ending = run(demo).partition("still running")[2]
+    assert sh.json("scan planes --count") == 3322 + 1
+
+    outputs = [run(line, shell=True) for line in ending.splitlines() if line.startswith("  ")]
+    assert '"note": "mine"' in outputs[0]
+    assert not any(pids(sh).values())

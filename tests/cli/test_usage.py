@@ -1,0 +1,49 @@
+"""What the command does before it reaches a cluster."""
+
+import pytest
+
+from shardkv_cli.main import COMMANDS
+from shardkv_deploy.processes import Ports
+from tests.cli.running import Shell
+
+
+@pytest.fixture
+def nowhere():
+    ports = Ports()
+    yield Shell("t", SHARDKV_CLUSTER=f"127.0.0.1:{ports.claim()}")
+    ports.release()
+
+
+def test_help_lists_every_command_and_each_has_its_own(nowhere):
+    overview = nowhere.run("--help").stdout
+    for command in COMMANDS:
+        assert f"\n  {command} " in overview
+        assert f"Usage: shardkv {command}" in nowhere.run(f"{command} -h").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("scna T", "Did you mean 'scan'?"),
+        ("get T -5 --stael", "--stael"),
+        ("get T -x", "-x"),
+        ("get", "Missing argument 'TABLE'"),
+        ("scan T --limit", "requires an argument"),
+        ("scan T --limit -1", "--limit"),
+        ("status --timeout nan", "--timeout"),
+        ("status --cluster nonsense", "nonsense"),
+        ("update T k", "Say what to change"),
+        ("table create T", "give a table's key"),
+        ("table create T --hash id:text", "unknown type 'text'"),
+        ("table create T --hash id:str --split-size big", "such as 64MB"),
+        ("router", "either --zookeeper or --data"),
+    ],
+)
+def test_bad_usage_gets_one_line(nowhere, command, message):
+    assert message in nowhere.error(command)
+
+
+def test_no_cluster_says_what_was_tried_and_how_to_start_one(nowhere):
+    line = nowhere.error("get T k --timeout 0.3", exits=5)
+    assert nowhere.environment["SHARDKV_CLUSTER"] in line
+    assert "shardkv up" in line
