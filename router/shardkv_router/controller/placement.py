@@ -31,11 +31,18 @@ def _choose_groups(
 ) -> list[list[StorageId]]:
     # A node without a zone shares one with nobody.
     zone = {node.id: (node.zone, "" if node.zone else node.id) for node in nodes}
-    load = {node.id: (0, held[node.id]) for node in nodes}
+    zone_size = Counter(zone.values())
+    load = dict.fromkeys(zone, 0)
+    zone_load = dict.fromkeys(zone_size, 0)
+
+    def rank(node: StorageId) -> tuple[int, float, int]:
+        # A zone that falls behind cannot catch up, since it gets one copy of each partition.
+        return load[node], zone_load[zone[node]] / zone_size[zone[node]], held[node]
+
     queue = list(load)
     groups = []
     for _ in range(count):
-        queue.sort(key=load.__getitem__)
+        queue.sort(key=rank)
         group: list[StorageId] = []
         zones: list[tuple[str, str]] = []
         for sharing in range(copies):  # How many copies a zone may hold already.
@@ -45,7 +52,8 @@ def _choose_groups(
                 if node not in group and zones.count(zone[node]) <= sharing:
                     group.append(node)
                     zones.append(zone[node])
-                    load[node] = (load[node][0] + 1, load[node][1])
+                    load[node] += 1
+                    zone_load[zone[node]] += 1
         groups.append(group)
     return groups
 
