@@ -9,7 +9,7 @@ with shardkv.connect("127.0.0.1:7400") as db:
 """
 
 from shardkv import aio
-from shardkv.blocking import Batch, Client, Scan, Table, connect
+from shardkv.blocking import Batch, Database, Scan, Table, connect
 from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions
 from shardkv_proto import __version__
 from shardkv_proto.errors import (
@@ -25,8 +25,8 @@ from shardkv_proto.errors import (
 
 __all__ = [
     "Batch",
-    "Client",
     "ConditionFailed",
+    "Database",
     "Denied",
     "Error",
     "Explanation",

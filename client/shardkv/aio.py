@@ -20,20 +20,20 @@ from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verificat
 from shardkv_proto.errors import ConditionFailed, Error
 from shardkv_proto.operations import Outcome
 
-__all__ = ["Batch", "Client", "Scan", "Table", "connect"]
+__all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 
 T = TypeVar("T")
 
 
 def connect(
     addresses: str | Iterable[str] | None = None, *, timeout: float = 10, route: Route = "direct"
-) -> "Client":
+) -> "Database":
     """As `shardkv.connect`. The client belongs to the event loop on which it is first used."""
     settings = Settings.of(addresses, timeout, route)
-    return Client(lambda: RemoteConnection(settings))
+    return Database(lambda: RemoteConnection(settings))
 
 
-class Client:
+class Database:
     def __init__(self, open_connection: Callable[[], Connection]) -> None:
         self._open_connection = open_connection
         self._connection: Connection | None = None
@@ -110,7 +110,7 @@ class Client:
 
 
 class Table:
-    def __init__(self, db: Client, record: records.Table, warnings: Iterable[str] = ()) -> None:
+    def __init__(self, db: Database, record: records.Table, warnings: Iterable[str] = ()) -> None:
         self.name = record.name
         self.schema = record.schema
         self.record = record  # As it was when this handle was made.

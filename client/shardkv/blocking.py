@@ -28,17 +28,17 @@ T = TypeVar("T")
 
 def connect(
     addresses: str | Iterable[str] | None = None, *, timeout: float = 10, route: Route = "direct"
-) -> "Client":
+) -> "Database":
     """A client that any number of threads may share. It connects when first used.
 
     `addresses` are those of any routers or nodes; the default is SHARDKV_CLUSTER, and then
     127.0.0.1:7400. `timeout`, in seconds, covers all the retries of one request, batch or page.
     """
-    return Client(aio.connect(addresses, timeout=timeout, route=route))
+    return Database(aio.connect(addresses, timeout=timeout, route=route))
 
 
-class Client:
-    def __init__(self, db: aio.Client) -> None:
+class Database:
+    def __init__(self, db: aio.Database) -> None:
         self._db = db
         self._background: Background | None = None
         self._pid = 0
@@ -103,7 +103,7 @@ class Client:
         return thread.run(coroutine)
 
 
-def _close_unused(db: aio.Client, thread: Background, pid: int) -> None:
+def _close_unused(db: aio.Database, thread: Background, pid: int) -> None:
     """Close a client that was dropped, or is still open at exit."""
     if pid == os.getpid() and not db._closed:
         closing = asyncio.run_coroutine_threadsafe(db.close(), thread.loop)
@@ -112,7 +112,7 @@ def _close_unused(db: aio.Client, thread: Background, pid: int) -> None:
 
 
 class Table:
-    def __init__(self, db: Client, table: aio.Table) -> None:
+    def __init__(self, db: Database, table: aio.Table) -> None:
         self.name = table.name
         self.schema = table.schema
         self.record = table.record  # As it was when this handle was made.
@@ -232,7 +232,7 @@ class Batch(atomic.Batch):
 class Scan:
     """Rows in the table's order, read a page ahead."""
 
-    def __init__(self, db: Client, reader: ScanReader) -> None:
+    def __init__(self, db: Database, reader: ScanReader) -> None:
         self._db = db
         self._reader = reader
 

@@ -1,5 +1,6 @@
 """Addresses, and gRPC channels and servers whose settings suit each other."""
 
+import os
 import re
 import socket
 
@@ -7,6 +8,9 @@ import grpc
 
 from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
+
+# Otherwise gRPC writes a line to the application's stderr whenever a server stops.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
 _WILDCARD_HOSTS = ("0.0.0.0", "[::]")

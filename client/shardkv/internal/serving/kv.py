@@ -33,7 +33,7 @@ _DETAILS_CHARACTERS_MAX = 500  # A status travels in a header, and headers are k
 class KvService:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._db = aio.Client(lambda: connection)
+        self._db = aio.Database(lambda: connection)
 
     async def Get(self, request: kv.GetRequest, context: _Context) -> kv.GetReply:
         async with self._table(request.table, context) as table:

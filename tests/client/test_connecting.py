@@ -1,0 +1,146 @@
+"""Addresses, following the map, and the way to the controller."""
+
+import asyncio
+import socket
+
+import msgspec
+import pytest
+
+import shardkv
+from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
+from shardkv.internal.feed import MapFeed, follow
+from shardkv.internal.transport import advertised, listen, new_server, parse_addresses
+from shardkv_proto import admin
+from tests.client.scripted import TABLE, scripted_cluster
+
+
+@pytest.fixture
+def closed_address():
+    with socket.socket() as bound:  # Bound but not listening, so it refuses and stays ours.
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.fixture
+async def following():
+    tasks = []
+
+    def start(*addresses, routers_only=False):
+        feed = MapFeed()
+        tasks.append(asyncio.create_task(follow(feed, addresses, routers_only=routers_only)))
+        return feed
+
+    yield start
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def until(feed, condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await feed.changed()
+
+
+@pytest.mark.parametrize("text", ["", "host", ":1", "a:b", "a:65536", "a:1,", "::1:80", "a/b:1"])
+def test_malformed_addresses_are_refused(text):
+    with pytest.raises(InvalidRequest, match="HOST:PORT"):
+        shardkv.connect(text)
+
+
+@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": float("nan")}, {"route": "x"}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(InvalidRequest):
+        shardkv.connect(**options)
+
+
+def test_addresses_are_parsed_and_advertised():
+    assert parse_addresses("a:1, [::1]:2") == ["a:1", "[::1]:2"]
+    assert advertised("127.0.0.1:5", None) == "127.0.0.1:5"
+    assert advertised("0.0.0.0:5", None) == f"{socket.gethostname()}:5"
+    assert advertised("0.0.0.0:5", "db") == "db:5"
+    assert advertised("0.0.0.0:5", "[::1]") == "[::1]:5"
+    assert advertised("0.0.0.0:5", "db:6") == "db:6"
+
+
+async def test_a_port_in_use_is_an_error(scripted):
+    with pytest.raises(Error, match=f"{scripted.address}: Address already in use$"):
+        listen(new_server(), scripted.address)
+
+
+def test_no_cluster_fails_without_waiting_for_the_timeout(closed_address, monkeypatch):
+    monkeypatch.setenv("SHARDKV_CLUSTER", closed_address)
+    expected = rf"no cluster at {closed_address} \(connection refused\); `shardkv up` starts one"
+    with shardkv.connect(timeout=3600) as db:
+        for call in (db.status, db.tables):
+            with pytest.raises(Unavailable, match=expected):
+                call()
+
+
+async def test_any_one_address_is_enough(scripted, closed_address):
+    table = await scripted.table([closed_address, scripted.b.address])
+    assert table.record == TABLE
+
+
+async def test_a_follower_gets_changes_and_knows_when_its_source_is_cut_off(scripted, following):
+    feed = following(scripted.address)
+    await until(feed, lambda: feed.live)
+    scripted.publish(scripted.partition(2, "b"), deleted=["partition-1"])
+    await feed.reached(scripted.feed.map.revision)
+    assert feed.map.encoded == scripted.feed.map.encoded
+    scripted.feed.set_live(False)
+    await until(feed, lambda: not feed.live)
+    scripted.feed.set_live(True)
+    await until(feed, lambda: feed.live)
+
+
+async def test_a_follower_takes_neither_a_foreign_map_nor_an_older_one(scripted, following):
+    async with scripted_cluster("theirs") as foreign, scripted_cluster() as behind:
+        scripted.publish()
+        for _ in range(3):
+            foreign.publish()
+        scripted.feed.set_live(False)
+        feed = following(scripted.address, foreign.address, behind.address)
+        await until(feed, lambda: feed.source == scripted.b.address)  # The last of a round.
+        assert "belongs to cluster theirs" in feed.failures[foreign.address]
+        assert feed.map.encoded == scripted.feed.map.encoded
+
+
+async def test_nodes_follow_only_routers(scripted, following):
+    feed = following(scripted.a.address, routers_only=True)
+    await until(feed, lambda: feed.failures)
+    assert (feed.map.revision, feed.source) == (0, None)
+
+
+async def test_a_table_is_missing_only_once_the_map_has_caught_up(scripted):
+    db = await scripted.connect()
+    await db.table("t")
+
+    async def ahead_of_the_map(command):
+        renamed = msgspec.structs.replace(TABLE, name="new")
+        asyncio.get_running_loop().call_later(0.05, scripted.publish, renamed)
+        return admin.Revision(scripted.feed.map.revision + 1)
+
+    scripted.on_command = ahead_of_the_map
+    assert (await db.table("new")).name == "new"
+
+
+async def test_without_a_controller_the_map_is_trusted_and_commands_fail(scripted):
+    async def no_controller(command):
+        raise Unavailable("no router is the controller")
+
+    scripted.on_command = no_controller
+    db = await scripted.connect(scripted.a.address, timeout=2)
+    with pytest.raises(NotFound, match="did you mean 't'"):
+        await db.table("tt")
+    with pytest.raises(Unavailable, match="no router is the controller"):
+        await db.admin(admin.GetRevision())
+
+
+async def test_a_command_that_was_not_answered_is_in_doubt(scripted):
+    scripted.on_command = lambda _: asyncio.Event().wait()
+    db = await scripted.connect(timeout=1.5)
+    results = await asyncio.gather(
+        db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
+    )
+    assert list(map(type, results)) == [OutcomeUnknown, Unavailable]
