@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkv_router.controller.placement import place
-from tests.router.bench import Bench, node
+from tests.router.rig import Rig, node
 
 
 def spread(nodes, ids):
@@ -43,9 +43,9 @@ def test_equal_zones_stay_even(count, zones, size):
 
 
 def test_many_small_tables_are_even_over_the_cluster():
-    bench = Bench("abcde")
+    rig = Rig("abcde")
     for number in range(20):
-        bench.create(f"t{number}", partitions=1 + number % 3)
-    nodes, partitions = bench.map.nodes.values(), bench.map.partitions.values()
+        rig.create(f"t{number}", partitions=1 + number % 3)
+    nodes, partitions = rig.map.nodes.values(), rig.map.partitions.values()
     assert spread(nodes, (id for p in partitions for id in p.replicas)) <= 1
     assert spread(nodes, (p.primary for p in partitions)) <= 1

@@ -20,7 +20,7 @@ from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import RouterPeerStub
 from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import Snapshot
-from tests.router.bench import node
+from tests.router.rig import node
 from tests.waiting import wait_until
 
 DIRECT = [("grpc.enable_http_proxy", 0)]

@@ -4,64 +4,64 @@ from msgspec.structs import replace
 from shardkv_proto.admin import Problem
 from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_router.status import cluster_status, partition_infos
-from tests.router.bench import Bench
+from tests.router.rig import Rig
 
 
 @pytest.fixture
-def bench():
-    bench = Bench()
-    bench.create(partitions=3)
-    return bench
+def rig():
+    rig = Rig()
+    rig.create(partitions=3)
+    return rig
 
 
-def reports(bench, **overrides):
+def reports(rig, **overrides):
     """What well nodes would say, with the given fields changed in a node's every copy."""
-    bench.settle()
+    rig.settle()
 
     def copy(id, p):
         well = CopyReport(p.id, "whole", rows=10, bytes=100, serving=p.primary == id)
         return replace(well, **overrides.get(id, {}))
 
     return {
-        id: NodeReport(bench.revision, 1, 2, 3, 0, False, [copy(id, p) for p in bench.partitions()])
-        for id in bench.streams
+        id: NodeReport(rig.revision, 1, 2, 3, 0, False, [copy(id, p) for p in rig.partitions()])
+        for id in rig.streams
     }
 
 
-def status(bench, **overrides):
-    return cluster_status(bench.map, reports(bench, **overrides), "a dictionary")
+def status(rig, **overrides):
+    return cluster_status(rig.map, reports(rig, **overrides), "a dictionary")
 
 
 def safe_to_stop(status):
     return [node.name for node in status.nodes if node.safe_to_stop]
 
 
-def test_a_well_cluster(bench):
-    found = status(bench)
+def test_a_well_cluster(rig):
+    found = status(rig)
     assert (found.healthy, found.problems, found.partitions) == (True, [], 3)
     assert found.verdict.startswith("Healthy")
     assert [(n.replicas, n.primaries, n.bytes) for n in found.nodes] == [(3, 1, 300)] * 3
     assert safe_to_stop(found) == ["a", "b", "c"]
 
 
-def test_one_node_down_is_degraded_and_two_are_an_outage(bench):
-    ids = [p.id for p in bench.partitions()]
-    bench.close("a")
-    found = status(bench)
+def test_one_node_down_is_degraded_and_two_are_an_outage(rig):
+    ids = [p.id for p in rig.partitions()]
+    rig.close("a")
+    found = status(rig)
     assert found.verdict == "Degraded: 3 of 3 partitions are short of copies"
     assert found.problems == [Problem(False, "t", ids, "a is down", "start a")]
     assert (found.healthy, safe_to_stop(found)) == (False, ["a"])
-    bench.close("b")
-    found = status(bench)
+    rig.close("b")
+    found = status(rig)
     assert found.verdict == "Unavailable: 3 of 3 partitions are not serving"
     assert found.problems == [Problem(True, "t", ids, "a is down; b is down", "start a; start b")]
 
 
-def test_a_returning_node_is_catching_up(bench):
-    bench.close("a")
-    bench.settle()
-    bench.attach("a")
-    assert [problem.cause for problem in status(bench).problems] == ["a is catching up"]
+def test_a_returning_node_is_catching_up(rig):
+    rig.close("a")
+    rig.settle()
+    rig.attach("a")
+    assert [problem.cause for problem in status(rig).problems] == ["a is catching up"]
 
 
 @pytest.mark.parametrize(
@@ -75,34 +75,34 @@ def test_a_returning_node_is_catching_up(bench):
         ({"state": "absent"}, "a has no copy yet"),
     ],
 )
-def test_the_map_alone_does_not_make_a_cluster_healthy(bench, fields, cause):
-    found = status(bench, a=fields)
+def test_the_map_alone_does_not_make_a_cluster_healthy(rig, fields, cause):
+    found = status(rig, a=fields)
     assert not found.healthy
     assert {problem.cause for problem in found.problems} == {cause}
 
 
-def test_a_frozen_node_is_named(bench):
-    heard = reports(bench)
+def test_a_frozen_node_is_named(rig):
+    heard = reports(rig)
     del heard["a"]
-    problems = cluster_status(bench.map, heard, "").problems
+    problems = cluster_status(rig.map, heard, "").problems
     assert [(p.unavailable, len(p.partitions), p.cause) for p in problems] == [
         (True, 1, "a does not answer"),
         (False, 2, "a does not answer"),
     ]
 
 
-def test_without_a_controller_nothing_is_safe_to_stop(bench):
+def test_without_a_controller_nothing_is_safe_to_stop(rig):
     outage = Problem(False, None, [], "no controller", "wait")
-    found = cluster_status(bench.map, reports(bench), "", outage)
+    found = cluster_status(rig.map, reports(rig), "", outage)
     assert (found.healthy, found.verdict) == (False, "Degraded: no controller")
     assert safe_to_stop(found) == []
 
 
-def test_counts_come_from_the_primary_or_else_from_another_copy(bench):
+def test_counts_come_from_the_primary_or_else_from_another_copy(rig):
     def rows(heard):
-        return {i.primary: i.rows for i in partition_infos(bench.map, bench.map.table("t"), heard)}
+        return {i.primary: i.rows for i in partition_infos(rig.map, rig.map.table("t"), heard)}
 
-    heard = reports(bench, a={"rows": 11})
+    heard = reports(rig, a={"rows": 11})
     assert rows(heard) == {"a": 11, "b": 10, "c": 10}
     assert rows({"a": heard["a"]}) == dict.fromkeys("abc", 11)
     assert rows({}) == dict.fromkeys("abc")

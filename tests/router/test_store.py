@@ -116,8 +116,8 @@ def test_watches_announce_writes_and_elections(opener):
     assert second.read(empty) == written
     woken.clear()
     first.close()
+    assert second.elect(TWO).routers == (TWO,)  # At once, not when its session runs out.
     assert woken.wait(60)
-    assert second.elect(TWO).routers == (TWO,)
     assert second.elect(TWO).term not in (None, term)
 
 
@@ -170,6 +170,16 @@ def test_a_write_to_a_frozen_zookeeper_is_in_doubt_and_nothing_piles_up(opener, 
                 store.write(term, empty, {"a": b"1"})
         server.thaw(0)
         assert answered(lambda: store.read(empty)) in (empty, Snapshot(1, {"a": b"1"}))
+        store.close()
+
+
+def test_the_store_outlives_the_leader_of_an_ensemble(opener, tmp_path):
+    with ZooKeeper(tmp_path / "zookeeper", members=3) as ensemble:
+        store = opener(hosts=ensemble.hosts)
+        written = store.write(*lead(store), {"a": b"1"})
+        ensemble.kill(next(n for n in range(3) if ensemble.mode(n) == "leader"))
+        assert answered(lambda: store.write(store.elect(ONE).term, written, {})) == written
+        assert store.read(Snapshot()) == written
         store.close()
 
 

@@ -7,7 +7,7 @@ from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.keys import END
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Controller
-from tests.router.bench import HASHED, Bench
+from tests.router.rig import HASHED, Rig
 
 RANGED = Schema.parse(range="n:int,s:str")
 
@@ -23,25 +23,25 @@ def edges(partitions):
 
 
 def test_a_hash_table_starts_with_four_partitions_a_node():
-    bench = Bench("abcd")
-    created = bench.create()
+    rig = Rig("abcd")
+    created = rig.create()
     assert (created.table.partitioning.split_bytes, created.warnings) == (64_000_000, [])
-    assert edges(bench.partitions()) == tuple(bytes([n << 4]) + bytes(7) for n in range(1, 16))
-    for p in bench.partitions():
+    assert edges(rig.partitions()) == tuple(bytes([n << 4]) + bytes(7) for n in range(1, 16))
+    for p in rig.partitions():
         assert (p.version, p.epoch, p.copies, p.primary) == (1, 1, 3, p.replicas[0])
         assert p.in_sync == p.founders == p.replicas
 
 
 def test_a_range_table_starts_at_its_split_points():
-    bench = Bench()
-    bench.create("whole", RANGED)
-    bench.create("cut", RANGED, split_at=at(5, -1, 5))
-    bench.create("proportional", RANGED, partitions_per_node=1, split_at=at(1, 2))
-    bench.create("uuids", uuids := Schema.parse(range="id:uuid"), partitions=2)
-    assert edges(bench.partitions("whole")) == ()
-    assert edges(bench.partitions("cut")) == at(-1, 5)
-    assert edges(bench.partitions("proportional")) == at(1, 2)
-    assert edges(bench.partitions("uuids")) == (uuids.prefix([UUID(int=1 << 127)]),)
+    rig = Rig()
+    rig.create("whole", RANGED)
+    rig.create("cut", RANGED, split_at=at(5, -1, 5))
+    rig.create("proportional", RANGED, partitions_per_node=1, split_at=at(1, 2))
+    rig.create("uuids", uuids := Schema.parse(range="id:uuid"), partitions=2)
+    assert edges(rig.partitions("whole")) == ()
+    assert edges(rig.partitions("cut")) == at(-1, 5)
+    assert edges(rig.partitions("proportional")) == at(1, 2)
+    assert edges(rig.partitions("uuids")) == (uuids.prefix([UUID(int=1 << 127)]),)
 
 
 @pytest.mark.parametrize(
@@ -65,88 +65,88 @@ def test_a_range_table_starts_at_its_split_points():
     ],
 )
 def test_a_bad_request_is_refused_and_writes_nothing(options, words):
-    bench = Bench()
-    revision = bench.revision
+    rig = Rig()
+    revision = rig.revision
     with pytest.raises(InvalidRequest, match=words):
-        bench.create(**options)
-    assert bench.revision == revision
+        rig.create(**options)
+    assert rig.revision == revision
 
 
 def test_a_table_goes_only_on_nodes_that_are_up():
-    bench = Bench()
-    bench.close("a")
+    rig = Rig()
+    rig.close("a")
     with pytest.raises(Unavailable, match="2 of 3 are up"):
-        bench.create()
-    bench.create(replicas=2)
-    assert {node for p in bench.partitions() for node in p.replicas} == {"b", "c"}
+        rig.create()
+    rig.create(replicas=2)
+    assert {node for p in rig.partitions() for node in p.replicas} == {"b", "c"}
 
 
 def test_creation_warns_of_two_copies_and_of_a_count_that_caps_growth():
-    bench = Bench()
-    assert "two copies" in "".join(bench.create("two", replicas=2).warnings)
-    assert "caps growth" in "".join(bench.create("few", partitions=4).warnings)
-    assert bench.create("many", partitions=48).warnings == []
+    rig = Rig()
+    assert "two copies" in "".join(rig.create("two", replicas=2).warnings)
+    assert "caps growth" in "".join(rig.create("few", partitions=4).warnings)
+    assert rig.create("many", partitions=48).warnings == []
 
 
 def test_commands_can_be_sent_again_and_ids_are_never_reused():
-    bench = Bench()
-    first = bench.create().table
-    used = {first.id, first.layout, *bench.map.partitions}
-    assert bench.create().table == first
+    rig = Rig()
+    first = rig.create().table
+    used = {first.id, first.layout, *rig.map.partitions}
+    assert rig.create().table == first
     with pytest.raises(ConditionFailed, match="already exists"):
-        bench.create(token="another")
-    bench.order(DropTable(first.id))
-    assert (bench.map.tables, bench.map.partitions) == ({}, {})
-    bench.elect()
-    second = bench.create().table
-    assert used.isdisjoint({second.id, second.layout, *bench.map.partitions})
-    assert bench.order(DropTable(first.id)) == bench.order(GetRevision())
-    assert bench.map.tables == {"t": second}
+        rig.create(token="another")
+    rig.order(DropTable(first.id))
+    assert (rig.map.tables, rig.map.partitions) == ({}, {})
+    rig.elect()
+    second = rig.create().table
+    assert used.isdisjoint({second.id, second.layout, *rig.map.partitions})
+    assert rig.order(DropTable(first.id)) == rig.order(GetRevision())
+    assert rig.map.tables == {"t": second}
 
 
 def test_a_large_table_is_seen_whole_or_not_at_all_whichever_writes_are_lost():
-    bench = Bench()
-    ticket = bench.core.submit(CreateTable("t", HASHED, "token", partitions=4000))
+    rig = Rig()
+    ticket = rig.core.submit(CreateTable("t", HASHED, "token", partitions=4000))
     attempts = 0
-    while not (decision := bench.core.decide()).answers:
+    while not (decision := rig.core.decide()).answers:
         attempts += 1
         if attempts % 2 == 0:
-            bench.store(decision)
-        bench.core.reload(bench.revision, bench.records)
-        assert not bench.map.tables or len(bench.partitions()) == 4000
+            rig.store(decision)
+        rig.core.reload(rig.revision, rig.records)
+        assert not rig.map.tables or len(rig.partitions()) == 4000
     assert attempts >= 6
-    assert decision.answers[ticket].table == bench.map.table("t")
-    assert len(bench.map.partitions) == 4000
+    assert decision.answers[ticket].table == rig.map.table("t")
+    assert len(rig.map.partitions) == 4000
 
-    bench.core.committed(decision)
-    bench.core.submit(DropTable(bench.map.table("t").id))
-    bench.step()
-    assert (len(bench.map.tables), len(bench.map.partitions)) == (0, 4000)
-    bench.settle()
-    assert not bench.map.partitions
+    rig.core.committed(decision)
+    rig.core.submit(DropTable(rig.map.table("t").id))
+    rig.step()
+    assert (len(rig.map.tables), len(rig.map.partitions)) == (0, 4000)
+    rig.settle()
+    assert not rig.map.partitions
 
 
 def test_the_next_controller_collects_a_half_made_table():
-    bench = Bench()
-    bench.core.submit(CreateTable("t", HASHED, "token", partitions=4000))
-    bench.step()
-    leftovers = set(bench.map.partitions)
+    rig = Rig()
+    rig.core.submit(CreateTable("t", HASHED, "token", partitions=4000))
+    rig.step()
+    leftovers = set(rig.map.partitions)
     assert 0 < len(leftovers) < 4000
-    bench.elect()
-    assert not bench.map.partitions
-    bench.create(partitions=3)
-    assert min(bench.map.partitions) > max(leftovers)
+    rig.elect()
+    assert not rig.map.partitions
+    rig.create(partitions=3)
+    assert min(rig.map.partitions) > max(leftovers)
 
 
 def test_a_table_designed_on_a_stale_reading_takes_fresh_ids():
-    bench = Bench()
-    stale = Controller(bench.revision, bench.records, bench.now)
+    rig = Rig()
+    stale = Controller(rig.revision, rig.records, rig.now)
     stale.submit(CreateTable("late", HASHED, "late"))
     assert stale.decide().changes
-    bench.create("early")
-    early = bench.partitions("early")
-    stale.reload(bench.revision, bench.records)
-    bench.core = stale
-    bench.settle()
-    assert bench.partitions("early") == early
-    assert len(bench.partitions("late")) == 12
+    rig.create("early")
+    early = rig.partitions("early")
+    stale.reload(rig.revision, rig.records)
+    rig.core = stale
+    rig.settle()
+    assert rig.partitions("early") == early
+    assert len(rig.partitions("late")) == 12

@@ -1,4 +1,4 @@
-"""A controller's core on a table, with a dictionary for its store and scripted nodes."""
+"""A controller's core, with a dictionary for its store and scripted nodes."""
 
 from itertools import count
 
@@ -17,7 +17,7 @@ def node(id, **fields):
     return Node(id=id, version="1", **defaults | fields)
 
 
-class Bench:
+class Rig:
     def __init__(self, nodes="abc"):
         self.revision, self.records, self.now = 0, {}, 0.0
         self.writes, self.answers = [], {}
