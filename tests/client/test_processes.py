@@ -1,0 +1,82 @@
+"""What only shows in a fresh interpreter: forks, imports, hash seeds and exits."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+PRELUDE = """
+import os, sys, shardkv
+table = sys.argv[1]
+
+def in_child(action):
+    if not os.fork():
+        try:
+            print(action())
+        except shardkv.Error as error:
+            print(error)
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.fixture
+def run(cluster, make_table):
+    table = make_table(hash="id:str")
+    table.put({"id": "ada"})
+
+    def run(script, **environment):
+        done = subprocess.run(
+            [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(script), table.name],
+            env=os.environ | {"SHARDKV_CLUSTER": cluster.address} | environment,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.splitlines()
+
+    return run
+
+
+def test_keys_are_found_whatever_the_hash_seed(run):
+    run(
+        "shardkv.connect().table(table).put_many([{'id': '123'}, {'id': 'größe'}])",
+        PYTHONHASHSEED="1",
+    )
+    script = "print(all(shardkv.connect().table(table).get_many(['123', 'größe'])))"
+    assert run(script, PYTHONHASHSEED="2") == ["True"]
+
+
+def test_the_library_loads_nothing_of_the_servers_or_the_command_line(run):
+    script = """
+        shardkv.connect().table(table).get("ada")
+        print(sorted({"lmdb", "kazoo", "rich", "click"} & sys.modules.keys()))
+    """
+    assert run(script) == ["[]"]
+
+
+def test_a_client_made_before_a_fork_works_on_both_sides(run):
+    script = """
+        db = shardkv.connect()
+        in_child(lambda: db.table(table).get("ada"))
+        print(db.table(table).get("ada"))
+    """
+    assert run(script) == ["{'id': 'ada'}"] * 2
+
+
+def test_a_client_used_before_a_fork_refuses_the_child_and_serves_the_parent(run):
+    script = """
+        db = shardkv.connect()
+        users = db.table(table)
+        users.get("ada")
+        in_child(lambda: users.get("ada"))
+        in_child(lambda: list(users.scan()))
+        in_child(lambda: shardkv.connect().tables())
+        print(users.get("ada"))
+    """
+    *refusals, row = run(script)
+    assert ["before this process was forked" in line for line in refusals] == [True] * 3
+    assert row == "{'id': 'ada'}"

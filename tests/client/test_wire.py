@@ -1,0 +1,135 @@
+"""The services as seen with nothing but the generated stubs."""
+
+import time
+
+import grpc
+import msgspec
+import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from shardkv_proto.operations import Kind, Status, request_id
+from shardkv_proto.rows import encode_row
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1 import kv_pb2 as kv
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+from shardkv_proto.v1.kv_pb2_grpc import KvStub
+
+
+@pytest.fixture(params=["router1", "node2"])
+def channel(cluster, request):
+    options = [("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(cluster.address_of(request.param), options) as channel:
+        yield channel
+
+
+def number(value):
+    return kv.Value(integer=value)
+
+
+def status_of(call, request):
+    with pytest.raises(grpc.RpcError) as raised:
+        call(request)
+    return raised.value.code().name
+
+
+def test_kv_stores_and_returns_every_type(channel, users):
+    stub, key = KvStub(channel), {"table": users.name, "key": [number(1)]}
+    items = [
+        kv.Value(),
+        kv.Value(boolean=False),
+        kv.Value(real=0.0),
+        kv.Value(text=""),
+        kv.Value(binary=b"\0"),
+        kv.Value(timestamp=Timestamp(seconds=-1, nanos=1000)),
+        kv.Value(uuid="00000000-0000-0000-0000-000000000007"),
+        kv.Value(list=kv.List()),
+        kv.Value(mapping=kv.Fields(fields={"null": kv.Value()})),
+    ]
+    fields = {"id": number(1), "null": kv.Value(), "all": kv.Value(list=kv.List(items=items))}
+    version = stub.Put(kv.PutRequest(table=users.name, fields=fields)).version
+    assert stub.Get(kv.GetRequest(**key)).row == kv.Row(fields=fields, version=version)
+    stub.Delete(kv.DeleteRequest(**key, if_version=version))
+    assert not stub.Get(kv.GetRequest(**key)).HasField("row")
+
+
+def test_kv_errors_are_statuses(channel, users):
+    stub, row = KvStub(channel), {"id": number(1)}
+    bad_uuid = row | {"u": kv.Value(uuid="7")}
+    for request, code in [
+        (kv.PutRequest(table="none", fields=row), "NOT_FOUND"),
+        (kv.PutRequest(table=users.name), "INVALID_ARGUMENT"),
+        (kv.PutRequest(table=users.name, fields=bad_uuid), "INVALID_ARGUMENT"),
+        (kv.PutRequest(table=users.name, fields=row, if_version=1 << 63), "INVALID_ARGUMENT"),
+        (kv.PutRequest(table=users.name, fields=row, if_version=5), "FAILED_PRECONDITION"),
+    ]:
+        assert status_of(stub.Put, request) == code
+    assert status_of(stub.Scan, kv.ScanRequest(table=users.name, cursor="x")) == "INVALID_ARGUMENT"
+    assert users.count() == 0
+
+
+def test_kv_pages_end_at_the_limit_or_before_they_grow_too_large(channel, make_table):
+    table = make_table(range="id:int", split_at=[3])
+    table.put_many({"id": n, "blob": b"x" * (1 << 19) * (n > 4)} for n in range(11))
+    request, pages = kv.ScanRequest(table=table.name, gte=number(0), limit=5), []
+    while not pages or request.cursor:
+        reply = KvStub(channel).Scan(request)
+        pages.append([row.fields["id"].integer for row in reply.rows])
+        request.cursor = reply.cursor
+    assert pages == [[0, 1, 2, 3, 4], [5, 6, 7, 8], [9, 10]]
+
+
+def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db, users):
+    position, body = encode_row(users.schema, {"id": 1})
+    primary = users.locate(1).primary
+    updates = ClusterStub(channel).WatchMap(pb.WatchMapRequest())
+    records = [msgspec.json.decode(data)["record"] for data in next(updates).records.values()]
+    updates.cancel()
+    node = next(record["id"] for record in records if record.get("name") == primary)
+    target = {"node": node, "layout": users.record.layout}
+    pids = [cluster.pid(name) for name in cluster.names()]
+
+    def writes(**changes):
+        columns = {
+            "request_id": request_id(time.time_ns() // 10**6, b"12345678"),
+            "ordinals": [0],
+            "positions": [position],
+            "kinds": [Kind.PUT],
+            "bodies": [body],
+            "if_versions": [-1],
+        }
+        return pb.Request(**target, writes=pb.Writes(**columns | changes))
+
+    def statuses(requests):
+        for number, request in enumerate(requests):
+            request.id = number
+        messages = ClusterStub(channel).Session(iter([pb.Requests(requests=requests)]), timeout=60)
+        replies = {reply.id: reply for message in messages for reply in message.replies}
+        return [replies[number].status for number in range(len(requests))]
+
+    malformed = [
+        pb.Request(),
+        pb.Request(**target),
+        writes(request_id=b"short"),
+        writes(kinds=[]),
+        writes(kinds=[9]),
+        writes(if_versions=[-2]),
+        writes(positions=[b""]),
+        writes(positions=[users.schema.position([2])]),
+        writes(positions=[b"x" * 600], kinds=[Kind.DELETE], bodies=[b""]),
+        writes(bodies=[b"\xc1"]),
+        writes(bodies=[msgspec.msgpack.encode([1])]),
+        writes(bodies=[msgspec.msgpack.encode({"id": 1, "n": 1 << 63})]),
+        writes(bodies=[b"x" * (9 << 20)]),
+        writes(kinds=[Kind.UPDATE]),
+        pb.Request(**target, gets=pb.Gets(positions=[b"x" * 600])),
+        pb.Request(**target, scan=pb.Scan(end=b"\xff", where=b"\x01")),
+    ]
+    assert statuses(malformed) == [Status.INVALID] * len(malformed)
+    assert statuses([pb.Request(node="nobody", gets=pb.Gets())]) == [Status.RETRY]
+    garbage = channel.stream_stream("/shardkv.v1.Cluster/Session")
+    assert status_of(lambda data: list(garbage(iter([data]))), b"\xff") == "INVALID_ARGUMENT"
+
+    assert users.count() == 0
+    assert pids == [cluster.pid(name) for name in cluster.names()]
+    assert statuses([writes()]) == [Status.OK]
+    assert users.get(1) == {"id": 1}
