@@ -1,6 +1,8 @@
 """Clients' requests, from protobuf to the core and back."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -50,8 +52,14 @@ def _positions(gets: pb.Gets) -> list[bytes]:
 
 
 def _writes(batch: pb.Writes) -> list[Write]:
-    columns = (batch.ordinals, batch.positions, batch.kinds, batch.bodies, batch.if_versions)
-    if len(set(map(len, columns))) > 1:
+    columns: list[Sequence[Any]] = [
+        batch.ordinals,
+        batch.positions,
+        batch.kinds,
+        batch.bodies,
+        batch.if_versions,
+    ]
+    if len({len(column) for column in columns}) > 1:
         raise InvalidRequest("the columns of the writes differ in length")
     return list(map(Write, *columns))
 

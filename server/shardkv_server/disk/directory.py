@@ -54,8 +54,8 @@ def open_directory(path: Path, name: str) -> Iterator[Directory]:
 def _existing_id(path: Path, name: str) -> StorageId | None:
     """The storage id, if both files have it. One without the other would forget its promises."""
     found = {part: _read_identity(path / part) for part in FORMATS}
-    for identity in filter(None, found.values()):
-        if identity.name != name:
+    for identity in found.values():
+        if identity and identity.name != name:
             raise Error(f"{path} holds the data of node {identity.name!r}, not of {name!r}")
     if found["data"] and found["log"] and found["data"].id == found["log"].id:
         return found["data"].id

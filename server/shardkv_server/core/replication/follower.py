@@ -26,7 +26,7 @@ class Follower:
         self._sent = self._window_start = copy.log.last_index
         self._commit_sent = 0
         self._asked_at = self._rewound_at = -inf
-        self._silent_ticks = 0
+        self._ticks = self._silent_ticks = 0
         self._probe_due = True
 
     @property
@@ -97,12 +97,14 @@ class Follower:
             ),
         )
 
-    def tick(self) -> bool:
-        """Returns whether it still owes an answer."""
+    def tick(self, *, is_outside: bool) -> bool:
+        """Returns whether there is more to hear from it, as there is until it joins the set."""
         copy = self._copy
         owes = self.synced < copy.log.last_index or self.granted_for < self._asked_at
         self._silent_ticks = self._silent_ticks + 1 if owes else 0
-        overdue = owes and self._silent_ticks % PROBE_TICKS == 0
+        self._ticks += 1
+        overdue = (self._silent_ticks if owes else self._ticks) % PROBE_TICKS == 0
+        overdue &= owes or is_outside
         if overdue or self._commit_sent < min(copy.progress.commit, self.synced):
             self.probe()
-        return owes
+        return owes or is_outside

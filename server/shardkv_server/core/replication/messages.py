@@ -15,7 +15,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
 
 
 class Append(_Message, frozen=True):
-    """From the primary: the entries after one that the backup should hold, and a plea for a lease."""
+    """From the primary: entries that follow one the backup should hold. It asks for a lease too."""
 
     after_index: int
     after_epoch: int

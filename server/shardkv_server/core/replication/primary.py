@@ -146,8 +146,9 @@ class Primary:
         """Returns whether there is still something to wait for."""
         if not self._first_index:
             return True
-        owed = [follower.tick() for follower in self._membership.reachable()]
-        return any(owed) or len(owed) > len(self._membership.required)
+        in_sync = self.copy.record.in_sync
+        waits = [f.tick(is_outside=f.node not in in_sync) for f in self._membership.reachable()]
+        return any(waits)
 
     def stop(self) -> None:
         while self._pending:

@@ -1,0 +1,95 @@
+"""What a node can say about a copy. Whatever reads all of it yields between pages."""
+
+from collections.abc import Generator, Iterator
+from typing import TypeAlias, TypeVar
+
+from shardkv_proto.errors import Unavailable
+from shardkv_proto.inquiries import CheckReport, CopyReport, FindSplit, SplitReport
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.store import Damaged, Item, Span
+
+EVEN_SHARE_MIN = 0.3  # Of the requests, on each side of a split by load.
+
+T = TypeVar("T")
+Paged: TypeAlias = Generator[None, None, T]
+
+
+def report(replica: Replica) -> CopyReport:
+    copy, progress, now = replica.copy, replica.copy.progress, replica.copy.context.clock.now()
+    counted = copy.is_counted or not copy.is_whole
+    rows, size = max((progress.rows, progress.size_bytes), (0, 0) if counted else copy.estimate)
+    return CopyReport(
+        partition=copy.record.id,
+        state=progress.state,
+        rows=rows,
+        bytes=size,
+        counted=counted,
+        serving=isinstance(replica.role, Primary) and replica.role.is_serving,
+        reads_per_s=round(replica.load.reads.per_s(now), 2),
+        writes_per_s=round(replica.load.writes.per_s(now), 2),
+        problem=progress.problem,
+    )
+
+
+def scrub(copy: Copy) -> Paged[CheckReport]:
+    """Test the checksum of every row."""
+    rows = 0
+    try:
+        for items in _pages(copy):
+            rows += len(items)
+            yield
+    except Damaged as error:
+        return CheckReport(rows, str(error))
+    return CheckReport(rows)
+
+
+def find_split(replica: Replica, inquiry: FindSplit) -> Paged[SplitReport]:
+    if inquiry.by == "load":
+        return SplitReport(_load_boundary(replica))
+    try:
+        return SplitReport((yield from _size_boundary(replica.copy)))
+    except Damaged as error:
+        raise Unavailable(str(error)) from error
+
+
+def _pages(copy: Copy) -> Iterator[list[Item]]:
+    cursor = copy.start
+    while cursor < copy.end:
+        record = copy.context.map.partitions.get(copy.record.id)
+        if not copy.is_whole or record is not copy.record:
+            raise Unavailable(f"partition {copy.record.id} changed while it was read")
+        items, cursor = copy.page(Span(cursor, copy.end))
+        yield items
+
+
+def _size_boundary(copy: Copy) -> Paged[bytes | None]:
+    """The boundary between rows that is nearest to halving the bytes."""
+    table = copy.context.map.table_of(copy.record)
+    if table is None or not copy.is_counted:
+        raise Unavailable(f"the size of partition {copy.record.id} is not known yet")
+    half, before = copy.progress.size_bytes / 2, 0
+    best, best_miss, previous = None, half, None
+    for items in _pages(copy):
+        for key, stored in items:
+            boundary = table.schema.boundary_at(key[ROW_PREFIX_BYTES:])
+            if boundary != previous and before:
+                if abs(before - half) < best_miss:
+                    best, best_miss = boundary, abs(before - half)
+                if before >= half:
+                    return best
+            previous, before = boundary, before + len(stored)
+        yield
+    return best
+
+
+def _load_boundary(replica: Replica) -> bytes | None:
+    record, load = replica.copy.record, replica.load
+    table, middle = replica.copy.context.map.table_of(record), load.middle()
+    if table is None or middle is None:
+        return None
+    boundary = table.schema.boundary_at(middle)
+    is_even = EVEN_SHARE_MIN <= load.share_before(boundary) <= 1 - EVEN_SHARE_MIN
+    return boundary if is_even and record.start < boundary < record.end else None

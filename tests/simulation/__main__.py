@@ -1,0 +1,26 @@
+"""`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range."""
+
+import sys
+from collections import Counter
+
+from tests.simulation.simulation import Simulation
+
+
+def main(first, last=None):
+    if last is None:
+        Simulation(first, trace=True).run()
+        return 0
+    marks, failures = Counter(), 0
+    for seed in range(first, last + 1):
+        try:
+            marks += Simulation(seed).run()
+        except Exception as error:  # noqa: BLE001 - A crash of a core is a finding like any other.
+            failures += 1
+            print(f"seed {seed}: {error!r:.400}", flush=True)
+    for mark, times in sorted(marks.items()):
+        print(f"{times:10,} {mark}")
+    print(f"{last + 1 - first - failures} passed, {failures} failed")
+    return bool(failures)
+
+
+sys.exit(main(*map(int, sys.argv[1:])))

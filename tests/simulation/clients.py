@@ -1,0 +1,162 @@
+"""The simulator's driver for the client's retry rules.
+
+A client runs generators. They yield a number to sleep, or a `Call` to get a node's answer.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardkv.internal.retry import Again, WriteRetries, pause_seconds
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import Unavailable
+from shardkv_proto.keys import END
+from shardkv_proto.operations import Outcome, Status, request_id
+from shardkv_server.core.requests.answers import Answer
+from shardkv_server.core.requests.reads import Scan
+from tests.simulation.nodes import WALL_START_MS
+from tests.simulation.world import Process
+
+ATTEMPT_S = 0.5
+SLOWDOWN = 4  # Longer pauses than a real client's, which would only make runs take longer.
+
+
+class Call(NamedTuple):
+    node: str
+    action: Callable  # Given the node's core and a token.
+
+
+class SimulatedClient(Process):
+    def __init__(self, cluster, name):
+        super().__init__(cluster.world, name)
+        self.cluster = cluster
+        self.running = True
+        self.map = ClusterMap()
+        self.timeout_s = self.world.random.choice([0.7, 3, 10])
+        self.skew_ms = 0
+        self.later(0, self._poll)
+
+    def take_map(self, revision, whole):
+        if revision > self.map.revision:
+            self.map.apply(revision, self.map.changes_to(whole))
+
+    def _poll(self):
+        self.cluster.metadata.send_map(self)
+        self.later(1.0, self._poll)
+
+    def run(self, steps, value=None):
+        try:
+            wanted = steps.send(value)
+        except StopIteration:
+            return
+        if isinstance(wanted, Call):
+            self._call(wanted, steps)
+        else:
+            self.later(wanted, self.run, steps)
+
+    def _call(self, call, steps):
+        world, node, waiting = self.world, self.cluster.by_id[call.node], [steps]
+
+        def finish(answer):
+            if waiting:
+                self.run(waiting.pop(), answer)
+
+        def respond(answer):
+            world.send(node.name, self.name, self.deliver, finish, answer)
+
+        def serve():
+            if node.id == call.node:
+                call.action(node.core, respond)
+
+        if node.running and node.id == call.node:
+            # A stream may lose a request or deliver it late, but never twice.
+            world.send(self.name, node.name, node.deliver, serve, repeatable=False)
+            self.later(ATTEMPT_S, finish, Answer(Status.IN_DOUBT, "no answer"))
+        else:
+            self.later(0.02, finish, Answer(Status.RETRY, "connection refused"))
+
+    def _attempts(self):
+        deadline, pauses = self.world.now + self.timeout_s, 0
+        while self.world.now < deadline:
+            yield pause_seconds(pauses) * SLOWDOWN
+            pauses += 1
+
+    def _new_request_id(self):
+        clock_ms = WALL_START_MS + int(self.world.now * 1000) + self.skew_ms
+        return request_id(clock_ms, self.world.random.randbytes(8))
+
+    def get(self, table, position):
+        """The stored row, empty bytes if there is none, or Unavailable."""
+        for pause in self._attempts():
+            if layout := self.map.layout(table.layout):
+                answer = yield Call(
+                    layout.at(position).primary,
+                    lambda core, token: core.reads.get(token, table.layout, [position], False),
+                )
+                if answer.status == Status.OK and answer.statuses[0] == Status.OK:
+                    return answer.values[0]
+            yield pause
+        return Unavailable("timed out")
+
+    def scan(self, table, reverse, page_rows):
+        """Every stored row, or Unavailable."""
+        start, end, rows = b"", END, []
+        while start < end:
+            answer = yield from self._page(table, Scan(start, end, reverse, page_rows))
+            if isinstance(answer, Unavailable):
+                return answer
+            rows += answer.values
+            start, end = (start, answer.resume) if reverse else (answer.resume, end)
+        return rows
+
+    def _page(self, table, scan):
+        for pause in self._attempts():
+            if layout := self.map.layout(table.layout):
+                partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
+                answer = yield Call(
+                    partition.primary,
+                    lambda core, token: core.reads.scan(token, table.layout, scan),
+                )
+                if answer.status == Status.OK:
+                    return answer
+            yield pause
+        return Unavailable("timed out")
+
+    def write(self, table, writes):
+        """An Outcome or an Error for each write. They set out under one request id."""
+        retries, verdicts = WriteRetries(self._new_request_id()), {}
+        for pause in self._attempts():
+            groups = {}
+            if layout := self.map.layout(table.layout):
+                for write in writes:
+                    if write.ordinal not in verdicts:
+                        primary = layout.at(write.position).primary
+                        groups.setdefault((primary, retries.request_id(write)), []).append(write)
+            for (primary, name), group in groups.items():
+                verdicts |= yield from self._attempt(table, primary, name, group, retries)
+            if len(verdicts) == len(writes):
+                break
+            yield pause
+        timed_out = Unavailable("timed out")
+        return [verdicts.get(w.ordinal) or retries.give_up(w, timed_out) for w in writes]
+
+    def _attempt(self, table, primary, name, writes, retries):
+        answer = yield Call(
+            primary, lambda core, token: core.writes.write(token, table.layout, name, writes, False)
+        )
+        verdicts = {}
+        for slot, write in enumerate(writes):
+            if answer.status == Status.OK:
+                outcome = Outcome(answer.statuses[slot], answer.versions[slot], answer.values[slot])
+                was_in_doubt = retries.in_doubt(write)
+                verdict = retries.answered(write, outcome)
+                if was_in_doubt and isinstance(verdict, Outcome):
+                    self.world.mark("doubt settled by a retry")
+            else:
+                verdict = retries.refused(write, answer.status, answer.message)
+            if verdict is Again.RENAMED:
+                self.world.mark("request id renewed")
+                self.skew_ms = answer.clock_ms - WALL_START_MS - int(self.world.now * 1000)
+                retries.rename([write], self._new_request_id())
+            elif not isinstance(verdict, Again):
+                verdicts[write.ordinal] = verdict
+        return verdicts

@@ -1,0 +1,42 @@
+"""A node's two files, in memory. `tests/node/test_store.py` holds the data file to LMDB's ways."""
+
+from sortedcontainers import SortedDict
+
+from shardkv_server.core.storage.store import Damaged, fill_page
+
+
+class MemoryDisk:
+    def __init__(self):
+        self.records = SortedDict()
+        self.damaged = set()
+
+    def get(self, key):
+        if key in self.damaged:
+            raise Damaged(key)
+        return self.records.get(key)
+
+    def page(self, span):
+        keys = self.records.irange(span.start, span.end, (True, False), span.reverse)
+        read = self.get if span.checked else self.records.get
+        return fill_page(span, ((key, read(key)) for key in keys))
+
+    def commit(self, changes):
+        for key, value in changes:
+            self.damaged.discard(key)
+            if value is None:
+                self.records.pop(key, None)
+            else:
+                self.records[key] = value
+
+
+class MemoryLog:
+    def __init__(self):
+        self.stored = {}
+
+    def batches(self):
+        return list(self.stored.items())
+
+    def write(self, write):
+        self.stored[write.sequence] = write.data
+        while (oldest := next(iter(self.stored))) < write.keep_from:
+            del self.stored[oldest]

@@ -1,0 +1,103 @@
+"""What must hold at every moment of a simulation, and what must hold once it has healed."""
+
+from shardkv_proto.keys import END
+from shardkv_server.core import survey
+from shardkv_server.core.storage.store import Damaged
+from tests.simulation.world import SimulationFailure
+
+
+class Invariants:
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self._committed = {}  # By partition and index.
+        self._highest = {}  # By partition.
+
+    def on_commit(self, copy, entries):
+        partition = copy.record.id
+        for entry in entries:
+            if self._committed.setdefault((partition, entry.index), entry) != entry:
+                raise SimulationFailure(
+                    f"partition {partition} committed two entries {entry.index}"
+                )
+            if entry.index > getattr(self._highest.get(partition), "index", 0):
+                self._highest[partition] = entry
+                self._check_members(partition)
+
+    def on_map(self, before):
+        cluster_map = self._cluster.metadata.map
+        for partition in cluster_map.partitions.values():
+            old = before.get(partition.id, partition)
+            if partition.epoch < old.epoch or (
+                partition != old and partition.version <= old.version
+            ):
+                raise SimulationFailure(f"a record went back from {old} to {partition}")
+            if len(partition.in_sync) < partition.quorum:
+                raise SimulationFailure(f"too few copies are in sync: {partition}")
+            if partition.primary != old.primary:
+                self._cluster.world.mark("change of primary")
+            self._check_members(partition.id)
+        for table in cluster_map.tables.values():
+            edges = [edge for p in cluster_map.partitions_of(table) for edge in (p.start, p.end)]
+            if [b"", *edges][::2] != [*edges, END][::2]:
+                raise SimulationFailure(f"positions of {table.name} have two owners, or none")
+
+    def _check_members(self, partition):
+        """Any whole copy that is recorded as in sync could lead, so it must hold every commit."""
+        record = self._cluster.metadata.map.partitions.get(partition)
+        entry = self._highest.get(partition)
+        for node in record.in_sync if record and entry else ():
+            copy = self._copy(node, partition)
+            if not (copy and copy.is_whole and copy.is_durable):
+                continue
+            if copy.synced_index < entry.index or not copy.log.holds(entry.index, entry.epoch):
+                raise SimulationFailure(
+                    f"{node} is in sync for partition {partition}, "
+                    f"but lacks the committed entry {entry.index}@{entry.epoch}"
+                )
+
+    def _copy(self, storage_id, partition):
+        node = self._cluster.by_id[storage_id]
+        is_there = node.running and node.id == storage_id
+        return node.core.holdings.copies.get(partition) if is_there else None
+
+    def unsettled(self):
+        """What a healed cluster has yet to put right, if anything."""
+        cluster, cluster_map = self._cluster, self._cluster.metadata.map
+        for partition in cluster_map.partitions.values():
+            alive = [node for node in partition.replicas if cluster.by_id[node].id == node]
+            copies = [self._copy(node, partition.id) for node in alive]
+            if set(alive) != set(partition.in_sync) or not all(copies):
+                return f"not every replica is in sync: {partition}"
+            if not all(copy.is_whole and copy.is_counted for copy in copies):
+                return f"a copy is not whole: {[copy.progress for copy in copies]}"
+            if not survey.report(
+                cluster.by_id[partition.primary].core.replicas[partition.id]
+            ).serving:
+                return f"the primary is not serving: {partition}"
+            if len({copy.progress.commit for copy in copies}) > 1:
+                return f"the copies have not caught up: {[copy.progress for copy in copies]}"
+            try:
+                self._compare(copies)
+            except Damaged as damage:
+                return self._reveal(copies, damage)
+        for node in cluster.nodes:
+            if node.running and node.core.context.sweeps.pending:
+                return f"{node.name} is still sweeping"
+            if node.running and node.core.holdings.has_orphan_rows():
+                raise SimulationFailure(f"{node.name} holds rows of no partition")
+        return ""
+
+    def _compare(self, copies):
+        contents = [list(copy.context.store.items(copy.start, copy.end)) for copy in copies]
+        for copy, items in zip(copies, contents, strict=True):
+            if items != contents[0]:
+                raise SimulationFailure(f"the copies of partition {copy.record.id} differ")
+            size = sum(len(stored) for _, stored in items)
+            if (copy.progress.rows, copy.progress.size_bytes) != (len(items), size):
+                raise SimulationFailure(f"{len(items)} rows are miscounted as {copy.progress}")
+
+    def _reveal(self, copies, damage):
+        """Damage that nothing has read yet comes to light, as it would under `verify`."""
+        for copy in copies:
+            self._cluster.by_id[copy.context.id].deliver(list, survey.scrub(copy))
+        return str(damage)

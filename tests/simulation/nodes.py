@@ -1,0 +1,144 @@
+"""The simulator's driver for a node's core."""
+
+from random import Random
+
+from shardkv_proto import records
+from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_server.core.context import TICK_S
+from shardkv_server.core.node import Node
+from tests.simulation.disks import MemoryDisk, MemoryLog
+from tests.simulation.world import Process
+
+WALL_START_MS = 1_700_000_000_000
+
+
+class DriftingClock:
+    def __init__(self, world):
+        self._world = world
+        self._rate = world.random.uniform(0.955, 1.045)
+        self._origin = world.random.uniform(0, 1000)  # A reboot forgets the old readings.
+        self.skew_ms = 0
+
+    def now(self):
+        return self._origin + self._world.now * self._rate
+
+    def wall_ms(self):
+        return WALL_START_MS + int(self._world.now * 1000) + self.skew_ms
+
+
+class SimulatedNode(Process):
+    def __init__(self, cluster, name):
+        super().__init__(cluster.world, name)
+        self.cluster = cluster
+        self.core = None
+        self.sync_s = 0.002
+        self.stopping = False
+        self.wipe()
+
+    def wipe(self):
+        self.id = self.new_storage_id()
+        self.disk, self.log = MemoryDisk(), MemoryLog()
+        self.cluster.by_id[self.id] = self
+
+    def new_storage_id(self):
+        return f"{self.name}-{self.life}"
+
+    def start(self):
+        world = self.world
+        self.running, self.stopping = True, False
+        self.clock = DriftingClock(world)
+        random = Random(world.random.random())
+        self.core = Node(self.id, self.disk, self.log.batches(), self.clock, random)
+        self._syncing = self._checkpointing = False
+        self._stream = self._attached_to = None
+        self.later(world.random.uniform(0, TICK_S), self._tick)
+        self.later(0, self._beat)
+
+    def crash(self, noticed=False):
+        """With `noticed`, its connections close, as after kill -9 and unlike after a power cut."""
+        if noticed:
+            self.drop_connection()
+        super().crash()
+        self.core = None
+
+    def drop_connection(self):
+        if self.running and self._attached_to:
+            self._attached_to.closed(self, self._stream)
+            self._attached_to = None
+
+    def take_map(self, revision, whole):
+        cluster_map = self.core.context.map
+        if revision >= cluster_map.revision:
+            self.core.context.map_is_recent = True
+            changes = cluster_map.changes_to(whole)
+            self.core.on_map(changes, cluster_map.apply(revision, changes))
+
+    def settle(self):
+        world, core = self.world, self.core
+        effects = core.flush()
+        for node, messages in effects.messages.items():
+            if (peer := self.cluster.by_id[node]).id == node:
+                world.send(
+                    self.name, peer.name, peer.deliver, peer.receive, node, self.id, messages
+                )
+        for token, answer in effects.answers:
+            token(answer)
+        for warning in effects.warnings:
+            world.mark("copy out of service", f"{self.name}: {warning}")
+        if effects.petitioned:
+            self.send_heartbeat()
+        if core.sync_is_due and not self._syncing:
+            self._syncing = True
+            self._write(self.log.write, core.begin_sync(), self._finish_sync, self.sync_s)
+        if core.checkpoint_is_due and not self._checkpointing:
+            self._checkpointing = True
+            self._write(self.disk.commit, core.begin_checkpoint(), self._finish_checkpoint, 0.02)
+
+    def receive(self, receiver, sender, messages):
+        if receiver == self.id:
+            self.core.receive(sender, messages)
+
+    def _write(self, write, data, finish, mean_s):
+        """A crash may come before the data is on disk, or after that and before the core knows."""
+
+        def land():
+            write(data)
+            self.later(self.world.random.expovariate(4 / mean_s), finish)
+
+        self.later(self.world.random.expovariate(1 / mean_s), land)
+
+    def _finish_sync(self):
+        self._syncing = False
+        self.core.finish_sync()
+
+    def _finish_checkpoint(self):
+        self._checkpointing = False
+        self.core.finish_checkpoint()
+
+    def _tick(self):
+        self.core.tick()
+        self.later(TICK_S, self._tick)
+
+    def _beat(self):
+        self.cluster.metadata.send_map(self)
+        self.send_heartbeat()
+        self.later(HEARTBEAT_INTERVAL_S, self._beat)
+
+    def send_heartbeat(self):
+        cluster_map = self.core.context.map
+        if not cluster_map.controller:
+            return
+        controller = self.cluster.controllers[cluster_map.controller.address]
+        if controller is not self._attached_to:
+            self._attached_to, self._stream = controller, next(self.cluster.stream_numbers)
+        record = records.Node(
+            id=self.id,
+            name=self.name,
+            zone="",
+            address=self.name,
+            peer_address=self.name,
+            version="simulated",
+            state="stopping" if self.stopping else "up",
+        )
+        beat = Heartbeat(cluster_map.cluster.id, record, tuple(self.core.petitions.values()))
+        controller.hear(self, self._stream, beat)

@@ -1,0 +1,141 @@
+"""One seeded run of the production cores: work under faults, then heal, then demand progress."""
+
+from contextlib import ExitStack
+from itertools import count
+from unittest.mock import patch
+
+from shardkv_proto.admin import CreateTable
+from shardkv_proto.schema import Schema
+from shardkv_server.core.replication import transfer
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.requests import writes
+from shardkv_server.core.storage import journal, results
+from tests.simulation.clients import SimulatedClient
+from tests.simulation.control import Metadata, SimulatedController
+from tests.simulation.faults import FAULTS
+from tests.simulation.invariants import Invariants
+from tests.simulation.nodes import SimulatedNode
+from tests.simulation.workloads import WORKLOADS
+from tests.simulation.world import SimulationFailure, World
+
+FAULT_SECONDS = 9
+PATIENCE_SECONDS = 60
+
+
+class Simulation:
+    def __init__(self, seed, faults=None, workloads=WORKLOADS, trace=False):
+        self.world = world = World(seed, trace)
+        # A few kinds of fault at a time find more than all of them at once, which only stall it.
+        self.faults = faults or world.random.sample(FAULTS, world.random.randint(2, 7))
+        self.by_id, self.controllers, self.clients = {}, {}, []
+        self.stream_numbers = count()
+        self.metadata = Metadata(self)
+        self.invariants = Invariants(self)
+        self.on_map = self.invariants.on_map
+        self.nodes = [SimulatedNode(self, name) for name in "abcd"[: world.random.randint(3, 4)]]
+        self.workloads = [workload(self) for workload in workloads]
+        self.is_working = True
+        self._spare_disks = 1
+        self._unfinished = 0
+
+    @property
+    def controller(self):
+        return self.controllers[f"controller{self.metadata.term}"]
+
+    @property
+    def table(self):
+        return self.metadata.map.tables["t"]
+
+    def spend_a_disk(self):
+        """The promise covers the loss of one."""
+        self._spare_disks -= 1
+        return self._spare_disks >= 0
+
+    def run(self):
+        """Returns a count of what happened. Raises if any check fails."""
+        with self._instrumented():
+            self._found()
+            self._work_under_faults()
+            self._wait(lambda: "work is unfinished" if self._unfinished else "")
+            self._wait(self.invariants.unsettled)
+            for workload in self.workloads:
+                self._start(workload.final_activity).timeout_s = PATIENCE_SECONDS / 4
+            self._wait(lambda: "work is unfinished" if self._unfinished else "")
+            self._wait(self.invariants.unsettled)
+            for workload in self.workloads:
+                workload.check()
+        return self.world.marks
+
+    def _instrumented(self):
+        """Watch commits, and shrink limits until a short run reaches them."""
+        random, invariants, world = self.world.random, self.invariants, self.world
+        commit_through, begin_copying = Copy.commit_through, Copy.begin_copying
+
+        def watched_commit(copy, index):
+            entries = copy.log.between(copy.progress.commit, max(index, copy.progress.commit))
+            commit_through(copy, index)
+            invariants.on_commit(copy, entries)
+
+        def watched_copying(copy, *start):
+            world.mark("copied afresh", f"partition {copy.record.id} to {copy.context.id}")
+            begin_copying(copy, *start)
+
+        retention_ms = random.choice([1_500, 120_000])
+        stack = ExitStack()
+        for owner, name, value in [
+            (Copy, "commit_through", watched_commit),
+            (Copy, "begin_copying", watched_copying),
+            (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
+            (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),
+            (results, "RESULT_RETENTION_MS", retention_ms),
+            (writes, "RESULT_RETENTION_MS", retention_ms),
+        ]:
+            stack.enter_context(patch.object(owner, name, value))
+        return stack
+
+    def _found(self):
+        SimulatedController(self)
+        self._wait(lambda: "" if self.metadata.map.cluster else "there is no cluster", step_s=0.02)
+        for node in self.nodes:
+            node.start()
+        nodes = self.metadata.map.nodes
+        self._wait(lambda: "" if len(nodes) == len(self.nodes) else "a node has not joined")
+        schema = Schema.parse(range="key:int")
+        split_at = [schema.prefix([key]) for key in (40, 70)][: self.world.random.randint(0, 2)]
+        order = CreateTable("t", schema, "token", split_at=tuple(split_at))
+        self.controller.submit(order, lambda answer: None)
+        self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)
+
+    def _work_under_faults(self):
+        world = self.world
+        for workload in self.workloads:
+            for activity in workload.activities():
+                self._start(activity)
+        end, mean_gap_s = world.now + FAULT_SECONDS, world.random.choice([0.3, 0.8, 1.5])
+        while (moment := world.now + world.random.expovariate(1 / mean_gap_s)) < end:
+            world.run_until(moment)
+            world.spawn(self._counted(world.random.choice(self.faults)(self)))
+        world.run_until(end)
+        self.is_working = False
+
+    def _start(self, activity):
+        client = SimulatedClient(self, f"client{len(self.clients)}")
+        self.clients.append(client)
+        client.later(0, client.run, self._counted(activity(client)))
+        return client
+
+    def _counted(self, steps):
+        self._unfinished += 1
+
+        def counted():
+            yield from steps
+            self._unfinished -= 1
+
+        return counted()
+
+    def _wait(self, lacking, step_s=0.2):
+        deadline = self.world.now + PATIENCE_SECONDS
+        while reason := lacking():
+            if self.world.now > deadline:
+                raise SimulationFailure(f"no progress in {PATIENCE_SECONDS} s: {reason}")
+            self.world.run_until(self.world.now + step_s)

@@ -1,0 +1,168 @@
+"""Each rule of replication is needed, and the simulator can tell: with it off, a check fails."""
+
+import pytest
+from msgspec.structs import replace
+
+from shardkv_router.controller.leadership import Leadership
+from shardkv_server.core.context import InvariantError
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.lease import Grant
+from shardkv_server.core.replication.membership import Membership
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests.writes import Writes
+from shardkv_server.core.storage.entries import EntryLog
+from shardkv_server.core.storage.results import Results
+from tests.simulation import faults
+from tests.simulation.control import Metadata
+from tests.simulation.nodes import SimulatedNode
+from tests.simulation.simulation import Simulation
+from tests.simulation.world import SimulationFailure
+
+SEEDS_MAX = 400
+
+
+def any_controller_may_write(patch):
+    patch(Metadata, "accepts", lambda self, term, revision: True)
+
+
+def one_backup_is_enough(patch):
+    def await_one(self, joining):
+        self._joining, self.required = joining, self._members[:1]
+
+    patch(Membership, "_await", await_one)
+
+
+def a_proposed_member_is_not_waited_for(patch):
+    def await_members(self, joining):
+        self._joining, self.required = joining, self._members
+
+    patch(Membership, "_await", await_members)
+
+
+def any_replica_may_lead(patch):
+    appoint = Leadership._appoint
+
+    def appoint_anyone(self, partition, resigned):
+        if change := appoint(self, replace(partition, in_sync=partition.replicas), resigned):
+            in_sync = tuple(dict.fromkeys([*partition.in_sync, change[0].primary]))
+            return replace(change[0], in_sync=in_sync), change[1]
+        return None
+
+    patch(Leadership, "_appoint", appoint_anyone)
+
+
+def a_wiped_disk_keeps_its_id(patch):
+    patch(SimulatedNode, "new_storage_id", lambda self: self.name)
+
+
+def a_restarted_primary_keeps_its_epoch(patch):
+    on_record = Replica.on_record
+
+    def lead_on(self, record):
+        copy = self.copy
+        was_leading = record.primary == copy.context.id and record.epoch == copy.progress.epoch
+        if was_leading and copy.is_whole and not isinstance(self.role, Primary):
+            self._enter(record.epoch, leading=True)
+        on_record(self, record)
+
+    patch(Replica, "on_record", lead_on)
+
+
+def old_epochs_are_accepted(patch):
+    receive = Replica.receive
+
+    def receive_any(self, sender, message):
+        receive(self, sender, message)
+        if message.epoch < self.copy.progress.epoch and not isinstance(self.role, Primary):
+            self.role.receive(sender, message)
+
+    patch(Replica, "receive", receive_any)
+
+
+def conditions_see_only_committed_rows(patch):
+    patch(Primary, "latest_row", lambda self, position: self.copy.row(position))
+
+
+def logs_are_not_cut_back(patch):
+    patch(EntryLog, "holds", lambda self, index, epoch: index <= self.last_index)
+
+
+def a_new_primary_serves_at_once(patch):
+    patch(Primary, "is_serving", property(lambda self: self._first_index and self.copy.is_whole))
+
+
+def a_replica_joins_before_it_has_caught_up(patch):
+    def first_willing(self, first_index):
+        outside = (f for f in self.followers.values() if f not in self._members)
+        return next(filter(self._may_join, outside), None)
+
+    patch(Membership, "_newcomer", first_willing)
+
+
+def reads_need_no_lease(patch):
+    patch(Primary, "was_primary_at", lambda self, moment: True)
+
+
+def leases_are_not_waited_out(patch):
+    patch(Grant, "has_ended", lambda self, now: True)
+
+
+def results_are_not_remembered(patch):
+    patch(Results, "outcomes", lambda self, request: {})
+
+
+def results_have_no_floor(patch):
+    patch(Writes, "_expiry", lambda self, request_id: None)
+
+
+def entries_count_before_they_are_synced(patch):
+    append = Copy.append
+
+    def append_and_claim(self, entries):
+        append(self, entries)
+        self.synced_index = self.log.last_index
+
+    patch(Copy, "append", append_and_claim)
+
+
+FAILOVERS = [faults.crash, faults.isolation, faults.bad_network]
+
+# The number of the rule in docs/architecture.md, how it is broken, and the faults that show it.
+BREAKAGES = [
+    (1, any_controller_may_write, [faults.controller_change, faults.crash]),
+    (2, one_backup_is_enough, FAILOVERS),
+    (2, a_proposed_member_is_not_waited_for, FAILOVERS),
+    (2, entries_count_before_they_are_synced, [faults.power_cut, faults.slow_disk]),
+    (3, any_replica_may_lead, FAILOVERS),
+    (4, a_wiped_disk_keeps_its_id, [faults.wiped_disk]),
+    (5, a_restarted_primary_keeps_its_epoch, [faults.power_cut, faults.slow_disk]),
+    (5, old_epochs_are_accepted, [faults.isolation, faults.bad_network]),
+    (6, conditions_see_only_committed_rows, [faults.slow_disk]),
+    (6, logs_are_not_cut_back, FAILOVERS),
+    (7, a_new_primary_serves_at_once, FAILOVERS),
+    (7, a_replica_joins_before_it_has_caught_up, FAILOVERS),
+    (8, reads_need_no_lease, [faults.isolation]),
+    (8, leases_are_not_waited_out, [faults.isolation]),
+    (9, results_are_not_remembered, FAILOVERS),
+    (9, results_have_no_floor, [faults.bad_network, faults.wrong_clock]),
+]
+
+
+@pytest.mark.parametrize(
+    ("breakage", "kinds"),
+    [pytest.param(b, kinds, id=f"{rule}-{b.__name__}") for rule, b, kinds in BREAKAGES],
+)
+def test_a_check_fails_without_the_rule(breakage, kinds, monkeypatch):
+    breakage(monkeypatch.setattr)
+    for seed in range(SEEDS_MAX):
+        try:
+            Simulation(seed, kinds).run()
+        except (SimulationFailure, InvariantError) as failure:
+            if "no progress" not in str(failure):  # Only a broken promise counts, not a stall.
+                print(f"seed {seed}: {failure}")
+                break
+    else:
+        pytest.fail(f"{SEEDS_MAX} seeds passed with the rule switched off")
+    monkeypatch.undo()
+    Simulation(seed, kinds).run()  # The breakage was the cause.

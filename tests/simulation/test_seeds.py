@@ -1,0 +1,51 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulation.simulation import Simulation
+
+SEEDS_A_TEST = 100
+
+
+def run_seeds(first):
+    marks = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        try:
+            marks += Simulation(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.simulation {seed}")
+            raise
+    return marks
+
+
+@pytest.mark.parametrize("first", range(0, 300, SEEDS_A_TEST))
+def test_every_promise_holds_under_faults(first):
+    marks = run_seeds(first)
+    hard_cases = [
+        "change of primary",
+        "copied afresh",
+        "copy out of service",
+        "doubt settled by a retry",
+        "metadata write in doubt",
+        "metadata write refused",
+        "power cut",
+        "request id renewed",
+        "wiped disk",
+        "write: OutcomeUnknown",
+        "write: Unavailable",
+    ]
+    assert [case for case in hard_cases if not marks[case]] == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(300, 10_000, SEEDS_A_TEST))
+def test_every_promise_holds_for_many_more_seeds(first):
+    assert run_seeds(first)["write: Outcome"] > 0
+
+
+def test_one_seed_gives_one_run(capsys):
+    traces = []
+    for seed in (7, 7, 8):
+        Simulation(seed, trace=True).run()
+        traces.append(capsys.readouterr().out)
+    assert traces[0] == traces[1] != traces[2]
