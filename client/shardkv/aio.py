@@ -1,7 +1,6 @@
 """The asyncio client. The blocking one has the same calls, and is built on this one."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
@@ -37,7 +36,6 @@ class Database:
     def __init__(self, open_connection: Callable[[], Connection]) -> None:
         self._open_connection = open_connection
         self._connection: Connection | None = None
-        self._pid = 0
         self._closed = False
 
     async def __aenter__(self) -> Self:
@@ -49,7 +47,7 @@ class Database:
     async def close(self) -> None:
         """Calls that are still waiting fail."""
         connection, self._connection, self._closed = self._connection, None, True
-        if connection and self._pid == os.getpid():
+        if connection and not forks.inherited():
             await connection.close(Error("the client is closed"))
 
     async def create_table(
@@ -100,11 +98,10 @@ class Database:
         if connection is None:
             if self._closed:
                 raise Error("the client is closed")
-            forks.before_connecting()
-            self._pid = os.getpid()
+            forks.check()
             connection = self._connection = self._open_connection()
         elif connection.dispatcher.network.loop is not asyncio.get_running_loop():
-            forks.check_same_process(self._pid)
+            forks.check()
             raise Error("this client belongs to another event loop: make one for each loop")
         return connection
 

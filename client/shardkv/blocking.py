@@ -4,15 +4,14 @@ Rows are encoded and decoded, and callers' iterables read, in the calling thread
 """
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from shardkv import aio
-from shardkv.internal import forks
-from shardkv.internal.background import Background, Parked, background
+from shardkv.internal import background, forks
+from shardkv.internal.background import Parked
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft
@@ -40,8 +39,7 @@ def connect(
 class Database:
     def __init__(self, db: aio.Database) -> None:
         self._db = db
-        self._background: Background | None = None
-        self._pid = 0
+        self._used = False
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +49,7 @@ class Database:
 
     def close(self) -> None:
         """Calls that are still waiting in other threads fail."""
-        if self._pid == os.getpid():
+        if self._used and not forks.inherited():
             self._run(self._db.close())
         else:
             self._db._closed = True
@@ -60,13 +58,13 @@ class Database:
         self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
     ) -> "Table":
         """With `exist_ok`, a table of this name is returned if it has this key."""
-        return self._wrap(self._run(self._db.create_table(name, exist_ok=exist_ok, **options)))
+        return Table(self, self._run(self._db.create_table(name, exist_ok=exist_ok, **options)))
 
     def table(self, name: str) -> "Table":
-        return self._wrap(self._run(self._db.table(name)))
+        return Table(self, self._run(self._db.table(name)))
 
     def tables(self) -> list["Table"]:
-        return [self._wrap(table) for table in self._run(self._db.tables())]
+        return [Table(self, table) for table in self._run(self._db.tables())]
 
     def drop_table(self, name: str) -> None:
         self._run(self._db.drop_table(name))
@@ -82,31 +80,21 @@ class Database:
         """Run any command of `shardkv_proto.admin`."""
         return self._run(self._db.admin(command))
 
-    def _wrap(self, table: aio.Table) -> "Table":
-        return Table(self, table)
-
-    def _thread(self) -> Background:
-        if self._background is None:
-            forks.before_connecting()
-            self._pid = os.getpid()
-            self._background = background()
-            weakref.finalize(self, _close_unused, self._db, self._background, self._pid)
-        forks.check_same_process(self._pid)
-        return self._background
-
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        try:
-            thread = self._thread()
-        except BaseException:
+        if forks.inherited():
             coroutine.close()
-            raise
-        return thread.run(coroutine)
+            forks.check()
+        if not self._used:
+            self._used = True
+            weakref.finalize(self, _close_forgotten, self._db)
+        return background.shared().run(coroutine)
 
 
-def _close_unused(db: aio.Database, thread: Background, pid: int) -> None:
+def _close_forgotten(db: aio.Database) -> None:
     """Close a client that was dropped, or is still open at exit."""
-    if pid == os.getpid() and not db._closed:
-        closing = asyncio.run_coroutine_threadsafe(db.close(), thread.loop)
+    if db._connection and not forks.inherited():
+        loop = db._connection.dispatcher.network.loop
+        closing = asyncio.run_coroutine_threadsafe(db.close(), loop)
         if not threading.main_thread().is_alive():  # gRPC must be quiet before Python ends.
             closing.result()
 
@@ -119,6 +107,7 @@ class Table:
         self.warnings = table.warnings  # What the controller had to say about creating it.
         self._db = db
         self._table = table
+        self._post = background.shared().post
 
     def __repr__(self) -> str:
         return repr(self._table)
@@ -126,7 +115,7 @@ class Table:
     def get(self, key: Key, *, stale: bool = False) -> Row | None:
         position = drafts.position(self.schema, key)
         result: Parked[bytes] = Parked()
-        self._db._thread().post(self._dispatcher().get, self.record, position, bool(stale), result)
+        self._post(self._dispatcher().get, self.record, position, bool(stale), result)
         stored = result.wait()
         return row_of(stored) if stored else None
 
@@ -205,6 +194,7 @@ class Table:
         return self._db._run(self._table.locate(key))
 
     def _dispatcher(self) -> Dispatcher:
+        forks.check()
         connection = self._db._db._connection
         if connection is None:
             raise Error("the client is closed")
@@ -213,7 +203,7 @@ class Table:
     def _write(self, draft: Draft, request_id: str | None) -> Outcome:
         name = drafts.name(request_id)
         result: Parked[Outcome] = Parked()
-        self._db._thread().post(self._dispatcher().write, self.record, draft, name, result)
+        self._post(self._dispatcher().write, self.record, draft, name, result)
         return result.wait()
 
 

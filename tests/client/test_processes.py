@@ -78,5 +78,14 @@ def test_a_client_used_before_a_fork_refuses_the_child_and_serves_the_parent(run
         print(users.get("ada"))
     """
     *refusals, row = run(script)
-    assert ["before this process was forked" in line for line in refusals] == [True] * 3
+    assert ["when this process was forked" in line for line in refusals] == [True] * 3
     assert row == "{'id': 'ada'}"
+
+
+def test_a_child_can_connect_once_the_parent_has_closed_its_clients(run):
+    script = """
+        with shardkv.connect() as db:
+            db.table(table).get("ada")
+        in_child(lambda: shardkv.connect().table(table).get("ada"))
+    """
+    assert run(script) == ["{'id': 'ada'}"]

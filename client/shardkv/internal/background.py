@@ -1,7 +1,6 @@
 """The thread whose event loop does the work of every blocking client in the process."""
 
 import asyncio
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -45,8 +44,7 @@ class Background:
         self.loop = uvloop.new_event_loop()
         self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False
-        self.thread = threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True)
-        self.thread.start()
+        threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True).start()
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
         """Call a function on the loop. Threads that post at about one time share a wake-up."""
@@ -73,17 +71,18 @@ _shared: Background | None = None
 _starting = threading.Lock()
 
 
-def background() -> Background:
+def is_started() -> bool:
+    return _shared is not None
+
+
+def shared() -> Background:
     global _shared
     with _starting:
         _shared = _shared or Background()
         return _shared
 
 
-def _forget() -> None:
+def forget() -> None:
     """Threads do not survive a fork."""
     global _shared, _starting
     _shared, _starting = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget)

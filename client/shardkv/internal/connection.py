@@ -12,7 +12,7 @@ from typing import Self, TypeVar, get_args
 
 import msgspec
 
-from shardkv.internal import commands
+from shardkv.internal import commands, forks
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link, NodeLinks, Sender
 from shardkv.internal.requests.calls import Network
@@ -155,6 +155,7 @@ class RemoteConnection(Connection):
         self._found = False  # Once it has been, a cluster that is gone is taken to be restarting.
         super().__init__(feed, self._sender_for, self._send_to_source, settings.timeout)
         self._follower = self._follow()
+        forks.open_clients.add(self)
 
     async def close(self, error: Error) -> None:
         await super().close(error)
@@ -163,6 +164,7 @@ class RemoteConnection(Connection):
             self._relay.close(str(error))
         await self._nodes.close()
         await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
+        forks.open_clients.discard(self)
 
     def _follow(self) -> asyncio.Task[None]:
         task = asyncio.create_task(follow(self.feed, self._settings.addresses, routers_only=False))

@@ -11,6 +11,8 @@ from shardkv_proto.limits import MESSAGE_BYTES_MAX
 
 # Otherwise gRPC writes a line to the application's stderr whenever a server stops.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# Its fork handlers cannot revive asyncio channels, and abort some children in the attempt.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
 _WILDCARD_HOSTS = ("0.0.0.0", "[::]")
