@@ -12,7 +12,7 @@ import click
 
 from shardkv_cli.terminal import note
 from shardkv_proto import __version__
-from shardkv_proto.errors import Error
+from shardkv_proto.errors import Error, OutcomeUnknown
 
 # Each heading of the help lists commands as `module:attribute`. Only the one that runs is imported.
 SECTIONS = {
@@ -108,6 +108,9 @@ class Main(click.Group):
             _fail(error.format_message(), error.exit_code)
         except click.Abort:
             _fail("cancelled", 1)
+        except OutcomeUnknown as error:
+            again = f"; to apply it once, repeat it with --request-id {error.request_id}"
+            _fail(f"{error}{again if error.request_id else ''}", error.exit_code)
         except Error as error:
             _fail(str(error), error.exit_code)
         except OSError as error:

@@ -17,7 +17,7 @@ from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.schema import Schema
 
 if TYPE_CHECKING:
-    from shardkv import Client
+    from shardkv import Database
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -72,7 +72,7 @@ class Session:
     route: Any
 
     @cached_property
-    def db(self) -> Client:
+    def db(self) -> Database:
         import shardkv
 
         timeout = self.timeout or DEFAULT_TIMEOUT_SECONDS

@@ -9,19 +9,19 @@ _PREFIXES = "KMGT"
 
 
 class Size(click.ParamType):  # type: ignore[type-arg]  # Generic only in recent releases of click.
-    """KB and KiB are both 1,024 bytes, and so on upward."""
+    """A KB is 1,000 bytes and a KiB 1,024, and so on upward."""
 
     name = "size"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])I?)?B?", value.upper())
+        match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([KMGT])(I)?)?B?", value.upper())
         power = _PREFIXES.index(match[2]) + 1 if match and match[2] else 0
-        size = int(Decimal(match[1]) * 1024**power) if match else 0
+        size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
         if not 0 < size < 1 << 63:
             self.fail(f"{value!r} is not a size, such as 64MB or 1.5GB.", param, ctx)
         return size
 
 
 def format_size(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES))
-    return f"{size / 1024**power:.1f} {_PREFIXES[power - 1]}B" if power else f"{size} B"
+    power = min((len(str(size)) - 1) // 3, len(_PREFIXES))
+    return f"{size / 1000**power:.1f} {_PREFIXES[power - 1]}B" if power else f"{size} B"

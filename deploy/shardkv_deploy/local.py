@@ -7,11 +7,12 @@ Each process has a data directory and a log file of its name: router1, node1, no
 from __future__ import annotations
 
 import fcntl
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,8 +66,7 @@ class State(Struct):
     def named(self, name: str) -> Member:
         members = {member.name: member for member in self.members}
         if name not in members:
-            nearest = get_close_matches(name, members, n=3, cutoff=0)
-            raise NotFound(f"there is no process {name!r}; there are {', '.join(sorted(nearest))}")
+            raise NotFound(f"there is no process {name!r}; there are {', '.join(members)}")
         return members[name]
 
     def append(self, role: Role, port: int, zone: str = "") -> Member:
@@ -127,7 +127,7 @@ class LocalCluster:
     def log_path(self, name: str) -> Path:
         return self.directory / f"{name}.log"
 
-    def connect(self, **options: Any) -> shardkv.Client:
+    def connect(self, **options: Any) -> shardkv.Database:
         return shardkv.connect(self.address, **options)
 
     def up(
@@ -171,7 +171,7 @@ class LocalCluster:
                 raise Unavailable("no router is running; start the cluster with `shardkv up`")
             member = state.append("node", self.ports.claim(), zone)
             self._launch(state, [member])
-        self._wait_for_status(state, lambda status: _absent(status, [member]), [member])
+        self._wait_for_status(state, partial(_absent, members=[member]), [member])
         return member.name
 
     def start(self, *names: str) -> None:
@@ -216,7 +216,9 @@ class LocalCluster:
 
     def _save(self, state: State) -> None:
         draft = self._state_path.with_suffix(".new")
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(state)))
+        with draft.open("wb", buffering=0) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(state)))
+            os.fsync(file.fileno())
         draft.replace(self._state_path)
 
     def _check_options(
@@ -251,6 +253,8 @@ class LocalCluster:
                 )
             for offset, router in enumerate(routers):
                 router.port = port + offset
+                if not is_free(router.port):  # Found now, so that the old port stays on record.
+                    raise Error(f"port {router.port} is in use")
         for offset in range(len(routers), count):
             state.append("router", port + offset if port else self.ports.claim())
 
@@ -273,7 +277,13 @@ class LocalCluster:
         try:
             if founding:
                 self._spawn(state, routers)
-                self._wait_for_status(state, lambda status: _absent(status, routers), routers)
+                status = self._wait_for_status(state, partial(_absent, members=routers), routers)
+                if status.nodes and not any(self.data_dir(node.name).exists() for node in nodes):
+                    # Our empty nodes would pass for its own of those names, after a disk loss.
+                    raise InvalidRequest(
+                        f"{status.metadata} already holds a cluster whose data is not in "
+                        f"{self.directory}; name its directory with --dir, or use another chroot"
+                    )
                 founding, routers = False, []
             self._spawn(state, routers + nodes)
         except BaseException:

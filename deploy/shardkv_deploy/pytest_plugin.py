@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from shardkv import Client
+    from shardkv import Database
     from shardkv_deploy.local import LocalCluster
 
 
@@ -25,7 +25,7 @@ def shardkv_cluster() -> Iterator[LocalCluster]:
 
 
 @pytest.fixture
-def shardkv_db(shardkv_cluster: LocalCluster) -> Iterator[Client]:
+def shardkv_db(shardkv_cluster: LocalCluster) -> Iterator[Database]:
     """A client of `shardkv_cluster`. Tables made during the test are dropped after it."""
     with shardkv_cluster.connect() as db:
         before = {table.name for table in db.tables()}

@@ -47,6 +47,7 @@ def test_data_outlives_crashes_and_down(sh, local, port):
     wait_until(lambda: not sh.json("status")["healthy"])
     assert "short of copies" in sh.run("status").stdout
     assert "not healthy" in sh.run("status --wait-healthy --timeout 1", exits=5).stderr
+    assert "node2" in sh.run("verify", exits=1).stdout
     sh.run("put T 500")
     sh.run("up")
     assert [name for name, pid in pids(sh).items() if pid != before[name]] == ["node2"]
@@ -78,6 +79,22 @@ def test_a_port_in_use_leaves_nothing_running(sh, local, port):
     with socket.create_server(("127.0.0.1", port)):
         assert "in use" in sh.error("up", exits=1)
     assert not any(pids(sh).values())
+
+
+def test_a_write_in_doubt_can_be_repeated_and_takes_effect_once(sh, local, port):
+    sh.run(f"up --port {port}")
+    sh.run("table create T --range id:str")
+    sh.run("put T k n:=0")
+    partition = sh.json("locate T k")
+    backups = set(partition["replicas"]) - {partition["primary"]}
+    for backup in backups:
+        local.freeze(backup)
+    advice = sh.error("update T k --add n=1 --timeout 2", exits=6)
+    for backup in backups:
+        local.thaw(backup)
+    wait_until(lambda: sh.json("get T k")["n"] == 1)
+    again = sh.json(f"update T k --add n=1 {advice[advice.index('--request-id') :]}")
+    assert again["row"]["n"] == 1
 
 
 def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port, tmp_path):

@@ -3,7 +3,7 @@ def test_create_show_list_drop(sh):
     sh.error("table create T --hash id:str", exits=4)
     shown = sh.json("table show T")
     assert (shown["method"], shown["sort"]) == ("compound", ["at:timestamp:desc"])
-    assert (shown["split_size"], shown["replicas"], shown["rows"]) == (2 << 20, 3, 0)
+    assert (shown["split_size"], shown["replicas"], shown["rows"]) == (2_000_000, 3, 0)
     assert "--hash user:str --sort at:timestamp:desc" in sh.run("table show T").stdout
     assert sh.table in sh.run("table list").stdout
 

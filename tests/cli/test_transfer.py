@@ -20,11 +20,17 @@ def test_json_lines_keep_every_value(sh, db, tmp_path):
 def test_csv_in_and_out(kv):
     imported = kv.run("import T - --null NA", input="\ufeffid,zip,n,m\n1,007,NA,1\n2,=x,5,?\n")
     assert "imported 2 rows" in imported.stderr
-    assert "column 'm' stays text, since line 3 has '?'" in imported.stderr
+    assert "column 'm' stays text: line 3 has '?'" in imported.stderr
     assert kv.rows("get T 1") == [{"id": "1", "zip": "007", "n": None, "m": "1"}]
     exported = kv.run("export T --format csv")
     assert exported.stdout == "id,zip,n,m\n1,007,,1\n2,'=x,5,?\n"
     assert "CSV keeps neither" in exported.stderr
+
+
+def test_numbers_in_another_spelling_stay_text_and_the_user_is_told(kv):
+    imported = kv.run("import T -", input='id,price,day\n1,"1,200",2024-05-31\n')
+    assert "'price' stays text: line 2 has '1,200'" in imported.stderr
+    assert "'day' stays text" not in imported.stderr
 
 
 def test_a_bad_last_row_means_that_nothing_is_written(kv):

@@ -82,5 +82,5 @@ def test_filters():
 
 def test_sizes():
     sizes = [Size().convert(text, None, None) for text in ("512", "64MB", "1.5 kib")]
-    assert sizes == [512, 64 << 20, 1536]
+    assert sizes == [512, 64_000_000, 1536]
     assert list(map(format_size, sizes)) == ["512 B", "64.0 MB", "1.5 KB"]

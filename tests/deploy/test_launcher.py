@@ -8,7 +8,7 @@ import pytest
 from shardkv_deploy.local import LocalCluster
 from shardkv_deploy.processes import Identity, Ports, end
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.errors import UnknownFormat
+from shardkv_proto.errors import InvalidRequest, UnknownFormat
 from tests.waiting import wait_until
 
 
@@ -32,6 +32,17 @@ def test_an_unknown_format_is_refused(tmp_path):
     (tmp_path / "cluster.json").write_text('{"format": 99}')
     with pytest.raises(UnknownFormat, match="99"):
         LocalCluster(tmp_path).down()
+
+
+def test_a_new_cluster_does_not_move_into_the_metadata_of_another(zookeeper):
+    hosts = f"{zookeeper.hosts}/taken"
+    with temporary_cluster(nodes=1, zookeeper=hosts) as first:
+        with (
+            pytest.raises(InvalidRequest, match="already holds a cluster"),
+            temporary_cluster(nodes=1, zookeeper=hosts),
+        ):
+            pass
+        assert [node.state for node in first.wait_healthy().nodes] == ["up"]
 
 
 def test_zones_extra_arguments_and_freezing():

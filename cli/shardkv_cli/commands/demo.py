@@ -22,7 +22,7 @@ from shardkv_proto.errors import ConditionFailed
 from shardkv_proto.schema import Schema
 
 if TYPE_CHECKING:
-    from shardkv import Client
+    from shardkv import Database
     from shardkv_deploy.local import LocalCluster
 
 DATA = Path(__file__).parent.parent / "nycflights13"
@@ -62,7 +62,7 @@ TOUR = {
     ],
     "Scan one morning's weather at JFK.": [
         "scan weather JFK --gte 2013-01-26T11:00 --lt 2013-01-26T15:00 "
-        "--fields origin,time_hour,temp,wind_speed,visib"
+        "--fields origin,time_hour,temp,humid,visib"
     ],
     "United's flights that left over four hours late. The nodes do the filtering.": [
         "scan flights UA --where 'dep_delay>240' --fields time_hour,flight,origin,dest,dep_delay"
@@ -148,7 +148,7 @@ def _tell(story: str, *, first: bool = False) -> None:
     print(("" if first else "\n") + styled(story, bold=True), flush=True)
 
 
-def _load(db: Client, shell: Shell) -> None:
+def _load(db: Database, shell: Shell) -> None:
     existing = {table.name: table.schema for table in db.tables()}
     for sample in SAMPLES:
         if sample.name in existing and existing[sample.name] != Schema.parse(**sample.key):
@@ -169,7 +169,7 @@ def _load(db: Client, shell: Shell) -> None:
             shell.run(f"import {sample.name} {shlex.quote(sample.path)} --null {NULL}")
 
 
-def _add_missing_rows(db: Client, sample: Sample) -> int:
+def _add_missing_rows(db: Database, sample: Sample) -> int:
     """Finish an interrupted load, and leave alone any row that the user has changed since."""
     table = db.table(sample.name)
     schema = table.schema

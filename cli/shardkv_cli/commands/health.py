@@ -61,9 +61,17 @@ def _print_status(found: ClusterStatus) -> None:
     outage = any(problem.unavailable for problem in found.problems)
     colour = "green" if found.healthy else "red" if outage else "yellow"
     print(styled(found.verdict, fg=colour, bold=True))
+    by_cause: dict[tuple[str, str], list[Problem]] = {}
     for problem in found.problems:
-        print(printable(f"  - {_subject(problem)}{problem.cause}"))
-        print(printable(f"    {problem.advice}"))
+        by_cause.setdefault((problem.cause, problem.advice), []).append(problem)
+    for (cause, advice), problems in by_cause.items():
+        print(f"\n{printable(cause)}")
+        for problem in problems:
+            if problem.table is not None:
+                state = "unavailable" if problem.unavailable else "short of copies"
+                count = counted(len(problem.partitions), "partition")
+                print(printable(f"  {problem.table}: {count} {state} ({_ids(problem.partitions)})"))
+        print(f"  what to do: {printable(advice)}")
     print()
     nodes = [
         {
@@ -92,15 +100,9 @@ def _print_status(found: ClusterStatus) -> None:
     print(f"\nmetadata: {printable(found.metadata)}")
 
 
-def _subject(problem: Problem) -> str:
-    if problem.table is None:
-        return ""
-    ids = ", ".join(map(str, problem.partitions[:_IDS_SHOWN_MAX]))
-    more = ", ..." if len(problem.partitions) > _IDS_SHOWN_MAX else ""
-    state = "unavailable" if problem.unavailable else "short of copies"
-    return (
-        f"{problem.table}: {counted(len(problem.partitions), 'partition')} {state} ({ids}{more}): "
-    )
+def _ids(partitions: list[int]) -> str:
+    more = ["..."] if len(partitions) > _IDS_SHOWN_MAX else []
+    return ", ".join([*map(str, partitions[:_IDS_SHOWN_MAX]), *more])
 
 
 @click.command()
@@ -124,9 +126,11 @@ def verify(session: Session, name: str | None) -> None:
             f"alike in all {counted(result.copies, 'copy', 'copies')}"
         )
     else:
-        rows = [
-            [f.table or "", Number(f.partition or ""), f.node, f.problem] for f in result.findings
-        ]
-        print_table(["table", "partition", "node", "problem"], rows)
+        alike: dict[tuple[str, str, str], list[int]] = {}
+        for finding in result.findings:
+            ids = alike.setdefault((finding.table or "", finding.node, finding.problem), [])
+            ids += [] if finding.partition is None else [finding.partition]
+        rows = [[*what, _ids(ids)] for what, ids in alike.items()]
+        print_table(["table", "node", "problem", "partitions"], rows)
     if not result.ok:
         raise Error(f"verification found {counted(len(result.findings), 'problem')}")

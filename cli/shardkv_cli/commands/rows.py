@@ -19,7 +19,6 @@ from shardkv_cli.values import (
     tagged,
 )
 from shardkv_proto.errors import InvalidRequest, NotFound
-from shardkv_proto.limits import INT_MAX
 from shardkv_proto.schema import Schema
 
 table_and_key = together(
@@ -34,7 +33,7 @@ _file_option = click.option(
 _write_options = together(
     click.option(
         "--if-version",
-        type=click.IntRange(0, INT_MAX),
+        type=int,
         metavar="V",
         help="Only if the row has this version.",
     ),

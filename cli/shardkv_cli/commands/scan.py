@@ -12,8 +12,9 @@ from shardkv_cli.session import KeyCommand, Session, print_json, together, with_
 from shardkv_cli.terminal import counted, note
 from shardkv_cli.values import key_value, parse_prefix
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.limits import INT_MAX
 from shardkv_proto.schema import Schema
+
+_BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
 
 scan_options = together(
     click.option("--gt", metavar="V", help="The column after PREFIX is above V."),
@@ -28,7 +29,7 @@ scan_options = together(
     click.option("--reverse", is_flag=True, help="Go against the table's order."),
     click.option(
         "--limit",
-        type=click.IntRange(0, INT_MAX),
+        type=click.IntRange(0),
         metavar="N",
         help="Stop after N rows, and print a cursor on stderr.",
     ),
@@ -59,30 +60,22 @@ def scan(
     """
     table = session.db.table(name)
     request = parse_scan(table.schema, prefix, options)
-    selection = {key: value for key, value in request.items() if key in _SELECTING}
     if explain:
-        reach = table.explain(**selection)
+        reach = table.explain(**request)
         if session.rows_as_json:
             print_json({"partitions": reach.partitions, "nodes": reach.nodes})
         else:
             print(
                 f"reads {counted(reach.partitions, 'partition')} on {counted(reach.nodes, 'node')}"
             )
-    elif count and not request.keys() & {"limit", "cursor"}:
-        print(table.count(**selection))
+    elif count:
+        print(table.count(**request))
     else:
         rows = table.scan(**request)
-        if count:
-            print(sum(1 for _ in rows))
-        else:
-            session.print_rows(table.schema, rows)
+        session.print_rows(table.schema, rows)
         if rows.cursor:
             sys.stdout.flush()
             note(f"more rows follow: --cursor {rows.cursor}")
-
-
-_BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
-_SELECTING = ("prefix", *_BOUNDS, "where", "stale")
 
 
 def parse_scan(schema: Schema, prefix: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import click
 
 from shardkv_cli.commands.rows import stale_option
 from shardkv_cli.files.readers import ReadOptions
-from shardkv_cli.files.source import open_source
+from shardkv_cli.files.source import open_source, suffix_of
 from shardkv_cli.files.staging import open_reader, stage
 from shardkv_cli.files.writers import open_target, write_csv, write_jsonl
 from shardkv_cli.session import Session, print_json, with_session
@@ -34,7 +34,7 @@ def _one_character(ctx: click.Context, param: click.Parameter, text: str | None)
 @click.argument("path", metavar="FILE|-")
 @click.option("--type", "types", multiple=True, metavar="name:type", help="Give a column a type.")
 @click.option("--null", "nulls", multiple=True, metavar="TEXT", help="Read this cell as null.")
-@click.option("--format", type=_FORMATS, help="[default: told from the first line]")
+@click.option("--format", type=_FORMATS, help="[default: by its name or first line]")
 @click.option("--delimiter", metavar="C", callback=_one_character, help="What separates cells.")
 @click.option("--encoding", default="utf-8", metavar="NAME", help="[default: UTF-8]")
 @with_session
@@ -115,7 +115,7 @@ def export(session: Session, name: str, path: str, format: str | None, stale: bo
       shardkv export users --format csv > users.csv
     """
     table = session.db.table(name)
-    format = format or path.lower().removesuffix(".gz").rpartition(".")[2]
+    format = format or suffix_of(path)
     bar = progress(f"exporting {name}", None, show=path != "-")
     with open_target(path) as file, bar as advance:
         rows = _reporting(table.scan(stale=stale), advance)

@@ -20,6 +20,8 @@ from shardkv_proto.text import parse_text
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 # An exponent needs a point or a sign beside it: 12E3 is more often a code than 12,000.
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][+-]?[0-9]{1,3})?|[eE][+-][0-9]{1,3})|-0")
+# Such as 1,200 or (0.25) or $5: kept as text, but the user is told.
+_LIKE_A_NUMBER = re.compile(r"[-+(.$€£\u2212]*\d[\d\s,.'\uff0e]*[-)%€]?")
 _SAFE_DIGITS = 15  # A float keeps any number of this many digits.
 
 
@@ -47,7 +49,7 @@ class _Guess:
     def __init__(self) -> None:
         self.possible = {"int", "float"}
         self.seen: set[str] = set()  # Most cells repeat, and need no second look.
-        self.has_numbers = False
+        self.numbers = self.texts = 0
         self.first_text = ""
 
     def add(self, line: int, cell: str) -> None:
@@ -56,14 +58,17 @@ class _Guess:
         if not (cell := cell.strip()):
             return
         types = number_types(cell)
-        self.has_numbers |= bool(types)
+        if types or _LIKE_A_NUMBER.fullmatch(cell):
+            self.numbers += 1
+        else:
+            self.texts += 1
         self.possible &= types
         if not self.possible and not self.first_text:
             self.first_text = f"line {line} has {reprlib.repr(cell)}"
 
     @property
     def type(self) -> str:
-        if not self.has_numbers or not self.possible:
+        if not self.numbers or not self.possible:
             return "str"
         return "int" if "int" in self.possible else "float"
 
@@ -153,9 +158,10 @@ class DelimitedReader:
         for index, guess in guesses.items():
             name = self._names[index]
             given[name] = guess.type
-            if guess.has_numbers and guess.type == "str":
+            if guess.first_text and guess.numbers >= guess.texts:
                 self.notes.append(
-                    f"column {name!r} stays text, since {guess.first_text} (see --null and --type)"
+                    f"column {name!r} stays text: {guess.first_text}, which is no plain number "
+                    "(see --null and --type)"
                 )
         return {name: given[name] for name in self._names if name}
 

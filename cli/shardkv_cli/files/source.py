@@ -63,6 +63,11 @@ class Source:
             raise InvalidRequest(f"{self.name} is a damaged gzip file: {error}") from None
 
 
+def suffix_of(name: str) -> str:
+    """`csv` for both rows.csv and ROWS.CSV.gz."""
+    return Path(name.lower().removesuffix(".gz")).suffix.removeprefix(".")
+
+
 @contextmanager
 def open_source(path: str, encoding: str = "utf-8") -> Iterator[Source]:
     """`-` is standard input."""

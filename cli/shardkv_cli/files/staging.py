@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkv_cli.files.delimited import DelimitedReader
 from shardkv_cli.files.readers import JsonLinesReader, Reader, ReadOptions
-from shardkv_cli.files.source import Source
+from shardkv_cli.files.source import Source, suffix_of
 from shardkv_cli.values import describe_key
 from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.rows import decode_fields, encode_row
@@ -16,15 +16,22 @@ from shardkv_proto.schema import Schema
 
 
 def open_reader(source: Source, options: ReadOptions, format: str | None = None) -> Reader:
-    """Unless told the format, go by the first line, which a pipe has as much as a named file."""
-    with source.lines() as lines:
-        first = next((line for line in lines if line.strip()), "")
-    if format is None:
-        is_json = first.lstrip()[:1] in ("{", "[", "") and options.delimiter is None
-        format = "jsonl" if is_json else "tsv" if "\t" in first else "csv"
+    format = format or _format_of(source, options)
     if format == "jsonl":
         return JsonLinesReader(source, options)
     return DelimitedReader(source, options, options.delimiter or {"csv": ",", "tsv": "\t"}[format])
+
+
+def _format_of(source: Source, options: ReadOptions) -> str:
+    """By the name, or else by the first line, which is all that a pipe has."""
+    suffix = suffix_of(source.name)
+    if suffix in ("jsonl", "ndjson", "json"):
+        return "jsonl"
+    with source.lines() as lines:
+        first = next((line for line in lines if line.strip()), "")
+    if suffix not in ("csv", "tsv") and not options.delimiter and first.lstrip()[:1] in "{[":
+        return "jsonl"
+    return "tsv" if suffix == "tsv" or "\t" in first else "csv"
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 @contextmanager
 def open_target(name: str) -> Iterator[IO[str]]:
     """`-` is standard output. A file is replaced only once the new one is whole."""
-    if name == "-":
+    if name in ("-", "/dev/stdout"):
         yield sys.stdout
         return
     path = Path(name)
