@@ -29,6 +29,7 @@ DEFAULT_PORT = 7400
 DEFAULT_NODES = 3
 DEFAULT_REPLICAS = 3
 READY_SECONDS = 60
+FOUNDING_SECONDS = 20  # Shorter, since a mistyped --zookeeper shows only as silence.
 
 Role = Literal["router", "node"]
 
@@ -277,7 +278,9 @@ class LocalCluster:
         try:
             if founding:
                 self._spawn(state, routers)
-                status = self._wait_for_status(state, partial(_absent, members=routers), routers)
+                status = self._wait_for_status(
+                    state, partial(_absent, members=routers), routers, FOUNDING_SECONDS
+                )
                 if status.nodes and not any(self.data_dir(node.name).exists() for node in nodes):
                     # Our empty nodes would pass for its own of those names, after a disk loss.
                     raise InvalidRequest(
