@@ -32,6 +32,7 @@ class SimulatedNode(Process):
         self.cluster = cluster
         self.core = None
         self.sync_s = 0.002
+        self.checkpoint_s = 0.02
         self.stopping = False
         self.wipe()
 
@@ -92,7 +93,8 @@ class SimulatedNode(Process):
             self._write(self.log.write, core.begin_sync(), self._finish_sync, self.sync_s)
         if core.checkpoint_is_due and not self._checkpointing:
             self._checkpointing = True
-            self._write(self.disk.commit, core.begin_checkpoint(), self._finish_checkpoint, 0.02)
+            changes = core.begin_checkpoint()
+            self._write(self.disk.commit, changes, self._finish_checkpoint, self.checkpoint_s)
 
     def receive(self, receiver, sender, messages):
         if receiver == self.id:
