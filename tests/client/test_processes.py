@@ -89,3 +89,16 @@ def test_a_child_can_connect_once_the_parent_has_closed_its_clients(run):
         in_child(lambda: shardkv.connect().table(table).get("ada"))
     """
     assert run(script) == ["{'id': 'ada'}"]
+
+
+def test_one_event_loop_after_another_is_quiet(run):
+    script = """
+        import asyncio
+
+        async def count():
+            async with shardkv.aio.connect() as db:
+                return await (await db.table(table)).count()
+
+        print({asyncio.run(count()) for _ in range(5)})
+    """
+    assert run(script) == ["{1}"]

@@ -18,7 +18,7 @@ from shardkv.internal.link import Link, NodeLinks, Sender
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
-from shardkv.internal.transport import parse_addresses
+from shardkv.internal.transport import drain_events, parse_addresses
 from shardkv.values import Route
 from shardkv_proto.admin import Command, GetRevision, GetStatus, ListPartitions, Verify
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
@@ -164,6 +164,7 @@ class RemoteConnection(Connection):
             self._relay.close(str(error))
         await self._nodes.close()
         await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
+        await drain_events()
         forks.open_clients.discard(self)
 
     def _follow(self) -> asyncio.Task[None]:

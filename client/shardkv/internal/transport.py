@@ -51,6 +51,16 @@ def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
 
 
+async def drain_events() -> None:
+    """Let gRPC report the ends of cancelled calls, before their event loop is closed.
+
+    It would otherwise raise in whichever loop uses it next. Events arrive in order, so this waits
+    for one more: from a channel that never connects, and so is not in the state given.
+    """
+    async with open_channel("localhost:0") as channel:
+        await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+
+
 def new_server() -> grpc.aio.Server:
     return grpc.aio.server(options=_SERVER_OPTIONS)
 

@@ -18,6 +18,10 @@ Item = TypeVar("Item")
 
 BATCHES_IN_FLIGHT_MAX = 4
 
+# A reply takes a few turns of the loop to get from gRPC to its callers. Waiting as long for those
+# on their way lets all these callers share their next messages, which halves the cost of a get.
+LINGER_TURNS_MAX = 6
+
 # A write before it has an ordinal: its position, kind, body and `if_version`.
 Draft: TypeAlias = tuple[bytes, int, bytes, int]
 # A request id and an ordinal that a caller gave.
@@ -79,7 +83,7 @@ class _Gathered(Generic[Item, T]):
 
 
 class Dispatcher:
-    """Single gets and writes made in one turn of the loop leave as one call for each table."""
+    """Single gets and writes made at about one time leave as one call for each table."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -145,7 +149,13 @@ class Dispatcher:
 
     def _flush_soon(self) -> None:
         if not self._gets and not self._writes:
-            self.network.loop.call_soon(self._flush)
+            self.network.loop.call_soon(self._linger, LINGER_TURNS_MAX)
+
+    def _linger(self, turns: int) -> None:
+        if turns and self.network.calls:
+            self.network.loop.call_soon(self._linger, turns - 1)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         while self._gets:
