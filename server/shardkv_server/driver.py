@@ -105,6 +105,8 @@ class Driver:
             self._checkpoint_is_due.set()
         for token, answer in effects.answers:
             cast(Callable[[object], None], token)(answer)
+        for notice in effects.notices:
+            log.info("%s", notice)
         for warning in effects.warnings:
             log.error("%s", warning)
         if effects.petitioned:

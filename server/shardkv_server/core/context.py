@@ -37,6 +37,7 @@ class Clock(Protocol):
 class Effects:
     messages: dict[StorageId, list[Message]] = field(default_factory=dict)
     answers: list[tuple[object, object]] = field(default_factory=list)  # Token and answer.
+    notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     petitioned: bool = False  # There is a new petition for the controller.
 

@@ -8,7 +8,7 @@ from time import perf_counter
 import lmdb
 
 from shardkv_server.core.storage.store import Change, Damaged, Item, Page, Span, fill_page
-from shardkv_server.disk.environment import checked, with_checksum
+from shardkv_server.disk.environment import checked, used_bytes, with_checksum
 
 SLICE_S = 0.002
 
@@ -76,10 +76,9 @@ class DataFile:
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the file that are in use, and those that are free for reuse."""
-        stat = self._environment.stat()
-        used = stat["branch_pages"] + stat["leaf_pages"] + stat["overflow_pages"]
-        pages = self._environment.info()["last_pgno"] + 1
-        return used * stat["psize"], max(pages - used, 0) * stat["psize"]
+        environment = self._environment
+        size = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+        return (used := used_bytes(environment)), max(size - used, 0)
 
     def close(self) -> None:
         self._writer.shutdown()

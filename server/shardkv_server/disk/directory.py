@@ -14,7 +14,7 @@ from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_proto.records import StorageId
 from shardkv_server.disk.datafile import DataFile
-from shardkv_server.disk.environment import open_environment
+from shardkv_server.disk.environment import open_environment, used_bytes
 from shardkv_server.disk.logfile import LogFile
 
 FORMATS = {"data": 1, "log": 1}
@@ -70,6 +70,9 @@ def _read_identity(path: Path) -> _Identity | None:
     if not path.exists():
         return None
     with open_environment(path) as environment, environment.begin() as transaction:
+        # Reading a page beyond the end of the file would be SIGBUS.
+        if (path / "data.mdb").stat().st_size < used_bytes(environment):
+            raise Error(f"the file in {path} has been cut short")
         stored = transaction.get(IDENTITY_KEY)
         if stored is None and environment.stat()["entries"]:
             raise Error(f"{path} holds an LMDB file that is not a shardkv node's")

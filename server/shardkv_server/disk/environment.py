@@ -17,6 +17,11 @@ def open_environment(path: Path) -> lmdb.Environment:
     )
 
 
+def used_bytes(environment: lmdb.Environment) -> int:
+    stat = environment.stat()
+    return (stat["branch_pages"] + stat["leaf_pages"] + stat["overflow_pages"]) * stat["psize"]
+
+
 def with_checksum(key: bytes, value: bytes) -> bytes:
     return xxh3_64_digest(key + value) + value
 

@@ -198,6 +198,7 @@ class Copy:
     def begin_copying(self, index: int, epoch: int) -> None:
         """Follow the log from a committed entry on, while the older rows are fetched."""
         self._begin("copying", index, epoch)
+        self.context.effects.notices.append(f"copying partition {self.record.id} from its primary")
 
     def _begin(self, state: CopyState, index: int, epoch: int) -> None:
         old, new_id = self.progress, self.context.random.getrandbits(63)

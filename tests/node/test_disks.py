@@ -1,0 +1,101 @@
+"""Power cuts and full disks, on real file systems in a mount namespace of the test's own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import shardkv
+from shardkv_deploy.local import LocalCluster
+from shardkv_deploy.testing import temporary_cluster
+from tests.waiting import wait_until
+
+
+def may_mount():
+    has_tools = shutil.which("unshare") and shutil.which("mkfs.ext4")
+    is_root = os.geteuid() == 0 and Path("/dev/loop-control").exists()
+    return has_tools and is_root and subprocess.run(["unshare", "-m", "true"]).returncode == 0
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True)
+
+
+@contextmanager
+def cluster_on(image, folder):
+    run("mount", "-o", "loop,commit=300", image, folder)
+    cluster = LocalCluster(folder / "cluster")
+    try:
+        cluster.up(port=0)
+        yield cluster
+    finally:
+        cluster.down(kill=True)
+        run("umount", folder)
+
+
+def power_cut(scratch):
+    """A copy of a mounted image lacks whatever had not been synced, as a disk would."""
+    image, survivor, folder = scratch / "disk", scratch / "survivor", scratch / "mounted"
+    folder.mkdir()
+    run("truncate", "-s", "256M", image)
+    run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0,lazy_journal_init=0", image)
+    acknowledged = []
+
+    def write(table, first):
+        with suppress(shardkv.Unavailable, shardkv.OutcomeUnknown):
+            for key in range(first, 1_000_000, 4):
+                table.put({"id": key, "text": "x" * 500})
+                acknowledged.append(key)
+
+    with cluster_on(image, folder) as cluster, cluster.connect(timeout=2) as db:
+        os.sync()  # The launcher's own file is not under test.
+        table = db.create_table("t", hash="id:int")
+        writers = [threading.Thread(target=write, args=(table, first)) for first in range(4)]
+        for writer in writers:
+            writer.start()
+        wait_until(lambda: len(acknowledged) > 1_500)
+        (folder / "unsynced").write_text("written")
+        cluster.kill(*cluster.names())
+        run("cp", "--sparse=always", image, survivor)
+        for writer in writers:
+            writer.join()
+
+    with cluster_on(survivor, folder) as cluster, cluster.connect() as db:
+        unsynced = folder / "unsynced"
+        assert not unsynced.exists() or not unsynced.read_text(), "the cut lost nothing"
+        assert set(acknowledged) <= {row["id"] for row in db.table("t").scan()}
+        assert db.verify().ok
+
+
+def full_disk(scratch):
+    run("mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", scratch)
+
+    def arguments(name, address):
+        return ["--data", str(scratch / "node1")] if name == "node1" else []
+
+    with temporary_cluster(arguments=arguments) as cluster, cluster.connect() as db:
+        table = db.create_table("t", hash="id:int")
+        assert table.put_many({"id": key, "text": "x" * 1000} for key in range(8_000)) == 8_000
+        wait_until(lambda: db.status().nodes[0].state == "faulty")
+        assert "the disk is full" in " ".join(problem.cause for problem in db.status().problems)
+        assert all("node1" not in partition.in_sync for partition in table.partitions())
+
+        run("mount", "-o", "remount,size=100m", scratch)
+        cluster.wait_healthy()
+        verification = db.verify()
+        assert (verification.ok, verification.rows, verification.copies) == (True, 8_000, 36)
+
+
+@pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
+@pytest.mark.parametrize("scenario", [power_cut, full_disk])
+def test_no_acknowledged_write_is_lost(scenario, tmp_path):
+    run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))

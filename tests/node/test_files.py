@@ -1,0 +1,84 @@
+"""The data directory and the log file."""
+
+import json
+import shutil
+
+import lmdb
+import pytest
+
+from shardkv_proto.errors import Error, UnknownFormat
+from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.disk.directory import IDENTITY_KEY, open_directory
+
+
+def storage_id(path, name="node1"):
+    with open_directory(path, name) as directory:
+        return directory.id
+
+
+def test_a_directory_keeps_its_storage_id(tmp_path):
+    assert storage_id(tmp_path / "a") == storage_id(tmp_path / "a") != storage_id(tmp_path / "b")
+
+
+@pytest.mark.parametrize(("lost", "kept"), [("data", "log"), ("log", "data")])
+def test_losing_either_file_makes_a_new_id_and_deletes_nothing(tmp_path, lost, kept):
+    old = storage_id(tmp_path)
+    shutil.rmtree(tmp_path / lost)
+    assert storage_id(tmp_path) != old
+    assert (tmp_path / f"{kept}.unmatched-{old}" / "data.mdb").exists()
+
+
+@pytest.mark.parametrize("part", ["data", "log"])
+def test_an_unknown_format_is_refused_by_name(tmp_path, part):
+    storage_id(tmp_path)
+    with lmdb.open(str(tmp_path / part)) as environment, environment.begin(write=True) as writing:
+        writing.put(IDENTITY_KEY, json.dumps({"format": 99}).encode())
+    with pytest.raises(UnknownFormat, match=f"the {part} file .* has format version 99"):
+        storage_id(tmp_path)
+
+
+def test_a_directory_is_locked_while_in_use(tmp_path):
+    with open_directory(tmp_path, "node1"), pytest.raises(Error, match="in use by process"):
+        storage_id(tmp_path)
+
+
+def test_another_nodes_directory_is_refused(tmp_path):
+    storage_id(tmp_path)
+    with pytest.raises(Error, match="data of node 'node1', not of 'node2'"):
+        storage_id(tmp_path, "node2")
+
+
+def test_a_file_that_is_not_lmdb_is_refused(tmp_path):
+    storage_id(tmp_path)
+    (tmp_path / "data" / "data.mdb").write_bytes(b"not a database" * 1000)
+    with pytest.raises(Error, match="cannot open the data"):
+        storage_id(tmp_path)
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    with open_directory(tmp_path, "node1") as directory:
+        directory.log.write(LogWrite(1, b"x" * 1_000_000, 0))
+    with (tmp_path / "log" / "data.mdb").open("r+b") as file:
+        file.truncate(500_000)
+    with pytest.raises(Error, match="cut short"):
+        storage_id(tmp_path)
+
+
+def test_the_log_returns_what_is_kept_and_reuses_the_space_of_the_rest(tmp_path):
+    with open_directory(tmp_path, "node1") as directory:
+        for sequence in range(1, 301):
+            directory.log.write(LogWrite(sequence, b"%100000d" % sequence, sequence // 20 * 20))
+        directory.log.write(LogWrite(301, b"301", 0))
+    with open_directory(tmp_path, "node1") as directory:
+        assert [(n, int(data)) for n, data in directory.log.batches()] == [(300, 300), (301, 301)]
+    assert (tmp_path / "log" / "data.mdb").stat().st_size < 6_000_000
+
+
+def test_a_damaged_batch_is_reported_and_not_returned(tmp_path):
+    with open_directory(tmp_path, "node1") as directory:
+        for sequence, data in enumerate([b"first", b"second", b"third"], 1):
+            directory.log.write(LogWrite(sequence, data, 0))
+    path = tmp_path / "log" / "data.mdb"
+    path.write_bytes(path.read_bytes().replace(b"second", b"sekond"))
+    with open_directory(tmp_path, "node1") as directory:
+        assert list(directory.log.batches()) == [(1, b"first"), (2, None), (3, b"third")]

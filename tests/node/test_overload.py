@@ -1,0 +1,51 @@
+"""A node's queues have bounds, and past them it refuses. Simulated, so that disks can stall."""
+
+import pytest
+
+from shardkv_proto.operations import Kind, Status, Write, request_id
+from shardkv_proto.rows import encode_row
+from shardkv_server.core.replication.primary import PARTITION_UNCOMMITTED_BYTES_MAX
+from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX
+from tests.simulation.simulation import Simulation
+
+ROW_BYTES = 500_000
+
+
+@pytest.fixture
+def cluster():
+    simulation = Simulation(seed=1)
+    simulation._found()
+    simulation._wait(simulation.invariants.unsettled)
+    return simulation
+
+
+def flood(cluster, count):
+    """Write large rows, a simulated 20 ms apart. Returns the answers so far."""
+    table, answers = cluster.table, []
+    for key in range(count):
+        position, body = encode_row(table.schema, {"key": -key, "fill": bytes(ROW_BYTES)})
+        node = cluster.by_id[cluster.metadata.map.layout(table.layout).at(position).primary]
+        name = request_id(node.clock.wall_ms(), key.to_bytes(8))
+        writes = [Write(0, position, Kind.PUT, body)]
+        node.deliver(node.core.writes.write, answers.append, table.layout, name, writes, False)
+        cluster.world.run_until(cluster.world.now + 0.02)
+    return answers
+
+
+def test_writes_are_refused_while_the_log_cannot_keep_up(cluster):
+    for node in cluster.nodes:
+        node.sync_s = 1e6
+    answers = flood(cluster, 40)
+    assert 40 - len(answers) == PARTITION_UNCOMMITTED_BYTES_MAX // ROW_BYTES + 1
+    assert {(a.statuses[0], b"overloaded" in a.values[0]) for a in answers} == {
+        (Status.RETRY, True)
+    }
+
+
+def test_the_overlay_stops_growing_while_the_data_file_cannot_keep_up(cluster):
+    for node in cluster.nodes:
+        node.checkpoint_s = 1e6
+    statuses = [answer.statuses[0] for answer in flood(cluster, 130)]
+    assert statuses[-10:] == [Status.RETRY] * 10
+    accepted_bytes = statuses.count(Status.OK) * ROW_BYTES
+    assert BACKLOG_BYTES_MAX * 0.9 < accepted_bytes < BACKLOG_BYTES_MAX * 1.1

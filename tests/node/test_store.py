@@ -1,0 +1,104 @@
+"""The overlay against a plain dict, over LMDB and over the simulator's stand-in for it."""
+
+import asyncio
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardkv_server.core.storage.store import Damaged, Span, Store
+from shardkv_server.core.storage.sweeps import gaps
+from shardkv_server.disk.datafile import DataFile
+from shardkv_server.disk.environment import open_environment
+from tests.simulation.disks import MemoryDisk
+
+keys = st.lists(st.sampled_from(b"\x00ab\xff"), min_size=1, max_size=3).map(bytes)
+spans = st.builds(Span, keys, keys, st.booleans(), st.integers(1, 4), st.integers(1, 12))
+steps = st.one_of(
+    st.dictionaries(keys, st.none() | st.binary(min_size=1, max_size=5), min_size=1),
+    st.just("checkpoint"),
+    spans,
+)
+
+
+@contextmanager
+def lmdb_disk():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_environment(Path(folder)) as environment,
+        closing(DataFile(environment)) as disk,
+    ):
+        yield disk, lambda changes: asyncio.run(disk.commit(changes))
+
+
+@contextmanager
+def memory_disk():
+    disk = MemoryDisk()
+    yield disk, disk.commit
+
+
+def read_all(store, span):
+    found = []
+    while span.start < span.end:
+        items, rest = store.page(span)
+        assert len(items) <= span.items_max
+        found += items
+        span = span._replace(end=rest) if span.reverse else span._replace(start=rest)
+    return found
+
+
+@pytest.mark.parametrize("make_disk", [lmdb_disk, memory_disk])
+@settings(deadline=None)
+@given(script=st.lists(steps, max_size=25))
+def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_disk, script):
+    model, applying = {}, None
+    with make_disk() as (disk, commit):
+        store = Store(disk)
+        for step in [
+            *script,
+            Span(b"\0", b"\xff" * 4, False, 3),
+            Span(b"\0", b"\xff" * 4, True, 3),
+        ]:
+            if isinstance(step, dict):
+                model |= step
+                for key, value in step.items():
+                    store.put(key, value)
+            elif isinstance(step, Span):
+                inside = [(k, v) for k, v in model.items() if v and step.start <= k < step.end]
+                assert read_all(store, step) == sorted(inside, reverse=step.reverse)
+            elif applying is None:
+                applying = store.begin_checkpoint()
+            else:
+                commit(applying)
+                store.finish_checkpoint()
+                applying = None
+            assert {key: store.get(key) for key in model} == model
+
+
+def test_a_changed_byte_is_never_returned(tmp_path):
+    with open_environment(tmp_path) as environment, closing(DataFile(environment)) as disk:
+        asyncio.run(disk.commit([(b"a", b"first value"), (b"b", b"second value")]))
+    path = tmp_path / "data.mdb"
+    path.write_bytes(path.read_bytes().replace(b"second", b"sekond"))
+    with open_environment(tmp_path) as environment, closing(DataFile(environment)) as disk:
+        assert disk.get(b"a") == b"first value"
+        with pytest.raises(Damaged):
+            disk.get(b"b")
+        with pytest.raises(Damaged):
+            disk.page(Span(b"a", b"c"))
+        assert [key for key, _ in disk.page(Span(b"a", b"c", checked=False)).items] == [b"a", b"b"]
+
+
+points = st.integers(0, 9).map(lambda n: bytes([n]))
+
+
+@given(points, points, st.lists(st.tuples(points, points).filter(lambda p: p[0] < p[1])))
+def test_gaps_are_exactly_what_is_not_covered(start, end, covered):
+    def inside(intervals):
+        return [n for low, high in intervals for n in range(low[0], high[0])]
+
+    uncovered = [n for n in inside([(start, end)]) if n not in inside(covered)]
+    assert inside(gaps(start, end, covered)) == uncovered
