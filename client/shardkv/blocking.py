@@ -95,7 +95,7 @@ def _close_forgotten(db: aio.Database) -> None:
     if db._connection and not forks.inherited():
         loop = db._connection.dispatcher.network.loop
         closing = asyncio.run_coroutine_threadsafe(db.close(), loop)
-        if not threading.main_thread().is_alive():  # gRPC must be quiet before Python ends.
+        if not threading.current_thread().is_alive():  # The main one, at exit.
             closing.result()
 
 
