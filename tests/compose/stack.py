@@ -14,8 +14,8 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 PROJECT = "shardkv-test"
 
 
-def run(*command, env=None, stdin=""):
-    done = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True)
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{command}: exit {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout
 
@@ -51,11 +51,12 @@ class Stack:
         self.ports = {"router1": first or "7400", "router2": second or "7401"}
 
     def compose(self, *arguments):
-        return run(*self._compose, *arguments, env=self._env)
+        return run(*self._compose, *arguments, env=self._env, input="")
 
     def shardkv(self, *arguments, stdin=""):
         """Run the command on the host."""
-        return run(sys.executable, "-m", "shardkv_cli", *arguments, env=self._env, stdin=stdin)
+        command = [sys.executable, "-m", "shardkv_cli", *arguments]
+        return run(*command, env=self._env, input=stdin, timeout=90)
 
     def status(self):
         return json.loads(self.shardkv("status", "--json"))
