@@ -119,6 +119,16 @@ async def test_callers_share_a_request_but_not_their_fates(scripted):
     assert scripted.a.seen[-1].writes.ordinals == [3]  # The cancelled one is not sent again.
 
 
+async def test_a_crowd_that_is_not_answered_holds_up_nobody_else(scripted):
+    table = await scripted.table(timeout=600)
+    crowd = asyncio.gather(*map(table.get, range(20)))
+    request, respond = await scripted.a.next()
+    scripted.a.script = absent
+    assert await asyncio.wait_for(table.get(1), 30) is None
+    respond(absent(request))
+    assert await crowd == [None] * 20
+
+
 async def test_a_batch_is_regrouped_after_a_split(scripted):
     table = await scripted.table()
     putting = asyncio.create_task(table.put_many({"id": key} for key in range(4)))
