@@ -50,7 +50,7 @@ class Column(Struct, frozen=True, omit_defaults=True):
         except TypeError:
             raise InvalidRequest(
                 f"key column {self.name!r} takes {self.type}, "
-                f"not {type(value).__name__} ({reprlib.repr(value)})"
+                f"not {type(value).__name__}"
             ) from None
         except (ValueError, OverflowError) as error:
             raise InvalidRequest(f"key column {self.name!r} refuses the value: {error}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 
 import msgspec
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from shardkv.internal.feed import MapFeed, follow
+from shardkv.internal.link import Link
 from shardkv.internal.transport import advertised, listen, new_server, parse_addresses
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
@@ -144,3 +146,17 @@ async def test_a_command_that_was_not_answered_is_in_doubt(scripted):
         db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
     )
     assert list(map(type, results)) == [OutcomeUnknown, Unavailable]
+
+
+async def test_a_link_ends_whenever_it_is_closed():
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        for turns in range(200):
+            link = Link(lambda: [address], lambda _: True)
+            for _ in range(turns % 20):
+                await asyncio.sleep(0)
+                time.sleep(0.001)  # gRPC's threads get on, and the loop does not.
+            link.close("closed")
+            await asyncio.wait([link.task], timeout=30)
+            assert link.task.done()

@@ -1,8 +1,11 @@
 """Addresses, and gRPC channels and servers whose settings suit each other."""
 
 import os
+import asyncio
 import re
 import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import grpc
 
@@ -46,9 +49,19 @@ _SERVER_OPTIONS = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    # Without the scheme, gRPC would take a host named `unix` or `dns` for one.
-    return grpc.aio.insecure_channel(f"dns:///{address}", options=_CHANNEL_OPTIONS)
+@asynccontextmanager
+async def open_channel(address: str) -> AsyncIterator[grpc.aio.Channel]:
+    task = asyncio.current_task()
+    cancellations = task.cancelling() if task else 0
+    try:
+        # Without the scheme, gRPC would take a host named `unix` or `dns` for one.
+        async with grpc.aio.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS) as channel:
+            yield channel
+    finally:
+        # gRPC swallows a cancellation that comes while a call starts, and a loop that reconnects
+        # would then never end.
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
 
 
 async def drain_events() -> None:
