@@ -49,7 +49,16 @@ class Sealed(_Petition, frozen=True):
     epoch: int
 
 
-Petition: TypeAlias = Propose | Resign | Sealed
+class Built(_Petition, frozen=True):
+    """The builds that have ended in this partition, by index id, each with its problem or none.
+
+    It rests on committed entries alone, so unlike the others it holds at any version.
+    """
+
+    indexes: dict[int, str]
+
+
+Petition: TypeAlias = Propose | Resign | Sealed | Built
 
 
 class Heartbeat(Struct, frozen=True):

@@ -17,6 +17,15 @@ class Inspect(_Inquiry, frozen=True):
     layout: int | None = None
 
 
+class IndexReport(Struct, frozen=True):
+    """A primary's work for one index."""
+
+    index: int
+    rows_built: int
+    pending: int  # Updates not yet in the index,
+    lag_s: float  # and how long the oldest has waited.
+
+
 class CopyReport(Struct, frozen=True, omit_defaults=True):
     partition: int
     state: CopyState
@@ -26,6 +35,7 @@ class CopyReport(Struct, frozen=True, omit_defaults=True):
     serving: bool = False  # It is the primary, and takes reads and writes.
     reads_per_s: float = 0.0  # Decaying averages.
     writes_per_s: float = 0.0
+    indexes: tuple[IndexReport, ...] = ()
     problem: str = ""
 
 

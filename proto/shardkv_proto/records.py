@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from shardkv_proto.errors import UnknownFormat
+from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
 from shardkv_proto.schema import Schema
 
@@ -72,6 +73,13 @@ class Table(_Record, frozen=True):
     partitioning: Partitioning
     layout: int  # Names the space of positions that the rows are kept in. Never reused.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
+    indexes: tuple[Index, ...] = ()
+    index_of: int = 0  # If it is the hidden table of a global index: the indexed table's layout.
+
+    @property
+    def live_indexes(self) -> list[Index]:
+        """Those that writes must keep up."""
+        return [index for index in self.indexes if index.state != "failed"]
 
 
 class Parent(_Record, frozen=True):

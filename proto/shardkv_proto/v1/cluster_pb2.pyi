@@ -188,6 +188,9 @@ class Request(_message.Message):
     GETS_FIELD_NUMBER: _builtins.int
     WRITES_FIELD_NUMBER: _builtins.int
     SCAN_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    FLUSH_FIELD_NUMBER: _builtins.int
+    AUDIT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     node: _builtins.str
     """The storage id that should answer. Any other server relays it there, once."""
@@ -198,6 +201,12 @@ class Request(_message.Message):
     def writes(self) -> Global___Writes: ...
     @_builtins.property
     def scan(self) -> Global___Scan: ...
+    @_builtins.property
+    def query(self) -> Global___Query: ...
+    @_builtins.property
+    def flush(self) -> Global___Flush: ...
+    @_builtins.property
+    def audit(self) -> Global___Audit: ...
     def __init__(
         self,
         *,
@@ -207,12 +216,15 @@ class Request(_message.Message):
         gets: Global___Gets | None = ...,
         writes: Global___Writes | None = ...,
         scan: Global___Scan | None = ...,
+        query: Global___Query | None = ...,
+        flush: Global___Flush | None = ...,
+        audit: Global___Audit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gets", b"gets", "kind", b"kind", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "kind", b"kind", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gets", b"gets", "id", b"id", "kind", b"kind", "layout", b"layout", "node", b"node", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "id", b"id", "kind", b"kind", "layout", b"layout", "node", b"node", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["gets", "writes", "scan"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["gets", "writes", "scan", "query", "flush", "audit"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -340,6 +352,126 @@ class Scan(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Scan: _TypeAlias = Scan  # noqa: Y015
+
+@_typing.final
+class Interval(_message.Message):
+    """Positions [start, end) of a table. The node must serve all that a request names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    start: _builtins.bytes
+    end: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        start: _builtins.bytes = ...,
+        end: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Interval: _TypeAlias = Interval  # noqa: Y015
+
+@_typing.final
+class Query(_message.Message):
+    """Reads a local index, for the rows in some intervals. The scan's `start` and `end`, and the reply's
+    `positions` and `resume`, are keys of entries (`shardkv_proto.indexes`); the values are rows.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    INTERVALS_FIELD_NUMBER: _builtins.int
+    SCAN_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    @_builtins.property
+    def intervals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interval]: ...
+    @_builtins.property
+    def scan(self) -> Global___Scan: ...
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        intervals: _abc.Iterable[Global___Interval] | None = ...,
+        scan: Global___Scan | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scan", b"scan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "intervals", b"intervals", "scan", b"scan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Query: _TypeAlias = Query  # noqa: Y015
+
+@_typing.final
+class Flush(_message.Message):
+    """Answered once a global index shows every write to the intervals so far. Each entry that is named,
+    with the position of its row, is first added or removed as that row calls for.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    INTERVALS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    @_builtins.property
+    def intervals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interval]: ...
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        intervals: _abc.Iterable[Global___Interval] | None = ...,
+        entries: _abc.Iterable[_builtins.bytes] | None = ...,
+        positions: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "index", b"index", "intervals", b"intervals", "positions", b"positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Flush: _TypeAlias = Flush  # noqa: Y015
+
+@_typing.final
+class Audit(_message.Message):
+    """Compares a page of all that a node has of a local index with its rows. The reply's `resume` is the
+    next cursor, and empty at the end. `count` is the entries read. `positions` are those of rows whose
+    entry is missing (status NOT_FOUND) or a ghost (status CONDITION_FAILED).
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    REPAIR_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    cursor: _builtins.bytes
+    repair: _builtins.bool
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        cursor: _builtins.bytes = ...,
+        repair: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "index", b"index", "repair", b"repair"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Audit: _TypeAlias = Audit  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
