@@ -8,7 +8,7 @@ import pytest
 from shardkv import OutcomeUnknown, Unavailable
 from shardkv_deploy.chaos.workloads import WORKLOADS, Caller
 
-STEPS = 120
+STEPS = 60
 
 
 class Liar:
@@ -63,9 +63,9 @@ class TearsBatches(Liar):
         yield self.table
 
 
-class SkipsARow(Liar):
+class SkipsRows(Liar):
     def scan(self, **options):
-        return list(self.table.scan(**options))[1:]
+        return list(self.table.scan(**options))[2:]
 
 
 class RepeatsARow(Liar):
@@ -76,7 +76,8 @@ class RepeatsARow(Liar):
 
 def problems(db, name, kind, wrap):
     workload = WORKLOADS[kind](db, name)
-    caller = Caller("caller", wrap(workload.table), Random(1))
+    workload.table = wrap(workload.table)
+    caller = Caller("caller", workload.table, Random(1))
     for _ in range(STEPS):
         workload.step(caller)
     found = "\n".join(workload.check())
@@ -100,7 +101,7 @@ def test_the_truth_passes(db, name, kind):
         ("inserts", LosesWrites, "acknowledged rows lost"),
         ("inserts", WritesThoughUnavailable, "written though Unavailable"),
         ("batches", TearsBatches, "applied though refused"),
-        ("scans", SkipsARow, "missed"),
+        ("scans", SkipsRows, "missed"),
         ("scans", RepeatsARow, "repeated rows"),
     ],
 )

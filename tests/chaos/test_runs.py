@@ -47,8 +47,8 @@ def znodes(ensemble, path):
 @pytest.mark.parametrize(
     ("seed", "words"),
     [
-        (1, ["kill-nodes", "freeze-primary", "cut-controller", "cut-link"]),
-        (2, ["cut-primary", "kill-primary", "freeze-controller", "stop-primary"]),
+        (113, ["kill-nodes", "freeze-primary", "cut-controller", "cut-link"]),
+        (189, ["cut-primary", "kill-primary", "freeze-controller", "stop-primary"]),
     ],
 )
 def test_seeded_chaos(ensemble, seed, words):

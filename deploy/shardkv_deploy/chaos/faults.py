@@ -4,6 +4,7 @@ A fault is a context manager: entering breaks something and says what, and leavi
 two may overlap.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from typing import TypeAlias
 
 from shardkv_deploy.chaos.network import CLIENTS
 from shardkv_deploy.chaos.testbed import ZOOKEEPER, Testbed
-from shardkv_proto.errors import InvalidRequest
+from shardkv_deploy.processes import STOP_SECONDS
+from shardkv_proto.errors import Error, InvalidRequest
 
 Fault: TypeAlias = Callable[[Testbed, Random], AbstractContextManager[str]]
 Action: TypeAlias = Callable[..., AbstractContextManager[None]]  # Takes a testbed and names.
@@ -34,7 +36,10 @@ def killed(bed: Testbed, *names: str) -> Iterator[None]:
 
 @contextmanager
 def stopped(bed: Testbed, *names: str) -> Iterator[None]:
+    deadline = time.monotonic() + STOP_SECONDS  # When the launcher kills what lingers.
     bed.cluster.stop(*names)
+    if time.monotonic() > deadline:
+        raise Error(f"{', '.join(names)} did not exit within {STOP_SECONDS} s of SIGTERM")
     yield
     bed.cluster.start(*names)
 

@@ -29,7 +29,7 @@ CHUNK_BYTES = 1 << 16
 class _Connection:
     ports: tuple[int, int]  # The source's and the relay's.
     target: str
-    source: str = ""  # Looked up once there is a cut, since that is slow.
+    source: str = ""  # Traced only once there is a cut.
 
 
 class Network:
@@ -40,7 +40,8 @@ class Network:
         self._cuts: list[set[tuple[str, str]]] = []  # (sender, receiver)
         self._healed = asyncio.Event()
         self._servers: list[asyncio.Server] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: dict[asyncio.Task[None], _Connection] = {}
+        self._tracing = asyncio.Lock()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="relays", daemon=True)
 
@@ -66,6 +67,7 @@ class Network:
         links = {(one, other) for one, other in product(these, those) if one != other}
         if not one_way:
             links |= {(other, one) for one, other in links}
+        self._run(self._trace())  # Beforehand, so that it holds up no traffic.
         self._cuts.append(links)
         try:
             yield
@@ -82,27 +84,31 @@ class Network:
 
     async def _passable(self, connection: _Connection, forward: bool) -> None:
         if self._cuts and not connection.source:
-            connection.source = await asyncio.to_thread(self._owner, *connection.ports)
+            await self._trace()
         link = connection.source, connection.target
         while any((link if forward else link[::-1]) in links for links in self._cuts.copy()):
             await self._healed.wait()
 
     async def _listen(self, name: str, address: str) -> str:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            task = asyncio.create_task(self._connect(name, address, reader, writer))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            ports = writer.get_extra_info("peername")[1], writer.get_extra_info("sockname")[1]
+            connection = _Connection(ports, name)
+            task = asyncio.create_task(self._connect(connection, address, reader, writer))
+            self._connections[task] = connection
+            task.add_done_callback(self._connections.pop)
 
         listener = socket.create_server(("127.0.0.1", 0))
         self._servers.append(await asyncio.start_server(accept, sock=listener))
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
     async def _connect(
-        self, name: str, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        connection: _Connection,
+        address: str,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         host, port = split_address(address)
-        ports = writer.get_extra_info("peername")[1], writer.get_extra_info("sockname")[1]
-        connection = _Connection(ports, name)
         try:
             await self._passable(connection, True)
             with suppress(OSError):
@@ -133,18 +139,28 @@ class Network:
         finally:
             writer.close()
 
-    def _owner(self, source_port: int, relay_port: int) -> str:
+    async def _trace(self) -> None:
+        """Find the source of every connection so far. A look is slow, so one serves them all."""
+        waiting = list(self._connections.values())
+        async with self._tracing:
+            if any(not connection.source for connection in waiting):
+                untraced = [each for each in self._connections.values() if not each.source]
+                owners = await asyncio.to_thread(self._owners)
+                for connection in untraced:
+                    connection.source = owners.get(connection.ports, CLIENTS)
+
+    def _owners(self) -> dict[tuple[int, int], str]:
+        owners = {}
         for name, pid in self._pids().items():
             with suppress(psutil.Error):
-                for each in psutil.Process(pid).net_connections("tcp"):
-                    if each.raddr and (each.laddr[1], each.raddr[1]) == (source_port, relay_port):
-                        return name
-        return CLIENTS
+                sockets = psutil.Process(pid).net_connections("tcp")
+                owners |= {(s.laddr[1], s.raddr[1]): name for s in sockets if s.laddr and s.raddr}
+        return owners
 
     async def _close(self) -> None:
         for server in self._servers:
             server.close()
-        for task in self._tasks:
+        for task in self._connections:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._connections, return_exceptions=True)
         await self._loop.shutdown_default_executor()
