@@ -34,6 +34,21 @@ def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
                 )
             case "scan":
                 driver.step(node.reads.scan, token, layout, _scan(request.scan))
+            case "query":
+                query = request.query
+                intervals, scan = _intervals(query.intervals), _scan(query.scan)
+                driver.step(node.reads.query, token, layout, query.index, intervals, scan)
+            case "flush":
+                flush = request.flush
+                intervals, doubted = _intervals(flush.intervals), _doubted(flush)
+                driver.step(node.indexes.flush, token, layout, flush.index, intervals, doubted)
+            case "audit":
+                audit = request.audit
+                if len(audit.cursor) > len(END) or audit.cursor[1:] >= END:
+                    raise InvalidRequest("the audit's cursor is malformed")
+                driver.step(
+                    node.indexes.audit, token, layout, audit.index, audit.cursor, audit.repair
+                )
             case _:
                 raise InvalidRequest("the request is of no kind that this node knows")
     except InvalidRequest as error:
@@ -62,6 +77,23 @@ def _writes(batch: pb.Writes) -> list[Write]:
     if len({len(column) for column in columns}) > 1:
         raise InvalidRequest("the columns of the writes differ in length")
     return list(map(Write, *columns))
+
+
+def _intervals(given: Sequence[pb.Interval]) -> list[tuple[bytes, bytes]]:
+    intervals = [(interval.start, interval.end) for interval in given]
+    edges = [edge for interval in intervals for edge in interval]
+    if not edges or edges != sorted(edges) or edges[-1] > END or any(a == b for a, b in intervals):
+        raise InvalidRequest("a request names intervals of positions, in order and apart")
+    return intervals
+
+
+def _doubted(flush: pb.Flush) -> list[tuple[bytes, bytes]]:
+    keys = [*flush.entries, *flush.positions]
+    if not len(flush.entries) == len(flush.positions) <= BATCH_ITEMS_MAX or not all(
+        0 < len(key) < len(END) for key in keys
+    ):
+        raise InvalidRequest(f"a flush names up to {BATCH_ITEMS_MAX} entries, each with its row")
+    return list(zip(flush.entries, flush.positions, strict=True))
 
 
 def _scan(scan: pb.Scan) -> Scan:

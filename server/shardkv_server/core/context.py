@@ -6,6 +6,8 @@ from typing import Protocol
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
+from shardkv_server.core.indexes.local import LocalIndexes
+from shardkv_server.core.indexes.watermarks import Watermarks
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.storage.journal import Journal
 from shardkv_server.core.storage.results import Results
@@ -53,9 +55,12 @@ class Context:
         self.journal = Journal(store)
         self.results = Results(store)
         self.sweeps = Sweeps(store)
+        self.local_indexes = LocalIndexes(store, self.sweeps)
+        self.watermarks = Watermarks(store)
         self.effects = Effects()
         self.woken: dict[int, None] = {}  # Partitions to advance, in order.
         self.uncommitted_bytes = 0  # Over all the primaries here.
+        self.outbox_size = 0  # Likewise.
         self.fetching: dict[int, float] = {}  # Partitions that await a chunk, and since when.
 
     def send(self, to: StorageId, message: Message) -> None:

@@ -6,7 +6,7 @@ copy exists exactly when the stored map assigns it here, and nothing is deleted 
 
 from collections.abc import Iterable, Mapping
 
-from shardkv_proto.records import Partition, Record
+from shardkv_proto.records import Partition, Record, Table
 from shardkv_server.core.context import Context
 from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
 from shardkv_server.core.replication.replica import Replica
@@ -26,6 +26,7 @@ class Holdings:
             int.from_bytes(store.get(keyspace.MAP_REVISION) or b""),
             {key[len(keyspace.MAP) :].decode(): data for key, data in records},
         )
+        context.local_indexes.follow(context.map)
         logged = context.journal.recover(log)
         by_partition: dict[int, list[journal.Record]] = {}
         for record in logged or ():
@@ -38,7 +39,7 @@ class Holdings:
                 copy.damage("a record in the node's log fails its checksum")
             self._hold(copy, restarted=True)
 
-    def on_map(self, changes: Mapping[str, bytes], touched: Iterable[Record]) -> None:
+    def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         """Follow changes that have just been applied to the map."""
         context = self._context
         if not changes:
@@ -46,6 +47,8 @@ class Holdings:
         for key, data in changes.items():
             context.store.put(keyspace.MAP + key.encode(), data or None)
         context.store.put(keyspace.MAP_REVISION, context.map.revision.to_bytes(8))
+        if tables := {r.layout: r for r in touched if isinstance(r, Table)}:
+            self._on_tables(tables)
 
         partitions = dict.fromkeys(r.id for r in touched if isinstance(r, Partition))
         founded, gone = [], []
@@ -63,6 +66,16 @@ class Holdings:
                     founded.append((copy.start, copy.end))
         for replica in gone:
             self._give_up(replica, inherited=founded)
+
+    def _on_tables(self, tables: dict[int, Table]) -> None:
+        context = self._context
+        context.local_indexes.follow(context.map)
+        for layout, table in tables.items():
+            if table.index_of and context.map.layout(layout) is None:
+                context.watermarks.forget(layout)
+        for replica in self.replicas.values():
+            if replica.copy.record.layout in tables:
+                replica.on_table()
 
     def _hold(self, copy: Copy, *, restarted: bool) -> None:
         self.copies[copy.record.id] = copy
@@ -87,6 +100,7 @@ class Holdings:
             held.commit_through(parent.index)
         copy.progress.version = max((held.progress.version for held in parents), default=0)
         copy.progress.counted_to = copy.start if parents else copy.end
+        copy.inherit_indexes(parents)
         share = 2 if len(parents) == 1 else 1
         copy.estimate = (
             sum(held.progress.rows for held in parents) // share,
@@ -97,16 +111,19 @@ class Holdings:
 
     def _give_up(self, replica: Replica, inherited: list[tuple[bytes, bytes]]) -> None:
         copy = replica.copy
-        replica.role.stop()
+        replica.stop()
         del self.replicas[copy.record.id], self.copies[copy.record.id]
         self._context.store.put(keyspace.copy_key(copy.record.id), None)
         copy.wake()  # So that its petition is withdrawn.
         if copy.progress.state != "absent":
             for start, end in gaps(copy.start, copy.end, inherited):
-                self._context.sweeps.add(start, end)
+                self._context.sweeps.add_rows(start, end)
 
     def has_orphan_rows(self) -> bool:
         held = [(c.start, c.end) for c in self.copies.values() if c.progress.state != "absent"]
-        owned = [*held, *self._context.sweeps.pending.items()]
-        strays = gaps(*keyspace.section(keyspace.ROWS), owned)
+        notes = [keyspace.notes_beside(*interval) for interval in held]
+        entries = self._context.local_indexes.sections()
+        owned = [*held, *notes, *entries, *self._context.sweeps.pending.items()]
+        sections = map(keyspace.section, (keyspace.ROWS, keyspace.NOTES, keyspace.ENTRIES))
+        strays = [gap for section in sections for gap in gaps(*section, owned)]
         return any(next(self._context.store.items(*gap), None) for gap in strays)

@@ -15,7 +15,19 @@ from shardkv_proto.control import Petition
 from shardkv_proto.records import Record, StorageId
 from shardkv_server.core.context import Clock, Context, Effects, ticks
 from shardkv_server.core.holdings import Holdings
+from shardkv_server.core.indexes.intake import take_in
+from shardkv_server.core.indexes.messages import (
+    AnyIndexMessage,
+    AskWatermark,
+    Deliver,
+    IndexMessage,
+    Receipt,
+    Watermark,
+)
+from shardkv_server.core.indexes.tombstones import Tombstones
 from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
 from shardkv_server.core.requests.writes import Writes
 from shardkv_server.core.storage.journal import LogWrite
@@ -24,6 +36,7 @@ from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk,
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
 _CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
+_INDEX_ROW_COST = 4  # Of indexing a row, against counting one. It is what throttles a build.
 
 
 class Node:
@@ -41,10 +54,12 @@ class Node:
         self.replicas = self.holdings.replicas
         self.reads = Reads(context, self.replicas)
         self.writes = Writes(context, self.replicas)
+        self.indexes = IndexRequests(context, self.replicas)
         self.petitions: dict[int, Petition] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._ticks = 0
         self._forgetting = False
+        self._tombstones = Tombstones(context, self.holdings.copies)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         self.holdings.on_map(changes, touched)
@@ -53,8 +68,26 @@ class Node:
 
     def receive(self, sender: StorageId, messages: Iterable[Message]) -> None:
         for message in messages:
-            if replica := self.replicas.get(message.partition):
+            replica = self.replicas.get(message.partition)
+            if isinstance(message, IndexMessage):
+                self._receive_for_index(replica, sender, message)
+            elif replica:
                 replica.receive(sender, message)
+
+    def _receive_for_index(
+        self, replica: Replica | None, sender: StorageId, message: AnyIndexMessage
+    ) -> None:
+        context = self.context
+        upkeep = replica.upkeep() if replica else None
+        match message:
+            case Deliver():
+                take_in(context, replica, sender, message)
+            case Receipt() if upkeep:
+                upkeep.on_receipt(message)
+            case AskWatermark() if upkeep:
+                upkeep.tell_watermark(sender, message.index)
+            case Watermark() if context.map.layout(message.index):
+                context.watermarks.lift(message.index, message.start, message.end, message.version)
 
     def tick(self) -> None:
         self._ticks += 1
@@ -64,26 +97,42 @@ class Node:
         for partition in active:
             if replica := self.replicas.get(partition):
                 copy = replica.copy
-                uncounted = copy.is_whole and not copy.is_counted
-                if replica.role.tick() or uncounted:
+                if replica.tick() or (copy.is_whole and not copy.is_counted) or copy.underived:
                     copy.wake()
-                if uncounted and budget_rows > 0:
+                if budget_rows > 0:
                     with suppress(Damaged):
-                        page = copy.page(Span(copy.progress.counted_to, copy.end))
-                        copy.count(*page)
-                        budget_rows -= len(page.items) + _CHORE_STEP_ROWS
+                        budget_rows -= self._chore(replica)
         while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
-            budget_rows -= context.sweeps.step() + _CHORE_STEP_ROWS
+            budget_rows -= context.sweeps.step(context.local_indexes.sweep) + _CHORE_STEP_ROWS
+        if self._ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
+            self._tombstones.begin_round()
+        if self._tombstones.is_busy:  # Outside the budget, since writes make them without pause.
+            self._tombstones.step()
         if self._forgetting or self._ticks % FORGET_TICKS == 0:
             self._forgetting = context.results.forget_old(context.clock.wall_ms())
         if self._ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
         self.reads.retry_waiting(ticks_passed=1)
 
+    def _chore(self, replica: Replica) -> int:
+        """Take a step of whatever must read all of a copy. Returns its cost, in rows."""
+        copy = replica.copy
+        if copy.is_whole and not copy.is_counted:
+            page = copy.page(Span(copy.progress.counted_to, copy.end))
+            copy.count(*page)
+            return len(page.items) + _CHORE_STEP_ROWS
+        if self.context.store.is_backlogged:
+            return 0
+        if index := copy.underived:
+            return copy.derive(index, PAGE_ITEMS // 2) * 2 + _CHORE_STEP_ROWS
+        upkeep = replica.upkeep()
+        return upkeep.build() * _INDEX_ROW_COST if upkeep else 0
+
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
         context = self.context
-        while context.woken:
+        while context.woken or context.id in context.effects.messages:
+            self.receive(context.id, context.effects.messages.pop(context.id, ()))
             woken, context.woken = context.woken, {}
             self._active.update(woken)
             for partition in woken:

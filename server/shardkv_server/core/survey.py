@@ -21,6 +21,7 @@ def report(replica: Replica) -> CopyReport:
     copy, progress, now = replica.copy, replica.copy.progress, replica.copy.context.clock.now()
     counted = copy.is_counted or not copy.is_whole
     rows, size = max((progress.rows, progress.size_bytes), (0, 0) if counted else copy.estimate)
+    upkeep = replica.upkeep()
     return CopyReport(
         partition=copy.record.id,
         state=progress.state,
@@ -30,6 +31,7 @@ def report(replica: Replica) -> CopyReport:
         serving=isinstance(replica.role, Primary) and replica.role.is_serving,
         reads_per_s=round(replica.load.reads.per_s(now), 2),
         writes_per_s=round(replica.load.writes.per_s(now), 2),
+        indexes=upkeep.reports() if upkeep else (),
         problem=progress.problem,
     )
 

@@ -7,7 +7,7 @@ from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
-from shardkv_server.core.replication.messages import Ack, Append, Chunk, Hello, Message
+from shardkv_server.core.replication.messages import Ack, Append, Chunk, Hello, ReplicaMessage
 from shardkv_server.core.replication.transfer import Transfer
 
 HELLO_TICKS = ticks(1.0)
@@ -36,7 +36,7 @@ class Backup:
         if copy.record.primary != copy.context.id:
             copy.context.send(copy.record.primary, Hello(copy.record.id, copy.progress.epoch))
 
-    def receive(self, sender: StorageId, message: Message) -> None:
+    def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         match message:
             case Append():
                 self._primary = sender
@@ -79,6 +79,7 @@ class Backup:
             copy.progress.state == "absent"
             and append.after_index <= append.commit
             and not context.sweeps.overlap(copy.start, copy.end)
+            and not context.sweeps.overlap(*copy.notes)
         ):
             copy.begin_copying(append.after_index, append.after_epoch)
         return copy.progress.state in ("copying", "whole")

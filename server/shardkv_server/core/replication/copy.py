@@ -4,16 +4,17 @@ Invariants: `commit <= synced_index <= log.last_index`, and the store holds the 
 the entries through `commit`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
+from shardkv_proto.indexes import Index
 from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import Partition
 from shardkv_server.core.context import Context, InvariantError
 from shardkv_server.core.storage import keyspace
-from shardkv_server.core.storage.entries import Entry, EntryLog, decode_effect
+from shardkv_server.core.storage.entries import Entry, EntryLog, Walk, decode_effect
 from shardkv_server.core.storage.journal import Record
 from shardkv_server.core.storage.store import Damaged, Item, Page, Span
 
@@ -35,6 +36,10 @@ class Progress(Struct, omit_defaults=True):
     size_bytes: int = 0
     counted_to: bytes = b""
 
+    # By index. Walks come from the log; each copy derives its local entries by itself.
+    walks: dict[int, Walk] = {}
+    derived_to: dict[int, bytes] = {}
+
 
 decode_progress = Decoder(Progress).decode
 
@@ -46,6 +51,8 @@ class Copy:
         self.progress = progress
         self.prefix = keyspace.rows_prefix(record.layout)
         self.start, self.end = self.prefix + record.start, self.prefix + record.end
+        self.notes_prefix = keyspace.notes_prefix(record.layout)
+        self.notes = keyspace.notes_beside(self.start, self.end)
         self.log = EntryLog(progress.commit, progress.commit_epoch)
         self.synced_index = progress.commit
         self.synced_epoch = progress.epoch
@@ -133,7 +140,9 @@ class Copy:
             return
         if index > self.synced_index:
             raise InvariantError(f"committing {index=} past {self.synced_index=} of {progress}")
-        put, prefix, counted_to = self.context.store.put, self.prefix, progress.counted_to
+        store, local_indexes = self.context.store, self.context.local_indexes
+        prefix, counted_to = self.prefix, progress.counted_to
+        put = local_indexes.put_row if local_indexes.of(prefix) else store.put
         for entry in self.log.between(progress.commit, index):
             effect = decode_effect(entry.effect)
             for position, stored, old_size in effect.rows:
@@ -141,6 +150,10 @@ class Copy:
                 if key < counted_to:
                     progress.rows += (stored is not None) - (old_size > 0)
                     progress.size_bytes += len(stored or b"") - old_size
+            for position, note in effect.notes:
+                store.put(self.notes_prefix + position, note)
+            if effect.walk:
+                progress.walks[effect.walk.index] = effect.walk
             if effect.outcomes:
                 self.context.results.add(effect.request_id, effect.outcomes)
             progress.version = max(progress.version, entry.version)
@@ -156,6 +169,19 @@ class Copy:
             self.damage(str(error))
             raise
 
+    def note(self, position: bytes) -> bytes | None:
+        try:
+            return self.context.store.get(self.notes_prefix + position)
+        except Damaged as error:
+            self.damage(str(error))
+            raise
+
+    def all_notes(self) -> Iterator[Item]:
+        start, end = self.notes
+        while start < end:
+            items, start = self.page(Span(start, end))
+            yield from items
+
     def page(self, span: Span) -> Page:
         try:
             return self.context.store.page(span)
@@ -168,6 +194,50 @@ class Copy:
         self.progress.rows += len(items)
         self.progress.size_bytes += sum(len(stored) for _, stored in items)
         self.progress.counted_to, self.changed = rest, True
+
+    # Indexes.
+
+    def walk_of(self, index: int) -> Walk:
+        return self.progress.walks.get(index) or Walk(index, self.start, 0)
+
+    def has_derived(self, index: Index) -> bool:
+        return self.progress.derived_to.get(index.id, self.start) >= self.end
+
+    @property
+    def underived(self) -> Index | None:
+        """A local index that may lack entries for some of the rows here."""
+        indexes = self.context.local_indexes.of(self.prefix)
+        if not indexes or self.progress.state not in ("whole", "copying"):
+            return None
+        return next((index for index in indexes if not self.has_derived(index)), None)
+
+    def derive(self, index: Index, rows_max: int) -> int:
+        """Add the entries of a page of rows. Returns how many rows that was."""
+        start = self.progress.derived_to.get(index.id, self.start)
+        items, rest = self.page(Span(start, self.end, items_max=rows_max))
+        self.context.local_indexes.add_entries(index, items)
+        self.progress.derived_to[index.id], self.changed = rest, True
+        return len(items)
+
+    def derive_afresh(self, index: Index) -> None:
+        self.progress.derived_to[index.id], self.changed = self.start, True
+        self.wake()
+
+    def inherit_indexes(self, parents: list["Copy"]) -> None:
+        """Carry on each build from the first row here that a parent had not reached."""
+        progress = self.progress
+        for parent in sorted(parents, key=lambda parent: parent.start):
+            for index, cursor in parent.progress.derived_to.items():
+                if parent.start <= progress.derived_to.get(index, self.start) < cursor:
+                    progress.derived_to[index] = min(cursor, self.end)
+            for index, walk in parent.progress.walks.items():
+                if parent.start <= self.walk_of(index).cursor < walk.cursor:
+                    progress.walks[index] = Walk(index, min(walk.cursor, self.end), 0)
+
+    def forget_indexes_except(self, live: list[Index]) -> None:
+        progress, kept = self.progress, {index.id for index in live}
+        progress.walks = {i: walk for i, walk in progress.walks.items() if i in kept}
+        progress.derived_to = {i: to for i, to in progress.derived_to.items() if i in kept}
 
     # Changes of state.
 
@@ -192,7 +262,7 @@ class Copy:
             )
 
     def discard(self) -> None:
-        self.context.sweeps.add(self.start, self.end)
+        self.context.sweeps.add_rows(self.start, self.end)
         self._begin("absent", 0, 0)
 
     def begin_copying(self, index: int, epoch: int) -> None:

@@ -5,6 +5,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from shardkv_proto.inquiries import CopyState
+from shardkv_server.core.indexes.messages import AnyIndexMessage
+from shardkv_server.core.indexes.watermarks import Steps
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Item
 
@@ -63,6 +65,9 @@ class Chunk(_Message, frozen=True):
     results_floor_ms: int
     items: list[Item]
     digest: bytes
+    notes: list[Item]
+    watermarks: Steps  # With the notes of a global index: what stands for its dropped tombstones.
 
 
-Message: TypeAlias = Append | Ack | Hello | Release | Fetch | Chunk
+ReplicaMessage: TypeAlias = Append | Ack | Hello | Release | Fetch | Chunk
+Message: TypeAlias = ReplicaMessage | AnyIndexMessage

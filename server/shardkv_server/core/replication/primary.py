@@ -16,7 +16,7 @@ from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import TRUSTED_S, Grant
 from shardkv_server.core.replication.membership import Membership
-from shardkv_server.core.replication.messages import Ack, Fetch, Hello, Message, Release
+from shardkv_server.core.replication.messages import Ack, Fetch, Hello, Release, ReplicaMessage
 from shardkv_server.core.replication.transfer import read_chunk
 from shardkv_server.core.storage.entries import Effect, Entry
 
@@ -41,17 +41,17 @@ class Primary:
         self._first_index = 0  # Of this epoch's first entry, once it has begun.
         self._pending: deque[_Pending] = deque()
         self._rows: dict[bytes, tuple[int, bytes | None]] = {}  # Uncommitted: index and row.
+        self._notes: dict[bytes, tuple[int, bytes | None]] = {}
 
     # What requests need.
 
     @property
+    def has_taken_over(self) -> bool:
+        return 0 < self._first_index <= self.copy.progress.commit and self.copy.is_whole
+
+    @property
     def is_serving(self) -> bool:
-        copy = self.copy
-        return (
-            0 < self._first_index <= copy.progress.commit
-            and copy.is_whole
-            and not copy.record.sealed
-        )
+        return self.has_taken_over and not self.copy.record.sealed
 
     def was_primary_at(self, moment: float) -> bool:
         """Whether leases show that no successor had begun by then. Renews those that are old."""
@@ -91,6 +91,13 @@ class Primary:
         uncommitted = self._rows.get(position)
         return uncommitted[1] if uncommitted else self.copy.row(position)
 
+    def latest_note(self, position: bytes) -> bytes | None:
+        uncommitted = self._notes.get(position)
+        return uncommitted[1] if uncommitted else self.copy.note(position)
+
+    def uncommitted_rows(self, start: bytes, end: bytes) -> dict[bytes, bytes | None]:
+        return {p: stored for p, (_, stored) in self._rows.items() if start <= p < end}
+
     def uncommitted_outcomes(self, request_id: bytes) -> dict[int, Outcome]:
         return {
             ordinal: outcome
@@ -108,6 +115,8 @@ class Primary:
         copy.append([entry])
         for position, stored, _ in effect.rows:
             self._rows[position] = (entry.index, stored)
+        for position, note in effect.notes:
+            self._notes[position] = (entry.index, note)
         self._pending.append(_Pending(entry, effect, outcomes, done))
         copy.context.uncommitted_bytes += entry.size_bytes
         copy.wake()
@@ -117,7 +126,7 @@ class Primary:
     def on_record(self) -> None:
         self._membership.on_record()
 
-    def receive(self, sender: StorageId, message: Message) -> None:
+    def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         follower = self._membership.followers.get(sender)
         if not follower or not self._first_index:
             return
@@ -182,5 +191,8 @@ class Primary:
         for position, _, _ in effect.rows:
             if (latest := self._rows.get(position)) and latest[0] == entry.index:
                 del self._rows[position]
+        for position, _ in effect.notes:
+            if (latest := self._notes.get(position)) and latest[0] == entry.index:
+                del self._notes[position]
         self.copy.context.uncommitted_bytes -= entry.size_bytes
         done(committed)

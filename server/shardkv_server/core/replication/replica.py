@@ -1,13 +1,17 @@
 """A partition on one node: its copy, and the role that the epoch gives it."""
 
+from contextlib import suppress
+
 from shardkv_proto.control import Petition
 from shardkv_proto.records import Partition, StorageId
+from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.load import Load
 from shardkv_server.core.replication.backup import Backup
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
-from shardkv_server.core.replication.messages import Append, Message, Release
+from shardkv_server.core.replication.messages import Append, Release, ReplicaMessage
 from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.storage.store import Damaged
 
 
 class Replica:
@@ -15,6 +19,8 @@ class Replica:
         self.copy = copy
         self.load = Load()
         self._grant = Grant()
+        self._upkeep: Upkeep | None = None
+        self._may_need_upkeep = False
         if restarted:  # It may have made a promise just before it stopped.
             self._grant.give(copy.progress.epoch, copy.context.clock.now())
         backup = Backup(copy, self._grant)
@@ -33,7 +39,37 @@ class Replica:
             self.role.on_record()
         copy.wake()
 
-    def receive(self, sender: StorageId, message: Message) -> None:
+    def on_table(self) -> None:
+        """The table's record has changed, and perhaps its indexes."""
+        table = self.copy.context.map.table_of(self.copy.record)
+        self.copy.forget_indexes_except(table.live_indexes if table else [])
+        if self._upkeep:
+            self._upkeep.on_table()
+        else:
+            self._may_need_upkeep = isinstance(self.role, Primary)
+        self.copy.wake()
+
+    def upkeep(self) -> Upkeep | None:
+        """There is one once a primary has taken over, if its table has indexes or is owed any."""
+        role, copy = self.role, self.copy
+        if self._may_need_upkeep and isinstance(role, Primary) and role.has_taken_over:
+            self._may_need_upkeep = False
+            table = copy.context.map.table_of(copy.record)
+            with suppress(Damaged):
+                if table and not table.index_of and (table.indexes or any(copy.all_notes())):
+                    self._upkeep = Upkeep(role)
+        return self._upkeep
+
+    def write_refusal(self) -> str:
+        """Why nothing may be logged here for a client now, if that is so."""
+        primary = self.role
+        if self._may_need_upkeep:
+            self.upkeep()  # It may find damage.
+        if not isinstance(primary, Primary) or not primary.is_serving:
+            return "has no primary that is ready"
+        return "is overloaded" if primary.is_overloaded else primary.blocker()
+
+    def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         if type(message) is Release:
             self._grant.release(message.epoch)
         else:
@@ -45,11 +81,26 @@ class Replica:
 
     def advance(self) -> Petition | None:
         if not self.copy.is_whole and isinstance(self.role, Primary):
-            self.role.stop()
+            self.stop()
             self.role = Backup(self.copy, self._grant)
-        return self.role.advance()
+        petition = self.role.advance()
+        upkeep = self.upkeep() if self._may_need_upkeep else self._upkeep
+        built = upkeep.advance() if upkeep else None
+        return petition or built
+
+    def tick(self) -> bool:
+        """Returns whether there is still something to wait for."""
+        return self.role.tick() | (self._upkeep is not None and self._upkeep.tick())
+
+    def stop(self) -> None:
+        """End the role."""
+        self.role.stop()
+        if self._upkeep:
+            self._upkeep.stop()
+        self._upkeep, self._may_need_upkeep = None, False
 
     def _enter(self, epoch: int, *, leading: bool) -> None:
-        self.role.stop()
+        self.stop()
+        self._may_need_upkeep = leading
         self.copy.promise(epoch)
         self.role = Primary(self.copy, self._grant) if leading else Backup(self.copy, self._grant)

@@ -35,20 +35,26 @@ def _digest(items: list[Item]) -> bytes:
 
 
 def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
-    """The primary's side. The results of recent writes go first, then the rows."""
+    """The primary's side. The notes go first, then the results of recent writes, then the rows."""
     # A new primary may know less of what is committed, and need this learner before it can commit.
     copy.commit_through(min(fetch.commit, copy.synced_index))
-    results = copy.context.results
+    results, (notes_start, notes_end) = copy.context.results, copy.notes
     results_start, results_end = keyspace.section(keyspace.RESULTS)
-    if fetch.cursor < results_end:
-        span = Span(max(fetch.cursor, results_start), results_end)
-        items, rest = results.export(span, copy.start, copy.end)
-        rest = rest if rest < results_end else copy.start
-    else:
-        try:
-            items, rest = copy.page(Span(fetch.cursor, copy.end, bytes_max=fetch.bytes_max))
-        except Damaged:
-            return None
+    items: list[Item] = []
+    notes: list[Item] = []
+    rest = max(fetch.cursor, notes_start)
+    try:
+        if rest < notes_end:
+            notes, rest = copy.page(Span(rest, notes_end, bytes_max=fetch.bytes_max))
+        if rest >= results_end:
+            items, rest = copy.page(Span(rest, copy.end, bytes_max=fetch.bytes_max))
+        elif rest >= notes_end:
+            span = Span(max(rest, results_start), results_end)
+            items, rest = results.export(span, copy.start, copy.end)
+            rest = rest if rest < results_end else copy.start
+    except Damaged:
+        return None
+    watermarks = copy.context.watermarks.of(copy.record.layout)
     return Chunk(
         fetch.partition,
         fetch.epoch,
@@ -60,6 +66,8 @@ def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
         results.floor_ms,
         [] if fetch.digest_only else items,
         _digest(items) if fetch.digest_only else b"",
+        notes,
+        watermarks if fetch.cursor < notes_end else [],
     )
 
 
@@ -104,6 +112,7 @@ class Transfer:
             or len(context.fetching) >= FETCHES_MAX
             or context.store.is_backlogged
             or not copy.is_durable
+            or copy.underived  # So that it is whole only with its local indexes.
             or rate == 0
             or now - self._taken_at < self._taken_bytes / rate
         ):
@@ -149,14 +158,18 @@ class Transfer:
             self._compare(chunk)
             return
         copy, context, progress = self._copy, self._copy.context, self._copy.progress
-        self._taken_bytes = sum(len(value) for _, value in chunk.items)
+        self._taken_bytes = sum(len(value) for _, value in chunk.items + chunk.notes)
         context.results.raise_floor(chunk.results_floor_ms)
+        if any(version for _, version in chunk.watermarks):
+            context.watermarks.adopt(copy.record.layout, chunk.watermarks)
+        for key, note in chunk.notes:
+            context.store.put(key, note)
         if chunk.fetch.cursor < copy.start:
             for request_id, group in chunk.items:
                 context.results.add(request_id, group)
         else:
             for key, stored in chunk.items:
-                context.store.put(key, stored)
+                context.local_indexes.put_row(key, stored)
             copy.count(chunk.items, chunk.rest)
         progress.version = max(progress.version, chunk.version)
         progress.cursor, copy.changed = chunk.rest, True

@@ -1,8 +1,9 @@
 """Deciding what writes do, against the end of a primary's log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.indexes import Index
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind, Outcome, Status, Write
 from shardkv_proto.rows import HEADER, encode_fields, fields_of, stored_row, version_of
 from shardkv_proto.schema import Schema
@@ -14,12 +15,20 @@ _NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
 class Evaluation:
     """The writes of one request to one partition. Each sees those before it."""
 
-    def __init__(self, schema: Schema, read: Callable[[bytes], bytes | None], version: int) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        indexes: Sequence[Index],
+        read: Callable[[bytes], bytes | None],
+        version: int,
+    ) -> None:
         self.version = version
         self.rows: list[tuple[bytes, bytes | None, int]] = []
         self.size_bytes = 0
         self._schema = schema
+        self._indexes = indexes
         self._read = read
+        self._before: dict[bytes, bytes | None] = {}  # Kept only for indexes.
         self._written: dict[bytes, bytes | None] = {}
 
     def run(self, write: Write) -> Outcome:
@@ -39,11 +48,28 @@ class Evaluation:
             if body is None:
                 return _NOT_FOUND
             new = shown = stored_row(version, body)
+        if self._indexes:
+            if refusal := self._check_types(new):
+                return refusal
+            self._before.setdefault(position, old)
         self.version = version
         self._written[position] = new
         self.rows.append((position, new, len(old) if old else 0))
         self.size_bytes += len(new) - HEADER.size if new else 0
         return Outcome(_OK, version, shown)
+
+    def changes(self) -> dict[bytes, tuple[bytes | None, bytes | None]]:
+        """Each row of an indexed table that was written, as it was before and as it is now."""
+        return {position: (self._before[position], new) for position, new, _ in self.rows}
+
+    def _check_types(self, stored: bytes | None) -> Outcome | None:
+        fields = fields_of(stored) if stored else {}
+        try:
+            for index in self._indexes:
+                index.values_of(fields)
+        except InvalidRequest as error:
+            return Outcome(Status.INVALID, value=str(error).encode())
+        return None
 
     def _update(self, write: Write, old: bytes | None) -> bytes | None:
         schema = self._schema

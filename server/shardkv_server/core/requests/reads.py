@@ -1,11 +1,13 @@
-"""Gets and scans. They see committed rows only, and only in partitions that the node serves."""
+"""Gets, scans and queries. They see committed rows only, in partitions that the node serves."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
 
 from shardkv_proto.filters import Predicate
+from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
@@ -14,11 +16,19 @@ from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
-from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.requests.indexes import (
+    DAMAGED_INDEX,
+    UNKNOWN_INDEX,
+    Interval,
+    heal,
+    ready_index,
+)
+from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 LEASE_WAIT_TICKS = ticks(0.25)
 WAITING_READS_MAX = 1_000
+QUERY_ENTRIES_MAX = 4_000  # Looked at for one page, those of rows that were not asked for included.
 
 _NO_LEASE = "has a primary that cannot reach its backups"
 _DAMAGED = "has a damaged copy here"
@@ -53,6 +63,12 @@ class Reads:
 
     def scan(self, token: object, layout: int, scan: Scan) -> None:
         self._start(token, partial(self._scan, layout, scan))
+
+    def query(
+        self, token: object, layout: int, index: int, intervals: Sequence[Interval], scan: Scan
+    ) -> None:
+        """A page of a local index. The intervals are in order, and apart."""
+        self._start(token, partial(self._query, layout, index, intervals, scan))
 
     def retry_waiting(self, ticks_passed: int = 0) -> None:
         waiting, self._waiting = self._waiting, []
@@ -147,6 +163,53 @@ class Reads:
                 del items[limit:]
                 rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
         return _page(scan, items, rest[ROW_PREFIX_BYTES:])
+
+    def _query(
+        self, layout_id: int, index_id: int, intervals: Sequence[Interval], scan: Scan, read: _Read
+    ) -> Answer | None:
+        layout = self._context.map.layout(layout_id)
+        index = ready_index(layout, index_id, "local")
+        if layout is None or index is None:
+            return UNKNOWN_INDEX
+        partitions = [each for interval in intervals for each in layout.overlapping(*interval)]
+        refusals = [self._refusal(partition, scan.stale, read) for partition in partitions]
+        if read.patience_ticks > 0 and _NO_LEASE in refusals:
+            return None
+        for partition, refusal in zip(partitions, refusals, strict=True):
+            if refusal or not self._replicas[partition.id].copy.has_derived(index):
+                refusal = refusal or "is building the index here"
+                return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+        try:
+            return _page(scan, *self._hits(rows_prefix(layout_id), index, intervals, scan))
+        except Damaged as damage:
+            heal(self._context, self._replicas, layout, index, damage)
+            return DAMAGED_INDEX
+
+    def _hits(
+        self, rows: bytes, index: Index, intervals: Sequence[Interval], scan: Scan
+    ) -> tuple[list[Item], bytes]:
+        """Keys of entries, each with the row that bears it out, and where to resume."""
+        store, prefix = self._context.store, entries_prefix(index.id)
+        edges = [edge for interval in intervals for edge in interval]
+        limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
+        span = Span(prefix + scan.start, prefix + scan.end, scan.reverse, min(4 * limit, 1_000))
+        hits: list[Item] = []
+        room, entries_left = BATCH_BYTES_MAX, QUERY_ENTRIES_MAX
+        while True:
+            items, rest = store.page(span)
+            for key, position in items:
+                if bisect_right(edges, position) % 2 and (stored := store.get(rows + position)):
+                    fields, room = fields_of(stored), room - len(stored)
+                    is_true = index.entry(position, fields) == key[ROW_PREFIX_BYTES:]
+                    if is_true and (not scan.where or scan.where(fields)):
+                        hits.append((key, stored))
+                    if len(hits) == limit or room <= 0:
+                        return hits, (key if scan.reverse else key + b"\0")[ROW_PREFIX_BYTES:]
+            entries_left -= span.items_max
+            span = span._replace(end=rest) if scan.reverse else span._replace(start=rest)
+            if span.start >= span.end or entries_left <= 0:
+                return hits, rest[ROW_PREFIX_BYTES:]
+            span = span._replace(items_max=min(4 * span.items_max, 1_000))
 
     @staticmethod
     def _note(replica: Replica, read: _Read, count: int, position: bytes) -> None:

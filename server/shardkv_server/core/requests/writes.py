@@ -4,7 +4,7 @@ Failed conditions are logged too, and a repeat waits for an entry of its own. So
 on a state that might not commit, and a late twin of a refused write cannot take effect.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from shardkv_proto.errors import InvalidRequest
@@ -19,7 +19,7 @@ from shardkv_server.core.requests.evaluation import Evaluation
 from shardkv_server.core.requests.validation import check_writes
 from shardkv_server.core.storage.entries import Effect
 from shardkv_server.core.storage.results import Group
-from shardkv_server.core.storage.store import Damaged
+from shardkv_server.core.storage.store import Change, Damaged
 
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
@@ -78,6 +78,8 @@ class Writes:
             return
         schema = layout.table.schema
         try:
+            if layout.table.index_of:
+                raise InvalidRequest("an index changes only with its table")
             check_writes(schema, request_id, writes, atomic)
         except InvalidRequest as error:
             context.answer(token, Answer(Status.INVALID, str(error)))
@@ -104,23 +106,29 @@ class Writes:
         """Log the writes to one partition, or return why not."""
         if replica is None:
             return "is not on this node"
-        primary = replica.role
-        if not isinstance(primary, Primary) or not primary.is_serving:
-            return "has no primary that is ready"
-        if refusal := "is overloaded" if primary.is_overloaded else primary.blocker():
+        if refusal := replica.write_refusal():
             return refusal
-        evaluation = Evaluation(schema, primary.latest_row, primary.version)
+        primary, upkeep = replica.role, replica.upkeep()
+        assert isinstance(primary, Primary)
+        positions = [request.writes[slot].position for slot in slots]
+        indexes = upkeep.indexes if upkeep else ()
+        if upkeep and upkeep.outbox.is_full(positions):
+            return "is waiting for a global index to catch up"
+        evaluation = Evaluation(schema, indexes, primary.latest_row, primary.version)
         known = request.known | primary.uncommitted_outcomes(request.id)
         try:
             fresh = _evaluate(evaluation, request, slots, known)
         except Damaged:
             return "has a damaged copy here"
-        positions = [request.writes[slot].position for slot in slots]
         prefix = replica.copy.prefix
         group = Group(prefix + min(positions), prefix + max(positions), fresh)
-        effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"")
         primary.version = evaluation.version
-        primary.log(effect, fresh, partial(request.settle, slots))
+        notes: list[Change] = []
+        done: Callable[[bool], None] = partial(request.settle, slots)
+        if upkeep and indexes:
+            notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, done)
+        effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
+        primary.log(effect, fresh, done)
         replica.load.writes.add(len(slots), self._context.clock.now())
         replica.load.samples.append(positions[0])
         return ""

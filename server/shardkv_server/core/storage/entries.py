@@ -9,6 +9,14 @@ from msgspec.msgpack import Decoder, encode
 _ENTRY_OVERHEAD_BYTES = 200  # What Python spends on holding one.
 
 
+class Walk(Struct, frozen=True, array_like=True, gc=False):
+    """How far the build of an index has got in a partition."""
+
+    index: int
+    cursor: bytes  # The next store key.
+    rows: int
+
+
 class Effect(Struct, frozen=True, array_like=True, gc=False):
     """What a request did to a partition. Replaying it decides nothing again."""
 
@@ -16,6 +24,8 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     rows: list[tuple[bytes, bytes | None, int]]
     request_id: bytes = b""
     outcomes: bytes = b""  # An encoded `results.Group`.
+    notes: list[tuple[bytes, bytes | None]] = []  # Position, and the note after or None.
+    walk: Walk | None = None
 
     def encode(self) -> bytes:
         return encode(self)

@@ -1,18 +1,36 @@
 """The keys of the data file. It is one ordered space, so one transaction covers everything."""
 
+from shardkv_proto.keys import after_prefix
+
 COPIES = b"c"  # + partition id: the state of a copy.
+ENTRIES = b"e"  # + local index + entry: the position of its row.
 MAP = b"m"  # + record key: the node's copy of the map.
 MAP_REVISION = b"n:revision"
 RESULTS_FLOOR = b"n:floor"
+NOTES = b"o"  # + layout + position: a row's outbox, or the tombstone of a global index's entry.
 RESULTS = b"q"  # + request id: the outcomes of its writes.
 ROWS = b"r"  # + layout + position: a stored row.
 SWEEPS = b"s"  # + first key: the end of an interval that is being deleted.
+WATERMARKS = b"w"  # + global index: how far it has caught up.
 
-ROW_PREFIX_BYTES = len(ROWS) + 4
+ROW_PREFIX_BYTES = len(ROWS) + 4  # Entries and notes have prefixes as long.
 
 
 def rows_prefix(layout: int) -> bytes:
     return ROWS + layout.to_bytes(4)
+
+
+def notes_prefix(layout: int) -> bytes:
+    return NOTES + layout.to_bytes(4)
+
+
+def entries_prefix(index: int) -> bytes:
+    return ENTRIES + index.to_bytes(4)
+
+
+def notes_beside(start: bytes, end: bytes) -> tuple[bytes, bytes]:
+    """The interval of the notes that belong to an interval of one layout's rows."""
+    return NOTES + start[len(ROWS) :], NOTES + end[len(ROWS) :]
 
 
 def copy_key(partition: int) -> bytes:
@@ -20,5 +38,5 @@ def copy_key(partition: int) -> bytes:
 
 
 def section(prefix: bytes) -> tuple[bytes, bytes]:
-    """The interval of all keys under one of the one-byte prefixes above."""
-    return prefix, bytes([prefix[0] + 1])
+    """The interval of all keys that start with a prefix."""
+    return prefix, after_prefix(prefix)

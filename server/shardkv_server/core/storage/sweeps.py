@@ -4,7 +4,7 @@ A sweep is stored with the change that caused it, so it survives a crash. No cop
 interval until its sweep is over.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import Span, Store
@@ -33,17 +33,21 @@ class Sweeps:
         self.pending[start] = end
         self._store.put(keyspace.SWEEPS + start, end)
 
+    def add_rows(self, start: bytes, end: bytes) -> None:
+        self.add(start, end)
+        self.add(*keyspace.notes_beside(start, end))
+
     def overlap(self, start: bytes, end: bytes) -> bool:
         return any(low < end and start < high for low, high in self.pending.items())
 
-    def step(self) -> int:
+    def step(self, delete: Callable[[bytes], None]) -> int:
         """Delete a page of one interval. Returns how many rows that was."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
         self._store.put(keyspace.SWEEPS + start, None)
         page = self._store.page(Span(start, end, bytes_max=4 << 20, checked=False))
         for key, _ in page.items:
-            self._store.put(key, None)
+            delete(key)
         if page.rest < end:
             self.add(page.rest, end)
         return len(page.items)

@@ -1,0 +1,49 @@
+"""What a table's partitions and a global index's say to each other. Any of it may be lost, late,
+repeated or out of order. None of it needs an epoch, since it speaks only of committed entries.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+
+class Update(Struct, frozen=True, array_like=True, gc=False):
+    """As of a version, a row has an entry in an index, or no longer has it."""
+
+    index: int
+    entry: bytes
+    position: bytes
+    version: int
+    present: bool
+
+
+class IndexMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    partition: int  # That it is for.
+
+
+class Deliver(IndexMessage, frozen=True):
+    source: int
+    parcel: int  # Random.
+    updates: list[Update]
+
+
+class Receipt(IndexMessage, frozen=True):
+    target: int
+    parcel: int
+    committed: bool  # Otherwise it was refused, or its fate is unknown.
+
+
+class AskWatermark(IndexMessage, frozen=True):
+    index: int
+
+
+class Watermark(IndexMessage, frozen=True):
+    """For the node that asked. `partition` is the one that it asked."""
+
+    index: int
+    start: bytes
+    end: bytes
+    version: int
+
+
+AnyIndexMessage: TypeAlias = Deliver | Receipt | AskWatermark | Watermark

@@ -1,0 +1,125 @@
+"""The updates that a partition owes to global indexes, as of the end of its primary's log.
+
+A row's undelivered updates are its note, which is logged with the write and stored beside the row.
+So they follow the row through failovers, moves and splits, and a new primary only has to read
+them. A delivered update stays in the note until that is next written, and may be delivered again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from msgspec.msgpack import Decoder, encode
+
+from shardkv_server.core.context import Context
+from shardkv_server.core.indexes.messages import Update
+from shardkv_server.core.storage.store import Change
+
+# Writes are refused past these. They count updates, and the writers that wait for them.
+PARTITION_OUTBOX_MAX = 10_000
+NODE_OUTBOX_MAX = 100_000
+ROW_OUTBOX_MAX = 256
+_SMALL_OUTBOX = 100  # Is let through on a full node, so that one stuck index stops no other.
+
+decode_note = Decoder(list[Update]).decode
+
+
+@dataclass(slots=True)
+class _Waiter:
+    missing: int
+    done: Callable[[bool], None]
+
+
+class Outbox:
+    def __init__(self, context: Context) -> None:
+        self.size = 0
+        self._context = context
+        self._by_row: dict[bytes, list[Update]] = {}
+        self._by_index: dict[int, OrderedDict[Update, float]] = {}  # By version: since when.
+        self._waiters: dict[Update, list[_Waiter]] = {}
+        self._outdated: dict[bytes, None] = {}  # Rows whose notes in the log say otherwise.
+
+    def is_full(self, positions: Iterable[bytes] = ()) -> bool:
+        node_is_full = self._context.outbox_size >= NODE_OUTBOX_MAX
+        return self.size >= (_SMALL_OUTBOX if node_is_full else PARTITION_OUTBOX_MAX) or any(
+            len(self._by_row.get(position, ())) >= ROW_OUTBOX_MAX for position in positions
+        )
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        return 4 * self.size < PARTITION_OUTBOX_MAX and (
+            4 * self._context.outbox_size < NODE_OUTBOX_MAX or not self.size
+        )
+
+    def add(self, updates: list[Update]) -> list[Change]:
+        """Take updates in order of version. Returns the notes to log with them."""
+        now = self._context.clock.now()
+        for update in updates:
+            self._by_row.setdefault(update.position, []).append(update)
+            if update.index not in self._by_index:
+                self._by_index[update.index] = OrderedDict()
+            self._by_index[update.index][update] = now
+        self._grow(len(updates))
+        return self._notes(dict.fromkeys(update.position for update in updates))
+
+    def remove(self, updates: Iterable[Update]) -> None:
+        """They are in their index, or it is gone."""
+        for update in updates:
+            del self._by_index[update.index][update]
+            of_row = self._by_row[update.position]
+            of_row.remove(update)
+            if not of_row:
+                del self._by_row[update.position]
+            self._outdated[update.position] = None
+            waiters = self._waiters.pop(update, ())
+            self._grow(-1 - len(waiters))
+            for waiter in waiters:
+                waiter.missing -= 1
+                if not waiter.missing:
+                    waiter.done(True)
+
+    @property
+    def has_clears(self) -> bool:
+        return bool(self._outdated)
+
+    def clears(self) -> list[Change]:
+        """The notes to log so that the delivered updates are gone from them."""
+        return self._notes(list(self._outdated))
+
+    def _notes(self, positions: Iterable[bytes]) -> list[Change]:
+        notes: list[Change] = []
+        for position in positions:
+            updates = self._by_row.get(position)
+            notes.append((position, encode(updates) if updates else None))
+            self._outdated.pop(position, None)
+        return notes
+
+    def of_rows(self, positions: Iterable[bytes]) -> list[Update]:
+        return [update for position in positions for update in self._by_row.get(position, ())]
+
+    def wait(self, updates: list[Update], done: Callable[[bool], None]) -> None:
+        """`done` learns that all of them are delivered, or that the primary has stepped down."""
+        if not updates:
+            done(True)
+        waiter = _Waiter(len(updates), done)
+        for update in updates:
+            self._waiters.setdefault(update, []).append(waiter)
+        self._grow(len(updates))
+
+    def oldest(self, index: int) -> tuple[Update, float] | None:
+        return next(iter(self._by_index.get(index, {}).items()), None)
+
+    def pending(self, index: int) -> int:
+        return len(self._by_index.get(index, ()))
+
+    def close(self) -> None:
+        self._grow(-self.size)
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                if waiter.missing:
+                    waiter.missing = 0
+                    waiter.done(False)
+
+    def _grow(self, count: int) -> None:
+        self.size += count
+        self._context.outbox_size += count

@@ -1,0 +1,247 @@
+"""What a primary does for its table's indexes, for one epoch. A table with none has no upkeep.
+
+A build is a walk through the partition in logged steps. Each reads a page of rows at the end of the
+log, checks their types and, for a global index, states their entries under a version of its own. So
+it is ordered with every write, and the next primary carries on from the last step.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from shardkv_proto.control import Built
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.indexes import Index
+from shardkv_proto.inquiries import IndexReport
+from shardkv_proto.records import StorageId
+from shardkv_proto.rows import fields_of
+from shardkv_server.core.context import ticks
+from shardkv_server.core.indexes.courier import Courier
+from shardkv_server.core.indexes.messages import Receipt, Update, Watermark
+from shardkv_server.core.indexes.outbox import Outbox, decode_note
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.storage.entries import Effect, Walk
+from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.store import Change, Span
+
+STEP_ROWS = 250
+CLEAR_TICKS = ticks(0.1)
+FLUSHES_MAX = 100
+_PROBLEM_CHARACTERS_MAX = 300
+
+Done = Callable[[bool], None]
+
+
+class Upkeep:
+    def __init__(self, primary: Primary) -> None:
+        """For a primary that has committed all that it inherited. Raises `Damaged`."""
+        self._primary = primary
+        self._copy = copy = primary.copy
+        owed = [update for _, note in copy.all_notes() for update in decode_note(note)]
+        owed.sort(key=lambda update: update.version)
+        self.outbox = Outbox(copy.context)
+        self.outbox.add(owed)
+        self.courier = Courier(copy.context, copy.record.id, self.outbox.remove)
+        self.courier.take(owed)
+        self._flushes: list[tuple[int, int, Done]] = []  # Index and version.
+        self._stepping = False
+        self._walked_by: dict[int, int] = {}  # A version at or after each build's last step.
+        self._problems: dict[int, str] = {}
+        self._ticks = 0
+        self.on_table()
+
+    def on_table(self) -> None:
+        table = self._copy.context.map.table_of(self._copy.record)
+        self.indexes = table.live_indexes if table else []
+        self._global = [index for index in self.indexes if index.scope == "global"]
+        self._awaited = {index.id for index in self._global if not index.asynchronous}
+        self._building = [index for index in self.indexes if index.state == "building"]
+
+    # Writes.
+
+    def stage(self, changes: dict[bytes, tuple[bytes | None, bytes | None]]) -> list[Update]:
+        """The updates for rows that go from one stored value to another."""
+        updates, version = [], self._primary.version
+        for position, (old, new) in changes.items() if self._global else ():
+            before, after = fields_of(old) if old else None, fields_of(new) if new else None
+            for index in self._global:
+                was, now = index.entry(position, before), index.entry(position, after)
+                if was and was != now:
+                    updates.append(Update(index.id, was, position, version, False))
+                if now and now != was:
+                    updates.append(Update(index.id, now, position, version, True))
+        return updates
+
+    def post(
+        self, updates: list[Update], positions: Sequence[bytes], done: Done
+    ) -> tuple[list[Change], Done]:
+        """The notes to log with an entry, and what to call once its fate is known.
+
+        `done` then waits for all that the rows at `positions` owe by now, from whichever write.
+        """
+        notes = self.outbox.add(updates)
+        return notes, partial(self._on_commit, updates, positions, self._primary.version, done)
+
+    def _on_commit(
+        self,
+        updates: list[Update],
+        positions: Sequence[bytes],
+        version: int,
+        done: Done,
+        committed: bool,
+    ) -> None:
+        if not committed:
+            done(False)
+            return
+        self.courier.take(updates)
+        owed = self.outbox.of_rows(dict.fromkeys(positions)) if self._awaited else ()
+        self.outbox.wait(
+            [u for u in owed if u.version <= version and u.index in self._awaited], done
+        )
+
+    # Flushes and repairs.
+
+    def watermark(self, index: int) -> int:
+        """The version through which the partition owes the index nothing, and never will."""
+        oldest, committed = self.outbox.oldest(index), self._copy.progress.version
+        return min(oldest[0].version - 1, committed) if oldest else committed
+
+    @property
+    def has_room_to_flush(self) -> bool:
+        return len(self._flushes) < FLUSHES_MAX
+
+    def flush(self, index: Index, doubted: Iterable[tuple[bytes, bytes]], done: Done) -> None:
+        """Restate some entries, each with its row's position, and wait for all that is owed."""
+        primary, updates = self._primary, []
+        for entry, position in dict.fromkeys(doubted):
+            stored = primary.latest_row(position)
+            present = index.entry(position, fields_of(stored) if stored else None) == entry
+            updates.append(Update(index.id, entry, position, primary.version + 1, present))
+        version = primary.version + bool(updates)
+
+        def on_commit(committed: bool) -> None:
+            if committed:  # Which also proves that no other primary has acknowledged anything.
+                self._flushes.append((index.id, version, done))
+            else:
+                done(False)
+
+        self._log(updates, on_commit)
+
+    def _log(self, updates: list[Update], done: Done, walk: Walk | None = None) -> None:
+        self._primary.version += bool(updates)
+        notes, on_commit = self.post(updates, (), done)
+        self._primary.log(Effect([], notes=notes, walk=walk), {}, on_commit)
+
+    # Builds.
+
+    def build(self) -> int:
+        """Take a step, if one is due. Returns how many rows it read. Raises `Damaged`."""
+        copy, primary = self._copy, self._primary
+        index = next((each for each in self._building if not self._has_ended(each)), None)
+        if (
+            index is None
+            or self._stepping
+            or not primary.is_serving
+            or primary.is_overloaded
+            or not self.outbox.has_room_to_spare
+        ):
+            return 0
+        last = copy.walk_of(index.id)
+        items, rest = copy.page(Span(last.cursor, copy.end, items_max=STEP_ROWS))
+        rows = {key[ROW_PREFIX_BYTES:]: stored for key, stored in items}
+        start, end = last.cursor[ROW_PREFIX_BYTES:], rest[ROW_PREFIX_BYTES:]
+        latest = rows | primary.uncommitted_rows(start, end)
+        self._stepping = True
+        try:
+            updates = self._entries(index, latest)
+        except InvalidRequest as error:
+            self._log([], partial(self._on_step, index.id, str(error)))
+        else:
+            walk = Walk(index.id, rest, last.rows + len(items))
+            self._log(updates, partial(self._on_step, index.id, ""), walk)
+        return len(latest)
+
+    def _entries(self, index: Index, rows: dict[bytes, bytes | None]) -> list[Update]:
+        updates, version = [], self._primary.version + 1
+        for position, stored in rows.items():
+            fields = fields_of(stored) if stored else {}
+            try:
+                index.values_of(fields)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"row {self._name(position)}: {error}") from None
+            if index.scope == "global" and (entry := index.entry(position, fields)):
+                updates.append(Update(index.id, entry, position, version, True))
+        return updates
+
+    def _name(self, position: bytes) -> str:
+        table = self._copy.context.map.table_of(self._copy.record)
+        assert table
+        key = table.schema.decode(position)
+        values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
+        return f"({', '.join(values)[:_PROBLEM_CHARACTERS_MAX]})"
+
+    def _on_step(self, index: int, problem: str, committed: bool) -> None:
+        self._stepping = False
+        if problem and committed:
+            self._problems[index] = problem
+
+    def _has_ended(self, index: Index) -> bool:
+        return index.id in self._problems or self._copy.walk_of(index.id).cursor >= self._copy.end
+
+    def _is_built(self, index: Index) -> bool:
+        if not self._has_ended(index):
+            return False
+        if index.scope == "local":
+            return self._copy.has_derived(index)
+        version = self._walked_by.setdefault(index.id, self._copy.progress.version)
+        return self.watermark(index.id) >= version
+
+    # The role.
+
+    def advance(self) -> Built | None:
+        self.courier.send()
+        flushes, self._flushes = self._flushes, []
+        for index, version, done in flushes:
+            if self.watermark(index) >= version:
+                done(True)
+            else:
+                self._flushes.append((index, version, done))
+        ended = {
+            index.id: self._problems.get(index.id, "")
+            for index in self._building
+            if index.id in self._problems or self._is_built(index)
+        }
+        record = self._copy.record
+        return Built(record.id, record.version, ended) if ended else None
+
+    def on_receipt(self, receipt: Receipt) -> None:
+        self.courier.on_receipt(receipt)
+        self._copy.wake()
+
+    def tell_watermark(self, node: StorageId, index: int) -> None:
+        record = self._copy.record
+        mark = Watermark(record.id, index, record.start, record.end, self.watermark(index))
+        self._copy.context.send(node, mark)
+
+    def tick(self) -> bool:
+        """Returns whether there is still something to do or to wait for."""
+        self._ticks += 1
+        self.courier.tick()
+        # A sealed partition's log must not grow. Its children will deliver the updates again.
+        may_clear = self.outbox.has_clears and self._primary.is_serving
+        if may_clear and self._ticks % CLEAR_TICKS == 0:
+            self._primary.log(Effect([], notes=self.outbox.clears()), {}, lambda committed: None)
+        return may_clear or self.outbox.size > 0 or not all(map(self._has_ended, self._building))
+
+    def stop(self) -> None:
+        self.outbox.close()
+        for _, _, done in self._flushes:
+            done(False)
+
+    def reports(self) -> tuple[IndexReport, ...]:
+        copy, reports = self._copy, []
+        for index in self.indexes:
+            oldest, walk = self.outbox.oldest(index.id), copy.walk_of(index.id)
+            rows = copy.progress.rows if walk.cursor >= copy.end else walk.rows
+            lag_s = round(copy.context.clock.now() - oldest[1], 3) if oldest else 0.0
+            reports.append(IndexReport(index.id, rows, self.outbox.pending(index.id), lag_s))
+        return tuple(reports)
