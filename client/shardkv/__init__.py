@@ -10,7 +10,17 @@ with shardkv.connect("127.0.0.1:7400") as db:
 
 from shardkv import aio
 from shardkv.blocking import Batch, Database, Scan, Table, connect
-from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions
+from shardkv.values import (
+    Explanation,
+    IndexVerification,
+    Key,
+    Page,
+    QueryOptions,
+    Route,
+    Row,
+    ScanOptions,
+    TableOptions,
+)
 from shardkv_proto import __version__
 from shardkv_proto.errors import (
     ConditionFailed,
@@ -30,12 +40,14 @@ __all__ = [
     "Denied",
     "Error",
     "Explanation",
+    "IndexVerification",
     "InvalidRequest",
     "Key",
     "NotFound",
     "OutcomeUnknown",
     "Page",
     "PartialWrite",
+    "QueryOptions",
     "Route",
     "Row",
     "Scan",

@@ -6,6 +6,8 @@ from typing import Any, Self, TypeVar, Unpack
 
 from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
+from shardkv.internal.indexes import audit, catalog
+from shardkv.internal.indexes import reader as queries
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkWriter
 from shardkv.internal.requests.calls import layout_of
@@ -13,10 +15,22 @@ from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.internal.requests.tables import create_command
 from shardkv.internal.scans import reader
 from shardkv.internal.scans.plan import plan_page, plan_scan
-from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions, row_of
+from shardkv.values import (
+    Explanation,
+    IndexVerification,
+    Key,
+    Page,
+    QueryOptions,
+    Route,
+    Row,
+    ScanOptions,
+    TableOptions,
+    row_of,
+)
 from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import ConditionFailed, Error
+from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
@@ -74,7 +88,8 @@ class Database:
     async def tables(self) -> list["Table"]:
         connection = self._connect()
         await connection.catch_up()
-        return [Table(self, record) for _, record in sorted(connection.feed.map.tables.items())]
+        records = sorted(connection.feed.map.tables.items())
+        return [Table(self, record) for _, record in records if not record.index_of]
 
     async def drop_table(self, name: str) -> None:
         connection = self._connect()
@@ -199,6 +214,54 @@ class Table:
     async def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
         return reader.explain(self._dispatcher(), plan_scan(self.record, options))
 
+    async def create_index(
+        self,
+        name: str,
+        *,
+        on: str | Iterable[str],
+        scope: Scope,
+        by: By = "range",
+        asynchronous: bool = False,
+        exist_ok: bool = False,
+        wait: bool = True,
+    ) -> Index:
+        """Index the columns "name:type[:desc],...", and by default return once it is built."""
+        connection = self._db._connect()
+        index = catalog.define(self.record, name, on, scope, by, asynchronous)
+        index = await catalog.create(connection, self.record, index, exist_ok)
+        return await catalog.until_built(connection, self.record, index) if wait else index
+
+    async def drop_index(self, name: str) -> None:
+        await catalog.drop(self._db._connect(), self.record, name)
+
+    async def index(self, name: str) -> Index:
+        """An index's definition and state."""
+        return await catalog.find(self._db._connect(), self.record, name)
+
+    async def indexes(self) -> list[IndexInfo]:
+        """Every index, with the progress of its build and its lag."""
+        layout_of(self._db._connect().feed.map, self.record)
+        return await self._db.admin(admin.ListIndexes(self.name))
+
+    async def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
+        """Look for missing and ghost entries, however long that takes."""
+        return await audit.verify(self._db._connect(), self.record, name, bool(repair))
+
+    def query(self, index: str, **options: Unpack[QueryOptions]) -> "Scan":
+        return Scan(self._query(index, options, page=False))
+
+    async def query_page(self, index: str, **options: Unpack[QueryOptions]) -> Page:
+        """The first `limit` rows, 100 by default, and the cursor of the next page."""
+        scan = Scan(self._query(index, options, page=True))
+        return Page([row async for row in scan], scan.cursor)
+
+    async def query_count(self, index: str, **options: Unpack[QueryOptions]) -> int:
+        return await queries.count(self._db._connect(), self.record, index, options)
+
+    async def query_explain(self, index: str, **options: Unpack[QueryOptions]) -> Explanation:
+        """For a global index, these are the index's partitions."""
+        return await queries.explain(self._db._connect(), self.record, index, options)
+
     async def partitions(self) -> list[PartitionInfo]:
         layout_of(self._db._connect().feed.map, self.record)  # The name may be another table's now.
         return await self._db.admin(admin.ListPartitions(self.name))
@@ -207,6 +270,9 @@ class Table:
         """The partition of a key, or the first one of a prefix that covers the hashed columns."""
         position = drafts.boundary(self.schema, key)
         return next(each for each in await self.partitions() if each.start <= position < each.end)
+
+    def _query(self, index: str, options: QueryOptions, *, page: bool) -> queries.QueryReader:
+        return queries.QueryReader(self._db._connect(), self.record, index, options, page=page)
 
     def _dispatcher(self) -> Dispatcher:
         return self._db._connect().dispatcher
@@ -233,9 +299,9 @@ class Batch(atomic.Batch):
 
 
 class Scan:
-    """Rows in the table's order, read a page ahead."""
+    """Rows in the order of a table or an index, read a page at a time."""
 
-    def __init__(self, reader: reader.ScanReader) -> None:
+    def __init__(self, reader: reader.ScanReader | queries.QueryReader) -> None:
         self._reader = reader
 
     @property

@@ -12,14 +12,27 @@ from typing import Any, Self, TypeVar, Unpack
 from shardkv import aio
 from shardkv.internal import background, forks
 from shardkv.internal.background import Parked
+from shardkv.internal.indexes.reader import QueryReader
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft
 from shardkv.internal.scans.plan import plan_page, plan_scan
 from shardkv.internal.scans.reader import ScanReader
-from shardkv.values import Explanation, Key, Page, Route, Row, ScanOptions, TableOptions, row_of
+from shardkv.values import (
+    Explanation,
+    IndexVerification,
+    Key,
+    Page,
+    QueryOptions,
+    Route,
+    Row,
+    ScanOptions,
+    TableOptions,
+    row_of,
+)
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import Error
+from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 
 T = TypeVar("T")
@@ -186,6 +199,64 @@ class Table:
     def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
         return self._db._run(self._table.explain(**options))
 
+    def create_index(
+        self,
+        name: str,
+        *,
+        on: str | Iterable[str],
+        scope: Scope,
+        by: By = "range",
+        asynchronous: bool = False,
+        exist_ok: bool = False,
+        wait: bool = True,
+    ) -> Index:
+        """Index the columns "name:type[:desc],...", and by default return once it is built."""
+        return self._db._run(
+            self._table.create_index(
+                name,
+                on=on,
+                scope=scope,
+                by=by,
+                asynchronous=asynchronous,
+                exist_ok=exist_ok,
+                wait=wait,
+            )
+        )
+
+    def drop_index(self, name: str) -> None:
+        self._db._run(self._table.drop_index(name))
+
+    def index(self, name: str) -> Index:
+        """An index's definition and state."""
+        return self._db._run(self._table.index(name))
+
+    def indexes(self) -> list[IndexInfo]:
+        """Every index, with the progress of its build and its lag."""
+        return self._db._run(self._table.indexes())
+
+    def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
+        """Look for missing and ghost entries, however long that takes."""
+        return self._db._run(self._table.verify_index(name, repair=repair))
+
+    def query(self, index: str, **options: Unpack[QueryOptions]) -> "Scan":
+        async def begin() -> QueryReader:
+            reader = self._table._query(index, options, page=False)
+            await reader.open()
+            return reader
+
+        return Scan(self._db, self._db._run(begin()))
+
+    def query_page(self, index: str, **options: Unpack[QueryOptions]) -> Page:
+        """The first `limit` rows, 100 by default, and the cursor of the next page."""
+        return self._db._run(self._table.query_page(index, **options))
+
+    def query_count(self, index: str, **options: Unpack[QueryOptions]) -> int:
+        return self._db._run(self._table.query_count(index, **options))
+
+    def query_explain(self, index: str, **options: Unpack[QueryOptions]) -> Explanation:
+        """For a global index, these are the index's partitions."""
+        return self._db._run(self._table.query_explain(index, **options))
+
     def partitions(self) -> list[PartitionInfo]:
         return self._db._run(self._table.partitions())
 
@@ -220,9 +291,9 @@ class Batch(atomic.Batch):
 
 
 class Scan:
-    """Rows in the table's order, read a page ahead."""
+    """Rows in the order of a table or an index, read a page at a time."""
 
-    def __init__(self, db: Database, reader: ScanReader) -> None:
+    def __init__(self, db: Database, reader: ScanReader | QueryReader) -> None:
         self._db = db
         self._reader = reader
 

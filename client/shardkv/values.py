@@ -59,6 +59,31 @@ class ScanOptions(TypedDict, total=False):
     stale: bool  # Any in-sync copy may answer.
 
 
+class QueryOptions(ScanOptions, total=False):
+    """`prefix` and the bounds are of the index's columns. A later column's value may be None."""
+
+    within: Key | None  # For a local index: only the rows of this hash key.
+    wait: bool  # Let an asynchronous index catch up first.
+
+
+@dataclass(frozen=True, slots=True)
+class IndexFault:
+    kind: Literal["missing", "ghost"]  # A row that lacks its entry, or an entry that no row has.
+    key: tuple[KeyValue, ...]  # Of the row.
+    node: str | None  # Where a local index has it.
+
+
+@dataclass(frozen=True, slots=True)
+class IndexVerification:
+    ok: bool
+    entries: int
+    missing: int
+    ghosts: int
+    repaired: int
+    faults: list[IndexFault]  # The first thousand.
+    unchecked: list[str]  # Nodes that are down, and hold part of a local index.
+
+
 class TableOptions(TypedDict, total=False):
     # The key, as "name:type[:desc],...": `hash`, `range`, or `hash` with `sort`.
     hash: str | Iterable[str] | None

@@ -147,6 +147,24 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return values and shorten(values, VALUES_BYTES_KEPT) + place_of(position)
 
 
+class IndexInfo(Struct, frozen=True):
+    """An index as an operator sees it. A figure is None if some primary did not answer."""
+
+    table: str
+    name: str
+    on: list[str]
+    scope: Scope
+    by: By | None
+    asynchronous: bool
+    policy: str
+    state: IndexState
+    problem: str
+    progress: float | None  # The share of the rows that the build has read.
+    pending: int | None  # Updates on their way to a global index,
+    lag_s: float | None  # and how long the oldest has been.
+    partitions: int | None  # Of a global index.
+
+
 def shorten(encoded: bytes, kept: int) -> bytes:
     """Keeps order, except among those that share their first `kept` bytes."""
     return encoded if len(encoded) <= kept else encoded[:kept] + xxh3_128_digest(encoded)

@@ -118,6 +118,10 @@ class Connection:
         except TimeoutError:
             raise Error("the change was made, but no router has sent it to this client") from None
 
+    async def map_changed(self) -> None:
+        self._check()
+        await self.feed.changed()
+
     async def _ask(self, command: Command[T]) -> T:
         answer = await self._send_command(pb.Command(json=msgspec.json.encode(command)))
         return commands.read_answer(answer, command.answer_type())

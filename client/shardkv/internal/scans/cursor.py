@@ -22,7 +22,14 @@ _HEADER_BYTES = len(_FORMAT) + 8
 class Cursors:
     """The cursors of one table, prefix and direction. An empty position is the beginning."""
 
-    def __init__(self, table: Table, prefix: bytes, reverse: bool) -> None:
+    def __init__(
+        self,
+        table: Table,
+        prefix: bytes,
+        reverse: bool,
+        bytes_max: int = HASH_BYTES + KEY_BYTES_MAX,
+    ) -> None:
+        self._bytes_max = bytes_max
         self._binding = msgspec.msgpack.encode([table.name, table.schema, prefix, reverse])
 
     def encode(self, position: bytes) -> str:
@@ -32,8 +39,8 @@ class Cursors:
     def decode(self, cursor: str) -> bytes:
         with suppress(ValueError, TypeError):
             position = urlsafe_b64decode(cursor + "==")[_HEADER_BYTES:]
-            if self.encode(position) == cursor and len(position) <= HASH_BYTES + KEY_BYTES_MAX:
+            if self.encode(position) == cursor and len(position) <= self._bytes_max:
                 return position
         raise InvalidRequest(
-            "the cursor is damaged, or is from a scan of another table, prefix or direction"
+            "the cursor is damaged, or is from another table, index, prefix or direction"
         )

@@ -44,15 +44,11 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
     schema = table.schema
     given = options.get("prefix")
     prefix = () if given is None else key_values(given)
-    bounds = [
-        (operator, value)
-        for name, operator in _BOUNDS.items()
-        if (value := options.get(name)) is not None
-    ]
+    bounds = bounds_of(options)
     _check(schema, prefix, bounds)
     encoded_prefix = b"".join(map(Column.encode, schema.columns, prefix))
 
-    conditions = _conditions(options.get("where"))
+    conditions = conditions_of(options.get("where"))
     if len(prefix) >= len(schema.hashed):
         start, end = _interval(schema, prefix, bounds)
     else:  # Hashing has scattered these values, so every row must be looked at.
@@ -77,8 +73,8 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         end=end,
         reverse=reverse,
         where=encode_where(conditions),
-        fields=_fields(options.get("fields")),
-        limit=_limit(options.get("limit")),
+        fields=fields_of(options.get("fields")),
+        limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
         cursors=cursors,
         after=after,
@@ -87,9 +83,21 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
 
 def plan_page(table: Table, options: ScanOptions) -> ScanPlan:
     plan = plan_scan(table, options)
-    if plan.limit == 0:
+    return replace(plan, limit=page_limit(plan.limit))
+
+
+def page_limit(limit: int | None) -> int:
+    if limit == 0:
         raise InvalidRequest("a page holds at least one row")
-    return replace(plan, limit=plan.limit or PAGE_ROWS_DEFAULT)
+    return limit or PAGE_ROWS_DEFAULT
+
+
+def bounds_of(options: ScanOptions) -> list[tuple[str, Any]]:
+    return [
+        (operator, value)
+        for name, operator in _BOUNDS.items()
+        if (value := options.get(name)) is not None
+    ]
 
 
 def _check(schema: Schema, prefix: Sequence[object], bounds: list[tuple[str, Any]]) -> None:
@@ -109,32 +117,38 @@ def _interval(
 ) -> tuple[bytes, bytes]:
     base = schema.prefix(prefix)
     start, end = base, after_prefix(base)
-    for by_value, value in bounds:
+    for operator, value in bounds:
         column = schema.columns[len(prefix)]
-        operator = _MIRRORED[by_value] if column.descending else by_value
-        encoded = column.encode(value)
-        if operator == "starts_with":
-            encoded = encoded[:-2]  # Without its terminator.
-        first = (base + encoded)[:_BOUND_BYTES_MAX]
-        past = after_prefix(first)
-        low, high = {
-            ">": (past, END),
-            ">=": (first, END),
-            "<": (b"", first),
-            "<=": (b"", past),
-            "starts_with": (first, past),
-        }[operator]
-        start, end = max(start, low), min(end, high)
+        # Two more bytes, since a terminator may yet be taken off.
+        first = (base + column.encode(value))[: _BOUND_BYTES_MAX + 2]
+        start, end = narrow(start, end, operator, first, column.descending)
     return start, end
 
 
-def _conditions(where: Iterable[Where] | None) -> list[Where]:
+def narrow(
+    start: bytes, end: bytes, operator: str, first: bytes, descending: bool
+) -> tuple[bytes, bytes]:
+    """Apply a bound by value. `first` is the prefix and the bound's value, encoded."""
+    if operator == "starts_with":
+        first = first[:-2]  # Without its terminator.
+    past = after_prefix(first)
+    low, high = {
+        ">": (past, END),
+        ">=": (first, END),
+        "<": (b"", first),
+        "<=": (b"", past),
+        "starts_with": (first, past),
+    }[_MIRRORED[operator] if descending else operator]
+    return max(start, low), min(end, high)
+
+
+def conditions_of(where: Iterable[Where] | None) -> list[Where]:
     if where is not None and not isinstance(where, Iterable):
         raise InvalidRequest("`where` is a list of (field, operator, value)")
     return list(where or ())
 
 
-def _fields(fields: Iterable[str] | None) -> tuple[str, ...]:
+def fields_of(fields: Iterable[str] | None) -> tuple[str, ...]:
     if fields is None:
         return ()
     several = isinstance(fields, Iterable) and not isinstance(fields, str)
@@ -145,7 +159,7 @@ def _fields(fields: Iterable[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _limit(limit: int | None) -> int | None:
+def limit_of(limit: int | None) -> int | None:
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InvalidRequest(f"a limit is a whole number, 0 or more, unlike {limit!r}")
     return limit

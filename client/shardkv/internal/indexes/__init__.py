@@ -1,0 +1,1 @@
+"""Secondary indexes: making them, querying them and checking them."""

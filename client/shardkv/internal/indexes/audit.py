@@ -1,0 +1,136 @@
+"""Comparing an index with its table, under live writes.
+
+Each node checks its part of a local index, where rows and entries change together. A global index
+trails its table, so a mismatch counts only if it outlasts a flush with its record unchanged: any
+write that could explain it has been delivered by then.
+"""
+
+import asyncio
+from dataclasses import replace
+from typing import Literal
+
+from shardkv.internal.connection import Connection
+from shardkv.internal.indexes import catalog
+from shardkv.internal.indexes.hits import Pair, RowFetcher, read_pages
+from shardkv.internal.indexes.shares import Share, Target, flush
+from shardkv.internal.link import is_serving
+from shardkv.internal.requests.calls import layout_of
+from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.values import IndexFault, IndexVerification
+from shardkv_proto.indexes import Index, position_in
+from shardkv_proto.keys import END
+from shardkv_proto.operations import Status
+from shardkv_proto.records import Node, Table
+from shardkv_proto.rows import fields_of
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+FAULTS_LISTED_MAX = 1_000
+
+
+async def verify(
+    connection: Connection, table: Table, name: str, repair: bool
+) -> IndexVerification:
+    """After a repair, `ok` is what a second look finds."""
+    await connection.catch_up()
+    index = await catalog.find_ready(connection, table, name)
+    found = await _Audit(connection.dispatcher, table, index, repair).run()
+    if not repair or not (found.missing or found.ghosts):
+        return found
+    again = await _Audit(connection.dispatcher, table, index, repair=False).run()
+    return replace(found, ok=again.ok, repaired=found.missing + found.ghosts)
+
+
+class _Audit:
+    def __init__(self, dispatcher: Dispatcher, table: Table, index: Index, repair: bool) -> None:
+        self._dispatcher, self._table, self._index, self._repair = dispatcher, table, index, repair
+        self._map = dispatcher.network.feed.map
+        self._target = Target(dispatcher.network, table, index)
+        self._entries = 0
+        self._counts = {"missing": 0, "ghost": 0}
+        self._faults: list[IndexFault] = []
+        self._unchecked: list[str] = []
+
+    async def run(self) -> IndexVerification:
+        if self._index.scope == "local":
+            partitions = layout_of(self._map, self._table).partitions
+            nodes = [self._map.nodes[n] for n in {n for p in partitions for n in p.replicas}]
+            await asyncio.gather(*(self._check_node(n) for n in nodes if n.state != "retired"))
+        else:
+            entries = catalog.entries_table(self._map, self._table, self._index)
+            await self._find_ghosts(entries)
+            await self._find_missing(entries)
+            catalog.current(self._map, self._table, self._index)
+        return IndexVerification(
+            ok=not self._faults and not self._unchecked,
+            entries=self._entries,
+            missing=self._counts["missing"],
+            ghosts=self._counts["ghost"],
+            repaired=0,
+            faults=self._faults,
+            unchecked=sorted(self._unchecked),
+        )
+
+    def _note(self, kind: Literal["missing", "ghost"], position: bytes, node: str | None) -> None:
+        self._counts[kind] += 1
+        if len(self._faults) < FAULTS_LISTED_MAX:
+            self._faults.append(IndexFault(kind, self._table.schema.decode(position), node))
+
+    async def _check_node(self, node: Node) -> None:
+        if not is_serving(node):
+            self._unchecked.append(node.name)
+            return
+        audit = pb.Audit(index=self._index.id, repair=self._repair)
+        while True:
+            reply = unwrap(await self._target.send(Share(node.id, []), pb.Request(audit=audit)))
+            assert reply is not None
+            self._entries += reply.count
+            for status, position in zip(reply.statuses, reply.positions, strict=True):
+                self._note(
+                    "missing" if status == Status.NOT_FOUND else "ghost", position, node.name
+                )
+            if not reply.resume:
+                return
+            audit.cursor = reply.resume
+
+    async def _find_ghosts(self, entries: Table) -> None:
+        fetcher = RowFetcher(self._dispatcher, self._table)
+        async for page in read_pages(self._dispatcher, entries, pb.Scan(end=END)):
+            self._entries += len(page)
+            suspects = [
+                (entry, stored)
+                async for batch in fetcher.join(page)
+                for (entry, stored), position, row in batch
+                if self._entry(position, row) != entry
+            ]
+            if suspects:
+                await flush(self._target)
+                ghosts = await self._unchanged(entries, suspects)
+                await self._convict("ghost", [(e, position_in(stored)) for e, stored in ghosts])
+
+    async def _find_missing(self, entries: Table) -> None:
+        async for page in read_pages(self._dispatcher, self._table, pb.Scan(end=END)):
+            if suspects := await self._without_entries(entries, page):
+                await flush(self._target)
+                rows = await self._unchanged(
+                    self._table, await self._without_entries(entries, suspects)
+                )
+                await self._convict("missing", [(self._entry(*row), row[0]) for row in rows])
+
+    def _entry(self, position: bytes, stored: bytes) -> bytes:
+        return self._index.entry(position, fields_of(stored) if stored else None) or b""
+
+    async def _without_entries(self, entries: Table, rows: list[Pair]) -> list[Pair]:
+        wanted = {entry: row for row in rows if (entry := self._entry(*row))}
+        found = await self._dispatcher.get_many(entries, list(wanted), stale=False)
+        return [row for row, stored in zip(wanted.values(), found, strict=True) if not stored]
+
+    async def _unchanged(self, table: Table, records: list[Pair]) -> list[Pair]:
+        """Versions only grow, so an equal record has not been written in between."""
+        now = await self._dispatcher.get_many(table, [key for key, _ in records], stale=False)
+        return [record for record, stored in zip(records, now, strict=True) if record[1] == stored]
+
+    async def _convict(self, kind: Literal["missing", "ghost"], faults: list[Pair]) -> None:
+        for _, position in faults:
+            self._note(kind, position, None)
+        if faults and self._repair:
+            await flush(self._target, faults)

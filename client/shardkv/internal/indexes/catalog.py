@@ -1,0 +1,105 @@
+"""Finding, making and dropping a table's indexes."""
+
+import os
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from msgspec.structs import replace
+
+from shardkv.internal.connection import Connection
+from shardkv.internal.requests.calls import layout_of
+from shardkv_proto import admin
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
+from shardkv_proto.indexes import By, Index, Scope, entries_name, parse_index_columns
+from shardkv_proto.records import Table
+
+
+def define(
+    table: Table, name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool
+) -> Index:
+    if not isinstance(name, str):
+        raise InvalidRequest(f"an index's name is a string, unlike {name!r}")
+    if scope not in ("local", "global") or by not in ("range", "hash"):
+        raise InvalidRequest("an index's scope is local or global, and it is by range or by hash")
+    index = Index(
+        name=name,
+        columns=parse_index_columns(on),
+        scope=scope,
+        by=by,
+        asynchronous=bool(asynchronous),
+        token=os.urandom(8).hex(),
+    )
+    index.check(table.schema)
+    return index
+
+
+async def create(connection: Connection, table: Table, index: Index, exist_ok: bool) -> Index:
+    await connection.catch_up()
+    table = layout_of(connection.feed.map, table).table
+    try:
+        await connection.see((await connection.admin(admin.CreateIndex(table.id, index))).revision)
+    except ConditionFailed:
+        if not exist_ok:
+            raise
+        await connection.catch_up()
+    found = _named(connection.feed.map, table, index.name)
+    if replace(found, id=0, state="building", problem="", token=index.token) != index:
+        raise ConditionFailed(f"index {index.name!r} already exists, with another definition")
+    return found
+
+
+async def until_built(connection: Connection, table: Table, index: Index) -> Index:
+    """Takes as long as the build does."""
+    while (index := current(connection.feed.map, table, index)).state == "building":
+        await connection.map_changed()
+    if index.state == "failed":
+        raise InvalidRequest(f"the build of index {index.name!r} failed at {index.problem}")
+    return index
+
+
+async def drop(connection: Connection, table: Table, name: str) -> None:
+    await connection.catch_up()
+    index = _named(connection.feed.map, table, name)
+    await connection.see((await connection.admin(admin.DropIndex(index.id))).revision)
+
+
+async def find(connection: Connection, table: Table, name: str) -> Index:
+    """A map that shows the index as anything but ready may be old, and is brought up to date."""
+    indexes = layout_of(connection.feed.map, table).table.indexes
+    if not any(index.name == name and index.state == "ready" for index in indexes):
+        await connection.catch_up()
+    return _named(connection.feed.map, table, name)
+
+
+async def find_ready(connection: Connection, table: Table, name: str) -> Index:
+    index = await find(connection, table, name)
+    if index.state == "building":
+        raise Unavailable(
+            f"index {name!r} is still building, and answers nothing until it is whole"
+        )
+    if index.state == "failed":
+        raise Error(f"the build of index {name!r} failed at {index.problem}; create it again")
+    return index
+
+
+def current(cluster_map: ClusterMap, table: Table, index: Index) -> Index:
+    """By id: an index made again under the same name is another, and may be building."""
+    for each in layout_of(cluster_map, table).table.indexes:
+        if each.id == index.id:
+            return each
+    raise NotFound(f"index {index.name!r} has been dropped")
+
+
+def entries_table(cluster_map: ClusterMap, table: Table, index: Index) -> Table:
+    """The hidden table of a global index that is ready."""
+    return cluster_map.tables[entries_name(table.name, current(cluster_map, table, index).name)]
+
+
+def _named(cluster_map: ClusterMap, table: Table, name: str) -> Index:
+    indexes = {index.name: index for index in layout_of(cluster_map, table).table.indexes}
+    if not isinstance(name, str) or name not in indexes:
+        nearest = get_close_matches(str(name), indexes, n=1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        raise NotFound(f"table {table.name!r} has no index {name!r}{hint}")
+    return indexes[name]

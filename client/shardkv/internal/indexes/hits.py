@@ -1,0 +1,188 @@
+"""Reading an interval of an index: batches of entries in order, each with the row that has it."""
+
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import TypeAlias
+
+from shardkv.internal.indexes import catalog
+from shardkv.internal.indexes.plan import QueryPlan
+from shardkv.internal.indexes.shares import Share, Target
+from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.values import Row, row_of
+from shardkv_proto.filters import compile_where
+from shardkv_proto.indexes import position_in
+from shardkv_proto.keys import END
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.records import Table
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+FIRST_GETS = 128  # Until the size of the rows is known.
+
+Hit: TypeAlias = tuple[bytes, Row, int]  # An entry, its row, and the bytes that the row took.
+Pair: TypeAlias = tuple[bytes, bytes]
+
+
+def read_hits(
+    dispatcher: Dispatcher, plan: QueryPlan, start: bytes, end: bytes
+) -> AsyncGenerator[list[Hit], None]:
+    read = _local_hits if plan.index.scope == "local" else _global_hits
+    return read(dispatcher, plan, start, end)
+
+
+def _limits(first: int | None) -> Iterator[int]:
+    """A limited query asks for what it needs, and then for ever more if that fell short."""
+    limit = BATCH_ITEMS_MAX if first is None else first + 1
+    while True:
+        yield (limit := min(limit, BATCH_ITEMS_MAX))
+        limit *= 2
+
+
+# Local indexes.
+
+
+@dataclass(slots=True)
+class _Stream:
+    """One node's entries. [start, end) is what it has yet to send."""
+
+    share: Share
+    start: bytes
+    end: bytes
+    held: list[Pair] = field(default_factory=list)  # In ascending order.
+
+
+class _Streams:
+    def __init__(self, dispatcher: Dispatcher, plan: QueryPlan, start: bytes, end: bytes) -> None:
+        self._plan = plan
+        self._target = Target(dispatcher.network, plan.table, plan.index, plan.stale)
+        self.all = [_Stream(share, start, end) for share in self._target.divide([plan.within])]
+        # A shortened entry is put in its place by the indexed fields.
+        self._fields = plan.fields and (*plan.fields, *(c.name for c in plan.index.columns))
+
+    @property
+    def open(self) -> list[_Stream]:
+        return [stream for stream in self.all if stream.start < stream.end]
+
+    async def refill(self, limit: int, *, count_only: bool = False) -> int:
+        """Ask each node that has nothing held here, in parallel. Returns what they counted."""
+        empty, count = [stream for stream in self.open if not stream.held], 0
+        pages = [self._target.send(s.share, self._request(s, limit, count_only)) for s in empty]
+        for stream, page in zip(empty, pages, strict=True):
+            if (reply := unwrap(await page)) is None:
+                self.all.remove(stream)
+                shares = self._target.divide(stream.share.intervals)
+                self.all += [_Stream(share, stream.start, stream.end) for share in shares]
+                continue
+            count += reply.count
+            stream.held = list(zip(reply.positions, reply.values, strict=True))
+            if self._plan.reverse:
+                stream.end = reply.resume
+                stream.held.reverse()
+            else:
+                stream.start = reply.resume
+        return count
+
+    def take_settled(self) -> list[Pair]:
+        """The entries that no node can still send an earlier one than, in the query's order."""
+        taken, reverse, unread = [], self._plan.reverse, self.open
+        if reverse:
+            edge = max((stream.end for stream in unread), default=b"")
+        else:
+            edge = min((stream.start for stream in unread), default=END)
+        for stream in self.all:
+            cut = bisect_left(stream.held, edge, key=itemgetter(0))
+            part = slice(cut, None) if reverse else slice(cut)
+            taken += stream.held[part]
+            del stream.held[part]
+        return sorted(taken, key=itemgetter(0), reverse=reverse)
+
+    def _request(self, stream: _Stream, limit: int, count_only: bool) -> pb.Request:
+        plan = self._plan
+        scan = pb.Scan(
+            start=stream.start,
+            end=stream.end,
+            reverse=plan.reverse,
+            limit=limit,
+            where=plan.where,
+            fields=self._fields,
+            count_only=count_only,
+            stale=plan.stale,
+        )
+        return pb.Request(
+            query=pb.Query(index=plan.index.id, intervals=stream.share.wire(), scan=scan)
+        )
+
+
+async def _local_hits(
+    dispatcher: Dispatcher, plan: QueryPlan, start: bytes, end: bytes
+) -> AsyncGenerator[list[Hit], None]:
+    streams, limits = _Streams(dispatcher, plan, start, end), _limits(plan.limit)
+    while streams.open:
+        await streams.refill(next(limits))
+        yield [(entry, row_of(stored), len(stored)) for entry, stored in streams.take_settled()]
+
+
+async def count_on_nodes(dispatcher: Dispatcher, plan: QueryPlan) -> int:
+    """For an exact query of a local index. It may count past the limit."""
+    streams, total = _Streams(dispatcher, plan, *plan.rest(plan.after)), 0
+    while streams.open and (plan.limit is None or total < plan.limit):
+        total += await streams.refill(0, count_only=True)
+    return total
+
+
+# Global indexes.
+
+
+async def read_pages(
+    dispatcher: Dispatcher, table: Table, scan: pb.Scan, limit: int | None = None
+) -> AsyncGenerator[list[Pair], None]:
+    """Positions and stored rows, as a scan's pages bring them."""
+    limits = _limits(limit)
+    while scan.start < scan.end:
+        scan.limit = next(limits)
+        reply = unwrap(await dispatcher.read_page(table, scan))
+        if scan.reverse:
+            scan.end = reply.resume
+        else:
+            scan.start = reply.resume
+        yield list(zip(reply.positions, reply.values, strict=True))
+
+
+class RowFetcher:
+    """Gets the rows of entries, a few megabytes at a time."""
+
+    def __init__(self, dispatcher: Dispatcher, table: Table, stale: bool = False) -> None:
+        self._dispatcher, self._table, self._stale = dispatcher, table, stale
+        self._count = FIRST_GETS
+
+    async def join(
+        self, entries: list[Pair]
+    ) -> AsyncGenerator[list[tuple[Pair, bytes, bytes]], None]:
+        """Each entry with its row's position, and that row or empty bytes."""
+        while entries:
+            batch, entries = entries[: self._count], entries[self._count :]
+            positions = [position_in(stored) for _, stored in batch]
+            rows = await self._dispatcher.get_many(self._table, positions, self._stale)
+            fitting = 2 * BATCH_BYTES_MAX // max(1, *map(len, rows))
+            self._count = min(fitting, 4 * self._count, BATCH_ITEMS_MAX)
+            yield list(zip(batch, positions, rows, strict=True))
+
+
+async def _global_hits(
+    dispatcher: Dispatcher, plan: QueryPlan, start: bytes, end: bytes
+) -> AsyncGenerator[list[Hit], None]:
+    cluster_map, index, where = dispatcher.network.feed.map, plan.index, compile_where(plan.where)
+    entries = catalog.entries_table(cluster_map, plan.table, index)
+    scan = pb.Scan(start=start, end=end, reverse=plan.reverse, stale=plan.stale)
+    fetcher = RowFetcher(dispatcher, plan.table, plan.stale)
+    async for page in read_pages(dispatcher, entries, scan, plan.limit):
+        catalog.current(cluster_map, plan.table, index)  # The page may be a namesake's.
+        async for batch in fetcher.join(page):
+            yield [
+                (entry, row, len(stored))
+                for (entry, _), position, stored in batch
+                if stored
+                and index.entry(position, row := row_of(stored)) == entry
+                and (where is None or where(row))
+            ]

@@ -1,0 +1,160 @@
+"""What a query's options mean: an interval of an index's entries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.msgpack import encode
+
+from shardkv.internal.requests.drafts import key_values
+from shardkv.internal.scans.cursor import Cursors
+from shardkv.internal.scans.plan import bounds_of, conditions_of, fields_of, limit_of, narrow
+from shardkv.values import Key, QueryOptions
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.filters import encode_where
+from shardkv_proto.indexes import POSITION_BYTES_KEPT, PRESENT, VALUES_BYTES_KEPT, Index, shorten
+from shardkv_proto.keys import END, after_prefix
+from shardkv_proto.limits import ROW_BYTES_MAX
+from shardkv_proto.records import Table
+
+_CURSOR_BYTES_MAX = 3 * ROW_BYTES_MAX  # It holds long values in full, and escaped.
+
+
+class Mark(NamedTuple):
+    """A place in an index's order. Among entries that were shortened alike, marks sort rightly."""
+
+    values: bytes  # In full, if the entry has them shortened. Otherwise empty.
+    entry: bytes
+
+    @property
+    def run(self) -> bytes:
+        """What it shares with the entries that are out of order around it, if any can be."""
+        return self.values[:VALUES_BYTES_KEPT]
+
+    def encode(self) -> bytes:
+        return len(self.entry).to_bytes(2) + self.entry + self.values
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Mark":
+        end = 2 + min(int.from_bytes(data[:2]), len(END) - 1)
+        return cls(data[end:], data[2:end])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueryPlan:
+    table: Table
+    index: Index
+    low: bytes  # The encoded values that are asked for, in full.
+    high: bytes
+    start: bytes  # The entries to read, which may be more.
+    end: bytes
+    one_value: bool  # Every column is given, so the entries are in order however long they are.
+    within: tuple[bytes, bytes]  # The positions of the rows.
+    reverse: bool
+    where: bytes
+    fields: tuple[str, ...]
+    limit: int | None
+    stale: bool
+    wait: bool
+    cursors: Cursors
+    after: Mark | None  # What the caller's cursor named.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every entry that is read is one that was asked for."""
+        bounds = [self.low, self.high if self.high != END else b""]
+        short = max(map(len, bounds)) <= VALUES_BYTES_KEPT
+        return self.one_value or (short and not (self.after and self.after.values))
+
+    def rest(self, after: Mark | None) -> tuple[bytes, bytes]:
+        """The entries to read for all that follows a mark."""
+        if after is None or not after.entry:
+            return self.start, self.end
+        if after.run and not self.one_value:
+            low, high = after.run, after_prefix(after.run)
+        else:
+            low, high = after.entry + b"\0", after.entry
+        return (
+            (self.start, min(self.end, high)) if self.reverse else (max(self.start, low), self.end)
+        )
+
+
+def check_options(options: QueryOptions) -> None:
+    if unknown := options.keys() - QueryOptions.__annotations__.keys():
+        raise TypeError(f"a query has no option {min(unknown)!r}")
+
+
+def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
+    given = options.get("prefix")
+    prefix = () if given is None else key_values(given)
+    bounds = bounds_of(options)
+    _check(index, prefix, bounds)
+    low = base = index.prefix(prefix)
+    high = after_prefix(base)
+    for operator, value in bounds:
+        column = index.columns[len(prefix)]
+        first = base + index.encode(column, value)
+        low, high = narrow(max(low, base + PRESENT), high, operator, first, column.descending)
+
+    within = _within(table, index, options.get("within"))
+    if one_value := len(prefix) == len(index.columns):
+        start = shorten(base, VALUES_BYTES_KEPT) + within[:POSITION_BYTES_KEPT]
+        end = after_prefix(start)
+    else:
+        start, end = low[:VALUES_BYTES_KEPT], high
+        if len(high) > VALUES_BYTES_KEPT:
+            end = after_prefix(high[:VALUES_BYTES_KEPT])
+
+    reverse, cursor = bool(options.get("reverse")), options.get("cursor")
+    binding = encode([index.name, index.columns, index.by, base, within])
+    cursors = Cursors(table, binding, reverse, _CURSOR_BYTES_MAX)
+    return QueryPlan(
+        table=table,
+        index=index,
+        low=low,
+        high=high,
+        start=start,
+        end=end if low < high else start,
+        one_value=one_value,
+        within=(within, after_prefix(within)),
+        reverse=reverse,
+        where=encode_where(conditions_of(options.get("where"))),
+        fields=fields_of(options.get("fields")),
+        limit=limit_of(options.get("limit")),
+        stale=bool(options.get("stale")),
+        wait=bool(options.get("wait")),
+        cursors=cursors,
+        after=None if cursor is None else Mark.decode(cursors.decode(cursor)),
+    )
+
+
+def _check(index: Index, prefix: Sequence[object], bounds: list[tuple[str, Any]]) -> None:
+    name, columns = index.name, index.columns
+    if len(prefix) > len(columns):
+        on = ", ".join(map(str, columns))
+        raise InvalidRequest(f"index {name!r} is on ({on}), but {len(prefix)} values were given")
+    if index.by == "hash" and not prefix:
+        raise InvalidRequest(
+            f"index {name!r} is placed by a hash of {columns[0].name!r}, so a query must give that "
+            "value; for ranges, or for all of it, make an index with --by range"
+        )
+    if prefix and prefix[0] is None:
+        raise InvalidRequest(f"index {name!r} leaves out the rows that have no {columns[0].name!r}")
+    if bounds and len(prefix) == len(columns):
+        raise InvalidRequest("the prefix gives every column, so none is left for a bound")
+    for operator, _ in bounds:
+        column = columns[len(prefix)]
+        if operator == "starts_with" and column.type not in ("str", "bytes"):
+            raise InvalidRequest(f"starts_with needs a str or bytes column, unlike {column}")
+
+
+def _within(table: Table, index: Index, key: Key | None) -> bytes:
+    """What the positions of the rows that may be returned start with."""
+    if key is None:
+        return b""
+    hashed, values = table.schema.hashed, key_values(key)
+    if index.scope != "local" or not hashed:
+        raise InvalidRequest("`within` is for a local index, on a table that has a hash key")
+    if len(values) != len(hashed):
+        raise InvalidRequest(f"`within` takes the hash key, ({', '.join(map(str, hashed))})")
+    return table.schema.prefix(values)

@@ -1,0 +1,212 @@
+"""A query's rows, in the order of their full values.
+
+Entries are in that order already, except in a run of long values that were shortened alike. A run
+is gathered and sorted here. One too large to hold is read again, for the next part each time.
+"""
+
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
+from operator import itemgetter
+from typing import TypeAlias
+
+from shardkv.internal.connection import Connection
+from shardkv.internal.indexes import catalog
+from shardkv.internal.indexes.hits import count_on_nodes, read_hits
+from shardkv.internal.indexes.plan import Mark, QueryPlan, check_options, plan_query
+from shardkv.internal.indexes.shares import Target, flush
+from shardkv.internal.requests.calls import layout_of
+from shardkv.internal.requests.dispatcher import Dispatcher
+from shardkv.internal.scans.plan import page_limit
+from shardkv.values import Explanation, QueryOptions, Row
+from shardkv_proto.indexes import VALUES_BYTES_KEPT
+from shardkv_proto.records import Table
+
+RUN_BYTES_MAX = 16 << 20
+
+Found: TypeAlias = tuple[Mark, Row, int]
+
+
+class _Run:
+    """The first rows of a run that fit in memory."""
+
+    def __init__(self, prefix: bytes, reverse: bool) -> None:
+        self.prefix = prefix
+        self.cut_at: Mark | None = None  # If it did not all fit: the first that was left out.
+        self._reverse = reverse
+        self._found: list[Found] = []
+        self._bytes = 0
+
+    def add(self, found: Found) -> None:
+        if self.cut_at and not _precedes(found[0], self.cut_at, self._reverse):
+            return
+        self._found.append(found)
+        self._bytes += found[2]
+        if self._bytes > RUN_BYTES_MAX:
+            self.in_order()
+            while self._bytes > RUN_BYTES_MAX * 3 // 4 and len(self._found) > 1:
+                self.cut_at, _, size = self._found.pop()
+                self._bytes -= size
+
+    def in_order(self) -> list[Found]:
+        self._found.sort(key=itemgetter(0), reverse=self._reverse)
+        return self._found
+
+
+class _Sorter:
+    """Lets rows through in order, and holds a run back until it has ended."""
+
+    def __init__(self, reverse: bool) -> None:
+        self.run = _Run(b"", reverse)
+        self.is_stuck = False  # A run has ended that did not fit, so nothing after it may go.
+        self._reverse = reverse
+
+    def feed(self, batch: list[Found]) -> list[Found]:
+        ready = []
+        for found in batch:
+            if (prefix := found[0].run) != self.run.prefix:
+                if self.run.cut_at:
+                    self.is_stuck = True
+                    break
+                ready += self.run.in_order()
+                self.run = _Run(prefix, self._reverse)
+            if prefix:
+                self.run.add(found)
+            else:
+                ready.append(found)
+        return ready
+
+
+def _precedes(one: Mark, other: Mark, reverse: bool) -> bool:
+    return one > other if reverse else one < other
+
+
+async def _marked(
+    dispatcher: Dispatcher, plan: QueryPlan, after: Mark | None
+) -> AsyncGenerator[list[Found], None]:
+    """The rows that were asked for and follow a mark, in the order of their entries."""
+    async for hits in read_hits(dispatcher, plan, *plan.rest(after)):
+        batch = []
+        for entry, row, size in hits:
+            values = plan.index.values_of(row) if len(entry) > VALUES_BYTES_KEPT else None
+            mark = Mark(values if values and len(values) > VALUES_BYTES_KEPT else b"", entry)
+            if mark.values and (
+                not plan.low <= mark.values < plan.high
+                or (after and after.run == mark.run and not _precedes(after, mark, plan.reverse))
+            ):
+                continue
+            batch.append((mark, row, size + len(mark.values)))
+        yield batch
+
+
+async def _ordered(
+    dispatcher: Dispatcher, plan: QueryPlan, after: Mark | None
+) -> AsyncGenerator[list[Found], None]:
+    while True:
+        sorter = _Sorter(plan.reverse)
+        async for batch in _marked(dispatcher, plan, after):
+            yield batch if plan.one_value else sorter.feed(batch)
+            if sorter.is_stuck:
+                break
+        yield (last := sorter.run.in_order())
+        if sorter.run.cut_at is None:
+            return
+        after = last[-1][0]
+
+
+async def _plan(
+    connection: Connection, table: Table, name: str, options: QueryOptions
+) -> QueryPlan:
+    return plan_query(table, await catalog.find_ready(connection, table, name), options)
+
+
+async def _catch_up(dispatcher: Dispatcher, plan: QueryPlan) -> None:
+    if plan.wait and plan.index.asynchronous:
+        await flush(Target(dispatcher.network, plan.table, plan.index))
+
+
+class QueryReader:
+    """As `ScanReader`. The index is looked up by `open`, or else by the first `fetch`."""
+
+    def __init__(
+        self, connection: Connection, table: Table, name: str, options: QueryOptions, *, page: bool
+    ) -> None:
+        check_options(options)
+        self.ended = False
+        self._connection, self._table, self._name = connection, table, name
+        self._options, self._is_page = options, page
+        self._plan: QueryPlan | None = None
+        self._batches: AsyncGenerator[list[Found], None] | None = None
+        self._found: Iterator[Found] = iter(())
+        self._taken = 0
+        self._last: Mark | None = None
+
+    @property
+    def cursor(self) -> str | None:
+        if self._plan is None:
+            return self._options.get("cursor")
+        return None if self._last is None else self._plan.cursors.encode(self._last.encode())
+
+    async def open(self) -> QueryPlan:
+        if self._plan is None:
+            plan = await _plan(self._connection, self._table, self._name, self._options)
+            await _catch_up(self._connection.dispatcher, plan)
+            self._plan = replace(plan, limit=page_limit(plan.limit)) if self._is_page else plan
+            self._last = plan.after or Mark(b"", b"")
+        return self._plan
+
+    def take(self) -> Row | None:
+        for mark, row, _ in self._found:
+            assert self._plan
+            if self._taken == self._plan.limit:  # A row past the limit shows that there is more.
+                self.ended, self._found, self._batches = True, iter(()), None
+                break
+            self._taken += 1
+            self._last = mark
+            return _project(row, self._plan.fields) if self._plan.fields else row
+        return None
+
+    async def fetch(self) -> None:
+        plan = await self.open()
+        # A generator that has raised is spent, so after a failure the next fetch begins anew.
+        batches = self._batches or _ordered(self._connection.dispatcher, plan, self._last)
+        self._batches = None
+        batch = await anext(batches, None)
+        if batch is None:
+            self.ended, self._last = True, None
+        else:
+            self._batches, self._found = batches, iter(batch)
+
+
+def _project(row: Row, names: tuple[str, ...]) -> Row:
+    wanted = Row({name: row[name] for name in names if name in row})
+    wanted.version = row.version
+    return wanted
+
+
+async def count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:
+    check_options(options)
+    dispatcher, plan = connection.dispatcher, await _plan(connection, table, name, options)
+    await _catch_up(dispatcher, plan)
+    if plan.index.scope == "local" and plan.is_exact:
+        total = await count_on_nodes(dispatcher, plan)
+    else:  # Only the row can show that an entry counts.
+        total = 0
+        async for batch in _marked(dispatcher, plan, plan.after):
+            total += len(batch)
+            if plan.limit is not None and total >= plan.limit:
+                break
+    return total if plan.limit is None else min(total, plan.limit)
+
+
+async def explain(
+    connection: Connection, table: Table, name: str, options: QueryOptions
+) -> Explanation:
+    check_options(options)
+    cluster_map, plan = connection.feed.map, await _plan(connection, table, name, options)
+    start, end = plan.rest(plan.after)
+    if plan.index.scope == "global":
+        table = catalog.entries_table(cluster_map, table, plan.index)
+    elif start < end:
+        start, end = plan.within
+    partitions = layout_of(cluster_map, table).overlapping(start, end)
+    return Explanation(len(partitions), len({partition.primary for partition in partitions}))
