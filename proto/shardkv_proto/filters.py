@@ -14,6 +14,7 @@ from uuid import UUID
 from msgspec import Struct
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import SCAN_CONDITIONS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.rows import decode_fields, encode_fields
 from shardkv_proto.text import parse_text
 
@@ -80,8 +81,19 @@ def compile_where(encoded: bytes) -> Predicate | None:
     items = decode_fields(encoded).get("where")
     if not isinstance(items, list):
         raise InvalidRequest("the filter is malformed")
+    if len(items) > SCAN_CONDITIONS_MAX:
+        raise InvalidRequest(
+            f"the filter has {len(items):,} conditions; the limit is {SCAN_CONDITIONS_MAX}"
+        )
     tests = [_compile(item) for item in items]
     return tests[0] if len(tests) == 1 else lambda row: all(test(row) for test in tests)
+
+
+def check_projection(names: Sequence[str]) -> None:
+    if len(names) > SCAN_FIELDS_MAX:
+        raise InvalidRequest(
+            f"the scan asks for {len(names):,} fields; the limit is {SCAN_FIELDS_MAX:,}"
+        )
 
 
 def _compile(item: object) -> Predicate:

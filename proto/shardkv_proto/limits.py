@@ -6,6 +6,10 @@ NESTING_MAX = 32
 ATOMIC_WRITES_MAX = 100
 ATOMIC_BYTES_MAX = 2 << 20
 
+# Each costs a node time for every row of a page, during which it does nothing else.
+SCAN_CONDITIONS_MAX = 100
+SCAN_FIELDS_MAX = 1_000
+
 INT_MIN = -(1 << 63)
 INT_MAX = (1 << 63) - 1
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from shardkv.internal.link import Respond
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import compile_where
+from shardkv_proto.filters import check_projection, compile_where
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, Write
@@ -99,6 +99,7 @@ def _doubted(flush: pb.Flush) -> list[tuple[bytes, bytes]]:
 def _scan(scan: pb.Scan) -> Scan:
     if not scan.start < scan.end <= END or max(len(scan.start), len(scan.end)) > len(END):
         raise InvalidRequest("a scan's start and end are not an interval of positions")
+    check_projection(scan.fields)
     where = compile_where(scan.where)
     return Scan(
         scan.start,

@@ -92,6 +92,8 @@ def test_bad_options_are_refused_before_any_row_is_read(users):
         ({"where": [("a", "~", 1)]}, "unknown operator"),
         ({"where": ("a", "=", 1)}, "a filter is"),
         ({"fields": []}, "one or more names"),
+        ({"fields": ["a"] * 1001}, "1,001 fields; the limit is 1,000"),
+        ({"where": [("a", "=", 1)] * 101}, "101 conditions; the limit is 100"),
         ({"limit": -1}, "a limit is"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

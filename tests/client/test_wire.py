@@ -106,6 +106,7 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db,
         replies = {reply.id: reply for message in messages for reply in message.replies}
         return [replies[number].status for number in range(len(requests))]
 
+    too_many_conditions = msgspec.msgpack.encode({"where": [["a", "=", 1, False]] * 101})
     malformed = [
         pb.Request(),
         pb.Request(**target),
@@ -123,6 +124,8 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db,
         writes(kinds=[Kind.UPDATE]),
         pb.Request(**target, gets=pb.Gets(positions=[b"x" * 600])),
         pb.Request(**target, scan=pb.Scan(end=b"\xff", where=b"\x01")),
+        pb.Request(**target, scan=pb.Scan(end=b"\xff", where=too_many_conditions)),
+        pb.Request(**target, scan=pb.Scan(end=b"\xff", fields=["a"] * 1001)),
     ]
     assert statuses(malformed) == [Status.INVALID] * len(malformed)
     assert statuses([pb.Request(node="nobody", gets=pb.Gets())]) == [Status.RETRY]

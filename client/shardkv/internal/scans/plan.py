@@ -8,7 +8,7 @@ from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
 from shardkv.values import ScanOptions
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import Where, encode_where
+from shardkv_proto.filters import Where, check_projection, encode_where
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.limits import KEY_BYTES_MAX
 from shardkv_proto.records import Table
@@ -155,6 +155,7 @@ def fields_of(fields: Iterable[str] | None) -> tuple[str, ...]:
     names: tuple[Any, ...] = tuple(fields) if several else (fields,)
     if not names or not all(isinstance(name, str) for name in names):
         raise InvalidRequest("`fields` is a list of one or more names")
+    check_projection(names)
     encode_fields(dict.fromkeys(names))  # A name that no row could hold is refused as it would be.
     return names
 
