@@ -150,7 +150,7 @@ class Network:
                     connection.source = owners.get(connection.ports, CLIENTS)
 
     def _owners(self) -> dict[tuple[int, int], str]:
-        owners = {}
+        owners: dict[tuple[int, int], str] = {}
         for name, pid in self._pids().items():
             with suppress(psutil.Error):
                 sockets = psutil.Process(pid).net_connections("tcp")

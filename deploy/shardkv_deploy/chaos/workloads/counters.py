@@ -51,6 +51,8 @@ class Counters(Workload):
         yield from self._compare("after resending", doubts)
         recent = [e.result for e in doubts if self.clock() - e.start < REMEMBERED_SECONDS]
         yield from complain("adds still in doubt in a healthy cluster", recent)
+        denied = [e.call for e in self.history if e.call != "add" and e.outcome == "unavailable"]
+        yield from complain("adds in doubt that were then called Unavailable", denied)
         answers = Counter((e.key, e.result) for e in self.history if e.outcome == "ok")
         repeated = [answer for answer, times in answers.items() if times > 1]
         yield from complain("(key, count) given to more than one add", repeated)
