@@ -15,7 +15,7 @@ from shardkv import OutcomeUnknown, Unavailable
 from shardkv_deploy.chaos.failover import SteadyWrites, keys_by_partition
 from shardkv_deploy.chaos.faults import cut_from_cluster, frozen, killed, stopped
 from shardkv_deploy.chaos.network import CLIENTS
-from shardkv_deploy.chaos.probes import read_map, read_row
+from shardkv_deploy.chaos.probes import Probe, read_map
 from shardkv_deploy.chaos.runner import ROUTES
 from shardkv_deploy.chaos.testbed import open_testbed
 from tests.waiting import wait_until
@@ -79,7 +79,7 @@ def go_on(writers):
 
 def answer_of(node, table, key):
     with suppress(Unavailable):
-        return read_row(node.address, node.id, table, key)
+        return Probe(node).read(table, key)
     return None
 
 

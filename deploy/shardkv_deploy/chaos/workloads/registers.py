@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkv import ConditionFailed, Database, NotFound, Table
 from shardkv_deploy.chaos.linearizability import Operation, Undecided, find_violation
-from shardkv_deploy.chaos.probes import read_map, read_row
+from shardkv_deploy.chaos.probes import Probe, read_map
 from shardkv_deploy.chaos.row_model import (
     Add,
     Call,
@@ -26,7 +26,7 @@ from shardkv_deploy.chaos.workloads.base import Caller, Workload, complain
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL
 
 KEYS = 6
-PROBE_SHARE = 0.1
+PROBE_SHARE = 0.2
 VALUE_SPACING = 1_000_000  # Adds never turn one put's value into another's.
 
 # Each write left open widens the checker's search, so a key with this many gives way to a new one.
@@ -41,7 +41,8 @@ class Registers(Workload):
         self._keys = list(range(KEYS))
         self._open_writes: Counter[int] = Counter()
         self._versions: dict[int, int] = {}  # The last seen, which conditions quote.
-        self._nodes = list(read_map(db.status().routers[0].address).nodes.values())
+        nodes = read_map(db.status().routers[0].address).nodes.values()
+        self._probes = [Probe(node) for node in nodes]
         return db.create_table(self.name, hash="key:int", partitions=6)
 
     def step(self, caller: Caller) -> None:
@@ -49,9 +50,9 @@ class Registers(Workload):
         key = self._keys[slot]
         if caller.random.random() < PROBE_SHARE:
             # Clients soon learn of a new primary. This goes on asking the old one.
-            node = caller.random.choice(self._nodes)
-            probe = partial(read_row, node.address, node.id, self.table, key)
-            self.attempt(f"probe of {node.name}", key, Get(), probe)
+            probe = caller.random.choice(self._probes)
+            read = partial(probe.read, self.table, key)
+            self.attempt(f"probe of {probe.node.name}", key, Get(), read)
             return
         call = self._choose(caller, key)
         entry = self.attempt(caller.name, key, call, partial(_perform, caller.table, key, call))
