@@ -3,10 +3,11 @@
 Every command is safe to send again.
 """
 
-from typing import Generic, TypeAlias, TypeVar, get_args
+from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 
 from msgspec import Struct
 
+from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
 from shardkv_proto.schema import Schema
 
@@ -111,6 +112,7 @@ class ClusterStatus(Struct, frozen=True):
     nodes: list[NodeStatus]
     routers: list[RouterStatus]
     problems: list[Problem]
+    plans: list[PlanBrief] = []  # Under way, or waiting for approval.
 
 
 class GetStatus(Command[ClusterStatus], frozen=True):
@@ -138,4 +140,80 @@ class Verify(Command[Verification], frozen=True):
     table: str | None = None
 
 
-AnyCommand: TypeAlias = GetRevision | CreateTable | DropTable | ListPartitions | GetStatus | Verify
+class Outlook(Struct, frozen=True):
+    revision: int
+    plans: list[PlanBrief]
+    long_dead: list[str]  # Nodes that have been down for longer than the grace period.
+
+
+class GetOutlook(Command[Outlook], frozen=True):
+    """What only the controller knows of the cluster's status."""
+
+
+class MakePlan(Command[PlanInfo], frozen=True):
+    """Store a plan that evens out the cluster. Nothing moves until it is approved."""
+
+    token: str  # Random, and the same on every retry.
+    who: str = ""
+    drain: tuple[str, ...] = ()
+    by: Measure = "size"
+
+
+class AlterTable(Command[PlanInfo], frozen=True):
+    """Store a plan that changes the number of a table's copies."""
+
+    table: str
+    replicas: int
+    token: str
+    who: str = ""
+
+
+class SteerPlan(Command[PlanInfo], frozen=True):
+    plan: int
+    action: Literal["approve", "pause", "resume", "cancel", "throttle"]
+    who: str = ""
+    rate: int | None = None  # Bytes a second, with approve or throttle.
+
+
+class GetPlan(Command[PlanInfo], frozen=True):
+    plan: int
+
+
+class ListPlans(Command[list[PlanInfo]], frozen=True):
+    pass
+
+
+class PolicyInfo(Struct, frozen=True):
+    policy: Policy
+
+
+class SetPolicy(Command[PolicyInfo], frozen=True):
+    policy: Policy | None = None  # None only asks.
+
+
+class Reshaped(Struct, frozen=True):
+    revision: int
+    partitions: list[int]  # The two on either side of a split, or the one that a merge made.
+
+
+class SplitPartition(Command[Reshaped], frozen=True):
+    """Make a partition begin at a position, or in a hashed table at its hash."""
+
+    table: str
+    position: bytes
+
+
+class MergePartition(Command[Reshaped], frozen=True):
+    """Merge a partition with the next. If they lie apart, it fails and names a plan that can."""
+
+    table: str
+    partition: int
+    token: str
+    who: str = ""
+
+
+PlanCommand: TypeAlias = MakePlan | AlterTable | SteerPlan | GetPlan | ListPlans | SetPolicy
+LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
+AnyCommand: TypeAlias = (
+    GetRevision | CreateTable | DropTable | ListPartitions | GetStatus | Verify | LayoutCommand
+)

@@ -112,6 +112,7 @@ class Partition(_Record, frozen=True, kw_only=True):
 
     sealed: bool = False  # About to be split or merged, and serving nothing.
     copy_rates: dict[StorageId, int] = {}  # Bytes a second for a learner; 0 pauses it.
+    mergeable: bool = False  # The controller chose its start, and so may merge it away again.
 
     @property
     def quorum(self) -> int:

@@ -5,17 +5,18 @@ confirmed, so that they cost it nothing and still get an answer when there is no
 """
 
 import asyncio
-from typing import assert_never
+from contextlib import suppress
 
 from shardkv.internal.commands import answer
 from shardkv.internal.feed import MapFeed
 from shardkv_proto.admin import (
     AnyCommand,
-    CreateTable,
-    DropTable,
+    ClusterStatus,
+    GetOutlook,
     GetRevision,
     GetStatus,
     ListPartitions,
+    Outlook,
     Problem,
     Revision,
     Verify,
@@ -25,11 +26,13 @@ from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
 from shardkv_router.peers import inspect_nodes, pass_on
-from shardkv_router.status import cluster_status, partition_infos
+from shardkv_router.status import cluster_status, looks_well, partition_infos
 from shardkv_router.steward import Steward
 from shardkv_router.verify import verify
 
 CONFIRM_WITHIN_S = 2.0
+HANDOVER_WITHIN_S = 0.6
+_LOOK_AGAIN_S = 0.05
 
 
 class Admin:
@@ -47,14 +50,10 @@ class Admin:
     async def _handle(self, command: AnyCommand) -> object:
         cluster_map = self._feed.map
         match command:
-            case GetRevision():
-                return await self._revision()
-            case CreateTable() | DropTable():
-                return await self._order(command)
+            case GetRevision() | GetOutlook():
+                return await self._ask(command)
             case GetStatus():
-                outage = await self._confirm_map()
-                reports = await inspect_nodes(cluster_map)
-                return cluster_status(cluster_map, reports, self._steward.metadata, outage)
+                return await self._status()
             case ListPartitions():
                 table = await self._table(command.table)
                 reports = await inspect_nodes(cluster_map, table.layout)
@@ -66,7 +65,23 @@ class Admin:
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
                 return await verify(cluster_map, None)
             case _:
-                assert_never(command)
+                return await self._order(command)
+
+    async def _status(self) -> ClusterStatus:
+        outage, outlook = await self._confirm_map(), None
+        if not outage:
+            with suppress(Error, TimeoutError):
+                outlook = await asyncio.wait_for(self._ask(GetOutlook()), CONFIRM_WITHIN_S)
+        assert outlook is None or isinstance(outlook, Outlook)
+        cluster_map, loop = self._feed.map, asyncio.get_running_loop()
+        deadline = loop.time() + HANDOVER_WITHIN_S
+        while True:
+            reports = await inspect_nodes(cluster_map)
+            status = cluster_status(cluster_map, reports, self._steward.metadata, outage, outlook)
+            # For a moment after each handover or split, the nodes are behind the map.
+            if status.healthy or outage or not looks_well(cluster_map) or loop.time() > deadline:
+                return status
+            await asyncio.sleep(_LOOK_AGAIN_S)
 
     async def _order(self, order: Order) -> object:
         if self._steward.term:
@@ -75,13 +90,13 @@ class Admin:
             return await pass_on(controller, order)
         raise Unavailable(self._steward.trouble or "no controller has been elected yet")
 
-    async def _revision(self) -> Revision:
+    async def _ask(self, question: GetRevision | GetOutlook) -> Revision | Outlook:
         try:
-            revision = await self._order(GetRevision())
+            answer = await self._order(question)
         except OutcomeUnknown as error:
             raise Unavailable(str(error)) from None  # A question leaves nothing in doubt.
-        assert isinstance(revision, Revision)
-        return revision
+        assert isinstance(answer, Revision | Outlook)
+        return answer
 
     async def _table(self, name: str) -> Table:
         outage = await self._confirm_map()
@@ -93,7 +108,7 @@ class Admin:
         """Bring the map up to date, or say why that cannot be done."""
         try:
             async with asyncio.timeout(CONFIRM_WITHIN_S):
-                await self._feed.reached((await self._revision()).revision)
+                await self._feed.reached((await self._ask(GetRevision())).revision)
         except (Error, TimeoutError) as error:
             if cause := self._steward.trouble:
                 advice = "restore the metadata store"

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import RouterPeerServicer, add_RouterPeerServicer_to_server
 from shardkv_router.admin import Admin
+from shardkv_router.controller import Settings
 from shardkv_router.metadata.store import Store
 from shardkv_router.steward import Steward
 
@@ -44,6 +45,7 @@ class RouterOptions:
     zookeeper: str | None = None
     data: Path | None = None
     default_replicas: int = 3
+    settings: Settings = field(default_factory=Settings)
 
 
 def run(options: RouterOptions) -> None:
@@ -64,7 +66,9 @@ async def _serve(options: RouterOptions) -> None:
         clients, peers = new_server(), new_server()
         me = _bind(options, clients, peers)
         feed = MapFeed()
-        steward = Steward(_open_store(options), feed, me, options.default_replicas)
+        steward = Steward(
+            _open_store(options), feed, me, options.default_replicas, options.settings
+        )
         admin = Admin(feed, steward)
         gateway = Gateway(feed, admin=admin.from_client)
         gateway.add_to(clients)

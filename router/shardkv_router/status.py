@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardkv_proto.admin import ClusterStatus, NodeStatus, PartitionInfo, Problem, RouterStatus
+from shardkv_proto.admin import (
+    ClusterStatus,
+    NodeStatus,
+    Outlook,
+    PartitionInfo,
+    Problem,
+    RouterStatus,
+)
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Node, Partition, StorageId, Table
@@ -20,7 +27,10 @@ class _Ailment(NamedTuple):
 
 
 class _Survey:
-    def __init__(self, cluster_map: ClusterMap, reports: Reports) -> None:
+    def __init__(
+        self, cluster_map: ClusterMap, reports: Reports, outlook: Outlook | None = None
+    ) -> None:
+        self.outlook = outlook or Outlook(cluster_map.revision, [], [])
         self.nodes = cluster_map.nodes
         self.reports = reports
         self.copies = {
@@ -29,9 +39,24 @@ class _Survey:
             for copy in report.copies
         }
 
+    def remedy(self, name: str) -> str:
+        for plan in self.outlook.plans:
+            if name in plan.replaces:
+                verb = {"proposed": "approve", "paused": "resume"}.get(plan.state, "wait")
+                return f"`shardkv rebalance {verb} {plan.id}` makes its copies anew"
+        return ""
+
     def node_ailment(self, node: Node) -> _Ailment | None:
         name = node.name
         match node.state:
+            case "down" if name in self.outlook.long_dead:
+                lost = (
+                    "if its data is lost, start it on an empty directory, or add a node and run "
+                    f"`shardkv rebalance plan --drain {name}`"
+                )
+                return _Ailment(
+                    f"{name} has stayed down", f"start {name}; {self.remedy(name) or lost}"
+                )
             case "down":
                 return _Ailment(f"{name} is down", f"start {name}")
             case "stopping":
@@ -44,7 +69,7 @@ class _Survey:
             case "retired":
                 return _Ailment(
                     f"{name} came back without its data",
-                    f"keep the other nodes running: the copies that {name} had are gone",
+                    self.remedy(name) or "run `shardkv rebalance plan` to make its copies anew",
                 )
         if node.id not in self.reports:
             return _Ailment(
@@ -78,7 +103,8 @@ class _Survey:
         sound = [node for node, ailment in found.items() if ailment is None]
         ailments = sorted(ailment for ailment in found.values() if ailment)
         leader = self.copies.get((partition.primary, partition.id))
-        serving = leader is not None and leader.serving
+        # A seal lasts for milliseconds, and the controller lifts any that takes a second.
+        serving = leader is not None and (leader.serving or partition.sealed)
         if not serving and partition.primary in sound and len(sound) >= partition.quorum:
             name = self.nodes[partition.primary].name
             ailments.insert(0, _Ailment(f"{name} is not leading yet", _WAIT.format(name=name)))
@@ -92,10 +118,14 @@ class _Survey:
 
 
 def cluster_status(
-    cluster_map: ClusterMap, reports: Reports, metadata: str, outage: Problem | None = None
+    cluster_map: ClusterMap,
+    reports: Reports,
+    metadata: str,
+    outage: Problem | None = None,
+    outlook: Outlook | None = None,
 ) -> ClusterStatus:
     """`outage` says why the map could not be confirmed as current, if it could not."""
-    survey = _Survey(cluster_map, reports)
+    survey = _Survey(cluster_map, reports, outlook)
     ailing: dict[tuple[bool, str, _Ailment], list[int]] = {}
     needed: set[StorageId] = set()
     partitions: list[Partition] = []
@@ -145,6 +175,15 @@ def cluster_status(
         ],
         routers=[RouterStatus(r.address, r.version, r.controller and not outage) for r in routers],
         problems=[*([outage] if outage else []), *problems, *idle_trouble],
+        plans=survey.outlook.plans,
+    )
+
+
+def looks_well(cluster_map: ClusterMap) -> bool:
+    """Whether the map alone shows all copies in sync, on nodes that are up."""
+    return all(
+        sum(cluster_map.nodes[node].state == "up" for node in partition.in_sync) >= partition.copies
+        for partition in cluster_map.partitions.values()
     )
 
 

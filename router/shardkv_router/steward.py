@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from itertools import islice
 from typing import NoReturn, TypeVar
 
@@ -17,10 +18,12 @@ import msgspec
 from msgspec.structs import replace
 
 from shardkv.internal.feed import MapFeed
+from shardkv_proto.admin import AlterTable, MakePlan, MergePartition
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
-from shardkv_router.controller import TICK_S, Controller, Decision, Order
+from shardkv_router.controller import TICK_S, Controller, Decision, Order, Settings
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, Store, StoreLost
+from shardkv_router.surveyor import Surveyor
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +38,22 @@ _REASONS_LOGGED_MAX = 20
 class Term:
     """This router's time as controller."""
 
-    def __init__(self, name: str, snapshot: Snapshot) -> None:
+    def __init__(
+        self, name: str, snapshot: Snapshot, settings: Settings, wake: Callable[[], None]
+    ) -> None:
         self.name = name
-        self.core = Controller(snapshot.revision, snapshot.records, time.monotonic())
+        self.core = Controller(snapshot.revision, snapshot.records, time.monotonic(), settings)
+        self.core.set_time(datetime.now(UTC))
+        self.surveyor = Surveyor(self.core, wake)
+        self.surveying = asyncio.create_task(self.surveyor.run())
         self.settled = True  # The core knows what became of its last decision.
         self.callers: dict[int, asyncio.Future[object]] = {}
 
 
 class Steward:
-    def __init__(self, store: Store, feed: MapFeed, me: Router, default_replicas: int) -> None:
+    def __init__(
+        self, store: Store, feed: MapFeed, me: Router, default_replicas: int, settings: Settings
+    ) -> None:
         self.term: Term | None = None
         self.trouble = f"{store.description} has not answered yet"  # Empty while it does.
         self.metadata = store.description
@@ -51,6 +61,7 @@ class Steward:
         self._feed = feed
         self._me = me
         self._default_replicas = default_replicas
+        self._settings = settings
         self._new_cluster_id = secrets.token_hex(8)
         self._snapshot = Snapshot()
         self._thread = ThreadPoolExecutor(1, "metadata")
@@ -64,6 +75,8 @@ class Steward:
         self._woken.set()
 
     async def carry_out(self, order: Order) -> object:
+        if self.term and isinstance(order, MakePlan | AlterTable | MergePartition):
+            await self.term.surveyor.survey()  # A plan should rest on the sizes of this moment.
         term = self.term
         if term is None or self.trouble:
             raise Unavailable(self.trouble or f"router {self._me.address} is not the controller")
@@ -103,10 +116,13 @@ class Steward:
             await asyncio.sleep(TICK_S)
             if self.term:
                 self.term.core.tick(time.monotonic())
+                self.term.core.set_time(datetime.now(UTC))
             self.wake()
 
     async def _step(self) -> None:
         self._woken.clear()
+        if self.term and self.term.surveying.done():
+            self.term.surveying.result()  # It only ends by a fault, which must not go unnoticed.
         try:
             if time.monotonic() >= self._poll_at:
                 await self._poll()
@@ -140,7 +156,7 @@ class Steward:
             self._end_term()
         if election.term and not self.term:
             log.info("elected controller at revision %d", snapshot.revision)
-            self.term = Term(election.term, snapshot)
+            self.term = Term(election.term, snapshot, self._settings, self.wake)
         if term := self.term:
             if not term.settled or term.core.map.revision != snapshot.revision:
                 term.core.reload(snapshot.revision, snapshot.records)
@@ -199,6 +215,8 @@ class Steward:
 
     def _end_term(self) -> None:
         self._release_callers("the controller lost its office")
+        if self.term:
+            self.term.surveying.cancel()
         self.term = None
 
     def _release_callers(self, reason: str) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from msgspec.structs import replace
+
 from shardkv_proto.admin import Finding, Verification
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
@@ -25,6 +27,7 @@ class _Audit:
     def __init__(self, cluster_map: ClusterMap) -> None:
         self._map = cluster_map
         self._findings: list[Finding] = []
+        self._begun: set[int] = set()
         self._partitions = self._copies = self._rows = 0
         # Kept for each node rather than each copy, or one fault would be awaited over and over.
         self._failing_since: dict[StorageId, float] = {}
@@ -35,7 +38,7 @@ class _Audit:
 
         async def work() -> None:
             for table, partition in waiting:
-                await self._check_partition(table, partition.id)
+                await self._check_interval(table, partition)
 
         async with asyncio.TaskGroup() as workers:
             for _ in range(PARTITIONS_AT_ONCE_MAX):
@@ -50,14 +53,27 @@ class _Audit:
             findings=self._findings,
         )
 
-    async def _check_partition(self, table: Table, partition_id: int) -> None:
-        partition = self._current(partition_id)
-        if partition is None:
-            return
-        nodes = sorted(partition.replicas, key=lambda node: node != partition.primary)
+    async def _check_interval(self, table: Table, interval: Partition) -> None:
+        """Check whichever partitions hold it by now, since they may split and merge meanwhile."""
+        position = interval.start
+        while position < interval.end and (layout := self._map.layout(table.layout)):
+            partition = layout.at(position)
+            if partition.id not in self._begun:
+                self._begun.add(partition.id)
+                if not await self._check_partition(table, partition):
+                    interval = replace(interval, end=max(interval.end, partition.end))
+                    position = partition.start
+                    continue
+            position = partition.end
+
+    async def _check_partition(self, table: Table, partition: Partition) -> bool:
+        """False if it was gone before the check ended. The target of a move is no copy yet."""
+        partition_id = partition.id
+        nodes = [node for node in partition.replicas if node not in partition.copy_rates]
+        nodes.sort(key=lambda node: node != partition.primary)
         results = await asyncio.gather(*(self._check_copy(partition_id, node) for node in nodes))
-        if self._current(partition_id) is None:
-            return  # Dropped meanwhile.
+        if (latest := self._current(partition_id)) is None:
+            return False
         reports = [result for result in results if isinstance(result, CheckReport)]
         self._partitions += 1
         self._copies += len(reports)
@@ -66,13 +82,14 @@ class _Audit:
             problem = (
                 result.problem if isinstance(result, CheckReport) else f"not checked: {result}"
             )
-            if problem:
+            if problem and node in latest.replicas:
                 name = self._map.nodes[node].name
                 self._findings.append(Finding(table.name, partition_id, name, problem))
+        return True
 
     async def _check_copy(self, partition_id: int, node_id: StorageId) -> CheckReport | Error:
         first_failure = None
-        while partition := self._current(partition_id):
+        while (partition := self._current(partition_id)) and node_id in partition.replicas:
             node = self._map.nodes[node_id]
             if node.state in ("down", "retired"):
                 return Unavailable(f"the node is {node.state}")
@@ -91,7 +108,7 @@ class _Audit:
             else:
                 self._failing_since.pop(node_id, None)
                 return report
-        return Unavailable("the partition is gone")
+        return Unavailable("the copy is gone")
 
     async def _find_orphans(self, only: Table | None) -> None:
         running = [n for n in self._map.nodes.values() if n.state not in ("down", "retired")]

@@ -3,5 +3,6 @@
 from shardkv_router.controller.core import Controller, Decision, Order
 from shardkv_router.controller.draft import WRITE_BYTES_MAX
 from shardkv_router.controller.roster import TICK_S, Refusal
+from shardkv_router.controller.settings import Settings
 
-__all__ = ["TICK_S", "WRITE_BYTES_MAX", "Controller", "Decision", "Order", "Refusal"]
+__all__ = ["TICK_S", "WRITE_BYTES_MAX", "Controller", "Decision", "Order", "Refusal", "Settings"]

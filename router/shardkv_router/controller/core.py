@@ -14,15 +14,24 @@ partitions that an event touched are looked at, so an idle cluster costs nothing
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, assert_never
+from datetime import datetime
+from typing import TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from shardkv_proto.admin import Created, CreateTable, DropTable, GetRevision, Revision
+from shardkv_proto.admin import (
+    Created,
+    CreateTable,
+    DropTable,
+    GetRevision,
+    LayoutCommand,
+    Revision,
+)
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Heartbeat
+from shardkv_proto.control import Heartbeat, Sealed
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
+from shardkv_proto.inquiries import FindSplit, NodeReport
 from shardkv_proto.records import (
     Cluster,
     Node,
@@ -35,13 +44,15 @@ from shardkv_proto.records import (
 from shardkv_router.controller import tables
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.rebalancer import Rebalancer, check_order
 from shardkv_router.controller.roster import Refusal, Roster
+from shardkv_router.controller.settings import Settings
 
 ORDERS_MAX = 1_000
 _IDS_KEY = "ids"
 
-Order: TypeAlias = GetRevision | CreateTable | DropTable
-Outcome: TypeAlias = Revision | Created | Error
+Order: TypeAlias = GetRevision | CreateTable | DropTable | LayoutCommand
+Outcome: TypeAlias = object  # The order's answer, or an `Error`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,10 +73,20 @@ class _Ids(msgspec.Struct, frozen=True):
 
 
 class Controller:
-    def __init__(self, revision: int, records: Mapping[str, bytes], now: float) -> None:
+    def __init__(
+        self,
+        revision: int,
+        records: Mapping[str, bytes],
+        now: float,
+        settings: Settings | None = None,
+    ) -> None:
         self.map = ClusterMap()
         self._roster = Roster(self.map, now)
         self._leadership = Leadership(self.map, self._roster)
+        self._rebalancer = Rebalancer(
+            self.map, self._roster, settings or Settings(), self._draw_ids
+        )
+        self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
         self._orders: dict[int, Order] = {}
@@ -83,7 +104,9 @@ class Controller:
         if refusal := self._roster.hear(stream, beat):
             return refusal
         for petition in beat.petitions:
-            if self._leadership.petition(beat.node.id, petition):
+            if isinstance(petition, Sealed):
+                self._rebalancer.reshaper.petition(beat.node.id, petition)
+            elif self._leadership.petition(beat.node.id, petition):
                 self._unreviewed.add(petition.partition)
         return None
 
@@ -95,10 +118,34 @@ class Controller:
         self._roster.tick(now)
         self._unreviewed.update(self._leadership.due())
 
+    def set_time(self, time_of_day: datetime) -> None:
+        """For the history of plans. No safety depends on it."""
+        self._rebalancer.now = time_of_day
+
+    @property
+    def survey_interval_s(self) -> float:
+        """A survey is `take_reports`, then `take_boundary` for its questions, then `end_survey`."""
+        return self._rebalancer.survey_interval_s
+
+    def take_reports(
+        self, reports: Mapping[StorageId, NodeReport]
+    ) -> list[tuple[StorageId, FindSplit]]:
+        """Returns the questions that they raise, each with the node to ask."""
+        self._rebalancer.take_reports(reports)
+        return self._rebalancer.sizing.questions
+
+    def take_boundary(self, question: FindSplit, boundary: bytes | None) -> None:
+        self._rebalancer.sizing.answered(question, boundary)
+
+    def end_survey(self) -> None:
+        self._rebalancer.end_survey()
+
     def submit(self, order: Order) -> int:
         """Returns the ticket that a later decision will answer. Raises for a malformed order."""
         if isinstance(order, CreateTable):
             tables.check_request(order)
+        elif isinstance(order, LayoutCommand):
+            check_order(order)
         if len(self._orders) >= ORDERS_MAX:
             raise Unavailable(f"the controller has {ORDERS_MAX:,} commands waiting already")
         self._tickets += 1
@@ -108,7 +155,11 @@ class Controller:
     def reload(self, revision: int, records: Mapping[str, bytes]) -> None:
         """Take all of the store's records, and reconsider everything."""
         public = {key: data for key, data in records.items() if is_map_key(key)}
-        private = {key: data for key, data in records.items() if key not in public}
+        private = {key: b"" for key in self._private if key not in records} | {
+            key: data
+            for key, data in records.items()
+            if key not in public and data != self._private.get(key)
+        }
         self._learn(revision, self.map.changes_to(public) | private)
         self._roster.changed = True
 
@@ -123,7 +174,10 @@ class Controller:
         self._record_cluster(draft)
         self._record_nodes(draft)
         self._review_partitions(draft)
+        if not draft.changes:
+            self._rebalancer.reshaper.advance(draft)  # Sealed partitions serve nobody meanwhile.
         answers = self._follow_orders(draft)
+        self._rebalancer.advance(draft)
         if not draft.changes and not answers:
             return None
         return Decision(
@@ -137,7 +191,12 @@ class Controller:
         if data := changes.get(_IDS_KEY):
             self._ids = msgspec.json.decode(open_record(_IDS_KEY, data), type=_Ids)
         public = {key: data for key, data in sorted(changes.items()) if is_map_key(key)}
+        if private := {key: data for key, data in changes.items() if key not in public}:
+            self._private = {key: data for key, data in (self._private | private).items() if data}
+            self._rebalancer.archive.learn(private)
         for record in self.map.apply(revision, public):
+            if isinstance(record, Partition):
+                self._rebalancer.reshaper.learn(record.id)
             match record:
                 case Node() if record.id in self.map.nodes:
                     self._roster.learn(self.map.nodes[record.id])
@@ -186,20 +245,24 @@ class Controller:
                 draft.delete(partition, "no table has this partition")
 
     def _follow_orders(self, draft: Draft) -> dict[int, Outcome]:
-        """Work on the first order in line. Questions that wait together share an answer."""
-        if draft.full or not self._orders:
+        """Work on the first order that can go on. Questions that wait together share an answer."""
+        if draft.full or _IDS_KEY in draft.changes:
             return {}
-        ticket, order = next(iter(self._orders.items()))
-        if isinstance(order, GetRevision):
-            asking = (t for t, other in self._orders.items() if isinstance(other, GetRevision))
-            return dict.fromkeys(asking, Revision(self.map.revision))
-        try:
-            outcome = self._follow(order, draft)
-        except Error as error:
-            outcome = error
-        return {ticket: outcome} if outcome else {}
+        for ticket, order in self._orders.items():
+            if isinstance(order, GetRevision):
+                asking = (t for t, other in self._orders.items() if isinstance(other, GetRevision))
+                return dict.fromkeys(asking, Revision(self.map.revision))
+            try:
+                outcome = self._follow(order, draft)
+            except Error as error:
+                outcome = error
+            if outcome is not None:
+                return {ticket: outcome}
+            if draft.changes:
+                break
+        return {}
 
-    def _follow(self, order: CreateTable | DropTable, draft: Draft) -> Outcome | None:
+    def _follow(self, order: CreateTable | DropTable | LayoutCommand, draft: Draft) -> Outcome:
         """An order that changes the map is answered by a later decision, which finds it done."""
         match order:
             case DropTable():
@@ -219,7 +282,7 @@ class Controller:
                 count, nodes = len(self.map.partitions_of(table)), len(self._roster.nodes())
                 return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
             case _:
-                assert_never(order)
+                return None if draft.changes else self._rebalancer.follow(order, draft)
 
     def _stage(self, order: CreateTable, draft: Draft) -> None:
         """Write as much of a new table as fits: its ids, its partitions, and its record last."""
@@ -229,7 +292,8 @@ class Controller:
             if self.map.cluster is None:
                 raise Unavailable("the cluster is still being created")
             copies = order.replicas or self.map.cluster.default_replicas
-            blueprint = tables.design(order, self.map, self._roster.nodes(), copies, self._ids.next)
+            nodes = [n for n in self._roster.nodes() if n.id not in self._rebalancer.draining]
+            blueprint = tables.design(order, self.map, nodes, copies, self._ids.next)
             self._staging = blueprint
         reason = f"table {order.name} is created"
         draft.put_private(_IDS_KEY, _ids_after(blueprint), reason)
@@ -239,6 +303,11 @@ class Controller:
             if self.map.partitions.get(partition.id) != partition:
                 draft.put(partition, reason)
         draft.put(blueprint.table, reason)
+
+    def _draw_ids(self, draft: Draft, count: int) -> int:
+        """The first of some new ids. One write can draw only once."""
+        draft.put_private(_IDS_KEY, _Ids(self._ids.next + count), "new partitions need ids")
+        return self._ids.next
 
     def _owns_ids(self, blueprint: tables.Blueprint) -> bool:
         """False if it was drawn up from a stale reading of the store."""

@@ -1,8 +1,9 @@
 """One atomic write in the making."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from shardkv_proto.records import Record, encode_record, key_of
+from shardkv_proto.records import Partition, Record, encode_record, key_of
 
 WRITE_BYTES_MAX = 512_000
 _FRAMING_BYTES = 160  # What a store may add to each change: its path, twice, and a header.
@@ -28,6 +29,14 @@ class Draft:
 
     def delete(self, record: Record, reason: str) -> None:
         self._change(key_of(record), b"", reason)
+
+    def delete_private(self, key: str, reason: str) -> None:
+        self._change(key, b"", reason)
+
+    def revise(self, old: Partition, new: Partition, reason: str) -> None:
+        """Write the next version of a partition's record, if it differs."""
+        if new != old:
+            self.put(replace(new, version=old.version + 1), reason)
 
     def _change(self, key: str, data: bytes, reason: str) -> None:
         self.changes[key], self.reasons[key] = data, reason

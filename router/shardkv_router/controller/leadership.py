@@ -142,13 +142,13 @@ class Leadership:
         in_sync = partition.in_sync
         if heir != old and resigned in ("incomplete", "isolated"):
             in_sync = _without(partition, [old])
-        cause = f"resigned ({resigned})" if resigned else f"is {self._state(old)}"
+        cause = f"resigned ({resigned})" if resigned else f"is {self._roster.state(old)}"
         reason = f"{roster.name(old)} {cause}, so {roster.name(heir)} leads"
         return replace(self._promote(partition, heir), in_sync=in_sync), reason
 
     def _drop_absent(self, partition: Partition) -> Change | None:
         absent = [node for node in partition.in_sync if not self._roster.is_up(node)]
-        absent.sort(key=lambda node: _LEAVING_ORDER[self._state(node)])
+        absent.sort(key=lambda node: _LEAVING_ORDER[self._roster.state(node)])
         in_sync = _without(partition, absent)
         if in_sync == partition.in_sync:
             return None
@@ -221,10 +221,6 @@ class Leadership:
 
     def _resignation(self, partition: Partition, node: StorageId) -> _Resignation | None:
         return self._resignations.get(partition.id, {}).get(node)
-
-    def _state(self, node: StorageId) -> str:
-        member = self._roster.members.get(node)
-        return member.node.state if member else "retired"
 
 
 def _without(partition: Partition, nodes: list[StorageId]) -> tuple[StorageId, ...]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import NODE_SILENCE_MAX_S, Heartbeat
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.records import Node, StorageId, encode_record
+from shardkv_proto.records import Node, NodeState, StorageId, encode_record
 from shardkv_proto.schema import check_name
 
 TICK_S = 0.1
@@ -54,6 +54,12 @@ class Roster:
 
     def name(self, node: StorageId) -> str:
         return self.members[node].node.name if node in self.members else node
+
+    def state(self, node: StorageId) -> NodeState:
+        return self.members[node].node.state if node in self.members else "retired"
+
+    def down_for(self, node: StorageId) -> float:
+        return self.clock - self.members[node].heard_at if self.state(node) == "down" else 0.0
 
     def nodes(self) -> list[Node]:
         """Every node that is not retired, by name."""

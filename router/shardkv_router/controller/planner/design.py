@@ -1,0 +1,141 @@
+"""Draws up a plan: cut the tables into pieces, repair, even out, and write down the difference."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import PARTITIONS_MAX
+from shardkv_proto.plans import Forecast
+from shardkv_proto.records import StorageId, Table
+from shardkv_router.controller.planner import evening, leaders, repairs
+from shardkv_router.controller.planner.board import Board
+from shardkv_router.controller.planner.forecast import forecast
+from shardkv_router.controller.planner.model import Census, Goal, Move, Step
+from shardkv_router.controller.planner.pieces import Piece, cut, whole
+
+# What even an empty or idle copy weighs, so that those are spread too.
+_BYTES_FLOOR = 2_000
+_LOAD_FLOOR = 1.0
+_ROUNDS_MAX = 4
+
+Tables = Sequence[tuple[Table, list[Piece]]]
+
+
+def design(census: Census, goal: Goal) -> tuple[list[Step], Forecast]:
+    """Raises `InvalidRequest` if the goal cannot be met."""
+    leaving = {*goal.drain, *(node.id for node in census.nodes if node.state == "retired")}
+    tables = list(_cut_tables(census, goal, leaving))
+    everything = [piece for _, pieces in tables for piece in pieces]
+    board = Board(census, everything, leaving)
+    if goal.merge is not None:
+        tables = [(t, [p for p in pieces if len(p.parts) > 1]) for t, pieces in tables]
+    elif goal.alter:
+        tables = [(table, pieces) for table, pieces in tables if table.id == goal.alter[0]]
+
+    _repair(census, board, tables, leaving)
+    if board.active and goal.merge is None:
+        if not goal.alter:
+            _even_out(board, tables)
+        _choose_leaders(board, tables, goal)
+    steps = [
+        step
+        for table, pieces in tables
+        for piece in pieces
+        for step in _steps(table, piece, gone=leaving | census.long_dead)
+    ]
+    # Partitions that are short of copies come first.
+    lost = (leaving - set(goal.drain)) | {n.id for n in census.nodes if n.state == "down"}
+    steps.sort(key=lambda step: -len(lost.intersection(step.before)))
+    return steps, forecast(census, everything, steps)
+
+
+def _cut_tables(
+    census: Census, goal: Goal, leaving: Collection[StorageId]
+) -> Iterator[tuple[Table, list[Piece]]]:
+    nodes = sum(node.id not in leaving for node in census.nodes)
+    spare = max(PARTITIONS_MAX - sum(len(partitions) for _, partitions in census.tables), 0)
+    for table, partitions in census.tables:
+        if goal.alter and goal.alter[0] == table.id:
+            table = replace(table, replicas=goal.alter[1])
+        if table.replicas > nodes:
+            raise InvalidRequest(
+                f"table {table.name} needs {table.replicas} nodes for its copies, and there would "
+                f"be {nodes}: add a node first, or keep fewer copies"
+            )
+        count = len(partitions)
+        if table.partitioning.per_node and not goal.alter and goal.merge is None:
+            count = min(table.partitioning.per_node * nodes, count + spare)
+            spare -= max(count - len(partitions), 0)
+        pieces = cut(census, table, partitions, count, leaving)
+        for index, partition in enumerate(partitions):
+            if partition.id == goal.merge:
+                pair = [whole(census, p) for p in partitions[index : index + 2]]
+                pieces[index : index + 2] = [Piece.of(pair)]
+        for piece in pieces:
+            size, reads, writes = piece.usage
+            load = writes + reads / table.replicas
+            piece.weight = size + _BYTES_FLOOR if goal.by == "size" else load + _LOAD_FLOOR
+        yield table, pieces
+
+
+def _repair(census: Census, board: Board, tables: Tables, leaving: Collection[StorageId]) -> None:
+    successors = {node.name: node.id for node in census.nodes if node.state != "retired"}
+    heirs = {node.id: successors.get(node.name, "") for node in census.nodes}
+    for table, pieces in tables:
+        for piece in sorted(pieces, key=lambda piece: -piece.weight):
+            repairs.restore_copies(board, table, piece, leaving, census.long_dead, heirs)
+            repairs.spread_zones(board, piece)
+
+
+def _even_out(board: Board, tables: Tables) -> None:
+    for node in board.active:
+        repairs.relieve_disk(board, node)
+    for _, pieces in tables:
+        for piece in pieces:
+            if piece.is_upper_half:
+                evening.hand_out(board, piece)
+    for _ in range(_ROUNDS_MAX):
+        moved = [evening.even_table(board, table.layout) for table, _ in tables]
+        if not evening.even_cluster(board) and not any(moved):
+            return
+
+
+def _choose_leaders(board: Board, tables: Tables, goal: Goal) -> None:
+    everything, active = [piece for _, pieces in tables for piece in pieces], set(board.active)
+    for piece in everything:
+        if (first := piece.parts[0].partition.replicas[0]) in piece.replicas:
+            piece.leader = first  # Its copy may have been moved away, and back again.
+    if goal.by == "load":
+        leaders.even_by_load(everything, active)
+        tables = [(t, [p for p in pieces if p.usage.load < 1]) for t, pieces in tables]
+    for _, pieces in tables:
+        leaders.even_by_count(pieces, board.active)
+    if goal.by == "size":
+        leaders.even_across_tables(everything, active)
+
+
+def _steps(table: Table, piece: Piece, gone: Collection[StorageId]) -> Iterator[Step]:
+    for number, (partition, start, end, usage) in enumerate(piece.parts):
+        before = partition.replicas
+        sources = [node for node in before if node not in piece.replicas]
+        sources.sort(key=lambda node: (node in partition.in_sync, node not in gone))
+        targets = [node for node in piece.replicas if node not in before]
+        split, merge = start != partition.start, number > 0
+        is_altered = partition.copies != table.replicas or piece.leader != before[0]
+        if sources or targets or split or is_altered or len(piece.parts) > 1:
+            yield Step(
+                table=table.name,
+                layout=table.layout,
+                partition=partition.id,
+                start=start,
+                end=end,
+                size=usage.bytes,
+                before=before,
+                moves=tuple(Move(*ends) for ends in zip_longest(sources, targets)),
+                copies=table.replicas,
+                leader=piece.leader,
+                split=split,
+                merge=merge,
+            )

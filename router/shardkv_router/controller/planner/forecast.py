@@ -1,0 +1,58 @@
+"""What a plan will do to each node, and what it costs beside the alternatives."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from math import lcm
+
+from shardkv_proto.plans import Forecast, NodeForecast, Share
+from shardkv_proto.records import StorageId
+from shardkv_router.controller.planner.model import Census, Step
+from shardkv_router.controller.planner.pieces import Piece, whole
+
+
+def forecast(census: Census, pieces: Sequence[Piece], steps: Sequence[Step]) -> Forecast:
+    today = [Piece.of([whole(census, p)]) for _, partitions in census.tables for p in partitions]
+    retired = {node.id for node in census.nodes if node.state == "retired"}
+    before, after, nothing = _shares(today), _shares(pieces), Share(0, 0, 0, 0.0)
+    moved = sum(step.size for step in steps for move in step.moves if move.target)
+    old, new = len(before), len(after)
+    return Forecast(
+        nodes=[
+            NodeForecast(n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing))
+            for n in census.nodes
+            if n.id not in retired
+        ],
+        total_bytes=max(sum(s.bytes for s in shares.values()) for shares in (before, after)),
+        moved_bytes=moved,
+        least_bytes=min(_least_bytes(today, pieces), moved),  # Halving rounds sizes down.
+        modulo_share=1 - min(old, new) / lcm(old, new) if old and new else 0.0,
+        splits=sum(step.split for step in steps),
+        merges=sum(step.merge for step in steps),
+        handovers=sum(step.leader != step.before[0] for step in steps),
+    )
+
+
+def _shares(pieces: Iterable[Piece]) -> dict[StorageId, Share]:
+    held: defaultdict[StorageId, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        for node in piece.replicas:
+            held[node].append(piece)
+    return {
+        node: Share(
+            replicas=len(own),
+            primaries=sum(piece.leader == node for piece in own),
+            bytes=sum(piece.usage.bytes for piece in own),
+            load=round(sum(p.usage.load if p.leader == node else p.usage.writes for p in own), 1),
+        )
+        for node, own in held.items()
+    }
+
+
+def _least_bytes(today: Iterable[Piece], pieces: Iterable[Piece]) -> int:
+    """What each node gains of each table has to be copied to it, whichever partitions that is."""
+    gain: Counter[tuple[int, StorageId]] = Counter()
+    for sign, placement in ((-1, today), (1, pieces)):
+        for piece in placement:
+            for node in piece.replicas:
+                gain[piece.layout, node] += sign * piece.usage.bytes
+    return sum((+gain).values())

@@ -1,0 +1,109 @@
+"""The partitions that a table will have, which are the pieces that the planner places."""
+
+import heapq
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardkv_proto.keys import END
+from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_router.controller.planner.model import Census, Usage
+
+
+class Part(NamedTuple):
+    """An interval within one of today's partitions."""
+
+    partition: Partition
+    start: bytes
+    end: bytes
+    usage: Usage
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    parts: list[Part]  # More than one are merged.
+    usage: Usage
+    replicas: list[StorageId]
+    leader: StorageId
+    weight: float = 0.0  # Of each copy, in whatever is being evened out.
+
+    @classmethod
+    def of(cls, parts: list[Part]) -> "Piece":
+        """It starts out where its largest part is, since that is the dearest to move."""
+        replicas = max(parts, key=lambda part: part.usage.bytes).partition.replicas
+        usage = Usage(*map(sum, zip(*(part.usage for part in parts), strict=True)))
+        return cls(parts, usage, list(replicas), replicas[0])
+
+    @property
+    def layout(self) -> int:
+        return self.parts[0].partition.layout
+
+    @property
+    def is_upper_half(self) -> bool:
+        return self.parts[0].start != self.parts[0].partition.start
+
+
+def whole(census: Census, partition: Partition) -> Part:
+    return Part(partition, partition.start, partition.end, census.usage.get(partition.id, Usage()))
+
+
+def cut(
+    census: Census,
+    table: Table,
+    partitions: Sequence[Partition],
+    count: int,
+    leaving: Collection[StorageId],
+) -> list[Piece]:
+    """The table as `count` pieces, or as near to that as there are boundaries to be found."""
+    parts = [whole(census, partition) for partition in partitions]
+    if count < len(parts):
+        return _merged([Piece.of([part]) for part in parts], count, leaving)
+    if count > len(parts):
+        parts = _halved(census, table, parts, count)
+    return [Piece.of([part]) for part in parts]
+
+
+def _halved(census: Census, table: Table, parts: list[Part], count: int) -> list[Part]:
+    def entry(part: Part) -> tuple[int, int, bytes, Part]:
+        width = _hash(part.end) - _hash(part.start) if table.schema.hashed else 0
+        return -part.usage.bytes, -width, part.start, part
+
+    largest, indivisible = sorted(map(entry, parts)), list[Part]()
+    while largest and len(largest) + len(indivisible) < count:
+        part = heapq.heappop(largest)[-1]
+        middle = census.middles.get(part.partition.id, b"")
+        if table.schema.hashed:
+            middle = ((_hash(part.start) + _hash(part.end)) // 2).to_bytes(HASH_BYTES)
+        if part.start < middle < part.end:
+            half = Usage(part.usage.bytes // 2, part.usage.reads / 2, part.usage.writes / 2)
+            heapq.heappush(largest, entry(part._replace(end=middle, usage=half)))
+            heapq.heappush(largest, entry(part._replace(start=middle, usage=half)))
+        else:
+            indivisible.append(part)
+    return sorted([*indivisible, *(entry[-1] for entry in largest)], key=lambda part: part.start)
+
+
+def _hash(boundary: bytes) -> int:
+    return 1 << 8 * HASH_BYTES if boundary == END else int.from_bytes(boundary)
+
+
+def _merged(pieces: list[Piece], count: int, leaving: Collection[StorageId]) -> list[Piece]:
+    """Join the smallest neighbours, and of equals those that are together already."""
+
+    def cost(index: int) -> tuple[int, int]:
+        left, right = pieces[index : index + 2]
+        nodes = {*left.replicas, *right.replicas}.difference(leaving)
+        return left.usage.bytes + right.usage.bytes, len(nodes)
+
+    while len(pieces) > count:
+        lefts: set[int] = set()
+        for index in sorted(range(len(pieces) - 1), key=cost):
+            if len(pieces) - len(lefts) > count and not {index - 1, index + 1} & lefts:
+                lefts.add(index)
+        pieces = [
+            Piece.of(piece.parts + pieces[index + 1].parts) if index in lefts else piece
+            for index, piece in enumerate(pieces)
+            if index - 1 not in lefts
+        ]
+    return pieces

@@ -1,0 +1,1 @@
+"""Plans, from their proposal to their end."""

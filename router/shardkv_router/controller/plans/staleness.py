@@ -1,0 +1,65 @@
+"""Whether the cluster is still the one that a proposed plan was made for.
+
+Load, splits, changes of primary and nodes that are briefly down do not count.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.records import StorageId
+from shardkv_router.controller.planner import Step
+from shardkv_router.controller.plans.archive import Plan
+from shardkv_router.controller.plans.execution import partitions_in
+from shardkv_router.controller.roster import Roster
+
+_CHANGES_NAMED_MAX = 3
+
+
+def what_changed(cluster_map: ClusterMap, roster: Roster, plan: Plan, steps: Sequence[Step]) -> str:
+    """Empty if the plan still holds."""
+    changes = list(_node_changes(roster, plan))
+    changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, roster, plan, steps)))
+    more = len(changes) - _CHANGES_NAMED_MAX
+    rest = f"; and {more:,} more" if more > 0 else ""
+    return "; ".join(islice(changes, _CHANGES_NAMED_MAX)) + rest
+
+
+def _node_changes(roster: Roster, plan: Plan) -> Iterator[str]:
+    then, now = set(plan.nodes), roster.nodes()
+    old_names, new_names = set(map(roster.name, then)), {node.name for node in now}
+    for node in now:
+        if node.id not in then:
+            is_known = node.name in old_names
+            yield f"{node.name} {'came back without its data' if is_known else 'has joined'}"
+    for name in sorted(old_names - new_names):
+        yield f"{name} has left"
+    for id in plan.replaces:
+        if roster.is_up(id) and id not in plan.drain:
+            yield f"{roster.name(id)} is back"
+
+
+def _placement_changes(
+    cluster_map: ClusterMap, roster: Roster, plan: Plan, steps: Sequence[Step]
+) -> Iterator[str]:
+    def names(nodes: Iterable[StorageId]) -> str:
+        return ", ".join(sorted(map(roster.name, nodes)))
+
+    for step in steps:
+        partitions = partitions_in(cluster_map, step)
+        what = f"partition {step.partition} of {step.table}"
+        if not partitions:
+            yield f"table {step.table} was dropped"
+        for partition in partitions:
+            is_wider = partition.start < step.start or partition.end > step.end
+            if set(partition.replicas) != set(step.before):
+                yield f"{what} is on {names(partition.replicas)}, not {names(step.before)}"
+            elif is_wider and partition.id != step.partition:
+                yield f"{what} was merged, or cut elsewhere"
+    if plan.drain:
+        planned = {partition.id for step in steps for partition in partitions_in(cluster_map, step)}
+        for name, table in sorted(cluster_map.tables.items()):
+            for partition in cluster_map.partitions_of(table):
+                held = set(plan.drain).intersection(partition.replicas)
+                if held and partition.id not in planned:
+                    yield f"{names(held)} has new copies of table {name}"

@@ -1,0 +1,34 @@
+"""The reasons for which the controller proposes a plan by itself."""
+
+from collections import Counter
+
+from shardkv_proto.records import StorageId
+from shardkv_router.controller.planner import Census, Usage
+
+UNEVEN_FROM = 0.2  # A node's distance from the mean, as a share of it.
+UNEVEN_BYTES_MIN = 1_000_000
+UNEVEN = "growth has left the nodes uneven"
+
+
+def reasons_to_plan(census: Census) -> list[str]:
+    """The most pressing first. The words stay the same for as long as their cause lasts."""
+    size: Counter[StorageId] = Counter()  # Has every node that holds a copy.
+    for _, partitions in census.tables:
+        for partition in partitions:
+            for node in partition.replicas:
+                size[node] += census.usage.get(partition.id, Usage()).bytes
+    up = [node for node in census.nodes if node.state == "up"]
+    if not size or not up:
+        return []
+    holders = [node for node in census.nodes if node.id in size]
+    wiped = [node.name for node in holders if node.state == "retired"]
+    disks = [(node, census.disks[node.id]) for node in holders if node.id in census.disks]
+    reasons = [
+        *(f"{name} came back without its data" for name in dict.fromkeys(wiped)),
+        *(f"{node.name} has stayed down" for node in holders if node.id in census.long_dead),
+        *(f"{node.name} is low on disk" for node, disk in disks if disk.free < disk.reserve),
+        *(f"{n.name} has joined" for n in up if n.id not in size and n.name not in wiped),
+    ]
+    mean = sum(size[node.id] for node in up) / len(up)
+    spread = max(abs(size[node.id] - mean) for node in up)
+    return reasons or ([UNEVEN] if spread > max(UNEVEN_FROM * mean, UNEVEN_BYTES_MIN) else [])

@@ -1,0 +1,34 @@
+"""Sizes and loads, from the nodes' latest reports."""
+
+from collections.abc import Mapping
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.records import StorageId
+from shardkv_router.controller.planner import Usage
+
+
+class Statistics:
+    def __init__(self, cluster_map: ClusterMap) -> None:
+        self.reports: Mapping[StorageId, NodeReport] = {}
+        self.copies: dict[tuple[StorageId, int], CopyReport] = {}
+        self.usage: dict[int, Usage] = {}  # A partition that no copy reported keeps its last.
+        self.counted: set[int] = set()  # Those whose size is fresh, and no estimate.
+        self._map = cluster_map
+
+    def take(self, reports: Mapping[StorageId, NodeReport]) -> None:
+        self.reports = reports
+        self.copies = {(n, c.partition): c for n, report in reports.items() for c in report.copies}
+        known, self.usage, self.counted = self.usage, {}, set()
+        for id, partition in self._map.partitions.items():
+            found = (self.copies.get((node, id)) for node in partition.in_sync)
+            if whole := [copy for copy in found if copy and copy.state == "whole"]:
+                best = max(whole, key=lambda copy: (copy.counted, copy.serving))
+                # A former primary's rates fade as fast as its successor's grow.
+                reads = sum(copy.reads_per_s for copy in whole)
+                writes = sum(copy.writes_per_s for copy in whole)
+                self.usage[id] = Usage(best.bytes, reads, writes)
+                if best.counted:
+                    self.counted.add(id)
+            elif id in known:
+                self.usage[id] = known[id]

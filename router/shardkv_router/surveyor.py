@@ -1,0 +1,50 @@
+"""Asks the nodes for the statistics and the boundaries that the controller's core wants."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from shardkv_proto.errors import Error
+from shardkv_proto.inquiries import FindSplit, SplitReport
+from shardkv_proto.records import StorageId
+from shardkv_router.controller import Controller
+from shardkv_router.peers import inquire, inspect_nodes
+
+BOUNDARIES_AWAITED_S = 2.0  # A slower answer still counts, whenever it comes.
+
+
+class Surveyor:
+    def __init__(self, core: Controller, wake: Callable[[], None]) -> None:
+        self._core = core
+        self._wake = wake
+        self._asking: dict[FindSplit, asyncio.Task[None]] = {}
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                await self.survey()
+                rested_s = 0.0
+                while rested_s < self._core.survey_interval_s:  # Which shortens once a plan runs.
+                    rested_s += await asyncio.sleep(0.2, result=0.2)
+        finally:
+            for task in self._asking.values():
+                task.cancel()
+
+    async def survey(self) -> None:
+        for node, question in self._core.take_reports(await inspect_nodes(self._core.map)):
+            if question not in self._asking:
+                self._asking[question] = asyncio.create_task(self._ask(node, question))
+        if self._asking:
+            await asyncio.wait(self._asking.values(), timeout=BOUNDARIES_AWAITED_S)
+        self._core.end_survey()
+        self._wake()
+
+    async def _ask(self, node: StorageId, question: FindSplit) -> None:
+        try:
+            with suppress(Error):  # The core asks again if it still wants to know.
+                report = await inquire(self._core.map.nodes[node], question, SplitReport)
+                self._core.take_boundary(question, report.boundary)
+                self._wake()
+        finally:
+            del self._asking[question]
