@@ -2,13 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardkv_cli.values import load_json
+from shardkv_cli.values import field_value, load_json
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.filters import Text, Where
+from shardkv_proto.indexes import Index, IndexColumn
 from shardkv_proto.limits import ROW_BYTES_MAX
 
 _JSON_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
@@ -23,11 +24,17 @@ def is_json_object(word: str) -> bool:
     return bool(_JSON_OBJECT.match(word))
 
 
-def parse_fields(words: Sequence[str], files: Sequence[str] = ()) -> dict[str, Any]:
-    """Read `name=text`, `name:=json` and JSON objects, and `name=PATH` for files."""
+def parse_fields(
+    words: Sequence[str], files: Sequence[str] = (), indexes: Iterable[Index] = ()
+) -> dict[str, Any]:
+    """Read `name=text`, `name:=json` and JSON objects, and `name=PATH` for files.
+
+    Text for a field that is indexed is read as the index's type.
+    """
+    typed = {column.name: column for index in indexes for column in index.columns}
     if len(words) == 1 and "=" not in words[0] and not is_json_object(words[0]):
         words = [f"value={words[0]}"]
-    pairs = [pair for word in words for pair in _pairs(word)]
+    pairs = [pair for word in words for pair in _pairs(word, typed)]
     return _once_each([*pairs, *map(_file_field, files)])
 
 
@@ -45,7 +52,7 @@ def parse_filter(word: str) -> Where:
     return match[1].strip(), match[3].replace("==", "="), Text(match[4])
 
 
-def _pairs(word: str) -> Iterator[tuple[str, Any]]:
+def _pairs(word: str, typed: Mapping[str, IndexColumn]) -> Iterator[tuple[str, Any]]:
     if is_json_object(word):
         fields = load_json(word)
         if not isinstance(fields, dict):
@@ -56,7 +63,7 @@ def _pairs(word: str) -> Iterator[tuple[str, Any]]:
         return
     name, text = _split(word, "name=text, name:=json or a JSON object")
     if not name.endswith(":"):
-        yield name, text
+        yield name, field_value(typed[name], text) if name in typed else text
         return
     try:
         yield name[:-1], load_json(text)

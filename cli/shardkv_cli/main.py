@@ -32,6 +32,10 @@ SECTIONS = {
         "import": "transfer:import_",
         "export": "transfer:export",
     },
+    "Indexes": {
+        "index": "indexes:index",
+        "query": "indexes:query",
+    },
     "Placement and health": {
         "status": "health:status",
         "verify": "health:verify",

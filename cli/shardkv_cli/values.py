@@ -16,6 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.indexes import IndexColumn
 from shardkv_proto.limits import NESTING_MAX
 from shardkv_proto.schema import Column, Schema
 from shardkv_proto.text import parse_text
@@ -142,6 +143,13 @@ def key_value(column: Column, value: Any) -> Any:
         return as_type(column.type, value)
     except InvalidRequest as error:
         raise InvalidRequest(f"key column {column.name!r}: {error}") from None
+
+
+def field_value(column: Column | IndexColumn, text: str) -> Any:
+    try:
+        return parse_text(column.type, text)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"column {column.name!r}: {error}") from None
 
 
 def parse_prefix(schema: Schema, texts: Sequence[str]) -> tuple[Any, ...]:

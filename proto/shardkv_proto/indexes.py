@@ -26,7 +26,7 @@ POSITION_BYTES_KEPT = 64
 NULL, PRESENT = b"\x00", b"\x01"  # Before each value. Never inverted, so null always sorts first.
 
 # The key of the hidden table that holds a global index. It is ordered, so it may be cut anywhere.
-ENTRY_SCHEMA = Schema((), (Column("entry", "bytes"),))
+ENTRY_SCHEMA = Schema((), (Column("index entry", "bytes"),))
 
 Scope: TypeAlias = Literal["local", "global"]
 By: TypeAlias = Literal["range", "hash"]
@@ -87,6 +87,10 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.asynchronous:
             return "async: a write is found shortly after it is acknowledged"
         return "sync: every acknowledged write is found"
+
+    @property
+    def failure(self) -> str:
+        return f"the build of index {self.name!r} failed at {self.problem}"
 
     def check(self, schema: Schema) -> None:
         """Refuse a definition that makes no sense on a table with this key."""

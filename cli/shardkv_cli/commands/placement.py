@@ -14,6 +14,7 @@ from shardkv_cli.units import format_size
 from shardkv_cli.values import describe_key, parse_key, plain
 from shardkv_proto.admin import PartitionInfo
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.indexes import ENTRY_SCHEMA
 from shardkv_proto.keys import END
 from shardkv_proto.schema import HASH_BYTES, Schema
 
@@ -61,8 +62,9 @@ def boundary(schema: Schema, position: bytes) -> list[Any] | str | None:
         return None
     if schema.hashed:
         return position.ljust(HASH_BYTES, b"\0").hex()
-    with suppress(InvalidRequest):
-        return list(map(plain, schema.decode(position)))
+    if schema != ENTRY_SCHEMA:
+        with suppress(InvalidRequest):
+            return list(map(plain, schema.decode(position)))
     return position.hex()
 
 

@@ -19,7 +19,7 @@ from shardkv_cli.values import (
     tagged,
 )
 from shardkv_proto.errors import InvalidRequest, NotFound
-from shardkv_proto.schema import Schema
+from shardkv_proto.records import Table
 
 table_and_key = together(
     click.argument("name", metavar="TABLE"), click.argument("key", nargs=-1, metavar="KEY...")
@@ -61,7 +61,7 @@ def put(session: Session, name: str, words: list[str], files: list[str], **optio
       shardkv put users ada --file photo=ada.jpg
     """
     table = session.db.table(name)
-    row = _parse_row(table.schema, words, files)
+    row = _parse_row(table.record, words, files)
     version = table.put(row, **options)
     if session.rows_as_json:
         print_json({"version": version})
@@ -70,13 +70,14 @@ def put(session: Session, name: str, words: list[str], files: list[str], **optio
         note(f"stored as version {version}")
 
 
-def _parse_row(schema: Schema, words: Sequence[str], files: Sequence[str]) -> dict[str, Any]:
+def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict[str, Any]:
+    schema = table.schema
     if len(words) == 1 and is_json_object(words[0]):  # A whole row, as `get` prints it.
         fields = parse_fields(words, files)
         key = tuple(map(key_value, schema.columns, schema.key_of(fields)))
     else:
         key = parse_key(schema, words[: len(schema.columns)])
-        fields = parse_fields(words[len(key) :], files)
+        fields = parse_fields(words[len(key) :], files, table.live_indexes)
     for column, value in zip(schema.columns, key, strict=True):
         if column.name in fields and key_value(column, fields.pop(column.name)) != value:
             raise InvalidRequest(f"key column {column.name!r} is given two different values")
@@ -163,7 +164,7 @@ def update(
     table = session.db.table(name)
     row = table.update(
         parse_key(table.schema, key),
-        set=parse_fields(sets, files),
+        set=parse_fields(sets, files, table.record.live_indexes),
         add=parse_additions(add),
         remove=remove,
         **options,

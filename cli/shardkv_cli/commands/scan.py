@@ -1,8 +1,10 @@
 """`scan`: many rows, in the table's order."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,9 +12,13 @@ from shardkv_cli.commands.rows import stale_option
 from shardkv_cli.fields import parse_filter
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note
-from shardkv_cli.values import key_value, parse_prefix
+from shardkv_cli.values import field_value, parse_prefix
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.schema import Schema
+from shardkv_proto.indexes import IndexColumn
+from shardkv_proto.schema import Column, Schema
+
+if TYPE_CHECKING:
+    from shardkv import Explanation, Scan
 
 _BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
 
@@ -26,7 +32,7 @@ scan_options = together(
         "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
     ),
     click.option("--fields", metavar="a,b", help="Print only these fields."),
-    click.option("--reverse", is_flag=True, help="Go against the table's order."),
+    click.option("--reverse", is_flag=True, help="Go in the opposite order."),
     click.option(
         "--limit",
         type=click.IntRange(0),
@@ -59,34 +65,40 @@ def scan(
       shardkv scan planes --where manufacturer=BOEING --count
     """
     table = session.db.table(name)
-    request = parse_scan(table.schema, prefix, options)
+    request = parse_scan(table.schema.columns, parse_prefix(table.schema, prefix), options)
     if explain:
-        reach = table.explain(**request)
-        if session.rows_as_json:
-            print_json({"partitions": reach.partitions, "nodes": reach.nodes})
-        else:
-            print(
-                f"reads {counted(reach.partitions, 'partition')} on {counted(reach.nodes, 'node')}"
-            )
+        print_reach(session, table.explain(**request))
     elif count:
         print(table.count(**request))
     else:
-        rows = table.scan(**request)
-        session.print_rows(table.schema, rows)
-        if rows.cursor:
-            sys.stdout.flush()
-            note(f"more rows follow: --cursor {rows.cursor}")
+        print_scan(session, table.schema, table.scan(**request))
 
 
-def parse_scan(schema: Schema, prefix: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+def print_reach(session: Session, reach: Explanation) -> None:
+    if session.rows_as_json:
+        print_json({"partitions": reach.partitions, "nodes": reach.nodes})
+    else:
+        print(f"reads {counted(reach.partitions, 'partition')} on {counted(reach.nodes, 'node')}")
+
+
+def print_scan(session: Session, schema: Schema, rows: Scan) -> None:
+    session.print_rows(schema, rows)
+    if rows.cursor:
+        sys.stdout.flush()
+        note(f"more rows follow: --cursor {rows.cursor}")
+
+
+def parse_scan(
+    columns: Sequence[Column | IndexColumn], prefix: tuple[Any, ...], options: Mapping[str, Any]
+) -> dict[str, Any]:
     """The client's arguments for those of `scan_options` that were given."""
     request = {name: value for name, value in options.items() if value is not None}
-    request["prefix"] = parse_prefix(schema, prefix)
+    request["prefix"] = prefix
     request["where"] = list(map(parse_filter, options["where"]))
     if "fields" in request:
         request["fields"] = [name.strip() for name in request["fields"].split(",")]
     for bound in request.keys() & _BOUNDS:
-        if len(prefix) == len(schema.columns):
+        if len(prefix) == len(columns):
             raise InvalidRequest("the prefix is a whole key, which leaves no column to bound")
-        request[bound] = key_value(schema.columns[len(prefix)], request[bound])
+        request[bound] = field_value(columns[len(prefix)], request[bound])
     return request

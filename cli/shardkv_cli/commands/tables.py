@@ -11,6 +11,7 @@ from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import parse_prefix
+from shardkv_proto.indexes import Index
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
@@ -115,6 +116,7 @@ def show(session: Session, name: str) -> None:
             "copies": str(record.replicas),
             "rows": "unknown" if rows is None else f"{rows:,}",
             "size": "unknown" if size is None else format_size(size),
+            **{f"index {index.name}": _describe(index) for index in record.indexes},
         }
     )
 
@@ -135,6 +137,10 @@ def drop(session: Session, name: str, yes: bool) -> None:
         print_json({"ok": True})
     else:
         note(f"dropped table {name}")
+
+
+def _describe(index: Index) -> str:
+    return f"{','.join(map(str, index.columns))}; {index.scope}; {index.state}; {index.policy}"
 
 
 def _total(amounts: list[int | None]) -> int | None:

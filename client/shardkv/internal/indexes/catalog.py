@@ -54,7 +54,7 @@ async def until_built(connection: Connection, table: Table, index: Index) -> Ind
     while (index := current(connection.feed.map, table, index)).state == "building":
         await connection.map_changed()
     if index.state == "failed":
-        raise InvalidRequest(f"the build of index {index.name!r} failed at {index.problem}")
+        raise InvalidRequest(index.failure)
     return index
 
 
@@ -79,7 +79,7 @@ async def find_ready(connection: Connection, table: Table, name: str) -> Index:
             f"index {name!r} is still building, and answers nothing until it is whole"
         )
     if index.state == "failed":
-        raise Error(f"the build of index {name!r} failed at {index.problem}; create it again")
+        raise Error(f"{index.failure}; mend the row, and create the index again")
     return index
 
 

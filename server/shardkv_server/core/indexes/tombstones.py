@@ -45,7 +45,8 @@ class Tombstones:
             items, rest = [], error.key + b"\0"
             if copy := self._copies.get(layout.at(error.key[ROW_PREFIX_BYTES:]).id):
                 copy.damage(str(error))
-        covered = [key for key, tombstone in items if self._is_covered(layout.table, tombstone)]
+        table = next(t for t in context.map.tables.values() if t.id == layout.table.index_of)
+        covered = [key for key, tombstone in items if self._is_covered(index, table, tombstone)]
         if covered:
             context.watermarks.save(index)
         for key in covered:
@@ -53,12 +54,12 @@ class Tombstones:
         if rest < end:
             self._cursors[index] = rest
 
-    def _is_covered(self, entries: Table, tombstone: bytes) -> bool:
+    def _is_covered(self, index: int, table: Table, tombstone: bytes) -> bool:
         context, position = self._context, position_in(tombstone)
-        if version_of(tombstone) <= context.watermarks.at(entries.layout, position):
+        if version_of(tombstone) <= context.watermarks.at(index, position):
             return True
-        if rows := context.map.layout(entries.index_of):
-            self._ask(entries.layout, rows.at(position))
+        if rows := context.map.layout(table.layout):
+            self._ask(index, rows.at(position))
         return False
 
     def _ask(self, index: int, source: Partition) -> None:
