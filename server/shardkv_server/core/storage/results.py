@@ -5,6 +5,8 @@ begin with their time. The floor lies above every id that this node, or one that
 has forgotten: below it, finding nothing proves nothing.
 """
 
+from collections import Counter
+
 from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
@@ -12,6 +14,13 @@ from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Outcome, request_id, request_time_ms
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import Damaged, Item, Span, Store
+
+# An update's outcome holds the whole row, so a counter in a large row would soon fill the disk.
+# Past this size outcomes go early, though never before a call with the default timeout has ended.
+RESULTS_BYTES_MAX = 256 << 20
+RETENTION_MS_MIN = 15_000
+
+FORGET_BYTES = 16 << 20  # For each step: more than a node can write between two.
 
 
 class Group(Struct, frozen=True, array_like=True, gc=False):
@@ -40,6 +49,7 @@ class Results:
         self._store = store
         self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
         self._forgotten_to = keyspace.RESULTS
+        self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
 
     def outcomes(self, request: bytes) -> dict[int, Outcome]:
         stored = self._get(keyspace.RESULTS + request)
@@ -52,6 +62,7 @@ class Results:
         groups = _decode_raw(stored) if stored else []
         if (new := Raw(group)) not in groups:
             self._store.put(key, encode([*groups, new]))
+            self._bytes_by_second[request_time_ms(request) // 1000] += len(group)
 
     def raise_floor(self, floor_ms: int) -> None:
         if floor_ms > self.floor_ms:
@@ -76,12 +87,24 @@ class Results:
 
     def forget_old(self, wall_ms: int) -> bool:
         """Forget a page of old results. Returns whether more are left."""
-        end = keyspace.RESULTS + request_id(max(wall_ms - RESULT_RETENTION_MS, 0), b"")
-        page = self._store.page(Span(self._forgotten_to, end, checked=False))
+        end = keyspace.RESULTS + request_id(self._keep_from_ms(wall_ms), b"")
+        span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
+        page = self._store.page(span)
         for key, _ in page.items:
             self._forget(key)
         self._forgotten_to = page.rest if page.rest < end else keyspace.RESULTS
         return page.rest < end
+
+    def _keep_from_ms(self, wall_ms: int) -> int:
+        keep_from_ms, newer_bytes = max(wall_ms - RESULT_RETENTION_MS, 0), 0
+        for second in sorted(self._bytes_by_second, reverse=True):
+            newer_bytes += self._bytes_by_second[second]
+            end_ms = (second + 1) * 1000
+            if end_ms < wall_ms - RESULT_RETENTION_MS:
+                del self._bytes_by_second[second]
+            elif newer_bytes > RESULTS_BYTES_MAX:
+                keep_from_ms = max(keep_from_ms, min(end_ms, wall_ms - RETENTION_MS_MIN))
+        return keep_from_ms
 
     def _get(self, key: bytes) -> bytes | None:
         try:
