@@ -1,8 +1,14 @@
 """The metadata store, and the simulator's driver for the controller's core."""
 
+from contextlib import suppress
+from datetime import UTC, datetime
+
 from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import Unavailable
+from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Cluster, Router, is_map_key
 from shardkv_router.controller import TICK_S, Controller
+from shardkv_server.core import survey
 from tests.simulation.world import Process
 
 ROUTERS = "routers"  # One end of every link to the routing tier.
@@ -55,12 +61,15 @@ class SimulatedController(Process):
         cluster.controllers[self.name] = self
         self.cluster = cluster
         self.running = True
-        self.core = Controller(metadata.map.revision, metadata.records, self.world.now)
+        self.core = Controller(
+            metadata.map.revision, metadata.records, self.world.now, cluster.settings
+        )
         router = Router(address=self.name, peer_address=self.name, version="", controller=True)
         self.core.describe(Cluster(id="sim", metadata="", default_replicas=3, routers=(router,)))
         self._writing = False
         self._askers = {}
         self.later(0, self._tick)
+        self.later(0, self._survey)
 
     def hear(self, node, stream, beat):
         self.world.send(node.name, ROUTERS, self.deliver, self.core.heartbeat, stream, beat)
@@ -106,4 +115,37 @@ class SimulatedController(Process):
 
     def _tick(self):
         self.core.tick(self.world.now)
+        self.core.set_time(datetime.fromtimestamp(self.world.now, UTC))
         self.later(TICK_S, self._tick)
+
+    def _survey(self):
+        nodes = [node for node in self.cluster.nodes if self._reaches(node)]
+        self.later(self.world.latency(), self._take_reports, {n.id: _report(n.core) for n in nodes})
+
+    def _take_reports(self, reports):
+        for storage_id, question in self.core.take_reports(reports):
+            node = self.cluster.by_id[storage_id]
+            replica = self._reaches(node) and node.core.replicas.get(question.partition)
+            if replica and replica.copy.is_whole:
+                with suppress(Unavailable):
+                    boundary = _result(survey.find_split(replica, question)).boundary
+                    self.later(self.world.latency(), self.core.take_boundary, question, boundary)
+        self.core.end_survey()
+        self.later(self.core.survey_interval_s, self._survey)
+
+    def _reaches(self, node):
+        return node.running and (node.name, ROUTERS) not in self.world.cuts
+
+
+def _report(core):
+    copies = list(map(survey.report, core.replicas.values()))
+    sweeps = len(core.context.sweeps.pending)
+    return NodeReport(core.context.map.revision, 0, 1 << 40, 1 << 40, sweeps, False, copies)
+
+
+def _result(pages):
+    while True:
+        try:
+            next(pages)
+        except StopIteration as end:
+            return end.value

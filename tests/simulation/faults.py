@@ -2,6 +2,7 @@
 
 from shardkv_server.core.storage import keyspace
 from tests.simulation.control import ROUTERS, SimulatedController
+from tests.simulation.invariants import STEPS
 
 
 def _duration(world):
@@ -147,6 +148,28 @@ def damaged_log(cluster):
     if node.running and node.log.stored and cluster.spend_a_disk():
         cluster.world.mark("damaged log", node.name)
         yield from _crash(cluster, [node], damage)
+
+
+def ambush(cluster):
+    """Lie in wait for one step of a move or a split, and then crash someone who takes part."""
+    world, wanted = cluster.world, cluster.world.random.choice(STEPS)
+
+    def spring(step, partition):
+        if step == wanted:
+            cluster.ambush = None
+            world.mark(f"crash at the step: {step}")
+            victims = [cluster.by_id[node] for node in (partition.primary, *partition.replicas)]
+            victim = world.random.choice([None, *victims])
+            cluster.strike(_crash(cluster, [victim]) if victim else _replace_controller(cluster))
+
+    return spring
+
+
+def _replace_controller(cluster):
+    cluster.world.mark("controller crash")
+    cluster.controller.crash()
+    yield _duration(cluster.world) / 2
+    SimulatedController(cluster)
 
 
 FAULTS = [

@@ -5,6 +5,21 @@ from shardkv_server.core import survey
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.world import SimulationFailure
 
+STEPS = ["copying", "joined", "handed over", "moved", "sealed", "split", "merged"]
+
+
+def _step(old, new):
+    """The step of a move, split or merge that a change of a record is, if it is one."""
+    if old is None:
+        return {1: "split", 2: "merged"}.get(len(new.parents))
+    if new.sealed != old.sealed:
+        return "sealed" if new.sealed else "unsealed"
+    if len(new.replicas) != len(old.replicas):
+        return "copying" if new.copy_rates else "moved"
+    if new.copy_rates.keys() & set(new.in_sync) - set(old.in_sync):
+        return "joined"
+    return "handed over" if new.copy_rates and new.replicas[0] != old.replicas[0] else None
+
 
 class Invariants:
     def __init__(self, cluster):
@@ -33,6 +48,19 @@ class Invariants:
                 raise SimulationFailure(f"a record went back from {old} to {partition}")
             if len(partition.in_sync) < partition.quorum:
                 raise SimulationFailure(f"too few copies are in sync: {partition}")
+            if not {partition.primary} <= set(partition.in_sync) <= set(partition.replicas):
+                raise SimulationFailure(f"a member is no replica, or a primary none: {partition}")
+            if not {*partition.founders, *partition.copy_rates} <= set(partition.replicas):
+                raise SimulationFailure(f"a former replica is still named: {partition}")
+            if any(
+                cluster_map.nodes[n].state == "retired" and self._cluster.by_id[n].id == n
+                for n in partition.replicas
+            ):
+                raise SimulationFailure(f"a node was retired before it was empty: {partition}")
+            if step := _step(before.get(partition.id), partition):
+                self._cluster.world.mark(f"step: {step}")
+                if self._cluster.ambush:
+                    self._cluster.ambush(step, partition)
             if partition.primary != old.primary:
                 self._cluster.world.mark("change of primary")
             self._check_members(partition.id)
@@ -64,9 +92,10 @@ class Invariants:
         """What a healed cluster has yet to put right, if anything."""
         cluster, cluster_map = self._cluster, self._cluster.metadata.map
         for partition in cluster_map.partitions.values():
-            alive = [node for node in partition.replicas if cluster.by_id[node].id == node]
-            copies = [self._copy(node, partition.id) for node in alive]
-            if set(alive) != set(partition.in_sync) or not all(copies):
+            copies = [self._copy(node, partition.id) for node in partition.replicas]
+            if partition.sealed or partition.copy_rates:
+                return f"a split or a move is unfinished: {partition}"
+            if set(partition.replicas) != set(partition.in_sync) or not all(copies):
                 return f"not every replica is in sync: {partition}"
             if not all(copy.is_whole and copy.is_counted for copy in copies):
                 return f"a copy is not whole: {[copy.progress for copy in copies]}"

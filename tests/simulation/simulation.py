@@ -6,15 +6,17 @@ from unittest.mock import patch
 
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.schema import Schema
+from shardkv_router.controller import Settings, tables
 from shardkv_server.core.replication import transfer
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.requests import writes
 from shardkv_server.core.storage import journal, results
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import Metadata, SimulatedController
-from tests.simulation.faults import FAULTS
+from tests.simulation.faults import FAULTS, ambush
 from tests.simulation.invariants import Invariants
 from tests.simulation.nodes import SimulatedNode
+from tests.simulation.operations import OPERATIONS, see_plans_through
 from tests.simulation.workloads import WORKLOADS
 from tests.simulation.world import SimulationFailure, World
 
@@ -23,10 +25,16 @@ PATIENCE_SECONDS = 60
 
 
 class Simulation:
-    def __init__(self, seed, faults=None, workloads=WORKLOADS, trace=False):
+    def __init__(self, seed, faults=None, workloads=WORKLOADS, trace=False, operations=None):
+        """Given its faults, a run has only the operations that it is given too."""
         self.world = world = World(seed, trace)
         # A few kinds of fault at a time find more than all of them at once, which only stall it.
         self.faults = faults or world.random.sample(FAULTS, world.random.randint(2, 7))
+        if operations is None and not faults:
+            operations = world.random.sample(OPERATIONS, world.random.randint(0, 4))
+        self.operations = operations or []
+        self.settings = Settings(dead_after_s=2, merge_after_s=1)
+        self.ambush = None  # Called with each step of a move or split, as it is recorded.
         self.by_id, self.controllers, self.clients = {}, {}, []
         self.stream_numbers = count()
         self.metadata = Metadata(self)
@@ -57,6 +65,7 @@ class Simulation:
             self._found()
             self._work_under_faults()
             self._wait(lambda: "work is unfinished" if self._unfinished else "")
+            self._finish_plans()
             self._wait(self.invariants.unsettled)
             for workload in self.workloads:
                 self._start(workload.final_activity).timeout_s = PATIENCE_SECONDS / 4
@@ -85,6 +94,7 @@ class Simulation:
         for owner, name, value in [
             (Copy, "commit_through", watched_commit),
             (Copy, "begin_copying", watched_copying),
+            (tables, "SPLIT_BYTES_MIN", 1),
             (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),
             (results, "RESULT_RETENTION_MS", retention_ms),
@@ -102,7 +112,14 @@ class Simulation:
         self._wait(lambda: "" if len(nodes) == len(self.nodes) else "a node has not joined")
         schema = Schema.parse(range="key:int")
         split_at = [schema.prefix([key]) for key in (40, 70)][: self.world.random.randint(0, 2)]
-        order = CreateTable("t", schema, "token", split_at=tuple(split_at))
+        splits_itself = self.operations and self.world.chance(0.3)
+        order = CreateTable(
+            "t",
+            schema,
+            "token",
+            split_bytes=150 if splits_itself else None,
+            split_at=tuple(split_at),
+        )
         self.controller.submit(order, lambda answer: None)
         self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)
 
@@ -111,12 +128,36 @@ class Simulation:
         for workload in self.workloads:
             for activity in workload.activities():
                 self._start(activity)
+        if self.operations:
+            world.spawn(self._counted(self._operate()))
         end, mean_gap_s = world.now + FAULT_SECONDS, world.random.choice([0.3, 0.8, 1.5])
         while (moment := world.now + world.random.expovariate(1 / mean_gap_s)) < end:
             world.run_until(moment)
             world.spawn(self._counted(world.random.choice(self.faults)(self)))
         world.run_until(end)
         self.is_working = False
+
+    def _operate(self):
+        world = self.world
+        while self.is_working:
+            if world.chance(0.4):
+                self.ambush = ambush(self)
+            world.spawn(self._counted(world.random.choice(self.operations)(self)))
+            yield world.random.expovariate(1 / 1.5)
+        self.ambush = None
+
+    def strike(self, steps):
+        self.world.after(self.world.random.uniform(0, 0.01), self.world.spawn, self._counted(steps))
+
+    def _finish_plans(self):
+        def finish():
+            for plan in (yield from see_plans_through(self)):
+                self.world.mark(f"plan ended {plan.state}")
+                if plan.state == "failed" and not self.world.marks["wiped disk"]:
+                    raise SimulationFailure(f"plan {plan.id} failed: {plan.outcome}")
+
+        self.world.spawn(self._counted(finish()))
+        self._wait(lambda: "a plan is unfinished" if self._unfinished else "")
 
     def _start(self, activity):
         client = SimulatedClient(self, f"client{len(self.clients)}")

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation.invariants import STEPS
 from tests.simulation.simulation import Simulation
 
 SEEDS_A_TEST = 100
@@ -33,6 +34,14 @@ def test_every_promise_holds_under_faults(first):
         "wiped disk",
         "write: OutcomeUnknown",
         "write: Unavailable",
+        "join",
+        "refill",
+        "plan: pause",
+        "plan: cancel",
+        "plan ended done",
+        "plan ended stale",
+        "step: unsealed",
+        *(f"crash at the step: {step}" for step in STEPS),
     ]
     assert [case for case in hard_cases if not marks[case]] == []
 
