@@ -41,6 +41,8 @@ SECTIONS = {
         "verify": "health:verify",
         "partitions": "placement:partitions",
         "locate": "placement:locate",
+        "partition": "rebalance:partition",
+        "rebalance": "rebalance:rebalance",
     },
     "Operations": {
         "router": "daemons:router",

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 RATE_DEFAULT = 20_000_000  # Bytes a second, for a whole plan.
 RATE_MIN = 1_000
+CONTROLLER = "the controller"  # As the proposer of a plan.
 
 PlanState: TypeAlias = Literal[
     "proposed", "running", "paused", "done", "cancelled", "stale", "failed"

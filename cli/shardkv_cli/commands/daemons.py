@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from shardkv_cli.session import together
+from shardkv_cli.session import Decorator, together
 from shardkv_proto.errors import Error
 from shardkv_proto.limits import REPLICAS_MAX
+from shardkv_router.controller import Settings
 
 _DIRECTORY = click.Path(file_okay=False, path_type=Path)
 
@@ -42,6 +44,18 @@ _daemon_options = together(
         show_default=True,
     ),
 )
+
+
+def _setting(flag: str, name: str, help: str) -> Decorator:
+    return click.option(
+        flag,
+        name,
+        type=click.FloatRange(0),
+        metavar="SECONDS" if name.endswith("_s") else "N",
+        default=getattr(Settings(), name),
+        show_default=True,
+        help=help,
+    )
 
 
 @contextmanager
@@ -76,6 +90,14 @@ def _logging(level: str) -> Iterator[None]:
     show_default=True,
     help="Copies of a table that is made without --replicas.",
 )
+@_setting(
+    "--dead-after", "dead_after_s", "A node is down so long before a plan replaces its copies."
+)
+@_setting("--approve-after", "approve_after_s", "Under the auto policy, a proposal waits so long.")
+@_setting(
+    "--merge-after", "merge_after_s", "Neighbours are small and cold so long before they merge."
+)
+@_setting("--split-load", "split_load", "Operations a second at which a partition may split.")
 @_daemon_options
 def router(log_level: str, **options: Any) -> None:
     """Run a router in the foreground.
@@ -91,8 +113,9 @@ def router(log_level: str, **options: Any) -> None:
         raise click.UsageError("Give either --zookeeper or --data.")
     from shardkv_router.daemon import RouterOptions, run
 
+    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
     with _logging(log_level):
-        run(RouterOptions(**options))
+        run(RouterOptions(settings=settings, **options))
 
 
 @click.command()

@@ -18,7 +18,9 @@ from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
 from shardkv_cli.files.staging import open_reader, stage
 from shardkv_cli.terminal import printable, styled
+from shardkv_proto.admin import ListPlans
 from shardkv_proto.errors import ConditionFailed
+from shardkv_proto.plans import CONTROLLER
 from shardkv_proto.schema import Schema
 
 if TYPE_CHECKING:
@@ -112,6 +114,9 @@ def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
         for command in commands:
             shell.run(command)
 
+    if not cluster:
+        _grow(local, shell)
+
     _tell("The cluster is still running. Try these:")
     for command in SUGGESTIONS:
         print(f"  {shell.spell(command)}")
@@ -133,6 +138,20 @@ class Shell:
         main = click.get_current_context().find_root().command
         with main.make_context("shardkv", [*shlex.split(command), *self.options]) as context:
             main.invoke(context)
+
+
+def _grow(local: LocalCluster, shell: Shell) -> None:
+    """Add a fourth node and give it its share, unless that has been done."""
+    if len(local.names("node")) != 3:
+        return
+    _tell("Add a fourth node. It gets no data until a plan is approved.")
+    Shell(shell.program, ["--dir", str(local.directory)]).run("local add")
+    shell.run("rebalance plan --brief")
+    with local.connect() as db:
+        plan = [plan for plan in db.admin(ListPlans()) if plan.proposed_by != CONTROLLER][-1]
+    _tell("Approve it. Reads and writes go on while the partitions move.")
+    shell.run(f"rebalance approve {plan.id} --wait")
+    shell.run("verify")
 
 
 def _program() -> list[str]:

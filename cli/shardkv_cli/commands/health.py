@@ -72,6 +72,11 @@ def _print_status(found: ClusterStatus) -> None:
                 count = counted(len(problem.partitions), "partition")
                 print(printable(f"  {problem.table}: {count} {state} ({_ids(problem.partitions)})"))
         print(f"  what to do: {printable(advice)}")
+    for plan in found.plans:
+        state = "awaits approval" if plan.state == "proposed" else f"is {plan.state}"
+        work = f"{counted(plan.moves, 'move')}, {format_size(plan.bytes)}"
+        print(f"\nplan {plan.id} {state}: {printable(plan.reason)} ({work})")
+        print(f"  see it with: shardkv rebalance show {plan.id}")
     print()
     nodes = [
         {

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from shardkv_cli.commands.rebalance import alter
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
@@ -27,7 +28,10 @@ key_options = together(
 
 @click.group()
 def table() -> None:
-    """Create, list, show and drop tables."""
+    """Create, list, show, alter and drop tables."""
+
+
+table.add_command(alter)
 
 
 @table.command()

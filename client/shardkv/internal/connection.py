@@ -20,7 +20,15 @@ from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
 from shardkv.internal.transport import drain_events, parse_addresses
 from shardkv.values import Route
-from shardkv_proto.admin import Command, GetRevision, GetStatus, ListPartitions, Verify
+from shardkv_proto.admin import (
+    Command,
+    GetPlan,
+    GetRevision,
+    GetStatus,
+    ListPartitions,
+    ListPlans,
+    Verify,
+)
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -28,7 +36,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 CATCH_UP_SECONDS_MAX = 2.0
 
-_CHANGES_NOTHING = (GetRevision, ListPartitions, GetStatus, Verify)
+_CHANGES_NOTHING = (GetRevision, GetPlan, ListPlans, ListPartitions, GetStatus, Verify)
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.plans import CONTROLLER
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.planner import Census, Disk, Goal, Step, design
@@ -120,7 +121,7 @@ class Proposals:
             replaces=tuple(node for node in lost if node in sources),
             alter=goal.alter,
             forecast=forecast,
-            proposed_by="the controller",
+            proposed_by=CONTROLLER,
             proposed_at=now,
         )
         return plan, steps
