@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 
 from msgspec import Struct
 
+from shardkv_proto.indexes import Index, IndexInfo
 from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
 from shardkv_proto.schema import Schema
@@ -54,6 +55,21 @@ class DropTable(Command[Revision], frozen=True):
     """By id, so that a late retry cannot drop a newer table of the same name."""
 
     table: int
+
+
+class CreateIndex(Command[Revision], frozen=True):
+    """Answered once the build has begun. It replaces an index of that name whose build failed."""
+
+    table: int
+    index: Index  # With a token.
+
+
+class DropIndex(Command[Revision], frozen=True):
+    index: int
+
+
+class ListIndexes(Command[list[IndexInfo]], frozen=True):
+    table: str
 
 
 class PartitionInfo(Struct, frozen=True):
@@ -113,6 +129,7 @@ class ClusterStatus(Struct, frozen=True):
     routers: list[RouterStatus]
     problems: list[Problem]
     plans: list[PlanBrief] = []  # Under way, or waiting for approval.
+    indexes: list[IndexInfo] = []
 
 
 class GetStatus(Command[ClusterStatus], frozen=True):
@@ -214,6 +231,14 @@ class MergePartition(Command[Reshaped], frozen=True):
 
 PlanCommand: TypeAlias = MakePlan | AlterTable | SteerPlan | GetPlan | ListPlans | SetPolicy
 LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
+IndexCommand: TypeAlias = CreateIndex | DropIndex | ListIndexes
 AnyCommand: TypeAlias = (
-    GetRevision | CreateTable | DropTable | ListPartitions | GetStatus | Verify | LayoutCommand
+    GetRevision
+    | CreateTable
+    | DropTable
+    | ListPartitions
+    | GetStatus
+    | Verify
+    | LayoutCommand
+    | IndexCommand
 )

@@ -74,7 +74,7 @@ class Table(_Record, frozen=True):
     layout: int  # Names the space of positions that the rows are kept in. Never reused.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
-    index_of: int = 0  # If it is the hidden table of a global index: the indexed table's layout.
+    index_of: int = 0  # If it is the hidden table of a global index: the indexed table's id.
 
     @property
     def live_indexes(self) -> list[Index]:

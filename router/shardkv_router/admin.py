@@ -15,6 +15,7 @@ from shardkv_proto.admin import (
     GetOutlook,
     GetRevision,
     GetStatus,
+    ListIndexes,
     ListPartitions,
     Outlook,
     Problem,
@@ -25,6 +26,7 @@ from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
+from shardkv_router.indexes import index_infos
 from shardkv_router.peers import inspect_nodes, pass_on
 from shardkv_router.status import cluster_status, looks_well, partition_infos
 from shardkv_router.steward import Steward
@@ -58,6 +60,10 @@ class Admin:
                 table = await self._table(command.table)
                 reports = await inspect_nodes(cluster_map, table.layout)
                 return partition_infos(cluster_map, cluster_map.table(table.name), reports)
+            case ListIndexes():
+                table = await self._table(command.table)
+                reports = await inspect_nodes(cluster_map, table.layout)
+                return index_infos(cluster_map, [cluster_map.table(table.name)], reports)
             case Verify():
                 if command.table is not None:
                     return await verify(cluster_map, await self._table(command.table))

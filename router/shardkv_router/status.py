@@ -15,6 +15,7 @@ from shardkv_proto.admin import (
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Node, Partition, StorageId, Table
+from shardkv_router.indexes import index_infos
 
 Reports = Mapping[StorageId, NodeReport]
 
@@ -160,7 +161,7 @@ def cluster_status(
         healthy=not problems and not outage,
         verdict=_verdict(len(partitions), problems, idle_trouble, outage),
         metadata=metadata,
-        tables=len(cluster_map.tables),
+        tables=sum(not table.index_of for table in cluster_map.tables.values()),
         partitions=len(partitions),
         nodes=[
             _node_status(
@@ -176,6 +177,7 @@ def cluster_status(
         routers=[RouterStatus(r.address, r.version, r.controller and not outage) for r in routers],
         problems=[*([outage] if outage else []), *problems, *idle_trouble],
         plans=survey.outlook.plans,
+        indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
     )
 
 

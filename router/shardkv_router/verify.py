@@ -33,7 +33,7 @@ class _Audit:
         self._failing_since: dict[StorageId, float] = {}
 
     async def run(self, only: Table | None) -> Verification:
-        tables = [only] if only else list(self._map.tables.values())
+        tables = [t for t in self._map.tables.values() if not only or only.id in (t.id, t.index_of)]
         waiting = iter([(t, p) for t in tables for p in self._map.partitions_of(t)])
 
         async def work() -> None:

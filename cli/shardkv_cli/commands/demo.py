@@ -69,6 +69,17 @@ TOUR = {
     "United's flights that left over four hours late. The nodes do the filtering.": [
         "scan flights UA --where 'dep_delay>240' --fields time_hour,flight,origin,dest,dep_delay"
     ],
+    "A local index is cheap to write, and a query asks every node. Long delays to SFO:": [
+        "index create flights by_dest --on dest:str,dep_delay:int:desc --local --if-absent",
+        "query flights by_dest SFO --gt 180 --fields time_hour,carrier,flight,dest,dep_delay",
+        "query flights by_dest SFO --explain",
+    ],
+    "A global index keeps each value's entries together. One aircraft's first flights:": [
+        "index create flights by_plane --on tailnum:str,time_hour:timestamp --global --by hash "
+        "--if-absent",
+        "query flights by_plane N14228 --lt 2013-01-10 --fields time_hour,tailnum,origin,dest",
+        "query flights by_plane N14228 --explain",
+    ],
     "See where the rows lie. One carrier's flights are all in one partition.": [
         "partitions weather",
         "scan flights UA --explain",
@@ -79,6 +90,7 @@ SUGGESTIONS = [
     "get planes N14228",
     "scan flights AA --where dest=LAX --limit 5",
     "scan planes --where 'seats>300' --count",
+    "query flights by_dest LAX --within AA --count",
     "partitions flights",
 ]
 

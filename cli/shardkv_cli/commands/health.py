@@ -5,6 +5,7 @@ import time
 import click
 import msgspec
 
+from shardkv_cli.commands.indexes import print_indexes
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, print_table, printable, styled
 from shardkv_cli.units import format_size
@@ -94,6 +95,9 @@ def _print_status(found: ClusterStatus) -> None:
     ]
     if nodes:
         print_table(list(nodes[0]), [list(node.values()) for node in nodes])
+        print()
+    if found.indexes:
+        print_indexes(found.indexes)
         print()
     print_table(
         ["router", "role", "version"],

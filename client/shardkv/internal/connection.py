@@ -25,6 +25,7 @@ from shardkv_proto.admin import (
     GetPlan,
     GetRevision,
     GetStatus,
+    ListIndexes,
     ListPartitions,
     ListPlans,
     Verify,
@@ -36,7 +37,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 CATCH_UP_SECONDS_MAX = 2.0
 
-_CHANGES_NOTHING = (GetRevision, GetPlan, ListPlans, ListPartitions, GetStatus, Verify)
+_CHANGES_NOTHING = (GetRevision, GetPlan, ListPlans, ListIndexes, ListPartitions, GetStatus, Verify)
 
 T = TypeVar("T")
 

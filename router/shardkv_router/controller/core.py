@@ -22,14 +22,16 @@ from msgspec.structs import replace
 
 from shardkv_proto.admin import (
     Created,
+    CreateIndex,
     CreateTable,
+    DropIndex,
     DropTable,
     GetRevision,
     LayoutCommand,
     Revision,
 )
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Heartbeat, Sealed
+from shardkv_proto.control import Built, Heartbeat, Sealed
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.inquiries import FindSplit, NodeReport
 from shardkv_proto.records import (
@@ -43,6 +45,7 @@ from shardkv_proto.records import (
 )
 from shardkv_router.controller import tables
 from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.indexing import Indexer
 from shardkv_router.controller.leadership import Leadership
 from shardkv_router.controller.rebalancer import Rebalancer, check_order
 from shardkv_router.controller.roster import Refusal, Roster
@@ -51,7 +54,8 @@ from shardkv_router.controller.settings import Settings
 ORDERS_MAX = 1_000
 _IDS_KEY = "ids"
 
-Order: TypeAlias = GetRevision | CreateTable | DropTable | LayoutCommand
+_Change: TypeAlias = CreateTable | DropTable | CreateIndex | DropIndex | LayoutCommand
+Order: TypeAlias = GetRevision | _Change
 Outcome: TypeAlias = object  # The order's answer, or an `Error`.
 
 
@@ -86,6 +90,7 @@ class Controller:
         self._rebalancer = Rebalancer(
             self.map, self._roster, settings or Settings(), self._draw_ids
         )
+        self._indexer = Indexer(self.map, self._draw_ids)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
@@ -106,6 +111,8 @@ class Controller:
         for petition in beat.petitions:
             if isinstance(petition, Sealed):
                 self._rebalancer.reshaper.petition(beat.node.id, petition)
+            elif isinstance(petition, Built):
+                self._indexer.petition(petition)
             elif self._leadership.petition(beat.node.id, petition):
                 self._unreviewed.add(petition.partition)
         return None
@@ -177,6 +184,8 @@ class Controller:
         if not draft.changes:
             self._rebalancer.reshaper.advance(draft)  # Sealed partitions serve nobody meanwhile.
         answers = self._follow_orders(draft)
+        if not draft.changes:
+            self._indexer.advance(draft)
         self._rebalancer.advance(draft)
         if not draft.changes and not answers:
             return None
@@ -262,14 +271,14 @@ class Controller:
                 break
         return {}
 
-    def _follow(self, order: CreateTable | DropTable | LayoutCommand, draft: Draft) -> Outcome:
+    def _follow(self, order: _Change, draft: Draft) -> Outcome:
         """An order that changes the map is answered by a later decision, which finds it done."""
         match order:
             case DropTable():
                 table = next((t for t in self.map.tables.values() if t.id == order.table), None)
                 if table is None:
                     return Revision(self.map.revision)
-                draft.delete(table, f"table {table.name} is dropped")
+                self._indexer.drop_table(table, draft)
                 return None
             case CreateTable():
                 table = self.map.tables.get(order.name)
@@ -281,8 +290,17 @@ class Controller:
                     raise ConditionFailed(f"table {order.name!r} already exists")
                 count, nodes = len(self.map.partitions_of(table)), len(self._roster.nodes())
                 return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
+            case _ if draft.changes:
+                return None
+            case CreateIndex():
+                return self._indexer.create(order, self._placeable_nodes(), draft)
+            case DropIndex():
+                return self._indexer.drop(order, draft)
             case _:
-                return None if draft.changes else self._rebalancer.follow(order, draft)
+                return self._rebalancer.follow(order, draft)
+
+    def _placeable_nodes(self) -> list[Node]:
+        return [node for node in self._roster.nodes() if node.id not in self._rebalancer.draining]
 
     def _stage(self, order: CreateTable, draft: Draft) -> None:
         """Write as much of a new table as fits: its ids, its partitions, and its record last."""
@@ -292,7 +310,7 @@ class Controller:
             if self.map.cluster is None:
                 raise Unavailable("the cluster is still being created")
             copies = order.replicas or self.map.cluster.default_replicas
-            nodes = [n for n in self._roster.nodes() if n.id not in self._rebalancer.draining]
+            nodes = self._placeable_nodes()
             blueprint = tables.design(order, self.map, nodes, copies, self._ids.next)
             self._staging = blueprint
         reason = f"table {order.name} is created"

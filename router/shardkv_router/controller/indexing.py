@@ -82,7 +82,7 @@ class Indexer:
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
         for each in self._map.tables.values():
-            if each is table or each.index_of == table.layout:
+            if each is table or each.index_of == table.id:
                 draft.delete(each, f"table {table.name} is dropped")
 
     def _find(self, id: int) -> tuple[Table | None, Index | None]:
@@ -111,7 +111,7 @@ class Indexer:
         )
         id = self._draw_ids(draft, count + 1)
         blueprint = tables.design(command, self._map, nodes, table.replicas, id)
-        entries = replace(blueprint.table, index_of=table.layout)
+        entries = replace(blueprint.table, index_of=table.id)
         records: list[Record] = [*blueprint.partitions, entries]
         for record in records:
             draft.put(record, f"index {index.name} of {table.name} is created")

@@ -138,9 +138,9 @@ def _partitioning(command: CreateTable, nodes: int) -> tuple[Partitioning, int]:
 def _boundaries(command: CreateTable, count: int) -> list[bytes]:
     points = sorted(set(command.split_at))
     if command.schema.hashed:
-        return _even_boundaries(count, HASH_BYTES)
+        return even_boundaries(count, HASH_BYTES)
     if not points and command.schema.ordered[0].type == "uuid":
-        return _even_boundaries(count, _UUID_BYTES)
+        return even_boundaries(count, _UUID_BYTES)
     if len(points) != count - 1:
         raise InvalidRequest(
             f"a range table of {count} partitions needs {count - 1} different split points "
@@ -149,5 +149,5 @@ def _boundaries(command: CreateTable, count: int) -> list[bytes]:
     return points
 
 
-def _even_boundaries(count: int, width: int) -> list[bytes]:
+def even_boundaries(count: int, width: int) -> list[bytes]:
     return [((index << 8 * width) // count).to_bytes(width) for index in range(1, count)]

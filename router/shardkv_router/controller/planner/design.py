@@ -32,7 +32,11 @@ def design(census: Census, goal: Goal) -> tuple[list[Step], Forecast]:
     if goal.merge is not None:
         tables = [(t, [p for p in pieces if len(p.parts) > 1]) for t, pieces in tables]
     elif goal.alter:
-        tables = [(table, pieces) for table, pieces in tables if table.id == goal.alter[0]]
+        tables = [
+            (table, pieces)
+            for table, pieces in tables
+            if goal.alter[0] in (table.id, table.index_of)
+        ]
 
     _repair(census, board, tables, leaving)
     if board.active and goal.merge is None:
@@ -57,7 +61,7 @@ def _cut_tables(
     nodes = sum(node.id not in leaving for node in census.nodes)
     spare = max(PARTITIONS_MAX - sum(len(partitions) for _, partitions in census.tables), 0)
     for table, partitions in census.tables:
-        if goal.alter and goal.alter[0] == table.id:
+        if goal.alter and goal.alter[0] in (table.id, table.index_of):
             table = replace(table, replicas=goal.alter[1])
         if table.replicas > nodes:
             raise InvalidRequest(

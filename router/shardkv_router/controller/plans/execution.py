@@ -183,7 +183,7 @@ class Execution:
         for record in map(self._map.nodes.__getitem__, plan.drain):
             draft.put(replace(record, state="retired"), f"{record.name} is drained")
         for table in self._map.tables.values():
-            if plan.alter and plan.alter[0] == table.id:
+            if plan.alter and plan.alter[0] in (table.id, table.index_of):
                 reason = f"table {table.name} has {plan.alter[1]} copies"
                 draft.put(replace(table, replicas=plan.alter[1]), reason)
         self._archive.put(draft, plan.become("done", now))
