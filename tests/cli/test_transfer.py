@@ -1,4 +1,5 @@
 import math
+import subprocess
 from datetime import UTC, datetime
 from uuid import UUID
 
@@ -23,14 +24,10 @@ def test_csv_in_and_out(kv):
     assert "column 'm' stays text: line 3 has '?'" in imported.stderr
     assert kv.rows("get T 1") == [{"id": "1", "zip": "007", "n": None, "m": "1"}]
     exported = kv.run("export T --format csv")
-    assert exported.stdout == "id,zip,n,m\n1,007,,1\n2,'=x,5,?\n"
+    assert exported.stdout == "id,zip,n,m\n1,'007,,1\n2,'=x,5,?\n"
     assert "CSV keeps neither" in exported.stderr
-
-
-def test_numbers_in_another_spelling_stay_text_and_the_user_is_told(kv):
-    imported = kv.run("import T -", input='id,price,day\n1,"1,200",2024-05-31\n')
-    assert "'price' stays text: line 2 has '1,200'" in imported.stderr
-    assert "'day' stays text" not in imported.stderr
+    assert "2 cells gained a leading '" in exported.stderr
+    assert "1,007," in kv.run("export T --format csv --verbatim").stdout
 
 
 def test_a_bad_last_row_means_that_nothing_is_written(kv):
@@ -39,3 +36,38 @@ def test_a_bad_last_row_means_that_nothing_is_written(kv):
     assert "the table's type" in kv.error("import T - --type id:int", input=rows)
     assert "No such file" in kv.error("import T absent.csv")
     assert kv.json("scan T --count") == 0
+
+
+def test_bad_rows_are_set_aside_and_counted(kv, tmp_path):
+    path, bad = tmp_path / "rows.csv", tmp_path / "bad.csv"
+    path.write_text("ID;n\na;1\nb;x\na;2\n")
+    command = f"import T {path} --type n:int --on-duplicate last --skip-bad"
+    assert "would replace it" in kv.error(f"{command} {path}")
+    for _ in range(2):
+        summary = kv.json(f"{command} {bad}")
+        assert summary == {
+            "rows": 1,
+            "skipped": 1,
+            "replaced": 1,
+            "types": {"id": "str", "n": "int"},
+        }
+        assert kv.rows("scan T") == [{"id": "a", "n": 2}]
+        assert bad.read_text() == "ID;n\nb;x\n"
+
+
+def test_control_characters_never_reach_a_terminal(kv, db):
+    db.table(kv.table).put({"id": "a", "\x1b[2J": "\x1b]0;title\a\x9b\u202e"})
+    for format in ("csv", "jsonl"):
+        screen = kv.on_terminal(f"export T --format {format}")
+        assert "title" in screen
+        assert not set(screen) & set("\x1b\a\x9b\u202e")
+
+
+def test_a_closed_pipe_ends_an_export_quietly(kv, db):
+    db.table(kv.table).put_many({"id": str(n), "v": "x" * 1000} for n in range(500))
+    for format in ("csv", "jsonl"):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with kv.spawn(f"export T --format {format}", **pipes) as export:
+            assert export.stdout.readline()
+            export.stdout.close()
+            assert (export.stderr.read(), export.wait()) == (b"", 0)

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardkv_cli.commands.local import DEFAULT_ADDRESS, bring_up, up_options
+from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
-from shardkv_cli.files.staging import open_reader, stage
+from shardkv_cli.files.staging import stage
 from shardkv_cli.terminal import printable, styled
 from shardkv_proto.admin import ListPlans
 from shardkv_proto.errors import ConditionFailed

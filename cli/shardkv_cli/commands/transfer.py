@@ -1,137 +1,243 @@
 """`import` and `export`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from shardkv_cli.commands.rows import stale_option
-from shardkv_cli.files.readers import ReadOptions
+from shardkv_cli.files.cells import dates, numbers
+from shardkv_cli.files.formats import FORMATS, open_reader
+from shardkv_cli.files.readers import Reader, ReadOptions, folded
 from shardkv_cli.files.source import open_source, suffix_of
-from shardkv_cli.files.staging import open_reader, stage
-from shardkv_cli.files.writers import open_target, write_csv, write_jsonl
-from shardkv_cli.session import Session, print_json, with_session
+from shardkv_cli.files.staging import Staged, stage
+from shardkv_cli.files.writers import CsvWriter, open_target, write_json, write_jsonl
+from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
 from shardkv_proto.text import TYPE_NAMES
 
 T = TypeVar("T")
 
-_FORMATS = click.Choice(["jsonl", "csv", "tsv"])
 _PROGRESS_ROWS = 512
+_NOT_EXPORTED = ("parquet", "xlsx", "xls", "ods", "zip", "bz2", "xz", "zst")
+_AGAIN = "it is safe to run the import again"
 
 
 def _one_character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
-    text = "\t" if text == r"\t" else text
-    if text is not None and (len(text) != 1 or text in '"\r\n'):
+    text = "\t" if text in (r"\t", "tab") else text
+    if text is not None and (len(text) != 1 or text in '"\r\n\\'):
         raise click.BadParameter("give one character, such as ';'.")
     return text
+
+
+# For any command that reads rows from a file. `read_options` takes all of them but the encoding.
+file_options = together(
+    click.option("--type", "types", multiple=True, metavar="name:type", help="A column's type."),
+    click.option("--null", "nulls", multiple=True, metavar="TEXT", help="Read this cell as null."),
+    click.option("--format", type=click.Choice(FORMATS), help="[default: by name or content]"),
+    click.option("--encoding", default="utf-8", metavar="NAME", help="[default: UTF-8]"),
+    click.option("--decimal", type=click.Choice(numbers.MARKS), help="The decimal mark."),
+    click.option(
+        "--dates",
+        type=click.Choice([*dates.ORDERS, *dates.COUNTS]),
+        multiple=True,
+        help="How to read 03/04/2024, or a time that is a bare number.",
+    ),
+    click.option("--delimiter", metavar="C", callback=_one_character, help="What separates cells."),
+    click.option(
+        "--quoting",
+        type=click.Choice(["double", "backslash", "none"]),
+        default="double",
+        help='Whether a quote in a cell is "" (default), \\" or an ordinary character.',
+    ),
+    click.option("--header-line", type=click.IntRange(1), metavar="N", help="Where the header is."),
+    click.option(
+        "--footer-rows",
+        type=click.IntRange(0, 1000),
+        metavar="N",
+        help="Leave out the last N rows.",
+    ),
+    click.option("--trim", is_flag=True, help="Remove spaces around text cells."),
+    click.option("--verbatim", is_flag=True, help="Keep the ' that guards text, as in '007."),
+)
+
+
+def read_options(
+    keys: Mapping[str, str],
+    indexed: Mapping[str, str],
+    *,
+    types: Sequence[str],
+    nulls: Sequence[str],
+    **rest: Any,
+) -> ReadOptions:
+    fixed, given = {**indexed, **keys}, {}
+    for word in types:
+        column, _, kind = word.rpartition(":")
+        if not column or kind not in TYPE_NAMES:
+            raise InvalidRequest(f"{word!r} is not name:type, with one of {', '.join(TYPE_NAMES)}")
+        if column not in fixed:
+            column = next((name for name in fixed if folded(name) == folded(column)), column)
+        if fixed.get(column, kind) != kind:
+            owner = "table" if column in keys else "index"
+            raise InvalidRequest(f"column {column!r} has the {owner}'s type, {fixed[column]}")
+        given[column] = kind
+    return ReadOptions(keys=keys, indexed=indexed, types=given, nulls=frozenset(nulls), **rest)
 
 
 @click.command("import")
 @click.argument("name", metavar="TABLE")
 @click.argument("path", metavar="FILE|-")
-@click.option("--type", "types", multiple=True, metavar="name:type", help="Give a column a type.")
-@click.option("--null", "nulls", multiple=True, metavar="TEXT", help="Read this cell as null.")
-@click.option("--format", type=_FORMATS, help="[default: by its name or first line]")
-@click.option("--delimiter", metavar="C", callback=_one_character, help="What separates cells.")
-@click.option("--encoding", default="utf-8", metavar="NAME", help="[default: UTF-8]")
+@file_options
+@click.option("--skip-bad", metavar="FILE", help="Set bad rows aside here, and import the rest.")
+@click.option(
+    "--on-duplicate",
+    type=click.Choice(["refuse", "last"]),
+    default="refuse",
+    help="When two rows have one key.  [default: refuse]",
+)
 @with_session
 def import_(
     session: Session,
     name: str,
     path: str,
-    types: list[str],
-    nulls: list[str],
-    format: str | None,
-    delimiter: str | None,
     encoding: str,
+    skip_bad: str | None,
+    on_duplicate: str,
+    **reading: Any,
 ) -> None:
-    """Load rows from CSV, TSV or JSON Lines, gzipped or not.
+    """Load rows from CSV, TSV, JSON Lines, JSON or Parquet.
 
-    The whole file is checked before anything is written. Key columns take the table's types.
-    Another CSV column is a number only if all its filled cells are plain numbers, so 007 stays
-    text. The types are str, int, float, bool, bytes, timestamp and uuid.
+    The file may be gzipped, and is checked in full before anything is written. Key columns take
+    the table's types, and indexed fields the index's. Another CSV column is a number only if all
+    its filled cells are plain numbers, so 007 stays text. The types are str, int, float, bool,
+    bytes, timestamp and uuid.
 
     \b
     Examples:
       shardkv import planes planes.csv --null NA
-      shardkv import users users.tsv --type zip:str --type joined:timestamp
+      shardkv import users users.tsv --type zip:str --type joined:timestamp --dates dmy
+      shardkv import events events.jsonl.gz --skip-bad bad.jsonl --on-duplicate last
       shardkv export users | shardkv import users_copy -
     """
     table = session.db.table(name)
-    keys: dict[str, str] = {column.name: column.type for column in table.schema.columns}
-    options = ReadOptions(
-        keys=keys, types=_parse_types(types, keys), nulls=frozenset(nulls), delimiter=delimiter
+    indexes = table.record.live_indexes
+    options = read_options(
+        {column.name: column.type for column in table.schema.columns},
+        {column.name: column.type for index in indexes for column in index.columns},
+        **reading,
     )
     with ExitStack() as stack:
         try:
             source = stack.enter_context(open_source(path, encoding))
-            reader = open_reader(source, options, format)
-            staged = stack.enter_context(stage(source, reader, table.schema))
+            reader = open_reader(source, options)
+            with ExitStack() as aside:  # The bad rows are safe on disk before any row is written.
+                checking = stage(
+                    source,
+                    reader,
+                    table.schema,
+                    indexes=indexes,
+                    keep_last=on_duplicate == "last",
+                    set_aside=aside.enter_context(open_target(_apart(skip_bad, path)))
+                    if skip_bad
+                    else None,
+                )
+                staged = stack.enter_context(checking)
         except InvalidRequest as error:
             raise InvalidRequest(f"nothing was imported: {error}") from None
-        advance = stack.enter_context(progress(f"writing {name}", staged.count))
         try:
-            count = table.put_many(_reporting(staged.rows, advance))
+            with progress(f"writing {name}", staged.count) as advance:
+                table.put_many(_reporting(staged.rows, advance))
         except PartialWrite as error:
-            raise PartialWrite(f"{error}; it is safe to run the import again") from None
+            raise PartialWrite(f"{error}; {_AGAIN}") from None
+        except KeyboardInterrupt:
+            note(f"note: some rows may have been written; {_AGAIN}")
+            raise
+    _summarise(session, name, reader, staged, skip_bad)
+
+
+def _apart(target: str, path: str) -> str:
+    read = Path("/dev/stdin" if path == "-" else path)
+    if Path(target).is_file() and read.exists() and read.samefile(target):
+        raise InvalidRequest("--skip-bad names the file being imported, and would replace it")
+    return target
+
+
+def _summarise(
+    session: Session, name: str, reader: Reader, staged: Staged, skip_bad: str | None
+) -> None:
     for remark in reader.notes:
         note(f"note: {remark}")
+    for reason in staged.reasons:
+        note(f"skipped {reason}")
+    if staged.skipped:
+        note(f"set {counted(staged.skipped, 'bad row')} aside in {skip_bad}")
+    if staged.replaced:
+        note(f"{counted(staged.replaced, 'row')} gave way to a later one with the same key")
     if session.json:
-        print_json({"rows": count, "types": reader.types})
+        counts = {"rows": staged.count, "skipped": staged.skipped, "replaced": staged.replaced}
+        print_json({**counts, "types": reader.types})
     else:
         chosen = ", ".join(f"{column}:{kind}" for column, kind in reader.types.items())
-        note(f"imported {counted(count, 'row')} into {name} ({chosen})")
-
-
-def _parse_types(words: Sequence[str], keys: dict[str, str]) -> dict[str, str]:
-    types = {}
-    for word in words:
-        column, _, kind = word.rpartition(":")
-        if not column or kind not in TYPE_NAMES:
-            raise InvalidRequest(f"{word!r} is not name:type, with one of {', '.join(TYPE_NAMES)}")
-        if keys.get(column, kind) != kind:
-            raise InvalidRequest(f"key column {column!r} has the table's type, {keys[column]}")
-        types[column] = kind
-    return types
+        note(f"imported {counted(staged.count, 'row')} into {name} ({chosen})")
 
 
 @click.command()
 @click.argument("name", metavar="TABLE")
 @click.argument("path", metavar="[FILE]", default="-")
-@click.option("--format", type=_FORMATS, help="[default: by the file's name, or else jsonl]")
+@click.option(
+    "--format",
+    type=click.Choice(["jsonl", "json", "csv", "tsv"]),
+    help="[default: by the file's name, or else jsonl]",
+)
+@click.option("--verbatim", is_flag=True, help="CSV for a program: put no ' before any text.")
 @stale_option
 @with_session
-def export(session: Session, name: str, path: str, format: str | None, stale: bool) -> None:
+def export(
+    session: Session, name: str, path: str, format: str | None, verbatim: bool, stale: bool
+) -> None:
     """Write a table's rows as JSON Lines or CSV.
 
-    JSON Lines keeps every value exactly. A name that ends in .gz is compressed.
+    JSON Lines keeps every value exactly. CSV is for spreadsheets: text that one would run or
+    change, such as =A1 or 007, gains a leading '. A name that ends in .gz is compressed.
 
     \b
     Examples:
       shardkv export users users.jsonl.gz
-      shardkv export users --format csv > users.csv
+      shardkv export users users.csv
     """
+    if not format and suffix_of(path) in _NOT_EXPORTED:
+        raise InvalidRequest(f"export writes jsonl, json, csv and tsv, but not {suffix_of(path)}")
     table = session.db.table(name)
     format = format or suffix_of(path)
+    csv = CsvWriter("\t" if format == "tsv" else ",", verbatim, may_mark=path != "-")
+    write = {"csv": csv.write, "tsv": csv.write, "json": write_json}.get(format, write_jsonl)
     bar = progress(f"exporting {name}", None, show=path != "-")
     with open_target(path) as file, bar as advance:
-        rows = _reporting(table.scan(stale=stale), advance)
-        if format in ("csv", "tsv"):
-            count = write_csv(file, table.schema, rows, "," if format == "csv" else "\t")
-        else:
-            count = write_jsonl(file, table.schema, rows)
+        count = write(file, table.schema, _reporting(table.scan(stale=stale), advance))
+        file.flush()  # A closed pipe ends the command here, before any note.
     if format in ("csv", "tsv"):
-        note(
-            "note: CSV keeps neither types nor the difference between null, missing and empty, "
-            "and text that a spreadsheet would run as a formula gains a leading '; jsonl is exact"
-        )
+        _note_losses(csv)
     if path != "-" and session.json:
         print_json({"rows": count})
     elif path != "-":
         note(f"exported {counted(count, 'row')} to {path}")
+
+
+def _note_losses(csv: CsvWriter) -> None:
+    note(
+        "note: CSV keeps neither types nor the difference between null, missing and empty; "
+        "jsonl is exact"
+    )
+    if csv.guarded:
+        note(
+            f"note: {counted(csv.guarded, 'cell')} gained a leading ' to stay text in a "
+            "spreadsheet; import takes it off, and --verbatim leaves it out"
+        )
+    if csv.long_integers:
+        note(f"note: a spreadsheet will round {counted(csv.long_integers, 'integer')} to 15 digits")
 
 
 def _reporting(items: Iterable[T], advance: Callable[[int], None]) -> Iterator[T]:

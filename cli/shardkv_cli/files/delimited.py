@@ -1,186 +1,230 @@
-"""CSV and TSV, whose first row names the columns and whose cells have no types of their own."""
+"""CSV and TSV, whose cells have no types of their own.
+
+The file is read twice: once to choose each column's type, and once for the rows. Most cells repeat,
+so both readings remember the latest cells of each column, and look only at new ones.
+"""
 
 import csv
+import io
 import re
 import reprlib
-from collections import Counter
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from decimal import Decimal
-from functools import partial
+from itertools import islice
+from operator import getitem
 from typing import Any
 
-from shardkv_cli.files.readers import ReadOptions
-from shardkv_cli.files.source import LINE_CHARACTERS_MAX, Source
+from shardkv_cli.files.cells import numbers
+from shardkv_cli.files.cells.columns import Conventions, TypedColumn, UntypedColumn
+from shardkv_cli.files.cells.guard import unguard
+from shardkv_cli.files.layout import Record, find_layout
+from shardkv_cli.files.readers import ReadOptions, Records
+from shardkv_cli.files.source import LINE_CHARACTERS_MAX, TOO_LONG, Source
 from shardkv_cli.terminal import counted
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.limits import INT_MAX, INT_MIN
-from shardkv_proto.text import parse_text
 
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-# An exponent needs a point or a sign beside it: 12E3 is more often a code than 12,000.
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][+-]?[0-9]{1,3})?|[eE][+-][0-9]{1,3})|-0")
-# Such as 1,200 or (0.25) or $5: kept as text, but the user is told.
-_LIKE_A_NUMBER = re.compile(r"[-+(.$€£\u2212]*\d[\d\s,.'\uff0e]*[-)%€]?")
-_SAFE_DIGITS = 15  # A float keeps any number of this many digits.
+_REMEMBERED_CELLS_MAX = 150_000  # Over all columns.
+_REMEMBERED_CHARACTERS_MAX = 64
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|summe|gesamt|sum:?", re.IGNORECASE)
+_FOOTER = re.compile(r"```|\([0-9]+ rows?( affected)?\)")
 
 
-def number_types(cell: str) -> set[str]:
-    """The types that would keep every digit of a cell, if it is a plain number."""
-    if _INTEGER.fullmatch(cell):
-        number = int(cell)
-        if not INT_MIN <= number <= INT_MAX:
-            return set()
-        return {"int", "float"} if float(number) == number else {"int"}
-    if not _DECIMAL.fullmatch(cell):
-        return set()
-    if len(cell) <= _SAFE_DIGITS and "e" not in cell.lower():
-        return {"float"}
-    written = Decimal(cell)
-    kept = Decimal(f"{float(cell):.{len(written.as_tuple().digits) - 1}e}")
-    return {"float"} if written in (kept, Decimal(repr(float(cell)))) else set()
+class _Memo(dict[str, Any]):
+    """A function of a cell, looked up without a call when the cell was seen lately."""
 
+    def __init__(self, function: Callable[[str], Any], size_max: int) -> None:
+        self._function = function
+        self._size_max = size_max
 
-class _Guess:
-    """The type of one column, narrowed by each filled cell."""
-
-    _REMEMBERED_MAX = 4096
-
-    def __init__(self) -> None:
-        self.possible = {"int", "float"}
-        self.seen: set[str] = set()  # Most cells repeat, and need no second look.
-        self.numbers = self.texts = 0
-        self.first_text = ""
-
-    def add(self, line: int, cell: str) -> None:
-        if len(self.seen) < self._REMEMBERED_MAX and len(cell) < 64:
-            self.seen.add(cell)
-        if not (cell := cell.strip()):
-            return
-        types = number_types(cell)
-        if types or _LIKE_A_NUMBER.fullmatch(cell):
-            self.numbers += 1
-        else:
-            self.texts += 1
-        self.possible &= types
-        if not self.possible and not self.first_text:
-            self.first_text = f"line {line} has {reprlib.repr(cell)}"
-
-    @property
-    def type(self) -> str:
-        if not self.numbers or not self.possible:
-            return "str"
-        return "int" if "int" in self.possible else "float"
+    def __missing__(self, cell: str) -> Any:
+        value = self._function(cell)
+        if len(cell) <= _REMEMBERED_CHARACTERS_MAX:
+            if len(self) >= self._size_max:
+                self.clear()
+            self[cell] = value
+        return value
 
 
 class DelimitedReader:
-    def __init__(self, source: Source, options: ReadOptions, delimiter: str) -> None:
+    def __init__(self, source: Source, options: ReadOptions) -> None:
         csv.field_size_limit(LINE_CHARACTERS_MAX)
         self._source = source
         self._options = options
-        self._delimiter = delimiter
-        self._spaced = False
-        self.notes: list[str] = []
-        self._names = self._read_header()
-        self.types = self._choose_types()
-        self._columns = [(name, self._parser(name)) for name in self._names]
+        self._layout = layout = find_layout(source, options)
+        self._names = layout.names
+        self._named = max(index for index, name in enumerate(layout.names, 1) if name)
+        self._remarks: dict[str, str] = {}  # The first of each kind.
+        self._line = 0  # The one being surveyed.
+        self.heading = self.text(layout.header)
+        self.notes = list(layout.notes)
+        self.types: dict[str, str] = {}
+        self.likely_types: dict[str, str] = {}
 
-    def records(self, activity: str = "checking") -> Generator[tuple[int, list[str]], None, None]:
-        with closing(self._all_records(activity)) as records:
-            next(records)
-            yield from records
+        conventions = Conventions(options, delimiter=layout.dialect["delimiter"])
+        known = options.known
+        columns = [
+            TypedColumn(name, known[name], conventions)
+            if name in known
+            else UntypedColumn(name, conventions)
+            for name in self._names[: self._named]
+        ]
+        self._survey(columns)
+        self._parsers = self._memos([self._parser(*each) for each in enumerate(columns, 1)])
+        self.notes += self._remarks.values()
+
+    def records(self, activity: str = "") -> Records:
+        with closing(self._body(activity)) as records:
+            for line, cells in records:
+                yield f"line {line}", cells
 
     def row(self, record: list[str]) -> dict[str, Any]:
-        if len(record) != len(self._names):
-            raise InvalidRequest(
-                f"it has {counted(len(record), 'cell')}, but the header has {len(self._names)}"
-            )
-        if len(record) > 1 and record == self._names:
-            raise InvalidRequest("it repeats the header")
-        row = {}
-        for number, (name, parse) in enumerate(self._columns, 1):
-            try:
-                row[name] = parse(record[number - 1])
-            except InvalidRequest as error:
-                column = repr(name) if name else number
-                raise InvalidRequest(f"column {column}: {error}") from None
+        self._check_shape(record)
+        row = dict(zip(self._names, map(getitem, self._parsers, record), strict=False))
         row.pop("", None)
         return row
 
-    def _all_records(self, activity: str) -> Generator[tuple[int, list[str]], None, None]:
-        with self._source.lines(activity) as lines:
-            reader = csv.reader(
-                lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
+    def text(self, record: list[str]) -> str:
+        file = io.StringIO()
+        csv.writer(file, **self._layout.dialect).writerow(record)
+        return file.getvalue()
+
+    def _check_shape(self, cells: list[str]) -> None:
+        if len(cells) not in self._layout.widths:
+            raise InvalidRequest(
+                f"it has {counted(len(cells), 'cell')}, but the header has {len(self._names)}"
             )
-            line = 1
-            try:
-                for cells in reader:
-                    if any(map(str.strip, cells)):
-                        yield line, cells
-                    line = reader.line_num + 1
-            except csv.Error as error:
-                raise self._source.problem(line, f"its quotes do not pair up ({error})") from None
+        if len(cells) > self._named:
+            for number, cell in enumerate(cells[self._named :], self._named + 1):
+                _unnamed(number, cell)
+        header = self._layout.header
+        if cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] != []:
+            raise InvalidRequest("it repeats the header")
 
-    def _read_header(self) -> list[str]:
-        with closing(self._all_records("")) as records:
-            line, cells = next(records, (0, []))
-        if not cells:
-            raise InvalidRequest(f"{self._source.name} is empty")
-        if not self._spaced and cells[1:] and all(cell.startswith(" ") for cell in cells[1:]):
-            self._spaced = True  # As in "id, name": the space belongs to the separator.
-            return self._read_header()
-        names = [cell.strip() for cell in cells]
-        for name in (*self._options.keys, *self._options.types):
-            if name not in names:
-                raise self._source.problem(line, self._explain_missing(name, names))
-        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise self._source.problem(line, f"the header names column {twice[0]!r} twice")
-        return names
+    def _body(self, activity: str) -> Generator[Record, None, None]:
+        with self._source.lines(activity) as lines:
+            records: Iterator[Record] = islice(self._split(lines), 1, None)
+            if self._options.footer_rows:
+                records = _all_but_last(records, self._options.footer_rows)
+            yield from islice(records, self._options.rows_max)
 
-    def _explain_missing(self, name: str, names: list[str]) -> str:
-        missing = f"the header has no column {name!r}"
-        if alike := [other for other in names if other.casefold() == name.casefold()]:
-            return f"{missing}, only {alike[0]!r}, and case matters"
-        if len(names) == 1 and (other := re.search(r"[,;|\t]", names[0])):
-            return f"{missing}; if {other[0]!r} separates the cells, give --delimiter {other[0]!r}"
-        return f"{missing}; the first row must name the columns, and it is {reprlib.repr(names)}"
+    def _split(self, lines: Iterator[str]) -> Iterator[Record]:
+        first = line = self._layout.line
+        reader = csv.reader(islice(lines, first - 1, None), strict=True, **self._layout.dialect)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, cells
+                line = first + reader.line_num
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise self._source.problem(line, f"a quote is left open, or {TOO_LONG}") from None
+            raise self._source.problem(
+                line,
+                f"its quotes do not pair up ({error}); give --quoting backslash if the file "
+                'writes \\" for a quote, or --quoting none if quotes are ordinary characters',
+            ) from None
 
-    def _choose_types(self) -> dict[str, str]:
-        given = {**self._options.keys, **self._options.types}
-        guesses = {i: _Guess() for i, name in enumerate(self._names) if name and name not in given}
-        for guess in guesses.values():
-            guess.seen |= self._options.nulls
-        for line, cells in self.records("reading"):
-            if len(cells) == len(self._names):
-                for index, guess in guesses.items():
-                    if cells[index] not in guess.seen:
-                        guess.add(line, cells[index])
-        for index, guess in guesses.items():
-            name = self._names[index]
-            given[name] = guess.type
-            if guess.first_text and guess.numbers >= guess.texts:
-                self.notes.append(
-                    f"column {name!r} stays text: {guess.first_text}, which is no plain number "
-                    "(see --null and --type)"
-                )
-        return {name: given[name] for name in self._names if name}
+    def _memos(self, functions: list[Callable[[str], Any]]) -> list[_Memo]:
+        return [_Memo(each, _REMEMBERED_CELLS_MAX // len(functions)) for each in functions]
 
-    def _parser(self, name: str) -> Callable[[str], Any]:
+    def _survey(self, columns: list[TypedColumn | UntypedColumn]) -> None:
+        """Show the columns their cells, leaving out rows that are bad whatever the types."""
+        surveyors = self._memos(list(map(self._surveyor, columns)))
+        keys = [self._names.index(name) for name in self._options.keys]
+        count, cells = 0, []
+        with closing(self._body("reading")) as records:
+            for self._line, cells in records:
+                count += 1
+                try:
+                    self._check_shape(cells)
+                except InvalidRequest:
+                    continue
+                if all(map(cells.__getitem__, keys)):
+                    deque(map(getitem, surveyors, cells), maxlen=0)
+        whole = count != self._options.rows_max
+        if count > 1 and whole and self._options.footer_rows is None and self._is_footer(cells):
+            raise self._source.problem(
+                self._line,
+                "it looks like a footer or a row of totals; give --footer-rows 1 to leave it out, "
+                "or --footer-rows 0 if it is data",
+            )
+
+    @staticmethod
+    def _is_footer(cells: list[str]) -> bool:
+        label, *rest = filter(None, map(str.strip, cells))
+        if not rest:
+            return bool(_FOOTER.fullmatch(label))
+        return bool(_TOTAL.fullmatch(label)) and all(map(numbers.readings, rest))
+
+    def _surveyor(self, column: TypedColumn | UntypedColumn) -> Callable[[str], None]:
+        options = self._options
+
+        def survey(cell: str) -> None:
+            text = cell.strip()
+            if not text or text in options.nulls or cell in options.nulls:
+                return
+            if isinstance(column, TypedColumn):
+                column.survey(text)
+            else:
+                column.survey(self._line, text)
+            if text != cell and not options.trim:
+                self._remark(column.name, cell, "in text, spaces are kept; --trim removes them")
+            if cell[0] == "'" and not options.verbatim and unguard(cell) != cell:
+                self._remark(column.name, cell, "the ' was taken off; --verbatim keeps it")
+
+        return survey
+
+    def _remark(self, name: str, cell: str, remark: str) -> None:
+        if remark not in self._remarks:
+            place = f"line {self._line}, column {name!r}"
+            self._remarks[remark] = f"{place} has {reprlib.repr(cell)}: {remark}"
+
+    def _parser(self, number: int, column: TypedColumn | UntypedColumn) -> Callable[[str], Any]:
+        name, options = column.name, self._options
         if not name:
-            return _unnamed
-        nulls, type_name = self._options.nulls, self.types[name]
-        parse = partial(parse_text, type_name)
-        if name in self._options.keys:
-            return lambda cell: _no_key(cell) if not cell or cell in nulls else parse(cell)
+            return lambda cell: _unnamed(number, cell)
+        read = self._reading(column)
+        is_text = self.types[name] == "str"
+
+        def parse(cell: str) -> Any:
+            text = cell if is_text and not options.trim else cell.strip()
+            null = text in options.nulls or cell in options.nulls
+            if name in options.keys and (null or not text):
+                raise InvalidRequest(
+                    f"column {name!r}: it is part of the key, so it cannot be "
+                    f"{'null' if text else 'empty'}"
+                )
+            if null or not (text or is_text):
+                return None
+            return read(text if options.verbatim else unguard(text))
+
+        return parse
+
+    def _reading(self, column: TypedColumn | UntypedColumn) -> Callable[[str], Any]:
+        if isinstance(column, TypedColumn):
+            self.types[column.name] = column.type
+            return column.read
+        type_name, mark, note = column.choose()
+        self.types[column.name] = type_name
+        self.notes += [note] if note else []
         if type_name == "str":
-            return lambda cell: None if cell in nulls else cell
-        return lambda cell: None if cell in nulls or not cell.strip() else parse(cell)
+            if column.likely_type != "str":
+                self.likely_types[column.name] = column.likely_type
+            return str
+        convert = int if type_name == "int" else float
+        return lambda text: convert(numbers.reading(text, mark))
 
 
-def _unnamed(cell: str) -> None:
+def _unnamed(number: int, cell: str) -> None:
     if cell.strip():
-        raise InvalidRequest(f"it holds {reprlib.repr(cell)}, but the header gives it no name")
+        raise InvalidRequest(
+            f"column {number}: it holds {reprlib.repr(cell)}, but the header gives it no name"
+        )
 
 
-def _no_key(cell: str) -> None:
-    raise InvalidRequest(f"it is part of the key, so it cannot be {'null' if cell else 'empty'}")
+def _all_but_last(records: Iterator[Record], count: int) -> Iterator[Record]:
+    held = deque(islice(records, count))
+    for record in records:
+        held.append(record)
+        yield held.popleft()

@@ -1,61 +1,83 @@
-"""Readers, which turn a file into numbered records and each record into a row."""
+"""What the readers of all formats share. Each turns a file into records, and those into rows."""
 
-from collections.abc import Generator, Mapping
+import re
+import unicodedata
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from shardkv_cli.files.source import Source
-from shardkv_cli.values import as_type, load_json
 from shardkv_proto.errors import InvalidRequest
+
+Records = Generator[tuple[str, Any], None, None]  # Each with its place, such as "line 7".
+
+
+class Ambiguous(InvalidRequest):
+    """The file can be read in two ways. No row is at fault, so none can be set aside."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    keys: Mapping[str, str]  # The type of each column that every row must have.
-    types: Mapping[str, str] = field(default_factory=dict)  # Of other columns, where given.
+    # Types by column: of those that every row has, that the user named, and that a row may have.
+    keys: Mapping[str, str] = field(default_factory=dict)
+    types: Mapping[str, str] = field(default_factory=dict)
+    indexed: Mapping[str, str] = field(default_factory=dict)
+
+    format: str | None = None
     nulls: frozenset[str] = frozenset()
+    decimal: str | None = None
+    dates: tuple[str, ...] = ()
+    rows_max: int | None = None  # Read only the start of the file, as a sample.
+
+    # For CSV and TSV.
     delimiter: str | None = None
+    quoting: Literal["double", "backslash", "none"] = "double"
+    header_line: int | None = None
+    footer_rows: int | None = None
+    trim: bool = False
+    verbatim: bool = False
+
+    @property
+    def known(self) -> dict[str, str]:
+        return {**self.keys, **self.indexed, **self.types}
+
+    def with_key_names(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Spell the key columns as the table does."""
+        for key in self.keys:
+            if key not in row:
+                alike = [n for n in row if folded(n) == folded(key) and n not in self.keys]
+                if len(alike) == 1:
+                    row = {key if name in alike else name: value for name, value in row.items()}
+        return row
+
+
+def folded(name: str) -> str:
+    """The same for `User ID` and `user_id`."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 class Reader(Protocol):
     types: dict[str, str]  # Of the columns that have one.
+    likely_types: dict[str, str]  # Of text columns that look like something else.
     notes: list[str]  # Choices that the user may want to overrule.
+    heading: str  # What a file of such records starts with.
 
-    def records(self) -> Generator[tuple[int, Any], None, None]:
-        """Each with the number of its first line."""
+    def records(self, activity: str = "") -> Records:
+        """In the file's order, with a progress bar if the activity has a name."""
 
     def row(self, record: Any) -> dict[str, Any]:
         """Raises InvalidRequest, naming the column, for a bad record."""
 
+    def text(self, record: Any) -> str:
+        """A record as it goes into a file of rows that were set aside."""
 
-class JsonLinesReader:
-    def __init__(self, source: Source, options: ReadOptions) -> None:
-        self._source = source
-        self._options = options
-        self.types = {**options.keys, **options.types}
-        self.notes: list[str] = []
 
-    def records(self) -> Generator[tuple[int, str], None, None]:
-        with self._source.lines("checking") as lines:
-            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-
-    def row(self, record: str) -> dict[str, Any]:
-        if not record.lstrip().startswith("{") or record.strip() == "{":
-            raise InvalidRequest(
-                "JSON Lines has one whole object on each line; "
-                "`jq -c '.[]'` makes that from an array, and `jq -c .` from indented objects"
-            )
-        row = load_json(record)
-        if not isinstance(row, dict):
-            raise InvalidRequest("the line holds one tagged value, not a row")
-        if nulls := self._options.nulls:
-            row = {
-                name: None if isinstance(v, str) and v in nulls else v for name, v in row.items()
-            }
-        for name, type_name in self.types.items():
-            if row.get(name) is not None:
-                try:
-                    row[name] = as_type(type_name, row[name])
-                except InvalidRequest as error:
-                    raise InvalidRequest(f"column {name!r}: {error}") from None
-        return row
+def read_rows(source: Source, reader: Reader) -> Iterator[dict[str, Any]]:
+    """Every row in the file's order, up to the first that is bad."""
+    with closing(reader.records("reading")) as records:
+        for place, record in records:
+            try:
+                yield reader.row(record)
+            except InvalidRequest as error:
+                raise source.problem(place, error) from None

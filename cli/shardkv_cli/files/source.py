@@ -1,4 +1,4 @@
-"""A file to import, which can be read more than once even if it came down a pipe."""
+"""A file or a pipe, perhaps compressed, as something that can be read many times."""
 
 import codecs
 import gzip
@@ -6,18 +6,24 @@ import io
 import shutil
 import sys
 import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from shardkv_cli.terminal import progress
 from shardkv_proto.errors import InvalidRequest
 
 LINE_CHARACTERS_MAX = 16 << 20  # The largest row, with every byte escaped, and room to spare.
+TOO_LONG = "it is far past the row limit of 1 MiB"
+
 _GZIP_MAGIC = b"\x1f\x8b"
-_PROGRESS_LINES = 2048
+_ZIP_MAGIC = b"PK\x03\x04"
+_OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
+_WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
+_PROGRESS_CHARACTERS = 1 << 18
 
 
 class Source:
@@ -27,40 +33,77 @@ class Source:
         self._encoding = encoding
         self._size = file.seek(0, io.SEEK_END)
 
-    def problem(self, line: int, message: object) -> InvalidRequest:
-        return InvalidRequest(f"{self.name}, line {line}: {message}")
+    def problem(self, place: int | str, message: object) -> InvalidRequest:
+        place = f"line {place}" if isinstance(place, int) else place
+        return InvalidRequest(f"{self.name}, {place}: {message}")
 
     @contextmanager
-    def lines(self, activity: str = "") -> Iterator[Iterator[str]]:
-        """Read from the start, with a progress bar if the activity has a name."""
-        self._file.seek(0)
-        zipped = self._file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
-        self._file.seek(0)
-        binary = gzip.GzipFile(fileobj=self._file, mode="rb") if zipped else self._file
-        text = io.TextIOWrapper(binary, self._encoding, newline="")
-        try:
-            with progress(f"{activity} {self.name}", self._size, show=bool(activity)) as advance:
-                yield self._read(text, advance)
-        finally:
-            text.detach()
+    def binary(self) -> Iterator[IO[bytes]]:
+        """The content from its start. A reading that is under way can go on afterwards."""
+        with ExitStack() as stack:
+            stack.callback(self._file.seek, self._file.tell())
+            try:
+                yield self._unpack(stack)
+            except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error) as error:
+                raise InvalidRequest(f"{self.name} is damaged or cut short: {error}") from None
 
-    def _read(self, text: IO[str], advance: Callable[[int], None]) -> Iterator[str]:
-        number = 0
+    def _unpack(self, stack: ExitStack) -> IO[bytes]:
+        self._file.seek(0)
+        magic = self._file.read(len(_ZIP_MAGIC))
+        self._file.seek(0)
+        workbook = InvalidRequest(f"{self.name} is a workbook: save its sheet as CSV in UTF-8")
+        if magic.startswith(_GZIP_MAGIC):
+            return cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "rb", fileobj=self._file)))
+        if magic == _OLD_EXCEL_MAGIC:
+            raise workbook
+        if magic != _ZIP_MAGIC:
+            return self._file
+        archive = stack.enter_context(zipfile.ZipFile(self._file))
+        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
+        if _WORKBOOK_PARTS.intersection(names):
+            raise workbook
+        if len(names) != 1:
+            raise InvalidRequest(f"{self.name} holds {len(names)} files: unzip it, and name one")
         try:
-            while line := text.readline(LINE_CHARACTERS_MAX):
-                number += 1
+            return stack.enter_context(archive.open(names[0]))
+        except RuntimeError:
+            raise InvalidRequest(
+                f"{self.name} is encrypted or packed unusually: unzip it"
+            ) from None
+
+    @contextmanager
+    def lines(self, activity: str = "", piece: int = 0) -> Iterator[Iterator[str]]:
+        """Read from the start, with a progress bar if the activity has a name.
+
+        Given `piece`, longer lines come in pieces of that many characters, and have no limit.
+        """
+        bar = progress(f"{activity} {self.name}", self._size, show=bool(activity))
+        with self.binary() as binary, bar as advance:
+            text = io.TextIOWrapper(binary, self._encoding, newline="")
+            try:
+                yield self._read(text, piece or LINE_CHARACTERS_MAX, advance)
+            finally:
+                text.detach()
+
+    def _read(self, text: IO[str], piece: int, advance: Callable[[int], None]) -> Iterator[str]:
+        number, unreported = 1, 0
+        try:
+            while line := text.readline(piece):
                 if len(line) == LINE_CHARACTERS_MAX:
-                    raise self.problem(number, "the line is far past the row limit of 1 MiB")
-                if number % _PROGRESS_LINES == 0:
+                    raise self.problem(number, TOO_LONG)
+                number += len(line) < piece
+                if (unreported := unreported + len(line)) > _PROGRESS_CHARACTERS:
+                    unreported = 0
                     advance(self._file.tell())
                 yield line
-        except UnicodeError:
-            raise InvalidRequest(
-                f"{self.name} is not {self._encoding.removesuffix('-sig')} text: "
-                "name its encoding with --encoding, such as cp1252 or utf-16"
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # The decoder reads ahead.
+                number += len((error.object[: error.start] + b".").splitlines()) - 1
+            raise self.problem(
+                number,
+                f"it is not {self._encoding.removesuffix('-sig')} text: "
+                "name its encoding with --encoding, such as cp1252 or utf-16",
             ) from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InvalidRequest(f"{self.name} is a damaged gzip file: {error}") from None
 
 
 def suffix_of(name: str) -> str:

@@ -1,70 +1,104 @@
-"""Checking a whole file before any of it is written."""
+"""Checking a whole file before any of it is written.
+
+The checked rows wait in a temporary database, which finds repeated keys in bounded memory. What is
+written is then what was checked, even if the file changes meanwhile.
+"""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import IO, Any
 
-from shardkv_cli.files.delimited import DelimitedReader
-from shardkv_cli.files.readers import JsonLinesReader, Reader, ReadOptions
-from shardkv_cli.files.source import Source, suffix_of
+from shardkv_cli.files.readers import Ambiguous, Reader
+from shardkv_cli.files.source import Source
 from shardkv_cli.values import describe_key
 from shardkv_proto.errors import Error, InvalidRequest
+from shardkv_proto.indexes import Index
 from shardkv_proto.rows import decode_fields, encode_row
 from shardkv_proto.schema import Schema
 
-
-def open_reader(source: Source, options: ReadOptions, format: str | None = None) -> Reader:
-    format = format or _format_of(source, options)
-    if format == "jsonl":
-        return JsonLinesReader(source, options)
-    return DelimitedReader(source, options, options.delimiter or {"csv": ",", "tsv": "\t"}[format])
+_REASONS_MAX = 10
+_CACHE_KIB = 16 << 10
 
 
-def _format_of(source: Source, options: ReadOptions) -> str:
-    """By the name, or else by the first line, which is all that a pipe has."""
-    suffix = suffix_of(source.name)
-    if suffix in ("jsonl", "ndjson", "json"):
-        return "jsonl"
-    with source.lines() as lines:
-        first = next((line for line in lines if line.strip()), "")
-    if suffix not in ("csv", "tsv") and not options.delimiter and first.lstrip()[:1] in "{[":
-        return "jsonl"
-    return "tsv" if suffix == "tsv" or "\t" in first else "csv"
-
-
-@dataclass(frozen=True)
+@dataclass
 class Staged:
-    count: int
     rows: Iterator[dict[str, Any]]
+    count: int = 0
+    replaced: int = 0  # By a later row with the same key.
+    skipped: int = 0
+    reasons: list[str] = field(default_factory=list)  # Why the first few were skipped.
 
 
 @contextmanager
-def stage(source: Source, reader: Reader, schema: Schema) -> Iterator[Staged]:
-    """Check every row, and keep them all in a temporary file, which also finds repeated keys."""
+def stage(
+    source: Source,
+    reader: Reader,
+    schema: Schema,
+    *,
+    indexes: Sequence[Index] = (),
+    keep_last: bool = False,
+    set_aside: IO[str] | None = None,
+) -> Iterator[Staged]:
+    """Raises for the first bad row, unless there is a file in which to set such rows aside."""
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as store:
-            store.execute("CREATE TABLE rows (line INTEGER PRIMARY KEY, position UNIQUE, body)")
-            with closing(reader.records()) as records:
-                for line, record in records:
+            store.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            store.execute("CREATE TABLE rows (position UNIQUE, place, body)")
+            staged = Staged(_stored(store))
+            with closing(reader.records("checking")) as records:
+                for place, record in records:
                     try:
-                        _add(store, schema, line, reader.row(record))
+                        position, body = _encode(schema, indexes, reader.row(record))
+                    except Ambiguous as error:
+                        raise source.problem(place, error) from None
                     except InvalidRequest as error:
-                        raise source.problem(line, error) from None
-            bodies = store.execute("SELECT body FROM rows ORDER BY line")
-            yield Staged(store.total_changes, (decode_fields(body) for (body,) in bodies))
+                        if set_aside is None:
+                            hint = "--skip-bad FILE sets bad rows aside"
+                            raise source.problem(place, f"{error} ({hint})") from None
+                        set_aside.write("" if staged.skipped else reader.heading)
+                        set_aside.write(reader.text(record))
+                        staged.skipped += 1
+                        if staged.skipped <= _REASONS_MAX:
+                            staged.reasons.append(f"{place}: {error}")
+                        continue
+                    if not (earlier := _add(store, position, place, body)):
+                        staged.count += 1
+                    elif keep_last:
+                        staged.replaced += 1
+                    else:
+                        raise source.problem(place, _repeated(schema, position, earlier))
+            yield staged
     except sqlite3.OperationalError as error:
         raise Error(f"cannot keep the checked rows in the temporary directory: {error}") from None
 
 
-def _add(store: sqlite3.Connection, schema: Schema, line: int, row: dict[str, Any]) -> None:
-    position, body = encode_row(schema, row)
+def _encode(schema: Schema, indexes: Sequence[Index], row: dict[str, Any]) -> tuple[bytes, bytes]:
+    encoded = encode_row(schema, row)
+    for index in indexes:
+        index.values_of(row)
+    return encoded
+
+
+def _add(store: sqlite3.Connection, position: bytes, place: str, body: bytes) -> str | None:
+    """Returns the place of the row that this one replaced, if any."""
     try:
-        store.execute("INSERT INTO rows VALUES (?, ?, ?)", (line, position, body))
+        store.execute("INSERT INTO rows VALUES (?, ?, ?)", (position, place, body))
     except sqlite3.IntegrityError:
-        (first,) = store.execute("SELECT line FROM rows WHERE position = ?", [position]).fetchone()
-        key = describe_key(schema.key_of(row))
-        raise InvalidRequest(
-            f"the key ({key}) is on line {first} too, and one row would replace the other"
-        ) from None
+        (earlier,) = store.execute("SELECT place FROM rows WHERE position = ?", [position])
+        store.execute("REPLACE INTO rows VALUES (?, ?, ?)", (position, place, body))
+        return str(earlier[0])
+    return None
+
+
+def _repeated(schema: Schema, position: bytes, earlier: str) -> str:
+    return (
+        f"the key ({describe_key(schema.decode(position))}) is on {earlier} too, and one row "
+        "would replace the other; give --on-duplicate last to keep the later one"
+    )
+
+
+def _stored(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
+    for (body,) in store.execute("SELECT body FROM rows ORDER BY rowid"):
+        yield decode_fields(body)

@@ -1,17 +1,19 @@
 """Rows as JSON Lines, which is exact, and as CSV, which is for spreadsheets."""
 
-import csv
 import gzip
 import os
 import pickle
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from shardkv_cli.files.cells.guard import guard
 from shardkv_cli.terminal import printable
 from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.errors import InvalidRequest
@@ -19,7 +21,9 @@ from shardkv_proto.schema import Schema
 
 Rows = Iterable[Mapping[str, Any]]
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Any separator, since a spreadsheet may split at others than the one that was meant.
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^ ')
+_SPREADSHEET_INT_LIMIT = 10**15
 
 
 @contextmanager
@@ -33,7 +37,7 @@ def open_target(name: str) -> Iterator[IO[str]]:
     path = path if in_place else path.resolve()
     draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        file = (gzip.open if name.endswith(".gz") else open)(
+        file = (gzip.open if name.lower().endswith(".gz") else open)(
             draft, "wt", encoding="utf-8", newline=""
         )
     except OSError as error:
@@ -47,6 +51,8 @@ def open_target(name: str) -> Iterator[IO[str]]:
             if path.exists():
                 shutil.copymode(path, draft)
             yield file
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -60,24 +66,61 @@ def write_jsonl(file: IO[str], schema: Schema, rows: Rows) -> int:
     return count
 
 
-def write_csv(file: IO[str], schema: Schema, rows: Rows, delimiter: str = ",") -> int:
-    """The last row may bring a new column, so the rows wait in a temporary file for the header."""
-    show = printable if file.isatty() else str
-    names, count = dict.fromkeys(schema.names), 0
-    with tempfile.TemporaryFile() as spool:
-        for row in rows:
-            names |= dict.fromkeys(row)
-            pickle.dump({name: show(_cell(value)) for name, value in row.items()}, spool)
-            count += 1
-        spool.seek(0)
-        writer = csv.DictWriter(file, list(names), delimiter=delimiter)
-        writer.writerow({name: show(_cell(name)) for name in names})
-        writer.writerows(pickle.load(spool) for _ in range(count))
+def write_json(file: IO[str], schema: Schema, rows: Rows) -> int:
+    count = 0
+    file.write("[")
+    for row in rows:
+        file.write((",\n" if count else "\n") + dump_json(row_for_json(schema, row)))
+        count += 1
+    file.write("\n]\n")
     return count
 
 
-def _cell(value: Any) -> str:
-    if not isinstance(value, str):
-        return "" if value is None else as_text(value)
-    is_formula = value.startswith(("\t", "\r")) or value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+@dataclass
+class CsvWriter:
+    delimiter: str = ","
+    verbatim: bool = False  # For programs: no guards, and no byte-order mark.
+    may_mark: bool = False  # Excel reads UTF-8 only behind a byte-order mark.
+
+    guarded: int = 0  # Cells that gained an apostrophe.
+    long_integers: int = 0  # Cells that a spreadsheet would round.
+
+    def write(self, file: IO[str], schema: Schema, rows: Rows) -> int:
+        """The last row may bring a new column, so rows wait in a temporary file for the header."""
+        show = printable if file.isatty() else str
+        names, count, all_ascii = dict.fromkeys(schema.names), 0, True
+        with tempfile.TemporaryFile() as spool:
+            for row in rows:
+                names |= dict.fromkeys(row)
+                line = self._line(show(self._cell(row.get(name))) for name in names)
+                pickle.dump((line, len(names)), spool)
+                all_ascii = all_ascii and line.isascii()
+                count += 1
+            header = self._line(show(self._cell(name)) for name in names)
+            mark = self.may_mark and not self.verbatim and not (all_ascii and header.isascii())
+            file.write(f"\ufeff{header}\r\n" if mark else f"{header}\r\n")
+            spool.seek(0)
+            for _ in range(count):
+                line, width = pickle.load(spool)
+                file.write(f"{line}{self.delimiter * (len(names) - width)}\r\n")
+        return count
+
+    def _line(self, cells: Iterable[str]) -> str:
+        return self.delimiter.join(map(_quoted, cells))
+
+    def _cell(self, value: Any) -> str:
+        if value is None:
+            return ""
+        if type(value) is int:
+            self.long_integers += abs(value) >= _SPREADSHEET_INT_LIMIT
+            return str(value)
+        text = value if isinstance(value, str) else as_text(value)
+        if self.verbatim or (isinstance(value, float) and text != "-inf"):
+            return text
+        safe = guard(text)
+        self.guarded += safe != text
+        return safe
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell

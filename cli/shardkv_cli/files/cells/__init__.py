@@ -1,0 +1,1 @@
+"""The text of single cells, and the values that it stands for."""

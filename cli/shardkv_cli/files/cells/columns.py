@@ -1,0 +1,276 @@
+"""Reading cells as their column's type, and choosing a type for columns that have none.
+
+A cell such as 03/04/2024 or 1.234 has two readings. An option settles it, or else the cells that
+have only one: first those of its column, then those of the whole file. Nothing is guessed.
+"""
+
+import re
+import reprlib
+import shlex
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from shardkv_cli.files.cells import dates, numbers
+from shardkv_cli.files.readers import Ambiguous, ReadOptions
+from shardkv_cli.values import as_type
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.text import parse_text
+
+_SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_LIKE_A_NUMBER = re.compile(r"[-+(.$€£¥\u2212]{0,3}\d[\d\s,.'\uff0e]*( ?[-)%€]| [a-zA-Z]{1,3})?")
+_BOOLS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
+_BOOLS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+_LOOKS_MAX = 200  # The distinct cells that decide what a text column looks like.
+_EXACT_INT_MAX = 1 << 53
+
+
+class Conventions:
+    """The decimal mark and the order of dates, as far as a file's cells show them."""
+
+    def __init__(
+        self, options: ReadOptions, survey: Callable[[], None] | None = None, delimiter: str = ""
+    ) -> None:
+        """`survey` is called once, at the first doubt, to show every cell to its column."""
+        self.options = options
+        self.semicolons = delimiter == ";"  # What spreadsheets save where decimals have commas.
+        self.shown: dict[str, set[str]] = {}  # By column.
+        self._survey = survey
+
+    def decimal(self, column: str, cell: str, type_name: str) -> str | None:
+        # 1.234 is usually a fraction, and in a column of integers 1,234 is usually not.
+        usual = not self.semicolons and ("," in cell) == (type_name == "int")
+        return self.options.decimal or self._settle(column, numbers.MARKS, "." if usual else "")
+
+    def order(self, column: str) -> str | None:
+        return self._settle(column, dates.ORDERS)
+
+    def _settle(self, column: str, choices: Collection[str], usual: str = "") -> str | None:
+        if survey := self._survey:
+            self._survey = None
+            survey()
+        shown = self.shown[column].intersection(choices)
+        shown = shown or {usual}.union(*self.shown.values()).intersection(choices)
+        return shown.pop() if len(shown) == 1 else None
+
+
+class TypedColumn:
+    def __init__(self, name: str, type_name: str, conventions: Conventions) -> None:
+        self.name = name
+        self.type = type_name
+        self._conventions = conventions
+        self._options = conventions.options
+        self._shown = conventions.shown.setdefault(name, set())
+
+    def survey(self, text: str) -> None:
+        ways: Collection[str] = ()
+        if self.type in ("int", "float") and not text.isdigit():
+            ways = numbers.readings(text)
+        elif self.type == "timestamp" and not text[:4].isdigit():
+            ways = dates.days(" ".join(text.split()))
+        if len(ways) == 1:
+            self._shown.update(ways)
+
+    def read(self, value: Any) -> Any:
+        """Text, or a value from a file that has types, as this column's type."""
+        try:
+            if not isinstance(value, str):
+                return self._convert(value)
+            if self.type == "str":
+                return value
+            if self.type == "bytes":
+                return parse_text("bytes", value.removeprefix("0x").removeprefix("\\x"))
+            return self._parse(text) if (text := value.strip()) else None
+        except ValueError as error:
+            raise InvalidRequest(f"column {self.name!r}: {reprlib.repr(value)} {error}") from None
+        except InvalidRequest as error:
+            raise type(error)(f"column {self.name!r}: {error}") from None
+
+    def _convert(self, value: Any) -> Any:
+        match self.type, value:
+            case _, None:
+                return None
+            case _, bool():
+                pass
+            case "int", float() if value.is_integer() and abs(value) < _EXACT_INT_MAX:
+                return int(value)
+            case ("str", int() | UUID()) | ("timestamp" | "bool", int() | float()):
+                return self.read(str(value))
+            case "uuid", bytes() if len(value) == len(UUID(int=0).bytes):
+                return UUID(bytes=value)
+        return as_type(self.type, value)
+
+    def _parse(self, text: str) -> Any:
+        if self.type in ("int", "float"):
+            return self._number(text)
+        if self.type == "timestamp":
+            return self._time(text)
+        if self.type == "bool" and text.lower() in _BOOLS:
+            return _BOOLS[text.lower()]
+        return parse_text(self.type, text)
+
+    def _number(self, text: str) -> int | float:
+        if _SMALL_INTEGER.fullmatch(text):
+            return int(text) if self.type == "int" else float(text)
+        found = numbers.readings(text)
+        if not found:
+            if self.type == "float" and text.lstrip("+-").lower() in ("nan", "inf", "infinity"):
+                return float(text)
+            kind = "a whole number" if self.type == "int" else "a number"
+            raise ValueError(f"is not {kind}{_if_null(text)}")
+        mark = self._options.decimal or next(iter(found))
+        if len(set(found.values())) > 1:
+            mark = self._conventions.decimal(self.name, text, self.type) or ""
+        if not mark:
+            raise Ambiguous(
+                f"{text!r} is {found['.']} with --decimal . and {found[',']} with --decimal , "
+                "and the file does not settle which"
+            )
+        if mark not in found:
+            raise ValueError(f"is not a number with --decimal {mark}")
+        return (numbers.to_int if self.type == "int" else numbers.to_float)(found[mark])
+
+    def _time(self, text: str) -> datetime:
+        try:
+            found = dates.readings(text)
+        except ValueError as error:
+            raise ValueError(f"{error}{_if_null(text)}") from None
+        for way in ("", *self._options.dates):
+            if way in found:
+                return found[way]
+        if dates.is_count(text):
+            if "ymd" in found and not dates.COUNTS.keys() & self._options.dates:
+                return found["ymd"]
+            raise Ambiguous(f"{text!r} is a bare number: it is {_each(found)}")
+        if text[:4].isdigit():
+            return found["ymd"]
+        if given := [way for way in self._options.dates if way in dates.ORDERS]:
+            raise ValueError(f"is not a date with --dates {given[0]}")
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        if (order := self._conventions.order(self.name)) in found:
+            return found[order]
+        raise Ambiguous(f"{text!r} is {_each(found)}, and the file does not settle which")
+
+
+def _each(found: Mapping[str, datetime]) -> str:
+    return " or ".join(f"{moment.date()} with --dates {way}" for way, moment in found.items())
+
+
+def _if_null(text: str) -> str:
+    marker = len(text) <= len("#VALUE!?") and not any(map(str.isdigit, text))
+    return f"; if it means no value, give --null {shlex.quote(text)}" if marker else ""
+
+
+class UntypedColumn:
+    """A CSV column, which is a number only if all its filled cells are plain numbers."""
+
+    def __init__(self, name: str, conventions: Conventions) -> None:
+        self.name = name
+        self._conventions = conventions
+        self._shown = conventions.shown.setdefault(name, set())
+        given = conventions.options.decimal
+        # The types that every cell so far fits, under each decimal mark that leaves any.
+        self._fits = {mark: {"int", "float"} for mark in given or numbers.MARKS}
+        self._looks: Counter[str] = Counter()
+        self._looked = 0
+        self._sure = False  # Of the decimal mark.
+        self._marked: tuple[int, str] | None = None  # The first cell that needs the mark known.
+        self._odd: tuple[int, str] | None = None  # The first that is no plain number.
+
+    def survey(self, line: int, text: str) -> None:
+        if self._looked < _LOOKS_MAX:
+            self._looked += 1
+            self._looks[_look(text)] += 1
+        if not self._fits or _SMALL_INTEGER.fullmatch(text):
+            return
+        found = numbers.readings(text) if numbers.is_plain(text) else {}
+        self._fits = {
+            mark: left
+            for mark, types in self._fits.items()
+            if mark in found and (left := types & numbers.exact_types(found[mark]))
+        }
+        if not self._fits:
+            self._odd = line, text
+            self._shown.clear()
+        elif len(set(found.values())) > 1 or len(found) == 1:
+            self._marked = self._marked or (line, text)
+            self._learn(text, found)
+
+    def _learn(self, text: str, found: Mapping[str, str]) -> None:
+        (mark, number), *others = found.items()
+        if others or mark not in text:
+            return
+        self._sure |= mark == "." or self._conventions.semicolons or len(number) < len(text)
+        # Between commas or tabs, 1,5 may as well be a list, so it casts doubt and settles nothing.
+        self._shown.clear()
+        self._shown.update(mark if self._sure else numbers.MARKS)
+
+    def choose(self) -> tuple[str, str, str]:
+        """Its type, the decimal mark of its numbers, and anything that the user should know."""
+        mark = next(iter(self._fits), "")
+        if self._marked and self._fits:
+            line, text = self._marked
+            mark = self._conventions.decimal(self.name, text, "float") or ""
+            if not mark:
+                doubt = f"line {line} has {text!r}; give --decimal . or --decimal , for numbers"
+                return "str", "", f"column {self.name!r} stays text: {doubt}"
+        if self._looked and mark in self._fits:
+            return "int" if "int" in self._fits[mark] else "float", mark, ""
+        return "str", "", self._advice()
+
+    @property
+    def likely_type(self) -> str:
+        """What most cells look like, whether or not all can be read so."""
+        return max(self._looks, key=lambda look: (self._looks[look], look != "str"), default="str")
+
+    def _advice(self) -> str:
+        likely, cell = self.likely_type, self._odd or self._marked
+        if likely == "str" or not cell:
+            return ""
+        line, text = cell
+        option = f"--type {shlex.quote(f'{self.name}:{likely}')}"
+        start = f"column {self.name!r} stays text: line {line} has {reprlib.repr(text)}"
+        if likely != "float":
+            return f"{start}; give {option} for {'times' if likely == 'timestamp' else 'booleans'}"
+        fix = _if_null(text) or (f"; give {option} for numbers" if numbers.readings(text) else "")
+        return f"{start}, which is no plain number{fix}"
+
+
+def _look(text: str) -> str:
+    if text.lower() in ("true", "false"):
+        return "bool"
+    if not dates.is_count(text) and any(map(str.isdigit, text[:12])):
+        with suppress(ValueError):
+            dates.readings(text)
+            return "timestamp"
+    return "float" if numbers.readings(text) or _LIKE_A_NUMBER.fullmatch(text) else "str"
+
+
+class TypedFields:
+    """Gives the known types to the rows of a file that has types of its own."""
+
+    def __init__(self, options: ReadOptions, rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
+        """`rows` reads the file again, should a cell be in doubt."""
+        self._options = options
+        self._rows = rows
+        conventions = Conventions(options, self._survey)
+        self._columns = [TypedColumn(*each, conventions) for each in options.known.items()]
+
+    def apply(self, row: dict[str, Any]) -> dict[str, Any]:
+        row = self._options.with_key_names(row)
+        if nulls := self._options.nulls:
+            row = {n: None if isinstance(v, str) and v in nulls else v for n, v in row.items()}
+        for column in self._columns:
+            if column.name in row:
+                row[column.name] = column.read(row[column.name])
+        return row
+
+    def _survey(self) -> None:
+        for row in map(self._options.with_key_names, self._rows()):
+            for column in self._columns:
+                if isinstance(value := row.get(column.name), str):
+                    column.survey(value.strip())

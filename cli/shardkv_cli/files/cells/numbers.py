@@ -1,0 +1,89 @@
+"""Numbers as people write them: 1,234.5 and 1.234,5 and ($5)."""
+
+import math
+import re
+from decimal import Decimal
+
+from shardkv_proto.limits import INT_MAX, INT_MIN
+
+MARKS = (".", ",")
+
+_CHARACTERS_MAX = 400
+_SAFE_DIGITS = 15  # A float keeps any number of this many digits.
+_ROUNDED_FROM = 10**11  # From here on, spreadsheets save an integer as 1.23457E+11.
+
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\u2212\u2013\u2019\u00a0\u202f\u2009", "--'   "
+)
+_SIGNED = re.compile(r"([-+(]?) ?[$€£¥₹]? ?([-(]?)([0-9.,].*?) ?[$€£¥₹]?([-)]?)")
+_PYTHON = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
+_UNSIGNED = {
+    mark: re.compile(
+        rf"(?P<whole>[0-9]*|[1-9][0-9]{{0,2}}(?P<gap>[{other} '])[0-9]{{3}}((?P=gap)[0-9]{{3}})*"
+        rf"|[1-9][0-9]?(,[0-9]{{2}})+,[0-9]{{3}})"  # As in India: 12,34,567.
+        rf"([{mark}](?P<fraction>[0-9]*))?(?P<exponent>[eE][+-]?[0-9]{{1,3}})?"
+    )
+    for mark, other in (MARKS, MARKS[::-1])
+}
+_PLAIN = re.compile(
+    r"""(?!([0-9]{1,3}\.){3}[0-9]+$)  # An IP address.
+    (?![0-9]{1,2}(,[0-9]{2})+,)       # More often a list than a number.
+    (?!-?[0-9]+[eE][0-9])             # 12E3 is more often a code than 12,000.
+    [-\u2212]?(?!0[0-9])[0-9.,'\u2019\u00a0\u202f]*[0-9]([eE][+-]?[0-9]+)?""",
+    re.VERBOSE,
+)
+
+
+def readings(text: str) -> dict[str, str]:
+    """The number in Python's spelling, under each decimal mark with which it makes sense."""
+    signed = len(text) <= _CHARACTERS_MAX and _SIGNED.fullmatch(text.translate(_TO_ASCII))
+    if not signed or (sign := _SIGNS.get(signed[1] + signed[2] + signed[4])) is None:
+        return {}
+    found = {}
+    for mark, pattern in _UNSIGNED.items():
+        parts = pattern.fullmatch(signed[3])
+        if parts and (parts["whole"] or parts["fraction"]) and mark not in parts["whole"]:
+            whole = parts["whole"].replace(parts["gap"] or ",", "") or "0"
+            fraction = f".{parts['fraction']}" if parts["fraction"] else ""
+            found[mark] = f"{sign}{whole}{fraction}{parts['exponent'] or ''}"
+    return found
+
+
+def reading(text: str, mark: str) -> str:
+    """One of the `readings` of a number that is known to have it."""
+    return text if mark == "." and _PYTHON.fullmatch(text) else readings(text)[mark]
+
+
+def is_plain(text: str) -> bool:
+    """Whether a number has nothing that an identifier might, such as a leading zero or plus."""
+    return bool(_PLAIN.fullmatch(text))
+
+
+def exact_types(number: str) -> set[str]:
+    """The types that would keep every digit of a reading."""
+    if number.removeprefix("-").isdigit() and number != "-0":
+        whole = int(number)
+        if not INT_MIN <= whole <= INT_MAX:
+            return set()
+        return {"int", "float"} if float(whole) == whole else {"int"}
+    if len(number) <= _SAFE_DIGITS and "e" not in number.lower():
+        return {"float"}
+    written = Decimal(number)
+    kept = Decimal(f"{float(number):.{len(written.as_tuple().digits) - 1}e}")
+    return {"float"} if written in (kept, Decimal(repr(float(number)))) else set()
+
+
+def to_int(number: str) -> int:
+    exact = Decimal(number)
+    if exact != int(exact):
+        raise ValueError("is not a whole number")
+    if abs(exact) >= _ROUNDED_FROM and int(exact.as_tuple().exponent) > 0:
+        raise ValueError("has lost its last digits, as when a spreadsheet saves a long number")
+    return int(exact)
+
+
+def to_float(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError("is too large for a float")
+    return value

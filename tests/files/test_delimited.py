@@ -1,0 +1,165 @@
+"""CSV as it is really saved: dialects, headers, and what surrounds the table."""
+
+import gzip
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from shardkv_cli.files.formats import open_reader
+from shardkv_cli.files.readers import ReadOptions, read_rows
+from shardkv_cli.files.source import open_source
+from shardkv_proto.errors import InvalidRequest
+
+DATA = os.environ.get("SHARDKV_TEST_DATA")
+CLEAN = "id,name\n1,Zoë\n"
+
+
+def zipped(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(name), CLEAN)
+    return file.getvalue()
+
+
+def without_a_table(path, **options):
+    with open_source(str(path)) as source:
+        return list(read_rows(source, open_reader(source, ReadOptions(**options))))
+
+
+LAYOUTS = [
+    CLEAN,
+    "\ufeffid,name\r\n1,Zoë",
+    "id,name\r1,Zoë\r",
+    "id\tname\n1\tZoë\n",
+    "id;name\n1;Zoë\n",
+    "id|name\n1|Zoë\n",
+    "sep=:\nid:name\n1:Zoë\n",
+    '"id","name"\n"1","Zoë"\n',
+    'id, name\n1, "Zoë"\n',
+    "\n id ,name,\n,,\n1,Zoë,\n \n",
+    "id,name,\n1,Zoë\n",
+    "id,name\n1,Zoë,\n",
+    "Staff\n\nid,name\n1,Zoë\n",
+    "Staff, 2024;\n;\nid;name\n1;Zoë\n",
+    "# Made: today, by a program, for us\nid,name\n1,Zoë\n",
+    "[id]\nid,name\n1,Zoë\n",
+    gzip.compress(CLEAN.encode(), mtime=0),
+    zipped("rows.csv", "__MACOSX/._rows.csv"),
+]
+
+
+@pytest.mark.parametrize("content", [*LAYOUTS, "ID,NAME\n1,Zoë\n", "Id,Name\n1,Zoë\n"])
+def test_spellings_of_one_file(read, content):
+    assert read(content) == [{"id": 1, "name": "Zoë"}]
+
+
+@pytest.mark.parametrize("content", LAYOUTS)
+def test_no_table_is_needed(tmp_path, content):
+    path = tmp_path / "rows"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    assert without_a_table(path) == [{"id": 1, "name": "Zoë"}]
+
+
+def test_a_sample_is_the_start_of_the_file_in_its_order(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("n,tags\n3,a;b;c\n1,d;e;f\n3,g;h;i\nx,y,z\n")
+    assert [row["n"] for row in without_a_table(path, rows_max=3)] == [3, 1, 3]
+
+
+@pytest.mark.skipif(not DATA, reason="SHARDKV_TEST_DATA is not set")
+def test_csv_spectrum():
+    """The cases of max-mapper/csv-spectrum, which expects every cell as text."""
+    paths = sorted(Path(DATA, "csv-spectrum/csvs").glob("*.csv"))
+    assert len(paths) == 11
+    for path in paths:
+        expected = json.loads((path.parents[1] / f"json/{path.stem}.json").read_bytes())
+        assert without_a_table(path, types=dict.fromkeys(expected[0], "str")) == expected
+        guessed = without_a_table(path)
+        texts = [{name: "" if v is None else str(v) for name, v in row.items()} for row in guessed]
+        assert texts == expected
+
+
+def test_names_follow_the_table_only_where_the_header_differs_from_it(read):
+    assert list(read("id,Name,URL\n1,a,b\n")[0]) == ["id", "Name", "URL"]
+    assert list(read("ID,firstName,ZIP\n1,a,b\n")[0]) == ["id", "firstName", "zip"]
+    assert "'ID' as 'id'" in read.notes
+    assert read("User ID,AGE\n1,2\n", key="user_id:int", indexed={"age": "str", "x": "int"}) == [
+        {"user_id": 1, "age": "2"}
+    ]
+    assert read("id,ID\n1,2\n") == [{"id": 1, "ID": 2}]
+    assert read(",id\n0,1\n") == [{"column_1": 0, "id": 1}]
+
+
+def test_what_is_above_the_header_is_mentioned(read):
+    assert read("id:,7\nid,a,b,c\n1,2,3,4\n") == [{"id": 1, "a": 2, "b": 3, "c": 4}]
+    assert "line 2 is the header" in read.notes
+
+
+def test_spaces_in_text_are_kept_unless_trimmed(read):
+    assert read("id,v\n 1 ,a \n") == [{"id": 1, "v": "a "}]
+    assert read("id,v\n1,a \n") == [{"id": 1, "v": "a "}]
+    assert "line 2, column 'v' has 'a ': in text, spaces are kept; --trim" in read.notes
+    assert read("id,v\n1,a \n", trim=True) == [{"id": 1, "v": "a"}]
+
+
+def test_a_cell_may_be_long_and_hold_line_breaks(read):
+    text = "a\r\nb" * 50_000
+    assert read(f'id,v\n1,"{text}"\n') == [{"id": 1, "v": text}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "value"),
+    [
+        (b"id,v\n\n1,\xe9\n", "line 3: .*--encoding", {"encoding": "cp1252"}, "é"),
+        ("id,v\n1,é\n".encode("utf-16"), "line 1: .*--encoding", {"encoding": "utf-16"}, "é"),
+        ("id,v\n1,a\n".encode("utf-16-le"), "--encoding", {"encoding": "utf-16-le"}, "a"),
+        ("id^v\n1^a\n", "line 1: .*--delimiter", {"delimiter": "^"}, "a"),
+        ('id,v\n1,"a\\"b"\n', "line 2: .*--quoting backslash", {"quoting": "backslash"}, 'a"b'),
+        ('id\tv\n1\t"a" b\n', "line 2: .*--quoting none", {"quoting": "none"}, '"a" b'),
+        ("7,b\nid,v\n1,a\n", "line 2: .*--header-line 2", {"header_line": 2}, "a"),
+        ("id,v\n1,5\nTotal,5\n", "line 3: .*--footer-rows 1", {"footer_rows": 1}, 5),
+        ("```\nid,v\n1,5\n```\n", "line 4: .*--footer-rows 1", {"footer_rows": 1}, 5),
+    ],
+)
+def test_a_message_names_the_option_that_settles_it(read, content, message, options, value):
+    with pytest.raises(InvalidRequest, match=message):
+        read(content)
+    assert read(content, **options) == [{"id": 1, "v": value}]
+
+
+def test_a_last_row_called_total_may_be_data(read):
+    assert len(read("id,v\na,1\ntotal,5\n", key="id:str", footer_rows=0)) == 2
+
+
+def test_a_wrong_encoding_is_placed_far_into_a_file(read):
+    good = "".join(f"{n},x\n" for n in range(5000)).encode()
+    with pytest.raises(InvalidRequest, match="line 5002: it is not utf-8"):
+        read(b"id,v\n" + good + b"5000,\xe9\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('id,v\n1,"a\nb"\nx,c\n', "line 4: column 'id': 'x' is not a whole number"),
+        ("id,v\n1,a\n2,b\n3,a,b\n", "line 4: it has 3 cells, but the header has 2"),
+        ("id,v,w\n1,a,\n2,b,\n3,Smith, Bob,\n", "line 4: it has 4 cells"),
+        ("id,v\n1\n", "line 2: it has 1 cell,"),
+        ("id,v\n,a\n", "line 2: column 'id': .* cannot be empty"),
+        ("id,\n1,a\n", "line 2: column 2: .* no name"),
+        ('id,v\n1,"a\n2,b\n', "line 2: its quotes do not pair up"),
+        ("id,v,v\n1,a,b\n", "column 'v' twice"),
+        ("id,v\n1,a\nid,v\n", "line 3: it repeats the header"),
+        ("1,a\n2,b\n", "line 1: the header has no column 'id'"),
+        (gzip.compress(b"id\n1\n", mtime=0)[:-6], "damaged or cut short"),
+        (zipped("a.csv", "b.csv"), "holds 2 files"),
+        (zipped("[Content_Types].xml", "xl/workbook.xml"), "save its sheet as CSV"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_place_and_cause(read, content, message):
+    with pytest.raises(InvalidRequest, match=message):
+        read(content)

@@ -1,0 +1,66 @@
+import csv
+import io
+
+import pytest
+
+from shardkv_cli.files.writers import CsvWriter, open_target, write_json
+from shardkv_proto.schema import Schema
+
+SCHEMA = Schema.parse(hash="id:int")
+AT_RISK = ["=1+1", " @x", "+44 20", "-x", "\t=1", "\0=1", "\uff1d1", "007", "1.10", "12E3", "'=1"]
+AT_RISK += ["4111111111111111", "0.12345678901234567"]
+SAFE = ["7", "1.5", "a=b", "O'Neil", "'tis", "a\r\nb", 'a;=1,"', "\0", "\\", "NULL", "", "größe"]
+
+
+def written(rows, **options):
+    file = io.StringIO(newline="")
+    assert CsvWriter(**options).write(file, SCHEMA, rows) == len(rows)
+    return file.getvalue()
+
+
+def cells(text):
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def test_csv_has_every_rows_columns():
+    rows = [{"id": -1, "a": None}, {"id": 2, "=b": -2.5, "c": [1, b"\0"], "d": b"\0\x12"}]
+    assert cells(written(rows)) == [
+        ["id", "a", "'=b", "c", "d"],
+        ["-1", "", "", "", ""],
+        ["2", "", "-2.5", '[1, {"$bytes": "00"}]', "'0012"],
+    ]
+
+
+def test_text_stays_text_in_a_spreadsheet_and_comes_back_unchanged(read):
+    rows = [{"id": n, "v": text} for n, text in enumerate(AT_RISK + SAFE)]
+    guarded = [f"'{text}" for text in AT_RISK] + SAFE
+    assert [v for _, v in cells(written(rows))[1:]] == guarded
+    assert read(written(rows, may_mark=True)) == read(written(rows, delimiter="\t")) == rows
+    assert "--verbatim" in read.notes
+    assert [row["v"] for row in read(written(rows), verbatim=True)] == guarded
+    assert [v for _, v in cells(written(rows, verbatim=True))[1:]] == AT_RISK + SAFE
+
+
+def test_no_other_separator_can_cut_a_formula_out_of_a_cell():
+    assert written([{"id": 1, "v": "a;=1"}]) == 'id,v\r\n1,"a;=1"\r\n'
+
+
+def test_only_text_beyond_ascii_needs_a_byte_order_mark():
+    assert written([{"id": 1, "v": "é"}], may_mark=True).startswith("\ufeffid")
+    assert written([{"id": 1, "v": "e"}], may_mark=True).startswith("id")
+
+
+@pytest.mark.parametrize("rows", [[], [{"id": 1, "v": b"\xff"}, {"id": 2}]])
+def test_a_json_array_reads_back(read, rows):
+    file = io.StringIO()
+    assert write_json(file, SCHEMA, rows) == len(rows)
+    assert read(file.getvalue()) == rows
+
+
+def test_a_failed_export_leaves_the_old_file(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), open_target(str(path)) as file:
+        file.write("new")
+        raise KeyboardInterrupt
+    assert [(p, p.read_text()) for p in tmp_path.iterdir()] == [(path, "old")]
