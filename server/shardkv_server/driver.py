@@ -82,6 +82,9 @@ class Driver:
     def step(self, event: Callable[..., None], *arguments: Any) -> None:
         """Give the core an event. All those of one turn of the loop share messages and a sync."""
         self._guarded(event, *arguments)
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
         if not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._guarded, self._flush)
@@ -99,6 +102,8 @@ class Driver:
         effects = self.node.flush()
         for node, messages in effects.messages.items():
             self.peers.send(node, messages)
+        if self.node.reads.is_behind:
+            self._flush_soon()
         if self.node.sync_is_due:
             self._sync_is_due.set()
         if self.node.checkpoint_is_due:

@@ -1,10 +1,14 @@
 """A node's queues have bounds, and past them it refuses. Simulated, so that disks can stall."""
 
+import itertools
+
 import pytest
 
-from shardkv_proto.operations import Kind, Status, Write, request_id
+from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.operations import Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
 from shardkv_server.core.replication.primary import PARTITION_UNCOMMITTED_BYTES_MAX
+from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
 from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX
 from tests.simulation.simulation import Simulation
 
@@ -13,7 +17,7 @@ ROW_BYTES = 500_000
 
 @pytest.fixture
 def cluster():
-    simulation = Simulation(seed=1)
+    simulation = Simulation(seed=1, operations=[])
     simulation._found()
     simulation._wait(simulation.invariants.unsettled)
     return simulation
@@ -49,3 +53,40 @@ def test_the_overlay_stops_growing_while_the_data_file_cannot_keep_up(cluster):
     assert statuses[-10:] == [Status.RETRY] * 10
     accepted_bytes = statuses.count(Status.OK) * ROW_BYTES
     assert BACKLOG_BYTES_MAX * 0.9 < accepted_bytes < BACKLOG_BYTES_MAX * 1.1
+
+
+def primary_of_a_large_row(cluster):
+    flood(cluster, 1)
+    cluster.world.run_until(cluster.world.now + 1)
+    position = cluster.table.schema.position([0])
+    partition = cluster.metadata.map.layout(cluster.table.layout).at(position)
+    return cluster.by_id[partition.primary], position
+
+
+def test_slow_reads_take_turns_and_past_the_queue_are_refused(cluster, monkeypatch):
+    node, position = primary_of_a_large_row(cluster)
+    readings = itertools.count(node.clock.now(), 2 * TURN_S)
+    monkeypatch.setattr(node.clock, "now", lambda: next(readings))
+    reads, layout = node.core.reads, cluster.table.layout
+    for token in range(WAITING_READS_MAX + 2):
+        reads.get(token, layout, [position], stale=True)
+
+    def answered():
+        return [(token, answer.status) for token, answer in node.core.flush().answers]
+
+    assert answered() == [(0, Status.OK), (WAITING_READS_MAX + 1, Status.RETRY), (1, Status.OK)]
+    for token in range(2, WAITING_READS_MAX + 1):
+        assert reads.is_behind
+        assert answered() == [(token, Status.OK)]
+    assert not reads.is_behind
+
+
+def test_updates_that_fail_use_up_a_request_as_those_that_succeed_do(cluster):
+    node, position = primary_of_a_large_row(cluster)
+    body = Change.of(add={"fill": 1}).encode(cluster.table.schema)
+    writes = [Write(ordinal, position, Kind.UPDATE, body) for ordinal in range(100)]
+    name, answers = request_id(node.clock.wall_ms(), b"failures"), []
+    node.deliver(node.core.writes.write, answers.append, cluster.table.layout, name, writes, False)
+    cluster.world.run_until(cluster.world.now + 1)
+    tried = BATCH_BYTES_MAX // ROW_BYTES + 1
+    assert answers[0].statuses == [Status.INVALID] * tried + [Status.NO_ROOM] * (100 - tried)

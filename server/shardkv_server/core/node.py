@@ -131,6 +131,7 @@ class Node:
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
         context = self.context
+        self.reads.begin_turn()
         while context.woken or context.id in context.effects.messages:
             self.receive(context.id, context.effects.messages.pop(context.id, ()))
             woken, context.woken = context.woken, {}

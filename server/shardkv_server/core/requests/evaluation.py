@@ -25,6 +25,7 @@ class Evaluation:
         self.version = version
         self.rows: list[tuple[bytes, bytes | None, int]] = []
         self.size_bytes = 0
+        self.decoded_bytes = 0  # Of stored rows, for updates that took effect or not.
         self._schema = schema
         self._indexes = indexes
         self._read = read
@@ -75,6 +76,7 @@ class Evaluation:
         schema = self._schema
         change = Change.decode(schema, write.body)
         if old:
+            self.decoded_bytes += len(old)
             return encode_fields(change.apply(fields_of(old)))
         if not change.upsert:
             return None

@@ -1,6 +1,7 @@
 """Gets, scans and queries. They see committed rows only, in partitions that the node serves."""
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -27,11 +28,13 @@ from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefi
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 LEASE_WAIT_TICKS = ticks(0.25)
-WAITING_READS_MAX = 1_000
+WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
+TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 QUERY_ENTRIES_MAX = 4_000  # Looked at for one page, those of rows that were not asked for included.
 
 _NO_LEASE = "has a primary that cannot reach its backups"
 _DAMAGED = "has a damaged copy here"
+_OVERLOADED = Answer(Status.RETRY, "the node is overloaded")
 
 
 class Scan(Struct, frozen=True):
@@ -57,6 +60,17 @@ class Reads:
         self._context = context
         self._replicas = replicas
         self._waiting: list[_Read] = []
+        self._queued: deque[_Read] = deque()
+        self._spent_s = 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._queued)
+
+    def begin_turn(self) -> None:
+        self._spent_s = 0.0
+        while self._queued and self._spent_s < TURN_S:
+            self._attempt(self._queued.popleft())
 
     def get(self, token: object, layout: int, positions: Sequence[bytes], stale: bool) -> None:
         self._start(token, partial(self._get, layout, positions, stale))
@@ -81,10 +95,18 @@ class Reads:
         self._attempt(_Read(token, attempt, self._context.clock.now(), patience))
 
     def _attempt(self, read: _Read) -> None:
+        if self._spent_s >= TURN_S:
+            if len(self._queued) < WAITING_READS_MAX:
+                self._queued.append(read)
+            else:
+                self._context.answer(read.token, _OVERLOADED)
+            return
+        began = self._context.clock.now()
         if answer := read.attempt(read):
             self._context.answer(read.token, answer)
         else:
             self._waiting.append(read)
+        self._spent_s += self._context.clock.now() - began
 
     def _refusal(self, partition: Partition, stale: bool, read: _Read) -> str:
         """Why the partition cannot be read here, if it cannot.

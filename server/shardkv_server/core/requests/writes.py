@@ -35,7 +35,7 @@ class _Request:
         self.id, self.writes, self.atomic = id, writes, atomic
         self.known = context.results.outcomes(id)
         self.outcomes = [_NO_ROOM] * len(writes)
-        self.room_bytes = BATCH_BYTES_MAX  # For the rows that the answer shows.
+        self.room_bytes = BATCH_BYTES_MAX  # For the rows that are decoded, or shown in the answer.
         self._context, self._token = context, token
         self._unsettled = len(writes)
 
@@ -143,7 +143,7 @@ def _evaluate(
         if request.room_bytes <= 0 and not request.atomic:
             break
         write = request.writes[slot]
-        outcome = known.get(write.ordinal)
+        outcome, decoded_before = known.get(write.ordinal), evaluation.decoded_bytes
         if outcome is None:
             outcome = fresh[write.ordinal] = evaluation.run(write)
         if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
@@ -153,5 +153,5 @@ def _evaluate(
             request.outcomes = [outcome] * len(slots)
             return {w.ordinal: outcome for w in request.writes if w.ordinal not in known}
         request.outcomes[slot] = outcome
-        request.room_bytes -= len(outcome.value)
+        request.room_bytes -= max(len(outcome.value), evaluation.decoded_bytes - decoded_before)
     return fresh
