@@ -33,7 +33,7 @@ _decode = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
 
 def _packable(value: object, field: str, depth: int) -> object:
     """Check a value, which msgspec would otherwise quietly turn into a string or a list."""
-    if type(value) in _PLAIN_TYPES:
+    if type(value) in _PLAIN_TYPES or (type(value) is int and INT_MIN <= value <= INT_MAX):
         return value
     match value:
         case int():
@@ -56,6 +56,12 @@ def _packable(value: object, field: str, depth: int) -> object:
         case list() | tuple() | Mapping() if depth > NESTING_MAX:
             raise InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}")
         case list() | tuple():
+            # A row can hold a million items, and a node does nothing else while it checks them.
+            kinds = set(map(type, value))
+            if kinds <= _PLAIN_TYPES or (
+                kinds == {int} and min(value) >= INT_MIN and max(value) <= INT_MAX
+            ):
+                return list(value)
             return [_packable(item, field, depth + 1) for item in value]
         case Mapping():
             return {_name(name): _packable(item, field, depth + 1) for name, item in value.items()}
