@@ -1,19 +1,23 @@
-"""`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range."""
+"""`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
+
+The word `indexes` before them chooses the workload of indexes.
+"""
 
 import sys
 from collections import Counter
 
+from tests.simulation.indexes import IndexSimulation
 from tests.simulation.simulation import Simulation
 
 
-def main(first, last=None):
+def main(simulation, first, last=None):
     if last is None:
-        Simulation(first, trace=True).run()
+        simulation(first, trace=True).run()
         return 0
     marks, failures = Counter(), 0
     for seed in range(first, last + 1):
         try:
-            marks += Simulation(seed).run()
+            marks += simulation(seed).run()
         except Exception as error:  # noqa: BLE001 - A crash of a core is a finding like any other.
             failures += 1
             print(f"seed {seed}: {error!r:.400}", flush=True)
@@ -23,4 +27,6 @@ def main(first, last=None):
     return bool(failures)
 
 
-sys.exit(main(*map(int, sys.argv[1:])))
+of_indexes = sys.argv[1:2] == ["indexes"]
+seeds = map(int, sys.argv[1 + of_indexes :])
+sys.exit(main(IndexSimulation if of_indexes else Simulation, *seeds))

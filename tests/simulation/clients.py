@@ -74,7 +74,7 @@ class SimulatedClient(Process):
         else:
             self.later(0.02, finish, Answer(Status.RETRY, "connection refused"))
 
-    def _attempts(self):
+    def attempts(self):
         deadline, pauses = self.world.now + self.timeout_s, 0
         while self.world.now < deadline:
             yield pause_seconds(pauses) * SLOWDOWN
@@ -86,7 +86,7 @@ class SimulatedClient(Process):
 
     def get(self, table, position):
         """The stored row, empty bytes if there is none, or Unavailable."""
-        for pause in self._attempts():
+        for pause in self.attempts():
             if layout := self.map.layout(table.layout):
                 answer = yield Call(
                     layout.at(position).primary,
@@ -101,15 +101,15 @@ class SimulatedClient(Process):
         """Every stored row, or Unavailable."""
         start, end, rows = b"", END, []
         while start < end:
-            answer = yield from self._page(table, Scan(start, end, reverse, page_rows))
+            answer = yield from self.page(table, Scan(start, end, reverse, page_rows))
             if isinstance(answer, Unavailable):
                 return answer
             rows += answer.values
             start, end = (start, answer.resume) if reverse else (answer.resume, end)
         return rows
 
-    def _page(self, table, scan):
-        for pause in self._attempts():
+    def page(self, table, scan):
+        for pause in self.attempts():
             if layout := self.map.layout(table.layout):
                 partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
                 answer = yield Call(
@@ -124,7 +124,7 @@ class SimulatedClient(Process):
     def write(self, table, writes):
         """An Outcome or an Error for each write. They set out under one request id."""
         retries, verdicts = WriteRetries(self._new_request_id()), {}
-        for pause in self._attempts():
+        for pause in self.attempts():
             groups = {}
             if layout := self.map.layout(table.layout):
                 for write in writes:

@@ -1,0 +1,310 @@
+"""Indexes are built, written, queried, repaired and dropped while they and their table are split,
+moved and failed over.
+"""
+
+from functools import partial
+from unittest.mock import patch
+
+from shardkv_proto import admin
+from shardkv_proto.errors import Error, InvalidRequest, Unavailable
+from shardkv_proto.indexes import Index, entries_name, parse_index_columns, position_in
+from shardkv_proto.keys import END, after_prefix
+from shardkv_proto.operations import Kind, Outcome, Status, Write
+from shardkv_proto.rows import encode_row, fields_of, version_of
+from shardkv_server.core.indexes import courier, outbox, upkeep
+from shardkv_server.core.requests.reads import Scan
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.store import Damaged
+from tests.simulation.clients import Call
+from tests.simulation.operations import ask, token
+from tests.simulation.simulation import Simulation
+from tests.simulation.world import SimulationFailure
+
+KEYS = range(2, 100, 4)
+TAGS = range(4)
+KINDS = {
+    "local": {"scope": "local"},
+    "global": {"scope": "global"},
+    "async": {"scope": "global", "asynchronous": True},
+}
+
+
+class Indexes:
+    """A query finds every acknowledged write that still stands. In the end every copy of every
+    index holds exactly what the rows call for, and no outbox, tombstone or dropped entry is left.
+    """
+
+    WRITERS = 3
+
+    def __init__(self, cluster):
+        self._cluster, self._world = cluster, cluster.world
+        self._acknowledged = {}  # By key: a tag, and the version that has it.
+        self._wrote_a_wrong_type = False
+
+    def activities(self):
+        names = self._world.random.sample(list(KINDS), self._world.random.randint(1, 3))
+        return [*[self._write] * self.WRITERS, *(partial(self._manage, name) for name in names)]
+
+    def _write(self, client):
+        random = self._world.random
+        keys = random.sample(KEYS, 12)
+        while self._cluster.is_working:
+            tags = {key: random.choice([*TAGS, *TAGS, None, "deleted"]) for key in keys}
+            if self._world.chance(0.01):
+                tags[keys[0]], self._wrote_a_wrong_type = "of the wrong type", True
+            yield from self._store(client, tags)
+            ready = [index for index in self._indexes(client) if index.state == "ready"]
+            if ready and self._world.chance(0.7):
+                key = random.choice([keys[0], keys[0], random.choice(KEYS)])
+                yield from self._look_for(client, random.choice(ready), key)
+            keys = random.sample(random.choice([KEYS, KEYS[::8]]), random.choice([1, 1, 3]))
+            yield random.expovariate(1 / 0.2)
+
+    def _store(self, client, tags):
+        table, writes = self._cluster.table, []
+        for ordinal, (key, tag) in enumerate(tags.items()):
+            position, body = encode_row(table.schema, {"key": key, "tag": tag})
+            kind, body = (Kind.DELETE, b"") if tag == "deleted" else (Kind.PUT, body)
+            writes.append(Write(ordinal, position, kind, body))
+        verdicts = yield from client.write(table, writes)
+        for (key, tag), verdict in zip(tags.items(), verdicts, strict=True):
+            if isinstance(verdict, Outcome) and tag in TAGS:
+                self._acknowledged[key] = tag, verdict.version
+            elif isinstance(verdict, InvalidRequest):
+                self._world.mark("wrong type refused")
+            elif isinstance(verdict, Unavailable):
+                self._world.mark("write: Unavailable")
+
+    @staticmethod
+    def _indexes(client):
+        return client.map.tables["t"].indexes if "t" in client.map.tables else ()
+
+    def _look_for(self, client, index, key):
+        """Returns whether the cluster answered."""
+        if key not in self._acknowledged:
+            return True
+        (tag, version), table = self._acknowledged[key], self._cluster.table
+        position = table.schema.position([key])
+        if index.scope == "local":
+            found = yield from self._query(client, index, tag, position)
+        elif index.asynchronous and not (yield from self._flush(client, index, position, [])):
+            return False
+        else:
+            found = yield from self._scan_entries(client, index, tag)
+        if found is None:
+            return False
+        self._world.mark(f"query: {index.name}")
+        if position not in found and index in self._cluster.table.indexes:
+            stored = yield from client.get(table, position)
+            if not isinstance(stored, Unavailable) and version_of(stored) == version:
+                raise SimulationFailure(f"index {index.name} lacks key {key} at version {version}")
+        return True
+
+    def _ask_primary(self, client, position, request):
+        """`request` takes a node's core, a token and the intervals of the position's partition."""
+        for pause in client.attempts():
+            partition = client.map.layout(self._cluster.table.layout).at(position)
+            intervals = [(partition.start, partition.end)]
+            answer = yield Call(partition.primary, partial(request, intervals=intervals))
+            if answer.status == Status.OK:
+                return answer
+            yield pause
+        return None
+
+    def _query(self, client, index, tag, position):
+        table, start = self._cluster.table, index.prefix([tag])
+        found, end = [], after_prefix(start)
+        while start < end:
+
+            def query(core, token, intervals, start=start):
+                core.reads.query(token, table.layout, index.id, intervals, Scan(start, end))
+
+            if not (answer := (yield from self._ask_primary(client, position, query))):
+                return None
+            found += map(fields_of, answer.values)
+            start = answer.resume
+        if any(row["tag"] != tag for row in found):
+            raise SimulationFailure(f"a query for {tag} gave {found}")
+        return [table.schema.position([row["key"]]) for row in found]
+
+    def _flush(self, client, index, position, doubted):
+        def flush(core, token, intervals):
+            core.indexes.flush(token, self._cluster.table.layout, index.id, intervals, doubted)
+
+        return (yield from self._ask_primary(client, position, flush))
+
+    def _scan_entries(self, client, index, tag):
+        if not (layout := client.map.layout(index.id)):
+            return None
+        found, start = [], index.prefix([tag])
+        end = after_prefix(start)
+        while start < end:
+            answer = yield from client.page(layout.table, Scan(start, end))
+            if isinstance(answer, Unavailable):
+                return None
+            found += map(position_in, answer.values)
+            start = answer.resume
+        return found
+
+    def _manage(self, name, client):
+        cluster, random = self._cluster, self._world.random
+        yield random.choice([0, random.uniform(0, 4)])
+        while cluster.is_working:
+            index = next((each for each in cluster.table.indexes if each.name == name), None)
+            if index is None or index.state == "failed":
+                columns = parse_index_columns("tag:int")
+                wanted = Index(name=name, columns=columns, token=token(cluster), **KINDS[name])
+                yield from ask(cluster, admin.CreateIndex(cluster.table.id, wanted))
+                if index:
+                    self._world.mark("build failed")
+            elif self._world.chance(0.05):
+                self._world.mark("index dropped")
+                yield from ask(cluster, admin.DropIndex(index.id))
+            elif index.scope == "global":
+                yield from random.choice([self._split, self._split, self._merge, self._repair])(
+                    client, index
+                )
+            yield random.expovariate(1)
+
+    def _some_entry(self, index):
+        random = self._world.random
+        position = self._cluster.table.schema.position([random.choice(KEYS)])
+        return index.entry(position, {"tag": random.choice(TAGS)}), position
+
+    def _split(self, client, index):
+        order = admin.SplitPartition(entries_name("t", index.name), self._some_entry(index)[0])
+        if isinstance((yield from ask(self._cluster, order)), admin.Reshaped):
+            self._world.mark("index split")
+
+    def _merge(self, client, index):
+        partition = self._world.random.choice(
+            self._cluster.metadata.map.layout(index.id).partitions
+        )
+        name = entries_name("t", index.name)
+        order = admin.MergePartition(name, partition.id, token(self._cluster))
+        if isinstance((yield from ask(self._cluster, order)), admin.Reshaped):
+            self._world.mark("index merged")
+
+    def _repair(self, client, index):
+        """Of an entry that needs none, which must do no harm whatever it races with."""
+        doubted = self._some_entry(index)
+        is_ready = index in self._indexes(client) and index.state == "ready"
+        if is_ready and (yield from self._flush(client, index, doubted[1], [doubted])):
+            self._world.mark("repair")
+
+    def final_activity(self, client):
+        while any(index.state == "building" for index in self._cluster.table.indexes):
+            yield 0.1
+        while self._indexes(client) != self._cluster.table.indexes:
+            yield 0.1
+        self._acknowledged = {}
+        yield from self._store(client, {KEYS[0]: TAGS[0]})
+        if not self._acknowledged:
+            raise SimulationFailure("a write is unavailable in a healed cluster")
+        for index in self._cluster.table.live_indexes:
+            if not (yield from self._look_for(client, index, KEYS[0])):
+                raise SimulationFailure(f"index {index.name} is unavailable in a healed cluster")
+            for node in self._cluster.nodes if index.scope == "local" else ():
+                yield from self._audit(node, index)
+        for _ in range(150):
+            if not (left := self._leftovers()):
+                return
+            yield 0.2
+        raise SimulationFailure(left)
+
+    def _audit(self, node, index):
+        cursor, layout = b"", self._cluster.table.layout
+        while node.running and node.core.replicas:
+            answer = yield Call(
+                node.id,
+                lambda core, token, c=cursor: core.indexes.audit(token, layout, index.id, c, False),
+            )
+            if answer.status != Status.OK:
+                yield 0.1
+            elif answer.positions:
+                raise SimulationFailure(f"an audit of {node.name} found faults: {answer}")
+            elif not (cursor := answer.resume):
+                return
+
+    def _stores(self):
+        nodes = self._cluster.metadata.map.nodes
+        return [
+            (node, node.core.context.store)
+            for node in self._cluster.nodes
+            if node.running and node.id in nodes and nodes[node.id].state != "retired"
+        ]
+
+    def _leftovers(self):
+        for node, store in self._stores():
+            try:
+                notes = list(store.items(*keyspace.section(keyspace.NOTES)))
+            except Damaged as damage:
+                notes = [damage]
+            if notes or node.core.context.outbox_size:
+                return f"{node.name} still has outboxes or tombstones: {notes}"
+        return ""
+
+    def check(self):
+        table = self._cluster.table
+        rows = {position: fields_of(stored) for position, stored in self._contents(table.layout)}
+        for index in table.indexes:
+            if index.state == "failed":
+                if not self._wrote_a_wrong_type:
+                    raise SimulationFailure(index.failure)
+                continue
+            try:
+                wanted = {index.entry(p, row): p for p, row in rows.items() if index.values_of(row)}
+            except Error as error:
+                raise SimulationFailure(f"a row slipped past the build: {error}") from None
+            if index.scope == "local":
+                self._check_local(table, index)
+                continue
+            found = {entry: position_in(stored) for entry, stored in self._contents(index.id)}
+            if found != wanted:
+                raise SimulationFailure(
+                    f"{index.name} is wrong at {found.items() ^ wanted.items()}"
+                )
+
+    def _contents(self, layout):
+        """From the primaries. The invariants compare the other copies with them."""
+        for partition in self._cluster.metadata.map.layout(layout).partitions:
+            copy = self._cluster.by_id[partition.primary].core.holdings.copies[partition.id]
+            yield from _under(copy.context.store, copy.prefix, partition.start, partition.end)
+
+    def _check_local(self, table, index):
+        for node, store in self._stores():
+            rows = _under(store, keyspace.rows_prefix(table.layout))
+            wanted = {e: p for p, stored in rows if (e := index.entry(p, fields_of(stored)))}
+            found = dict(_under(store, keyspace.entries_prefix(index.id)))
+            if found != wanted:
+                raise SimulationFailure(f"{node.name} is wrong at {found.items() ^ wanted.items()}")
+
+
+def _under(store, prefix, start=b"", end=END):
+    return [(key[len(prefix) :], value) for key, value in store.items(prefix + start, prefix + end)]
+
+
+def damaged_index(cluster):
+    node = cluster.world.random.choice(cluster.nodes)
+    keys = [key for key in node.disk.records if key[:1] in (keyspace.ENTRIES, keyspace.NOTES)]
+    if keys and cluster.spend_a_disk():
+        cluster.world.mark("damaged index", node.name)
+        node.disk.damaged.update(cluster.world.random.choices(keys, k=3))
+    yield 0
+
+
+class IndexSimulation(Simulation):
+    def __init__(self, seed, **options):
+        super().__init__(seed, workloads=[Indexes], **options)
+        if "faults" not in options and self.world.chance(0.2):
+            self.faults.append(damaged_index)
+
+    def _instrumented(self):
+        stack, random = super()._instrumented(), self.world.random
+        for owner, name, values in [
+            (upkeep, "STEP_ROWS", [1, 3, 250]),
+            (courier, "PARCEL_UPDATES_MAX", [2, 2_000]),
+            (outbox, "PARTITION_OUTBOX_MAX", [20, 10_000]),
+        ]:
+            stack.enter_context(patch.object(owner, name, random.choice(values)))
+        return stack
