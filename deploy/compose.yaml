@@ -1,5 +1,6 @@
 # Three ZooKeeper members, two routers and three nodes on one machine. See docs/compose.md.
-# Nothing here is encrypted or authenticated, so ports are published on 127.0.0.1 only.
+# Nothing here is encrypted or authenticated: routers and nodes run with --insecure (as its variable)
+# on a private network, and ports are published on 127.0.0.1 only. compose.secure.yaml secures it.
 
 x-build: &build
   context: ..
@@ -24,6 +25,9 @@ x-zookeeper: &zookeeper
 x-router: &router
   <<: *service
   build: *build
+  environment:
+    SHARDKV_INSECURE: "true"
+    SHARDKV_ZOOKEEPER: zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
   depends_on:
     zookeeper1: {condition: service_healthy}
     zookeeper2: {condition: service_healthy}
@@ -32,6 +36,8 @@ x-router: &router
 x-node: &node
   <<: *service
   build: *build
+  environment:
+    SHARDKV_INSECURE: "true"
   stop_grace_period: 30s
   depends_on:
     router1: {condition: service_healthy}
@@ -57,16 +63,14 @@ services:
   router1:
     <<: *router
     command: >-
-      router --zookeeper zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
-      --listen 0.0.0.0:7400 --advertise router1:7400
+      router --listen 0.0.0.0:7400 --advertise router1:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router1:7500
     ports: ["127.0.0.1:${SHARDKV_ROUTER1_PORT:-7400}:7400"]
 
   router2:
     <<: *router
     command: >-
-      router --zookeeper zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
-      --listen 0.0.0.0:7400 --advertise router2:7400
+      router --listen 0.0.0.0:7400 --advertise router2:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router2:7500
     ports: ["127.0.0.1:${SHARDKV_ROUTER2_PORT:-7401}:7400"]
 

@@ -1,10 +1,11 @@
-"""The health check of a router or node: can it get an answer from the controller?
+"""The health check of a router or node: is it in touch with the metadata store?
 
 An open port would prove little, since gRPC's own threads accept connections for a process that is
-stuck. So this makes one real call, `Cluster.Admin(GetRevision)`. It runs every few seconds in every
-container, and writes the few HTTP/2 frames itself because importing grpc costs ten times as much.
+stuck. So this asks the standard health service. It runs every few seconds in every container, and
+writes the few HTTP/2 frames itself because importing grpc costs ten times as much.
 """
 
+import os
 import socket
 import sys
 
@@ -17,11 +18,12 @@ CALL = {
     b":method": b"POST",
     b":scheme": b"http",
     b":authority": b"localhost",
-    b":path": b"/shardkv.v1.Cluster/Admin",
+    b":path": b"/grpc.health.v1.Health/Check",
     b"content-type": b"application/grpc",
     b"te": b"trailers",
 }
-FIELD_1 = b"\x0a"  # In protobuf: a command's JSON, or that of an answer that is no error.
+QUESTION = b"\x0a\x08metadata"  # In protobuf: service = "metadata".
+SERVING = b"\x08\x01"
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
@@ -32,10 +34,21 @@ def sized(short: bytes) -> bytes:
     return bytes([len(short)]) + short
 
 
+def connect(port: int) -> socket.socket:
+    connection = socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS)
+    if not (folder := os.environ.get("SHARDKV_TLS")):
+        return connection
+    import ssl
+
+    context = ssl.create_default_context(cafile=f"{folder}/ca.pem")
+    context.set_alpn_protocols(["h2"])
+    return context.wrap_socket(connection, server_hostname="localhost")
+
+
 def call(port: int, message: bytes) -> bytes:
     """The reply's protobuf message, which is empty if the call failed."""
     headers = b"".join(b"\0" + sized(name) + sized(value) for name, value in CALL.items())
-    with socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS) as connection:
+    with connect(port) as connection:
         connection.sendall(
             PREFACE
             + frame(SETTINGS, 0, 0, b"")
@@ -54,11 +67,11 @@ def call(port: int, message: bytes) -> bytes:
 
 def main(port: str = "7400") -> None:
     try:
-        answer = call(int(port), FIELD_1 + sized(b'{"type":"GetRevision"}'))
+        answer = call(int(port), QUESTION)
     except OSError as error:
         sys.exit(f"no answer on port {port}: {error}")
-    if not answer.startswith(FIELD_1):
-        sys.exit(f"no answer from the controller: {answer!r}")
+    if answer != SERVING:
+        sys.exit("not in touch with the metadata store")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ SECTIONS = {
     "Operations": {
         "router": "daemons:router",
         "node": "daemons:node",
+        "security": "security:security",
+        "token": "security:token",
         "chaos": "chaos:chaos",
     },
 }

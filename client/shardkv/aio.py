@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from os import PathLike
 from typing import Any, Self, TypeVar, Unpack
 
 from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.requests import atomic, drafts
@@ -39,10 +41,15 @@ T = TypeVar("T")
 
 
 def connect(
-    addresses: str | Iterable[str] | None = None, *, timeout: float = 10, route: Route = "direct"
+    addresses: str | Iterable[str] | None = None,
+    *,
+    timeout: float = 10,
+    route: Route = "direct",
+    token: str | None = None,
+    ca: str | PathLike[str] | None = None,
 ) -> "Database":
     """As `shardkv.connect`. The client belongs to the event loop on which it is first used."""
-    settings = Settings.of(addresses, timeout, route)
+    settings = Settings.of(addresses, timeout, route, Credentials.of_client(token, ca))
     return Database(lambda: RemoteConnection(settings))
 
 

@@ -7,6 +7,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine, Iterable, Mapping
+from os import PathLike
 from typing import Any, Self, TypeVar, Unpack
 
 from shardkv import aio
@@ -39,14 +40,22 @@ T = TypeVar("T")
 
 
 def connect(
-    addresses: str | Iterable[str] | None = None, *, timeout: float = 10, route: Route = "direct"
+    addresses: str | Iterable[str] | None = None,
+    *,
+    timeout: float = 10,
+    route: Route = "direct",
+    token: str | None = None,
+    ca: str | PathLike[str] | None = None,
 ) -> "Database":
     """A client that any number of threads may share. It connects when first used.
 
     `addresses` are those of any routers or nodes; the default is SHARDKV_CLUSTER, and then
     127.0.0.1:7400. `timeout`, in seconds, covers all the retries of one request, batch or page.
+
+    A secured cluster needs a `token`, and in `ca` the path of its authority's certificate. The
+    defaults are SHARDKV_TOKEN and SHARDKV_CA, and an empty string stands for none.
     """
-    return Database(aio.connect(addresses, timeout=timeout, route=route))
+    return Database(aio.connect(addresses, timeout=timeout, route=route, token=token, ca=ca))
 
 
 class Database:

@@ -2,6 +2,7 @@
 
 `cluster.json` there holds the options and the processes, so that any later program can take over.
 Each process has a data directory and a log file of its name: router1, node1, node2 and so on.
+A secured cluster keeps its authority and its admin token in `secrets`.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ class State(Struct):
     zookeeper: str | None
     default_replicas: int
     members: list[Member]
+    secure: bool = False
 
     def having(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
@@ -84,6 +86,7 @@ class LocalCluster:
 
     def __init__(self, directory: Path | str, *, arguments: Arguments | None = None) -> None:
         self.directory = Path(directory).absolute()
+        self.secrets = self.directory / "secrets"
         self.arguments = arguments
         self.ports = Ports()
         self._state_path = self.directory / "cluster.json"
@@ -129,7 +132,8 @@ class LocalCluster:
         return self.directory / f"{name}.log"
 
     def connect(self, **options: Any) -> shardkv.Database:
-        return shardkv.connect(self.address, **options)
+        """As the admin, if the cluster is secured and no other `token` is given."""
+        return self._connect(self.state, **options)
 
     def up(
         self,
@@ -139,6 +143,7 @@ class LocalCluster:
         routers: int | None = None,
         zookeeper: str | None = None,
         zones: Sequence[str] = (),
+        secure: bool = False,
     ) -> ClusterStatus:
         """Start whatever is not running, and return once the cluster is healthy.
 
@@ -147,7 +152,11 @@ class LocalCluster:
         """
         replicas = min(nodes or DEFAULT_NODES, DEFAULT_REPLICAS)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with self._editing(State(FORMAT, zookeeper, replicas, [])) as state:
+        with self._editing(State(FORMAT, zookeeper, replicas, [], secure)) as state:
+            if secure and not state.secure:
+                raise InvalidRequest(
+                    f"the cluster in {self.directory} was made without --secure; use another --dir"
+                )
             self._check_options(state, nodes, routers, zookeeper)
             self._place_routers(state, routers or len(state.having("router")) or 1, port)
             present = len(state.having("node"))
@@ -215,6 +224,24 @@ class LocalCluster:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield self.state if self.exists else new
 
+    def _connect(self, state: State, **options: Any) -> shardkv.Database:
+        # Whatever the environment says is of another cluster.
+        access: dict[str, Any] = {"token": "", "ca": ""}
+        if state.secure:
+            token = (self.secrets / "admin.token").read_text()
+            access = {"token": token, "ca": str(self.secrets / "ca.pem")}
+        return shardkv.connect(state.address, **access | options)
+
+    def _certify(self, member: Member) -> Path:
+        """A member's --tls folder, made at its first start."""
+        from shardkv_deploy import authority
+
+        folder = authority.member_folder(self.secrets, member.name)
+        if not folder.exists():
+            make = authority.issue if self.secrets.exists() else authority.create
+            make(self.secrets, [member.name])
+        return folder
+
     def _save(self, state: State) -> None:
         draft = self._state_path.with_suffix(".new")
         with draft.open("wb", buffering=0) as file:
@@ -267,6 +294,7 @@ class LocalCluster:
         else:
             options = [*data, "--name", member.name, "--routers", state.address]
             options += ["--zone", member.zone] if member.zone else []
+        options += ["--tls", str(self._certify(member))] if state.secure else []
         extra = self.arguments(member.name, member.address) if self.arguments else ()
         return [member.role, "--listen", member.address, *options, *extra]
 
@@ -319,7 +347,7 @@ class LocalCluster:
         timeout: float = READY_SECONDS,
     ) -> ClusterStatus:
         deadline = time.monotonic() + timeout
-        with shardkv.connect(state.address, timeout=2) as db:
+        with self._connect(state, timeout=2) as db:
             while True:
                 self._check_running(running)
                 try:

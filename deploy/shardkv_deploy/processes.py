@@ -1,5 +1,6 @@
 """Detached `shardkv` processes, and the ports that they listen on."""
 
+import os
 import random
 import signal
 import socket
@@ -24,6 +25,21 @@ STOP_SECONDS = 30
 # Below the range from which systems number outgoing connections, so that none of those can take
 # the port of a process while it is down.
 _PORTS = range(20_000, 32_000)
+
+# Variables that would change what the launcher has chosen, or hand a daemon a client's secret.
+_WITHHELD = {
+    f"SHARDKV_{name}"
+    for name in (
+        "ADVERTISE",
+        "DATA",
+        "PEER_ADVERTISE",
+        "PEER_LISTEN",
+        "TLS",
+        "TOKEN",
+        "ZONE",
+        "ZOOKEEPER",
+    )
+}
 
 
 class Identity(Struct, frozen=True):
@@ -66,6 +82,7 @@ def spawn(arguments: Sequence[str], log_path: Path) -> Identity:
     with log_path.open("ab") as log:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "shardkv_cli", *arguments],
+            env={name: value for name, value in os.environ.items() if name not in _WITHHELD},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

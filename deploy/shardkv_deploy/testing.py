@@ -22,10 +22,12 @@ def temporary_cluster(
     *,
     zones: Sequence[str] = (),
     arguments: Arguments | None = None,
+    secure: bool = False,
 ) -> Iterator[LocalCluster]:
     """A healthy cluster on free ports. Its processes and data go when the block ends.
 
-    `zookeeper` is `HOSTS[/chroot]`, and every cluster needs a chroot of its own.
+    `zookeeper` is `HOSTS[/chroot]`, and every cluster needs a chroot of its own. With `secure` it
+    has TLS and tokens, and `connect` uses the admin's.
     """
     cluster = LocalCluster(tempfile.mkdtemp(prefix="shardkv-"), arguments=arguments)
     # The guard's input closes however this process ends, even by SIGKILL.
@@ -37,7 +39,14 @@ def temporary_cluster(
         start_new_session=True,
     ) as guard:
         try:
-            cluster.up(port=0, nodes=nodes, routers=routers, zookeeper=zookeeper, zones=zones)
+            cluster.up(
+                port=0,
+                nodes=nodes,
+                routers=routers,
+                zookeeper=zookeeper,
+                zones=zones,
+                secure=secure,
+            )
             yield cluster
         finally:
             destroy(cluster)

@@ -44,6 +44,16 @@ _JAR_PACKAGES = (
     "libcommons-cli-java",
     "libcommons-io-java",
 )
+_TLS_JARS = (
+    *(
+        f"netty-{part}"
+        for part in ("buffer", "codec", "common", "handler", "resolver", "transport")
+    ),
+    "netty-transport-native-epoll",
+    "netty-transport-native-unix-common",
+    "jctools-core",
+)
+_TLS_JAR_PACKAGES = ("libnetty-java", "libjctools-java")
 _JAVA_PACKAGE = "default-jre-headless"
 _JAVA_OPTIONS = (
     "-Xmx256m",
@@ -62,17 +72,27 @@ admin.enableServer=false
 maxClientCnxns=0
 4lw.commands.whitelist=srvr
 """
+_TLS_SETTINGS = """\
+secureClientPort={port}
+secureClientPortAddress=127.0.0.1
+serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory
+ssl.keyStore.location={folder}/identity.pem
+ssl.trustStore.location={folder}/ca.pem
+ssl.clientAuth=none
+"""
 
 
 class ZooKeeper:
     """An ensemble that runs for the length of a `with` block. Members are numbered from 0."""
 
-    def __init__(self, dir: Path | str, members: int = 1) -> None:
+    def __init__(self, dir: Path | str, members: int = 1, *, tls: Path | None = None) -> None:
+        """With `tls`, a folder of identity.pem and ca.pem, it also listens on `tls_hosts`."""
         if members not in (1, 3):
             raise InvalidRequest(f"a local ZooKeeper has 1 or 3 members, not {members}")
         self.dir = Path(dir).resolve()
         self.members = members
-        self.hosts = ""
+        self.hosts = self.tls_hosts = ""
+        self._tls = tls and tls.resolve()
         self._ports: list[int] = []
         self._command: list[str] = []
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -80,9 +100,9 @@ class ZooKeeper:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self._command = server_command()
+        self._command = server_command(tls=bool(self._tls))
         with ExitStack() as cleanup:
-            ports = [cleanup.enter_context(_reserved_port()) for _ in range(3 * self.members)]
+            ports = [cleanup.enter_context(_reserved_port()) for _ in range(4 * self.members)]
             self._configure(ports)
             for member in range(self.members):
                 cleanup.callback(self.kill, member)
@@ -140,19 +160,22 @@ class ZooKeeper:
         return self.dir / f"member{member}"
 
     def _configure(self, ports: list[int]) -> None:
-        self._ports = ports[::3]
+        self._ports, tls_ports = ports[::4], ports[3::4]
+        self.tls_hosts = ",".join(f"127.0.0.1:{port}" for port in tls_ports if self._tls)
         self.hosts = ",".join(f"127.0.0.1:{port}" for port in self._ports)
         ensemble = "".join(
-            f"server.{member + 1}=127.0.0.1:{ports[3 * member + 1]}:{ports[3 * member + 2]}\n"
+            f"server.{member + 1}=127.0.0.1:{ports[4 * member + 1]}:{ports[4 * member + 2]}\n"
             for member in range(self.members)
         )
         for member, port in enumerate(self._ports):
             home = self._home(member)
             (home / "data").mkdir(parents=True, exist_ok=True)
             (home / "data" / "myid").write_text(f"{member + 1}\n")
+            tls = _TLS_SETTINGS.format(port=tls_ports[member], folder=self._tls)
             (home / "zoo.cfg").write_text(
                 f"{_SETTINGS}dataDir=./data\nclientPort={port}\n"
                 + (ensemble if self.members > 1 else "")
+                + (tls if self._tls else "")
             )
 
     def _spawn(self, member: int) -> None:
@@ -183,27 +206,32 @@ def _reserved_port() -> Iterator[int]:
         yield port
 
 
-def server_command() -> list[str]:
+def server_command(*, tls: bool = False) -> list[str]:
     """The command that runs a server, given its configuration. Fetches whatever is missing."""
     return [
         str(_java()),
         *_JAVA_OPTIONS,
         "-cp",
-        os.pathsep.join(map(str, _jars())),
+        os.pathsep.join(map(str, _jars(tls))),
         "org.apache.zookeeper.server.quorum.QuorumPeerMain",
     ]
 
 
-def _jars() -> list[Path]:
+def _jars(tls: bool) -> list[Path]:
     if folder := os.environ.get("SHARDKV_ZOOKEEPER_JARS"):
         if not any(Path(folder).glob("zookeeper*.jar")):
             raise Error(f"SHARDKV_ZOOKEEPER_JARS names {folder}, which has no zookeeper*.jar")
         return sorted(Path(folder).resolve().glob("*.jar"))
-    jars = [_SYSTEM_JARS / f"{name}.jar" for name in _JARS]
+    for_tls = _debian_jars("netty", _TLS_JARS, _TLS_JAR_PACKAGES) if tls else []
+    return _debian_jars("zookeeper", _JARS, _JAR_PACKAGES) + for_tls
+
+
+def _debian_jars(title: str, names: Sequence[str], packages: Sequence[str]) -> list[Path]:
+    jars = [_SYSTEM_JARS / f"{name}.jar" for name in names]
     if all(jar.exists() for jar in jars):
         return jars
     try:
-        root = _unpacked("zookeeper", _JAR_PACKAGES)
+        root = _unpacked(title, packages)
     except Error as error:
         raise Error(
             f"cannot get ZooKeeper ({error}): install libzookeeper-java, or set "
@@ -302,6 +330,6 @@ def _run(*command: str, cwd: Path | None = None) -> str:
 
 if __name__ == "__main__":
     try:
-        server_command()
+        server_command(tls=True)
     except Error as failure:
         sys.exit(f"error: {failure}")

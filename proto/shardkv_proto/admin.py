@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 
 from msgspec import Struct
 
+from shardkv_proto.access import Role
 from shardkv_proto.indexes import Index, IndexInfo
 from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
@@ -229,6 +230,32 @@ class MergePartition(Command[Reshaped], frozen=True):
     who: str = ""
 
 
+class CreateToken(Command[Revision], frozen=True):
+    """The caller makes the secret, and sends only its hash."""
+
+    name: str
+    role: Role
+    digest: str
+    seed: bool = False  # Set by a router, for the token in its files.
+
+
+class RevokeToken(Command[Revision], frozen=True):
+    """By id, so that a late retry cannot revoke a newer token of the same name."""
+
+    id: str
+
+
+class TokenInfo(Struct, frozen=True):
+    id: str
+    name: str
+    role: Role
+
+
+class ListTokens(Command[list[TokenInfo]], frozen=True):
+    pass
+
+
+TokenCommand: TypeAlias = CreateToken | RevokeToken | ListTokens
 PlanCommand: TypeAlias = MakePlan | AlterTable | SteerPlan | GetPlan | ListPlans | SetPolicy
 LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
 IndexCommand: TypeAlias = CreateIndex | DropIndex | ListIndexes
@@ -240,5 +267,6 @@ AnyCommand: TypeAlias = (
     | GetStatus
     | Verify
     | LayoutCommand
+    | TokenCommand
     | IndexCommand
 )

@@ -13,6 +13,7 @@ from shardkv_proto.records import (
     Router,
     StorageId,
     Table,
+    Token,
     decode_record,
 )
 
@@ -61,6 +62,7 @@ class ClusterMap:
         self.nodes: dict[StorageId, Node] = {}
         self.tables: dict[str, Table] = {}
         self.partitions: dict[int, Partition] = {}
+        self.tokens: dict[str, Token] = {}
         self._records: dict[str, Record] = {}
         self._tables_by_layout: dict[int, Table] = {}
         self._partitions_by_layout: dict[int, dict[int, Partition]] = {}
@@ -117,6 +119,8 @@ class ClusterMap:
                 self.cluster = record
             case Node():
                 self.nodes[record.id] = record
+            case Token():
+                self.tokens[record.id] = record
             case Table():
                 self.tables[record.name] = self._tables_by_layout[record.layout] = record
             case Partition():
@@ -130,6 +134,8 @@ class ClusterMap:
                 self.cluster = None
             case Node():
                 del self.nodes[record.id]
+            case Token():
+                del self.tokens[record.id]
             case Table():
                 del self.tables[record.name], self._tables_by_layout[record.layout]
                 self._layouts.pop(record.layout, None)

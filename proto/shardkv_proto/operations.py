@@ -39,6 +39,9 @@ class Status(IntEnum):
     # This attempt may have taken effect, or may still.
     IN_DOUBT = 7
 
+    # The caller may not do this. The attempt had no effect, and another would have none.
+    DENIED = 8
+
 
 class Write(Struct, frozen=True, gc=False):
     ordinal: int

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
+from shardkv_proto.access import Role
 from shardkv_proto.errors import UnknownFormat
 from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
@@ -120,7 +121,18 @@ class Partition(_Record, frozen=True, kw_only=True):
         return self.copies // 2 + 1
 
 
-Record: TypeAlias = Cluster | Node | Table | Partition
+class Token(_Record, frozen=True):
+    """Routers and nodes hold these with the map. Clients are never sent them."""
+
+    id: str
+    name: str
+    role: Role
+    digest: str
+    seed: bool = False  # From a router's files, which would bring it back if it were forgotten.
+    revoked_at: int = 0  # A revision.
+
+
+Record: TypeAlias = Cluster | Node | Table | Partition | Token
 
 CLUSTER_KEY = "cluster"
 _TYPES: dict[str, type[Record]] = {
@@ -128,6 +140,7 @@ _TYPES: dict[str, type[Record]] = {
     "node": Node,
     "table": Table,
     "partition": Partition,
+    "token": Token,
 }
 
 
@@ -145,6 +158,10 @@ def key_of(record: Record) -> str:
 def is_map_key(key: str) -> bool:
     """Whether a record belongs to the map. The controller keeps others for itself."""
     return key.partition("-")[0] in _TYPES
+
+
+def is_for_clients(key: str) -> bool:
+    return not key.startswith("token-")
 
 
 def encode_record(record: Struct) -> bytes:

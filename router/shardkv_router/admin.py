@@ -6,6 +6,9 @@ confirmed, so that they cost it nothing and still get an answer when there is no
 
 import asyncio
 from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
 
 from shardkv.internal.commands import answer
 from shardkv.internal.feed import MapFeed
@@ -27,7 +30,7 @@ from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
 from shardkv_router.indexes import index_infos
-from shardkv_router.peers import inspect_nodes, pass_on
+from shardkv_router.peers import Peers
 from shardkv_router.status import cluster_status, looks_well, partition_infos
 from shardkv_router.steward import Steward
 from shardkv_router.verify import verify
@@ -38,18 +41,21 @@ _LOOK_AGAIN_S = 0.05
 
 
 class Admin:
-    def __init__(self, feed: MapFeed, steward: Steward) -> None:
+    def __init__(self, feed: MapFeed, steward: Steward, peers: Peers) -> None:
+        self._peers = peers
         self._feed = feed
         self._steward = steward
 
     async def from_client(self, command: pb.Command) -> pb.Answer:
-        return await answer(command, AnyCommand, self._handle)
+        return await answer(command, AnyCommand, partial(self._handle, command.caller))
 
     async def from_router(self, command: pb.Command) -> pb.Answer:
         """Never passed on again, so stale maps cannot send a command round in a circle."""
         return await answer(command, Order, self._steward.carry_out)
 
-    async def _handle(self, command: AnyCommand) -> object:
+    async def _handle(self, caller: str, command: AnyCommand) -> object:
+        if caller and hasattr(command, "who"):  # A token's name beats what the client claims.
+            command = replace(command, who=caller)
         cluster_map = self._feed.map
         match command:
             case GetRevision() | GetOutlook():
@@ -58,20 +64,20 @@ class Admin:
                 return await self._status()
             case ListPartitions():
                 table = await self._table(command.table)
-                reports = await inspect_nodes(cluster_map, table.layout)
+                reports = await self._peers.inspect_nodes(cluster_map, table.layout)
                 return partition_infos(cluster_map, cluster_map.table(table.name), reports)
             case ListIndexes():
                 table = await self._table(command.table)
-                reports = await inspect_nodes(cluster_map, table.layout)
+                reports = await self._peers.inspect_nodes(cluster_map, table.layout)
                 return index_infos(cluster_map, [cluster_map.table(table.name)], reports)
             case Verify():
                 if command.table is not None:
-                    return await verify(cluster_map, await self._table(command.table))
+                    return await verify(self._peers, cluster_map, await self._table(command.table))
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
-                return await verify(cluster_map, None)
+                return await verify(self._peers, cluster_map, None)
             case _:
-                return await self._order(command)
+                return await self.order(command)
 
     async def _status(self) -> ClusterStatus:
         outage, outlook = await self._confirm_map(), None
@@ -82,23 +88,23 @@ class Admin:
         cluster_map, loop = self._feed.map, asyncio.get_running_loop()
         deadline = loop.time() + HANDOVER_WITHIN_S
         while True:
-            reports = await inspect_nodes(cluster_map)
+            reports = await self._peers.inspect_nodes(cluster_map)
             status = cluster_status(cluster_map, reports, self._steward.metadata, outage, outlook)
             # For a moment after each handover or split, the nodes are behind the map.
             if status.healthy or outage or not looks_well(cluster_map) or loop.time() > deadline:
                 return status
             await asyncio.sleep(_LOOK_AGAIN_S)
 
-    async def _order(self, order: Order) -> object:
+    async def order(self, order: Order) -> object:
         if self._steward.term:
             return await self._steward.carry_out(order)
         if controller := self._feed.map.controller:
-            return await pass_on(controller, order)
+            return await self._peers.pass_on(controller, order)
         raise Unavailable(self._steward.trouble or "no controller has been elected yet")
 
     async def _ask(self, question: GetRevision | GetOutlook) -> Revision | Outlook:
         try:
-            answer = await self._order(question)
+            answer = await self.order(question)
         except OutcomeUnknown as error:
             raise Unavailable(str(error)) from None  # A question leaves nothing in doubt.
         assert isinstance(answer, Revision | Outlook)

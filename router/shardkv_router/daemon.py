@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import time
 from collections.abc import AsyncIterator
@@ -15,9 +16,10 @@ import grpc
 import msgspec
 import uvloop
 
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
-from shardkv.internal.transport import advertised, listen, new_server, split_address
+from shardkv.internal.serving.ports import Ports, ServingOptions, is_loopback
 from shardkv_proto import __version__
 from shardkv_proto.control import Heartbeat
 from shardkv_proto.errors import InvalidRequest
@@ -29,6 +31,8 @@ from shardkv_proto.v1.peer_pb2_grpc import RouterPeerServicer, add_RouterPeerSer
 from shardkv_router.admin import Admin
 from shardkv_router.controller import Settings
 from shardkv_router.metadata.store import Store
+from shardkv_router.peers import Peers
+from shardkv_router.seed import plant, read_seed
 from shardkv_router.steward import Steward
 
 log = logging.getLogger(__name__)
@@ -36,13 +40,11 @@ log = logging.getLogger(__name__)
 _STOP_GRACE_S = 0.5
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RouterOptions:
-    listen: str
-    advertise: str | None = None
-    peer_listen: str | None = None  # By default a free port on the host of `listen`.
-    peer_advertise: str | None = None  # By default on the host of `advertise`.
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions(ServingOptions):
     zookeeper: str | None = None
+    zookeeper_ca: Path | None = None
+    zookeeper_credentials: Path | None = None
     data: Path | None = None
     default_replicas: int = 3
     settings: Settings = field(default_factory=Settings)
@@ -54,31 +56,51 @@ def run(options: RouterOptions) -> None:
         raise InvalidRequest("a router needs either --zookeeper or --data, and not both")
     if not 1 <= options.default_replicas <= REPLICAS_MAX:
         raise InvalidRequest(f"the default number of replicas must be 1 to {REPLICAS_MAX}")
-    uvloop.run(_serve(options))
+    _check_zookeeper(options)
+    uvloop.run(_serve(options, options.credentials()))
 
 
-async def _serve(options: RouterOptions) -> None:
+def _check_zookeeper(options: RouterOptions) -> None:
+    """Whoever can write there can add a token, and without TLS a password travels in the clear."""
+    has_secrets = options.tls or options.zookeeper_credentials
+    protected = options.zookeeper_ca and options.zookeeper_credentials
+    if not options.zookeeper or not has_secrets or protected or options.insecure:
+        return
+    for address in options.zookeeper.partition("/")[0].split(","):
+        if not is_loopback(re.sub(r":[0-9]+$", "", address.strip())):
+            raise InvalidRequest(
+                f"ZooKeeper at {address} is beyond loopback, and would be a way in: "
+                "give both --zookeeper-ca and --zookeeper-credentials, or else --insecure"
+            )
+
+
+async def _serve(options: RouterOptions, credentials: Credentials) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
     async with AsyncExitStack() as running:
-        clients, peers = new_server(), new_server()
-        me = _bind(options, clients, peers)
-        feed = MapFeed()
+        seed = read_seed(options.tls) if options.tls else None
+        feed, peers = MapFeed(), Peers(credentials)
+        ports = Ports(options, credentials, feed)
+        me = Router(address=ports.address, peer_address=ports.peer_address, version=__version__)
         steward = Steward(
-            _open_store(options), feed, me, options.default_replicas, options.settings
+            _open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
-        admin = Admin(feed, steward)
-        gateway = Gateway(feed, admin=admin.from_client)
-        gateway.add_to(clients)
-        add_RouterPeerServicer_to_server(_PeerService(steward, admin), peers)
+        admin = Admin(feed, steward, peers)
+        gateway = Gateway(feed, credentials, admin=admin.from_client)
+        ports.serve(gateway)
+        add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers)
+        health = asyncio.create_task(ports.report_health())
 
-        await peers.start()
-        running.push_async_callback(peers.stop, None)
-        await clients.start()
-        running.push_async_callback(clients.stop, _STOP_GRACE_S)
+        await ports.peers.start()
+        running.push_async_callback(ports.peers.stop, None)
+        await ports.clients.start()
+        running.push_async_callback(ports.clients.stop, _STOP_GRACE_S)
         running.push_async_callback(gateway.close)
+        running.callback(health.cancel)
+        if seed:
+            running.callback(asyncio.create_task(plant(seed, feed, admin.order)).cancel)
         log.info("router at %s, with metadata in %s", me.address, steward.metadata)
 
         # The steward stops before the ports close, or it would take the nodes for dead.
@@ -92,14 +114,6 @@ async def _serve(options: RouterOptions) -> None:
     log.info("stopped")
 
 
-def _bind(options: RouterOptions, clients: grpc.aio.Server, peers: grpc.aio.Server) -> Router:
-    address = advertised(listen(clients, options.listen), options.advertise)
-    peer_bound = listen(peers, options.peer_listen or f"{split_address(options.listen)[0]}:0")
-    peer_host = split_address(address)[0] if options.advertise else None
-    peer_address = advertised(peer_bound, options.peer_advertise or peer_host)
-    return Router(address=address, peer_address=peer_address, version=__version__)
-
-
 def _open_store(options: RouterOptions) -> Store:
     if options.data is not None:
         from shardkv_router.metadata.local import LocalStore
@@ -107,7 +121,9 @@ def _open_store(options: RouterOptions) -> Store:
         return LocalStore(options.data)
     from shardkv_router.metadata.zookeeper import ZooKeeperStore
 
-    return ZooKeeperStore(options.zookeeper or "")
+    return ZooKeeperStore(
+        options.zookeeper or "", options.zookeeper_ca, options.zookeeper_credentials
+    )
 
 
 class _PeerService(RouterPeerServicer):

@@ -23,6 +23,7 @@ from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
 from shardkv_router.controller import TICK_S, Controller, Decision, Order, Settings
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, Store, StoreLost
+from shardkv_router.peers import Peers
 from shardkv_router.surveyor import Surveyor
 
 log = logging.getLogger(__name__)
@@ -39,12 +40,17 @@ class Term:
     """This router's time as controller."""
 
     def __init__(
-        self, name: str, snapshot: Snapshot, settings: Settings, wake: Callable[[], None]
+        self,
+        name: str,
+        snapshot: Snapshot,
+        settings: Settings,
+        peers: Peers,
+        wake: Callable[[], None],
     ) -> None:
         self.name = name
         self.core = Controller(snapshot.revision, snapshot.records, time.monotonic(), settings)
         self.core.set_time(datetime.now(UTC))
-        self.surveyor = Surveyor(self.core, wake)
+        self.surveyor = Surveyor(self.core, peers, wake)
         self.surveying = asyncio.create_task(self.surveyor.run())
         self.settled = True  # The core knows what became of its last decision.
         self.callers: dict[int, asyncio.Future[object]] = {}
@@ -52,13 +58,20 @@ class Term:
 
 class Steward:
     def __init__(
-        self, store: Store, feed: MapFeed, me: Router, default_replicas: int, settings: Settings
+        self,
+        store: Store,
+        feed: MapFeed,
+        peers: Peers,
+        me: Router,
+        default_replicas: int,
+        settings: Settings,
     ) -> None:
         self.term: Term | None = None
         self.trouble = f"{store.description} has not answered yet"  # Empty while it does.
         self.metadata = store.description
         self._store = store
         self._feed = feed
+        self._peers = peers
         self._me = me
         self._default_replicas = default_replicas
         self._settings = settings
@@ -156,7 +169,7 @@ class Steward:
             self._end_term()
         if election.term and not self.term:
             log.info("elected controller at revision %d", snapshot.revision)
-            self.term = Term(election.term, snapshot, self._settings, self.wake)
+            self.term = Term(election.term, snapshot, self._settings, self._peers, self.wake)
         if term := self.term:
             if not term.settled or term.core.map.revision != snapshot.revision:
                 term.core.reload(snapshot.revision, snapshot.records)

@@ -9,13 +9,14 @@ from shardkv_proto.errors import Error
 from shardkv_proto.inquiries import FindSplit, SplitReport
 from shardkv_proto.records import StorageId
 from shardkv_router.controller import Controller
-from shardkv_router.peers import inquire, inspect_nodes
+from shardkv_router.peers import Peers
 
 BOUNDARIES_AWAITED_S = 2.0  # A slower answer still counts, whenever it comes.
 
 
 class Surveyor:
-    def __init__(self, core: Controller, wake: Callable[[], None]) -> None:
+    def __init__(self, core: Controller, peers: Peers, wake: Callable[[], None]) -> None:
+        self._peers = peers
         self._core = core
         self._wake = wake
         self._asking: dict[FindSplit, asyncio.Task[None]] = {}
@@ -32,7 +33,8 @@ class Surveyor:
                 task.cancel()
 
     async def survey(self) -> None:
-        for node, question in self._core.take_reports(await inspect_nodes(self._core.map)):
+        reports = await self._peers.inspect_nodes(self._core.map)
+        for node, question in self._core.take_reports(reports):
             if question not in self._asking:
                 self._asking[question] = asyncio.create_task(self._ask(node, question))
         if self._asking:
@@ -43,7 +45,9 @@ class Surveyor:
     async def _ask(self, node: StorageId, question: FindSplit) -> None:
         try:
             with suppress(Error):  # The core asks again if it still wants to know.
-                report = await inquire(self._core.map.nodes[node], question, SplitReport)
+                report = await self._peers.inquire(
+                    self._core.map.nodes[node], question, SplitReport
+                )
                 self._core.take_boundary(question, report.boundary)
                 self._wake()
         finally:

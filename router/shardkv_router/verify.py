@@ -10,7 +10,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
 from shardkv_proto.inquiries import CheckCopy, CheckReport
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_router.peers import inquire, inspect_nodes
+from shardkv_router.peers import Peers
 
 PARTITIONS_AT_ONCE_MAX = 4
 PATIENCE_S = 8.0  # Longer than a failover takes.
@@ -18,13 +18,14 @@ _RETRY_PAUSE_S = 0.2
 _INSPECT_WITHIN_S = 10.0
 
 
-async def verify(cluster_map: ClusterMap, table: Table | None) -> Verification:
+async def verify(peers: Peers, cluster_map: ClusterMap, table: Table | None) -> Verification:
     """`cluster_map` is the live one, so a retry sees who has a partition now."""
-    return await _Audit(cluster_map).run(table)
+    return await _Audit(peers, cluster_map).run(table)
 
 
 class _Audit:
-    def __init__(self, cluster_map: ClusterMap) -> None:
+    def __init__(self, peers: Peers, cluster_map: ClusterMap) -> None:
+        self._peers = peers
         self._map = cluster_map
         self._findings: list[Finding] = []
         self._begun: set[int] = set()
@@ -96,7 +97,7 @@ class _Audit:
             try:
                 if node_id not in partition.in_sync:
                     raise Unavailable("the copy is not in sync")
-                report = await inquire(node, CheckCopy(partition_id), CheckReport)
+                report = await self._peers.inquire(node, CheckCopy(partition_id), CheckReport)
             except Unavailable as error:
                 now = time.monotonic()
                 first_failure = first_failure or self._failing_since.setdefault(node_id, now)
@@ -112,7 +113,9 @@ class _Audit:
 
     async def _find_orphans(self, only: Table | None) -> None:
         running = [n for n in self._map.nodes.values() if n.state not in ("down", "retired")]
-        reports = await inspect_nodes(self._map, only.layout if only else None, _INSPECT_WITHIN_S)
+        reports = await self._peers.inspect_nodes(
+            self._map, only.layout if only else None, _INSPECT_WITHIN_S
+        )
         for node in running:
             if node.id not in reports:
                 problem = "not checked for orphan rows: the node did not answer"

@@ -9,6 +9,7 @@ import grpc
 import msgspec
 from msgspec.structs import replace
 
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.transport import open_channel
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
 from shardkv_proto.errors import Error
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Attachment:
-    def __init__(self, driver: Driver, record: Node) -> None:
+    def __init__(self, driver: Driver, record: Node, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._driver = driver
         self._map = driver.feed.map
         self._record = record
@@ -72,8 +74,8 @@ class Attachment:
 
     async def _attach(self, address: str) -> tuple[grpc.StatusCode, str]:
         news = self._driver.has_news
-        async with open_channel(address) as channel:
-            call = RouterPeerStub(channel).Attach()
+        async with open_channel(address, self._credentials) as channel:
+            call = RouterPeerStub(channel).Attach(metadata=self._credentials.metadata)
             call.add_done_callback(lambda _: news.set())
             with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
                 while not call.done() and address == self._controller_address():

@@ -16,9 +16,10 @@ import msgspec
 import uvloop
 
 from shardkv.internal import commands
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import follow
 from shardkv.internal.gateway import Gateway
-from shardkv.internal.transport import advertised, listen, new_server, split_address
+from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_proto import __version__
 from shardkv_proto.errors import Error
 from shardkv_proto.inquiries import Inquiry
@@ -40,15 +41,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeOptions:
+class NodeOptions(ServingOptions):
     name: str
     data: Path
-    listen: str
     routers: list[str]
     zone: str = ""
-    advertise: str | None = None
-    peer_listen: str | None = None
-    peer_advertise: str | None = None
 
 
 def run(options: NodeOptions) -> None:
@@ -56,63 +53,57 @@ def run(options: NodeOptions) -> None:
     check_name("node", options.name)
     if options.zone:
         check_name("zone", options.zone)
+    credentials = options.credentials()
     # At the default 5 ms, the log's thread would wait longer for the GIL than for the disk.
     sys.setswitchinterval(0.0002)
     with open_directory(options.data, options.name) as directory:
         try:
-            uvloop.run(_serve(options, directory))
+            uvloop.run(_serve(options, credentials, directory))
         except* Error as errors:
             raise errors.exceptions[0] from None
 
 
-async def _serve(options: NodeOptions, directory: Directory) -> None:
+async def _serve(options: NodeOptions, credentials: Credentials, directory: Directory) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    driver = Driver(directory)
-    gateway = Gateway(driver.feed, node=directory.id, serve=partial(serve, driver))
-    client_server, peer_server = new_server(), new_server()
-    gateway.add_to(client_server)
-    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), peer_server)
-    record = _bind(options, directory, client_server, peer_server)
-    attachment = Attachment(driver, record)
-    await asyncio.gather(client_server.start(), peer_server.start())
+    driver = Driver(directory, credentials)
+    feed = driver.feed
+    gateway = Gateway(feed, credentials, node=directory.id, serve=partial(serve, driver))
+    ports = Ports(options, credentials, feed)
+    ports.serve(gateway)
+    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), ports.peers)
+    record = Node(
+        id=directory.id,
+        name=options.name,
+        zone=options.zone,
+        address=ports.address,
+        peer_address=ports.peer_address,
+        version=__version__,
+    )
+    attachment = Attachment(driver, record, credentials)
     log.info("node %s (storage id %s) is listening on %s", record.name, record.id, record.address)
     gc.freeze()
     try:
         async with asyncio.TaskGroup() as group:
+            health = group.create_task(ports.report_health())
+            await asyncio.gather(ports.clients.start(), ports.peers.start())
             tasks = [
                 group.create_task(driver.run()),
-                group.create_task(follow(driver.feed, options.routers, routers_only=True)),
+                group.create_task(follow(feed, options.routers, credentials, as_member=True)),
                 group.create_task(attachment.run()),
             ]
             await stop.wait()
+            health.cancel()
             await attachment.hand_over()
             await gateway.close()
-            await asyncio.gather(client_server.stop(DRAIN_S), asyncio.sleep(DRAIN_S))
+            await asyncio.gather(ports.clients.stop(DRAIN_S), asyncio.sleep(DRAIN_S))
             for task in tasks:
                 task.cancel()
     finally:
         await gateway.close()
-        await asyncio.gather(client_server.stop(None), peer_server.stop(None), driver.peers.close())
+        await asyncio.gather(ports.clients.stop(None), ports.peers.stop(None), driver.peers.close())
     log.info("node %s has stopped", record.name)
-
-
-def _bind(
-    options: NodeOptions, directory: Directory, clients: grpc.aio.Server, peers: grpc.aio.Server
-) -> Node:
-    address = advertised(listen(clients, options.listen), options.advertise)
-    peer_bound = listen(peers, options.peer_listen or f"{split_address(options.listen)[0]}:0")
-    # Unless told otherwise, both ports are reached by the same host name.
-    shared_host = None if options.peer_listen else split_address(address)[0]
-    return Node(
-        id=directory.id,
-        name=options.name,
-        zone=options.zone,
-        address=address,
-        peer_address=advertised(peer_bound, options.peer_advertise or shared_host),
-        version=__version__,
-    )
 
 
 class _PeerService:

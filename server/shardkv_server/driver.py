@@ -12,6 +12,7 @@ from typing import Any, NoReturn, cast
 
 import lmdb
 
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv_proto.errors import Error
 from shardkv_server.core.context import TICK_S
@@ -40,7 +41,7 @@ class _SystemClock:
 class Driver:
     """Events reach `node` through `step`. Its tokens are callbacks that take the answer."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, credentials: Credentials) -> None:
         self.directory = directory
         try:
             self.node = Node(
@@ -53,7 +54,7 @@ class Driver:
             ) from error
         self.feed = MapFeed(self.node.context.map)
         self.feed.listeners.append(partial(self.step, self.node.on_map))
-        self.peers = Peers(directory.id, self.feed.map)
+        self.peers = Peers(directory.id, self.feed.map, credentials)
         self.has_news = asyncio.Event()  # For the controller.
         self._loop = asyncio.get_running_loop()
         self._flush_is_due = False

@@ -8,6 +8,7 @@ import grpc
 from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, Encoder
 
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.transport import open_channel
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
@@ -35,7 +36,8 @@ decode_envelope = Decoder(Envelope).decode
 class Peers:
     """Sends without waiting. What cannot be sent is dropped, and the core makes up for it."""
 
-    def __init__(self, id: StorageId, map: ClusterMap) -> None:
+    def __init__(self, id: StorageId, map: ClusterMap, credentials: Credentials) -> None:
+        self._credentials = credentials
         self._id = id
         self._map = map
         self._streams: dict[StorageId, _Stream] = {}
@@ -48,7 +50,8 @@ class Peers:
         if stream is None or stream.address != record.peer_address or stream.task.done():
             if stream:
                 stream.task.cancel()
-            stream = self._streams[node] = _Stream(self._id, node, record.peer_address)
+            stream = _Stream(self._id, node, record.peer_address, self._credentials)
+            self._streams[node] = stream
         stream.send(messages)
 
     async def close(self) -> None:
@@ -60,8 +63,11 @@ class Peers:
 class _Stream:
     """Lasts until its connection fails."""
 
-    def __init__(self, sender: StorageId, receiver: StorageId, address: str) -> None:
+    def __init__(
+        self, sender: StorageId, receiver: StorageId, address: str, credentials: Credentials
+    ) -> None:
         self.address = address
+        self._credentials = credentials
         self._ends = (sender, receiver)
         self._queue: deque[bytes] = deque()
         self._queued_bytes = 0
@@ -76,8 +82,8 @@ class _Stream:
         self._ready.set()
 
     async def _run(self) -> None:
-        async with open_channel(self.address) as channel:
-            call = NodePeerStub(channel).Replicate()
+        async with open_channel(self.address, self._credentials) as channel:
+            call = NodePeerStub(channel).Replicate(metadata=self._credentials.metadata)
             call.add_done_callback(lambda _: self._ready.set())
             with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
                 while not call.done():

@@ -8,8 +8,10 @@ import msgspec
 
 import shardkv
 from shardkv.internal import commands
+from shardkv.internal.credentials import PLAIN
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
+from shardkv.internal.serving.gate import Gate
 from shardkv.internal.transport import listen, new_server
 from shardkv_proto import admin, records
 from shardkv_proto.operations import Status
@@ -42,9 +44,11 @@ def refused(status=Status.RETRY, message="not now", **fields):
 
 @asynccontextmanager
 async def serving(gateway):
-    server = new_server()
-    gateway.add_to(server)
+    """One port stands for both the client's and the peer's."""
+    gate = Gate(gateway.feed)
+    server = new_server(gate)
     address = listen(server, "127.0.0.1:0")
+    gateway.add_to(server, gate, address)
     await server.start()
     try:
         yield address, server
@@ -83,13 +87,15 @@ class ScriptedCluster:
 
     async def start(self, cluster_id):
         self.address, _ = await self._serve(admin=self._admin)
-        router = records.Router(address=self.address, peer_address="", version="", controller=True)
+        router = records.Router(
+            address=self.address, peer_address=self.address, version="", controller=True
+        )
         self.publish(
             records.Cluster(id=cluster_id, metadata="", default_replicas=2, routers=(router,))
         )
         for name, node in (("a", self.a), ("b", self.b)):
             node.address, node.server = await self._serve(node=name, serve=node.serve)
-            where = {"address": node.address, "peer_address": "", "zone": ""}
+            where = {"address": node.address, "peer_address": node.address, "zone": ""}
             self.publish(records.Node(id=name, name=name, version="", **where))
         self.publish(self.partition(1, "a"), TABLE)
         self.feed.set_live(True)
@@ -121,7 +127,7 @@ class ScriptedCluster:
         return await (await self.connect(address, **options)).table("t")
 
     async def _serve(self, **options):
-        return await self._stack.enter_async_context(serving(Gateway(self.feed, **options)))
+        return await self._stack.enter_async_context(serving(Gateway(self.feed, PLAIN, **options)))
 
     async def _admin(self, command):
         return await commands.answer(command, admin.AnyCommand, self.on_command)

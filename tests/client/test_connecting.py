@@ -9,6 +9,7 @@ import pytest
 
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
+from shardkv.internal.credentials import PLAIN
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link
 from shardkv.internal.transport import advertised, listen, new_server, parse_addresses
@@ -27,9 +28,9 @@ def closed_address():
 async def following():
     tasks = []
 
-    def start(*addresses, routers_only=False):
+    def start(*addresses, as_member=False):
         feed = MapFeed()
-        tasks.append(asyncio.create_task(follow(feed, addresses, routers_only=routers_only)))
+        tasks.append(asyncio.create_task(follow(feed, addresses, PLAIN, as_member=as_member)))
         return feed
 
     yield start
@@ -109,7 +110,7 @@ async def test_a_follower_takes_neither_a_foreign_map_nor_an_older_one(scripted,
 
 
 async def test_nodes_follow_only_routers(scripted, following):
-    feed = following(scripted.a.address, routers_only=True)
+    feed = following(scripted.a.address, as_member=True)
     await until(feed, lambda: feed.failures)
     assert (feed.map.revision, feed.source) == (0, None)
 
@@ -153,7 +154,7 @@ async def test_a_link_ends_whenever_it_is_closed():
         refusing.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{refusing.getsockname()[1]}"
         for turns in range(200):
-            link = Link(lambda: [address], lambda _: True)
+            link = Link(lambda: [address], lambda _: True, PLAIN)
             for _ in range(turns % 20):
                 await asyncio.sleep(0)
                 time.sleep(0.001)  # gRPC's threads get on, and the loop does not.

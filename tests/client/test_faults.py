@@ -80,7 +80,8 @@ async def test_silence_ends_in_doubt_and_the_write_can_be_sent_again(scripted):
 
 
 async def test_a_write_that_never_left_is_unavailable(scripted):
-    scripted.change_node("a", address=scripted.silent_address())
+    silent = scripted.silent_address()
+    scripted.change_node("a", address=silent, peer_address=silent)
     table = await scripted.table(timeout=2)
     with pytest.raises(Unavailable):
         await table.put({"id": 1})

@@ -15,14 +15,14 @@ def complaint(address):
     return done.stderr
 
 
-def test_healthy_means_that_the_controller_answers():
+def test_healthy_means_in_touch_with_the_metadata():
     with temporary_cluster(nodes=1) as cluster:
         router, node = cluster.address_of("router1"), cluster.address_of("node1")
         assert complaint(router) == complaint(node) == ""
 
         cluster.kill("router1")
         assert "no answer on port" in complaint(router)
-        assert "no answer from the controller" in complaint(node)
+        wait_until(lambda: "not in touch" in complaint(node))
 
         cluster.start("router1")
         wait_until(lambda: complaint(node) == "")

@@ -1,20 +1,24 @@
 """`router` and `node`: one process each, in the foreground."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
+from shardkv_cli.logs import daemon_log
 from shardkv_cli.session import Decorator, together
-from shardkv_proto.errors import Error
 from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_router.controller import Settings
 
 _DIRECTORY = click.Path(file_okay=False, path_type=Path)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _option(flag: str, *names: str, **settings: Any) -> Decorator:
+    """Every flag has a variable: --peer-listen has SHARDKV_PEER_LISTEN."""
+    variable = f"SHARDKV_{flag.removeprefix('--').replace('-', '_').upper()}"
+    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
 def _with_host(ctx: click.Context, param: click.Parameter, address: str | None) -> str | None:
@@ -24,30 +28,35 @@ def _with_host(ctx: click.Context, param: click.Parameter, address: str | None) 
 
 
 _daemon_options = together(
-    click.option("--advertise", metavar="ADDR", help="Where clients reach it, if not at --listen."),
-    click.option(
+    _option("--advertise", metavar="ADDR", help="Where clients reach it, if not at --listen."),
+    _option(
         "--peer-listen",
         metavar="ADDR",
         callback=_with_host,
         help="For routers and nodes.  [default: a free port on the host of --listen]",
     ),
-    click.option(
+    _option(
         "--peer-advertise",
         metavar="ADDR",
         help="Where peers reach it, if not at --peer-listen.",
     ),
-    click.option(
+    _option(
+        "--tls",
+        type=_DIRECTORY,
+        help="Its folder from `shardkv security`. Turns on TLS and tokens.",
+    ),
+    _option("--insecure", is_flag=True, help="Allow unprotected connections beyond loopback."),
+    _option(
         "--log-level",
         type=click.Choice(["debug", "info", "warning", "error"]),
         default="info",
-        envvar="SHARDKV_LOG_LEVEL",
         show_default=True,
     ),
 )
 
 
 def _setting(flag: str, name: str, help: str) -> Decorator:
-    return click.option(
+    return _option(
         flag,
         name,
         type=click.FloatRange(0),
@@ -58,21 +67,8 @@ def _setting(flag: str, name: str, help: str) -> Decorator:
     )
 
 
-@contextmanager
-def _logging(level: str) -> Iterator[None]:
-    layout = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-    logging.basicConfig(level=level.upper(), format=layout)
-    try:
-        yield
-    except Error:
-        raise
-    except Exception:
-        logging.getLogger("shardkv").exception("stopping after a fault")
-        raise
-
-
 @click.command()
-@click.option(
+@_option(
     "--listen",
     metavar="ADDR",
     default="127.0.0.1:7400",
@@ -80,9 +76,15 @@ def _logging(level: str) -> Iterator[None]:
     callback=_with_host,
     help="For clients.",
 )
-@click.option("--zookeeper", metavar="HOSTS[/chroot]", help="Keep the metadata in ZooKeeper.")
-@click.option("--data", type=_DIRECTORY, help="Keep the metadata here, for a lone router.")
-@click.option(
+@_option("--zookeeper", metavar="HOSTS[/chroot]", help="Keep the metadata in ZooKeeper.")
+@_option("--zookeeper-ca", type=_FILE, help="Use TLS to ZooKeeper, and trust this authority.")
+@_option(
+    "--zookeeper-credentials",
+    type=_FILE,
+    help="Holds USER:PASSWORD, which alone may then use the cluster's znodes.",
+)
+@_option("--data", type=_DIRECTORY, help="Keep the metadata here, for a lone router.")
+@_option(
     "--default-replicas",
     type=click.IntRange(1, REPLICAS_MAX),
     metavar="N",
@@ -106,7 +108,9 @@ def router(log_level: str, **options: Any) -> None:
 
     \b
     Examples:
-      shardkv router --listen 10.0.0.1:7400 --zookeeper zk1:2181,zk2:2181/shardkv
+      shardkv router --listen 10.0.0.1:7400 --tls /etc/shardkv/member \\
+          --zookeeper zk1:2281,zk2:2281/shardkv --zookeeper-ca /etc/shardkv/zk/ca.pem \\
+          --zookeeper-credentials /etc/shardkv/zk/credentials
       shardkv router --data ./router
     """
     if (options["zookeeper"] is None) == (options["data"] is None):
@@ -114,27 +118,27 @@ def router(log_level: str, **options: Any) -> None:
     from shardkv_router.daemon import RouterOptions, run
 
     settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
-    with _logging(log_level):
+    with daemon_log(log_level):
         run(RouterOptions(settings=settings, **options))
 
 
 @click.command()
-@click.option("--name", required=True, help="Its name in the cluster.")
-@click.option("--data", type=_DIRECTORY, required=True, help="Where it keeps its rows.")
-@click.option("--listen", metavar="ADDR", required=True, callback=_with_host, help="For clients.")
-@click.option("--routers", metavar="ADDRS", required=True, help="Separated by commas.")
-@click.option("--zone", default="", help="Copies of a partition are kept in different zones.")
+@_option("--name", required=True, help="Its name in the cluster.")
+@_option("--data", type=_DIRECTORY, required=True, help="Where it keeps its rows.")
+@_option("--listen", metavar="ADDR", required=True, callback=_with_host, help="For clients.")
+@_option("--routers", metavar="ADDRS", required=True, help="Separated by commas.")
+@_option("--zone", default="", help="Copies of a partition are kept in different zones.")
 @_daemon_options
 def node(log_level: str, routers: str, **options: Any) -> None:
     """Run a storage node in the foreground.
 
     \b
     Example:
-      shardkv node --name n1 --data /var/lib/shardkv --zone a \\
+      shardkv node --name n1 --data /var/lib/shardkv --zone a --tls /etc/shardkv/member \\
           --listen 10.0.0.5:7410 --routers 10.0.0.1:7400,10.0.0.2:7400
     """
     from shardkv.internal.transport import parse_addresses
     from shardkv_server.daemon import NodeOptions, run
 
-    with _logging(log_level):
+    with daemon_log(log_level):
         run(NodeOptions(routers=parse_addresses(routers), **options))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shardkv_cli.commands.security import client_exports
 from shardkv_cli.session import json_option, print_json, together
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 
@@ -59,6 +60,7 @@ up_options = together(
 
 @click.command()
 @up_options
+@click.option("--secure", is_flag=True, help="Make a new cluster with TLS and tokens.")
 @json_option
 def up(local: LocalCluster, json: bool, **options: Any) -> None:
     """Start a cluster on this machine, and wait until it is ready.
@@ -74,6 +76,8 @@ def up(local: LocalCluster, json: bool, **options: Any) -> None:
     bring_up(local, json=json, **options)
     if not json and (address := local.address).split(",")[0] != DEFAULT_ADDRESS:
         note(f"to use it: export SHARDKV_CLUSTER={address}")
+    if not json and local.state.secure:
+        note(f"to be let in: {client_exports(local.secrets)}")
 
 
 def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None:

@@ -6,8 +6,16 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from shardkv.internal.transport import describe, open_channel
-from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable, error_named
+from shardkv.internal.credentials import Credentials
+from shardkv.internal.transport import describe, open_channel, refusal_in
+from shardkv_proto.errors import (
+    Denied,
+    Error,
+    InvalidRequest,
+    OutcomeUnknown,
+    Unavailable,
+    error_named,
+)
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
@@ -39,7 +47,9 @@ def read_answer(answer: pb.Answer, type: type[T]) -> T:
     return msgspec.json.decode(answer.json, type=type)
 
 
-async def send(addresses: Iterable[str], command: pb.Command) -> pb.Answer:
+async def send(
+    addresses: Iterable[str], command: pb.Command, credentials: Credentials
+) -> pb.Answer:
     """Give an admin command to the first server that can be reached.
 
     Trouble on the way is an answer too: Unavailable if no server got the command, and
@@ -47,11 +57,13 @@ async def send(addresses: Iterable[str], command: pb.Command) -> pb.Answer:
     """
     tried = list(dict.fromkeys(addresses))
     for address in tried:
-        async with open_channel(address) as channel:
+        async with open_channel(address, credentials) as channel:
             if await _connects(channel):
                 try:
-                    return await ClusterStub(channel).Admin(command)
+                    return await ClusterStub(channel).Admin(command, metadata=credentials.metadata)
                 except grpc.aio.AioRpcError as error:
+                    if reason := refusal_in(error):
+                        return refusal(Denied(f"{address}: {reason}"))
                     return refusal(OutcomeUnknown(f"{address}: {describe(error)}"))
     return refusal(Unavailable(f"cannot reach {', '.join(tried) or 'a router'}"))
 

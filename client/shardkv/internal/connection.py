@@ -13,6 +13,7 @@ from typing import Self, TypeVar, get_args
 import msgspec
 
 from shardkv.internal import commands, forks
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link, NodeLinks, Sender
 from shardkv.internal.requests.calls import Network
@@ -28,16 +29,26 @@ from shardkv_proto.admin import (
     ListIndexes,
     ListPartitions,
     ListPlans,
+    ListTokens,
     Verify,
 )
-from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 CATCH_UP_SECONDS_MAX = 2.0
 
-_CHANGES_NOTHING = (GetRevision, GetPlan, ListPlans, ListIndexes, ListPartitions, GetStatus, Verify)
+_CHANGES_NOTHING = (
+    GetRevision,
+    GetPlan,
+    ListPlans,
+    ListIndexes,
+    ListPartitions,
+    ListTokens,
+    GetStatus,
+    Verify,
+)
 
 T = TypeVar("T")
 
@@ -47,9 +58,16 @@ class Settings:
     addresses: list[str]
     timeout: float
     route: Route
+    credentials: Credentials
 
     @classmethod
-    def of(cls, addresses: str | Iterable[str] | None, timeout: float, route: Route) -> Self:
+    def of(
+        cls,
+        addresses: str | Iterable[str] | None,
+        timeout: float,
+        route: Route,
+        credentials: Credentials,
+    ) -> Self:
         if addresses is None:
             addresses = os.environ.get("SHARDKV_CLUSTER") or DEFAULT_ADDRESS
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -57,7 +75,7 @@ class Settings:
         if route not in get_args(Route):
             raise InvalidRequest(f"the route is direct, router or any, not {route!r}")
         text = addresses if isinstance(addresses, str) else ",".join(addresses)
-        return cls(parse_addresses(text), timeout, route)
+        return cls(parse_addresses(text), timeout, route, credentials)
 
 
 class Connection:
@@ -92,6 +110,10 @@ class Connection:
                     return await self._ask(command)
             except (Unavailable, OutcomeUnknown) as error:
                 reason, in_doubt = str(error), in_doubt or isinstance(error, OutcomeUnknown)
+            except Denied as error:
+                if in_doubt and not isinstance(command, _CHANGES_NOTHING):
+                    raise OutcomeUnknown(f"the command may have taken effect: {error}") from None
+                raise
             except TimeoutError:
                 reason, in_doubt = reason or "no answer", True
             pause = 4 * pause_seconds(attempt)
@@ -163,7 +185,7 @@ class RemoteConnection(Connection):
     def __init__(self, settings: Settings) -> None:
         feed = MapFeed()
         self._settings = settings
-        self._nodes = NodeLinks(feed)
+        self._nodes = NodeLinks(feed, settings.credentials)
         self._relay: Link | None = None
         self._found = False  # Once it has been, a cluster that is gone is taken to be restarting.
         super().__init__(feed, self._sender_for, self._send_to_source, settings.timeout)
@@ -181,7 +203,8 @@ class RemoteConnection(Connection):
         forks.open_clients.discard(self)
 
     def _follow(self) -> asyncio.Task[None]:
-        task = asyncio.create_task(follow(self.feed, self._settings.addresses, routers_only=False))
+        settings = self._settings
+        task = asyncio.create_task(follow(self.feed, settings.addresses, settings.credentials))
         task.add_done_callback(lambda _: self.feed.wake())
         return task
 
@@ -202,16 +225,25 @@ class RemoteConnection(Connection):
         if all_failed() and not feed.map.cluster:  # Old news: it may have been started since.
             self._follower.cancel()
             feed.failures.clear()
+            feed.refusers.clear()
             self._follower = self._follow()
         await self._wait_for(lambda: feed.source or feed.map.cluster or all_failed(), deadline)
         self._found = bool(feed.source or feed.map.cluster)
         if not self._found:
+            self._check_welcome()
             tried = (f"{each} ({feed.failures.get(each, 'no answer')})" for each in addresses)
             raise Unavailable(f"no cluster at {', '.join(tried)}; `shardkv up` starts one")
 
+    def _check_welcome(self) -> None:
+        for address in self._settings.addresses:
+            if address in self.feed.refusers and not self.feed.source:
+                raise Denied(f"{address}: {self.feed.failures[address]}")
+
     async def _send_to_source(self, command: pb.Command) -> pb.Answer:
         # The source of the map is the one server known to be of this cluster.
-        return await commands.send([self.feed.source] if self.feed.source else [], command)
+        self._check_welcome()
+        sources = [self.feed.source] if self.feed.source else []
+        return await commands.send(sources, command, self._settings.credentials)
 
     def _sender_for(self, node: StorageId) -> Sender:
         route = self._settings.route
@@ -219,7 +251,11 @@ class RemoteConnection(Connection):
         if direct and direct.usable:
             return direct
         if self._relay is None:
-            self._relay = Link(self._relays, lambda found: route != "router" or not found)
+            self._relay = Link(
+                self._relays,
+                lambda found: route != "router" or not found,
+                self._settings.credentials,
+            )
         return direct if direct and not self._relay.usable else self._relay
 
     def _relays(self) -> list[str]:

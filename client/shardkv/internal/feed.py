@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import grpc
 
-from shardkv.internal.transport import describe, open_channel
+from shardkv.internal.credentials import Credentials
+from shardkv.internal.transport import describe, diagnose, open_channel
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -32,6 +33,7 @@ class MapFeed:
         # Kept by `follow`: who answered last, and why the others did not.
         self.source: str | None = None
         self.failures: dict[str, str] = {}
+        self.refusers: set[str] = set()  # Those of the failures that are for want of trust.
 
         self._changed = asyncio.Event()
         self.set_clock(time.time_ns() // 1_000_000)
@@ -67,21 +69,31 @@ class MapFeed:
         self._clock_offset_ms = clock_ms - time.monotonic_ns() // 1_000_000
 
 
-async def follow(feed: MapFeed, addresses: Sequence[str], *, routers_only: bool) -> NoReturn:
-    """Keep a feed current from whichever of `addresses`, or of those in its map, can do so."""
+async def follow(
+    feed: MapFeed, addresses: Sequence[str], credentials: Credentials, *, as_member: bool = False
+) -> NoReturn:
+    """Keep a feed current from whichever of `addresses`, or of those in its map, can do so.
+
+    All are client addresses. A member follows only routers, at the peer addresses that they give.
+    """
     pause = PAUSE_SECONDS_MIN
     while True:
-        for address in _sources(feed.map, addresses, routers_only):
+        for address in _sources(feed.map, addresses, as_member):
+            source = address
             try:
-                await _watch(feed, address, routers_only)
+                if as_member:
+                    source = await _peer_address(address, credentials)
+                await _watch(feed, source, credentials)
             except grpc.aio.AioRpcError as error:
-                _give_up(feed, address, describe(error))
+                refusal = await diagnose(error, source, credentials)
+                if refusal and as_member:
+                    _warn_once(feed, source, refusal)
+                _give_up(feed, source, refusal or describe(error), refused=bool(refusal))
             except TimeoutError:
-                _give_up(feed, address, "no answer")
+                _give_up(feed, source, "no answer")
             except _WrongSource as error:
-                if feed.failures.get(address) != str(error):
-                    log.warning("not following the map of %s: %s", address, error)
-                _give_up(feed, address, str(error))
+                _warn_once(feed, source, str(error))
+                _give_up(feed, source, str(error))
             if feed.live:
                 pause = PAUSE_SECONDS_MIN
                 feed.set_live(False)
@@ -100,23 +112,37 @@ def _sources(map: ClusterMap, given: Sequence[str], routers_only: bool) -> list[
     return list(dict.fromkeys([*given, *known]))
 
 
-def _give_up(feed: MapFeed, address: str, reason: str) -> None:
+def _warn_once(feed: MapFeed, address: str, reason: str) -> None:
+    if feed.failures.get(address) != reason:
+        log.warning("not following the map of %s: %s", address, reason)
+
+
+def _give_up(feed: MapFeed, address: str, reason: str, *, refused: bool = False) -> None:
     feed.failures[address] = reason
+    (feed.refusers.add if refused else feed.refusers.discard)(address)
     if feed.source == address:
         feed.source = None
     feed.wake()
 
 
-async def _watch(feed: MapFeed, address: str, routers_only: bool) -> None:
+async def _peer_address(address: str, credentials: Credentials) -> str:
+    async with open_channel(address, credentials) as channel, asyncio.timeout(FIRST_UPDATE_SECONDS):
+        call = ClusterStub(channel).Introduce(pb.IntroduceRequest(), metadata=credentials.metadata)
+        introduction = await call
+    if not introduction.from_router:
+        raise _WrongSource("it is a node, not a router")
+    return introduction.peer_address
+
+
+async def _watch(feed: MapFeed, address: str, credentials: Credentials) -> None:
     """Follow one server for as long as it is of use."""
-    async with open_channel(address) as channel:
-        updates = aiter(ClusterStub(channel).WatchMap(pb.WatchMapRequest()))
+    async with open_channel(address, credentials) as channel:
+        call = ClusterStub(channel).WatchMap(pb.WatchMapRequest(), metadata=credentials.metadata)
+        updates = aiter(call)
         async with asyncio.timeout(FIRST_UPDATE_SECONDS):
             first = await anext(updates, None)
         if first is None:
             raise TimeoutError
-        if routers_only and not first.from_router:
-            raise _WrongSource("it is a node, not a router")
         if not _take_whole(feed, address, first):
             return
         # Only a live server sends more than the whole map, and it does so at once.
@@ -136,6 +162,7 @@ def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
     usable = _is_ours(feed.map, records.get(CLUSTER_KEY, b""))
     feed.source = address
     feed.failures.pop(address, None)
+    feed.refusers.discard(address)
     feed.wake()
     if not usable or update.revision < feed.map.revision:
         return False

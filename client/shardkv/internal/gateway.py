@@ -1,20 +1,23 @@
-"""The client address of a router or a node: any of them is a way into the whole cluster."""
+"""The services of a router or a node that make any of them a way into the whole cluster."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 from typing import cast
 
 import grpc
 
 from shardkv.internal import commands
 from shardkv.internal.connection import Connection
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import NodeLinks, Respond, Sender
+from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
 from shardkv.internal.serving.session import Session
-from shardkv_proto.errors import Unavailable
+from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
-from shardkv_proto.records import Record, StorageId
+from shardkv_proto.records import Record, StorageId, Token, is_for_clients
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
 from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
@@ -26,46 +29,83 @@ class Gateway:
     """Serves the Cluster and Kv services.
 
     A router passes `admin`, which answers commands. A node passes its storage id and `serve`, which
-    calls `respond` exactly once, at once or later. Requests for other nodes are relayed.
+    calls `respond` exactly once, at once or later. Requests for other nodes are relayed to their
+    peer ports.
     """
 
     def __init__(
         self,
         feed: MapFeed,
+        credentials: Credentials,
         *,
         admin: Callable[[pb.Command], Awaitable[pb.Answer]] | None = None,
         node: StorageId = "",
         serve: Callable[[pb.Request, Respond], None] | None = None,
     ) -> None:
-        self._feed = feed
-        self._admin = admin or self._ask_router
-        self._node = node
+        self.feed = feed
+        self.admin = admin or self._ask_router
+        self.node = node
+        self.sessions: set[Session] = set()
+        self.closed = False
+        self._credentials = credentials
         self._local = _Local(serve) if serve else None
-        self._links = NodeLinks(feed)
-        self._sessions: set[Session] = set()
-        self._closed = False
-        self._connection = Connection(feed, self._sender_for, self._admin, KV_TIMEOUT_SECONDS)
+        self._links = NodeLinks(feed, credentials, as_member=True)
+        self._connection = Connection(feed, self._sender_for, self.admin, KV_TIMEOUT_SECONDS)
 
-    def add_to(self, server: grpc.aio.Server) -> None:
-        add_ClusterServicer_to_server(cast(ClusterServicer, self), server)
-        add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), server)
+    def add_to(self, server: grpc.aio.Server, gate: Gate, peer_address: str = "") -> None:
+        """`gate` is the one that the server was made with."""
+        service = _ClusterService(self, gate, peer_address)
+        add_ClusterServicer_to_server(cast(ClusterServicer, service), server)
+        if not gate.members:
+            add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), server)
 
     async def close(self) -> None:
         """End every stream, once the requests already taken from it have been answered."""
-        if self._closed:
+        if self.closed:
             return
-        self._closed = True
+        self.closed = True
         await self._connection.close(Unavailable("the server is stopping"))
-        for session in self._sessions:
+        for session in self.sessions:
             session.stop_reading()
         await self._links.close()
+
+    def handle(self, request: pb.Request, respond: Respond) -> None:
+        node = request.node
+        if not node:
+            respond(pb.Reply(status=Status.INVALID, message="the request names no node"))
+        elif node == self.node or node in self.feed.map.nodes:
+            self._sender_for(node).send(request, respond)
+        else:
+            respond(pb.Reply(status=Status.RETRY, message="the request names an unknown node"))
+
+    def _sender_for(self, node: StorageId) -> Sender:
+        # A link checks whom it reaches, so a relayed request is never relayed again.
+        return self._local if self._local and node == self.node else self._links.to(node)
+
+    async def _ask_router(self, command: pb.Command) -> pb.Answer:
+        cluster, source = self.feed.map.cluster, self.feed.source
+        known = [router.peer_address for router in cluster.routers] if cluster else []
+        return await commands.send([source] if source else known, command, self._credentials)
+
+
+class _ClusterService:
+    """The Cluster service on one port, which holds each caller to its token's role."""
+
+    def __init__(self, gateway: Gateway, gate: Gate, peer_address: str) -> None:
+        self._gateway = gateway
+        self._feed = gateway.feed
+        self._gate = gate
+        self._peer_address = peer_address
+
+    async def Introduce(self, request: pb.IntroduceRequest, context: object) -> pb.Introduction:
+        return pb.Introduction(peer_address=self._peer_address, from_router=not self._gateway.node)
 
     async def WatchMap(
         self,
         request: pb.WatchMapRequest,
         context: "grpc.aio.ServicerContext[pb.WatchMapRequest, pb.MapUpdate]",
     ) -> None:
-        feed = self._feed
+        feed, token = self._feed, await self._gate.caller(context)
         unsent: dict[str, bytes] = {}  # A slow watcher gets only the latest of each record.
 
         def collect(changes: Mapping[str, bytes], records: list[Record]) -> None:
@@ -75,7 +115,9 @@ class Gateway:
         try:
             await context.write(self._update(feed.map.encoded, whole=True))
             sent_revision = None  # A second message, even an empty one, shows that we are live.
-            while feed.live and not self._closed:
+            while feed.live and not self._gateway.closed:
+                if self._gate.is_revoked(token):
+                    await context.abort(grpc.StatusCode.UNAUTHENTICATED, REVOKED)
                 if sent_revision == feed.map.revision and not unsent:
                     await feed.changed()
                     continue
@@ -92,46 +134,50 @@ class Gateway:
         requests: AsyncIterator[pb.Requests],
         context: "grpc.aio.ServicerContext[pb.Requests, pb.Replies]",
     ) -> None:
-        if self._closed:
+        gateway, token = self._gateway, await self._gate.caller(context)
+        if gateway.closed:
             return
-        session = Session(context, self._handle)
-        self._sessions.add(session)
+        session = Session(context, partial(self._handle, token) if token else gateway.handle)
+
+        def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
+            if self._gate.is_revoked(token):
+                session.stop_reading()
+
+        gateway.sessions.add(session)
+        self._feed.listeners.append(end_if_revoked)
         try:
-            await session.run(self._node)
+            await session.run(gateway.node)
         finally:
-            self._sessions.remove(session)
+            self._feed.listeners.remove(end_if_revoked)
+            gateway.sessions.remove(session)
+        if self._gate.is_revoked(token):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REVOKED)
 
     async def Admin(
         self, command: pb.Command, context: "grpc.aio.ServicerContext[pb.Command, pb.Answer]"
     ) -> pb.Answer:
-        return await self._admin(command)
+        token = await self._gate.caller(context)
+        if token and (problem := objection(token, command_action(command))):
+            return commands.refusal(Denied(problem))
+        if not self._gate.members:
+            command.caller = token.name if token else ""
+        return await self._gateway.admin(command)
+
+    def _handle(self, token: Token, request: pb.Request, respond: Respond) -> None:
+        if problem := objection(token, request_action(request)):
+            respond(pb.Reply(status=Status.DENIED, message=problem))
+        else:
+            self._gateway.handle(request, respond)
 
     def _update(self, records: Mapping[str, bytes], *, whole: bool) -> pb.MapUpdate:
+        if not self._gate.members:
+            records = {key: data for key, data in records.items() if is_for_clients(key)}
         return pb.MapUpdate(
             revision=self._feed.map.revision,
             whole=whole,
             records=records,
             clock_ms=time.time_ns() // 1_000_000,
-            from_router=not self._node,
         )
-
-    def _handle(self, request: pb.Request, respond: Respond) -> None:
-        node = request.node
-        if not node:
-            respond(pb.Reply(status=Status.INVALID, message="the request names no node"))
-        elif node == self._node or node in self._feed.map.nodes:
-            self._sender_for(node).send(request, respond)
-        else:
-            respond(pb.Reply(status=Status.RETRY, message="the request names an unknown node"))
-
-    def _sender_for(self, node: StorageId) -> Sender:
-        # A link checks whom it reaches, so a relayed request is never relayed again.
-        return self._local if self._local and node == self._node else self._links.to(node)
-
-    async def _ask_router(self, command: pb.Command) -> pb.Answer:
-        cluster, source = self._feed.map.cluster, self._feed.source
-        known = [router.address for router in cluster.routers] if cluster else []
-        return await commands.send([source] if source else known, command)
 
 
 class _Local:

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 import grpc
 
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.transport import describe, open_channel
 from shardkv_proto.limits import BATCH_BYTES_MAX
@@ -78,16 +80,21 @@ class Link:
     """A stream to the first of some addresses whose server is the right one, remade as needed.
 
     What the link cannot deliver, it answers itself: with RETRY if the request never left, and with
-    IN_DOUBT if it may have.
+    IN_DOUBT if it may have. While the server turns its token away, DENIED stands for RETRY.
     """
 
     def __init__(
-        self, addresses: Callable[[], Sequence[str]], accepts: Callable[[StorageId], bool]
+        self,
+        addresses: Callable[[], Sequence[str]],
+        accepts: Callable[[StorageId], bool],
+        credentials: Credentials,
     ) -> None:
         """`accepts` judges the storage id with which a server greets; a router's is empty."""
         self.usable = True  # Connected, or so new that requests may wait for it.
         self._addresses = addresses
         self._accepts = accepts
+        self._credentials = credentials
+        self._unsent = Status.RETRY
         self._trouble = "there is no address to try"
         self._ids = itertools.count(1)
         self._outbox: Outbox[pb.Request] = Outbox()
@@ -100,7 +107,7 @@ class Link:
 
     def send(self, request: pb.Request, respond: Respond) -> None:
         if not self.usable:
-            respond(pb.Reply(status=Status.RETRY, message=self._trouble))
+            respond(pb.Reply(status=self._unsent, message=self._trouble))
             return
         request.id = key = next(self._ids)
         self._waiting[key] = respond
@@ -119,7 +126,7 @@ class Link:
         self.usable, self._trouble = False, reason
         self._patience.cancel()
         for key in list(self._waiting):
-            status = Status.RETRY if self._outbox.remove(key) else Status.IN_DOUBT
+            status = self._unsent if self._outbox.remove(key) else Status.IN_DOUBT
             if respond := self._waiting.pop(key, None):
                 respond(pb.Reply(status=status, message=reason))
 
@@ -137,21 +144,25 @@ class Link:
 
     async def _converse(self, address: str) -> str:
         """Carry requests for as long as a server answers. Returns why that ended."""
+        denied = False
         try:
-            async with open_channel(address) as channel:
-                stream = ClusterStub(channel).Session()
+            async with open_channel(address, self._credentials) as channel:
+                stream = ClusterStub(channel).Session(metadata=self._credentials.metadata)
                 async with asyncio.timeout(GREETING_SECONDS):
                     greeting = await stream.read()
                 if isinstance(greeting, pb.Replies):
                     if not self._accepts(greeting.node):
                         return "another server than the one expected"
-                    self.usable = True
+                    self.usable, self._unsent = True, Status.RETRY
                     self._patience.cancel()
                     await self._carry(stream)
         except grpc.aio.AioRpcError as error:
+            denied = error.code() == grpc.StatusCode.UNAUTHENTICATED
             return describe(error)
         except TimeoutError:
             return "no answer"
+        finally:
+            self._unsent = Status.DENIED if denied else Status.RETRY
         return "the server closed the connection"
 
     async def _carry(self, stream: _Stream) -> None:
@@ -174,8 +185,10 @@ class Link:
 class NodeLinks:
     """A link to each node that has been asked for, kept in step with the map."""
 
-    def __init__(self, feed: MapFeed) -> None:
+    def __init__(self, feed: MapFeed, credentials: Credentials, *, as_member: bool = False) -> None:
         self._feed = feed
+        self._credentials = credentials
+        self._address_of = attrgetter("peer_address" if as_member else "address")
         self._links: dict[StorageId, Link] = {}
         self._tasks: set[asyncio.Task[NoReturn]] = set()
         feed.listeners.append(self._map_changed)
@@ -184,8 +197,10 @@ class NodeLinks:
         """The link to a node that is in the map."""
         link = self._links.get(node)
         if link is None:
-            addresses = [self._feed.map.nodes[node].address]
-            link = self._links[node] = Link(lambda: addresses, lambda found: found == node)
+            addresses = [self._address_of(self._feed.map.nodes[node])]
+            link = self._links[node] = Link(
+                lambda: addresses, lambda found: found == node, self._credentials
+            )
             self._tasks.add(link.task)
             link.task.add_done_callback(self._tasks.discard)
         return link
@@ -202,7 +217,8 @@ class NodeLinks:
             if isinstance(record, Node) and (link := self._links.get(record.id)):
                 now = self._feed.map.nodes.get(record.id)
                 # One that is not connected is replaced too: the node may just have returned.
-                if not (now and is_serving(now) and now.address == record.address and link.usable):
+                stays = now and self._address_of(now) == self._address_of(record)
+                if not (now and stays and is_serving(now) and link.usable):
                     del self._links[record.id]
                     link.close(f"{record.name} is {now.state if now else 'gone'}")
 

@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from shardkv_proto.errors import (
     ConditionFailed,
+    Denied,
     Error,
     InvalidRequest,
     NotFound,
@@ -28,6 +29,7 @@ ERRORS: dict[int, type[Error]] = {
     Status.NOT_FOUND: NotFound,
     Status.CONDITION_FAILED: ConditionFailed,
     Status.INVALID: InvalidRequest,
+    Status.DENIED: Denied,
 }
 
 

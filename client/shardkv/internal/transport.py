@@ -1,7 +1,7 @@
 """Addresses, and gRPC channels and servers whose settings suit each other."""
 
-import os
 import asyncio
+import os
 import re
 import socket
 from collections.abc import AsyncIterator
@@ -9,16 +9,19 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
 from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 
-# Otherwise gRPC writes a line to the application's stderr whenever a server stops.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# Otherwise gRPC writes a line to the application's stderr whenever a server stops or a
+# handshake fails.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # Its fork handlers cannot revive asyncio channels, and abort some children in the attempt.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
-_WILDCARD_HOSTS = ("0.0.0.0", "[::]")
+WILDCARD_HOSTS = ("0.0.0.0", "[::]")
+_PROBE_SECONDS = 1.0
 
 _SHARED_OPTIONS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
@@ -50,12 +53,12 @@ _SERVER_OPTIONS = [
 
 
 @asynccontextmanager
-async def open_channel(address: str) -> AsyncIterator[grpc.aio.Channel]:
+async def open_channel(address: str, credentials: Credentials) -> AsyncIterator[grpc.aio.Channel]:
+    """Each call on it is to be given `credentials.metadata`."""
     task = asyncio.current_task()
     cancellations = task.cancelling() if task else 0
     try:
-        # Without the scheme, gRPC would take a host named `unix` or `dns` for one.
-        async with grpc.aio.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS) as channel:
+        async with _new_channel(address, credentials) as channel:
             yield channel
     finally:
         # gRPC swallows a cancellation that comes while a call starts, and a loop that reconnects
@@ -64,21 +67,31 @@ async def open_channel(address: str) -> AsyncIterator[grpc.aio.Channel]:
             raise asyncio.CancelledError
 
 
+def _new_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    target = f"dns:///{address}"  # Or gRPC would take a host named `unix` or `dns` for a scheme.
+    if not credentials.authority:
+        return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+    identity = credentials.identity
+    tls = grpc.ssl_channel_credentials(credentials.authority, identity, identity)
+    options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", MEMBER_NAME)]
+    return grpc.aio.secure_channel(target, tls, options)
+
+
 async def drain_events() -> None:
     """Let gRPC report the ends of cancelled calls, before their event loop is closed.
 
     It would otherwise raise in whichever loop uses it next. Events arrive in order, so this waits
     for one more: from a channel that never connects, and so is not in the state given.
     """
-    async with open_channel("localhost:0") as channel:
+    async with open_channel("localhost:0", PLAIN) as channel:
         await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
 
 
-def new_server() -> grpc.aio.Server:
-    return grpc.aio.server(options=_SERVER_OPTIONS)
+def new_server(*gates: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
+    return grpc.aio.server(options=_SERVER_OPTIONS, interceptors=gates)
 
 
-def listen(server: grpc.aio.Server, address: str) -> str:
+def listen(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None = None) -> str:
     """Bind an address, where port 0 picks a free one. Returns the address bound."""
     host, port = split_address(address)
     try:
@@ -86,7 +99,8 @@ def listen(server: grpc.aio.Server, address: str) -> str:
         if port:
             family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
             socket.create_server((host.strip("[]"), port), family=family).close()
-        return f"{host}:{server.add_insecure_port(address)}"
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        return f"{host}:{port}"
     except (OSError, RuntimeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise Error(f"cannot listen on {address}: {reason}") from None
@@ -113,7 +127,7 @@ def advertised(bound: str, advertise: str | None) -> str:
     if advertise:
         has_port = ":" in advertise.rpartition("]")[2]
         host, port = split_address(advertise if has_port else f"{advertise}:{port}")
-    return f"{socket.gethostname() if host in _WILDCARD_HOSTS else host}:{port}"
+    return f"{socket.gethostname() if host in WILDCARD_HOSTS else host}:{port}"
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:
@@ -121,8 +135,55 @@ def describe(error: grpc.aio.AioRpcError) -> str:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return "not the client address of a shardkv router or node"
+    if reason := refusal_in(error):
+        return reason
     if "Connection refused" in details:
         return "connection refused"
     if "resolving" in details or "DNS" in details:
         return "the host name does not resolve"
     return details.rpartition("last error: ")[2]
+
+
+def refusal_in(error: grpc.aio.AioRpcError) -> str:
+    """If one end will not deal with the other, so that trying again is no use: why."""
+    details = error.details() or ""
+    if error.code() in (
+        grpc.StatusCode.UNAUTHENTICATED,
+        grpc.StatusCode.PERMISSION_DENIED,
+        grpc.StatusCode.FAILED_PRECONDITION,
+    ):
+        return details
+    if "certificate has expired" in details or "not yet valid" in details:
+        return "its certificate has expired, or a clock is wrong"
+    if "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details:
+        return "its certificate is not from the authority given: is this the right ca.pem?"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not use TLS, but an authority was given (SHARDKV_CA, or --tls)"
+    return ""
+
+
+async def diagnose(error: grpc.aio.AioRpcError, address: str, credentials: Credentials) -> str:
+    """As `refusal_in`, and it also knows a TLS server by its hanging up on plain text."""
+    hung_up = re.search("closed|reset|Broken pipe|End of TCP", error.details() or "")
+    if hung_up and not credentials.authority and await _speaks_tls(address):
+        return "it needs TLS: set SHARDKV_CA and SHARDKV_TOKEN, or give a member --tls"
+    return refusal_in(error)
+
+
+async def _speaks_tls(address: str) -> bool:
+    """Nothing is sent but the handshake, so it does not matter who answers."""
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    host, port = split_address(address)
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            connection, _ = await asyncio.get_running_loop().create_connection(
+                asyncio.Protocol, host.strip("[]"), port, ssl=context
+            )
+    except OSError:
+        return False
+    connection.abort()
+    return True

@@ -49,6 +49,11 @@ class ClusterStub:
                 request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Answer.FromString,
                 _registered_method=True)
+        self.Introduce = channel.unary_unary(
+                '/shardkv.v1.Cluster/Introduce',
+                request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.IntroduceRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Introduction.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -77,6 +82,13 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Introduce(self, request, context):
+        """Where members reach this server. It needs no token: a node starts with client addresses only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +106,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Admin,
                     request_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Answer.SerializeToString,
+            ),
+            'Introduce': grpc.unary_unary_rpc_method_handler(
+                    servicer.Introduce,
+                    request_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.IntroduceRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Introduction.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,6 +194,33 @@ class Cluster:
             '/shardkv.v1.Cluster/Admin',
             shardkv__proto_dot_v1_dot_cluster__pb2.Command.SerializeToString,
             shardkv__proto_dot_v1_dot_cluster__pb2.Answer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Introduce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Cluster/Introduce',
+            shardkv__proto_dot_v1_dot_cluster__pb2.IntroduceRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_cluster__pb2.Introduction.FromString,
             options,
             channel_credentials,
             insecure,

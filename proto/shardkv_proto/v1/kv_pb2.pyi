@@ -6,6 +6,8 @@ Every router and node serves it on its client address, and routes the call itsel
 
 Errors are gRPC statuses: INVALID_ARGUMENT, NOT_FOUND (no such table), FAILED_PRECONDITION
 (a condition failed), UNAVAILABLE (not applied) and UNKNOWN (the write may have been applied).
+A secured cluster wants the metadata `authorization: Bearer TOKEN`, and may also answer
+UNAUTHENTICATED (no valid token) and PERMISSION_DENIED (its role is too low).
 A status that gRPC itself made, for a lost connection or a deadline, says nothing about a write.
 """
 

@@ -24,11 +24,15 @@ from shardkv_proto.admin import (
     Created,
     CreateIndex,
     CreateTable,
+    CreateToken,
     DropIndex,
     DropTable,
     GetRevision,
     LayoutCommand,
+    ListTokens,
     Revision,
+    RevokeToken,
+    TokenCommand,
 )
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Built, Heartbeat, Sealed
@@ -43,7 +47,7 @@ from shardkv_proto.records import (
     is_map_key,
     open_record,
 )
-from shardkv_router.controller import tables
+from shardkv_router.controller import tables, tokens
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.indexing import Indexer
 from shardkv_router.controller.leadership import Leadership
@@ -54,7 +58,9 @@ from shardkv_router.controller.settings import Settings
 ORDERS_MAX = 1_000
 _IDS_KEY = "ids"
 
-_Change: TypeAlias = CreateTable | DropTable | CreateIndex | DropIndex | LayoutCommand
+_Change: TypeAlias = (
+    CreateTable | DropTable | CreateIndex | DropIndex | LayoutCommand | TokenCommand
+)
 Order: TypeAlias = GetRevision | _Change
 Outcome: TypeAlias = object  # The order's answer, or an `Error`.
 
@@ -290,6 +296,8 @@ class Controller:
                     raise ConditionFailed(f"table {order.name!r} already exists")
                 count, nodes = len(self.map.partitions_of(table)), len(self._roster.nodes())
                 return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
+            case CreateToken() | RevokeToken() | ListTokens():
+                return tokens.follow(order, self.map, draft)
             case _ if draft.changes:
                 return None
             case CreateIndex():

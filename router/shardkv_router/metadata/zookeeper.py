@@ -15,6 +15,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,13 +23,16 @@ from kazoo.client import KazooClient
 from kazoo.exceptions import (
     BadVersionError,
     KazooException,
+    NoAuthError,
     NodeExistsError,
     NoNodeError,
     RolledBackError,
 )
 from kazoo.handlers.threading import KazooTimeoutError
+from kazoo.security import make_digest_acl
 
-from shardkv_proto.errors import Error, InvalidRequest
+from shardkv.internal.credentials import read_authority, read_secret
+from shardkv_proto.errors import Denied, Error, InvalidRequest
 from shardkv_proto.records import Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
 
@@ -42,9 +46,22 @@ _OPERATION_BYTES = 50
 _ROOT = re.compile(r"(/[\w-][\w.-]*)+", re.ASCII)
 _ROOT_CHARACTERS_MAX = 100
 
-# kazoo warns of every attempt to reconnect. The router reports an outage once.
-_kazoo_log = logging.getLogger(f"{__name__}.kazoo")
-_kazoo_log.setLevel(logging.ERROR)
+
+class _KazooLog(logging.LoggerAdapter[logging.Logger]):
+    """kazoo warns of every attempt to reconnect, and says nowhere else why a handshake failed.
+
+    The router reports an outage once, so only errors are passed on.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging.getLogger(f"{__name__}.kazoo"))
+        self.tls_trouble = ""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if level >= logging.ERROR:
+            super().log(level, msg, *args, **options)
+        elif level == logging.WARNING and (found := re.search(r"\[SSL.*?\] ([^(]*)", str(args))):
+            self.tls_trouble = f" (TLS: {found[1].strip()})"
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -66,8 +83,18 @@ class _Head(msgspec.Struct, frozen=True):
 
 
 class ZooKeeperStore:
-    def __init__(self, address: str) -> None:
-        """`address` is HOST:PORT[,HOST:PORT...][/chroot]. It connects in the background."""
+    def __init__(
+        self, address: str, ca: Path | None = None, credentials: Path | None = None
+    ) -> None:
+        """`address` is HOST:PORT[,HOST:PORT...][/chroot]. It connects in the background.
+
+        `ca` turns on TLS. With `credentials`, a file of USER:PASSWORD, no one else may use a znode.
+        """
+        login = _read_login(credentials) if credentials else None
+        self._acl = [make_digest_acl(*login.split(":"), all=True)] if login else None
+        if ca:
+            read_authority(ca)
+        self._log = _KazooLog()
         hosts, _, chroot = address.partition("/")
         self._root = "/" + (chroot.rstrip("/") or "shardkv")
         try:
@@ -77,7 +104,12 @@ class ZooKeeperStore:
                 hosts,
                 timeout=SESSION_S,
                 connection_retry={"max_tries": -1, "max_delay": 0.5},
-                logger=_kazoo_log,
+                logger=self._log,
+                auth_data=[("digest", login)] if login else None,
+                default_acl=self._acl,
+                use_ssl=bool(ca),
+                ca=ca and str(ca),
+                check_hostname=True,
             )
         except ValueError as error:
             raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
@@ -204,17 +236,33 @@ class ZooKeeperStore:
             self._wait(self.client.ensure_path_async(f"{self._root}/{folder}"))
         with suppress(NodeExistsError):
             self._wait(self.client.create_async(f"{self._root}/revision", encode_record(_Head())))
+        if self._acl:
+            self._protect(self._root)
         self._prepared = True
+
+    def _protect(self, path: str) -> None:
+        """Close znodes made without credentials. Parents go last, so a closed one is finished."""
+        with suppress(NoNodeError):
+            if self._wait(self.client.get_acls_async(path))[0] != self._acl:
+                for child in self._wait(self.client.get_children_async(path)):
+                    self._protect(f"{path}/{child}")
+                self._wait(self.client.set_acls_async(path, self._acl))
 
     @contextmanager
     def _connection(self) -> Iterator[None]:
         """Add no call to those that kazoo still holds: it would queue them without limit."""
         if not self.client.connected or (self._overdue and not self._overdue.ready()):
-            raise StoreLost(f"{self.description} does not answer")
+            raise StoreLost(f"{self.description} does not answer{self._log.tls_trouble}")
+        self._log.tls_trouble = ""
         try:
             if not self._prepared:
                 self._prepare()
             yield
+        except NoAuthError as error:
+            raise Denied(
+                f"{self.description} is closed to this router: "
+                "give it the same --zookeeper-credentials as the others"
+            ) from error
         except NoNodeError as error:
             raise StoreLost(f"the cluster's znodes are gone from {self.description}") from error
         except KazooException as error:
@@ -242,3 +290,10 @@ class ZooKeeperStore:
 
     def _router_path(self, name: str) -> str:
         return f"{self._root}/routers/{name}"
+
+
+def _read_login(path: Path) -> str:
+    login = read_secret(path).strip()
+    if not re.fullmatch(rb"[!-9;-~]+:[!-9;-~]+", login):
+        raise InvalidRequest(f"{path} should hold USER:PASSWORD, in ASCII and with one colon")
+    return login.decode()

@@ -25,7 +25,7 @@ class Damaged(Exception):
     """A stored record fails its checksum."""
 
     def __init__(self, key: bytes) -> None:
-        super().__init__(f"the record at {key[:32].hex()} fails its checksum")
+        super().__init__("a stored record fails its checksum")  # Keys stay out of logs.
         self.key = key
 
 

@@ -1,0 +1,88 @@
+"""What proves who is who: a client's authority and token, and a member's folder of files."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from shardkv_proto import protocol
+from shardkv_proto.errors import InvalidRequest
+
+# Every member's certificate bears this name, and callers check it in place of the host's. So a
+# server is trusted for what signed it, wherever it runs. The domain is one that nobody can own.
+MEMBER_NAME = "member.shardkv.internal"
+
+# The files of a member's folder.
+AUTHORITY_FILE = "ca.pem"
+IDENTITY_FILE = "identity.pem"  # Its private key, then its certificate.
+SEED_FILE = "admin.sha256"  # The hash and name of an admin token, for a router to record once.
+
+_TOKEN = re.compile(r"[!-~]{1,200}")
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """How to connect. With none of these, a connection is in plain text."""
+
+    authority: bytes | None = None
+    identity: bytes | None = field(default=None, repr=False)
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.token and not self.authority:
+            raise InvalidRequest(
+                "a token is never sent without TLS: name the cluster's ca.pem in SHARDKV_CA "
+                "(or ca=), or unset SHARDKV_TOKEN"
+            )
+
+    @classmethod
+    def of_client(cls, token: str | None, ca: str | os.PathLike[str] | None) -> Self:
+        """None stands for the environment's value, and an empty string for none."""
+        token = os.environ.get("SHARDKV_TOKEN", "") if token is None else token
+        ca = os.environ.get("SHARDKV_CA", "") if ca is None else ca
+        if not isinstance(token, str) or (token and not _TOKEN.fullmatch(token.strip())):
+            raise InvalidRequest("the token is malformed: it is one word, which starts with skv_")
+        return cls(read_authority(Path(ca)) if ca else None, token=token.strip() or None)
+
+    @classmethod
+    def of_member(cls, folder: Path) -> Self:
+        import ssl
+
+        path = folder / IDENTITY_FILE
+        authority, identity = read_authority(folder / AUTHORITY_FILE), read_secret(path)
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path, password="")
+        except ssl.SSLError:
+            raise InvalidRequest(f"{path} is not a private key with its certificate") from None
+        return cls(authority, identity)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """To go with every call."""
+        bearer = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return (*protocol.METADATA, *bearer)
+
+
+PLAIN = Credentials()
+
+
+def read_authority(path: Path) -> bytes:
+    import ssl
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        return path.read_bytes()
+    except ssl.SSLError:
+        raise InvalidRequest(f"{path} is not an authority's certificate, in PEM") from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_secret(path: Path) -> bytes:
+    try:
+        if path.stat().st_mode & 0o007:
+            raise InvalidRequest(f"{path} is open to every user of this machine: chmod 600 it")
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,127 @@
+"""Who gets in. A gate stands before every call on a port, whichever service it is for."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import grpc
+import msgspec
+
+from shardkv.internal.feed import MapFeed
+from shardkv_proto import access, admin, protocol
+from shardkv_proto.records import Token
+from shardkv_proto.v1 import cluster_pb2 as pb
+
+# A token that was made a moment ago may be in a map that is still on its way here.
+UNKNOWN_TOKEN_WAIT_S = 0.5
+
+REVOKED = "the token has been revoked"
+
+_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+_Refusal: TypeAlias = tuple[grpc.StatusCode, str]
+_Code = grpc.StatusCode
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Checks the caller's protocol, and its token if `tokens` is set.
+
+    A peer port needs no tokens: there, TLS has already turned away all but members.
+    """
+
+    def __init__(self, feed: MapFeed, *, tokens: bool = False, members: bool = False) -> None:
+        self.members = members
+        self._feed = feed
+        self._tokens = tokens
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler = await continuation(details)
+        if handler is None:
+            return None
+        refusal = await self._judge(details.method, dict(details.invocation_metadata))
+        return _refusing(refusal) if refusal else handler
+
+    async def caller(self, context: "grpc.aio.ServicerContext[Any, Any]") -> Token | None:
+        """The token of a call that was let in. None on a port that asks for none."""
+        if not self._tokens:
+            return None
+        pairs: Iterable[Any] = context.invocation_metadata() or ()
+        token = self._find(_digest(dict(pairs)))
+        if token is None or token.revoked_at:
+            await context.abort(_Code.UNAUTHENTICATED, REVOKED)
+        return token
+
+    def is_revoked(self, token: Token | None) -> bool:
+        if token is None:
+            return False
+        now = self._feed.map.tokens.get(token.id)
+        return now is None or bool(now.revoked_at)
+
+    async def _judge(self, method: str, metadata: Mapping[str, object]) -> _Refusal | None:
+        if problem := protocol.mismatch(metadata, "member" if self.members else "client"):
+            return _Code.FAILED_PRECONDITION, problem
+        if not self._tokens or method in access.PUBLIC_CALLS:
+            return None
+        if not (digest := _digest(metadata)):
+            return _Code.UNAUTHENTICATED, "this cluster needs a token: set SHARDKV_TOKEN"
+        token = self._find(digest) or await self._await(digest)
+        if token is None and not (self._feed.live and self._feed.map.tokens):
+            return _Code.UNAVAILABLE, "the token is unknown here, and this server's list may be old"
+        if token is None:
+            return _Code.UNAUTHENTICATED, "the token is not one of this cluster's"
+        if token.revoked_at:
+            return _Code.UNAUTHENTICATED, REVOKED
+        problem = objection(token, method)
+        return (_Code.PERMISSION_DENIED, problem) if problem else None
+
+    def _find(self, digest: str) -> Token | None:
+        token = self._feed.map.tokens.get(access.id_of(digest))
+        return token if token and hmac.compare_digest(token.digest, digest) else None
+
+    async def _await(self, digest: str) -> Token | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(UNKNOWN_TOKEN_WAIT_S):
+                while not self._find(digest):
+                    await self._feed.changed()
+        return self._find(digest)
+
+
+def objection(token: Token, action: str) -> str:
+    """Why a token's holder may not do something. Empty if it may."""
+    if access.allows(token.role, action):
+        return ""
+    needed = access.needed_for(action)
+    return f"this needs the {needed} role, and token {token.name!r} has the {token.role} role"
+
+
+def request_action(request: pb.Request) -> str:
+    kind = request.WhichOneof("kind") or ""
+    return "repair" if kind == "flush" and request.flush.entries else kind
+
+
+def command_action(command: pb.Command) -> str:
+    """Decoded just as a router will decode it, so that the two cannot read it differently."""
+    try:
+        decoded = msgspec.json.decode(command.json, type=admin.AnyCommand)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return ""
+    return "GetPolicy" if decoded == admin.SetPolicy(None) else type(decoded).__name__
+
+
+def _digest(metadata: Mapping[str, object]) -> str:
+    scheme, _, secret = str(metadata.get("authorization", "")).partition(" ")
+    return access.digest_of(secret) if secret and scheme.lower() == "bearer" else ""
+
+
+def _refusing(refusal: _Refusal) -> _Handler:
+    """Of the streaming kind whatever the call's, so that no request is waited for or parsed."""
+
+    async def refuse(requests: object, context: Any) -> None:
+        await context.abort(*refusal)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

@@ -1,0 +1,111 @@
+"""The two ports of a router or a node.
+
+The client port takes TLS and tokens. The peer port takes only callers with a member's certificate,
+and trusts them with everything, so a request is judged once: where it enters the cluster.
+"""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardkv.internal.credentials import PLAIN, Credentials
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.gateway import Gateway
+from shardkv.internal.serving.gate import Gate
+from shardkv.internal.transport import WILDCARD_HOSTS, advertised, listen, new_server, split_address
+from shardkv_proto.errors import InvalidRequest
+
+_SERVICES = ("shardkv.v1.Kv", "shardkv.v1.Cluster")
+METADATA_SERVICE = "metadata"  # For health checks: in touch with the metadata store.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions:
+    """How to serve."""
+
+    listen: str
+    advertise: str | None = None
+    peer_listen: str | None = None  # By default a free port on the host of `listen`.
+    peer_advertise: str | None = None  # By default on the host of `advertise`.
+    tls: Path | None = None  # A member's folder. It turns on TLS and tokens together.
+    insecure: bool = False
+
+    def credentials(self) -> Credentials:
+        """Those of this member. Raises rather than let it serve a network with none."""
+        if self.tls:
+            return Credentials.of_member(self.tls)
+        for address in filter(None, (self.listen, self.peer_listen)):
+            if not self.insecure and not is_loopback(split_address(address)[0]):
+                raise InvalidRequest(
+                    f"{address} is beyond loopback, where anyone could read and change the data: "
+                    "give --tls DIR (see `shardkv security init`), or else --insecure"
+                )
+        return PLAIN
+
+
+class Ports:
+    """Bound at once. Add services to `peers`, then start both servers and `report_health`."""
+
+    def __init__(self, options: ServingOptions, credentials: Credentials, feed: MapFeed) -> None:
+        self._feed = feed
+        self._secured = bool(credentials.identity)
+        self._client_gate = Gate(feed, tokens=self._secured)
+        self._peer_gate = Gate(feed, members=True)
+        self._health = health.aio.HealthServicer()
+        self.clients, self.peers = new_server(self._client_gate), new_server(self._peer_gate)
+
+        bound = listen(self.clients, options.listen, _tls(credentials, mutual=False))
+        self.address = advertised(bound, options.advertise)
+        peer_listen = options.peer_listen or f"{split_address(options.listen)[0]}:0"
+        bound = listen(self.peers, peer_listen, _tls(credentials, mutual=True))
+        # Unless it has a host of its own, the peer port is reached by the client port's.
+        has_host = options.peer_listen and split_address(bound)[0] not in WILDCARD_HOSTS
+        shared_host = None if has_host else split_address(self.address)[0]
+        self.peer_address = advertised(bound, options.peer_advertise or shared_host)
+
+    def serve(self, gateway: Gateway) -> None:
+        gateway.add_to(self.clients, self._client_gate, self.peer_address)
+        gateway.add_to(self.peers, self._peer_gate)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients)
+        names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self.clients)
+
+    async def report_health(self) -> NoReturn:
+        """Until cancelled, and from then on the answer is NOT_SERVING."""
+        feed, answers = self._feed, health_pb2.HealthCheckResponse
+        reported: dict[str, bool] = {}
+        try:
+            while True:
+                # A node serves from the map that it has, with or without the routers.
+                serving = bool(feed.map.cluster and (feed.map.tokens or not self._secured))
+                now = dict.fromkeys(("", *_SERVICES), serving)
+                now[METADATA_SERVICE] = serving and feed.live
+                if now == reported:
+                    await feed.changed()
+                for name, well in now.items() - reported.items():
+                    await self._health.set(name, answers.SERVING if well else answers.NOT_SERVING)
+                reported = now
+        finally:
+            await self._health.enter_graceful_shutdown()
+
+
+def is_loopback(host: str) -> bool:
+    """Whether every address of a host is."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+
+
+def _tls(credentials: Credentials, *, mutual: bool) -> grpc.ServerCredentials | None:
+    if not (identity := credentials.identity):
+        return None
+    authority = credentials.authority if mutual else None
+    return grpc.ssl_server_credentials([(identity, identity)], authority, mutual)

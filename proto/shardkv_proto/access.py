@@ -1,0 +1,70 @@
+"""Tokens, and the role that each thing a client can ask for needs.
+
+Whatever is not listed here needs `admin`, so a new call, request or command starts out closed.
+"""
+
+import hashlib
+import secrets
+from typing import Literal, TypeAlias
+
+Role: TypeAlias = Literal["read", "write", "admin"]
+
+_RANKS: dict[Role, int] = {"read": 0, "write": 1, "admin": 2}
+
+# Calls that need no token. They tell nothing of tables or rows.
+PUBLIC_CALLS = frozenset(
+    {
+        "/shardkv.v1.Cluster/Introduce",
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    }
+)
+
+NEEDS: dict[str, Role] = {
+    # gRPC calls. What goes through Session and Admin is then judged one by one, as below.
+    "/shardkv.v1.Cluster/WatchMap": "read",
+    "/shardkv.v1.Cluster/Session": "read",
+    "/shardkv.v1.Cluster/Admin": "read",
+    "/shardkv.v1.Kv/Get": "read",
+    "/shardkv.v1.Kv/Scan": "read",
+    "/shardkv.v1.Kv/Put": "write",
+    "/shardkv.v1.Kv/Delete": "write",
+    # The kinds of request in a session. A flush that names entries counts as a "repair".
+    "gets": "read",
+    "scan": "read",
+    "query": "read",
+    "flush": "read",
+    "writes": "write",
+    # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
+    "GetRevision": "read",
+    "GetStatus": "read",
+    "ListPartitions": "read",
+    "ListIndexes": "read",
+    "GetOutlook": "read",
+    "GetPlan": "read",
+    "ListPlans": "read",
+    "GetPolicy": "read",
+}
+
+
+def needed_for(action: str) -> Role:
+    return NEEDS.get(action, "admin")
+
+
+def allows(role: Role, action: str) -> bool:
+    return _RANKS[role] >= _RANKS[needed_for(action)]
+
+
+def new_secret() -> str:
+    return f"skv_{secrets.token_urlsafe(32)}"
+
+
+def digest_of(secret: str) -> str:
+    """All that is kept of a token. Its 256 random bits call for no salt and no slow hash."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def id_of(digest: str) -> str:
+    return digest[:16]

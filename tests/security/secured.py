@@ -1,0 +1,63 @@
+"""A secured cluster, as each kind of caller sees it."""
+
+import grpc
+
+from shardkv_proto import access, admin
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+from tests.cli.running import Shell
+
+DIRECT = [("grpc.enable_http_proxy", 0)]
+
+
+def bearer(token):
+    return [("authorization", f"Bearer {token}")]
+
+
+def refusal(call, *arguments, **options):
+    """The code and the details of a call that must fail."""
+    try:
+        reply = call(*arguments, timeout=30, **options)
+        if hasattr(reply, "__next__"):
+            next(reply)
+    except grpc.RpcError as error:
+        return error.code(), error.details()
+    raise AssertionError("the call was served")
+
+
+class Secured:
+    def __init__(self, cluster, admin_client):
+        self.cluster = cluster
+        self.admin = admin_client
+        self.ca = cluster.secrets / "ca.pem"
+        self.tokens = {"admin": (cluster.secrets / "admin.token").read_text().strip()}
+        self.tokens |= {role: self.new_token(f"{role}-only", role) for role in ("read", "write")}
+
+    def new_token(self, name, role):
+        secret = access.new_secret()
+        self.admin.admin(admin.CreateToken(name, role, access.digest_of(secret)))
+        return secret
+
+    def shell(self, token, entry="router1", ca=None):
+        return Shell(
+            SHARDKV_CLUSTER=self.cluster.address_of(entry),
+            SHARDKV_CA=str(self.ca if ca is None else ca),
+            SHARDKV_TOKEN=token,
+        )
+
+    def channel(self, address, member=None):
+        """As a client in any language would open it. `member` is a folder with an identity."""
+        identity = member and (member / "identity.pem").read_bytes()
+        tls = grpc.ssl_channel_credentials(self.ca.read_bytes(), identity, identity)
+        return grpc.secure_channel(address, tls, DIRECT)
+
+    def map_at(self, address, member=None, metadata=()):
+        with self.channel(address, member) as channel:
+            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), metadata=metadata))
+        found = ClusterMap()
+        found.apply(whole.revision, dict(whole.records))
+        return found
+
+    def client_map(self):
+        return self.map_at(self.cluster.address, metadata=bearer(self.tokens["admin"]))

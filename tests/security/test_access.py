@@ -1,0 +1,298 @@
+"""Tokens, roles and certificates, on one secured cluster."""
+
+import json
+import queue
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import grpc
+import psutil
+import pytest
+from grpc import StatusCode
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import shardkv
+from shardkv import Denied, InvalidRequest
+from shardkv_deploy import authority
+from shardkv_proto import access, admin, protocol
+from shardkv_proto.operations import Status
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1 import kv_pb2 as kv
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+from shardkv_proto.v1.kv_pb2_grpc import KvStub
+from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub, RouterPeerStub
+from tests.security.secured import DIRECT, bearer, refusal
+from tests.waiting import wait_until
+
+ENTRIES = ("router1", "node2")
+ROUTES = [("router1", "direct"), ("router1", "router"), ("node2", "any")]
+KEYS = (1, 11, 21)  # One in each partition, so that some are relayed.
+GET = kv.GetRequest(table="t", key=[kv.Value(integer=1)])
+PUT = kv.PutRequest(table="t", fields={"id": kv.Value(integer=99)})
+
+
+def connect(secured, token, entry="router1", **options):
+    return shardkv.connect(secured.cluster.address_of(entry), token=token, ca=secured.ca, **options)
+
+
+@pytest.mark.parametrize(("entry", "route"), ROUTES)
+def test_roles_hold_on_every_route(secured, entry, route):
+    with connect(secured, secured.tokens["write"], entry, route=route) as db:
+        for key in KEYS:
+            db.table("t").put({"id": key, "by": route})
+        with pytest.raises(Denied, match="admin role, and token 'write-only' has the write role"):
+            db.drop_table("t")
+    with connect(secured, secured.tokens["read"], entry, route=route) as db:
+        table = db.table("t")
+        for key in KEYS:
+            with pytest.raises(Denied, match="needs the write role"):
+                table.put({"id": key, "by": "a reader"})
+            with pytest.raises(Denied, match="needs the write role"):
+                table.delete(key)
+        assert [row["by"] for row in table.get_many(KEYS)] == [route] * 3
+        assert [row["id"] for row in table.scan(lt=30)] == list(KEYS)
+        assert db.status().nodes
+        assert db.admin(admin.SetPolicy()).policy == "manual"
+        for command in (admin.SetPolicy("auto"), admin.ListTokens(), admin.Verify()):
+            with pytest.raises(Denied, match="needs the admin role"):
+                db.admin(command)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_kv_wants_a_token_with_the_role(secured, entry):
+    with secured.channel(secured.cluster.address_of(entry)) as channel:
+        stub, reader = KvStub(channel), bearer(secured.tokens["read"])
+        assert refusal(stub.Get, GET)[0] == StatusCode.UNAUTHENTICATED
+        assert refusal(stub.Put, PUT, metadata=reader)[0] == StatusCode.PERMISSION_DENIED
+        delete = kv.DeleteRequest(table="t", key=GET.key)
+        assert refusal(stub.Delete, delete, metadata=reader)[0] == StatusCode.PERMISSION_DENIED
+        version = stub.Put(PUT, metadata=bearer(secured.tokens["write"])).version
+        get = kv.GetRequest(table="t", key=[PUT.fields["id"]])
+        assert stub.Get(get, metadata=reader).row.version == version
+
+
+def test_what_is_not_listed_needs_admin(secured):
+    commands = {command.__name__ for command in get_args(admin.AnyCommand)}
+    kinds = {field.name for field in pb.Request.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    calls = {
+        f"/{service.full_name}/{method.name}"
+        for module in (pb, kv)
+        for service in module.DESCRIPTOR.services_by_name.values()
+        for method in service.methods
+    }
+    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy"}
+
+    unlisted = [pb.Request(), pb.Request(audit={}), pb.Request(flush={"entries": [b"e"]})]
+    with secured.channel(secured.cluster.address) as channel:
+        stub, writer = ClusterStub(channel), bearer(secured.tokens["write"])
+        messages = stub.Session(iter([pb.Requests(requests=unlisted)]), metadata=writer)
+        assert [reply.status for each in messages for reply in each.replies] == [Status.DENIED] * 3
+        for text in (b'{"type":"Future"}', b'{"type":"DropTable","table":1,"type":"GetStatus"}'):
+            assert stub.Admin(pb.Command(json=text), metadata=writer).error == "Denied"
+
+
+def test_each_refusal_is_one_clear_line(secured, tmp_path):
+    authority.create(tmp_path, [])
+    token, command = secured.tokens["read"], "get t 1 --timeout 200"
+    for shell, expected in [
+        (secured.shell(""), "needs a token: set SHARDKV_TOKEN"),
+        (secured.shell("", "node1"), "needs a token: set SHARDKV_TOKEN"),
+        (secured.shell(access.new_secret()), "not one of this cluster's"),
+        (secured.shell(access.digest_of(token)), "not one of this cluster's"),
+        (secured.shell("", ca=""), "it needs TLS"),
+    ]:
+        line = shell.error(command, exits=7)
+        assert expected in line
+        assert "skv_" not in line
+    assert "write role" in secured.shell(token).error("put t 1 x=y", exits=7)
+
+    # In a process of its own, where gRPC could add lines to stderr.
+    misled = secured.shell(token, ca=tmp_path / "ca.pem")
+    with misled.spawn(command, stderr=subprocess.PIPE, text=True) as process:
+        (line,) = process.stderr
+    assert process.returncode == 7
+    assert "not from the authority given" in line
+
+
+def test_tls_to_a_plain_cluster_is_refused(secured, cluster):
+    db = shardkv.connect(cluster.address, token=secured.tokens["read"], ca=secured.ca, timeout=200)
+    with db, pytest.raises(Denied, match="does not use TLS"):
+        db.status()
+
+
+def test_bad_client_settings_are_refused_before_connecting(secured, tmp_path):
+    (tmp_path / "junk").write_text("junk")
+    for options, expected in [
+        ({"token": "skv_secret", "ca": ""}, "never sent without TLS"),
+        ({"token": "skv_secret\nx: y", "ca": secured.ca}, "malformed"),
+        ({"ca": tmp_path / "junk"}, "not an authority's certificate"),
+        ({"ca": tmp_path / "absent"}, "No such file"),
+    ]:
+        with pytest.raises(InvalidRequest, match=expected) as raised:
+            shardkv.connect(secured.cluster.address, **options)
+        assert "skv_secret" not in str(raised.value)
+
+
+def test_revoking_ends_open_streams_and_is_for_good(secured, token_name):
+    shell = secured.shell(secured.tokens["admin"])
+    token = shell.run(f"token create {token_name} --role write").stdout.strip()
+    assert {"name": token_name, "role": "write"} in shell.json("token list")
+    assert "already exists" in shell.error(f"token create {token_name} --role read", exits=4)
+
+    silence = queue.Queue()
+    with (
+        connect(secured, token, timeout=200) as db,
+        secured.channel(secured.cluster.address_of("node1")) as channel,
+    ):
+        table, stub = db.table("t"), ClusterStub(channel)
+        table.get_many(KEYS)
+        options = {"metadata": bearer(token), "timeout": 60}
+        streams = [
+            stub.Session(iter(silence.get, None), **options),
+            stub.WatchMap(pb.WatchMapRequest(), **options),
+        ]
+        for stream in streams:
+            next(stream)
+        shell.run(f"token revoke {token_name}")
+        for stream in streams:
+            with pytest.raises(grpc.RpcError, match="revoked"):
+                list(stream)
+        silence.put(None)
+
+        def denied(call):
+            try:
+                call()
+            except Denied as error:
+                return "revoked" in str(error)
+
+        for call in (lambda: table.get(1), lambda: table.get(11), db.status):
+            wait_until(lambda call=call: denied(call))
+
+    secured.admin.admin(admin.CreateToken(token_name, "write", access.digest_of(token)))  # A retry.
+    assert "revoked" in secured.shell(token).error("status", exits=7)
+    assert token not in shell.error(f"token revoke {token}", exits=3)
+
+
+def test_the_last_admin_token_stays(secured):
+    shell = secured.shell(secured.tokens["admin"])
+    assert "last admin token" in shell.error("token revoke admin", exits=4)
+
+
+def test_a_plan_is_approved_in_the_name_of_the_token(secured, name):
+    secured.admin.create_table(name, hash="id:int", partitions=1, replicas=1)
+    with connect(secured, secured.tokens["admin"], "node3") as db:
+        plan = db.admin(admin.AlterTable(name, 2, "once", who="someone else"))
+        plan = db.admin(admin.SteerPlan(plan.id, "approve", who="someone else"))
+        assert plan.approved_by == "admin"
+        wait_until(lambda: db.admin(admin.GetPlan(plan.id)).state == "done")
+
+
+def test_only_members_reach_peer_services_and_hashes(secured, tmp_path):
+    known, token = secured.client_map(), bearer(secured.tokens["admin"])
+    assert not known.tokens
+    node, router = next(iter(known.nodes.values())), known.controller
+    question = pb.Command(json=b'{"type":"GetRevision"}')
+    authority.create(tmp_path, ["stranger"])
+
+    for record, call in [
+        (node, lambda channel: NodePeerStub(channel).Inquire),
+        (router, lambda channel: RouterPeerStub(channel).Admin),
+    ]:
+        with secured.channel(record.address) as channel:
+            assert refusal(call(channel), question, metadata=token)[0] == StatusCode.UNIMPLEMENTED
+        for channel in (
+            secured.channel(record.peer_address),
+            secured.channel(record.peer_address, tmp_path / "members/stranger"),
+        ):
+            with channel:
+                assert refusal(call(channel), question, metadata=token)[0] == StatusCode.UNAVAILABLE
+        with grpc.insecure_channel(record.peer_address, DIRECT) as channel:
+            assert refusal(call(channel), question)[0] == StatusCode.UNAVAILABLE
+        assert secured.map_at(record.peer_address, secured.cluster.secrets / "members/node1").tokens
+
+
+def test_a_node_of_another_cluster_is_told_why_it_cannot_join(secured, tmp_path):
+    authority.create(tmp_path, ["stranger"])
+    command = (
+        f"node --name stranger --data {tmp_path}/data --listen 127.0.0.1:0 "
+        f"--routers {secured.cluster.address} --tls {tmp_path}/members/stranger"
+    )
+    with secured.shell("").spawn(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            warning = next(e for e in map(json.loads, process.stderr) if e["level"] == "warning")
+        finally:
+            process.terminate()
+    assert "not from the authority given" in warning["message"]
+    assert "stranger" not in [node.name for node in secured.admin.status().nodes]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_health_and_reflection_need_no_token(secured, entry):
+    with secured.channel(secured.cluster.address_of(entry)) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        for service in ("", "shardkv.v1.Kv", "metadata"):
+            answer = check(health_pb2.HealthCheckRequest(service=service))
+            assert answer.status == answer.SERVING
+        described = ProtoReflectionDescriptorDatabase(channel)
+        assert "shardkv.v1.Kv" in described.get_services()
+        assert described.FindFileContainingSymbol("shardkv.v1.Kv").name.endswith("kv.proto")
+
+
+def test_releases_that_cannot_talk_are_told_so_by_name(secured, monkeypatch):
+    def claiming(value):
+        return ((protocol.HEADER, value),)
+
+    shell = secured.shell(secured.tokens["read"])
+    monkeypatch.setattr(protocol, "METADATA", claiming("0-0 0.0.1"))
+    assert "client (shardkv 0.0.1) is too old" in shell.error("status", exits=7)
+    monkeypatch.setattr(protocol, "METADATA", claiming("98-99 9.0"))
+    assert "client (shardkv 9.0) is too new" in shell.error("status", exits=7)
+    monkeypatch.setattr(protocol, "METADATA", claiming(f"{protocol.NEWEST}-99 9.0"))
+    assert shell.json("status")["nodes"]
+
+    member = secured.cluster.secrets / "members/node1"
+    with secured.channel(secured.client_map().controller.peer_address, member) as channel:
+        attach = RouterPeerStub(channel).Attach
+        _, details = refusal(attach, iter([]), metadata=claiming("98-99 9.0"))
+        assert "member (shardkv 9.0) is too new" in details
+
+
+def test_a_client_needs_only_stubs_generated_from_the_proto_files(secured, tmp_path):
+    proto = Path(__file__).parents[2] / "proto/shardkv_proto/v1"
+    outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]
+    generate = [sys.executable, "-m", "grpc_tools.protoc", f"-I{proto}", *outputs, "kv.proto"]
+    subprocess.run(generate, check=True)
+    secured.admin.create_table("posts", hash="user:str", sort="n:int:desc")
+    script = Path(__file__).with_name("foreign_client.py").read_text()
+    done = subprocess.run(
+        [sys.executable, "-c", script, secured.cluster.address, secured.ca],
+        input=secured.tokens["write"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    assert json.loads(done.stdout) == {"got": "post 3", "pages": [[4, 3], [2, 1], [0]]}
+    assert secured.admin.table("posts").get(("ada", 4))["text"] == "post 4"
+
+
+def test_no_secret_or_row_is_in_logs_data_or_arguments(secured):
+    cluster = secured.cluster
+    secured.admin.table("t").put({"id": 31415926, "text": "confidential"})
+    for name in cluster.names():
+        log = cluster.log_path(name).read_text()
+        assert all(
+            json.loads(line).keys() == {"time", "level", "logger", "message"}
+            for line in log.splitlines()
+        )
+        assert not any(word in log for word in ("confidential", "31415926", "skv_"))
+        assert "skv_" not in " ".join(psutil.Process(cluster.pid(name)).cmdline())
+    kept = b"".join(path.read_bytes() for path in cluster.data_dir("router1").rglob("*.mdb"))
+    for token in secured.tokens.values():
+        assert access.digest_of(token).encode() in kept
+        assert token.encode() not in kept
