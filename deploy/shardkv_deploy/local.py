@@ -23,6 +23,7 @@ from msgspec import Struct
 import shardkv
 from shardkv_deploy.processes import HOST, POLL_SECONDS, Identity, Ports, end, is_free, spawn
 from shardkv_proto.admin import ClusterStatus
+from shardkv_proto.control import RETIRED
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
 
 FORMAT = 1
@@ -332,9 +333,11 @@ class LocalCluster:
             member.identity = spawn(self._command(state, member), log)
             self._save(state)
         deadline = time.monotonic() + READY_SECONDS
-        for member in members:
+        for member in list(members):
             while not (member.identity and member.identity.listens_on(member.port)):
                 self._check_running(members)
+                if member not in members:
+                    break
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{member.name} is not listening: {self._last_words(member)}")
                 time.sleep(POLL_SECONDS)
@@ -364,9 +367,12 @@ class LocalCluster:
                 time.sleep(2 * POLL_SECONDS)
 
     def _check_running(self, members: list[Member]) -> None:
-        for member in members:
-            if not member.pid:
-                raise Error(f"{member.name} stopped: {self._last_words(member)}")
+        """A drained node stops by itself. It is taken off the list, unless it is alone there."""
+        for member in [member for member in members if not member.pid]:
+            last_words = self._last_words(member)
+            if RETIRED not in last_words or len(members) == 1:
+                raise Error(f"{member.name} stopped: {last_words}")
+            members.remove(member)
 
     def _last_words(self, member: Member) -> str:
         path = self.log_path(member.name)

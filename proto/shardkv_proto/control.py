@@ -12,6 +12,7 @@ from shardkv_proto.records import Node, StorageId
 
 HEARTBEAT_INTERVAL_S = 0.5
 NODE_SILENCE_MAX_S = 3.0
+RETIRED = "has been retired; start the node on an empty one"  # Ends the refusal of such a node.
 
 
 class _Petition(Struct, frozen=True, tag=True):

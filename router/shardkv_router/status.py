@@ -102,7 +102,8 @@ class _Survey:
         """The sound copies, whether the partition is unavailable, and what is wrong with it."""
         found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
         sound = [node for node, ailment in found.items() if ailment is None]
-        ailments = sorted(ailment for ailment in found.values() if ailment)
+        learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
+        ailments = sorted(a for node, a in found.items() if a and node not in learners)
         leader = self.copies.get((partition.primary, partition.id))
         # A seal lasts for milliseconds, and the controller lifts any that takes a second.
         serving = leader is not None and (leader.serving or partition.sealed)
@@ -111,6 +112,7 @@ class _Survey:
             ailments.insert(0, _Ailment(f"{name} is not leading yet", _WAIT.format(name=name)))
         elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
             return sound, False, None
+        ailments = ailments or [_Ailment("a plan is adding copies", "wait for it, or resume it")]
         ailment = _Ailment(
             "; ".join(ailment.cause for ailment in ailments),
             "; ".join(ailment.advice for ailment in ailments),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import NODE_SILENCE_MAX_S, Heartbeat
+from shardkv_proto.control import NODE_SILENCE_MAX_S, RETIRED, Heartbeat
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Node, NodeState, StorageId, encode_record
 from shardkv_proto.schema import check_name
@@ -139,8 +139,7 @@ class Roster:
         if node.id in self.members and self.members[node.id].node.state == "retired":
             recorded = self._map.nodes.get(node.id)
             return Refusal(
-                f"this data directory of node {node.name} (storage id {node.id}) has been "
-                "retired; start the node on an empty one",
+                f"this data directory of node {node.name} (storage id {node.id}) {RETIRED}",
                 final=recorded is not None and recorded.state == "retired",
             )
         return None

@@ -18,7 +18,7 @@ from shardkv_router.controller.planner.pieces import Piece, cut, whole
 # What even an empty or idle copy weighs, so that those are spread too.
 _BYTES_FLOOR = 2_000
 _LOAD_FLOOR = 1.0
-_ROUNDS_MAX = 4
+_ROUNDS_MAX = 8
 
 Tables = Sequence[tuple[Table, list[Piece]]]
 
@@ -142,4 +142,5 @@ def _steps(table: Table, piece: Piece, gone: Collection[StorageId]) -> Iterator[
                 leader=piece.leader,
                 split=split,
                 merge=merge,
+                is_part=len(piece.parts) > 1,
             )

@@ -5,7 +5,8 @@ moved for the sake of noise. Nodes are left alone until they are clearly uneven,
 brought well within that, so a plan that has run leaves nothing for the next.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner.board import Board, Scale
@@ -13,7 +14,10 @@ from shardkv_router.controller.planner.pieces import Piece
 
 UNEVEN_FROM = 0.1  # A node's distance from the mean, as a share of it.
 EVEN_GAP = 0.06  # Between two nodes, as a share of the mean.
+EVEN_COUNT_GAP = 0.05
 _PIECE_GAP_MAX = 0.75  # A heavier piece would mostly just turn the gap around.
+_TRIFLE = 0.005  # Of a node's weight.
+_CHOICES = 6
 
 Allows = Callable[[Piece, StorageId, StorageId], bool]
 
@@ -69,10 +73,9 @@ def _even_weights(board: Board, scale: Scale, allows: Allows) -> bool:
                 # Pieces of this weight would bring it to its share of copies at the same time.
                 ideal = (mean - weight[target]) / max(mean_count - scale.count(target), 1)
                 ideal = ideal if 0 < ideal < gap / 2 else gap / 2
-                for piece in scale.nearest(source, ideal, gap * _PIECE_GAP_MAX):
-                    if allows(piece, source, target):
-                        board.move(piece, source, target)
-                        return True
+                pieces = scale.nearest(source, ideal, gap * _PIECE_GAP_MAX)
+                if _move_any(board, pieces, source, target, allows):
+                    return True
                 stuck.add((source, target))
         return False
 
@@ -80,29 +83,47 @@ def _even_weights(board: Board, scale: Scale, allows: Allows) -> bool:
 
 
 def _even_counts(board: Board, scale: Scale) -> bool:
-    """Even out the number of copies too, as far as that leaves the weights even."""
+    """Even out the number of copies too, as far as that makes the weights no less even."""
     nodes, weight = board.active, scale.weight
     mean = sum(weight[node] for node in nodes) / len(nodes)
+    tolerance = max(EVEN_COUNT_GAP * sum(map(scale.count, nodes)) / len(nodes), 1)
     stuck: set[tuple[StorageId, StorageId]] = set()
 
     def move_one() -> bool:
         order = sorted(nodes, key=lambda node: (scale.count(node), weight[node]))
         for source in reversed(order):
             for target in order:
-                if scale.count(source) - scale.count(target) < 2:
+                if scale.count(source) - scale.count(target) <= tolerance:
                     break
                 if (source, target) in stuck:
                     continue
                 gap = weight[source] - weight[target]
-                most = max(gap, (gap + EVEN_GAP * mean) / 2)
-                for piece in scale.nearest(source, gap / 2, most):
-                    if board.may_move(piece, source, target):
-                        board.move(piece, source, target)
-                        return True
+                most = max(gap, _TRIFLE * mean)
+                pieces = scale.nearest(source, gap / 2, most)
+                if _move_any(board, pieces, source, target, board.may_move):
+                    return True
                 stuck.add((source, target))
         return False
 
     return _repeat(move_one)
+
+
+def _move_any(
+    board: Board, pieces: Iterable[Piece], source: StorageId, target: StorageId, allows: Allows
+) -> bool:
+    """Of the first few, one whose copy is moving anyway, or else one that has moved least.
+
+    Otherwise new nodes would all get the same pieces, and have few to lead between them.
+    """
+
+    def cost(piece: Piece) -> tuple[bool, int]:
+        before = piece.parts[0].partition.replicas
+        return source in before, sum(node not in before for node in piece.replicas)
+
+    able = islice((piece for piece in pieces if allows(piece, source, target)), _CHOICES)
+    if piece := min(able, key=cost, default=None):
+        board.move(piece, source, target)
+    return piece is not None
 
 
 def _repeat(move_one: Callable[[], bool]) -> bool:

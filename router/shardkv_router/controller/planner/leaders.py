@@ -20,6 +20,8 @@ def even_by_count(pieces: Sequence[Piece], nodes: Sequence[StorageId]) -> None:
         chain = _chain(giver, led)
         if not chain:
             givers.remove(giver)
+        elif (taker := chain[0][1]) not in givers:
+            givers.append(taker)
         for piece, node in chain:
             del led[piece.leader][piece]
             piece.leader, led[node][piece] = node, None
@@ -28,7 +30,10 @@ def even_by_count(pieces: Sequence[Piece], nodes: Sequence[StorageId]) -> None:
 def _chain(
     giver: StorageId, led: dict[StorageId, dict[Piece, None]]
 ) -> list[tuple[Piece, StorageId]]:
-    """The fewest handovers that take a partition from `giver` to a node with two fewer."""
+    """The fewest handovers that take a partition from `giver` to a node with two fewer.
+
+    The last comes first.
+    """
     least = min(map(len, led.values()))
     if len(led[giver]) - least < 2:
         return []

@@ -130,7 +130,7 @@ class Execution:
 
     def _reshape(self, draft: Draft, plan: Plan, step: Step, own: Sequence[Partition]) -> None:
         parents = parents_to_reshape(self._map, step)
-        if step.merge and not all(_is_placed(partition, step) for partition in [*parents, *own]):
+        if step.merge and not all(_is_placed(partition, step) for partition in own):
             return
         if parents and self._reshaper.is_ready(parents):
             boundary, verb = (step.start, "splits") if step.split else (None, "merges")
@@ -190,5 +190,6 @@ class Execution:
 
 
 def _is_placed(partition: Partition, step: Step) -> bool:
-    is_set = (partition.copies, partition.replicas[0]) == (step.copies, step.leader)
-    return is_set and moves.current(partition, step) is None
+    is_merged = step.is_part and (partition.start < step.start or partition.end > step.end)
+    is_led = is_merged or partition.replicas[0] == step.leader
+    return is_led and partition.copies == step.copies and moves.current(partition, step) is None

@@ -1,0 +1,267 @@
+"""The controller's core, with scripted nodes: what is proposed, refused and guarded against."""
+
+from datetime import UTC, datetime
+from itertools import count
+
+import pytest
+
+from shardkv_proto import admin
+from shardkv_proto.control import Propose, Sealed
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
+from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.schema import Schema
+from shardkv_router.controller import WRITE_BYTES_MAX, Settings
+from shardkv_router.controller.plans.archive import PLANS_KEPT_MAX
+from shardkv_router.status import cluster_status
+from tests.router.rig import Rig
+
+RANGED = Schema.parse(range="id:int")
+SETTINGS = Settings()
+TOKENS = map(str, count())
+
+
+class Cluster(Rig):
+    def __init__(self, nodes="abc", **table):
+        super().__init__(nodes)
+        self.free = {}
+        self.usage = lambda partition: {"bytes": 1_000}
+        self.create(**table or {"partitions": 12})
+
+    def reports(self):
+        def copy(id, p):
+            state = "whole" if id in p.in_sync else "copying"
+            return CopyReport(p.id, state, 1, serving=p.primary == id, **self.usage(p))
+
+        return {
+            id: NodeReport(
+                self.revision,
+                0,
+                self.free.get(id, 10**12),
+                10**12,
+                0,
+                False,
+                [copy(id, p) for p in self.map.partitions.values() if id in p.replicas],
+            )
+            for id in self.streams
+        }
+
+    def survey(self, after_s=0):
+        self.run(after_s)
+        self.core.set_time(datetime.fromtimestamp(self.now, UTC))
+        questions = self.core.take_reports(self.reports())
+        self.core.end_survey()
+        self.settle()
+        return [question for _, question in questions]
+
+    def serve(self):
+        """Every learner finishes and every seal completes, until none is left."""
+        for _ in range(100):
+            for p in list(self.map.partitions.values()):
+                joining = [n for n in p.copy_rates if n in self.streams and n not in p.in_sync]
+                if joining and p.copy_rates[joining[0]]:
+                    self.beat(p.primary, Propose(p.id, p.version, (*p.in_sync, *joining)))
+                if p.sealed:
+                    self.beat(p.primary, Sealed(p.id, p.version, 1, p.epoch))
+            if not self.settle():
+                return
+
+    def plan(self, **options):
+        return self.order(admin.MakePlan(next(TOKENS), **options))
+
+    def steer(self, plan, action, **options):
+        return self.order(admin.SteerPlan(plan.id, action, **options))
+
+    def plans(self):
+        return [(plan.state, plan.reason) for plan in self.order(admin.ListPlans())]
+
+    def rates(self):
+        return [rate for p in self.partitions() for rate in p.copy_rates.values()]
+
+    def status(self):
+        return cluster_status(self.map, self.reports(), "", None, self.order(admin.GetOutlook()))
+
+    def split(self, key):
+        ticket = self.core.submit(admin.SplitPartition("t", RANGED.prefix([key])))
+        self.serve()
+        return self.answers[ticket]
+
+
+@pytest.fixture
+def grown():
+    cluster = Cluster()
+    cluster.attach("d")
+    cluster.survey()
+    return cluster
+
+
+def test_a_join_is_proposed_once_and_nothing_moves(grown):
+    before = grown.partitions()
+    grown.survey(after_s=2 * SETTINGS.approve_after_s)
+    assert grown.plans() == [("proposed", "d has joined")]
+    assert grown.partitions() == before
+    assert [(plan.id, plan.moves) for plan in grown.status().plans] == [(1, 9)]
+
+
+def test_a_cancelled_proposal_is_not_made_again(grown):
+    grown.order(admin.SteerPlan(1, "cancel"))
+    grown.survey(after_s=60)
+    assert grown.plans() == [("cancelled", "d has joined")]
+
+
+def test_the_rate_is_shared_and_a_learner_is_no_ailment(grown):
+    plan = grown.steer(grown.plan(), "approve", rate=8_000, who="ada")
+    assert (plan.approved_by, grown.rates()) == ("ada", [2_000] * 4)
+    assert grown.status().healthy
+    assert grown.steer(plan, "approve", who="bob").approved_by == "ada"
+    grown.steer(plan, "throttle", rate=4_000)
+    assert grown.rates() == [1_000] * 4
+    grown.steer(plan, "pause")
+    assert grown.rates() == [0] * 4
+    with pytest.raises(ConditionFailed, match="one at a time"):
+        grown.plan()
+    grown.steer(plan, "cancel")
+    assert {frozenset(p.replicas) for p in grown.partitions()} == {frozenset("abc")}
+
+
+def test_a_dead_target_blocks_its_moves_until_it_returns(grown):
+    plan = grown.steer(grown.plan(), "approve")
+    grown.close("d")
+    grown.serve()
+    assert grown.order(admin.GetPlan(plan.id)).progress.blocked == ["d is down"]
+    grown.elect()
+    for id in "abcd":
+        grown.attach(id)
+    grown.serve()
+    assert grown.order(admin.GetPlan(plan.id)).state == "done"
+
+
+def test_a_plan_outlives_a_short_outage_but_not_another_plan(grown):
+    first, second = grown.plan(), grown.plan()
+    grown.close("a")
+    grown.survey(after_s=5)
+    assert grown.steer(first, "approve").state == "running"
+    grown.serve()
+    with pytest.raises(ConditionFailed, match=r"stale: partition \d+ of t is on .*, not a, b, c"):
+        grown.steer(second, "approve")
+
+
+def test_a_dead_node_is_replaced_only_after_the_grace_period():
+    cluster = Cluster("abcd")
+    cluster.close("d")
+    cluster.survey(after_s=SETTINGS.dead_after_s - 5)
+    assert cluster.plans() == []
+    cluster.survey(after_s=10)
+    assert cluster.plans() == [("proposed", "d has stayed down")]
+    assert "rebalance approve 1" in cluster.status().problems[0].advice
+    cluster.attach("d")
+    with pytest.raises(ConditionFailed, match="stale: d is back"):
+        cluster.order(admin.SteerPlan(1, "approve"))
+
+
+def test_low_disk_and_uneven_growth_are_proposed():
+    cluster = Cluster("abcd")
+    cluster.free = {"a": 1_000}
+    cluster.survey()
+    assert cluster.plans() == [("proposed", "a is low on disk")]
+    cluster = Cluster("abcdef", partitions=24)
+    cluster.usage = lambda p: {"bytes": 10**8 if "a" in p.replicas else 10**6}
+    cluster.survey()
+    assert cluster.plans() == [("proposed", "growth has left the nodes uneven")]
+
+
+def test_the_auto_policy_waits_and_does_nothing_in_a_storm(grown):
+    grown.order(admin.SetPolicy("auto"))
+    grown.survey(after_s=SETTINGS.approve_after_s - 5)
+    grown.close("a")
+    grown.close("b")
+    grown.survey(after_s=20)
+    assert grown.plans() == [("proposed", "d has joined")]
+    grown.attach("a")
+    grown.survey()
+    assert grown.order(admin.GetPlan(1)).approved_by == "the auto policy"
+
+
+def test_a_drain_takes_account_of_new_tables():
+    cluster = Cluster("abcd")
+    plan = cluster.plan(drain=("d",))
+    cluster.create("before", token="1")
+    with pytest.raises(ConditionFailed, match="d has new copies of table before"):
+        cluster.steer(plan, "approve")
+    cluster.steer(cluster.plan(drain=("d",)), "approve")
+    cluster.create("during", token="2")
+    cluster.serve()
+    cluster.survey()
+    assert cluster.states()["d"] == "retired"
+    assert not any("d" in p.replicas for p in cluster.map.partitions.values())
+
+
+def test_a_large_plan_is_staged_and_the_history_is_bounded():
+    cluster = Cluster(partitions=4_000)
+    cluster.attach("d")
+    cluster.settle()
+    begun = len(cluster.writes)
+    plan = cluster.plan()
+    sizes = [sum(map(len, write.changes.values())) for write in cluster.writes[begun:]]
+    assert len(sizes) > 1 and max(sizes) < WRITE_BYTES_MAX
+    cluster.elect()
+    assert cluster.order(admin.GetPlan(plan.id)).moves == plan.moves
+    cluster.order(admin.DropTable(cluster.map.table("t").id))
+    for _ in range(PLANS_KEPT_MAX + 5):
+        cluster.plan()
+    assert len(cluster.plans()) == PLANS_KEPT_MAX
+    assert not any(key.startswith("steps-") for key in cluster.records)
+
+
+def test_a_seal_is_lifted_when_it_is_slow_or_its_controller_is_gone():
+    cluster = Cluster(schema=RANGED)
+    order = admin.SplitPartition("t", RANGED.prefix([5]))
+    ticket = cluster.core.submit(order)
+    cluster.run(0.5)
+    assert cluster.partitions()[0].sealed
+    cluster.run(1)
+    assert not cluster.partitions()[0].sealed
+    assert isinstance(cluster.answers[ticket], Unavailable)
+    cluster.run(1)
+    cluster.core.submit(order)
+    cluster.settle()
+    assert cluster.partitions()[0].sealed
+    cluster.elect()
+    assert [p.sealed for p in cluster.partitions()] == [False]
+
+
+def test_only_a_well_partition_of_a_dynamic_table_is_split():
+    assert isinstance(Cluster().split(5), InvalidRequest)
+    cluster = Cluster(schema=RANGED)
+    cluster.close("c")
+    assert "c is down" in str(cluster.split(5))
+
+
+def test_a_planned_merge_outlives_a_split_of_a_part_that_is_ready():
+    cluster = Cluster("abcd", schema=RANGED, split_at=(RANGED.prefix([10]),))
+    with pytest.raises(ConditionFailed, match="different nodes"):
+        cluster.order(admin.MergePartition("t", cluster.partitions()[0].id, "token"))
+    cluster.order(admin.SteerPlan(1, "approve"))
+    cluster.order(admin.SteerPlan(1, "pause"))
+    cluster.split(5)
+    cluster.order(admin.SteerPlan(1, "resume"))
+    cluster.serve()
+    assert cluster.order(admin.GetPlan(1)).state == "done"
+    assert [p.start for p in cluster.partitions()] == [b"", RANGED.prefix([5])]
+
+
+def test_sustained_load_splits_and_only_such_splits_merge_again():
+    cluster = Cluster(schema=RANGED)
+    cluster.split(0)
+    cluster.usage = lambda p: {"bytes": 1_000, "reads_per_s": 5_000 if p.start else 0}
+    assert cluster.survey() == []
+    (question,) = cluster.survey(after_s=11)
+    cluster.core.take_boundary(question, RANGED.prefix([5]))
+    cluster.serve()
+    assert sorted(p.primary for p in cluster.partitions()) == ["a", "b", "c"]
+
+    cluster.usage = lambda p: {"bytes": 1_000}
+    for seconds, partitions in [(0, 3), (SETTINGS.merge_after_s - 5, 3), (10, 2), (0, 2), (60, 2)]:
+        cluster.survey(after_s=seconds)
+        cluster.serve()
+        assert len(cluster.partitions()) == partitions
+    assert cluster.partitions()[1].start == RANGED.prefix([0])
