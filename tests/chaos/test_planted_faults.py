@@ -74,6 +74,18 @@ class RepeatsARow(Liar):
         return rows + rows[-1:]
 
 
+class LagsBehind(Liar):
+    def query(self, index, **options):
+        return self.memory.setdefault(
+            options.get("prefix"), list(self.table.query(index, **options))
+        )
+
+
+class TrustsEntries(Liar):
+    def query(self, index, **options):
+        return [*self.table.query(index, **options), {"key": -1, "tag": -1}]
+
+
 def problems(db, name, kind, wrap):
     workload = WORKLOADS[kind](db, name)
     workload.table = wrap(workload.table)
@@ -103,6 +115,8 @@ def test_the_truth_passes(db, name, kind):
         ("batches", TearsBatches, "applied though refused"),
         ("scans", SkipsRows, "missed"),
         ("scans", RepeatsARow, "repeated rows"),
+        ("indexes", LagsBehind, "acknowledged writes not found"),
+        ("indexes", TrustsEntries, "rows that do not match"),
     ],
 )
 def test_a_lie_is_caught(db, name, kind, liar, complaint):

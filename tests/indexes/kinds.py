@@ -13,7 +13,7 @@ def ids(table, index, **options):
 def pages(table, index, **options):
     found, cursor = [], None
     while True:
-        page = table.query_page(index, cursor=cursor, wait=True, **options)
+        page = table.query_page(index, cursor=cursor, wait=not cursor, **options)
         found.append(page.rows)
         if (cursor := page.cursor) is None:
             return found

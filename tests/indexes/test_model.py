@@ -88,15 +88,16 @@ def key_of(row):
     return row["user"], row["id"]
 
 
+@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_queries_agree_with_brute_force(db, name, kind, shape):
+def test_queries_agree_with_brute_force(db, name, kind, shape, examples):
     table, model = db.create_table(name, hash="user:str", sort="id:int", partitions=4), {}
     table.create_index("i", on=shape, **kind)
     columns = parse_index_columns(shape)
     rank = in_order(columns)
 
     # The table lives on from one example to the next, and so has a long history.
-    @settings(max_examples=20, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=examples, deadline=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(rows_for(columns), min_size=8, max_size=24), st.data())
     def check(rows, data):
         stay = {key_of(row): row for row in rows}
@@ -111,7 +112,7 @@ def test_queries_agree_with_brute_force(db, name, kind, shape):
             assert sorted(found, key=key_of) == sorted(expected, key=key_of)
             assert found == sorted(found, key=rank, reverse=options["reverse"])
             assert table.query_count("i", **options) == len(expected)
-            limit = data.draw(st.integers(1, 5))
+            limit = data.draw(st.integers(2, 7))
             paged = pages(table, "i", limit=limit, **options)
             assert [row for page in paged for row in page] == found
             assert all(len(page) == limit for page in paged[:-1])

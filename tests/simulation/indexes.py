@@ -11,6 +11,7 @@ from shardkv_proto.indexes import Index, entries_name, parse_index_columns, posi
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
+from shardkv_server.core import node as node_core
 from shardkv_server.core.indexes import courier, outbox, upkeep
 from shardkv_server.core.requests.reads import Scan
 from shardkv_server.core.storage import keyspace
@@ -299,9 +300,21 @@ class IndexSimulation(Simulation):
         if "faults" not in options and self.world.chance(0.2):
             self.faults.append(damaged_index)
 
+    def _take_in_and_echo(self, take_in, context, replica, sender, parcel):
+        """Some parcels come again much later than the network would bring them."""
+        take_in(context, replica, sender, parcel)
+        if self.is_working and self.world.chance(0.2):
+            self.world.after(self.world.random.expovariate(1 / 2), self._echo, sender, parcel)
+
+    def _echo(self, sender, parcel):
+        if partition := self.metadata.map.partitions.get(parcel.partition):
+            node = self.by_id[partition.primary]
+            node.deliver(node.receive, partition.primary, sender, [parcel])
+
     def _instrumented(self):
         stack, random = super()._instrumented(), self.world.random
         for owner, name, values in [
+            (node_core, "take_in", [partial(self._take_in_and_echo, node_core.take_in)]),
             (upkeep, "STEP_ROWS", [1, 3, 250]),
             (courier, "PARCEL_UPDATES_MAX", [2, 2_000]),
             (outbox, "PARTITION_OUTBOX_MAX", [20, 10_000]),

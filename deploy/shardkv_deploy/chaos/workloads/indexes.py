@@ -1,0 +1,115 @@
+"""Rows change their indexed value while the table and its indexes are split, moved and rebuilt.
+
+Every query must find the acknowledged write that still stands, and nothing that does not match.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from shardkv import ConditionFailed, Database, InvalidRequest, NotFound, Table
+from shardkv_deploy.chaos.workloads.base import Caller, Workload, complain
+from shardkv_proto import admin
+from shardkv_proto.indexes import entries_name
+
+KEYS = 120
+TAGS = 8
+RESHAPE_SHARE = 0.06
+INDEXES: dict[str, dict[str, Any]] = {
+    "local": {"scope": "local"},
+    "global": {"scope": "global"},
+    "async": {"scope": "global", "asynchronous": True},
+}
+LATE = "late"  # Built again and again, under the faults.
+
+
+class Indexes(Workload):
+    pause_seconds = 0.1
+
+    def create(self, db: Database) -> Table:
+        self._db = db
+        self._operator = threading.Lock()  # It is patient, so only one caller at a time plays it.
+        self._missed: list[str] = []
+        self._false: list[str] = []
+        table = db.create_table(self.name, range="key:int", split_at=[KEYS // 3, 2 * KEYS // 3])
+        table.put_many({"key": key, "tag": key % TAGS} for key in range(KEYS))
+        self._indexes = {
+            name: table.create_index(name, on="tag:int", **options)
+            for name, options in INDEXES.items()
+        }
+        return table
+
+    def step(self, caller: Caller) -> None:
+        random, table = caller.random, caller.table
+        key, tag = random.randrange(KEYS), random.randrange(TAGS)
+        name = random.choice(list(INDEXES))
+        if random.random() < RESHAPE_SHARE and self._operator.acquire(blocking=False):
+            change = random.choice(
+                [self._split, self._split, self._merge, self._move, self._rebuild]
+            )
+            self.attempt(caller.name, name, change.__name__, partial(change, caller, name, key))
+            self._operator.release()
+        elif random.random() < 0.1:
+            self.attempt(caller.name, key, "delete", partial(table.delete, key))
+        else:
+            row = {"key": key, "tag": tag}
+            put = self.attempt(caller.name, key, f"put {tag}", partial(table.put, row))
+            if put.outcome == "ok":
+                look = partial(self._look_for, table, name, row, put.result)
+                self.attempt(caller.name, key, f"query {name} for {tag}", look)
+
+    def _look_for(self, table: Table, name: str, row: dict[str, int], version: int) -> list[int]:
+        found = list(table.query(name, prefix=row["tag"], wait=True))
+        self._false += [f"{name} gave {each}" for each in found if each["tag"] != row["tag"]]
+        if row not in found and (now := table.get(row["key"])) and now.version == version:
+            self._missed.append(f"{name} lacked {row} at version {version}")
+        return [each["key"] for each in found]
+
+    def _subject(self, name: str) -> str:
+        """A local index is split with its table."""
+        return self.name if name == "local" else entries_name(self.name, name)
+
+    def _split(self, caller: Caller, name: str, key: int) -> None:
+        position = self.table.schema.position([key])
+        entry = self._indexes[name].entry(position, {"tag": key % TAGS})
+        boundary = entry if entry and name != "local" else position
+        with suppress(ConditionFailed):
+            self._db.admin(admin.SplitPartition(self._subject(name), boundary))
+
+    def _merge(self, caller: Caller, name: str, key: int) -> None:
+        subject = self._subject(name)
+        partition = caller.random.choice(self._db.table(subject).partitions())
+        # It may be the last, be gone already, or lie apart from the next.
+        with suppress(InvalidRequest, NotFound, ConditionFailed):
+            self._db.admin(admin.MergePartition(subject, partition.id, os.urandom(8).hex()))
+
+    def _move(self, caller: Caller, name: str, key: int) -> None:
+        """Splits leave the nodes uneven. With more nodes than copies, a plan then moves some."""
+        if len(self._db.status().nodes) <= self.table.record.replicas:
+            return
+        with suppress(ConditionFailed):  # Another plan is running, or this one went stale.
+            plan = self._db.admin(admin.MakePlan(os.urandom(8).hex(), who="chaos"))
+            if plan.state == "proposed":
+                self._db.admin(admin.SteerPlan(plan.id, "approve", who="chaos"))
+
+    def _rebuild(self, caller: Caller, name: str, key: int) -> None:
+        with suppress(NotFound):
+            caller.table.drop_index(LATE)
+        with suppress(ConditionFailed):  # An earlier command in doubt may have landed since.
+            caller.table.create_index(LATE, on="tag:int", wait=False, **INDEXES[name])
+
+    def check(self) -> Iterator[str]:
+        table = self.table
+        yield from complain("acknowledged writes not found", self._missed)
+        yield from complain("rows that do not match", self._false)
+        rows = sorted(table.scan(), key=lambda row: row["tag"])
+        for info in table.indexes():
+            options: dict[str, Any] = {"scope": info.scope, "asynchronous": info.asynchronous}
+            table.create_index(info.name, on=info.on, exist_ok=True, **options)  # Awaits its build.
+            if list(table.query(info.name, wait=True)) != rows:
+                yield f"index {info.name} does not give the table's rows"
+            if not (result := table.verify_index(info.name)).ok:
+                yield f"index verify: {info.name}: {result}"

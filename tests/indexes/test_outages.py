@@ -1,0 +1,172 @@
+"""Real nodes that stop, return, and come back with tampered files. Tables here keep one copy."""
+
+import threading
+from contextlib import contextmanager
+from itertools import count
+
+import lmdb
+import pytest
+
+from shardkv import OutcomeUnknown, PartialWrite, Unavailable
+from shardkv_deploy.testing import temporary_cluster
+from shardkv_proto.indexes import stored_entry
+from shardkv_server.core.indexes.outbox import PARTITION_OUTBOX_MAX
+from shardkv_server.core.storage import keyspace
+from shardkv_server.disk.environment import open_environment, with_checksum
+from tests.cli.running import Shell
+from tests.indexes.kinds import KINDS, ids
+from tests.waiting import wait_until
+
+SCOPES = [KINDS["local"], KINDS["range"]]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with temporary_cluster() as own:
+        yield own
+
+
+@pytest.fixture
+def table(db, name):
+    yield db.create_table(name, range="id:int", replicas=1)
+    db.drop_table(name)
+
+
+def home_of(db, table, index=None):
+    is_apart = index and index.scope == "global"
+    return (db.table(f"{table.name}/{index.name}") if is_apart else table).partitions()[0].primary
+
+
+def prefix_of(index):
+    return (keyspace.rows_prefix if index.scope == "global" else keyspace.entries_prefix)(index.id)
+
+
+def keys_on_disk(cluster, node, prefix):
+    path = str(cluster.data_dir(node) / "data")
+    with lmdb.open(path, readonly=True, lib_version=0) as file, file.begin() as reading:
+        return [key for key in reading.cursor().iternext(values=False) if key.startswith(prefix)]
+
+
+@contextmanager
+def killed(cluster, node):
+    cluster.kill(node)
+    try:
+        yield
+    finally:
+        cluster.start(node)
+        cluster.wait_healthy()
+
+
+@pytest.mark.parametrize("kind", SCOPES)
+def test_verify_finds_planted_damage_and_repairs_it(cluster, db, table, kind):
+    index = table.create_index("i", on="v:int", **kind)
+    table.put_many({"id": id, "v": id} for id in range(20))
+    node, prefix = home_of(db, table, index), prefix_of(index)
+    wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 20)
+    lost, haunted = table.schema.position([3]), table.schema.position([5])
+    ghost = prefix + index.entry(haunted, {"v": 7})
+    with (
+        killed(cluster, node),
+        open_environment(cluster.data_dir(node) / "data") as file,
+        file.begin(write=True) as writing,
+    ):
+        assert writing.delete(prefix + index.entry(lost, {"v": 3}))
+        value = stored_entry(1, haunted) if index.scope == "global" else haunted
+        writing.put(ghost, with_checksum(ghost, value))
+
+    assert (ids(table, "i", prefix=3), ids(table, "i", prefix=7)) == ([], [7])
+    assert table.query_count("i", prefix=7) == 1
+    sh = Shell(table.name, SHARDKV_CLUSTER=cluster.address)
+    found = sh.json("index verify T i", exits=1)
+    assert not found["ok"]
+    assert [(f["kind"], f["key"]) for f in found["faults"]] == [("ghost", [5]), ("missing", [3])]
+    assert "repaired 2 entries" in sh.run("index verify T i --repair").stdout
+    assert table.verify_index("i").ok
+    assert ids(table, "i") == list(range(20))
+
+
+def test_writers_wait_for_an_index_that_is_down_and_nothing_is_lost(cluster, db, table):
+    index = table.create_index("i", on="v:int", **KINDS["async"])
+    node = home_of(db, table, index)
+    assert node != home_of(db, table)
+    with killed(cluster, node), cluster.connect(timeout=1.5) as impatient:
+        same = impatient.table(table.name)
+        with pytest.raises((PartialWrite, Unavailable)):
+            same.put_many({"id": id, "v": 1} for id in range(2 * PARTITION_OUTBOX_MAX))
+        with pytest.raises(Unavailable, match="waiting for a global index"):
+            same.put({"id": -1, "v": 1})
+        (info,) = table.indexes()
+        written = table.count()
+        assert PARTITION_OUTBOX_MAX <= info.pending == written < 2 * PARTITION_OUTBOX_MAX
+        assert info.lag_s > 1
+        cluster.kill(source := home_of(db, table))  # The outbox outlives its primary too.
+        cluster.start(source)
+    assert table.query_count("i", prefix=1, wait=True) == written
+
+
+def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):
+    index = table.create_index("i", on="v:int", **KINDS["range"])
+    with killed(cluster, home_of(db, table, index)), cluster.connect(timeout=0.5) as impatient:
+        same = impatient.table(table.name)
+        with pytest.raises(OutcomeUnknown) as doubt:
+            same.put({"id": 1, "v": 1})
+        for options in ({"request_id": doubt.value.request_id}, {}):  # A retry, and its like.
+            with pytest.raises(OutcomeUnknown):
+                same.put({"id": 1, "v": 1}, **options)
+        table.put({"id": 2, "not indexed": 1})
+    table.put({"id": 1, "v": 1}, request_id=doubt.value.request_id)
+    assert [row["id"] for row in table.query("i", prefix=1)] == [1]
+
+
+def test_an_index_answers_nothing_until_it_is_whole(cluster, db, name):
+    table = db.create_table(name, hash="id:int", replicas=1, partitions=3)
+    table.put_many({"id": id, "v": 1} for id in range(2_000))
+    with killed(cluster, home_of(db, table)):
+        for index in ("local", "range"):
+            table.create_index(index, on="v:int", wait=False, **KINDS[index])
+            for call in (table.query, table.query_count):
+                with pytest.raises(Unavailable, match="building"):
+                    call(index, prefix=1)
+    for index in ("local", "range"):
+        table.create_index(index, on="v:int", exist_ok=True, **KINDS[index])
+        assert table.query_count(index, prefix=1) == 2_000
+    db.drop_table(name)
+
+
+def test_builds_and_verify_are_right_under_live_writes(db, name):
+    table, done = db.create_table(name, hash="id:int", partitions=3), threading.Event()
+    table.put_many({"id": id, "v": 0} for id in range(600))
+
+    def churn():
+        for turn in count(1):
+            table.put_many({"id": id, "v": turn % 3 or None} for id in range(turn % 7, 600, 7))
+            table.delete(turn % 600)
+            if done.is_set():
+                return
+
+    writer = threading.Thread(target=churn)
+    writer.start()
+    try:
+        for index in ("local", "range", "async"):
+            table.create_index(index, on="v:int", **KINDS[index])
+            assert [table.verify_index(index).faults for _ in range(3)] == [[]] * 3
+        assert writer.is_alive()
+    finally:
+        done.set()
+        writer.join()
+    db.drop_table(name)
+
+
+@pytest.mark.parametrize("kind", SCOPES)
+def test_dropping_an_index_frees_its_space(cluster, db, table, kind):
+    table.put_many({"id": id, "v": id} for id in range(300))
+    index = table.create_index("i", on="v:int", **kind)
+    table.put_many({"id": id, "v": -id} for id in range(300))
+    node, prefix = home_of(db, table, index), prefix_of(index)
+    wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 300)
+    for each in cluster.names("node"):  # Outboxes and tombstones go by themselves.
+        wait_until(lambda each=each: not keys_on_disk(cluster, each, keyspace.NOTES))
+    table.drop_index("i")
+    wait_until(lambda: not keys_on_disk(cluster, node, prefix))
+    assert not keys_on_disk(cluster, node, keyspace.WATERMARKS + index.id.to_bytes(4))
+    assert db.verify(table.name).ok
