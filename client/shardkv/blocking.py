@@ -35,6 +35,7 @@ from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verificat
 from shardkv_proto.errors import Error
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
+from shardkv_proto.rows import EncodedRow
 
 T = TypeVar("T")
 
@@ -178,7 +179,7 @@ class Table:
     ) -> None:
         self._write(drafts.delete(self.schema, key, if_version), request_id)
 
-    def put_many(self, rows: Iterable[Mapping[str, Any]]) -> int:
+    def put_many(self, rows: Iterable[Mapping[str, Any] | EncodedRow]) -> int:
         """Store any number of rows, not atomically, and return how many."""
         writer = BulkWriter(self._dispatcher(), self.record)
         input_error = None

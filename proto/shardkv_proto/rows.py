@@ -4,7 +4,7 @@ import reprlib
 import struct
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -101,6 +101,13 @@ def decode_fields(body: bytes) -> dict[str, Any]:
         return _decode(body)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the row is malformed: {error}") from None
+
+
+class EncodedRow(NamedTuple):
+    """What `encode_row` gave, for a bulk writer that has checked its rows already."""
+
+    position: bytes
+    body: bytes
 
 
 def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:

@@ -149,7 +149,7 @@ def import_(
             raise InvalidRequest(f"nothing was imported: {error}") from None
         try:
             with progress(f"writing {name}", staged.count) as advance:
-                table.put_many(_reporting(staged.rows, advance))
+                table.put_many(_reporting(staged.encoded, advance))
         except PartialWrite as error:
             raise PartialWrite(f"{error}; {_AGAIN}") from None
         except KeyboardInterrupt:

@@ -15,20 +15,24 @@ from shardkv_cli.files.source import Source
 from shardkv_cli.values import describe_key
 from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.indexes import Index
-from shardkv_proto.rows import decode_fields, encode_row
+from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.schema import Schema
 
 _REASONS_MAX = 10
-_CACHE_KIB = 16 << 10
+_CACHE_KIB = 32 << 10
 
 
 @dataclass
 class Staged:
-    rows: Iterator[dict[str, Any]]
+    encoded: Iterator[EncodedRow]
     count: int = 0
     replaced: int = 0  # By a later row with the same key.
     skipped: int = 0
     reasons: list[str] = field(default_factory=list)  # Why the first few were skipped.
+
+    @property
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (decode_fields(row.body) for row in self.encoded)
 
 
 @contextmanager
@@ -99,6 +103,7 @@ def _repeated(schema: Schema, position: bytes, earlier: str) -> str:
     )
 
 
-def _stored(store: sqlite3.Connection) -> Iterator[dict[str, Any]]:
-    for (body,) in store.execute("SELECT body FROM rows ORDER BY rowid"):
-        yield decode_fields(body)
+def _stored(store: sqlite3.Connection) -> Iterator[EncodedRow]:
+    yield from map(
+        EncodedRow._make, store.execute("SELECT position, body FROM rows ORDER BY rowid")
+    )

@@ -11,7 +11,7 @@ from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialW
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import UNCONDITIONAL, Kind, Outcome
 from shardkv_proto.records import Table
-from shardkv_proto.rows import decode_fields, encode_row
+from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 
 
 @dataclass(slots=True)
@@ -40,16 +40,16 @@ class BulkWriter:
         self._in_doubt: list[Any] = []
         self._write_error: Error | None = None
 
-    def add(self, row: Mapping[str, Any]) -> bool:
+    def add(self, row: Mapping[str, Any] | EncodedRow) -> bool:
         """Take a row. True when a batch is full."""
         self._taken += 1
         try:
-            position, body = encoded = encode_row(self._table.schema, row)
+            encoded = row if isinstance(row, EncodedRow) else encode_row(self._table.schema, row)
         except InvalidRequest as error:
             self._failed.append(row)
             raise InvalidRequest(f"row {self._taken:,}: {error}") from None
         self._rows.append(encoded)
-        self._size_bytes += len(position) + len(body)
+        self._size_bytes += len(encoded[0]) + len(encoded[1])
         return len(self._rows) >= BATCH_ITEMS_MAX or self._size_bytes >= BATCH_BYTES_MAX
 
     async def flush(self) -> bool:
