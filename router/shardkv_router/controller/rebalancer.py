@@ -184,6 +184,8 @@ class Rebalancer:
         if draft.changes:
             return None
         match order.action:
+            case "approve" if plan.state == "proposed" and self.reshaper.is_merging:
+                return None  # The merge may make it stale, which a running plan cannot become.
             case "approve" if plan.state not in ("running", "paused", "done"):
                 new = plan.become("running", self.now)
                 self._require_no_plan_under_way()

@@ -51,6 +51,10 @@ class Reshaper:
     def is_full(self) -> bool:
         return len(self._jobs) >= SEALS_MAX
 
+    @property
+    def is_merging(self) -> bool:
+        return any(job.boundary is None for job in self._jobs)
+
     def learn(self, id: int) -> None:
         """Note that a partition's record has changed, or gone."""
         partition = self._map.partitions.get(id)
