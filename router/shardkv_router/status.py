@@ -100,6 +100,8 @@ class _Survey:
 
     def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Ailment | None]:
         """The sound copies, whether the partition is unavailable, and what is wrong with it."""
+        if all(self.nodes[node].state == "retired" for node in partition.in_sync):
+            return [], True, _Ailment("every copy is lost", "drop the table, and load it again")
         found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
         sound = [node for node, ailment in found.items() if ailment is None]
         learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.

@@ -158,6 +158,18 @@ def test_a_dead_node_is_replaced_only_after_the_grace_period():
         cluster.order(admin.SteerPlan(1, "approve"))
 
 
+def test_a_partition_with_no_copy_left_holds_no_plan_up():
+    cluster = Cluster(partitions=3, replicas=1)
+    cluster.create("kept", token="1")
+    cluster.close("c")
+    cluster.attach("c2", name="c")
+    cluster.survey()
+    cluster.order(admin.SteerPlan(1, "approve"))
+    cluster.serve()
+    assert cluster.plans() == [("done", "c came back without its data")]
+    assert [(p.table, p.cause) for p in cluster.status().problems] == [("t", "every copy is lost")]
+
+
 def test_low_disk_and_uneven_growth_are_proposed():
     cluster = Cluster("abcd")
     cluster.free = {"a": 1_000}

@@ -108,6 +108,15 @@ def test_a_node_that_is_down_keeps_its_copies_until_it_is_long_dead():
     assert [move.source for move in moves(steps)] == ["n000"] * 6
 
 
+@pytest.mark.parametrize("wiped", [0, 1])
+def test_a_lost_copy_is_replaced_before_a_sound_one_is_moved(wiped):
+    cluster = nodes(4)
+    cluster[wiped] = structs.replace(cluster[wiped], state="retired")
+    before = census(nodes(2), cluster, partitions=2, copies=2)
+    steps, _ = design(before, Goal(drain=(cluster[1 - wiped].id,)))
+    assert [step.moves[0].source for step in steps] == [cluster[wiped].id] * 2
+
+
 def test_a_proportional_table_follows_the_number_of_nodes():
     steps, forecast = design(census(nodes(3), nodes(4), partitions_per_node=8), Goal())
     assert (forecast.splits, sum(shares(forecast, "primaries"))) == (8, 32)

@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from shardkv_proto.control import Sealed
 from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.reshaping import Reshaper
 from shardkv_server.core.context import InvariantError
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
@@ -13,7 +15,7 @@ from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.writes import Writes
 from shardkv_server.core.storage.entries import EntryLog
 from shardkv_server.core.storage.results import Results
-from tests.simulation import faults
+from tests.simulation import faults, operations
 from tests.simulation.control import Metadata
 from tests.simulation.nodes import SimulatedNode
 from tests.simulation.simulation import Simulation
@@ -166,3 +168,19 @@ def test_a_check_fails_without_the_rule(breakage, kinds, monkeypatch):
         pytest.fail(f"{SEEDS_MAX} seeds passed with the rule switched off")
     monkeypatch.undo()
     Simulation(seed, kinds).run()  # The breakage was the cause.
+
+
+def test_a_check_fails_if_a_split_does_not_wait_for_its_seal(monkeypatch):
+    def run(seed):
+        Simulation(seed, [faults.isolation], operations=[operations.split]).run()
+
+    def take_any_entry(self, job):
+        self._petitions |= {id: Sealed(id, 0, 0, 0) for id in job.parents}
+        return True
+
+    monkeypatch.setattr(Reshaper, "_is_sealed", take_any_entry)
+    with pytest.raises((SimulationFailure, InvariantError), match=r"^(?!no progress)"):
+        for seed in range(SEEDS_MAX):
+            run(seed)
+    monkeypatch.undo()
+    run(seed)

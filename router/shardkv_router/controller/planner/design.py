@@ -43,14 +43,9 @@ def design(census: Census, goal: Goal) -> tuple[list[Step], Forecast]:
         if not goal.alter:
             _even_out(board, tables)
         _choose_leaders(board, tables, goal)
-    steps = [
-        step
-        for table, pieces in tables
-        for piece in pieces
-        for step in _steps(table, piece, gone=leaving | census.long_dead)
-    ]
+    lost = {node.id for node in census.nodes if node.state != "up"}
+    steps = [s for table, pieces in tables for piece in pieces for s in _steps(table, piece, lost)]
     # Partitions that are short of copies come first.
-    lost = (leaving - set(goal.drain)) | {n.id for n in census.nodes if n.state == "down"}
     steps.sort(key=lambda step: -len(lost.intersection(step.before)))
     return steps, forecast(census, everything, steps)
 
@@ -87,8 +82,11 @@ def _cut_tables(
 def _repair(census: Census, board: Board, tables: Tables, leaving: Collection[StorageId]) -> None:
     successors = {node.name: node.id for node in census.nodes if node.state != "retired"}
     heirs = {node.id: successors.get(node.name, "") for node in census.nodes}
+    retired = {node.id for node in census.nodes if node.state == "retired"}
     for table, pieces in tables:
         for piece in sorted(pieces, key=lambda piece: -piece.weight):
+            if retired.issuperset(piece.parts[0].partition.in_sync):
+                continue  # There is nothing to copy from, and a move would hold the plan up.
             repairs.restore_copies(board, table, piece, leaving, census.long_dead, heirs)
             repairs.spread_zones(board, piece)
 
@@ -120,11 +118,12 @@ def _choose_leaders(board: Board, tables: Tables, goal: Goal) -> None:
         leaders.even_across_tables(everything, active)
 
 
-def _steps(table: Table, piece: Piece, gone: Collection[StorageId]) -> Iterator[Step]:
+def _steps(table: Table, piece: Piece, lost: Collection[StorageId]) -> Iterator[Step]:
     for number, (partition, start, end, usage) in enumerate(piece.parts):
         before = partition.replicas
         sources = [node for node in before if node not in piece.replicas]
-        sources.sort(key=lambda node: (node in partition.in_sync, node not in gone))
+        # The quorum may need a sound source until the others have been replaced.
+        sources.sort(key=lambda node: (node not in lost, node in partition.in_sync))
         targets = [node for node in piece.replicas if node not in before]
         split, merge = start != partition.start, number > 0
         is_altered = partition.copies != table.replicas or piece.leader != before[0]

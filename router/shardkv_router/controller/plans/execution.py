@@ -65,7 +65,7 @@ class Execution:
         steps = steps if known == plan.id else self._archive.steps(plan)
         steps = [step for step in steps if not self._is_done(step)]
         self._unfinished = plan.id, steps
-        if lost := self._lost_node(steps):
+        if lost := self._lost_node(plan, steps):
             self.end(draft, plan, "failed", now, f"{lost} came back without its data")
         elif steps:
             self._work(draft, plan, steps)
@@ -101,10 +101,13 @@ class Execution:
             _is_placed(partition, step) for partition in partitions_in(self._map, step)
         ) and not parents_to_reshape(self._map, step)
 
-    def _lost_node(self, steps: Sequence[Step]) -> str:
-        retired = {id for id, node in self._map.nodes.items() if node.state == "retired"}
-        lost = (node for step in steps if retired for node in sorted(step.after & retired))
-        return next(map(self._roster.name, lost), "")
+    def _lost_node(self, plan: Plan, steps: Sequence[Step]) -> str:
+        """One that was to keep a copy, or to make up the quorum while an earlier source left."""
+        wiped = {id for id in plan.nodes if self._roster.state(id) == "retired"}
+        for step in steps if wiped else ():
+            if lost := wiped & {*step.after, *(move.source for move in step.moves[1:])}:
+                return self._roster.name(min(lost))
+        return ""
 
     def _work(self, draft: Draft, plan: Plan, steps: Sequence[Step]) -> None:
         copying: list[_Copy] = []
