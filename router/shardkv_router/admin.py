@@ -15,6 +15,7 @@ from shardkv.internal.feed import MapFeed
 from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,
+    CreateToken,
     GetOutlook,
     GetRevision,
     GetStatus,
@@ -25,7 +26,7 @@ from shardkv_proto.admin import (
     Revision,
     Verify,
 )
-from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
+from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
@@ -76,6 +77,10 @@ class Admin:
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
                 return await verify(self._peers, cluster_map, None)
+            case CreateToken() if (
+                not caller
+            ):  # It would protect nothing now, and be a way in later.
+                raise InvalidRequest("this cluster checks no tokens: start its members with --tls")
             case _:
                 return await self.order(command)
 

@@ -56,11 +56,11 @@ def run(options: RouterOptions) -> None:
         raise InvalidRequest("a router needs either --zookeeper or --data, and not both")
     if not 1 <= options.default_replicas <= REPLICAS_MAX:
         raise InvalidRequest(f"the default number of replicas must be 1 to {REPLICAS_MAX}")
-    _check_zookeeper(options)
+    check_zookeeper(options)
     uvloop.run(_serve(options, options.credentials()))
 
 
-def _check_zookeeper(options: RouterOptions) -> None:
+def check_zookeeper(options: RouterOptions) -> None:
     """Whoever can write there can add a token, and without TLS a password travels in the clear."""
     has_secrets = options.tls or options.zookeeper_credentials
     protected = options.zookeeper_ca and options.zookeeper_credentials

@@ -40,11 +40,13 @@ def _compose_command():
 class Stack:
     """Routers take free ports, unless their variables are set. Empty ones mean the defaults."""
 
-    def __init__(self):
-        self._compose = [*_compose_command(), "-f", DEPLOY / "compose.yaml", "-p", PROJECT]
+    def __init__(self, *overlays):
+        files = [word for name in ("compose.yaml", *overlays) for word in ("-f", DEPLOY / name)]
+        self._compose = [*_compose_command(), *files, "-p", PROJECT]
         offline = {"SHARDKV_OFFLINE": "1"} if (DEPLOY / "wheels").exists() else {}
         self._env = _free_ports() | offline | os.environ
-        self._env.pop("SHARDKV_CLUSTER", None)
+        for name in ("SHARDKV_CLUSTER", "SHARDKV_CA", "SHARDKV_TOKEN"):
+            self._env.pop(name, None)
         first, second = self._env["SHARDKV_ROUTER1_PORT"], self._env["SHARDKV_ROUTER2_PORT"]
         if first:
             self._env["SHARDKV_CLUSTER"] = f"127.0.0.1:{first}"
@@ -52,6 +54,9 @@ class Stack:
 
     def compose(self, *arguments):
         return run(*self._compose, *arguments, env=self._env, input="")
+
+    def sign_in(self, ca, token):
+        self._env |= {"SHARDKV_CA": str(ca), "SHARDKV_TOKEN": token}
 
     def shardkv(self, *arguments, stdin=""):
         """Run the command on the host."""
@@ -69,7 +74,8 @@ class Stack:
         return {each["Config"]["Labels"]["com.docker.compose.service"]: each for each in found}
 
     def health(self):
-        return {name: each["State"]["Health"]["Status"] for name, each in self.containers().items()}
+        servers = {name: each for name, each in self.containers().items() if name != "secrets"}
+        return {name: each["State"]["Health"]["Status"] for name, each in servers.items()}
 
     def wait_healthy(self):
         wait_until(lambda: set(self.health().values()) == {"healthy"}, timeout=120)

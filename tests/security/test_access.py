@@ -18,6 +18,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import shardkv
 from shardkv import Denied, InvalidRequest
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_deploy import authority
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.operations import Status
@@ -125,6 +127,24 @@ def test_tls_to_a_plain_cluster_is_refused(secured, cluster):
         db.status()
 
 
+def test_a_plain_cluster_makes_no_tokens(db):
+    with pytest.raises(InvalidRequest, match="checks no tokens"):
+        db.admin(admin.CreateToken("early", "admin", access.digest_of(access.new_secret())))
+
+
+async def test_an_expired_certificate_is_named(tmp_path):
+    authority.create(tmp_path, ["old"], days=-0.5)
+    options = ServingOptions(listen="127.0.0.1:0", tls=tmp_path / "members/old")
+    ports = Ports(options, options.credentials(), MapFeed())
+    await ports.clients.start()
+    try:
+        async with shardkv.aio.connect(ports.address, ca=tmp_path / "ca.pem") as db:
+            with pytest.raises(Denied, match="has expired"):
+                await db.status()
+    finally:
+        await ports.clients.stop(None)
+
+
 def test_bad_client_settings_are_refused_before_connecting(secured, tmp_path):
     (tmp_path / "junk").write_text("junk")
     for options, expected in [
@@ -176,6 +196,19 @@ def test_revoking_ends_open_streams_and_is_for_good(secured, token_name):
     secured.admin.admin(admin.CreateToken(token_name, "write", access.digest_of(token)))  # A retry.
     assert "revoked" in secured.shell(token).error("status", exits=7)
     assert token not in shell.error(f"token revoke {token}", exits=3)
+
+
+@pytest.mark.parametrize("scope", ["local", "global"])
+def test_a_reader_queries_indexes_and_only_an_admin_makes_them(secured, name, scope):
+    made = secured.admin.create_table(name, hash="id:int", partitions=2)
+    made.create_index("by_tag", on="tag:str", scope=scope)
+    made.put({"id": 1, "tag": "a"})
+    with connect(secured, secured.tokens["read"], route="router") as db:
+        table = db.table(name)
+        assert [row["id"] for row in table.query("by_tag", prefix=("a",), wait=True)] == [1]
+        assert [index.name for index in table.indexes()] == ["by_tag"]
+        with pytest.raises(Denied, match="admin role"):
+            table.drop_index("by_tag")
 
 
 def test_the_last_admin_token_stays(secured):

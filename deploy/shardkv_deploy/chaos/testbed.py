@@ -49,9 +49,8 @@ class Testbed:
 
     def connect(self, route: shardkv.Route = "direct", **options: Any) -> shardkv.Database:
         """A client on the far side of the relays. Route `any` enters at nodes."""
-        return shardkv.connect(
-            self._entry("node" if route == "any" else "router"), route=route, **options
-        )
+        entry = self._entry("node" if route == "any" else "router")
+        return shardkv.connect(entry, route=route, token="", ca="", **options)
 
     def awake(self, role: Role | None = None) -> list[str]:
         """The processes that are running and not frozen."""
