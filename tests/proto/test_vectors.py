@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.rows import decode_fields, encode_fields
 from shardkv_proto.schema import Column, Schema
 from shardkv_proto.text import parse_text
@@ -58,3 +59,10 @@ def test_a_process_with_another_hash_seed_finds_the_same_position():
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert bytes.fromhex(printed) == Schema.parse(hash="id:str").position(["größe"])
+
+
+@pytest.mark.parametrize(("options", "row", "entry"), vectors("Entry"))
+def test_entry(options, row, entry):
+    _, on, _, by = options.split()
+    index = Index(name="i", columns=parse_index_columns(on), scope="global", by=by)
+    assert index.entry(bytes.fromhex("8000000000000001"), row) == entry

@@ -1,0 +1,109 @@
+"""The simulator's workload of indexes, and that it notices when a safeguard is taken away."""
+
+from collections import Counter
+
+import pytest
+
+from shardkv_server.core.indexes import intake
+from shardkv_server.core.indexes.local import LocalIndexes
+from shardkv_server.core.indexes.outbox import Outbox
+from shardkv_server.core.indexes.upkeep import Upkeep
+from shardkv_server.core.indexes.watermarks import Watermarks
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.primary import Primary
+from tests.simulation.indexes import IndexSimulation
+from tests.simulation.world import SimulationFailure
+
+SEEDS_A_TEST = 25
+SEEDS_MAX = 200
+
+
+def run_seeds(first):
+    marks = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        try:
+            marks += IndexSimulation(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.simulation indexes {seed}")
+            raise
+    return marks
+
+
+def test_indexes_stay_right_under_faults():
+    marks = run_seeds(0)
+    hard_cases = [
+        "build failed",
+        "change of primary",
+        "copied afresh",
+        "index dropped",
+        "index merged",
+        "index split",
+        "query: async",
+        "query: global",
+        "query: local",
+        "repair",
+        "step: moved",
+        "wrong type refused",
+    ]
+    assert [case for case in hard_cases if not marks[case]] == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 4_000, SEEDS_A_TEST))
+def test_indexes_stay_right_for_many_more_seeds(first):
+    assert run_seeds(first)["query: global"] > 0
+
+
+def writes_do_not_wait_for_the_index(patch):
+    patch(Outbox, "wait", lambda self, updates, done: done(True))
+
+
+def a_new_primary_forgets_the_outbox(patch):
+    patch(Copy, "all_notes", lambda self: iter(()))
+
+
+def a_build_reads_only_committed_rows(patch):
+    """It reads a row that is being deleted, and then gives it an entry."""
+    patch(Primary, "uncommitted_rows", lambda self, start, end: {})
+
+
+def late_updates_are_accepted(patch):
+    patch(intake, "version_of", lambda stored: 0)
+
+
+def the_watermark_ignores_the_outbox(patch):
+    patch(Upkeep, "watermark", lambda self, index: self._copy.progress.version)
+
+
+def updates_below_the_watermark_are_accepted(patch):
+    effect = intake._effect
+
+    def heedless(primary, updates):
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(Watermarks, "at", lambda self, index, position: 0)
+            return effect(primary, updates)
+
+    patch(intake, "_effect", heedless)
+
+
+def sweeps_leave_local_entries(patch):
+    patch(LocalIndexes, "sweep", lambda self, key: self._store.put(key, None))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        writes_do_not_wait_for_the_index,
+        a_new_primary_forgets_the_outbox,
+        a_build_reads_only_committed_rows,
+        late_updates_are_accepted,
+        the_watermark_ignores_the_outbox,
+        updates_below_the_watermark_are_accepted,
+        sweeps_leave_local_entries,
+    ],
+)
+def test_the_simulator_notices(mistake, monkeypatch):
+    mistake(monkeypatch.setattr)
+    with pytest.raises(SimulationFailure, match=r"lacks key|is wrong at|found faults|slipped past"):
+        for seed in range(SEEDS_MAX):
+            IndexSimulation(seed).run()
