@@ -5,24 +5,22 @@ Debian's packages are unpacked into the user's cache, which needs no root.
 `python -m shardkv_deploy.zookeeper` does only that set-up.
 """
 
-import fcntl
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
+from shardkv_deploy.debian import cache_lock, run, unpack
 from shardkv_proto.errors import Error, InvalidRequest
 
 READY_WITHIN_S = 90.0
-_COMMAND_WITHIN_S = 600.0
 
 _SYSTEM_JARS = Path("/usr/share/java")
 _JARS = (
@@ -231,7 +229,7 @@ def _debian_jars(title: str, names: Sequence[str], packages: Sequence[str]) -> l
     if all(jar.exists() for jar in jars):
         return jars
     try:
-        root = _unpacked(title, packages)
+        root = unpack(title, packages)
     except Error as error:
         raise Error(
             f"cannot get ZooKeeper ({error}): install libzookeeper-java, or set "
@@ -245,14 +243,14 @@ def _java() -> Path:
         return Path(java)
     try:
         if os.geteuid() == 0:
-            with _cache_lock():
+            with cache_lock():
                 if not shutil.which("java"):
-                    _run("apt-get", "update")
-                    _run("apt-get", "install", "-y", "--no-install-recommends", _JAVA_PACKAGE)
+                    run("apt-get", "update")
+                    run("apt-get", "install", "-y", "--no-install-recommends", _JAVA_PACKAGE)
             return Path("/usr/bin/java")
-        root = _unpacked("java", [_JAVA_PACKAGE], through_dependency="openjdk-")
+        root = unpack("java", [_JAVA_PACKAGE], through_dependency="openjdk-")
         for unpacked in root.glob("usr/lib/jvm/*/bin/java"):
-            _run(str(unpacked), "-version")
+            run(str(unpacked), "-version")
             return unpacked
         raise Error("the package holds no java")
     except Error as error:
@@ -260,72 +258,6 @@ def _java() -> Path:
             f"ZooKeeper needs Java, which could not be fetched ({error}): install Java 11 or "
             f"later, for example with `sudo apt-get install {_JAVA_PACKAGE}`"
         ) from error
-
-
-def _unpacked(name: str, packages: Sequence[str], through_dependency: str = "") -> Path:
-    """A folder in the cache with the files of Debian packages, which appears whole or not at all.
-
-    With `through_dependency`, the packages only point at the real ones, whose names start so.
-    """
-    with _cache_lock() as cache:
-        target = cache / name
-        if target.exists():
-            return target
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            work = Path(scratch)
-            (work / "lists" / "partial").mkdir(parents=True)
-            private = ("-o", f"Dir::State::Lists={work}/lists", "-o", f"Dir::Cache={work}")
-            _run("apt-get", *private, "update")
-            if through_dependency:
-                words = _run("apt-cache", *private, "depends", "--important", *packages).split()
-                packages = [word for word in words if word.startswith(through_dependency)]
-            _run("apt-get", *private, "download", *packages, cwd=work)
-            for package in work.glob("*.deb"):
-                _run("dpkg", "-x", str(package), str(work / "root"))
-            _keep_links_within(work / "root")
-            (work / "root").rename(target)
-        return target
-
-
-def _keep_links_within(root: Path) -> None:
-    """Point absolute links, such as Java's to its files in /etc, at the unpacked files."""
-    for link in [path for path in root.rglob("*") if path.is_symlink()]:
-        if (target := link.readlink()).is_absolute():
-            link.unlink()
-            link.symlink_to(os.path.relpath(root / target.relative_to("/"), link.parent))
-
-
-@contextmanager
-def _cache_lock() -> Iterator[Path]:
-    """Parallel test workers take turns, and all but the first find the work done."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "shardkv"
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = (cache / "lock").open("w")
-    except OSError as error:
-        raise Error(f"cannot write to {cache}: {error.strerror}") from error
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield cache
-
-
-def _run(*command: str, cwd: Path | None = None) -> str:
-    try:
-        done = subprocess.run(
-            command,
-            cwd=cwd,
-            env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_COMMAND_WITHIN_S,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"{command[0]} failed: {error}") from error
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2]
-        raise Error(f"{command[0]} failed: {last_line}")
-    return done.stdout
 
 
 if __name__ == "__main__":
