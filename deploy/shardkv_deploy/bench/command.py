@@ -1,0 +1,57 @@
+"""What `make bench` and `make bench-growth` share as commands."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import uvloop
+
+from shardkv_proto.errors import Error
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def up_to(most: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"give a number above 0, up to {most:,}")
+        return value
+
+    return number
+
+
+def add_number(parser: argparse.ArgumentParser, flag: str, default: float, most: float) -> None:
+    kind = up_to(most, type(default))
+    parser.add_argument(flag, type=kind, default=default, metavar="N", help=f"default: {default:,}")
+
+
+def add_names(
+    parser: argparse.ArgumentParser, flag: str, known: Sequence[str], default: Sequence[str] | None
+) -> None:
+    def names(text: str) -> list[str]:
+        chosen = list(known) if text == "all" else list(dict.fromkeys(text.lower().split(",")))
+        if not set(chosen) <= set(known):
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(known)}")
+        return chosen
+
+    choices = f"all, or some of {', '.join(known)}"
+    parser.add_argument(flag, type=names, default=default, metavar="NAME[,...]", help=choices)
+
+
+def interrupt_on_sigterm() -> None:
+    """So that it cleans up as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+def run(work: Coroutine[Any, Any, None]) -> None:
+    interrupt_on_sigterm()
+    try:
+        uvloop.run(work)
+    except Error as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,1 @@
+"""The stores that can be measured, each behind the same few calls."""

@@ -1,0 +1,114 @@
+"""What a caller does, the same for every store. Every answer is compared with the whole right one.
+
+A put writes the row that its key already has, so that the right answer is known under any order of
+callers. Whether reads are fresh is a question for `shardkv chaos`.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import count, cycle
+from typing import TypeAlias
+
+from shardkv_deploy.bench.data import Dataset, key_of, row_of
+from shardkv_deploy.bench.stores.base import Table
+from shardkv_proto.errors import Error
+
+BATCH_KEYS = 100
+SCAN_ROWS = 1_000
+
+
+class WrongAnswer(Error):
+    def __init__(self, question: str) -> None:
+        super().__init__(f"wrong answer to {question}, so no figure is reported")
+
+
+class Steps:
+    """Single steps on one loaded table, shared by all its callers. Each returns what it counts."""
+
+    def __init__(self, table: Table, data: Dataset) -> None:
+        self.chance = cycle(data.chances).__next__
+        self._table = table
+        self._rows = data.rows
+        self._by_age = list(data.rows)  # With the acknowledged inserts.
+        self._unused = count(len(data.rows)).__next__
+        self._popular = cycle(data.popular).__next__
+        self._rank = cycle(data.ranks).__next__
+        self._start = cycle(data.starts).__next__
+        self._length = cycle(data.lengths).__next__
+
+    async def get(self) -> int:
+        row = self._popular()
+        if await self._table.get(row["key"]) != row:
+            raise WrongAnswer(f"a get of {row['key']}")
+        return 1
+
+    async def get_latest(self) -> int:
+        row = self._by_age[-1 - self._rank()]
+        if await self._table.get(row["key"]) != row:
+            raise WrongAnswer(f"a get of {row['key']}")
+        return 1
+
+    async def get_batch(self) -> int:
+        rows = [self._popular() for _ in range(BATCH_KEYS)]
+        if await self._table.get_many([row["key"] for row in rows]) != rows:
+            raise WrongAnswer(f"a get of {BATCH_KEYS} keys")
+        return BATCH_KEYS
+
+    async def put(self) -> int:
+        await self._table.put(self._popular())
+        return 1
+
+    async def insert(self) -> int:
+        row = row_of(self._unused())
+        await self._table.put(row)
+        self._by_age.append(row)
+        return 1
+
+    async def get_and_put(self) -> int:
+        row = self._popular()
+        if (found := await self._table.get(row["key"])) != row:
+            raise WrongAnswer(f"a get of {row['key']}")
+        await self._table.put(found)
+        return 1
+
+    async def scan_short(self) -> int:
+        await self._scan(self._length())
+        return 1
+
+    async def scan_long(self) -> int:
+        return await self._scan(SCAN_ROWS)
+
+    async def _scan(self, length: int) -> int:
+        start = self._start()
+        rows = self._rows[start : start + length]
+        if await self._table.scan(key_of(start), key_of(start + len(rows))) != rows:
+            raise WrongAnswer(f"a scan of {len(rows)} rows from {key_of(start)}")
+        return len(rows)
+
+
+Step: TypeAlias = Callable[[Steps], Awaitable[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    read: Step = Steps.get
+    write: Step = Steps.put
+    write_share: float = 0.0
+    callers: int = 64
+    unit: str = "ops"
+    ordered: bool = False  # It scans, and so needs a table in key order.
+
+
+WORKLOADS = {
+    "a": Workload(write_share=0.5),
+    "b": Workload(write_share=0.05),
+    "c": Workload(),
+    "d": Workload(Steps.get_latest, Steps.insert, 0.05),
+    "e": Workload(Steps.scan_short, Steps.insert, 0.05, ordered=True),
+    "f": Workload(write=Steps.get_and_put, write_share=0.5),
+    "batch-get": Workload(Steps.get_batch, callers=8, unit="keys"),
+    "scan": Workload(Steps.scan_long, callers=4, unit="rows", ordered=True),
+    "lone-get": Workload(callers=1),
+    "lone-put": Workload(write_share=1.0, callers=1),
+}
+LOAD = "load"  # Runs to a number of rows, not for a time.
