@@ -50,6 +50,7 @@ SECTIONS = {
         "security": "security:security",
         "token": "security:token",
         "chaos": "chaos:chaos",
+        "bench": "bench:bench",
     },
 }
 COMMANDS = {name: place for section in SECTIONS.values() for name, place in section.items()}
