@@ -8,7 +8,7 @@ protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/shardkv_proto/v1/*.proto
 
-.PHONY: help demo test lint proto soak wheels test-compose zookeeper
+.PHONY: help demo test lint proto soak bench bench-growth wheels test-compose zookeeper
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -35,6 +35,12 @@ proto: .venv/has-dev ## Regenerate code from the .proto files
 soak: zookeeper ## Run the long tests that `make test` leaves out
 	$(PYTEST) -m soak --timeout 7200 $(ARGS)
 
+bench: .venv/has-bench ## Compare with etcd and Valkey; see ARGS=--help
+	@$(BIN)/python -m shardkv_deploy.bench.compare $(ARGS)
+
+bench-growth: .venv/has-runtime ## Measure what growth costs; see ARGS=--help
+	@$(BIN)/python -m shardkv_deploy.bench.growth $(ARGS)
+
 # For the image's Python and C library (Debian 12), whatever this machine's are.
 wheels: | $(BIN)/pip ## Fetch what an offline build of the image needs
 	rm -rf deploy/wheels
@@ -58,6 +64,10 @@ $(BIN)/pip:
 .venv/has-runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+.venv/has-bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	@touch $@ .venv/has-runtime
 
 .venv/has-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
