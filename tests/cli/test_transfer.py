@@ -71,3 +71,13 @@ def test_a_closed_pipe_ends_an_export_quietly(kv, db):
             assert export.stdout.readline()
             export.stdout.close()
             assert (export.stderr.read(), export.wait()) == (b"", 0)
+
+
+def test_indexed_fields_take_the_type_of_their_index(kv, db):
+    table = db.table(kv.table)
+    table.create_index("by_zip", on="zip:str,seen:timestamp", scope="local")
+    content = "id,Zip,seen\na,10001,31/01/2024\n"
+    assert "the index's type" in kv.error("import T - --type zip:int", input=content)
+    kv.run("import T -", input=content)
+    row = {"id": "a", "zip": "10001", "seen": datetime(2024, 1, 31, tzinfo=UTC)}
+    assert list(map(dict, table.query("by_zip", prefix=("10001",)))) == [row]

@@ -66,6 +66,8 @@ def test_a_comma_that_may_be_decimal_casts_doubt_on_the_points(read):
         (["1", "2", "n/a"], "line 4 has 'n/a', which is no plain number; .* --null n/a"),
         (["$5", "$6"], r"line 2 has '\$5'.* --type v:float"),
         (["31/01/2024"], "line 2 has '31/01/2024'; give --type v:timestamp"),
+        (["02134"], "line 2 has '02134', which would lose a character as a number$"),
+        (["1", "#DIV/0!"], "--null '#DIV/0!'"),
         (["TRUE", "FALSE"], "--type v:bool"),
         (["Ada", "Bob", "7"], "^$"),
     ],

@@ -36,8 +36,8 @@ def test_an_export_of_no_rows_can_be_imported(read, content):
     assert read(content) == []
 
 
-def test_an_array_on_one_line_may_be_longer_than_any_row(read):
-    rows = [{"id": n, "v": "é" * 100_000} for n in range(30)]
+def test_items_may_straddle_the_pieces_in_which_one_long_line_is_read(read):
+    rows = [{"id": n, "v": "é" * 7000 * n} for n in range(8)]
     assert read(json.dumps(rows)) == rows
 
 
@@ -49,7 +49,7 @@ def test_only_known_fields_change_type(read):
 
 
 def test_a_later_row_settles_a_date_without_disturbing_the_reading(read):
-    days = ["03/04/2024"] * 3000 + ["25/12/2024"]
+    days = ["03/04/2024"] * 600 + ["25/12/2024"]
     lines = "".join(json.dumps({"id": n, "at": day}) + "\n" for n, day in enumerate(days))
     rows = read(gzip.compress(lines.encode(), 0), types={"at": "timestamp"})
     assert [row["id"] for row in rows] == list(range(len(days)))

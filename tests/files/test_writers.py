@@ -8,7 +8,7 @@ from shardkv_proto.schema import Schema
 
 SCHEMA = Schema.parse(hash="id:int")
 AT_RISK = ["=1+1", " @x", "+44 20", "-x", "\t=1", "\0=1", "\uff1d1", "007", "1.10", "12E3", "'=1"]
-AT_RISK += ["4111111111111111", "0.12345678901234567"]
+AT_RISK += ["4111111111111111", "0.12345678901234567", "1,200", "(5)", "5%", "1/2", "MARCH1"]
 SAFE = ["7", "1.5", "a=b", "O'Neil", "'tis", "a\r\nb", 'a;=1,"', "\0", "\\", "NULL", "", "größe"]
 
 

@@ -22,6 +22,9 @@ from shardkv_proto.text import parse_text
 
 _SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _LIKE_A_NUMBER = re.compile(r"[-+(.$€£¥\u2212]{0,3}\d[\d\s,.'\uff0e]*( ?[-)%€]| [a-zA-Z]{1,3})?")
+_IDENTIFIER = re.compile(r"\+?[0-9]+")
+_NULL_MARKER = re.compile(r"\D{1,8}|#[A-Z/0]+!")  # Such as n/a or #DIV/0!
+_PLURALS = {"float": "numbers", "timestamp": "times", "bool": "booleans"}
 _BOOLS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
 _BOOLS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
 _LOOKS_MAX = 200  # The distinct cells that decide what a text column looks like.
@@ -117,7 +120,7 @@ class TypedColumn:
             return int(text) if self.type == "int" else float(text)
         found = numbers.readings(text)
         if not found:
-            if self.type == "float" and text.lstrip("+-").lower() in ("nan", "inf", "infinity"):
+            if self.type == "float" and _is_not_finite(text):
                 return float(text)
             kind = "a whole number" if self.type == "int" else "a number"
             raise ValueError(f"is not {kind}{_if_null(text)}")
@@ -160,8 +163,12 @@ def _each(found: Mapping[str, datetime]) -> str:
     return " or ".join(f"{moment.date()} with --dates {way}" for way, moment in found.items())
 
 
+def _is_not_finite(text: str) -> bool:
+    return text.lstrip("+-").lower() in ("nan", "inf", "infinity")
+
+
 def _if_null(text: str) -> str:
-    marker = len(text) <= len("#VALUE!?") and not any(map(str.isdigit, text))
+    marker = _NULL_MARKER.fullmatch(text)
     return f"; if it means no value, give --null {shlex.quote(text)}" if marker else ""
 
 
@@ -232,12 +239,15 @@ class UntypedColumn:
         if likely == "str" or not cell:
             return ""
         line, text = cell
-        option = f"--type {shlex.quote(f'{self.name}:{likely}')}"
         start = f"column {self.name!r} stays text: line {line} has {reprlib.repr(text)}"
-        if likely != "float":
-            return f"{start}; give {option} for {'times' if likely == 'timestamp' else 'booleans'}"
-        fix = _if_null(text) or (f"; give {option} for numbers" if numbers.readings(text) else "")
-        return f"{start}, which is no plain number{fix}"
+        if likely == "float":
+            if _IDENTIFIER.fullmatch(text):
+                return f"{start}, which would lose a character as a number"
+            start += ", which is no plain number"
+            if not numbers.readings(text) and not _is_not_finite(text):
+                return start + _if_null(text)
+        option = shlex.quote(f"{self.name}:{likely}")
+        return f"{start}; give --type {option} for {_PLURALS[likely]}"
 
 
 def _look(text: str) -> str:

@@ -9,9 +9,13 @@ _AT_RISK = re.compile(
          | [0-9]*\.[0-9]*0                                   # Trailing zeros.
          | [0-9]{12,} | (?=.{17})[0-9]*\.[0-9]+              # Digits that would be rounded.
          | [0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+                  # A code such as 12E3.
+         | [0-9]{1,3}(,[0-9]{3})+(\.[0-9]+)? | [0-9]+\.      # Numbers that would be respelled.
+         | \([0-9.,]+\) | [$€£][0-9.,]+ | [0-9.,]+%
+         | [0-9]{1,2}[-/][0-9]{1,2}                          # Codes that would become dates.
+         | (jan|feb|mar|march|apr|may|jun|jul|aug|sept?|oct|nov|dec)-?[0-9]{1,2}
          )\ *\Z
     )""",
-    re.VERBOSE,
+    re.VERBOSE | re.IGNORECASE,
 )
 
 
