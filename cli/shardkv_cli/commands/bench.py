@@ -76,7 +76,7 @@ def bench(
         note(f"running {name}")
         if name == LOAD:
             return await driver.load(rows)
-        return await driver.run(name, seconds, None if name.startswith("lone") else callers)
+        return await driver.run(name, seconds, callers)
 
     async def measure_all() -> list[Measurement]:
         timeout = session.timeout or DEFAULT_TIMEOUT_SECONDS

@@ -73,7 +73,8 @@ class Driver:
 
     async def run(self, name: str, seconds: float, callers: int | None = None) -> Measurement:
         workload, steps = WORKLOADS[name], await self.prepare(name)
-        callers = self.store.threads or callers or workload.callers
+        lone = workload.callers == 1
+        callers = 1 if lone else self.store.threads or callers or workload.callers
         await self.call(workload, steps, callers, lasting(seconds * WARM_UP_SHARE))
         await self.settle()
         meter = _Meter(self)

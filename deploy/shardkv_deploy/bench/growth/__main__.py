@@ -1,0 +1,74 @@
+import argparse
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import msgspec
+
+from shardkv_deploy.bench import command
+from shardkv_deploy.bench.growth import bulk, controller, costs
+from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
+from shardkv_deploy.bench.report import number, table
+from shardkv_deploy.bench.results import Machine
+from shardkv_deploy.chaos import failover
+
+
+async def pauses(scale: Scale) -> Findings:
+    trials = await asyncio.to_thread(list, failover.measure(scale.rounds))
+    for partitions, failure, seconds in trials:
+        title = f"writes pause after {failure}, {partitions} partitions"
+        yield Finding(f"{title}: median", median(seconds), "s")
+        yield Finding(f"{title}: worst", max(seconds), "s")
+
+
+PARTS: dict[str, Callable[[Scale], Findings]] = {
+    "rows": costs.rows,
+    "partitions": costs.partitions,
+    "memory": bulk.memory,
+    "move": bulk.move,
+    "idle": costs.idle,
+    "rebalance": bulk.rebalance,
+    "nodes": costs.nodes,
+    "controller": controller.controller,
+    "failover": pauses,
+}
+
+
+def cells(finding: Finding) -> list[str]:
+    limit = ""
+    if finding.limit is not None:
+        limit = f"≤ {finding.limit:g}: {'met' if finding.value <= finding.limit else 'missed'}"
+    return [finding.what, f"{number(finding.value)} {finding.unit}", limit]
+
+
+async def measure(options: argparse.Namespace) -> None:
+    scale, machine = Scale(options.scale, options.seconds, options.rounds), Machine.here()
+    options.out.mkdir(parents=True, exist_ok=True)
+    rows: list[list[str]] = []
+    for part in options.parts:
+        command.note(f"measuring {part}")
+        began, findings = time.monotonic(), []
+        async for finding in PARTS[part](scale):
+            findings.append(finding)
+            command.note("  " + "  ".join(cells(finding)))
+        command.note(f"  took {time.monotonic() - began:.0f} s")
+        record = msgspec.json.encode({"machine": machine, "scale": scale, "findings": findings})
+        (options.out / f"growth-{part}.json").write_bytes(msgspec.json.format(record))
+        rows += map(cells, findings)
+    print(f"{machine}.\n\n{table(['', 'Measured', 'Limit'], rows)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench-growth", description="Measure growth.")
+    command.add_names(parser, "--parts", list(PARTS), list(PARTS))
+    command.add_number(parser, "--scale", 1.0, 1)
+    command.add_number(parser, "--seconds", 2.0, 600)
+    command.add_number(parser, "--rounds", 3, 100)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), metavar="DIR")
+    command.run(measure(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

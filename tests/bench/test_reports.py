@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+
+from shardkv_deploy.bench import report
+from shardkv_deploy.bench.driver import Latency, Measurement
+from shardkv_deploy.bench.growth.controller import controller
+from shardkv_deploy.bench.growth.findings import Scale
+from shardkv_deploy.bench.results import Machine, Pass, Results
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison needs Linux")
+
+
+def run(workload, rate, p50=1.0):
+    return Measurement(
+        workload=workload,
+        callers=64,
+        unit="ops",
+        count=rate,
+        seconds=1,
+        per_second=rate,
+        latency_ms=Latency(p50, 9, 9, 9),
+        client_cpu_us=1,
+        server_cpu_us=1,
+    )
+
+
+def test_the_report_judges_medians_in_the_right_direction(tmp_path):
+    runs = {
+        "shardkv": [run("c", 100), run("c", 900), run("c", 950), run("lone-get", 1, p50=0.5)],
+        "etcd": [run("c", 100), run("lone-get", 1)],
+        "valkey": [run("c", 1_000)],
+    }
+    one = Pass(0, runs, {"shardkv": [2.0], "etcd": [1.0]})
+    saved = tmp_path / "comparison.json"
+    saved.write_bytes(msgspec.json.encode(Results("make bench", Machine.here(), 1, {}, [one])))
+    report.publish(saved)
+
+    text = saved.with_suffix(".md").read_text("utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
+    assert (
+        "900 (100 to 950) | 100 | 1,000 | 9.00x | ≥ 5x: met | ≥ 8x and past Valkey: missed" in text
+    )
+    assert "0.50x | ≤ 0.6x: met | ≤ 0.4x: missed" in text
+    assert "2.00x | ≤ 0.7x: missed | ≤ 0.4x: missed" in text
+    bars = ElementTree.parse(saved.with_suffix(".svg")).findall("{*}rect[@height='15']")
+    assert float(bars[0].get("width")) / float(bars[1].get("width")) == pytest.approx(9, abs=0.1)
+
+
+SYNCS = """
+import lmdb, msgspec, os, sys
+from shardkv_deploy.bench.slow_sync import SlowSyncs
+os.chdir(sys.argv[1])
+environment = lmdb.open("lmdb", lib_version=0)
+plain = os.open("plain", os.O_CREAT | os.O_WRONLY)
+slow = SlowSyncs(0.001)
+os.pwrite(plain, b"no sync", 0)
+os.fsync(plain)
+with environment.begin(write=True) as transaction:
+    transaction.put(b"key", b"value")
+print(msgspec.json.encode(slow.check([os.getpid()])).decode())
+os.open("unseen", os.O_CREAT | os.O_WRONLY | os.O_DSYNC)
+slow.check([os.getpid()])
+"""
+
+
+def test_every_kind_of_sync_is_held_or_refused(tmp_path):
+    done = subprocess.run([sys.executable, "-c", SYNCS, tmp_path], capture_output=True, text=True)
+    if "cannot slow syncs" in done.stderr:
+        pytest.skip("this kernel has no seccomp notifications")
+    held = json.loads(done.stdout)
+    assert (held["syncs"], held["synced_writes"]) == (2, 1)
+    assert "unseen are synced without the delay" in done.stderr
+
+
+async def test_the_simulated_controller_plans_and_fails_over():
+    findings = {each.what: each.value async for each in controller(Scale(0.01, 1, 1))}
+    assert findings["its metadata writes"] >= 1
