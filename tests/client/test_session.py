@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from shardkv.internal.serving.session import HELD_BYTES_MAX, OPEN_READS_MAX, Session
+from shardkv.internal.serving.session import SERVER_BYTES_MAX, STREAM_BYTES_MAX, Budget, Session
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.v1 import cluster_pb2 as pb
 
@@ -28,20 +28,43 @@ class SlowClient:
         self.answered += [reply.id for reply in message.replies]
 
 
-@pytest.mark.parametrize("kind", ["gets", "scan", "query"])
-async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(kind):
-    client = SlowClient([pb.Request(id=n, **{kind: {}}) for n in range(READS)])
+async def serve(clients, budget):
+    """Answer every read with a full batch, for as long as any is taken."""
     taken = []
 
     def handle(request, respond):
         taken.append(request.id)
         asyncio.get_running_loop().call_soon(respond, pb.Reply(values=[bytes(BATCH_BYTES_MAX)]))
 
-    running = asyncio.create_task(Session(client, handle).run(""))
+    tasks = [asyncio.create_task(Session(client, handle, budget).run("")) for client in clients]
     for _ in range(READS):
         await asyncio.sleep(0)
-    assert 0 < len(taken) <= OPEN_READS_MAX + HELD_BYTES_MAX // BATCH_BYTES_MAX < READS
+    return taken, tasks
+
+
+@pytest.mark.parametrize("kind", ["gets", "scan", "query"])
+async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(kind):
+    client = SlowClient([pb.Request(id=n, **{kind: {}}) for n in range(READS)])
+    taken, (running,) = await serve([client], Budget())
+    assert len(taken) == STREAM_BYTES_MAX // BATCH_BYTES_MAX < READS
 
     client.reading.set()
     await running
     assert client.answered == list(range(READS))
+
+
+async def test_streams_share_one_bound_and_none_is_shut_out():
+    budget, reads = Budget(), [pb.Request(id=n, scan={}) for n in range(READS)]
+    taken, stalled = await serve([SlowClient(reads) for _ in range(20)], budget)
+    assert len(taken) <= SERVER_BYTES_MAX // BATCH_BYTES_MAX + 20
+
+    latecomer = SlowClient(reads)
+    latecomer.reading.set()
+    _, (running,) = await serve([latecomer], budget)
+    await running
+    assert latecomer.answered == list(range(READS))
+
+    for task in stalled:
+        task.cancel()
+    await asyncio.wait(stalled)
+    assert budget.held_bytes == 0

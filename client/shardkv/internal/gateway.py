@@ -14,7 +14,7 @@ from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import NodeLinks, Respond, Sender
 from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
-from shardkv.internal.serving.session import Session
+from shardkv.internal.serving.session import Budget, Session
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients
@@ -46,6 +46,7 @@ class Gateway:
         self.admin = admin or self._ask_router
         self.node = node
         self.sessions: set[Session] = set()
+        self.budget = Budget()
         self.closed = False
         self._credentials = credentials
         self._local = _Local(serve) if serve else None
@@ -137,7 +138,8 @@ class _ClusterService:
         gateway, token = self._gateway, await self._gate.caller(context)
         if gateway.closed:
             return
-        session = Session(context, partial(self._handle, token) if token else gateway.handle)
+        handle = partial(self._handle, token) if token else gateway.handle
+        session = Session(context, handle, gateway.budget)
 
         def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
             if self._gate.is_revoked(token):

@@ -40,22 +40,20 @@ class Outbox(Generic[Item]):
     """What waits for a stream's one writer. All of it goes in the next message, if it fits."""
 
     def __init__(self) -> None:
-        self.size_bytes = 0
+        self.taken_bytes = 0  # By the latest `take`.
         self._items: dict[int, tuple[Item, int]] = {}
         self._filled = asyncio.Event()
         self._closed = False
 
-    def put(self, key: int, item: Item) -> None:
+    def put(self, key: int, item: Item) -> int:
+        """Returns the item's size in bytes."""
         size = item.ByteSize()
         self._items[key] = item, size
-        self.size_bytes += size
         self._filled.set()
+        return size
 
     def remove(self, key: int) -> bool:
-        if key not in self._items:
-            return False
-        self.size_bytes -= self._items.pop(key)[1]
-        return True
+        return self._items.pop(key, None) is not None
 
     def close(self) -> None:
         self._closed = True
@@ -72,7 +70,7 @@ class Outbox(Generic[Item]):
             taken_bytes += size
             if taken_bytes >= BATCH_BYTES_MAX:
                 break
-        self.size_bytes -= taken_bytes
+        self.taken_bytes = taken_bytes
         return [self._items.pop(key)[0] for key in keys]
 
 

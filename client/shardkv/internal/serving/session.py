@@ -9,20 +9,26 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from shardkv.internal.link import Outbox, Respond
-from shardkv_proto.limits import MESSAGE_BYTES_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, MESSAGE_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.v1 import cluster_pb2 as pb
 
-# While a stream has this much unanswered or unsent it is not read, which slows its client.
-OPEN_REQUESTS_MAX = 512
-HELD_BYTES_MAX = 16 << 20
+# While this much is unanswered or unsent a stream is not read, which slows its client. One that
+# holds nothing is always read, so clients that take no replies cannot shut the others out.
+STREAM_BYTES_MAX = 24 << 20
+SERVER_BYTES_MAX = 64 << 20
 
-# A read is small, and its reply may be a full batch, which counts as held only once it is made.
-OPEN_READS_MAX = 32
 _READS = ("gets", "scan", "query")
+_REQUEST_OVERHEAD_BYTES = 16 << 10
 
 # Well under a message, so that no request can break a link that it shares with others.
 REQUEST_BYTES_MAX = MESSAGE_BYTES_MAX // 4
+
+
+class Budget:
+    """What all the streams of one server hold."""
+
+    held_bytes = 0
 
 
 class Session:
@@ -30,14 +36,15 @@ class Session:
         self,
         context: "grpc.aio.ServicerContext[pb.Requests, pb.Replies]",
         handle: Callable[[pb.Request, Respond], None],
+        budget: Budget,
     ) -> None:
         self._context = context
         self._handle = handle
+        self._budget = budget
         self._outbox: Outbox[pb.Reply] = Outbox()
         self._keys = itertools.count()
         self._open_requests = 0
-        self._open_reads = 0
-        self._open_bytes = 0
+        self._held_bytes = 0
         self._eased = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(lambda _: self._close_if_finished())
@@ -48,11 +55,13 @@ class Session:
             await self._context.write(pb.Replies(node=node))
             while replies := await self._outbox.take():
                 await self._context.write(pb.Replies(replies=replies))
-                self._eased.set()
+                self._hold(-self._outbox.taken_bytes)
         except grpc.aio.InternalError:
             return  # The client has gone.
         finally:
             self.stop_reading()
+            self._hold(-self._held_bytes)
+            self._budget = Budget()  # Replies that are still to come go nowhere.
         if not self._reader.cancelled():
             try:
                 self._reader.result()
@@ -65,38 +74,38 @@ class Session:
     async def _read(self) -> None:
         while isinstance(message := await self._context.read(), pb.Requests):
             for request in message.requests:
-                while self._is_full():
+                while self._held_bytes and (
+                    self._held_bytes >= STREAM_BYTES_MAX
+                    or self._budget.held_bytes >= SERVER_BYTES_MAX
+                ):
                     self._eased.clear()
                     await self._eased.wait()
                 self._accept(request)
 
-    def _is_full(self) -> bool:
-        held_bytes = self._open_bytes + self._outbox.size_bytes
-        return (
-            self._open_requests >= OPEN_REQUESTS_MAX
-            or self._open_reads >= OPEN_READS_MAX
-            or held_bytes >= HELD_BYTES_MAX
-        )
+    def _hold(self, size_bytes: int) -> None:
+        self._held_bytes += size_bytes
+        self._budget.held_bytes += size_bytes
+        if size_bytes < 0:
+            self._eased.set()
 
     def _accept(self, request: pb.Request) -> None:
-        size, is_read = request.ByteSize(), request.WhichOneof("kind") in _READS
+        size = request.ByteSize()
+        # A read is small, but its reply may be a full batch.
+        is_read = request.WhichOneof("kind") in _READS
+        reserved = size + (BATCH_BYTES_MAX if is_read else _REQUEST_OVERHEAD_BYTES)
         self._open_requests += 1
-        self._open_reads += is_read
-        self._open_bytes += size
-        respond = partial(self._respond, request.id, size, is_read)
+        self._hold(reserved)
+        respond = partial(self._respond, request.id, reserved)
         if size > REQUEST_BYTES_MAX:
             problem = f"the request is {size:,} bytes; the limit is {REQUEST_BYTES_MAX:,}"
             respond(pb.Reply(status=Status.INVALID, message=problem))
         else:
             self._handle(request, respond)
 
-    def _respond(self, request_id: int, request_bytes: int, is_read: bool, reply: pb.Reply) -> None:
+    def _respond(self, request_id: int, reserved_bytes: int, reply: pb.Reply) -> None:
         reply.id = request_id
         self._open_requests -= 1
-        self._open_reads -= is_read
-        self._open_bytes -= request_bytes
-        self._outbox.put(next(self._keys), reply)
-        self._eased.set()
+        self._hold(self._outbox.put(next(self._keys), reply) - reserved_bytes)
         self._close_if_finished()
 
     def _close_if_finished(self) -> None:
