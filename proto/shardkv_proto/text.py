@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from typing import Any
 from uuid import UUID
 
@@ -27,6 +27,8 @@ def _bool(text: str) -> bool:
 
 
 def _timestamp(text: str) -> datetime:
+    # `fromisoformat` lets any character part the date from the time, and so reads 1701011200000.
+    date.fromisoformat(re.split("[Tt ]", text.strip())[0])
     moment = datetime.fromisoformat(text.strip())
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
