@@ -108,9 +108,11 @@ def test_a_node_that_is_down_keeps_its_copies_until_it_is_long_dead():
     assert [move.source for move in moves(steps)] == ["n000"] * 6
 
 
+@pytest.mark.parametrize("other", ["up", "down"])
 @pytest.mark.parametrize("wiped", [0, 1])
-def test_a_lost_copy_is_replaced_before_a_sound_one_is_moved(wiped):
+def test_a_lost_copy_is_replaced_before_a_sound_one_is_moved(wiped, other):
     cluster = nodes(4)
+    cluster[1 - wiped] = structs.replace(cluster[1 - wiped], state=other)
     cluster[wiped] = structs.replace(cluster[wiped], state="retired")
     before = census(nodes(2), cluster, partitions=2, copies=2)
     steps, _ = design(before, Goal(drain=(cluster[1 - wiped].id,)))

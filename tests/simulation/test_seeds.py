@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation import faults, operations
 from tests.simulation.invariants import STEPS
 from tests.simulation.simulation import Simulation
 
@@ -41,9 +42,21 @@ def test_every_promise_holds_under_faults(first):
         "plan ended done",
         "plan ended stale",
         "step: unsealed",
-        *(f"crash at the step: {step}" for step in STEPS),
     ]
     assert [case for case in hard_cases if not marks[case]] == []
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_every_promise_holds_through_a_crash_at_each_step(step, monkeypatch):
+    monkeypatch.setattr(faults, "STEPS", [step])
+    reshapes = step in ("sealed", "split", "merged")
+    kinds = [operations.split, operations.merge] if reshapes else [operations.drain]
+    crashes = 0
+    for seed in range(SEEDS_A_TEST):
+        marks = Simulation(seed, [faults.slow_disk], operations=kinds).run()
+        if (crashes := crashes + marks[f"crash at the step: {step}"]) >= 3:
+            return
+    pytest.fail(f"only {crashes} crashes came at that step")
 
 
 @pytest.mark.soak

@@ -1,6 +1,6 @@
 """Draws up a plan: cut the tables into pieces, repair, even out, and write down the difference."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from msgspec.structs import replace
@@ -43,10 +43,10 @@ def design(census: Census, goal: Goal) -> tuple[list[Step], Forecast]:
         if not goal.alter:
             _even_out(board, tables)
         _choose_leaders(board, tables, goal)
-    lost = {node.id for node in census.nodes if node.state != "up"}
+    lost = {node.id: 1 + (node.state == "retired") for node in census.nodes if node.state != "up"}
     steps = [s for table, pieces in tables for piece in pieces for s in _steps(table, piece, lost)]
     # Partitions that are short of copies come first.
-    steps.sort(key=lambda step: -len(lost.intersection(step.before)))
+    steps.sort(key=lambda step: -sum(lost.get(node, 0) for node in step.before))
     return steps, forecast(census, everything, steps)
 
 
@@ -118,12 +118,13 @@ def _choose_leaders(board: Board, tables: Tables, goal: Goal) -> None:
         leaders.even_across_tables(everything, active)
 
 
-def _steps(table: Table, piece: Piece, lost: Collection[StorageId]) -> Iterator[Step]:
+def _steps(table: Table, piece: Piece, lost: Mapping[StorageId, int]) -> Iterator[Step]:
+    """`lost` ranks the nodes that are not up, and is highest for those that never return."""
     for number, (partition, start, end, usage) in enumerate(piece.parts):
         before = partition.replicas
         sources = [node for node in before if node not in piece.replicas]
         # The quorum may need a sound source until the others have been replaced.
-        sources.sort(key=lambda node: (node not in lost, node in partition.in_sync))
+        sources.sort(key=lambda node: (-lost.get(node, 0), node in partition.in_sync))
         targets = [node for node in piece.replicas if node not in before]
         split, merge = start != partition.start, number > 0
         is_altered = partition.copies != table.replicas or piece.leader != before[0]
