@@ -13,7 +13,6 @@ from pathlib import Path
 
 import msgspec
 
-import shardkv
 from shardkv_deploy.bench import command, report
 from shardkv_deploy.bench.data import ROWS_MAX, Dataset, rows_of
 from shardkv_deploy.bench.driver import Driver, Measurement, read_back
@@ -35,10 +34,9 @@ async def open_stores(stack: AsyncExitStack, names: Sequence[str]) -> dict[str, 
     stores: dict[str, Store] = {}
     if {"shardkv", *OTHER_ROUTES} & set(names):
         stores["shardkv"] = local = await stack.enter_async_context(ours.start())
-        address = local.cluster.address
-        blocking = stack.enter_context(shardkv.connect(address, timeout=ours.TIMEOUT_S))
+        blocking = stack.enter_context(local.cluster.connect(timeout=ours.TIMEOUT_S))
         stores["threads"] = ours.ThreadedShardkv(local, blocking)
-        routed = shardkv.aio.connect(address, timeout=ours.TIMEOUT_S, route="router")
+        routed = ours.connect(local.cluster, "router")
         stores["router"] = ours.LocalShardkv(local.cluster, await stack.enter_async_context(routed))
     for name in names:
         if name not in stores:  # A peer's client is needed only if that peer is.

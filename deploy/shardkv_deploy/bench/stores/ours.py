@@ -110,8 +110,13 @@ class ThreadedShardkv(Store):
         return self._store.pids()
 
 
+def connect(cluster: LocalCluster, route: shardkv.Route = "direct") -> aio.Database:
+    """Any credentials in the environment are for another cluster."""
+    return aio.connect(cluster.address, timeout=TIMEOUT_S, route=route, token="", ca="")
+
+
 @asynccontextmanager
 async def start(nodes: int = 3) -> AsyncIterator[LocalShardkv]:
     with temporary_cluster(nodes) as cluster:
-        async with aio.connect(cluster.address, timeout=TIMEOUT_S) as db:
+        async with connect(cluster) as db:
             yield LocalShardkv(cluster, db)
