@@ -84,7 +84,7 @@ def contests(one: Pass) -> Iterator[Contest]:
         if workload == FAILOVER and one.pauses_s:
             yield Contest(workload, title, "s", one.pauses_s)
         elif runs := _runs_of(one, workload):
-            first = next(iter(runs.values()))[0]
+            first = runs[min(runs, key=lambda store: store == "threads")][0]  # Those are fewer.
             lone = workload.startswith("lone")
             figures = {
                 store: [r.latency_ms.p50 if lone and r.latency_ms else r.per_second for r in each]
