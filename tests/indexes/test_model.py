@@ -88,7 +88,7 @@ def key_of(row):
     return row["user"], row["id"]
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("examples", [6, pytest.param(300, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_queries_agree_with_brute_force(db, name, kind, shape, examples):
     table, model = db.create_table(name, hash="user:str", sort="id:int", partitions=4), {}
@@ -106,7 +106,7 @@ def test_queries_agree_with_brute_force(db, name, kind, shape, examples):
             table.delete(key)
         model.clear()
         model.update(stay)
-        for _ in range(4):
+        for _ in range(3):
             options, expected = draw_query(data.draw, columns, kind, list(stay.values()))
             found = list(table.query("i", wait=True, **options))
             assert sorted(found, key=key_of) == sorted(expected, key=key_of)

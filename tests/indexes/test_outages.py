@@ -108,8 +108,11 @@ def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):
     index = table.create_index("i", on="v:int", **KINDS["range"])
     with killed(cluster, home_of(db, table, index)), cluster.connect(timeout=0.5) as impatient:
         same = impatient.table(table.name)
-        with pytest.raises(OutcomeUnknown) as doubt:
-            same.put({"id": 1, "v": 1})
+        with (
+            cluster.connect(timeout=4) as patient,
+            pytest.raises(OutcomeUnknown, match="waiting for a global index") as doubt,
+        ):
+            patient.table(table.name).put({"id": 1, "v": 1})
         for options in ({"request_id": doubt.value.request_id}, {}):  # A retry, and its like.
             with pytest.raises(OutcomeUnknown):
                 same.put({"id": 1, "v": 1}, **options)

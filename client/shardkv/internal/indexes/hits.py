@@ -14,7 +14,7 @@ from shardkv.values import Row, row_of
 from shardkv_proto.filters import compile_where
 from shardkv_proto.indexes import position_in
 from shardkv_proto.keys import END
-from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 
@@ -58,7 +58,8 @@ class _Streams:
         self._target = Target(dispatcher.network, plan.table, plan.index, plan.stale)
         self.all = [_Stream(share, start, end) for share in self._target.divide([plan.within])]
         # A shortened entry is put in its place by the indexed fields.
-        self._fields = plan.fields and (*plan.fields, *(c.name for c in plan.index.columns))
+        fields = (*plan.fields, *(column.name for column in plan.index.columns))
+        self._fields = fields if plan.fields and len(fields) <= SCAN_FIELDS_MAX else ()
 
     @property
     def open(self) -> list[_Stream]:

@@ -59,7 +59,7 @@ class LocalIndexes:
                 was, now = index.entry(position, before), index.entry(position, after)
                 if was and was != now:
                     store.put(keyspace.entries_prefix(index.id) + was, None)
-                if now:  # Even if it is unchanged: the build may not have come this far.
+                if now and now != was:
                     store.put(keyspace.entries_prefix(index.id) + now, position)
         store.put(key, stored)
 

@@ -8,10 +8,11 @@ them. A delivered update stays in the note until that is next written, and may b
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
 
-from shardkv_server.core.context import Context
+from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.indexes.messages import Update
 from shardkv_server.core.storage.store import Change
 
@@ -20,14 +21,23 @@ PARTITION_OUTBOX_MAX = 10_000
 NODE_OUTBOX_MAX = 100_000
 ROW_OUTBOX_MAX = 256
 _SMALL_OUTBOX = 100  # Is let through on a full node, so that one stuck index stops no other.
+WAIT_TICKS = ticks(2.0)
 
 decode_note = Decoder(list[Update]).decode
 
 
-@dataclass(slots=True)
+class Writer(NamedTuple):
+    """Hears one thing, once."""
+
+    done: Callable[[bool], None]  # Its updates are in, or else the primary has stepped down.
+    overdue: Callable[[], None]  # They are not in yet. It may ask again, if it is still there.
+
+
+@dataclass(slots=True, eq=False)
 class _Waiter:
-    missing: int
-    done: Callable[[bool], None]
+    writer: Writer
+    missing: dict[Update, None]
+    until_tick: int
 
 
 class Outbox:
@@ -37,6 +47,8 @@ class Outbox:
         self._by_row: dict[bytes, list[Update]] = {}
         self._by_index: dict[int, OrderedDict[Update, float]] = {}  # By version: since when.
         self._waiters: dict[Update, list[_Waiter]] = {}
+        self._queue: OrderedDict[_Waiter, None] = OrderedDict()  # All of them, oldest first.
+        self._ticks = 0
         self._outdated: dict[bytes, None] = {}  # Rows whose notes in the log say otherwise.
 
     def is_full(self, positions: Iterable[bytes] = ()) -> bool:
@@ -74,9 +86,10 @@ class Outbox:
             waiters = self._waiters.pop(update, ())
             self._grow(-1 - len(waiters))
             for waiter in waiters:
-                waiter.missing -= 1
+                del waiter.missing[update]
                 if not waiter.missing:
-                    waiter.done(True)
+                    del self._queue[waiter]
+                    waiter.writer.done(True)
 
     @property
     def has_clears(self) -> bool:
@@ -97,14 +110,24 @@ class Outbox:
     def of_rows(self, positions: Iterable[bytes]) -> list[Update]:
         return [update for position in positions for update in self._by_row.get(position, ())]
 
-    def wait(self, updates: list[Update], done: Callable[[bool], None]) -> None:
-        """`done` learns that all of them are delivered, or that the primary has stepped down."""
+    def wait(self, updates: list[Update], writer: Writer) -> None:
         if not updates:
-            done(True)
-        waiter = _Waiter(len(updates), done)
+            writer.done(True)
+            return
+        waiter = _Waiter(writer, dict.fromkeys(updates), self._ticks + WAIT_TICKS)
+        self._queue[waiter] = None
         for update in updates:
             self._waiters.setdefault(update, []).append(waiter)
         self._grow(len(updates))
+
+    def tick(self) -> None:
+        self._ticks += 1
+        while self._queue and (waiter := next(iter(self._queue))).until_tick < self._ticks:
+            del self._queue[waiter]
+            for update in waiter.missing:
+                self._waiters[update].remove(waiter)
+            self._grow(-len(waiter.missing))
+            waiter.writer.overdue()
 
     def oldest(self, index: int) -> tuple[Update, float] | None:
         return next(iter(self._by_index.get(index, {}).items()), None)
@@ -114,11 +137,8 @@ class Outbox:
 
     def close(self) -> None:
         self._grow(-self.size)
-        for waiters in self._waiters.values():
-            for waiter in waiters:
-                if waiter.missing:
-                    waiter.missing = 0
-                    waiter.done(False)
+        for waiter in self._queue:
+            waiter.writer.done(False)
 
     def _grow(self, count: int) -> None:
         self.size += count

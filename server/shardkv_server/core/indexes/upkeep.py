@@ -17,7 +17,7 @@ from shardkv_proto.rows import fields_of
 from shardkv_server.core.context import ticks
 from shardkv_server.core.indexes.courier import Courier
 from shardkv_server.core.indexes.messages import Receipt, Update, Watermark
-from shardkv_server.core.indexes.outbox import Outbox, decode_note
+from shardkv_server.core.indexes.outbox import Outbox, Writer, decode_note
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.entries import Effect, Walk
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
@@ -72,31 +72,24 @@ class Upkeep:
         return updates
 
     def post(
-        self, updates: list[Update], positions: Sequence[bytes], done: Done
+        self, updates: list[Update], positions: Sequence[bytes], writer: Writer
     ) -> tuple[list[Change], Done]:
-        """The notes to log with an entry, and what to call once its fate is known.
+        """The notes to log with a write, and what to call once the entry's fate is known.
 
-        `done` then waits for all that the rows at `positions` owe by now, from whichever write.
+        The writer then waits for all that the rows at `positions` owe by now, from whichever write.
         """
-        notes = self.outbox.add(updates)
-        return notes, partial(self._on_commit, updates, positions, self._primary.version, done)
+        version = self._primary.version
 
-    def _on_commit(
-        self,
-        updates: list[Update],
-        positions: Sequence[bytes],
-        version: int,
-        done: Done,
-        committed: bool,
-    ) -> None:
-        if not committed:
-            done(False)
-            return
-        self.courier.take(updates)
-        owed = self.outbox.of_rows(dict.fromkeys(positions)) if self._awaited else ()
-        self.outbox.wait(
-            [u for u in owed if u.version <= version and u.index in self._awaited], done
-        )
+        def on_commit(committed: bool) -> None:
+            if not committed:
+                writer.done(False)
+                return
+            self.courier.take(updates)
+            owed = self.outbox.of_rows(dict.fromkeys(positions)) if self._awaited else ()
+            awaited = [u for u in owed if u.version <= version and u.index in self._awaited]
+            self.outbox.wait(awaited, writer)
+
+        return self.outbox.add(updates), on_commit
 
     # Flushes and repairs.
 
@@ -127,9 +120,12 @@ class Upkeep:
         self._log(updates, on_commit)
 
     def _log(self, updates: list[Update], done: Done, walk: Walk | None = None) -> None:
+        def on_commit(committed: bool) -> None:
+            self.courier.take(updates if committed else ())
+            done(committed)
+
         self._primary.version += bool(updates)
-        notes, on_commit = self.post(updates, (), done)
-        self._primary.log(Effect([], notes=notes, walk=walk), {}, on_commit)
+        self._primary.log(Effect([], notes=self.outbox.add(updates), walk=walk), {}, on_commit)
 
     # Builds.
 
@@ -226,6 +222,7 @@ class Upkeep:
         """Returns whether there is still something to do or to wait for."""
         self._ticks += 1
         self.courier.tick()
+        self.outbox.tick()
         # A sealed partition's log must not grow. Its children will deliver the updates again.
         may_clear = self.outbox.has_clears and self._primary.is_serving
         if may_clear and self._ticks % CLEAR_TICKS == 0:

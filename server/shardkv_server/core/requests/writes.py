@@ -12,6 +12,7 @@ from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETEN
 from shardkv_proto.operations import Outcome, Status, Write, request_time_ms
 from shardkv_proto.schema import Schema
 from shardkv_server.core.context import Context
+from shardkv_server.core.indexes.outbox import Writer
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
@@ -23,6 +24,7 @@ from shardkv_server.core.storage.store import Change, Damaged
 
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
+_NOT_INDEXED = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a global index to take it")
 _TOO_LARGE = Outcome(Status.INVALID, value=b"the rows are past the atomic batch limit of 2 MiB")
 
 
@@ -126,7 +128,8 @@ class Writes:
         notes: list[Change] = []
         done: Callable[[bool], None] = partial(request.settle, slots)
         if upkeep and indexes:
-            notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, done)
+            writer = Writer(done, partial(request.refuse, slots, _NOT_INDEXED))
+            notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, writer)
         effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
         primary.log(effect, fresh, done)
         replica.load.writes.add(len(slots), self._context.clock.now())
