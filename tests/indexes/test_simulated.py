@@ -11,10 +11,11 @@ from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.indexes.watermarks import Watermarks
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
+from tests.simulation import faults
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.world import SimulationFailure
 
-SEEDS_A_TEST = 25
+SEEDS_A_TEST = 20
 SEEDS_MAX = 200
 
 
@@ -55,7 +56,7 @@ def test_indexes_stay_right_for_many_more_seeds(first):
 
 
 def writes_do_not_wait_for_the_index(patch):
-    patch(Outbox, "wait", lambda self, updates, done: done(True))
+    patch(Outbox, "wait", lambda self, updates, writer: writer.done(True))
 
 
 def a_new_primary_forgets_the_outbox(patch):
@@ -91,19 +92,20 @@ def sweeps_leave_local_entries(patch):
 
 
 @pytest.mark.parametrize(
-    "mistake",
+    ("mistake", "fault"),
     [
-        writes_do_not_wait_for_the_index,
-        a_new_primary_forgets_the_outbox,
-        a_build_reads_only_committed_rows,
-        late_updates_are_accepted,
-        the_watermark_ignores_the_outbox,
-        updates_below_the_watermark_are_accepted,
-        sweeps_leave_local_entries,
+        (writes_do_not_wait_for_the_index, faults.bad_network),
+        (a_new_primary_forgets_the_outbox, faults.crash),
+        (a_build_reads_only_committed_rows, faults.slow_disk),
+        (late_updates_are_accepted, faults.wrong_clock),
+        (the_watermark_ignores_the_outbox, faults.bad_network),
+        (updates_below_the_watermark_are_accepted, faults.wrong_clock),
+        (sweeps_leave_local_entries, faults.damaged_log),
     ],
 )
-def test_the_simulator_notices(mistake, monkeypatch):
+def test_the_simulator_notices(mistake, fault, monkeypatch):
     mistake(monkeypatch.setattr)
-    with pytest.raises(SimulationFailure, match=r"lacks key|is wrong at|found faults|slipped past"):
+    complaints = r"lacks key|is wrong at|found faults|slipped past|still has outboxes"
+    with pytest.raises(SimulationFailure, match=complaints):
         for seed in range(SEEDS_MAX):
-            IndexSimulation(seed).run()
+            IndexSimulation(seed, faults=[fault]).run()

@@ -51,8 +51,8 @@ class Indexes:
         keys = random.sample(KEYS, 12)
         while self._cluster.is_working:
             tags = {key: random.choice([*TAGS, *TAGS, None, "deleted"]) for key in keys}
-            if self._world.chance(0.01):
-                tags[keys[0]], self._wrote_a_wrong_type = "of the wrong type", True
+            if self._world.chance(0.03):
+                tags[keys[-1]], self._wrote_a_wrong_type = "of the wrong type", True
             yield from self._store(client, tags)
             ready = [index for index in self._indexes(client) if index.state == "ready"]
             if ready and self._world.chance(0.7):
@@ -158,7 +158,7 @@ class Indexes:
                 yield from ask(cluster, admin.CreateIndex(cluster.table.id, wanted))
                 if index:
                     self._world.mark("build failed")
-            elif self._world.chance(0.05):
+            elif self._world.chance(0.15):
                 self._world.mark("index dropped")
                 yield from ask(cluster, admin.DropIndex(index.id))
             elif index.scope == "global":
