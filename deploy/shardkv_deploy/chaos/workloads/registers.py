@@ -43,6 +43,9 @@ class Registers(Workload):
         self._versions: dict[int, int] = {}  # The last seen, which conditions quote.
         nodes = read_map(db.status().routers[0].address).nodes.values()
         self._probes = [Probe(node) for node in nodes]
+        return self.create_table(db)
+
+    def create_table(self, db: Database) -> Table:
         return db.create_table(self.name, hash="key:int", partitions=6)
 
     def step(self, caller: Caller) -> None:
