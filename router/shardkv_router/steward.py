@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import islice
 from typing import NoReturn, TypeVar
@@ -48,12 +48,22 @@ class Term:
         wake: Callable[[], None],
     ) -> None:
         self.name = name
-        self.core = Controller(snapshot.revision, snapshot.records, time.monotonic(), settings)
+        self.planner = ThreadPoolExecutor(1, "planner")
+        self._wake = wake
+        self.core = Controller(
+            snapshot.revision, snapshot.records, time.monotonic(), settings, self._aside
+        )
         self.core.set_time(datetime.now(UTC))
         self.surveyor = Surveyor(self.core, peers, wake)
         self.surveying = asyncio.create_task(self.surveyor.run())
         self.settled = True  # The core knows what became of its last decision.
         self.callers: dict[int, asyncio.Future[object]] = {}
+
+    def _aside(self, work: Callable[[], T]) -> Future[T]:
+        future = self.planner.submit(work)
+        # The core takes the result or the error. Asking for the error here spares a warning.
+        asyncio.wrap_future(future).add_done_callback(lambda done: (done.exception(), self._wake()))
+        return future
 
 
 class Steward:
@@ -230,6 +240,7 @@ class Steward:
         self._release_callers("the controller lost its office")
         if self.term:
             self.term.surveying.cancel()
+            self.term.planner.shutdown(wait=False)
         self.term = None
 
     def _release_callers(self, reason: str) -> None:

@@ -1,5 +1,6 @@
 """The controller's core, with scripted nodes: what is proposed, refused and guarded against."""
 
+from concurrent.futures import Future
 from datetime import UTC, datetime
 from itertools import count
 
@@ -10,7 +11,7 @@ from shardkv_proto.control import Propose, Sealed
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_proto.schema import Schema
-from shardkv_router.controller import WRITE_BYTES_MAX, Settings
+from shardkv_router.controller import WRITE_BYTES_MAX, Controller, Settings
 from shardkv_router.controller.plans.archive import PLANS_KEPT_MAX
 from shardkv_router.status import cluster_status
 from tests.router.rig import Rig
@@ -277,3 +278,107 @@ def test_sustained_load_splits_and_only_such_splits_merge_again():
         cluster.serve()
         assert len(cluster.partitions()) == partitions
     assert cluster.partitions()[1].start == RANGED.prefix([0])
+
+
+class Designer:
+    """Designs plans only when told to."""
+
+    def __init__(self, cluster):
+        self.jobs, cluster.answers = [], {}
+        cluster.core = Controller(cluster.revision, cluster.records, cluster.now, None, self.submit)
+        for id in list(cluster.streams):
+            cluster.attach(id)
+        cluster.settle()
+
+    def submit(self, work):
+        self.jobs.append((work, Future()))
+        return self.jobs[-1][1]
+
+    def finish(self):
+        ((work, future),), self.jobs = self.jobs, []
+        try:
+            future.set_result(work())
+        except InvalidRequest as error:
+            future.set_exception(error)
+
+
+def test_failover_goes_on_while_a_plan_is_designed():
+    cluster = Cluster("abcd")
+    designer = Designer(cluster)
+    orders = [admin.MakePlan("1", drain=("d",)), admin.MakePlan("2", drain=("c", "d"))]
+    first, second = map(cluster.core.submit, orders)
+    cluster.settle()
+    cluster.close("a")
+    cluster.attach("e")
+    cluster.survey()
+    assert "a" not in {p.primary for p in cluster.partitions()}
+    assert cluster.answers == {}
+
+    designer.finish()
+    cluster.settle()
+    with pytest.raises(ConditionFailed, match="stale: e has joined"):
+        cluster.steer(cluster.answers[first], "approve")
+    designer.finish()
+    cluster.settle()
+    assert cluster.answers[second].drain == ["c", "d"]
+
+
+def test_a_refusal_reaches_whoever_asked_for_the_plan():
+    cluster = Cluster()
+    designer = Designer(cluster)
+    ticket = cluster.core.submit(admin.MakePlan("1", drain=("a",)))
+    cluster.settle()
+    designer.finish()
+    cluster.settle()
+    assert "needs 3 nodes" in str(cluster.answers[ticket])
+
+
+@pytest.mark.parametrize("fate", ["dead", "wiped"])
+def test_no_split_holds_up_the_repair_of_a_proportional_table(fate):
+    cluster = Cluster(partitions_per_node=2)
+    cluster.close("c")
+    if fate == "wiped":
+        cluster.attach("c2", name="c")
+    cluster.attach("d")
+    cluster.run(SETTINGS.dead_after_s + 1)
+    plan = cluster.steer(cluster.plan(), "approve")
+    cluster.serve()
+    assert cluster.order(admin.GetPlan(plan.id)).state == "done"
+    assert all(len(p.in_sync) == 3 and "c" not in p.replicas for p in cluster.partitions())
+
+
+def test_the_auto_policy_approves_nothing_that_a_merge_is_about_to_upset():
+    cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
+    cluster.order(admin.SetPolicy("auto"))
+    cluster.attach("d")
+    cluster.survey()
+    cluster.run(SETTINGS.approve_after_s + 1)
+    moved = cluster.order(admin.GetPlan(1)).moves[0].partition
+    cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
+    cluster.settle()
+    cluster.survey()
+    cluster.serve()
+    assert cluster.plans()[0] == ("stale", "d has joined")
+
+
+def test_a_cancelled_change_of_copies_is_followed_by_a_proposal_to_restore_them():
+    cluster = Cluster(partitions=40)
+    plan = cluster.order(admin.AlterTable("t", 1, "token"))
+    cluster.core.submit(admin.SteerPlan(plan.id, "approve"))
+    while all(len(p.replicas) == 3 for p in cluster.partitions()):
+        cluster.step()
+    cluster.steer(plan, "cancel")
+    cluster.survey()
+    assert cluster.plans()[1] == ("proposed", "table t has the wrong number of copies")
+    cluster.order(admin.SteerPlan(2, "approve"))
+    cluster.serve()
+    assert {(p.copies, len(p.in_sync)) for p in cluster.partitions()} == {(3, 3)}
+
+
+def test_a_change_of_copies_is_stale_once_it_leaves_partitions_out():
+    cluster = Cluster()
+    same, fewer = (cluster.order(admin.AlterTable("t", n, f"to {n}")) for n in (3, 2))
+    cluster.steer(fewer, "approve")
+    cluster.serve()
+    with pytest.raises(ConditionFailed, match="stale: table t has partitions that the plan does"):
+        cluster.steer(same, "approve")

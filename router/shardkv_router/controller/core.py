@@ -51,6 +51,7 @@ from shardkv_router.controller import tables, tokens
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.indexing import Indexer
 from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.plans.proposals import Aside, at_once
 from shardkv_router.controller.rebalancer import Rebalancer, check_order
 from shardkv_router.controller.roster import Refusal, Roster
 from shardkv_router.controller.settings import Settings
@@ -89,12 +90,14 @@ class Controller:
         records: Mapping[str, bytes],
         now: float,
         settings: Settings | None = None,
+        aside: Aside = at_once,
     ) -> None:
+        """Plans are designed by `aside`, whose driver calls `decide` again once one is done."""
         self.map = ClusterMap()
         self._roster = Roster(self.map, now)
         self._leadership = Leadership(self.map, self._roster)
         self._rebalancer = Rebalancer(
-            self.map, self._roster, settings or Settings(), self._draw_ids
+            self.map, self._roster, settings or Settings(), self._draw_ids, aside
         )
         self._indexer = Indexer(self.map, self._draw_ids)
         self._private: dict[str, bytes] = {}

@@ -24,7 +24,7 @@ from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.planner import Goal
 from shardkv_router.controller.plans.archive import Archive, Plan
 from shardkv_router.controller.plans.execution import Execution
-from shardkv_router.controller.plans.proposals import Proposals
+from shardkv_router.controller.plans.proposals import Aside, Proposals
 from shardkv_router.controller.plans.views import Views
 from shardkv_router.controller.reshaping import Reshaper, are_alike
 from shardkv_router.controller.roster import Roster
@@ -47,6 +47,7 @@ class Rebalancer:
         roster: Roster,
         settings: Settings,
         draw_ids: Callable[[Draft, int], int],
+        aside: Aside,
     ) -> None:
         self.now = datetime.fromtimestamp(0, UTC)
         self.archive = archive = Archive()
@@ -54,7 +55,9 @@ class Rebalancer:
         self._statistics = statistics = Statistics(cluster_map)
         self.sizing = sizing = Sizing(cluster_map, roster, statistics, reshaper, settings)
         self._execution = Execution(cluster_map, roster, statistics, reshaper, archive)
-        self._proposals = Proposals(cluster_map, roster, statistics, sizing, archive, settings)
+        self._proposals = Proposals(
+            cluster_map, roster, statistics, sizing, archive, settings, aside
+        )
         self._views = Views(cluster_map, roster, statistics, reshaper, archive)
         self._map = cluster_map
         self._roster = roster
@@ -82,7 +85,8 @@ class Rebalancer:
 
     def advance(self, draft: Draft) -> None:
         """The work that nobody is waiting for."""
-        for part in (self.archive.advance, self._execute, self._resize, self._review):
+        storing = self.archive.advance, self._proposals.advance
+        for part in (*storing, self._execute, self._resize, self._review):
             if not draft.changes:
                 part(draft)
 
@@ -95,7 +99,8 @@ class Rebalancer:
         self.sizing.advance(draft, lambda partition: bool(self._plans_for(partition)))
 
     def _review(self, draft: Draft) -> None:
-        if self._review_due:
+        # A merge may make a proposal stale, so the auto policy must wait to see it.
+        if self._review_due and not self.reshaper.is_merging:
             self._proposals.review(draft, self.now)
             self._review_due = bool(draft.changes)
 

@@ -69,13 +69,15 @@ def _halved(census: Census, table: Table, parts: list[Part], count: int) -> list
         width = _hash(part.end) - _hash(part.start) if table.schema.hashed else 0
         return -part.usage.bytes, -width, part.start, part
 
+    # A split needs every replica, so it would hold up the very moves that replace a dead one.
+    up = {node.id for node in census.nodes if node.state == "up"}
     largest, indivisible = sorted(map(entry, parts)), list[Part]()
     while largest and len(largest) + len(indivisible) < count:
         part = heapq.heappop(largest)[-1]
         middle = census.middles.get(part.partition.id, b"")
         if table.schema.hashed:
             middle = ((_hash(part.start) + _hash(part.end)) // 2).to_bytes(HASH_BYTES)
-        if part.start < middle < part.end:
+        if part.start < middle < part.end and up.issuperset(part.partition.replicas):
             half = Usage(part.usage.bytes // 2, part.usage.reads / 2, part.usage.writes / 2)
             heapq.heappush(largest, entry(part._replace(end=middle, usage=half)))
             heapq.heappush(largest, entry(part._replace(start=middle, usage=half)))

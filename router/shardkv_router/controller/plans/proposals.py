@@ -1,7 +1,15 @@
-"""Making plans, on request or unasked, and the auto policy that approves the controller's own."""
+"""Making plans, on request or unasked, and the auto policy that approves the controller's own.
 
+A large plan takes seconds to design, and no failover may wait for that. So the driver designs it
+aside, from a snapshot. If the cluster changes meanwhile, the plan goes stale like any other.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
@@ -23,6 +31,24 @@ RETRY_S = 30.0  # Before planning again for a reason that no plan could help wit
 RESPITE = timedelta(hours=1)  # After an operator has cancelled a plan.
 _REASONS_NAMED_MAX = 4
 
+_Design: TypeAlias = tuple[Plan, list[Step]]
+Aside: TypeAlias = Callable[[Callable[[], _Design]], Future[_Design]]  # Like `Executor.submit`.
+
+
+def at_once(work: Callable[[], _Design]) -> Future[_Design]:
+    """For a driver whose clock stands still while the core works."""
+    future: Future[_Design] = Future()
+    try:
+        future.set_result(work())
+    except InvalidRequest as error:
+        future.set_exception(error)
+    return future
+
+
+class _Job(NamedTuple):
+    token: str  # Empty for the controller's own.
+    design: Future[_Design]
+
 
 class Proposals:
     def __init__(
@@ -33,6 +59,7 @@ class Proposals:
         sizing: Sizing,
         archive: Archive,
         settings: Settings,
+        aside: Aside,
     ) -> None:
         self._map = cluster_map
         self._roster = roster
@@ -40,7 +67,9 @@ class Proposals:
         self._sizing = sizing
         self._archive = archive
         self._settings = settings
-        self._in_vain = ("", 0.0)  # The last reason that no plan could help with, and when.
+        self._aside = aside
+        self._job: _Job | None = None
+        self._in_vain = ("", 0.0)  # The last reason that has led to no plan so far, and when.
 
     def long_dead(self) -> list[StorageId]:
         roster, grace_s = self._roster, self._settings.dead_after_s
@@ -49,11 +78,35 @@ class Proposals:
     def make(
         self, draft: Draft, goal: Goal, now: datetime, *, token: str, who: str, reason: str = ""
     ) -> None:
-        census = self._census()
-        asked = f"to even out {goal.by}, on request"
-        reason = reason or _joined([r for r in reasons_to_plan(census) if r != UNEVEN]) or asked
-        plan, steps = self._draw_up(census, goal, reason, now)
-        self._archive.add(draft, replace(plan, token=token, proposed_by=who), steps)
+        """To be called until the plan is in the archive. Plans are designed one at a time."""
+        if self._job is None:
+            census = self._census()
+            causes = _joined([r for r in reasons_to_plan(census) if r != UNEVEN])
+            reason = reason or causes or f"to even out {goal.by}, on request"
+            self._begin(census, goal, reason, now, token, who)
+        if self._job and self._job.token == token:
+            self._collect(draft)
+
+    def advance(self, draft: Draft) -> None:
+        """Store a plan that nobody is waiting for."""
+        with suppress(InvalidRequest):
+            self._collect(draft)
+
+    def _begin(
+        self, census: Census, goal: Goal, reason: str, now: datetime, token: str, who: str
+    ) -> None:
+        work = partial(_draw_up, self._archive.next_id, census, goal, reason, now, token, who)
+        self._job = _Job(token, self._aside(work))
+
+    def _collect(self, draft: Draft) -> None:
+        if (job := self._job) and job.design.done():
+            self._job = None
+            plan, steps = job.design.result()
+            if job.token:
+                self._archive.add(draft, plan, steps)
+            elif any(step.moves for step in steps):
+                self._archive.add(draft, plan, steps)
+                self._in_vain = "", 0.0
 
     def mark_stale(self, draft: Draft, plan: Plan, now: datetime) -> None:
         if plan.state == "proposed" and not draft.full:
@@ -66,7 +119,7 @@ class Proposals:
         plans = list(self._archive.plans.values())
         for plan in plans:
             self.mark_stale(draft, plan, now)
-        if draft.changes or self._archive.under_way:
+        if draft.changes or self._archive.under_way or self._job:
             return
         census = self._census()
         reason = _joined(reasons_to_plan(census))
@@ -89,12 +142,9 @@ class Proposals:
         clock, (tried, tried_at) = self._roster.clock, self._in_vain
         if reason == tried and clock - tried_at < RETRY_S:
             return
-        with suppress(InvalidRequest):
-            plan, steps = self._draw_up(census, Goal(), reason, now)
-            if any(step.moves for step in steps):
-                self._archive.add(draft, plan, steps)
-                return
         self._in_vain = reason, clock
+        self._begin(census, Goal(), reason, now, "", CONTROLLER)
+        self.advance(draft)
 
     def _approve_if_due(self, draft: Draft, plan: Plan, now: datetime) -> None:
         """When many nodes look dead, the fault is more likely the network's, or our own."""
@@ -105,40 +155,44 @@ class Proposals:
             approved = replace(plan, approved_by="the auto policy", approved_at=now)
             self._archive.put(draft, approved.become("running", now))
 
-    def _draw_up(
-        self, census: Census, goal: Goal, reason: str, now: datetime
-    ) -> tuple[Plan, list[Step]]:
-        steps, forecast = design(census, goal)
-        sources = {move.source for step in steps for move in step.moves}
-        lost = [n.id for n in census.nodes if n.state == "retired" or n.id in census.long_dead]
-        plan = Plan(
-            id=self._archive.next_id,
-            token="",
-            reason=reason,
-            by=goal.by,
-            nodes=tuple(node.id for node in self._roster.nodes()),
-            drain=goal.drain,
-            replaces=tuple(node for node in lost if node in sources),
-            alter=goal.alter,
-            forecast=forecast,
-            proposed_by=CONTROLLER,
-            proposed_at=now,
-        )
-        return plan, steps
-
     def _census(self) -> Census:
         nodes = (member.node for member in self._roster.members.values())
         return Census(
             nodes=sorted(nodes, key=lambda node: (node.name, node.id)),
-            tables=[(t, self._map.partitions_of(t)) for _, t in sorted(self._map.tables.items())],
+            tables=[
+                (table, tuple(self._map.partitions_of(table)))
+                for _, table in sorted(self._map.tables.items())
+            ],
             usage=self._statistics.usage,
             disks={
                 node: Disk(report.disk_bytes, report.used_bytes, report.free_bytes)
                 for node, report in self._statistics.reports.items()
             },
-            middles=self._sizing.middles,
+            middles=dict(self._sizing.middles),
             long_dead=frozenset(self.long_dead()),
         )
+
+
+def _draw_up(
+    id: int, census: Census, goal: Goal, reason: str, now: datetime, token: str, who: str
+) -> _Design:
+    steps, forecast = design(census, goal)
+    sources = {move.source for step in steps for move in step.moves}
+    lost = [n.id for n in census.nodes if n.state == "retired" or n.id in census.long_dead]
+    plan = Plan(
+        id=id,
+        token=token,
+        reason=reason,
+        by=goal.by,
+        nodes=tuple(node.id for node in census.nodes if node.state != "retired"),
+        drain=goal.drain,
+        replaces=tuple(node for node in lost if node in sources),
+        alter=goal.alter,
+        forecast=forecast,
+        proposed_by=who,
+        proposed_at=now,
+    )
+    return plan, steps
 
 
 def _joined(reasons: list[str]) -> str:

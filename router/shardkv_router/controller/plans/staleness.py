@@ -56,10 +56,15 @@ def _placement_changes(
                 yield f"{what} is on {names(partition.replicas)}, not {names(step.before)}"
             elif is_wider and partition.id != step.partition:
                 yield f"{what} was merged, or cut elsewhere"
-    if plan.drain:
-        planned = {partition.id for step in steps for partition in partitions_in(cluster_map, step)}
-        for name, table in sorted(cluster_map.tables.items()):
-            for partition in cluster_map.partitions_of(table):
-                held = set(plan.drain).intersection(partition.replicas)
-                if held and partition.id not in planned:
-                    yield f"{names(held)} has new copies of table {name}"
+    if not plan.drain and not plan.alter:
+        return
+    planned = {partition.id for step in steps for partition in partitions_in(cluster_map, step)}
+    for name, table in sorted(cluster_map.tables.items()):
+        is_altered = plan.alter and plan.alter[0] in (table.id, table.index_of)
+        for partition in cluster_map.partitions_of(table):
+            if partition.id in planned:
+                continue
+            if held := set(plan.drain).intersection(partition.replicas):
+                yield f"{names(held)} has new copies of table {name}"
+            if plan.alter and is_altered and partition.copies != plan.alter[1]:
+                yield f"table {name} has partitions that the plan does not cover"

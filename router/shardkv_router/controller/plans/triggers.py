@@ -23,9 +23,16 @@ def reasons_to_plan(census: Census) -> list[str]:
     holders = [node for node in census.nodes if node.id in size]
     wiped = [node.name for node in holders if node.state == "retired"]
     disks = [(node, census.disks[node.id]) for node in holders if node.id in census.disks]
+    # As after a cancelled change of copies, or an index that was made during one.
+    miscounted = [
+        table.name
+        for table, partitions in census.tables
+        if any({p.copies, len(p.replicas)} != {table.replicas} for p in partitions)
+    ]
     reasons = [
         *(f"{name} came back without its data" for name in dict.fromkeys(wiped)),
         *(f"{node.name} has stayed down" for node in holders if node.id in census.long_dead),
+        *(f"table {name} has the wrong number of copies" for name in miscounted),
         *(f"{node.name} is low on disk" for node, disk in disks if disk.free < disk.reserve),
         *(f"{n.name} has joined" for n in up if n.id not in size and n.name not in wiped),
     ]
