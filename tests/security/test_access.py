@@ -319,10 +319,8 @@ def test_no_secret_or_row_is_in_logs_data_or_arguments(secured):
     secured.admin.table("t").put({"id": 31415926, "text": "confidential"})
     for name in cluster.names():
         log = cluster.log_path(name).read_text()
-        assert all(
-            json.loads(line).keys() == {"time", "level", "logger", "message"}
-            for line in log.splitlines()
-        )
+        for line in log.splitlines():
+            assert json.loads(line).keys() == {"time", "level", "logger", "message"}, line
         assert not any(word in log for word in ("confidential", "31415926", "skv_"))
         assert "skv_" not in " ".join(psutil.Process(cluster.pid(name)).cmdline())
     kept = b"".join(path.read_bytes() for path in cluster.data_dir("router1").rglob("*.mdb"))
