@@ -76,6 +76,7 @@ class Table(_Record, frozen=True):
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
     index_of: int = 0  # If it is the hidden table of a global index: the indexed table's id.
+    restoring: bool = False  # It is being filled from a backup, and serves nobody else.
 
     @property
     def live_indexes(self) -> list[Index]:
@@ -89,6 +90,7 @@ class Parent(_Record, frozen=True):
     id: int
     index: int
     epoch: int
+    trusted: bool = False  # It was lost instead: its one founder keeps whatever it has of it.
 
 
 class Partition(_Record, frozen=True, kw_only=True):
@@ -114,10 +116,11 @@ class Partition(_Record, frozen=True, kw_only=True):
     sealed: bool = False  # About to be split or merged, and serving nothing.
     copy_rates: dict[StorageId, int] = {}  # Bytes a second for a learner; 0 pauses it.
     mergeable: bool = False  # The controller chose its start, and so may merge it away again.
+    version_floor: int = 0  # New row versions lie above this, after a restore or a loss.
 
     @property
     def quorum(self) -> int:
-        """The size that `in_sync` never falls below."""
+        """The size that `in_sync` never falls below. A recovered one must first grow to it."""
         return self.copies // 2 + 1
 
 

@@ -4,7 +4,8 @@ Safety rests on four rules, whatever the roster believes about who is alive:
 
 - Only a member of the in-sync set becomes primary, and always under a higher epoch.
 - Only the primary's proposal, at the record's exact version, adds a member.
-- The set never falls below the quorum, and always holds the primary.
+- The set never falls below the quorum, and always holds the primary. One that a recovery has left
+  smaller only grows, and commits nothing until it is a quorum.
 - Every change raises the version.
 
 Everything else here is preference, and is forgotten with the controller.
@@ -112,7 +113,8 @@ class Leadership:
         if not (
             partition.primary in proposed
             and proposed <= set(partition.replicas)
-            and len(proposal.in_sync) == len(proposed) >= partition.quorum
+            and len(proposal.in_sync) == len(proposed)
+            and len(proposed) >= min(partition.quorum, len(partition.in_sync) + 1)
             and len(added) <= 1
             and all(map(self._roster.is_up, added))
         ):

@@ -166,6 +166,7 @@ class Reshaper:
             founders=founders,
             parents=tuple(Parent(seal.partition, seal.index, seal.epoch) for seal in seals),
             sealed=False,
+            version_floor=max(parent.version_floor for parent in parents),
         )
         for parent in parents:
             draft.delete(parent, job.reason)

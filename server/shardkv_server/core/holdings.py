@@ -10,6 +10,7 @@ from shardkv_proto.records import Partition, Record, Table
 from shardkv_server.core.context import Context
 from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.salvage import adopt
 from shardkv_server.core.storage import journal, keyspace
 from shardkv_server.core.storage.sweeps import gaps
 
@@ -85,6 +86,9 @@ class Holdings:
         """A new copy: empty for a new table, its parents' rows where they lie, or else absent."""
         context = self._context
         copy = Copy(context, record, Progress(context.random.getrandbits(63), "absent"))
+        if context.id in record.founders and record.parents and record.parents[0].trusted:
+            adopt(copy, self.copies.get(record.parents[0].id))
+            return copy
         parents = [
             held
             for parent in record.parents

@@ -171,7 +171,8 @@ class Primary:
         if not copy.is_durable or not self._grant.has_ended(copy.context.clock.now()):
             return False
         inherited = copy.log.between(copy.progress.commit, copy.log.last_index)
-        self.version = max([copy.progress.version, *(entry.version for entry in inherited)])
+        versions = (entry.version for entry in inherited)
+        self.version = max(copy.record.version_floor, copy.progress.version, *versions)
         self.log(Effect([]), {}, lambda committed: None)
         self._first_index = copy.log.last_index
         return True
@@ -180,7 +181,7 @@ class Primary:
         index = self.copy.synced_index
         for follower in self._membership.required:
             index = min(index, follower.synced if follower.state == "whole" else 0)
-        if index < self._first_index:
+        if index < self._first_index or len(self.copy.record.in_sync) < self.copy.record.quorum:
             return
         self.copy.commit_through(index)
         while self._pending and self._pending[0].entry.index <= index:
