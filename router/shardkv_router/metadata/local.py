@@ -59,7 +59,9 @@ class LocalStore:
             raise Error(f"the metadata in {self._path} is damaged: it fails its checksum")
         return Snapshot(head.revision, {key.decode(): data for key, data in items})
 
-    def write(self, term: str, base: Snapshot, changes: Mapping[str, bytes]) -> Snapshot:
+    def write(
+        self, term: str, base: Snapshot, changes: Mapping[str, bytes], leap_to: int = 0
+    ) -> Snapshot:
         with self._transaction(write=True) as txn:
             head = _read_head(txn)
             if term != self._term or head.revision != base.revision:
@@ -74,8 +76,9 @@ class LocalStore:
                     txn.put(key, data)
                 else:
                     txn.delete(key)
-            txn.put(_HEAD_KEY, encode_record(_Head(head.revision + 1, checksum)))
-        return base.after(changes, base.revision + 1)
+            revision = max(head.revision + 1, leap_to)
+            txn.put(_HEAD_KEY, encode_record(_Head(revision, checksum)))
+        return base.after(changes, revision)
 
     def close(self) -> None:
         self._held.close()

@@ -53,10 +53,13 @@ class Store(Protocol):
     def elect(self, candidate: Router) -> Election:
         """Stand for election, unless standing already, and see how it has gone."""
 
-    def write(self, term: str, base: Snapshot, changes: Mapping[str, bytes]) -> Snapshot:
+    def write(
+        self, term: str, base: Snapshot, changes: Mapping[str, bytes], leap_to: int = 0
+    ) -> Snapshot:
         """Make all the changes or none: only within the term, and only on the latest snapshot.
 
-        With no changes it checks both conditions, and leaves the revision as it is.
+        With no changes it checks both conditions, and leaves the revision as it is. A recovery
+        gives `leap_to`, the least revision that the changes may make.
         """
 
     def close(self) -> None:

@@ -161,13 +161,17 @@ class ZooKeeperStore:
         term = first if first.startswith(self._name) else None
         return Election(tuple(self._routers.values()), term)
 
-    def write(self, term: str, base: Snapshot, changes: Mapping[str, bytes]) -> Snapshot:
+    def write(
+        self, term: str, base: Snapshot, changes: Mapping[str, bytes], leap_to: int = 0
+    ) -> Snapshot:
         with self._connection():
             if self._head.revision != base.revision:
                 raise Conflict("the metadata has changed")
             transaction = self.client.transaction()
             transaction.check(self._router_path(term), 0)
             head = self._head.after(tuple(changes))
+            if leap_to > head.revision:
+                head = _Head(leap_to)
             if changes:
                 path, data = f"{self._root}/revision", encode_record(head)
                 transaction.set_data(path, data, self._head_version)
