@@ -179,5 +179,8 @@ def _is_ours(map: ClusterMap, record: bytes) -> bool:
     if not isinstance(theirs, Cluster):
         return False
     if map.cluster and theirs.id != map.cluster.id:
-        raise _WrongSource(f"it belongs to cluster {theirs.id}, not to {map.cluster.id}")
+        raise _WrongSource(
+            f"it belongs to cluster {theirs.id}, not to {map.cluster.id}; "
+            "if the metadata was lost, see `shardkv recover metadata`"
+        )
     return True
