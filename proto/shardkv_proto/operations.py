@@ -22,6 +22,7 @@ class Kind(IntEnum):
     PUT = 0
     DELETE = 1
     UPDATE = 2
+    LOAD = 3  # For a restore: the body is a stored row to keep as it is, or empty for none.
 
 
 class Status(IntEnum):

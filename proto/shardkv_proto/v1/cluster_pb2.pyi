@@ -231,6 +231,7 @@ class Request(_message.Message):
     QUERY_FIELD_NUMBER: _builtins.int
     FLUSH_FIELD_NUMBER: _builtins.int
     AUDIT_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     node: _builtins.str
     """The storage id that should answer. Any other server relays it there, once."""
@@ -247,6 +248,8 @@ class Request(_message.Message):
     def flush(self) -> Global___Flush: ...
     @_builtins.property
     def audit(self) -> Global___Audit: ...
+    @_builtins.property
+    def pull(self) -> Global___Pull: ...
     def __init__(
         self,
         *,
@@ -259,12 +262,13 @@ class Request(_message.Message):
         query: Global___Query | None = ...,
         flush: Global___Flush | None = ...,
         audit: Global___Audit | None = ...,
+        pull: Global___Pull | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "kind", b"kind", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "kind", b"kind", "pull", b"pull", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "id", b"id", "kind", b"kind", "layout", b"layout", "node", b"node", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit", b"audit", "flush", b"flush", "gets", b"gets", "id", b"id", "kind", b"kind", "layout", b"layout", "node", b"node", "pull", b"pull", "query", b"query", "scan", b"scan", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["gets", "writes", "scan", "query", "flush", "audit"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["gets", "writes", "scan", "query", "flush", "audit", "pull"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -512,6 +516,41 @@ class Audit(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Audit: _TypeAlias = Audit  # noqa: Y015
+
+@_typing.final
+class Pull(_message.Message):
+    """A page of stored rows from [start, end), for a backup. The reply's one value is a `Pulled`, of
+    `shardkv_proto.backups`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    BYTES_MAX_FIELD_NUMBER: _builtins.int
+    MARK_FIELD_NUMBER: _builtins.int
+    start: _builtins.bytes
+    end: _builtins.bytes
+    bytes_max: _builtins.int
+    @_builtins.property
+    def mark(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """That of the page before."""
+
+    def __init__(
+        self,
+        *,
+        start: _builtins.bytes = ...,
+        end: _builtins.bytes = ...,
+        bytes_max: _builtins.int = ...,
+        mark: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_max", b"bytes_max", "end", b"end", "mark", b"mark", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pull: _TypeAlias = Pull  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
