@@ -44,6 +44,9 @@ SECTIONS = {
         "partition": "rebalance:partition",
         "rebalance": "rebalance:rebalance",
     },
+    "Skew": {
+        "hot": "hot:hot",
+    },
     "Operations": {
         "router": "daemons:router",
         "node": "daemons:node",

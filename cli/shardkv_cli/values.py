@@ -10,7 +10,7 @@ import math
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import pairwise
 from typing import Any
 from uuid import UUID
@@ -19,6 +19,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import IndexColumn
 from shardkv_proto.limits import NESTING_MAX
 from shardkv_proto.schema import Column, Schema
+from shardkv_proto.shell import plain as plain
 from shardkv_proto.text import parse_text
 
 _TYPE_NAMES = {
@@ -34,20 +35,6 @@ _NATIVE = frozenset({str, int, bool, type(None)})
 _TAG = re.compile(r"\$+(bytes|timestamp|uuid|float)")
 # JSON allows these raw, but a terminal acts on them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def plain(value: Any) -> Any:
-    """A value for JSON, where the reader knows its type."""
-    match value:
-        case bytes():
-            return value.hex()
-        case datetime():
-            return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
-        case UUID():
-            return str(value)
-        case float() if not math.isfinite(value):
-            return repr(value)
-    return value
 
 
 def tagged(value: Any) -> Any:

@@ -46,6 +46,8 @@ NEEDS: dict[str, Role] = {
     "GetPlan": "read",
     "ListPlans": "read",
     "GetPolicy": "read",
+    "GetHeat": "read",  # These two show keys, as a scan does.
+    "GetTraffic": "read",
 }
 
 

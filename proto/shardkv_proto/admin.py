@@ -8,6 +8,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 from msgspec import Struct
 
 from shardkv_proto.access import Role
+from shardkv_proto.heat import Heat, Touch
 from shardkv_proto.indexes import Index, IndexInfo
 from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
@@ -158,6 +159,18 @@ class Verify(Command[Verification], frozen=True):
     table: str | None = None
 
 
+class GetHeat(Command[Heat], frozen=True):
+    """The hot spots of the last few seconds, in one table or in all."""
+
+    table: str | None = None
+
+
+class GetTraffic(Command[list[Touch]], frozen=True):
+    """The nodes' sample of a table's latest reads and writes, oldest first."""
+
+    table: str
+
+
 class Outlook(Struct, frozen=True):
     revision: int
     plans: list[PlanBrief]
@@ -266,6 +279,8 @@ AnyCommand: TypeAlias = (
     | ListPartitions
     | GetStatus
     | Verify
+    | GetHeat
+    | GetTraffic
     | LayoutCommand
     | TokenCommand
     | IndexCommand

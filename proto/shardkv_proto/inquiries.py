@@ -75,4 +75,16 @@ class SplitReport(Struct, frozen=True):
     boundary: bytes | None  # None if no boundary divides it evenly enough to help.
 
 
-Inquiry: TypeAlias = Inspect | CheckCopy | FindSplit
+class SampleTraffic(_Inquiry, frozen=True):
+    """Answered with a list of `heat.Touch`, of one layout or of all."""
+
+    layout: int | None = None
+
+
+class Weigh(_Inquiry, frozen=True):
+    """Answered with a `heat.Bulk`. A large partition is read a little further at each asking."""
+
+    partition: int
+
+
+Inquiry: TypeAlias = SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit

@@ -16,9 +16,11 @@ from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,
     CreateToken,
+    GetHeat,
     GetOutlook,
     GetRevision,
     GetStatus,
+    GetTraffic,
     ListIndexes,
     ListPartitions,
     Outlook,
@@ -30,6 +32,7 @@ from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavaila
 from shardkv_proto.records import Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
+from shardkv_router.heat import heat, traffic
 from shardkv_router.indexes import index_infos
 from shardkv_router.peers import Peers
 from shardkv_router.status import cluster_status, looks_well, partition_infos
@@ -71,6 +74,11 @@ class Admin:
                 table = await self._table(command.table)
                 reports = await self._peers.inspect_nodes(cluster_map, table.layout)
                 return index_infos(cluster_map, [cluster_map.table(table.name)], reports)
+            case GetHeat():
+                only = None if command.table is None else await self._table(command.table)
+                return await heat(self._peers, cluster_map, only)
+            case GetTraffic():
+                return await traffic(self._peers, cluster_map, await self._table(command.table))
             case Verify():
                 if command.table is not None:
                     return await verify(self._peers, cluster_map, await self._table(command.table))

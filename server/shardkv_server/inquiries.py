@@ -5,7 +5,15 @@ import shutil
 from typing import TypeVar, cast
 
 from shardkv_proto.errors import Error, Unavailable
-from shardkv_proto.inquiries import CheckReport, FindSplit, Inquiry, Inspect, NodeReport
+from shardkv_proto.inquiries import (
+    CheckReport,
+    FindSplit,
+    Inquiry,
+    Inspect,
+    NodeReport,
+    SampleTraffic,
+    Weigh,
+)
 from shardkv_server.core import survey
 from shardkv_server.core.replication.backup import Backup
 from shardkv_server.driver import Driver
@@ -16,11 +24,16 @@ T = TypeVar("T")
 async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, Inspect):
         return _inspect(driver, inquiry.layout)
+    if isinstance(inquiry, SampleTraffic):
+        context = driver.node.context
+        return context.traffic.touches(context.clock.now(), inquiry.layout)
     replica = driver.node.replicas.get(inquiry.partition)
     if replica is None or not replica.copy.is_whole:
         raise Unavailable(f"the node has no whole copy of partition {inquiry.partition}")
     if isinstance(inquiry, FindSplit):
         return await _between_requests(survey.find_split(replica, inquiry))
+    if isinstance(inquiry, Weigh):
+        return await _between_requests(survey.weigh(replica))
     if isinstance(replica.role, Backup):
         return await _compare_with_primary(driver, replica.role)
     return await _between_requests(survey.scrub(replica.copy))

@@ -8,6 +8,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
 from shardkv_server.core.indexes.local import LocalIndexes
 from shardkv_server.core.indexes.watermarks import Watermarks
+from shardkv_server.core.load import Traffic
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.storage.journal import Journal
 from shardkv_server.core.storage.results import Results
@@ -57,6 +58,7 @@ class Context:
         self.sweeps = Sweeps(store)
         self.local_indexes = LocalIndexes(store, self.sweeps)
         self.watermarks = Watermarks(store)
+        self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
         self.effects = Effects()
         self.woken: dict[int, None] = {}  # Partitions to advance, in order.
         self.uncommitted_bytes = 0  # Over all the primaries here.

@@ -4,7 +4,9 @@ from collections.abc import Generator, Iterator
 from typing import TypeAlias, TypeVar
 
 from shardkv_proto.errors import Unavailable
+from shardkv_proto.heat import Bulk
 from shardkv_proto.inquiries import CheckReport, CopyReport, FindSplit, SplitReport
+from shardkv_server.core.load import Scale
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
@@ -12,6 +14,8 @@ from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 EVEN_SHARE_MIN = 0.3  # Of the requests, on each side of a split by load.
+WEIGH_FOR_S = 0.5
+REWEIGH_AT_CHANGE = 0.1  # Of the partition's size.
 
 T = TypeVar("T")
 Paged: TypeAlias = Generator[None, None, T]
@@ -55,6 +59,23 @@ def find_split(replica: Replica, inquiry: FindSplit) -> Paged[SplitReport]:
         return SplitReport((yield from _size_boundary(replica.copy)))
     except Damaged as error:
         raise Unavailable(str(error)) from error
+
+
+def weigh(replica: Replica) -> Paged[Bulk]:
+    """Read on from where the last asking stopped. A partition that stays as it is costs nothing."""
+    copy, scale, size = replica.copy, replica.load.scale, replica.copy.progress.size_bytes
+    if not scale or abs(size - scale.size_bytes) > REWEIGH_AT_CHANGE * size:
+        scale = replica.load.scale = Scale(copy.start, size)
+    deadline = copy.context.clock.now() + WEIGH_FOR_S
+    while copy.is_whole and scale.cursor < copy.end and copy.context.clock.now() < deadline:
+        try:
+            items, scale.cursor = copy.page(Span(scale.cursor, copy.end))
+        except Damaged as error:
+            raise Unavailable(str(error)) from error
+        for key, stored in items:
+            scale.add(key[ROW_PREFIX_BYTES:], len(stored))
+        yield
+    return scale.largest
 
 
 def _pages(copy: Copy) -> Iterator[list[Item]]:

@@ -8,6 +8,7 @@ from functools import partial
 from msgspec import Struct
 
 from shardkv_proto.filters import Predicate
+from shardkv_proto.heat import Operation
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
@@ -140,7 +141,7 @@ class Reads:
         for (partition, slots), refusal in zip(groups, refusals, strict=True):
             if not refusal:
                 replica = self._replicas[partition.id]
-                self._note(replica, read, len(slots), positions[slots[0]])
+                self._note(replica, read, "stale get" if stale else "get", positions, slots)
                 try:
                     for slot in slots:
                         if room <= 0:
@@ -178,7 +179,8 @@ class Reads:
             items, rest = copy.page(Span(start, end, scan.reverse, examined, BATCH_BYTES_MAX))
         except Damaged:
             return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
-        self._note(replica, read, 1, (items[0][0] if items else start)[ROW_PREFIX_BYTES:])
+        first = (items[0][0] if items else start)[ROW_PREFIX_BYTES:]
+        self._note(replica, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
             items = [item for item in items if where(fields_of(item[1]))]
             if len(items) > limit:
@@ -233,10 +235,18 @@ class Reads:
                 return hits, rest[ROW_PREFIX_BYTES:]
             span = span._replace(items_max=min(4 * span.items_max, 1_000))
 
-    @staticmethod
-    def _note(replica: Replica, read: _Read, count: int, position: bytes) -> None:
-        replica.load.reads.add(count, read.arrived_at)
-        replica.load.samples.append(position)
+    def _note(
+        self,
+        replica: Replica,
+        read: _Read,
+        kind: Operation,
+        positions: Sequence[bytes],
+        slots: list[int],
+    ) -> None:
+        now, layout = read.arrived_at, replica.copy.record.layout
+        replica.load.reads.add(len(slots), now)
+        replica.load.samples.append(positions[slots[0]])
+        self._context.traffic.note(now, layout, slots, lambda slot: (positions[slot], kind))
 
 
 def _page(scan: Scan, items: list[Item], resume: bytes) -> Answer:

@@ -7,9 +7,11 @@ on a state that might not commit, and a late twin of a refused write cannot take
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from shardkv_proto import operations
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.heat import Operation
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETENTION_MS
-from shardkv_proto.operations import Outcome, Status, Write, request_time_ms
+from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.schema import Schema
 from shardkv_server.core.context import Context
 from shardkv_server.core.indexes.outbox import Writer
@@ -21,6 +23,8 @@ from shardkv_server.core.requests.validation import check_writes
 from shardkv_server.core.storage.entries import Effect
 from shardkv_server.core.storage.results import Group
 from shardkv_server.core.storage.store import Change, Damaged
+
+_ADD_BYTES_MAX = 1_000  # A longer update is not worth decoding for a sample.
 
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
@@ -132,9 +136,22 @@ class Writes:
             notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, writer)
         effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
         primary.log(effect, fresh, done)
-        replica.load.writes.add(len(slots), self._context.clock.now())
+        now, layout = self._context.clock.now(), replica.copy.record.layout
+        replica.load.writes.add(len(slots), now)
         replica.load.samples.append(positions[0])
+        self._context.traffic.note(now, layout, slots, partial(_describe, schema, request))
         return ""
+
+
+def _describe(schema: Schema, request: _Request, slot: int) -> tuple[bytes, Operation]:
+    write = request.writes[slot]
+    if request.atomic:
+        return write.position, "atomic"
+    if write.kind == Kind.UPDATE and len(write.body) <= _ADD_BYTES_MAX:
+        change = operations.Change.decode(schema, write.body)
+        if change.add and not change.set and not change.remove:
+            return write.position, "add"
+    return write.position, "write"
 
 
 def _evaluate(

@@ -1,0 +1,46 @@
+"""Commands for a user to paste. Whatever a key holds, a shell reads it as text."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
+
+from shardkv_proto.schema import Schema
+
+
+def plain(value: Any) -> Any:
+    """A value for JSON, where the reader knows its type."""
+    match value:
+        case bytes():
+            return value.hex()
+        case datetime():
+            return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
+        case UUID():
+            return str(value)
+        case float() if not math.isfinite(value):
+            return repr(value)
+    return value
+
+
+def command_line(*words: object, key: Iterable[object] = (), options: Iterable[object] = ()) -> str:
+    """`shardkv`, some words, a key's values and options, in an order that the command accepts."""
+    values = [str(plain(value)) for value in key]
+    dashed = any(value.startswith("-") for value in values)
+    rest = [*options, "--", *values] if dashed else [*values, *options]
+    return " ".join(_quoted(str(word)) for word in ("shardkv", *words, *rest))
+
+
+def key_options(schema: Schema) -> list[str]:
+    hashed, ordered = (",".join(map(str, columns)) for columns in (schema.hashed, schema.ordered))
+    if not hashed:
+        return ["--range", ordered]
+    return ["--hash", hashed, "--sort", ordered] if ordered else ["--hash", hashed]
+
+
+def _quoted(word: str) -> str:
+    """Control characters are spelled out, so that the line survives a terminal and a clipboard."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\{byte:03o}" for byte in word.encode(errors="surrogateescape")) + "'"
