@@ -57,6 +57,7 @@ def test_seeded_chaos(ensemble, seed, words):
     report = run_chaos(seed=seed, seconds=16, faults=faults, zookeeper=f"{ensemble.hosts}/seeded")
     assert report.ok, explain(report)
     assert report.evidence is None
+    assert sum(report.changes.values()) > 0
     assert znodes(ensemble, "/seeded") == []
 
 
@@ -65,10 +66,11 @@ def test_seeded_chaos(ensemble, seed, words):
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_long_chaos(ensemble, seed):
     faults = with_zookeeper_faults(ensemble, FAULTS)
-    report = run_chaos(
-        seed=seed, seconds=120, faults=faults, nodes=3 + seed % 3, zookeeper=ensemble.hosts
-    )
+    nodes = 3 + seed % 3
+    report = run_chaos(seed=seed, seconds=120, faults=faults, nodes=nodes, zookeeper=ensemble.hosts)
     assert report.ok, explain(report)
+    assert report.changes["splits"] and report.changes["merges"]
+    assert report.changes["moves"] or nodes == 3
 
 
 def test_planted_damage_fails_a_run(tmp_path, monkeypatch):

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 @click.option(
     "--zookeeper", metavar="HOSTS[/chroot]", help="Run two routers, under a temporary path there."
 )
-@click.option("--nodes", type=click.IntRange(3, 16), metavar="N", default=3, show_default=True)
+@click.option("--nodes", type=click.IntRange(3, 16), metavar="N", default=4, show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def chaos(
     seed: int | None,
@@ -49,8 +49,9 @@ def chaos(
 ) -> None:
     """Break a throwaway cluster under load, and check it.
 
-    Kills, freezes, stops and cuts off the processes of a cluster of its own while clients work,
-    then checks everything that they were told. Exits 1 on failure, and keeps the history and logs.
+    Kills, freezes, stops and cuts off the processes of a cluster of its own while clients work
+    and partitions split, merge and move, then checks everything that the clients were told. Exits 1
+    on failure, and keeps the history and logs.
 
     \b
     Examples:

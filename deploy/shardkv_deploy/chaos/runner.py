@@ -19,6 +19,7 @@ from msgspec import Struct, field
 
 from shardkv import Database, Error, Route
 from shardkv_deploy.chaos.faults import Fault, Planned, schedule
+from shardkv_deploy.chaos.operator import PAUSE_SECONDS, Operator
 from shardkv_deploy.chaos.testbed import Testbed, open_testbed
 from shardkv_deploy.chaos.workloads import WORKLOADS, Caller, Workload
 from shardkv_deploy.chaos.workloads.base import Outcome
@@ -28,6 +29,7 @@ ROUTES: tuple[Route, ...] = get_args(Route)
 # A patient client rides out a failover. A hasty one gives up, and is left in doubt.
 TIMEOUT_SECONDS = {"patient": 10.0, "hasty": 0.7}
 CHECK_TIMEOUT_SECONDS = 30.0
+OPERATOR_TIMEOUT_SECONDS = 3.0
 
 # A run proves little unless each workload got this many answers on each route, once faults began.
 ANSWERS_MIN = 10
@@ -44,6 +46,7 @@ class Report(Struct):
     ok: bool = False
     faults: int = 0
     calls: dict[str, dict[str, int]] = field(default_factory=dict)  # By workload and outcome.
+    changes: dict[str, int] = field(default_factory=dict)  # Moves, splits and merges.
     problems: list[str] = field(default_factory=list)
     timeline: list[Event] = field(default_factory=list)
     evidence: str | None = None  # The folder with the history and the logs, after a failure.
@@ -55,7 +58,7 @@ def run_chaos(
     seconds: float,
     faults: Mapping[str, Fault],
     workloads: Mapping[str, type[Workload]] = WORKLOADS,
-    nodes: int = 3,
+    nodes: int = 4,
     zookeeper: str | None = None,
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> Report:
@@ -63,7 +66,7 @@ def run_chaos(
         run = _Run(bed, seed, on_event)
         with run.noting_errors("the run"):
             run.workloads += [kind(db, name, run.clock) for name, kind in workloads.items()]
-            with run.working():
+            with run.working(), run.operating():
                 run.inject(schedule(seed, seconds, list(faults)), faults, seconds)
                 run.demand_health()
             run.check(db)
@@ -127,6 +130,30 @@ class _Run:
         with self.noting_errors(f"{workload.name}: {caller.name}"):
             while not self._over.wait(caller.random.uniform(0, 2 * workload.pause_seconds)):
                 workload.step(caller)
+
+    @contextmanager
+    def operating(self) -> Iterator[None]:
+        """Change the layout meanwhile, and afterwards see the last plan to its end."""
+        over = threading.Event()
+
+        def operate() -> None:
+            with self.noting_errors("the operator"):
+                while not over.wait(PAUSE_SECONDS):
+                    operator.step()
+
+        with self._bed.connect(timeout=OPERATOR_TIMEOUT_SECONDS) as db:
+            operator = Operator(db, self._bed.map, Random(f"{self._report.seed} operator"))
+            thread = threading.Thread(target=operate, daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                over.set()
+            thread.join()
+        with self._bed.connect(timeout=CHECK_TIMEOUT_SECONDS) as db:
+            changes = self._report.changes = operator.finish(db)
+        self._bed.cluster.wait_healthy()
+        self.note("made " + ", ".join(f"{count} {kind}" for kind, count in changes.items()))
 
     def inject(self, plan: list[Planned], faults: Mapping[str, Fault], seconds: float) -> None:
         """Where mending takes long, the rest of the schedule is put off and keeps its spacing."""

@@ -19,7 +19,7 @@ REMEMBERED_SECONDS = RESULT_RETENTION_MS / 1000 / 2
 class Counters(Workload):
     def create(self, db: Database) -> Table:
         self._in_doubt: SimpleQueue[Entry] = SimpleQueue()
-        return db.create_table(self.name, hash="key:int", partitions=6)
+        return db.create_table(self.name, hash="key:int")
 
     def step(self, caller: Caller) -> None:
         if caller.random.random() < RESEND_SHARE:

@@ -3,14 +3,13 @@
 Every query must find the acknowledged write that still stands, and nothing that does not match.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shardkv import ConditionFailed, Database, InvalidRequest, NotFound, Table
+from shardkv import ConditionFailed, Database, NotFound, Table
 from shardkv_deploy.chaos.workloads.base import Caller, Workload, complain
 from shardkv_proto import admin
 from shardkv_proto.indexes import entries_name
@@ -47,9 +46,7 @@ class Indexes(Workload):
         key, tag = random.randrange(KEYS), random.randrange(TAGS)
         name = random.choice(list(INDEXES))
         if random.random() < RESHAPE_SHARE and self._operator.acquire(blocking=False):
-            change = random.choice(
-                [self._split, self._split, self._merge, self._move, self._rebuild]
-            )
+            change = random.choice([self._split, self._split, self._split, self._rebuild])
             self.attempt(caller.name, name, change.__name__, partial(change, caller, name, key))
             self._operator.release()
         elif random.random() < 0.1:
@@ -78,22 +75,6 @@ class Indexes(Workload):
         boundary = entry if entry and name != "local" else position
         with suppress(ConditionFailed):
             self._db.admin(admin.SplitPartition(self._subject(name), boundary))
-
-    def _merge(self, caller: Caller, name: str, key: int) -> None:
-        subject = self._subject(name)
-        partition = caller.random.choice(self._db.table(subject).partitions())
-        # It may be the last, be gone already, or lie apart from the next.
-        with suppress(InvalidRequest, NotFound, ConditionFailed):
-            self._db.admin(admin.MergePartition(subject, partition.id, os.urandom(8).hex()))
-
-    def _move(self, caller: Caller, name: str, key: int) -> None:
-        """Splits leave the nodes uneven. With more nodes than copies, a plan then moves some."""
-        if len(self._db.status().nodes) <= self.table.record.replicas:
-            return
-        with suppress(ConditionFailed):  # Another plan is running, or this one went stale.
-            plan = self._db.admin(admin.MakePlan(os.urandom(8).hex(), who="chaos"))
-            if plan.state == "proposed":
-                self._db.admin(admin.SteerPlan(plan.id, "approve", who="chaos"))
 
     def _rebuild(self, caller: Caller, name: str, key: int) -> None:
         with suppress(NotFound):

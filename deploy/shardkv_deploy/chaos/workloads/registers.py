@@ -46,7 +46,7 @@ class Registers(Workload):
         return self.create_table(db)
 
     def create_table(self, db: Database) -> Table:
-        return db.create_table(self.name, hash="key:int", partitions=6)
+        return db.create_table(self.name, hash="key:int")
 
     def step(self, caller: Caller) -> None:
         slot = caller.random.randrange(KEYS)
