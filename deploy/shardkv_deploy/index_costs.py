@@ -25,7 +25,7 @@ ROWS = 20_000
 TAGS = 2_000  # So a query gives about ten rows.
 CALLERS = 32
 ROUNDS = 3
-PUTS, QUERIES, SCANS, LONE_CALLS = 3_000, 600, 8, 60  # In each round.
+PUTS, QUERIES, SCANS, LONE_CALLS = 1_500, 400, 8, 40  # In each round.
 SETTLE_SECONDS = 0.7  # For the work that follows an acknowledgement, which counts too.
 KINDS: dict[str, dict[str, Any]] = {
     "no index": {},

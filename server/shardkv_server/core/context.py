@@ -50,6 +50,7 @@ class Context:
         self.id = id
         self.clock = clock
         self.random = random
+        self.ticks = 0
         self.map = ClusterMap()
         self.map_is_recent = False  # It has been confirmed by a router since the node started.
         self.store = store

@@ -57,7 +57,6 @@ class Node:
         self.indexes = IndexRequests(context, self.replicas)
         self.petitions: dict[int, Petition] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
-        self._ticks = 0
         self._forgetting = False
         self._tombstones = Tombstones(context, self.holdings.copies)
 
@@ -90,8 +89,8 @@ class Node:
                 context.watermarks.lift(message.index, message.start, message.end, message.version)
 
     def tick(self) -> None:
-        self._ticks += 1
         context = self.context
+        context.ticks += 1
         budget_rows = PAGE_ITEMS  # For chores, which must not hold requests up.
         active, self._active = self._active, {}
         for partition in active:
@@ -104,13 +103,13 @@ class Node:
                         budget_rows -= self._chore(replica)
         while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
             budget_rows -= context.sweeps.step(context.local_indexes.sweep) + _CHORE_STEP_ROWS
-        if self._ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
+        if context.ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
             self._tombstones.begin_round()
         if self._tombstones.is_busy:  # Outside the budget, since writes make them without pause.
             self._tombstones.step()
-        if self._forgetting or self._ticks % FORGET_TICKS == 0:
+        if self._forgetting or context.ticks % FORGET_TICKS == 0:
             self._forgetting = context.results.forget_old(context.clock.wall_ms())
-        if self._ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
+        if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
         self.reads.retry_waiting(ticks_passed=1)
 

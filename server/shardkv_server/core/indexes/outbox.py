@@ -48,7 +48,6 @@ class Outbox:
         self._by_index: dict[int, OrderedDict[Update, float]] = {}  # By version: since when.
         self._waiters: dict[Update, list[_Waiter]] = {}
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()  # All of them, oldest first.
-        self._ticks = 0
         self._outdated: dict[bytes, None] = {}  # Rows whose notes in the log say otherwise.
 
     def is_full(self, positions: Iterable[bytes] = ()) -> bool:
@@ -114,15 +113,14 @@ class Outbox:
         if not updates:
             writer.done(True)
             return
-        waiter = _Waiter(writer, dict.fromkeys(updates), self._ticks + WAIT_TICKS)
+        waiter = _Waiter(writer, dict.fromkeys(updates), self._context.ticks + WAIT_TICKS)
         self._queue[waiter] = None
         for update in updates:
             self._waiters.setdefault(update, []).append(waiter)
         self._grow(len(updates))
 
-    def tick(self) -> None:
-        self._ticks += 1
-        while self._queue and (waiter := next(iter(self._queue))).until_tick < self._ticks:
+    def dismiss_overdue(self) -> None:
+        while self._queue and (waiter := next(iter(self._queue))).until_tick < self._context.ticks:
             del self._queue[waiter]
             for update in waiter.missing:
                 self._waiters[update].remove(waiter)

@@ -24,7 +24,7 @@ from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Change, Span
 
 STEP_ROWS = 250
-CLEAR_TICKS = ticks(0.1)
+CLEAR_TICKS = ticks(0.25)  # All partitions clear in the same tick, and so share messages.
 FLUSHES_MAX = 100
 _PROBLEM_CHARACTERS_MAX = 300
 
@@ -46,7 +46,6 @@ class Upkeep:
         self._stepping = False
         self._walked_by: dict[int, int] = {}  # A version at or after each build's last step.
         self._problems: dict[int, str] = {}
-        self._ticks = 0
         self.on_table()
 
     def on_table(self) -> None:
@@ -220,12 +219,11 @@ class Upkeep:
 
     def tick(self) -> bool:
         """Returns whether there is still something to do or to wait for."""
-        self._ticks += 1
         self.courier.tick()
-        self.outbox.tick()
+        self.outbox.dismiss_overdue()
         # A sealed partition's log must not grow. Its children will deliver the updates again.
         may_clear = self.outbox.has_clears and self._primary.is_serving
-        if may_clear and self._ticks % CLEAR_TICKS == 0:
+        if may_clear and self._copy.context.ticks % CLEAR_TICKS == 0:
             self._primary.log(Effect([], notes=self.outbox.clears()), {}, lambda committed: None)
         return may_clear or self.outbox.size > 0 or not all(map(self._has_ended, self._building))
 
