@@ -10,6 +10,7 @@ from itertools import count
 import pytest
 
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_proto.indexes import entries_name
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 
@@ -115,6 +116,8 @@ def test_growing_and_shrinking_a_cluster(tmp_path, monkeypatch):
     with temporary_cluster() as cluster, cluster.connect() as db:
         sh, table = shell(cluster), fill(db, "t", hash="id:int", partitions=12)
         fill(db, "p", hash="id:int", partitions_per_node=2)
+        ranged = fill(db, "r", range="id:int", partitions_per_node=1, split_at=[200, 400])
+        ranged.create_index("by_pad", on="pad:str", scope="global")
         early = sh.json("rebalance plan")
         assert early["moves"] == []
 
@@ -129,19 +132,24 @@ def test_growing_and_shrinking_a_cluster(tmp_path, monkeypatch):
             if move["table"] == "t":
                 expected[move["partition"]] ^= {move["from"], move["to"]}
         hold.touch()
-        with traffic(cluster, "t"), traffic(cluster, "p"):
+        with traffic(cluster, "t"), traffic(cluster, "p"), traffic(cluster, "r"):
             assert run(sh, plan)["approved_by"]
             assert placement(sh, "t") == expected
-            assert len(placement(sh, "p")) == 8
+            assert (len(placement(sh, "p")), len(placement(sh, "r"))) == (8, 4)
 
             # The old owners still have their rows, and no scan sees them.
             for stale in (False, True):
                 assert sorted(ids(table.scan(stale=stale))) == list(range(ROWS))
             hold.unlink()
 
-            run(sh, sh.json("rebalance plan --drain node2"))
-        assert len(placement(sh, "p")) == 6
-        assert [node.name for node in db.status().nodes] == ["node1", "node3", "node4"]
+            index = entries_name("r", "by_pad")
+            drained = db.table(index).partitions()[0].primary
+            done = run(sh, sh.json(f"rebalance plan --drain {drained}"))
+            assert index in {move["table"] for move in done["moves"]}
+        assert (len(placement(sh, "p")), len(placement(sh, "r"))) == (6, 3)
+        assert ids(ranged.query("by_pad", prefix="x" * 200)) == list(range(ROWS))
+        assert ranged.verify_index("by_pad").ok
+        assert {node.name for node in db.status().nodes} == set(cluster.names("node")) - {drained}
         assert sh.json("verify")["ok"]
         assert sh.json("rebalance plan")["moves"] == []
         cluster.down()

@@ -49,7 +49,7 @@ def test_any_plan_is_sound_and_leaves_nothing_for_the_next(seed):
     zone = {node.id: node.zone or node.id for node in cluster}
     assert all(len({zone[node] for node in step.after}) == 3 for step in steps)
     assert all(step.leader in step.after for step in steps)
-    assert forecast.least_bytes <= forecast.moved_bytes <= 1.3 * forecast.least_bytes
+    assert forecast.least_bytes <= forecast.moved_bytes <= 1.1 * forecast.least_bytes
     assert max(shares(forecast, "primaries")) - min(shares(forecast, "primaries")) <= 1
     if not zones:
         assert max(shares(forecast, "bytes")) <= 1.1 * forecast.total_bytes / len(cluster)

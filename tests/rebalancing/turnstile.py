@@ -1,4 +1,4 @@
-"""Holds a cluster at one step of a change, by keeping the controller's next write from ZooKeeper."""
+"""Holds a change at one step, by keeping the controller's next write from ZooKeeper."""
 
 import json
 import re
