@@ -37,6 +37,8 @@ NEEDS: dict[str, Role] = {
     "query": "read",
     "flush": "read",
     "writes": "write",
+    "pull": "read",  # For a backup, which shows no more than a scan does.
+    "load": "admin",  # Writes that restore rows, with their versions.
     # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
     "GetRevision": "read",
     "GetStatus": "read",
@@ -46,6 +48,9 @@ NEEDS: dict[str, Role] = {
     "GetPlan": "read",
     "ListPlans": "read",
     "GetPolicy": "read",
+    "FinishRestore": "admin",
+    "ListCandidates": "admin",
+    "TrustCopy": "admin",
     "GetHeat": "read",  # These two show keys, as a scan does.
     "GetTraffic": "read",
 }

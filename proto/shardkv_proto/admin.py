@@ -8,10 +8,12 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 from msgspec import Struct
 
 from shardkv_proto.access import Role
+from shardkv_proto.backups import Origin
 from shardkv_proto.heat import Heat, Touch
 from shardkv_proto.indexes import Index, IndexInfo
 from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
+from shardkv_proto.recovery import Candidates, Trusted
 from shardkv_proto.schema import Schema
 
 AnswerT = TypeVar("AnswerT")
@@ -51,6 +53,13 @@ class CreateTable(Command[Created], frozen=True):
     partitions_per_node: int | None = None
     split_bytes: int | None = None
     split_at: tuple[bytes, ...] = ()  # Boundaries, as positions.
+    origin: Origin | None = None  # For a restore. The table is then as that one, but empty.
+
+
+class FinishRestore(Command[Revision], frozen=True):
+    """Open a restored table to its users."""
+
+    table: int
 
 
 class DropTable(Command[Revision], frozen=True):
@@ -171,6 +180,29 @@ class GetTraffic(Command[list[Touch]], frozen=True):
     table: str
 
 
+class ListCandidates(Command[Candidates], frozen=True):
+    """What is left of a partition that has no whole copy in sync. It reads every copy."""
+
+    partition: int
+
+
+class TrustCopy(Command[Trusted], frozen=True):
+    """Go on from the copy of such a partition on one node, and give up all that it lacks."""
+
+    partition: int
+    node: str
+    empty: bool = False  # Even if the node has nothing of it.
+
+
+class Refound(Command[Revision], frozen=True):
+    """What a router makes of a `TrustCopy`, for the controller. No client can send it."""
+
+    partition: int
+    node: str  # A storage id, as are the next.
+    unsound: tuple[str, ...]  # In sync and running, but seen to have no whole copy.
+    version: int  # The highest row version that the node knows of.
+
+
 class Outlook(Struct, frozen=True):
     revision: int
     plans: list[PlanBrief]
@@ -284,4 +316,7 @@ AnyCommand: TypeAlias = (
     | LayoutCommand
     | TokenCommand
     | IndexCommand
+    | FinishRestore
+    | ListCandidates
+    | TrustCopy
 )

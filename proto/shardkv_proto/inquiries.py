@@ -87,4 +87,15 @@ class Weigh(_Inquiry, frozen=True):
     partition: int
 
 
-Inquiry: TypeAlias = SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit
+class Recollect(_Inquiry, frozen=True):
+    """Answered with a `recovery.Recollection`."""
+
+
+class Sift(_Inquiry, frozen=True):
+    """Read a copy in whatever state. Answered with its `recovery.Remains`."""
+
+    partition: int
+    drop: bool = False  # Delete the rows that fail their checksums.
+
+
+Inquiry: TypeAlias = Recollect | Sift | SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit
