@@ -11,11 +11,15 @@ from shardkv_proto.inquiries import (
     Inquiry,
     Inspect,
     NodeReport,
+    Recollect,
     SampleTraffic,
+    Sift,
     Weigh,
 )
-from shardkv_server.core import survey
+from shardkv_proto.recovery import Remains
+from shardkv_server.core import salvage, survey
 from shardkv_server.core.replication.backup import Backup
+from shardkv_server.core.replication.replica import Replica
 from shardkv_server.driver import Driver
 
 T = TypeVar("T")
@@ -27,7 +31,12 @@ async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, SampleTraffic):
         context = driver.node.context
         return context.traffic.touches(context.clock.now(), inquiry.layout)
+    if isinstance(inquiry, Recollect):
+        node = driver.node
+        return salvage.recollect(node.context, node.replicas, in_touch=driver.feed.live)
     replica = driver.node.replicas.get(inquiry.partition)
+    if isinstance(inquiry, Sift) and replica:
+        return await _sift(driver, replica, inquiry.drop)
     if replica is None or not replica.copy.is_whole:
         raise Unavailable(f"the node has no whole copy of partition {inquiry.partition}")
     if isinstance(inquiry, FindSplit):
@@ -62,6 +71,20 @@ async def _compare_with_primary(driver: Driver, backup: Backup) -> CheckReport:
     if isinstance(report, Error):
         raise report
     return report
+
+
+async def _sift(driver: Driver, replica: Replica, drop: bool) -> Remains:
+    """The damage is on disk, so it is looked for there, and is gone only when it is gone there."""
+    await _checkpoint(driver)
+    remains = await _between_requests(salvage.sift(replica, drop=drop))
+    await _checkpoint(driver)
+    return remains
+
+
+async def _checkpoint(driver: Driver) -> None:
+    stored = asyncio.Event()
+    driver.step(driver.node.context.store.after_checkpoint, stored.set)
+    await stored.wait()
 
 
 async def _between_requests(pages: survey.Paged[T]) -> T:

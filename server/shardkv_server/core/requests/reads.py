@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.msgpack import encode
 
 from shardkv_proto.filters import Predicate
 from shardkv_proto.heat import Operation
@@ -25,6 +26,7 @@ from shardkv_server.core.requests.indexes import (
     heal,
     ready_index,
 )
+from shardkv_server.core.requests.pulls import Pull, read_page
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
@@ -78,6 +80,9 @@ class Reads:
 
     def scan(self, token: object, layout: int, scan: Scan) -> None:
         self._start(token, partial(self._scan, layout, scan))
+
+    def pull(self, token: object, layout: int, pull: Pull) -> None:
+        self._start(token, partial(self._pull, layout, pull))
 
     def query(
         self, token: object, layout: int, index: int, intervals: Sequence[Interval], scan: Scan
@@ -187,6 +192,22 @@ class Reads:
                 del items[limit:]
                 rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
         return _page(scan, items, rest[ROW_PREFIX_BYTES:])
+
+    def _pull(self, layout_id: int, pull: Pull, read: _Read) -> Answer | None:
+        layout = self._context.map.layout(layout_id)
+        if layout is None:
+            return UNKNOWN_LAYOUT
+        partition = layout.at(pull.start)
+        refusal = self._refusal(partition, False, read)
+        if read.patience_ticks > 0 and refusal == _NO_LEASE:
+            return None
+        if refusal:
+            return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+        try:
+            page = read_page(self._replicas[partition.id].copy, layout.table.schema, pull)
+        except Damaged:
+            return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+        return Answer(values=[encode(page)])
 
     def _query(
         self, layout_id: int, index_id: int, intervals: Sequence[Interval], scan: Scan, read: _Read
