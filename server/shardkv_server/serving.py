@@ -7,13 +7,15 @@ from typing import Any
 from msgspec.structs import asdict
 
 from shardkv.internal.link import Respond
+from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.filters import check_projection, compile_where
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX
-from shardkv_proto.operations import Status, Write
+from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_server.core.requests.answers import Answer
+from shardkv_server.core.requests.pulls import Pull
 from shardkv_server.core.requests.reads import Scan
 from shardkv_server.driver import Driver
 
@@ -22,6 +24,9 @@ def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
     node, layout = driver.node, request.layout
     token = partial(_reply, respond, request.id)
     try:
+        if refusal := _restore_refusal(node.context.map.layout(layout), request):
+            token(refusal)
+            return
         match request.WhichOneof("kind"):
             case "gets":
                 positions = _positions(request.gets)
@@ -38,6 +43,8 @@ def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
                 query = request.query
                 intervals, scan = _intervals(query.intervals), _scan(query.scan)
                 driver.step(node.reads.query, token, layout, query.index, intervals, scan)
+            case "pull":
+                driver.step(node.reads.pull, token, layout, _pull(request.pull))
             case "flush":
                 flush = request.flush
                 intervals, doubted = _intervals(flush.intervals), _doubted(flush)
@@ -53,6 +60,18 @@ def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
                 raise InvalidRequest("the request is of no kind that this node knows")
     except InvalidRequest as error:
         token(Answer(Status.INVALID, str(error)))
+
+
+def _restore_refusal(layout: Layout | None, request: pb.Request) -> Answer | None:
+    """A table that is being restored takes loads and nothing else. No other table takes them."""
+    kinds = request.writes.kinds
+    if layout is None:
+        return None
+    if not layout.table.restoring:
+        if Kind.LOAD in set(kinds):
+            raise InvalidRequest("rows are loaded only into a table that is being restored")
+        return None
+    return None if set(kinds) == {Kind.LOAD} else Answer(Status.RETRY, "it is being restored")
 
 
 def _reply(respond: Respond, request_id: int, answer: Answer) -> None:
@@ -94,6 +113,14 @@ def _doubted(flush: pb.Flush) -> list[tuple[bytes, bytes]]:
     ):
         raise InvalidRequest(f"a flush names up to {BATCH_ITEMS_MAX} entries, each with its row")
     return list(zip(flush.entries, flush.positions, strict=True))
+
+
+def _pull(pull: pb.Pull) -> Pull:
+    if not pull.start < pull.end <= END or max(len(pull.start), len(pull.end)) > len(END):
+        raise InvalidRequest("a pull's start and end are not an interval of positions")
+    if len(pull.mark) not in (0, 3):
+        raise InvalidRequest("the pull's mark is malformed")
+    return Pull(pull.start, pull.end, pull.bytes_max, tuple(pull.mark))
 
 
 def _scan(scan: pb.Scan) -> Scan:

@@ -11,6 +11,7 @@ import msgspec
 
 from shardkv.internal.feed import MapFeed
 from shardkv_proto import access, admin, protocol
+from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
 from shardkv_proto.v1 import cluster_pb2 as pb
 
@@ -101,6 +102,8 @@ def objection(token: Token, action: str) -> str:
 
 def request_action(request: pb.Request) -> str:
     kind = request.WhichOneof("kind") or ""
+    if Kind.LOAD in set(request.writes.kinds):
+        return "load"
     return "repair" if kind == "flush" and request.flush.entries else kind
 
 

@@ -18,7 +18,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 STREAM_BYTES_MAX = 24 << 20
 SERVER_BYTES_MAX = 64 << 20
 
-_READS = ("gets", "scan", "query")
+_READS = ("gets", "scan", "query", "pull")
 _REQUEST_OVERHEAD_BYTES = 16 << 10
 
 # Well under a message, so that no request can break a link that it shares with others.

@@ -41,6 +41,8 @@ class Evaluation:
         new, shown = None, b""
         if write.kind == Kind.PUT:
             new = stored_row(version, write.body)
+        elif write.kind == Kind.LOAD:
+            new, version = write.body or None, max(version, version_of(write.body))
         elif write.kind == Kind.UPDATE:
             try:
                 body = self._update(write, old)

@@ -8,9 +8,10 @@ from shardkv_proto.limits import (
     ATOMIC_WRITES_MAX,
     BATCH_BYTES_MAX,
     BATCH_ITEMS_MAX,
+    INT_MAX,
 )
 from shardkv_proto.operations import REQUEST_ID_BYTES, UNCONDITIONAL, Change, Kind, Write
-from shardkv_proto.rows import decode_fields, encode_row
+from shardkv_proto.rows import HEADER, decode_fields, encode_row, version_of
 from shardkv_proto.schema import Schema
 
 
@@ -36,11 +37,14 @@ def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], ato
 def _check_write(schema: Schema, write: Write) -> None:
     if write.if_version < UNCONDITIONAL:
         raise InvalidRequest(f"{write.if_version} is not a version")
-    if write.kind == Kind.PUT:
-        position, body = encode_row(schema, decode_fields(write.body))
-        if body != write.body:
+    if write.kind == Kind.LOAD and write.body and not 0 < version_of(write.body) <= INT_MAX // 2:
+        raise InvalidRequest("the row to load has no valid version")
+    if write.kind == Kind.PUT or (write.kind == Kind.LOAD and write.body):
+        given = write.body[HEADER.size :] if write.kind == Kind.LOAD else write.body
+        position, body = encode_row(schema, decode_fields(given))
+        if body != given:
             raise InvalidRequest("the row is not in the canonical encoding")
-    elif write.kind in (Kind.DELETE, Kind.UPDATE):
+    elif write.kind in (Kind.DELETE, Kind.UPDATE, Kind.LOAD):
         position = schema.position(schema.decode(write.position))
         if write.kind == Kind.UPDATE:
             Change.decode(schema, write.body)
