@@ -27,9 +27,11 @@ from shardkv_proto.admin import (
     CreateToken,
     DropIndex,
     DropTable,
+    FinishRestore,
     GetRevision,
     LayoutCommand,
     ListTokens,
+    Refound,
     Revision,
     RevokeToken,
     TokenCommand,
@@ -44,10 +46,11 @@ from shardkv_proto.records import (
     Partition,
     StorageId,
     Table,
+    encode_record,
     is_map_key,
     open_record,
 )
-from shardkv_router.controller import tables, tokens
+from shardkv_router.controller import refounding, restoring, tables, tokens
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.indexing import Indexer
 from shardkv_router.controller.leadership import Leadership
@@ -60,7 +63,14 @@ ORDERS_MAX = 1_000
 _IDS_KEY = "ids"
 
 _Change: TypeAlias = (
-    CreateTable | DropTable | CreateIndex | DropIndex | LayoutCommand | TokenCommand
+    FinishRestore
+    | Refound
+    | CreateTable
+    | DropTable
+    | CreateIndex
+    | DropIndex
+    | LayoutCommand
+    | TokenCommand
 )
 Order: TypeAlias = GetRevision | _Change
 Outcome: TypeAlias = object  # The order's answer, or an `Error`.
@@ -303,6 +313,11 @@ class Controller:
                 return tokens.follow(order, self.map, draft)
             case _ if draft.changes:
                 return None
+            case FinishRestore():
+                return restoring.finish(order, self.map, draft)
+            case Refound():
+                nodes = self._placeable_nodes()
+                return refounding.refound(order, self.map, nodes, self._draw_ids, draft)
             case CreateIndex():
                 return self._indexer.create(order, self._placeable_nodes(), draft)
             case DropIndex():
@@ -320,8 +335,10 @@ class Controller:
             self._abandon_staging()
             if self.map.cluster is None:
                 raise Unavailable("the cluster is still being created")
-            copies = order.replicas or self.map.cluster.default_replicas
-            nodes = self._placeable_nodes()
+            nodes, usual = self._placeable_nodes(), self.map.cluster.default_replicas
+            if order.origin:
+                usual = max(min(order.origin.table.replicas, len(nodes)), 1)
+            copies = order.replicas or usual
             blueprint = tables.design(order, self.map, nodes, copies, self._ids.next)
             self._staging = blueprint
         reason = f"table {order.name} is created"
@@ -346,6 +363,11 @@ class Controller:
         if self._staging:
             self._unreviewed.update(self.map.partitions)
             self._staging = None
+
+
+def ids_record(next_id: int) -> dict[str, bytes]:
+    """For metadata that is rebuilt: the record that has ids go on from here."""
+    return {_IDS_KEY: encode_record(_Ids(next_id))}
 
 
 def _ids_after(blueprint: tables.Blueprint) -> _Ids:

@@ -9,6 +9,7 @@ from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX, PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_proto.schema import HASH_BYTES, Schema, check_name
+from shardkv_router.controller import restoring
 from shardkv_router.controller.placement import place
 
 SPLIT_BYTES_DEFAULT = 64_000_000
@@ -28,6 +29,8 @@ def check_request(command: CreateTable) -> None:
     """Refuse what would be wrong in any cluster."""
     check_name("table", command.name)
     command.schema.check()
+    if command.origin:
+        restoring.check_origin(command.origin, command.schema)
     if not 1 <= len(command.token) <= _TOKEN_CHARACTERS_MAX:
         raise InvalidRequest(f"a token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
     for what, value, least, most in (
@@ -100,6 +103,8 @@ def design(
         )
         for index, replicas in enumerate(place(count, copies, up, existing))
     ]
+    if command.origin:
+        return Blueprint(*restoring.as_restored(command.origin, table, partitions))
     return Blueprint(table, partitions)
 
 
@@ -125,6 +130,13 @@ def _check_split_point(schema: Schema, point: bytes) -> None:
 
 def _partitioning(command: CreateTable, nodes: int) -> tuple[Partitioning, int]:
     """The policy, and how many partitions it starts with."""
+    if origin := command.origin:
+        policy, count = origin.table.partitioning, len(origin.boundaries) + 1
+        if command.schema.hashed and policy.policy == "proportional":
+            count = policy.per_node * nodes
+        elif command.schema.hashed and policy.policy == "dynamic":
+            count = max(count, FIRST_PARTITIONS_PER_NODE * nodes)
+        return policy, count
     if command.partitions:
         return Partitioning(policy="fixed"), command.partitions
     if per_node := command.partitions_per_node:
@@ -136,6 +148,8 @@ def _partitioning(command: CreateTable, nodes: int) -> tuple[Partitioning, int]:
 
 
 def _boundaries(command: CreateTable, count: int) -> list[bytes]:
+    if command.origin and len(command.origin.boundaries) == count - 1:
+        return list(command.origin.boundaries)
     points = sorted(set(command.split_at))
     if command.schema.hashed:
         return even_boundaries(count, HASH_BYTES)
