@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
 from shardkv.internal import forks
+from shardkv.internal.backups import loading, saving
+from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.indexes import audit, catalog
@@ -110,6 +113,28 @@ class Database:
     async def verify(self, table: str | None = None) -> Verification:
         """Compare the copies of every partition, however long that takes."""
         return await self.admin(admin.Verify(table))
+
+    async def backup(
+        self,
+        directory: str | PathLike[str],
+        tables: Iterable[str] | None = None,
+        *,
+        rate: int = saving.RATE_DEFAULT,
+        progress: Callable[[int], None] | None = None,
+    ) -> Manifest:
+        """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
+        return await saving.save(self._connect(), Path(directory), tables, rate, progress)
+
+    async def restore(
+        self,
+        directory: str | PathLike[str],
+        tables: Iterable[str] | Mapping[str, str] | None = None,
+        *,
+        replicas: int | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> list[loading.Restored]:
+        """Make tables from a backup. A mapping gives each a new name. None may exist already."""
+        return await loading.restore(self._connect(), Path(directory), tables, replicas, progress)
 
     async def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

@@ -6,13 +6,16 @@ Rows are encoded and decoded, and callers' iterables read, in the calling thread
 import asyncio
 import threading
 import weakref
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from os import PathLike
 from typing import Any, Self, TypeVar, Unpack
 
 from shardkv import aio
 from shardkv.internal import background, forks
 from shardkv.internal.background import Parked
+from shardkv.internal.backups.files import Manifest
+from shardkv.internal.backups.loading import Restored
+from shardkv.internal.backups.saving import RATE_DEFAULT
 from shardkv.internal.indexes.reader import QueryReader
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkWriter
@@ -98,6 +101,28 @@ class Database:
     def verify(self, table: str | None = None) -> Verification:
         """Compare the copies of every partition, however long that takes."""
         return self._run(self._db.verify(table))
+
+    def backup(
+        self,
+        directory: str | PathLike[str],
+        tables: Iterable[str] | None = None,
+        *,
+        rate: int = RATE_DEFAULT,
+        progress: Callable[[int], None] | None = None,
+    ) -> Manifest:
+        """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
+        return self._run(self._db.backup(directory, tables, rate=rate, progress=progress))
+
+    def restore(
+        self,
+        directory: str | PathLike[str],
+        tables: Iterable[str] | Mapping[str, str] | None = None,
+        *,
+        replicas: int | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> list[Restored]:
+        """Make tables from a backup. A mapping gives each a new name. None may exist already."""
+        return self._run(self._db.restore(directory, tables, replicas=replicas, progress=progress))
 
     def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

@@ -26,10 +26,12 @@ from shardkv_proto.admin import (
     GetPlan,
     GetRevision,
     GetStatus,
+    ListCandidates,
     ListIndexes,
     ListPartitions,
     ListPlans,
     ListTokens,
+    TrustCopy,
     Verify,
 )
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
@@ -48,7 +50,9 @@ _CHANGES_NOTHING = (
     ListTokens,
     GetStatus,
     Verify,
+    ListCandidates,
 )
+_READS_COPIES = (Verify, ListCandidates, TrustCopy)  # And so take as long as that does.
 
 T = TypeVar("T")
 
@@ -106,7 +110,9 @@ class Connection:
         for attempt in itertools.count():
             await self._find_server(deadline)
             try:
-                async with asyncio.timeout_at(None if isinstance(command, Verify) else deadline):
+                async with asyncio.timeout_at(
+                    None if isinstance(command, _READS_COPIES) else deadline
+                ):
                     return await self._ask(command)
             except (Unavailable, OutcomeUnknown) as error:
                 reason, in_doubt = str(error), in_doubt or isinstance(error, OutcomeUnknown)

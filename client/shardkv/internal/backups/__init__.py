@@ -1,0 +1,1 @@
+"""Copying tables into a directory, and loading them from it."""
