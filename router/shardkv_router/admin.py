@@ -21,11 +21,13 @@ from shardkv_proto.admin import (
     GetRevision,
     GetStatus,
     GetTraffic,
+    ListCandidates,
     ListIndexes,
     ListPartitions,
     Outlook,
     Problem,
     Revision,
+    TrustCopy,
     Verify,
 )
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
@@ -35,6 +37,7 @@ from shardkv_router.controller import Order
 from shardkv_router.heat import heat, traffic
 from shardkv_router.indexes import index_infos
 from shardkv_router.peers import Peers
+from shardkv_router.recovery.trust import list_candidates, trust
 from shardkv_router.status import cluster_status, looks_well, partition_infos
 from shardkv_router.steward import Steward
 from shardkv_router.verify import verify
@@ -79,6 +82,12 @@ class Admin:
                 return await heat(self._peers, cluster_map, only)
             case GetTraffic():
                 return await traffic(self._peers, cluster_map, await self._table(command.table))
+            case ListCandidates() | TrustCopy():
+                if outage := await self._confirm_map():
+                    raise Unavailable(outage.cause)
+                if isinstance(command, TrustCopy):
+                    return await trust(self._peers, self._feed, self.order, command)
+                return await list_candidates(self._peers, cluster_map, command.partition)
             case Verify():
                 if command.table is not None:
                     return await verify(self._peers, cluster_map, await self._table(command.table))
@@ -136,7 +145,9 @@ class Admin:
                 await self._feed.reached((await self._ask(GetRevision())).revision)
         except (Error, TimeoutError) as error:
             if cause := self._steward.trouble:
-                advice = "restore the metadata store"
+                advice = (
+                    "restore the metadata store, or if it is lost see `shardkv recover metadata`"
+                )
             else:
                 cause = f"no controller is in touch: {str(error) or 'it does not answer'}"
                 advice = "wait a few seconds for an election"

@@ -20,6 +20,8 @@ from shardkv_router.indexes import index_infos
 Reports = Mapping[StorageId, NodeReport]
 
 _WAIT = "wait; if it lasts, read the log of {name}"
+_TRUST = "`shardkv recover partition ID` shows what is left to go on from"
+_NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv recover metadata`"
 
 
 class _Ailment(NamedTuple):
@@ -100,8 +102,13 @@ class _Survey:
 
     def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Ailment | None]:
         """The sound copies, whether the partition is unavailable, and what is wrong with it."""
+        if all(self.nodes[node].state == "retired" for node in partition.replicas):
+            advice = (
+                "restore the table, or go on without these rows: `shardkv recover partition ID`"
+            )
+            return [], True, _Ailment("every copy is lost", advice)
         if all(self.nodes[node].state == "retired" for node in partition.in_sync):
-            return [], True, _Ailment("every copy is lost", "drop the table, and load it again")
+            return [], True, _Ailment("every in-sync copy is lost", _TRUST)
         found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
         sound = [node for node, ailment in found.items() if ailment is None]
         learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
@@ -119,7 +126,14 @@ class _Survey:
             "; ".join(ailment.cause for ailment in ailments),
             "; ".join(ailment.advice for ailment in ailments),
         )
+        if all(self.is_out(partition, node) for node in partition.in_sync):
+            last_resort = f"if no in-sync copy can come back, {_TRUST}"
+            ailment = ailment._replace(advice=f"{ailment.advice}; {last_resort}")
         return sound, not serving or len(sound) < partition.quorum, ailment
+
+    def is_out(self, partition: Partition, node: StorageId) -> bool:
+        copy = self.copies.get((node, partition.id))
+        return copy.state != "whole" if copy else self.nodes[node].state in ("down", "retired")
 
 
 def cluster_status(
@@ -160,6 +174,13 @@ def cluster_status(
         for node in nodes
         if not replicas[node.id] and (ailment := survey.node_ailment(node))
     ]
+    idle_trouble += [
+        Problem(False, None, [], f"table {name} is being restored", "wait, or else drop the table")
+        for name, table in sorted(cluster_map.tables.items())
+        if table.restoring
+    ]
+    if not cluster_map.nodes and not outage:
+        idle_trouble.append(Problem(False, None, [], "no node has joined", _NO_NODES))
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
         healthy=not problems and not outage,

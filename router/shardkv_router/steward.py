@@ -206,6 +206,8 @@ class Steward:
     def _check_cluster(self, snapshot: Snapshot) -> None:
         ours, data = self._feed.map.cluster, snapshot.records.get(CLUSTER_KEY)
         theirs = decode_record(CLUSTER_KEY, data) if data else None
+        if not data and snapshot.revision:
+            raise Error(f"{self.metadata} is half rebuilt: run `shardkv recover metadata` again")
         if ours and not (isinstance(theirs, Cluster) and theirs.id == ours.id):
             raise Error(f"{self.metadata} no longer holds cluster {ours.id}")
 

@@ -1,0 +1,1 @@
+"""The ways back from lost metadata, and from the loss of every in-sync copy."""

@@ -1,0 +1,156 @@
+"""Asking the nodes what they hold, and writing the rebuilt records into a store that has none."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Sequence
+
+import grpc
+
+from shardkv.internal.credentials import Credentials
+from shardkv.internal.transport import describe, diagnose, drain_events, open_channel
+from shardkv_proto import __version__
+from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
+from shardkv_proto.inquiries import Recollect
+from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
+from shardkv_proto.recovery import Recollection
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
+from shardkv_router.controller.draft import WRITE_BYTES_MAX
+from shardkv_router.metadata.store import Snapshot, Store, StoreLost
+from shardkv_router.peers import Peers
+from shardkv_router.recovery.rebuilding import Rebuilt, Summary, map_of, rebuild
+
+ANSWER_WITHIN_S = 10.0
+STORE_WITHIN_S = 8.0  # Longer than the session of a router that was killed.
+_RETRY_PAUSE_S = 0.1
+_FRAMING_BYTES = 200
+
+_CANDIDATE = Router(address="shardkv recover metadata", peer_address="", version=__version__)
+
+
+def recover(
+    open_store: Callable[[], Store],
+    addresses: Sequence[str],
+    credentials: Credentials,
+    without: Collection[str],
+    approve: Callable[[Summary, str], None],
+) -> None:
+    """`approve` is shown what will be written, and where, and raises to stop it."""
+
+    def survey() -> Rebuilt:
+        return rebuild(asyncio.run(_gather(addresses, credentials)), without)
+
+    shown = survey().summary
+    store = open_store()
+    try:
+        _take_office(store)
+        approve(shown, store.description)
+        term, snapshot = _take_office(store)
+        rebuilt = survey()  # An operator may take long, and nodes may restart meanwhile.
+        if rebuilt.summary != shown:
+            raise ConditionFailed("what the nodes hold has changed; nothing was written")
+        _write(store, term, snapshot, rebuilt)
+    finally:
+        store.close()
+
+
+async def _gather(given: Sequence[str], credentials: Credentials) -> dict[StorageId, Recollection]:
+    """Ask the nodes given, and then every other that the newest map names."""
+    witnesses: dict[StorageId, Recollection] = {}
+    asked: set[str] = set()
+    failures: list[str] = []
+    clusters: dict[str, str] = {}
+
+    async def ask(address: str) -> None:
+        try:
+            witness = await _ask(address, credentials)
+        except Unavailable as error:
+            failures.append(f"{address} ({error})")
+            return
+        if CLUSTER_KEY not in witness.records:
+            failures.append(f"{address} (it is empty)")
+            return
+        cluster = decode_record(CLUSTER_KEY, witness.records[CLUSTER_KEY])
+        assert isinstance(cluster, Cluster)
+        if address in given or cluster.id in clusters:  # Another's node may have an old address.
+            clusters[cluster.id], witnesses[witness.node] = address, witness
+
+    addresses = set(given)
+    try:
+        while addresses:
+            asked |= addresses
+            await asyncio.gather(*map(ask, addresses))
+            if not witnesses:
+                raise Unavailable(f"no node with data answered: {', '.join(sorted(failures))}")
+            if len(clusters) > 1:
+                raise InvalidRequest(
+                    f"the nodes at {' and '.join(clusters.values())} belong to different clusters"
+                )
+            nodes = map_of(max(witnesses.values(), key=lambda each: each.revision)).nodes.values()
+            unheard = (n for n in nodes if n.id not in witnesses and n.state != "retired")
+            addresses = {node.address for node in unheard} - asked
+    finally:
+        await drain_events()
+    return witnesses
+
+
+async def _ask(address: str, credentials: Credentials) -> Recollection:
+    try:
+        async with asyncio.timeout(ANSWER_WITHIN_S):
+            async with open_channel(address, credentials) as channel:
+                stub, request = ClusterStub(channel), pb.IntroduceRequest()
+                introduction = await stub.Introduce(request, metadata=credentials.metadata)
+            if introduction.from_router:
+                raise Unavailable("it is a router, not a node")
+            peer = introduction.peer_address
+            node = Node(
+                id="", name=address, zone="", address=address, peer_address=peer, version=""
+            )
+            return await Peers(credentials).inquire(node, Recollect(), Recollection)
+    except grpc.aio.AioRpcError as error:
+        if refusal := await diagnose(error, address, credentials):
+            raise Denied(f"{address}: {refusal}") from None
+        raise Unavailable(describe(error)) from None
+    except TimeoutError:
+        raise Unavailable("no answer") from None
+
+
+def _take_office(store: Store) -> tuple[str, Snapshot]:
+    """Be elected, as the only candidate, in a store whose contents nobody would miss."""
+    deadline = time.monotonic() + STORE_WITHIN_S
+    while True:
+        try:
+            snapshot = store.read(Snapshot())
+            if CLUSTER_KEY in snapshot.records and any(
+                key.startswith("table-") for key in snapshot.records
+            ):
+                raise ConditionFailed(
+                    f"{store.description} holds a cluster with tables; recover into an empty store"
+                )
+            election = store.elect(_CANDIDATE)
+            if election.term and len(election.routers) == 1:
+                if store.read(snapshot).revision == snapshot.revision:
+                    return election.term, snapshot
+            elif time.monotonic() > deadline:
+                others = ", ".join(r.address for r in election.routers if r != _CANDIDATE)
+                raise ConditionFailed(f"stop every router first; {others} is still running")
+        except StoreLost as error:
+            if time.monotonic() > deadline:
+                raise Unavailable(str(error)) from error
+        time.sleep(_RETRY_PAUSE_S)
+
+
+def _write(store: Store, term: str, snapshot: Snapshot, rebuilt: Rebuilt) -> None:
+    """Between the first write and the last there is no cluster record, and no router will start."""
+    records = dict(rebuilt.records)
+    last = {CLUSTER_KEY: records.pop(CLUSTER_KEY)}
+    changes = {CLUSTER_KEY: b""} | dict.fromkeys(snapshot.records, b"") | records
+    batch: dict[str, bytes] = {}
+    size = 0
+    for key, data in changes.items():
+        if data != snapshot.records.get(key, b""):
+            batch[key], size = data, size + len(data) + _FRAMING_BYTES
+        if size > WRITE_BYTES_MAX:
+            snapshot, batch, size = store.write(term, snapshot, batch), {}, 0
+    snapshot = store.write(term, snapshot, batch)
+    store.write(term, snapshot, last, leap_to=rebuilt.revision)

@@ -1,0 +1,152 @@
+"""The cluster's records, worked out from what its nodes recollect. No I/O.
+
+A node stores the map in the same transaction as the state of its copies, and a new copy does
+nothing until that is on disk. So the newest map that any node has names every table, partition and
+replica that has taken a write. But who led, and who was in sync, may have changed since. So each
+partition goes to its furthest copy alone, which the others then join in the usual way.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
+from shardkv_proto.records import Partition, Record, StorageId, encode_record, key_of
+from shardkv_proto.recovery import Holding, Recollection
+from shardkv_router.controller.core import ids_record
+
+# Revisions, epochs, versions of records and ids go on from this far above all that were seen, since
+# a client, or a node that is gone, may have seen later ones.
+MARGIN = 1_000_000
+
+_UNFOUNDED = Holding("whole", promised=0, leading=False, last_epoch=0, last_index=0)
+
+Witnesses = Mapping[StorageId, Recollection]
+
+
+@dataclass(frozen=True, slots=True)
+class TableOutcome:
+    name: str
+    partitions: int
+    lost: list[int]  # Their latest writes may be on none of the whole copies that were found.
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    cluster: str
+    nodes: list[str]
+    waived: list[str]
+    tables: list[TableOutcome]
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rebuilt:
+    summary: Summary
+    revision: int
+    records: dict[str, bytes]  # The cluster's own comes last.
+
+
+def map_of(witness: Recollection) -> ClusterMap:
+    cluster_map = ClusterMap()
+    cluster_map.apply(witness.revision, witness.records)
+    return cluster_map
+
+
+def rebuild(witnesses: Witnesses, without: Collection[str]) -> Rebuilt:
+    newest = map_of(max(witnesses.values(), key=lambda witness: witness.revision))
+    assert newest.cluster
+    waived = _check_witnesses(newest, witnesses, without)
+    records: list[Record] = [*newest.tokens.values()]
+    for node in newest.nodes.values():
+        is_gone = node.id in waived or node.state == "retired"
+        records.append(replace(node, state="retired" if is_gone else "up", fault=""))
+    outcomes = []
+    for name, table in sorted(newest.tables.items()):
+        decided = [_decide(old, witnesses, waived) for old in newest.partitions_of(table)]
+        records += [partition for partition, _ in decided]
+        outcomes.append(TableOutcome(name, len(decided), [p.id for p, lost in decided if lost]))
+    records += [*newest.tables.values(), replace(newest.cluster, routers=())]
+
+    ids = [*newest.partitions, *(witness.swept_id for witness in witnesses.values())]
+    ids += [index.id for table in newest.tables.values() for index in table.indexes]
+    summary = Summary(
+        cluster=newest.cluster.id,
+        nodes=sorted(node.name for node in newest.nodes.values() if node.id in witnesses),
+        waived=sorted(newest.nodes[node].name for node in waived),
+        tables=outcomes,
+        tokens=sum(not token.revoked_at for token in newest.tokens.values()),
+    )
+    encoded = {key_of(record): encode_record(record) for record in records}
+    return Rebuilt(summary, newest.revision + MARGIN, ids_record(max(ids) + MARGIN) | encoded)
+
+
+def _check_witnesses(
+    newest: ClusterMap, witnesses: Witnesses, without: Collection[str]
+) -> set[StorageId]:
+    """Returns the nodes that are waived."""
+    if any(witness.in_touch for witness in witnesses.values()):
+        raise ConditionFailed(
+            "the metadata is not lost: the nodes are following a router that has it"
+        )
+    nodes = [node for node in newest.nodes.values() if node.state != "retired"]
+    missing = {node.name: node for node in nodes if node.id not in witnesses}
+    if needless := sorted(set(without) - missing.keys()):
+        raise InvalidRequest(f"--without names {needless[0]!r}, which is not a missing node")
+    if unwaived := sorted(missing.keys() - set(without)):
+        listed = ", ".join(f"{name} (last at {missing[name].address})" for name in unwaived)
+        raise Unavailable(
+            f"every node must answer with its data, unlike {listed}: start it, give its address "
+            "with --nodes, or name it with --without if its data is gone for good"
+        )
+    return {node.id for node in missing.values()}
+
+
+def _decide(old: Partition, witnesses: Witnesses, waived: set[StorageId]) -> tuple[Partition, bool]:
+    """A partition's new record, and whether it must wait for an operator to trust a copy."""
+    held = {
+        node: holding
+        for node in old.replicas
+        if node in witnesses and (holding := _holding(old, witnesses[node]))
+    }
+    whole = [node for node, holding in held.items() if holding.state == "whole"]
+    # Every write is on a quorum. If these could be one, the others may have missed some.
+    doubtful = tuple(
+        node
+        for node in old.replicas
+        if node not in whole
+        and (
+            node in waived
+            or node in old.in_sync
+            or (node in held and held[node].state == "damaged")
+        )
+    )
+    lost = len(doubtful) >= old.quorum or set(old.in_sync) <= set(doubtful)
+    in_sync = doubtful if lost else (max(whole, key=lambda node: _reach(held[node])),)
+    new = replace(
+        old,
+        version=old.version + MARGIN,
+        epoch=max([old.epoch, *(holding.promised for holding in held.values())]) + MARGIN,
+        primary=in_sync[0],
+        in_sync=in_sync,
+        sealed=False,
+        copy_rates={},
+    )
+    return new, lost
+
+
+def _holding(partition: Partition, witness: Recollection) -> Holding | None:
+    """A founder that has not heard of the partition will make its copy when it does."""
+    if holding := witness.holdings.get(partition.id):
+        return holding
+    parents = [witness.holdings.get(p.id) for p in partition.parents if not p.trusted]
+    can_found = all(parent and parent.state == "whole" for parent in parents)
+    return _UNFOUNDED if can_found and witness.node in partition.founders else None
+
+
+def _reach(holding: Holding) -> tuple[int, bool, int]:
+    """A primary is ahead of its backups, even if one of them was asked later and had more."""
+    epoch = holding.promised if holding.leading else holding.last_epoch
+    return epoch, holding.leading, holding.last_index
