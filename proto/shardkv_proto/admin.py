@@ -53,6 +53,7 @@ class CreateTable(Command[Created], frozen=True):
     partitions_per_node: int | None = None
     split_bytes: int | None = None
     split_at: tuple[bytes, ...] = ()  # Boundaries, as positions.
+    ttl_ms: int | None = None
     origin: Origin | None = None  # For a restore. The table is then as that one, but empty.
 
 

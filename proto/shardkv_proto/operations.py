@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import DEFAULT_TTL
 from shardkv_proto.rows import decode_fields, encode_fields
 from shardkv_proto.schema import Schema
 
@@ -23,6 +24,7 @@ class Kind(IntEnum):
     DELETE = 1
     UPDATE = 2
     LOAD = 3  # For a restore: the body is a stored row to keep as it is, or empty for none.
+    ERASE = 4  # A step of a range deletion: see `shardkv_proto.ranges`.
 
 
 class Status(IntEnum):
@@ -50,6 +52,7 @@ class Write(Struct, frozen=True, gc=False):
     kind: int
     body: bytes
     if_version: int = UNCONDITIONAL
+    ttl_ms: int = DEFAULT_TTL
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):

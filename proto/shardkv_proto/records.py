@@ -76,6 +76,7 @@ class Table(_Record, frozen=True):
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
     index_of: int = 0  # If it is the hidden table of a global index: the indexed table's id.
+    ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
     restoring: bool = False  # It is being filled from a backup, and serves nobody else.
 
     @property

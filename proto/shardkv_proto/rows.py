@@ -16,6 +16,8 @@ from shardkv_proto.schema import Schema
 
 # The row's version, then its expiry in milliseconds since 1970, where 0 is never.
 HEADER = struct.Struct(">QQ")
+EXPIRY = slice(8, 16)
+NO_EXPIRY = bytes(8)
 
 _UUID_EXT = 1
 _PLAIN_TYPES = frozenset({str, float, bool, bytes, type(None)})
@@ -121,12 +123,20 @@ def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
     return position, encode_fields(row)
 
 
-def stored_row(version: int, body: bytes) -> bytes:
-    return HEADER.pack(version, 0) + body
+def stored_row(version: int, body: bytes, expiry_ms: int = 0) -> bytes:
+    return HEADER.pack(version, expiry_ms) + body
 
 
 def version_of(stored: bytes) -> int:
     return int.from_bytes(stored[:8])
+
+
+def expiry_of(stored: bytes) -> int:
+    return int.from_bytes(stored[EXPIRY])
+
+
+def is_due(stored: bytes, now_ms: int) -> bool:
+    return stored[EXPIRY] != NO_EXPIRY and expiry_of(stored) <= now_ms
 
 
 def fields_of(stored: bytes) -> dict[str, Any]:

@@ -92,6 +92,7 @@ def _writes(batch: pb.Writes) -> list[Write]:
         batch.kinds,
         batch.bodies,
         batch.if_versions,
+        *([batch.ttls_ms] if batch.ttls_ms else []),
     ]
     if len({len(column) for column in columns}) > 1:
         raise InvalidRequest("the columns of the writes differ in length")

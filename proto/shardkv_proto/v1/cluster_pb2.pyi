@@ -310,6 +310,7 @@ class Writes(_message.Message):
     BODIES_FIELD_NUMBER: _builtins.int
     IF_VERSIONS_FIELD_NUMBER: _builtins.int
     ATOMIC_FIELD_NUMBER: _builtins.int
+    TTLS_MS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.bytes
     """8 bytes of big-endian milliseconds, when first sent, and 8 random bytes. Together with its
     ordinal this names a write, which takes effect once however often it is sent.
@@ -325,11 +326,15 @@ class Writes(_message.Message):
 
     @_builtins.property
     def bodies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """An encoded row or change; empty for a delete."""
+        """An encoded row, change or range; empty for a delete."""
 
     @_builtins.property
     def if_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 for no condition, 0 for "absent"."""
+
+    @_builtins.property
+    def ttls_ms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """-1 for never, 0 for the default. Empty if all are 0."""
 
     def __init__(
         self,
@@ -341,10 +346,11 @@ class Writes(_message.Message):
         bodies: _abc.Iterable[_builtins.bytes] | None = ...,
         if_versions: _abc.Iterable[_builtins.int] | None = ...,
         atomic: _builtins.bool = ...,
+        ttls_ms: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["atomic", b"atomic", "bodies", b"bodies", "if_versions", b"if_versions", "kinds", b"kinds", "ordinals", b"ordinals", "positions", b"positions", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["atomic", b"atomic", "bodies", b"bodies", "if_versions", b"if_versions", "kinds", b"kinds", "ordinals", b"ordinals", "positions", b"positions", "request_id", b"request_id", "ttls_ms", b"ttls_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest, Unavailable
+from shardkv_proto.expiry import TTL_MS_MAX
 from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX, PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Node, Partition, Partitioning, Table
@@ -38,6 +39,7 @@ def check_request(command: CreateTable) -> None:
         ("the number of partitions", command.partitions, 1, PARTITIONS_MAX),
         ("the number of partitions per node", command.partitions_per_node, 1, PARTITIONS_MAX),
         ("the split size in bytes", command.split_bytes, SPLIT_BYTES_MIN, INT_MAX),
+        ("the time to live in milliseconds", command.ttl_ms, 1, TTL_MS_MAX),
     ):
         if value is not None and not least <= value <= most:
             bounds = f"at least {least:,}" if value < least else f"at most {most:,}"
@@ -86,6 +88,7 @@ def design(
         partitioning=partitioning,
         layout=first_id,
         token=command.token,
+        ttl_ms=command.ttl_ms or 0,
     )
     partitions = [
         Partition(

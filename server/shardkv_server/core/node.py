@@ -14,6 +14,7 @@ from shardkv_proto import records
 from shardkv_proto.control import Petition
 from shardkv_proto.records import Record, StorageId
 from shardkv_server.core.context import Clock, Context, Effects, ticks
+from shardkv_server.core.expiry.reaper import Reaper
 from shardkv_server.core.holdings import Holdings
 from shardkv_server.core.indexes.intake import take_in
 from shardkv_server.core.indexes.messages import (
@@ -35,6 +36,7 @@ from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk,
 
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
+REAP_TICKS = ticks(1.0)
 _CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
 _INDEX_ROW_COST = 4  # Of indexing a row, against counting one. It is what throttles a build.
 
@@ -59,6 +61,7 @@ class Node:
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._forgetting = False
         self._tombstones = Tombstones(context, self.holdings.copies)
+        self._reaper = Reaper(context, self.replicas)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         self.holdings.on_map(changes, touched)
@@ -107,6 +110,9 @@ class Node:
             self._tombstones.begin_round()
         if self._tombstones.is_busy:  # Outside the budget, since writes make them without pause.
             self._tombstones.step()
+        if context.ticks % REAP_TICKS == 0:
+            self._reaper.begin_round()
+        self._reaper.tick()  # Likewise.
         if self._forgetting or context.ticks % FORGET_TICKS == 0:
             self._forgetting = context.results.forget_old(context.clock.wall_ms())
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:

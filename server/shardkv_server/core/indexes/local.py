@@ -11,6 +11,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.indexes import Index
 from shardkv_proto.records import Table
 from shardkv_proto.rows import fields_of
+from shardkv_server.core.expiry.schedule import Schedule
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Store
@@ -21,6 +22,7 @@ class LocalIndexes:
     def __init__(self, store: Store, sweeps: Sweeps) -> None:
         self._store = store
         self._sweeps = sweeps
+        self.schedule = Schedule(store, sweeps)  # The index by expiry, which every table has.
         self._by_rows: dict[bytes, list[Index]] = {}  # By the prefix of their rows' keys.
         self._by_entries: dict[bytes, tuple[bytes, Index]] = {}
 
@@ -44,14 +46,17 @@ class LocalIndexes:
 
     def put_row(self, key: bytes, stored: bytes | None) -> None:
         """Store a row, or delete it with None, and its entries with it."""
-        store = self._store
-        if indexes := self._by_rows.get(key[:ROW_PREFIX_BYTES]):
+        store, prefix, old = self._store, key[:ROW_PREFIX_BYTES], None
+        indexes = self.of(prefix)
+        if indexes or prefix in self.schedule.cursors:
             try:
                 old = store.get(key)
             except Damaged:  # There is no telling which entries it had.
-                old = None
+                self.schedule.purge(prefix)
                 for index in indexes:
                     self._purge(index)
+        self.schedule.move(key, old, stored)
+        if indexes:
             position = key[ROW_PREFIX_BYTES:]
             before = fields_of(old) if old else None
             after = fields_of(stored) if stored else None
@@ -72,12 +77,14 @@ class LocalIndexes:
 
     def sweep(self, key: bytes) -> None:
         """Delete a key that a sweep has reached, unless it is an entry that its row bears out."""
-        if owner := self._by_entries.get(key[:ROW_PREFIX_BYTES]):
-            try:
-                if self._is_borne_out(key, *owner):
-                    return
-            except Damaged:  # Whoever needs the record will find that out, and see to it.
+        owner = self._by_entries.get(key[:ROW_PREFIX_BYTES])
+        try:
+            if owner and self._is_borne_out(key, *owner):
                 return
+            if key.startswith(keyspace.SCHEDULE) and self.schedule.is_borne_out(key):
+                return
+        except Damaged:  # Whoever needs the record will find that out, and see to it.
+            return
         self.put_row(key, None)
 
     def _is_borne_out(self, key: bytes, rows_prefix: bytes, index: Index) -> bool:

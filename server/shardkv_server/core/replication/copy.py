@@ -142,9 +142,11 @@ class Copy:
             raise InvariantError(f"committing {index=} past {self.synced_index=} of {progress}")
         store, local_indexes = self.context.store, self.context.local_indexes
         prefix, counted_to = self.prefix, progress.counted_to
-        put = local_indexes.put_row if local_indexes.of(prefix) else store.put
+        is_indexed = bool(local_indexes.of(prefix))
         for entry in self.log.between(progress.commit, index):
             effect = decode_effect(entry.effect)
+            derives = is_indexed or local_indexes.schedule.concerns(prefix, effect.rows)
+            put = local_indexes.put_row if derives else store.put
             for position, stored, old_size in effect.rows:
                 put(key := prefix + position, stored)
                 if key < counted_to:

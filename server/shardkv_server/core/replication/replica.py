@@ -103,4 +103,6 @@ class Replica:
         self.stop()
         self._may_need_upkeep = leading
         self.copy.promise(epoch)
+        if leading:
+            self.copy.context.local_indexes.schedule.rewind(self.copy.prefix)
         self.role = Primary(self.copy, self._grant) if leading else Backup(self.copy, self._grant)

@@ -1,14 +1,34 @@
-"""Deciding what writes do, against the end of a primary's log."""
+"""Deciding what writes do, against the end of a primary's log.
 
-from collections.abc import Callable, Sequence
+A due row is deleted by whichever evaluation meets it, in the same entry as the outcomes that take
+it for absent.
+"""
+
+from collections.abc import Sequence
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import DEFAULT_TTL
+from shardkv_proto.filters import compile_where
 from shardkv_proto.indexes import Index
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind, Outcome, Status, Write
-from shardkv_proto.rows import HEADER, encode_fields, fields_of, stored_row, version_of
-from shardkv_proto.schema import Schema
+from shardkv_proto.ranges import Erase, Erased
+from shardkv_proto.records import Table
+from shardkv_proto.rows import (
+    HEADER,
+    encode_fields,
+    expiry_of,
+    fields_of,
+    is_due,
+    stored_row,
+    version_of,
+)
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.store import Span
 
-_OK = int(Status.OK)
+ERASE_ROWS = 1_000  # Looked at in one step of a range deletion.
+
+_OK, _ERASE = int(Status.OK), int(Kind.ERASE)
 _NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
 
 
@@ -16,31 +36,44 @@ class Evaluation:
     """The writes of one request to one partition. Each sees those before it."""
 
     def __init__(
-        self,
-        schema: Schema,
-        indexes: Sequence[Index],
-        read: Callable[[bytes], bytes | None],
-        version: int,
+        self, table: Table, indexes: Sequence[Index], primary: Primary, now_ms: int
     ) -> None:
-        self.version = version
+        self.version = primary.version
         self.rows: list[tuple[bytes, bytes | None, int]] = []
         self.size_bytes = 0
         self.decoded_bytes = 0  # Of stored rows, for updates that took effect or not.
-        self._schema = schema
+        self.expired_bytes = 0
+        self._table = table
         self._indexes = indexes
-        self._read = read
+        self._primary = primary
+        self._now_ms = now_ms
+        self._expired: list[tuple[bytes, bytes | None, int]] = []
         self._before: dict[bytes, bytes | None] = {}  # Kept only for indexes.
         self._written: dict[bytes, bytes | None] = {}
 
+    def read(self, position: bytes) -> bytes | None:
+        """The row, unless it is due. Raises `Damaged`."""
+        if position in self._written:
+            return self._written[position]
+        stored = self._primary.latest_row(position)
+        if stored and is_due(stored, self._now_ms):
+            self._delete(position, stored)
+            self._expired.append(self.rows[-1])
+            self.expired_bytes += len(stored)
+            return None
+        return stored
+
     def run(self, write: Write) -> Outcome:
+        if write.kind == _ERASE:
+            return self._erase(write.position, Erase.decode(write.position, write.body))
         position = write.position
-        old = self._written[position] if position in self._written else self._read(position)
+        old = self.read(position)
         if write.if_version != UNCONDITIONAL and (failure := _check(write.if_version, old)):
             return failure
         version = self.version + 1
         new, shown = None, b""
         if write.kind == Kind.PUT:
-            new = stored_row(version, write.body)
+            new = stored_row(version, write.body, self._expiry(write, None))
         elif write.kind == Kind.LOAD:
             new, version = write.body or None, max(version, version_of(write.body))
         elif write.kind == Kind.UPDATE:
@@ -50,7 +83,7 @@ class Evaluation:
                 return Outcome(Status.INVALID, value=str(error).encode())
             if body is None:
                 return _NOT_FOUND
-            new = shown = stored_row(version, body)
+            new = shown = stored_row(version, body, self._expiry(write, old))
         if self._indexes:
             if refusal := self._check_types(new):
                 return refusal
@@ -61,9 +94,38 @@ class Evaluation:
         self.size_bytes += len(new) - HEADER.size if new else 0
         return Outcome(_OK, version, shown)
 
+    def abort(self) -> None:
+        """No write takes effect. The due rows still go, since the failure may rest on that."""
+        self.rows = self._expired
+
     def changes(self) -> dict[bytes, tuple[bytes | None, bytes | None]]:
         """Each row of an indexed table that was written, as it was before and as it is now."""
         return {position: (self._before[position], new) for position, new, _ in self.rows}
+
+    def _expiry(self, write: Write, updated: bytes | None) -> int:
+        if updated and write.ttl_ms == DEFAULT_TTL:
+            return expiry_of(updated)
+        ttl_ms = write.ttl_ms or self._table.ttl_ms
+        return self._now_ms + ttl_ms if ttl_ms > 0 else 0
+
+    def _erase(self, start: bytes, erase: Erase) -> Outcome:
+        """A page, within the partition. Rows that are not yet committed may be passed over."""
+        copy, where, count = self._primary.copy, compile_where(erase.where), 0
+        end = min(copy.prefix + erase.end, copy.end)
+        items, rest = copy.page(Span(copy.prefix + start, end, items_max=ERASE_ROWS))
+        for key, _ in items:
+            stored = self.read(position := key[ROW_PREFIX_BYTES:])
+            if stored and (where is None or where(fields_of(stored))):
+                self._delete(position, stored)
+                count += 1
+        return Outcome(_OK, value=Erased(count, rest[ROW_PREFIX_BYTES:]).encode())
+
+    def _delete(self, position: bytes, old: bytes) -> None:
+        self.version += 1  # So that a global index can tell that this came later.
+        if self._indexes:
+            self._before.setdefault(position, old)
+        self._written[position] = None
+        self.rows.append((position, None, len(old)))
 
     def _check_types(self, stored: bytes | None) -> Outcome | None:
         fields = fields_of(stored) if stored else {}
@@ -75,7 +137,7 @@ class Evaluation:
         return None
 
     def _update(self, write: Write, old: bytes | None) -> bytes | None:
-        schema = self._schema
+        schema = self._table.schema
         change = Change.decode(schema, write.body)
         if old:
             self.decoded_bytes += len(old)

@@ -8,14 +8,16 @@ from functools import partial
 from msgspec import Struct
 from msgspec.msgpack import encode
 
+from shardkv_proto.clustermap import Layout
 from shardkv_proto.filters import Predicate
 from shardkv_proto.heat import Operation
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
-from shardkv_proto.rows import encode_fields, fields_of, stored_row, version_of
+from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_server.core.context import Context, ticks
+from shardkv_server.core.expiry.screen import Screen
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
@@ -56,6 +58,7 @@ class _Read(Struct):
     attempt: Callable[["_Read"], Answer | None]  # None while it waits for a lease.
     arrived_at: float
     patience_ticks: int
+    screen: Screen | None = None  # Once it has read rows that may expire.
 
 
 class Reads:
@@ -109,7 +112,7 @@ class Reads:
             return
         began = self._context.clock.now()
         if answer := read.attempt(read):
-            self._context.answer(read.token, answer)
+            (read.screen or self._context).answer(read.token, answer)
         else:
             self._waiting.append(read)
         self._spent_s += self._context.clock.now() - began
@@ -130,6 +133,11 @@ class Reads:
         if not isinstance(role, Primary) or not role.is_serving:
             return "has no primary that is ready"
         return "" if role.was_primary_at(read.arrived_at) else _NO_LEASE
+
+    def _screen(self, layout: Layout, stale: bool, read: _Read) -> Screen | None:
+        if rows_prefix(layout.table.layout) in self._context.local_indexes.schedule.cursors:
+            read.screen = Screen(self._context, self._replicas, layout, stale)
+        return read.screen
 
     def _get(
         self, layout_id: int, positions: Sequence[bytes], stale: bool, read: _Read
@@ -160,6 +168,8 @@ class Reads:
                 for slot in slots:
                     statuses[slot] = Status.RETRY
                     values[slot] = f"partition {partition.id} {refusal}".encode()
+        if screen := self._screen(layout, stale, read):
+            screen.blank(positions, statuses, values)
         return Answer(statuses=statuses, values=values)
 
     def _scan(self, layout_id: int, scan: Scan, read: _Read) -> Answer | None:
@@ -179,18 +189,24 @@ class Reads:
             min(copy.prefix + scan.end, copy.end),
         )
         limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
-        examined = max(limit, BATCH_ITEMS_MAX // 4) if scan.where else limit
+        wide = Span(start, end, scan.reverse, max(limit, BATCH_ITEMS_MAX // 4), BATCH_BYTES_MAX)
+        span = wide if scan.where else wide._replace(items_max=limit)
+        screen = self._screen(layout, scan.stale, read)
         try:
-            items, rest = copy.page(Span(start, end, scan.reverse, examined, BATCH_BYTES_MAX))
+            items, rest = copy.page(span)
+            if screen and span != wide and any(is_due(row, screen.now_ms) for _, row in items):
+                items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
             return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
         first = (items[0][0] if items else start)[ROW_PREFIX_BYTES:]
         self._note(replica, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
             items = [item for item in items if where(fields_of(item[1]))]
-            if len(items) > limit:
-                del items[limit:]
-                rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
+        if screen:
+            items = [(k, row) for k, row in items if not screen.hides(k[ROW_PREFIX_BYTES:], row)]
+        if len(items) > limit:
+            del items[limit:]
+            rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
         return _page(scan, items, rest[ROW_PREFIX_BYTES:])
 
     def _pull(self, layout_id: int, pull: Pull, read: _Read) -> Answer | None:
@@ -224,14 +240,20 @@ class Reads:
             if refusal or not self._replicas[partition.id].copy.has_derived(index):
                 refusal = refusal or "is building the index here"
                 return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+        screen = self._screen(layout, scan.stale, read)
         try:
-            return _page(scan, *self._hits(rows_prefix(layout_id), index, intervals, scan))
+            return _page(scan, *self._hits(rows_prefix(layout_id), index, intervals, scan, screen))
         except Damaged as damage:
             heal(self._context, self._replicas, layout, index, damage)
             return DAMAGED_INDEX
 
     def _hits(
-        self, rows: bytes, index: Index, intervals: Sequence[Interval], scan: Scan
+        self,
+        rows: bytes,
+        index: Index,
+        intervals: Sequence[Interval],
+        scan: Scan,
+        screen: Screen | None,
     ) -> tuple[list[Item], bytes]:
         """Keys of entries, each with the row that bears it out, and where to resume."""
         store, prefix = self._context.store, entries_prefix(index.id)
@@ -246,7 +268,8 @@ class Reads:
                 if bisect_right(edges, position) % 2 and (stored := store.get(rows + position)):
                     fields, room = fields_of(stored), room - len(stored)
                     is_true = index.entry(position, fields) == key[ROW_PREFIX_BYTES:]
-                    if is_true and (not scan.where or scan.where(fields)):
+                    matches = is_true and (not scan.where or scan.where(fields))
+                    if matches and not (screen and screen.hides(position, stored)):
                         hits.append((key, stored))
                     if len(hits) == limit or room <= 0:
                         return hits, (key if scan.reverse else key + b"\0")[ROW_PREFIX_BYTES:]
@@ -284,4 +307,4 @@ def _page(scan: Scan, items: list[Item], resume: bytes) -> Answer:
 def _project(stored: bytes, names: Sequence[str]) -> bytes:
     fields = fields_of(stored)
     wanted = {name: fields[name] for name in names if name in fields}
-    return stored_row(version_of(stored), encode_fields(wanted))
+    return stored[: HEADER.size] + encode_fields(wanted)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import NEVER, TTL_MS_MAX
 from shardkv_proto.limits import (
     ATOMIC_BYTES_MAX,
     ATOMIC_WRITES_MAX,
@@ -11,6 +12,7 @@ from shardkv_proto.limits import (
     INT_MAX,
 )
 from shardkv_proto.operations import REQUEST_ID_BYTES, UNCONDITIONAL, Change, Kind, Write
+from shardkv_proto.ranges import Erase
 from shardkv_proto.rows import HEADER, decode_fields, encode_row, version_of
 from shardkv_proto.schema import Schema
 
@@ -23,6 +25,11 @@ def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], ato
         raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} writes, within 4 MiB")
     if len({write.ordinal for write in writes}) < len(writes):
         raise InvalidRequest("two writes of one request have the same ordinal")
+    if writes[0].kind == Kind.ERASE:
+        if len(writes) > 1 or atomic or writes[0].if_version != UNCONDITIONAL:
+            raise InvalidRequest("a step of a range deletion goes alone, with no condition")
+        Erase.decode(writes[0].position, writes[0].body)
+        return
     for write in writes:
         _check_write(schema, write)
     if atomic:
@@ -37,6 +44,8 @@ def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], ato
 def _check_write(schema: Schema, write: Write) -> None:
     if write.if_version < UNCONDITIONAL:
         raise InvalidRequest(f"{write.if_version} is not a version")
+    if not NEVER <= write.ttl_ms <= TTL_MS_MAX:
+        raise InvalidRequest(f"{write.ttl_ms} ms is not a time to live")
     if write.kind == Kind.LOAD and write.body and not 0 < version_of(write.body) <= INT_MAX // 2:
         raise InvalidRequest("the row to load has no valid version")
     if write.kind == Kind.PUT or (write.kind == Kind.LOAD and write.body):
@@ -49,6 +58,6 @@ def _check_write(schema: Schema, write: Write) -> None:
         if write.kind == Kind.UPDATE:
             Change.decode(schema, write.body)
     else:
-        raise InvalidRequest(f"{write.kind} is not a kind of write")
+        raise InvalidRequest(f"{write.kind} is not a kind of write to one row")
     if position != write.position:
         raise InvalidRequest("the position is not that of the row's key")

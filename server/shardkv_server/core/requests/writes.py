@@ -12,6 +12,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.heat import Operation
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETENTION_MS
 from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
+from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
 from shardkv_server.core.context import Context
 from shardkv_server.core.indexes.outbox import Writer
@@ -95,7 +96,8 @@ class Writes:
             context.answer(token, expired)
             return
         for partition, slots in layout.group([write.position for write in writes]):
-            if refusal := self._submit(self._replicas.get(partition.id), schema, request, slots):
+            replica = self._replicas.get(partition.id)
+            if refusal := self._submit(replica, layout.table, request, slots):
                 reason = f"partition {partition.id} {refusal}".encode()
                 request.refuse(slots, Outcome(Status.RETRY, value=reason))
 
@@ -107,20 +109,20 @@ class Writes:
         return Answer(Status.EXPIRED, "the node keeps no results from then", clock_ms=clock_ms)
 
     def _submit(
-        self, replica: Replica | None, schema: Schema, request: _Request, slots: list[int]
+        self, replica: Replica | None, table: Table, request: _Request, slots: list[int]
     ) -> str:
         """Log the writes to one partition, or return why not."""
         if replica is None:
             return "is not on this node"
         if refusal := replica.write_refusal():
             return refusal
-        primary, upkeep = replica.role, replica.upkeep()
+        primary, upkeep, schema = replica.role, replica.upkeep(), table.schema
         assert isinstance(primary, Primary)
         positions = [request.writes[slot].position for slot in slots]
         indexes = upkeep.indexes if upkeep else ()
         if upkeep and upkeep.outbox.is_full(positions):
             return "is waiting for a global index to catch up"
-        evaluation = Evaluation(schema, indexes, primary.latest_row, primary.version)
+        evaluation = Evaluation(table, indexes, primary, self._context.clock.wall_ms())
         known = request.known | primary.uncommitted_outcomes(request.id)
         try:
             fresh = _evaluate(evaluation, request, slots, known)
@@ -169,7 +171,7 @@ def _evaluate(
         if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
             outcome = _TOO_LARGE
         if request.atomic and outcome.status != Status.OK:
-            evaluation.rows.clear()
+            evaluation.abort()
             request.outcomes = [outcome] * len(slots)
             return {w.ordinal: outcome for w in request.writes if w.ordinal not in known}
         request.outcomes[slot] = outcome

@@ -12,6 +12,7 @@ RESULTS = b"q"  # + request id: the outcomes of its writes.
 ROWS = b"r"  # + layout + position: a stored row.
 SWEEPS = b"s"  # + first key: the end of an interval that is being deleted.
 WATERMARKS = b"w"  # + global index: how far it has caught up.
+SCHEDULE = b"x"  # + layout + expiry + position: nothing.
 
 ROW_PREFIX_BYTES = len(ROWS) + 4  # Entries and notes have prefixes as long.
 
@@ -31,6 +32,10 @@ def entries_prefix(index: int) -> bytes:
 def notes_beside(start: bytes, end: bytes) -> tuple[bytes, bytes]:
     """The interval of the notes that belong to an interval of one layout's rows."""
     return NOTES + start[len(ROWS) :], NOTES + end[len(ROWS) :]
+
+
+def slots_beside(rows_prefix: bytes) -> bytes:
+    return SCHEDULE + rows_prefix[len(ROWS) :]
 
 
 def copy_key(partition: int) -> bytes:

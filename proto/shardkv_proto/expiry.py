@@ -1,0 +1,53 @@
+"""Times to live, as people write them and as writes carry them."""
+
+import re
+import reprlib
+from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+from math import ceil
+from typing import TypeAlias
+
+from shardkv_proto.errors import InvalidRequest
+
+# Seconds, a timedelta, text such as "30d" or "1h30m", or "never".
+Ttl: TypeAlias = int | float | timedelta | str
+
+# What a write may carry instead of a number of milliseconds.
+DEFAULT_TTL = 0  # An updated row keeps its expiry, and any other gets the table's time to live.
+NEVER = -1
+
+_UNITS_MS = {"w": 604_800_000, "d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+_TERM = r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(ms|[smhdw]) ?"
+
+TTL_MS_MAX = 36_500 * _UNITS_MS["d"]
+
+
+def ttl_ms_of(ttl: Ttl | None) -> int:
+    if ttl is None:
+        return DEFAULT_TTL
+    if ttl == "never":
+        return NEVER
+    with suppress(ArithmeticError, ValueError):
+        if 0 < (ms := ceil(_milliseconds(ttl))) <= TTL_MS_MAX:
+            return ms
+    raise InvalidRequest(
+        f"{reprlib.repr(ttl)} is not a time to live: give one above 0 and up to 100 years, "
+        "such as 90s, 15m, 12h or 30d, or else never"
+    )
+
+
+def _milliseconds(ttl: object) -> Decimal:
+    if isinstance(ttl, timedelta):
+        ttl = ttl.total_seconds()
+    if isinstance(ttl, int | float):
+        return Decimal(str(ttl)) * 1000  # A bool fails here, as it should.
+    if isinstance(ttl, str) and re.fullmatch(f"(?:{_TERM})+", ttl):
+        return Decimal(sum(Decimal(n) * _UNITS_MS[unit] for n, unit in re.findall(_TERM, ttl)))
+    raise ValueError
+
+
+def format_ttl(ms: int) -> str:
+    """In the largest unit, up to days, that gives it exactly."""
+    unit = next(unit for unit, size in _UNITS_MS.items() if unit != "w" and ms % size == 0)
+    return f"{ms // _UNITS_MS[unit]}{unit}"

@@ -1,0 +1,45 @@
+"""A step of a range deletion. It is a write, so it takes effect once however often it is sent."""
+
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.filters import compile_where
+from shardkv_proto.keys import END
+
+
+class Erase(Struct, frozen=True, array_like=True):
+    """The write's body: delete what matches in a page of rows from its position up to `end`."""
+
+    end: bytes
+    where: bytes
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, start: bytes, body: bytes) -> Self:
+        try:
+            erase = msgspec.msgpack.decode(body, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidRequest(f"the range to delete is malformed: {error}") from None
+        if not start < erase.end <= END or max(len(start), len(erase.end)) > len(END):
+            raise InvalidRequest("the range to delete is not an interval of positions")
+        compile_where(erase.where)
+        return erase
+
+
+class Erased(Struct, frozen=True, array_like=True):
+    """The value of its outcome. What is left to delete is [resume, end)."""
+
+    count: int
+    resume: bytes
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, value: bytes) -> Self:
+        return msgspec.msgpack.decode(value, type=cls)
