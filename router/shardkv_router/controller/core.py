@@ -316,8 +316,8 @@ class Controller:
             case FinishRestore():
                 return restoring.finish(order, self.map, draft)
             case Refound():
-                nodes = self._placeable_nodes()
-                return refounding.refound(order, self.map, nodes, self._draw_ids, draft)
+                placeable = self._placeable_nodes()
+                return refounding.refound(order, self.map, placeable, self._draw_ids, draft)
             case CreateIndex():
                 return self._indexer.create(order, self._placeable_nodes(), draft)
             case DropIndex():
