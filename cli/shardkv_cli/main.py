@@ -46,6 +46,7 @@ SECTIONS = {
     },
     "Skew": {
         "hot": "hot:hot",
+        "advise": "advise:advise",
     },
     "Operations": {
         "router": "daemons:router",

@@ -1,0 +1,254 @@
+"""`advise`: a table's design, from a file or from a live table."""
+
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import click
+import msgspec
+
+from shardkv_cli.commands.transfer import file_options, read_options
+from shardkv_cli.files.formats import open_reader
+from shardkv_cli.files.readers import ReadOptions, folded, read_rows
+from shardkv_cli.files.source import Source, open_source
+from shardkv_cli.files.writers import open_target
+from shardkv_cli.session import Session, print_json, with_session
+from shardkv_cli.terminal import Number, note, print_table, printable, styled
+from shardkv_cli.units import Size
+from shardkv_proto.admin import GetTraffic
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import NAME_CHARACTERS_MAX
+from shardkv_proto.text import parse_text
+from shardkv_router.advisor import recorded
+from shardkv_router.advisor.advice import advise as design
+from shardkv_router.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
+from shardkv_router.advisor.report import render
+from shardkv_router.advisor.sample import Sample, open_sample
+
+_GLANCE_ROWS = 1_000
+_ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+@click.command()
+@click.argument("path", metavar="[FILE|-]", required=False)
+@click.option("--table", metavar="TABLE", help="Go by a live table's rows and recent traffic.")
+@click.option("--lookup", multiple=True, metavar="COLS", help="Reads by equal values.")
+@click.option("--scan", multiple=True, metavar="COLS:COL", help="Reads of a range of COL.")
+@click.option("--filter", multiple=True, metavar="COLS", help="Searches by other attributes.")
+@click.option("--nodes", type=click.IntRange(1, NODES_MAX), metavar="N", help="[default: enough]")
+@click.option("--expected-size", type=Size(), help="Of the whole table, as 2TB.")
+@click.option("--rate", type=click.IntRange(1, 10**9), metavar="N", help="Requests a second.")
+@click.option(
+    "--clients",
+    type=click.Choice(["python", "remote", "other"]),
+    default="python",
+    help="The Python library (default), the same far from the nodes, or plain gRPC.",
+)
+@click.option("--name", metavar="NAME", help="The new table's.  [default: the file's]")
+@click.option("--report", metavar="FILE", help="Also write an HTML page with charts.")
+@file_options
+@with_session
+def advise(
+    session: Session, path: str | None, table: str | None, report: str | None, **options: Any
+) -> None:
+    """Recommend a key, salt, indexes, partitions and a route.
+
+    FILE holds rows in the order that they arrive, in any format that import reads, and needs no
+    cluster. COLS are names with commas between. Any pattern may end in a weight, as id=10, and a
+    scan in :desc or :asc before that.
+
+    \b
+    Examples:
+      shardkv advise posts.csv --scan user:at:desc=5 --lookup id --expected-size 2TB
+      shardkv advise items.jsonl --lookup id --filter colour --report design.html
+      shardkv advise --table flights
+    """
+    if (path is None) == (table is None):
+        raise click.UsageError("Give either a FILE or --table.")
+    with suppress(OSError):  # Either may not exist.
+        if report and path and Path(report).samefile("/dev/stdin" if path == "-" else path):
+            raise InvalidRequest("--report names the file being read, and would replace it")
+    accesses: tuple[Access, ...] = ("lookup", "scan", "filter")
+    name = options.pop("name")
+    workload = Workload(
+        table=table or name or _name_for(path or ""),
+        patterns=tuple(Pattern.parse(a, text) for a in accesses for text in options.pop(a)),
+        nodes=options.pop("nodes"),
+        expected_bytes=options.pop("expected_size"),
+        rate_per_s=options.pop("rate"),
+        clients=options.pop("clients"),
+    )
+    advice = _for_table(session, workload) if path is None else _for_file(path, workload, **options)
+    if report:
+        with open_target(report) as file:
+            file.write(render(advice))
+    if session.json:
+        print_json(msgspec.to_builtins(advice))
+    else:
+        _print(advice)
+
+
+def _name_for(path: str) -> str:
+    stem = re.sub(r"\W+", "_", Path(path).name.partition(".")[0]).strip("_")
+    return stem[:NAME_CHARACTERS_MAX] or "data"
+
+
+def _for_file(path: str, workload: Workload, encoding: str, **reading: Any) -> Advice:
+    options = read_options({}, {}, **reading)
+    with open_source(path, encoding) as source:
+        likely = _likely_types(source, options)
+        # Only a column that is read by range must be what it looks like, or be told otherwise.
+        ranged = {folded(n) for p in workload.patterns for n in p.names if n not in p.equal}
+        ranged |= {folded(n) for p in workload.patterns if p.access == "filter" for n in p.equal}
+        needed = {name: kind for name, kind in likely.items() if folded(name) in ranged}
+        times = {name: kind for name, kind in likely.items() if kind == "timestamp"}
+        try:
+            return _read(source, options, times | needed, workload)
+        except _Unreadable as error:
+            if times.keys() <= needed.keys():
+                raise
+            advice = _read(source, options, needed, workload)
+            advice.warnings.append(f"times were read as text, since {error}")
+            return advice
+
+
+class _Unreadable(InvalidRequest):
+    """The rows cannot be read with the types that were tried."""
+
+
+def _read(
+    source: Source, options: ReadOptions, types: dict[str, str], workload: Workload
+) -> Advice:
+    with ExitStack() as stack:
+        try:
+            reader = open_reader(source, replace(options, types={**types, **options.types}))
+            data = stack.enter_context(open_sample(read_rows(source, reader)))
+        except InvalidRequest as error:
+            raise _Unreadable(str(error)) from None
+        advice = design(data, _as_spelled(workload, data))
+    advice.warnings.extend(reader.notes)
+    return advice
+
+
+def _likely_types(source: Source, options: ReadOptions) -> dict[str, str]:
+    """Of the text columns that hold times or numbers, going by the first rows."""
+    reader = open_reader(source, replace(options, rows_max=_GLANCE_ROWS))
+    with closing(reader.records()) as records:
+        rows = []
+        for _, record in records:
+            with suppress(InvalidRequest):  # The full reading reports it.
+                rows.append(reader.row(record))
+    likely = {name: kind for name, kind in reader.likely_types.items() if kind != "bool"}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row[name] for row in rows if row.get(name) not in (None, "")]
+        if values and all(map(_is_iso_time, values)):
+            likely[name] = "timestamp"
+        elif likely.get(name) == "float" and all(str(value).isdigit() for value in values):
+            del likely[name]  # Codes such as 007.
+    return likely
+
+
+def _is_iso_time(value: Any) -> bool:
+    with suppress(InvalidRequest):
+        return bool(
+            isinstance(value, str) and _ISO_DATE.match(value) and parse_text("timestamp", value)
+        )
+    return False
+
+
+def _as_spelled(workload: Workload, data: Sample) -> Workload:
+    """Let `user_id` name the column `User ID`, as a table's key does in an import."""
+
+    def spelled(name: str) -> str:
+        alike = [column for column in data.types if folded(column) == folded(name)]
+        return alike[0] if len(alike) == 1 else name
+
+    patterns = tuple(
+        msgspec.structs.replace(
+            p, equal=tuple(map(spelled, p.equal)), ranged=p.ranged and spelled(p.ranged)
+        )
+        for p in workload.patterns
+    )
+    return msgspec.structs.replace(workload, patterns=patterns)
+
+
+def _for_table(session: Session, workload: Workload) -> Advice:
+    table = session.db.table(workload.table)
+    touches = session.db.admin(GetTraffic(table.name))  # Before our own scan is part of it.
+    keys = recorded.written_keys(table.record, touches)
+    written = [row for row in table.get_many(keys, stale=True) if row] if keys else []
+    nodes = sum(node.state != "retired" for node in session.db.status().nodes)
+    with ExitStack() as stack:
+        data = stack.enter_context(open_sample(table.scan(stale=True)))
+        seen = [p for p in recorded.patterns_of(table.record, touches) if _has(data, p)]
+        workload = msgspec.structs.replace(
+            workload,
+            patterns=workload.patterns or tuple(seen),
+            nodes=workload.nodes or nodes,
+            rate_per_s=workload.rate_per_s or recorded.rate_of(touches),
+        )
+        writes = stack.enter_context(open_sample(written or _guess_arrivals(data)))
+        advice = design(data, workload, writes, table.record)
+    if not written:
+        advice.warnings.append(
+            "too few writes were recorded lately, so the rows are taken to arrive in the order of "
+            "their first timestamp, or else at random"
+        )
+    return advice
+
+
+def _has(data: Sample, pattern: Pattern) -> bool:
+    return all(data.types.get(name) for name in pattern.names)
+
+
+def _guess_arrivals(data: Sample) -> Iterator[Mapping[str, Any]]:
+    numbers = sorted(Random(0).sample(data.picks, min(len(data.picks), recorded.WRITES_REPLAYED)))
+    names = [name for name, kinds in data.types.items() if not kinds & {list, dict}]
+    columns = [data.at(name, numbers) for name in names]
+    rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    Random(0).shuffle(rows)
+    if clocks := [n for n in names if all(isinstance(row[n], datetime) for row in rows)]:
+        rows.sort(key=lambda row: row[clocks[0]])
+    return iter(rows)
+
+
+def _print(advice: Advice) -> None:
+    print(f"{advice.rows:,} rows, replayed on {advice.nodes} nodes\n")
+    columns = [
+        [
+            c.name,
+            c.type,
+            Number("" if c.distinct is None else f"{c.distinct:,}"),
+            Number(f"{c.monotonicity:.2f}"),
+            ", ".join(f"{str(h.value)[:24]} {h.share:.1%}" for h in c.heaviest[:2]),
+        ]
+        for c in advice.columns
+    ]
+    print_table(["column", "type", "distinct", "order", "heaviest"], columns)
+    print("\nThe busiest node's share, and the partitions that each read touches:")
+    candidates = [
+        [
+            c.label,
+            "yes" if c.unique else "NO",
+            Number(f"{c.data_share:.0%}"),
+            Number(f"{c.write_share:.0%}"),
+            *(Number(f"{reach.partitions:g}") for reach in c.reach),
+        ]
+        for c in advice.candidates
+    ]
+    patterns = [reach.pattern for reach in advice.candidates[0].reach]
+    print_table(["candidate", "unique", "data", "writes", *patterns], candidates)
+    width = min(shutil.get_terminal_size().columns, 100)
+    for decision in advice.recommendation.decisions:
+        print(f"\n{styled(f'{decision.topic.capitalize()}: {decision.choice}', bold=True)}")
+        print(textwrap.indent(textwrap.fill(printable(decision.reason), max(width - 2, 20)), "  "))
+    print("", *advice.recommendation.commands or ["The table has this design already."], sep="\n")
+    for warning in advice.warnings:
+        note(f"warning: {warning}")

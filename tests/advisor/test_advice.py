@@ -1,0 +1,160 @@
+from random import Random
+from string import ascii_lowercase
+
+import pytest
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_router.advisor import columns, sample
+from shardkv_router.advisor.advice import advise
+from shardkv_router.advisor.model import Pattern, Workload
+from shardkv_router.advisor.sample import open_sample
+from tests.advisor import cases
+
+TB = 10**12
+
+
+def ask(rows, *patterns, **options):
+    parsed = tuple(Pattern.parse(*pattern.split()) for pattern in patterns)
+    with open_sample(rows) as data:
+        return advise(data, Workload(table="t", patterns=parsed, **options))
+
+
+@pytest.fixture(params=[{}, {"nodes": 10, "expected_bytes": 2 * TB}], ids=["small", "large"])
+def blindly(request):
+    """Asks with the columns shuffled and named at random, and translates the answer back."""
+
+    def run(rows, *patterns):
+        rows, random = list(rows), Random(request.node.name)
+        names = random.sample(list(rows[0]), len(rows[0]))
+        alias = dict(zip(names, random.sample(ascii_lowercase, len(names)), strict=True))
+        renamed = ({alias[name]: row[name] for name in names} for row in rows)
+        advice = ask(renamed, *(p.format(**alias) for p in patterns), **request.param)
+        real, chosen = {short: name for name, short in alias.items()}, advice.recommendation
+        key = [real[name] for name in chosen.hash + chosen.sort + chosen.range]
+        indexes = {real[index.on[0]]: (index.scope, index.by) for index in chosen.indexes}
+        return (chosen.method, *key), indexes, advice
+
+    return run
+
+
+def test_sensor_readings(blindly):
+    key, indexes, advice = blindly(cases.readings(), "scan {sensor}:{at}")
+    assert (key, indexes) == (("range", "sensor", "at"), {})
+    best, by_time = advice.candidates[0], advice.candidates[-1]
+    assert best.write_share < 1.2 / advice.nodes
+    assert best.reach[0].partitions == 1
+    # Its data is even, and only the windows show what is wrong with it.
+    assert by_time.data_share < 1.2 / advice.nodes
+    assert by_time.write_share == 1
+
+
+def test_a_range_of_time_alone_gets_a_prefix(blindly):
+    assert blindly(cases.readings(), "scan {at}")[:2] == (("range", "sensor", "at"), {})
+
+
+def test_posts(blindly):
+    key, indexes, advice = blindly(cases.posts(), "scan {user}:{at}", "lookup {id}")
+    assert (key, indexes) == (("compound", "user", "at"), {"id": ("global", "hash")})
+    assert ":timestamp:desc" in advice.recommendation.commands[0]
+
+
+def test_a_catalogue(blindly):
+    filters = ["filter {category}", "filter {colour}", "filter {price}"]
+    key, indexes, _ = blindly(cases.catalogue(), "lookup {id}", *filters)
+    assert key == ("hash", "id")
+    assert indexes == dict.fromkeys(["category", "colour", "price"], ("local", None))
+
+
+@pytest.mark.parametrize("listing", ["lookup {owner}", "filter {owner}"])
+def test_files(blindly, listing):
+    key, indexes, _ = blindly(cases.files(), "lookup {id}", listing)
+    assert (key, indexes) == (("hash", "id"), {"owner": ("global", "hash")})
+
+
+def test_a_heavy_tenant(blindly):
+    key, _, advice = blindly(cases.tenants(), "scan {tenant}:{at}")
+    (salt,) = advice.recommendation.salt
+    assert (key, salt.key) == (("compound", "tenant", "at"), ["big co"])
+    assert salt.share == pytest.approx(0.4, abs=0.02)
+    assert advice.candidates[0].write_share < 1.5 / advice.nodes
+
+
+def test_weights_decide_between_patterns():
+    assert ask(cases.posts(), "scan user:at", "lookup id=50").recommendation.hash == ["id"]
+
+
+def test_a_lopsided_flag_is_not_monotonic():
+    random = Random(1)
+    rows = ({"up": n, "down": -n, "flag": random.random() < 0.9, "same": 1} for n in range(2000))
+    up, down, flag, same = ask(rows).columns
+    assert (up.monotonicity, down.monotonicity, same.monotonicity) == (1, -1, 0)
+    assert abs(flag.monotonicity) < 0.1
+    assert [c.monotonic for c in (up, down, flag, same)] == [True, True, False, False]
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr(sample, "PICKED_ROWS_MAX", 100)
+    monkeypatch.setattr(sample, "_BUCKET_ROWS", 300)
+    monkeypatch.setattr(sample, "_CHUNK_CELLS", 500)
+    monkeypatch.setattr(columns, "COUNTED_VALUES_MAX", 200)
+
+
+@pytest.mark.usefixtures("little_memory")
+def test_one_repeat_far_outside_the_picked_rows_is_found():
+    rows = [{"id": n - 9, "kind": "a"} for n in range(3000)] + [{"id": -2.0, "kind": "b"}]
+    advice = ask(rows, "lookup id")
+    assert advice.columns[0].distinct == 3000
+    assert set(advice.recommendation.hash + advice.recommendation.sort) == {"id", "kind"}
+    assert [c.overwritten for c in advice.candidates if c.label == "--hash id:float"] == [1]
+
+
+@pytest.mark.usefixtures("little_memory")
+def test_heavy_values_are_found_among_more_than_can_be_counted():
+    (column,) = ask({"k": "big" if n % 5 == 0 else f"k{n}"} for n in range(3000)).columns
+    assert (column.distinct, column.heaviest[0].value) == (2401, "big")
+    assert column.heaviest[0].share == pytest.approx(0.2, abs=0.01)
+
+
+def test_rows_that_nothing_tells_apart_get_a_new_column():
+    advice = ask([{"row_id": n % 7} for n in range(100)], "lookup row_id")
+    assert advice.recommendation.sort == ["row_id_"]
+    assert any("new column" in warning for warning in advice.warnings)
+
+
+@pytest.mark.parametrize("odd", [None, "", "x" * 500])
+def test_a_column_that_a_key_would_refuse_is_indexed_instead(odd):
+    rows = [{"n": n, "code": f"c{n}" if n else odd} for n in range(300)]
+    chosen = ask(rows, "lookup code").recommendation
+    assert (chosen.hash, chosen.indexes[0].on) == (["n"], ["code"])
+
+
+@pytest.mark.parametrize(
+    ("options", "shard", "policy"),
+    [
+        ({"expected_bytes": 10**9}, False, "dynamic"),
+        ({"expected_bytes": 10**9, "rate_per_s": 50_000}, True, "proportional"),
+        ({"expected_bytes": 2 * TB}, True, "proportional"),
+        ({"expected_bytes": 2 * TB, "nodes": 40}, True, "fixed"),
+    ],
+)
+def test_whether_to_shard_and_into_what(options, shard, policy):
+    advice = ask(cases.files(500), "lookup id", **options)
+    assert (advice.recommendation.shard, advice.recommendation.partitions.policy) == (shard, policy)
+    assert any("do not shard" in warning for warning in advice.warnings) != shard
+    assert advice.recommendation.partitions.initial % advice.nodes == 0
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("lookup id=0", "weight"),
+        ("lookup id=nan", "weight"),
+        ("lookup id,id", "once"),
+        ("scan a:b:c", "COLS:COL"),
+        ("filter ownr", "did you mean 'owner'"),
+    ],
+)
+def test_a_bad_pattern(pattern, message):
+    with pytest.raises(InvalidRequest, match=message):
+        ask(cases.files(10), pattern)

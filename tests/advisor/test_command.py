@@ -1,0 +1,127 @@
+import json
+import re
+from html.parser import HTMLParser
+from importlib.resources import files
+
+import pytest
+
+from tests.advisor import cases
+from tests.cli.running import Shell
+from tests.waiting import wait_until
+
+FLIGHTS = files("shardkv_cli") / "nycflights13" / "flights.csv.gz"
+NOWHERE = Shell()
+
+
+@pytest.fixture
+def sh(cluster, name):
+    return Shell(name, SHARDKV_CLUSTER=cluster.address)
+
+
+def create_and_load(sh, path, patterns):
+    """Also checks that the rows land as predicted."""
+    advice = sh.json(f"advise {path} {patterns} --name T --nodes 3")
+    for command in advice["recommendation"]["commands"]:
+        sh.run(command.removeprefix("shardkv "))
+    assert sh.json(f"import T {path}")["rows"] == advice["rows"]
+    predicted = advice["candidates"][0]
+
+    def counted():
+        partitions = sh.json("partitions T")
+        return sum(p["rows"] or 0 for p in partitions) == advice["rows"] and partitions
+
+    partitions = wait_until(counted)
+    total = sum(p["bytes"] for p in partitions)
+    shares = [p["bytes"] / total for p in partitions]
+    assert shares == pytest.approx(predicted["partition_shares"], abs=0.01)
+    nodes = {p["primary"] for p in partitions}
+    led = [sum(p["bytes"] for p in partitions if p["primary"] == node) / total for node in nodes]
+    assert max(led) == pytest.approx(predicted["data_share"], abs=0.03)
+    return advice["recommendation"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "patterns"),
+    [
+        (cases.readings, "--scan sensor:at"),
+        (cases.posts, "--scan user:at --lookup id"),
+        (cases.catalogue, "--lookup id --filter category --filter colour,price"),
+        (cases.files, "--lookup id --filter owner"),
+    ],
+)
+def test_the_commands_run_and_the_rows_land_as_predicted(sh, tmp_path, rows, patterns):
+    create_and_load(sh, cases.write_csv(tmp_path / "rows.csv", rows(1200)), patterns)
+
+
+def test_the_flights(sh):
+    chosen = create_and_load(sh, FLIGHTS, "--scan carrier,flight:time_hour")
+    assert (chosen["hash"], chosen["sort"]) == (["carrier", "flight"], ["time_hour"])
+
+
+def test_flights_by_carrier_need_more_than_the_hour_to_tell_them_apart():
+    advice = NOWHERE.json(f"advise {FLIGHTS} --scan carrier:time_hour --filter tailnum --null NA")
+    chosen = advice["recommendation"]
+    assert (chosen["hash"], chosen["sort"]) == (["carrier"], ["time_hour", "flight"])
+    assert [(index["on"], index["scope"]) for index in chosen["indexes"]] == [
+        (["tailnum"], "global")
+    ]
+
+
+def test_odd_values_survive_as_split_points(sh, tmp_path):
+    sensors = ["-a", 'b,"c"', "it's $HOME", "é ;"]
+    rows = ({"the sensor": sensors[n % 4], "at": cases.moment(n // 4)} for n in range(400))
+    create_and_load(sh, cases.write_csv(tmp_path / "rows.csv", rows), "--scan the_sensor:at")
+    assert [p["start"] for p in sh.json("partitions T")[1:]] == [[each] for each in sensors[1:]]
+
+
+def test_a_live_table_with_a_rising_key(sh, db, name):
+    table = db.create_table(name, range="at:timestamp,sensor:str")
+    rows = list(cases.readings(2000))
+    for start in range(0, len(rows), 40):
+        table.put_many(rows[start : start + 40])
+    advice = sh.json("advise --table T --scan sensor:at")
+    (command,) = advice["recommendation"]["commands"]
+    assert re.match(rf"shardkv table rekey {name} --(range|hash) sensor:str.*at:timestamp", command)
+    assert [c["name"] for c in advice["columns"] if c["monotonic"]] == ["at"]
+    assert not any("too few writes" in warning for warning in advice["warnings"])
+
+
+def test_a_live_table_that_is_well_keeps_its_key(sh, db, name):
+    table, rows = db.create_table(name, hash="id:str"), list(cases.files(500))
+    table.put_many(rows)
+    table.get_many(row["id"] for row in rows)
+    advice = sh.json("advise --table T")
+    assert advice["recommendation"]["commands"] == []
+    assert advice["candidates"][0]["reach"][0]["pattern"] == "lookup id"
+
+
+def test_json_lines_from_a_pipe_with_times_as_text():
+    lines = (json.dumps(row, default=str) for row in cases.posts(500))
+    advice = NOWHERE.json("advise - --scan user:at", input="\n".join(lines))
+    assert advice["recommendation"]["commands"] == [
+        "shardkv table create data --hash user:str --sort at:timestamp:desc"
+    ]
+
+
+def test_the_report_and_the_terminal_keep_text_as_text(tmp_path):
+    markup = "<script>alert(1)</script>"
+    rows = ({"id": n, "<img src=x>": markup, "c": "\x1b[2J"} for n in range(50))
+    path, report = cases.write_csv(tmp_path / "rows.csv", rows), tmp_path / "report.html"
+    result = NOWHERE.run(f"advise {path} --filter '<img src=x>=1' --report {report}")
+    assert "\x1b" not in result.output
+    assert "do not shard" in result.stdout
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(report.read_text())
+    assert {"svg", "rect"} <= tags
+    assert not tags & {"script", "img", "link", "src", "href"}
+    assert any(markup in text for text in texts)
+
+
+def test_bad_input(tmp_path):
+    path = cases.write_csv(tmp_path / "rows.csv", cases.files(5))
+    assert "either" in NOWHERE.error("advise")
+    assert "would replace" in NOWHERE.error(f"advise {path} --report {path}")
+    assert "no rows" in NOWHERE.error("advise -", input="a,b\n")
+    assert "--null NA" in NOWHERE.error("advise - --filter b", input="a,b\nx,1\ny,2\nz,NA\n")
