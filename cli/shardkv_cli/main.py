@@ -49,6 +49,9 @@ SECTIONS = {
         "advise": "advise:advise",
     },
     "Operations": {
+        "backup": "backups:backup",
+        "restore": "backups:restore",
+        "recover": "recover:recover",
         "router": "daemons:router",
         "node": "daemons:node",
         "security": "security:security",

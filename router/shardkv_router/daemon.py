@@ -85,7 +85,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         ports = Ports(options, credentials, feed)
         me = Router(address=ports.address, peer_address=ports.peer_address, version=__version__)
         steward = Steward(
-            _open_store(options), feed, peers, me, options.default_replicas, options.settings
+            open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
         admin = Admin(feed, steward, peers)
         gateway = Gateway(feed, credentials, admin=admin.from_client)
@@ -114,7 +114,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
     log.info("stopped")
 
 
-def _open_store(options: RouterOptions) -> Store:
+def open_store(options: RouterOptions) -> Store:
     if options.data is not None:
         from shardkv_router.metadata.local import LocalStore
 
