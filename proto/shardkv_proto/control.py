@@ -59,7 +59,21 @@ class Built(_Petition, frozen=True):
     indexes: dict[int, str]
 
 
-Petition: TypeAlias = Propose | Resign | Sealed | Built
+class Copied(_Petition, frozen=True):
+    """The table's heir has had every row of this partition, or cannot take one.
+
+    With a seal it also has every write, and no primary can commit another under that seal. Like
+    `Built`, it holds at any version.
+    """
+
+    heir: int
+    problem: str = ""
+    seal: int = 0
+    row_version: int = 0  # The highest given out.
+    request_ms: int = 0  # No request id that was logged here is from a later time.
+
+
+Petition: TypeAlias = Propose | Resign | Sealed | Built | Copied
 
 
 class Heartbeat(Struct, frozen=True):

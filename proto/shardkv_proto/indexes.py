@@ -16,7 +16,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.keys import ENCODERS, KeyType, invert
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
 from shardkv_proto.rows import fields_of, stored_row
-from shardkv_proto.schema import Column, Schema, check_name
+from shardkv_proto.schema import HASH_BYTES, Column, Schema, check_name
 
 INDEXES_MAX = 16  # Of one table.
 INDEX_COLUMNS_MAX = 8
@@ -80,6 +80,7 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
     state: IndexState = "building"
     problem: str = ""  # Why the build failed.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
+    hashed: tuple[Column, ...] = ()  # If the table has salts: its hash key, to see through them.
 
     @property
     def policy(self) -> str:
@@ -148,6 +149,9 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
             values = self.values_of(row) if row else None
         except InvalidRequest:
             return None
+        if values and row and self.hashed:
+            key = b"".join(column.encode(row[column.name]) for column in self.hashed)
+            position = xxh3_64_digest(key) + position[HASH_BYTES:]
         return values and shorten(values, VALUES_BYTES_KEPT) + place_of(position)
 
 

@@ -98,4 +98,13 @@ class Sift(_Inquiry, frozen=True):
     drop: bool = False  # Delete the rows that fail their checksums.
 
 
-Inquiry: TypeAlias = Recollect | Sift | SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit
+class FindBatches(_Inquiry, frozen=True):
+    """Answered with whether the node remembers an atomic batch on a hash key."""
+
+    table: int
+    hash: bytes
+
+
+Inquiry: TypeAlias = (
+    Recollect | Sift | FindBatches | SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit
+)

@@ -13,6 +13,7 @@ from shardkv_proto.access import Role
 from shardkv_proto.errors import UnknownFormat
 from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
+from shardkv_proto.salts import Salt
 from shardkv_proto.schema import Schema
 
 FORMAT = 1
@@ -66,6 +67,15 @@ class Partitioning(_Record, frozen=True):
     per_node: int = 0  # Proportional.
 
 
+class Heir(_Record, frozen=True):
+    """What a table's primaries are to do for the hidden table that will replace it."""
+
+    layout: int
+    rate: int  # Bytes a second for the walk of each partition; 0 pauses it.
+    seal: int = 0  # Unless it is 0, the table serves nothing. No number is used twice.
+    whole: bytes = b""  # The hash of a key that is being salted, if no atomic batch may need it.
+
+
 class Table(_Record, frozen=True):
     id: int
     name: str
@@ -75,9 +85,20 @@ class Table(_Record, frozen=True):
     layout: int  # Names the space of positions that the rows are kept in. Never reused.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
-    index_of: int = 0  # If it is the hidden table of a global index: the indexed table's id.
+    index_of: int = 0  # If it is a global index or an heir: the id of the table that fills it.
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
     restoring: bool = False  # It is being filled from a backup, and serves nobody else.
+    counters: bool = False  # Its rows take only adds and deletes.
+    salts: tuple[Salt, ...] = ()
+    heir: Heir | None = None
+    is_heir: bool = False
+    # Above every row version, and the time of every request id, that an earlier layout had.
+    version_floor: int = 0
+    request_floor_ms: int = 0
+
+    @property
+    def is_index(self) -> bool:
+        return bool(self.index_of) and not self.is_heir
 
     @property
     def live_indexes(self) -> list[Index]:

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 from shardkv_proto.errors import Error, Unavailable
 from shardkv_proto.inquiries import (
     CheckReport,
+    FindBatches,
     FindSplit,
     Inquiry,
     Inspect,
@@ -28,6 +29,8 @@ T = TypeVar("T")
 async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, Inspect):
         return _inspect(driver, inquiry.layout)
+    if isinstance(inquiry, FindBatches):
+        return (inquiry.table, inquiry.hash) in driver.node.context.batched
     if isinstance(inquiry, SampleTraffic):
         context = driver.node.context
         return context.traffic.touches(context.clock.now(), inquiry.layout)

@@ -1,5 +1,6 @@
 """What all the partitions on a node share, and the effects that they leave for the driver."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol
@@ -60,6 +61,7 @@ class Context:
         self.local_indexes = LocalIndexes(store, self.sweeps)
         self.watermarks = Watermarks(store)
         self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
+        self.batched: OrderedDict[tuple[int, bytes], None] = OrderedDict()  # Table and key's hash.
         self.effects = Effects()
         self.woken: dict[int, None] = {}  # Partitions to advance, in order.
         self.uncommitted_bytes = 0  # Over all the primaries here.

@@ -72,7 +72,7 @@ class Holdings:
         context = self._context
         context.local_indexes.follow(context.map)
         for layout, table in tables.items():
-            if table.index_of and context.map.layout(layout) is None:
+            if table.is_index and context.map.layout(layout) is None:
                 context.watermarks.forget(layout)
         for replica in self.replicas.values():
             if replica.copy.record.layout in tables:

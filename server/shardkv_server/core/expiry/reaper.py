@@ -38,7 +38,7 @@ def log_expiry(replica: Replica, evaluation: Evaluation, done: Callable[[bool], 
     assert isinstance(primary, Primary)
     primary.version = evaluation.version
     notes: list[Change] = []
-    if upkeep and upkeep.indexes:
+    if upkeep and upkeep.follows_writes:
         writer = Writer(done, overdue=lambda: None)
         notes, done = upkeep.post(upkeep.stage(evaluation.changes()), (), writer)
     primary.log(Effect(evaluation.rows, notes=notes), {}, done)
@@ -83,7 +83,7 @@ class Reaper:
         layout = self._context.map.layout(int.from_bytes(walk.prefix[1:]))
         if layout is None:
             return 0
-        if layout.table.restoring:  # Its rows are still being counted against the backup's.
+        if layout.table.restoring or layout.table.is_heir:  # It still follows another's rows.
             self._schedule.revisit(walk.prefix, walk.cursor)
             return 0
         end = base + _after(walk.now_ms)

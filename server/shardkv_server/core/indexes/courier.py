@@ -26,8 +26,14 @@ class _Route:
 
 class Courier:
     def __init__(
-        self, context: Context, source: int, delivered: Callable[[Iterable[Update]], None]
+        self,
+        context: Context,
+        source: int,
+        pack: Callable[[list[Update]], list[Update]],
+        delivered: Callable[[Iterable[Update]], None],
     ) -> None:
+        """`pack` gives as many of some updates as can go now, from the first, as they travel."""
+        self._pack = pack
         self._context = context
         self._source = source
         self._delivered = delivered
@@ -55,12 +61,12 @@ class Courier:
             leader = partition.primary, partition.epoch
             if route.patience_ticks > 0 and route.sent_to == leader:
                 continue
-            if not route.carried:  # A parcel keeps its name, so that a slow receipt still counts.
-                route.parcel = context.random.getrandbits(63)
-                route.carried = min(len(route.updates), PARCEL_UPDATES_MAX)
+            cargo = self._pack(route.updates[: route.carried or PARCEL_UPDATES_MAX])
+            if len(cargo) != route.carried:  # Otherwise it keeps its name, for a slow receipt.
+                route.parcel, route.carried = context.random.getrandbits(63), len(cargo)
             route.sent_to, route.patience_ticks = leader, RESEND_TICKS
-            parcel = Deliver(target, self._source, route.parcel, route.updates[: route.carried])
-            context.send(partition.primary, parcel)
+            if cargo:
+                context.send(partition.primary, Deliver(target, self._source, route.parcel, cargo))
 
     def on_receipt(self, receipt: Receipt) -> None:
         route = self._routes.get(receipt.target)

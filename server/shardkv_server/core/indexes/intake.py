@@ -4,13 +4,19 @@ An entry accepts only a higher version. A removed one leaves a tombstone, as its
 that version until the watermark does.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import stored_entry
-from shardkv_proto.records import StorageId
+from shardkv_proto.records import StorageId, Table
 from shardkv_proto.rows import version_of
 from shardkv_server.core.context import Context
+from shardkv_server.core.heirs.inheritance import Inheritance
 from shardkv_server.core.indexes.messages import Deliver, Receipt, Update
+from shardkv_server.core.indexes.outbox import Writer
+from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.storage.entries import Effect
@@ -18,13 +24,19 @@ from shardkv_server.core.storage.store import Change, Damaged
 
 
 def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel: Deliver) -> None:
-    def acknowledge(committed: bool) -> None:
-        context.send(sender, Receipt(parcel.source, parcel.partition, parcel.parcel, committed))
+    def acknowledge(committed: bool, problem: str = "") -> None:
+        receipt = Receipt(parcel.source, parcel.partition, parcel.parcel, committed, problem)
+        context.send(sender, receipt)
 
+    table = context.map.table_of(replica.copy.record) if replica else None
+    upkeep = replica.upkeep() if replica else None  # First, since it may find damage.
     primary = replica.role if replica else None
     # Not `is_overloaded`: that counts writers, who may be waiting for this very parcel.
     if (
         replica
+        and table
+        and table.index_of  # An heir that has become its table takes no more.
+        and not (upkeep and upkeep.outbox.is_full())
         and isinstance(primary, Primary)
         and primary.is_serving
         and not primary.blocker()
@@ -32,11 +44,38 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
     ):
         with suppress(Damaged):
             # Logged even if it changes nothing, since that may rest on uncommitted entries.
+            if table.is_heir:
+                _inherit(primary, upkeep, table, parcel.updates, acknowledge)
+                return
             primary.log(_effect(primary, parcel.updates), {}, acknowledge)
             replica.load.writes.add(len(parcel.updates), context.clock.now())
             replica.load.samples.append(parcel.updates[0].entry)
             return
     acknowledge(False)
+
+
+def _inherit(
+    primary: Primary,
+    upkeep: Upkeep | None,
+    heir: Table,
+    updates: list[Update],
+    acknowledge: Callable[..., None],
+) -> None:
+    """The receipt waits for the heir's own global indexes, so they are right at the switch."""
+    try:
+        inheritance = Inheritance(primary, heir, updates)
+    except InvalidRequest as error:
+        acknowledge(False, str(error))
+        return
+    changes = inheritance.changes
+    rows = [(place, new, len(old or b"")) for place, (old, new) in changes.items()]
+    primary.version = max([primary.version, *(version_of(new or b"") for _, new, _ in rows)]) + 1
+    notes: list[Change] = []
+    done: Callable[[bool], None] = acknowledge
+    if upkeep:
+        places, writer = [u.entry for u in updates], Writer(done, partial(acknowledge, False))
+        notes, done = upkeep.post(upkeep.stage(changes), places, writer)
+    primary.log(Effect(rows, notes=[*notes, *inheritance.marks.items()]), {}, done)
 
 
 def _effect(primary: Primary, updates: list[Update]) -> Effect:

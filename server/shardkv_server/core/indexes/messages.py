@@ -8,13 +8,17 @@ from msgspec import Struct
 
 
 class Update(Struct, frozen=True, array_like=True, gc=False):
-    """As of a version, a row has an entry in an index, or no longer has it."""
+    """As of a version, a row has an entry in an index, or no longer has it.
+
+    For an heir, `index` is its layout, and `entry` the row's place there.
+    """
 
     index: int
     entry: bytes
     position: bytes
     version: int
     present: bool
+    row: bytes = b""  # Stored, and only on its way to an heir.
 
 
 class IndexMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
@@ -31,6 +35,7 @@ class Receipt(IndexMessage, frozen=True):
     target: int
     parcel: int
     committed: bool  # Otherwise it was refused, or its fate is unknown.
+    problem: str = ""  # Why an heir can never take it.
 
 
 class AskWatermark(IndexMessage, frozen=True):

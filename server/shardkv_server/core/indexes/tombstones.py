@@ -28,7 +28,7 @@ class Tombstones:
 
     def begin_round(self) -> None:
         tables = self._context.map.tables.values()
-        self._cursors = {t.layout: keyspace.notes_prefix(t.layout) for t in tables if t.index_of}
+        self._cursors = {t.layout: keyspace.notes_prefix(t.layout) for t in tables if t.is_index}
         self._asked.clear()
 
     def step(self) -> None:

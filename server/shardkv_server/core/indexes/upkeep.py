@@ -1,4 +1,4 @@
-"""What a primary does for its table's indexes, for one epoch. A table with none has no upkeep.
+"""What a primary does for its table's indexes and heir, for one epoch. With neither it has none.
 
 A build is a walk through the partition in logged steps. Each reads a page of rows at the end of the
 log, checks their types and, for a global index, states their entries under a version of its own. So
@@ -6,27 +6,29 @@ it is ordered with every write, and the next primary carries on from the last st
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
-from shardkv_proto.control import Built
+from shardkv_proto.control import Built, Copied
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import Index
 from shardkv_proto.inquiries import IndexReport
 from shardkv_proto.records import StorageId
 from shardkv_proto.rows import fields_of
 from shardkv_server.core.context import ticks
+from shardkv_server.core.heirs.bequest import Bequest, name_row
+from shardkv_server.core.heirs.inheritance import Marks, is_mark
 from shardkv_server.core.indexes.courier import Courier
 from shardkv_server.core.indexes.messages import Receipt, Update, Watermark
 from shardkv_server.core.indexes.outbox import Outbox, Writer, decode_note
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.entries import Effect, Walk
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import Change, Span
+from shardkv_server.core.storage.store import PAGE_BYTES, Change, Damaged, Span
 
 STEP_ROWS = 250
 CLEAR_TICKS = ticks(0.25)  # All partitions clear in the same tick, and so share messages.
 FLUSHES_MAX = 100
-_PROBLEM_CHARACTERS_MAX = 300
 
 Done = Callable[[bool], None]
 
@@ -36,16 +38,18 @@ class Upkeep:
         """For a primary that has committed all that it inherited. Raises `Damaged`."""
         self._primary = primary
         self._copy = copy = primary.copy
-        owed = [update for _, note in copy.all_notes() for update in decode_note(note)]
-        owed.sort(key=lambda update: update.version)
+        owed = [u for _, note in copy.all_notes() if not is_mark(note) for u in decode_note(note)]
+        owed.sort(key=lambda update: (update.version, update.present))
         self.outbox = Outbox(copy.context)
         self.outbox.add(owed)
-        self.courier = Courier(copy.context, copy.record.id, self.outbox.remove)
+        self.courier = Courier(copy.context, copy.record.id, self._pack, self.outbox.remove)
         self.courier.take(owed)
         self._flushes: list[tuple[int, int, Done]] = []  # Index and version.
         self._stepping = False
         self._walked_by: dict[int, int] = {}  # A version at or after each build's last step.
         self._problems: dict[int, str] = {}
+        self._bequest: Bequest | None = None
+        self._marks = Marks(primary)
         self.on_table()
 
     def on_table(self) -> None:
@@ -54,6 +58,18 @@ class Upkeep:
         self._global = [index for index in self.indexes if index.scope == "global"]
         self._awaited = {index.id for index in self._global if not index.asynchronous}
         self._building = [index for index in self.indexes if index.state == "building"]
+        terms = table.heir if table else None
+        heir = self._copy.context.map.layout(terms.layout) if terms else None
+        if not (table and terms and heir):
+            self._bequest = None
+        elif self._bequest and self._bequest.layout == terms.layout:
+            self._bequest.terms = terms
+        else:
+            self._bequest = Bequest(self._primary, table, terms, heir.table)
+
+    @property
+    def follows_writes(self) -> bool:
+        return bool(self.indexes or self._bequest)
 
     # Writes.
 
@@ -68,6 +84,17 @@ class Upkeep:
                     updates.append(Update(index.id, was, position, version, False))
                 if now and now != was:
                     updates.append(Update(index.id, now, position, version, True))
+        return updates + self._bequest.stage(changes) if self._bequest else updates
+
+    def _is_awaited(self, update: Update) -> bool:
+        bequest = self._bequest
+        return update.index in self._awaited or bool(bequest and bequest.is_awaited(update))
+
+    def _pack(self, updates: list[Update]) -> list[Update]:
+        if self._bequest and updates[0].index == self._bequest.layout:
+            with suppress(Damaged):
+                return self._bequest.pack(updates)
+            return []
         return updates
 
     def post(
@@ -84,8 +111,9 @@ class Upkeep:
                 writer.done(False)
                 return
             self.courier.take(updates)
-            owed = self.outbox.of_rows(dict.fromkeys(positions)) if self._awaited else ()
-            awaited = [u for u in owed if u.version <= version and u.index in self._awaited]
+            may_wait = self._awaited or self._bequest
+            owed = self.outbox.of_rows(dict.fromkeys(positions)) if may_wait else ()
+            awaited = [u for u in owed if u.version <= version and self._is_awaited(u)]
             self.outbox.wait(awaited, writer)
 
         return self.outbox.add(updates), on_commit
@@ -130,29 +158,36 @@ class Upkeep:
 
     def build(self) -> int:
         """Take a step, if one is due. Returns how many rows it read. Raises `Damaged`."""
-        copy, primary = self._copy, self._primary
-        index = next((each for each in self._building if not self._has_ended(each)), None)
+        primary, bequest = self._primary, self._bequest
         if (
-            index is None
-            or self._stepping
+            self._stepping
             or not primary.is_serving
             or primary.is_overloaded
             or not self.outbox.has_room_to_spare
         ):
             return 0
-        last = copy.walk_of(index.id)
-        items, rest = copy.page(Span(last.cursor, copy.end, items_max=STEP_ROWS))
+        if index := next((each for each in self._building if not self._has_ended(each)), None):
+            return self._step(index.id, PAGE_BYTES, partial(self._entries, index))
+        if bequest and not self._has_walked(bequest.layout) and (room := bequest.step_bytes):
+            return self._step(bequest.layout, room, bequest.step)
+        return self._marks.clear_page()
+
+    def _step(
+        self, id: int, bytes_max: int, state: Callable[[dict[bytes, bytes | None]], list[Update]]
+    ) -> int:
+        copy, last = self._copy, self._copy.walk_of(id)
+        items, rest = copy.page(Span(last.cursor, copy.end, False, STEP_ROWS, bytes_max))
         rows = {key[ROW_PREFIX_BYTES:]: stored for key, stored in items}
         start, end = last.cursor[ROW_PREFIX_BYTES:], rest[ROW_PREFIX_BYTES:]
-        latest = rows | primary.uncommitted_rows(start, end)
+        latest = rows | self._primary.uncommitted_rows(start, end)
         self._stepping = True
         try:
-            updates = self._entries(index, latest)
+            updates = state(latest)
         except InvalidRequest as error:
-            self._log([], partial(self._on_step, index.id, str(error)))
+            self._log([], partial(self._on_step, id, str(error)))
         else:
-            walk = Walk(index.id, rest, last.rows + len(items))
-            self._log(updates, partial(self._on_step, index.id, ""), walk)
+            walk = Walk(id, rest, last.rows + len(items))
+            self._log(updates, partial(self._on_step, id, ""), walk)
         return len(latest)
 
     def _entries(self, index: Index, rows: dict[bytes, bytes | None]) -> list[Update]:
@@ -170,9 +205,7 @@ class Upkeep:
     def _name(self, position: bytes) -> str:
         table = self._copy.context.map.table_of(self._copy.record)
         assert table
-        key = table.schema.decode(position)
-        values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
-        return f"({', '.join(values)[:_PROBLEM_CHARACTERS_MAX]})"
+        return name_row(table, position)
 
     def _on_step(self, index: int, problem: str, committed: bool) -> None:
         self._stepping = False
@@ -180,19 +213,24 @@ class Upkeep:
             self._problems[index] = problem
 
     def _has_ended(self, index: Index) -> bool:
-        return index.id in self._problems or self._copy.walk_of(index.id).cursor >= self._copy.end
+        return index.id in self._problems or self._has_walked(index.id)
+
+    def _has_walked(self, id: int) -> bool:
+        return self._copy.walk_of(id).cursor >= self._copy.end
 
     def _is_built(self, index: Index) -> bool:
         if not self._has_ended(index):
             return False
         if index.scope == "local":
             return self._copy.has_derived(index)
-        version = self._walked_by.setdefault(index.id, self._copy.progress.version)
-        return self.watermark(index.id) >= version
+        return self._walk_is_in(index.id)
+
+    def _walk_is_in(self, id: int) -> bool:
+        return self.watermark(id) >= self._walked_by.setdefault(id, self._copy.progress.version)
 
     # The role.
 
-    def advance(self) -> Built | None:
+    def advance(self) -> Built | Copied | None:
         self.courier.send()
         flushes, self._flushes = self._flushes, []
         for index, version, done in flushes:
@@ -200,6 +238,9 @@ class Upkeep:
                 done(True)
             else:
                 self._flushes.append((index, version, done))
+        if bequest := self._bequest:  # No index is built meanwhile.
+            is_copied = self._has_walked(bequest.layout) and self._walk_is_in(bequest.layout)
+            return bequest.petition(is_copied, self.outbox.pending(bequest.layout))
         ended = {
             index.id: self._problems.get(index.id, "")
             for index in self._building
@@ -209,6 +250,9 @@ class Upkeep:
         return Built(record.id, record.version, ended) if ended else None
 
     def on_receipt(self, receipt: Receipt) -> None:
+        target = self._copy.context.map.partitions.get(receipt.target)
+        if receipt.problem and target and self._bequest and self._bequest.layout == target.layout:
+            self._bequest.problem = receipt.problem
         self.courier.on_receipt(receipt)
         self._copy.wake()
 
@@ -225,7 +269,13 @@ class Upkeep:
         may_clear = self.outbox.has_clears and self._primary.is_serving
         if may_clear and self._copy.context.ticks % CLEAR_TICKS == 0:
             self._primary.log(Effect([], notes=self.outbox.clears()), {}, lambda committed: None)
-        return may_clear or self.outbox.size > 0 or not all(map(self._has_ended, self._building))
+        is_building = not all(map(self._has_ended, self._building))
+        return may_clear or self.outbox.size > 0 or is_building or self._has_chores_for_an_heir
+
+    @property
+    def _has_chores_for_an_heir(self) -> bool:
+        bequest = self._bequest
+        return self._marks.are_left or bool(bequest and not self._has_walked(bequest.layout))
 
     def stop(self) -> None:
         self.outbox.close()
@@ -234,9 +284,10 @@ class Upkeep:
 
     def reports(self) -> tuple[IndexReport, ...]:
         copy, reports = self._copy, []
-        for index in self.indexes:
-            oldest, walk = self.outbox.oldest(index.id), copy.walk_of(index.id)
+        heirs = [self._bequest.layout] if self._bequest else []
+        for id in [*(index.id for index in self.indexes), *heirs]:
+            oldest, walk = self.outbox.oldest(id), copy.walk_of(id)
             rows = copy.progress.rows if walk.cursor >= copy.end else walk.rows
             lag_s = round(copy.context.clock.now() - oldest[1], 3) if oldest else 0.0
-            reports.append(IndexReport(index.id, rows, self.outbox.pending(index.id), lag_s))
+            reports.append(IndexReport(id, rows, self.outbox.pending(id), lag_s))
         return tuple(reports)

@@ -236,8 +236,8 @@ class Copy:
                 if parent.start <= self.walk_of(index).cursor < walk.cursor:
                     progress.walks[index] = Walk(index, min(walk.cursor, self.end), 0)
 
-    def forget_indexes_except(self, live: list[Index]) -> None:
-        progress, kept = self.progress, {index.id for index in live}
+    def forget_indexes_except(self, kept: list[int]) -> None:
+        progress = self.progress
         progress.walks = {i: walk for i, walk in progress.walks.items() if i in kept}
         progress.derived_to = {i: to for i, to in progress.derived_to.items() if i in kept}
 

@@ -42,6 +42,7 @@ class Primary:
         self._pending: deque[_Pending] = deque()
         self._rows: dict[bytes, tuple[int, bytes | None]] = {}  # Uncommitted: index and row.
         self._notes: dict[bytes, tuple[int, bytes | None]] = {}
+        self.on_table()
 
     # What requests need.
 
@@ -51,7 +52,7 @@ class Primary:
 
     @property
     def is_serving(self) -> bool:
-        return self.has_taken_over and not self.copy.record.sealed
+        return self.has_taken_over and not self.copy.record.sealed and not self._table_is_sealed
 
     def was_primary_at(self, moment: float) -> bool:
         """Whether leases show that no successor had begun by then. Renews those that are old."""
@@ -123,6 +124,11 @@ class Primary:
 
     # The role.
 
+    def on_table(self) -> None:
+        table = self.copy.context.map.table_of(self.copy.record)
+        self._table_is_sealed = bool(table and table.heir and table.heir.seal)
+        self.version = max(self.version, table.version_floor if table else 0)
+
     def on_record(self) -> None:
         self._membership.on_record()
 
@@ -172,7 +178,9 @@ class Primary:
             return False
         inherited = copy.log.between(copy.progress.commit, copy.log.last_index)
         versions = (entry.version for entry in inherited)
-        self.version = max(copy.record.version_floor, copy.progress.version, *versions)
+        self.version = max(
+            self.version, copy.record.version_floor, copy.progress.version, *versions
+        )
         self.log(Effect([]), {}, lambda committed: None)
         self._first_index = copy.log.last_index
         return True

@@ -42,7 +42,12 @@ class Replica:
     def on_table(self) -> None:
         """The table's record has changed, and perhaps its indexes."""
         table = self.copy.context.map.table_of(self.copy.record)
-        self.copy.forget_indexes_except(table.live_indexes if table else [])
+        heirs = [table.heir.layout] if table and table.heir else []
+        self.copy.forget_indexes_except(
+            [*(i.id for i in table.live_indexes), *heirs] if table else []
+        )
+        if isinstance(self.role, Primary):
+            self.role.on_table()
         if self._upkeep:
             self._upkeep.on_table()
         else:
@@ -56,7 +61,8 @@ class Replica:
             self._may_need_upkeep = False
             table = copy.context.map.table_of(copy.record)
             with suppress(Damaged):
-                if table and not table.index_of and (table.indexes or any(copy.all_notes())):
+                is_owing = table and (table.indexes or table.heir)
+                if table and not table.is_index and (is_owing or any(copy.all_notes())):
                     self._upkeep = Upkeep(role)
         return self._upkeep
 

@@ -45,10 +45,11 @@ class Evaluation:
         self.expired_bytes = 0
         self._table = table
         self._indexes = indexes
+        self._is_followed = bool(indexes or table.heir)
         self._primary = primary
         self._now_ms = now_ms
         self._expired: list[tuple[bytes, bytes | None, int]] = []
-        self._before: dict[bytes, bytes | None] = {}  # Kept only for indexes.
+        self._before: dict[bytes, bytes | None] = {}  # Kept only for indexes and heirs.
         self._written: dict[bytes, bytes | None] = {}
 
     def read(self, position: bytes) -> bytes | None:
@@ -84,9 +85,9 @@ class Evaluation:
             if body is None:
                 return _NOT_FOUND
             new = shown = stored_row(version, body, self._expiry(write, old))
-        if self._indexes:
-            if refusal := self._check_types(new):
-                return refusal
+        if self._indexes and (refusal := self._check_types(new)):
+            return refusal
+        if self._is_followed:
             self._before.setdefault(position, old)
         self.version = version
         self._written[position] = new
@@ -122,7 +123,7 @@ class Evaluation:
 
     def _delete(self, position: bytes, old: bytes) -> None:
         self.version += 1  # So that a global index can tell that this came later.
-        if self._indexes:
+        if self._is_followed:
             self._before.setdefault(position, old)
         self._written[position] = None
         self.rows.append((position, None, len(old)))

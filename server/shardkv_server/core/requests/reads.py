@@ -16,6 +16,7 @@ from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
 from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
+from shardkv_proto.salts import salt_of
 from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.expiry.screen import Screen
 from shardkv_server.core.replication.primary import Primary
@@ -29,6 +30,7 @@ from shardkv_server.core.requests.indexes import (
     ready_index,
 )
 from shardkv_server.core.requests.pulls import Pull, read_page
+from shardkv_server.core.requests.shapes import MISPLACED
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
@@ -145,6 +147,8 @@ class Reads:
         layout = self._context.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
+        if (salts := layout.table.salts) and any(salt_of(salts, each) for each in positions):
+            return Answer(Status.INVALID, MISPLACED)
         groups = layout.group(positions)
         refusals = [self._refusal(partition, stale, read) for partition, _ in groups]
         if read.patience_ticks > 0 and _NO_LEASE in refusals:

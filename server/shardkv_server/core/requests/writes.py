@@ -20,6 +20,7 @@ from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
 from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.requests.shapes import admit, note_batch
 from shardkv_server.core.requests.validation import check_writes
 from shardkv_server.core.storage.entries import Effect
 from shardkv_server.core.storage.results import Group
@@ -83,16 +84,21 @@ class Writes:
         if layout is None:
             context.answer(token, UNKNOWN_LAYOUT)
             return
-        schema = layout.table.schema
+        table = layout.table
         try:
             if layout.table.index_of:
                 raise InvalidRequest("an index changes only with its table")
-            check_writes(schema, request_id, writes, atomic)
+            if table.salts or table.counters:
+                writes = admit(table, request_id, writes, atomic)
+            else:
+                check_writes(table.schema, request_id, writes, atomic)
         except InvalidRequest as error:
             context.answer(token, Answer(Status.INVALID, str(error)))
             return
+        if atomic:
+            note_batch(context, table, writes[0].position)
         request = _Request(context, token, request_id, writes, atomic)
-        if expired := self._expiry(request_id):  # After the lookup, which can raise the floor.
+        if expired := self._expiry(table, request_id):  # After the lookup, which may raise it.
             context.answer(token, expired)
             return
         for partition, slots in layout.group([write.position for write in writes]):
@@ -101,8 +107,8 @@ class Writes:
                 reason = f"partition {partition.id} {refusal}".encode()
                 request.refuse(slots, Outcome(Status.RETRY, value=reason))
 
-    def _expiry(self, request_id: bytes) -> Answer | None:
-        floor_ms = self._context.results.floor_ms
+    def _expiry(self, table: Table, request_id: bytes) -> Answer | None:
+        floor_ms = max(self._context.results.floor_ms, table.request_floor_ms)
         clock_ms = max(self._context.clock.wall_ms(), floor_ms)
         if floor_ms <= request_time_ms(request_id) <= clock_ms + RESULT_RETENTION_MS:
             return None
@@ -133,7 +139,7 @@ class Writes:
         primary.version = evaluation.version
         notes: list[Change] = []
         done: Callable[[bool], None] = partial(request.settle, slots)
-        if upkeep and indexes:
+        if upkeep and upkeep.follows_writes:
             writer = Writer(done, partial(request.refuse, slots, _NOT_INDEXED))
             notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, writer)
         effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)

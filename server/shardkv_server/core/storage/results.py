@@ -64,6 +64,15 @@ class Results:
             self._store.put(key, encode([*groups, new]))
             self._bytes_by_second[request_time_ms(request) // 1000] += len(group)
 
+    def newest_ms(self) -> int:
+        """No request that has ever had an outcome here is from a later time."""
+        start, end = keyspace.section(keyspace.RESULTS)
+        while start < end:
+            items, end = self._store.page(Span(start, end, True, items_max=1, checked=False))
+            if items:
+                return max(request_time_ms(items[0][0][len(keyspace.RESULTS) :]), self.floor_ms)
+        return self.floor_ms
+
     def raise_floor(self, floor_ms: int) -> None:
         if floor_ms > self.floor_ms:
             self.floor_ms = floor_ms

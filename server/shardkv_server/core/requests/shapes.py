@@ -1,0 +1,66 @@
+"""Checking writes to a table that has salted keys, or holds counters."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.operations import UNCONDITIONAL, Change, Kind, Write
+from shardkv_proto.ranges import Erase
+from shardkv_proto.records import Table
+from shardkv_proto.salts import salt_of, salted, unsalted
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_server.core.context import Context
+from shardkv_server.core.requests.validation import check_writes
+
+BATCHED_KEYS_MAX = 50_000
+MISPLACED = "the key is salted, and the position is not in its bucket"
+
+
+def note_batch(context: Context, table: Table, position: bytes) -> None:
+    """Remember the latest keys that had atomic batches, which salting them would break."""
+    key = table.id, position[:HASH_BYTES]
+    context.batched[key] = None
+    context.batched.move_to_end(key)
+    if len(context.batched) > BATCHED_KEYS_MAX:
+        context.batched.popitem(last=False)
+
+
+def admit(table: Table, request_id: bytes, writes: Sequence[Write], atomic: bool) -> list[Write]:
+    """As `check_writes`. Returns the writes to evaluate: an add makes the counter if need be."""
+    if writes and writes[0].kind == Kind.ERASE:
+        check_writes(table.schema, request_id, writes, atomic)
+        if table.counters and Erase.decode(writes[0].position, writes[0].body).where:
+            raise InvalidRequest("counters are deleted by key, since a stripe holds no total")
+        return list(writes)
+    salts = table.salts
+    plain = [replace(write, position=unsalted(salts, write.position)) for write in writes]
+    check_writes(table.schema, request_id, plain, atomic)
+    if atomic and table.counters:
+        raise InvalidRequest(f"{table.name!r} is a counter table, which takes no atomic batch")
+    for write, position in zip(writes, (write.position for write in plain), strict=True):
+        if not salt_of(salts, position):
+            continue
+        if atomic:
+            raise InvalidRequest("an atomic batch needs one owner, which a salted key lacks")
+        is_stripe = table.counters and write.position != position
+        if not is_stripe and write.position != salted(salts, position):
+            raise InvalidRequest(MISPLACED)
+    return [_for_counter(table, write) for write in writes] if table.counters else list(writes)
+
+
+def _for_counter(table: Table, write: Write) -> Write:
+    is_plain = write == Write(write.ordinal, write.position, write.kind, write.body, UNCONDITIONAL)
+    if is_plain and write.kind in (Kind.DELETE, Kind.LOAD):
+        return write
+    if is_plain and write.kind == Kind.UPDATE:
+        change = Change.decode(table.schema, write.body)
+        if change.add and not change.set and not change.remove:
+            upsert = (
+                write.body if change.upsert else replace(change, upsert=True).encode(table.schema)
+            )
+            return replace(write, body=upsert)
+    raise InvalidRequest(
+        f"{table.name!r} is a counter table: its only writes are adds and deletes, "
+        "with no condition and no expiry"
+    )
