@@ -16,6 +16,7 @@ from shardkv.values import (
     Key,
     Page,
     QueryOptions,
+    RangeOptions,
     Route,
     Row,
     ScanOptions,
@@ -32,6 +33,7 @@ from shardkv_proto.errors import (
     PartialWrite,
     Unavailable,
 )
+from shardkv_proto.expiry import Ttl
 
 __all__ = [
     "Batch",
@@ -48,12 +50,14 @@ __all__ = [
     "Page",
     "PartialWrite",
     "QueryOptions",
+    "RangeOptions",
     "Route",
     "Row",
     "Scan",
     "ScanOptions",
     "Table",
     "TableOptions",
+    "Ttl",
     "Unavailable",
     "__version__",
     "aio",

@@ -13,8 +13,8 @@ from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
-from shardkv.internal.requests import atomic, drafts
-from shardkv.internal.requests.bulk import BulkWriter
+from shardkv.internal.requests import atomic, drafts, erasure
+from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.internal.requests.tables import create_command
@@ -26,6 +26,7 @@ from shardkv.values import (
     Key,
     Page,
     QueryOptions,
+    RangeOptions,
     Route,
     Row,
     ScanOptions,
@@ -35,6 +36,7 @@ from shardkv.values import (
 from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import ConditionFailed, Error
+from shardkv_proto.expiry import Ttl
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 
@@ -183,10 +185,11 @@ class Table:
         *,
         if_absent: bool = False,
         if_version: int | None = None,
+        ttl: Ttl | None = None,
         request_id: str | None = None,
     ) -> int:
         """Store a whole row, and return its new version."""
-        draft = drafts.put(self.schema, row, if_absent, if_version)
+        draft = drafts.put(self.schema, row, if_absent, if_version, ttl)
         return unwrap(await self._write(draft, request_id)).version
 
     async def update(
@@ -198,10 +201,11 @@ class Table:
         remove: Iterable[str] = (),
         upsert: bool = False,
         if_version: int | None = None,
+        ttl: Ttl | None = None,
         request_id: str | None = None,
     ) -> Row:
-        """Change fields of a row atomically, and return the row after."""
-        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version)
+        """Change a row atomically, and return the row after. Only `ttl` moves its expiry."""
+        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version, ttl)
         return row_of(unwrap(await self._write(draft, request_id)).value)
 
     async def delete(
@@ -210,10 +214,28 @@ class Table:
         unwrap(await self._write(drafts.delete(self.schema, key, if_version), request_id))
 
     async def put_many(
-        self, rows: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
+        self,
+        rows: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        *,
+        ttl: Ttl | None = None,
     ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        writer = BulkWriter(self._dispatcher(), self.record)
+        return await self._feed(BulkWriter(self._dispatcher(), self.record, ttl), rows)
+
+    async def delete_many(self, keys: Iterable[Key] | AsyncIterable[Key]) -> int:
+        """Delete any number of rows, not atomically, and return how many keys were given."""
+        keys = keys if isinstance(keys, AsyncIterable) else drafts.several(keys)
+        return await self._feed(BulkDeleter(self._dispatcher(), self.record), keys)
+
+    async def delete_range(
+        self, *, everything: bool = False, **options: Unpack[RangeOptions]
+    ) -> int:
+        """Delete the rows that a scan would return, not atomically, and return how many."""
+        plan = erasure.plan_erasure(self.record, options, everything)
+        return await erasure.erase(self._dispatcher(), plan)
+
+    @staticmethod
+    async def _feed(writer: BulkWriter, rows: Iterable[Any] | AsyncIterable[Any]) -> int:
         input_error = None
         try:
             if isinstance(rows, AsyncIterable):

@@ -18,7 +18,7 @@ from shardkv.internal.backups.loading import Restored
 from shardkv.internal.backups.saving import RATE_DEFAULT
 from shardkv.internal.indexes.reader import QueryReader
 from shardkv.internal.requests import atomic, drafts
-from shardkv.internal.requests.bulk import BulkWriter
+from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft
 from shardkv.internal.scans.plan import plan_page, plan_scan
 from shardkv.internal.scans.reader import ScanReader
@@ -28,6 +28,7 @@ from shardkv.values import (
     Key,
     Page,
     QueryOptions,
+    RangeOptions,
     Route,
     Row,
     ScanOptions,
@@ -36,6 +37,7 @@ from shardkv.values import (
 )
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import Error
+from shardkv_proto.expiry import Ttl
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 from shardkv_proto.rows import EncodedRow
@@ -179,10 +181,12 @@ class Table:
         *,
         if_absent: bool = False,
         if_version: int | None = None,
+        ttl: Ttl | None = None,
         request_id: str | None = None,
     ) -> int:
         """Store a whole row, and return its new version."""
-        return self._write(drafts.put(self.schema, row, if_absent, if_version), request_id).version
+        draft = drafts.put(self.schema, row, if_absent, if_version, ttl)
+        return self._write(draft, request_id).version
 
     def update(
         self,
@@ -193,10 +197,11 @@ class Table:
         remove: Iterable[str] = (),
         upsert: bool = False,
         if_version: int | None = None,
+        ttl: Ttl | None = None,
         request_id: str | None = None,
     ) -> Row:
-        """Change fields of a row atomically, and return the row after."""
-        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version)
+        """Change a row atomically, and return the row after. Only `ttl` moves its expiry."""
+        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version, ttl)
         return row_of(self._write(draft, request_id).value)
 
     def delete(
@@ -204,9 +209,22 @@ class Table:
     ) -> None:
         self._write(drafts.delete(self.schema, key, if_version), request_id)
 
-    def put_many(self, rows: Iterable[Mapping[str, Any] | EncodedRow]) -> int:
+    def put_many(
+        self, rows: Iterable[Mapping[str, Any] | EncodedRow], *, ttl: Ttl | None = None
+    ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        writer = BulkWriter(self._dispatcher(), self.record)
+        return self._feed(BulkWriter(self._dispatcher(), self.record, ttl), rows)
+
+    def delete_many(self, keys: Iterable[Key]) -> int:
+        """Delete any number of rows, not atomically, and return how many keys were given."""
+        keys = drafts.several(keys)
+        return self._feed(BulkDeleter(self._dispatcher(), self.record), keys)
+
+    def delete_range(self, *, everything: bool = False, **options: Unpack[RangeOptions]) -> int:
+        """Delete the rows that a scan would return, not atomically, and return how many."""
+        return self._db._run(self._table.delete_range(everything=everything, **options))
+
+    def _feed(self, writer: BulkWriter, rows: Iterable[Any]) -> int:
         input_error = None
         try:
             for row in rows:

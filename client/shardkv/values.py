@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from shardkv_proto.expiry import Ttl
 from shardkv_proto.filters import Where
 from shardkv_proto.keys import KeyValue
-from shardkv_proto.rows import fields_of, version_of
+from shardkv_proto.rows import HEADER, fields_of
 
 Route: TypeAlias = Literal["direct", "router", "any"]
 
@@ -14,16 +16,24 @@ Route: TypeAlias = Literal["direct", "router", "any"]
 Key: TypeAlias = KeyValue | tuple[KeyValue, ...] | list[Any]
 
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
 class Row(dict[str, Any]):
     """A row's fields, and the version that they were read at."""
 
-    __slots__ = ("version",)
+    __slots__ = ("expiry_ms", "version")
     version: int
+    expiry_ms: int  # Since 1970, or 0 for never.
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return _EPOCH + timedelta(milliseconds=self.expiry_ms) if self.expiry_ms else None
 
 
 def row_of(stored: bytes) -> Row:
     row = Row(fields_of(stored))
-    row.version = version_of(stored)
+    row.version, row.expiry_ms = HEADER.unpack_from(stored)
     return row
 
 
@@ -41,7 +51,7 @@ class Explanation:
     nodes: int
 
 
-class ScanOptions(TypedDict, total=False):
+class RangeOptions(TypedDict, total=False):
     prefix: Key | None  # Fixes the leading key columns.
 
     # Bounds on the next column, by value, whichever way it is sorted.
@@ -52,6 +62,9 @@ class ScanOptions(TypedDict, total=False):
     starts_with: str | bytes | None
 
     where: Iterable[Where] | None  # Conditions (field, operator, value), all of which must hold.
+
+
+class ScanOptions(RangeOptions, total=False):
     fields: Iterable[str] | None  # Return only these.
     reverse: bool
     limit: int | None
@@ -95,3 +108,4 @@ class TableOptions(TypedDict, total=False):
     partitions_per_node: int | None  # A count that follows the number of nodes.
     split_size: int | None  # In bytes, for a count that follows the data.
     split_at: Iterable[Key] | None  # Keys or key prefixes at which partitions begin.
+    ttl: Ttl | None  # For rows that are written without one.

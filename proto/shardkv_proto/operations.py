@@ -116,8 +116,6 @@ class Change(Struct, frozen=True):
 
     def _check(self, schema: Schema) -> None:
         names = [*self.set, *self.add, *self.remove]
-        if not names and not self.upsert:
-            raise InvalidRequest("the update changes nothing: give fields to set, add or remove")
         seen = set()
         for name in names:
             if name in schema.names:

@@ -56,7 +56,6 @@ def test_a_sum_past_64_bits_cannot_be_stored():
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
-        ({}, "changes nothing"),
         ({"set": {"the key": 1}}, "is a key column"),
         ({"remove": ["the key"]}, "is a key column"),
         ({"set": {"n": 1}, "add": {"n": 1}}, "changes 'n' twice"),

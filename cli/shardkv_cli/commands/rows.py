@@ -1,8 +1,10 @@
 """`put`, `get`, `update` and `delete`: one row at a time."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -21,11 +23,17 @@ from shardkv_cli.values import (
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.records import Table
 
+if TYPE_CHECKING:
+    from shardkv import Row
+
 table_and_key = together(
     click.argument("name", metavar="TABLE"), click.argument("key", nargs=-1, metavar="KEY...")
 )
 stale_option = click.option(
     "--stale", is_flag=True, help="Let any in-sync copy answer, though it may be a little behind."
+)
+ttl_option = click.option(
+    "--ttl", metavar="DURATION", help="Expire this long from now, as 90s, 12h or 30d, or never."
 )
 _file_option = click.option(
     "--file", "files", multiple=True, metavar="name=PATH", help="Store a file's bytes in a field."
@@ -48,6 +56,7 @@ _write_options = together(
 @click.argument("words", nargs=-1, metavar="KEY... [name=text | name:=json | JSON]...")
 @_file_option
 @click.option("--if-absent", is_flag=True, help="Only if there is no such row yet.")
+@ttl_option
 @_write_options
 @with_session
 def put(session: Session, name: str, words: list[str], files: list[str], **options: Any) -> None:
@@ -87,7 +96,7 @@ def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict
 @click.command(cls=KeyCommand)
 @table_and_key
 @stale_option
-@click.option("--with-version", is_flag=True, help="Print the row's version too.")
+@click.option("--with-version", is_flag=True, help="Print the row's version and expiry too.")
 @click.option("--field", metavar="NAME", help="Print only this field; text and bytes as they are.")
 @with_session
 def get(
@@ -113,11 +122,20 @@ def get(
         _print_field(session, row[field], is_key=field in table.schema.names)
     elif session.rows_as_json:
         fields = row_for_json(table.schema, row)
-        print_json({"row": fields, "version": row.version} if with_version else fields)
+        described = {"row": fields, "version": row.version, **_expiry_for_json(row)}
+        print_json(described if with_version else fields)
     else:
         print_row(row)
         if with_version:
-            print(f"(version {row.version})")
+            print(f"(version {row.version}{_expiry(row)})")
+
+
+def _expiry(row: Row) -> str:
+    return f", expires {as_text(row.expires_at)}" if row.expires_at else ""
+
+
+def _expiry_for_json(row: Row) -> dict[str, Any]:
+    return {"expires_at": plain(row.expires_at)} if row.expires_at else {}
 
 
 def _print_field(session: Session, value: Any, *, is_key: bool) -> None:
@@ -140,6 +158,7 @@ def _print_field(session: Session, value: Any, *, is_key: bool) -> None:
 @click.option("--add", multiple=True, metavar="name=number", help="Add to a number.")
 @click.option("--remove", multiple=True, metavar="name", help="Take a field away.")
 @click.option("--upsert", is_flag=True, help="Make the row if there is none.")
+@ttl_option
 @_write_options
 @with_session
 def update(
@@ -158,9 +177,10 @@ def update(
     Examples:
       shardkv update users ada --set city=London --remove nickname
       shardkv update counters visits --add n=1 --upsert
+      shardkv update sessions 4f9a --ttl 30m
     """
-    if not (sets or files or add or remove):
-        raise click.UsageError("Say what to change, with --set, --file, --add or --remove.")
+    if not (sets or files or add or remove or options["ttl"] is not None):
+        raise click.UsageError("Say what to change, with --set, --file, --add, --remove or --ttl.")
     table = session.db.table(name)
     row = table.update(
         parse_key(table.schema, key),
@@ -170,10 +190,16 @@ def update(
         **options,
     )
     if session.rows_as_json:
-        print_json({"version": row.version, "row": row_for_json(table.schema, row)})
+        print_json(
+            {
+                "version": row.version,
+                "row": row_for_json(table.schema, row),
+                **_expiry_for_json(row),
+            }
+        )
     else:
         print_row(row)
-        note(f"stored as version {row.version}")
+        note(f"stored as version {row.version}{_expiry(row)}")
 
 
 @click.command(cls=KeyCommand)

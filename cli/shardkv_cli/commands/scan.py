@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
 
-scan_options = together(
+range_options = together(
     click.option("--gt", metavar="V", help="The column after PREFIX is above V."),
     click.option("--gte", metavar="V", help="... is V or above."),
     click.option("--lt", metavar="V", help="... is below V."),
@@ -31,6 +31,9 @@ scan_options = together(
     click.option(
         "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
     ),
+)
+scan_options = together(
+    range_options,
     click.option("--fields", metavar="a,b", help="Print only these fields."),
     click.option("--reverse", is_flag=True, help="Go in the opposite order."),
     click.option(

@@ -12,6 +12,7 @@ from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import parse_prefix
+from shardkv_proto.expiry import format_ttl
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Table
@@ -44,6 +45,7 @@ table.add_command(alter)
 @click.option(
     "--split-at", multiple=True, metavar="V[,V...]", help="Start a partition at this key prefix."
 )
+@click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, as 30d.")
 @click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the table exists already.")
 @with_session
 def create(session: Session, name: str, split_at: list[str], **options: Any) -> None:
@@ -118,6 +120,7 @@ def show(session: Session, name: str) -> None:
             "partitioning": _partitioning(record),
             "partitions": f"{len(partitions):,}",
             "copies": str(record.replicas),
+            **_ttl(record),
             "rows": "unknown" if rows is None else f"{rows:,}",
             "size": "unknown" if size is None else format_size(size),
             **{f"index {index.name}": _describe(index) for index in record.indexes},
@@ -145,6 +148,10 @@ def drop(session: Session, name: str, yes: bool) -> None:
 
 def _describe(index: Index) -> str:
     return f"{','.join(map(str, index.columns))}; {index.scope}; {index.state}; {index.policy}"
+
+
+def _ttl(record: Table) -> dict[str, str]:
+    return {"ttl": format_ttl(record.ttl_ms)} if record.ttl_ms else {}
 
 
 def _total(amounts: list[int | None]) -> int | None:
@@ -180,4 +187,5 @@ def _for_json(record: Table) -> dict[str, Any]:
         "partitioning": record.partitioning.policy,
         "split_size": record.partitioning.split_bytes or None,
         "partitions_per_node": record.partitioning.per_node or None,
+        **_ttl(record),
     }

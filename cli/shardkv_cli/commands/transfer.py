@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from shardkv_cli.commands.rows import stale_option
+from shardkv_cli.commands.rows import stale_option, ttl_option
 from shardkv_cli.files.cells import dates, numbers
 from shardkv_cli.files.formats import FORMATS, open_reader
 from shardkv_cli.files.readers import Reader, ReadOptions, folded
@@ -17,6 +17,7 @@ from shardkv_cli.files.writers import CsvWriter, open_target, write_json, write_
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
+from shardkv_proto.expiry import ttl_ms_of
 from shardkv_proto.text import TYPE_NAMES
 
 T = TypeVar("T")
@@ -98,6 +99,7 @@ def read_options(
     default="refuse",
     help="When two rows have one key.  [default: refuse]",
 )
+@ttl_option
 @with_session
 def import_(
     session: Session,
@@ -106,6 +108,7 @@ def import_(
     encoding: str,
     skip_bad: str | None,
     on_duplicate: str,
+    ttl: str | None,
     **reading: Any,
 ) -> None:
     """Load rows from CSV, TSV, JSON Lines, JSON or Parquet.
@@ -122,6 +125,7 @@ def import_(
       shardkv import events events.jsonl.gz --skip-bad bad.jsonl --on-duplicate last
       shardkv export users | shardkv import users_copy -
     """
+    ttl_ms_of(ttl)  # A mistake in it need not wait for the file to be checked.
     table = session.db.table(name)
     indexes = table.record.live_indexes
     options = read_options(
@@ -149,7 +153,7 @@ def import_(
             raise InvalidRequest(f"nothing was imported: {error}") from None
         try:
             with progress(f"writing {name}", staged.count) as advance:
-                table.put_many(_reporting(staged.encoded, advance))
+                table.put_many(_reporting(staged.encoded, advance), ttl=ttl)
         except PartialWrite as error:
             raise PartialWrite(f"{error}; {_AGAIN}") from None
         except KeyboardInterrupt:

@@ -165,18 +165,24 @@ class Row(_message.Message):
 
     FIELDS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    EXPIRES_AT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     @_builtins.property
     def fields(self) -> _containers.MessageMap[_builtins.str, Global___Value]: ...
+    @_builtins.property
+    def expires_at(self) -> _timestamp_pb2.Timestamp:
+        """Unset for never."""
+
     def __init__(
         self,
         *,
         fields: _abc.Mapping[_builtins.str, Global___Value] | None = ...,
         version: _builtins.int = ...,
+        expires_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "fields", b"fields", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,9 +268,12 @@ class PutRequest(_message.Message):
     FIELDS_FIELD_NUMBER: _builtins.int
     IF_ABSENT_FIELD_NUMBER: _builtins.int
     IF_VERSION_FIELD_NUMBER: _builtins.int
+    TTL_FIELD_NUMBER: _builtins.int
     table: _builtins.str
     if_absent: _builtins.bool
     if_version: _builtins.int
+    ttl: _builtins.str
+    """Such as "90s", "30d" or "never". Empty for the table's."""
     @_builtins.property
     def fields(self) -> _containers.MessageMap[_builtins.str, Global___Value]:
         """The whole row, key columns included."""
@@ -276,10 +285,11 @@ class PutRequest(_message.Message):
         fields: _abc.Mapping[_builtins.str, Global___Value] | None = ...,
         if_absent: _builtins.bool = ...,
         if_version: _builtins.int | None = ...,
+        ttl: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "if_version", b"if_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "fields", b"fields", "if_absent", b"if_absent", "if_version", b"if_version", "table", b"table"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "fields", b"fields", "if_absent", b"if_absent", "if_version", b"if_version", "table", b"table", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_version: _TypeAlias = _typing.Literal["if_version"]  # noqa: Y015
     _WhichOneofArgType__if_version: _TypeAlias = _typing.Literal["_if_version", b"_if_version"]  # noqa: Y015

@@ -179,7 +179,7 @@ class QueryReader:
 
 def _project(row: Row, names: tuple[str, ...]) -> Row:
     wanted = Row({name: row[name] for name in names if name in row})
-    wanted.version = row.version
+    wanted.version, wanted.expiry_ms = row.version, row.expiry_ms
     return wanted
 
 

@@ -7,6 +7,7 @@ from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.values import Key
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import Ttl
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, ATOMIC_WRITES_MAX
 from shardkv_proto.records import Table
 
@@ -28,9 +29,14 @@ class Batch:
         self._ended = False
 
     def put(
-        self, row: Mapping[str, Any], *, if_absent: bool = False, if_version: int | None = None
+        self,
+        row: Mapping[str, Any],
+        *,
+        if_absent: bool = False,
+        if_version: int | None = None,
+        ttl: Ttl | None = None,
     ) -> None:
-        self._add(drafts.put(self._table.schema, row, if_absent, if_version))
+        self._add(drafts.put(self._table.schema, row, if_absent, if_version, ttl))
 
     def update(
         self,
@@ -41,14 +47,15 @@ class Batch:
         remove: Iterable[str] = (),
         upsert: bool = False,
         if_version: int | None = None,
+        ttl: Ttl | None = None,
     ) -> None:
-        self._add(drafts.update(self._table.schema, key, set, add, remove, upsert, if_version))
+        self._add(drafts.update(self._table.schema, key, set, add, remove, upsert, if_version, ttl))
 
     def delete(self, key: Key, *, if_version: int | None = None) -> None:
         self._add(drafts.delete(self._table.schema, key, if_version))
 
     def _add(self, draft: Draft) -> None:
-        position, _, body, _ = draft
+        position, body = draft[0], draft[2]
         if self._ended:
             raise InvalidRequest("the atomic batch has ended: write inside its `with` block")
         if not position.startswith(self._hash_key):

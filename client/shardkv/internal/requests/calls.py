@@ -316,6 +316,8 @@ class WriteCall(Call[Outcome]):
         columns.kinds.extend([write.kind for write in writes])
         columns.bodies.extend([write.body for write in writes])
         columns.if_versions.extend([write.if_version for write in writes])
+        if any(ttls_ms := [write.ttl_ms for write in writes]):
+            columns.ttls_ms.extend(ttls_ms)
         return request
 
     def _answered(self, items: list[int], reply: pb.Reply) -> None:

@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 BATCHES_IN_FLIGHT_MAX = 4
 
-# A write before it has an ordinal: its position, kind, body and `if_version`.
-Draft: TypeAlias = tuple[bytes, int, bytes, int]
+# A write before it has an ordinal: its position, kind, body, `if_version` and perhaps `ttl_ms`.
+Draft: TypeAlias = tuple[bytes, int, bytes, int] | tuple[bytes, int, bytes, int, int]
 # A request id and an ordinal that a caller gave.
 Name: TypeAlias = tuple[bytes, int]
 

@@ -7,6 +7,7 @@ from shardkv.internal.requests.dispatcher import Draft, Name
 from shardkv.internal.retry import parse_name
 from shardkv.values import Key
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import Ttl, ttl_ms_of
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind
 from shardkv_proto.rows import encode_row
@@ -39,11 +40,13 @@ def boundary(schema: Schema, prefix: Key) -> bytes:
     return schema.prefix(values)
 
 
-def put(schema: Schema, row: Mapping[str, Any], if_absent: bool, if_version: int | None) -> Draft:
+def put(
+    schema: Schema, row: Mapping[str, Any], if_absent: bool, if_version: int | None, ttl: Ttl | None
+) -> Draft:
     if if_absent and if_version is not None:
         raise InvalidRequest("a row cannot both be absent and have a version: give one condition")
     place, body = encode_row(schema, row)
-    return place, Kind.PUT, body, ABSENT if if_absent else _condition(if_version)
+    return place, Kind.PUT, body, ABSENT if if_absent else _condition(if_version), ttl_ms_of(ttl)
 
 
 def update(
@@ -54,6 +57,7 @@ def update(
     remove: Iterable[str],
     upsert: bool,
     if_version: int | None,
+    ttl: Ttl | None,
 ) -> Draft:
     try:
         change = Change.of(set, add, remove, bool(upsert))
@@ -61,7 +65,10 @@ def update(
         raise InvalidRequest("`set` and `add` are mappings, and `remove` lists names") from None
     if not all(isinstance(name, str) for name in change.remove):
         raise InvalidRequest("the names of fields to remove are strings")
-    return position(schema, key), Kind.UPDATE, change.encode(schema), _condition(if_version)
+    if not (change.set or change.add or change.remove or change.upsert) and ttl is None:
+        raise InvalidRequest("the update changes nothing: give `set`, `add`, `remove` or `ttl`")
+    body = change.encode(schema)
+    return position(schema, key), Kind.UPDATE, body, _condition(if_version), ttl_ms_of(ttl)
 
 
 def delete(schema: Schema, key: Key, if_version: int | None) -> Draft:

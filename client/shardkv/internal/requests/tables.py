@@ -6,6 +6,7 @@ from shardkv.internal.requests import drafts
 from shardkv.values import TableOptions
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import ttl_ms_of
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.schema import Schema, check_name
 
@@ -32,4 +33,5 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
         partitions_per_node=options.get("partitions_per_node"),
         split_bytes=options.get("split_size"),
         split_at=tuple(sorted(boundaries)),
+        ttl_ms=max(ttl_ms_of(options.get("ttl")), 0) or None,
     )

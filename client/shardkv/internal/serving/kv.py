@@ -44,7 +44,10 @@ class KvService:
         async with self._table(request.table, context) as table:
             row = _read_fields(request.fields)
             version = await table.put(
-                row, if_absent=request.if_absent, if_version=_if_version(request)
+                row,
+                if_absent=request.if_absent,
+                if_version=_if_version(request),
+                ttl=request.ttl or None,
             )
         return kv.PutReply(version=version)
 
@@ -119,7 +122,7 @@ def _read_fields(fields: Mapping[str, kv.Value]) -> dict[str, Any]:
 
 
 def _row(row: Row) -> kv.Row:
-    message = kv.Row(version=row.version)
+    message = kv.Row(version=row.version, expires_at=row.expires_at)
     for name, value in row.items():
         _write(message.fields[name], value)
     return message

@@ -1,0 +1,56 @@
+"""`delete-range`: the rows that a scan would print."""
+
+import sys
+from typing import Any
+
+import click
+
+from shardkv_cli.commands.scan import parse_scan, range_options
+from shardkv_cli.session import KeyCommand, Session, print_json, with_session
+from shardkv_cli.terminal import counted, note
+from shardkv_cli.values import parse_prefix
+
+
+@click.command("delete-range", cls=KeyCommand)
+@click.argument("name", metavar="TABLE")
+@click.argument("prefix", nargs=-1)
+@range_options
+@click.option("--all", "everything", is_flag=True, help="Delete every row, and keep the table.")
+@click.option("--yes", "-y", is_flag=True, help="Do not count or ask first.")
+@with_session
+def delete_range(
+    session: Session, name: str, prefix: list[str], everything: bool, yes: bool, **options: Any
+) -> None:
+    """Delete the rows that the same `scan` would print.
+
+    It shows their number and asks first. It is not atomic, and is safe to run again.
+
+    \b
+    Examples:
+      shardkv delete-range weather JFK --lt 2013-02-01
+      shardkv delete-range flights --where carrier=OO --yes
+      shardkv delete-range scratch --all
+    """
+    from shardkv.internal.requests.erasure import plan_erasure
+
+    table = session.db.table(name)
+    request = parse_scan(table.schema.columns, parse_prefix(table.schema, prefix), options)
+    plan_erasure(table.record, request, everything)  # type: ignore[arg-type]  # Refuse, then ask.
+    deleted = 0
+    if yes or _is_confirmed(name, table.count(**request)):
+        try:
+            deleted = table.delete_range(everything=everything, **request)
+        except KeyboardInterrupt:
+            note("note: some rows may have been deleted; run it again for the rest")
+            raise
+    if session.json:
+        print_json({"deleted": deleted})
+    else:
+        note(f"deleted {counted(deleted, 'row')} from {name}")
+
+
+def _is_confirmed(name: str, count: int) -> bool:
+    what = f"{counted(count, 'row')} from table {name!r}"
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"Give --yes to delete {what}.")
+    return count > 0 and click.confirm(f"Delete {what}?", abort=True, err=True)
