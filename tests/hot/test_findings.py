@@ -38,7 +38,9 @@ class Rig:
             positions = [self.schema.position(key(n)) for n in range(start, start + batch)]
             described = [(position, operation) for position in positions]
             for partition, slots in self.layout.group(positions):
-                self.traffic[partition.primary].note(self.now, 1, slots, described.__getitem__)
+                traffic = self.traffic[partition.primary]
+                if traffic.count(self.now, 1, len(slots)):
+                    traffic.draw(self.now, 1, slots, described.__getitem__)
         return self
 
     def spots(self, sizes=None, bulks=None):

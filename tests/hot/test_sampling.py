@@ -8,7 +8,8 @@ from shardkv_server.core.load import Scale, Traffic
 
 
 def note(traffic, now, positions, layout=1):
-    traffic.note(now, layout, range(len(positions)), lambda slot: (positions[slot], "write"))
+    if traffic.count(now, layout, len(positions)):
+        traffic.draw(now, layout, range(len(positions)), lambda slot: (positions[slot], "write"))
 
 
 def totals(traffic, now, layout=None):
@@ -29,7 +30,8 @@ def test_neither_the_size_of_a_batch_nor_a_place_in_it_biases_the_sample():
 
 def test_a_request_costs_few_draws_however_many_rows_it_has():
     traffic, described = Traffic(Random(1)), []
-    traffic.note(0, 1, range(2000), lambda slot: described.append(slot) or (b"k", "get"))
+    assert traffic.count(0, 1, 2000)
+    traffic.draw(0, 1, range(2000), lambda slot: described.append(slot) or (b"k", "get"))
     assert len(described) == load.REQUEST_DRAWS_MAX
     assert totals(traffic, 0) == {b"k": 2000}
 

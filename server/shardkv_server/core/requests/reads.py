@@ -294,7 +294,12 @@ class Reads:
         now, layout = read.arrived_at, replica.copy.record.layout
         replica.load.reads.add(len(slots), now)
         replica.load.samples.append(positions[slots[0]])
-        self._context.traffic.note(now, layout, slots, lambda slot: (positions[slot], kind))
+        if self._context.traffic.count(now, layout, len(slots)):
+            self._context.traffic.draw(now, layout, slots, partial(_describe, positions, kind))
+
+
+def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[bytes, Operation]:
+    return positions[slot], kind
 
 
 def _page(scan: Scan, items: list[Item], resume: bytes) -> Answer:

@@ -147,7 +147,8 @@ class Writes:
         now, layout = self._context.clock.now(), replica.copy.record.layout
         replica.load.writes.add(len(slots), now)
         replica.load.samples.append(positions[0])
-        self._context.traffic.note(now, layout, slots, partial(_describe, schema, request))
+        if self._context.traffic.count(now, layout, len(slots)):
+            self._context.traffic.draw(now, layout, slots, partial(_describe, schema, request))
         return ""
 
 
