@@ -1,11 +1,12 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes` before them chooses the workload of indexes.
+The word `indexes` or `expiry` before them chooses that workload.
 """
 
 import sys
 from collections import Counter
 
+from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.simulation import Simulation
 
@@ -27,6 +28,5 @@ def main(simulation, first, last=None):
     return bool(failures)
 
 
-of_indexes = sys.argv[1:2] == ["indexes"]
-seeds = map(int, sys.argv[1 + of_indexes :])
-sys.exit(main(IndexSimulation if of_indexes else Simulation, *seeds))
+named = {"indexes": IndexSimulation, "expiry": ExpirySimulation}.get(sys.argv[1])
+sys.exit(main(named or Simulation, *map(int, sys.argv[1 + bool(named) :])))
