@@ -1,4 +1,4 @@
-"""A restored table: its source's whole record, laid out for this cluster, closed until it is full."""
+"""A restored table: its source's record, laid out for this cluster, shut until it is full."""
 
 from msgspec.structs import replace
 
@@ -37,6 +37,8 @@ def as_restored(
         layout=table.layout,
         token=table.token,
         indexes=(),
+        heir=None,
+        request_floor_ms=0,
         restoring=True,
     )
     floor, mergeable = origin.version + VERSION_GAP, set(origin.mergeable)

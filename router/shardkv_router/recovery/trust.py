@@ -69,7 +69,7 @@ async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -
     warnings = await _rebuild_indexes(order, table)
     if sum(cluster_map.nodes[each].state == "up" for each in new.replicas) < new.quorum:
         warnings.append(
-            f"it serves once it has {new.quorum} copies: start or add nodes, and see `shardkv status`"
+            f"it serves once it has {new.quorum} copies: start or add nodes, as `status` advises"
         )
     return Trusted(new.id, dropped_rows, warnings)
 

@@ -9,8 +9,8 @@ import os
 import zlib
 from collections.abc import Iterator
 from datetime import datetime
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
@@ -83,7 +83,7 @@ def piece_path(directory: Path, number: int) -> Path:
 
 
 class PieceWriter:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BufferedRandom) -> None:
         self._file = file
         self._rows = 0
         self._kept = (0, 0)  # Bytes and rows.
@@ -106,7 +106,7 @@ class PieceWriter:
         file, size = self._file, self._file.tell()
         _sync(file)
         file.seek(0)
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256")
         return Piece(number, self._rows, size, digest.hexdigest())
 
 
@@ -120,7 +120,7 @@ class Destination:
         self.directory = directory
         self._made: list[Path] = []
 
-    def create(self, path: Path) -> BinaryIO:
+    def create(self, path: Path) -> BufferedRandom:
         file = open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         self._made.append(path)
         return file
@@ -161,6 +161,6 @@ def read_manifest(directory: Path) -> Manifest:
         raise InvalidRequest(f"the backup is damaged: {path}: {error}") from None
 
 
-def _sync(file: BinaryIO) -> None:
+def _sync(file: BufferedRandom) -> None:
     file.flush()
     os.fsync(file.fileno())
