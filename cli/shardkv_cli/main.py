@@ -28,6 +28,7 @@ SECTIONS = {
         "get": "rows:get",
         "update": "rows:update",
         "delete": "rows:delete",
+        "delete-range": "delete_range:delete_range",
         "scan": "scan:scan",
         "import": "transfer:import_",
         "export": "transfer:export",
@@ -84,7 +85,7 @@ class Main(click.Group):
             with formatter.section(heading):
                 formatter.write_dl(
                     [
-                        (f"{name:10}", self.get_command(ctx, name).get_short_help_str(64))
+                        (f"{name:12}", self.get_command(ctx, name).get_short_help_str(64))
                         for name in names
                     ]
                 )
