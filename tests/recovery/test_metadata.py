@@ -122,10 +122,13 @@ def test_a_waived_node_is_retired_and_what_only_it_had_waits_for_an_operator():
     with temporary_cluster() as cluster, cluster.connect(timeout=60) as db:
         single = db.create_table("single", hash="id:int", partitions=3, replicas=1)
         table = db.create_table("t", hash="id:int", partitions=3)
-        table.put_many({"id": n} for n in range(100))
         (lost,) = [p.id for p in single.partitions() if p.primary == "node3"]
+        table.create_index("dropped", on="n:int", scope="global")
+        table.drop_index("dropped")  # If it came back, it would lack the rows that follow.
+        table.put_many({"id": n, "n": n} for n in range(100))
+        cluster.kill(*cluster.names())
         lose_the_file(cluster)
-        cluster.kill("node3")
+        cluster.start("node1", "node2")
 
         # As a recovery leaves it, if it is cut short.
         store = LocalStore(cluster.data_dir("router1"))
@@ -142,6 +145,7 @@ def test_a_waived_node_is_retired_and_what_only_it_had_waits_for_an_operator():
         cluster.start("router1")
         assert ids(table) == [*range(100)]
         table.put({"id": 100})
+        assert not table.indexes()
         assert [p.partitions for p in db.status().problems if p.unavailable] == [[lost]]
 
         shell = Shell(SHARDKV_CLUSTER=cluster.address)

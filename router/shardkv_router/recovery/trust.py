@@ -90,6 +90,11 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
     table = cluster_map.table_of(partition) if partition else None
     if partition is None or table is None:
         raise NotFound(f"there is no partition {id}")
+    if table.is_heir:
+        raise InvalidRequest(
+            f"partition {id} belongs to a layout that a plan is still filling: "
+            "cancel the plan, which loses nothing"
+        )
     if table.index_of:
         raise InvalidRequest(
             f"partition {id} belongs to the index {table.name}: "

@@ -21,6 +21,7 @@ class Replica:
         self._grant = Grant()
         self._upkeep: Upkeep | None = None
         self._may_need_upkeep = False
+        self._table_changes_unstored = 0
         if restarted:  # It may have made a promise just before it stopped.
             self._grant.give(copy.progress.epoch, copy.context.clock.now())
         backup = Backup(copy, self._grant)
@@ -43,6 +44,9 @@ class Replica:
         """The table's record has changed, and perhaps its indexes."""
         table = self.copy.context.map.table_of(self.copy.record)
         heirs = [table.heir.layout] if table and table.heir else []
+        # Lost metadata is rebuilt from stored maps, so no write may rest on one that is not stored.
+        self._table_changes_unstored += 1
+        self.copy.context.store.after_checkpoint(self._on_table_stored)
         self.copy.forget_indexes_except(
             [*(i.id for i in table.live_indexes), *heirs] if table else []
         )
@@ -53,6 +57,9 @@ class Replica:
         else:
             self._may_need_upkeep = isinstance(self.role, Primary)
         self.copy.wake()
+
+    def _on_table_stored(self) -> None:
+        self._table_changes_unstored -= 1
 
     def upkeep(self) -> Upkeep | None:
         """There is one once a primary has taken over, if its table has indexes or is owed any."""
@@ -73,6 +80,8 @@ class Replica:
             self.upkeep()  # It may find damage.
         if not isinstance(primary, Primary) or not primary.is_serving:
             return "has no primary that is ready"
+        if self._table_changes_unstored:
+            return "is storing a change to its table"
         return "is overloaded" if primary.is_overloaded else primary.blocker()
 
     def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
