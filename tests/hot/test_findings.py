@@ -4,6 +4,7 @@ import subprocess
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap
@@ -105,6 +106,14 @@ def test_a_hot_hash_key(operation, command):
     (spot,) = rig.run(operation, lambda n: ["a b" if n % 5 < 2 else f"t{rig.any(99)}", n]).spots()
     assert (spot.kind, spot.key, spot.command) == ("hash key", ["a b"], command)
     assert spot.share == pytest.approx(0.4, abs=0.07)
+
+
+def test_a_counter_is_striped_where_it_is():
+    rig = Rig(HASH)
+    counters = replace(rig.layout.table, counters=True)
+    rig.map.apply(2, {key_of(counters): encode_record(counters)})
+    (spot,) = rig.run("add", lambda n: [7]).spots()
+    assert spot.command == "shardkv salt t 7 --buckets 8"
 
 
 def test_a_hot_row_is_not_blamed_on_its_hash_key():

@@ -97,7 +97,7 @@ def _key(study: Study, schema: Schema, candidates: list[Candidate]) -> Decision:
         f"{best.write_share:.0%} of the writes at a time, where {1 / study.nodes:.0%} is even."
     ]
     sentences += [
-        f"A {reach.pattern} reads {reach.partitions:g} of {best.partitions.initial} partitions."
+        f"Each {reach.pattern} reads {reach.partitions:g} of {best.partitions.initial} partitions."
         for reach in best.reach
         if reach.through == "key"
     ]
@@ -111,7 +111,7 @@ def _key(study: Study, schema: Schema, candidates: list[Candidate]) -> Decision:
     for other in candidates[1:]:
         if other.range and (lead := study.columns[other.range[0]]).monotonic:
             sentences.append(
-                f"{lead.name} follows arrival order (rank correlation {lead.monotonicity:.2f}): "
+                f"Column {lead.name} follows arrival (rank correlation {lead.monotonicity:.2f}): "
                 f"in front, it would give one node {other.write_share:.0%} of the writes."
             )
             break
@@ -195,6 +195,11 @@ def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None)
                 f"({', '.join(schema.names)}) is unique in these rows: make sure that it is in "
                 "all, and never changes, since a put replaces the row with the same key"
             )
+    for name in dict.fromkeys(
+        [*schema.names, *(n for i in best.indexes if i.by == "hash" for n in i.on)]
+    ):
+        if study.columns[name].type == "float":
+            yield f"{name} was read as a float: if it is an id or a time, give its --type"
     for pattern in workload.patterns:
         for column in (study.columns[name] for name in pattern.names):
             if column.unfit and pattern.access != "filter":
@@ -204,7 +209,7 @@ def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None)
     if best.write_share * study.nodes > 2 and len(best.windows) > 1:
         yield f"even the best design gives one node {best.write_share:.0%} of the writes"
     if best.salt or (live and live.schema != schema):
-        yield "salt and rekey only make plans: run each with `shardkv rebalance approve PLAN`"
+        yield "salt and rekey only make plans: start each with shardkv rebalance approve PLAN"
     if not workload.patterns:
         yield "no reads were described: give --lookup, --scan or --filter"
     if study.data.rows < SAMPLE_ROWS_MIN:

@@ -41,7 +41,8 @@ def profile(data: Sample, writes: Sample, name: str) -> ColumnProfile:
         if len(counts) > COUNTED_VALUES_MAX or len(counts) * width > 200 * COUNTED_VALUES_MAX:
             counts, exact = Counter(dict(counts.most_common(COUNTED_VALUES_MAX // 100))), False
     if not encodable:
-        return ColumnProfile(name=name, type="mixed", unfit="it holds NaN, or too large a number")
+        unfit = "it holds NaN (give --null NaN), or an integer too large for a float"
+        return ColumnProfile(name=name, type="mixed", unfit=unfit)
     present = [v for v in writes.picked(name) if v is not None] if name in writes.types else []
     trend = rank_correlation(range(len(present)), present)
     return ColumnProfile(

@@ -7,7 +7,7 @@ import re
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
-from shardkv_proto.shell import command_line, key_options
+from shardkv_proto.shell import command_line, key_options, plain
 from shardkv_router.advisor.model import Candidate, Partitions, Plain
 from shardkv_router.advisor.study import COPIES, Study
 from shardkv_router.controller.tables import SPLIT_BYTES_DEFAULT
@@ -33,8 +33,12 @@ def commands(study: Study, schema: Schema, design: Candidate, live: Table | None
         on = ",".join(f"{column}:{study.columns[column].type}" for column in index.on)
         place = [f"--{index.scope}", *(["--by", index.by] if index.by else [])]
         lines.append(command_line("index", "create", table, name, "--on", on, *place))
+    kept = live.salts if live and live.schema == schema else ()
+    salted = [list(map(plain, schema.decode(salt.prefix))) for salt in kept]
     for salt in design.salt:
-        lines.append(command_line("salt", table, key=salt.key, options=["--buckets", salt.buckets]))
+        if salt.key not in salted:
+            options = ["--buckets", salt.buckets]
+            lines.append(command_line("salt", table, key=salt.key, options=options))
     return lines
 
 

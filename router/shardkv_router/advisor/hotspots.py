@@ -10,6 +10,8 @@ from contextlib import suppress
 from math import exp, sqrt
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from shardkv_proto.clustermap import ClusterMap, Layout
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.heat import (
@@ -26,6 +28,7 @@ from shardkv_proto.heat import (
 from shardkv_proto.keys import KeyValue
 from shardkv_proto.limits import NAME_CHARACTERS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.salts import BUCKETS_MAX, salt_of, unsalted
 from shardkv_proto.schema import HASH_BYTES, Column, Schema
 from shardkv_proto.shell import command_line, key_options, plain
 from shardkv_router.advisor.ranks import rank_correlation
@@ -117,7 +120,7 @@ def _bulky_keys(
         if partition and table and bulk.bytes > _bulk_limit(cluster_map, table, sizes):
             key = table.schema.decode(bulk.position)[: len(table.schema.hashed)]
             total = sum(sizes.get(each.id, 0) for each in cluster_map.partitions_of(table))
-            command = _salt(table.name, key)
+            command = _salt(table, key)
             yield HotSpot(
                 kind="hash key",
                 table=table.name,
@@ -156,7 +159,7 @@ class _Survey:
                     yield self._spot("hash key", key, draws, *self._read("hash key", key, draws))
                 else:
                     advice = "One hash key is too busy, and no split can part its rows. Salt it"
-                    yield self._spot("hash key", key, draws, advice, _salt(self._table.name, key))
+                    yield self._spot("hash key", key, draws, advice, _salt(self._table, key))
         if method == "range" and self._of == "writes":
             yield from self._rising()
 
@@ -168,14 +171,17 @@ class _Survey:
         for draws in groups.values():
             if len(draws) < DRAWS_MIN or _rate(draws) < RATE_MIN_PER_S:
                 continue
-            share = _sure_share(draws, self._all)
+            share, position = _sure_share(draws, self._all), draws[0].position
+            if unsalted(self._table.salts, position) != position and share * self._nodes < 1:
+                continue  # A bucket has been spread already, and is no more than a node's share.
             peer = (1 - share) / (len(groups) - 1) if len(groups) >= max(self._nodes, 2) else 0
             if share >= max(floor, PEER_RATIO_MIN * peer) and (key := self._key(draws[0])):
                 yield key, draws
 
     def _key(self, draw: _Draw) -> tuple[KeyValue, ...]:
         with suppress(InvalidRequest):  # A client may read at any position.
-            return self._table.schema.decode(draw.position)
+            key = self._table.schema.decode(draw.position)
+            return key if self._table.schema.prefix(key) else ()
         return ()
 
     def _read(self, noun: str, key: Sequence[KeyValue], draws: list[_Draw]) -> tuple[str, str]:
@@ -195,6 +201,8 @@ class _Survey:
         return f"{start}, even with stale reads. Cache it, or move other work away", _REBALANCE
 
     def _written(self, key: Sequence[KeyValue], draws: list[_Draw]) -> tuple[str, str]:
+        if self._table.counters:
+            return "One counter is added to too often. Stripe it", _salt(self._table, key)
         if _share(draws, "add") < 0.5:
             return (
                 "One row is written too often, and cannot be divided without changing its "
@@ -203,9 +211,11 @@ class _Survey:
             )
         name = f"{self._table.name[: NAME_CHARACTERS_MAX - len('_counts')]}_counts"
         columns = ",".join(f"{c.name}:{c.type}" for c in self._table.schema.columns)
+        counters = replace(self._table, name=name, salts=())
+        create = command_line("table", "create", name, "--counters", columns)
         return (
             "One row is added to too often. Keep the count in a counter table, and stripe it",
-            f"{command_line('table', 'create', name, '--counters', columns)} && {_salt(name, key)}",
+            f"{create} && {_salt(counters, key)}",
         )
 
     def _rising(self) -> Iterator[HotSpot]:
@@ -276,8 +286,11 @@ def _busy_nodes(draws: list[_Draw], nodes: int, all_per_s: float) -> Iterator[Ho
             )
 
 
-def _salt(table: str, key: Sequence[KeyValue]) -> str:
-    return command_line("salt", table, key=key, options=["--buckets", BUCKETS])
+def _salt(table: Table, key: Sequence[KeyValue]) -> str:
+    """A key that is salted already gets twice the buckets."""
+    salt = salt_of(table.salts, table.schema.prefix(key))
+    buckets = min(2 * len(salt.buckets), BUCKETS_MAX) if salt else BUCKETS
+    return command_line("salt", table.name, key=key, options=["--buckets", buckets])
 
 
 def _per_s(touch: Touch) -> float:

@@ -13,6 +13,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from shardkv_proto.clustermap import Layout
+from shardkv_proto.salts import BUCKETS_MAX
 from shardkv_proto.schema import Schema
 from shardkv_proto.shell import key_options, plain
 from shardkv_router.advisor.candidates import index_for, is_served_by_key, is_served_by_prefixes
@@ -26,7 +27,7 @@ WINDOWS_MAX = 20
 WINDOW_ROWS_PER_NODE_MIN = 60
 SALT_AT_NODE_SHARES = 0.75  # A hash key is salted if it alone is so much of one node's fair share.
 SALTED_KEYS_MAX = 8
-BUCKETS_MIN, BUCKETS_MAX = 8, 64
+BUCKETS_MIN = 8
 ONE_NODE_SHARE = 0.8  # Above this, the cluster writes no faster than one machine.
 _SALT_ROWS_MIN = 50
 
@@ -82,8 +83,9 @@ class _Replay:
             position = schema.position(key)
             number = numbers[layout.at(position).id]
             if salt := self._salts.get(key[:hashed]):  # Buckets go to one primary after another.
+                sort_key = position[len(schema.prefix(key[:hashed])) :]
                 turn, node = divmod(
-                    self._primaries[number] + xxh3_64_intdigest(position) % salt.buckets, len(led)
+                    self._primaries[number] + xxh3_64_intdigest(sort_key) % salt.buckets, len(led)
                 )
                 number = led[node][turn % len(led[node])]
             placed.append(number)

@@ -14,7 +14,7 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2733; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
 h1 { margin-bottom: 0; } h2 { margin-top: 2.2rem; } h1, td, li, h3 { overflow-wrap: anywhere; }
-h3 { font: 600 .85rem/1.4 ui-monospace, monospace; margin: 0 0 .2rem; }
+h3 { font: 600 .85rem/1.4 ui-monospace, monospace; margin: 0; min-height: 2.8em; }
 table { border-collapse: collapse; width: 100%; } .wide { overflow-x: auto; }
 .wide table { min-width: 42rem; }
 th, td { text-align: left; vertical-align: top; padding: .4rem .8rem .4rem 0;
@@ -25,7 +25,7 @@ pre { background: #f3f5f8; padding: .8rem 1rem; white-space: pre-wrap; overflow-
 .warnings { background: #fdf6e7; border-left: 4px solid #e08a2b; padding: .6rem 1rem .6rem 2rem; }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem; }
 .card { border: 1px solid #dde2e8; border-radius: 6px; padding: .8rem; break-inside: avoid; }
-.card p { margin: .2rem 0; } .best { border: 2px solid #3d9970; }
+.card p { margin: .2rem 0; font-size: .85rem; } .best { border: 2px solid #3d9970; }
 .good { color: #23704d; font-weight: 600; } .bad { color: #b3262c; font-weight: 600; }
 svg { width: 100%; display: block; } svg text { font-size: 10px; fill: #5a6675; }
 """
@@ -59,7 +59,8 @@ def render(advice: Advice) -> str:
         _tag(
             "p",
             "Each colour is a node, as the primary of its partitions. Even bands are good. A block "
-            "of one colour is a time when one node takes the writes and the others wait.",
+            "of one colour is a time when one node takes the writes and the others wait. "
+            "The cost is the round trips of an average read, plus penalties for uneven load.",
         ),
         _tag(
             "div", *(_card(c, c is advice.candidates[0]) for c in advice.candidates), class_="cards"
@@ -93,8 +94,7 @@ def _card(candidate: Candidate, best: bool) -> Element:
         _chart(candidate),
         _tag(
             "p",
-            f"Busiest node: {candidate.write_share:.0%} of writes, "
-            f"{candidate.data_share:.0%} of data",
+            f"Busiest: {candidate.write_share:.0%} of writes, {candidate.data_share:.0%} of data",
         ),
         *([_tag("p", f"Partitions read, of {candidate.partitions.initial}:")] if reach else []),
         *reach,
