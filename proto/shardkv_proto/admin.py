@@ -54,6 +54,7 @@ class CreateTable(Command[Created], frozen=True):
     split_bytes: int | None = None
     split_at: tuple[bytes, ...] = ()  # Boundaries, as positions.
     ttl_ms: int | None = None
+    counters: bool = False
     origin: Origin | None = None  # For a restore. The table is then as that one, but empty.
 
 
@@ -232,6 +233,30 @@ class AlterTable(Command[PlanInfo], frozen=True):
     who: str = ""
 
 
+class SaltKey(Command[PlanInfo], frozen=True):
+    """Store a plan that spreads a hash key over buckets, or with one bucket gathers it again."""
+
+    table: str
+    prefix: bytes  # Of the key's positions.
+    buckets: int
+    token: str
+    who: str = ""
+    break_atomic: bool = False
+
+
+class RekeyTable(Command[PlanInfo], frozen=True):
+    """Store a plan that gives a table another key, and perhaps another policy for partitions."""
+
+    table: str
+    schema: Schema
+    token: str
+    who: str = ""
+    partitions: int | None = None
+    partitions_per_node: int | None = None
+    split_bytes: int | None = None
+    split_at: tuple[bytes, ...] = ()
+
+
 class SteerPlan(Command[PlanInfo], frozen=True):
     plan: int
     action: Literal["approve", "pause", "resume", "cancel", "throttle"]
@@ -302,7 +327,9 @@ class ListTokens(Command[list[TokenInfo]], frozen=True):
 
 
 TokenCommand: TypeAlias = CreateToken | RevokeToken | ListTokens
-PlanCommand: TypeAlias = MakePlan | AlterTable | SteerPlan | GetPlan | ListPlans | SetPolicy
+PlanCommand: TypeAlias = (
+    MakePlan | AlterTable | SaltKey | RekeyTable | SteerPlan | GetPlan | ListPlans | SetPolicy
+)
 LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
 IndexCommand: TypeAlias = CreateIndex | DropIndex | ListIndexes
 AnyCommand: TypeAlias = (

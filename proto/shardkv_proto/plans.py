@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 RATE_DEFAULT = 20_000_000  # Bytes a second, for a whole plan.
 RATE_MIN = 1_000
+NEW_LAYOUT = "(new layout)"  # Where the rows go when a table is salted or rekeyed.
 CONTROLLER = "the controller"  # As the proposer of a plan.
 
 PlanState: TypeAlias = Literal[

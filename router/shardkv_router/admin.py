@@ -27,14 +27,16 @@ from shardkv_proto.admin import (
     Outlook,
     Problem,
     Revision,
+    SaltKey,
     TrustCopy,
     Verify,
 )
-from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
+from shardkv_proto.salts import salt_of
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
-from shardkv_router.heat import heat, traffic
+from shardkv_router.heat import heat, saw_batches, traffic
 from shardkv_router.indexes import index_infos
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.trust import list_candidates, trust
@@ -88,6 +90,9 @@ class Admin:
                 if isinstance(command, TrustCopy):
                     return await trust(self._peers, self._feed, self.order, command)
                 return await list_candidates(self._peers, cluster_map, command.partition)
+            case SaltKey() if command.buckets > 1 and not command.break_atomic:
+                await self._require_no_batches(command)
+                return await self.order(command)
             case Verify():
                 if command.table is not None:
                     return await verify(self._peers, cluster_map, await self._table(command.table))
@@ -100,6 +105,15 @@ class Admin:
                 raise InvalidRequest("this cluster checks no tokens: start its members with --tls")
             case _:
                 return await self.order(command)
+
+    async def _require_no_batches(self, command: SaltKey) -> None:
+        table, prefix = await self._table(command.table), command.prefix
+        would_break = table.schema.method == "compound" and not salt_of(table.salts, prefix)
+        if would_break and await saw_batches(self._peers, self._feed.map, table, prefix):
+            raise ConditionFailed(
+                "this key is written by atomic batches, which a salted key refuses; "
+                "give --break-atomic to salt it all the same"
+            )
 
     async def _status(self) -> ClusterStatus:
         outage, outlook = await self._confirm_map(), None

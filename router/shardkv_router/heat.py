@@ -8,8 +8,9 @@ from typing import TypeVar
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error
 from shardkv_proto.heat import Bulk, Heat, Touch
-from shardkv_proto.inquiries import Inquiry, SampleTraffic, Weigh
+from shardkv_proto.inquiries import FindBatches, Inquiry, SampleTraffic, Weigh
 from shardkv_proto.records import Node, StorageId, Table
+from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.advisor.hotspots import find_hot_spots, worth_weighing
 from shardkv_router.peers import INSPECT_WITHIN_S, Peers
 
@@ -37,6 +38,13 @@ async def heat(peers: Peers, cluster_map: ClusterMap, only: Table | None) -> Hea
 async def traffic(peers: Peers, cluster_map: ClusterMap, table: Table) -> list[Touch]:
     touches = await _sample(peers, cluster_map, table.layout)
     return sorted((t for own in touches.values() for t in own), key=lambda touch: -touch.age_s)
+
+
+async def saw_batches(peers: Peers, cluster_map: ClusterMap, table: Table, prefix: bytes) -> bool:
+    """Whether any node remembers an atomic batch on a hash key."""
+    inquiry = FindBatches(table.id, prefix[:HASH_BYTES])
+    running = [n for n in cluster_map.nodes.values() if n.state not in ("down", "retired")]
+    return any((await _ask(peers, {n.id: (n, inquiry) for n in running}, bool)).values())
 
 
 async def _sample(

@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardkv.internal.feed import MapFeed
-from shardkv_proto.admin import AlterTable, MakePlan, MergePartition
+from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable, SaltKey
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
 from shardkv_router.controller import TICK_S, Controller, Decision, Order, Settings
@@ -98,7 +98,8 @@ class Steward:
         self._woken.set()
 
     async def carry_out(self, order: Order) -> object:
-        if self.term and isinstance(order, MakePlan | AlterTable | MergePartition):
+        plans = isinstance(order, MakePlan | AlterTable | MergePartition | SaltKey | RekeyTable)
+        if self.term and plans:
             await self.term.surveyor.survey()  # A plan should rest on the sizes of this moment.
         term = self.term
         if term is None or self.trouble:

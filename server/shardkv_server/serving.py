@@ -67,6 +67,8 @@ def _restore_refusal(layout: Layout | None, request: pb.Request) -> Answer | Non
     kinds = request.writes.kinds
     if layout is None:
         return None
+    if layout.table.is_heir:  # The switch may be on its way to this node.
+        return Answer(Status.RETRY, "it is being filled by a plan")
     if not layout.table.restoring:
         if Kind.LOAD in set(kinds):
             raise InvalidRequest("rows are loaded only into a table that is being restored")

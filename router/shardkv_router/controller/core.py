@@ -37,7 +37,7 @@ from shardkv_proto.admin import (
     TokenCommand,
 )
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Built, Heartbeat, Sealed
+from shardkv_proto.control import Built, Copied, Heartbeat, Sealed
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.inquiries import FindSplit, NodeReport
 from shardkv_proto.records import (
@@ -130,6 +130,8 @@ class Controller:
         for petition in beat.petitions:
             if isinstance(petition, Sealed):
                 self._rebalancer.reshaper.petition(beat.node.id, petition)
+            elif isinstance(petition, Copied):
+                self._rebalancer.succession.petition(petition)
             elif isinstance(petition, Built):
                 self._indexer.petition(petition)
             elif self._leadership.petition(beat.node.id, petition):

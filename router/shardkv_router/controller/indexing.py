@@ -59,6 +59,9 @@ class Indexer:
         old = next((index for index in table.indexes if index.name == wanted.name), None)
         if old and old.token == wanted.token:
             return Revision(self._map.revision)
+        _require_no_heir(table)
+        if table.counters:
+            raise InvalidRequest(f"{table.name!r} is a counter table, which has no indexes")
         if old and old.state != "failed":
             raise ConditionFailed(f"table {table.name!r} already has an index {wanted.name!r}")
         if not old and len(table.indexes) >= INDEXES_MAX:
@@ -66,7 +69,8 @@ class Indexer:
         _check_types_agree(table, wanted)
         is_local = wanted.scope == "local"
         id = self._draw_ids(draft, 1) if is_local else self._lay_out(draft, table, wanted, nodes)
-        new = replace(wanted, id=id, state="building", problem="")
+        hashed = table.schema.hashed if table.salts else ()
+        new = replace(wanted, id=id, state="building", problem="", hashed=hashed)
         self._change(draft, table, old, new, "is created")
         return None
 
@@ -74,15 +78,19 @@ class Indexer:
         table, index = self._find(order.index)
         if not table or not index:
             return Revision(self._map.revision)
+        _require_no_heir(table)
         self._change(draft, table, index, None, "is dropped")
         return None
 
     def drop_table(self, table: Table, draft: Draft) -> None:
-        """Its global indexes go in the same write."""
+        """Its global indexes and its heir go in the same write."""
+        if table.is_heir:
+            raise InvalidRequest(f"{table.name} belongs to a plan: cancel that")
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
+        owners = {table.id, table.heir.layout if table.heir else table.id}
         for each in self._map.tables.values():
-            if each is table or each.index_of == table.id:
+            if each is table or each.index_of in owners:
                 draft.delete(each, f"table {table.name} is dropped")
 
     def _find(self, id: int) -> tuple[Table | None, Index | None]:
@@ -100,22 +108,39 @@ class Indexer:
 
     def _lay_out(self, draft: Draft, table: Table, index: Index, nodes: list[Node]) -> int:
         """Write a global index's hidden table, and return its layout."""
-        spread = min(tables.FIRST_PARTITIONS_PER_NODE * len(nodes), _FIRST_PARTITIONS_MAX)
-        count = spread if index.by == "hash" else 1
-        command = CreateTable(
-            name=entries_name(table.name, index.name),
-            schema=ENTRY_SCHEMA,
-            token=index.token,
-            split_bytes=table.partitioning.split_bytes or None,
-            split_at=tuple(tables.even_boundaries(count, HASH_BYTES)),
-        )
-        id = self._draw_ids(draft, count + 1)
-        blueprint = tables.design(command, self._map, nodes, table.replicas, id)
-        entries = replace(blueprint.table, index_of=table.id)
-        records: list[Record] = [*blueprint.partitions, entries]
+        id = self._draw_ids(draft, _first_partitions(index, nodes) + 1)
+        blueprint = design_entries(table, index, self._map, nodes, id)
+        records: list[Record] = [*blueprint.partitions, blueprint.table]
         for record in records:
             draft.put(record, f"index {index.name} of {table.name} is created")
         return id
+
+
+def _first_partitions(index: Index, nodes: list[Node]) -> int:
+    spread = min(tables.FIRST_PARTITIONS_PER_NODE * len(nodes), _FIRST_PARTITIONS_MAX)
+    return spread if index.by == "hash" else 1
+
+
+def design_entries(
+    table: Table, index: Index, cluster_map: ClusterMap, nodes: list[Node], id: int
+) -> tables.Blueprint:
+    """A global index's hidden table."""
+    command = CreateTable(
+        name=entries_name(table.name, index.name),
+        schema=ENTRY_SCHEMA,
+        token=index.token,
+        split_bytes=table.partitioning.split_bytes or None,
+        split_at=tuple(tables.even_boundaries(_first_partitions(index, nodes), HASH_BYTES)),
+    )
+    blueprint = tables.design(command, cluster_map, nodes, table.replicas, id)
+    return tables.Blueprint(replace(blueprint.table, index_of=table.id), blueprint.partitions)
+
+
+def _require_no_heir(table: Table) -> None:
+    if table.heir or table.is_heir:
+        raise ConditionFailed(
+            f"table {table.name!r} is being salted or rekeyed: wait for that plan, or cancel it"
+        )
 
 
 def _check_types_agree(table: Table, wanted: Index) -> None:

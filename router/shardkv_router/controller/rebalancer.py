@@ -21,6 +21,8 @@ from shardkv_proto.plans import RATE_MIN, PlanInfo
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.heirs.drawing import draw_up
+from shardkv_router.controller.heirs.succession import Succession
 from shardkv_router.controller.planner import Goal
 from shardkv_router.controller.plans.archive import Archive, Plan
 from shardkv_router.controller.plans.execution import Execution
@@ -37,7 +39,8 @@ SURVEY_BUSY_S = 0.4
 _SURVEY_PARTITIONS_PER_S = 1_000  # A larger cluster is asked less often.
 _TEXT_CHARACTERS_MAX = 128
 
-_Request = admin.MakePlan | admin.AlterTable | admin.MergePartition
+_Evening = admin.MakePlan | admin.AlterTable | admin.MergePartition
+_Request = _Evening | admin.SaltKey | admin.RekeyTable
 
 
 class Rebalancer:
@@ -58,7 +61,8 @@ class Rebalancer:
         self._proposals = Proposals(
             cluster_map, roster, statistics, sizing, archive, settings, aside
         )
-        self._views = Views(cluster_map, roster, statistics, reshaper, archive)
+        self.succession = Succession(cluster_map, roster, statistics, archive, draw_ids)
+        self._views = Views(cluster_map, roster, statistics, reshaper, archive, self.succession)
         self._map = cluster_map
         self._roster = roster
         self._executed_at: int | None = None  # The revision at which there was nothing to do.
@@ -91,7 +95,13 @@ class Rebalancer:
                 part(draft)
 
     def _execute(self, draft: Draft) -> None:
-        if self._executed_at != self._map.revision and (plan := self.archive.under_way):
+        self.succession.advance(draft, self.now)
+        plan = self.archive.under_way
+        if (
+            plan
+            and not (plan.redesign or draft.changes)
+            and self._executed_at != self._map.revision
+        ):
             self._execution.advance(draft, plan, self.now)
             self._executed_at = None if draft.changes else self._map.revision
 
@@ -122,7 +132,7 @@ class Rebalancer:
             case admin.GetOutlook():
                 long_dead = list(map(self._roster.name, self._proposals.long_dead()))
                 return admin.Outlook(self._map.revision, self._views.briefs(), long_dead)
-            case admin.MakePlan() | admin.AlterTable():
+            case admin.MakePlan() | admin.AlterTable() | admin.SaltKey() | admin.RekeyTable():
                 plan = self._plan(order, draft)
                 return self._views.info(plan) if plan else None
             case admin.SteerPlan():
@@ -153,12 +163,19 @@ class Rebalancer:
         made = (plan for plan in self.archive.plans.values() if plan.token == order.token)
         if (plan := next(made, None)) or self.archive.is_staging:
             return plan
+        if isinstance(order, admin.SaltKey | admin.RekeyTable):
+            self._require_no_plan_under_way()
+            if not self._proposals.is_designing:
+                id, nodes = self.archive.next_id, self._roster.nodes()
+                drawn = draw_up(order, id, self._map, nodes, self._statistics, self.now)
+                self.archive.add(draft, *drawn)
+            return None
         goal, reason = self._goal(order)
         self._require_no_plan_under_way()
         self._proposals.make(draft, goal, self.now, token=order.token, who=order.who, reason=reason)
         return None
 
-    def _goal(self, order: _Request) -> tuple[Goal, str]:
+    def _goal(self, order: _Evening) -> tuple[Goal, str]:
         if isinstance(order, admin.MergePartition):
             reason = f"to merge partition {order.partition} of {order.table} with the next"
             return Goal(merge=order.partition), reason
@@ -203,7 +220,8 @@ class Rebalancer:
                 new = plan.become("paused", self.now)
             case "cancel" if plan.state not in ("cancelled", "stale"):
                 outcome = f"cancelled by {order.who or 'an operator'}"
-                self._execution.end(draft, plan, "cancelled", self.now, outcome)
+                runner = self.succession if plan.redesign else self._execution
+                runner.end(draft, plan, "cancelled", self.now, outcome)
                 return None
             case "throttle" if plan.has_ended and plan.rate != order.rate:
                 raise ConditionFailed(f"plan {plan.id} is {plan.state}")

@@ -48,6 +48,8 @@ def check_request(command: CreateTable) -> None:
         raise InvalidRequest(
             "give only one of a number of partitions, partitions per node and a split size"
         )
+    if command.counters and (command.schema.method != "hash" or command.ttl_ms):
+        raise InvalidRequest("a counter table has a hash key alone, and no time to live")
     if command.split_at and command.schema.hashed:
         raise InvalidRequest(
             "only a range table takes split points; a hashed one is divided evenly"
@@ -88,6 +90,7 @@ def design(
         partitioning=partitioning,
         layout=first_id,
         token=command.token,
+        counters=command.counters,
         ttl_ms=command.ttl_ms or 0,
     )
     partitions = [

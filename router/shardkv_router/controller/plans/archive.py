@@ -20,6 +20,7 @@ from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Forecast, Measure, PlanState, Policy
 from shardkv_proto.records import StorageId, encode_record, open_record
 from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.heirs.model import Redesign
 from shardkv_router.controller.planner import Step
 
 PLANS_KEPT_MAX = 50
@@ -42,6 +43,7 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drain: tuple[StorageId, ...]
     replaces: tuple[StorageId, ...]  # Dead or wiped nodes that it takes copies from.
     alter: tuple[int, int] | None  # A table's id, and its new number of copies.
+    redesign: Redesign | None = None  # It salts or rekeys. Its steps are only what it copies.
     forecast: Forecast
     pages: int = 0
     rate: int = RATE_DEFAULT

@@ -71,6 +71,11 @@ class Proposals:
         self._job: _Job | None = None
         self._in_vain = ("", 0.0)  # The last reason that has led to no plan so far, and when.
 
+    @property
+    def is_designing(self) -> bool:
+        """Then the next plan's id is taken."""
+        return self._job is not None
+
     def long_dead(self) -> list[StorageId]:
         roster, grace_s = self._roster, self._settings.dead_after_s
         return [node.id for node in roster.nodes() if roster.down_for(node.id) > grace_s]

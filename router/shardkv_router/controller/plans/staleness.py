@@ -19,6 +19,9 @@ _CHANGES_NAMED_MAX = 3
 def what_changed(cluster_map: ClusterMap, roster: Roster, plan: Plan, steps: Sequence[Step]) -> str:
     """Empty if the plan still holds."""
     changes = list(_node_changes(roster, plan))
+    if plan.redesign:
+        is_gone = cluster_map.layout(plan.redesign.layout) is None
+        return "the table was dropped, salted or rekeyed" if is_gone else "; ".join(changes[:1])
     changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, roster, plan, steps)))
     more = len(changes) - _CHANGES_NAMED_MAX
     rest = f"; and {more:,} more" if more > 0 else ""
@@ -49,7 +52,7 @@ def _placement_changes(
         partitions = partitions_in(cluster_map, step)
         what = f"partition {step.partition} of {step.table}"
         if not partitions:
-            yield f"table {step.table} was dropped"
+            yield f"table {step.table} was dropped, or has a new layout"
         for partition in partitions:
             is_wider = partition.start < step.start or partition.end > step.end
             if set(partition.replicas) != set(step.before):

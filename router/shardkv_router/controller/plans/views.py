@@ -6,6 +6,7 @@ from itertools import chain, repeat
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.plans import MoveInfo, MoveState, PlanBrief, PlanInfo, Progress
+from shardkv_router.controller.heirs.succession import Succession
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
 from shardkv_router.controller.plans.archive import Archive, Plan
@@ -26,7 +27,9 @@ class Views:
         statistics: Statistics,
         reshaper: Reshaper,
         archive: Archive,
+        succession: Succession,
     ) -> None:
+        self._succession = succession
         self._map = cluster_map
         self._roster = roster
         self._statistics = statistics
@@ -85,7 +88,7 @@ class Views:
             (then, first), (now, last) = self._samples[0], self._samples[-1]
             speed = max(last - first, 0) / max(now - then, 0.1)
         blocked = [move.blocked for move in listed]
-        if plan.is_under_way:
+        if plan.is_under_way and not plan.redesign:
             blocked += map(self._obstacle_after_moves, self._archive.steps(plan))
         blocked = list(dict.fromkeys(filter(None, blocked)))
         expected = plan.rate / _CHECKING_COST
@@ -110,6 +113,9 @@ class Views:
         return ""
 
     def _moves(self, plan: Plan) -> Iterator[MoveInfo]:
+        if plan.redesign:
+            yield from self._succession.moves(plan)
+            return
         completed = chain(plan.completed, repeat(plan.state == "done"))
         for step in self._archive.steps(plan):
             for move in step.moves:
