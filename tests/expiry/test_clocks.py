@@ -1,0 +1,170 @@
+"""Exact moments, on simulated nodes whose clocks can be set and whose disks can stall."""
+
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from shardkv_proto.keys import END
+from shardkv_proto.operations import ABSENT, Change, Kind, Status, Write, request_id
+from shardkv_proto.rows import encode_row, fields_of
+from shardkv_server.core.expiry.reaper import Reaper
+from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.requests.reads import Scan
+from shardkv_server.core.storage import keyspace
+from tests.simulation.simulation import Simulation
+
+MINUTE_MS = 60_000
+
+
+class Rig:
+    """Keys below 40 share a partition."""
+
+    def __init__(self):
+        self.cluster = cluster = Simulation(seed=1, operations=[])
+        cluster._found()
+        cluster._wait(cluster.invariants.unsettled)
+        self.table, self._names = cluster.table, count()
+        partition = cluster.metadata.map.layout(self.table.layout).partitions[0]
+        self.primary = cluster.by_id[partition.primary]
+        self.backup = cluster.by_id[partition.replicas[1]]
+        self.replica = self.primary.core.replicas[partition.id]
+
+    def run(self, seconds):
+        self.cluster.world.run_until(self.cluster.world.now + seconds)
+
+    def position(self, key):
+        return self.table.schema.position([key])
+
+    def send(self, node, request, *arguments):
+        answers = []
+        node.deliver(request, answers.append, self.table.layout, *arguments)
+        return answers
+
+    def write(self, *writes):
+        name = request_id(self.primary.clock.wall_ms(), next(self._names).to_bytes(8))
+        return self.send(self.primary, self.primary.core.writes.write, name, writes, False)
+
+    def put(self, keys, ttl_ms):
+        rows = [encode_row(self.table.schema, {"key": key}) for key in keys]
+        self.write(
+            *(Write(n, at, Kind.PUT, row, ttl_ms=ttl_ms) for n, (at, row) in enumerate(rows))
+        )
+        self.run(0.3)
+
+    def get(self, keys, node=None):
+        positions, asked = list(map(self.position, keys)), node or self.primary
+        return self.send(asked, asked.core.reads.get, positions, node is not None)
+
+    def stored(self, node, section=keyspace.ROWS):
+        return list(node.core.context.store.items(*keyspace.section(section)))
+
+
+@pytest.fixture
+def rig():
+    return Rig()
+
+
+@pytest.fixture
+def no_reaper(monkeypatch):
+    monkeypatch.setattr(Reaper, "begin_round", lambda self: None)
+
+
+@pytest.mark.usefixtures("no_reaper")
+def test_a_read_is_answered_only_once_the_deletion_has_committed(rig):
+    rig.put([1], MINUTE_MS)
+    rig.primary.clock.skew_ms = MINUTE_MS
+    answers = rig.get([1])
+    assert not answers
+    rig.run(0.3)
+    assert (answers[0].statuses, answers[0].values) == ([Status.OK], [b""])
+    assert rig.stored(rig.backup) == []
+
+
+@pytest.mark.usefixtures("no_reaper")
+def test_a_row_that_is_being_prolonged_is_not_called_gone(rig):
+    rig.put([1, 2], MINUTE_MS)
+    rig.get([1])  # For a lease.
+    rig.run(0.05)
+    body = Change.of().encode(rig.table.schema)
+    rig.write(Write(0, rig.position(1), Kind.UPDATE, body, ttl_ms=9 * MINUTE_MS))
+    rig.primary.clock.skew_ms = MINUTE_MS
+    answers = rig.get([1, 2])
+    rig.run(0.3)
+    assert answers[0].statuses == [Status.RETRY, Status.OK]
+    assert [fields_of(row) for _, row in rig.stored(rig.primary)] == [{"key": 1}]
+
+
+@pytest.mark.usefixtures("no_reaper")
+def test_a_failed_condition_commits_the_expiry_that_it_rests_on(rig):
+    rig.put([1, 2], MINUTE_MS)
+    rig.primary.clock.skew_ms = MINUTE_MS
+    answers = rig.write(
+        Write(0, rig.position(1), Kind.DELETE, b"", if_version=1),
+        Write(1, rig.position(2), Kind.DELETE, b"", if_version=ABSENT),
+    )
+    rig.run(0.3)
+    assert answers[0].statuses == [Status.CONDITION_FAILED, Status.OK]
+    assert rig.stored(rig.backup) == []
+
+
+def test_a_backups_clock_hides_rows_from_stale_reads_and_deletes_nothing(rig):
+    rig.put([1], MINUTE_MS)
+    rig.backup.clock.skew_ms = MINUTE_MS
+    rig.run(3)
+    assert rig.get([1], rig.backup)[0].values == [b""]
+    assert len(rig.stored(rig.backup)) == len(rig.stored(rig.primary)) == 1
+
+
+def test_a_new_primary_reaps_what_it_passed_over_as_a_backup(rig):
+    rig.put([1], MINUTE_MS)
+    for node in rig.cluster.nodes:
+        node.clock.skew_ms = 0 if node is rig.primary else MINUTE_MS
+    rig.run(2)
+    assert len(rig.stored(rig.backup)) == 1
+    rig.primary.crash(noticed=True)
+    rig.run(4)
+    assert rig.stored(rig.backup) == rig.stored(rig.backup, keyspace.SCHEDULE) == []
+
+
+def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
+    rig.put([1], MINUTE_MS)
+    copy = rig.replica.copy
+    record, last_index = copy.record, copy.log.last_index
+    copy.record = replace(record, sealed=True)
+    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.run(3)
+    assert copy.log.last_index == last_index
+    copy.record = record
+    rig.run(2)
+    assert rig.stored(rig.backup) == []
+
+
+@pytest.mark.usefixtures("no_reaper")
+def test_a_small_limit_crosses_many_due_rows_in_one_page(rig):
+    rig.put(range(-300, 0), MINUTE_MS)
+    rig.put([1, 2], 0)
+    rig.primary.clock.skew_ms = MINUTE_MS
+    answers = rig.send(rig.primary, rig.primary.core.reads.scan, Scan(b"", END, limit=1))
+    rig.run(0.3)
+    assert list(map(fields_of, answers[0].values)) == [{"key": 1}]
+    assert answers[0].resume == rig.position(1) + b"\0"
+
+
+def test_the_reaper_reads_due_rows_only_and_then_rests(rig, monkeypatch):
+    rig.put(range(-1_500, 0), 9 * MINUTE_MS)
+    rig.put([1, 2, 3], MINUTE_MS)
+    read, looked_at = Evaluation.read, []
+    monkeypatch.setattr(Evaluation, "read", lambda e, at: looked_at.append(at) or read(e, at))
+    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.run(3)
+    assert looked_at == list(map(rig.position, [1, 2, 3]))
+    assert len(rig.stored(rig.backup)) == len(rig.stored(rig.backup, keyspace.SCHEDULE)) == 1_500
+    monkeypatch.setattr(Reaper, "_step", lambda self, walk: pytest.fail("nothing is due"))
+    rig.run(3)
+
+
+def test_rows_that_never_expire_have_no_schedule(rig):
+    rig.put([1], 0)
+    assert rig.stored(rig.primary, keyspace.SCHEDULE) == []
+    assert rig.primary.core.context.local_indexes.schedule.cursors == {}
