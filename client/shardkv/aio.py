@@ -15,8 +15,8 @@ from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.requests import atomic, drafts, erasure
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
-from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
+from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.requests.tables import create_command
 from shardkv.internal.scans import reader
 from shardkv.internal.scans.plan import plan_page, plan_scan
@@ -39,6 +39,7 @@ from shardkv_proto.errors import ConditionFailed, Error
 from shardkv_proto.expiry import Ttl
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
+from shardkv_proto.salts import salted
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 
@@ -88,7 +89,7 @@ class Database:
                 raise
             await self._connect().catch_up()
             table = await self.table(name)
-            if table.schema != command.schema:
+            if (table.schema, table.record.counters) != (command.schema, command.counters):
                 raise ConditionFailed(f"table {name!r} already exists, with another key") from None
             return table
         await self._connect().see(created.revision)
@@ -322,7 +323,8 @@ class Table:
 
     async def locate(self, key: Key) -> PartitionInfo:
         """The partition of a key, or the first one of a prefix that covers the hashed columns."""
-        position = drafts.boundary(self.schema, key)
+        salts = layout_of(self._db._connect().feed.map, self.record).table.salts
+        position = salted(salts, drafts.boundary(self.schema, key))
         return next(each for each in await self.partitions() if each.start <= position < each.end)
 
     def _query(self, index: str, options: QueryOptions, *, page: bool) -> queries.QueryReader:

@@ -102,6 +102,7 @@ class TableOptions(TypedDict, total=False):
     hash: str | Iterable[str] | None
     sort: str | Iterable[str] | None
     range: str | Iterable[str] | None
+    counters: str | Iterable[str] | None  # Or the hash key of rows that take only adds.
 
     replicas: int | None
     partitions: int | None  # A fixed count.

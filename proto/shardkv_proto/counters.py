@@ -9,7 +9,7 @@ from shardkv_proto.schema import Schema
 
 def total_of(schema: Schema, stripes: Iterable[bytes]) -> bytes:
     """One stored row from a counter's stored stripes. Empty bytes stand for an absent one."""
-    present = [stored for stored in stripes if stored]
+    present = sorted(filter(None, stripes))  # A sum of floats depends on the order.
     if len(present) < 2:
         return b"".join(present)
     total, key = fields_of(present[0]), schema.names

@@ -77,7 +77,7 @@ class WriteRetries:
             return Again.AT_ONCE
         if status == Status.EXPIRED:
             if self.in_doubt(write):
-                return self._unknown(write, "its request id is older than the nodes remember")
+                return self.unknown(write, "its request id is older than the nodes remember")
             return Again.RENAMED
         if status != Status.RETRY:
             self._in_doubt.add(write.ordinal)
@@ -91,9 +91,9 @@ class WriteRetries:
 
     def give_up(self, write: Write, error: Error) -> Error:
         """What the caller is told when `error`, such as the deadline, ends the attempts."""
-        return self._unknown(write, str(error)) if self.in_doubt(write) else error
+        return self.unknown(write, str(error)) if self.in_doubt(write) else error
 
-    def _unknown(self, write: Write, reason: str) -> OutcomeUnknown:
+    def unknown(self, write: Write, reason: str) -> OutcomeUnknown:
         name = f"{self.request_id(write).hex()}-{write.ordinal}"
         return OutcomeUnknown(f"the write may or may not take effect: {reason}", name)
 

@@ -14,8 +14,8 @@ from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.hits import Pair, RowFetcher, read_pages
 from shardkv.internal.indexes.shares import Share, Target, flush
 from shardkv.internal.link import is_serving
-from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.requests.placing import layout_of
 from shardkv.values import IndexFault, IndexVerification
 from shardkv_proto.indexes import Index, position_in
 from shardkv_proto.keys import END
@@ -33,6 +33,7 @@ async def verify(
     """After a repair, `ok` is what a second look finds."""
     await connection.catch_up()
     index = await catalog.find_ready(connection, table, name)
+    table = layout_of(connection.feed.map, table).table
     found = await _Audit(connection.dispatcher, table, index, repair).run()
     if not repair or not (found.missing or found.ghosts):
         return found

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from msgspec.structs import replace
 
 from shardkv.internal.connection import Connection
-from shardkv.internal.requests.calls import layout_of
+from shardkv.internal.requests.placing import Resalted, layout_of
 from shardkv_proto import admin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
@@ -44,7 +44,10 @@ async def create(connection: Connection, table: Table, index: Index, exist_ok: b
             raise
         await connection.catch_up()
     found = _named(connection.feed.map, table, index.name)
-    if replace(found, id=0, state="building", problem="", token=index.token) != index:
+    if (
+        replace(found, id=0, state="building", problem="", token=index.token, hashed=index.hashed)
+        != index
+    ):
         raise ConditionFailed(f"index {index.name!r} already exists, with another definition")
     return found
 
@@ -88,6 +91,8 @@ def current(cluster_map: ClusterMap, table: Table, index: Index) -> Index:
     for each in layout_of(cluster_map, table).table.indexes:
         if each.id == index.id:
             return each
+        if (each.name, each.token) == (index.name, index.token):
+            raise Resalted
     raise NotFound(f"index {index.name!r} has been dropped")
 
 

@@ -10,12 +10,14 @@ from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.plan import QueryPlan
 from shardkv.internal.indexes.shares import Share, Target
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.scans.buckets import stored_intervals
 from shardkv.values import Row, row_of
 from shardkv_proto.filters import compile_where
 from shardkv_proto.indexes import position_in
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
+from shardkv_proto.salts import unsalted
 from shardkv_proto.v1 import cluster_pb2 as pb
 
 FIRST_GETS = 128  # Until the size of the rows is known.
@@ -56,7 +58,9 @@ class _Streams:
     def __init__(self, dispatcher: Dispatcher, plan: QueryPlan, start: bytes, end: bytes) -> None:
         self._plan = plan
         self._target = Target(dispatcher.network, plan.table, plan.index, plan.stale)
-        self.all = [_Stream(share, start, end) for share in self._target.divide([plan.within])]
+        is_narrowed = plan.within != (b"", END)
+        rows = stored_intervals(plan.table.salts if is_narrowed else (), *plan.within)
+        self.all = [_Stream(share, start, end) for share in self._target.divide(rows)]
         # A shortened entry is put in its place by the indexed fields.
         fields = (*plan.fields, *(column.name for column in plan.index.columns))
         self._fields = fields if plan.fields and len(fields) <= SCAN_FIELDS_MAX else ()
@@ -164,7 +168,8 @@ class RowFetcher:
         while entries:
             batch, entries = entries[: self._count], entries[self._count :]
             positions = [position_in(stored) for _, stored in batch]
-            rows = await self._dispatcher.get_many(self._table, positions, self._stale)
+            plain = [unsalted(self._table.salts, position) for position in positions]
+            rows = await self._dispatcher.get_many(self._table, plain, self._stale)
             fitting = 2 * BATCH_BYTES_MAX // max(1, *map(len, rows))
             self._count = min(fitting, 4 * self._count, BATCH_ITEMS_MAX)
             yield list(zip(batch, positions, rows, strict=True))

@@ -6,6 +6,7 @@ is gathered and sorted here. One too large to hold is read again, for the next p
 
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import TypeAlias
 
@@ -14,9 +15,10 @@ from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.hits import count_on_nodes, read_hits
 from shardkv.internal.indexes.plan import Mark, QueryPlan, check_options, plan_query
 from shardkv.internal.indexes.shares import Target, flush
-from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher
+from shardkv.internal.requests.placing import Resalted, across_salting, layout_of
 from shardkv.internal.scans.plan import page_limit
+from shardkv.internal.scans.reader import explain_interval
 from shardkv.values import Explanation, QueryOptions, Row
 from shardkv_proto.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.records import Table
@@ -116,7 +118,8 @@ async def _ordered(
 async def _plan(
     connection: Connection, table: Table, name: str, options: QueryOptions
 ) -> QueryPlan:
-    return plan_query(table, await catalog.find_ready(connection, table, name), options)
+    index = await catalog.find_ready(connection, table, name)
+    return plan_query(layout_of(connection.feed.map, table).table, index, options)
 
 
 async def _catch_up(dispatcher: Dispatcher, plan: QueryPlan) -> None:
@@ -148,11 +151,14 @@ class QueryReader:
 
     async def open(self) -> QueryPlan:
         if self._plan is None:
-            plan = await _plan(self._connection, self._table, self._name, self._options)
-            await _catch_up(self._connection.dispatcher, plan)
-            self._plan = replace(plan, limit=page_limit(plan.limit)) if self._is_page else plan
-            self._last = plan.after or Mark(b"", b"")
+            self._plan = await across_salting(self._make_plan)
+            self._last = self._plan.after or Mark(b"", b"")
         return self._plan
+
+    async def _make_plan(self) -> QueryPlan:
+        plan = await _plan(self._connection, self._table, self._name, self._options)
+        await _catch_up(self._connection.dispatcher, plan)
+        return replace(plan, limit=page_limit(plan.limit)) if self._is_page else plan
 
     def take(self) -> Row | None:
         for mark, row, _ in self._found:
@@ -170,7 +176,11 @@ class QueryReader:
         # A generator that has raised is spent, so after a failure the next fetch begins anew.
         batches = self._batches or _ordered(self._connection.dispatcher, plan, self._last)
         self._batches = None
-        batch = await anext(batches, None)
+        try:
+            batch = await anext(batches, None)
+        except Resalted:  # The index has been made anew, with the same entries.
+            self._plan = await across_salting(self._make_plan)
+            return
         if batch is None:
             self.ended, self._last = True, None
         else:
@@ -185,6 +195,10 @@ def _project(row: Row, names: tuple[str, ...]) -> Row:
 
 async def count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:
     check_options(options)
+    return await across_salting(partial(_count, connection, table, name, options))
+
+
+async def _count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:
     dispatcher, plan = connection.dispatcher, await _plan(connection, table, name, options)
     await _catch_up(dispatcher, plan)
     if plan.index.scope == "local" and plan.is_exact:
@@ -208,5 +222,4 @@ async def explain(
         table = catalog.entries_table(cluster_map, table, plan.index)
     elif start < end:
         start, end = plan.within
-    partitions = layout_of(cluster_map, table).overlapping(start, end)
-    return Explanation(len(partitions), len({partition.primary for partition in partitions}))
+    return explain_interval(layout_of(cluster_map, table), start, end)

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 from shardkv.internal.indexes import catalog
 from shardkv.internal.link import is_serving
-from shardkv.internal.requests.calls import Call, Network, layout_of
+from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
+from shardkv.internal.requests.placing import layout_of
 from shardkv_proto.clustermap import Layout
-from shardkv_proto.errors import Error, NotFound
+from shardkv_proto.errors import Error
 from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
 from shardkv_proto.records import StorageId, Table
@@ -99,7 +100,7 @@ class _ShareCall(Call[pb.Reply | None]):
     def _index_exists(self) -> bool:
         try:
             catalog.current(self._network.feed.map, self._table, self._target.index)
-        except NotFound as error:
+        except Error as error:
             self.fail(error)
             return False
         return True

@@ -16,12 +16,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import Sender, is_serving
+from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
-from shardkv_proto.clustermap import ClusterMap, Layout
-from shardkv_proto.errors import Error, NotFound, Unavailable
+from shardkv_proto.clustermap import Layout
+from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
-from shardkv_proto.operations import Outcome, Status, Write
+from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.v1 import cluster_pb2 as pb
 
@@ -56,15 +57,6 @@ class Network:
         return operations.request_id(self.feed.clock_ms(), os.urandom(8))
 
 
-def layout_of(map: ClusterMap, table: Table) -> Layout:
-    """A table's partitions now. One made again with the same name and key counts as the same."""
-    current = map.tables.get(table.name)
-    layout = map.layout(current.layout) if current and current.schema == table.schema else None
-    if layout is None:
-        raise NotFound(f"table {table.name!r} has been dropped")
-    return layout
-
-
 @dataclass(slots=True, eq=False)
 class _Flight:
     node: StorageId
@@ -74,7 +66,10 @@ class _Flight:
 
 
 class Call(ABC, Generic[T]):
-    """Items are numbered as `positions` are. Each is in one flight, resting, or settled."""
+    """Items are numbered as `positions` are. Each is in one flight, resting, or settled.
+
+    Positions are `stored` ones, which hold only while the table's salts do, or else plain ones.
+    """
 
     def __init__(
         self,
@@ -84,10 +79,12 @@ class Call(ABC, Generic[T]):
         receiver: Receiver[T],
         *,
         stale: bool = False,
+        stored: bool = True,
     ) -> None:
         self._network = network
         self._table = table
-        self._positions = positions
+        self._given = self._positions = positions
+        self._is_stored = stored
         self._receiver = receiver
         self._stale = stale
         self._unsettled = set(range(len(positions)))
@@ -118,14 +115,18 @@ class Call(ABC, Generic[T]):
         """Stop waiting for nodes that can no longer answer."""
         map = self._network.feed.map
         try:
-            layout = layout_of(map, self._table)
+            layout = any_layout_of(map, self._table)
         except NotFound as error:
             self.fail(error)
             return
         for flight in list(self._flights):
             node = map.nodes.get(flight.node)
+            # After a switch the old primary's answer is worth waiting for: nobody else has it.
+            is_switched = flight.request.layout != layout.table.layout
             primaries = (self._partition(layout, item).primary for item in flight.items)
-            leads = self._stale or all(primary == flight.node for primary in primaries)
+            leads = (
+                self._stale or is_switched or all(primary == flight.node for primary in primaries)
+            )
             if not (node and is_serving(node) and leads):
                 self._abandon(flight)
 
@@ -149,9 +150,10 @@ class Call(ABC, Generic[T]):
 
     def _send(self, items: Sequence[int]) -> None:
         try:
-            layout = layout_of(self._network.feed.map, self._table)
-        except NotFound as error:
-            self.fail(error)
+            layout = self._locate(items)
+        except Error as error:
+            for item in items:
+                self._settle(item, self._give_up(item, copy(error)))
             return
         for node, share in self._route(layout, items).items():
             for request, part in self._requests(share):
@@ -159,6 +161,23 @@ class Call(ABC, Generic[T]):
                 flight = _Flight(node, self._network.sender_for(node), request, part)
                 self._flights.add(flight)
                 flight.sender.send(request, partial(self._land, flight))
+
+    def _locate(self, items: Sequence[int]) -> Layout:
+        """The table's layout now, with the items' positions in it."""
+        find = layout_of if self._is_stored else any_layout_of
+        layout = find(self._network.feed.map, self._table)
+        now = layout.table
+        if self._is_stored:
+            if now.salts != self._table.salts:
+                raise Resalted
+        elif now.salts or now.layout != self._table.layout:
+            self._positions = positions = list(self._positions)
+            for item in items:
+                positions[item] = self._place(now, item)
+        return layout
+
+    def _place(self, now: Table, item: int) -> bytes:
+        return place(self._table, now, self._given[item])
 
     def _route(self, layout: Layout, items: Sequence[int]) -> dict[StorageId, list[int]]:
         shares: dict[StorageId, list[int]] = defaultdict(list)
@@ -284,8 +303,12 @@ class WriteCall(Call[Outcome]):
         *,
         atomic: bool = False,
         resent_as: bytes | None = None,
+        stored: bool = False,
     ) -> None:
-        super().__init__(network, table, [write.position for write in writes], receiver)
+        stored = stored or writes[0].kind in (Kind.LOAD, Kind.ERASE)
+        super().__init__(
+            network, table, [write.position for write in writes], receiver, stored=stored
+        )
         self._writes = writes
         self._atomic = atomic
         self._expired: list[Write] = []
@@ -312,7 +335,7 @@ class WriteCall(Call[Outcome]):
         columns = request.writes
         columns.request_id, columns.atomic = request_id, self._atomic
         columns.ordinals.extend([write.ordinal for write in writes])
-        columns.positions.extend([write.position for write in writes])
+        columns.positions.extend([self._positions[item] for item in items])
         columns.kinds.extend([write.kind for write in writes])
         columns.bodies.extend([write.body for write in writes])
         columns.if_versions.extend([write.if_version for write in writes])
@@ -354,3 +377,6 @@ class WriteCall(Call[Outcome]):
 
     def _give_up(self, item: int, error: Error) -> Error:
         return self._retries.give_up(self._writes[item], error)
+
+    def doubt(self, write: Write, reason: str) -> OutcomeUnknown:
+        return self._retries.unknown(write, reason)

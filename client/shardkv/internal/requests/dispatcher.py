@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Generic, TypeAlias, TypeVar, cast
 
+from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
 from shardkv.internal.requests.gathering import Each, Gatherer, Waiter
 from shardkv_proto.errors import Error
@@ -107,7 +108,11 @@ class Dispatcher:
         *,
         stale: bool = False,
     ) -> None:
-        GetCall(self.network, table, positions, receiver, stale=stale).start()
+        if table.counters:
+            totals = stripes.Totals(self.network, table, positions, receiver, stale)
+            totals.start(range(len(positions)))
+        else:
+            GetCall(self.network, table, positions, receiver, stale=stale, stored=False).start()
 
     def _start_writes(
         self,
@@ -120,6 +125,9 @@ class Dispatcher:
     ) -> None:
         resent_as, first = name or (None, 0)
         writes = [Write(ordinal, *draft) for ordinal, draft in enumerate(drafts, first)]
+        if table.counters and not atomic:
+            stripes.start_writes(self.network, table, writes, receiver, resent_as)
+            return
         WriteCall(self.network, table, writes, receiver, atomic=atomic, resent_as=resent_as).start()
 
     def _map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:

@@ -5,9 +5,11 @@ change nothing.
 """
 
 import asyncio
+from collections import Counter
 
-from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher
+from shardkv.internal.requests.placing import Resalted, layout_of
+from shardkv.internal.scans.buckets import stretches
 from shardkv.internal.scans.plan import ScanPlan, plan_scan
 from shardkv.values import RangeOptions, ScanOptions
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
@@ -15,6 +17,7 @@ from shardkv_proto.keys import END
 from shardkv_proto.operations import UNCONDITIONAL, Kind
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.records import Table
+from shardkv_proto.salts import Salt
 
 STEPS_IN_FLIGHT_MAX = 4
 
@@ -38,26 +41,10 @@ def plan_erasure(table: Table, options: RangeOptions, everything: bool) -> ScanP
 
 async def erase(dispatcher: Dispatcher, plan: ScanPlan) -> int:
     """After an error no step begins, and those under way end, so that the count is right."""
-    layout = layout_of(dispatcher.network.feed.map, plan.table)
-    partitions = iter(layout.overlapping(plan.start, plan.end))
-    deleted = 0
-    errors: list[Error] = []
-
-    async def erase_partitions() -> None:
-        nonlocal deleted
-        for partition in partitions:
-            start, end = max(plan.start, partition.start), min(plan.end, partition.end)
-            body = Erase(end, plan.where).encode()
-            while start < end and not errors:
-                step = (start, Kind.ERASE, body, UNCONDITIONAL)
-                (result,) = await dispatcher.write_many(plan.table, [step])
-                if isinstance(result, Error):
-                    errors.append(result)
-                else:
-                    erased = Erased.decode(result.value)
-                    deleted, start = deleted + erased.count, erased.resume
-
-    await asyncio.gather(*(erase_partitions() for _ in range(STEPS_IN_FLIGHT_MAX)))
+    deleted, errors = await _erase(dispatcher, plan)
+    while errors and all(isinstance(error, Resalted) for error in errors):
+        rest, errors = await _erase(dispatcher, plan)
+        deleted += rest
     if not errors:
         return deleted
     in_doubt = any(isinstance(error, OutcomeUnknown) for error in errors)
@@ -68,3 +55,34 @@ async def erase(dispatcher: Dispatcher, plan: ScanPlan) -> int:
         f"stopped with {deleted:,} rows deleted{more}: {errors[0]}; run it again for the rest",
         deleted,
     ) from errors[0]
+
+
+async def _erase(dispatcher: Dispatcher, plan: ScanPlan) -> tuple[int, list[Error]]:
+    """One pass, in the layout that the table has now."""
+    layout = layout_of(dispatcher.network.feed.map, plan.table)
+    table = layout.table
+    pieces = (
+        (max(start, partition.start), min(end, partition.end), stretch.salt)
+        for stretch in stretches(table.salts, plan.start, plan.end)
+        for start, end in stretch.stored()
+        for partition in layout.overlapping(start, end)
+    )
+    counts: Counter[Salt | None] = Counter()
+    errors: list[Error] = []
+
+    async def erase_pieces() -> None:
+        for start, end, salt in pieces:
+            body = Erase(end, plan.where).encode()
+            while start < end and not errors:
+                step = (start, Kind.ERASE, body, UNCONDITIONAL)
+                (result,) = await dispatcher.write_many(table, [step])
+                if isinstance(result, Error):
+                    errors.append(result)
+                else:
+                    erased = Erased.decode(result.value)
+                    counts[salt] += erased.count
+                    start = erased.resume
+
+    await asyncio.gather(*(erase_pieces() for _ in range(STEPS_IN_FLIGHT_MAX)))
+    # The stripes of a counter are one row.
+    return sum(min(n, 1) if salt and table.counters else n for salt, n in counts.items()), errors

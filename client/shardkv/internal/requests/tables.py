@@ -21,7 +21,12 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
         count = options.get(option)
         if count is not None and (type(count) is not int or not 1 <= count <= INT_MAX):
             raise InvalidRequest(f"{option} is a whole number, 1 or more, unlike {count!r}")
-    schema = Schema.parse(options.get("hash"), options.get("sort"), options.get("range"))
+    counters = options.get("counters")
+    if counters is not None and any(options.get(other) for other in ("hash", "sort", "range")):
+        raise InvalidRequest("a counter table's key is given as counters alone")
+    schema = Schema.parse(
+        counters or options.get("hash"), options.get("sort"), options.get("range")
+    )
     keys = drafts.several(options.get("split_at") or ())
     boundaries = {schema.boundary_at(drafts.boundary(schema, key)) for key in keys}
     return CreateTable(
@@ -33,5 +38,6 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
         partitions_per_node=options.get("partitions_per_node"),
         split_bytes=options.get("split_size"),
         split_at=tuple(sorted(boundaries)),
+        counters=bool(counters),
         ttl_ms=max(ttl_ms_of(options.get("ttl")), 0) or None,
     )

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from shardkv.internal.requests.calls import layout_of
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.requests.placing import layout_of
+from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
+from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Partition
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -124,7 +126,7 @@ class ScanReader:
             # A page that failed while nobody was waiting for it gets another chance.
             if not page or page.cancelled() or (page.done() and isinstance(page.result(), Error)):
                 request = _request(plan, piece, limit=limit)
-                piece.page = self._dispatcher.read_page(plan.table, request)
+                piece.page = asyncio.create_task(read_page(self._dispatcher, plan.table, request))
 
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
@@ -136,7 +138,7 @@ async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
         for piece in pieces:
             while plan.limit is None or total < plan.limit:
                 request = _request(plan, piece, count_only=True)
-                reply = unwrap(await dispatcher.read_page(plan.table, request))
+                reply = unwrap(await read_page(dispatcher, plan.table, request))
                 total += reply.count
                 if not piece.advance(reply, plan.reverse):
                     break
@@ -151,5 +153,12 @@ async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
 
 
 def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
-    partitions = _partitions(dispatcher, plan)
+    return explain_interval(
+        layout_of(dispatcher.network.feed.map, plan.table), plan.start, plan.end
+    )
+
+
+def explain_interval(layout: Layout, start: bytes, end: bytes) -> Explanation:
+    intervals = stored_intervals(layout.table.salts, start, end)
+    partitions = {p.id: p for interval in intervals for p in layout.overlapping(*interval)}.values()
     return Explanation(len(partitions), len({partition.primary for partition in partitions}))

@@ -1,0 +1,67 @@
+"""A caller's table, as the map has it now. It may have been salted or rekeyed since it was opened.
+
+Callers encode plain positions, and a call turns those into stored ones each time that it is sent.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.errors import InvalidRequest, NotFound, Unavailable
+from shardkv_proto.records import Table
+from shardkv_proto.salts import salted
+
+T = TypeVar("T")
+
+
+class Resalted(Unavailable):
+    """The request named stored positions, or an index, of a layout that has been replaced."""
+
+    def __init__(self, message: str = "the table's salts changed meanwhile; try again") -> None:
+        super().__init__(message)
+
+
+def any_layout_of(map: ClusterMap, table: Table) -> Layout:
+    """A table's partitions now. One made again with the same name and key counts as the same."""
+    now = map.tables.get(table.name)
+    is_same = now and (
+        now.id == table.id or (now.schema, now.counters) == (table.schema, table.counters)
+    )
+    layout = map.layout(now.layout) if now and is_same else None
+    if layout is None:
+        raise NotFound(f"table {table.name!r} has been dropped")
+    return layout
+
+
+def layout_of(map: ClusterMap, table: Table) -> Layout:
+    """Likewise, if its key is still the same."""
+    layout = any_layout_of(map, table)
+    if layout.table.schema != table.schema:
+        raise _rekeyed(layout.table)
+    return layout
+
+
+def place(opened: Table, now: Table, plain: bytes) -> bytes:
+    """Where a row is kept now. A key still names it while the key has the same columns."""
+    old, new = opened.schema, now.schema
+    if old != new:
+        if {(c.name, c.type) for c in old.columns} != {(c.name, c.type) for c in new.columns}:
+            raise _rekeyed(now)
+        plain = new.position(new.key_of(dict(zip(old.names, old.decode(plain), strict=True))))
+    return salted(now.salts, plain)
+
+
+async def across_salting(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Begin again each time that the map shows other salts."""
+    while True:
+        with suppress(Resalted):
+            return await attempt()
+
+
+def _rekeyed(table: Table) -> InvalidRequest:
+    columns = ", ".join(map(str, table.schema.columns))
+    return InvalidRequest(
+        f"table {table.name!r} now has the {table.schema.method} key ({columns}): "
+        "open it again with db.table()"
+    )
