@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
+from shardkv_proto.admin import DropTable
 from shardkv_proto.keys import END
 from shardkv_proto.operations import ABSENT, Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row, fields_of
@@ -162,6 +163,14 @@ def test_the_reaper_reads_due_rows_only_and_then_rests(rig, monkeypatch):
     assert len(rig.stored(rig.backup)) == len(rig.stored(rig.backup, keyspace.SCHEDULE)) == 1_500
     monkeypatch.setattr(Reaper, "_step", lambda self, walk: pytest.fail("nothing is due"))
     rig.run(3)
+
+
+def test_a_dropped_table_leaves_nothing_behind(rig):
+    rig.put(range(30), MINUTE_MS)
+    rig.cluster.controller.submit(DropTable(rig.table.id), lambda answer: None)
+    rig.run(4)
+    assert rig.stored(rig.backup, keyspace.SCHEDULE) == []
+    assert rig.backup.core.context.local_indexes.schedule.cursors == {}
 
 
 def test_rows_that_never_expire_have_no_schedule(rig):

@@ -66,8 +66,11 @@ class Reaper:
     def begin_round(self) -> None:
         now_ms, cursors = self._context.clock.wall_ms(), self._schedule.cursors
         horizon, walking = _after(now_ms), {walk.prefix for walk in self._walks}
-        for prefix, cursor in cursors.items():
-            if cursor < horizon and prefix not in walking:
+        for prefix, cursor in list(cursors.items()):
+            if self._layout(prefix) is None:
+                with suppress(Damaged):
+                    self._schedule.forget(prefix)
+            elif cursor < horizon and prefix not in walking:
                 self._walks.append(_Walk(prefix, cursor, now_ms))
                 cursors[prefix] = AFTER_ALL_SLOTS
 
@@ -77,10 +80,13 @@ class Reaper:
             with suppress(Damaged):  # The file's structure is. Reads still delete what is due.
                 budget -= self._step(self._walks.popleft()) + _STEP_COST_SLOTS
 
+    def _layout(self, prefix: bytes) -> Layout | None:
+        return self._context.map.layout(int.from_bytes(prefix[len(keyspace.ROWS) :]))
+
     def _step(self, walk: _Walk) -> int:
         """Returns its cost, in slots."""
         store, base = self._context.store, keyspace.slots_beside(walk.prefix)
-        layout = self._context.map.layout(int.from_bytes(walk.prefix[1:]))
+        layout = self._layout(walk.prefix)
         if layout is None:
             return 0
         if layout.table.restoring or layout.table.is_heir:  # It still follows another's rows.

@@ -60,6 +60,12 @@ class Schedule:
         if prefix in self.cursors:
             self.cursors[prefix] = b""
 
+    def forget(self, prefix: bytes) -> None:
+        """Stop looking after a dropped layout, once the sweeps have taken its last slot."""
+        start, end = keyspace.section(keyspace.slots_beside(prefix))
+        if self._store.page(Span(start, end, items_max=1, checked=False)) == ([], end):
+            del self.cursors[prefix]
+
     def purge(self, prefix: bytes) -> None:
         """Have a sweep take out the slots that no row bears out."""
         if prefix in self.cursors:
