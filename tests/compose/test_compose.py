@@ -1,9 +1,13 @@
 """The tests share one cluster, and each leaves it healthy."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 
+import shardkv
+from shardkv_proto.admin import GetPlan
 from tests.compose.stack import PROJECT, Stack, run
 from tests.waiting import wait_until
 
@@ -104,7 +108,56 @@ def test_down_and_up_keep_the_data_at_new_addresses(stack):
     assert json.loads(stack.shardkv("verify", "--json"))["ok"]
 
 
-def test_the_profile_adds_a_fourth_node(stack):
+def write_until(over, table):
+    """Returns the rows that it wrote, every one of them acknowledged."""
+    rows = []
+    while not over.wait(0.02):
+        rows.insert(0, {"id": -1 - len(rows), "text": "written meanwhile"})
+        table.put(rows[0], if_absent=True)
+    return rows
+
+
+def test_a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
+    padded = [{"id": number, "text": f"row {number} " * 50} for number in range(3_000)]
+    address, over = f"127.0.0.1:{stack.ports['router1']}", Event()
+    with (
+        shardkv.connect(address, route="router", timeout=90, token="", ca="") as db,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        table = db.create_table("moving", hash="id:int", partitions=8)
+        table.put_many(padded)
+        stack.up("--profile", "grow")
+        plan = json.loads(stack.shardkv("rebalance", "plan", "--json"))["id"]
+        ids = {name: container["Id"] for name, container in stack.containers().items()}
+
+        def copying():
+            moves = db.admin(GetPlan(plan)).moves
+            return [m for m in moves if (m.table, m.state) == ("moving", "copying")]
+
+        writing = pool.submit(write_until, over, table)
+        try:
+            stack.shardkv("rebalance", "approve", str(plan), "--rate", "8kB/s")
+            source = wait_until(copying)[0].source
+            run("docker", "kill", ids[source])
+            run("docker", "pause", ids["node4"])
+            wait_until(lambda: "node4 is down" in db.admin(GetPlan(plan)).progress.blocked)
+            assert copying()
+            run("docker", "unpause", ids["node4"])
+            stack.shardkv("rebalance", "throttle", str(plan), "20MB/s")
+            wait_until(lambda: not copying())
+            run("docker", "start", ids[source])
+            stack.shardkv("rebalance", "wait", str(plan))
+        finally:
+            over.set()
+        expected = writing.result() + padded
+        stack.wait_healthy()
+        assert sum("node4" in partition.in_sync for partition in table.partitions()) == 6
+    assert rows_in(stack.shardkv("scan", "moving")) == expected
+    assert rows_in(stack.shardkv("scan", "rows")) == ROWS
+    assert json.loads(stack.shardkv("verify", "--json"))["ok"]
+
+
+def test_new_tables_use_the_fourth_node(stack):
     stack.up("--profile", "grow")
     stack.shardkv("table", "create", "wider", "--hash", "id:int", "--partitions", "8")
     partitions = json.loads(stack.shardkv("partitions", "wider", "--json"))
