@@ -272,7 +272,8 @@ def test_a_move(scene, step, role, ending):
 
     after = set(scene.holder(key).replicas)
     if state() == "done":
-        assert ending == "resume" or role in ("source", "controller")  # A merge needs the others.
+        # It can outrun a cancel, but no merge begins while one of its replicas is dead.
+        assert ending == "resume" or role in ("source", "controller") or step in ("left", "merging")
         assert (after, len(scene.partitions())) == (before ^ {source, target}, 7)
     else:
         assert (state(), ending) == ("cancelled", "cancel")
@@ -290,7 +291,7 @@ def test_a_split(scene, step, role):
         scene.turnstile.wait()
         if step in ("sealing", "replaced"):  # Written, but no node has heard of it.
             scene.keep_map_from_nodes()
-            scene.turnstile.open()
+            scene.stop_at(lambda p: p.id == parent.id and not p.sealed)  # Nor is the seal lifted.
             wait_until(lambda: scene.holder(0).sealed == (step == "sealing"))
         now = scene.holder(3)
         assert (now.sealed, now.id != parent.id) == (step.startswith("seal"), step == "replaced")
