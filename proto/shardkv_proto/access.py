@@ -31,14 +31,14 @@ NEEDS: dict[str, Role] = {
     "/shardkv.v1.Kv/Scan": "read",
     "/shardkv.v1.Kv/Put": "write",
     "/shardkv.v1.Kv/Delete": "write",
-    # The kinds of request in a session. A flush that names entries counts as a "repair".
+    # The kinds of request in a session. A flush that names entries counts as a "repair", and
+    # the writes of a restore as a "load".
     "gets": "read",
     "scan": "read",
     "query": "read",
     "flush": "read",
     "writes": "write",
     "pull": "read",  # For a backup, which shows no more than a scan does.
-    "load": "admin",  # Writes that restore rows, with their versions.
     # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
     "GetRevision": "read",
     "GetStatus": "read",
