@@ -22,7 +22,14 @@ from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
 from shardkv_router.controller import TICK_S, Controller, Decision, Order, Settings
-from shardkv_router.metadata.store import Conflict, Election, Snapshot, Store, StoreLost
+from shardkv_router.metadata.store import (
+    REBUILDING_KEY,
+    Conflict,
+    Election,
+    Snapshot,
+    Store,
+    StoreLost,
+)
 from shardkv_router.peers import Peers
 from shardkv_router.surveyor import Surveyor
 
@@ -207,7 +214,7 @@ class Steward:
     def _check_cluster(self, snapshot: Snapshot) -> None:
         ours, data = self._feed.map.cluster, snapshot.records.get(CLUSTER_KEY)
         theirs = decode_record(CLUSTER_KEY, data) if data else None
-        if not data and snapshot.revision:
+        if REBUILDING_KEY in snapshot.records:
             raise Error(f"{self.metadata} is half rebuilt: run `shardkv recover metadata` again")
         if ours and not (isinstance(theirs, Cluster) and theirs.id == ours.id):
             raise Error(f"{self.metadata} no longer holds cluster {ours.id}")

@@ -13,7 +13,7 @@ from shardkv_proto.access import digest_of, new_secret
 from shardkv_proto.admin import CreateToken, SplitPartition
 from shardkv_proto.errors import Denied, Error
 from shardkv_router.metadata.local import LocalStore
-from shardkv_router.metadata.store import Snapshot
+from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 
@@ -132,7 +132,7 @@ def test_a_waived_node_is_retired_and_what_only_it_had_waits_for_an_operator():
 
         # As a recovery leaves it, if it is cut short.
         store = LocalStore(cluster.data_dir("router1"))
-        store.write(store.elect(None).term, Snapshot(), {"node-x": b"{}"})
+        store.write(store.elect(None).term, Snapshot(), {REBUILDING_KEY: b"{}", "table-1": b"{}"})
         store.close()
         with suppress(Error):
             cluster.start("router1")

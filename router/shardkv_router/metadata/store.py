@@ -12,6 +12,8 @@ from typing import Protocol
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Router
 
+REBUILDING_KEY = "rebuilding"  # Present only between the first and last writes of a recovery.
+
 
 class Conflict(Error):
     """The revision has moved on, or the writer's term has ended. Nothing was written."""

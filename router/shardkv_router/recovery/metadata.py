@@ -16,7 +16,7 @@ from shardkv_proto.recovery import Recollection
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 from shardkv_router.controller.draft import WRITE_BYTES_MAX
-from shardkv_router.metadata.store import Snapshot, Store, StoreLost
+from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot, Store, StoreLost
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.rebuilding import Rebuilt, Summary, map_of, rebuild
 
@@ -141,10 +141,11 @@ def _take_office(store: Store) -> tuple[str, Snapshot]:
 
 
 def _write(store: Store, term: str, snapshot: Snapshot, rebuilt: Rebuilt) -> None:
-    """Between the first write and the last there is no cluster record, and no router will start."""
+    """Between the first write and the last the store is marked, and no router will start on it."""
     records = dict(rebuilt.records)
-    last = {CLUSTER_KEY: records.pop(CLUSTER_KEY)}
-    changes = {CLUSTER_KEY: b""} | dict.fromkeys(snapshot.records, b"") | records
+    last = {CLUSTER_KEY: records.pop(CLUSTER_KEY), REBUILDING_KEY: b""}
+    snapshot = store.write(term, snapshot, {REBUILDING_KEY: b"{}"} | _gone(snapshot, [CLUSTER_KEY]))
+    changes = _gone(snapshot, snapshot.records.keys() - {REBUILDING_KEY}) | records
     batch: dict[str, bytes] = {}
     size = 0
     for key, data in changes.items():
@@ -154,3 +155,7 @@ def _write(store: Store, term: str, snapshot: Snapshot, rebuilt: Rebuilt) -> Non
             snapshot, batch, size = store.write(term, snapshot, batch), {}, 0
     snapshot = store.write(term, snapshot, batch)
     store.write(term, snapshot, last, leap_to=rebuilt.revision)
+
+
+def _gone(snapshot: Snapshot, keys: Collection[str]) -> dict[str, bytes]:
+    return {key: b"" for key in keys if key in snapshot.records}

@@ -46,7 +46,7 @@ class Summary:
 class Rebuilt:
     summary: Summary
     revision: int
-    records: dict[str, bytes]  # The cluster's own comes last.
+    records: dict[str, bytes]
 
 
 def map_of(witness: Recollection) -> ClusterMap:
