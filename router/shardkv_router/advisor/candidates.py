@@ -6,7 +6,7 @@ from shardkv_proto.schema import Column, Schema
 from shardkv_router.advisor.model import IndexAdvice, Pattern
 from shardkv_router.advisor.study import Study
 
-SELECTIVE_VALUES_MIN = 100
+SELECTIVE_VALUES_MIN = {"lookup": 25, "scan": 25, "filter": 100}
 SELECTIVE_SHARE_MAX = 0.25
 _PREFIX_VALUES_MAX = 1_000
 _QUANTITIES = ("int", "float", "timestamp")
@@ -106,7 +106,7 @@ def index_for(study: Study, pattern: Pattern) -> IndexAdvice:
         f", the heaviest in {top:.1%} of rows" * bool(top)
     )
     in_ranges = not equal or (filters and lead.type in _QUANTITIES)
-    few = values < min(SELECTIVE_VALUES_MIN, study.data.rows / 2)
+    few = values < min(SELECTIVE_VALUES_MIN[pattern.access], study.data.rows / 2)
     if few or top > SELECTIVE_SHARE_MAX:
         reason = "matches lie in most partitions anyway, and a global index would be lopsided"
     elif in_ranges and lead.monotonic:

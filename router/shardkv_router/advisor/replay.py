@@ -152,7 +152,7 @@ class _Replay:
             + 0.3 * outgrows
             + 0.3 * (not schema.hashed and study.columns[leaders[0]].type == "float")
             + 0.7 * (not schema.hashed and not study.is_steady(leaders))  # Tuned to the sample.
-            + 0.05 * bool(self._salts)
+            + 0.1 * len(self._salts)
             + 0.1 * sum(index.scope == "global" for index in indexes)
             + 0.02 * len(schema.names)
             + 0.1 * (schema.method == "compound" and not self._is_scanned())

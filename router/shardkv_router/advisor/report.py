@@ -42,7 +42,7 @@ def render(advice: Advice) -> str:
         _tag("title", title),
         _tag("style", _STYLE),
     )
-    decisions = [
+    decisions: list[list[Element | str]] = [
         [_tag("td", d.topic, class_="short"), _tag("td", d.choice, class_="choice"), d.reason]
         for d in chosen.decisions
     ]
