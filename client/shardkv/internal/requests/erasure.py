@@ -5,6 +5,7 @@ change nothing.
 """
 
 import asyncio
+from typing import cast
 from collections import Counter
 
 from shardkv.internal.requests.dispatcher import Dispatcher
@@ -27,7 +28,7 @@ def plan_erasure(table: Table, options: RangeOptions, everything: bool) -> ScanP
         raise TypeError(f"delete_range has no option {min(unknown)!r}")
     if options.get("starts_with") in ("", b""):  # Most likely a variable that was never set.
         raise InvalidRequest("every value starts with nothing: leave that bound out if it is meant")
-    plan = plan_scan(table, ScanOptions(**options))
+    plan = plan_scan(table, cast(ScanOptions, options))
     is_narrowed = (plan.start, plan.end, plan.where) != (b"", END, b"")
     if is_narrowed and everything:
         raise InvalidRequest("ask for every row, or give a prefix, bound or filter, but not both")

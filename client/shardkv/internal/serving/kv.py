@@ -122,7 +122,9 @@ def _read_fields(fields: Mapping[str, kv.Value]) -> dict[str, Any]:
 
 
 def _row(row: Row) -> kv.Row:
-    message = kv.Row(version=row.version, expires_at=row.expires_at)
+    message = kv.Row(version=row.version)
+    if row.expiry_ms:
+        message.expires_at.FromMilliseconds(row.expiry_ms)
     for name, value in row.items():
         _write(message.fields[name], value)
     return message
