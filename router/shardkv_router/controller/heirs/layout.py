@@ -38,7 +38,7 @@ def lay_out(
         split_at=redesign.split_at,
     )
     blueprint = tables.design(command, cluster_map, nodes, table.replicas, first_id)
-    salts = _choose_buckets(redesign.salted, blueprint.partitions)
+    salts = choose_buckets(redesign.salted, blueprint.partitions)
     heir = replace(
         blueprint.table,
         partitioning=redesign.partitioning,
@@ -74,7 +74,7 @@ def _check_fits(records: Sequence[Record]) -> None:
         )
 
 
-def _choose_buckets(
+def choose_buckets(
     salted: Sequence[tuple[bytes, int]], partitions: Sequence[Partition]
 ) -> tuple[Salt, ...]:
     """A key's buckets share a primary, and then a partition, only when all have one."""
