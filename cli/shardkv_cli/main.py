@@ -48,6 +48,7 @@ SECTIONS = {
     "Skew": {
         "hot": "hot:hot",
         "advise": "advise:advise",
+        "salt": "salt:salt",
     },
     "Operations": {
         "backup": "backups:backup",

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from shardkv_cli.terminal import Number, counted, print_fields, print_table, styled
 from shardkv_cli.units import format_size
-from shardkv_proto.plans import Forecast, MoveInfo, NodeForecast, PlanInfo, Share
+from shardkv_proto.plans import NEW_LAYOUT, Forecast, MoveInfo, NodeForecast, PlanInfo, Share
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "paused": "yellow"}
 _BAR_CELLS = 12
@@ -114,9 +114,12 @@ def _facts(plan: PlanInfo) -> dict[str, str]:
     rate = f"{format_size(plan.rate)}/s"
     is_under_way = plan.state in ("running", "paused")
     is_estimated = plan.state == "proposed" and plan.moves
+    moves = _shares(forecast) if forecast.moved_bytes else ""
+    if plan.moves and plan.moves[0].target == NEW_LAYOUT:
+        moves = f"{format_size(forecast.moved_bytes)}: the whole table, in all its copies"
     return {
         "work": _work(plan) or "none: the cluster is balanced",
-        "moves": _shares(forecast) if forecast.moved_bytes else "",
+        "moves": moves,
         "takes": f"{_duration(progress.seconds_left or 0)} at {rate}" if is_estimated else "",
         "progress": f"{progress_line(plan)}; limited to {rate}" if is_under_way else "",
         "blocked": "; ".join(progress.blocked),

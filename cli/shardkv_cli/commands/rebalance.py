@@ -68,7 +68,7 @@ def rebalance() -> None:
 @with_session
 def plan(session: Session, drain: tuple[str, ...], by: Measure, brief: bool) -> None:
     """Make a plan that evens out the nodes, and show it."""
-    _show(session, session.db.admin(admin.MakePlan(_token(), _who(), drain, by)), brief)
+    show_plan(session, session.db.admin(admin.MakePlan(new_token(), operator(), drain, by)), brief)
 
 
 @rebalance.command()
@@ -77,7 +77,7 @@ def plan(session: Session, drain: tuple[str, ...], by: Measure, brief: bool) -> 
 @with_session
 def show(session: Session, id: int, brief: bool) -> None:
     """Show a plan, and how far it has got."""
-    _show(session, session.db.admin(admin.GetPlan(id)), brief)
+    show_plan(session, session.db.admin(admin.GetPlan(id)), brief)
 
 
 @rebalance.command("list")
@@ -102,7 +102,7 @@ def list_(session: Session) -> None:
 @with_session
 def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
     """Run a plan, unless the cluster has changed since it was made."""
-    approved = session.db.admin(admin.SteerPlan(id, "approve", _who(), rate))
+    approved = session.db.admin(admin.SteerPlan(id, "approve", operator(), rate))
     if waits:
         _wait(session, approved)
     else:
@@ -122,7 +122,7 @@ def _add_steering(action: Any, help: str) -> None:
     @plan_argument
     @with_session
     def steer(session: Session, id: int) -> None:
-        _report(session, session.db.admin(admin.SteerPlan(id, action, _who())))
+        _report(session, session.db.admin(admin.SteerPlan(id, action, operator())))
 
 
 _add_steering("pause", "Hold a plan where it is.")
@@ -136,7 +136,7 @@ _add_steering("cancel", "End a plan. The moves that are done stay done.")
 @with_session
 def throttle(session: Session, id: int, rate: int) -> None:
     """Change a plan's rate, as to 50MB/s."""
-    _report(session, session.db.admin(admin.SteerPlan(id, "throttle", _who(), rate)))
+    _report(session, session.db.admin(admin.SteerPlan(id, "throttle", operator(), rate)))
 
 
 @rebalance.command()
@@ -166,7 +166,9 @@ def policy(session: Session, wanted: Policy | None) -> None:
 @with_session
 def alter(session: Session, name: str, replicas: int, brief: bool) -> None:
     """Make a plan that changes a table's number of copies."""
-    _show(session, session.db.admin(admin.AlterTable(name, replicas, _token(), _who())), brief)
+    show_plan(
+        session, session.db.admin(admin.AlterTable(name, replicas, new_token(), operator())), brief
+    )
     if replicas < 3:
         note("warning: with fewer than three copies, a table cannot take writes through a failure")
 
@@ -206,7 +208,7 @@ def merge(session: Session, name: str, id: int) -> None:
 
     If they lie on different nodes, it makes a plan to approve, and exits with 4.
     """
-    done = session.db.admin(admin.MergePartition(name, id, _token(), _who()))
+    done = session.db.admin(admin.MergePartition(name, id, new_token(), operator()))
     _reshaped(session, done, "they are now partition {}")
 
 
@@ -217,7 +219,7 @@ def _reshaped(session: Session, done: admin.Reshaped, message: str) -> None:
         note(message.format(*done.partitions))
 
 
-def _show(session: Session, plan: PlanInfo, brief: bool) -> None:
+def show_plan(session: Session, plan: PlanInfo, brief: bool) -> None:
     if session.json:
         print_json(msgspec.to_builtins(plan))
         return
@@ -287,11 +289,11 @@ def _hold_up(plan: PlanInfo) -> str:
     return f"blocked ({'; '.join(plan.progress.blocked)}): " if plan.progress.blocked else ""
 
 
-def _token() -> str:
+def new_token() -> str:
     return secrets.token_hex(8)
 
 
-def _who() -> str:
+def operator() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # As in a container that runs under a bare uid.

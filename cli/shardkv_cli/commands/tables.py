@@ -1,22 +1,26 @@
-"""`table create`, `list`, `show` and `drop`."""
+"""`table create`, `list`, `show`, `rekey` and `drop`."""
 
 import csv
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from shardkv_cli.commands.rebalance import alter
+from shardkv.internal.requests.drafts import boundary
+from shardkv_cli.commands.rebalance import alter, brief_option, new_token, operator, show_plan
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import parse_prefix
+from shardkv_proto.admin import RekeyTable
 from shardkv_proto.expiry import format_ttl
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
+from shardkv_proto.shell import plain
 
 _COUNT = click.IntRange(1, PARTITIONS_MAX)
 
@@ -25,11 +29,24 @@ key_options = together(
     click.option("--sort", metavar="COLUMNS", help="With --hash: order the rows of one hash key."),
     click.option("--range", metavar="COLUMNS", help="Place rows in the order of these columns."),
 )
+partition_options = together(
+    click.option("--partitions", type=_COUNT, metavar="N", help="A fixed number of partitions."),
+    click.option("--partitions-per-node", type=_COUNT, metavar="N", help="So many for each node."),
+    click.option(
+        "--split-size", type=Size(), help="The size limit of a dynamic partition, as 64MB."
+    ),
+    click.option(
+        "--split-at",
+        multiple=True,
+        metavar="V[,V...]",
+        help="Start a partition at this key prefix.",
+    ),
+)
 
 
 @click.group()
 def table() -> None:
-    """Create, list, show, alter and drop tables."""
+    """Create, list, show, alter, rekey and drop tables."""
 
 
 table.add_command(alter)
@@ -38,13 +55,9 @@ table.add_command(alter)
 @table.command()
 @click.argument("name")
 @key_options
+@click.option("--counters", metavar="COLUMNS", help="Rows of counters, which take only adds.")
 @click.option("--replicas", type=_COUNT, metavar="N", help="Copies of each row.  [default: 3]")
-@click.option("--partitions", type=_COUNT, metavar="N", help="A fixed number of partitions.")
-@click.option("--partitions-per-node", type=_COUNT, metavar="N", help="So many for each node.")
-@click.option("--split-size", type=Size(), help="The size limit of a dynamic partition, as 64MB.")
-@click.option(
-    "--split-at", multiple=True, metavar="V[,V...]", help="Start a partition at this key prefix."
-)
+@partition_options
 @click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, as 30d.")
 @click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the table exists already.")
 @with_session
@@ -59,8 +72,9 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
       shardkv table create users --hash id:str
       shardkv table create readings --range sensor:str,at:timestamp --split-at m
       shardkv table create posts --hash user:str --sort at:timestamp:desc
+      shardkv table create views --counters id:str
     """
-    schema = Schema.parse(options["hash"], options["sort"], options["range"])
+    schema = Schema.parse(options["counters"] or options["hash"], options["sort"], options["range"])
     created = session.db.create_table(name, split_at=_split_points(schema, split_at), **options)
     for warning in created.warnings:
         note(f"warning: {warning}")
@@ -70,6 +84,37 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     else:
         copies = counted(record.replicas, "copy", "copies")
         note(f"table {name} is ready: {schema.method}, {_partitioning(record)}, {copies}")
+
+
+@table.command()
+@click.argument("name")
+@key_options
+@partition_options
+@brief_option
+@with_session
+def rekey(session: Session, name: str, split_at: list[str], brief: bool, **options: Any) -> None:
+    """Make a plan that gives a table another key.
+
+    The table stays in use while it is copied, indexes and all. If two rows would get one key, or a
+    row has none, the plan fails and the table stays as it was.
+
+    \b
+    Example:
+      shardkv table rekey readings --hash sensor:str --sort at:timestamp
+    """
+    schema = Schema.parse(options["hash"], options["sort"], options["range"])
+    points = {schema.boundary_at(boundary(schema, key)) for key in _split_points(schema, split_at)}
+    order = RekeyTable(
+        table=name,
+        schema=schema,
+        token=new_token(),
+        who=operator(),
+        partitions=options["partitions"],
+        partitions_per_node=options["partitions_per_node"],
+        split_bytes=options["split_size"],
+        split_at=tuple(sorted(points)),
+    )
+    show_plan(session, session.db.admin(order), brief)
 
 
 def _split_points(schema: Schema, words: Sequence[str]) -> list[tuple[Any, ...]]:
@@ -123,6 +168,11 @@ def show(session: Session, name: str) -> None:
             **_ttl(record),
             "rows": "unknown" if rows is None else f"{rows:,}",
             "size": "unknown" if size is None else format_size(size),
+            **({"counters": "rows take only adds and deletes"} if record.counters else {}),
+            **{
+                f"salted {shlex.join(map(str, salt['key']))}": f"{salt['buckets']} buckets"
+                for salt in _salts(record)
+            },
             **{f"index {index.name}": _describe(index) for index in record.indexes},
         }
     )
@@ -154,6 +204,13 @@ def _ttl(record: Table) -> dict[str, str]:
     return {"ttl": format_ttl(record.ttl_ms)} if record.ttl_ms else {}
 
 
+def _salts(record: Table) -> list[dict[str, Any]]:
+    return [
+        {"key": list(map(plain, record.schema.decode(salt.prefix))), "buckets": len(salt.buckets)}
+        for salt in record.salts
+    ]
+
+
 def _total(amounts: list[int | None]) -> int | None:
     return None if None in amounts else sum(filter(None, amounts))
 
@@ -183,6 +240,8 @@ def _for_json(record: Table) -> dict[str, Any]:
         "name": record.name,
         "method": record.schema.method,
         **_key_options(record.schema),
+        "counters": record.counters,
+        "salted": _salts(record),
         "replicas": record.replicas,
         "partitioning": record.partitioning.policy,
         "split_size": record.partitioning.split_bytes or None,

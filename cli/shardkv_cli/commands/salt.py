@@ -1,0 +1,43 @@
+"""`salt`."""
+
+import click
+
+from shardkv_cli.commands.rebalance import brief_option, new_token, operator, show_plan
+from shardkv_cli.commands.rows import table_and_key
+from shardkv_cli.session import KeyCommand, Session, with_session
+from shardkv_cli.values import parse_prefix
+from shardkv_proto.admin import SaltKey
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.salts import BUCKETS_MAX
+
+
+@click.command(cls=KeyCommand)
+@table_and_key
+@click.option(
+    "--buckets",
+    type=click.IntRange(1, BUCKETS_MAX),
+    required=True,
+    metavar="N",
+    help="How many ways to spread the key. 1 takes the salt away.",
+)
+@click.option("--break-atomic", is_flag=True, help="Even if atomic batches write to the key.")
+@brief_option
+@with_session
+def salt(
+    session: Session, name: str, key: list[str], buckets: int, break_atomic: bool, brief: bool
+) -> None:
+    """Make a plan that spreads one hot hash key.
+
+    In a compound table its rows go to several partitions, and in a counter table its adds do. The
+    table stays in use while it is copied to its new layout.
+
+    \b
+    Example:
+      shardkv salt posts celebrity --buckets 8
+    """
+    schema = session.db.table(name).schema
+    if schema.hashed and len(key) != len(schema.hashed):
+        raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
+    prefix = schema.prefix(parse_prefix(schema, key))
+    order = SaltKey(name, prefix, buckets, new_token(), operator(), break_atomic)
+    show_plan(session, session.db.admin(order), brief)
