@@ -5,8 +5,8 @@ change nothing.
 """
 
 import asyncio
-from typing import cast
 from collections import Counter
+from typing import cast
 
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import Resalted, layout_of
