@@ -22,7 +22,9 @@ def create_and_load(sh, path, patterns):
     """Also checks that the rows land as predicted."""
     advice = sh.json(f"advise {path} {patterns} --name T --nodes 3")
     for command in advice["recommendation"]["commands"]:
-        sh.run(command.removeprefix("shardkv "))
+        made = sh.json(command.removeprefix("shardkv "))
+        if command.startswith("shardkv salt"):
+            sh.run(f"rebalance approve {made['id']} --wait")
     assert sh.json(f"import T {path}")["rows"] == advice["rows"]
     predicted = advice["candidates"][0]
 
@@ -47,6 +49,7 @@ def create_and_load(sh, path, patterns):
         (cases.posts, "--scan user:at --lookup id"),
         (cases.catalogue, "--lookup id --filter category --filter colour,price"),
         (cases.files, "--lookup id --filter owner"),
+        (cases.tenants, "--scan tenant:at"),
     ],
 )
 def test_the_commands_run_and_the_rows_land_as_predicted(sh, tmp_path, rows, patterns):
@@ -82,6 +85,9 @@ def test_a_live_table_with_a_rising_key(sh, db, name):
     advice = sh.json("advise --table T --scan sensor:at")
     (command,) = advice["recommendation"]["commands"]
     assert re.match(rf"shardkv table rekey {name} --(range|hash) sensor:str.*at:timestamp", command)
+    plan = sh.json(command.removeprefix("shardkv "))
+    sh.run(f"rebalance approve {plan['id']} --wait")
+    assert sh.json("scan T s7 --count") == 50
     assert [c["name"] for c in advice["columns"] if c["monotonic"]] == ["at"]
     assert not any("too few writes" in warning for warning in advice["warnings"])
 

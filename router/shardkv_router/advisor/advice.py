@@ -209,7 +209,7 @@ def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None)
     if best.write_share * study.nodes > 2 and len(best.windows) > 1:
         yield f"even the best design gives one node {best.write_share:.0%} of the writes"
     if best.salt or (live and live.schema != schema):
-        yield "salt and rekey only make plans: start each with shardkv rebalance approve PLAN"
+        yield "salt and rekey only make a plan: follow each with rebalance approve PLAN --wait"
     if not workload.patterns:
         yield "no reads were described: give --lookup, --scan or --filter"
     if study.data.rows < SAMPLE_ROWS_MIN:

@@ -15,12 +15,12 @@ from shardkv_router.controller.tables import SPLIT_BYTES_DEFAULT
 
 def commands(study: Study, schema: Schema, design: Candidate, live: Table | None) -> list[str]:
     table, lines = study.workload.table, []
+    options = [*key_options(schema), *_partition_options(design.partitions)]
     if live is None:
         copies = ["--replicas", study.nodes] if study.nodes < COPIES else []
-        options = [*key_options(schema), *_partition_options(design.partitions), *copies]
-        lines.append(command_line("table", "create", table, *options))
+        lines.append(command_line("table", "create", table, *options, *copies))
     elif live.schema != schema:
-        lines.append(command_line("table", "rekey", table, *key_options(schema)))
+        lines.append(command_line("table", "rekey", table, *options))
     existing = live.indexes if live else ()
     names = {index.name for index in existing}
     for index in design.indexes:

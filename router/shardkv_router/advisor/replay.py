@@ -3,17 +3,15 @@
 The cost of a design is the round trips of an average read, plus penalties in the same unit.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from math import ceil, log2
 from statistics import fmean
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
 from shardkv_proto.clustermap import Layout
-from shardkv_proto.salts import BUCKETS_MAX
+from shardkv_proto.salts import BUCKETS_MAX, salted
 from shardkv_proto.schema import Schema
 from shardkv_proto.shell import key_options, plain
 from shardkv_router.advisor.candidates import index_for, is_served_by_key, is_served_by_prefixes
@@ -21,6 +19,7 @@ from shardkv_router.advisor.model import Candidate, IndexAdvice, Pattern, Reach,
 from shardkv_router.advisor.partitioning import lay_out
 from shardkv_router.advisor.sample import Sample
 from shardkv_router.advisor.study import Study
+from shardkv_router.controller.heirs.layout import choose_buckets
 from shardkv_router.controller.tables import SPLIT_BYTES_DEFAULT
 
 WINDOWS_MAX = 20
@@ -73,23 +72,12 @@ class _Replay:
 
     def _place(self, layout: Layout, sample: Sample) -> list[int]:
         """The number of each picked row's partition."""
-        schema, hashed = self._schema, len(self._schema.hashed)
-        numbers = {partition.id: n for n, partition in enumerate(layout.partitions)}
-        led = defaultdict(list)
-        for number, primary in enumerate(self._primaries):
-            led[primary].append(number)
-        placed = []
-        for key in self._study.keys(sample, schema.names):
-            position = schema.position(key)
-            number = numbers[layout.at(position).id]
-            if salt := self._salts.get(key[:hashed]):  # Buckets go to one primary after another.
-                sort_key = position[len(schema.prefix(key[:hashed])) :]
-                turn, node = divmod(
-                    self._primaries[number] + xxh3_64_intdigest(sort_key) % salt.buckets, len(led)
-                )
-                number = led[node][turn % len(led[node])]
-            placed.append(number)
-        return placed
+        schema, partitions = self._schema, layout.partitions
+        wanted = [(schema.prefix(key), salt.buckets) for key, salt in self._salts.items()]
+        salts = choose_buckets(wanted, partitions)
+        numbers = {partition.id: n for n, partition in enumerate(partitions)}
+        positions = map(schema.position, self._study.keys(sample, schema.names))
+        return [numbers[layout.at(salted(salts, position)).id] for position in positions]
 
     def candidate(self) -> Candidate:
         study, schema, count = self._study, self._schema, len(self._primaries)
