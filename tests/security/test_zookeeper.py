@@ -71,15 +71,23 @@ def test_every_znode_is_closed_to_others(server, secrets, root):
             outsider.read(Snapshot())
 
 
-def test_the_certificate_must_be_from_the_authority_and_name_the_host(server, secrets):
-    def complaint(store):
-        with pytest.raises(StoreLost) as raised:
-            store.read(Snapshot())
-        return str(raised.value)
+def complaint(store):
+    with pytest.raises(StoreLost) as raised:
+        store.read(Snapshot())
+    return str(raised.value)
 
+
+def test_the_certificate_must_be_from_the_authority_and_name_the_host(server, secrets):
     with (
         closing(ZooKeeperStore(server.tls_hosts, secrets / "ca.pem")) as misled,
         protected(server.tls_hosts.replace("127.0.0.1", "localhost"), secrets) as misnamed,
     ):
         wait_until(lambda: "TLS: certificate verify failed" in complaint(misled))
         wait_until(lambda: "Hostname mismatch" in complaint(misnamed))
+
+
+def test_the_systems_authorities_are_not_trusted(server, secrets, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(secrets / "zookeeper-client" / "ca.pem"))
+    with closing(ZooKeeperStore(server.tls_hosts, secrets / "ca.pem")) as store:
+        wait_until(lambda: store.client.connected or "TLS" in complaint(store))
+        assert "TLS: certificate verify failed" in complaint(store)

@@ -12,6 +12,8 @@ reading, may be out of date.
 import logging
 import re
 import secrets
+import socket
+import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -28,7 +30,7 @@ from kazoo.exceptions import (
     NoNodeError,
     RolledBackError,
 )
-from kazoo.handlers.threading import KazooTimeoutError
+from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
 from kazoo.security import make_digest_acl
 
 from shardkv.internal.credentials import read_authority, read_secret
@@ -64,6 +66,20 @@ class _KazooLog(logging.LoggerAdapter[logging.Logger]):
             self.tls_trouble = f" (TLS: {found[1].strip()})"
 
 
+class _TlsHandler(SequentialThreadingHandler):  # type: ignore[misc]
+    """Trusts one authority alone. kazoo's `use_ssl` would trust the system's as well."""
+
+    def __init__(self, ca: Path) -> None:
+        super().__init__()
+        read_authority(ca)
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._context.load_verify_locations(ca)
+
+    def create_connection(self, *, hostname: str, **options: Any) -> socket.socket:
+        plain = super().create_connection(**options)
+        return self._context.wrap_socket(plain, server_hostname=hostname)
+
+
 class _Head(msgspec.Struct, frozen=True):
     revision: int = 0
     history: tuple[tuple[str, ...], ...] = ()  # The latest revision's keys come first.
@@ -92,8 +108,7 @@ class ZooKeeperStore:
         """
         login = _read_login(credentials) if credentials else None
         self._acl = [make_digest_acl(*login.split(":"), all=True)] if login else None
-        if ca:
-            read_authority(ca)
+        handler = _TlsHandler(ca) if ca else None
         self._log = _KazooLog()
         hosts, _, chroot = address.partition("/")
         self._root = "/" + (chroot.rstrip("/") or "shardkv")
@@ -107,9 +122,7 @@ class ZooKeeperStore:
                 logger=self._log,
                 auth_data=[("digest", login)] if login else None,
                 default_acl=self._acl,
-                use_ssl=bool(ca),
-                ca=ca and str(ca),
-                check_hostname=True,
+                handler=handler,
             )
         except ValueError as error:
             raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
