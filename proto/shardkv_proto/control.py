@@ -71,6 +71,7 @@ class Copied(_Petition, frozen=True):
     seal: int = 0
     row_version: int = 0  # The highest given out.
     request_ms: int = 0  # No request id that was logged here is from a later time.
+    witness: StorageId = ""  # The primary, which has all their outcomes on disk.
 
 
 Petition: TypeAlias = Propose | Resign | Sealed | Built | Copied

@@ -76,6 +76,15 @@ class Heir(_Record, frozen=True):
     whole: bytes = b""  # The hash of a key that is being salted, if no atomic batch may need it.
 
 
+class Legacy(_Record, frozen=True):
+    """What a table keeps of the writes to its earlier layouts. Times are those of request ids."""
+
+    version: int = 0  # New row versions lie above this.
+    until_ms: int = 0  # A write from before then may have taken effect there.
+    witnesses: tuple[StorageId, ...] = ()  # They know whether it did,
+    since_ms: int = 0  # unless it is from before this.
+
+
 class Table(_Record, frozen=True):
     id: int
     name: str
@@ -92,9 +101,7 @@ class Table(_Record, frozen=True):
     salts: tuple[Salt, ...] = ()
     heir: Heir | None = None
     is_heir: bool = False
-    # Above every row version, and the time of every request id, that an earlier layout had.
-    version_floor: int = 0
-    request_floor_ms: int = 0
+    legacy: Legacy = Legacy()
 
     @property
     def is_index(self) -> bool:

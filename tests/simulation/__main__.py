@@ -1,12 +1,13 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes` or `expiry` before them chooses that workload.
+The word `indexes`, `expiry` or `heirs` before them chooses that workload.
 """
 
 import sys
 from collections import Counter
 
 from tests.simulation.expiry import ExpirySimulation
+from tests.simulation.heirs import HeirSimulation
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.simulation import Simulation
 
@@ -28,5 +29,6 @@ def main(simulation, first, last=None):
     return bool(failures)
 
 
-named = {"indexes": IndexSimulation, "expiry": ExpirySimulation}.get(sys.argv[1])
+NAMED = {"indexes": IndexSimulation, "expiry": ExpirySimulation, "heirs": HeirSimulation}
+named = NAMED.get(sys.argv[1])
 sys.exit(main(named or Simulation, *map(int, sys.argv[1 + bool(named) :])))

@@ -80,7 +80,7 @@ class SimulatedClient(Process):
             yield pause_seconds(pauses) * SLOWDOWN
             pauses += 1
 
-    def _new_request_id(self):
+    def new_request_id(self):
         clock_ms = WALL_START_MS + int(self.world.now * 1000) + self.skew_ms
         return request_id(clock_ms, self.world.random.randbytes(8))
 
@@ -123,7 +123,7 @@ class SimulatedClient(Process):
 
     def write(self, table, writes):
         """An Outcome or an Error for each write. They set out under one request id."""
-        retries, verdicts = WriteRetries(self._new_request_id()), {}
+        retries, verdicts = WriteRetries(self.new_request_id()), {}
         for pause in self.attempts():
             groups = {}
             if layout := self.map.layout(table.layout):
@@ -132,14 +132,14 @@ class SimulatedClient(Process):
                         primary = layout.at(write.position).primary
                         groups.setdefault((primary, retries.request_id(write)), []).append(write)
             for (primary, name), group in groups.items():
-                verdicts |= yield from self._attempt(table, primary, name, group, retries)
+                verdicts |= yield from self.attempt(table, primary, name, group, retries)
             if len(verdicts) == len(writes):
                 break
             yield pause
         timed_out = Unavailable("timed out")
         return [verdicts.get(w.ordinal) or retries.give_up(w, timed_out) for w in writes]
 
-    def _attempt(self, table, primary, name, writes, retries):
+    def attempt(self, table, primary, name, writes, retries):
         answer = yield Call(
             primary, lambda core, token: core.writes.write(token, table.layout, name, writes, False)
         )
@@ -156,7 +156,7 @@ class SimulatedClient(Process):
             if verdict is Again.RENAMED:
                 self.world.mark("request id renewed")
                 self.skew_ms = answer.clock_ms - WALL_START_MS - int(self.world.now * 1000)
-                retries.rename([write], self._new_request_id())
+                retries.rename([write], self.new_request_id())
             elif not isinstance(verdict, Again):
                 verdicts[write.ordinal] = verdict
         return verdicts

@@ -158,11 +158,16 @@ def ambush(cluster):
         if step == wanted:
             cluster.ambush = None
             world.mark(f"crash at the step: {step}")
-            victims = [cluster.by_id[node] for node in (partition.primary, *partition.replicas)]
-            victim = world.random.choice([None, *victims])
-            cluster.strike(_crash(cluster, [victim]) if victim else _replace_controller(cluster))
+            strike_at(cluster, partition)
 
     return spring
+
+
+def strike_at(cluster, partition):
+    """Crash one of its replicas, or the controller."""
+    victims = [cluster.by_id[node] for node in (partition.primary, *partition.replicas)]
+    victim = cluster.world.random.choice([None, *victims])
+    cluster.strike(_crash(cluster, [victim]) if victim else _replace_controller(cluster))
 
 
 def _replace_controller(cluster):

@@ -208,7 +208,7 @@ class Indexes:
             for node in self._cluster.nodes if index.scope == "local" else ():
                 yield from self._audit(node, index)
         for _ in range(150):
-            if not (left := self._leftovers()):
+            if not (left := self.leftovers()):
                 return
             yield 0.2
         raise SimulationFailure(left)
@@ -235,7 +235,7 @@ class Indexes:
             if node.running and node.id in nodes and nodes[node.id].state != "retired"
         ]
 
-    def _leftovers(self):
+    def leftovers(self):
         for node, store in self._stores():
             try:
                 notes = list(store.items(*keyspace.section(keyspace.NOTES)))

@@ -24,7 +24,7 @@ def token(cluster):
     return str(cluster.world.random.random())
 
 
-def _run_plan(cluster, command):
+def run_plan(cluster, command):
     """Approve it, and then perhaps interfere."""
     world = cluster.world
     plan = yield from ask(cluster, command)
@@ -43,7 +43,7 @@ def _run_plan(cluster, command):
 def rebalance(cluster):
     """Also what refills a wiped disk."""
     by = cluster.world.random.choice(["size", "load"])
-    yield from _run_plan(cluster, admin.MakePlan(token(cluster), by=by))
+    yield from run_plan(cluster, admin.MakePlan(token(cluster), by=by))
 
 
 def join(cluster):
@@ -58,12 +58,12 @@ def join(cluster):
 
 def drain(cluster):
     name = cluster.world.random.choice(cluster.nodes).name
-    yield from _run_plan(cluster, admin.MakePlan(token(cluster), drain=(name,)))
+    yield from run_plan(cluster, admin.MakePlan(token(cluster), drain=(name,)))
 
 
 def alter(cluster):
     copies = cluster.world.random.choice([2, 3, 4, 4])
-    yield from _run_plan(cluster, admin.AlterTable("t", copies, token(cluster)))
+    yield from run_plan(cluster, admin.AlterTable("t", copies, token(cluster)))
 
 
 def split(cluster):

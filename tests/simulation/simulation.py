@@ -110,18 +110,20 @@ class Simulation:
             node.start()
         nodes = self.metadata.map.nodes
         self._wait(lambda: "" if len(nodes) == len(self.nodes) else "a node has not joined")
+        self.controller.submit(self._table_order(), lambda answer: None)
+        self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)
+
+    def _table_order(self):
         schema = Schema.parse(range="key:int")
         split_at = [schema.prefix([key]) for key in (40, 70)][: self.world.random.randint(0, 2)]
         splits_itself = self.operations and self.world.chance(0.3)
-        order = CreateTable(
+        return CreateTable(
             "t",
             schema,
             "token",
             split_bytes=150 if splits_itself else None,
             split_at=tuple(split_at),
         )
-        self.controller.submit(order, lambda answer: None)
-        self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)
 
     def _work_under_faults(self):
         world = self.world

@@ -65,18 +65,21 @@ class Registers:
         stored = yield from client.get(table, table.schema.position([key]))
         if isinstance(stored, Unavailable):
             return False
-        self._record(client, key, model.Get(), _found(stored) if stored else model.Missing(), start)
+        self._record(client, key, model.Get(), found(stored) if stored else model.Missing(), start)
         return True
 
     def _write(self, client, calls):
         start = self._world.now
-        writes = [self._encode(i, key, call) for i, (key, call) in enumerate(calls.items())]
-        verdicts = yield from client.write(self._cluster.table, writes)
+        verdicts = yield from self._send(client, calls)
         for (key, call), verdict in zip(calls.items(), verdicts, strict=True):
             self._world.mark(f"write: {type(verdict).__name__}")
             if not isinstance(verdict, Unavailable):
                 self._record(client, key, call, _result(call, verdict), start)
         return all(isinstance(verdict, Outcome) for verdict in verdicts)
+
+    def _send(self, client, calls):
+        writes = [self._encode(i, key, call) for i, (key, call) in enumerate(calls.items())]
+        return (yield from client.write(self._cluster.table, writes))
 
     def _encode(self, ordinal, key, call):
         schema = self._cluster.table.schema
@@ -102,14 +105,14 @@ class Registers:
                 raise SimulationFailure(f"key {key} is not linearizable: {violation}")
 
 
-def _found(stored):
+def found(stored):
     return model.Found(fields_of(stored)["value"], version_of(stored))
 
 
 def _result(call, verdict):
     match verdict:
         case Outcome() if isinstance(call, model.Add):
-            return _found(verdict.value)
+            return found(verdict.value)
         case Outcome():
             return model.Done(verdict.version if isinstance(call, model.Put) else None)
         case ConditionFailed():

@@ -53,7 +53,7 @@ def refound(
         parents=(Parent(old.id, 0, 0, trusted=True),),
         sealed=False,
         copy_rates={},
-        version_floor=max(table.version_floor, old.version_floor, order.version) + VERSION_GAP,
+        version_floor=max(table.legacy.version, old.version_floor, order.version) + VERSION_GAP,
     )
     reason = f"the copy of partition {old.id} on {cluster_map.nodes[order.node].name} is trusted"
     draft.delete(old, reason)

@@ -8,7 +8,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.records import Partition, Table
+from shardkv_proto.records import Legacy, Partition, Table
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.draft import Draft
 
@@ -38,10 +38,13 @@ def as_restored(
         token=table.token,
         indexes=(),
         heir=None,
-        request_floor_ms=0,
+        legacy=Legacy(),
         restoring=True,
     )
-    floor, mergeable = origin.version + VERSION_GAP, set(origin.mergeable)
+    floor, mergeable = (
+        max(origin.version, origin.table.legacy.version) + VERSION_GAP,
+        set(origin.mergeable),
+    )
     return restored, [
         replace(partition, version_floor=floor, mergeable=partition.start in mergeable)
         for partition in partitions

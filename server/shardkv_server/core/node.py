@@ -19,9 +19,11 @@ from shardkv_server.core.holdings import Holdings
 from shardkv_server.core.indexes.intake import take_in
 from shardkv_server.core.indexes.messages import (
     AnyIndexMessage,
+    AskOutcomes,
     AskWatermark,
     Deliver,
     IndexMessage,
+    Outcomes,
     Receipt,
     Watermark,
 )
@@ -88,6 +90,10 @@ class Node:
                 upkeep.on_receipt(message)
             case AskWatermark() if upkeep:
                 upkeep.tell_watermark(sender, message.index)
+            case AskOutcomes():
+                self.writes.witnesses.testify(sender, message)
+            case Outcomes():
+                self.writes.witnesses.hear(sender, message)
             case Watermark() if context.map.layout(message.index):
                 context.watermarks.lift(message.index, message.start, message.end, message.version)
 
@@ -117,6 +123,7 @@ class Node:
             self._forgetting = context.results.forget_old(context.clock.wall_ms())
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
+        self.writes.witnesses.tick()
         self.reads.retry_waiting(ticks_passed=1)
 
     def _chore(self, replica: Replica) -> int:

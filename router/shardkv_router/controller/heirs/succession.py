@@ -16,7 +16,7 @@ from shardkv_proto.control import Copied
 from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.indexes import entries_name
 from shardkv_proto.plans import NEW_LAYOUT, MoveInfo, MoveState, PlanState
-from shardkv_proto.records import Heir, Partition, Table
+from shardkv_proto.records import Heir, Legacy, Partition, Table
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.heirs.drawing import obstacle_in
 from shardkv_router.controller.heirs.layout import lay_out
@@ -87,10 +87,11 @@ class Succession:
             return
         heard = [self._heard.get((terms.layout, p.id)) for p in layout.partitions]
         words = [word for word in heard if word]
+        is_drained = terms.seal and all(word and word.seal == terms.seal for word in heard)
         if problem := self._loss(table, terms) or max((w.problem for w in words), default=""):
             self.end(draft, plan, "failed", now, f"{problem}; the table is as it was")
-        elif terms.seal and len(words) == len(heard) and {w.seal for w in words} == {terms.seal}:
-            self._switch(draft, plan, table, terms, words)
+        elif plan.state == "running" and is_drained:
+            self._switch(draft, plan, table, words)
             self._archive.put(draft, plan.become("done", now))
         elif (new := self._terms(plan, table, terms, len(heard) - len(words))) != terms:
             state = "sealed" if new.seal else f"copied at {new.rate:,} B/s a partition"
@@ -118,9 +119,7 @@ class Succession:
             seal = self._map.revision + 1 if is_ready else 0
         return replace(terms, seal=seal, rate=_share_of(plan, table, unfinished))
 
-    def _switch(
-        self, draft: Draft, plan: Plan, table: Table, terms: Heir, words: Sequence[Copied]
-    ) -> None:
+    def _switch(self, draft: Draft, plan: Plan, table: Table, words: Sequence[Copied]) -> None:
         reason = f"plan {plan.id}: table {table.name} has its new layout"
         heir = next(each for each in self._hidden(table) if each.is_heir)
         for hidden in self._map.tables.values():
@@ -139,8 +138,12 @@ class Succession:
             partitioning=heir.partitioning,
             indexes=tuple(renewed.get(index.name, index) for index in table.indexes),
             heir=None,
-            version_floor=max(word.row_version for word in words),
-            request_floor_ms=max(table.request_floor_ms, *(w.request_ms + 1 for w in words)),
+            legacy=Legacy(
+                version=max(word.row_version for word in words),
+                until_ms=max(table.legacy.until_ms, *(word.request_ms + 1 for word in words)),
+                witnesses=tuple(sorted({word.witness for word in words})),
+                since_ms=table.legacy.until_ms,
+            ),
         )
         draft.put(switched, reason)
 

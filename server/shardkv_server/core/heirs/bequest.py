@@ -5,6 +5,7 @@ parcel leaves, so the outbox stays small, and the last update of a row always br
 """
 
 from collections.abc import Mapping
+from functools import partial
 from math import inf
 
 from msgspec.structs import replace
@@ -37,6 +38,7 @@ class Bequest:
         self._primary, self._table, self._heir = primary, table, heir
         self._is_rekey = heir.schema != table.schema
         self._stepped_at, self._stepped_bytes = -inf, 0
+        self._seal = 0  # The last that it has drained under.
         self._sealed: Copied | None = None
 
     def stage(self, changes: Mapping[bytes, tuple[bytes | None, bytes | None]]) -> list[Update]:
@@ -100,12 +102,22 @@ class Bequest:
             return copied if self.problem else None
         if not terms.seal or pending or copy.progress.commit < copy.log.last_index:
             return copied
-        if not self._sealed or self._sealed.seal != terms.seal:
-            newest_ms = copy.context.results.newest_ms()
-            self._sealed = replace(
-                copied, seal=terms.seal, row_version=primary.version, request_ms=newest_ms
+        if self._seal != terms.seal:
+            context, self._seal, self._sealed = copy.context, terms.seal, None
+            sealed = replace(
+                copied,
+                seal=terms.seal,
+                row_version=primary.version,
+                request_ms=context.results.newest_ms(),
+                witness=context.id,
             )
-        return self._sealed
+            # Otherwise a restart after the switch would drop the log, and the last outcomes in it.
+            context.store.after_checkpoint(partial(self._on_stored, sealed))
+        return self._sealed or copied
+
+    def _on_stored(self, sealed: Copied) -> None:
+        self._sealed = sealed
+        self._primary.copy.wake()
 
     def _place(self, position: bytes, stored: bytes) -> bytes:
         heir = self._heir

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from shardkv_proto.operations import Outcome
+
 
 class Update(Struct, frozen=True, array_like=True, gc=False):
     """As of a version, a row has an entry in an index, or no longer has it.
@@ -51,4 +53,16 @@ class Watermark(IndexMessage, frozen=True):
     version: int
 
 
-AnyIndexMessage: TypeAlias = Deliver | Receipt | AskWatermark | Watermark
+class AskOutcomes(IndexMessage, frozen=True):
+    """For a witness of a switch, and for no partition."""
+
+    hearing: int  # Random.
+    request_id: bytes
+
+
+class Outcomes(IndexMessage, frozen=True):
+    hearing: int
+    known: dict[int, Outcome] | None  # By ordinal. None if the witness may have forgotten some.
+
+
+AnyIndexMessage: TypeAlias = Deliver | Receipt | AskWatermark | Watermark | AskOutcomes | Outcomes

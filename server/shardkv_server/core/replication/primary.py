@@ -127,7 +127,7 @@ class Primary:
     def on_table(self) -> None:
         table = self.copy.context.map.table_of(self.copy.record)
         self._table_is_sealed = bool(table and table.heir and table.heir.seal)
-        self.version = max(self.version, table.version_floor if table else 0)
+        self.version = max(self.version, table.legacy.version if table else 0)
 
     def on_record(self) -> None:
         self._membership.on_record()

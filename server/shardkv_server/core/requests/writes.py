@@ -15,6 +15,7 @@ from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_
 from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
 from shardkv_server.core.context import Context
+from shardkv_server.core.heirs.witnesses import Witnesses
 from shardkv_server.core.indexes.outbox import Writer
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
@@ -70,6 +71,7 @@ class Writes:
     def __init__(self, context: Context, replicas: dict[int, Replica]) -> None:
         self._context = context
         self._replicas = replicas
+        self.witnesses = Witnesses(context)
 
     def write(
         self,
@@ -78,10 +80,12 @@ class Writes:
         request_id: bytes,
         writes: Sequence[Write],
         atomic: bool,
+        inherited: dict[int, Outcome] | None = None,
     ) -> None:
+        """`inherited` are the request's outcomes in earlier layouts, once those are known."""
         context = self._context
         layout = context.map.layout(layout_id)
-        if layout is None:
+        if layout is None or layout.table.is_heir:  # The switch has yet to reach this node.
             context.answer(token, UNKNOWN_LAYOUT)
             return
         table = layout.table
@@ -101,6 +105,11 @@ class Writes:
         if expired := self._expiry(table, request_id):  # After the lookup, which may raise it.
             context.answer(token, expired)
             return
+        if inherited is not None:
+            request.known |= inherited
+        elif request_time_ms(request_id) < table.legacy.until_ms:
+            self._ask_witnesses(token, table, request)
+            return
         for partition, slots in layout.group([write.position for write in writes]):
             replica = self._replicas.get(partition.id)
             if refusal := self._submit(replica, layout.table, request, slots):
@@ -108,11 +117,32 @@ class Writes:
                 request.refuse(slots, Outcome(Status.RETRY, value=reason))
 
     def _expiry(self, table: Table, request_id: bytes) -> Answer | None:
-        floor_ms = max(self._context.results.floor_ms, table.request_floor_ms)
-        clock_ms = max(self._context.clock.wall_ms(), floor_ms)
-        if floor_ms <= request_time_ms(request_id) <= clock_ms + RESULT_RETENTION_MS:
+        floor_ms = max(self._context.results.floor_ms, table.legacy.since_ms)
+        if floor_ms <= request_time_ms(request_id) <= self._clock_ms(table) + RESULT_RETENTION_MS:
             return None
-        return Answer(Status.EXPIRED, "the node keeps no results from then", clock_ms=clock_ms)
+        return self._expired(table)
+
+    def _clock_ms(self, table: Table) -> int:
+        context = self._context
+        return max(context.clock.wall_ms(), context.results.floor_ms, table.legacy.until_ms)
+
+    def _expired(self, table: Table) -> Answer:
+        reason = "the node keeps no results from then"
+        return Answer(Status.EXPIRED, reason, clock_ms=self._clock_ms(table))
+
+    def _ask_witnesses(self, token: object, table: Table, request: _Request) -> None:
+        def verdict(known: dict[int, Outcome] | None) -> None:
+            if known is None:
+                self._context.answer(token, self._expired(table))
+            else:
+                self.write(token, table.layout, request.id, request.writes, request.atomic, known)
+
+        if table.counters and any(write.kind == Kind.DELETE for write in request.writes):
+            verdict(None)  # Its ordinals stood for the stripes of another layout.
+        elif self.witnesses.is_full:
+            self._context.answer(token, Answer(Status.RETRY, "the node is overloaded"))
+        else:
+            self.witnesses.ask(table.legacy.witnesses, request.id, verdict)
 
     def _submit(
         self, replica: Replica | None, table: Table, request: _Request, slots: list[int]

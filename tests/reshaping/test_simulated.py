@@ -1,0 +1,84 @@
+"""The simulator's workloads of heirs, and that they notice when a safeguard is taken away."""
+
+from collections import Counter
+
+import pytest
+
+from shardkv_router.controller.heirs import succession
+from shardkv_server.core.heirs.bequest import Bequest
+from shardkv_server.core.heirs.inheritance import Inheritance
+from shardkv_server.core.heirs.witnesses import Witnesses
+from tests.simulation import heirs
+from tests.simulation.heirs import HeirSimulation
+from tests.simulation.world import SimulationFailure
+
+SEEDS_A_TEST = 20
+SEEDS_MAX = 300
+
+
+def run_seeds(first):
+    marks = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        try:
+            marks += HeirSimulation(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.simulation heirs {seed}")
+            raise
+    return marks
+
+
+def test_tables_are_switched_with_a_crash_at_every_step():
+    marks = run_seeds(0)
+    hard_cases = ["step: heir dropped", *(f"crash at the step: {step}" for step in heirs.STEPS)]
+    assert [case for case in hard_cases if not marks[case]] == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 4_000, SEEDS_A_TEST))
+def test_tables_are_switched_for_many_more_seeds(first):
+    assert run_seeds(first)["step: switched"] > 0
+
+
+def the_outbox_is_not_drained(patch):
+    petition = Bequest.petition
+    patch(Bequest, "petition", lambda self, is_copied, pending: petition(self, is_copied, 0))
+    return heirs.Counters
+
+
+def the_witnesses_are_not_asked(patch):
+    patch(Witnesses, "ask", lambda self, witnesses, request_id, verdict: verdict({}))
+    return heirs.Counters
+
+
+def a_row_that_leaves_is_not_marked(patch):
+    patch(Inheritance, "_mark", lambda self, place, origin: b"")
+    return heirs.Aliases
+
+
+def a_freed_key_is_not_waited_for(patch):
+    patch(Bequest, "is_awaited", lambda self, update: False)
+    return heirs.Aliases
+
+
+def versions_start_from_the_rows_that_are_left(patch):
+    legacy = succession.Legacy
+    patch(succession, "Legacy", lambda version, **rest: legacy(**rest))
+    return heirs.Methods
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        the_outbox_is_not_drained,
+        the_witnesses_are_not_asked,
+        a_row_that_leaves_is_not_marked,
+        a_freed_key_is_not_waited_for,
+        versions_start_from_the_rows_that_are_left,
+    ],
+)
+def test_a_missing_safeguard_is_noticed(monkeypatch, mistake):
+    workload = mistake(monkeypatch.setattr)
+    with pytest.raises(SimulationFailure):  # noqa: PT012 - At whichever seed comes first.
+        for seed in range(SEEDS_MAX):
+            HeirSimulation(seed, workload).run()
