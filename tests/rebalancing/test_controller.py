@@ -361,6 +361,24 @@ def test_the_auto_policy_approves_nothing_that_a_merge_is_about_to_upset():
     assert cluster.plans()[0] == ("stale", "d has joined")
 
 
+def test_an_approval_waits_for_a_merge_and_is_refused_if_that_upset_the_plan():
+    cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
+    cluster.attach("d")
+    cluster.survey()
+    moved = cluster.order(admin.GetPlan(1)).moves[0].partition
+    cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
+    cluster.settle()
+    approval = cluster.core.submit(admin.SteerPlan(1, "approve"))
+    cluster.settle()
+    assert sum(bool(p.sealed) for p in cluster.partitions()) == 2
+    assert approval not in cluster.answers
+    assert (cluster.plans(), cluster.rates()) == ([("proposed", "d has joined")], [])
+    cluster.serve()
+    assert len(cluster.partitions()) == 7
+    assert isinstance(cluster.answers[approval], ConditionFailed)
+    assert cluster.plans()[0] == ("stale", "d has joined")
+
+
 def test_a_cancelled_change_of_copies_is_followed_by_a_proposal_to_restore_them():
     cluster = Cluster(partitions=40)
     plan = cluster.order(admin.AlterTable("t", 1, "token"))
