@@ -99,7 +99,7 @@ def test_a_write_in_doubt_can_be_repeated_and_takes_effect_once(sh, local, port)
 
 def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port, tmp_path):
     def run(command, **options):
-        environment = {"PATH": os.defpath}
+        environment = {"PATH": os.defpath, "SHARDKV_TOKEN": "skv_of_another_cluster"}
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, **options
         )
@@ -116,6 +116,7 @@ def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port
     ending = run(demo).partition("still running")[2]
     assert sh.json("scan planes --count") == 3322 + 1
 
-    outputs = [run(line, shell=True) for line in ending.splitlines() if line.startswith("  ")]
+    setup, *commands = (line for line in ending.splitlines() if line.startswith("  "))
+    outputs = [run(f"{setup}; {command}", shell=True) for command in commands]
     assert '"note": "mine"' in outputs[0]
     assert not any(pids(sh).values())

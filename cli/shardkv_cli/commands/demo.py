@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardkv_cli.commands.local import DEFAULT_ADDRESS, bring_up, up_options
+from shardkv_cli.commands.security import client_exports
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
@@ -113,9 +114,11 @@ def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
 
     if cluster and any(value is not None for value in options.values()):
         raise click.UsageError("Give --cluster or the options that start a cluster, not both.")
+    setup = ""
     if not cluster:
         _tell("Starting a cluster on this machine.", first=True)
         bring_up(local, **options)
+        setup = _adopt_credentials(local)
     address = cluster or local.address
     is_default = address == DEFAULT_ADDRESS == os.environ.get("SHARDKV_CLUSTER", address)
     shell = Shell(_program(), [] if is_default else ["--cluster", address])
@@ -131,6 +134,8 @@ def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
         _grow(local, shell)
 
     _tell("The cluster is still running. Try these:")
+    if setup:
+        print(f"  {printable(setup)}")
     for command in SUGGESTIONS:
         print(f"  {shell.spell(command)}")
     if not cluster:
@@ -151,6 +156,16 @@ class Shell:
         main = click.get_current_context().find_root().command
         with main.make_context("shardkv", [*shlex.split(command), *self.options]) as context:
             main.invoke(context)
+
+
+def _adopt_credentials(local: LocalCluster) -> str:
+    """Drop another cluster's, and use this one's. Returns a line that does so in a shell."""
+    inherited = [os.environ.pop(name, "") for name in ("SHARDKV_CA", "SHARDKV_TOKEN")]
+    if not local.state.secure:
+        return "unset SHARDKV_CA SHARDKV_TOKEN" if any(inherited) else ""
+    os.environ["SHARDKV_CA"] = str(local.secrets / "ca.pem")
+    os.environ["SHARDKV_TOKEN"] = (local.secrets / "admin.token").read_text()
+    return client_exports(local.secrets)
 
 
 def _grow(local: LocalCluster, shell: Shell) -> None:
