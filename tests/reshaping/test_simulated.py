@@ -79,6 +79,6 @@ def versions_start_from_the_rows_that_are_left(patch):
 )
 def test_a_missing_safeguard_is_noticed(monkeypatch, mistake):
     workload = mistake(monkeypatch.setattr)
-    with pytest.raises(SimulationFailure):  # noqa: PT012 - At whichever seed comes first.
+    with pytest.raises(SimulationFailure):
         for seed in range(SEEDS_MAX):
             HeirSimulation(seed, workload).run()

@@ -279,7 +279,7 @@ class HeirSimulation(Simulation):
     def _finish_plans(self):
         def review():
             for plan in (yield from see_plans_through(self)):
-                if "the table is as it was" in plan.outcome:
+                if plan.outcome.startswith("row"):
                     raise SimulationFailure(f"plan {plan.id} failed: {plan.outcome}")
 
         self.world.spawn(self._counted(review()))

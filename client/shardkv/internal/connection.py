@@ -136,7 +136,8 @@ class Connection:
             raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
         if not self.feed.map.cluster:
             await self._find_map()
-        if name not in self.feed.map.tables:
+        known = self.feed.map.tables.get(name)
+        if known is None or (known.heir and known.heir.seal):  # It may have a new key by now.
             await self.catch_up()
         return self.feed.map.table(name)
 

@@ -12,6 +12,7 @@ from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.salvage import adopt
 from shardkv_server.core.storage import journal, keyspace
+from shardkv_server.core.storage.store import Span
 from shardkv_server.core.storage.sweeps import gaps
 
 
@@ -130,4 +131,9 @@ class Holdings:
         owned = [*held, *notes, *entries, *self._context.sweeps.pending.items()]
         sections = map(keyspace.section, (keyspace.ROWS, keyspace.NOTES, keyspace.ENTRIES))
         strays = [gap for section in sections for gap in gaps(*section, owned)]
-        return any(next(self._context.store.items(*gap), None) for gap in strays)
+        for start, end in strays:
+            while start < end:  # Unchecked, since a damaged row may be deleted but still on disk.
+                items, start = self._context.store.page(Span(start, end, checked=False))
+                if items:
+                    return True
+        return False

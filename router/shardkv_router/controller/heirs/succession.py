@@ -162,8 +162,13 @@ class Succession:
             yield from self._map.partitions_of(each)
 
     def _loss(self, table: Table, terms: Heir) -> str:
-        """After a recovery from one copy, the table and its heir may not agree."""
+        """A partition that needs a refill must have it, and plans run one at a time. And after a
+        recovery from one copy, the table and its heir may not agree.
+        """
         for partition in self._involved(table):
+            wiped = [node for node in partition.replicas if self._roster.state(node) == "retired"]
+            if wiped and len(partition.replicas) - len(wiped) < partition.quorum:
+                return f"{self._roster.name(wiped[0])} came back without its data"
             if partition.id > terms.layout and any(parent.trusted for parent in partition.parents):
                 return f"partition {partition.parents[0].id} was lost meanwhile"
         return ""
