@@ -49,8 +49,7 @@ class Column(Struct, frozen=True, omit_defaults=True):
             encoded = ENCODERS[self.type](value)
         except TypeError:
             raise InvalidRequest(
-                f"key column {self.name!r} takes {self.type}, "
-                f"not {type(value).__name__}"
+                f"key column {self.name!r} takes {self.type}, not {type(value).__name__}"
             ) from None
         except (ValueError, OverflowError) as error:
             raise InvalidRequest(f"key column {self.name!r} refuses the value: {error}") from None
@@ -129,7 +128,8 @@ class Schema(Struct, frozen=True):
             )
         if not self.hashed:
             return encoded
-        return xxh3_64_digest(b"".join(parts[: len(self.hashed)])) + encoded
+        hash_key = b"".join(parts[: len(self.hashed)]) if self.ordered else encoded
+        return xxh3_64_digest(hash_key) + encoded
 
     def key_of(self, row: Mapping[str, Any]) -> list[Any]:
         try:

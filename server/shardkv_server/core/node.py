@@ -28,7 +28,9 @@ from shardkv_server.core.indexes.messages import (
     Watermark,
 )
 from shardkv_server.core.indexes.tombstones import Tombstones
+from shardkv_server.core.replication.lease import RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
@@ -62,6 +64,7 @@ class Node:
         self.petitions: dict[int, Petition] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._forgetting = False
+        self._renew_at = 0.0
         self._tombstones = Tombstones(context, self.holdings.copies)
         self._reaper = Reaper(context, self.replicas)
 
@@ -124,7 +127,17 @@ class Node:
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
         self.writes.witnesses.tick()
+        self._renew_leases()
         self.reads.retry_waiting(ticks_passed=1)
+
+    def _renew_leases(self) -> None:
+        context, now = self.context, self.context.clock.now()
+        if context.leases_in_use and now >= self._renew_at:
+            partitions, context.leases_in_use = context.leases_in_use, {}
+            self._renew_at = now + RENEW_EVERY_S
+            for replica in map(self.replicas.get, partitions):
+                if replica and isinstance(replica.role, Primary):
+                    replica.role.renew_leases(now)
 
     def _chore(self, replica: Replica) -> int:
         """Take a step of whatever must read all of a copy. Returns its cost, in rows."""

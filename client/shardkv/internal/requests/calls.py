@@ -123,7 +123,7 @@ class Call(ABC, Generic[T]):
             node = map.nodes.get(flight.node)
             # After a switch the old primary's answer is worth waiting for: nobody else has it.
             is_switched = flight.request.layout != layout.table.layout
-            primaries = (self._partition(layout, item).primary for item in flight.items)
+            primaries = (each.primary for each, _ in self._partitions(layout, flight.items))
             leads = (
                 self._stale or is_switched or all(primary == flight.node for primary in primaries)
             )
@@ -145,8 +145,11 @@ class Call(ABC, Generic[T]):
     def _give_up(self, item: int, error: Error) -> Error:
         return error
 
-    def _partition(self, layout: Layout, item: int) -> Partition:
-        return layout.at(self._positions[item])
+    def _partitions(
+        self, layout: Layout, items: Sequence[int]
+    ) -> list[tuple[Partition, list[int]]]:
+        """Each with the indexes, into `items`, of those that it holds."""
+        return layout.group(map(self._positions.__getitem__, items))
 
     def _send(self, items: Sequence[int]) -> None:
         try:
@@ -181,17 +184,13 @@ class Call(ABC, Generic[T]):
 
     def _route(self, layout: Layout, items: Sequence[int]) -> dict[StorageId, list[int]]:
         shares: dict[StorageId, list[int]] = defaultdict(list)
-        copies: dict[int, StorageId] = {}
-        for item in items:
-            partition = self._partition(layout, item)
-            if not self._stale:
-                shares[partition.primary].append(item)
-                continue
-            if partition.id not in copies:
+        for partition, slots in self._partitions(layout, items):
+            node = partition.primary
+            if self._stale:
                 nodes = self._network.feed.map.nodes
-                up = [node for node in partition.in_sync if nodes[node].state == "up"]
-                copies[partition.id] = random.choice(up or partition.in_sync)
-            shares[copies[partition.id]].append(item)
+                up = [copy for copy in partition.in_sync if nodes[copy].state == "up"]
+                node = random.choice(up or partition.in_sync)
+            shares[node] += map(items.__getitem__, slots)
         return shares
 
     def _land(self, flight: _Flight, reply: pb.Reply) -> None:
@@ -281,8 +280,11 @@ class ScanCall(Call[pb.Reply]):
         super().__init__(network, table, [scan.start], receiver, stale=scan.stale)
         self._scan = scan
 
-    def _partition(self, layout: Layout, item: int) -> Partition:
-        return layout.before(self._scan.end) if self._scan.reverse else layout.at(self._scan.start)
+    def _partitions(
+        self, layout: Layout, items: Sequence[int]
+    ) -> list[tuple[Partition, list[int]]]:
+        scan = self._scan
+        return [(layout.before(scan.end) if scan.reverse else layout.at(scan.start), [0])]
 
     def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
         yield pb.Request(scan=self._scan), items

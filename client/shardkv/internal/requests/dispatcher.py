@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 from functools import partial
-from typing import Generic, TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
-from shardkv.internal.requests.gathering import Each, Gatherer, Waiter
+from shardkv.internal.requests.gathering import All, Each, Gatherer, Waiter
 from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
@@ -28,24 +28,6 @@ def unwrap(result: T | Error) -> T:
     if isinstance(result, Error):
         raise result
     return result
-
-
-class _All(Generic[T]):
-    """Gives every result to one future, together."""
-
-    def __init__(self, count: int) -> None:
-        self.future: asyncio.Future[list[T | Error]] = asyncio.Future()
-        self._results = cast(list[T | Error], [None] * count)
-        self._missing = count
-
-    def deliver(self, item: int, result: T | Error) -> None:
-        self._results[item] = result
-        self._missing -= 1
-        if not self._missing and not self.future.done():
-            self.future.set_result(self._results)
-
-    def wants(self, item: int) -> bool:
-        return not self.future.done()
 
 
 class Dispatcher:
@@ -73,8 +55,8 @@ class Dispatcher:
             if len(batches) == BATCHES_IN_FLIGHT_MAX:
                 values += map(unwrap, await batches.pop(0))
             batch = positions[first : first + BATCH_ITEMS_MAX]
-            receiver: _All[bytes] = _All(len(batch))
-            self._start_gets(table, batch, receiver, stale=stale)
+            receiver: All[bytes] = All(len(batch))
+            (self._stale_gets if stale else self._gets).add_batch(table, batch, receiver)
             batches.append(receiver.future)
         while batches:
             values += map(unwrap, await batches.pop(0))
@@ -83,7 +65,7 @@ class Dispatcher:
     def write_many(
         self, table: Table, drafts: list[Draft], *, atomic: bool = False, name: Name | None = None
     ) -> asyncio.Future[list[Outcome | Error]]:
-        receiver: _All[Outcome] = _All(len(drafts))
+        receiver: All[Outcome] = All(len(drafts))
         self._start_writes(table, drafts, receiver, atomic=atomic, name=name)
         return receiver.future
 

@@ -1,4 +1,4 @@
-"""Gathers the single operations of many callers into few calls.
+"""Gathers the operations of many callers into few messages.
 
 A message costs as much as some twenty operations in it. Whatever is asked in one turn of the loop
 leaves together. But a crowd of callers is answered node by node, and would return in ever smaller
@@ -7,14 +7,15 @@ groups. So while a crowd is being answered, those who ask again wait for the res
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Generic, Protocol, TypeVar, cast
 
 from shardkv.internal.requests.calls import Receiver
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
 CROWD_CALLERS_MIN = 8
-HOLD_SECONDS_MAX = 0.002  # So that one slow partition does not hold up the others.
+HOLD_SECONDS_MAX = 0.02  # So that one stalled partition does not hold up the others.
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -33,20 +34,50 @@ class Each(Generic[T]):
     """Gives each item's result to a waiter of its own."""
 
     def __init__(self, waiters: Sequence[Waiter[T]]) -> None:
-        self.missing = len(waiters)
         self.on_finished: Callable[[], None] | None = None
         self._waiters = waiters
+        self._missing = len(waiters)
 
     def deliver(self, item: int, result: T | Error) -> None:
         waiter = self._waiters[item]
         if not waiter.done():
             waiter.set_result(result)
-        self.missing -= 1
-        if not self.missing and self.on_finished:
+        self._missing -= 1
+        if not self._missing and self.on_finished:
             self.on_finished()
 
     def wants(self, item: int) -> bool:
         return not self._waiters[item].done()
+
+
+class All(Generic[T]):
+    """Gives every result to one future, together."""
+
+    def __init__(self, count: int) -> None:
+        self.on_finished: Callable[[], None] | None = None
+        self.future: asyncio.Future[list[T | Error]] = asyncio.Future()
+        self._results = cast(list[T | Error], [None] * count)
+        self._missing = count
+
+    def deliver(self, item: int, result: T | Error) -> None:
+        self._results[item] = result
+        self._missing -= 1
+        if not self._missing:
+            if not self.future.done():
+                self.future.set_result(self._results)
+            if self.on_finished:
+                self.on_finished()
+
+    def wants(self, item: int) -> bool:
+        return not self.future.done()
+
+
+class _Wave:
+    """The calls that are under way together."""
+
+    def __init__(self) -> None:
+        self.callers = 0
+        self.open_calls = 0
 
 
 class Gatherer(Generic[Item, T]):
@@ -57,37 +88,55 @@ class Gatherer(Generic[Item, T]):
     ) -> None:
         self._loop = loop
         self._start = start
-        self._by_layout: dict[int, tuple[Table, list[Item], list[Waiter[T]]]] = {}
-        self._crowd: Each[T] | None = None
+        self._singles: dict[int, tuple[Table, list[Item], list[Waiter[T]]]] = {}  # By layout.
+        self._batches: list[tuple[Table, list[Item], All[T]]] = []
+        self._wave = _Wave()
         self._hold: asyncio.TimerHandle | None = None
 
     def add(self, table: Table, item: Item, waiter: Waiter[T]) -> None:
-        gathered = self._by_layout.get(table.layout)
+        gathered = self._singles.get(table.layout)
         if gathered is None:
-            if not self._by_layout:
-                self._schedule()
-            gathered = self._by_layout[table.layout] = table, [], []
+            self._schedule()
+            gathered = self._singles[table.layout] = table, [], []
         gathered[1].append(item)
         gathered[2].append(waiter)
 
+    def add_batch(self, table: Table, items: list[Item], receiver: All[T]) -> None:
+        self._schedule()
+        self._batches.append((table, items, receiver))
+
     def flush(self) -> None:
-        self._crowd = self._hold = None
-        while self._by_layout:
-            table, items, waiters = self._by_layout.popitem()[1]
-            receiver = Each(waiters)
-            if len(items) >= CROWD_CALLERS_MIN:
-                self._crowd = receiver
-            self._start(table, items, receiver)
+        if self._hold:  # The wave is overdue, and is not waited for again.
+            self._hold.cancel()
+            self._hold, self._wave = None, _Wave()
+        singles, batches = self._singles, self._batches
+        self._singles, self._batches = {}, []
+        for table, items, waiters in singles.values():
+            self._launch(table, items, Each(waiters), callers=len(items))
+        for table, items, receiver in batches:
+            self._launch(table, items, receiver, callers=1)
+
+    def _launch(
+        self, table: Table, items: list[Item], receiver: Each[T] | All[T], callers: int
+    ) -> None:
+        receiver.on_finished = partial(self._finished, self._wave)
+        self._wave.callers += callers
+        self._wave.open_calls += 1
+        self._start(table, items, receiver)
 
     def _schedule(self) -> None:
-        if self._crowd and self._crowd.missing:
+        if self._singles or self._batches:
+            return
+        if self._wave.callers >= CROWD_CALLERS_MIN:
             self._hold = self._loop.call_later(HOLD_SECONDS_MAX, self.flush)
-            self._crowd.on_finished = self._release
         else:
             self._loop.call_soon(self.flush)
 
-    def _release(self) -> None:
-        if self._hold:
-            self._hold.cancel()
-            self._hold = None
-            self._loop.call_soon(self.flush)  # After the callers just answered have had their turn.
+    def _finished(self, wave: _Wave) -> None:
+        wave.open_calls -= 1
+        if wave is self._wave and not wave.open_calls:
+            wave.callers = 0
+            if self._hold:
+                self._hold.cancel()
+                self._hold = None
+                self._loop.call_soon(self.flush)  # After those just answered have had their turn.

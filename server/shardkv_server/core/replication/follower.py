@@ -6,7 +6,7 @@ from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.lease import RENEW_AFTER_S
+from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Ack, Append
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
@@ -50,8 +50,8 @@ class Follower:
         self._probe_due = True
         self._copy.wake()
 
-    def renew_lease(self, now: float) -> None:
-        if now - self.granted_for > RENEW_AFTER_S and now - self._asked_at > RENEW_AFTER_S / 2:
+    def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
+        if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
             self.probe()
 
     def on_ack(self, ack: Ack) -> None:

@@ -8,7 +8,11 @@ from math import inf
 
 LEASE_S = 0.4
 TRUSTED_S = LEASE_S * 0.9  # The primary's clock may run a tenth slower than a backup's.
-RENEW_AFTER_S = LEASE_S / 2
+
+# A node renews the leases of all the partitions being read together, so that they share messages.
+# One that this has missed is renewed by the read that finds it about to lapse.
+RENEW_EVERY_S = LEASE_S / 2
+RENEW_AT_LATEST_S = LEASE_S * 0.8
 
 
 class Grant:

@@ -56,11 +56,17 @@ class Primary:
 
     def was_primary_at(self, moment: float) -> bool:
         """Whether leases show that no successor had begun by then. Renews those that are old."""
-        now, oldest = self.copy.context.clock.now(), inf
+        context = self.copy.context
+        context.leases_in_use[self.copy.record.id] = None
+        now, oldest = context.clock.now(), inf
         for follower in self._membership.required:
             follower.renew_lease(now)
             oldest = min(oldest, follower.granted_for)
         return moment < oldest + TRUSTED_S
+
+    def renew_leases(self, now: float) -> None:
+        for follower in self._membership.required:
+            follower.renew_lease(now, older_than_s=0)
 
     def blocker(self) -> str:
         """Why a write would not commit now, if it would not. Refusing it spares the doubt."""
