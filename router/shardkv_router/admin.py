@@ -99,10 +99,11 @@ class Admin:
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
                 return await verify(self._peers, cluster_map, None)
-            case CreateToken() if (
-                not caller
-            ):  # It would protect nothing now, and be a way in later.
+            case CreateToken() if not caller:
+                # It would protect nothing now, and be a way in later.
                 raise InvalidRequest("this cluster checks no tokens: start its members with --tls")
+            case CreateToken(seed=True):  # Such a token is exempt from the limits.
+                raise InvalidRequest("only a router records a seed, from its own folder")
             case _:
                 return await self.order(command)
 

@@ -23,6 +23,7 @@ from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_deploy import authority
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.operations import Status
+from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
@@ -216,6 +217,11 @@ def test_the_last_admin_token_stays(secured):
     assert "last admin token" in shell.error("token revoke admin", exits=4)
 
 
+def test_no_client_makes_a_seed_token(secured, token_name):
+    with pytest.raises(InvalidRequest, match="only a router"):
+        secured.admin.admin(admin.CreateToken(token_name, "read", "0" * 64, seed=True))
+
+
 def test_a_plan_is_approved_in_the_name_of_the_token(secured, name):
     secured.admin.create_table(name, hash="id:int", partitions=1, replicas=1)
     with connect(secured, secured.tokens["admin"], "node3") as db:
@@ -312,6 +318,25 @@ def test_a_client_needs_only_stubs_generated_from_the_proto_files(secured, tmp_p
     )
     assert json.loads(done.stdout) == {"got": "post 3", "pages": [[4, 3], [2, 1], [0]]}
     assert secured.admin.table("posts").get(("ada", 4))["text"] == "post 4"
+
+
+def test_plans_that_quote_a_key_or_a_row_keep_it_out_of_the_log(secured, name):
+    db = secured.admin
+    table = db.create_table(name, hash="user:str", sort="n:int", partitions=1)
+    table.put({"user": "celebrity", "n": 1, "age": "undisclosed"})
+    prefix = table.schema.prefix(("celebrity",))
+    salt = db.admin(admin.SaltKey(name, prefix, 2, "salt"))
+    assert "celebrity" in repr(salt)
+    db.admin(admin.SteerPlan(salt.id, "cancel"))
+
+    rekey = db.admin(admin.RekeyTable(name, Schema.parse(hash="age:int"), "rekey"))
+    db.admin(admin.SteerPlan(rekey.id, "approve"))
+    wait_until(lambda: "celebrity" in repr(db.admin(admin.GetPlan(rekey.id))))
+
+    for member in secured.cluster.names():
+        log = secured.cluster.log_path(member).read_text()
+        assert "celebrity" not in log
+        assert "undisclosed" not in log
 
 
 def test_no_secret_or_row_is_in_logs_data_or_arguments(secured):

@@ -134,8 +134,9 @@ class Archive:
         self.advance(draft)
 
     def put(self, draft: Draft, plan: Plan) -> None:
-        reason = f"plan {plan.id} is {plan.state}: {plan.outcome or plan.reason}"
-        draft.put_private(f"plan-{plan.id}", plan, reason)
+        # This is logged, and a redesign's own words may quote a key or a row.
+        why = "to salt or rekey a table" if plan.redesign else plan.outcome or plan.reason
+        draft.put_private(f"plan-{plan.id}", plan, f"plan {plan.id} is {plan.state}: {why}")
 
     def put_policy(self, draft: Draft, policy: Policy) -> None:
         draft.put_private(_POLICY_KEY, PolicyInfo(policy), f"the rebalancing policy is {policy}")
