@@ -8,7 +8,7 @@ protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/shardkv_proto/v1/*.proto
 
-.PHONY: help demo test lint proto soak bench bench-growth wheels test-compose zookeeper
+.PHONY: help demo test lint proto soak bench bench-growth wheels test-compose zookeeper browser
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -16,7 +16,7 @@ help: ## List these targets
 demo: .venv/has-runtime ## Start a cluster on this machine, load real data and take a tour
 	@$(BIN)/shardkv demo $(ARGS)
 
-test: zookeeper ## Run the tests; ARGS go to pytest
+test: zookeeper browser ## Run the tests; ARGS go to pytest
 	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev ## Check style, types, layers and generated code
@@ -53,6 +53,9 @@ test-compose: .venv/has-dev ## Test the Compose cluster, on whichever Docker eng
 
 zookeeper: .venv/has-dev
 	$(BIN)/python -m shardkv_deploy.zookeeper
+
+browser: .venv/has-dev
+	$(BIN)/python -m tests.dashboard.browser
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

@@ -32,6 +32,8 @@ _WITHHELD = {
     for name in (
         "ADVERTISE",
         "DATA",
+        "HTTP",
+        "HTTP_ADVERTISE",
         "PEER_ADVERTISE",
         "PEER_LISTEN",
         "TLS",

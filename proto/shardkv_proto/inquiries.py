@@ -79,6 +79,7 @@ class SampleTraffic(_Inquiry, frozen=True):
     """Answered with a list of `heat.Touch`, of one layout or of all."""
 
     layout: int | None = None
+    within_s: float | None = None  # By default, all that the node remembers.
 
 
 class Weigh(_Inquiry, frozen=True):

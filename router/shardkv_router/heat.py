@@ -23,7 +23,7 @@ WEIGHINGS_MAX = 8  # For one command: the largest partitions.
 async def heat(peers: Peers, cluster_map: ClusterMap, only: Table | None) -> Heat:
     """Every table is sampled, since a node's load is that of them all."""
     touches, reports = await asyncio.gather(
-        _sample(peers, cluster_map, None), peers.inspect_nodes(cluster_map)
+        sample(peers, cluster_map, None), peers.inspect_nodes(cluster_map)
     )
     sizes: dict[int, int] = {}
     for report in reports.values():
@@ -36,7 +36,7 @@ async def heat(peers: Peers, cluster_map: ClusterMap, only: Table | None) -> Hea
 
 
 async def traffic(peers: Peers, cluster_map: ClusterMap, table: Table) -> list[Touch]:
-    touches = await _sample(peers, cluster_map, table.layout)
+    touches = await sample(peers, cluster_map, table.layout)
     return sorted((t for own in touches.values() for t in own), key=lambda touch: -touch.age_s)
 
 
@@ -47,11 +47,12 @@ async def saw_batches(peers: Peers, cluster_map: ClusterMap, table: Table, prefi
     return any((await _ask(peers, {n.id: (n, inquiry) for n in running}, bool)).values())
 
 
-async def _sample(
-    peers: Peers, cluster_map: ClusterMap, layout: int | None
+async def sample(
+    peers: Peers, cluster_map: ClusterMap, layout: int | None, within_s: float | None = None
 ) -> dict[StorageId, list[Touch]]:
     running = [n for n in cluster_map.nodes.values() if n.state not in ("down", "retired")]
-    return await _ask(peers, {n.id: (n, SampleTraffic(layout)) for n in running}, list[Touch])
+    inquiry = SampleTraffic(layout, within_s)
+    return await _ask(peers, {n.id: (n, inquiry) for n in running}, list[Touch])
 
 
 async def _ask(

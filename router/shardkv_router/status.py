@@ -13,11 +13,12 @@ from shardkv_proto.admin import (
     RouterStatus,
 )
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import NodeReport
+from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_router.indexes import index_infos
 
 Reports = Mapping[StorageId, NodeReport]
+Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
 
 _WAIT = "wait; if it lasts, read the log of {name}"
 _TRUST = "`shardkv recover partition ID` shows what is left to go on from"
@@ -36,11 +37,7 @@ class _Survey:
         self.outlook = outlook or Outlook(cluster_map.revision, [], [])
         self.nodes = cluster_map.nodes
         self.reports = reports
-        self.copies = {
-            (node, copy.partition): copy
-            for node, report in reports.items()
-            for copy in report.copies
-        }
+        self.copies = copies_in(reports)
 
     def remedy(self, name: str) -> str:
         for plan in self.outlook.plans:
@@ -215,8 +212,17 @@ def looks_well(cluster_map: ClusterMap) -> bool:
 
 
 def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> list[PartitionInfo]:
+    return describe_partitions(cluster_map, table, copies_in(reports))
+
+
+def copies_in(reports: Reports) -> Copies:
+    return {(node, c.partition): c for node, report in reports.items() for c in report.copies}
+
+
+def describe_partitions(
+    cluster_map: ClusterMap, table: Table, copies: Copies
+) -> list[PartitionInfo]:
     """Counts are the primary's, or else those of another whole copy in sync."""
-    copies = _Survey(cluster_map, reports).copies
     names = {node.id: node.name for node in cluster_map.nodes.values()}
     infos = []
     for partition in cluster_map.partitions_of(table):

@@ -33,7 +33,7 @@ async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
         return (inquiry.table, inquiry.hash) in driver.node.context.batched
     if isinstance(inquiry, SampleTraffic):
         context = driver.node.context
-        return context.traffic.touches(context.clock.now(), inquiry.layout)
+        return context.traffic.touches(context.clock.now(), inquiry.layout, inquiry.within_s)
     if isinstance(inquiry, Recollect):
         node = driver.node
         return salvage.recollect(node.context, node.replicas, in_touch=driver.feed.live)

@@ -14,6 +14,7 @@ from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import NodeLinks, Respond, Sender
 from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
+from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.session import Budget, Session
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
@@ -30,7 +31,7 @@ class Gateway:
 
     A router passes `admin`, which answers commands. A node passes its storage id and `serve`, which
     calls `respond` exactly once, at once or later. Requests for other nodes are relayed to their
-    peer ports.
+    peer ports, and counted by `relays`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Gateway:
         admin: Callable[[pb.Command], Awaitable[pb.Answer]] | None = None,
         node: StorageId = "",
         serve: Callable[[pb.Request, Respond], None] | None = None,
+        relays: RequestMeter | None = None,
     ) -> None:
         self.feed = feed
         self.admin = admin or self._ask_router
@@ -49,6 +51,7 @@ class Gateway:
         self.budget = Budget()
         self.closed = False
         self._credentials = credentials
+        self._relays = relays
         self._local = _Local(serve) if serve else None
         self._links = NodeLinks(feed, credentials, as_member=True)
         self._connection = Connection(feed, self._sender_for, self.admin, KV_TIMEOUT_SECONDS)
@@ -72,6 +75,8 @@ class Gateway:
 
     def handle(self, request: pb.Request, respond: Respond) -> None:
         node = request.node
+        if self._relays and node != self.node:
+            respond = self._relays.watch(request, respond)
         if not node:
             respond(pb.Reply(status=Status.INVALID, message="the request names no node"))
         elif node == self.node or node in self.feed.map.nodes:

@@ -118,13 +118,17 @@ class Traffic:
             draws[:] = [(*d[:3], 2 * d[3], d[4]) for d in draws if random() < 0.5]
         lane.rows_to_go = self._gap(lane.chance)
 
-    def touches(self, now: float, layout: int | None = None) -> list[Touch]:
+    def touches(
+        self, now: float, layout: int | None = None, within_s: float | None = None
+    ) -> list[Touch]:
+        since = now - min(within_s or inf, SLICES_MAX * SLICE_S)
         return [
             Touch(drawn_from, position, operation, weight, now - at)
             for lane in self._lanes
             for draws in lane.slices
+            if draws and draws[-1][4] > since
             for drawn_from, position, operation, weight, at in draws
-            if layout in (None, drawn_from) and now - at < SLICES_MAX * SLICE_S
+            if layout in (None, drawn_from) and at > since
         ]
 
     def _gap(self, chance: float) -> int:

@@ -44,7 +44,7 @@ class Gate(grpc.aio.ServerInterceptor):
         handler = await continuation(details)
         if handler is None:
             return None
-        refusal = await self._judge(details.method, dict(details.invocation_metadata))
+        refusal = await self.judge(details.method, dict(details.invocation_metadata))
         return _refusing(refusal) if refusal else handler
 
     async def caller(self, context: "grpc.aio.ServicerContext[Any, Any]") -> Token | None:
@@ -52,10 +52,13 @@ class Gate(grpc.aio.ServerInterceptor):
         if not self._tokens:
             return None
         pairs: Iterable[Any] = context.invocation_metadata() or ()
-        token = self._find(_digest(dict(pairs)))
+        token = self.token_in(dict(pairs))
         if token is None or token.revoked_at:
             await context.abort(_Code.UNAUTHENTICATED, REVOKED)
         return token
+
+    def token_in(self, metadata: Mapping[str, object]) -> Token | None:
+        return self._find(_digest(metadata)) if self._tokens else None
 
     def is_revoked(self, token: Token | None) -> bool:
         if token is None:
@@ -63,7 +66,8 @@ class Gate(grpc.aio.ServerInterceptor):
         now = self._feed.map.tokens.get(token.id)
         return now is None or bool(now.revoked_at)
 
-    async def _judge(self, method: str, metadata: Mapping[str, object]) -> _Refusal | None:
+    async def judge(self, method: str, metadata: Mapping[str, object]) -> _Refusal | None:
+        """Why a call is not let in, if it is not."""
         if problem := protocol.mismatch(metadata, "member" if self.members else "client"):
             return _Code.FAILED_PRECONDITION, problem
         if not self._tokens or method in access.PUBLIC_CALLS:

@@ -33,6 +33,8 @@ class ServingOptions:
     advertise: str | None = None
     peer_listen: str | None = None  # By default a free port on the host of `listen`.
     peer_advertise: str | None = None  # By default on the host of `advertise`.
+    http: str | None = None  # For metrics, and on a router the dashboard.
+    http_advertise: str | None = None
     tls: Path | None = None  # A member's folder. It turns on TLS and tokens together.
     insecure: bool = False
 
@@ -40,7 +42,7 @@ class ServingOptions:
         """Those of this member. Raises rather than let it serve a network with none."""
         if self.tls:
             return Credentials.of_member(self.tls)
-        for address in filter(None, (self.listen, self.peer_listen)):
+        for address in filter(None, (self.listen, self.peer_listen, self.http)):
             if not self.insecure and not is_loopback(split_address(address)[0]):
                 raise InvalidRequest(
                     f"{address} is beyond loopback, where anyone could read and change the data: "
@@ -55,10 +57,10 @@ class Ports:
     def __init__(self, options: ServingOptions, credentials: Credentials, feed: MapFeed) -> None:
         self._feed = feed
         self._secured = bool(credentials.identity)
-        self._client_gate = Gate(feed, tokens=self._secured)
+        self.gate = Gate(feed, tokens=self._secured)  # Of the client port.
         self._peer_gate = Gate(feed, members=True)
         self._health = health.aio.HealthServicer()
-        self.clients, self.peers = new_server(self._client_gate), new_server(self._peer_gate)
+        self.clients, self.peers = new_server(self.gate), new_server(self._peer_gate)
 
         bound = listen(self.clients, options.listen, _tls(credentials, mutual=False))
         self.address = advertised(bound, options.advertise)
@@ -70,7 +72,7 @@ class Ports:
         self.peer_address = advertised(bound, options.peer_advertise or shared_host)
 
     def serve(self, gateway: Gateway) -> None:
-        gateway.add_to(self.clients, self._client_gate, self.peer_address)
+        gateway.add_to(self.clients, self.gate, self.peer_address)
         gateway.add_to(self.peers, self._peer_gate)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients)
         names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)

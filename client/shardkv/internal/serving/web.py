@@ -1,0 +1,141 @@
+"""The HTTP port of a router or a node, with the client port's TLS, tokens and roles.
+
+A browser will send any site's requests to loopback, where a cluster may ask for no token. So this
+port also refuses other origins, and names that are not its own, which a site could point at it.
+"""
+
+import ipaddress
+import logging
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+
+import grpc
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
+
+from shardkv.internal.credentials import IDENTITY_FILE, MEMBER_NAME
+from shardkv.internal.serving.exposition import render
+from shardkv.internal.serving.gate import Gate
+from shardkv.internal.serving.ports import ServingOptions
+from shardkv.internal.transport import advertised, split_address
+from shardkv_proto.errors import Error
+from shardkv_proto.records import Token
+
+log = logging.getLogger(__name__)
+
+BODY_BYTES_MAX = 1 << 20
+REQUESTS_MAX = 64  # Let in and not yet answered.
+_STOP_GRACE_S = 0.2
+_ADMITTED_AS = "/shardkv.v1.Cluster/Admin"  # Metrics tell no more than the status does.
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_REFUSALS: dict[grpc.StatusCode, type[web.HTTPException]] = {
+    grpc.StatusCode.UNAUTHENTICATED: web.HTTPUnauthorized,
+    grpc.StatusCode.UNAVAILABLE: web.HTTPServiceUnavailable,
+}
+
+
+class WebPort:
+    """Serves /metrics. Add other routes to `app` before `serving`."""
+
+    def __init__(
+        self,
+        options: ServingOptions,
+        gate: Gate,
+        address: str,
+        measure: Callable[[], Awaitable[Iterable[Metric]]],
+    ) -> None:
+        """`address` is where clients reach this member, and so holds one of its names."""
+        assert options.http
+        self.app = web.Application(middlewares=[self._screen], client_max_size=BODY_BYTES_MAX)
+        self.app.router.add_get("/metrics", self._metrics)
+        self.app.on_response_prepare.append(_add_headers)
+        self._options = options
+        self._listen = options.http
+        self._gate = gate
+        self._measure = measure
+        self._admitted = 0
+        own = (address, options.http, advertised(options.http, options.http_advertise))
+        self._names = {"localhost", MEMBER_NAME, *(split_address(a)[0].lower() for a in own)}
+
+    @asynccontextmanager
+    async def serving(self, what: str) -> AsyncIterator[None]:
+        tls = None
+        if self._options.tls:
+            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            tls.load_cert_chain(self._options.tls / IDENTITY_FILE)
+        host, port = split_address(self._listen)
+        runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=_STOP_GRACE_S)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, host.strip("[]"), port, ssl_context=tls).start()
+            except OSError as error:
+                reason = str(error.strerror).rpartition(": ")[2]
+                raise Error(f"cannot listen on {self._listen}: {reason}") from None
+            address = advertised(f"{host}:{runner.addresses[0][1]}", self._options.http_advertise)
+            log.info("%s at %s://%s", what, "https" if tls else "http", address)
+            yield
+        finally:
+            await runner.cleanup()
+
+    @asynccontextmanager
+    async def admitting(self, request: web.Request) -> AsyncIterator[Token | None]:
+        """The caller's token, once it is let in. None if the cluster asks for none."""
+        metadata = {"authorization": request.headers.get("Authorization", "")}
+        if not metadata["authorization"].isascii():
+            raise web.HTTPBadRequest(text="the token is malformed")
+        if refusal := await self._gate.judge(_ADMITTED_AS, metadata):
+            kind = _REFUSALS.get(refusal[0], web.HTTPForbidden)
+            raise kind(text=refusal[1], headers={"WWW-Authenticate": "Bearer"})
+        if self._admitted >= REQUESTS_MAX:
+            raise web.HTTPServiceUnavailable(text=f"{REQUESTS_MAX} requests are under way already")
+        self._admitted += 1
+        try:
+            yield self._gate.token_in(metadata)
+        finally:
+            self._admitted -= 1
+
+    @web.middleware
+    async def _screen(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        host = request.headers.get("Host", "").lower()
+        if not self._is_ours(host):
+            raise web.HTTPForbidden(text="that is not this server's name: see --http-advertise")
+        origin = request.headers.get("Origin")
+        is_foreign = origin not in (None, f"{request.scheme}://{host}") or (
+            request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        )
+        is_link = request.method == "GET" and request.path == "/" and origin is None
+        if is_foreign and not is_link:
+            raise web.HTTPForbidden(text="requests from other origins are refused")
+        return await handler(request)
+
+    def _is_ours(self, host: str) -> bool:
+        """An address in figures always is: unlike a name, no other site can be served under it."""
+        name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
+        try:
+            ipaddress.ip_address(name.strip("[]"))
+        except ValueError:
+            return name in self._names
+        return True
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        async with self.admitting(request):
+            body = render(await self._measure())
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)

@@ -1,0 +1,45 @@
+"""Chromium, for the dashboard's tests. `python -m tests.dashboard.browser` only sets it up."""
+
+import os
+import shutil
+import sys
+
+from shardkv_deploy.debian import cache_lock, run
+from shardkv_proto.errors import Error
+
+NAMES = ("chromium", "chromium-browser", "google-chrome")
+# It talks to the cluster on loopback, and to nothing else.
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def _installed():
+    return os.environ.get("SHARDKV_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
+
+
+def chromium():
+    """Its path. Root has it installed if need be."""
+    if not _installed() and os.geteuid() == 0 and shutil.which("apt-get"):
+        with cache_lock():
+            run("apt-get", "update")
+            run("apt-get", "install", "-y", "--no-install-recommends", "chromium")
+    if path := _installed():
+        return path
+    raise Error(
+        "the dashboard's tests need Chromium: install it, for example with "
+        "`sudo apt-get install chromium`, or give its path in SHARDKV_CHROMIUM"
+    )
+
+
+if __name__ == "__main__":
+    try:
+        chromium()
+    except Error as failure:
+        sys.exit(f"error: {failure}")
