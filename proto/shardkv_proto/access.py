@@ -51,8 +51,10 @@ NEEDS: dict[str, Role] = {
     "FinishRestore": "admin",
     "ListCandidates": "admin",
     "TrustCopy": "admin",
-    "GetHeat": "read",  # These two show keys, as a scan does.
+    "GetHeat": "read",  # These show keys, as a scan does.
     "GetTraffic": "read",
+    "ListKeySpaces": "read",
+    "GetHeatMap": "read",
 }
 
 

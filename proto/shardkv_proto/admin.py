@@ -11,6 +11,7 @@ from shardkv_proto.access import Role
 from shardkv_proto.backups import Origin
 from shardkv_proto.heat import Heat, Touch
 from shardkv_proto.indexes import Index, IndexInfo
+from shardkv_proto.keyspaces import HeatMap, KeySpace
 from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.records import NodeState, Table
 from shardkv_proto.recovery import Candidates, Trusted
@@ -182,6 +183,16 @@ class GetTraffic(Command[list[Touch]], frozen=True):
     table: str
 
 
+class ListKeySpaces(Command[list[KeySpace]], frozen=True):
+    """Every table and global index, with its partitions."""
+
+
+class GetHeatMap(Command[HeatMap], frozen=True):
+    """A table's traffic over the last minutes. Only a router with --http keeps that."""
+
+    table: str
+
+
 class ListCandidates(Command[Candidates], frozen=True):
     """What is left of a partition that has no whole copy in sync. It reads every copy."""
 
@@ -341,6 +352,8 @@ AnyCommand: TypeAlias = (
     | Verify
     | GetHeat
     | GetTraffic
+    | ListKeySpaces
+    | GetHeatMap
     | LayoutCommand
     | TokenCommand
     | IndexCommand

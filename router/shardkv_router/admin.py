@@ -5,6 +5,7 @@ confirmed, so that they cost it nothing and still get an answer when there is no
 """
 
 import asyncio
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -17,12 +18,14 @@ from shardkv_proto.admin import (
     ClusterStatus,
     CreateToken,
     GetHeat,
+    GetHeatMap,
     GetOutlook,
     GetRevision,
     GetStatus,
     GetTraffic,
     ListCandidates,
     ListIndexes,
+    ListKeySpaces,
     ListPartitions,
     Outlook,
     Problem,
@@ -36,6 +39,8 @@ from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
+from shardkv_router.dashboard.history import History
+from shardkv_router.dashboard.keyspaces import key_spaces
 from shardkv_router.heat import heat, saw_batches, traffic
 from shardkv_router.indexes import index_infos
 from shardkv_router.peers import Peers
@@ -51,6 +56,7 @@ _LOOK_AGAIN_S = 0.05
 
 class Admin:
     def __init__(self, feed: MapFeed, steward: Steward, peers: Peers) -> None:
+        self.history: History | None = None  # Kept by a router that serves the dashboard.
         self._peers = peers
         self._feed = feed
         self._steward = steward
@@ -70,7 +76,7 @@ class Admin:
             case GetRevision() | GetOutlook():
                 return await self._ask(command)
             case GetStatus():
-                return await self._status()
+                return await self.status()
             case ListPartitions():
                 table = await self._table(command.table)
                 reports = await self._peers.inspect_nodes(cluster_map, table.layout)
@@ -84,6 +90,13 @@ class Admin:
                 return await heat(self._peers, cluster_map, only)
             case GetTraffic():
                 return await traffic(self._peers, cluster_map, await self._table(command.table))
+            case ListKeySpaces():
+                await self._confirm_map()
+                return key_spaces(cluster_map, await self._peers.inspect_nodes(cluster_map))
+            case GetHeatMap():
+                if not self.history:
+                    raise InvalidRequest("this router keeps no heat map: start it with --http")
+                return self.history.heat_map(await self._table(command.table), time.monotonic())
             case ListCandidates() | TrustCopy():
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)
@@ -116,7 +129,7 @@ class Admin:
                 "give --break-atomic to salt it all the same"
             )
 
-    async def _status(self) -> ClusterStatus:
+    async def status(self) -> ClusterStatus:
         outage, outlook = await self._confirm_map(), None
         if not outage:
             with suppress(Error, TimeoutError):

@@ -1,4 +1,4 @@
-"""The router process: its two ports, and the order in which it starts and stops."""
+"""The router process: its ports, and the order in which it starts and stops."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ import uvloop
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
+from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions, is_loopback
 from shardkv_proto import __version__
 from shardkv_proto.control import Heartbeat
@@ -88,7 +89,8 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
             open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
         admin = Admin(feed, steward, peers)
-        gateway = Gateway(feed, credentials, admin=admin.from_client)
+        relays = RequestMeter() if options.http else None
+        gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
         add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers)
         health = asyncio.create_task(ports.report_health())
@@ -99,6 +101,10 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         running.push_async_callback(ports.clients.stop, _STOP_GRACE_S)
         running.push_async_callback(gateway.close)
         running.callback(health.cancel)
+        if relays:
+            from shardkv_router.dashboard.site import dashboard
+
+            await running.enter_async_context(dashboard(options, ports, feed, peers, admin, relays))
         if seed:
             running.callback(asyncio.create_task(plant(seed, feed, admin.order)).cancel)
         log.info("router at %s, with metadata in %s", me.address, steward.metadata)

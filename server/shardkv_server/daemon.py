@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from shardkv.internal import commands
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import follow
 from shardkv.internal.gateway import Gateway
+from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_proto import __version__
 from shardkv_proto.errors import Error
@@ -69,7 +71,9 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     driver = Driver(directory, credentials)
     feed = driver.feed
-    gateway = Gateway(feed, credentials, node=directory.id, serve=partial(serve, driver))
+    meter = RequestMeter()
+    answer = meter.around(partial(serve, driver)) if options.http else partial(serve, driver)
+    gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)
     add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), ports.peers)
@@ -85,7 +89,7 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
     log.info("node %s (storage id %s) is listening on %s", record.name, record.id, record.address)
     gc.freeze()
     try:
-        async with asyncio.TaskGroup() as group:
+        async with _metrics(options, ports, driver, meter), asyncio.TaskGroup() as group:
             health = group.create_task(ports.report_health())
             await asyncio.gather(ports.clients.start(), ports.peers.start())
             tasks = [
@@ -104,6 +108,18 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
         await gateway.close()
         await asyncio.gather(ports.clients.stop(None), ports.peers.stop(None), driver.peers.close())
     log.info("node %s has stopped", record.name)
+
+
+def _metrics(
+    options: NodeOptions, ports: Ports, driver: Driver, meter: RequestMeter
+) -> AbstractAsyncContextManager[None]:
+    if not options.http:
+        return nullcontext()
+    from shardkv.internal.serving.web import WebPort
+    from shardkv_server.metrics import measure
+
+    port = WebPort(options, ports.gate, ports.address, partial(measure, driver, meter))
+    return port.serving("metrics")
 
 
 class _PeerService:

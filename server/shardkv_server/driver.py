@@ -14,6 +14,7 @@ import lmdb
 
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
+from shardkv.internal.serving.meters import Durations
 from shardkv_proto.errors import Error
 from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
@@ -56,6 +57,7 @@ class Driver:
         self.feed.listeners.append(partial(self.step, self.node.on_map))
         self.peers = Peers(directory.id, self.feed.map, credentials)
         self.has_news = asyncio.Event()  # For the controller.
+        self.syncs = {"log": Durations(), "data": Durations()}
         self._loop = asyncio.get_running_loop()
         self._flush_is_due = False
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
@@ -153,7 +155,9 @@ class Driver:
         """Write until it works. A failed transaction leaves the file as it was."""
         while True:
             try:
+                began = time.perf_counter()
                 await write(*arguments)
+                self.syncs[file].add(time.perf_counter() - began)
                 break
             except lmdb.Error as error:
                 if file not in self._faults:

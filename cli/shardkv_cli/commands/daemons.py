@@ -41,6 +41,13 @@ _daemon_options = together(
         help="Where peers reach it, if not at --peer-listen.",
     ),
     _option(
+        "--http",
+        metavar="ADDR",
+        callback=_with_host,
+        help="Serve /metrics there, and on a router the dashboard.",
+    ),
+    _option("--http-advertise", metavar="ADDR", help="Another name that --http answers to."),
+    _option(
         "--tls",
         type=_DIRECTORY,
         help="Its folder from `shardkv security`. Turns on TLS and tokens.",

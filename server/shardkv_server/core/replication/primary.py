@@ -93,6 +93,11 @@ class Primary:
             or copy.context.store.is_backlogged
         )
 
+    def lags(self) -> dict[StorageId, int]:
+        """The entries that each follower has yet to sync, of those that are still in the log."""
+        log, followers = self.copy.log, self._membership.followers.values()
+        return {f.node: log.last_index - max(f.synced, log.base_index) for f in followers}
+
     def latest_row(self, position: bytes) -> bytes | None:
         """The row at the end of the log, committed or not."""
         uncommitted = self._rows.get(position)

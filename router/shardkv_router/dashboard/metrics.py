@@ -1,0 +1,66 @@
+"""What a router tells Prometheus: its own work, and the cluster as `shardkv status` shows it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import get_args
+
+from prometheus_client import Metric
+
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.serving.exposition import gauge, gauges, member_metrics, request_metrics
+from shardkv.internal.serving.meters import RequestMeter
+from shardkv_proto.admin import ClusterStatus, GetPlan, NodeStatus
+from shardkv_proto.errors import Error
+from shardkv_proto.indexes import IndexInfo, IndexState
+from shardkv_proto.plans import PlanBrief, PlanInfo
+from shardkv_router.admin import Admin
+
+
+async def measure(feed: MapFeed, admin: Admin, relays: RequestMeter) -> list[Metric]:
+    status = await admin.status()
+    families = [*member_metrics(feed), *request_metrics(relays, "relayed_", "relayed")]
+    families += _cluster(status)
+    for brief in status.plans:
+        if brief.state != "proposed":
+            with suppress(Error):  # The controller has just gone, which the next scrape shows.
+                plan = await admin.order(GetPlan(brief.id))
+                assert isinstance(plan, PlanInfo)
+                families += _progress(plan)
+    return families
+
+
+def _cluster(status: ClusterStatus) -> Iterator[Metric]:
+    ailing: Counter[bool] = Counter()
+    for problem in status.problems:
+        ailing[problem.unavailable] += len(problem.partitions)
+    controlled = any(router.controller for router in status.routers)
+    yield gauge("healthy", "1 if every partition serves, with all its copies.", status.healthy)
+    yield gauge("controller_in_touch", "1 if a controller answers this router.", controlled)
+    yield gauge("tables", "Not counting global indexes.", status.tables)
+    yield gauge("partitions", "Of tables and global indexes.", status.partitions)
+    yield gauge("partitions_unavailable", "Those that are not serving.", ailing[True])
+    yield gauge("partitions_short_of_copies", "Those that serve with too few.", ailing[False])
+    yield _by_state("nodes", status.nodes, ("up", "stopping", "faulty", "down"))
+    yield _by_state("plans", status.plans, ("proposed", "running", "paused"))
+    yield _by_state("indexes", status.indexes, get_args(IndexState))
+    lag_s = max((index.lag_s or 0 for index in status.indexes), default=0)
+    pending = sum(index.pending or 0 for index in status.indexes)
+    yield gauge("index_lag_seconds", "Of the global index that is furthest behind.", lag_s)
+    yield gauge("index_pending_updates", "On their way to global indexes.", pending)
+
+
+def _by_state(
+    name: str, things: Sequence[NodeStatus | PlanBrief | IndexInfo], states: Sequence[str]
+) -> Metric:
+    counts: Counter[str] = Counter(thing.state for thing in things)
+    return gauges(name, f"The {name} in each state.", "state", {s: counts[s] for s in states})
+
+
+def _progress(plan: PlanInfo) -> Iterator[Metric]:
+    progress = plan.progress
+    yield gauge("plan_moves", "In the plan under way.", len(plan.moves))
+    yield gauge("plan_moves_done", "Of those moves.", progress.moves_done)
+    yield gauge("plan_bytes", "That the plan copies in all.", plan.forecast.moved_bytes)
+    yield gauge("plan_copied_bytes", "So far.", progress.copied_bytes)
+    yield gauge("plan_blocked", "1 while a move cannot go on.", bool(progress.blocked))

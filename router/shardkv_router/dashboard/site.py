@@ -1,0 +1,82 @@
+"""The routes of a router's HTTP port."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from shardkv.internal.commands import refusal
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.serving.gate import command_action, objection
+from shardkv.internal.serving.meters import RequestMeter
+from shardkv.internal.serving.ports import Ports, ServingOptions
+from shardkv.internal.serving.web import WebPort
+from shardkv_proto.errors import Denied
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_router.admin import Admin
+from shardkv_router.dashboard.history import History
+from shardkv_router.dashboard.metrics import measure
+from shardkv_router.peers import Peers
+
+PAGE = Path(__file__).parent / "page"
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_STATUSES = {
+    "InvalidRequest": 400,
+    "Denied": 403,
+    "NotFound": 404,
+    "ConditionFailed": 409,
+    "Unavailable": 503,
+    "OutcomeUnknown": 504,
+}
+
+
+@asynccontextmanager
+async def dashboard(
+    options: ServingOptions,
+    ports: Ports,
+    feed: MapFeed,
+    peers: Peers,
+    admin: Admin,
+    relays: RequestMeter,
+) -> AsyncIterator[None]:
+    port = WebPort(options, ports.gate, ports.address, partial(measure, feed, admin, relays))
+    port.app.router.add_post("/api", partial(_command, port, admin))
+    for path in PAGE.iterdir():
+        if path.suffix in _TYPES:
+            route = f"/{path.name}".removesuffix("index.html")
+            port.app.router.add_get(route, partial(_file, path.read_bytes(), _TYPES[path.suffix]))
+    admin.history = History(feed.map)
+    async with port.serving("dashboard"):
+        recording = asyncio.create_task(admin.history.record(peers))
+        try:
+            yield
+        finally:
+            recording.cancel()
+
+
+async def _file(body: bytes, content_type: str, request: web.Request) -> web.Response:
+    """The page's files hold nothing of the cluster, and so need no token."""
+    return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+
+async def _command(port: WebPort, admin: Admin, request: web.Request) -> web.Response:
+    async with port.admitting(request) as token:
+        if request.content_type != "application/json":  # Which no other site's form can send.
+            raise web.HTTPUnsupportedMediaType(text="a command is application/json")
+        command = pb.Command(json=await request.read(), caller=token.name if token else "")
+        if token and (problem := objection(token, command_action(command))):
+            answer = refusal(Denied(problem))
+        else:
+            answer = await admin.from_client(command)
+    if answer.error:
+        return web.Response(status=_STATUSES.get(answer.error, 500), text=answer.message)
+    headers = {"Shardkv-Role": token.role} if token else {}
+    return web.Response(body=answer.json, content_type="application/json", headers=headers)

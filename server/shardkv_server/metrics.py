@@ -1,0 +1,59 @@
+"""What a node tells Prometheus. No label names a table, a partition or a key."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import Metric
+
+from shardkv.internal.serving.exposition import (
+    gauge,
+    gauges,
+    histograms,
+    member_metrics,
+    request_metrics,
+)
+from shardkv.internal.serving.meters import RequestMeter
+from shardkv_proto.inquiries import CopyState
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.driver import Driver
+
+
+async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
+    return [
+        *member_metrics(driver.feed),
+        *request_metrics(meter, "", "answered"),
+        *_disk(driver),
+        *_replication(driver),
+    ]
+
+
+def _disk(driver: Driver) -> Iterator[Metric]:
+    used, reusable = driver.directory.data.sizes()
+    disk = shutil.disk_usage(driver.directory.path)
+    yield histograms("sync", "To write and sync one transaction.", "file", driver.syncs)
+    yield gauge("disk_size_bytes", "Of the disk that holds the data.", disk.total)
+    yield gauge("disk_free_bytes", "On that disk, or reusable in the file.", disk.free + reusable)
+    yield gauge("disk_used_bytes", "Pages in use in the data file.", used)
+    yield gauge("disk_faulty", "1 while the node cannot write.", bool(driver.fault))
+
+
+def _replication(driver: Driver) -> Iterator[Metric]:
+    context, replicas = driver.node.context, driver.node.replicas.values()
+    states = Counter(replica.copy.progress.state for replica in replicas)
+    primaries = [replica.role for replica in replicas if isinstance(replica.role, Primary)]
+    lags: Counter[str] = Counter()
+    for primary in primaries:
+        for node, entries in primary.lags().items():
+            lags[context.name_of(node)] += entries
+    copies: dict[str, float] = {state: states[state] for state in get_args(CopyState)}
+    yield gauges("copies", "Copies of partitions on this node.", "state", copies)
+    yield gauge("primaries", "Partitions that it leads.", len(primaries))
+    yield gauges(
+        "replication_lag_entries",
+        "Log entries that a peer has yet to sync, over the partitions led here.",
+        "peer",
+        lags,
+    )
+    yield gauge("uncommitted_bytes", "Logged, and not yet committed.", context.uncommitted_bytes)
