@@ -95,6 +95,8 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
             f"partition {id} belongs to a layout that a plan is still filling: "
             "cancel the plan, which loses nothing"
         )
+    if table.is_heir:
+        raise InvalidRequest(f"partition {id} belongs to a plan: cancel that, which loses nothing")
     if table.index_of:
         raise InvalidRequest(
             f"partition {id} belongs to the index {table.name}: "

@@ -171,7 +171,8 @@ class Writes:
         done: Callable[[bool], None] = partial(request.settle, slots)
         if upkeep and upkeep.follows_writes:
             writer = Writer(done, partial(request.refuse, slots, _NOT_INDEXED))
-            notes, done = upkeep.post(upkeep.stage(evaluation.changes()), positions, writer)
+            changes = evaluation.changes()  # Those of a range deletion lie beyond its position.
+            notes, done = upkeep.post(upkeep.stage(changes), [*positions, *changes], writer)
         effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
         primary.log(effect, fresh, done)
         now, layout = self._context.clock.now(), replica.copy.record.layout
