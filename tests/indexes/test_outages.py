@@ -1,6 +1,7 @@
 """Real nodes that stop, return, and come back with tampered files. Tables here keep one copy."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 
@@ -11,6 +12,7 @@ from shardkv import OutcomeUnknown, PartialWrite, Unavailable
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.indexes import stored_entry
 from shardkv_server.core.indexes.outbox import PARTITION_OUTBOX_MAX
+from shardkv_server.core.indexes.upkeep import FLUSHES_MAX
 from shardkv_server.core.storage import keyspace
 from shardkv_server.disk.environment import open_environment, with_checksum
 from tests.cli.running import Shell
@@ -102,6 +104,24 @@ def test_writers_wait_for_an_index_that_is_down_and_nothing_is_lost(cluster, db,
         cluster.kill(source := home_of(db, table))  # The outbox outlives its primary too.
         cluster.start(source)
     assert table.query_count("i", prefix=1, wait=True) == written
+
+
+def test_an_index_that_is_down_holds_up_no_other(cluster, db, table):
+    down = table.create_index("down", on="v:int", **KINDS["async"])
+    well = table.create_index("well", on="w:int", **KINDS["async"])
+    node = home_of(db, table, down)
+    assert node not in (home_of(db, table), home_of(db, table, well))
+    with killed(cluster, node), cluster.connect(timeout=1) as impatient:
+        table.put_many({"id": id, "v": 1} for id in range(PARTITION_OUTBOX_MAX // 4))
+        table.put({"id": -1, "w": 1})
+        same = impatient.table(table.name)
+        with ThreadPoolExecutor(FLUSHES_MAX) as pool:
+            waits = [pool.submit(ids, same, "down") for _ in range(FLUSHES_MAX)]
+        assert {type(each.exception()) for each in waits} == {Unavailable}
+        assert ids(table, "well") == [-1]
+        table.create_index("local", on="w:int", scope="local", wait=False)
+        wait_until(lambda: table.index("local").state == "ready")
+        assert ids(table, "local") == [-1]
 
 
 def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):

@@ -28,7 +28,7 @@ from shardkv_server.core.storage.store import PAGE_BYTES, Change, Damaged, Span
 
 STEP_ROWS = 250
 CLEAR_TICKS = ticks(0.25)  # All partitions clear in the same tick, and so share messages.
-FLUSHES_MAX = 100
+FLUSHES_MAX = 100  # For each index, so that one that is down holds up no other.
 
 Done = Callable[[bool], None]
 
@@ -125,9 +125,8 @@ class Upkeep:
         oldest, committed = self.outbox.oldest(index), self._copy.progress.version
         return min(oldest[0].version - 1, committed) if oldest else committed
 
-    @property
-    def has_room_to_flush(self) -> bool:
-        return len(self._flushes) < FLUSHES_MAX
+    def may_flush(self, index: Index) -> bool:
+        return sum(id == index.id for id, _, _ in self._flushes) < FLUSHES_MAX
 
     def flush(self, index: Index, doubted: Iterable[tuple[bytes, bytes]], done: Done) -> None:
         """Restate some entries, each with its row's position, and wait for all that is owed."""
@@ -159,15 +158,14 @@ class Upkeep:
     def build(self) -> int:
         """Take a step, if one is due. Returns how many rows it read. Raises `Damaged`."""
         primary, bequest = self._primary, self._bequest
-        if (
-            self._stepping
-            or not primary.is_serving
-            or primary.is_overloaded
-            or not self.outbox.has_room_to_spare
-        ):
+        if self._stepping or not primary.is_serving or primary.is_overloaded:
             return 0
-        if index := next((each for each in self._building if not self._has_ended(each)), None):
-            return self._step(index.id, PAGE_BYTES, partial(self._entries, index))
+        has_room = self.outbox.has_room_to_spare  # Of which a local index needs none.
+        for index in self._building:
+            if (has_room or index.scope == "local") and not self._has_ended(index):
+                return self._step(index.id, PAGE_BYTES, partial(self._entries, index))
+        if not has_room:
+            return 0
         if bequest and not self._has_walked(bequest.layout) and (room := bequest.step_bytes):
             return self._step(bequest.layout, room, bequest.step)
         return self._marks.clear_page()

@@ -52,7 +52,7 @@ class IndexRequests:
         for partition in partitions:
             replica = self._replicas.get(partition)
             upkeep = replica.upkeep() if replica and not replica.write_refusal() else None
-            if not upkeep or not upkeep.has_room_to_flush or (doubted and upkeep.outbox.is_full()):
+            if not upkeep or not upkeep.may_flush(index) or (doubted and upkeep.outbox.is_full()):
                 context.answer(token, Answer(Status.RETRY, f"partition {partition} is not ready"))
                 return
             upkeeps.append(upkeep)
