@@ -49,7 +49,7 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        name, *rest = (part.strip() for part in text.split(":"))
+        name, *rest = (part.strip() for part in str(text).split(":"))
         if not name or not rest or rest[1:] not in ([], ["asc"], ["desc"]):
             raise InvalidRequest(f"{text!r} is not a column: write name:type or name:type:desc")
         kind: Any = rest[0]
@@ -65,7 +65,7 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True):
 
 def parse_index_columns(columns: str | Iterable[str]) -> tuple[IndexColumn, ...]:
     texts = columns.split(",") if isinstance(columns, str) else columns
-    return tuple(map(IndexColumn.parse, texts))
+    return tuple(map(IndexColumn.parse, texts if isinstance(texts, Iterable) else [texts]))
 
 
 class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):

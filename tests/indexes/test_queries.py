@@ -3,7 +3,7 @@ import pytest
 import shardkv
 from shardkv import ConditionFailed, Error, InvalidRequest, NotFound, PartialWrite
 from shardkv.internal.indexes import reader
-from shardkv_proto.admin import SplitPartition
+from shardkv_proto.admin import AlterTable, SplitPartition
 from shardkv_proto.operations import Status
 from shardkv_proto.v1 import cluster_pb2 as pb
 from tests.indexes.kinds import KINDS, ids, pages
@@ -159,6 +159,8 @@ def test_bad_definitions_and_queries_are_refused(db, table):
     table.create_index("l", on="a:str", scope="local")
     for options, message in [
         ({"on": "a"}, "name:type"),
+        ({"on": None}, "name:type"),
+        ({"on": [("c", "int")]}, "name:type"),
         ({"on": "c:list"}, "unknown type"),
         ({"on": "c:int,c:int"}, "twice"),
         ({"on": "id:str"}, "key column 'id' is int"),
@@ -199,6 +201,8 @@ def test_a_global_index_is_no_table_to_list_write_or_drop(db, table):
         db.table(hidden).put({"index entry": b"x"})
     with pytest.raises(InvalidRequest, match="index drop"):
         db.drop_table(hidden)
+    with pytest.raises(InvalidRequest, match="only with its table"):
+        db.admin(AlterTable(table=hidden, replicas=1, token="token"))
 
 
 async def test_the_asyncio_client_has_the_same_calls(cluster, name):

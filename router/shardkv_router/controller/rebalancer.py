@@ -181,6 +181,8 @@ class Rebalancer:
             return Goal(merge=order.partition), reason
         if isinstance(order, admin.AlterTable):
             table = self._map.table(order.table)
+            if table.index_of:
+                raise InvalidRequest(f"{table.name} is hidden, and changes only with its table")
             reason = (
                 f"to change the copies of {table.name} from {table.replicas} to {order.replicas}"
             )
