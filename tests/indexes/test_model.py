@@ -3,6 +3,7 @@
 import operator
 from datetime import UTC, datetime, timedelta
 from functools import cmp_to_key
+from itertools import cycle, product
 from uuid import UUID
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from shardkv_proto.indexes import parse_index_columns
-from tests.indexes.kinds import pages
+from tests.indexes.kinds import KINDS, pages
 
 # Few values, so that they meet, and around the length at which entries are shortened.
 TEXTS = st.builds(
@@ -88,9 +89,15 @@ def key_of(row):
     return row["user"], row["id"]
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(300, marks=pytest.mark.soak)])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_queries_agree_with_brute_force(db, name, kind, shape, examples):
+@pytest.mark.parametrize(
+    ("kind_name", "shape", "examples"),
+    [
+        *((kind, shape, 5) for kind, shape in zip(KINDS, cycle(SHAPES))),
+        *(pytest.param(*each, 300, marks=pytest.mark.soak) for each in product(KINDS, SHAPES)),
+    ],
+)
+def test_queries_agree_with_brute_force(db, name, kind_name, shape, examples):
+    kind = KINDS[kind_name]
     table, model = db.create_table(name, hash="user:str", sort="id:int", partitions=4), {}
     table.create_index("i", on=shape, **kind)
     columns = parse_index_columns(shape)

@@ -19,20 +19,17 @@ SEEDS_A_TEST = 20
 SEEDS_MAX = 200
 
 
-def run_seeds(first):
-    marks = Counter()
-    for seed in range(first, first + SEEDS_A_TEST):
-        try:
-            marks += IndexSimulation(seed).run()
-        except Exception as error:
-            error.add_note(f"replay it with: python -m tests.simulation indexes {seed}")
-            raise
-    return marks
+def run_seed(seed):
+    try:
+        return IndexSimulation(seed).run()
+    except Exception as error:
+        error.add_note(f"replay it with: python -m tests.simulation indexes {seed}")
+        raise
 
 
 def test_indexes_stay_right_under_faults():
-    marks = run_seeds(0)
-    hard_cases = [
+    """As many seeds as it takes to meet every hard case."""
+    unmet = [
         "build failed",
         "change of primary",
         "copied afresh",
@@ -46,13 +43,18 @@ def test_indexes_stay_right_under_faults():
         "step: moved",
         "wrong type refused",
     ]
-    assert [case for case in hard_cases if not marks[case]] == []
+    for seed in range(SEEDS_A_TEST):
+        marks = run_seed(seed)
+        if not (unmet := [case for case in unmet if not marks[case]]):
+            break
+    assert unmet == []
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 4_000, SEEDS_A_TEST))
+@pytest.mark.parametrize("first", range(0, 4_000, SEEDS_A_TEST))
 def test_indexes_stay_right_for_many_more_seeds(first):
-    assert run_seeds(first)["query: global"] > 0
+    marks = sum(map(run_seed, range(first, first + SEEDS_A_TEST)), Counter())
+    assert marks["query: global"] > 0
 
 
 def writes_do_not_wait_for_the_index(patch):
