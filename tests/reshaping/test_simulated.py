@@ -12,7 +12,7 @@ from tests.simulation import heirs
 from tests.simulation.heirs import HeirSimulation
 from tests.simulation.world import SimulationFailure
 
-SEEDS_A_TEST = 20
+SEEDS_A_TEST = 32
 SEEDS_MAX = 300
 
 

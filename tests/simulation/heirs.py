@@ -27,7 +27,8 @@ from tests.simulation.simulation import Simulation
 from tests.simulation.workloads import Registers, found
 from tests.simulation.world import SimulationFailure
 
-STEPS = ["heir made", "partly copied", "table sealed", "switched"]
+# With the chance of a crash at each.
+STEPS = {"heir made": 0.2, "partly copied": 0.1, "table sealed": 0.45, "switched": 0.35}
 BUCKETS = [1, 2, 3, 5]
 
 
@@ -292,7 +293,7 @@ class HeirSimulation(Simulation):
         if not old or not new or (step := _step(old, new)) is None:
             return
         self.world.mark(f"step: {step}")
-        if self.is_working and step in STEPS and self.world.chance(0.2):
+        if self.is_working and self.world.chance(STEPS.get(step, 0)):
             self.world.mark(f"crash at the step: {step}")
             strike_at(self, self.world.random.choice(list(self.metadata.map.partitions.values())))
 
