@@ -65,21 +65,27 @@ services:
     command: >-
       router --listen 0.0.0.0:7400 --advertise router1:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router1:7500
-    ports: ["127.0.0.1:${SHARDKV_ROUTER1_PORT:-7400}:7400"]
+      --http 0.0.0.0:7480 --http-advertise localhost:${SHARDKV_DASHBOARD1_PORT:-7480}
+    ports:
+      - 127.0.0.1:${SHARDKV_ROUTER1_PORT:-7400}:7400
+      - 127.0.0.1:${SHARDKV_DASHBOARD1_PORT:-7480}:7480
 
   router2:
     <<: *router
     command: >-
       router --listen 0.0.0.0:7400 --advertise router2:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router2:7500
-    ports: ["127.0.0.1:${SHARDKV_ROUTER2_PORT:-7401}:7400"]
+      --http 0.0.0.0:7480 --http-advertise localhost:${SHARDKV_DASHBOARD2_PORT:-7481}
+    ports:
+      - 127.0.0.1:${SHARDKV_ROUTER2_PORT:-7401}:7400
+      - 127.0.0.1:${SHARDKV_DASHBOARD2_PORT:-7481}:7480
 
   node1:
     <<: *node
     command: >-
       node --name node1 --zone a --data /data --routers router1:7400,router2:7400
       --listen 0.0.0.0:7400 --advertise node1:7400
-      --peer-listen 0.0.0.0:7500 --peer-advertise node1:7500
+      --peer-listen 0.0.0.0:7500 --peer-advertise node1:7500 --http 0.0.0.0:7480
     volumes: ["node1:/data"]
 
   node2:
@@ -87,7 +93,7 @@ services:
     command: >-
       node --name node2 --zone b --data /data --routers router1:7400,router2:7400
       --listen 0.0.0.0:7400 --advertise node2:7400
-      --peer-listen 0.0.0.0:7500 --peer-advertise node2:7500
+      --peer-listen 0.0.0.0:7500 --peer-advertise node2:7500 --http 0.0.0.0:7480
     volumes: ["node2:/data"]
 
   node3:
@@ -95,7 +101,7 @@ services:
     command: >-
       node --name node3 --zone c --data /data --routers router1:7400,router2:7400
       --listen 0.0.0.0:7400 --advertise node3:7400
-      --peer-listen 0.0.0.0:7500 --peer-advertise node3:7500
+      --peer-listen 0.0.0.0:7500 --peer-advertise node3:7500 --http 0.0.0.0:7480
     volumes: ["node3:/data"]
 
   node4:
@@ -104,7 +110,7 @@ services:
     command: >-
       node --name node4 --zone d --data /data --routers router1:7400,router2:7400
       --listen 0.0.0.0:7400 --advertise node4:7400
-      --peer-listen 0.0.0.0:7500 --peer-advertise node4:7500
+      --peer-listen 0.0.0.0:7500 --peer-advertise node4:7500 --http 0.0.0.0:7480
     volumes: ["node4:/data"]
 
 volumes:

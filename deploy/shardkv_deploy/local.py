@@ -28,6 +28,7 @@ from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, U
 
 FORMAT = 1
 DEFAULT_PORT = 7400
+DEFAULT_HTTP_PORT = 7480
 DEFAULT_NODES = 3
 DEFAULT_REPLICAS = 3
 READY_SECONDS = 60
@@ -47,6 +48,7 @@ class Member(Struct):
     zone: str = ""
     identity: Identity | None = None  # Of its latest run.
     log_start: int = 0  # Where that run begins in the log.
+    http_port: int = 0  # Of a router's dashboard.
 
     @property
     def address(self) -> str:
@@ -63,6 +65,7 @@ class State(Struct):
     default_replicas: int
     members: list[Member]
     secure: bool = False
+    dashboards: bool = False
 
     def having(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
@@ -80,6 +83,12 @@ class State(Struct):
     @property
     def address(self) -> str:
         return ",".join(router.address for router in self.having("router"))
+
+    @property
+    def dashboard(self) -> str | None:
+        """The first router's. A member's certificate always names localhost."""
+        origin = "https://localhost" if self.secure else f"http://{HOST}"
+        return next((f"{origin}:{m.http_port}" for m in self.members if m.http_port), None)
 
 
 class LocalCluster:
@@ -145,6 +154,7 @@ class LocalCluster:
         zookeeper: str | None = None,
         zones: Sequence[str] = (),
         secure: bool = False,
+        dashboards: bool = False,
     ) -> ClusterStatus:
         """Start whatever is not running, and return once the cluster is healthy.
 
@@ -159,6 +169,7 @@ class LocalCluster:
                     f"the cluster in {self.directory} was made without --secure; use another --dir"
                 )
             self._check_options(state, nodes, routers, zookeeper)
+            state.dashboards |= dashboards
             self._place_routers(state, routers or len(state.having("router")) or 1, port)
             present = len(state.having("node"))
             for number in range(present, nodes or present or DEFAULT_NODES):
@@ -292,6 +303,7 @@ class LocalCluster:
         if member.role == "router":
             store = ["--zookeeper", state.zookeeper] if state.zookeeper else data
             options = [*store, "--default-replicas", str(state.default_replicas)]
+            options += ["--http", f"{HOST}:{member.http_port}"] if member.http_port else []
         else:
             options = [*data, "--name", member.name, "--routers", state.address]
             options += ["--zone", member.zone] if member.zone else []
@@ -328,6 +340,8 @@ class LocalCluster:
         for member in members:
             if member.role == "node" and not is_free(member.port):
                 member.port = self.ports.claim()  # Nobody chose it, and the map tells everyone.
+            if member.role == "router" and state.dashboards:
+                member.http_port = self._http_port(member)
             log = self.log_path(member.name)
             member.log_start = log.stat().st_size if log.exists() else 0
             member.identity = spawn(self._command(state, member), log)
@@ -341,6 +355,13 @@ class LocalCluster:
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{member.name} is not listening: {self._last_words(member)}")
                 time.sleep(POLL_SECONDS)
+
+    def _http_port(self, router: Member) -> int:
+        """The one that it had, or the usual one beside a usual port, if that is free."""
+        usual = range(DEFAULT_HTTP_PORT, DEFAULT_HTTP_PORT + 10)
+        beside = router.port - DEFAULT_PORT + DEFAULT_HTTP_PORT
+        wanted = router.http_port or (beside if beside in usual else 0)
+        return wanted if wanted and is_free(wanted) else self.ports.claim()
 
     def _wait_for_status(
         self,

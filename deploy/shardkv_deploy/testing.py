@@ -23,6 +23,7 @@ def temporary_cluster(
     zones: Sequence[str] = (),
     arguments: Arguments | None = None,
     secure: bool = False,
+    dashboards: bool = False,
 ) -> Iterator[LocalCluster]:
     """A healthy cluster on free ports. Its processes and data go when the block ends.
 
@@ -46,6 +47,7 @@ def temporary_cluster(
                 zookeeper=zookeeper,
                 zones=zones,
                 secure=secure,
+                dashboards=dashboards,
             )
             yield cluster
         finally:

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.waiting import wait_until
@@ -21,13 +22,12 @@ def run(*command, **options):
 
 
 def _free_ports():
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
+    with ExitStack() as held:
         return {
-            "SHARDKV_ROUTER1_PORT": str(one.getsockname()[1]),
-            "SHARDKV_ROUTER2_PORT": str(two.getsockname()[1]),
+            f"SHARDKV_{name}_PORT": str(
+                held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            )
+            for name in ("ROUTER1", "ROUTER2", "DASHBOARD1", "DASHBOARD2")
         }
 
 
@@ -47,6 +47,10 @@ class Stack:
         self._env = _free_ports() | offline | os.environ
         for name in ("SHARDKV_CLUSTER", "SHARDKV_CA", "SHARDKV_TOKEN"):
             self._env.pop(name, None)
+        self.dashboards = {
+            f"router{n + 1}": self._env[f"SHARDKV_DASHBOARD{n + 1}_PORT"] or str(7480 + n)
+            for n in (0, 1)
+        }
         first, second = self._env["SHARDKV_ROUTER1_PORT"], self._env["SHARDKV_ROUTER2_PORT"]
         if first:
             self._env["SHARDKV_CLUSTER"] = f"127.0.0.1:{first}"

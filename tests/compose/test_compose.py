@@ -9,6 +9,7 @@ import pytest
 import shardkv
 from shardkv_proto.admin import GetPlan
 from tests.compose.stack import PROJECT, Stack, run
+from tests.dashboard.sites import Site
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.compose
@@ -81,7 +82,10 @@ def test_only_routers_are_published_and_only_on_loopback(stack):
         for bindings in container["NetworkSettings"]["Ports"].values()
         for binding in bindings or ()
     }
-    assert published == {(name, "127.0.0.1", port) for name, port in stack.ports.items()}
+    ports = [*stack.ports.items(), *stack.dashboards.items()]
+    assert published == {(name, "127.0.0.1", port) for name, port in ports}
+    for port in stack.dashboards.values():
+        assert "shardkv_healthy" in Site(f"http://localhost:{port}").request("/metrics").text
 
 
 def test_a_crashed_node_is_restarted(stack):

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ import click
 
 from shardkv_cli.commands.local import DEFAULT_ADDRESS, bring_up, up_options
 from shardkv_cli.commands.security import client_exports
+from shardkv_cli.demo_load import keep_busy
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
@@ -100,7 +102,8 @@ SUGGESTIONS = [
 @click.command()
 @up_options
 @click.option("--cluster", metavar="HOST:PORT[,...]", help="Use this cluster, and start none.")
-def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
+@click.option("--load", is_flag=True, help="Then keep traffic running, until Ctrl-C.")
+def demo(local: LocalCluster, cluster: str | None, load: bool, **options: Any) -> None:
     """Start a cluster, load real data and take a short tour.
 
     The cluster is left running. It is safe to run the demo again.
@@ -108,6 +111,7 @@ def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
     \b
     Examples:
       shardkv demo
+      shardkv demo --load
       shardkv demo --cluster 127.0.0.1:7400
     """
     import shardkv
@@ -139,8 +143,15 @@ def demo(local: LocalCluster, cluster: str | None, **options: Any) -> None:
     for command in SUGGESTIONS:
         print(f"  {shell.spell(command)}")
     if not cluster:
+        if dashboard := local.state.dashboard:
+            _tell(f"Its dashboard is at {dashboard}")
         _tell("To stop it, and keep its data:")
         print(" ", shlex.join([*shell.program, "down", "--dir", str(local.directory)]))
+    if load:
+        with suppress(KeyboardInterrupt), shardkv.connect(address) as db:
+            _tell("Traffic runs until Ctrl-C. Find its hot spots in the dashboard, or with:")
+            print(f"  {shell.spell('hot')}", flush=True)
+            keep_busy(db)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def up(local: LocalCluster, json: bool, **options: Any) -> None:
 
 
 def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None:
-    status = local.up(**options)
+    status = local.up(dashboards=True, **options)
     state = local.state
     if state.default_replicas < 3:
         nodes = counted(state.default_replicas, "node")
@@ -90,6 +90,7 @@ def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None
             f"warning: made with {nodes}, this cluster keeps {copies} of a table by default, not 3"
         )
     facts = {"cluster": state.address, "metadata": status.metadata, "dir": str(local.directory)}
+    facts |= {"dashboard": state.dashboard} if state.dashboard else {}
     if json:
         print_json(facts | {"processes": _processes(local)})
     else:
