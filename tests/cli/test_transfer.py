@@ -24,9 +24,15 @@ def test_csv_in_and_out(kv):
     assert "column 'm' stays text: line 3 has '?'" in imported.stderr
     assert kv.rows("get T 1") == [{"id": "1", "zip": "007", "n": None, "m": "1"}]
     exported = kv.run("export T --format csv")
-    assert exported.stdout == "id,zip,n,m\n1,'007,,1\n2,'=x,5,?\n"
+    assert exported.stdout == "\"id\",zip,n,m\n1,'007,,1\n2,'=x,5,?\n"
     assert "CSV keeps neither" in exported.stderr
     assert "2 cells gained a leading '" in exported.stderr
+    kv.run("import T -", input=exported.stdout)
+    assert kv.rows("get T 1")[0]["zip"] == "007"
+    for option, zip in (("--verbatim", "'007"), ("--unguard", "007")):
+        assert option in kv.error("import T -", input="id,zip\n3,'007\n")
+        kv.run(f"import T - {option}", input="id,zip\n3,'007\n")
+        assert kv.rows("get T 3")[0]["zip"] == zip
     assert "1,007," in kv.run("export T --format csv --verbatim").stdout
 
 

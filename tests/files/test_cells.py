@@ -172,3 +172,10 @@ def test_null_markers_and_empty_cells(read):
         {"id": 2, "n": 4, "s": ""},
         {"id": 3, "n": None, "s": "x"},
     ]
+
+
+def test_a_given_order_holds_for_a_month_by_name(column):
+    cells = ["24-Feb-01", "24 Feb 2001"]
+    usual, year_first = datetime(2001, 2, 24, tzinfo=UTC), datetime(2024, 2, 1, tzinfo=UTC)
+    assert column(cells, "timestamp") == column(cells, "timestamp", dates=("dmy",)) == [usual] * 2
+    assert column(cells, "timestamp", dates=("ymd",)) == [year_first, usual]

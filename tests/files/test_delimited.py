@@ -163,3 +163,29 @@ def test_a_wrong_encoding_is_placed_far_into_a_file(read):
 def test_a_bad_file_is_refused_with_the_place_and_cause(read, content, message):
     with pytest.raises(InvalidRequest, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("header", ["id,class", '"id","class"'])
+def test_an_apostrophe_in_another_programs_file_is_never_taken_off_unasked(read, header):
+    content = f"{header}\n1,'99\n2,'07\n"
+    with pytest.raises(InvalidRequest, match=r"line 3: column 'class'.*--verbatim.*--unguard"):
+        read(content, staging={"set_aside": io.StringIO()})
+    assert [row["class"] for row in read(content, verbatim=True)] == ["'99", "'07"]
+    assert [row["class"] for row in read(content, verbatim=False)] == ["'99", "07"]
+    assert read(f"{header}\n'01,'tis\n") == [{"id": 1, "class": "'tis"}]
+    with pytest.raises(InvalidRequest, match=r"line 1: .*--verbatim"):
+        read(f"{header},'07\n1,a,b\n")
+
+
+@pytest.mark.parametrize("separator", ["\t", "|"])
+def test_stray_quotes_swallow_no_rows(read, separator):
+    content = 'id,title\n1,"Heroes\n2,Low\n3,Single 12"\n'.replace(",", separator)
+    with pytest.raises(InvalidRequest, match=r"line 2: quotes join it to line 4.*--quoting none"):
+        read(content)
+    assert [row["title"] for row in read(content, quoting="none")] == [
+        '"Heroes',
+        "Low",
+        'Single 12"',
+    ]
+    assert len(read(content, quoting="double")) == 1
+    assert read(f'id{separator}v\n1{separator}"a\nb"\n') == [{"id": 1, "v": "a\nb"}]

@@ -65,13 +65,14 @@ def test_rows_keep_their_order_and_number_across_batches(read):
         read(parquet(id=ints(*range(1000), 7)))
 
 
-def test_a_damaged_file_is_refused(read):
+def test_a_damaged_file_is_refused(read, capfd):
     content = parquet(id=ints(1, 2))
     with pytest.raises(InvalidRequest, match="cut short"):
         read(content[:-20])
     for damaged in (content[:5] + b"\xff" * 30 + content[35:], content[:-40] + content[-8:]):
         with pytest.raises(InvalidRequest, match="cannot read rows as Parquet"):
             read(damaged)
+    assert capfd.readouterr().err == ""
 
 
 def test_without_the_extra_the_message_says_what_to_install(read, monkeypatch):

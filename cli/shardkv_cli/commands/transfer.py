@@ -51,7 +51,6 @@ file_options = together(
     click.option(
         "--quoting",
         type=click.Choice(["double", "backslash", "none"]),
-        default="double",
         help='Whether a quote in a cell is "" (default), \\" or an ordinary character.',
     ),
     click.option("--header-line", type=click.IntRange(1), metavar="N", help="Where the header is."),
@@ -62,7 +61,9 @@ file_options = together(
         help="Leave out the last N rows.",
     ),
     click.option("--trim", is_flag=True, help="Remove spaces around text cells."),
-    click.option("--verbatim", is_flag=True, help="Keep the ' that guards text, as in '007."),
+    click.option(
+        "--verbatim/--unguard", default=None, help="Keep the ' of a cell like '007, or take it off."
+    ),
 )
 
 

@@ -19,7 +19,7 @@ from shardkv_cli.files.cells import numbers
 from shardkv_cli.files.cells.columns import Conventions, TypedColumn, UntypedColumn
 from shardkv_cli.files.cells.guard import unguard
 from shardkv_cli.files.layout import Record, find_layout
-from shardkv_cli.files.readers import ReadOptions, Records
+from shardkv_cli.files.readers import Ambiguous, ReadOptions, Records
 from shardkv_cli.files.source import LINE_CHARACTERS_MAX, TOO_LONG, Source
 from shardkv_cli.terminal import counted
 from shardkv_proto.errors import InvalidRequest
@@ -28,6 +28,8 @@ _REMEMBERED_CELLS_MAX = 150_000  # Over all columns.
 _REMEMBERED_CHARACTERS_MAX = 64
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|summe|gesamt|sum:?", re.IGNORECASE)
 _FOOTER = re.compile(r"```|\([0-9]+ rows?( affected)?\)")
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_OFTEN_UNQUOTED = "\t|"  # The separators of programs that write a quote like any other character.
 
 
 class _Memo(dict[str, Any]):
@@ -113,6 +115,8 @@ class DelimitedReader:
         reader = csv.reader(islice(lines, first - 1, None), strict=True, **self._layout.dialect)
         try:
             for cells in reader:
+                if first + reader.line_num > line + 1:
+                    self._check_joined_lines(line, cells)
                 if any(map(str.strip, cells)):
                     yield line, cells
                 line = first + reader.line_num
@@ -125,6 +129,19 @@ class DelimitedReader:
                 'writes \\" for a quote, or --quoting none if quotes are ordinary characters',
             ) from None
 
+    def _check_joined_lines(self, line: int, cells: list[str]) -> None:
+        """Two stray quotes would make one cell of all the rows between them."""
+        delimiter = self._layout.dialect["delimiter"]
+        if self._options.quoting or delimiter not in _OFTEN_UNQUOTED or len(cells) == 1:
+            return
+        lines = _LINE_BREAK.split(delimiter.join(cells))
+        if all(each.count(delimiter) == len(cells) - 1 for each in lines):
+            raise self._source.problem(
+                line,
+                f"quotes join it to line {line + len(lines) - 1}, though each line looks like a "
+                "row; give --quoting none if they are rows, or --quoting double if they are one",
+            )
+
     def _memos(self, functions: list[Callable[[str], Any]]) -> list[_Memo]:
         return [_Memo(each, _REMEMBERED_CELLS_MAX // len(functions)) for each in functions]
 
@@ -132,7 +149,8 @@ class DelimitedReader:
         """Show the columns their cells, leaving out rows that are bad whatever the types."""
         surveyors = self._memos(list(map(self._surveyor, columns)))
         keys = [self._names.index(name) for name in self._options.keys]
-        count, cells = 0, []
+        count = 0
+        cells: list[str] = []
         with closing(self._body("reading")) as records:
             for self._line, cells in records:
                 count += 1
@@ -170,7 +188,7 @@ class DelimitedReader:
                 column.survey(self._line, text)
             if text != cell and not options.trim:
                 self._remark(column.name, cell, "in text, spaces are kept; --trim removes them")
-            if cell[0] == "'" and not options.verbatim and unguard(cell) != cell:
+            if self._layout.has_guards and unguard(cell, True) != cell:
                 self._remark(column.name, cell, "the ' was taken off; --verbatim keeps it")
 
         return survey
@@ -186,6 +204,7 @@ class DelimitedReader:
             return lambda cell: _unnamed(number, cell)
         read = self._reading(column)
         is_text = self.types[name] == "str"
+        has_guards = self._layout.has_guards if is_text else True  # No other type holds a '.
 
         def parse(cell: str) -> Any:
             text = cell if is_text and not options.trim else cell.strip()
@@ -197,7 +216,11 @@ class DelimitedReader:
                 )
             if null or not (text or is_text):
                 return None
-            return read(text if options.verbatim else unguard(text))
+            try:
+                text = unguard(text, has_guards)
+            except Ambiguous as error:
+                raise Ambiguous(f"column {name!r}: {error}") from None
+            return read(text)
 
         return parse
 

@@ -11,7 +11,7 @@ from itertools import islice
 from statistics import median_high
 from typing import Any
 
-from shardkv_cli.files.cells.guard import unguard
+from shardkv_cli.files.cells.guard import announces_guards, unguard
 from shardkv_cli.files.readers import ReadOptions, folded
 from shardkv_cli.files.source import Source
 from shardkv_cli.terminal import counted
@@ -21,7 +21,8 @@ _DELIMITERS = (",", "\t", ";", "|")
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 18
 _DETECTOR_CHARACTERS = 1 << 14
-_QUOTING: dict[str, dict[str, Any]] = {
+_QUOTING: dict[str | None, dict[str, Any]] = {
+    None: {},
     "double": {},
     "backslash": {"escapechar": "\\"},
     "none": {"quoting": csv.QUOTE_NONE, "quotechar": None},
@@ -37,6 +38,7 @@ class Layout:
     header: list[str]  # As it is written.
     names: list[str]  # Of the fields, in the order of the cells. Empty for a column with no name.
     widths: frozenset[int]  # How many cells a row may have.
+    has_guards: bool | None  # None if nothing tells.
     notes: list[str]
 
 
@@ -65,13 +67,23 @@ def find_layout(source: Source, options: ReadOptions) -> Layout:
             "--header-line names another"
         )
     body = [cells for _, cells in records[index + 1 :]]
+    if options.verbatim is None:
+        has_guards = announces_guards(sample[line - first]) or None
+    else:
+        has_guards = not options.verbatim
     try:
-        names = _name_columns(header, body, options, notes)
+        written = [unguard(cell.strip(), has_guards) for cell in header]
+        names = _name_columns(written, body, options, notes)
     except InvalidRequest as error:
         raise source.problem(line, error) from None
-    widths = _widths(names, body)
     return Layout(
-        dialect=dialect, line=line, header=header, names=names, widths=widths, notes=notes
+        dialect=dialect,
+        line=line,
+        header=header,
+        names=names,
+        widths=_widths(names, body),
+        has_guards=has_guards,
+        notes=notes,
     )
 
 
@@ -158,9 +170,8 @@ def _explain_no_header(records: list[Record], options: ReadOptions) -> tuple[int
 
 
 def _name_columns(
-    header: list[str], body: list[list[str]], options: ReadOptions, notes: list[str]
+    written: list[str], body: list[list[str]], options: ReadOptions, notes: list[str]
 ) -> list[str]:
-    written = [cell.strip() if options.verbatim else unguard(cell.strip()) for cell in header]
     known = {folded(name): name for name in options.known if name not in written}
     names = [name if name in options.known else known.get(folded(name), name) for name in written]
     # A header whose `ID` stands for the table's `id` has had all its names capitalised.

@@ -1,6 +1,7 @@
 """Parquet, which needs the `parquet` extra."""
 
 import io
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from shardkv_proto.errors import InvalidRequest
 MAGIC = b"PAR1"
 
 _BATCH_ROWS = 256
+_STDERR = 2
 
 
 class ParquetReader:
@@ -91,11 +93,25 @@ class ParquetReader:
     @contextmanager
     def _decoding(self) -> Iterator[None]:
         try:
-            yield
+            with _hushed():
+                yield
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # noqa: BLE001 - The library's panics are no Exception.
             raise InvalidRequest(f"cannot read {self._source.name} as Parquet: {error}") from None
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The library prints a panic, below Python's reach, as well as raising it."""
+    stderr, nowhere = os.dup(_STDERR), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, _STDERR)
+        yield
+    finally:
+        os.dup2(stderr, _STDERR)
+        os.close(stderr)
+        os.close(nowhere)
 
 
 def _storable(value: Any, field: Any) -> Any:

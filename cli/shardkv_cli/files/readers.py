@@ -32,11 +32,11 @@ class ReadOptions:
 
     # For CSV and TSV.
     delimiter: str | None = None
-    quoting: Literal["double", "backslash", "none"] = "double"
+    quoting: Literal["double", "backslash", "none"] | None = None  # Double, unless in doubt.
     header_line: int | None = None
     footer_rows: int | None = None
     trim: bool = False
-    verbatim: bool = False
+    verbatim: bool | None = None  # None goes by the header.
 
     @property
     def known(self) -> dict[str, str]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from shardkv_cli.files.cells.guard import guard
+from shardkv_cli.files.cells.guard import announce_guards, guard
 from shardkv_cli.terminal import printable
 from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.errors import InvalidRequest
@@ -97,6 +97,7 @@ class CsvWriter:
                 all_ascii = all_ascii and line.isascii()
                 count += 1
             header = self._line(show(self._cell(name)) for name in names)
+            header = announce_guards(header) if self.guarded else header
             mark = self.may_mark and not self.verbatim and not (all_ascii and header.isascii())
             file.write(f"\ufeff{header}\r\n" if mark else f"{header}\r\n")
             spool.seek(0)

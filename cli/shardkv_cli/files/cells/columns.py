@@ -141,7 +141,7 @@ class TypedColumn:
             found = dates.readings(text)
         except ValueError as error:
             raise ValueError(f"{error}{_if_null(text)}") from None
-        for way in ("", *self._options.dates):
+        for way in (*self._options.dates, ""):
             if way in found:
                 return found[way]
         if dates.is_count(text):

@@ -21,6 +21,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _COUNT = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 _ISO = re.compile(r"[0-9]{4}-?[0-9W]{2,3}-?[0-9]{1,2}([T ][0-9]{2}([:0-9Z+-].*)?)?")
 _NUMERIC = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:[T, ]+(.+))?")
+_YEAR_OR_DAY_FIRST = re.compile(r"[0-9]{2}([-/. ])[A-Za-z]{3,9}\1[0-9]{2}(?![0-9:])")  # 24-Feb-01
 # dateutil would read GMT+1 as POSIX does, an hour behind, while browsers and people mean ahead.
 _AROUND_OFFSET = re.compile(r"(GMT|UTC)(?=[+-][0-9])|(?<=[+-][0-9]{4}) (\(.*\)|[A-Z]{3,5})$")
 # dateutil fills what is missing from a default, so two defaults show whether anything was.
@@ -107,12 +108,16 @@ def _written(text: str) -> dict[str, datetime]:
     if not any(_CALENDAR.month(word) for word in re.findall(r"[A-Za-z]+", text)):
         return {}  # Without a month's name, dateutil would guess the order.
     first, second = (_parse(text, default) for default in _DEFAULTS)
-    return {"": _in_utc(first)} if first == second else {}
+    found = {"": _in_utc(first)} if first == second else {}
+    if found and _YEAR_OR_DAY_FIRST.match(text):
+        with suppress(ValueError):
+            found["ymd"] = _in_utc(_parse(text, _DEFAULTS[0], year_first=True))
+    return found
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str, default: datetime) -> datetime:
-    return parser.parse(text, _CALENDAR, default=default, tzinfos=_zone)
+def _parse(text: str, default: datetime, year_first: bool = False) -> datetime:
+    return parser.parse(text, _CALENDAR, default=default, tzinfos=_zone, yearfirst=year_first)
 
 
 def _zone(name: str | None, offset_seconds: int | None) -> tzinfo:

@@ -1,6 +1,13 @@
-"""The apostrophe that keeps a spreadsheet from running text, or from changing its digits."""
+"""The apostrophe that keeps a spreadsheet from running text, or from changing its digits.
+
+In another program's file, the apostrophe of '07 may be part of the text. So an export with guards
+quotes the first name of its header and not the second, which changes nothing for other readers.
+"""
 
 import re
+import reprlib
+
+from shardkv_cli.files.readers import Ambiguous
 
 _AT_RISK = re.compile(
     r"""'*  # Text that looks guarded is guarded again, so that reading can tell the two apart.
@@ -17,13 +24,27 @@ _AT_RISK = re.compile(
     )""",
     re.VERBOSE | re.IGNORECASE,
 )
+_ANNOUNCEMENT = re.compile(r'"\w+"[,\t][^"\d\s]')
 
 
 def guard(text: str) -> str:
     return f"'{text}" if _AT_RISK.match(text) else text
 
 
-def unguard(cell: str) -> str:
+def announce_guards(header: str) -> str:
+    return re.sub(r"^\w+(?=[,\t])", r'"\g<0>"', header)
+
+
+def announces_guards(header: str) -> bool:
+    return bool(_ANNOUNCEMENT.match(header))
+
+
+def unguard(cell: str, has_guards: bool | None) -> str:
     """A cell with an apostrophe at both ends is taken to be quoted, not guarded."""
-    guarded = cell.startswith("'") and not cell.endswith("'") and _AT_RISK.match(cell)
-    return cell[1:] if guarded else cell
+    looks_guarded = cell.startswith("'") and not cell.endswith("'") and _AT_RISK.match(cell)
+    if looks_guarded and has_guards is None:
+        raise Ambiguous(
+            f"{reprlib.repr(cell)} starts with an apostrophe: give --verbatim if that is part of "
+            "the text, or --unguard if it is only there for a spreadsheet"
+        )
+    return cell[1:] if looks_guarded and has_guards else cell
