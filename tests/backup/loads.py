@@ -2,12 +2,12 @@ from shardkv_proto.operations import UNCONDITIONAL, Kind
 from shardkv_proto.rows import encode_row, stored_row
 
 
-def load_a_row(db, table):
+def load_a_row(db, table, record=None):
     """Send what a restore would. Returns the outcome, or the error."""
     position, body = encode_row(table.schema, {"id": 0})
 
     async def load():
         draft = (position, Kind.LOAD, stored_row(99, body), UNCONDITIONAL)
-        return await db._db._connect().dispatcher.write_many(table.record, [draft])
+        return await db._db._connect().dispatcher.write_many(record or table.record, [draft])
 
     return db._run(load())[0]

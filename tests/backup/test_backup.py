@@ -174,6 +174,18 @@ def test_a_table_whose_restore_was_cut_short_serves_nobody(cluster, db, name, tm
         db.admin(FinishRestore(half.id))
 
 
+def test_a_restore_that_was_given_up_loads_nothing_into_the_next(db, name, tmp_path):
+    source = filled(db, name, 10, hash="id:int", partitions=1)
+    origin = db.backup(tmp_path, name).tables[0].origin
+    first = db.admin(CreateTable(f"{name}_2", source.schema, "first", origin=origin)).table
+    db.drop_table(first.name)
+    second = db.admin(CreateTable(first.name, source.schema, "second", origin=origin)).table
+    table = db.table(second.name)
+    assert isinstance(load_a_row(db, table, first), NotFound)
+    db.admin(FinishRestore(second.id))
+    assert table.count() == 0
+
+
 def test_no_other_table_takes_a_row_with_a_version_of_its_own(db, name):
     table = filled(db, name, 1, hash="id:int", partitions=1)
     assert isinstance(load_a_row(db, table), InvalidRequest)

@@ -85,6 +85,7 @@ class Call(ABC, Generic[T]):
         self._table = table
         self._given = self._positions = positions
         self._is_stored = stored
+        self._is_pinned = False  # A step of a longer job, which no later table of its name wants.
         self._receiver = receiver
         self._stale = stale
         self._unsettled = set(range(len(positions)))
@@ -171,6 +172,8 @@ class Call(ABC, Generic[T]):
         layout = find(self._network.feed.map, self._table)
         now = layout.table
         if self._is_stored:
+            if self._is_pinned and now.id != self._table.id:
+                raise NotFound(f"table {now.name!r} has been dropped")
             if now.salts != self._table.salts:
                 raise Resalted
         elif now.salts or now.layout != self._table.layout:
@@ -307,10 +310,11 @@ class WriteCall(Call[Outcome]):
         resent_as: bytes | None = None,
         stored: bool = False,
     ) -> None:
-        stored = stored or writes[0].kind in (Kind.LOAD, Kind.ERASE)
+        is_step = writes[0].kind in (Kind.LOAD, Kind.ERASE)
         super().__init__(
-            network, table, [write.position for write in writes], receiver, stored=stored
+            network, table, [write.position for write in writes], receiver, stored=stored or is_step
         )
+        self._is_pinned = is_step
         self._writes = writes
         self._atomic = atomic
         self._expired: list[Write] = []
