@@ -1,6 +1,9 @@
+import time
+
 import pytest
 
 from shardkv import InvalidRequest, OutcomeUnknown
+from shardkv_proto.operations import request_id
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 
 
@@ -52,6 +55,17 @@ def test_stripes_are_summed_by_every_read(sh, db, views, tmp_path):
     carry_out(sh, "salt T b --buckets 1")
     assert sum(partition.rows for partition in views.partitions()) == 3
     assert views.update("b", add={"n": 1}) == total | {"n": 111}
+
+
+def test_an_add_that_is_resent_after_a_switch_counts_once(sh, views):
+    lost, applied = (
+        f"{request_id(int(time.time() * 1000), bytes([n]) * 8).hex()}-0" for n in (1, 2)
+    )
+    views.update("a", add={"n": 1}, request_id=applied)
+    carry_out(sh, "salt T a --buckets 8")
+    for name in (applied, lost, applied, lost):
+        views.update("a", add={"n": 1}, request_id=name)
+    assert views.get("a")["n"] == 2
 
 
 def test_the_total_is_exact_through_kills_and_switches(sh, cluster, views):
