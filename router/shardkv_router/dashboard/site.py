@@ -56,6 +56,7 @@ async def dashboard(
     admin.history = History(feed.map)
     async with port.serving("dashboard"):
         recording = asyncio.create_task(admin.history.record(peers))
+        recording.add_done_callback(lambda task: task.cancelled() or task.result())  # Logs a fault.
         try:
             yield
         finally:

@@ -1,13 +1,13 @@
 // One table's keys against time. A colour means the same rate everywhere and always.
 
 import { byId, h, show } from "./dom.js";
-import { duration, rate, sum } from "./format.js";
+import { number, rate, sum } from "./format.js";
 
 const DECADES = 4; // From idle to 10,000 rows a second in one band, as the legend says.
 const SPAN_MIN_S = 60;
 const KEY_LABELS = 8;
 const RAMPS = {
-  light: [[238, 240, 244], [190, 216, 235], [247, 200, 96], [224, 84, 58], [104, 16, 70]],
+  light: [[238, 240, 244], [252, 229, 176], [246, 158, 84], [204, 56, 68], [84, 16, 84]],
   dark: [[35, 40, 50], [44, 74, 120], [170, 72, 128], [247, 140, 64], [253, 244, 176]],
 };
 const STEPS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -83,9 +83,21 @@ function drawLegend(span_s) {
   const starts = map?.starts ?? [];
   const count = Math.min(KEY_LABELS, starts.length);
   const labels = Array.from({ length: count }, (_, i) => starts[Math.round((i * starts.length) / count)]);
-  show(byId("heat-keys"), labels.map((label) => h("bdi", { title: label }, label || "start")));
-  const times = [`${duration(span_s)} ago`, duration(span_s / 2), "now"];
+  const short = shortened(labels);
+  show(byId("heat-keys"), labels.map((title, i) => h("bdi", { title }, short[i] || "start")));
+  const times = [`${number(span_s)} s ago`, `${number(span_s / 2)} s`, "now"];
   show(byId("heat-times"), times.map((time) => h("span", time)));
+}
+
+/** Without the leading words that all share, such as a date, since there is room for little. */
+function shortened(labels) {
+  const named = labels.filter(Boolean);
+  let shared = 0;
+  while (named.length > 1 && named.every((label) => label[shared] && label[shared] === named[0][shared])) {
+    shared++;
+  }
+  const cut = named[0]?.slice(0, shared).match(/^.{3,}(?:[ /_#]|\dT)/)?.[0].length;
+  return labels.map((label) => (label && cut ? `…${label.slice(cut)}` : label));
 }
 
 function reading() {
@@ -98,7 +110,7 @@ function reading() {
   const moment = momentAt(cursor.age_s);
   return [
     h("bdi", map.starts[band] || "The start"), " to ", h("bdi", map.starts[band + 1] ?? "the end"),
-    `, ${duration(moment.age_s)} ago: reads ${rate(moment.reads[band])}, writes ${rate(moment.writes[band])}`,
+    `, ${number(moment.age_s)} s ago: reads ${rate(moment.reads[band])}, writes ${rate(moment.writes[band])}`,
     !moment.whole && ". A node did not answer then.",
   ];
 }

@@ -24,9 +24,9 @@ export function showNodes({ nodes, plans }, heat, refusal) {
       figure("Data", heard ? size(node.bytes) : "–", node.bytes, most.bytes),
       figure("Load", load === undefined ? "–" : rate(load), load ?? 0, most.load),
       figure("Primaries", number(node.primaries), node.primaries, most.primaries),
-      h("p.quiet",
-        counted(node.replicas, "copy", "copies"),
-        heard && ` · ${size(node.free_bytes)} free`));
+      h("p.heading.quiet",
+        h("span", counted(node.replicas, "copy", "copies")),
+        heard && h("span", `${size(node.free_bytes)} free`)));
   };
   const zones = [...Map.groupBy(nodes, (node) => node.zone)].sort(([a], [b]) => a.localeCompare(b));
   const isBusy = plans.some((plan) => plan.state !== "proposed");
