@@ -1,0 +1,61 @@
+"""What the heat map makes of the nodes' samples."""
+
+import pytest
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.heat import Touch
+from shardkv_proto.records import Partition, Partitioning, Table, encode_record, key_of
+from shardkv_proto.schema import Schema
+from shardkv_router.dashboard.history import BANDS, FRAMES_MAX, History
+
+
+def history_of(**key):
+    table = Table(
+        id=1,
+        name="t",
+        schema=Schema.parse(**key),
+        replicas=1,
+        partitioning=Partitioning(policy="fixed"),
+        layout=1,
+    )
+    partition = Partition(
+        id=2, layout=1, version=1, epoch=1, primary="n", copies=1, replicas=("n",), in_sync=("n",)
+    )
+    cluster_map = ClusterMap()
+    cluster_map.apply(1, {key_of(record): encode_record(record) for record in (table, partition)})
+    return History(cluster_map), table
+
+
+def touches(table, keys, operation="write"):
+    return [Touch(1, table.schema.position([key]), operation, 10.0, 0.0) for key in keys]
+
+
+def test_a_rising_key_is_a_stripe_across_one_partition():
+    history, table = history_of(range="n:int")
+    for frame in range(16):
+        history.add(2 * frame, 2, touches(table, range(200 * frame, 200 * frame + 200)), whole=True)
+    moments = history.heat_map(table, 30).moments
+    hottest = [moment.writes.index(max(moment.writes)) for moment in moments]
+    assert hottest == sorted(set(hottest))
+    for moment in moments:
+        assert sum(moment.writes) == pytest.approx(1000, abs=1)
+        assert sum(map(bool, moment.writes)) <= 3
+        assert not any(moment.reads)
+
+
+def test_a_hot_row_is_one_band_at_its_true_rate():
+    history, table = history_of(hash="n:int")
+    history.add(0, 2, touches(table, [7] * 50, "get"), whole=True)
+    heat_map = history.heat_map(table, 0)
+    band = table.schema.position([7])[0] * BANDS // 256
+    assert heat_map.moments[0].reads == [250 * (each == band) for each in range(BANDS)]
+    assert heat_map.starts[:2] == ["", "0800000000000000"]
+
+
+def test_the_history_is_bounded_and_idleness_is_zero():
+    history, table = history_of(range="n:int")
+    history.add(0, 2, touches(table, range(100)), whole=True)
+    for frame in range(FRAMES_MAX):
+        history.add(2 + 2 * frame, 2, [], whole=True)
+    moments = history.heat_map(table, 2 * FRAMES_MAX).moments
+    assert [(moment.reads, moment.writes) for moment in moments] == [([0], [0])] * FRAMES_MAX
