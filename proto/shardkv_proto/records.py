@@ -17,6 +17,7 @@ from shardkv_proto.salts import Salt
 from shardkv_proto.schema import Schema
 
 FORMAT = 1
+TERMS_MAX = 256
 
 # The random id that a node keeps with its data. A name outlives a disk; this does not.
 StorageId: TypeAlias = str
@@ -46,6 +47,21 @@ class Cluster(_Record, frozen=True):
     metadata: str  # Which store keeps these records, in words for an operator.
     default_replicas: int
     routers: tuple[Router, ...] = ()
+    # The latest controllers, oldest first: the revision that each found, and a random name for it.
+    terms: tuple[tuple[int, str], ...] = ()
+
+    def with_term(self, revision: int, name: str) -> "Cluster":
+        if self.terms and self.terms[-1][1] == name:
+            return self
+        return msgspec.structs.replace(self, terms=(*self.terms, (revision, name))[-TERMS_MAX:])
+
+    def continues(self, earlier: "Cluster", revision: int) -> bool:
+        """Whether its history passes through the record that `revision` had.
+
+        An old copy of the metadata counts up to the same revisions again, but under other terms.
+        """
+        begun = [term for term in self.terms if term[0] < revision]
+        return not begun or begun[-1] in earlier.terms[-1:]
 
 
 class Node(_Record, frozen=True):

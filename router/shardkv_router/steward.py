@@ -55,6 +55,7 @@ class Term:
         wake: Callable[[], None],
     ) -> None:
         self.name = name
+        self.token = secrets.token_hex(6)  # An old copy of the store would give out the name again.
         self.planner = ThreadPoolExecutor(1, "planner")
         self._wake = wake
         self.core = Controller(
@@ -192,7 +193,7 @@ class Steward:
             if not term.settled or term.core.map.revision != snapshot.revision:
                 term.core.reload(snapshot.revision, snapshot.records)
                 term.settled = True
-            term.core.describe(self._describe(election))
+            term.core.describe(self._describe(election).with_term(snapshot.revision, term.token))
 
     async def _write(self, term: Term, decision: Decision) -> None:
         term.settled = False
@@ -228,6 +229,7 @@ class Steward:
             metadata=self.metadata,
             default_replicas=self._default_replicas,
             routers=tuple(routers.values()),
+            terms=self._feed.map.cluster.terms if self._feed.map.cluster else (),
         )
 
     def _in_touch(self) -> None:

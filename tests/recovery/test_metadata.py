@@ -7,11 +7,13 @@ from contextlib import suppress
 
 import pytest
 
+import shardkv
+from shardkv_deploy.processes import HOST, Ports
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_deploy.zookeeper import ZooKeeper
 from shardkv_proto.access import digest_of, new_secret
 from shardkv_proto.admin import CreateToken, SplitPartition
-from shardkv_proto.errors import Denied, Error
+from shardkv_proto.errors import Denied, Error, Unavailable
 from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot
 from tests.cli.running import Shell
@@ -32,10 +34,19 @@ def command(cluster, *nodes):
     return f"recover metadata --nodes {addresses} --data {cluster.data_dir('router1')}"
 
 
-def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path):
+@pytest.fixture
+def steady_router():
+    """Arguments that keep its peer address across restarts, as a deployment does."""
+    ports = Ports()
+    peer = ["--peer-listen", f"{HOST}:{ports.claim()}"]
+    yield lambda name, address: peer if name == "router1" else []
+    ports.release()
+
+
+def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path, steady_router):
     with (
         ZooKeeper(tmp_path) as zookeeper,
-        temporary_cluster(zookeeper=zookeeper.hosts) as cluster,
+        temporary_cluster(zookeeper=zookeeper.hosts, arguments=steady_router) as cluster,
         cluster.connect(timeout=60) as db,
         ThreadPoolExecutor() as pool,
     ):
@@ -65,6 +76,11 @@ def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path):
                 wait_until(lambda: "recover metadata" in str(newcomer.status().problems))
                 wait_until(lambda: not newcomer.status().nodes and newcomer.status().healthy)
             wait_until(lambda: "recover metadata" in cluster.log_path("node2").read_text())
+            with (
+                shardkv.connect(cluster.address_of("node2"), timeout=1) as through_a_node,
+                pytest.raises(Unavailable, match="another cluster"),
+            ):
+                through_a_node.status()
             cluster.stop("router1")
 
             recover = f"recover metadata --nodes {cluster.address_of('node1')}"
@@ -89,6 +105,34 @@ def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path):
 
         elsewhere = f"recover metadata --nodes {cluster.address_of('node1')} --data {tmp_path}/r -y"
         assert "not lost" in Shell().error(elsewhere, exits=4)
+
+
+def test_an_old_copy_of_the_metadata_deletes_nothing(tmp_path):
+    with temporary_cluster(nodes=1) as cluster:
+        cluster.stop("router1")
+        shutil.copytree(cluster.data_dir("router1"), tmp_path / "old")
+        cluster.start("router1")
+        cluster.wait_healthy()
+        with cluster.connect() as db:
+            db.create_table("t", range="id:int").put_many({"id": n} for n in range(100))
+        lose_the_file(cluster)
+        shutil.move(tmp_path / "old", cluster.data_dir("router1"))
+
+        def is_refused():
+            cluster.start("router1")  # Each start brings its revision nearer to the node's.
+            with cluster.connect() as db:
+                db.status()
+            with suppress(AssertionError):
+                wait_until(lambda: "an old copy" in cluster.log_path("node1").read_text(), 1)
+            cluster.stop("router1")
+            return "an old copy" in cluster.log_path("node1").read_text()
+
+        wait_until(is_refused)
+        Shell().run(f"{command(cluster)} --yes")
+        cluster.start("router1")
+        cluster.wait_healthy()
+        with cluster.connect() as db:
+            assert ids(db.table("t")) == [*range(100)]
 
 
 def test_a_secured_cluster_that_crashed_whole_keeps_its_latest_writes_and_its_tokens():

@@ -57,10 +57,10 @@ def test_a_new_controller_gives_every_node_the_full_time_to_find_it():
     assert rig.states() == {"a": "up", "b": "down", "c": "down"}
 
 
-def test_a_node_of_another_cluster_is_refused_for_good():
+def test_a_node_of_another_cluster_is_refused_but_not_told_to_stop():
     rig = Rig()
     refusal = rig.attach("d", cluster="theirs")
-    assert refusal.final
+    assert not refusal.final
     assert "'theirs'" in refusal.reason
     assert "'ours'" in refusal.reason
     assert rig.settle() == []

@@ -161,7 +161,9 @@ class Connection:
         await self.feed.changed()
 
     async def _ask(self, command: Command[T]) -> T:
-        answer = await self._send_command(pb.Command(json=msgspec.json.encode(command)))
+        ours = self.feed.map.cluster.id if self.feed.map.cluster else ""
+        message = pb.Command(json=msgspec.json.encode(command), cluster=ours)
+        answer = await self._send_command(message)
         return commands.read_answer(answer, command.answer_type())
 
     async def _find_server(self, deadline: float) -> None:

@@ -147,10 +147,12 @@ async def _watch(feed: MapFeed, address: str, credentials: Credentials) -> None:
             return
         # Only a live server sends more than the whole map, and it does so at once.
         async for update in updates:
+            if update.revision < feed.map.revision:  # Its store has been put back.
+                return
             feed.set_clock(update.clock_ms)
             if update.records or update.revision != feed.map.revision:
                 changes = dict(update.records)
-                if CLUSTER_KEY in changes and not _is_ours(feed.map, changes[CLUSTER_KEY]):
+                if CLUSTER_KEY in changes and not _is_ours(feed.map, update):
                     return
                 feed.publish(update.revision, changes)
             feed.set_live(True)
@@ -159,7 +161,7 @@ async def _watch(feed: MapFeed, address: str, credentials: Credentials) -> None:
 def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
     """Adopt a server's map, unless it has none yet or is behind ours."""
     records = dict(update.records)
-    usable = _is_ours(feed.map, records.get(CLUSTER_KEY, b""))
+    usable = _is_ours(feed.map, update)
     feed.source = address
     feed.failures.pop(address, None)
     feed.refusers.discard(address)
@@ -173,8 +175,9 @@ def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
     return True
 
 
-def _is_ours(map: ClusterMap, record: bytes) -> bool:
-    """False for a map with no cluster record. Raises for that of another cluster."""
+def _is_ours(map: ClusterMap, update: pb.MapUpdate) -> bool:
+    """False for a map with no cluster record. Raises for another cluster's, or another past's."""
+    record = update.records.get(CLUSTER_KEY)
     theirs = decode_record(CLUSTER_KEY, record) if record else None
     if not isinstance(theirs, Cluster):
         return False
@@ -182,5 +185,10 @@ def _is_ours(map: ClusterMap, record: bytes) -> bool:
         raise _WrongSource(
             f"it belongs to cluster {theirs.id}, not to {map.cluster.id}; "
             "if the metadata was lost, see `shardkv recover metadata`"
+        )
+    is_due = update.revision >= map.revision  # One that is behind cannot know our term yet.
+    if map.cluster and is_due and not theirs.continues(map.cluster, map.revision):
+        raise _WrongSource(
+            "it goes on from an old copy of the metadata; see `shardkv recover metadata`"
         )
     return True

@@ -24,6 +24,10 @@ from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServic
 from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
 
 KV_TIMEOUT_SECONDS = 10.0
+_FOREIGN = (
+    "the router belongs to another cluster; "
+    "if the metadata was lost, see `shardkv recover metadata`"
+)
 
 
 class Gateway:
@@ -91,6 +95,8 @@ class Gateway:
     async def _ask_router(self, command: pb.Command) -> pb.Answer:
         cluster, source = self.feed.map.cluster, self.feed.source
         known = [router.peer_address for router in cluster.routers] if cluster else []
+        if cluster:  # A router that has lost its metadata founds another cluster at its address.
+            command.cluster = cluster.id
         return await commands.send([source] if source else known, command, self._credentials)
 
 
@@ -166,6 +172,9 @@ class _ClusterService:
         token = await self._gate.caller(context)
         if token and (problem := objection(token, command_action(command))):
             return commands.refusal(Denied(problem))
+        cluster = self._feed.map.cluster
+        if cluster and command.cluster not in ("", cluster.id):
+            return commands.refusal(Unavailable(_FOREIGN))
         if not self._gate.members:
             command.caller = token.name if token else ""
         return await self._gateway.admin(command)

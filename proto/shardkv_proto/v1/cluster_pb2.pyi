@@ -63,18 +63,22 @@ class Command(_message.Message):
 
     JSON_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    CLUSTER_FIELD_NUMBER: _builtins.int
     json: _builtins.bytes
     caller: _builtins.str
     """The name of the client's token. The server that it first reaches sets it."""
+    cluster: _builtins.str
+    """The id of the cluster that it is meant for, if the sender knows one."""
     def __init__(
         self,
         *,
         json: _builtins.bytes = ...,
         caller: _builtins.str = ...,
+        cluster: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "json", b"json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "cluster", b"cluster", "json", b"json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -131,10 +131,10 @@ class Roster:
         if cluster is None:
             return Refusal("the cluster is still being created")
         if beat.cluster != cluster.id:
+            # Not final: if the metadata was lost, the node must go on serving until it is rebuilt.
             return Refusal(
                 f"the data of node {node.name} belongs to cluster {beat.cluster[:64]!r}, "
-                f"but this is cluster {cluster.id!r}",
-                final=True,
+                f"but this is cluster {cluster.id!r}"
             )
         if node.id in self.members and self.members[node.id].node.state == "retired":
             recorded = self._map.nodes.get(node.id)

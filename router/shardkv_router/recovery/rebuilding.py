@@ -68,7 +68,7 @@ def rebuild(witnesses: Witnesses, without: Collection[str]) -> Rebuilt:
         decided = [_decide(old, witnesses, waived) for old in newest.partitions_of(table)]
         records += [partition for partition, _ in decided]
         outcomes.append(TableOutcome(name, len(decided), [p.id for p, lost in decided if lost]))
-    records += [*newest.tables.values(), replace(newest.cluster, routers=())]
+    records += [*newest.tables.values(), replace(newest.cluster, routers=(), terms=())]
 
     ids = [*newest.partitions, *(witness.swept_id for witness in witnesses.values())]
     ids += [index.id for table in newest.tables.values() for index in table.indexes]
