@@ -6,11 +6,14 @@ import subprocess
 import threading
 from contextlib import contextmanager
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import access, admin
+from shardkv_proto.indexes import IndexInfo
 from tests.cli.running import Shell
 from tests.dashboard.browser import FLAGS, chromium
 from tests.dashboard.sites import Site
@@ -86,6 +89,28 @@ def test_a_hot_key_is_found_and_stays_text_even_on_a_phone(browser, own, site):
         expect(page.get_by_role("cell", name=MARKUP)).to_be_visible()
         expect(page.locator("main img")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_only_indexes_that_need_attention_are_listed(browser, site):
+    """A real index does not stay behind on demand, so these are put into the router's answer."""
+    well = IndexInfo("notes", "well", [], "global", "hash", True, "", "ready", "", 1.0, 0, 0.1, 1)
+    indexes = [
+        well,
+        replace(well, name="slow", pending=1200, lag_s=42.0),
+        replace(well, name="new", state="building", progress=0.25),
+    ]
+
+    def with_indexes(route):
+        answer = route.fetch().json()
+        if route.request.post_data_json["type"] == "GetStatus":
+            answer["indexes"] = msgspec.to_builtins(indexes)
+        route.fulfill(json=answer)
+
+    with visiting(browser, site.url) as page:
+        page.route("**/api", with_indexes)
+        expect(page.locator("#health li")).to_contain_text(["42 s behind", "25% of the rows"])
+        expect(page.locator("#health")).not_to_contain_text("Index well")
+        page.unroute_all(behavior="ignoreErrors")
 
 
 def test_other_origins_and_names_are_refused(site):
