@@ -67,9 +67,8 @@ def find_layout(source: Source, options: ReadOptions) -> Layout:
             "--header-line names another"
         )
     body = [cells for _, cells in records[index + 1 :]]
-    if options.verbatim is None:
-        has_guards = announces_guards(sample[line - first]) or None
-    else:
+    has_guards: bool | None = announces_guards(sample[line - first]) or None
+    if options.verbatim is not None:
         has_guards = not options.verbatim
     try:
         written = [unguard(cell.strip(), has_guards) for cell in header]
