@@ -115,7 +115,7 @@ def results_are_not_remembered(patch):
 
 
 def results_have_no_floor(patch):
-    patch(Writes, "_expiry", lambda self, request_id: None)
+    patch(Writes, "_expiry", lambda self, table, request_id: None)
 
 
 def entries_count_before_they_are_synced(patch):
