@@ -1,6 +1,8 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from shardkv import InvalidRequest, OutcomeUnknown
+from shardkv import InvalidRequest, NotFound, OutcomeUnknown
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 from tests.waiting import wait_until
 
@@ -64,6 +66,27 @@ def test_a_write_that_does_not_fit_the_new_key_stops_the_plan(sh, db, users, row
         assert [text for text in named if text not in plan["outcome"]] == []
     assert list(users.scan()) == before
     wait_until(lambda: partitions_in_all(db) == 2)
+
+
+def test_an_index_that_is_newer_than_the_plan_must_fit_the_new_key_too(sh, users):
+    rekey = "table rekey T --range team:float,id:int"
+    id = sh.json(rekey)["id"]
+    users.create_index("near", on="team:int", scope="local")
+    assert "index near does not fit" in finish(sh, id, exits=1)["outcome"]
+    assert "index near does not fit" in sh.error(rekey)
+    users.put({"id": ROWS, "team": 2})
+    assert users.query_count("near", prefix=2) == ROWS // 5 + 1
+
+
+def test_a_backup_that_overlaps_the_switch_fails_and_leaves_nothing(sh, db, users, tmp_path):
+    path, copied = tmp_path / "backup", []
+    with ThreadPoolExecutor() as pool:
+        backup = pool.submit(db.backup, path, [users.name], rate=1000, progress=copied.append)
+        wait_until(lambda: copied)
+        assert sh.json("table rekey T --hash id:int --approve")["state"] == "done"
+        with pytest.raises(NotFound, match="rekeyed during the backup"):
+            backup.result()
+    assert not list(path.glob("*"))
 
 
 def test_cancelling_or_dropping_leaves_nothing_behind(sh, db, users):

@@ -140,10 +140,11 @@ class _Copier:
     async def _pull(self, table: Table, pull: pb.Pull) -> Pulled:
         call = _PullCall(self._network, table, pull)
         call.start()
-        page = unwrap(await call.page)
+        answer = await call.page
         # A call would carry on in a new table of the same name.
         if not self._network.feed.map.layout(table.layout):
-            raise NotFound(f"table {table.name!r} was dropped or replaced during the backup")
+            raise NotFound(f"table {table.name!r} was dropped, salted or rekeyed during the backup")
+        page = unwrap(answer)
         self._rows += page.added
         if self._progress:
             self._progress(self._rows)

@@ -134,11 +134,6 @@ def _rekey(
     for column in schema.columns:
         if (known := types.get(column.name, column.type)) != column.type:
             raise InvalidRequest(f"every row holds {known} in {column.name!r}, not {column.type}")
-    for index in table.live_indexes:
-        try:
-            index.check(schema)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"index {index.name} does not fit that key: {error}") from None
     policy = table.partitioning
     if order.partitions or order.partitions_per_node or order.split_bytes:
         blueprint = tables.design(command, cluster_map, nodes, table.replicas, 1)

@@ -50,6 +50,10 @@ def lay_out(
     records: list[Record] = [*blueprint.partitions]
     indexes, next_id = [], blueprint.partitions[-1].id + 1
     for index in table.live_indexes:
+        try:  # Also as the plan begins, since the index may be newer than the plan.
+            index.check(heir.schema)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"index {index.name} does not fit that key: {error}") from None
         indexes.append(replace(index, id=next_id, hashed=heir.schema.hashed if salts else ()))
         if index.scope == "global":
             entries = design_entries(heir, index, cluster_map, nodes, next_id)
