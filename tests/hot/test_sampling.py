@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from shardkv_server.core import load
-from shardkv_server.core.load import Scale, Traffic
+from shardkv_server.core.load import Load, Scale, Traffic
 
 
 def note(traffic, now, positions, layout=1):
@@ -26,6 +26,13 @@ def test_neither_the_size_of_a_batch_nor_a_place_in_it_biases_the_sample():
         note(traffic, step / 1000, batch if step % 100 == 0 else [b"single"] * 5)
     expected = {b"first": 20_000, b"middle": 40_000, b"last": 40_000, b"single": 99_000}
     assert totals(traffic, 20) == pytest.approx(expected, rel=0.2)
+
+
+def test_sorted_batches_are_split_by_load_in_their_middle():
+    busy, batch = Load(), [bytes([n]) for n in range(100)]
+    for _ in range(load.SAMPLES_MAX):
+        busy.samples.append(batch[busy.pick(len(batch))])
+    assert busy.middle()[0] == pytest.approx(50, abs=2)
 
 
 def test_a_request_costs_few_draws_however_many_rows_it_has():

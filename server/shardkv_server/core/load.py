@@ -10,6 +10,7 @@ from shardkv_proto.schema import HASH_BYTES
 
 MEAN_LIFE_S = 20.0
 SAMPLES_MAX = 256
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 SLICE_S = 2.0
 SLICES_MAX = 15
@@ -41,6 +42,12 @@ class Load:
         self.writes = _Rate()
         self.samples: deque[bytes] = deque(maxlen=SAMPLES_MAX)  # One position a request.
         self.scale: Scale | None = None
+        self._turn = 0.0
+
+    def pick(self, rows: int) -> int:
+        """Which of a request's rows to sample. Batches are often sorted, so none is favoured."""
+        self._turn = (self._turn + _GOLDEN_RATIO) % 1
+        return int(self._turn * rows)
 
     def middle(self) -> bytes | None:
         """The median of the sampled positions, once there are enough of them."""

@@ -49,7 +49,9 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
                 return
             primary.log(_effect(primary, parcel.updates), {}, acknowledge)
             replica.load.writes.add(len(parcel.updates), context.clock.now())
-            replica.load.samples.append(parcel.updates[0].entry)
+            replica.load.samples.append(
+                parcel.updates[replica.load.pick(len(parcel.updates))].entry
+            )
             return
     acknowledge(False)
 

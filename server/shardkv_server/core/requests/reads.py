@@ -293,7 +293,7 @@ class Reads:
     ) -> None:
         now, layout = read.arrived_at, replica.copy.record.layout
         replica.load.reads.add(len(slots), now)
-        replica.load.samples.append(positions[slots[0]])
+        replica.load.samples.append(positions[slots[replica.load.pick(len(slots))]])
         if self._context.traffic.count(now, layout, len(slots)):
             self._context.traffic.draw(now, layout, slots, partial(_describe, positions, kind))
 

@@ -177,7 +177,7 @@ class Writes:
         primary.log(effect, fresh, done)
         now, layout = self._context.clock.now(), replica.copy.record.layout
         replica.load.writes.add(len(slots), now)
-        replica.load.samples.append(positions[0])
+        replica.load.samples.append(positions[replica.load.pick(len(slots))])
         if self._context.traffic.count(now, layout, len(slots)):
             self._context.traffic.draw(now, layout, slots, partial(_describe, schema, request))
         return ""
