@@ -3,7 +3,10 @@ import time
 import pytest
 
 from shardkv import InvalidRequest, OutcomeUnknown
+from shardkv_proto.counters import total_of
 from shardkv_proto.operations import request_id
+from shardkv_proto.rows import encode_fields, stored_row
+from shardkv_proto.schema import Schema
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 
 
@@ -94,3 +97,10 @@ def test_the_total_is_exact_through_kills_and_switches(sh, cluster, views):
         finish(sh, id)
     assert totals == sorted(totals)
     assert views.get("hot")["n"] == len(added)
+
+
+def test_a_total_past_64_bits_names_its_counter():
+    schema = Schema.parse(hash="id:str")
+    stripe = stored_row(1, encode_fields({"id": "home", "hits": 2**62}))
+    with pytest.raises(InvalidRequest, match=r"counter \(home\).*64 bits"):
+        total_of(schema, [stripe] * 4)
