@@ -22,9 +22,9 @@ def create_and_load(sh, path, patterns):
     """Also checks that the rows land as predicted."""
     advice = sh.json(f"advise {path} {patterns} --name T --nodes 3")
     for command in advice["recommendation"]["commands"]:
-        made = sh.json(command.removeprefix("shardkv "))
-        if command.startswith("shardkv salt"):
-            sh.run(f"rebalance approve {made['id']} --wait")
+        sh.run(command.removeprefix("shardkv "))
+    salted = [salt["key"] for salt in sh.json("table show T")["salted"]]
+    assert salted == [salt["key"] for salt in advice["recommendation"]["salt"]]
     assert sh.json(f"import T {path}")["rows"] == advice["rows"]
     predicted = advice["candidates"][0]
 
@@ -85,8 +85,7 @@ def test_a_live_table_with_a_rising_key(sh, db, name):
     advice = sh.json("advise --table T --scan sensor:at")
     (command,) = advice["recommendation"]["commands"]
     assert re.match(rf"shardkv table rekey {name} --(range|hash) sensor:str.*at:timestamp", command)
-    plan = sh.json(command.removeprefix("shardkv "))
-    sh.run(f"rebalance approve {plan['id']} --wait")
+    assert sh.json(command.removeprefix("shardkv "))["state"] == "done"
     assert sh.json("scan T s7 --count") == 50
     assert [c["name"] for c in advice["columns"] if c["monotonic"]] == ["at"]
     assert not any("too few writes" in warning for warning in advice["warnings"])
@@ -99,6 +98,22 @@ def test_a_live_table_that_is_well_keeps_its_key(sh, db, name):
     advice = sh.json("advise --table T")
     assert advice["recommendation"]["commands"] == []
     assert advice["candidates"][0]["reach"][0]["pattern"] == "lookup id"
+
+
+def test_a_live_table_is_never_keyed_by_what_is_unique_by_luck(sh, db, name):
+    table = db.create_table(name, hash="id:int")
+    table.put_many({"id": id, "score": id * 7919 % 1000} for id in range(500))
+    advice = sh.json("advise --table T --lookup score")
+    assert all("id" in c["hash"] + c["sort"] + c["range"] for c in advice["candidates"])
+    for command in advice["recommendation"]["commands"]:
+        sh.run(command.removeprefix("shardkv "))
+    db.table(name).put({"id": 500, "score": 0})
+    assert db.table(name).count() == 501
+
+
+def test_a_counter_table_gets_no_advice_that_it_would_refuse(sh, db, name):
+    db.create_table(name, counters="id:str").update("home", add={"hits": 1})
+    assert "shardkv hot" in sh.error("advise --table T --lookup hits")
 
 
 def test_json_lines_from_a_pipe_with_times_as_text():

@@ -181,6 +181,11 @@ def _as_spelled(workload: Workload, data: Sample) -> Workload:
 
 def _for_table(session: Session, workload: Workload) -> Advice:
     table = session.db.table(workload.table)
+    if table.record.counters:
+        raise InvalidRequest(
+            f"{table.name} is a counter table, which keeps its key and has no indexes: "
+            "`shardkv hot` names the counters to stripe"
+        )
     touches = session.db.admin(GetTraffic(table.name))  # Before our own scan is part of it.
     keys = recorded.written_keys(table.record, touches)
     written = [row for row in table.get_many(keys, stale=True) if row] if keys else []
@@ -226,7 +231,7 @@ def _print(advice: Advice) -> None:
             c.name,
             c.type,
             Number("" if c.distinct is None else f"{c.distinct:,}"),
-            Number(f"{c.monotonicity:.2f}"),
+            Number(f"{c.monotonicity:z.2f}"),
             ", ".join(f"{str(h.value)[:24]} {h.share:.1%}" for h in c.heaviest[:2]),
         ]
         for c in advice.columns

@@ -38,6 +38,9 @@ class Rate(Size):
 
 plan_argument = click.argument("id", metavar="PLAN", type=click.IntRange(0, 1 << 62))
 brief_option = click.option("--brief", is_flag=True, help="Sum up the moves, not list them.")
+approve_option = click.option(
+    "--approve", "approves", is_flag=True, help="Also run the plan, and follow it to its end."
+)
 
 
 @click.group()
@@ -226,6 +229,14 @@ def show_plan(session: Session, plan: PlanInfo, brief: bool) -> None:
     print_plan(plan, every_move=not brief)
     if plan.state == "proposed" and has_work(plan):
         print(f"\nNothing moves until you run: shardkv rebalance approve {plan.id}")
+
+
+def offer_plan(session: Session, plan: PlanInfo, brief: bool, approves: bool) -> None:
+    if not approves:
+        show_plan(session, plan, brief)
+        return
+    note(f"plan {plan.id}: {plan.reason}")
+    _wait(session, session.db.admin(admin.SteerPlan(plan.id, "approve", operator())))
 
 
 def _report(session: Session, plan: PlanInfo) -> None:

@@ -2,7 +2,13 @@
 
 import click
 
-from shardkv_cli.commands.rebalance import brief_option, new_token, operator, show_plan
+from shardkv_cli.commands.rebalance import (
+    approve_option,
+    brief_option,
+    new_token,
+    offer_plan,
+    operator,
+)
 from shardkv_cli.commands.rows import table_and_key
 from shardkv_cli.session import KeyCommand, Session, with_session
 from shardkv_cli.values import parse_prefix
@@ -21,10 +27,17 @@ from shardkv_proto.salts import BUCKETS_MAX
     help="How many ways to spread the key. 1 takes the salt away.",
 )
 @click.option("--break-atomic", is_flag=True, help="Even if atomic batches write to the key.")
+@approve_option
 @brief_option
 @with_session
 def salt(
-    session: Session, name: str, key: list[str], buckets: int, break_atomic: bool, brief: bool
+    session: Session,
+    name: str,
+    key: list[str],
+    buckets: int,
+    break_atomic: bool,
+    approves: bool,
+    brief: bool,
 ) -> None:
     """Make a plan that spreads one hot hash key.
 
@@ -40,4 +53,4 @@ def salt(
         raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
     prefix = schema.prefix(parse_prefix(schema, key))
     order = SaltKey(name, prefix, buckets, new_token(), operator(), break_atomic)
-    show_plan(session, session.db.admin(order), brief)
+    offer_plan(session, session.db.admin(order), brief, approves)

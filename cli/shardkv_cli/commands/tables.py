@@ -9,7 +9,14 @@ from typing import Any
 import click
 
 from shardkv.internal.requests.drafts import boundary
-from shardkv_cli.commands.rebalance import alter, brief_option, new_token, operator, show_plan
+from shardkv_cli.commands.rebalance import (
+    alter,
+    approve_option,
+    brief_option,
+    new_token,
+    offer_plan,
+    operator,
+)
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
@@ -90,9 +97,12 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
 @click.argument("name")
 @key_options
 @partition_options
+@approve_option
 @brief_option
 @with_session
-def rekey(session: Session, name: str, split_at: list[str], brief: bool, **options: Any) -> None:
+def rekey(
+    session: Session, name: str, split_at: list[str], approves: bool, brief: bool, **options: Any
+) -> None:
     """Make a plan that gives a table another key.
 
     The table stays in use while it is copied, indexes and all. If two rows would get one key, or a
@@ -114,7 +124,7 @@ def rekey(session: Session, name: str, split_at: list[str], brief: bool, **optio
         split_bytes=options["split_size"],
         split_at=tuple(sorted(points)),
     )
-    show_plan(session, session.db.admin(order), brief)
+    offer_plan(session, session.db.admin(order), brief, approves)
 
 
 def _split_points(schema: Schema, words: Sequence[str]) -> list[tuple[Any, ...]]:

@@ -37,7 +37,7 @@ def advise(
     check_name("table", workload.table)
     study = Study(data, writes or data, workload)
     current = [live.schema] if live else []
-    schemas = dict.fromkeys(current + propose(study))
+    schemas = dict.fromkeys(current + propose(study, live.schema.names if live else ()))
     tried = [(schema, each) for schema in schemas for each in replay(study, schema)]
     tried.sort(key=lambda t: (not t[1].unique, t[1].cost - KEEP_WITHIN_COST * (t[0] in current)))
     (schema, best), candidates = tried[0], [each for _, each in tried]
@@ -188,7 +188,7 @@ def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None)
             "no columns that fit a key tell all the rows apart: before you load them, give each "
             f"a random uuid in a new column, {study.new_id}"
         )
-    elif not (live and set(live.schema.names) <= set(schema.names)):
+    elif not live:
         asked = {name for p in workload.patterns if p.access == "lookup" for name in p.equal}
         if not set(schema.names) <= asked:
             yield (
@@ -208,8 +208,10 @@ def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None)
             yield f"a {pattern} takes one scan for each value of {schema.names[0]}"
     if best.write_share * study.nodes > 2 and len(best.windows) > 1:
         yield f"even the best design gives one node {best.write_share:.0%} of the writes"
-    if best.salt or (live and live.schema != schema):
-        yield "salt and rekey only make a plan: follow each with rebalance approve PLAN --wait"
+    if live and set(live.schema.names) != set(schema.names):
+        yield f"gets, updates and deletes must then give the new key, ({', '.join(schema.names)})"
+    if live and (best.salt or live.schema != schema):
+        yield "each salt or rekey copies the table: leave out --approve to see its plan first"
     if not workload.patterns:
         yield "no reads were described: give --lookup, --scan or --filter"
     if study.data.rows < SAMPLE_ROWS_MIN:

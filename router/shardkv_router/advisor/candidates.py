@@ -12,10 +12,14 @@ _PREFIX_VALUES_MAX = 1_000
 _QUANTITIES = ("int", "float", "timestamp")
 
 
-def propose(study: Study) -> list[Schema]:
-    """Each key as a pattern suggests it, and if that would overwrite rows, made unique too."""
+def propose(study: Study, kept: Sequence[str]) -> list[Schema]:
+    """Each key as a pattern suggests it, and if that would overwrite rows, made unique too.
+
+    Each has the `kept` columns of a live table's key. Any others may be unique only by luck.
+    """
     schemas: dict[Schema, None] = {}
-    for hashed, ordered in _shapes(study):
+    for hashed, wished in _shapes(study, kept):
+        ordered = [*wished, *(name for name in kept if name not in (*hashed, *wished))]
         names = [*hashed, *ordered]
         if not study.can_be_key(names):
             continue
@@ -26,7 +30,7 @@ def propose(study: Study) -> list[Schema]:
     return list(schemas)
 
 
-def _shapes(study: Study) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+def _shapes(study: Study, kept: Sequence[str]) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
     """Hashed and ordered columns."""
     for pattern in study.workload.patterns:
         equal, ranged = pattern.equal, pattern.ranged
@@ -42,7 +46,7 @@ def _shapes(study: Study) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
             yield (), [ranged]
             if study.columns[ranged].monotonic and (prefix := _prefix_for(study, ranged)):
                 yield (), [prefix, ranged]
-    yield study.tie_breakers([]), ()
+    yield kept or study.tie_breakers([]), ()
     rising = [c for c in study.columns.values() if c.monotonic and not c.unfit]
     if rising:  # The tempting design, for comparison.
         yield (), [max(rising, key=lambda c: (c.type == "timestamp", c.distinct or 0)).name]

@@ -20,7 +20,7 @@ def commands(study: Study, schema: Schema, design: Candidate, live: Table | None
         copies = ["--replicas", study.nodes] if study.nodes < COPIES else []
         lines.append(command_line("table", "create", table, *options, *copies))
     elif live.schema != schema:
-        lines.append(command_line("table", "rekey", table, *options))
+        lines.append(command_line("table", "rekey", table, *options, "--approve"))
     existing = live.indexes if live else ()
     names = {index.name for index in existing}
     for index in design.indexes:
@@ -37,7 +37,7 @@ def commands(study: Study, schema: Schema, design: Candidate, live: Table | None
     salted = [list(map(plain, schema.decode(salt.prefix))) for salt in kept]
     for salt in design.salt:
         if salt.key not in salted:
-            options = ["--buckets", salt.buckets]
+            options = ["--buckets", salt.buckets, "--approve"]
             lines.append(command_line("salt", table, key=salt.key, options=options))
     return lines
 

@@ -131,7 +131,7 @@ def _column(column: ColumnProfile) -> list[Element | str]:
         f"{column.missing:,}",
     ]
     order = _tag(
-        "td", f"{column.monotonicity:.2f}", class_="short bad" if column.monotonic else "short"
+        "td", f"{column.monotonicity:z.2f}", class_="short bad" if column.monotonic else "short"
     )
     cells = [_tag("td", text, class_="short") for text in short]
     return [column.name, *cells, order, ", ".join(heaviest)]
