@@ -100,7 +100,7 @@ def test_only_the_controller_takes_heartbeats_and_only_from_its_own_cluster(clus
 
     other, controller = sorted(record.routers, key=lambda router: router.controller)
     assert refusal(other, stranger) == "UNAVAILABLE"
-    assert refusal(controller, stranger) == "PERMISSION_DENIED"
+    assert refusal(controller, stranger) == "UNAVAILABLE"  # It is not told to exit.
     assert refusal(controller, b"\xc1") == "INVALID_ARGUMENT"
 
 
