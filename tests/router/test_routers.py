@@ -96,12 +96,12 @@ def test_only_the_controller_takes_heartbeats_and_only_from_its_own_cluster(clus
             pytest.raises(grpc.RpcError) as raised,
         ):
             list(RouterPeerStub(channel).Attach(iter([Frame(body=body)]), timeout=30))
-        return raised.value.code().name
+        return f"{raised.value.code().name}: {raised.value.details()}"
 
     other, controller = sorted(record.routers, key=lambda router: router.controller)
-    assert refusal(other, stranger) == "UNAVAILABLE"
-    assert refusal(controller, stranger) == "UNAVAILABLE"  # It is not told to exit.
-    assert refusal(controller, b"\xc1") == "INVALID_ARGUMENT"
+    assert refusal(other, stranger) == "UNAVAILABLE: not the controller"
+    assert refusal(controller, stranger).startswith("UNAVAILABLE: the data of node stranger")
+    assert refusal(controller, b"\xc1").startswith("INVALID_ARGUMENT")
 
 
 @pytest.mark.parametrize("fate", ["stop", "kill", "freeze"])
