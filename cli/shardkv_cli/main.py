@@ -70,25 +70,22 @@ class Main(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:  # A shell is completing the line.
+                return None
             from difflib import get_close_matches
 
             nearest = get_close_matches(cmd_name, COMMANDS, n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             ctx.fail(f"No such command {cmd_name!r}.{hint}")
-        module, attribute = COMMANDS[cmd_name].split(":")
-        command: click.Command = getattr(import_module(f"shardkv_cli.commands.{module}"), attribute)
-        return command
+        return _load(cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, names in SECTIONS.items():
             with formatter.section(heading):
                 formatter.write_dl(
-                    [
-                        (f"{name:12}", self.get_command(ctx, name).get_short_help_str(64))
-                        for name in names
-                    ]
+                    [(f"{name:12}", _load(name).get_short_help_str(64)) for name in names]
                 )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -137,6 +134,12 @@ class Main(click.Group):
             if os.environ.get("SHARDKV_TRACEBACK"):
                 raise
             _fail(f"a fault in shardkv: {error!r} (SHARDKV_TRACEBACK=1 shows where)", 1)
+
+
+def _load(name: str) -> click.Command:
+    module, attribute = COMMANDS[name].split(":")
+    command: click.Command = getattr(import_module(f"shardkv_cli.commands.{module}"), attribute)
+    return command
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:

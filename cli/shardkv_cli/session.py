@@ -54,9 +54,10 @@ class KeyCommand(click.Command):
             if word == "--":
                 arguments += words
             elif word in valued:
-                if (value := next(words, None)) is None:
+                if (value := next(words, None)) is not None:
+                    options += [word, value]
+                elif not ctx.resilient_parsing:  # Otherwise a shell is completing the value.
                     ctx.fail(f"Option {word!r} requires an argument.")
-                options += [word, value]
             elif word.startswith("-") and word != "-" and not _NEGATIVE_NUMBER.match(word):
                 options.append(word)
             else:

@@ -9,13 +9,14 @@ import click
 from shardkv.internal.backups import loading
 from shardkv.internal.backups.files import SavedTable, read_manifest
 from shardkv.internal.backups.saving import RATE_DEFAULT
+from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
 from shardkv_cli.units import Size, format_size
 from shardkv_proto.limits import REPLICAS_MAX
 
 _directory = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
-_tables = click.argument("names", metavar="[TABLE...]", nargs=-1)
+_tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete=table_names)
 
 
 @click.command()

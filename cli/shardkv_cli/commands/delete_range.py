@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from shardkv_cli.commands.scan import parse_scan, range_options
+from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
 from shardkv_cli.terminal import counted, note
 from shardkv_cli.values import parse_prefix
 
 
 @click.command("delete-range", cls=KeyCommand)
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("prefix", nargs=-1)
 @range_options
 @click.option("--all", "everything", is_flag=True, help="Delete every row, and keep the table.")

@@ -1,19 +1,23 @@
 """`status` and `verify`."""
 
+import io
 import time
+from contextlib import redirect_stdout, suppress
 
 import click
 import msgspec
 
 from shardkv_cli.commands.indexes import print_indexes
+from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
-from shardkv_cli.terminal import Number, counted, print_table, printable, styled
+from shardkv_cli.terminal import Number, counted, is_terminal, print_table, printable, styled
 from shardkv_cli.units import format_size
 from shardkv_proto.admin import ClusterStatus, Problem
 from shardkv_proto.errors import Error, Unavailable
 
 WAIT_SECONDS = 60
 _POLL_SECONDS = 0.1
+_WATCH_SECONDS = 1
 _IDS_SHOWN_MAX = 8
 
 
@@ -23,8 +27,9 @@ _IDS_SHOWN_MAX = 8
     is_flag=True,
     help=f"Wait for health, up to --timeout or else {WAIT_SECONDS} s; exit with 5 without it.",
 )
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @with_session
-def status(session: Session, wait_healthy: bool) -> None:
+def status(session: Session, wait_healthy: bool, watch: bool) -> None:
     """Say whether the cluster is healthy, and if not, why.
 
     Healthy means that every partition serves, with all its copies in sync.
@@ -32,8 +37,15 @@ def status(session: Session, wait_healthy: bool) -> None:
     \b
     Examples:
       shardkv status
+      shardkv status --watch
       shardkv status --wait-healthy --timeout 300
     """
+    if watch:
+        if wait_healthy:
+            raise click.UsageError("Give --watch or --wait-healthy, not both.")
+        with suppress(KeyboardInterrupt):
+            (_watch_in_place if is_terminal() and not session.json else _watch_in_turn)(session)
+        return
     seconds = session.timeout or WAIT_SECONDS
     found = _wait_healthy(session, seconds) if wait_healthy else session.db.status()
     if session.json:
@@ -56,6 +68,50 @@ def _wait_healthy(session: Session, seconds: float) -> ClusterStatus:
             if time.monotonic() > deadline:
                 raise
         time.sleep(_POLL_SECONDS)
+
+
+def _watch_in_place(session: Session) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(screen=True, auto_refresh=False, redirect_stdout=False) as screen:
+        while True:
+            with redirect_stdout(_Frame()) as frame:
+                _print_look(session)
+            screen.update(Text.from_ansi(frame.getvalue()), refresh=True)
+            time.sleep(_WATCH_SECONDS)
+
+
+def _watch_in_turn(session: Session) -> None:
+    while True:
+        _print_look(session)
+        print(end="" if session.json else "\n", flush=True)
+        time.sleep(_WATCH_SECONDS)
+
+
+class _Frame(io.StringIO):
+    """Text that is bound for a terminal, and so keeps its colours."""
+
+    def isatty(self) -> bool:
+        return True
+
+
+def _print_look(session: Session) -> None:
+    """One status of a watch, which outlasts an outage."""
+    try:
+        found = session.db.status()
+    except Unavailable as error:
+        verdict = f"no answer: {error}"
+        if session.json:
+            print_json({"healthy": False, "verdict": verdict})
+        else:
+            print(time.strftime("%X"), styled(verdict, fg="red", bold=True))
+        return
+    if session.json:
+        print_json(msgspec.to_builtins(found))
+    else:
+        print(time.strftime("%X"), end=" ")
+        _print_status(found)
 
 
 def _print_status(found: ClusterStatus) -> None:
@@ -115,7 +171,7 @@ def _ids(partitions: list[int]) -> str:
 
 
 @click.command()
-@click.argument("name", metavar="[TABLE]", required=False)
+@click.argument("name", metavar="[TABLE]", required=False, shell_complete=table_names)
 @with_session
 def verify(session: Session, name: str | None) -> None:
     """Compare every copy of a table, or of all, by checksum.

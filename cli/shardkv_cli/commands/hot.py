@@ -3,6 +3,7 @@
 import click
 import msgspec
 
+from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, note, print_table, printable, styled
 from shardkv_cli.values import describe_key
@@ -11,7 +12,7 @@ from shardkv_proto.heat import HotSpot
 
 
 @click.command()
-@click.argument("name", metavar="[TABLE]", required=False)
+@click.argument("name", metavar="[TABLE]", required=False, shell_complete=table_names)
 @with_session
 def hot(session: Session, name: str | None) -> None:
     """Show hot spots, each with the command that helps.

@@ -11,11 +11,12 @@ import click
 import msgspec
 
 from shardkv_cli.commands.scan import parse_scan, print_reach, print_scan, scan_options
+from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
 from shardkv_cli.values import describe_key, field_value, key_value, plain
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
-from shardkv_proto.indexes import Index, IndexInfo
+from shardkv_proto.indexes import By, Index, IndexInfo
 
 if TYPE_CHECKING:
     from shardkv import IndexVerification, Table
@@ -23,9 +24,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.1
 _PERCENT = 100
 
-table_and_index = together(
-    click.argument("name", metavar="TABLE"), click.argument("index_name", metavar="NAME")
-)
+table_and_index = together(table_argument, click.argument("index_name", metavar="NAME"))
 
 
 @click.group()
@@ -41,7 +40,6 @@ def index() -> None:
 @click.option(
     "--by",
     type=click.Choice(["range", "hash"]),
-    default="range",
     help="With --global: place by order (default), or by a hash of the first column.",
 )
 @click.option(
@@ -56,6 +54,7 @@ def create(
     index_name: str,
     local: bool,
     is_global: bool,
+    by: By | None,
     no_wait: bool,
     **options: Any,
 ) -> None:
@@ -71,9 +70,11 @@ def create(
     """
     if local == is_global:
         raise click.UsageError("Give --local or --global.")
+    if local and by:
+        raise click.UsageError("--by is for --global: a local index lies with its rows.")
     table = session.db.table(name)
     made = table.create_index(
-        index_name, scope="local" if local else "global", wait=False, **options
+        index_name, scope="local" if local else "global", by=by or "range", wait=False, **options
     )
     if not no_wait:
         made = _watch_build(table, made)
@@ -103,7 +104,7 @@ def _info(table: Table, name: str) -> IndexInfo | None:
 
 
 @index.command("list")
-@click.argument("name", metavar="TABLE")
+@table_argument
 @with_session
 def list_(session: Session, name: str) -> None:
     """List a table's indexes, with their update policy, progress and lag."""
@@ -217,7 +218,7 @@ class _QueryCommand(KeyCommand):
 
 
 @click.command(cls=_QueryCommand)
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("index_name", metavar="INDEX")
 @click.argument("prefix", nargs=-1)
 @scan_options

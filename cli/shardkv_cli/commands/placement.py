@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from shardkv_cli.commands.rows import table_and_key
+from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
 from shardkv_cli.terminal import Number, print_table
 from shardkv_cli.units import format_size
@@ -20,7 +21,7 @@ from shardkv_proto.schema import HASH_BYTES, Schema
 
 
 @click.command()
-@click.argument("name", metavar="TABLE")
+@table_argument
 @with_session
 def partitions(session: Session, name: str) -> None:
     """List a table's partitions and the nodes that keep them.

@@ -14,6 +14,7 @@ import click
 import msgspec
 
 from shardkv_cli.commands.rows import table_and_key
+from shardkv_cli.completion import table_argument
 from shardkv_cli.plans import has_work, print_plan, print_plans, progress_line
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
 from shardkv_cli.terminal import note, printable
@@ -157,7 +158,7 @@ def policy(session: Session, wanted: Policy | None) -> None:
 
 
 @click.command()
-@click.argument("name")
+@table_argument
 @click.option(
     "--replicas",
     type=click.IntRange(1, REPLICAS_MAX),
@@ -203,7 +204,7 @@ def split(session: Session, name: str, key: list[str]) -> None:
 
 
 @partition.command()
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("id", metavar="PARTITION_ID", type=click.IntRange(0, 1 << 62))
 @with_session
 def merge(session: Session, name: str, id: int) -> None:

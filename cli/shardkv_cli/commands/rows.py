@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shardkv_cli.completion import table_argument
 from shardkv_cli.fields import is_json_object, parse_additions, parse_fields
 from shardkv_cli.session import KeyCommand, Session, print_json, print_row, together, with_session
 from shardkv_cli.terminal import is_terminal, note, printable
@@ -26,9 +27,7 @@ from shardkv_proto.records import Table
 if TYPE_CHECKING:
     from shardkv import Row
 
-table_and_key = together(
-    click.argument("name", metavar="TABLE"), click.argument("key", nargs=-1, metavar="KEY...")
-)
+table_and_key = together(table_argument, click.argument("key", nargs=-1, metavar="KEY..."))
 stale_option = click.option(
     "--stale", is_flag=True, help="Let any in-sync copy answer, though it may be a little behind."
 )
@@ -52,7 +51,7 @@ _write_options = together(
 
 
 @click.command(cls=KeyCommand)
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("words", nargs=-1, metavar="KEY... [name=text | name:=json | JSON]...")
 @_file_option
 @click.option("--if-absent", is_flag=True, help="Only if there is no such row yet.")

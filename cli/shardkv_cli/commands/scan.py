@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardkv_cli.commands.rows import stale_option
+from shardkv_cli.completion import table_argument
 from shardkv_cli.fields import parse_filter
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note
@@ -50,7 +51,7 @@ scan_options = together(
 
 
 @click.command(cls=KeyCommand)
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("prefix", nargs=-1)
 @scan_options
 @with_session
@@ -100,6 +101,8 @@ def parse_scan(
     request["where"] = list(map(parse_filter, options["where"]))
     if "fields" in request:
         request["fields"] = [name.strip() for name in request["fields"].split(",")]
+        if not all(request["fields"]):
+            raise InvalidRequest("--fields takes names separated by commas, and one is empty")
     for bound in request.keys() & _BOUNDS:
         if len(prefix) == len(columns):
             raise InvalidRequest("the prefix is a whole key, which leaves no column to bound")

@@ -17,6 +17,7 @@ from shardkv_cli.commands.rebalance import (
     offer_plan,
     operator,
 )
+from shardkv_cli.completion import table_argument
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 from shardkv_cli.units import Size, format_size
@@ -94,7 +95,7 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
 
 
 @table.command()
-@click.argument("name")
+@table_argument
 @key_options
 @partition_options
 @approve_option
@@ -156,7 +157,7 @@ def list_(session: Session) -> None:
 
 
 @table.command()
-@click.argument("name")
+@table_argument
 @with_session
 def show(session: Session, name: str) -> None:
     """Show a table's key, partitioning and size."""
@@ -189,7 +190,7 @@ def show(session: Session, name: str) -> None:
 
 
 @table.command()
-@click.argument("name")
+@table_argument
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @with_session
 def drop(session: Session, name: str, yes: bool) -> None:

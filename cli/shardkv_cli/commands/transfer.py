@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from shardkv_cli.commands.rows import stale_option, ttl_option
+from shardkv_cli.completion import table_argument
 from shardkv_cli.files.cells import dates, numbers
 from shardkv_cli.files.formats import FORMATS, open_reader
 from shardkv_cli.files.readers import Reader, ReadOptions, folded
@@ -90,7 +91,7 @@ def read_options(
 
 
 @click.command("import")
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("path", metavar="FILE|-")
 @file_options
 @click.option("--skip-bad", metavar="FILE", help="Set bad rows aside here, and import the rest.")
@@ -190,7 +191,7 @@ def _summarise(
 
 
 @click.command()
-@click.argument("name", metavar="TABLE")
+@table_argument
 @click.argument("path", metavar="[FILE]", default="-")
 @click.option(
     "--format",
