@@ -8,6 +8,10 @@ from shardkv_deploy.debian import cache_lock, run
 from shardkv_proto.errors import Error
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
+MISSING = (
+    "the tests of the dashboard's page are skipped without Chromium: install it, for example with "
+    "`sudo apt-get install chromium`, or give its path in SHARDKV_CHROMIUM"
+)
 # It talks to the cluster on loopback, and to nothing else.
 FLAGS = [
     "--disable-gpu",
@@ -25,21 +29,17 @@ def _installed():
 
 
 def chromium():
-    """Its path. Root has it installed if need be."""
+    """Its path, if there is one. Root has it installed if need be."""
     if not _installed() and os.geteuid() == 0 and shutil.which("apt-get"):
         with cache_lock():
             run("apt-get", "update")
             run("apt-get", "install", "-y", "--no-install-recommends", "chromium")
-    if path := _installed():
-        return path
-    raise Error(
-        "the dashboard's tests need Chromium: install it, for example with "
-        "`sudo apt-get install chromium`, or give its path in SHARDKV_CHROMIUM"
-    )
+    return _installed()
 
 
 if __name__ == "__main__":
     try:
-        chromium()
+        if not chromium():
+            print(MISSING, file=sys.stderr)
     except Error as failure:
         sys.exit(f"error: {failure}")

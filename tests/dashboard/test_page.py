@@ -15,7 +15,7 @@ from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import access, admin
 from shardkv_proto.indexes import IndexInfo
 from tests.cli.running import Shell
-from tests.dashboard.browser import FLAGS, chromium
+from tests.dashboard.browser import FLAGS, MISSING, chromium
 from tests.dashboard.sites import Site
 from tests.waiting import wait_until
 
@@ -26,8 +26,10 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    if not (path := chromium()):
+        pytest.skip(MISSING)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium(), args=FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
 @pytest.fixture(scope="module")
