@@ -19,7 +19,7 @@ from shardkv.internal.link import Link, NodeLinks, Sender
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
-from shardkv.internal.transport import drain_events, parse_addresses
+from shardkv.internal.transport import REFUSED, drain_events, parse_addresses
 from shardkv.values import Route
 from shardkv_proto.admin import (
     Command,
@@ -241,7 +241,9 @@ class RemoteConnection(Connection):
         if not self._found:
             self._check_welcome()
             tried = (f"{each} ({feed.failures.get(each, 'no answer')})" for each in addresses)
-            raise Unavailable(f"no cluster at {', '.join(tried)}; `shardkv up` starts one")
+            vacant = all(feed.failures.get(each) == REFUSED for each in addresses)
+            advice = "; `shardkv up` starts one" if vacant else ""
+            raise Unavailable(f"no cluster at {', '.join(tried)}{advice}")
 
     def _check_welcome(self) -> None:
         for address in self._settings.addresses:

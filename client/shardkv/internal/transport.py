@@ -20,6 +20,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
+REFUSED = "connection refused"
 WILDCARD_HOSTS = ("0.0.0.0", "[::]")
 _PROBE_SECONDS = 1.0
 
@@ -138,7 +139,7 @@ def describe(error: grpc.aio.AioRpcError) -> str:
     if reason := refusal_in(error):
         return reason
     if "Connection refused" in details:
-        return "connection refused"
+        return REFUSED
     if "resolving" in details or "DNS" in details:
         return "the host name does not resolve"
     return details.rpartition("last error: ")[2]
