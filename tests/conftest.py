@@ -1,7 +1,11 @@
 import re
+import signal
 import uuid
 
 import pytest
+
+# A shell ignores Ctrl-C in what it starts in the background, and the commands under test would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
