@@ -26,13 +26,11 @@ _OPTIONS = [
 ]
 
 
-def read_map(address: str) -> ClusterMap:
-    """The map as this process has it."""
+def read_map(address: str, timeout: float = 30.0) -> ClusterMap:
+    """The map as this process has it. During a cut, a new connection waits to be traced."""
     with grpc.insecure_channel(address, _OPTIONS) as channel:
         try:
-            whole = next(
-                ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=TIMEOUT_SECONDS)
-            )
+            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=timeout))
         except (grpc.RpcError, StopIteration):
             raise Unavailable(f"{address} sent no map") from None
     map = ClusterMap()
