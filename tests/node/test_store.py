@@ -16,7 +16,9 @@ from shardkv_server.disk.environment import open_environment
 from tests.simulation.disks import MemoryDisk
 
 keys = st.lists(st.sampled_from(b"\x00ab\xff"), min_size=1, max_size=3).map(bytes)
-spans = st.builds(Span, keys, keys, st.booleans(), st.integers(1, 4), st.integers(1, 12))
+spans = st.builds(
+    Span, keys, keys, st.booleans(), st.integers(1, 4), st.integers(1, 12), st.just(True)
+)
 steps = st.one_of(
     st.dictionaries(keys, st.none() | st.binary(min_size=1, max_size=5), min_size=1),
     st.just("checkpoint"),
