@@ -83,11 +83,8 @@ def turns(drivers: dict[str, Driver], workload: str, number: int) -> list[tuple[
 
 
 async def run_pass(options: argparse.Namespace, delay_ms: float, results: Results) -> None:
-    workloads = options.workloads or [
-        name
-        for name in report.TARGETS
-        if not (delay_ms and name in WORKLOADS and not WORKLOADS[name].write_share)
-    ]
+    syncing = [LOAD, *(name for name, workload in WORKLOADS.items() if workload.write_share)]
+    workloads = options.workloads or [n for n in report.TARGETS if n in syncing or not delay_ms]
     timed = [name for name in workloads if name in WORKLOADS]
     data, this = Dataset(options.rows), Pass(delay_ms)
 
