@@ -46,7 +46,9 @@ def check(words, *, whole):
     flags = {"--help", *(flag for param in command.params for flag in param.opts)}
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(words))) <= flags, words
     if whole:
-        command.make_context(command.name, words).close()
+        # click makes a command's help option once, from the settings of its first context.
+        root = click.Context(main, **main.context_settings)
+        command.make_context(command.name, words, parent=root).close()
 
 
 @pytest.mark.parametrize("page", PAGES)
