@@ -12,7 +12,9 @@ HOME, OWN_SCREEN, SCREEN_BACK = b"\x1b[H", b"\x1b[?1049h", b"\x1b[?1049l"
 
 def test_a_terminal_is_redrawn_in_place_and_given_back(sh):
     ours, theirs = pty.openpty()
-    with sh.spawn("status --watch", {"TERM": "xterm"}, stdout=theirs) as watch:
+    # The status grows with what other tests leave in the cluster, and must not wrap or be cut off.
+    terminal = {"TERM": "xterm", "COLUMNS": "200", "LINES": "500"}
+    with sh.spawn("status --watch", terminal, stdout=theirs) as watch:
         os.close(theirs)
         screen = b""
         try:
