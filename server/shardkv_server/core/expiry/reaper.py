@@ -32,7 +32,13 @@ def evaluate_expiry(replica: Replica, now_ms: int) -> Evaluation:
     return Evaluation(table, upkeep.indexes if upkeep else (), primary, now_ms)
 
 
-def log_expiry(replica: Replica, evaluation: Evaluation, done: Callable[[bool], None]) -> None:
+def log_expiry(
+    replica: Replica,
+    evaluation: Evaluation,
+    done: Callable[[bool], None],
+    *,
+    is_chore: bool = False,
+) -> None:
     """`done` does not wait for global indexes, since a query checks each entry against its row."""
     primary, upkeep = replica.role, replica.upkeep()
     assert isinstance(primary, Primary)
@@ -40,7 +46,7 @@ def log_expiry(replica: Replica, evaluation: Evaluation, done: Callable[[bool], 
     notes: list[Change] = []
     if upkeep and upkeep.follows_writes:
         writer = Writer(done, overdue=lambda: None)
-        notes, done = upkeep.post(upkeep.stage(evaluation.changes()), (), writer)
+        notes, done = upkeep.post(upkeep.stage(evaluation.changes()), (), writer, is_chore)
     primary.log(Effect(evaluation.rows, notes=notes), {}, done)
 
 
@@ -124,7 +130,9 @@ class Reaper:
                 room -= evaluation.expired_bytes
         for partition, evaluation in evaluations.items():
             if evaluation and evaluation.rows:
-                log_expiry(self._replicas[partition], evaluation, lambda committed: None)
+                log_expiry(
+                    self._replicas[partition], evaluation, lambda committed: None, is_chore=True
+                )
         return unseen
 
     def _begin(self, partition: int, walk: _Walk, slot: bytes) -> Evaluation | None:
@@ -132,7 +140,7 @@ class Reaper:
         if not replica or not isinstance(replica.role, Primary):
             return None
         upkeep = replica.upkeep()
-        if replica.write_refusal() or (upkeep and not upkeep.outbox.has_room_to_spare):
+        if replica.write_refusal() or (upkeep and not upkeep.outbox.has_room_for_chores()):
             self._schedule.revisit(walk.prefix, slot)
             return None
         return evaluate_expiry(replica, walk.now_ms)

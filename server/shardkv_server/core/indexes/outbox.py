@@ -3,6 +3,9 @@
 A row's undelivered updates are its note, which is logged with the write and stored beside the row.
 So they follow the row through failovers, moves and splits, and a new primary only has to read
 them. A delivered update stays in the note until that is next written, and may be delivered again.
+
+Updates that no client has asked for are **chores**: those of builds, of the reaper, and of an
+earlier primary. With a share of their own, they neither crowd writes out nor are starved by them.
 """
 
 from collections import OrderedDict
@@ -46,6 +49,7 @@ class Outbox:
         self._context = context
         self._by_row: dict[bytes, list[Update]] = {}
         self._by_index: dict[int, OrderedDict[Update, float]] = {}  # By version: since when.
+        self._chores: dict[int, set[Update]] = {}  # By index.
         self._waiters: dict[Update, list[_Waiter]] = {}
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()  # All of them, oldest first.
         self._outdated: dict[bytes, None] = {}  # Rows whose notes in the log say otherwise.
@@ -56,20 +60,23 @@ class Outbox:
             len(self._by_row.get(position, ())) >= ROW_OUTBOX_MAX for position in positions
         )
 
-    @property
-    def has_room_to_spare(self) -> bool:
-        return 4 * self.size < PARTITION_OUTBOX_MAX and (
-            4 * self._context.outbox_size < NODE_OUTBOX_MAX or not self.size
-        )
+    def has_room_for_chores(self, index: int | None = None) -> bool:
+        """For one index, or for all. There is always room once the last chores are delivered."""
+        total = sum(map(len, self._chores.values()))
+        if not (total if index is None else self._chores.get(index)):
+            return True
+        return 4 * total < PARTITION_OUTBOX_MAX and 4 * self._context.outbox_size < NODE_OUTBOX_MAX
 
-    def add(self, updates: list[Update]) -> list[Change]:
+    def add(self, updates: list[Update], *, are_chores: bool) -> list[Change]:
         """Take updates in order of version. Returns the notes to log with them."""
         now = self._context.clock.now()
         for update in updates:
             self._by_row.setdefault(update.position, []).append(update)
             if update.index not in self._by_index:
-                self._by_index[update.index] = OrderedDict()
+                self._by_index[update.index], self._chores[update.index] = OrderedDict(), set()
             self._by_index[update.index][update] = now
+            if are_chores:
+                self._chores[update.index].add(update)
         self._grow(len(updates))
         return self._notes(dict.fromkeys(update.position for update in updates))
 
@@ -77,6 +84,8 @@ class Outbox:
         """They are in their index, or it is gone."""
         for update in updates:
             del self._by_index[update.index][update]
+            if chores := self._chores[update.index]:
+                chores.discard(update)
             of_row = self._by_row[update.position]
             of_row.remove(update)
             if not of_row:

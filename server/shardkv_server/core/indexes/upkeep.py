@@ -41,7 +41,7 @@ class Upkeep:
         owed = [u for _, note in copy.all_notes() if not is_mark(note) for u in decode_note(note)]
         owed.sort(key=lambda update: (update.version, update.present))
         self.outbox = Outbox(copy.context)
-        self.outbox.add(owed)
+        self.outbox.add(owed, are_chores=True)
         self.courier = Courier(copy.context, copy.record.id, self._pack, self.outbox.remove)
         self.courier.take(owed)
         self._flushes: list[tuple[int, int, Done]] = []  # Index and version.
@@ -98,7 +98,11 @@ class Upkeep:
         return updates
 
     def post(
-        self, updates: list[Update], positions: Sequence[bytes], writer: Writer
+        self,
+        updates: list[Update],
+        positions: Sequence[bytes],
+        writer: Writer,
+        is_chore: bool = False,
     ) -> tuple[list[Change], Done]:
         """The notes to log with a write, and what to call once the entry's fate is known.
 
@@ -116,7 +120,7 @@ class Upkeep:
             awaited = [u for u in owed if u.version <= version and self._is_awaited(u)]
             self.outbox.wait(awaited, writer)
 
-        return self.outbox.add(updates), on_commit
+        return self.outbox.add(updates, are_chores=is_chore), on_commit
 
     # Flushes and repairs.
 
@@ -151,7 +155,8 @@ class Upkeep:
             done(committed)
 
         self._primary.version += bool(updates)
-        self._primary.log(Effect([], notes=self.outbox.add(updates), walk=walk), {}, on_commit)
+        notes = self.outbox.add(updates, are_chores=walk is not None)
+        self._primary.log(Effect([], notes=notes, walk=walk), {}, on_commit)
 
     # Builds.
 
@@ -160,13 +165,15 @@ class Upkeep:
         primary, bequest = self._primary, self._bequest
         if self._stepping or not primary.is_serving or primary.is_overloaded:
             return 0
-        has_room = self.outbox.has_room_to_spare  # Of which a local index needs none.
         for index in self._building:
-            if (has_room or index.scope == "local") and not self._has_ended(index):
+            if self.outbox.has_room_for_chores(index.id) and not self._has_ended(index):
                 return self._step(index.id, PAGE_BYTES, partial(self._entries, index))
-        if not has_room:
-            return 0
-        if bequest and not self._has_walked(bequest.layout) and (room := bequest.step_bytes):
+        if (
+            bequest
+            and self.outbox.has_room_for_chores(bequest.layout)
+            and not self._has_walked(bequest.layout)
+            and (room := bequest.step_bytes)
+        ):
             return self._step(bequest.layout, room, bequest.step)
         return self._marks.clear_page()
 
