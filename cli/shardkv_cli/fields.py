@@ -24,6 +24,12 @@ def is_json_object(word: str) -> bool:
     return bool(_JSON_OBJECT.match(word))
 
 
+def indexed_columns(indexes: Iterable[Index]) -> list[IndexColumn]:
+    """Of two with one name the later counts. So an int comes last, as a float index takes it."""
+    columns = [column for index in indexes for column in index.columns]
+    return sorted(columns, key=lambda column: column.type == "int")
+
+
 def parse_fields(
     words: Sequence[str], files: Sequence[str] = (), indexes: Iterable[Index] = ()
 ) -> dict[str, Any]:
@@ -31,7 +37,7 @@ def parse_fields(
 
     Text for a field that is indexed is read as the index's type.
     """
-    typed = {column.name: column for index in indexes for column in index.columns}
+    typed = {column.name: column for column in indexed_columns(indexes)}
     if len(words) == 1 and "=" not in words[0] and not is_json_object(words[0]):
         words = [f"value={words[0]}"]
     pairs = [pair for word in words for pair in _pairs(word, typed)]

@@ -76,9 +76,12 @@ class Session:
     def db(self) -> Database:
         import shardkv
 
-        timeout = self.timeout or DEFAULT_TIMEOUT_SECONDS
-        client = shardkv.connect(self.cluster, timeout=timeout, route=self.route)
+        client = shardkv.connect(self.cluster, **self.settings)
         return click.get_current_context().with_resource(client)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"timeout": self.timeout or DEFAULT_TIMEOUT_SECONDS, "route": self.route}
 
     @property
     def rows_as_json(self) -> bool:

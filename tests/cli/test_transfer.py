@@ -87,3 +87,48 @@ def test_indexed_fields_take_the_type_of_their_index(kv, db):
     kv.run("import T -", input=content)
     row = {"id": "a", "zip": "10001", "seen": datetime(2024, 1, 31, tzinfo=UTC)}
     assert list(map(dict, table.query("by_zip", prefix=("10001",)))) == [row]
+
+
+def test_an_int_under_an_index_of_floats_stays_an_int(kv, db):
+    table = db.table(kv.table)
+    table.create_index("by_price", on="price:float", scope="local")
+    rows = [{"id": str(n), "price": price} for n, price in enumerate([5, 5.0, 2**60])]
+    table.put_many(rows)
+    kv.run("import T -", input=kv.run("export T").stdout)
+    assert repr(list(map(dict, table.scan()))) == repr(rows)
+    assert "exactly" in kv.error("import T -", input=f'{{"id": "x", "price": {2**60 + 1}}}')
+    kv.run("import T - --type price:float", input='{"id": "0", "price": 5}')
+    assert repr(table.get("0")["price"]) == "5.0"
+
+
+def test_text_is_read_as_an_int_where_indexes_of_both_kinds_of_number_hold_it(kv, db):
+    table = db.table(kv.table)
+    table.create_index("whole", on="n:int", scope="local")
+    table.create_index("real", on="n:float", scope="local")
+    kv.run("import T -", input="id,n\na,5\n")
+    kv.run("put T b n=5")
+    assert [repr(row["n"]) for row in table.scan()] == ["5", "5"]
+
+
+def test_an_import_sets_counters_to_the_totals_in_the_file(sh, db):
+    views = db.create_table(sh.table, counters="id:str")
+    views.update("a", add={"n": 2, "share": 0.5})
+    views.update("b", add={"n": 0})
+    totals = sh.rows("scan T")
+    for format in ("jsonl", "csv"):
+        exported = sh.run(f"export T --format {format}").stdout
+        views.update("b", add={"n": 7, "later": 1})
+        for _ in range(2):
+            assert sh.json("import T -", input=exported)["rows"] == 2
+            assert repr(sh.rows("scan T")) == repr(totals)
+    assert "line 3: cannot add str" in sh.error("import T -", input="id,n,m\na,1,\nb,1,x\n")
+    assert "needs a number" in sh.error("import T -", input='{"id": "a"}')
+    assert "do not expire" in sh.error("import T - --ttl 1h", input="id,n\na,1\n")
+    assert sh.rows("scan T") == totals
+
+
+def test_an_exported_cell_may_look_like_rows(kv, db):
+    row = {"id": "a", "text": "x\nb,y"}
+    db.table(kv.table).put(row)
+    kv.run("import T -", input=kv.run("export T --format csv").stdout)
+    assert kv.rows("scan T") == [row]

@@ -177,7 +177,7 @@ def test_an_apostrophe_in_another_programs_file_is_never_taken_off_unasked(read,
         read(f"{header},'07\n1,a,b\n")
 
 
-@pytest.mark.parametrize("separator", ["\t", "|"])
+@pytest.mark.parametrize("separator", ",;\t|")
 def test_stray_quotes_swallow_no_rows(read, separator):
     content = 'id,title\n1,"Heroes\n2,Low\n3,Single 12"\n'.replace(",", separator)
     with pytest.raises(InvalidRequest, match=r"line 2: quotes join it to line 4.*--quoting none"):
@@ -189,3 +189,27 @@ def test_stray_quotes_swallow_no_rows(read, separator):
     ]
     assert len(read(content, quoting="double")) == 1
     assert read(f'id{separator}v\n1{separator}"a\nb"\n') == [{"id": 1, "v": "a\nb"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,title\n1,"Heroes\n\n2,12"\n',
+        'id,title\n1,"Heroes\n2,Low,live\n3,Lodger\n4,12"\n',
+        'id,title\n1,"Low, live\n2,12"\n',
+        'id,by,title\n1,"Bowie, D","Heroes\n2,Eno,12"\n',
+        'id,title,year\n1,"Heroes,1977\n2,12",1978\n',
+        'id,a,b\n1,"x,y\n2,z,12"\n',
+        'id,"title\n1,12"\n2,Low\n',
+        'id\n"1\n2"\n',
+    ],
+)
+def test_stray_quotes_are_seen_wherever_they_stand(read, content):
+    with pytest.raises(InvalidRequest, match="quotes join it"):
+        read(content, staging={"set_aside": io.StringIO()})
+
+
+def test_lines_that_could_not_be_rows_are_one_cell(read):
+    address = "12 Main St\nSpringfield, IL"
+    assert read(f'id,address\n1,"{address}"\n') == [{"id": 1, "address": address}]
+    assert read('text,id\n"a\nb",1\n') == [{"text": "a\nb", "id": 1}]

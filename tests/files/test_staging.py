@@ -40,7 +40,7 @@ def test_a_line_that_is_not_json_spoils_no_other(read):
 def test_what_the_nodes_would_refuse_is_found_first(read):
     index = Index(name="by_v", columns=parse_index_columns("v:float"), scope="local")
     with pytest.raises(InvalidRequest, match="line 3: index 'by_v' refuses"):
-        read("id,v\n1,1\n2,nan\n", indexed={"v": "float"}, staging={"indexes": [index]})
+        read("id,v\n1,1\n2,nan\n", indexed={"v": "float"}, staging={"checks": [index.values_of]})
     with pytest.raises(InvalidRequest, match=r"line 2: .*the row limit"):
         read(f"id,v\n1,{'x' * (1 << 20)}\n")
     with pytest.raises(InvalidRequest, match=r"line 2: .*the key limit"):

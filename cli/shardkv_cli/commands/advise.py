@@ -14,8 +14,8 @@ from typing import Any
 import click
 import msgspec
 
-from shardkv_cli.commands.transfer import file_options, read_options
 from shardkv_cli.files.formats import open_reader
+from shardkv_cli.files.options import file_options, read_options
 from shardkv_cli.files.readers import ReadOptions, folded, read_rows
 from shardkv_cli.files.source import Source, open_source
 from shardkv_cli.files.writers import open_target

@@ -1,93 +1,35 @@
 """`import` and `export`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from shardkv import Table, aio
 from shardkv_cli.commands.rows import stale_option, ttl_option
 from shardkv_cli.completion import table_argument
-from shardkv_cli.files.cells import dates, numbers
-from shardkv_cli.files.formats import FORMATS, open_reader
-from shardkv_cli.files.readers import Reader, ReadOptions, folded
+from shardkv_cli.counters import check_counter, set_counters
+from shardkv_cli.fields import indexed_columns
+from shardkv_cli.files.formats import open_reader
+from shardkv_cli.files.options import file_options, read_options
+from shardkv_cli.files.readers import Reader
 from shardkv_cli.files.source import open_source, suffix_of
 from shardkv_cli.files.staging import Staged, stage
 from shardkv_cli.files.writers import CsvWriter, open_target, write_json, write_jsonl
-from shardkv_cli.session import Session, print_json, together, with_session
+from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
 from shardkv_proto.expiry import ttl_ms_of
-from shardkv_proto.text import TYPE_NAMES
 
 T = TypeVar("T")
 
 _PROGRESS_ROWS = 512
 _NOT_EXPORTED = ("parquet", "xlsx", "xls", "ods", "zip", "bz2", "xz", "zst")
 _AGAIN = "it is safe to run the import again"
-
-
-def _one_character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
-    text = "\t" if text in (r"\t", "tab") else text
-    if text is not None and (len(text) != 1 or text in '"\r\n\\'):
-        raise click.BadParameter("give one character, such as ';'.")
-    return text
-
-
-# For any command that reads rows from a file. `read_options` takes all of them but the encoding.
-file_options = together(
-    click.option("--type", "types", multiple=True, metavar="name:type", help="A column's type."),
-    click.option("--null", "nulls", multiple=True, metavar="TEXT", help="Read this cell as null."),
-    click.option("--format", type=click.Choice(FORMATS), help="[default: by name or content]"),
-    click.option("--encoding", default="utf-8", metavar="NAME", help="[default: UTF-8]"),
-    click.option("--decimal", type=click.Choice(numbers.MARKS), help="The decimal mark."),
-    click.option(
-        "--dates",
-        type=click.Choice([*dates.ORDERS, *dates.COUNTS]),
-        multiple=True,
-        help="How to read 03/04/2024, or a time that is a bare number.",
-    ),
-    click.option("--delimiter", metavar="C", callback=_one_character, help="What separates cells."),
-    click.option(
-        "--quoting",
-        type=click.Choice(["double", "backslash", "none"]),
-        help='Whether a quote in a cell is "" (default), \\" or an ordinary character.',
-    ),
-    click.option("--header-line", type=click.IntRange(1), metavar="N", help="Where the header is."),
-    click.option(
-        "--footer-rows",
-        type=click.IntRange(0, 1000),
-        metavar="N",
-        help="Leave out the last N rows.",
-    ),
-    click.option("--trim", is_flag=True, help="Remove spaces around text cells."),
-    click.option(
-        "--verbatim/--unguard", default=None, help="Keep the ' of a cell like '007, or take it off."
-    ),
-)
-
-
-def read_options(
-    keys: Mapping[str, str],
-    indexed: Mapping[str, str],
-    *,
-    types: Sequence[str],
-    nulls: Sequence[str],
-    **rest: Any,
-) -> ReadOptions:
-    fixed, given = {**indexed, **keys}, {}
-    for word in types:
-        column, _, kind = word.rpartition(":")
-        if not column or kind not in TYPE_NAMES:
-            raise InvalidRequest(f"{word!r} is not name:type, with one of {', '.join(TYPE_NAMES)}")
-        if column not in fixed:
-            column = next((name for name in fixed if folded(name) == folded(column)), column)
-        if fixed.get(column, kind) != kind:
-            owner = "table" if column in keys else "index"
-            raise InvalidRequest(f"column {column!r} has the {owner}'s type, {fixed[column]}")
-        given[column] = kind
-    return ReadOptions(keys=keys, indexed=indexed, types=given, nulls=frozenset(nulls), **rest)
 
 
 @click.command("import")
@@ -129,12 +71,15 @@ def import_(
     """
     ttl_ms_of(ttl)  # A mistake in it need not wait for the file to be checked.
     table = session.db.table(name)
-    indexes = table.record.live_indexes
+    record = table.record
+    if record.counters and ttl is not None:
+        raise InvalidRequest(f"{name!r} is a counter table, whose rows do not expire")
     options = read_options(
         {column.name: column.type for column in table.schema.columns},
-        {column.name: column.type for index in indexes for column in index.columns},
+        {column.name: column.type for column in indexed_columns(record.live_indexes)},
         **reading,
     )
+    checks = [index.values_of for index in record.live_indexes]
     with ExitStack() as stack:
         try:
             source = stack.enter_context(open_source(path, encoding))
@@ -144,7 +89,7 @@ def import_(
                     source,
                     reader,
                     table.schema,
-                    indexes=indexes,
+                    checks=[partial(check_counter, record)] if record.counters else checks,
                     keep_last=on_duplicate == "last",
                     set_aside=aside.enter_context(open_target(_apart(skip_bad, path)))
                     if skip_bad
@@ -153,15 +98,24 @@ def import_(
                 staged = stack.enter_context(checking)
         except InvalidRequest as error:
             raise InvalidRequest(f"nothing was imported: {error}") from None
-        try:
-            with progress(f"writing {name}", staged.count) as advance:
-                table.put_many(_reporting(staged.encoded, advance), ttl=ttl)
-        except PartialWrite as error:
-            raise PartialWrite(f"{error}; {_AGAIN}") from None
-        except KeyboardInterrupt:
-            note(f"note: some rows may have been written; {_AGAIN}")
-            raise
+        _write(session, table, staged, ttl)
     _summarise(session, name, reader, staged, skip_bad)
+
+
+def _write(session: Session, table: Table, staged: Staged, ttl: str | None) -> None:
+    try:
+        with progress(f"writing {table.name}", staged.count) as advance:
+            rows = _reporting(staged.encoded, advance)
+            if table.record.counters:
+                db = aio.connect(session.cluster, **session.settings)
+                asyncio.run(set_counters(db, table.record, rows))
+            else:
+                table.put_many(rows, ttl=ttl)
+    except PartialWrite as error:
+        raise PartialWrite(f"{error}; {_AGAIN}") from None
+    except KeyboardInterrupt:
+        note(f"note: some rows may have been written; {_AGAIN}")
+        raise
 
 
 def _apart(target: str, path: str) -> str:

@@ -29,7 +29,6 @@ _REMEMBERED_CHARACTERS_MAX = 64
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|summe|gesamt|sum:?", re.IGNORECASE)
 _FOOTER = re.compile(r"```|\([0-9]+ rows?( affected)?\)")
 _LINE_BREAK = re.compile(r"\r\n?|\n")
-_OFTEN_UNQUOTED = "\t|"  # The separators of programs that write a quote like any other character.
 
 
 class _Memo(dict[str, Any]):
@@ -71,6 +70,11 @@ class DelimitedReader:
             else UntypedColumn(name, conventions)
             for name in self._names[: self._named]
         ]
+        self._keys = {
+            index: column
+            for index, column in enumerate(columns)
+            if isinstance(column, TypedColumn) and column.name in options.keys
+        }
         self._survey(columns)
         self._parsers = self._memos([self._parser(*each) for each in enumerate(columns, 1)])
         self.notes += self._remarks.values()
@@ -131,16 +135,31 @@ class DelimitedReader:
 
     def _check_joined_lines(self, line: int, cells: list[str]) -> None:
         """Two stray quotes would make one cell of all the rows between them."""
-        delimiter = self._layout.dialect["delimiter"]
-        if self._options.quoting or delimiter not in _OFTEN_UNQUOTED or len(cells) == 1:
+        if self._options.quoting or self._layout.is_export:
             return
-        lines = _LINE_BREAK.split(delimiter.join(cells))
-        if all(each.count(delimiter) == len(cells) - 1 for each in lines):
+        delimiter = self._layout.dialect["delimiter"]
+        texts = (c if _LINE_BREAK.search(c) else c.replace(delimiter, " ") for c in cells)
+        lines = _LINE_BREAK.split(delimiter.join(texts))
+        first, *later = (each.split(delimiter) for each in lines)
+        votes = [len(first) >= self._named]
+        votes += [self._looks_like_a_row(each) for each in later if any(map(str.strip, each))]
+        if sum(votes) > max(1, len(votes) / 2):
             raise self._source.problem(
                 line,
-                f"quotes join it to line {line + len(lines) - 1}, though each line looks like a "
-                "row; give --quoting none if they are rows, or --quoting double if they are one",
+                f"quotes join it to line {line + len(later)}, though these lines look like rows; "
+                "if they are, mend the quotes or give --quoting none, and if they are one row, "
+                "give --quoting double",
             )
+
+    def _looks_like_a_row(self, cells: list[str]) -> bool:
+        if len(cells) not in self._layout.widths:
+            return False
+        try:
+            for index, column in self._keys.items():
+                column.read(cells[index])
+        except InvalidRequest as error:
+            return isinstance(error, Ambiguous)
+        return True
 
     def _memos(self, functions: list[Callable[[str], Any]]) -> list[_Memo]:
         return [_Memo(each, _REMEMBERED_CELLS_MAX // len(functions)) for each in functions]
@@ -148,7 +167,6 @@ class DelimitedReader:
     def _survey(self, columns: list[TypedColumn | UntypedColumn]) -> None:
         """Show the columns their cells, leaving out rows that are bad whatever the types."""
         surveyors = self._memos(list(map(self._surveyor, columns)))
-        keys = [self._names.index(name) for name in self._options.keys]
         count = 0
         cells: list[str] = []
         with closing(self._body("reading")) as records:
@@ -158,7 +176,7 @@ class DelimitedReader:
                     self._check_shape(cells)
                 except InvalidRequest:
                     continue
-                if all(map(cells.__getitem__, keys)):
+                if all(map(cells.__getitem__, self._keys)):
                     deque(map(getitem, surveyors, cells), maxlen=0)
         whole = count != self._options.rows_max
         if count > 1 and whole and self._options.footer_rows is None and self._is_footer(cells):

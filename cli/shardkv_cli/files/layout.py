@@ -11,7 +11,7 @@ from itertools import islice
 from statistics import median_high
 from typing import Any
 
-from shardkv_cli.files.cells.guard import announces_guards, unguard
+from shardkv_cli.files.cells.guard import is_signed, unguard
 from shardkv_cli.files.readers import ReadOptions, folded
 from shardkv_cli.files.source import Source
 from shardkv_cli.terminal import counted
@@ -38,6 +38,7 @@ class Layout:
     header: list[str]  # As it is written.
     names: list[str]  # Of the fields, in the order of the cells. Empty for a column with no name.
     widths: frozenset[int]  # How many cells a row may have.
+    is_export: bool  # Of ours, so its quotes are meant.
     has_guards: bool | None  # None if nothing tells.
     notes: list[str]
 
@@ -67,9 +68,8 @@ def find_layout(source: Source, options: ReadOptions) -> Layout:
             "--header-line names another"
         )
     body = [cells for _, cells in records[index + 1 :]]
-    has_guards: bool | None = announces_guards(sample[line - first]) or None
-    if options.verbatim is not None:
-        has_guards = not options.verbatim
+    is_export = is_signed(sample[line - first])
+    has_guards = (is_export or None) if options.verbatim is None else not options.verbatim
     try:
         written = [unguard(cell.strip(), has_guards) for cell in header]
         names = _name_columns(written, body, options, notes)
@@ -81,6 +81,7 @@ def find_layout(source: Source, options: ReadOptions) -> Layout:
         header=header,
         names=names,
         widths=_widths(names, body),
+        is_export=is_export,
         has_guards=has_guards,
         notes=notes,
     )

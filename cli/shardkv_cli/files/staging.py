@@ -5,21 +5,20 @@ written is then what was checked, even if the file changes meanwhile.
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from shardkv_cli.files.readers import Ambiguous, Reader
 from shardkv_cli.files.source import Source
+from shardkv_cli.scratch import scratch_database
 from shardkv_cli.values import describe_key
-from shardkv_proto.errors import Error, InvalidRequest
-from shardkv_proto.indexes import Index
+from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.schema import Schema
 
 _REASONS_MAX = 10
-_CACHE_KIB = 32 << 10
 
 
 @dataclass
@@ -41,48 +40,41 @@ def stage(
     reader: Reader,
     schema: Schema,
     *,
-    indexes: Sequence[Index] = (),
+    checks: Sequence[Callable[[Mapping[str, Any]], object]] = (),
     keep_last: bool = False,
     set_aside: IO[str] | None = None,
 ) -> Iterator[Staged]:
-    """Raises for the first bad row, unless there is a file in which to set such rows aside."""
-    try:
-        with closing(sqlite3.connect("", check_same_thread=False)) as store:
-            store.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-            store.execute("CREATE TABLE rows (position UNIQUE, place, body)")
-            staged = Staged(_stored(store))
-            with closing(reader.records("checking")) as records:
-                for place, record in records:
-                    try:
-                        position, body = _encode(schema, indexes, reader.row(record))
-                    except Ambiguous as error:
-                        raise source.problem(place, error) from None
-                    except InvalidRequest as error:
-                        if set_aside is None:
-                            hint = "--skip-bad FILE sets bad rows aside"
-                            raise source.problem(place, f"{error} ({hint})") from None
-                        set_aside.write("" if staged.skipped else reader.heading)
-                        set_aside.write(reader.text(record))
-                        staged.skipped += 1
-                        if staged.skipped <= _REASONS_MAX:
-                            staged.reasons.append(f"{place}: {error}")
-                        continue
-                    if not (earlier := _add(store, position, place, body)):
-                        staged.count += 1
-                    elif keep_last:
-                        staged.replaced += 1
-                    else:
-                        raise source.problem(place, _repeated(schema, position, earlier))
-            yield staged
-    except sqlite3.OperationalError as error:
-        raise Error(f"cannot keep the checked rows in the temporary directory: {error}") from None
+    """Raises for the first bad row, unless there is a file in which to set such rows aside.
 
-
-def _encode(schema: Schema, indexes: Sequence[Index], row: dict[str, Any]) -> tuple[bytes, bytes]:
-    encoded = encode_row(schema, row)
-    for index in indexes:
-        index.values_of(row)
-    return encoded
+    Each of the `checks` raises InvalidRequest for a row that the table would refuse.
+    """
+    with scratch_database("CREATE TABLE rows (position UNIQUE, place, body)") as store:
+        staged = Staged(_stored(store))
+        with closing(reader.records("checking")) as records:
+            for place, record in records:
+                try:
+                    position, body = encode_row(schema, row := reader.row(record))
+                    for check in checks:
+                        check(row)
+                except Ambiguous as error:
+                    raise source.problem(place, error) from None
+                except InvalidRequest as error:
+                    if set_aside is None:
+                        hint = "--skip-bad FILE sets bad rows aside"
+                        raise source.problem(place, f"{error} ({hint})") from None
+                    set_aside.write("" if staged.skipped else reader.heading)
+                    set_aside.write(reader.text(record))
+                    staged.skipped += 1
+                    if staged.skipped <= _REASONS_MAX:
+                        staged.reasons.append(f"{place}: {error}")
+                    continue
+                if not (earlier := _add(store, position, place, body)):
+                    staged.count += 1
+                elif keep_last:
+                    staged.replaced += 1
+                else:
+                    raise source.problem(place, _repeated(schema, position, earlier))
+        yield staged
 
 
 def _add(store: sqlite3.Connection, position: bytes, place: str, body: bytes) -> str | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from shardkv_cli.files.cells.guard import announce_guards, guard
+from shardkv_cli.files.cells.guard import guard, sign
 from shardkv_cli.terminal import printable
 from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.errors import InvalidRequest
@@ -88,16 +88,18 @@ class CsvWriter:
     def write(self, file: IO[str], schema: Schema, rows: Rows) -> int:
         """The last row may bring a new column, so rows wait in a temporary file for the header."""
         show = printable if file.isatty() else str
-        names, count, all_ascii = dict.fromkeys(schema.names), 0, True
+        names, count, all_ascii, spans_lines = dict.fromkeys(schema.names), 0, True, False
         with tempfile.TemporaryFile() as spool:
             for row in rows:
                 names |= dict.fromkeys(row)
                 line = self._line(show(self._cell(row.get(name))) for name in names)
                 pickle.dump((line, len(names)), spool)
                 all_ascii = all_ascii and line.isascii()
+                spans_lines = spans_lines or "\n" in line or "\r" in line
                 count += 1
             header = self._line(show(self._cell(name)) for name in names)
-            header = announce_guards(header) if self.guarded else header
+            if (self.guarded or spans_lines) and not self.verbatim:  # Or `import` would ask.
+                header = sign(header)
             mark = self.may_mark and not self.verbatim and not (all_ascii and header.isascii())
             file.write(f"\ufeff{header}\r\n" if mark else f"{header}\r\n")
             spool.seek(0)

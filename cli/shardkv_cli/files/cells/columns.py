@@ -269,14 +269,20 @@ class TypedFields:
         self._rows = rows
         conventions = Conventions(options, self._survey)
         self._columns = [TypedColumn(*each, conventions) for each in options.known.items()]
+        # An index of floats takes an int as it is.
+        self._take_ints = {name for name, kind in options.indexed.items() if kind == "float"}
+        self._take_ints -= options.keys.keys() | options.types.keys()
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
         row = self._options.with_key_names(row)
         if nulls := self._options.nulls:
             row = {n: None if isinstance(v, str) and v in nulls else v for n, v in row.items()}
         for column in self._columns:
-            if column.name in row:
-                row[column.name] = column.read(row[column.name])
+            if column.name not in row:
+                continue
+            value = row[column.name]
+            if not (type(value) is int and column.name in self._take_ints):
+                row[column.name] = column.read(value)
         return row
 
     def _survey(self) -> None:

@@ -1,7 +1,7 @@
 """The apostrophe that keeps a spreadsheet from running text, or from changing its digits.
 
-In another program's file, the apostrophe of '07 may be part of the text. So an export with guards
-quotes the first name of its header and not the second, which changes nothing for other readers.
+In another program's file, the apostrophe of '07 may be part of the text. So an export signs its
+header by quoting the first name and not the second, which changes nothing for other readers.
 """
 
 import re
@@ -24,19 +24,19 @@ _AT_RISK = re.compile(
     )""",
     re.VERBOSE | re.IGNORECASE,
 )
-_ANNOUNCEMENT = re.compile(r'"\w+"[,\t][^"\d\s]')
+_SIGNATURE = re.compile(r'"\w+"[,\t][^"\d\s]')
 
 
 def guard(text: str) -> str:
     return f"'{text}" if _AT_RISK.match(text) else text
 
 
-def announce_guards(header: str) -> str:
+def sign(header: str) -> str:
     return re.sub(r"^\w+(?=[,\t])", r'"\g<0>"', header)
 
 
-def announces_guards(header: str) -> bool:
-    return bool(_ANNOUNCEMENT.match(header))
+def is_signed(header: str) -> bool:
+    return bool(_SIGNATURE.match(header))
 
 
 def unguard(cell: str, has_guards: bool | None) -> str:

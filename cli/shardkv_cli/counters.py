@@ -1,0 +1,56 @@
+"""Importing into a counter table, which takes no puts: a counter is deleted, and then added to."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shardkv import aio
+from shardkv_proto.counters import amounts_of, check_stripe
+from shardkv_proto.errors import Denied, Error, InvalidRequest, PartialWrite
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.operations import Change
+from shardkv_proto.records import Table
+from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
+
+
+def check_counter(table: Table, row: Mapping[str, Any]) -> None:
+    """Refuse a row whose add would be, since by then its counter is deleted."""
+    amounts = _amounts(table, row)
+    if not amounts:
+        raise InvalidRequest("a counter needs a number besides its key")
+    Change.of(add=amounts, upsert=True).encode(table.schema)
+    check_stripe(table, *encode_row(table.schema, row))
+
+
+async def set_counters(db: aio.Database, record: Table, rows: Iterable[EncodedRow]) -> None:
+    async with db:
+        table = await db.table(record.name)
+        for batch in _batches(rows):
+            keys = [record.schema.decode(row.position) for row in batch]
+            amounts = [_amounts(record, decode_fields(row.body)) for row in batch]
+            try:
+                await table.delete_many(keys)
+                await asyncio.gather(
+                    *(table.update(key, add=add) for key, add in zip(keys, amounts, strict=True))
+                )
+            except Denied:
+                raise
+            except Error as error:
+                raise PartialWrite(f"some counters may be deleted and not set: {error}") from None
+
+
+def _amounts(table: Table, row: Mapping[str, Any]) -> dict[str, Any]:
+    """An empty cell is a field that this counter lacks."""
+    return amounts_of(table.schema, {name: v for name, v in row.items() if v not in (None, "")})
+
+
+def _batches(rows: Iterable[EncodedRow]) -> Iterator[list[EncodedRow]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += len(row.body)
+        if len(batch) == BATCH_ITEMS_MAX or size >= BATCH_BYTES_MAX:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

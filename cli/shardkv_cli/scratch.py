@@ -1,0 +1,20 @@
+"""A temporary database, to compare any number of rows in bounded memory."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from shardkv_proto.errors import Error
+
+_CACHE_KIB = 32 << 10
+
+
+@contextmanager
+def scratch_database(definition: str) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect("", check_same_thread=False)) as store:
+            store.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            store.execute(definition)
+            yield store
+    except sqlite3.OperationalError as error:
+        raise Error(f"cannot keep the checked rows in the temporary directory: {error}") from None
