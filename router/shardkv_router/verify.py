@@ -30,6 +30,7 @@ class _Audit:
         self._findings: list[Finding] = []
         self._begun: set[int] = set()
         self._partitions = self._copies = self._rows = 0
+        self._striped: set[tuple[int, bytes]] = set()  # Counters, which are one row each.
         # Kept for each node rather than each copy, or one fault would be awaited over and over.
         self._failing_since: dict[StorageId, float] = {}
 
@@ -50,7 +51,7 @@ class _Audit:
             ok=not self._findings,
             partitions=self._partitions,
             copies=self._copies,
-            rows=self._rows,
+            rows=self._rows + len(self._striped),
             findings=self._findings,
         )
 
@@ -78,7 +79,10 @@ class _Audit:
         reports = [result for result in results if isinstance(result, CheckReport)]
         self._partitions += 1
         self._copies += len(reports)
-        self._rows += next((report.rows for report in reports if not report.problem), 0)
+        sound = next((report for report in reports if not report.problem), None)
+        if sound and not table.index_of:  # A hidden table repeats the rows of another.
+            self._rows += sound.rows - len(sound.stripes)
+            self._striped.update((table.id, counter) for counter in sound.stripes)
         for node, result in zip(nodes, results, strict=True):
             problem = (
                 result.problem if isinstance(result, CheckReport) else f"not checked: {result}"
@@ -92,7 +96,7 @@ class _Audit:
         first_failure = None
         while (partition := self._current(partition_id)) and node_id in partition.replicas:
             node = self._map.nodes[node_id]
-            if node.state in ("down", "retired"):
+            if not node.is_running:
                 return Unavailable(f"the node is {node.state}")
             try:
                 if node_id not in partition.in_sync:
@@ -112,7 +116,7 @@ class _Audit:
         return Unavailable("the copy is gone")
 
     async def _find_orphans(self, only: Table | None) -> None:
-        running = [n for n in self._map.nodes.values() if n.state not in ("down", "retired")]
+        running = self._map.running_nodes()
         reports = await self._peers.inspect_nodes(
             self._map, only.layout if only else None, _INSPECT_WITHIN_S
         )

@@ -1,12 +1,11 @@
 import time
+from contextlib import suppress
 
 import pytest
 
 from shardkv import InvalidRequest, OutcomeUnknown
-from shardkv_proto.counters import total_of
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import request_id
-from shardkv_proto.rows import encode_fields, stored_row
-from shardkv_proto.schema import Schema
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 
 
@@ -48,12 +47,19 @@ def test_stripes_are_summed_by_every_read(sh, db, views, tmp_path):
     assert list(views.scan(where=[("n", ">", 100)], fields=["n"])) == [{"n": 110}]
     assert (views.count(), views.count(where=[("n", "<", 100)])) == (3, 2)
 
-    db.backup(tmp_path / "saved")
-    db.restore(tmp_path / "saved", {views.name: "restored"})
+    assert sh.json("table show T")["rows"] == db.verify(views.name).rows == 3
+
+    assert db.backup(tmp_path / "saved", [views.name]).tables[0].rows == 3
+    assert db.restore(tmp_path / "saved", {views.name: "restored"})[0].rows == 3
     restored = db.table("restored")
     assert restored.get("b") == total
     restored.delete("b")
     assert (restored.get("b"), restored.count()) == (None, 2)
+
+    exported = sh.run("export T").stdout
+    views.update("b", add={"n": 5, "later": 1})
+    sh.run("import T -", input=exported)
+    assert sh.run("export T").stdout == exported
 
     carry_out(sh, "salt T b --buckets 1")
     assert sum(partition.rows for partition in views.partitions()) == 3
@@ -99,8 +105,23 @@ def test_the_total_is_exact_through_kills_and_switches(sh, cluster, views):
     assert views.get("hot")["n"] == len(added)
 
 
-def test_a_total_past_64_bits_names_its_counter():
-    schema = Schema.parse(hash="id:str")
-    stripe = stored_row(1, encode_fields({"id": "home", "hits": 2**62}))
-    with pytest.raises(InvalidRequest, match=r"counter \(home\).*64 bits"):
-        total_of(schema, [stripe] * 4)
+def test_no_total_outgrows_a_row(sh, views):
+    share = INT_MAX // 2
+    views.update("a", add={"n": share + 1})
+    assert "fewer buckets" in carry_out(sh, "salt T a --buckets 2", exits=1)["outcome"]
+    views.delete("a")
+    carry_out(sh, "salt T a --buckets 2")
+
+    for sign in (1, -1):
+        accepted = 0
+        for _ in range(8):
+            with suppress(InvalidRequest):
+                views.update("a", add={str(sign): sign * share})
+                accepted += 1
+        assert accepted in (1, 2)
+        assert views.get("a")[str(sign)] == sign * share * accepted
+    with pytest.raises(InvalidRequest, match=r"counter \(a\) holds at most 524,288 bytes"):
+        views.update("a", add={"x" * 600_000: 1})
+    before = views.get("a")
+    assert "fewer buckets" in sh.error("import T -", input=f"id,n\na,{share + 1}\n")
+    assert sh.rows("export T") == [before]

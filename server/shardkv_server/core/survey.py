@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import TypeAlias, TypeVar
 
+from shardkv_proto.counters import striped
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.heat import Bulk
 from shardkv_proto.inquiries import CheckReport, CopyReport, FindSplit, SplitReport
@@ -42,14 +43,16 @@ def report(replica: Replica) -> CopyReport:
 
 def scrub(copy: Copy) -> Paged[CheckReport]:
     """Test the checksum of every row."""
-    rows = 0
+    rows, table = 0, copy.context.map.table_of(copy.record)
+    stripes: list[bytes] = []
     try:
         for items in _pages(copy):
             rows += len(items)
+            stripes += striped(table, (key[ROW_PREFIX_BYTES:] for key, _ in items)) if table else []
             yield
     except Damaged as error:
         return CheckReport(rows, str(error))
-    return CheckReport(rows)
+    return CheckReport(rows, stripes=tuple(stripes))
 
 
 def find_split(replica: Replica, inquiry: FindSplit) -> Paged[SplitReport]:

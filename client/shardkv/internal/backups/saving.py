@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from shardkv.internal.backups.files import (
     Destination,
@@ -27,6 +28,7 @@ from shardkv.internal.requests.gathering import Each
 from shardkv_proto import __version__
 from shardkv_proto.backups import Origin, Pulled
 from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.counters import striped
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Partition, Table
@@ -70,7 +72,7 @@ def _choose(cluster_map: ClusterMap, names: Iterable[str] | None) -> list[Layout
         raise NotFound("there are no tables to back up")
     for table in tables:
         if table.index_of:
-            raise InvalidRequest(f"{table.name} is an index, which a restore builds from its table")
+            raise InvalidRequest(f"{table.name} is hidden, and a restore builds it from its table")
     tables.sort(key=lambda table: table.name)
     return [Layout(table, cluster_map.partitions_of(table)) for table in tables]
 
@@ -99,6 +101,7 @@ class _Copier:
         self._progress = progress
         self._paid_until = 0.0
         self._files = self._rows = 0
+        self._striped: set[tuple[int, bytes]] = set()  # The counters that have been counted.
 
     async def copy_table(self, layout: Layout) -> SavedTable:
         table, later = layout.table, layout.partitions[1:]
@@ -144,11 +147,16 @@ class _Copier:
         # A call would carry on in a new table of the same name.
         if not self._network.feed.map.layout(table.layout):
             raise NotFound(f"table {table.name!r} was dropped, salted or rekeyed during the backup")
-        page = unwrap(answer)
+        page = self._counting_stripes_once(table, unwrap(answer))
         self._rows += page.added
         if self._progress:
             self._progress(self._rows)
         return page
+
+    def _counting_stripes_once(self, table: Table, page: Pulled) -> Pulled:
+        stripes, known = striped(table, (at for at, _ in page.rows)), len(self._striped)
+        self._striped.update((table.id, counter) for counter in stripes)
+        return replace(page, added=page.added - len(stripes) + len(self._striped) - known)
 
     async def _pay_for(self, page: Pulled, start: bytes) -> None:
         """Changes to earlier pages are free, or a slow backup could never catch up with them."""

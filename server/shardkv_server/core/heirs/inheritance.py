@@ -7,7 +7,7 @@ each stripe's mark holds its latest state. Marks are notes, and are cleared afte
 
 from xxhash import xxh3_128_digest
 
-from shardkv_proto.counters import total_of
+from shardkv_proto.counters import check_stripe, total_of
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
 from shardkv_proto.rows import HEADER, encode_row, fields_of, is_due, stored_row, version_of
@@ -85,6 +85,8 @@ class Inheritance:
         return self.changes[place][1] if place in self.changes else self._primary.latest_row(place)
 
     def _put(self, place: bytes, stored: bytes | None) -> None:
+        if stored and self._heir.counters:
+            check_stripe(self._heir, place, stored[HEADER.size :])
         before = self.changes[place][0] if place in self.changes else self._row(place)
         self.changes[place] = before, stored
 

@@ -6,6 +6,7 @@ it for absent.
 
 from collections.abc import Sequence
 
+from shardkv_proto.counters import check_stripe
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import DEFAULT_TTL
 from shardkv_proto.filters import compile_where
@@ -80,6 +81,8 @@ class Evaluation:
         elif write.kind == Kind.UPDATE:
             try:
                 body = self._update(write, old)
+                if body and self._table.counters:
+                    check_stripe(self._table, position, body)
             except InvalidRequest as error:
                 return Outcome(Status.INVALID, value=str(error).encode())
             if body is None:
