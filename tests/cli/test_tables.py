@@ -1,3 +1,6 @@
+import json
+
+
 def test_create_show_list_drop(sh):
     sh.run("table create T --hash user:str --sort at:timestamp:desc --split-size 2MB")
     sh.error("table create T --hash id:str", exits=4)
@@ -54,3 +57,18 @@ def test_status_and_verify(kv):
         "findings": [],
     }
     assert kv.run("verify T").stdout.startswith("ok: 1 row")
+
+
+def test_a_check_lists_and_counts_every_row_that_would_stop_a_rekey(kv, db):
+    emails = {"a": "x", "b": "y", "c": "x", "d": 5, "e": "x"}
+    rows = [{"id": id, "email": email} for id, email in emails.items()]
+    db.table(kv.table).put_many([*rows, {"id": "f"}])
+    result = kv.run("table rekey T --hash email:str --check", exits=1)
+    listed = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(*row["key"], row["new_key"], row["problem"]) for row in listed] == [
+        ("d", None, "key column 'email' takes str, not int"),
+        ("f", None, "the row lacks key column 'email'"),
+        *((id, ["x"], "3 rows share the key") for id in "ace"),
+    ]
+    assert "5 rows would stop the plan: 2 with no new key, and 3 that share one" in result.stderr
+    assert kv.rows("table rekey T --hash id:str --check") == []

@@ -64,6 +64,7 @@ def test_a_write_that_does_not_fit_the_new_key_stops_the_plan(sh, db, users, row
     again = carry_out(sh, "table rekey T --hash email:str --partitions 2", exits=1)
     for plan in (sh.json(f"rebalance show {id}"), again):
         assert [text for text in named if text not in plan["outcome"]] == []
+        assert f"`shardkv table rekey {users.name} --hash email:str --check`" in plan["outcome"]
     assert list(users.scan()) == before
     wait_until(lambda: partitions_in_all(db) == 2)
 
@@ -95,6 +96,8 @@ def test_cancelling_or_dropping_leaves_nothing_behind(sh, db, users):
     assert "already" in sh.error("table rekey T --range id:int", exits=4)
     id = begin_slowly(sh, "table rekey T --hash id:int")
     assert [table["name"] for table in sh.json("table list")] == [users.name]
+    sh.run(f"rebalance pause {id}")
+    assert db.verify(users.name).rows == ROWS
     sh.run(f"rebalance cancel {id}")
     assert (users.count(), partitions_in_all(db)) == (ROWS, 3)
 

@@ -18,11 +18,13 @@ from shardkv_cli.commands.rebalance import (
     operator,
 )
 from shardkv_cli.completion import table_argument
+from shardkv_cli.misfits import find_misfits
 from shardkv_cli.session import Session, print_json, together, with_session
-from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
+from shardkv_cli.terminal import Number, counted, note, print_fields, print_table, printable
 from shardkv_cli.units import Size, format_size
-from shardkv_cli.values import parse_prefix
+from shardkv_cli.values import describe_key, parse_prefix
 from shardkv_proto.admin import RekeyTable
+from shardkv_proto.errors import Error
 from shardkv_proto.expiry import format_ttl
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import PARTITIONS_MAX
@@ -98,22 +100,35 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
 @table_argument
 @key_options
 @partition_options
+@click.option("--check", is_flag=True, help="Make no plan, but list the rows that would stop it.")
 @approve_option
 @brief_option
 @with_session
 def rekey(
-    session: Session, name: str, split_at: list[str], approves: bool, brief: bool, **options: Any
+    session: Session,
+    name: str,
+    split_at: list[str],
+    check: bool,
+    approves: bool,
+    brief: bool,
+    **options: Any,
 ) -> None:
     """Make a plan that gives a table another key.
 
     The table stays in use while it is copied, indexes and all. If two rows would get one key, or a
-    row has none, the plan fails and the table stays as it was.
+    row has none, the plan fails and the table stays as it was. --check lists all such rows.
 
     \b
-    Example:
+    Examples:
+      shardkv table rekey readings --hash sensor:str --sort at:timestamp --check
       shardkv table rekey readings --hash sensor:str --sort at:timestamp
     """
     schema = Schema.parse(options["hash"], options["sort"], options["range"])
+    if check and approves:
+        raise click.UsageError("--check makes no plan, so there is none to --approve.")
+    if check:
+        _check_key(session, name, schema)
+        return
     points = {schema.boundary_at(boundary(schema, key)) for key in _split_points(schema, split_at)}
     order = RekeyTable(
         table=name,
@@ -126,6 +141,27 @@ def rekey(
         split_at=tuple(sorted(points)),
     )
     offer_plan(session, session.db.admin(order), brief, approves)
+
+
+def _check_key(session: Session, name: str, new: Schema) -> None:
+    found = session.db.table(name)
+    rows = found.scan(fields=list({*found.schema.names, *new.names}))
+    keyless = sharing = 0
+    for key, new_key, problem in find_misfits(found.schema, new, rows):
+        keyless += new_key is None
+        sharing += new_key is not None
+        if session.rows_as_json:
+            wanted = new_key and list(map(plain, new_key))
+            print_json({"key": list(map(plain, key)), "new_key": wanted, "problem": problem})
+        else:
+            shared = f" ({describe_key(new_key)})" if new_key else ""
+            print(printable(f"row ({describe_key(key)}): {problem}{shared}"))
+    if keyless or sharing:
+        raise Error(
+            f"{counted(keyless + sharing, 'row')} would stop the plan: {keyless:,} with no new "
+            f"key, and {sharing:,} that share one"
+        )
+    note(f"every row of {name} has a new key of its own")
 
 
 def _split_points(schema: Schema, words: Sequence[str]) -> list[tuple[Any, ...]]:
@@ -164,6 +200,8 @@ def show(session: Session, name: str) -> None:
     found = session.db.table(name)
     record, partitions = found.record, found.partitions()
     rows = _total([partition.rows for partition in partitions])
+    if rows and record.counters and record.salts:  # A partition counts each stripe.
+        rows = found.count()
     size = _total([partition.bytes for partition in partitions])
     if session.json:
         print_json(_for_json(record) | {"partitions": len(partitions), "rows": rows, "bytes": size})

@@ -17,6 +17,7 @@ from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.indexes import entries_name
 from shardkv_proto.plans import NEW_LAYOUT, MoveInfo, MoveState, PlanState
 from shardkv_proto.records import Heir, Legacy, Partition, Table
+from shardkv_proto.shell import command_line, key_options
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.heirs.drawing import obstacle_in
 from shardkv_router.controller.heirs.layout import lay_out
@@ -88,8 +89,11 @@ class Succession:
         heard = [self._heard.get((terms.layout, p.id)) for p in layout.partitions]
         words = [word for word in heard if word]
         is_drained = terms.seal and all(word and word.seal == terms.seal for word in heard)
-        if problem := self._loss(table, terms) or max((w.problem for w in words), default=""):
-            self.end(draft, plan, "failed", now, f"{problem}; the table is as it was")
+        if loss := self._loss(table, terms):
+            self.end(draft, plan, "failed", now, f"{loss}; the table is as it was")
+        elif problem := max((word.problem for word in words), default=""):
+            outcome = f"{problem}; the table is as it was{_way_to_the_rest(table, redesign)}"
+            self.end(draft, plan, "failed", now, outcome)
         elif plan.state == "running" and is_drained:
             self._switch(draft, plan, table, words)
             self._archive.put(draft, plan.become("done", now))
@@ -221,6 +225,13 @@ class Succession:
             copied_bytes=round(step.size * share),
             blocked=blocked,
         )
+
+
+def _way_to_the_rest(table: Table, redesign: Redesign) -> str:
+    if redesign.schema == table.schema:
+        return ""
+    check = command_line("table", "rekey", table.name, *key_options(redesign.schema), "--check")
+    return f"; `{check}` lists and counts all such rows"
 
 
 def _share_of(plan: Plan, table: Table, unfinished: int) -> int:
