@@ -28,6 +28,17 @@ class Command(Struct, Generic[AnswerT], frozen=True, tag=True):
         answer: type[AnswerT] = get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
         return answer
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Then losing its answer leaves nothing in doubt."""
+        return False
+
+
+class Question(Command[AnswerT], frozen=True):
+    @property
+    def changes_nothing(self) -> bool:
+        return True
+
 
 class Revision(Struct, frozen=True):
     """A map at this revision or a later one shows everything done so far."""
@@ -35,7 +46,7 @@ class Revision(Struct, frozen=True):
     revision: int
 
 
-class GetRevision(Command[Revision], frozen=True):
+class GetRevision(Question[Revision], frozen=True):
     pass
 
 
@@ -82,7 +93,7 @@ class DropIndex(Command[Revision], frozen=True):
     index: int
 
 
-class ListIndexes(Command[list[IndexInfo]], frozen=True):
+class ListIndexes(Question[list[IndexInfo]], frozen=True):
     table: str
 
 
@@ -99,7 +110,7 @@ class PartitionInfo(Struct, frozen=True):
     bytes: int | None
 
 
-class ListPartitions(Command[list[PartitionInfo]], frozen=True):
+class ListPartitions(Question[list[PartitionInfo]], frozen=True):
     table: str
 
 
@@ -146,7 +157,7 @@ class ClusterStatus(Struct, frozen=True):
     indexes: list[IndexInfo] = []
 
 
-class GetStatus(Command[ClusterStatus], frozen=True):
+class GetStatus(Question[ClusterStatus], frozen=True):
     """A router that cannot reach the controller answers this itself, and says so."""
 
 
@@ -165,35 +176,35 @@ class Verification(Struct, frozen=True):
     findings: list[Finding]
 
 
-class Verify(Command[Verification], frozen=True):
+class Verify(Question[Verification], frozen=True):
     """Takes as long as reading every copy does."""
 
     table: str | None = None
 
 
-class GetHeat(Command[Heat], frozen=True):
+class GetHeat(Question[Heat], frozen=True):
     """The hot spots of the last few seconds, in one table or in all."""
 
     table: str | None = None
 
 
-class GetTraffic(Command[list[Touch]], frozen=True):
+class GetTraffic(Question[list[Touch]], frozen=True):
     """The nodes' sample of a table's latest reads and writes, oldest first."""
 
     table: str
 
 
-class ListKeySpaces(Command[list[KeySpace]], frozen=True):
+class ListKeySpaces(Question[list[KeySpace]], frozen=True):
     """Every table and global index, with its partitions."""
 
 
-class GetHeatMap(Command[HeatMap], frozen=True):
+class GetHeatMap(Question[HeatMap], frozen=True):
     """A table's traffic over the last minutes. Only a router with --http keeps that."""
 
     table: str
 
 
-class ListCandidates(Command[Candidates], frozen=True):
+class ListCandidates(Question[Candidates], frozen=True):
     """What is left of a partition that has no whole copy in sync. It reads every copy."""
 
     partition: int
@@ -222,7 +233,7 @@ class Outlook(Struct, frozen=True):
     long_dead: list[str]  # Nodes that have been down for longer than the grace period.
 
 
-class GetOutlook(Command[Outlook], frozen=True):
+class GetOutlook(Question[Outlook], frozen=True):
     """What only the controller knows of the cluster's status."""
 
 
@@ -275,11 +286,11 @@ class SteerPlan(Command[PlanInfo], frozen=True):
     rate: int | None = None  # Bytes a second, with approve or throttle.
 
 
-class GetPlan(Command[PlanInfo], frozen=True):
+class GetPlan(Question[PlanInfo], frozen=True):
     plan: int
 
 
-class ListPlans(Command[list[PlanInfo]], frozen=True):
+class ListPlans(Question[list[PlanInfo]], frozen=True):
     pass
 
 
@@ -289,6 +300,10 @@ class PolicyInfo(Struct, frozen=True):
 
 class SetPolicy(Command[PolicyInfo], frozen=True):
     policy: Policy | None = None  # None only asks.
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.policy is None
 
 
 class Reshaped(Struct, frozen=True):
@@ -333,7 +348,7 @@ class TokenInfo(Struct, frozen=True):
     role: Role
 
 
-class ListTokens(Command[list[TokenInfo]], frozen=True):
+class ListTokens(Question[list[TokenInfo]], frozen=True):
     pass
 
 

@@ -21,19 +21,7 @@ from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
 from shardkv.internal.transport import REFUSED, drain_events, parse_addresses
 from shardkv.values import Route
-from shardkv_proto.admin import (
-    Command,
-    GetPlan,
-    GetRevision,
-    GetStatus,
-    ListCandidates,
-    ListIndexes,
-    ListPartitions,
-    ListPlans,
-    ListTokens,
-    TrustCopy,
-    Verify,
-)
+from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -41,17 +29,6 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 CATCH_UP_SECONDS_MAX = 2.0
 
-_CHANGES_NOTHING = (
-    GetRevision,
-    GetPlan,
-    ListPlans,
-    ListIndexes,
-    ListPartitions,
-    ListTokens,
-    GetStatus,
-    Verify,
-    ListCandidates,
-)
 _READS_COPIES = (Verify, ListCandidates, TrustCopy)  # And so take as long as that does.
 
 T = TypeVar("T")
@@ -117,7 +94,7 @@ class Connection:
             except (Unavailable, OutcomeUnknown) as error:
                 reason, in_doubt = str(error), in_doubt or isinstance(error, OutcomeUnknown)
             except Denied as error:
-                if in_doubt and not isinstance(command, _CHANGES_NOTHING):
+                if in_doubt and not command.changes_nothing:
                     raise OutcomeUnknown(f"the command may have taken effect: {error}") from None
                 raise
             except TimeoutError:
@@ -127,7 +104,7 @@ class Connection:
                 break
             await asyncio.sleep(pause)
         problem = f"the controller was unavailable for {self._timeout:g} s: {reason}"
-        if in_doubt and not isinstance(command, _CHANGES_NOTHING):
+        if in_doubt and not command.changes_nothing:
             raise OutcomeUnknown(f"the command may or may not take effect: {problem}")
         raise Unavailable(problem)
 
