@@ -14,7 +14,7 @@ from shardkv_proto.schema import Schema
 from shardkv_proto.shell import command_line
 from shardkv_router.advisor.hotspots import find_hot_spots, worth_weighing
 from shardkv_router.controller.tables import design
-from shardkv_server.core.load import Traffic
+from shardkv_server.core.traffic import Traffic
 
 HASH = Schema.parse(hash="id:int")
 COMPOUND = Schema.parse(hash="tenant:str", sort="n:int")

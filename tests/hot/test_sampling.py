@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from shardkv_server.core import load
-from shardkv_server.core.load import Load, Scale, Traffic
+from shardkv_server.core.load import SAMPLES_MAX, Load, Scale
+from shardkv_server.core.traffic import REQUEST_DRAWS_MAX, SLICE_DRAWS_MAX, SLICES_MAX, Traffic
 
 
 def note(traffic, now, positions, layout=1):
@@ -30,7 +30,7 @@ def test_neither_the_size_of_a_batch_nor_a_place_in_it_biases_the_sample():
 
 def test_sorted_batches_are_split_by_load_in_their_middle():
     busy, batch = Load(), [bytes([n]) for n in range(100)]
-    for _ in range(load.SAMPLES_MAX):
+    for _ in range(SAMPLES_MAX):
         busy.samples.append(batch[busy.pick(len(batch))])
     assert busy.middle()[0] == pytest.approx(50, abs=2)
 
@@ -39,7 +39,7 @@ def test_a_request_costs_few_draws_however_many_rows_it_has():
     traffic, described = Traffic(Random(1)), []
     assert traffic.count(0, 1, 2000)
     traffic.draw(0, 1, range(2000), lambda slot: described.append(slot) or (b"k", "get"))
-    assert len(described) == load.REQUEST_DRAWS_MAX
+    assert len(described) == REQUEST_DRAWS_MAX
     assert totals(traffic, 0) == {b"k": 2000}
 
 
@@ -47,7 +47,7 @@ def test_the_sample_is_bounded_and_forgets():
     traffic = Traffic(Random(1))
     for step in range(60_000):
         note(traffic, step / 1000, [b"%d" % step])
-    assert 1000 < len(traffic.touches(60)) <= load.SLICES_MAX * load.SLICE_DRAWS_MAX
+    assert 1000 < len(traffic.touches(60)) <= SLICES_MAX * SLICE_DRAWS_MAX
     assert traffic.touches(91) == []
 
 

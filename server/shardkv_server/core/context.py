@@ -9,12 +9,12 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
 from shardkv_server.core.indexes.local import LocalIndexes
 from shardkv_server.core.indexes.watermarks import Watermarks
-from shardkv_server.core.load import Traffic
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.storage.journal import Journal
 from shardkv_server.core.storage.results import Results
 from shardkv_server.core.storage.store import Store
 from shardkv_server.core.storage.sweeps import Sweeps
+from shardkv_server.core.traffic import Traffic
 
 # Patience is counted in ticks, which a paused or starved node does not get. So a node never
 # blames a peer for time that it spent not listening.
