@@ -94,6 +94,9 @@ class ClusterMap:
             raise NotFound(f"there is no table {name!r}{hint}")
         return self.tables[name]
 
+    def table_with_id(self, id: int | None) -> Table | None:
+        return next((table for table in self.tables.values() if table.id == id), None)
+
     def layout(self, layout_id: int) -> Layout | None:
         layout = self._layouts.get(layout_id)
         if layout is None and (table := self._tables_by_layout.get(layout_id)):
@@ -107,6 +110,9 @@ class ClusterMap:
     def partitions_of(self, table: Table) -> list[Partition]:
         layout = self.layout(table.layout)
         return layout.partitions if layout else []
+
+    def running_nodes(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_running]
 
     @property
     def controller(self) -> Router | None:

@@ -1,5 +1,6 @@
 """What a router may ask a node, and the answers. Both travel as JSON."""
 
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -49,6 +50,11 @@ class NodeReport(Struct, frozen=True):
     copies: list[CopyReport]
 
 
+def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
+    """By storage id and partition."""
+    return {(node, c.partition): c for node, report in reports.items() for c in report.copies}
+
+
 class CheckCopy(_Inquiry, frozen=True):
     """Read a whole copy and compare it with the primary's. Answered with a `CheckReport`.
 
@@ -62,6 +68,7 @@ class CheckCopy(_Inquiry, frozen=True):
 class CheckReport(Struct, frozen=True):
     rows: int
     problem: str = ""
+    stripes: tuple[bytes, ...] = ()  # From a primary: the counter of each row that is a stripe.
 
 
 class FindSplit(_Inquiry, frozen=True):

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.indexes import Index, IndexInfo
-from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
 from shardkv_proto.records import StorageId, Table
 
 
 def index_infos(
     cluster_map: ClusterMap, tables: Iterable[Table], reports: Mapping[StorageId, NodeReport]
 ) -> list[IndexInfo]:
-    copies = {
-        (node, copy.partition): copy for node, report in reports.items() for copy in report.copies
-    }
+    copies = copies_in(reports)
     infos = []
     for table in sorted((each for each in tables if each.indexes), key=lambda each: each.name):
         primaries = [copies.get((p.primary, p.id)) for p in cluster_map.partitions_of(table)]

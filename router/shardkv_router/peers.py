@@ -1,14 +1,14 @@
 """Questions for nodes and commands for the controller, on their peer addresses."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import grpc
 import msgspec
 
-from shardkv.internal.commands import read_answer
+from shardkv.internal.commands import connects, read_answer
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.transport import describe, open_channel
 from shardkv_proto.admin import Command
@@ -19,9 +19,10 @@ from shardkv_proto.records import Node, Router, StorageId
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub, RouterPeerStub
 
+K = TypeVar("K")
 T = TypeVar("T")
 
-INSPECT_WITHIN_S = 2.0
+ANSWER_WITHIN_S = 2.0
 
 
 class Peers:
@@ -40,22 +41,28 @@ class Peers:
                 raise Unavailable(f"node {node.name} did not answer: {describe(error)}") from None
         return read_answer(answer, answer_type)
 
-    async def inspect_nodes(
-        self, cluster_map: ClusterMap, layout: int | None = None, within_s: float = INSPECT_WITHIN_S
-    ) -> dict[StorageId, NodeReport]:
-        """The reports of those running nodes that answer in time."""
-        reports = {}
+    async def inquire_each(
+        self,
+        questions: Mapping[K, tuple[Node, Inquiry]],
+        answer_type: type[T],
+        within_s: float = ANSWER_WITHIN_S,
+    ) -> dict[K, T]:
+        """The answers that come in time."""
+        answers = {}
 
-        async def inspect(node: Node) -> None:
+        async def ask(key: K) -> None:
             with suppress(Error, TimeoutError):
                 async with asyncio.timeout(within_s):
-                    reports[node.id] = await self.inquire(node, Inspect(layout), NodeReport)
+                    answers[key] = await self.inquire(*questions[key], answer_type)
 
-        running = [
-            node for node in cluster_map.nodes.values() if node.state not in ("down", "retired")
-        ]
-        await asyncio.gather(*map(inspect, running))
-        return reports
+        await asyncio.gather(*map(ask, questions))
+        return answers
+
+    async def inspect_nodes(
+        self, cluster_map: ClusterMap, layout: int | None = None, within_s: float = ANSWER_WITHIN_S
+    ) -> dict[StorageId, NodeReport]:
+        questions = for_all_nodes(cluster_map, Inspect(layout))
+        return await self.inquire_each(questions, NodeReport, within_s)
 
     async def pass_on(self, controller: Router, command: Command[Any]) -> object:
         who = f"the controller ({controller.address})"
@@ -70,15 +77,16 @@ class Peers:
 
     @asynccontextmanager
     async def _connected(self, address: str, who: str) -> AsyncIterator[grpc.aio.Channel]:
-        """Connecting first tells a call that was never sent from one that is in doubt."""
         async with open_channel(address, self._credentials) as channel:
-            while (
-                state := channel.get_state(try_to_connect=True)
-            ) != grpc.ChannelConnectivity.READY:
-                if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                    raise Unavailable(f"{who} cannot be reached at {address}")
-                await channel.wait_for_state_change(state)
+            if not await connects(channel):
+                raise Unavailable(f"{who} cannot be reached at {address}")
             yield channel
+
+
+def for_all_nodes(
+    cluster_map: ClusterMap, inquiry: Inquiry
+) -> dict[StorageId, tuple[Node, Inquiry]]:
+    return {node.id: (node, inquiry) for node in cluster_map.running_nodes()}
 
 
 def _encode(command: msgspec.Struct) -> pb.Command:

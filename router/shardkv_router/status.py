@@ -13,7 +13,7 @@ from shardkv_proto.admin import (
     RouterStatus,
 )
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_router.indexes import index_infos
 
@@ -130,7 +130,7 @@ class _Survey:
 
     def is_out(self, partition: Partition, node: StorageId) -> bool:
         copy = self.copies.get((node, partition.id))
-        return copy.state != "whole" if copy else self.nodes[node].state in ("down", "retired")
+        return copy.state != "whole" if copy else not self.nodes[node].is_running
 
 
 def cluster_status(
@@ -213,10 +213,6 @@ def looks_well(cluster_map: ClusterMap) -> bool:
 
 def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> list[PartitionInfo]:
     return describe_partitions(cluster_map, table, copies_in(reports))
-
-
-def copies_in(reports: Reports) -> Copies:
-    return {(node, c.partition): c for node, report in reports.items() for c in report.copies}
 
 
 def describe_partitions(

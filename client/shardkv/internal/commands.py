@@ -58,7 +58,7 @@ async def send(
     tried = list(dict.fromkeys(addresses))
     for address in tried:
         async with open_channel(address, credentials) as channel:
-            if await _connects(channel):
+            if await connects(channel):
                 try:
                     return await ClusterStub(channel).Admin(command, metadata=credentials.metadata)
                 except grpc.aio.AioRpcError as error:
@@ -68,7 +68,8 @@ async def send(
     return refusal(Unavailable(f"cannot reach {', '.join(tried) or 'a router'}"))
 
 
-async def _connects(channel: grpc.aio.Channel) -> bool:
+async def connects(channel: grpc.aio.Channel) -> bool:
+    """Connecting first tells a call that was never sent from one that is in doubt."""
     pending = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
     while (state := channel.get_state(try_to_connect=True)) in pending:
         await channel.wait_for_state_change(state)

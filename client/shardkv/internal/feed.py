@@ -125,10 +125,16 @@ def _give_up(feed: MapFeed, address: str, reason: str, *, refused: bool = False)
     feed.wake()
 
 
-async def _peer_address(address: str, credentials: Credentials) -> str:
-    async with open_channel(address, credentials) as channel, asyncio.timeout(FIRST_UPDATE_SECONDS):
+async def introduce(address: str, credentials: Credentials) -> pb.Introduction:
+    """Ask a client address what serves it, and at which peer address."""
+    async with open_channel(address, credentials) as channel:
         call = ClusterStub(channel).Introduce(pb.IntroduceRequest(), metadata=credentials.metadata)
-        introduction = await call
+        return await call
+
+
+async def _peer_address(address: str, credentials: Credentials) -> str:
+    async with asyncio.timeout(FIRST_UPDATE_SECONDS):
+        introduction = await introduce(address, credentials)
     if not introduction.from_router:
         raise _WrongSource("it is a node, not a router")
     return introduction.peer_address

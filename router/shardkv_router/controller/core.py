@@ -296,7 +296,7 @@ class Controller:
         """An order that changes the map is answered by a later decision, which finds it done."""
         match order:
             case DropTable():
-                table = next((t for t in self.map.tables.values() if t.id == order.table), None)
+                table = self.map.table_with_id(order.table)
                 if table is None:
                     return Revision(self.map.revision)
                 self._indexer.drop_table(table, draft)

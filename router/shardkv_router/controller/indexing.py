@@ -20,7 +20,7 @@ from shardkv_router.controller import tables
 from shardkv_router.controller.draft import Draft
 
 _FIRST_PARTITIONS_MAX = 256  # So that a new index fits one write.
-_TEXT_CHARACTERS_MAX = 600
+_PROBLEM_CHARACTERS_MAX = 600
 
 
 class Indexer:
@@ -41,7 +41,7 @@ class Indexer:
             if not table or not index or index.state != "building":
                 del self._ended[id]
             elif problem := max(ended.values()):
-                failed = replace(index, state="failed", problem=problem[:_TEXT_CHARACTERS_MAX])
+                failed = replace(index, state="failed", problem=problem[:_PROBLEM_CHARACTERS_MAX])
                 self._change(draft, table, index, failed, "has failed")
                 return
             elif all(partition.id in ended for partition in self._map.partitions_of(table)):
@@ -49,13 +49,12 @@ class Indexer:
                 return
 
     def create(self, order: CreateIndex, nodes: list[Node], draft: Draft) -> Revision | None:
-        table = next((t for t in self._map.tables.values() if t.id == order.table), None)
+        table = self._map.table_with_id(order.table)
         if table is None or table.index_of:
             raise NotFound("there is no such table to index")
         wanted = order.index
         wanted.check(table.schema)
-        if not 1 <= len(wanted.token) <= _TEXT_CHARACTERS_MAX:
-            raise InvalidRequest(f"a token has 1 to {_TEXT_CHARACTERS_MAX} characters")
+        tables.check_token(wanted.token)
         old = next((index for index in table.indexes if index.name == wanted.name), None)
         if old and old.token == wanted.token:
             return Revision(self._map.revision)

@@ -29,8 +29,7 @@ def place(
 def _choose_groups(
     count: int, copies: int, nodes: Sequence[Node], held: Counter[StorageId]
 ) -> list[list[StorageId]]:
-    # A node without a zone shares one with nobody.
-    zone = {node.id: (node.zone, "" if node.zone else node.id) for node in nodes}
+    zone = {node.id: node.failure_domain for node in nodes}
     zone_size = Counter(zone.values())
     load = dict.fromkeys(zone, 0)
     zone_load = dict.fromkeys(zone_size, 0)

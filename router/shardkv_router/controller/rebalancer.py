@@ -33,6 +33,7 @@ from shardkv_router.controller.roster import Roster
 from shardkv_router.controller.settings import Settings
 from shardkv_router.controller.sizing import Sizing
 from shardkv_router.controller.statistics import Statistics
+from shardkv_router.controller.tables import check_token
 
 SURVEY_IDLE_S = 2.0
 SURVEY_BUSY_S = 0.4
@@ -293,8 +294,8 @@ class Rebalancer:
 
 def check_order(order: admin.LayoutCommand) -> None:
     """Refuse what would be wrong in any cluster."""
-    if isinstance(order, _Request) and not 1 <= len(order.token) <= _TEXT_CHARACTERS_MAX:
-        raise InvalidRequest(f"a token has 1 to {_TEXT_CHARACTERS_MAX} characters")
+    if isinstance(order, _Request):
+        check_token(order.token)
     if isinstance(order, _Request | admin.SteerPlan) and len(order.who) > _TEXT_CHARACTERS_MAX:
         raise InvalidRequest(f"an operator's name has at most {_TEXT_CHARACTERS_MAX} characters")
     if isinstance(order, admin.AlterTable) and not 1 <= order.replicas <= REPLICAS_MAX:

@@ -73,7 +73,7 @@ def _replicas(
     others.pop(trusted, None)
 
     def rank(node: Node) -> tuple[bool, int, bool, int]:
-        crowding = sum(other.zone == node.zone for other in chosen)
+        crowding = sum(other.failure_domain == node.failure_domain for other in chosen)
         return node.state != "up", crowding, node.id not in old.replicas, held[node.id]
 
     while len(chosen) < old.copies and others:

@@ -52,7 +52,7 @@ def as_restored(
 
 
 def finish(order: FinishRestore, cluster_map: ClusterMap, draft: Draft) -> Revision | None:
-    table = next((t for t in cluster_map.tables.values() if t.id == order.table), None)
+    table = cluster_map.table_with_id(order.table)
     if table is None:
         raise NotFound("the table was dropped while it was being restored")
     if not table.restoring:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner import Usage
 
@@ -18,7 +18,7 @@ class Statistics:
 
     def take(self, reports: Mapping[StorageId, NodeReport]) -> None:
         self.reports = reports
-        self.copies = {(n, c.partition): c for n, report in reports.items() for c in report.copies}
+        self.copies = copies_in(reports)
         known, self.usage, self.counted = self.usage, {}, set()
         for id, partition in self._map.partitions.items():
             found = (self.copies.get((node, id)) for node in partition.in_sync)

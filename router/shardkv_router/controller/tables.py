@@ -26,14 +26,19 @@ class Blueprint:
     partitions: list[Partition]
 
 
+def check_token(token: str) -> None:
+    """The kind that tells a command's retry from another command."""
+    if not 1 <= len(token) <= _TOKEN_CHARACTERS_MAX:
+        raise InvalidRequest(f"a token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
+
+
 def check_request(command: CreateTable) -> None:
     """Refuse what would be wrong in any cluster."""
     check_name("table", command.name)
     command.schema.check()
     if command.origin:
         restoring.check_origin(command.origin, command.schema)
-    if not 1 <= len(command.token) <= _TOKEN_CHARACTERS_MAX:
-        raise InvalidRequest(f"a token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
+    check_token(command.token)
     for what, value, least, most in (
         ("the number of replicas", command.replicas, 1, REPLICAS_MAX),
         ("the number of partitions", command.partitions, 1, PARTITIONS_MAX),

@@ -53,7 +53,7 @@ class History:
             await asyncio.sleep(last + INTERVAL_S - time.monotonic())
             now = time.monotonic()
             span_s, last = min(now - last, _SPAN_MAX_S), now
-            running = sum(n.state not in ("down", "retired") for n in self._map.nodes.values())
+            running = len(self._map.running_nodes())
             answers = await sample(peers, self._map, None, span_s)
             touches = (touch for own in answers.values() for touch in own)
             self.add(now, span_s, touches, whole=len(answers) >= running)

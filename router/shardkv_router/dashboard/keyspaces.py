@@ -6,11 +6,12 @@ from contextlib import suppress
 from shardkv_proto.admin import PartitionInfo
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.inquiries import copies_in
 from shardkv_proto.keyspaces import KeySpace, Stretch
 from shardkv_proto.records import Table
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_proto.shell import plain
-from shardkv_router.status import Reports, copies_in, describe_partitions
+from shardkv_router.status import Reports, describe_partitions
 
 LABEL_CHARACTERS_MAX = 80
 

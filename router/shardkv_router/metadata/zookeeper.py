@@ -127,9 +127,7 @@ class ZooKeeperStore:
         except ValueError as error:
             raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
         self.description = f"ZooKeeper at {hosts}{self._root}"
-        self._name = secrets.token_hex(
-            8
-        )  # Finds our znode even if the reply to its create is lost.
+        self._name = secrets.token_hex(8)  # Finds our znode if the reply to its create is lost.
         self._prepared = False
         self._head, self._head_version = _Head(), 0
         self._routers: dict[str, Router] = {}

@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 import grpc
 
 from shardkv.internal.credentials import Credentials
-from shardkv.internal.transport import describe, diagnose, drain_events, open_channel
+from shardkv.internal.feed import introduce
+from shardkv.internal.transport import describe, diagnose, drain_events
 from shardkv_proto import __version__
 from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
 from shardkv_proto.inquiries import Recollect
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
 from shardkv_proto.recovery import Recollection
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 from shardkv_router.controller.draft import WRITE_BYTES_MAX
 from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot, Store, StoreLost
 from shardkv_router.peers import Peers
@@ -97,9 +96,7 @@ async def _gather(given: Sequence[str], credentials: Credentials) -> dict[Storag
 async def _ask(address: str, credentials: Credentials) -> Recollection:
     try:
         async with asyncio.timeout(ANSWER_WITHIN_S):
-            async with open_channel(address, credentials) as channel:
-                stub, request = ClusterStub(channel), pb.IntroduceRequest()
-                introduction = await stub.Introduce(request, metadata=credentials.metadata)
+            introduction = await introduce(address, credentials)
             if introduction.from_router:
                 raise Unavailable("it is a router, not a node")
             peer = introduction.peer_address

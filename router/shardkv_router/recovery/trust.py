@@ -95,8 +95,6 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
             f"partition {id} belongs to a layout that a plan is still filling: "
             "cancel the plan, which loses nothing"
         )
-    if table.is_heir:
-        raise InvalidRequest(f"partition {id} belongs to a plan: cancel that, which loses nothing")
     if table.index_of:
         raise InvalidRequest(
             f"partition {id} belongs to the index {table.name}: "
@@ -118,7 +116,7 @@ async def _check_lost(
     """Raises if an in-sync copy may be whole. Returns the members that are running without one."""
     reports = await peers.inspect_nodes(cluster_map, partition.layout)
     members = [cluster_map.nodes[node] for node in partition.in_sync]
-    running = [node for node in members if node.state not in ("down", "retired")]
+    running = [node for node in members if node.is_running]
     for node in running:
         copies = reports[node.id].copies if node.id in reports else []
         state = next((copy.state for copy in copies if copy.partition == partition.id), None)

@@ -51,8 +51,7 @@ class Board:
         staying = [node for node in census.nodes if node.id not in leaving]
         self.staying = [node.id for node in staying]
         self.active = [node.id for node in staying if node.state == "up"]
-        # A node without a zone shares one with nobody.
-        self.zone = {node.id: (node.zone, "" if node.zone else node.id) for node in census.nodes}
+        self.zone = {node.id: node.failure_domain for node in census.nodes}
         self.disks = census.disks
         self.incoming: Counter[StorageId] = Counter()  # Bytes.
         self.cluster = Scale()
