@@ -10,6 +10,7 @@ from shardkv_deploy.bench import report
 from shardkv_deploy.bench.driver import Latency, Measurement
 from shardkv_deploy.bench.growth.controller import controller
 from shardkv_deploy.bench.growth.findings import Scale
+from shardkv_deploy.bench.growth.sampling import sampling
 from shardkv_deploy.bench.results import Machine, Pass, Results
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison needs Linux")
@@ -79,3 +80,9 @@ def test_every_kind_of_sync_is_held_or_refused(tmp_path):
 async def test_the_simulated_controller_plans_and_fails_over():
     findings = {each.what: each.value async for each in controller(Scale(0.01, 1, 1))}
     assert findings["its metadata writes"] >= 1
+
+
+async def test_the_lone_core_serves_every_kind_of_request():
+    """It raises unless every row is served."""
+    units = [each.unit async for each in sampling(Scale(0.01, 1, 1))]
+    assert units == ["µs/row", "% more"] * 4

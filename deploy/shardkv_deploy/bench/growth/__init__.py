@@ -1,1 +1,1 @@
-"""What growth costs: in rows, partitions, nodes and moves. This is `make bench-growth`."""
+"""What growth costs: in rows, partitions, nodes, moves and indexes. This is `make bench-growth`."""

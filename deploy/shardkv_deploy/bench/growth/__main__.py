@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 
 from shardkv_deploy.bench import command
-from shardkv_deploy.bench.growth import bulk, controller, costs, planner
+from shardkv_deploy.bench.growth import bulk, controller, costs, indexes, planner, sampling
 from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
 from shardkv_deploy.bench.report import number, table
 from shardkv_deploy.bench.results import Machine
@@ -34,6 +34,8 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "controller": controller.controller,
     "planner": planner.planner,
     "failover": pauses,
+    "indexes": indexes.indexes,
+    "sampling": sampling.sampling,
 }
 
 
