@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import datetime, timedelta
 from html.parser import HTMLParser
 from importlib.resources import files
 
@@ -146,3 +147,23 @@ def test_bad_input(tmp_path):
     assert "would replace" in NOWHERE.error(f"advise {path} --report {path}")
     assert "no rows" in NOWHERE.error("advise -", input="a,b\n")
     assert "--null NA" in NOWHERE.error("advise - --filter b", input="a,b\nx,1\ny,2\nz,NA\n")
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y %H:%M", "%Y/%m/%d %H:%M", "%b %d, %Y %H:%M"])
+def test_text_in_json_is_read_as_the_times_and_numbers_that_it_spells(spelling):
+    rows = [
+        {
+            "at": f"{datetime(2024, 1, 5) + timedelta(hours=n):{spelling}}",
+            "price": f"{n}.5",
+            "step": str(n),
+            "zip": f"{n:05}",
+        }
+        for n in range(300)
+    ]
+    content = "\n".join(map(json.dumps, rows))
+    advice = NOWHERE.json("advise - --scan at --scan step --filter price,zip", input=content)
+    assert [(column["type"], column["monotonicity"]) for column in advice["columns"]] == [
+        (kind, 1) for kind in ("timestamp", "float", "int", "str")
+    ]
+    error = NOWHERE.error("advise - --filter price", input='{"price": "n/a"}\n' + content)
+    assert re.search("line 1: .*--null n/a", error)

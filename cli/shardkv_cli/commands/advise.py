@@ -14,6 +14,7 @@ from typing import Any
 import click
 import msgspec
 
+from shardkv_cli.files.cells.columns import likely_type
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.options import file_options, read_options
 from shardkv_cli.files.readers import ReadOptions, folded, read_rows
@@ -25,7 +26,6 @@ from shardkv_cli.units import Size
 from shardkv_proto.admin import GetTraffic
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
-from shardkv_proto.text import parse_text
 from shardkv_router.advisor import recorded
 from shardkv_router.advisor.advice import advise as design
 from shardkv_router.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
@@ -33,7 +33,7 @@ from shardkv_router.advisor.report import render
 from shardkv_router.advisor.sample import Sample, open_sample
 
 _GLANCE_ROWS = 1_000
-_ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_COUNT = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 @click.command()
@@ -103,10 +103,12 @@ def _name_for(path: str) -> str:
 def _for_file(path: str, workload: Workload, encoding: str, **reading: Any) -> Advice:
     options = read_options({}, {}, **reading)
     with open_source(path, encoding) as source:
-        likely = _likely_types(source, options)
+        scanned = {folded(p.ranged) for p in workload.patterns if p.ranged}
+        likely = _likely_types(source, options, scanned)
         # Only a column that is read by range must be what it looks like, or be told otherwise.
-        ranged = {folded(n) for p in workload.patterns for n in p.names if n not in p.equal}
-        ranged |= {folded(n) for p in workload.patterns if p.access == "filter" for n in p.equal}
+        ranged = scanned | {
+            folded(name) for p in workload.patterns if p.access == "filter" for name in p.equal
+        }
         needed = {name: kind for name, kind in likely.items() if folded(name) in ranged}
         times = {name: kind for name, kind in likely.items() if kind == "timestamp"}
         try:
@@ -137,30 +139,25 @@ def _read(
     return advice
 
 
-def _likely_types(source: Source, options: ReadOptions) -> dict[str, str]:
-    """Of the text columns that hold times or numbers, going by the first rows."""
+def _likely_types(source: Source, options: ReadOptions, scanned: set[str]) -> dict[str, str]:
+    """Of the columns with text that holds times or numbers, going by the first rows."""
     reader = open_reader(source, replace(options, rows_max=_GLANCE_ROWS))
     with closing(reader.records()) as records:
         rows = []
         for _, record in records:
             with suppress(InvalidRequest):  # The full reading reports it.
                 rows.append(reader.row(record))
-    likely = {name: kind for name, kind in reader.likely_types.items() if kind != "bool"}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row[name] for row in rows if row.get(name) not in (None, "")]
-        if values and all(map(_is_iso_time, values)):
-            likely[name] = "timestamp"
-        elif likely.get(name) == "float" and all(str(value).isdigit() for value in values):
-            del likely[name]  # Codes such as 007.
+    likely = {}
+    for name in dict.fromkeys(n for row in rows for n in row if isinstance(row[n], str)):
+        values = [row[name] for row in rows if type(row.get(name)) in (str, int, float)]
+        texts = dict.fromkeys(filter(None, (str(value).strip() for value in values)))
+        kind = likely_type(texts)
+        if kind == "float" and all(map(str.isdigit, texts)):  # Codes, such as 007, stay text.
+            is_count = folded(name) in scanned and all(map(_COUNT.fullmatch, texts))
+            kind = "int" if is_count else "str"
+        if kind not in ("str", "bool"):
+            likely[name] = kind
     return likely
-
-
-def _is_iso_time(value: Any) -> bool:
-    with suppress(InvalidRequest):
-        return bool(
-            isinstance(value, str) and _ISO_DATE.match(value) and parse_text("timestamp", value)
-        )
-    return False
 
 
 def _as_spelled(workload: Workload, data: Sample) -> Workload:

@@ -60,7 +60,6 @@ class DelimitedReader:
         self.heading = self.text(layout.header)
         self.notes = list(layout.notes)
         self.types: dict[str, str] = {}
-        self.likely_types: dict[str, str] = {}
 
         conventions = Conventions(options, delimiter=layout.dialect["delimiter"])
         known = options.known
@@ -250,8 +249,6 @@ class DelimitedReader:
         self.types[column.name] = type_name
         self.notes += [note] if note else []
         if type_name == "str":
-            if column.likely_type != "str":
-                self.likely_types[column.name] = column.likely_type
             return str
         convert = int if type_name == "int" else float
         return lambda text: convert(numbers.reading(text, mark))

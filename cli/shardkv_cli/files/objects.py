@@ -28,7 +28,6 @@ class JsonLinesReader:
         self._options = options
         self._fields = TypedFields(options, self._objects)
         self.types = options.known
-        self.likely_types: dict[str, str] = {}
         self.notes: list[str] = []
 
     def records(self, activity: str = "") -> Records:

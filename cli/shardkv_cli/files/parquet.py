@@ -36,7 +36,6 @@ class ParquetReader:
         self._options = options
         self._fields = TypedFields(options, lambda: (row for _, row in self.records()))
         self.types = options.known
-        self.likely_types: dict[str, str] = {}
         self.notes: list[str] = []
 
     def records(self, activity: str = "") -> Records:

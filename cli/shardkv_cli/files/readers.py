@@ -59,7 +59,6 @@ def folded(name: str) -> str:
 
 class Reader(Protocol):
     types: dict[str, str]  # Of the columns that have one.
-    likely_types: dict[str, str]  # Of text columns that look like something else.
     notes: list[str]  # Choices that the user may want to overrule.
     heading: str  # What a file of such records starts with.
 

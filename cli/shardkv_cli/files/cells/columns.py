@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -182,16 +183,14 @@ class UntypedColumn:
         given = conventions.options.decimal
         # The types that every cell so far fits, under each decimal mark that leaves any.
         self._fits = {mark: {"int", "float"} for mark in given or numbers.MARKS}
-        self._looks: Counter[str] = Counter()
-        self._looked = 0
+        self._first: list[str] = []
         self._sure = False  # Of the decimal mark.
         self._marked: tuple[int, str] | None = None  # The first cell that needs the mark known.
         self._odd: tuple[int, str] | None = None  # The first that is no plain number.
 
     def survey(self, line: int, text: str) -> None:
-        if self._looked < _LOOKS_MAX:
-            self._looked += 1
-            self._looks[_look(text)] += 1
+        if len(self._first) < _LOOKS_MAX:
+            self._first.append(text)
         if not self._fits or _SMALL_INTEGER.fullmatch(text):
             return
         found = numbers.readings(text) if numbers.is_plain(text) else {}
@@ -225,17 +224,12 @@ class UntypedColumn:
             if not mark:
                 doubt = f"line {line} has {text!r}; give --decimal . or --decimal , for numbers"
                 return "str", "", f"column {self.name!r} stays text: {doubt}"
-        if self._looked and mark in self._fits:
+        if self._first and mark in self._fits:
             return "int" if "int" in self._fits[mark] else "float", mark, ""
         return "str", "", self._advice()
 
-    @property
-    def likely_type(self) -> str:
-        """What most cells look like, whether or not all can be read so."""
-        return max(self._looks, key=lambda look: (self._looks[look], look != "str"), default="str")
-
     def _advice(self) -> str:
-        likely, cell = self.likely_type, self._odd or self._marked
+        likely, cell = likely_type(self._first), self._odd or self._marked
         if likely == "str" or not cell:
             return ""
         line, text = cell
@@ -248,6 +242,12 @@ class UntypedColumn:
                 return start + _if_null(text)
         option = shlex.quote(f"{self.name}:{likely}")
         return f"{start}; give --type {option} for {_PLURALS[likely]}"
+
+
+def likely_type(texts: Iterable[str]) -> str:
+    """What most of a column's distinct cells look like, whether or not all can be read so."""
+    looks = Counter(map(_look, islice(texts, _LOOKS_MAX)))
+    return max(looks, key=lambda look: (looks[look], look != "str"), default="str")
 
 
 def _look(text: str) -> str:
