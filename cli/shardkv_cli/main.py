@@ -42,7 +42,7 @@ SECTIONS = {
         "verify": "health:verify",
         "partitions": "placement:partitions",
         "locate": "placement:locate",
-        "partition": "rebalance:partition",
+        "partition": "partition:partition",
         "rebalance": "rebalance:rebalance",
     },
     "Skew": {

@@ -123,6 +123,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, seconds: float | None) 
 
 
 json_option = click.option("--json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 cluster_option = click.option(
     "--cluster",
     metavar="HOST:PORT[,...]",

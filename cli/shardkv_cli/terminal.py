@@ -29,6 +29,13 @@ def is_terminal() -> bool:
     return sys.stdout.isatty()
 
 
+def confirm(action: str) -> None:
+    """Returns only if the user agrees to something, such as "delete 3 rows"."""
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"Nothing was changed. Give --yes to {action}.")
+    click.confirm(f"{action[0].upper()}{action[1:]}?", abort=True, err=True)
+
+
 def styled(text: str, **style: Any) -> str:
     colourful = is_terminal() and not os.environ.get("NO_COLOR")
     return click.style(printable(text), **style) if colourful else printable(text)

@@ -10,27 +10,16 @@ import math
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from itertools import pairwise
 from typing import Any
-from uuid import UUID
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import IndexColumn
 from shardkv_proto.limits import NESTING_MAX
 from shardkv_proto.schema import Column, Schema
 from shardkv_proto.shell import plain as plain
-from shardkv_proto.text import parse_text
+from shardkv_proto.text import TYPE_NAMES, parse_text
 
-_TYPE_NAMES = {
-    str: "str",
-    int: "int",
-    float: "float",
-    bool: "bool",
-    bytes: "bytes",
-    datetime: "timestamp",
-    UUID: "uuid",
-}
 _NATIVE = frozenset({str, int, bool, type(None)})
 _TAG = re.compile(r"\$+(bytes|timestamp|uuid|float)")
 # JSON allows these raw, but a terminal acts on them.
@@ -46,7 +35,7 @@ def tagged(value: Any) -> Any:
         return list(map(tagged, value))
     if isinstance(value, Mapping):
         return _escaped({name: tagged(item) for name, item in value.items()})
-    return {f"${_TYPE_NAMES[kind]}": plain(value)}
+    return {f"${TYPE_NAMES[kind]}": plain(value)}
 
 
 def _escaped(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +109,7 @@ def as_type(type_name: str, value: Any) -> Any:
         return parse_text(type_name, value)
     if type_name == "float" and type(value) is int and abs(value) <= 1 << 53:
         return float(value)
-    if _TYPE_NAMES.get(type(value)) != type_name:
+    if TYPE_NAMES.get(type(value)) != type_name:
         raise InvalidRequest(f"{reprlib.repr(tagged(value))} is not of type {type_name}")
     return value
 

@@ -48,9 +48,6 @@ NEEDS: dict[str, Role] = {
     "GetPlan": "read",
     "ListPlans": "read",
     "GetPolicy": "read",
-    "FinishRestore": "admin",
-    "ListCandidates": "admin",
-    "TrustCopy": "admin",
     "GetHeat": "read",  # These show keys, as a scan does.
     "GetTraffic": "read",
     "ListKeySpaces": "read",

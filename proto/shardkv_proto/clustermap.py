@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 
 from shardkv_proto.errors import NotFound
 from shardkv_proto.records import (
@@ -16,6 +15,7 @@ from shardkv_proto.records import (
     Token,
     decode_record,
 )
+from shardkv_proto.text import did_you_mean
 
 
 class Layout:
@@ -89,9 +89,7 @@ class ClusterMap:
 
     def table(self, name: str) -> Table:
         if name not in self.tables:
-            nearest = get_close_matches(str(name), self.tables, n=1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-            raise NotFound(f"there is no table {name!r}{hint}")
+            raise NotFound(f"there is no table {name!r}{did_you_mean(name, self.tables)}")
         return self.tables[name]
 
     def table_with_id(self, id: int | None) -> Table | None:

@@ -7,16 +7,14 @@ are unequal and have no order. `!=` matches exactly the rows that `=` does not.
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, TypeAlias
-from uuid import UUID
 
 from msgspec import Struct
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import SCAN_CONDITIONS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.rows import decode_fields, encode_fields
-from shardkv_proto.text import parse_text
+from shardkv_proto.text import TYPE_NAMES, parse_text
 
 Where: TypeAlias = tuple[str, str, Any]
 Predicate: TypeAlias = Callable[[Mapping[str, Any]], bool]
@@ -41,15 +39,6 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
     "starts_with": lambda stored, start: stored.startswith(start),
-}
-_TYPES_OF_TEXT = {
-    str: "str",
-    float: "float",
-    int: "int",
-    bool: "bool",
-    bytes: "bytes",
-    datetime: "timestamp",
-    UUID: "uuid",
 }
 
 
@@ -106,7 +95,7 @@ def _compile(item: object) -> Predicate:
             raise InvalidRequest("a filter is (field, operator, value), and the field a string")
 
     if comparison not in ("=", "!="):
-        ordered = (str, bytes) if comparison == "starts_with" else _TYPES_OF_TEXT
+        ordered = (str, bytes) if comparison == "starts_with" else TYPE_NAMES
         operands = {kind: operand for kind, operand in operands.items() if kind in ordered}
         if not operands:
             raise InvalidRequest(f"{comparison} cannot compare {field!r} with {value!r}")
@@ -127,7 +116,7 @@ def _typed(value: object) -> dict[type, Any]:
 
 def _readings(text: str) -> dict[type, Any]:
     operands: dict[type, Any] = {type(None): None} if text == "null" else {}
-    for kind, type_name in _TYPES_OF_TEXT.items():
+    for kind, type_name in TYPE_NAMES.items():
         with suppress(InvalidRequest):
             operands[kind] = parse_text(type_name, text)
     if float in operands:

@@ -1,9 +1,10 @@
-"""Values read from text whose type is known, as on a command line."""
+"""What people type: values whose type is known, and names that may be misspelled."""
 
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime
+from difflib import get_close_matches
 from typing import Any
 from uuid import UUID
 
@@ -49,13 +50,27 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "timestamp": (_timestamp, "an ISO 8601 time, such as 2024-05-31T09:00:00Z"),
     "uuid": (_uuid, "a uuid"),
 }
-TYPE_NAMES = tuple(_PARSERS)
+TYPE_NAMES: dict[type, str] = {
+    str: "str",
+    int: "int",
+    float: "float",
+    bool: "bool",
+    bytes: "bytes",
+    datetime: "timestamp",
+    UUID: "uuid",
+}
 
 
 def parse_text(type_name: str, text: str) -> Any:
-    """Read text as one of `TYPE_NAMES`. A time with no zone is in UTC."""
+    """Read text as the type of that name. A time with no zone is in UTC."""
     parse, expected = _PARSERS[type_name]
     try:
         return parse(text)
     except (ValueError, OverflowError):
         raise InvalidRequest(f"{reprlib.repr(text)} is not {expected}") from None
+
+
+def did_you_mean(name: object, names: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `names`."""
+    nearest = get_close_matches(str(name), names, n=1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -8,7 +8,7 @@ import click
 from shardkv_cli.commands.scan import parse_scan, range_options
 from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
-from shardkv_cli.terminal import counted, note
+from shardkv_cli.terminal import confirm, counted, note
 from shardkv_cli.values import parse_prefix
 
 
@@ -51,7 +51,6 @@ def delete_range(
 
 
 def _is_confirmed(name: str, count: int) -> bool:
-    what = f"{counted(count, 'row')} from table {name!r}"
-    if not sys.stdin.isatty():
-        raise click.UsageError(f"Give --yes to delete {what}.")
-    return count > 0 and click.confirm(f"Delete {what}?", abort=True, err=True)
+    if count or not sys.stdin.isatty():  # A script needs --yes even on a day with no rows.
+        confirm(f"delete {counted(count, 'row')} from table {name!r}")
+    return count > 0

@@ -1,33 +1,17 @@
-"""`rebalance`, `partition split|merge` and `table alter`: whatever changes where rows lie."""
+"""`rebalance`: making plans that move data, and steering any plan."""
 
-import getpass
-import os
-import secrets
-import socket
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 import msgspec
 
-from shardkv_cli.commands.rows import table_and_key
-from shardkv_cli.completion import table_argument
-from shardkv_cli.plans import has_work, print_plan, print_plans, progress_line
-from shardkv_cli.session import KeyCommand, Session, print_json, with_session
-from shardkv_cli.terminal import note, printable
+from shardkv_cli.plans.display import print_plans
+from shardkv_cli.plans.following import brief_option, follow, new_token, operator, report, show_plan
+from shardkv_cli.session import Session, print_json, with_session
+from shardkv_cli.terminal import note
 from shardkv_cli.units import Size, format_size
-from shardkv_cli.values import parse_prefix
 from shardkv_proto import admin
-from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, Unavailable
-from shardkv_proto.limits import REPLICAS_MAX
-from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Measure, PlanInfo, Policy
-
-_POLL_SECONDS = 0.2
-_MOVES_A_POLL_SECOND = 2_000  # A large plan is asked after less often.
-_LINE_EVERY_SECONDS = 5.0
+from shardkv_proto.plans import RATE_DEFAULT, Measure, Policy
 
 
 class Rate(Size):
@@ -38,10 +22,6 @@ class Rate(Size):
 
 
 plan_argument = click.argument("id", metavar="PLAN", type=click.IntRange(0, 1 << 62))
-brief_option = click.option("--brief", is_flag=True, help="Sum up the moves, not list them.")
-approve_option = click.option(
-    "--approve", "approves", is_flag=True, help="Also run the plan, and follow it to its end."
-)
 
 
 @click.group()
@@ -108,9 +88,9 @@ def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
     """Run a plan, unless the cluster has changed since it was made."""
     approved = session.db.admin(admin.SteerPlan(id, "approve", operator(), rate))
     if waits:
-        _wait(session, approved)
+        follow(session, approved)
     else:
-        _report(session, approved)
+        report(session, approved)
 
 
 @rebalance.command()
@@ -118,7 +98,7 @@ def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
 @with_session
 def wait(session: Session, id: int) -> None:
     """Follow a plan to its end. Exits with 0 only if it is done."""
-    _wait(session, session.db.admin(admin.GetPlan(id)))
+    follow(session, session.db.admin(admin.GetPlan(id)))
 
 
 def _add_steering(action: Any, help: str) -> None:
@@ -126,7 +106,7 @@ def _add_steering(action: Any, help: str) -> None:
     @plan_argument
     @with_session
     def steer(session: Session, id: int) -> None:
-        _report(session, session.db.admin(admin.SteerPlan(id, action, operator())))
+        report(session, session.db.admin(admin.SteerPlan(id, action, operator())))
 
 
 _add_steering("pause", "Hold a plan where it is.")
@@ -140,7 +120,7 @@ _add_steering("cancel", "End a plan. The moves that are done stay done.")
 @with_session
 def throttle(session: Session, id: int, rate: int) -> None:
     """Change a plan's rate, as to 50MB/s."""
-    _report(session, session.db.admin(admin.SteerPlan(id, "throttle", operator(), rate)))
+    report(session, session.db.admin(admin.SteerPlan(id, "throttle", operator(), rate)))
 
 
 @rebalance.command()
@@ -155,159 +135,3 @@ def policy(session: Session, wanted: Policy | None) -> None:
         print_json(msgspec.to_builtins(answer))
     else:
         print(answer.policy)
-
-
-@click.command()
-@table_argument
-@click.option(
-    "--replicas",
-    type=click.IntRange(1, REPLICAS_MAX),
-    metavar="N",
-    required=True,
-    help="Copies of each row.",
-)
-@brief_option
-@with_session
-def alter(session: Session, name: str, replicas: int, brief: bool) -> None:
-    """Make a plan that changes a table's number of copies."""
-    show_plan(
-        session, session.db.admin(admin.AlterTable(name, replicas, new_token(), operator())), brief
-    )
-    if replicas < 3:
-        note("warning: with fewer than three copies, a table cannot take writes through a failure")
-
-
-@click.group()
-def partition() -> None:
-    """Split and merge the partitions of a dynamic table by hand."""
-
-
-@partition.command(cls=KeyCommand)
-@table_and_key
-@with_session
-def split(session: Session, name: str, key: list[str]) -> None:
-    """Begin a new partition at a key, or at its leading values.
-
-    It copies no data, and is never merged away by itself.
-
-    \b
-    Example:
-      shardkv partition split weather JFK 2013-01-15
-    """
-    schema = session.db.table(name).schema
-    if len(key) < max(len(schema.hashed), 1):
-        raise InvalidRequest(
-            f"give a value for {', '.join(map(str, schema.hashed or schema.ordered[:1]))}"
-        )
-    done = session.db.admin(admin.SplitPartition(name, schema.prefix(parse_prefix(schema, key))))
-    _reshaped(session, done, "partitions {} and {} meet there")
-
-
-@partition.command()
-@table_argument
-@click.argument("id", metavar="PARTITION_ID", type=click.IntRange(0, 1 << 62))
-@with_session
-def merge(session: Session, name: str, id: int) -> None:
-    """Merge a partition with the next one.
-
-    If they lie on different nodes, it makes a plan to approve, and exits with 4.
-    """
-    done = session.db.admin(admin.MergePartition(name, id, new_token(), operator()))
-    _reshaped(session, done, "they are now partition {}")
-
-
-def _reshaped(session: Session, done: admin.Reshaped, message: str) -> None:
-    if session.json:
-        print_json({"partitions": done.partitions})
-    else:
-        note(message.format(*done.partitions))
-
-
-def show_plan(session: Session, plan: PlanInfo, brief: bool) -> None:
-    if session.json:
-        print_json(msgspec.to_builtins(plan))
-        return
-    print_plan(plan, every_move=not brief)
-    if plan.state == "proposed" and has_work(plan):
-        print(f"\nNothing moves until you run: shardkv rebalance approve {plan.id}")
-
-
-def offer_plan(session: Session, plan: PlanInfo, brief: bool, approves: bool) -> None:
-    if not approves:
-        show_plan(session, plan, brief)
-        return
-    note(f"plan {plan.id}: {plan.reason}")
-    _wait(session, session.db.admin(admin.SteerPlan(plan.id, "approve", operator())))
-
-
-def _report(session: Session, plan: PlanInfo) -> None:
-    if session.json:
-        print_json(msgspec.to_builtins(plan))
-    else:
-        limit = f" at up to {format_size(plan.rate)}/s" if plan.state == "running" else ""
-        note(f"plan {plan.id} is {plan.state}{limit}: {progress_line(plan)}")
-
-
-def _wait(session: Session, plan: PlanInfo) -> None:
-    try:
-        with _progress() as show:
-            while NEXT_STATES[plan.state]:
-                show(plan)
-                time.sleep(_POLL_SECONDS + len(plan.moves) / _MOVES_A_POLL_SECOND)
-                try:
-                    plan = session.db.admin(admin.GetPlan(plan.id))
-                except Unavailable as error:
-                    note(f"still waiting: {error}")
-    except KeyboardInterrupt:
-        note(f"detached, and the plan goes on; follow it with `shardkv rebalance wait {plan.id}`")
-        raise
-    _report(session, plan)
-    if plan.state != "done":
-        kind = ConditionFailed if plan.state == "stale" else Error
-        raise kind(f"plan {plan.id} is {plan.state}: {plan.outcome}")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[PlanInfo], None]]:
-    """A bar on a terminal. Elsewhere a line now and then, and whenever the plan is held up."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        columns = BarColumn(20), TextColumn("{task.description}", markup=False)
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bars:
-            task = bars.add_task("")
-            yield lambda plan: bars.update(
-                task,
-                total=plan.forecast.moved_bytes or 1,
-                completed=plan.progress.copied_bytes,
-                description=printable(_hold_up(plan) + progress_line(plan)),
-            )
-        return
-    last = ("", time.monotonic())
-
-    def show(plan: PlanInfo) -> None:
-        nonlocal last
-        if _hold_up(plan) != last[0] or time.monotonic() > last[1] + _LINE_EVERY_SECONDS:
-            last = _hold_up(plan), time.monotonic()
-            note(_hold_up(plan) + progress_line(plan))
-
-    yield show
-
-
-def _hold_up(plan: PlanInfo) -> str:
-    if plan.state != "running":
-        return "paused: " if plan.state == "paused" else "not approved yet: "
-    return f"blocked ({'; '.join(plan.progress.blocked)}): " if plan.progress.blocked else ""
-
-
-def new_token() -> str:
-    return secrets.token_hex(8)
-
-
-def operator() -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # As in a container that runs under a bare uid.
-        user = str(os.getuid())
-    return f"{user[:48]}@{socket.gethostname()[:64]}"

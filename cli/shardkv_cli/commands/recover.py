@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
-from shardkv_cli.session import Session, print_json, with_session
-from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
+from shardkv_cli.session import Session, print_json, with_session, yes_option
+from shardkv_cli.terminal import Number, confirm, counted, note, print_fields, print_table
 from shardkv_proto.admin import ListCandidates, TrustCopy
 from shardkv_proto.recovery import Candidates
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from shardkv_router.recovery.rebuilding import Summary
 
 _PATH = click.Path(path_type=Path)
-_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
 @click.group()
@@ -37,7 +35,7 @@ def recover() -> None:
 @click.option(
     "--without", metavar="NODE", multiple=True, help="Retire a node whose data is gone for good."
 )
-@_yes
+@yes_option
 def metadata(nodes: str, without: tuple[str, ...], yes: bool, **flags: Any) -> None:
     """Rebuild the metadata from what the nodes hold.
 
@@ -57,11 +55,11 @@ def metadata(nodes: str, without: tuple[str, ...], yes: bool, **flags: Any) -> N
 
     def approve(summary: Summary, store: str) -> None:
         _print_summary(summary, store)
-        _confirm("Write this metadata?", yes)
+        if not yes:
+            confirm("write this metadata")
 
-    options = RouterOptions(
-        listen="127.0.0.1:0", **flags
-    )  # It stands in for one, but never listens.
+    # It stands in for a router, but never listens.
+    options = RouterOptions(listen="127.0.0.1:0", **flags)
     check_zookeeper(options)
     addresses = parse_addresses(nodes)
     rebuild(lambda: open_store(options), addresses, options.credentials(), without, approve)
@@ -94,7 +92,7 @@ def _print_summary(summary: Summary, store: str) -> None:
 @click.argument("id", type=click.IntRange(1))
 @click.option("--trust", "node", metavar="NODE", help="Go on from the copy on this node.")
 @click.option("--empty", is_flag=True, help="Allow a node that has none of the rows.")
-@_yes
+@yes_option
 @with_session
 def partition(session: Session, id: int, node: str | None, empty: bool, yes: bool) -> None:
     """Bring back a partition whose in-sync copies are gone.
@@ -116,7 +114,8 @@ def partition(session: Session, id: int, node: str | None, empty: bool, yes: boo
         note(f"to go on from one of these: shardkv recover partition {id} --trust NODE")
         return
     note(_losses(found, node))
-    _confirm(f"Trust {node}?", yes)
+    if not yes:
+        confirm(f"trust {node}")
     trusted = session.db.admin(TrustCopy(id, node, empty))
     if session.json:
         print_json(msgspec.to_builtins(trusted))
@@ -150,11 +149,3 @@ def _losses(found: Candidates, node: str) -> str:
     indexes = ", ".join(found.global_indexes)
     rebuilt = f"; {indexes} will answer nothing until built again" if indexes else ""
     return f"table {found.table} will lose {', and '.join(losses)}{rebuilt}"
-
-
-def _confirm(question: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():
-        raise click.UsageError("Nothing was changed. Give --yes to go ahead.")
-    click.confirm(question, abort=True, err=True)

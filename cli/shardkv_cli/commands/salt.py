@@ -2,14 +2,14 @@
 
 import click
 
-from shardkv_cli.commands.rebalance import (
+from shardkv_cli.commands.rows import table_and_key
+from shardkv_cli.plans.following import (
     approve_option,
     brief_option,
     new_token,
     offer_plan,
     operator,
 )
-from shardkv_cli.commands.rows import table_and_key
 from shardkv_cli.session import KeyCommand, Session, with_session
 from shardkv_cli.values import parse_prefix
 from shardkv_proto.admin import SaltKey

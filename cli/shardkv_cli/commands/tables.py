@@ -2,44 +2,51 @@
 
 import csv
 import shlex
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from shardkv.internal.requests.drafts import boundary
-from shardkv_cli.commands.rebalance import (
-    alter,
+from shardkv_cli.completion import table_argument
+from shardkv_cli.misfits import find_misfits
+from shardkv_cli.plans.following import (
     approve_option,
     brief_option,
     new_token,
     offer_plan,
     operator,
+    show_plan,
 )
-from shardkv_cli.completion import table_argument
-from shardkv_cli.misfits import find_misfits
-from shardkv_cli.session import Session, print_json, together, with_session
-from shardkv_cli.terminal import Number, counted, note, print_fields, print_table, printable
+from shardkv_cli.session import Session, print_json, together, with_session, yes_option
+from shardkv_cli.terminal import (
+    Number,
+    confirm,
+    counted,
+    note,
+    print_fields,
+    print_table,
+    printable,
+)
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
-from shardkv_proto.admin import RekeyTable
+from shardkv_proto.admin import AlterTable, RekeyTable
 from shardkv_proto.errors import Error
 from shardkv_proto.expiry import format_ttl
 from shardkv_proto.indexes import Index
-from shardkv_proto.limits import PARTITIONS_MAX
+from shardkv_proto.limits import PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.schema import Schema
-from shardkv_proto.shell import plain
+from shardkv_proto.shell import key_options, plain
 
 _COUNT = click.IntRange(1, PARTITIONS_MAX)
 
-key_options = together(
+_key_options = together(
     click.option("--hash", metavar="COLUMNS", help="Place rows by a hash of these columns."),
     click.option("--sort", metavar="COLUMNS", help="With --hash: order the rows of one hash key."),
     click.option("--range", metavar="COLUMNS", help="Place rows in the order of these columns."),
 )
-partition_options = together(
+_partition_options = together(
     click.option("--partitions", type=_COUNT, metavar="N", help="A fixed number of partitions."),
     click.option("--partitions-per-node", type=_COUNT, metavar="N", help="So many for each node."),
     click.option(
@@ -59,15 +66,12 @@ def table() -> None:
     """Create, list, show, alter, rekey and drop tables."""
 
 
-table.add_command(alter)
-
-
 @table.command()
 @click.argument("name")
-@key_options
+@_key_options
 @click.option("--counters", metavar="COLUMNS", help="Rows of counters, which take only adds.")
 @click.option("--replicas", type=_COUNT, metavar="N", help="Copies of each row.  [default: 3]")
-@partition_options
+@_partition_options
 @click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, as 30d.")
 @click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the table exists already.")
 @with_session
@@ -98,8 +102,26 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
 
 @table.command()
 @table_argument
-@key_options
-@partition_options
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, REPLICAS_MAX),
+    metavar="N",
+    required=True,
+    help="Copies of each row.",
+)
+@brief_option
+@with_session
+def alter(session: Session, name: str, replicas: int, brief: bool) -> None:
+    """Make a plan that changes a table's number of copies."""
+    show_plan(session, session.db.admin(AlterTable(name, replicas, new_token(), operator())), brief)
+    if replicas < 3:
+        note("warning: with fewer than three copies, a table cannot take writes through a failure")
+
+
+@table.command()
+@table_argument
+@_key_options
+@_partition_options
 @click.option("--check", is_flag=True, help="Make no plan, but list the rows that would stop it.")
 @approve_option
 @brief_option
@@ -229,15 +251,13 @@ def show(session: Session, name: str) -> None:
 
 @table.command()
 @table_argument
-@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@yes_option
 @with_session
 def drop(session: Session, name: str, yes: bool) -> None:
     """Delete a table and all its rows, for good."""
     session.db.table(name)
     if not yes:
-        if not sys.stdin.isatty():
-            raise click.UsageError(f"Give --yes to delete table {name!r} and all its rows.")
-        click.confirm(f"Delete table {name!r} and all its rows?", abort=True, err=True)
+        confirm(f"delete table {name!r} and all its rows")
     session.db.drop_table(name)
     if session.json:
         print_json({"ok": True})
@@ -264,14 +284,13 @@ def _total(amounts: list[int | None]) -> int | None:
     return None if None in amounts else sum(filter(None, amounts))
 
 
-def _key_options(schema: Schema) -> dict[str, list[str]]:
+def _key_for_json(schema: Schema) -> dict[str, list[str]]:
     hashed, ordered = list(map(str, schema.hashed)), list(map(str, schema.ordered))
     return {"hash": hashed, "sort": ordered if hashed else [], "range": [] if hashed else ordered}
 
 
 def _key(schema: Schema) -> str:
-    given = _key_options(schema).items()
-    return " ".join(f"--{option} {','.join(columns)}" for option, columns in given if columns)
+    return " ".join(key_options(schema))
 
 
 def _partitioning(record: Table) -> str:
@@ -288,7 +307,7 @@ def _for_json(record: Table) -> dict[str, Any]:
     return {
         "name": record.name,
         "method": record.schema.method,
-        **_key_options(record.schema),
+        **_key_for_json(record.schema),
         "counters": record.counters,
         "salted": _salts(record),
         "replicas": record.replicas,

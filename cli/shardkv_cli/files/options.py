@@ -61,11 +61,11 @@ def read_options(
     nulls: Sequence[str],
     **rest: Any,
 ) -> ReadOptions:
-    fixed, given = {**indexed, **keys}, {}
+    fixed, given, kinds = {**indexed, **keys}, {}, TYPE_NAMES.values()
     for word in types:
         column, _, kind = word.rpartition(":")
-        if not column or kind not in TYPE_NAMES:
-            raise InvalidRequest(f"{word!r} is not name:type, with one of {', '.join(TYPE_NAMES)}")
+        if not column or kind not in kinds:
+            raise InvalidRequest(f"{word!r} is not name:type, with one of {', '.join(kinds)}")
         if column not in fixed:
             column = next((name for name in fixed if folded(name) == folded(column)), column)
         if fixed.get(column, kind) != kind:

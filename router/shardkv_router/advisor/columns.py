@@ -1,13 +1,12 @@
 """Measures each column, over all of the sample."""
 
 from collections import Counter
-from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 from shardkv_proto.keys import ENCODERS
 from shardkv_proto.limits import KEY_BYTES_MAX, NAME_CHARACTERS_MAX
 from shardkv_proto.shell import plain
+from shardkv_proto.text import TYPE_NAMES
 from shardkv_router.advisor.model import ColumnProfile, Heavy
 from shardkv_router.advisor.ranks import rank_correlation
 from shardkv_router.advisor.sample import Sample
@@ -16,8 +15,6 @@ MONOTONIC_MIN = 0.9
 HEAVIEST_SHOWN = 5
 COUNTED_VALUES_MAX = 50_000
 
-_TYPES = {str: "str", int: "int", float: "float", bytes: "bytes", bool: "bool"}
-_TYPES |= {datetime: "timestamp", UUID: "uuid"}
 _WIDTHS = {"int": 8, "float": 8, "timestamp": 8, "uuid": 16}
 _EXACT_INT_MAX = 1 << 53
 
@@ -69,11 +66,11 @@ def is_nameable(name: str) -> bool:
 
 
 def _type_of(kinds: set[type]) -> str:
-    if not kinds <= _TYPES.keys():
+    if not kinds <= TYPE_NAMES.keys():
         return "nested"
     if kinds == {int, float}:
         return "float"
-    return "empty" if not kinds else "mixed" if len(kinds) > 1 else _TYPES[next(iter(kinds))]
+    return "empty" if not kinds else "mixed" if len(kinds) > 1 else TYPE_NAMES[next(iter(kinds))]
 
 
 def _unfit(name: str, kind: str, missing: int, width: int) -> str:

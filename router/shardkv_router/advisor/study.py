@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 from math import ceil
 from random import Random
 from statistics import fmean, pvariance
@@ -12,6 +11,7 @@ from uuid import UUID
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import INDEX_COLUMNS_MAX, INDEXES_MAX
 from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX
+from shardkv_proto.text import did_you_mean
 from shardkv_router.advisor.columns import is_nameable, profile
 from shardkv_router.advisor.model import NODES_MAX, ColumnProfile, Pattern, Workload
 from shardkv_router.advisor.sample import Sample
@@ -49,8 +49,7 @@ class Study:
             raise InvalidRequest(f"--{pattern}: name at most {INDEX_COLUMNS_MAX} columns")
         for name in pattern.names:
             if name not in self.columns:
-                nearest = get_close_matches(name, self.columns, n=1)
-                hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+                hint = did_you_mean(name, self.columns)
                 raise InvalidRequest(f"--{pattern}: the rows have no column {name!r}{hint}")
             column = self.columns[name]
             if column.distinct is None or not is_nameable(name):

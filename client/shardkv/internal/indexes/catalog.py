@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from msgspec.structs import replace
 
@@ -13,6 +12,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.indexes import By, Index, Scope, entries_name, parse_index_columns
 from shardkv_proto.records import Table
+from shardkv_proto.text import did_you_mean
 
 
 def define(
@@ -104,7 +104,5 @@ def entries_table(cluster_map: ClusterMap, table: Table, index: Index) -> Table:
 def _named(cluster_map: ClusterMap, table: Table, name: str) -> Index:
     indexes = {index.name: index for index in layout_of(cluster_map, table).table.indexes}
     if not isinstance(name, str) or name not in indexes:
-        nearest = get_close_matches(str(name), indexes, n=1)
-        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-        raise NotFound(f"table {table.name!r} has no index {name!r}{hint}")
+        raise NotFound(f"table {table.name!r} has no index {name!r}{did_you_mean(name, indexes)}")
     return indexes[name]
