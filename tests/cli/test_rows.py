@@ -25,6 +25,7 @@ def test_put_get_update_delete(kv):
 
 def test_every_route_and_entry_point_answers(kv, cluster):
     kv.run("put T greeting hello")
+    kv.run("verify T")  # So every copy has the row, for the stale read.
     node = cluster.address_of("node2")
     for command in (
         "get T greeting --route router",

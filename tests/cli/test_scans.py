@@ -24,6 +24,7 @@ def test_a_compound_table_with_filters_and_cursors(sh, db):
     db.table(sh.table).put_many(rows)
     assert column(sh, "scan T a --gt 3") == [5, 4]
     assert column(sh, "scan T a --gt 3 --reverse") == [4, 5]
+    sh.run("verify T")  # So every copy has the rows, for the stale read.
     assert column(sh, "scan T b --where 'price>9' --where 'price < 30' --stale") == [2, 1]
     assert sh.json("scan T --where price!=10 --count") == 8
     assert "price" not in sh.rows("scan T a --fields n")[0]
