@@ -24,10 +24,15 @@ def test_a_row_that_is_read_too_often_and_its_command(sh, db, name):
     table.put({"id": key})
     assert sh.json("hot T") == []
     assert "No hot spots" in sh.run("hot T").stdout
-    spot = seen(sh, lambda: [table.get(key) for _ in range(50)], "read row")
+
+    def read():
+        for _ in range(50):
+            table.get(key)
+
+    spot = seen(sh, read, "read row")
     assert (spot["table"], spot["key"], spot["share"]) == (name, [key], 1)
     assert sh.rows(spot["command"].removeprefix("shardkv ")) == [{"id": key}]
-    assert spot["command"] in sh.run("hot T").stdout
+    wait_until(lambda: read() or spot["command"] in sh.run("hot T").stdout)  # Heat fades.
 
 
 def test_a_row_that_is_added_to(sh, db, name):
@@ -52,10 +57,16 @@ def test_a_rising_key(sh, db, name):
 
 def test_a_hash_key_with_too_much_traffic_and_data(sh, db, name):
     table = db.create_table(name, hash="tenant:str", sort="n:int")
-    table.put_many(
+    rows = [
         {"tenant": "big" if n % 2 else f"t{n}", "n": n, "text": "x" * 1000} for n in range(2000)
-    )
-    spots = wait_until(lambda: (found := sh.json("hot T"))[1:] and found)
+    ]
+
+    def look():
+        table.put_many(rows)
+        spots = [spot for spot in sh.json("hot T") if spot["kind"] == "hash key"]
+        return len(spots) > 1 and spots
+
+    spots = wait_until(look)
     assert {(spot["of"], *spot["key"]) for spot in spots} == {("bytes", "big"), ("writes", "big")}
     assert next(s for s in spots if s["of"] == "bytes")["share"] == pytest.approx(0.5, abs=0.02)
 

@@ -51,13 +51,14 @@ def test_the_sample_is_bounded_and_forgets():
     assert traffic.touches(91) == []
 
 
-def test_a_busy_table_does_not_crowd_out_a_quiet_one():
-    traffic = Traffic(Random(1))
+@pytest.mark.parametrize("partitions", [1, 12, 16, 64])
+def test_a_busy_table_does_not_crowd_out_the_quiet_one_made_after_it(partitions):
+    traffic, quiet = Traffic(Random(1)), 2 + partitions
     for step in range(10_000):
         note(traffic, step / 1000, [b"busy"] * 100)
         if step % 100 == 0:
-            note(traffic, step / 1000, [b"quiet"], layout=2)
-    assert len(traffic.touches(10, layout=2)) == 100
+            note(traffic, step / 1000, [b"quiet"], layout=quiet)
+    assert len(traffic.touches(10, layout=quiet)) == 100
 
 
 def test_the_scale_finds_the_largest_hash_key():

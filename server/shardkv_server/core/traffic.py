@@ -11,7 +11,9 @@ SLICE_S = 2.0
 SLICES_MAX = 15
 SLICE_DRAWS_MAX = 256
 REQUEST_DRAWS_MAX = 16  # From the rows of one request in one partition, however many they are.
-LANES = 13  # Tables are sampled apart, so that a busy one does not crowd out a quiet one.
+# Tables are sampled apart, so that a busy one does not crowd out a quiet one. A table takes an id
+# for itself and one for each partition, which is mostly an odd step, and so goes round every lane.
+LANES = 16
 
 _Draw = tuple[int, bytes, Operation, float, float]  # A `Touch`, with its time for its age.
 
