@@ -3,9 +3,21 @@ import signal
 import uuid
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # A shell ignores Ctrl-C in what it starts in the background, and the commands under test would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """A busy machine is not a failure, and only a soak draws new examples each time."""
+    settings.register_profile(
+        "shardkv",
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+        derandomize=config.option.markexpr != "soak",
+    )
+    settings.load_profile("shardkv")
 
 
 @pytest.fixture(scope="session")
@@ -17,12 +29,23 @@ def zookeeper(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster(zookeeper):
-    """Three nodes and two routers, shared by all tests. One that breaks things makes its own."""
+def _shared(zookeeper):
     from shardkv_deploy.testing import temporary_cluster
 
-    with temporary_cluster(nodes=3, routers=2, zookeeper=f"{zookeeper.hosts}/shared") as shared:
-        yield shared
+    with (
+        temporary_cluster(nodes=3, routers=2, zookeeper=f"{zookeeper.hosts}/shared") as shared,
+        shared.connect(timeout=60) as janitor,
+    ):
+        yield shared, janitor
+
+
+@pytest.fixture
+def cluster(_shared):
+    """Three nodes and two routers, with no tables. A test that breaks things makes its own."""
+    shared, janitor = _shared
+    yield shared
+    for table in janitor.tables():
+        janitor.drop_table(table.name)
 
 
 @pytest.fixture

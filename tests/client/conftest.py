@@ -1,21 +1,16 @@
+from itertools import count
+
 import pytest
 
 import shardkv
+from shardkv.internal import link
 from tests.client.scripted import scripted_cluster
 
 
 @pytest.fixture
 def make_table(db, name):
-    """Makes tables that are dropped after the test, so that the shared cluster stays small."""
-    made = []
-
-    def make(**options):
-        made.append(db.create_table(f"{name}_{len(made)}", **options))
-        return made[-1]
-
-    yield make
-    for table in made:
-        db.drop_table(table.name)
+    numbers = count()
+    return lambda **options: db.create_table(f"{name}_{next(numbers)}", **options)
 
 
 @pytest.fixture
@@ -30,6 +25,8 @@ async def aio_db(cluster):
 
 
 @pytest.fixture
-async def scripted():
+async def scripted(monkeypatch):
+    # A link that gave up on a slow start would have its requests sent again, in another order.
+    monkeypatch.setattr(link, "FIRST_CONNECTION_SECONDS", 60)
     async with scripted_cluster() as cluster:
         yield cluster

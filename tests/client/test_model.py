@@ -4,7 +4,7 @@ import operator
 from functools import cmp_to_key
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_digest
 
@@ -102,7 +102,7 @@ def pages(table, size, options):
 def test_a_table_behaves_like_a_sorted_dict(make_table, method, examples):
     table = make_table(**TABLES[method])
 
-    @settings(max_examples=examples, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+    @settings(max_examples=examples)
     @given(
         st.lists(ROWS, min_size=10, max_size=40),
         st.lists(WRITES, max_size=8),

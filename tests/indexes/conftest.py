@@ -11,5 +11,4 @@ def kind(request):
 
 @pytest.fixture
 def table(db, name):
-    yield db.create_table(name, hash="id:int", partitions=4)
-    db.drop_table(name)
+    return db.create_table(name, hash="id:int", partitions=4)

@@ -7,8 +7,7 @@ from tests.cli.running import Shell
 def sh(cluster, name):
     shell = Shell(name, SHARDKV_CLUSTER=cluster.address)
     shell.run("table create T --hash shop:str,n:int --sort id:int --partitions 3")
-    yield shell
-    shell.run("table drop T --yes")
+    return shell
 
 
 def test_indexes_are_made_queried_and_dropped(sh):

@@ -104,7 +104,7 @@ def test_queries_agree_with_brute_force(db, name, kind_name, shape, examples):
     rank = in_order(columns)
 
     # The table lives on from one example to the next, and so has a long history.
-    @settings(max_examples=examples, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(st.lists(rows_for(columns), min_size=8, max_size=24), st.data())
     def check(rows, data):
         stay = {key_of(row): row for row in rows}

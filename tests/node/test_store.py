@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkv_server.core.storage.store import Damaged, Span, Store
@@ -53,7 +53,6 @@ def read_all(store, span):
 
 
 @pytest.mark.parametrize("make_disk", [lmdb_disk, memory_disk])
-@settings(deadline=None)
 @given(script=st.lists(steps, max_size=25))
 def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_disk, script):
     model, applying = {}, None

@@ -2,14 +2,10 @@
 
 from datetime import UTC, datetime, timedelta, timezone
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from shardkv_proto.limits import INT_MAX, INT_MIN
 from shardkv_proto.schema import Column
-
-# A busy machine is not a failure.
-untimed = settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 
 _ZONES = st.sampled_from([UTC, timezone(timedelta(hours=5.75)), timezone(timedelta(hours=-12))])
 

@@ -5,7 +5,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Change
 from shardkv_proto.rows import decode_fields, encode_fields
 from shardkv_proto.schema import Schema
-from tests.proto.strategies import nest, rows, untimed
+from tests.proto.strategies import nest, rows
 
 SCHEMA = Schema.parse(hash="the key:int")
 WELL_FORMED = {"set": b"\x80", "add": {"n": 1}, "remove": [], "upsert": False}
@@ -15,7 +15,6 @@ def sent(**parts):
     return Change.decode(SCHEMA, Change.of(**parts).encode(SCHEMA))
 
 
-@untimed
 @given(rows)
 def test_a_change_arrives_as_it_was_sent(fields):
     parts = {"set": fields, "add": {"count": 2**62 + 1}, "remove": ["gone"], "upsert": True}

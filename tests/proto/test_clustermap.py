@@ -22,7 +22,6 @@ from shardkv_proto.records import (
     key_of,
 )
 from shardkv_proto.schema import Schema
-from tests.proto.strategies import untimed
 
 ROUTERS = (
     Router(address="r:1", peer_address="r:2", version="1"),
@@ -88,7 +87,6 @@ def everything_in(map):
     return map.revision, map.encoded, records, layouts, owners, map.controller
 
 
-@untimed
 @given(st.lists(clusters(), min_size=2, max_size=4))
 def test_applying_changes_equals_a_rebuild(states):
     followed = ClusterMap()
@@ -101,7 +99,6 @@ def test_applying_changes_equals_a_rebuild(states):
         assert followed.changes_to(whole) == {}
 
 
-@untimed
 @given(cuts, positions, positions)
 def test_a_layout_finds_the_partitions_that_a_search_of_all_would(cuts, start, end):
     parts = partitions(1, cuts)

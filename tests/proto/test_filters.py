@@ -11,7 +11,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.filters import Text, compile_where, encode_where
 from shardkv_proto.rows import encode_fields
 from shardkv_proto.text import parse_text
-from tests.proto.strategies import VALUES, damaged, scalars, untimed
+from tests.proto.strategies import VALUES, damaged, scalars
 
 NEW_YEAR = datetime(2024, 1, 1, tzinfo=UTC)
 COMPARISONS = {
@@ -28,7 +28,6 @@ def matches(stored, comparison, operand):
     return compile_where(encode_where([("v", comparison, operand)]))({"v": stored})
 
 
-@untimed
 @given(st.one_of(*(st.tuples(values, values) for values in VALUES.values())))
 def test_values_of_one_type_compare_as_in_python(pair):
     for stored, operand in pair, (pair[0], pair[0]):
@@ -36,7 +35,6 @@ def test_values_of_one_type_compare_as_in_python(pair):
             assert matches(stored, comparison, operand) == compare(stored, operand)
 
 
-@untimed
 @given(scalars, scalars | st.builds(Text, st.text(max_size=4)))
 def test_unequal_matches_exactly_what_equal_does_not(stored, operand):
     assert matches(stored, "!=", operand) != matches(stored, "=", operand)
@@ -117,7 +115,6 @@ def test_a_malformed_filter_is_invalid(fields):
         compile_where(encode_fields(fields))
 
 
-@untimed
 @given(damaged(st.just(encode_where([("v", "<", 5), ("v", "!=", Text("x"))]))), scalars)
 def test_a_damaged_filter_is_invalid_or_judges_any_row(encoded, stored):
     test = None

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.keys import ENCODERS, END, after_prefix, escape
 from shardkv_proto.schema import Column, Schema, check_name
-from tests.proto.strategies import VALUES, columns_and_two_keys, untimed
+from tests.proto.strategies import VALUES, columns_and_two_keys
 
 
 def compare(left, right):
@@ -23,7 +23,6 @@ def compare_keys(columns, left, right):
 
 
 @pytest.mark.parametrize("kind", ENCODERS)
-@untimed
 @given(data=st.data())
 def test_values_keep_their_order_and_none_is_a_prefix(kind, data):
     left, right = data.draw(VALUES[kind]), data.draw(VALUES[kind])
@@ -35,7 +34,6 @@ def test_values_keep_their_order_and_none_is_a_prefix(kind, data):
         assert Schema((), (column,)).decode(a) == (left,)
 
 
-@untimed
 @given(columns_and_two_keys())
 def test_range_keys_sort_column_by_column(case):
     columns, left, right = case
@@ -46,7 +44,6 @@ def test_range_keys_sort_column_by_column(case):
     assert b"" < a < END
 
 
-@untimed
 @given(columns_and_two_keys(), VALUES["str"])
 def test_rows_of_one_hash_key_stay_together_in_order(case, user):
     columns, left, right = case
@@ -57,7 +54,6 @@ def test_rows_of_one_hash_key_stay_together_in_order(case, user):
     assert schema.decode(a) == (user, *left)
 
 
-@untimed
 @given(columns_and_two_keys())
 def test_a_prefix_spans_exactly_the_keys_that_start_with_it(case):
     columns, left, right = case
@@ -69,7 +65,6 @@ def test_a_prefix_spans_exactly_the_keys_that_start_with_it(case):
         assert schema.decode(start) == left[:length]
 
 
-@untimed
 @given(VALUES["bytes"], VALUES["bytes"])
 def test_an_escaped_start_matches_exactly_the_values_that_begin_with_it(value, start):
     encoded = Column("k", "bytes").encode(value)
@@ -81,7 +76,6 @@ def test_the_greatest_position_is_inside_its_own_prefix():
     assert position < after_prefix(position) == END
 
 
-@untimed
 @given(columns_and_two_keys(), st.binary(max_size=24))
 def test_any_bytes_decode_or_are_invalid(case, position):
     columns = case[0]

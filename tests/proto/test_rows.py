@@ -18,7 +18,7 @@ from shardkv_proto.rows import (
     version_of,
 )
 from shardkv_proto.schema import Schema
-from tests.proto.strategies import damaged, nest, rows, untimed
+from tests.proto.strategies import damaged, nest, rows
 
 Colour = StrEnum("Colour", ["red"])
 Level = IntEnum("Level", ["low"])
@@ -38,7 +38,6 @@ def read_back(value):
     return decode_fields(encode_fields({"v": value}))["v"]
 
 
-@untimed
 @given(rows)
 def test_rows_come_back_with_their_values_types_and_order(row):
     found = decode_fields(encode_fields(row))
@@ -141,7 +140,6 @@ def test_a_malformed_body_does_not_survive_being_encoded_again(fault):
         encode_fields(decode_fields(bytes.fromhex(MALFORMED[fault])))
 
 
-@untimed
 @given(damaged(rows.map(encode_fields)))
 def test_damaged_bytes_are_invalid_or_make_a_sound_row(body):
     sound = encode_fields({})
