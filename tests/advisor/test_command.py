@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from datetime import datetime, timedelta
 from html.parser import HTMLParser
 from importlib.resources import files
@@ -83,6 +84,7 @@ def test_a_live_table_with_a_rising_key(sh, db, name):
     rows = list(cases.readings(2000))
     for start in range(0, len(rows), 40):
         table.put_many(rows[start : start + 40])
+        time.sleep(0.01)  # Writes within 50 ms of each other count as one, with no order.
     advice = sh.json("advise --table T --scan sensor:at")
     (command,) = advice["recommendation"]["commands"]
     assert re.match(rf"shardkv table rekey {name} --(range|hash) sensor:str.*at:timestamp", command)

@@ -15,6 +15,7 @@ from shardkv_proto.errors import (
 )
 from tests.backup.loads import load_a_row
 from tests.cli.running import Shell
+from tests.deadlines import giving_up
 from tests.waiting import wait_until
 
 
@@ -156,16 +157,15 @@ def test_a_restore_that_fails_leaves_no_table(db, name, tmp_path):
     assert [each for each in names(db) if each.startswith(name)] == both
 
 
-def test_a_table_whose_restore_was_cut_short_serves_nobody(cluster, db, name, tmp_path):
+def test_a_table_whose_restore_was_cut_short_serves_nobody(db, name, tmp_path):
     source = filled(db, name, 10, hash="id:int", partitions=1)
     origin = db.backup(tmp_path, name).tables[0].origin
     half = db.admin(CreateTable(f"{name}_2", source.schema, "token", origin=origin)).table
     wait_until(lambda: db.status().healthy)
-    with cluster.connect(timeout=0.5) as hasty:
-        table = hasty.table(half.name)
-        for use in (lambda: table.get(1), lambda: list(table.scan()), lambda: table.put({"id": 1})):
-            with pytest.raises(Unavailable, match="being restored"):
-                use()
+    table = db.table(half.name)
+    for use in (lambda: table.get(1), lambda: list(table.scan()), lambda: table.put({"id": 1})):
+        with giving_up("being restored"), pytest.raises(Unavailable, match="being restored"):
+            use()
     assert f"table {half.name} is being restored" in [p.cause for p in db.status().problems]
     with pytest.raises(ConditionFailed, match="drop the table first"):
         db.restore(tmp_path, {name: half.name})

@@ -46,7 +46,7 @@ def test_data_outlives_crashes_and_down(sh, local, port):
     sh.run("local kill node2")
     wait_until(lambda: not sh.json("status")["healthy"])
     assert "short of copies" in sh.run("status").stdout
-    assert "not healthy" in sh.run("status --wait-healthy --timeout 1", exits=5).stderr
+    assert "not healthy" in sh.run("status --wait-healthy --timeout 2", exits=5).stderr
     assert "node2" in sh.run("verify", exits=1).stdout
     sh.run("put T 500")
     sh.run("up")
@@ -92,9 +92,9 @@ def test_a_write_in_doubt_can_be_repeated_and_takes_effect_once(sh, local, port)
     advice = sh.error("update T k --add n=1 --timeout 2", exits=6)
     for backup in backups:
         local.thaw(backup)
-    wait_until(lambda: sh.json("get T k")["n"] == 1)
-    again = sh.json(f"update T k --add n=1 {advice[advice.index('--request-id') :]}")
-    assert again["row"]["n"] == 1
+    for _ in range(2):  # The first attempt has taken effect, unless a failover came between.
+        again = sh.json(f"update T k --add n=1 {advice[advice.index('--request-id') :]}")
+        assert again["row"]["n"] == 1
 
 
 def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port, tmp_path):

@@ -44,6 +44,6 @@ def test_bad_usage_gets_one_line(nowhere, command, message):
 
 
 def test_no_cluster_says_what_was_tried_and_how_to_start_one(nowhere):
-    line = nowhere.error("get T k --timeout 0.3", exits=5)
+    line = nowhere.error("get T k", exits=5)
     assert nowhere.environment["SHARDKV_CLUSTER"] in line
     assert "shardkv up" in line

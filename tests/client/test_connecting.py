@@ -15,6 +15,7 @@ from shardkv.internal.link import Link
 from shardkv.internal.transport import advertised, listen, new_server, parse_addresses
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
+from tests.deadlines import hurried
 
 
 @pytest.fixture
@@ -133,19 +134,21 @@ async def test_without_a_controller_the_map_is_trusted_and_commands_fail(scripte
         raise Unavailable("no router is the controller")
 
     scripted.on_command = no_controller
-    db = await scripted.connect(scripted.a.address, timeout=2)
+    db = await scripted.connect(scripted.a.address)
     with pytest.raises(NotFound, match="did you mean 't'"):
         await db.table("tt")
-    with pytest.raises(Unavailable, match="no router is the controller"):
+    with hurried(db, 2), pytest.raises(Unavailable, match="no router is the controller"):
         await db.admin(admin.GetRevision())
 
 
 async def test_a_command_that_was_not_answered_is_in_doubt(scripted):
     scripted.on_command = lambda _: asyncio.Event().wait()
-    db = await scripted.connect(timeout=1.5)
-    results = await asyncio.gather(
-        db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
-    )
+    db = await scripted.connect()
+    await db.table("t")
+    with hurried(db, 0.3):
+        results = await asyncio.gather(
+            db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
+        )
     assert list(map(type, results)) == [OutcomeUnknown, Unavailable]
 
 

@@ -12,12 +12,15 @@ from shardkv import (
     PartialWrite,
     Unavailable,
 )
+from shardkv.internal.link import FIRST_CONNECTION_SECONDS
+from shardkv.internal.requests import calls
 from shardkv.internal.retry import parse_name
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, request_time_ms
 from shardkv_proto.rows import encode_fields, stored_row
 from shardkv_proto.v1 import cluster_pb2 as pb
 from tests.client.scripted import position, refused, written
+from tests.deadlines import giving_up, hurried
 
 ROUTES = ["direct", "router", "any"]
 
@@ -33,6 +36,15 @@ def accept(request):
 def absent(request):
     count = len(request.gets.positions)
     return pb.Reply(statuses=[Status.OK] * count, values=[b""] * count)
+
+
+async def linked(scripted):
+    """A client and its table, once it has a link to node a, which is then as it was."""
+    db = await scripted.connect()
+    table, scripted.a.script = await db.table("t"), absent
+    await table.get(1)
+    scripted.a.script, scripted.a.seen = None, []
+    return db, table
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -56,22 +68,27 @@ async def test_a_silent_primary_is_left_once_the_map_has_another(scripted):
     assert await asyncio.wait_for(get, 30) is None
 
 
-async def test_refusals_end_as_unavailable_with_the_nodes_reason(scripted):
-    table = await scripted.table(timeout=3)
+async def test_refusals_end_as_unavailable_with_the_nodes_reason(scripted, monkeypatch):
+    # The last attempt gets half of the time for its answer, or a slow one would leave a doubt.
+    monkeypatch.setattr(calls, "LAST_ATTEMPT_SHARE", 0.5)
+    monkeypatch.setattr(calls, "LAST_ATTEMPT_SECONDS_MAX", 60)
+    db, table = await linked(scripted)
     scripted.a.script = lambda _: refused(message="partition 1 is overloaded")
-    with pytest.raises(Unavailable, match="partition 1 is overloaded"):
+    with hurried(db, 4), pytest.raises(Unavailable, match="partition 1 is overloaded"):
         await table.put({"id": 1})
     assert len(scripted.a.seen) > 1
     assert len(set(map(name_of, scripted.a.seen))) == 1
 
 
 async def test_silence_ends_in_doubt_and_the_write_can_be_sent_again(scripted):
-    hasty, patient = await scripted.table(timeout=1.5), await scripted.table()
-    results = await asyncio.gather(
-        hasty.put({"id": 0}), hasty.put({"id": 1}), hasty.get(1), return_exceptions=True
-    )
+    (db, hasty), patient = await linked(scripted), await scripted.table()
+    with hurried(db, 1):
+        results = await asyncio.gather(
+            hasty.put({"id": 0}), hasty.put({"id": 1}), hasty.get(1), return_exceptions=True
+        )
     assert list(map(type, results)) == [OutcomeUnknown, OutcomeUnknown, Unavailable]
-    first = next(request for request in scripted.a.seen if request.HasField("writes"))
+    asked = [await scripted.a.next(), await scripted.a.next()]
+    (first,) = [request for request, _ in asked if request.HasField("writes")]
     assert parse_name(results[1].request_id) == name_of(first, 1)
 
     scripted.a.script = accept
@@ -82,8 +99,9 @@ async def test_silence_ends_in_doubt_and_the_write_can_be_sent_again(scripted):
 async def test_a_write_that_never_left_is_unavailable(scripted):
     silent = scripted.silent_address()
     scripted.change_node("a", address=silent, peer_address=silent)
-    table = await scripted.table(timeout=2)
-    with pytest.raises(Unavailable):
+    db = await scripted.connect()
+    table = await db.table("t")
+    with hurried(db, 0.3), pytest.raises(Unavailable, match="a did not answer"):
         await table.put({"id": 1})
 
 
@@ -165,17 +183,20 @@ async def test_a_key_is_never_in_two_batches_in_flight(scripted):
 
 
 async def test_a_partial_write_accounts_for_every_row(scripted):
-    table = await scripted.table(timeout=3)
+    table = await scripted.table()
     fates = {position(0): Status.OK, position(1): Status.RETRY, position(2): Status.IN_DOUBT}
     scripted.a.script = lambda request: written(*map(fates.get, request.writes.positions))
-    with pytest.raises(PartialWrite) as raised:
+    with giving_up(refusals=3), pytest.raises(PartialWrite) as raised:
         await table.put_many([{"id": 0}, {"id": 1}, {"id": 2}, {"id": 0}])
     error = raised.value
     assert (error.applied, error.failed, error.in_doubt) == (2, [{"id": 1}], [{"id": 2}])
 
 
 @pytest.mark.parametrize("unreachable", ["silent", "another node"])
-async def test_direct_goes_through_the_entry_point_to_a_node_it_cannot_reach(scripted, unreachable):
+async def test_direct_goes_through_the_entry_point_to_a_node_it_cannot_reach(
+    scripted, unreachable, monkeypatch
+):
+    monkeypatch.setattr("shardkv.internal.link.FIRST_CONNECTION_SECONDS", FIRST_CONNECTION_SECONDS)
     address = scripted.silent_address() if unreachable == "silent" else scripted.b.address
     scripted.change_node("a", address=address)
     scripted.a.script = absent

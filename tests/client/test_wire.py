@@ -80,6 +80,8 @@ def test_kv_pages_end_at_the_limit_or_before_they_grow_too_large(channel, make_t
 
 def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db, users):
     position, body = encode_row(users.schema, {"id": 1})
+    # Nothing below is sent twice, so the primary must be serving, and the way to it open.
+    KvStub(channel).Get(kv.GetRequest(table=users.name, key=[kv.Value(integer=1)]))
     primary = users.locate(1).primary
     updates = ClusterStub(channel).WatchMap(pb.WatchMapRequest())
     records = [msgspec.json.decode(data)["record"] for data in next(updates).records.values()]
