@@ -17,6 +17,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 TIMEOUT_SECONDS = 1.0
+MAP_SECONDS = 30.0
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -26,11 +27,11 @@ _OPTIONS = [
 ]
 
 
-def read_map(address: str, timeout: float = 30.0) -> ClusterMap:
+def read_map(address: str) -> ClusterMap:
     """The map as this process has it. During a cut, a new connection waits to be traced."""
     with grpc.insecure_channel(address, _OPTIONS) as channel:
         try:
-            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=timeout))
+            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=MAP_SECONDS))
         except (grpc.RpcError, StopIteration):
             raise Unavailable(f"{address} sent no map") from None
     map = ClusterMap()

@@ -14,7 +14,7 @@ from kazoo.handlers.threading import KazooTimeoutError
 import shardkv
 from shardkv.internal.transport import parse_addresses
 from shardkv_deploy.chaos.network import Network
-from shardkv_deploy.chaos.probes import TIMEOUT_SECONDS, read_map
+from shardkv_deploy.chaos.probes import read_map
 from shardkv_deploy.local import Role
 from shardkv_deploy.processes import HOST, Ports
 from shardkv_deploy.testing import temporary_cluster
@@ -61,7 +61,7 @@ class Testbed:
         """The newest that any router has shown."""
         for name in self.awake("router"):
             with suppress(Unavailable):
-                found = read_map(self.cluster.address_of(name), TIMEOUT_SECONDS)
+                found = read_map(self.cluster.address_of(name))
                 self._map = max(self._map, found, key=lambda map: map.revision)
         return self._map
 
