@@ -13,7 +13,7 @@ from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.gate import command_action, objection
 from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions
-from shardkv.internal.serving.web import WebPort
+from shardkv.internal.serving.web import WebPort, read_body
 from shardkv_proto.errors import Denied
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.admin import Admin
@@ -46,7 +46,8 @@ async def dashboard(
     peers: Peers,
     admin: Admin,
     relays: RequestMeter,
-) -> AsyncIterator[None]:
+) -> AsyncIterator[str]:
+    """Yields its URL."""
     port = WebPort(options, ports.gate, ports.address, partial(measure, feed, admin, relays))
     port.app.router.add_post("/api", partial(_command, port, admin))
     for path in PAGE.iterdir():
@@ -54,11 +55,11 @@ async def dashboard(
             route = f"/{path.name}".removesuffix("index.html")
             port.app.router.add_get(route, partial(_file, path.read_bytes(), _TYPES[path.suffix]))
     admin.history = History(feed.map)
-    async with port.serving("dashboard"):
+    async with port.serving("dashboard") as url:
         recording = asyncio.create_task(admin.history.record(peers))
         recording.add_done_callback(lambda task: task.cancelled() or task.result())  # Logs a fault.
         try:
-            yield
+            yield url
         finally:
             recording.cancel()
 
@@ -72,7 +73,7 @@ async def _command(port: WebPort, admin: Admin, request: web.Request) -> web.Res
     async with port.admitting(request) as token:
         if request.content_type != "application/json":  # Which no other site's form can send.
             raise web.HTTPUnsupportedMediaType(text="a command is application/json")
-        command = pb.Command(json=await request.read(), caller=token.name if token else "")
+        command = pb.Command(json=await read_body(request), caller=token.name if token else "")
         if token and (problem := objection(token, command_action(command))):
             answer = refusal(Denied(problem))
         else:

@@ -4,6 +4,7 @@ A browser will send any site's requests to loopback, where a cluster may ask for
 port also refuses other origins, and names that are not its own, which a site could point at it.
 """
 
+import asyncio
 import ipaddress
 import logging
 import ssl
@@ -12,6 +13,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 
 BODY_BYTES_MAX = 1 << 20
 REQUESTS_MAX = 64  # Let in and not yet answered.
+HEAD_WITHIN_S = 10.0  # From a connection's start, or its last answer.
+BODY_WITHIN_S = 10.0
 _STOP_GRACE_S = 0.2
 _ADMITTED_AS = "/shardkv.v1.Cluster/Admin"  # Metrics tell no more than the status does.
 
@@ -45,6 +49,15 @@ _REFUSALS: dict[grpc.StatusCode, type[web.HTTPException]] = {
     grpc.StatusCode.UNAUTHENTICATED: web.HTTPUnauthorized,
     grpc.StatusCode.UNAVAILABLE: web.HTTPServiceUnavailable,
 }
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A caller's own mistakes are not logged: the parser's error quotes headers, tokens and all."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
+
+
+log.addFilter(_is_our_fault)
 
 
 class WebPort:
@@ -71,13 +84,20 @@ class WebPort:
         self._names = {"localhost", MEMBER_NAME, *(split_address(a)[0].lower() for a in own)}
 
     @asynccontextmanager
-    async def serving(self, what: str) -> AsyncIterator[None]:
+    async def serving(self, what: str) -> AsyncIterator[str]:
+        """Yields its URL."""
         tls = None
         if self._options.tls:
             tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             tls.load_cert_chain(self._options.tls / IDENTITY_FILE)
         host, port = split_address(self._listen)
-        runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=_STOP_GRACE_S)
+        runner = web.AppRunner(
+            self.app,
+            logger=log,
+            access_log=None,
+            keepalive_timeout=HEAD_WITHIN_S,
+            shutdown_timeout=_STOP_GRACE_S,
+        )
         await runner.setup()
         try:
             try:
@@ -86,8 +106,9 @@ class WebPort:
                 reason = str(error.strerror).rpartition(": ")[2]
                 raise Error(f"cannot listen on {self._listen}: {reason}") from None
             address = advertised(f"{host}:{runner.addresses[0][1]}", self._options.http_advertise)
-            log.info("%s at %s://%s", what, "https" if tls else "http", address)
-            yield
+            url = f"{'https' if tls else 'http'}://{address}"
+            log.info("%s at %s", what, url)
+            yield url
         finally:
             await runner.cleanup()
 
@@ -135,6 +156,15 @@ class WebPort:
         async with self.admitting(request):
             body = render(await self._measure())
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def read_body(request: web.Request) -> bytes:
+    """With a deadline, or stalled uploads would hold every place that `admitting` has."""
+    try:
+        async with asyncio.timeout(BODY_WITHIN_S):
+            return await request.read()
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the body took over {BODY_WITHIN_S:g} s") from None
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
