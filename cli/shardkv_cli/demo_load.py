@@ -11,16 +11,26 @@ from typing import TYPE_CHECKING, NoReturn
 from shardkv_proto.errors import OutcomeUnknown, PartialWrite, Unavailable
 
 if TYPE_CHECKING:
-    from shardkv import Database
+    from shardkv import Database, Table
 
-HOT_PLANE = "N14228"
+HOT_PLANE = "N14237"  # Its hash is far from the ends, where the heat map shows it best.
+RADAR_KEY = "at:timestamp,tailnum:str"
 ROUND_S = 0.05
+
+
+def radar_table(db: Database) -> Table:
+    """Whoever followed the advice of `hot` has given it a new key, of the same columns."""
+    columns = set(RADAR_KEY.split(","))
+    for table in db.tables():
+        if table.name == "radar" and set(map(str, table.schema.columns)) == columns:
+            return table
+    return db.create_table("radar", range=RADAR_KEY, ttl=600, exist_ok=True)
 
 
 def keep_busy(db: Database) -> NoReturn:
     """The positions expire, so it may run for any length of time."""
     planes = db.table("planes")
-    radar = db.create_table("radar", range="at:timestamp,tailnum:str", ttl=600, exist_ok=True)
+    radar = radar_table(db)
     fleet = [row["tailnum"] for row in planes.scan(fields=["tailnum"])] or [HOT_PLANE]
     while True:
         began, now = time.monotonic(), datetime.now(UTC)

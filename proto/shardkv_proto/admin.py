@@ -132,6 +132,7 @@ class RouterStatus(Struct, frozen=True):
     address: str
     version: str
     controller: bool
+    dashboard: str = ""  # A URL, if it serves one.
 
 
 class Problem(Struct, frozen=True):

@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from shardkv_proto.records import Cluster
+
 CopyState: TypeAlias = Literal["absent", "copying", "whole", "damaged"]
 
 
@@ -48,6 +50,7 @@ class NodeReport(Struct, frozen=True):
     sweeps: int  # Intervals given up whose rows are still being deleted.
     orphan_rows: bool  # It holds rows outside every copy and sweep, which is a bug.
     copies: list[CopyReport]
+    cluster: Cluster | None = None  # As its map has it.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:

@@ -1,11 +1,35 @@
-"""Tables laid along their keys, and the traffic there, as the dashboard draws them.
+"""Tables laid along their keys, and the traffic there, as people are shown them.
 
-A `start` is text for people: a key, or a hash in hexadecimal. It is empty at a table's beginning.
+A `start` is an `edge_text`: a key, or a hash in hexadecimal. It is empty at a table's beginning.
 """
 
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 from msgspec import Struct
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.indexes import ENTRY_SCHEMA
+from shardkv_proto.keys import END
+from shardkv_proto.schema import HASH_BYTES, Schema
+from shardkv_proto.shell import plain
+
+
+def edge_value(schema: Schema, position: bytes) -> list[Any] | str | None:
+    """None at a table's ends, a key prefix in a range table, and otherwise hexadecimal."""
+    if position in (b"", END):
+        return None
+    if schema.hashed:
+        return position.ljust(HASH_BYTES, b"\0").hex()
+    if schema != ENTRY_SCHEMA:
+        with suppress(InvalidRequest):
+            return list(map(plain, schema.decode(position)))
+    return position.hex()
+
+
+def edge_text(schema: Schema, position: bytes) -> str:
+    value = edge_value(schema, position) or ""
+    return value if isinstance(value, str) else ", ".join(map(str, value))
 
 
 class Stretch(Struct, frozen=True):
@@ -41,6 +65,6 @@ class Moment(Struct, frozen=True):
 
 class HeatMap(Struct, frozen=True):
     table: str
+    hashed: bool
     starts: list[str]  # Of the bands, in order.
-    window_s: float  # How far back the history goes once it is full.
     moments: list[Moment]  # Oldest first.

@@ -40,6 +40,7 @@ class Router(_Record, frozen=True):
     peer_address: str
     version: str
     controller: bool = False
+    dashboard: str = ""  # A URL, if it serves one.
 
 
 class Cluster(_Record, frozen=True):

@@ -35,22 +35,31 @@ from shardkv_proto.admin import (
     Verify,
 )
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.inquiries import Inspect, NodeReport
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
 from shardkv_router.dashboard.history import History
-from shardkv_router.dashboard.keyspaces import key_spaces
-from shardkv_router.heat import heat, saw_batches, traffic
+from shardkv_router.dashboard.keyspaces import LOAD_SPAN_S, key_spaces
+from shardkv_router.heat import heat, sample, saw_batches, traffic
 from shardkv_router.indexes import index_infos
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.trust import list_candidates, trust
-from shardkv_router.status import cluster_status, looks_well, partition_infos
+from shardkv_router.status import (
+    Reports,
+    cluster_status,
+    looks_well,
+    nodes_ahead,
+    outdated_status,
+    partition_infos,
+)
 from shardkv_router.steward import Steward
 from shardkv_router.verify import verify
 
 CONFIRM_WITHIN_S = 2.0
 HANDOVER_WITHIN_S = 0.6
+_DOWN_NODE_WITHIN_S = 0.5
 _LOOK_AGAIN_S = 0.05
 
 
@@ -92,7 +101,11 @@ class Admin:
                 return await traffic(self._peers, cluster_map, await self._table(command.table))
             case ListKeySpaces():
                 await self._confirm_map()
-                return key_spaces(cluster_map, await self._peers.inspect_nodes(cluster_map))
+                reports, touches = await asyncio.gather(
+                    self._peers.inspect_nodes(cluster_map),
+                    sample(self._peers, cluster_map, None, LOAD_SPAN_S),
+                )
+                return key_spaces(cluster_map, reports, touches)
             case GetHeatMap():
                 if not self.history:
                     raise InvalidRequest("this router keeps no heat map: start it with --http")
@@ -142,8 +155,23 @@ class Admin:
             status = cluster_status(cluster_map, reports, self._steward.metadata, outage, outlook)
             # For a moment after each handover or split, the nodes are behind the map.
             if status.healthy or outage or not looks_well(cluster_map) or loop.time() > deadline:
-                return status
+                return status if outage else await self._unless_outdated(status, reports)
             await asyncio.sleep(_LOOK_AGAIN_S)
+
+    async def _unless_outdated(self, status: ClusterStatus, reports: Reports) -> ClusterStatus:
+        """Nodes refuse an old copy of the metadata, and may then seem down although they run."""
+        cluster_map = self._feed.map
+        if not reports or any(problem.unavailable for problem in status.problems):
+            down = {
+                n.id: (n, Inspect(None)) for n in cluster_map.nodes.values() if n.state == "down"
+            }
+            heard = await self._peers.inquire_each(down, NodeReport, _DOWN_NODE_WITHIN_S)
+            reports = {**reports, **heard}
+        # A node may also have heard of an election before we did. Confirming the map settles that.
+        is_confirmed = nodes_ahead(cluster_map, reports) and not await self._confirm_map()
+        if is_confirmed and nodes_ahead(cluster_map, reports):
+            return outdated_status(cluster_map, reports, self._steward.metadata)
+        return status
 
     async def order(self, order: Order) -> object:
         if self._steward.term:

@@ -15,6 +15,7 @@ from typing import Any
 import grpc
 import msgspec
 import uvloop
+from msgspec.structs import replace
 
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
@@ -104,7 +105,8 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         if relays:
             from shardkv_router.dashboard.site import dashboard
 
-            await running.enter_async_context(dashboard(options, ports, feed, peers, admin, relays))
+            site = dashboard(options, ports, feed, peers, admin, relays)
+            steward.me = replace(me, dashboard=await running.enter_async_context(site))
         if seed:
             running.callback(asyncio.create_task(plant(seed, feed, admin.order)).cancel)
         log.info("router at %s, with metadata in %s", me.address, steward.metadata)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shardkv_proto.admin import (
     ClusterStatus,
     NodeStatus,
@@ -196,11 +198,34 @@ def cluster_status(
             )
             for node in nodes
         ],
-        routers=[RouterStatus(r.address, r.version, r.controller and not outage) for r in routers],
+        routers=[
+            RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard)
+            for r in routers
+        ],
         problems=[*([outage] if outage else []), *problems, *idle_trouble],
         plans=survey.outlook.plans,
         indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
     )
+
+
+def nodes_ahead(cluster_map: ClusterMap, reports: Reports) -> list[str]:
+    """Those whose maps this one does not descend from: it is behind, or from an old copy."""
+    ours = cluster_map.cluster
+    return sorted(
+        cluster_map.nodes[node].name
+        for node, report in reports.items()
+        if ours and (theirs := report.cluster) and theirs.id == ours.id
+        if not ours.continues(theirs, report.revision)
+    )
+
+
+def outdated_status(cluster_map: ClusterMap, reports: Reports, metadata: str) -> ClusterStatus:
+    """Nothing is said of partitions, since advice from a wrong map could lose data."""
+    cause = f"the metadata is an old copy, which {nodes_ahead(cluster_map, reports)[0]} refuses"
+    advice = "stop the routers, and rebuild it in an empty store with `shardkv recover metadata`"
+    outage = Problem(True, None, [], cause, advice)
+    status = cluster_status(cluster_map, reports, metadata, outage)
+    return replace(status, verdict=_verdict(0, [], [], outage), problems=[outage])
 
 
 def looks_well(cluster_map: ClusterMap) -> bool:

@@ -87,10 +87,10 @@ class Steward:
         self.term: Term | None = None
         self.trouble = f"{store.description} has not answered yet"  # Empty while it does.
         self.metadata = store.description
+        self.me = me  # Announced once it runs.
         self._store = store
         self._feed = feed
         self._peers = peers
-        self._me = me
         self._default_replicas = default_replicas
         self._settings = settings
         self._new_cluster_id = secrets.token_hex(8)
@@ -111,7 +111,7 @@ class Steward:
             await self.term.surveyor.survey()  # A plan should rest on the sizes of this moment.
         term = self.term
         if term is None or self.trouble:
-            raise Unavailable(self.trouble or f"router {self._me.address} is not the controller")
+            raise Unavailable(self.trouble or f"router {self.me.address} is not the controller")
         ticket = term.core.submit(order)
         term.callers[ticket] = asyncio.get_running_loop().create_future()
         self.wake()
@@ -177,7 +177,7 @@ class Steward:
         self._poll_at = time.monotonic() + PROBE_INTERVAL_S
         known = self._snapshot
         election, snapshot = await self._call(
-            lambda: (self._store.elect(self._me), self._store.read(known))
+            lambda: (self._store.elect(self.me), self._store.read(known))
         )
         if snapshot is not known:
             self._check_cluster(snapshot)
@@ -223,7 +223,7 @@ class Steward:
     def _describe(self, election: Election) -> Cluster:
         # A router that was killed and started again stands twice, until its old session expires.
         routers = {router.address: router for router in election.routers}
-        routers[self._me.address] = replace(self._me, controller=True)
+        routers[self.me.address] = replace(self.me, controller=True)
         return Cluster(
             id=self._new_cluster_id,
             metadata=self.metadata,

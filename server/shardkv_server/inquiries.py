@@ -64,6 +64,7 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         sweeps=len(context.sweeps.pending),
         orphan_rows=node.holdings.has_orphan_rows(),
         copies=list(map(survey.report, replicas)),
+        cluster=context.map.cluster,
     )
 
 

@@ -42,6 +42,18 @@ def test_tables(kv, complete, command):
     assert complete(f"{command} {kv.table[:-1]}") == [kv.table]
 
 
+def test_indexes(kv, complete):
+    kv.run("index create T by_value --on value:str --local")
+    assert complete(f"query {kv.table} by") == ["by_value"]
+    assert complete(f"index drop {kv.table} by") == ["by_value"]
+    assert complete("query no-such-table by") == []
+
+
+def test_processes(cluster, complete, tmp_path):
+    assert complete(f"local kill --dir {cluster.directory} no") == ["node1", "node2", "node3"]
+    assert complete(f"local kill --dir {tmp_path} no") == []
+
+
 def test_a_bad_address_offers_no_tables_and_no_error(kv, complete):
     assert complete(f"get --cluster 127.0.0.1:port {kv.table[:-1]}") == []
 

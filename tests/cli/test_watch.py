@@ -4,21 +4,23 @@ import pty
 import signal
 from subprocess import PIPE
 
+import click
+
 from shardkv_deploy.testing import temporary_cluster
 from tests.cli.running import Shell
 
 HOME, OWN_SCREEN, SCREEN_BACK = b"\x1b[H", b"\x1b[?1049h", b"\x1b[?1049l"
 
 
-def test_a_terminal_is_redrawn_in_place_and_given_back(sh):
+def watched(sh, columns, lines, mark):
+    """What a terminal is sent, until it has shown `mark` twice."""
     ours, theirs = pty.openpty()
-    # The status grows with what other tests leave in the cluster, and must not wrap or be cut off.
-    terminal = {"TERM": "xterm", "COLUMNS": "200", "LINES": "500"}
+    terminal = {"TERM": "xterm", "COLUMNS": str(columns), "LINES": str(lines)}
     with sh.spawn("status --watch", terminal, stdout=theirs) as watch:
         os.close(theirs)
         screen = b""
         try:
-            while screen.count(b"safe to stop") < 2:
+            while screen.count(mark) < 2:
                 screen += os.read(ours, 65536)
         finally:
             watch.send_signal(signal.SIGINT)
@@ -26,8 +28,24 @@ def test_a_terminal_is_redrawn_in_place_and_given_back(sh):
             screen += os.read(ours, 65536)
     os.close(ours)
     assert watch.returncode == 0
+    return screen
+
+
+def test_a_terminal_is_redrawn_in_place_and_given_back(sh):
+    screen = watched(sh, 200, 500, b"safe to stop")
     assert screen.startswith(OWN_SCREEN)
-    assert all(frame.count(b"safe to stop") <= 1 for frame in screen.split(HOME))
+    assert max(frame.count(b"safe to stop") for frame in screen.split(HOME)) == 1
+
+
+def test_a_small_terminal_gets_whole_sentences_and_cut_tables():
+    with temporary_cluster(nodes=1) as cluster:
+        screen = watched(Shell(SHARDKV_CLUSTER=cluster.address), 30, 7, b"4 more lines")
+    frame = next(frame for frame in screen.split(HOME) if b"4 more lines" in frame)
+    lines = [line.rstrip() for line in click.unstyle(frame.decode()).splitlines()]
+    assert lines[0].endswith("Healthy: no tables")
+    assert lines[1:3] == ["yet", ""]
+    assert [(line.split()[0], line[-1]) for line in lines[3:5]] == [("node", "…"), ("node1", "…")]
+    assert lines[6].startswith("… 4 more lines")
 
 
 def test_a_watch_outlasts_an_outage_and_ends_with_its_reader():

@@ -4,12 +4,13 @@ import pytest
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.heat import Touch
-from shardkv_proto.records import Partition, Partitioning, Table, encode_record, key_of
+from shardkv_proto.records import Node, Partition, Partitioning, Table, encode_record, key_of
 from shardkv_proto.schema import Schema
 from shardkv_router.dashboard.history import BANDS, FRAMES_MAX, History
+from shardkv_router.dashboard.keyspaces import LOAD_SPAN_S, key_spaces
 
 
-def history_of(**key):
+def map_of(**key):
     table = Table(
         id=1,
         name="t",
@@ -22,7 +23,13 @@ def history_of(**key):
         id=2, layout=1, version=1, epoch=1, primary="n", copies=1, replicas=("n",), in_sync=("n",)
     )
     cluster_map = ClusterMap()
-    cluster_map.apply(1, {key_of(record): encode_record(record) for record in (table, partition)})
+    node = Node(id="n", name="n", zone="", address="n:1", peer_address="n:2", version="1")
+    cluster_map.apply(1, {key_of(each): encode_record(each) for each in (table, partition, node)})
+    return cluster_map, table
+
+
+def history_of(**key):
+    cluster_map, table = map_of(**key)
     return History(cluster_map), table
 
 
@@ -50,6 +57,13 @@ def test_a_hot_row_is_one_band_at_its_true_rate():
     band = table.schema.position([7])[0] * BANDS // 256
     assert heat_map.moments[0].reads == [250 * (each == band) for each in range(BANDS)]
     assert heat_map.starts[:2] == ["", "0800000000000000"]
+
+
+def test_a_partitions_load_is_that_of_the_latest_samples():
+    cluster_map, table = map_of(range="n:int")
+    for sampled, rate in ((touches(table, range(100)), 1000 / LOAD_SPAN_S), ([], 0)):
+        (space,) = key_spaces(cluster_map, {}, {"n": sampled})
+        assert [partition.ops_per_s for partition in space.partitions] == [rate]
 
 
 def test_the_history_is_bounded_and_idleness_is_zero():

@@ -20,6 +20,7 @@ from tests.dashboard.sites import Site
 from tests.waiting import wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>`b`"
+PHONE = {"width": 360, "height": 700}
 
 expect.set_options(timeout=60_000)
 
@@ -58,6 +59,10 @@ def visiting(browser, url, **options):
         assert not faults
 
 
+def ask_again(page):
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 @contextmanager
 def reading(cluster, key):
     stop = threading.Event()
@@ -77,11 +82,12 @@ def reading(cluster, key):
 
 
 def test_a_hot_key_is_found_and_stays_text_even_on_a_phone(browser, own, site):
-    phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
+    phone = {"viewport": PHONE, "color_scheme": "dark"}
     with reading(own, MARKUP), visiting(browser, site.url, **phone) as page:
         expect(page.locator("h1:visible")).to_have_text("Healthy")
         expect(page.locator("#nodes h3")).to_have_text(["Zone a", "Zone b", "Zone c"])
         expect(page.locator(".strip > span")).to_have_count(9)
+        expect(page.locator(".strip .from")).to_have_text(["", MARKUP, *"cegikmo"])
         expect(page.locator("#hot strong").first).to_have_text(f"notes {MARKUP}")
         expect(page.locator("#heat-reading")).to_contain_text("About")
         page.locator("#heat-map").press("ArrowDown")
@@ -110,9 +116,44 @@ def test_only_indexes_that_need_attention_are_listed(browser, site):
 
     with visiting(browser, site.url) as page:
         page.route("**/api", with_indexes)
+        ask_again(page)
         expect(page.locator("#health li")).to_contain_text(["42 s behind", "25% of the rows"])
         expect(page.locator("#health")).not_to_contain_text("Index well")
         page.unroute_all(behavior="ignoreErrors")
+
+
+def test_many_partitions_are_drawn_in_runs_that_can_be_seen(browser, own, site):
+    with own.connect() as db:
+        db.create_table("many", hash="id:int", partitions=192)
+        try:
+            with visiting(browser, site.url, viewport=PHONE) as page:
+                runs = page.locator("[data-table=many] .strip > span")
+                expect(runs).to_have_count(64)
+                assert runs.first.bounding_box()["width"] >= 3
+                expect(runs.first).to_have_attribute("title", "3 partitions, from the start")
+        finally:
+            db.drop_table("many")
+
+
+def test_a_panel_that_cannot_be_refreshed_says_so(browser, site):
+    def without_tables(route):
+        if route.request.post_data_json["type"] == "ListKeySpaces":
+            route.fulfill(status=503, body="busy")
+        else:
+            route.continue_()
+
+    with visiting(browser, site.url) as page:
+        page.route("**/api", without_tables)
+        ask_again(page)
+        for panel in ("#tables", "#heat"):
+            expect(page.locator(panel)).to_have_attribute("data-old", "Out of date: busy")
+        page.unroute_all(behavior="ignoreErrors")
+        ask_again(page)
+        expect(page.locator("[data-old]")).to_have_count(0)
+
+
+def test_status_gives_the_address(own, site):
+    assert site.url in Shell(SHARDKV_CLUSTER=own.address).run("status").stdout
 
 
 def test_other_origins_and_names_are_refused(site):
@@ -191,17 +232,25 @@ def test_a_plan_is_approved_paused_and_cancelled_by_click(browser, own, site):
 
 
 def test_it_tells_of_a_dead_node_and_of_old_data(browser, own, site):
+    with own.connect() as db:
+        db.create_table("other", hash="id:int")
     own.kill("node2")
     wait_until(lambda: not json.loads(site.post({"type": "GetStatus"}).text)["healthy"])
     with visiting(browser, site.url) as page:
         expect(page.locator("h1:visible")).to_have_text("Degraded")
         expect(page.locator("#health li").first).to_contain_text("node2 is down")
+        expect(page.locator("#health li", has_text="Short of copies")).to_contain_text(
+            ["partitions of notes, other"]
+        )
         expect(page.locator(".strip .short").first).to_be_visible()
         expect(page.locator("#freshness")).to_have_text("Live")
         own.kill("router1")
         expect(page.locator("#freshness")).to_contain_text("old: the router does not answer")
         own.start("router1", "node2")
         expect(page.locator("#freshness")).to_have_text("Live")
+    own.wait_healthy()
+    with own.connect() as db:
+        db.drop_table("other")
 
 
 def test_a_secured_cluster_holds_the_page_to_its_tokens_role(browser):

@@ -145,6 +145,7 @@ def test_a_hash_key_with_too_much_data():
 def test_a_rising_key(columns, key, cure):
     (spot,) = Rig(Schema.parse(range=columns), [-9, -5]).run("write", key).spots()
     assert (spot.kind, spot.command) == ("rising key", f"shardkv table rekey t {cure}")
+    assert ("in front" in spot.advice) == ("--sort" in cure)
 
 
 def test_a_prefix_cures_a_rising_key():

@@ -55,7 +55,7 @@ _daemon_options = together(
     _option("--insecure", is_flag=True, help="Allow unprotected connections beyond loopback."),
     _option(
         "--log-level",
-        type=click.Choice(["debug", "info", "warning", "error"]),
+        type=click.Choice(["info", "warning", "error"]),
         default="info",
         show_default=True,
     ),

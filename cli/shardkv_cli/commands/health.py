@@ -2,7 +2,9 @@
 
 import io
 import time
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from typing import TypeVar
 
 import click
 import msgspec
@@ -14,6 +16,8 @@ from shardkv_cli.terminal import Number, counted, is_terminal, print_table, prin
 from shardkv_cli.units import format_size
 from shardkv_proto.admin import ClusterStatus, Problem
 from shardkv_proto.errors import Error, Unavailable
+
+T = TypeVar("T")
 
 WAIT_SECONDS = 60
 _POLL_SECONDS = 0.1
@@ -51,7 +55,8 @@ def status(session: Session, wait_healthy: bool, watch: bool) -> None:
     if session.json:
         print_json(msgspec.to_builtins(found))
     else:
-        _print_status(found)
+        _print_findings(found)
+        _print_members(found)
     if wait_healthy and not found.healthy:
         raise Unavailable(f"the cluster is still not healthy after {seconds:g} s")
 
@@ -76,17 +81,40 @@ def _watch_in_place(session: Session) -> None:
 
     with Live(screen=True, auto_refresh=False, redirect_stdout=False) as screen:
         while True:
-            with redirect_stdout(_Frame()) as frame:
-                _print_look(session)
-            screen.update(Text.from_ansi(frame.getvalue()), refresh=True)
+            found = _look(session)
+            width, height = screen.console.size
+            # Sentences are wrapped, but a table's rows are cut, which keeps its columns in line.
+            lines = [*Text.from_ansi(_drawn(_print_look, found)).wrap(screen.console, width)]
+            if isinstance(found, ClusterStatus):
+                lines += Text.from_ansi(_drawn(_print_members, found)).split()
+            if len(lines) > height:
+                hidden = len(lines) - height + 1
+                lines[-hidden:] = [Text(f"… {hidden} more lines need a taller window")]
+            screen.update(Text("\n", no_wrap=True, overflow="ellipsis").join(lines), refresh=True)
             time.sleep(_WATCH_SECONDS)
 
 
 def _watch_in_turn(session: Session) -> None:
     while True:
-        _print_look(session)
+        found = _look(session)
+        if not session.json:
+            _print_look(found)
+            if isinstance(found, ClusterStatus):
+                _print_members(found)
+        elif isinstance(found, ClusterStatus):
+            print_json(msgspec.to_builtins(found))
+        else:
+            print_json({"healthy": False, "verdict": found})
         print(end="" if session.json else "\n", flush=True)
         time.sleep(_WATCH_SECONDS)
+
+
+def _look(session: Session) -> ClusterStatus | str:
+    """The status, or why there is none, since a watch outlasts an outage."""
+    try:
+        return session.db.status()
+    except Unavailable as error:
+        return f"no answer: {error}"
 
 
 class _Frame(io.StringIO):
@@ -96,25 +124,21 @@ class _Frame(io.StringIO):
         return True
 
 
-def _print_look(session: Session) -> None:
-    """One status of a watch, which outlasts an outage."""
-    try:
-        found = session.db.status()
-    except Unavailable as error:
-        verdict = f"no answer: {error}"
-        if session.json:
-            print_json({"healthy": False, "verdict": verdict})
-        else:
-            print(time.strftime("%X"), styled(verdict, fg="red", bold=True))
-        return
-    if session.json:
-        print_json(msgspec.to_builtins(found))
+def _drawn(printer: Callable[[T], None], found: T) -> str:
+    with redirect_stdout(_Frame()) as frame, redirect_stderr(frame):
+        printer(found)
+    return frame.getvalue().removesuffix("\n")
+
+
+def _print_look(found: ClusterStatus | str) -> None:
+    print(time.strftime("%X"), end=" ")
+    if isinstance(found, ClusterStatus):
+        _print_findings(found)
     else:
-        print(time.strftime("%X"), end=" ")
-        _print_status(found)
+        print(styled(found, fg="red", bold=True))
 
 
-def _print_status(found: ClusterStatus) -> None:
+def _print_findings(found: ClusterStatus) -> None:
     outage = any(problem.unavailable for problem in found.problems)
     colour = "green" if found.healthy else "red" if outage else "yellow"
     print(styled(found.verdict, fg=colour, bold=True))
@@ -134,6 +158,9 @@ def _print_status(found: ClusterStatus) -> None:
         work = f"{counted(plan.moves, 'move')}, {format_size(plan.bytes)}"
         print(f"\nplan {plan.id} {state}: {printable(plan.reason)} ({work})")
         print(f"  see it with: shardkv rebalance show {plan.id}")
+
+
+def _print_members(found: ClusterStatus) -> None:
     print()
     nodes = [
         {
@@ -141,9 +168,9 @@ def _print_status(found: ClusterStatus) -> None:
             "address": node.address,
             **({"zone": node.zone} if any(other.zone for other in found.nodes) else {}),
             "state": node.state,
-            "copies": Number(node.replicas),
-            "primaries": Number(node.primaries),
-            "data": Number(format_size(node.bytes)),
+            "copies": Number(f"{node.replicas:,}"),
+            "primaries": Number(f"{node.primaries:,}"),
+            "data": Number(format_size(node.bytes) if node.used_bytes else "?"),
             "version": node.version,
             "safe to stop": "yes" if node.safe_to_stop else "no",
         }
@@ -153,12 +180,12 @@ def _print_status(found: ClusterStatus) -> None:
         print_table(list(nodes[0]), [list(node.values()) for node in nodes])
         print()
     if found.indexes:
-        print_indexes(found.indexes)
+        print_indexes(found.indexes, columns=False)
         print()
     print_table(
-        ["router", "role", "version"],
+        ["router", "role", "version", "dashboard"],
         [
-            [r.address, "controller" if r.controller else "standby", r.version]
+            [r.address, "controller" if r.controller else "standby", r.version, r.dashboard or "-"]
             for r in found.routers
         ],
     )

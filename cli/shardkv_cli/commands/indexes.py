@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from shardkv_cli.commands.scan import parse_scan, print_reach, print_scan, scan_options
-from shardkv_cli.completion import table_argument
+from shardkv_cli.completion import index_names, table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
 from shardkv_cli.values import describe_key, field_value, key_value, plain
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.1
 _PERCENT = 100
 
-table_and_index = together(table_argument, click.argument("index_name", metavar="NAME"))
+table_and_index = together(
+    table_argument, click.argument("index_name", metavar="NAME", shell_complete=index_names)
+)
 
 
 @click.group()
@@ -117,11 +119,11 @@ def list_(session: Session, name: str) -> None:
         note(f"table {name} has no indexes; make one with `shardkv index create`")
 
 
-def print_indexes(infos: Sequence[IndexInfo]) -> None:
+def print_indexes(infos: Sequence[IndexInfo], *, columns: bool = True) -> None:
     rows = [
         [
             f"{info.table}/{info.name}",
-            ",".join(info.on),
+            *([",".join(info.on)] if columns else []),
             f"global by {info.by}" if info.by else "local",
             "async" if info.asynchronous else "sync",
             _state(info),
@@ -129,7 +131,7 @@ def print_indexes(infos: Sequence[IndexInfo]) -> None:
         ]
         for info in infos
     ]
-    print_table(["index", "on", "scope", "policy", "state", "lag"], rows)
+    print_table(["index", *(["on"] if columns else []), "scope", "policy", "state", "lag"], rows)
     for line in sorted({info.policy for info in infos}, reverse=True):
         print(line)
     for info in infos:
@@ -219,7 +221,7 @@ class _QueryCommand(KeyCommand):
 
 @click.command(cls=_QueryCommand)
 @table_argument
-@click.argument("index_name", metavar="INDEX")
+@click.argument("index_name", metavar="INDEX", shell_complete=index_names)
 @click.argument("prefix", nargs=-1)
 @scan_options
 @click.option(

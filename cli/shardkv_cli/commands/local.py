@@ -26,6 +26,13 @@ def _open(ctx: click.Context, param: click.Parameter, directory: Path) -> LocalC
     return cluster
 
 
+def _process_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    local = ctx.params.get("local")
+    members = local.state.members if local and local.exists else []
+    return [member.name for member in members if member.name.startswith(begun)]
+
+
+process_argument = click.argument("name", shell_complete=_process_names)
 dir_option = click.option(
     "--dir",
     "local",
@@ -150,7 +157,7 @@ def add(local: LocalCluster, zone: str, json: bool) -> None:
 
 
 @local.command()
-@click.argument("name")
+@process_argument
 @dir_option
 @json_option
 def kill(local: LocalCluster, name: str, json: bool) -> None:
@@ -161,7 +168,7 @@ def kill(local: LocalCluster, name: str, json: bool) -> None:
 
 
 @local.command()
-@click.argument("name")
+@process_argument
 @dir_option
 @json_option
 def stop(local: LocalCluster, name: str, json: bool) -> None:
@@ -172,7 +179,7 @@ def stop(local: LocalCluster, name: str, json: bool) -> None:
 
 
 @local.command()
-@click.argument("name")
+@process_argument
 @dir_option
 @json_option
 def start(local: LocalCluster, name: str, json: bool) -> None:

@@ -1,7 +1,6 @@
 """`partitions` and `locate`: where rows lie."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,12 +11,10 @@ from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
 from shardkv_cli.terminal import Number, print_table
 from shardkv_cli.units import format_size
-from shardkv_cli.values import describe_key, parse_key, plain
+from shardkv_cli.values import parse_key
 from shardkv_proto.admin import PartitionInfo
-from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import ENTRY_SCHEMA
-from shardkv_proto.keys import END
-from shardkv_proto.schema import HASH_BYTES, Schema
+from shardkv_proto.keyspaces import edge_text, edge_value
+from shardkv_proto.schema import Schema
 
 
 @click.command()
@@ -57,33 +54,17 @@ def locate(session: Session, name: str, key: list[str]) -> None:
         _print(table.schema, [partition])
 
 
-def boundary(schema: Schema, position: bytes) -> list[Any] | str | None:
-    """None at a table's ends, a key prefix in a range table, and otherwise hexadecimal."""
-    if position in (b"", END):
-        return None
-    if schema.hashed:
-        return position.ljust(HASH_BYTES, b"\0").hex()
-    if schema != ENTRY_SCHEMA:
-        with suppress(InvalidRequest):
-            return list(map(plain, schema.decode(position)))
-    return position.hex()
-
-
 def _for_json(schema: Schema, partition: PartitionInfo) -> dict[str, Any]:
-    ends = {"start": boundary(schema, partition.start), "end": boundary(schema, partition.end)}
+    ends = {"start": edge_value(schema, partition.start), "end": edge_value(schema, partition.end)}
     return msgspec.structs.asdict(partition) | ends
 
 
 def _print(schema: Schema, partitions: Sequence[PartitionInfo]) -> None:
-    def edge(position: bytes, extreme: str) -> str:
-        value = boundary(schema, position)
-        return describe_key(value) if isinstance(value, list) else value or extreme
-
     rows = [
         [
             Number(p.id),
-            edge(p.start, "(first)"),
-            edge(p.end, "(last)"),
+            edge_text(schema, p.start) or "(first)",
+            edge_text(schema, p.end) or "(last)",
             p.primary,
             ", ".join(
                 n if n in p.in_sync else f"{n} (behind)" for n in p.replicas if n != p.primary

@@ -227,12 +227,13 @@ class _Survey:
         if abs(trend) >= RISING_MIN:
             end = "last" if trend > 0 else "first"
             schema = _unrising(self._table.schema, list(map(self._key, draws)))
+            cure = "Put another column in front" if schema.ordered else "Hash it"
             yield self._spot(
                 "rising key",
                 self._key(min(draws, key=lambda d: d.age_s))[:1],
                 self.unexplained,
                 f"The key is rising or falling with time, so writes go to the {end} range however "
-                "it is split. Put something else in front",
+                f"it is split. {cure}",
                 command_line("table", "rekey", self._table.name, *key_options(schema)),
             )
 

@@ -92,7 +92,7 @@ class History:
                 )
             )
         starts = [label(table, edge) for edge in edges]
-        return HeatMap(table.name, starts, FRAMES_MAX * INTERVAL_S, moments)
+        return HeatMap(table.name, bool(table.schema.hashed), starts, moments)
 
     def _edges(self, table: Table) -> list[bytes]:
         if table.schema.hashed:

@@ -1,26 +1,31 @@
-"""Every table's partitions along its keys: a pure function of the map and the nodes' reports."""
+"""Every table's partitions along its keys: a pure function of the map and what the nodes report."""
 
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Mapping
+from itertools import chain
 
 from shardkv_proto.admin import PartitionInfo
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.heat import Touch
 from shardkv_proto.inquiries import copies_in
-from shardkv_proto.keyspaces import KeySpace, Stretch
-from shardkv_proto.records import Table
+from shardkv_proto.keyspaces import KeySpace, Stretch, edge_text
+from shardkv_proto.records import StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_proto.shell import plain
 from shardkv_router.status import Reports, describe_partitions
 
 LABEL_CHARACTERS_MAX = 80
+LOAD_SPAN_S = 4.0
 
 
-def key_spaces(cluster_map: ClusterMap, reports: Reports) -> list[KeySpace]:
+def key_spaces(
+    cluster_map: ClusterMap, reports: Reports, touches: Mapping[StorageId, list[Touch]]
+) -> list[KeySpace]:
+    """Load is from the `touches` of the last `LOAD_SPAN_S`, and so agrees with the heat map."""
     rates: defaultdict[int, float] = defaultdict(float)
+    for touch in chain.from_iterable(touches.values()):
+        if layout := cluster_map.layout(touch.layout):
+            rates[layout.at(touch.position).id] += touch.weight / LOAD_SPAN_S
     copies = copies_in(reports)
-    for copy in copies.values():
-        rates[copy.partition] += copy.reads_per_s + copy.writes_per_s
     tables = [table for _, table in sorted(cluster_map.tables.items()) if not table.is_heir]
     return [
         KeySpace(
@@ -35,12 +40,7 @@ def key_spaces(cluster_map: ClusterMap, reports: Reports) -> list[KeySpace]:
 
 
 def label(table: Table, position: bytes) -> str:
-    if table.schema.hashed:
-        return f"{_hash_at(position):016x}" if position else ""
-    text = position.hex()
-    if not table.is_index:
-        with suppress(InvalidRequest):
-            text = ", ".join(str(plain(value)) for value in table.schema.decode(position))
+    text = edge_text(table.schema, position)
     return text if len(text) <= LABEL_CHARACTERS_MAX else f"{text[:LABEL_CHARACTERS_MAX]}…"
 
 

@@ -1,17 +1,19 @@
 // The verdict, and then whatever needs attention.
 
 import { byId, h, show } from "./dom.js";
-import { counted, duration, percent, size } from "./format.js";
+import { counted, duration, percent, size, sum } from "./format.js";
 import { badge, prose } from "./parts.js";
 
 const INDEX_LAG_MAX_S = 5;
 const FINDINGS_MAX = 20;
+const TABLES_NAMED_MAX = 5;
 const TONES = { Healthy: "good", Degraded: "warn", Unavailable: "bad" };
 
 export function showHealth(status) {
   const [word, ...rest] = status.verdict.split(": ");
+  const alike = Map.groupBy(status.problems, (p) => [p.unavailable, !p.table, p.cause, p.advice].join("\n"));
   const findings = [
-    ...status.problems.map(problem),
+    ...[...alike.values()].map(problem),
     ...status.indexes.map(index).filter(Boolean),
   ];
   const unlisted = findings.splice(FINDINGS_MAX).length;
@@ -37,10 +39,16 @@ export function showHealth(status) {
 const finding = (tone, label, what, advice, control) =>
   h("li", badge(tone, label), h("div", h("p", what), h("p.quiet", prose(advice))), control);
 
-function problem({ unavailable, table, partitions, cause, advice }) {
-  const where = table ? `${counted(partitions.length, "partition")} of ${table}: ` : "";
+/** One cause, with every table that it touches. */
+function problem(alike) {
+  const [{ unavailable, table, cause, advice }] = alike;
+  const count = counted(sum(alike.map(({ partitions }) => partitions.length)), "partition");
+  const tables = alike.length > TABLES_NAMED_MAX
+    ? counted(alike.length, "table")
+    : alike.map((each) => each.table).join(", ");
+  const where = table ? `: ${count} of ${tables}` : "";
   const label = unavailable ? "Unavailable" : table ? "Short of copies" : "Cluster";
-  return finding(unavailable ? "bad" : "warn", label, where + cause, advice);
+  return finding(unavailable ? "bad" : "warn", label, cause + where, `What to do: ${advice}`);
 }
 
 function index({ table, name, state, problem, progress, pending, lag_s }) {

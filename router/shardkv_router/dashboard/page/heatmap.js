@@ -89,8 +89,9 @@ function drawLegend(span_s) {
   show(byId("heat-times"), times.map((time) => h("span", time)));
 }
 
-/** Without the leading words that all share, such as a date, since there is room for little. */
+/** There is room for little: a hash loses its zeros, and keys the first words that all share. */
 function shortened(labels) {
+  if (map?.hashed) return labels.map((label) => label && `${label.slice(0, 2)}…`);
   const named = labels.filter(Boolean);
   let shared = 0;
   while (named.length > 1 && named.every((label) => label[shared] && label[shared] === named[0][shared])) {

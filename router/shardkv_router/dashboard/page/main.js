@@ -24,7 +24,8 @@ async function refresh() {
   view.status = await send("GetStatus");
   showSignedIn(true);
   showHealth(view.status);
-  const panels = { plan: refreshPlan(), hot: refreshHot(), tables: refreshTables() };
+  const tables = refreshTables();
+  const panels = { plan: refreshPlan(), hot: refreshHot(), tables, heat: tables.then(refreshHeatMap) };
   await Promise.all(Object.entries(panels).map(([id, work]) => greyOnFailure(id, work)));
   showNodes(view.status, view.heat, view.refusals.nodes);
   Object.assign(contact, { at: asked, trouble: "" });
@@ -33,8 +34,8 @@ async function refresh() {
 /** With no controller there is no word of a plan, but the rest of the page is still true. */
 async function greyOnFailure(id, work) {
   const failure = await work.then(() => null, (error) => error);
-  byId(id).classList.toggle("old", Boolean(failure));
-  byId(id).title = failure ? `Out of date: ${failure.message}` : "";
+  if (failure) byId(id).dataset.old = `Out of date: ${failure.message}`;
+  else delete byId(id).dataset.old;
 }
 
 async function refreshPlan() {
@@ -53,6 +54,7 @@ function setPlan(plan) {
 }
 
 async function refreshHot() {
+  view.heat = null; // If this fails, the nodes show no load, and not an old one.
   view.heat = await send("GetHeat");
   showHot(view.heat);
 }
@@ -67,7 +69,6 @@ async function refreshTables() {
   show(byId("heat-table"), names.map((name) => h("option", { value: name }, name)));
   byId("heat-table").value = view.table;
   byId("heat-table").hidden = !names.length;
-  await greyOnFailure("heat", refreshHeatMap());
 }
 
 async function refreshHeatMap() {

@@ -2,7 +2,7 @@
 
 import { byId, h, show } from "./dom.js";
 import { counted, number, rate, size } from "./format.js";
-import { adminButton, badge, bar, colourOf } from "./parts.js";
+import { adminButton, badge, bar, colourOf, grouped } from "./parts.js";
 
 const TONES = { up: "good", stopping: "warn" };
 const LOAD_SCALE_MIN = 100; // Or a trickle would fill the bar.
@@ -28,7 +28,7 @@ export function showNodes({ nodes, plans }, heat, refusal) {
         h("span", counted(node.replicas, "copy", "copies")),
         heard && h("span", `${size(node.free_bytes)} free`)));
   };
-  const zones = [...Map.groupBy(nodes, (node) => node.zone)].sort(([a], [b]) => a.localeCompare(b));
+  const zones = grouped(nodes, (node) => node.zone);
   const isBusy = plans.some((plan) => plan.state !== "proposed");
   show(byId("nodes"),
     h("div.heading", h("h2", "Nodes"), !isBusy && adminButton("Plan a rebalance", "makePlan")),

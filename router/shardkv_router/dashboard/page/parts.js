@@ -13,6 +13,10 @@ export function colourOf(name, nodes) {
   return { "--own": index < 0 ? "var(--quiet)" : COLOURS[index % COLOURS.length] };
 }
 
+/** Pairs of a name and its items, in the order of the names. */
+export const grouped = (items, nameOf) =>
+  [...Map.groupBy(items, nameOf)].sort(([a], [b]) => a.localeCompare(b));
+
 export const bar = (value, most, variant = "") =>
   h(`span.bar${variant}`, h("span", { style: { width: `${(100 * value) / (most || 1)}%` } }));
 
