@@ -18,6 +18,7 @@ from shardkv_deploy.chaos.network import CLIENTS
 from shardkv_deploy.chaos.probes import Probe, read_map
 from shardkv_deploy.chaos.runner import ROUTES
 from shardkv_deploy.chaos.testbed import open_testbed
+from tests.deadlines import giving_up, hurried
 from tests.waiting import wait_until
 
 OUTLASTS_TIMEOUTS_SECONDS = 5  # Leases, and the silence after which a node is taken for dead.
@@ -77,16 +78,23 @@ def go_on(writers):
         writer.wait_for_a_round()
 
 
-def answer_of(node, table, key):
-    with suppress(Unavailable):
-        return Probe(node).read(table, key)
-    return None
+def reader_at(node, table, key):
+    """It has connected already, so that under a cut it is the node that gives no answer."""
+    probe = Probe(node)
+
+    def answer():
+        with suppress(Unavailable):
+            return probe.read(table, key)
+        return None
+
+    wait_until(answer)
+    return answer
 
 
 @pytest.mark.parametrize("failure", [killed, frozen, cut_from_cluster])
 def test_a_failed_primary_costs_no_error_and_answers_nothing_stale(bed, table, failure):
     key, primary = a_key_and_its_primary(bed, table)
-    wait_until(lambda: answer_of(primary, table, key))
+    answer = reader_at(primary, table, key)
     with ExitStack() as fault:
         with ExitStack() as stack:
             writers = write_by_every_route(stack, bed, table)
@@ -98,18 +106,18 @@ def test_a_failed_primary_costs_no_error_and_answers_nothing_stale(bed, table, f
             # It can be reached, and for all it knows it is still the primary.
             own = read_map(primary.address).layout(table.record.layout)
             assert own.at(table.schema.position([key])).primary == primary.id
-            assert answer_of(primary, table, key) is None
-    first_answer = wait_until(lambda: answer_of(primary, table, key))
+            assert answer() is None
+    first_answer = wait_until(answer)
     assert (first_answer.value, first_answer.version) == (-1, version)
 
 
 def test_a_woken_primary_that_hears_no_news_answers_nothing(bed, table):
     key, primary = a_key_and_its_primary(bed, table)
-    wait_until(lambda: answer_of(primary, table, key))
+    answer = reader_at(primary, table, key)
     with cut_from_cluster(bed, primary.name):
         with frozen(bed, primary.name):
             table.put({"key": key, "value": 1})
-        assert answer_of(primary, table, key) is None
+        assert answer() is None
         assert read_map(primary.address).revision < bed.map().revision
 
 
@@ -135,11 +143,11 @@ def test_the_client_retries_an_add_whose_reply_died_with_the_primary(bed, table)
 
 def test_the_caller_resends_an_add_whose_reply_died_with_the_primary(bed, table):
     key, primary = a_key_and_its_primary(bed, table)
-    with bed.connect(timeout=2) as db:
+    with bed.connect() as db:
         hasty = db.table(table.name)
         hasty.get(key)
         silence = bed.network.cut(bed.cluster.names(), [CLIENTS], one_way=True)
-        with silence, pytest.raises(OutcomeUnknown) as lost:
+        with silence, hurried(db, 1), pytest.raises(OutcomeUnknown) as lost:
             hasty.update(key, add={"value": 1})
     applied = wait_until(lambda: (row := table.get(key))["value"] and row)
     with killed(bed, primary.name):
@@ -225,12 +233,12 @@ def test_without_a_primary_only_stale_reads_are_served(bed, table):
     with killed(bed, primary.name, other):
         wait_until(lambda: sum(node.state == "down" for node in bed.map().nodes.values()) == 2)
         for route in ROUTES:
-            with bed.connect(route) as db, bed.connect(route, timeout=1) as hasty:
-                assert db.table(table.name).get(key, stale=True)["value"] == 0
-                refusing = hasty.table(table.name)
-                with pytest.raises(Unavailable):
-                    refusing.put({"key": key, "value": 1})
-                if route == "direct":
+            with bed.connect(route) as db:
+                refusing = db.table(table.name)
+                assert refusing.get(key, stale=True)["value"] == 0
+                with giving_up(refusals=15):
+                    with pytest.raises(Unavailable):
+                        refusing.put({"key": key, "value": 1})
                     with pytest.raises(Unavailable):
                         refusing.get(key)
     bed.cluster.wait_healthy()

@@ -4,6 +4,7 @@ import pytest
 
 from shardkv import PartialWrite
 from shardkv_deploy.testing import temporary_cluster
+from tests.deadlines import giving_up
 from tests.waiting import wait_until
 
 
@@ -25,8 +26,8 @@ def test_deletions_outlast_the_loss_of_a_node(cluster, db):
 
     cluster.kill(victim)
     assert copied.delete_range(gte=60) == 40
-    with cluster.connect(timeout=1.5) as impatient, pytest.raises(PartialWrite) as stopped:
-        impatient.table("single").delete_range(everything=True)
+    with giving_up(refusals=10), pytest.raises(PartialWrite) as stopped:
+        single.delete_range(everything=True)
     wait_until(lambda: copied.partitions()[0].rows == 10)
 
     cluster.start(victim)

@@ -16,10 +16,12 @@ from shardkv_server.core.indexes.upkeep import FLUSHES_MAX
 from shardkv_server.core.storage import keyspace
 from shardkv_server.disk.environment import open_environment, with_checksum
 from tests.cli.running import Shell
+from tests.deadlines import giving_up, hurried
 from tests.indexes.kinds import KINDS, ids
 from tests.waiting import wait_until
 
 SCOPES = [KINDS["local"], KINDS["range"]]
+WAITING = "waiting for a global index"
 
 
 @pytest.fixture(scope="module")
@@ -91,16 +93,15 @@ def test_writers_wait_for_an_index_that_is_down_and_nothing_is_lost(cluster, db,
     index = table.create_index("i", on="v:int", **KINDS["async"])
     node = home_of(db, table, index)
     assert node != home_of(db, table)
-    with killed(cluster, node), cluster.connect(timeout=1.5) as impatient:
-        same = impatient.table(table.name)
-        with pytest.raises((PartialWrite, Unavailable)):
-            same.put_many({"id": id, "v": 1} for id in range(2 * PARTITION_OUTBOX_MAX))
-        with pytest.raises(Unavailable, match="waiting for a global index"):
-            same.put({"id": -1, "v": 1})
+    with killed(cluster, node), giving_up(WAITING):
+        with pytest.raises(PartialWrite):
+            table.put_many({"id": id, "v": 1} for id in range(2 * PARTITION_OUTBOX_MAX))
+        with pytest.raises(Unavailable, match=WAITING):
+            table.put({"id": -1, "v": 1})
         (info,) = table.indexes()
         written = table.count()
         assert PARTITION_OUTBOX_MAX <= info.pending == written < 2 * PARTITION_OUTBOX_MAX
-        assert info.lag_s > 1
+        wait_until(lambda: table.indexes()[0].lag_s > 1)
         cluster.kill(source := home_of(db, table))  # The outbox outlives its primary too.
         cluster.start(source)
     assert table.query_count("i", prefix=1, wait=True) == written
@@ -111,12 +112,11 @@ def test_an_index_that_is_down_holds_up_no_other(cluster, db, table):
     well = table.create_index("well", on="w:int", **KINDS["async"])
     node = home_of(db, table, down)
     assert node not in (home_of(db, table), home_of(db, table, well))
-    with killed(cluster, node), cluster.connect(timeout=1) as impatient:
+    with killed(cluster, node):
         table.put_many({"id": id, "v": 1} for id in range(PARTITION_OUTBOX_MAX // 4))
         table.put({"id": -1, "w": 1})
-        same = impatient.table(table.name)
-        with ThreadPoolExecutor(FLUSHES_MAX) as pool:
-            waits = [pool.submit(ids, same, "down") for _ in range(FLUSHES_MAX)]
+        with hurried(db, 1), ThreadPoolExecutor(FLUSHES_MAX) as pool:
+            waits = [pool.submit(ids, table, "down") for _ in range(FLUSHES_MAX)]
         assert {type(each.exception()) for each in waits} == {Unavailable}
         assert ids(table, "well") == [-1]
         table.create_index("local", on="w:int", scope="local", wait=False)
@@ -126,16 +126,12 @@ def test_an_index_that_is_down_holds_up_no_other(cluster, db, table):
 
 def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):
     index = table.create_index("i", on="v:int", **KINDS["range"])
-    with killed(cluster, home_of(db, table, index)), cluster.connect(timeout=0.5) as impatient:
-        same = impatient.table(table.name)
-        with (
-            cluster.connect(timeout=4) as patient,
-            pytest.raises(OutcomeUnknown, match="waiting for a global index") as doubt,
-        ):
-            patient.table(table.name).put({"id": 1, "v": 1})
+    with killed(cluster, home_of(db, table, index)):
+        with giving_up(WAITING), pytest.raises(OutcomeUnknown, match=WAITING) as doubt:
+            table.put({"id": 1, "v": 1})
         for options in ({"request_id": doubt.value.request_id}, {}):  # A retry, and its like.
-            with pytest.raises(OutcomeUnknown):
-                same.put({"id": 1, "v": 1}, **options)
+            with hurried(db, 0.5), pytest.raises(OutcomeUnknown):
+                table.put({"id": 1, "v": 1}, **options)
         table.put({"id": 2, "not indexed": 1})
     table.put({"id": 1, "v": 1}, request_id=doubt.value.request_id)
     assert [row["id"] for row in table.query("i", prefix=1)] == [1]

@@ -47,12 +47,12 @@ def power_cut(scratch):
     acknowledged = []
 
     def write(table, first):
-        with suppress(shardkv.Unavailable, shardkv.OutcomeUnknown):
+        with suppress(shardkv.Error):  # The client is closed after the cut.
             for key in range(first, 1_000_000, 4):
                 table.put({"id": key, "text": "x" * 500})
                 acknowledged.append(key)
 
-    with cluster_on(image, folder) as cluster, cluster.connect(timeout=2) as db:
+    with cluster_on(image, folder) as cluster, cluster.connect(timeout=60) as db:
         os.sync()  # The launcher's own file is not under test.
         table = db.create_table("t", hash="id:int")
         writers = [threading.Thread(target=write, args=(table, first)) for first in range(4)]
@@ -62,8 +62,8 @@ def power_cut(scratch):
         (folder / "unsynced").write_text("written")
         cluster.kill(*cluster.names())
         run("cp", "--sparse=always", image, survivor)
-        for writer in writers:
-            writer.join()
+    for writer in writers:
+        writer.join()
 
     with cluster_on(survivor, folder) as cluster, cluster.connect() as db:
         unsynced = folder / "unsynced"
