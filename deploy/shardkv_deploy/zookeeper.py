@@ -126,8 +126,11 @@ class ZooKeeper:
             process.wait()
 
     def freeze(self, member: int) -> None:
-        self._processes[member].send_signal(signal.SIGSTOP)
-        self._frozen.add(member)
+        """Returns once it has stopped: its threads serve on until one of them meets the signal."""
+        if member not in self._frozen:
+            self._processes[member].send_signal(signal.SIGSTOP)
+            os.waitpid(self._processes[member].pid, os.WUNTRACED)
+            self._frozen.add(member)
 
     def thaw(self, member: int) -> None:
         self._processes[member].send_signal(signal.SIGCONT)

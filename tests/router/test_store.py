@@ -151,7 +151,7 @@ def test_an_expired_controller_can_change_nothing(opener, zookeeper):
     first, second = opener(), opener()
     term, empty = lead(first)
     lead(second, TWO)
-    expire(zookeeper.hosts, first.client.client_id)
+    expire(first.client, zookeeper.hosts)
     wait_until(lambda: second.elect(TWO).term)
     with pytest.raises(Conflict):
         answered(lambda: first.write(term, empty, {"a": b"1"}))
@@ -177,7 +177,7 @@ def test_the_store_outlives_the_leader_of_an_ensemble(opener, tmp_path):
     with ZooKeeper(tmp_path / "zookeeper", members=3) as ensemble:
         store = opener(hosts=ensemble.hosts)
         written = store.write(*lead(store), {"a": b"1"})
-        ensemble.kill(next(n for n in range(3) if ensemble.mode(n) == "leader"))
+        ensemble.kill(*wait_until(lambda: [n for n in range(3) if ensemble.mode(n) == "leader"]))
         assert answered(lambda: store.write(store.elect(ONE).term, written, {})) == written
         assert store.read(Snapshot()) == written
         store.close()
