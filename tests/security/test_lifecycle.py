@@ -18,7 +18,7 @@ def attempt(shell, command):
     return CliRunner().invoke(main, shell.words(command), env=shell.environment)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def own():
     with temporary_cluster(nodes=1, secure=True) as cluster, cluster.connect() as db:
         db.create_table("t", hash="id:int", partitions=1).put({"id": 1})
