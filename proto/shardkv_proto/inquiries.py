@@ -18,6 +18,7 @@ class Inspect(_Inquiry, frozen=True):
     """Answered with a `NodeReport`, of one layout's copies or of all."""
 
     layout: int | None = None
+    revision: int = 0  # Of the asker's map, which a node that is behind waits a moment for.
 
 
 class IndexReport(Struct, frozen=True):

@@ -61,7 +61,7 @@ class Peers:
     async def inspect_nodes(
         self, cluster_map: ClusterMap, layout: int | None = None, within_s: float = ANSWER_WITHIN_S
     ) -> dict[StorageId, NodeReport]:
-        questions = for_all_nodes(cluster_map, Inspect(layout))
+        questions = for_all_nodes(cluster_map, Inspect(layout, cluster_map.revision))
         return await self.inquire_each(questions, NodeReport, within_s)
 
     async def pass_on(self, controller: Router, command: Command[Any]) -> object:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from contextlib import suppress
 from typing import TypeVar, cast
 
 from shardkv_proto.errors import Error, Unavailable
@@ -25,9 +26,12 @@ from shardkv_server.driver import Driver
 
 T = TypeVar("T")
 
+CATCH_UP_S_MAX = 0.5
+
 
 async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, Inspect):
+        await _catch_up(driver, inquiry.revision)
         return _inspect(driver, inquiry.layout)
     if isinstance(inquiry, FindBatches):
         return (inquiry.table, inquiry.hash) in driver.node.context.batched
@@ -49,6 +53,14 @@ async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(replica.role, Backup):
         return await _compare_with_primary(driver, replica.role)
     return await _between_requests(survey.scrub(replica.copy))
+
+
+async def _catch_up(driver: Driver, revision: int) -> None:
+    """A question can overtake the map, and would then miss a table that was just made or split."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CATCH_UP_S_MAX):
+            while driver.feed.live and driver.feed.map.revision < revision:
+                await driver.feed.changed()
 
 
 def _inspect(driver: Driver, layout: int | None) -> NodeReport:
