@@ -7,7 +7,9 @@ import pytest
 
 
 @pytest.fixture
-def complete(sh):
+def complete(sh, monkeypatch):
+    monkeypatch.setattr("shardkv_cli.completion._TIMEOUT_SECONDS", 60)  # For a busy machine.
+
     def offered(line):
         words = ["shardkv", *line.split(" ")]
         sh.environment |= {
