@@ -1,6 +1,7 @@
 """The page in headless Chromium, on real clusters."""
 
 import json
+import re
 import socket
 import subprocess
 import threading
@@ -242,6 +243,8 @@ def test_it_tells_of_a_dead_node_and_of_old_data(browser, own, site):
         expect(page.locator("#health li", has_text="Short of copies")).to_contain_text(
             ["partitions of notes, other"]
         )
+        shown = Shell(SHARDKV_CLUSTER=own.address).run("status").stdout
+        assert re.search(r"(?m)^node2 .* down .* \? ", shown)  # Its data is unknown, not 0 B.
         expect(page.locator(".strip .short").first).to_be_visible()
         expect(page.locator("#freshness")).to_have_text("Live")
         own.kill("router1")

@@ -3,7 +3,8 @@ from msgspec.structs import replace
 
 from shardkv_proto.admin import Problem
 from shardkv_proto.inquiries import CopyReport, NodeReport
-from shardkv_router.status import cluster_status, partition_infos
+from shardkv_proto.records import encode_record, key_of
+from shardkv_router.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
 
 
@@ -55,6 +56,20 @@ def test_one_node_down_is_degraded_and_two_are_an_outage(rig):
     found = status(rig)
     assert found.verdict == "Unavailable: 3 of 3 partitions are not serving"
     assert found.problems == [Problem(True, "t", ids, "a is down; b is down", "start a; start b")]
+
+
+def test_only_a_map_from_another_past_of_this_cluster_is_ahead(rig):
+    well = reports(rig)
+    first = replace(rig.map.cluster, terms=((0, "first"),))
+    ours = first.with_term(5, "second")
+    rig.map.apply(rig.revision + 1, {key_of(ours): encode_record(ours)})
+
+    def ahead(cluster, revision):
+        return nodes_ahead(rig.map, {"a": replace(well["a"], cluster=cluster, revision=revision)})
+
+    assert ahead(first, 6) == ["a"]
+    assert ahead(first, 5) == ahead(ours, 6) == ahead(None, 0) == []
+    assert ahead(replace(first, id="another"), 6) == []
 
 
 def test_a_returning_node_is_catching_up(rig):
