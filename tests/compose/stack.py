@@ -3,16 +3,16 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
+from shardkv_deploy.processes import Ports
 from tests.waiting import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PROJECT = "shardkv-test"
+_PORTS = Ports()
 
 
 def run(*command, **options):
@@ -22,13 +22,8 @@ def run(*command, **options):
 
 
 def _free_ports():
-    with ExitStack() as held:
-        return {
-            f"SHARDKV_{name}_PORT": str(
-                held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            )
-            for name in ("ROUTER1", "ROUTER2", "DASHBOARD1", "DASHBOARD2")
-        }
+    names = ("ROUTER1", "ROUTER2", "DASHBOARD1", "DASHBOARD2")
+    return {f"SHARDKV_{name}_PORT": str(_PORTS.claim()) for name in names}
 
 
 def _compose_command():
@@ -88,6 +83,10 @@ class Stack:
     def up(self, *options):
         self.compose(*options, "up", "-d")
         self.wait_healthy()
+
+    def grow(self):
+        self.up("--profile", "grow")
+        wait_until(lambda: [node["state"] for node in self.status()["nodes"]] == ["up"] * 4)
 
     def down(self, *options):
         self.compose("--profile", "grow", "down", *options)

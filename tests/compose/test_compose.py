@@ -86,6 +86,7 @@ def test_only_routers_are_published_and_only_on_loopback(stack):
     assert published == {(name, "127.0.0.1", port) for name, port in ports}
     for port in stack.dashboards.values():
         assert "shardkv_healthy" in Site(f"http://localhost:{port}").request("/metrics").text
+        assert f"http://localhost:{port}" in stack.shardkv("status")
 
 
 def test_a_crashed_node_is_restarted(stack):
@@ -130,7 +131,7 @@ def test_a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
     ):
         table = db.create_table("moving", hash="id:int", partitions=8)
         table.put_many(padded)
-        stack.up("--profile", "grow")
+        stack.grow()
         plan = json.loads(stack.shardkv("rebalance", "plan", "--json"))["id"]
         ids = {name: container["Id"] for name, container in stack.containers().items()}
 
@@ -162,7 +163,7 @@ def test_a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
 
 
 def test_new_tables_use_the_fourth_node(stack):
-    stack.up("--profile", "grow")
+    stack.grow()
     stack.shardkv("table", "create", "wider", "--hash", "id:int", "--partitions", "8")
     partitions = json.loads(stack.shardkv("partitions", "wider", "--json"))
     assert {each["primary"] for each in partitions} == {"node1", "node2", "node3", "node4"}

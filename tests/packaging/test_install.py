@@ -5,7 +5,6 @@ These tests need a package index.
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import venv
@@ -13,6 +12,8 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
+
+from shardkv_deploy.processes import Ports
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [
@@ -71,8 +72,8 @@ def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
     pip(
         "--python", python, "install", "--no-compile", request.getfixturevalue(source), cwd=tmp_path
     )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    ports = Ports()
+    port = ports.claim()
     address = f"127.0.0.1:{port}"
 
     try:
@@ -82,3 +83,4 @@ def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
             assert json.loads(count) > 1000
     finally:
         run(shardkv, "down", "--dir", "cluster", cwd=tmp_path)
+        ports.release()
