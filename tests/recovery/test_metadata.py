@@ -34,6 +34,12 @@ def command(cluster, *nodes):
     return f"recover metadata --nodes {addresses} --data {cluster.data_dir('router1')}"
 
 
+def refusal_of_status(address):
+    with shardkv.connect(address, timeout=0.5) as db, pytest.raises(Unavailable) as raised:
+        db.status()
+    return str(raised.value)
+
+
 @pytest.fixture
 def steady_router():
     """Arguments that keep its peer address across restarts, as a deployment does."""
@@ -76,11 +82,7 @@ def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path, steady_r
                 wait_until(lambda: "recover metadata" in str(newcomer.status().problems))
                 wait_until(lambda: not newcomer.status().nodes and newcomer.status().healthy)
             wait_until(lambda: "recover metadata" in cluster.log_path("node2").read_text())
-            with (
-                shardkv.connect(cluster.address_of("node2"), timeout=1) as through_a_node,
-                pytest.raises(Unavailable, match="another cluster"),
-            ):
-                through_a_node.status()
+            wait_until(lambda: "another cluster" in refusal_of_status(cluster.address_of("node2")))
             cluster.stop("router1")
 
             recover = f"recover metadata --nodes {cluster.address_of('node1')}"
@@ -117,6 +119,13 @@ def test_an_old_copy_of_the_metadata_deletes_nothing(tmp_path):
             db.create_table("t", range="id:int").put_many({"id": n} for n in range(100))
         lose_the_file(cluster)
         shutil.move(tmp_path / "old", cluster.data_dir("router1"))
+
+        cluster.start("router1")
+        with cluster.connect() as db:
+            (problem,) = wait_until(
+                lambda: "an old copy" in (s := db.status()).verdict and s.problems
+            )
+            assert "`shardkv recover metadata`" in problem.advice
 
         def is_refused():
             cluster.start("router1")  # Each start brings its revision nearer to the node's.
@@ -169,6 +178,7 @@ def test_a_waived_node_is_retired_and_what_only_it_had_waits_for_an_operator():
         (lost,) = [p.id for p in single.partitions() if p.primary == "node3"]
         table.create_index("dropped", on="n:int", scope="global")
         table.drop_index("dropped")  # If it came back, it would lack the rows that follow.
+        assert not table.indexes()  # Which the nodes answer once they have heard of the drop.
         table.put_many({"id": n, "n": n} for n in range(100))
         cluster.kill(*cluster.names())
         lose_the_file(cluster)
@@ -190,7 +200,9 @@ def test_a_waived_node_is_retired_and_what_only_it_had_waits_for_an_operator():
         assert ids(table) == [*range(100)]
         table.put({"id": 100})
         assert not table.indexes()
-        assert [p.partitions for p in db.status().problems if p.unavailable] == [[lost]]
+        wait_until(
+            lambda: [p.partitions for p in db.status().problems if p.unavailable] == [[lost]]
+        )
 
         shell = Shell(SHARDKV_CLUSTER=cluster.address)
         assert "--empty" in shell.run(f"recover partition {lost} --trust node1 -y", exits=4).stderr
