@@ -18,7 +18,7 @@ def test_create_show_list_drop(sh):
 
 
 def test_copies_are_limited_by_the_nodes_and_two_earn_a_warning(sh):
-    assert "3" in sh.error("table create T --hash id:str --replicas 4")
+    assert "4 copies on 3 nodes" in sh.error("table create T --hash id:str --replicas 4")
     assert "warning: " in sh.run("table create T --hash id:str --replicas 2 --partitions 1").stderr
 
 

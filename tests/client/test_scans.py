@@ -63,7 +63,7 @@ def test_a_cursor_is_bound_to_its_scan_and_keeps_to_the_bounds(filled):
             scanned.scan(**options)
 
 
-def test_long_scans_filter_project_and_count(make_table):
+def test_long_scans_filter_project_and_count(db, make_table):
     table = make_table(range="id:int", split_at=[10, 4500])
     table.put_many({"id": n, "rare": n % 1000, "text": "x"} for n in range(5000))
     assert ids(table.scan()) == list(range(5000))
@@ -73,7 +73,8 @@ def test_long_scans_filter_project_and_count(make_table):
     assert len(table.scan_page().rows) == 100
     assert table.count(where=[("rare", "<", 10), ("id", ">=", 5)]) == 45
     assert table.count(limit=3000) == 3000
-    assert table.count(stale=True) <= table.count() == 5000
+    assert db.verify(table.name).ok  # So every copy has the rows.
+    assert table.count(stale=True) == table.count() == 5000
 
 
 def test_explain_counts_partitions_and_nodes(make_table):

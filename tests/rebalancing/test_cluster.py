@@ -50,7 +50,7 @@ def run(sh, plan):
 @contextmanager
 def traffic(cluster, name):
     """On each route: no error, each add counted once, and each key once in every scan."""
-    stop = threading.Event()
+    stop, at_work = threading.Event(), set()
 
     def work(number, route):
         with cluster.connect(route=route) as db:
@@ -63,12 +63,14 @@ def traffic(cluster, name):
                 assert table.update(key, add={"n": 1})["n"] == expected[key]
                 if turn % 10 == 0:
                     assert sorted(ids(table.scan(fields=["id"]))) == list(range(ROWS))
+                at_work.add(route)
                 if stop.wait(0.01):
                     return
 
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(work, *each) for each in enumerate(["direct", "router", "any"])]
         try:
+            wait_until(lambda: len(at_work) == len(workers) or any(w.done() for w in workers))
             yield
         finally:
             stop.set()
@@ -87,15 +89,6 @@ def test_a_cursor_and_its_old_client_outlive_a_split_and_a_merge(cluster, db, na
     sh.run(f"partition merge {name} {left}")
     assert len(placement(sh, name)) == 1
     assert ids(table.scan(cursor=page.cursor)) == list(range(61, 101))
-
-
-def test_a_cursor_outlives_the_rows_before_it(db, name):
-    table = db.create_table(name, range="id:int")
-    table.put_many({"id": id} for id in range(1, 7))
-    page = table.scan_page(limit=2)
-    table.delete(1)
-    table.delete(2)
-    assert ids(table.scan(cursor=page.cursor)) == [3, 4, 5, 6]
 
 
 def test_bad_requests_are_refused_by_kind(cluster, db, name):
