@@ -112,7 +112,7 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
 
 def _metrics(
     options: NodeOptions, ports: Ports, driver: Driver, meter: RequestMeter
-) -> AbstractAsyncContextManager[None]:
+) -> AbstractAsyncContextManager[object]:
     if not options.http:
         return nullcontext()
     from shardkv.internal.serving.web import WebPort
