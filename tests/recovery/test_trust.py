@@ -2,12 +2,14 @@
 
 import shutil
 
+import lmdb
 import pytest
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.admin import ListCandidates, TrustCopy
 from shardkv_proto.errors import Unavailable
 from tests.cli.running import Shell
+from tests.deadlines import giving_up
 from tests.waiting import wait_until
 
 
@@ -25,10 +27,17 @@ def advice(db):
     return " ".join(problem.advice for problem in db.status().problems if problem.unavailable)
 
 
+def has_committed(environment, wanted):
+    with environment.begin() as reading:
+        return any(wanted in value for _, value in reading.cursor())
+
+
 def damage(cluster, node, sound, broken):
     """Stop a node once its data file has some bytes, and change them there."""
     path = cluster.data_dir(node) / "data" / "data.mdb"
-    wait_until(lambda: sound in path.read_bytes())
+    # The bytes are there before their transaction commits, and the log would then replace them.
+    with lmdb.open(str(path.parent), readonly=True) as environment:
+        wait_until(lambda: has_committed(environment, sound))
     cluster.kill(node)
     path.write_bytes(path.read_bytes().replace(sound, broken))
 
@@ -50,8 +59,8 @@ def test_a_stale_copy_is_trusted_though_another_has_committed_past_it(own):
         own.kill("node2", "node3")
         own.start("router1", "node1")
         wait_until(lambda: "recover partition" in advice(db))
-        with own.connect(timeout=0.5) as hasty, pytest.raises(Unavailable):
-            hasty.table("stale").get(1)
+        with giving_up(refusals=15), pytest.raises(Unavailable):
+            table.get(1)
 
         best = shell.json(recover)["copies"][0]
         assert (best["node"], best["in_sync"], best["state"]) == ("node1", False, "whole")
@@ -59,8 +68,8 @@ def test_a_stale_copy_is_trusted_though_another_has_committed_past_it(own):
         trusted = shell.json(f"{recover} --trust node1 --yes")
         assert "once it has 2 copies" in trusted["warnings"][0]
         assert db.admin(TrustCopy(partition.id, "node1")).partition == trusted["partition"]
-        with own.connect(timeout=0.5) as hasty, pytest.raises(Unavailable):
-            hasty.table("stale").put({"id": 99})  # One copy is too few to acknowledge a write.
+        with giving_up(refusals=15), pytest.raises(Unavailable):
+            table.put({"id": 99})  # One copy is too few to acknowledge a write.
 
         own.start("node2", "node3")
         own.wait_healthy()
