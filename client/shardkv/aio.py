@@ -369,7 +369,7 @@ class Scan:
         return self
 
     async def __anext__(self) -> Row:
-        while (row := self._reader.take()) is None:
+        while (row := next(self._reader.rows, None)) is None:
             if self._reader.ended:
                 raise StopAsyncIteration
             await self._reader.fetch()

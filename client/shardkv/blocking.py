@@ -359,7 +359,7 @@ class Scan:
         return self
 
     def __next__(self) -> Row:
-        while (row := self._reader.take()) is None:
+        while (row := next(self._reader.rows, None)) is None:
             if self._reader.ended:
                 raise StopIteration
             self._db._run(self._reader.fetch())

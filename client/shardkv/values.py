@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from shardkv_proto.expiry import Ttl
 from shardkv_proto.filters import Where
 from shardkv_proto.keys import KeyValue
-from shardkv_proto.rows import HEADER, fields_of
+from shardkv_proto.rows import HEADER, decode_body
 
 Route: TypeAlias = Literal["direct", "router", "any"]
 
@@ -32,7 +32,7 @@ class Row(dict[str, Any]):
 
 
 def row_of(stored: bytes) -> Row:
-    row = Row(fields_of(stored))
+    row = Row(decode_body(stored[HEADER.size :]))
     row.version, row.expiry_ms = HEADER.unpack_from(stored)
     return row
 

@@ -29,6 +29,10 @@ class Layout:
     def at(self, position: bytes) -> Partition:
         return self.partitions[bisect_right(self._starts, position) - 1]
 
+    def at_each(self, positions: Iterable[bytes]) -> list[Partition]:
+        partitions, starts = self.partitions, self._starts
+        return [partitions[bisect_right(starts, position) - 1] for position in positions]
+
     def group(self, positions: Iterable[bytes]) -> list[tuple[Partition, list[int]]]:
         """The partitions that hold some positions, each with the indexes of its own, in order."""
         starts = self._starts

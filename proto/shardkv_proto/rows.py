@@ -30,7 +30,7 @@ def _decode_ext(code: int, data: memoryview) -> UUID:
 
 
 _encode = Encoder().encode
-_decode = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
+decode_body = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
 
 
 def _packable(value: object, field: str, depth: int) -> object:
@@ -79,17 +79,22 @@ def _name(name: object) -> str:
     return str.__str__(name)
 
 
+def _is_plain(fields: Mapping[str, Any]) -> bool:
+    """Whether it can be encoded as it is, as most rows can."""
+    for name, value in fields.items():
+        if type(name) is not str or not (
+            type(value) in _PLAIN_TYPES or (type(value) is int and INT_MIN <= value <= INT_MAX)
+        ):
+            return False
+    return type(fields) is dict
+
+
 def encode_fields(fields: Mapping[str, Any]) -> bytes:
     """Check and encode a mapping of names to values."""
-    packable = {}
     try:
-        for name, value in fields.items():
-            kind = type(value)
-            plain = kind in _PLAIN_TYPES or (kind is int and INT_MIN <= value <= INT_MAX)
-            packable[name if type(name) is str else _name(name)] = (
-                value if plain else _packable(value, name, 1)
-            )
-        body = _encode(packable)
+        if not _is_plain(fields):
+            fields = {_name(name): _packable(value, name, 1) for name, value in fields.items()}
+        body = _encode(fields)
     except (UnicodeEncodeError, OverflowError) as error:
         raise InvalidRequest(f"the row cannot be stored: {error}") from None
     if len(body) > ROW_BYTES_MAX:
@@ -100,7 +105,7 @@ def encode_fields(fields: Mapping[str, Any]) -> bytes:
 def decode_fields(body: bytes) -> dict[str, Any]:
     """Decode bytes from anyone. The values are checked only by encoding them again."""
     try:
-        return _decode(body)
+        return decode_body(body)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the row is malformed: {error}") from None
 
@@ -114,10 +119,10 @@ class EncodedRow(NamedTuple):
 
 def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """A row's position and body."""
-    if not isinstance(row, dict | Mapping):
+    if not isinstance(row, (dict, Mapping)):
         raise InvalidRequest(f"a row is a mapping of names to values, not {type(row).__name__}")
     position = schema.position(schema.key_of(row))
-    for column in schema.columns:
+    for column in schema.hashed + schema.ordered:
         if column.type == "float":  # One key has one spelling: 1 is 1.0, and -0.0 is 0.0.
             row = {**row, column.name: row[column.name] + 0.0}
     return position, encode_fields(row)
@@ -140,4 +145,4 @@ def is_due(stored: bytes, now_ms: int) -> bool:
 
 
 def fields_of(stored: bytes) -> dict[str, Any]:
-    return _decode(stored[HEADER.size :])
+    return decode_body(stored[HEADER.size :])

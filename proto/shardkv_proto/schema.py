@@ -120,16 +120,17 @@ class Schema(Struct, frozen=True):
 
         The values cover every hashed column.
         """
-        parts = list(map(Column.encode, self.hashed + self.ordered, values))
-        encoded = b"".join(parts)
+        hashed = self.hashed
+        if len(values) == 1:  # The usual key, at half the cost.
+            encoded = hash_key = (hashed or self.ordered)[0].encode(values[0])
+        else:
+            parts = list(map(Column.encode, hashed + self.ordered, values))
+            encoded, hash_key = b"".join(parts), b"".join(parts[: len(hashed)])
         if len(encoded) > KEY_BYTES_MAX:
             raise InvalidRequest(
                 f"the key is {len(encoded)} bytes encoded; the key limit is {KEY_BYTES_MAX}"
             )
-        if not self.hashed:
-            return encoded
-        hash_key = b"".join(parts[: len(self.hashed)]) if self.ordered else encoded
-        return xxh3_64_digest(hash_key) + encoded
+        return xxh3_64_digest(hash_key) + encoded if hashed else encoded
 
     def key_of(self, row: Mapping[str, Any]) -> list[Any]:
         try:

@@ -22,7 +22,8 @@ class SlowClient:
     async def read(self):
         return self._messages.pop() if self._messages else None
 
-    async def write(self, message):
+    async def write(self, encoded):
+        message = pb.Replies.FromString(encoded)
         if message.replies:
             await self.reading.wait()
         self.answered += [reply.id for reply in message.replies]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import grpc
 
@@ -11,7 +11,7 @@ from shardkv.internal import commands
 from shardkv.internal.connection import Connection
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
-from shardkv.internal.link import NodeLinks, Respond, Sender
+from shardkv.internal.link import SERVICE, NodeLinks, Respond, Sender
 from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
 from shardkv.internal.serving.meters import RequestMeter
@@ -20,7 +20,6 @@ from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients
 from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
 from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
 
 KV_TIMEOUT_SECONDS = 10.0
@@ -62,8 +61,8 @@ class Gateway:
 
     def add_to(self, server: grpc.aio.Server, gate: Gate, peer_address: str = "") -> None:
         """`gate` is the one that the server was made with."""
-        service = _ClusterService(self, gate, peer_address)
-        add_ClusterServicer_to_server(cast(ClusterServicer, service), server)
+        handlers = _ClusterService(self, gate, peer_address).handlers()
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         if not gate.members:
             add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), server)
 
@@ -109,6 +108,21 @@ class _ClusterService:
         self._gate = gate
         self._peer_address = peer_address
 
+    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
+        """As the generated ones, except that a session's replies come encoded from its outbox."""
+        return {
+            "Introduce": grpc.unary_unary_rpc_method_handler(
+                self.Introduce, pb.IntroduceRequest.FromString, pb.Introduction.SerializeToString
+            ),
+            "WatchMap": grpc.unary_stream_rpc_method_handler(
+                self.WatchMap, pb.WatchMapRequest.FromString, pb.MapUpdate.SerializeToString
+            ),
+            "Session": grpc.stream_stream_rpc_method_handler(self.Session, pb.Requests.FromString),
+            "Admin": grpc.unary_unary_rpc_method_handler(
+                self.Admin, pb.Command.FromString, pb.Answer.SerializeToString
+            ),
+        }
+
     async def Introduce(self, request: pb.IntroduceRequest, context: object) -> pb.Introduction:
         return pb.Introduction(peer_address=self._peer_address, from_router=not self._gateway.node)
 
@@ -144,7 +158,7 @@ class _ClusterService:
     async def Session(
         self,
         requests: AsyncIterator[pb.Requests],
-        context: "grpc.aio.ServicerContext[pb.Requests, pb.Replies]",
+        context: "grpc.aio.ServicerContext[pb.Requests, bytes]",
     ) -> None:
         gateway, token = self._gateway, await self._gate.caller(context)
         if gateway.closed:

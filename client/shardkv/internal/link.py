@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Generic, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import NoReturn, Protocol, TypeAlias
 
 import grpc
 
@@ -16,7 +16,6 @@ from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Record, StorageId
 from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 FIRST_CONNECTION_SECONDS = 0.15
 GREETING_SECONDS = 5.0
@@ -24,8 +23,10 @@ PAUSE_SECONDS_MIN = 0.02
 PAUSE_SECONDS_MAX = 0.5
 
 Respond: TypeAlias = Callable[[pb.Reply], None]
-_Stream: TypeAlias = "grpc.aio.StreamStreamCall[pb.Requests, pb.Replies]"
-Item = TypeVar("Item", pb.Request, pb.Reply)
+_Stream: TypeAlias = "grpc.aio.StreamStreamCall[bytes, pb.Replies]"
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Cluster"].full_name
+_FIRST_FIELD = b"\x0a"  # Protobuf's tag for a message in field 1.
 
 
 class Sender(Protocol):
@@ -36,21 +37,23 @@ class Sender(Protocol):
         """Lose interest in a reply. True if the request is certain never to be sent."""
 
 
-class Outbox(Generic[Item]):
-    """What waits for a stream's one writer. All of it goes in the next message, if it fits."""
+class Outbox:
+    """What waits for a stream's one writer. All of it goes in the next message, if it fits.
+
+    Items are encoded once, each as a `Requests` or `Replies` of its own. Joined, they are one.
+    """
 
     def __init__(self) -> None:
-        self.taken_bytes = 0  # By the latest `take`.
-        self._items: dict[int, tuple[Item, int]] = {}
+        self._items: dict[int, bytes] = {}
         self._filled = asyncio.Event()
         self._closed = False
 
-    def put(self, key: int, item: Item) -> int:
+    def put(self, key: int, item: pb.Request | pb.Reply) -> int:
         """Returns the item's size in bytes."""
-        size = item.ByteSize()
-        self._items[key] = item, size
+        encoded = item.SerializeToString()
+        self._items[key] = framed = _FIRST_FIELD + _varint(len(encoded)) + encoded
         self._filled.set()
-        return size
+        return len(framed)
 
     def remove(self, key: int) -> bool:
         return self._items.pop(key, None) is not None
@@ -59,19 +62,24 @@ class Outbox(Generic[Item]):
         self._closed = True
         self._filled.set()
 
-    async def take(self) -> list[Item]:
+    async def take(self) -> bytes:
         """Wait for a message's worth. Empty only once the outbox is closed."""
         while not self._items and not self._closed:
             self._filled.clear()
             await self._filled.wait()
         keys, taken_bytes = [], 0
-        for key, (_, size) in self._items.items():
+        for key, item in self._items.items():
             keys.append(key)
-            taken_bytes += size
+            taken_bytes += len(item)
             if taken_bytes >= BATCH_BYTES_MAX:
                 break
-        self.taken_bytes = taken_bytes
-        return [self._items.pop(key)[0] for key in keys]
+        return b"".join(map(self._items.pop, keys))
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )
 
 
 class Link:
@@ -95,7 +103,7 @@ class Link:
         self._unsent = Status.RETRY
         self._trouble = "there is no address to try"
         self._ids = itertools.count(1)
-        self._outbox: Outbox[pb.Request] = Outbox()
+        self._outbox = Outbox()
         self._waiting: dict[int, Respond] = {}
         loop = asyncio.get_running_loop()
         self._patience = loop.call_later(
@@ -145,7 +153,7 @@ class Link:
         denied = False
         try:
             async with open_channel(address, self._credentials) as channel:
-                stream = ClusterStub(channel).Session(metadata=self._credentials.metadata)
+                stream = _open_session(channel, self._credentials)
                 async with asyncio.timeout(GREETING_SECONDS):
                     greeting = await stream.read()
                 if isinstance(greeting, pb.Replies):
@@ -177,7 +185,15 @@ class Link:
         # The reader meets the same end of the stream, and reports it.
         with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
             while True:
-                await stream.write(pb.Requests(requests=await self._outbox.take()))
+                await stream.write(await self._outbox.take())
+
+
+def _open_session(channel: grpc.aio.Channel, credentials: Credentials) -> _Stream:
+    """As the generated stub does, except that requests come encoded from an outbox."""
+    session: grpc.aio.StreamStreamMultiCallable[bytes, pb.Replies] = channel.stream_stream(
+        f"/{SERVICE}/Session", response_deserializer=pb.Replies.FromString
+    )
+    return session(metadata=credentials.metadata)
 
 
 class NodeLinks:

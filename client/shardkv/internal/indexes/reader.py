@@ -134,12 +134,12 @@ class QueryReader:
         self, connection: Connection, table: Table, name: str, options: QueryOptions, *, page: bool
     ) -> None:
         check_options(options)
+        self.rows: Iterator[Row] = iter(())
         self.ended = False
         self._connection, self._table, self._name = connection, table, name
         self._options, self._is_page = options, page
         self._plan: QueryPlan | None = None
         self._batches: AsyncGenerator[list[Found], None] | None = None
-        self._found: Iterator[Found] = iter(())
         self._taken = 0
         self._last: Mark | None = None
 
@@ -160,17 +160,6 @@ class QueryReader:
         await _catch_up(self._connection.dispatcher, plan)
         return replace(plan, limit=page_limit(plan.limit)) if self._is_page else plan
 
-    def take(self) -> Row | None:
-        for mark, row, _ in self._found:
-            assert self._plan
-            if self._taken == self._plan.limit:  # A row past the limit shows that there is more.
-                self.ended, self._found, self._batches = True, iter(()), None
-                break
-            self._taken += 1
-            self._last = mark
-            return _project(row, self._plan.fields) if self._plan.fields else row
-        return None
-
     async def fetch(self) -> None:
         plan = await self.open()
         # A generator that has raised is spent, so after a failure the next fetch begins anew.
@@ -184,7 +173,16 @@ class QueryReader:
         if batch is None:
             self.ended, self._last = True, None
         else:
-            self._batches, self._found = batches, iter(batch)
+            self._batches, self.rows = batches, self._take(plan, batch)
+
+    def _take(self, plan: QueryPlan, batch: list[Found]) -> Iterator[Row]:
+        for mark, row, _ in batch:
+            if self._taken == plan.limit:  # A row past the limit shows that there is more.
+                self.ended, self._batches = True, None
+                return
+            self._taken += 1
+            self._last = mark
+            yield _project(row, plan.fields) if plan.fields else row
 
 
 def _project(row: Row, names: tuple[str, ...]) -> Row:

@@ -37,7 +37,7 @@ T_contra = TypeVar("T_contra", contravariant=True)
 class Receiver(Protocol[T_contra]):
     """Gets the result of each item of a call, once."""
 
-    def deliver(self, item: int, result: T_contra | Error) -> None: ...
+    def deliver(self, items: Sequence[int], results: Sequence[T_contra | Error]) -> None: ...
 
     def wants(self, item: int) -> bool: ...
 
@@ -109,8 +109,7 @@ class Call(ABC, Generic[T]):
     def fail(self, error: Error) -> None:
         for flight in list(self._flights):
             self._abandon(flight)
-        for item in list(self._unsettled):
-            self._settle(item, self._give_up(item, copy(error)))
+        self._fail(list(self._unsettled), error)
 
     def map_changed(self) -> None:
         """Stop waiting for nodes that can no longer answer."""
@@ -124,10 +123,8 @@ class Call(ABC, Generic[T]):
             node = map.nodes.get(flight.node)
             # After a switch the old primary's answer is worth waiting for: nobody else has it.
             is_switched = flight.request.layout != layout.table.layout
-            primaries = (each.primary for each, _ in self._partitions(layout, flight.items))
-            leads = (
-                self._stale or is_switched or all(primary == flight.node for primary in primaries)
-            )
+            primaries = {each.primary for each in self._partitions(layout, flight.items)}
+            leads = self._stale or is_switched or primaries == {flight.node}
             if not (node and is_serving(node) and leads):
                 self._abandon(flight)
 
@@ -146,18 +143,15 @@ class Call(ABC, Generic[T]):
     def _give_up(self, item: int, error: Error) -> Error:
         return error
 
-    def _partitions(
-        self, layout: Layout, items: Sequence[int]
-    ) -> list[tuple[Partition, list[int]]]:
-        """Each with the indexes, into `items`, of those that it holds."""
-        return layout.group(map(self._positions.__getitem__, items))
+    def _partitions(self, layout: Layout, items: Sequence[int]) -> list[Partition]:
+        """That of each item."""
+        return layout.at_each(map(self._positions.__getitem__, items))
 
     def _send(self, items: Sequence[int]) -> None:
         try:
             layout = self._locate(items)
         except Error as error:
-            for item in items:
-                self._settle(item, self._give_up(item, copy(error)))
+            self._fail(items, error)
             return
         for node, share in self._route(layout, items).items():
             for request, part in self._requests(share):
@@ -187,14 +181,18 @@ class Call(ABC, Generic[T]):
 
     def _route(self, layout: Layout, items: Sequence[int]) -> dict[StorageId, list[int]]:
         shares: dict[StorageId, list[int]] = defaultdict(list)
-        for partition, slots in self._partitions(layout, items):
-            node = partition.primary
-            if self._stale:
-                nodes = self._network.feed.map.nodes
-                up = [copy for copy in partition.in_sync if nodes[copy].state == "up"]
-                node = random.choice(up or partition.in_sync)
-            shares[node] += map(items.__getitem__, slots)
+        chosen: dict[int, StorageId] = {}  # For stale reads, by partition.
+        for item, partition in zip(items, self._partitions(layout, items), strict=True):
+            node = self._any_copy(partition, chosen) if self._stale else partition.primary
+            shares[node].append(item)
         return shares
+
+    def _any_copy(self, partition: Partition, chosen: dict[int, StorageId]) -> StorageId:
+        if partition.id not in chosen:
+            nodes = self._network.feed.map.nodes
+            up = [copy for copy in partition.in_sync if nodes[copy].state == "up"]
+            chosen[partition.id] = random.choice(up or partition.in_sync)
+        return chosen[partition.id]
 
     def _land(self, flight: _Flight, reply: pb.Reply) -> None:
         if flight not in self._flights:
@@ -244,9 +242,16 @@ class Call(ABC, Generic[T]):
         waited = f"{self._network.timeout:g} s"
         self.fail(Unavailable(f"table {self._table.name!r} was unavailable for {waited}: {reason}"))
 
+    def _fail(self, items: Sequence[int], error: Error) -> None:
+        if items:
+            self._settle_all(items, [self._give_up(item, copy(error)) for item in items])
+
     def _settle(self, item: int, result: T | Error) -> None:
-        self._unsettled.remove(item)
-        self._receiver.deliver(item, result)
+        self._settle_all([item], [result])
+
+    def _settle_all(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
+        self._unsettled.difference_update(items)
+        self._receiver.deliver(items, results)
         if not self._unsettled:
             self._network.calls.discard(self)
             self._deadline.cancel()
@@ -267,7 +272,11 @@ class GetCall(Call[bytes]):
             yield request, part
 
     def _answered(self, items: list[int], reply: pb.Reply) -> None:
-        for item, status, value in zip(items, reply.statuses, reply.values, strict=True):
+        statuses, values = reply.statuses[:], reply.values[:]
+        if statuses.count(Status.OK) == len(items):
+            self._settle_all(items, values)
+            return
+        for item, status, value in zip(items, statuses, values, strict=True):
             if status:
                 self._read_failed(item, status, value.decode(errors="replace"))
             else:
@@ -283,11 +292,9 @@ class ScanCall(Call[pb.Reply]):
         super().__init__(network, table, [scan.start], receiver, stale=scan.stale)
         self._scan = scan
 
-    def _partitions(
-        self, layout: Layout, items: Sequence[int]
-    ) -> list[tuple[Partition, list[int]]]:
+    def _partitions(self, layout: Layout, items: Sequence[int]) -> list[Partition]:
         scan = self._scan
-        return [(layout.before(scan.end) if scan.reverse else layout.at(scan.start), [0])]
+        return [layout.before(scan.end) if scan.reverse else layout.at(scan.start)] * len(items)
 
     def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
         yield pb.Request(scan=self._scan), items
@@ -350,8 +357,11 @@ class WriteCall(Call[Outcome]):
         return request
 
     def _answered(self, items: list[int], reply: pb.Reply) -> None:
-        columns = zip(reply.statuses, reply.versions, reply.values, strict=True)
-        outcomes = [Outcome(*column) for column in columns]
+        statuses = reply.statuses[:]
+        outcomes = list(map(Outcome, statuses, reply.versions[:], reply.values[:]))
+        if statuses.count(Status.OK) == len(items):
+            self._settle_all(items, outcomes)
+            return
         if self._atomic and (failure := next((each for each in outcomes if each.status), None)):
             outcomes = [failure] * len(items)
         for item, outcome in zip(items, outcomes, strict=True):

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
-from shardkv.internal.requests.gathering import All, Each, Gatherer, Waiter
+from shardkv.internal.requests.gathering import Each, Gatherer, Results, Runs, Waiter
 from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
@@ -16,7 +16,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 
 T = TypeVar("T")
 
-BATCHES_IN_FLIGHT_MAX = 4
+BATCHES_IN_FLIGHT_MAX = 3
 
 # A write before it has an ordinal: its position, kind, body, `if_version` and perhaps `ttl_ms`.
 Draft: TypeAlias = tuple[bytes, int, bytes, int] | tuple[bytes, int, bytes, int, int]
@@ -50,24 +50,22 @@ class Dispatcher:
     async def get_many(self, table: Table, positions: list[bytes], stale: bool) -> list[bytes]:
         """Each batch has a timeout of its own, so any number of keys can be read."""
         values: list[bytes] = []
-        batches: list[asyncio.Future[list[bytes | Error]]] = []
+        batches: list[Results[bytes]] = []
+        gatherer = self._stale_gets if stale else self._gets
         for first in range(0, len(positions), BATCH_ITEMS_MAX):
             if len(batches) == BATCHES_IN_FLIGHT_MAX:
                 values += map(unwrap, await batches.pop(0))
-            batch = positions[first : first + BATCH_ITEMS_MAX]
-            receiver: All[bytes] = All(len(batch))
-            (self._stale_gets if stale else self._gets).add_batch(table, batch, receiver)
-            batches.append(receiver.future)
+            batches.append(gatherer.add_batch(table, positions[first : first + BATCH_ITEMS_MAX]))
         while batches:
             values += map(unwrap, await batches.pop(0))
         return values
 
     def write_many(
         self, table: Table, drafts: list[Draft], *, atomic: bool = False, name: Name | None = None
-    ) -> asyncio.Future[list[Outcome | Error]]:
-        receiver: All[Outcome] = All(len(drafts))
-        self._start_writes(table, drafts, receiver, atomic=atomic, name=name)
-        return receiver.future
+    ) -> Results[Outcome]:
+        results: Results[Outcome] = self.network.loop.create_future()
+        self._start_writes(table, drafts, Runs([len(drafts)], [results]), atomic=atomic, name=name)
+        return results
 
     def read_page(self, table: Table, scan: pb.Scan) -> asyncio.Future[pb.Reply | Error]:
         page: asyncio.Future[pb.Reply | Error] = self.network.loop.create_future()

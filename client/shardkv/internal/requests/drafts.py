@@ -23,7 +23,7 @@ def position(schema: Schema, key: Key) -> bytes:
 
 
 def positions(schema: Schema, keys: Iterable[Key]) -> list[bytes]:
-    return [position(schema, key) for key in several(keys)]
+    return list(map(schema.position, map(key_values, several(keys))))
 
 
 def several(keys: Iterable[Key]) -> Iterable[Key]:

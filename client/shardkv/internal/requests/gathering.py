@@ -8,7 +8,8 @@ groups. So while a crowd is being answered, those who ask again wait for the res
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic, Protocol, TypeVar, cast
+from itertools import accumulate, chain, count, repeat
+from typing import Generic, Protocol, TypeAlias, TypeVar, cast
 
 from shardkv.internal.requests.calls import Receiver
 from shardkv_proto.errors import Error
@@ -21,6 +22,8 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
 
+Results: TypeAlias = asyncio.Future[list[T | Error]]
+
 
 class Waiter(Protocol[T_contra]):
     """A future, or its like for a thread. Errors arrive as results."""
@@ -30,46 +33,57 @@ class Waiter(Protocol[T_contra]):
     def set_result(self, result: T_contra | Error, /) -> None: ...
 
 
-class Each(Generic[T]):
+class _Waiters:
+    def __init__(self, items: int) -> None:
+        self.on_finished: Callable[[], None] | None = None
+        self._missing = items
+
+    def _count(self, delivered: int) -> None:
+        self._missing -= delivered
+        if not self._missing and self.on_finished:
+            self.on_finished()
+
+
+class Each(_Waiters, Generic[T]):
     """Gives each item's result to a waiter of its own."""
 
     def __init__(self, waiters: Sequence[Waiter[T]]) -> None:
-        self.on_finished: Callable[[], None] | None = None
+        super().__init__(len(waiters))
         self._waiters = waiters
-        self._missing = len(waiters)
 
-    def deliver(self, item: int, result: T | Error) -> None:
-        waiter = self._waiters[item]
-        if not waiter.done():
-            waiter.set_result(result)
-        self._missing -= 1
-        if not self._missing and self.on_finished:
-            self.on_finished()
+    def deliver(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
+        for item, result in zip(items, results, strict=True):
+            waiter = self._waiters[item]
+            if not waiter.done():
+                waiter.set_result(result)
+        self._count(len(items))
 
     def wants(self, item: int) -> bool:
         return not self._waiters[item].done()
 
 
-class All(Generic[T]):
-    """Gives every result to one future, together."""
+class Runs(_Waiters, Generic[T]):
+    """Gives the results of each run of items to one future, together."""
 
-    def __init__(self, count: int) -> None:
-        self.on_finished: Callable[[], None] | None = None
-        self.future: asyncio.Future[list[T | Error]] = asyncio.Future()
-        self._results = cast(list[T | Error], [None] * count)
-        self._missing = count
+    def __init__(self, lengths: Sequence[int], futures: Sequence[Results[T]]) -> None:
+        self._futures = futures
+        self._starts = list(accumulate(lengths, initial=0))
+        self._lacking = list(lengths)
+        self._run_of = list(chain.from_iterable(map(repeat, count(), lengths)))
+        self._results = cast(list[T | Error], [None] * len(self._run_of))
+        super().__init__(len(self._results))
 
-    def deliver(self, item: int, result: T | Error) -> None:
-        self._results[item] = result
-        self._missing -= 1
-        if not self._missing:
-            if not self.future.done():
-                self.future.set_result(self._results)
-            if self.on_finished:
-                self.on_finished()
+    def deliver(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
+        kept, lacking, run_of = self._results, self._lacking, self._run_of
+        for item, result in zip(items, results, strict=True):
+            kept[item], run = result, run_of[item]
+            lacking[run] -= 1
+            if not lacking[run] and not self._futures[run].done():
+                self._futures[run].set_result(kept[self._starts[run] : self._starts[run + 1]])
+        self._count(len(items))
 
     def wants(self, item: int) -> bool:
-        return not self.future.done()
+        return not self._futures[self._run_of[item]].done()
 
 
 class _Wave:
@@ -89,7 +103,7 @@ class Gatherer(Generic[Item, T]):
         self._loop = loop
         self._start = start
         self._singles: dict[int, tuple[Table, list[Item], list[Waiter[T]]]] = {}  # By layout.
-        self._batches: list[tuple[Table, list[Item], All[T]]] = []
+        self._batches: dict[int, tuple[Table, list[list[Item]], list[Results[T]]]] = {}
         self._wave = _Wave()
         self._hold: asyncio.TimerHandle | None = None
 
@@ -101,23 +115,27 @@ class Gatherer(Generic[Item, T]):
         gathered[1].append(item)
         gathered[2].append(waiter)
 
-    def add_batch(self, table: Table, items: list[Item], receiver: All[T]) -> None:
+    def add_batch(self, table: Table, items: list[Item]) -> Results[T]:
         self._schedule()
-        self._batches.append((table, items, receiver))
+        _, batches, futures = self._batches.setdefault(table.layout, (table, [], []))
+        batches.append(items)
+        futures.append(self._loop.create_future())
+        return futures[-1]
 
     def flush(self) -> None:
         if self._hold:  # The wave is overdue, and is not waited for again.
             self._hold.cancel()
             self._hold, self._wave = None, _Wave()
         singles, batches = self._singles, self._batches
-        self._singles, self._batches = {}, []
+        self._singles, self._batches = {}, {}
         for table, items, waiters in singles.values():
             self._launch(table, items, Each(waiters), callers=len(items))
-        for table, items, receiver in batches:
-            self._launch(table, items, receiver, callers=1)
+        for table, runs, futures in batches.values():
+            receiver = Runs(list(map(len, runs)), futures)
+            self._launch(table, list(chain.from_iterable(runs)), receiver, callers=len(runs))
 
     def _launch(
-        self, table: Table, items: list[Item], receiver: Each[T] | All[T], callers: int
+        self, table: Table, items: list[Item], receiver: Each[T] | Runs[T], callers: int
     ) -> None:
         receiver.on_finished = partial(self._finished, self._wave)
         self._wave.callers += callers

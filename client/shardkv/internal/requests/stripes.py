@@ -40,8 +40,8 @@ class _Some(Generic[T]):
     def __init__(self, receiver: Receiver[T], items: list[int]) -> None:
         self._receiver, self._items = receiver, items
 
-    def deliver(self, item: int, result: T | Error) -> None:
-        self._receiver.deliver(self._items[item], result)
+    def deliver(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
+        self._receiver.deliver([self._items[item] for item in items], results)
 
     def wants(self, item: int) -> bool:
         return self._receiver.wants(self._items[item])
@@ -56,12 +56,15 @@ class _AddCall(WriteCall):
             return salt.pick(write.position, name)
         return write.position
 
-    def _settle(self, item: int, result: Outcome | Error) -> None:
+    def _settle_all(self, items: Sequence[int], results: Sequence[Outcome | Error]) -> None:
+        super()._settle_all(items, list(map(self._shown, items, results)))
+
+    def _shown(self, item: int, result: Outcome | Error) -> Outcome | Error:
         plain, schema = self._writes[item].position, self._table.schema
         if isinstance(result, Outcome) and self._positions[item] != plain:  # It is no total.
             key = dict(zip(schema.names, schema.decode(plain), strict=True))
-            result = replace(result, value=stored_row(result.version, encode_fields(key)))
-        super()._settle(item, result)
+            return replace(result, value=stored_row(result.version, encode_fields(key)))
+        return result
 
 
 class _AtEveryStripe(ABC, Generic[T]):
@@ -78,8 +81,7 @@ class _AtEveryStripe(ABC, Generic[T]):
         try:
             now = layout_of(self._network.feed.map, self._table).table
         except Error as error:
-            for item in items:
-                self._receiver.deliver(item, error)
+            self._receiver.deliver(items, [error] * len(items))
             return
         stripes = []
         for item in items:
@@ -89,7 +91,11 @@ class _AtEveryStripe(ABC, Generic[T]):
             stripes += [(item, number, position) for number, position in enumerate(positions)]
         self._send(now, stripes, _Some(self, [item for item, _, _ in stripes]))
 
-    def deliver(self, item: int, result: T | Error) -> None:
+    def deliver(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
+        for item, result in zip(items, results, strict=True):
+            self._collect(item, result)
+
+    def _collect(self, item: int, result: T | Error) -> None:
         results = self._results[item]
         results.append(result)
         if len(results) < self._counts[item]:
@@ -98,7 +104,7 @@ class _AtEveryStripe(ABC, Generic[T]):
         if errors and all(isinstance(error, Resalted) for error in errors):
             self.start([item])
         else:
-            self._receiver.deliver(item, self._combine(item, results, errors))
+            self._receiver.deliver([item], [self._combine(item, results, errors)])
 
     def wants(self, item: int) -> bool:
         return self._receiver.wants(item)

@@ -6,9 +6,10 @@ whoever owns its next position now, so splits, merges, moves and failovers chang
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import length_hint
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
@@ -66,13 +67,14 @@ def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool 
 
 
 class ScanReader:
-    """`take` rows until there is none at hand, then `fetch`, until it has `ended`.
+    """Use up `rows`, then `fetch` more unless it has `ended`.
 
     Only `fetch` needs the event loop. Nothing runs between fetches but requests already sent, so a
     scan can be dropped at any point.
     """
 
     def __init__(self, dispatcher: Dispatcher, plan: ScanPlan) -> None:
+        self.rows: Iterator[Row] = iter(())
         self.ended = False
         self._dispatcher = dispatcher
         self._plan = plan
@@ -80,40 +82,40 @@ class ScanReader:
         self._window: deque[_Piece] = deque()
         # A limited scan widens only as it finds pieces that fall short of its limit.
         self._width = PIECES_IN_FLIGHT_MAX if plan.limit is None else 1
-        self._rows: Iterator[tuple[bytes, bytes]] = iter(())
         self._fetched = 0
-        self._taken = 0
-        self._last: bytes | None = plan.after
+        self._before: bytes | None = plan.after  # The last position of the pages before.
+        self._positions: Sequence[bytes] = ()
+        self._untaken: Iterator[bytes] = iter(())  # What is left of the page gives the cursor.
 
     @property
     def cursor(self) -> str | None:
-        return None if self._last is None else self._plan.cursors.encode(self._last)
-
-    def take(self) -> Row | None:
-        for position, stored in self._rows:
-            if self._taken == self._plan.limit:  # A row past the limit shows that there is more.
-                self.ended, self._rows = True, iter(())
-                break
-            self._taken += 1
-            self._last = position
-            return row_of(stored)
-        return None
+        last = self._last_taken()
+        return None if last is None else self._plan.cursors.encode(last)
 
     async def fetch(self) -> None:
         self._prefetch()
         if not self._window:
-            self.ended, self._last = True, None
+            self.ended, self._before, self._positions = True, None, ()
             return
-        piece = self._window[0]
+        piece, limit = self._window[0], self._plan.limit
         assert piece.page
         reply = unwrap(await piece.page)
-        self._rows = zip(reply.positions, reply.values, strict=True)
-        self._fetched += len(reply.positions)
+        self._before, self._positions = self._last_taken(), reply.positions
+        if limit is not None and self._fetched + len(self._positions) > limit:
+            self.ended = True  # A row past the limit shows that there is more.
+            self._positions = self._positions[: limit - self._fetched]
+        self._fetched += len(self._positions)
+        self._untaken = iter(reply.values[: len(self._positions)])
+        self.rows = map(row_of, self._untaken)
         if not piece.advance(reply, self._plan.reverse):
             self._window.popleft()
             self._width = min(self._width * 2, PIECES_IN_FLIGHT_MAX)
-        if self._plan.limit is None or self._fetched <= self._plan.limit:
+        if not self.ended:
             self._prefetch()
+
+    def _last_taken(self) -> bytes | None:
+        taken = len(self._positions) - length_hint(self._untaken)
+        return self._positions[taken - 1] if taken else self._before
 
     def _prefetch(self) -> None:
         plan = self._plan

@@ -34,14 +34,14 @@ class Budget:
 class Session:
     def __init__(
         self,
-        context: "grpc.aio.ServicerContext[pb.Requests, pb.Replies]",
+        context: "grpc.aio.ServicerContext[pb.Requests, bytes]",
         handle: Callable[[pb.Request, Respond], None],
         budget: Budget,
     ) -> None:
         self._context = context
         self._handle = handle
         self._budget = budget
-        self._outbox: Outbox[pb.Reply] = Outbox()
+        self._outbox = Outbox()
         self._keys = itertools.count()
         self._open_requests = 0
         self._held_bytes = 0
@@ -52,10 +52,10 @@ class Session:
     async def run(self, node: str) -> None:
         """Greet, then answer until no more requests come and none is open."""
         try:
-            await self._context.write(pb.Replies(node=node))
+            await self._context.write(pb.Replies(node=node).SerializeToString())
             while replies := await self._outbox.take():
-                await self._context.write(pb.Replies(replies=replies))
-                self._hold(-self._outbox.taken_bytes)
+                await self._context.write(replies)
+                self._hold(-len(replies))
         except grpc.aio.InternalError:
             return  # The client has gone.
         finally:
