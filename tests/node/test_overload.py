@@ -9,7 +9,7 @@ from shardkv_proto.operations import Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
 from shardkv_server.core.replication.primary import PARTITION_UNCOMMITTED_BYTES_MAX
 from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
-from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX
+from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX, CHECKPOINT_ITEMS
 from tests.simulation.simulation import Simulation
 
 ROW_BYTES = 500_000
@@ -90,3 +90,18 @@ def test_updates_that_fail_use_up_a_request_as_those_that_succeed_do(cluster):
     cluster.world.run_until(cluster.world.now + 1)
     tried = BATCH_BYTES_MAX // ROW_BYTES + 1
     assert answers[0].statuses == [Status.INVALID] * tried + [Status.NO_ROOM] * (100 - tried)
+
+
+def test_small_rows_hold_the_overlay_back_too_since_each_may_dirty_a_page(cluster):
+    for node in cluster.nodes:
+        node.checkpoint_s = 1e6
+    table, answers, batch = cluster.table, [], 500
+    for first in range(0, 4 * CHECKPOINT_ITEMS, batch):
+        rows = [encode_row(table.schema, {"key": -1 - first - n}) for n in range(batch)]
+        writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
+        for node in cluster.nodes:  # Each takes the rows that it leads.
+            name = request_id(node.clock.wall_ms(), first.to_bytes(8))
+            node.deliver(node.core.writes.write, answers.append, table.layout, name, writes, False)
+        cluster.world.run_until(cluster.world.now + 0.05)
+    accepted = sum(answer.statuses.count(Status.OK) for answer in answers)
+    assert CHECKPOINT_ITEMS - batch <= accepted <= 2 * (CHECKPOINT_ITEMS + batch)

@@ -20,8 +20,8 @@ from shardkv_server.core.replication.messages import Ack, Fetch, Hello, Release,
 from shardkv_server.core.replication.transfer import read_chunk
 from shardkv_server.core.storage.entries import Effect, Entry
 
-PARTITION_UNCOMMITTED_BYTES_MAX = 4 << 20
-NODE_UNCOMMITTED_BYTES_MAX = 16 << 20
+PARTITION_UNCOMMITTED_BYTES_MAX = 6 << 20  # Room for all that one `put_many` has in flight.
+NODE_UNCOMMITTED_BYTES_MAX = 12 << 20
 
 
 class _Pending(NamedTuple):
@@ -90,7 +90,6 @@ class Primary:
             log.bytes_between(copy.progress.commit, log.last_index)
             > PARTITION_UNCOMMITTED_BYTES_MAX
             or copy.context.uncommitted_bytes > NODE_UNCOMMITTED_BYTES_MAX
-            or copy.context.store.is_backlogged
         )
 
     def lags(self) -> dict[StorageId, int]:

@@ -28,7 +28,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     walk: Walk | None = None
 
     def encode(self) -> bytes:
-        return encode(self)
+        return bytes(memoryview(encode(self)))  # Without msgspec's spare room, since it is kept.
 
 
 decode_effect = Decoder(Effect).decode

@@ -13,12 +13,13 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
+from msgspec.structs import replace
 
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Store
 
-SEGMENT_BYTES = 16 << 20
-SEGMENTS_MAX = 4
+SEGMENT_BYTES = 8 << 20
+SEGMENTS_MAX = 5
 
 
 class Record(Struct, frozen=True, array_like=True, gc=False):
@@ -103,7 +104,8 @@ class Journal:
         if not self._segments or self._segments[-1].size_bytes >= SEGMENT_BYTES:
             tails = {partition: copy.uncommitted() for partition, copy in copies.items()}
             batch.commits = {partition: commit for partition, (commit, _) in tails.items()}
-            batch.records = batch.records + [tail for _, tail in tails.values() if tail.entries]
+            batch.records = [_beside_tails(record, batch.commits) for record in batch.records]
+            batch.records += [tail for _, tail in tails.values() if tail.entries]
         self._account(batch)
         self._trim(copies)
         oldest = self._segments[0]
@@ -126,8 +128,20 @@ class Journal:
             self._segments[-1].size_bytes += batch.size_bytes
 
     def _trim(self, copies: Mapping[int, Journaled]) -> None:
-        while len(self._segments) > SEGMENTS_MAX and self._segments[1].stands_alone:
-            self._segments.popleft()
-            for partition, index in self._segments[0].commits.items():
+        segments = self._segments
+        while (
+            len(segments) > 1
+            and segments[1].stands_alone
+            and sum(segment.size_bytes for segment in segments) > SEGMENTS_MAX * SEGMENT_BYTES
+        ):
+            segments.popleft()
+            for partition, index in segments[0].commits.items():
                 if copy := copies.get(partition):
                     copy.forget_through(index)
+
+
+def _beside_tails(record: Record, commits: dict[int, int]) -> Record:
+    """Less its entries, if the uncommitted tail that follows in the batch stands for them."""
+    commit = commits.get(record.partition)
+    is_repeated = commit is not None and record.entries and record.entries[0].index > commit
+    return replace(record, entries=[]) if is_repeated else record

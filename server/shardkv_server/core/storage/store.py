@@ -11,7 +11,10 @@ from itertools import islice
 from typing import NamedTuple, Protocol, TypeAlias
 
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
-BACKLOG_BYTES_MAX = 48 << 20  # Past this, the node takes no more until the disk catches up.
+BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk catches up.
+# However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
+# this many a checkpoint is due, and the node takes no more until it has begun.
+CHECKPOINT_ITEMS = 3_500
 _ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
 
 PAGE_ITEMS = 1_000
@@ -149,11 +152,16 @@ class Store:
 
     @property
     def checkpoint_is_due(self) -> bool:
-        return self._urgent or self._fresh.size_bytes >= CHECKPOINT_BYTES
+        return self._urgent or self._fresh.size_bytes >= CHECKPOINT_BYTES or self._is_crowded
 
     @property
     def is_backlogged(self) -> bool:
-        return self._fresh.size_bytes + self._applying.size_bytes > BACKLOG_BYTES_MAX
+        size_bytes = self._fresh.size_bytes + self._applying.size_bytes
+        return size_bytes > BACKLOG_BYTES_MAX or self._is_crowded
+
+    @property
+    def _is_crowded(self) -> bool:
+        return len(self._fresh.values) >= CHECKPOINT_ITEMS
 
     def begin_checkpoint(self) -> list[Change]:
         """The changes to write in one transaction, before `finish_checkpoint`."""
