@@ -38,6 +38,7 @@ from shardkv_server.peers import decode_envelope
 from shardkv_server.serving import serve
 
 DRAIN_S = 0.2  # For the last answers and lease releases to leave.
+GC_ALLOCATIONS = 20_000  # Between collections: a batch of rows comes and goes within this.
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
     attachment = Attachment(driver, record, credentials)
     log.info("node %s (storage id %s) is listening on %s", record.name, record.id, record.address)
     gc.freeze()
+    gc.set_threshold(GC_ALLOCATIONS)
     try:
         async with _metrics(options, ports, driver, meter), asyncio.TaskGroup() as group:
             health = group.create_task(ports.report_health())

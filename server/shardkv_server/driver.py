@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from random import Random
 from typing import Any, NoReturn, cast
@@ -20,6 +20,7 @@ from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk.directory import Directory
+from shardkv_server.disk.worker import Worker
 from shardkv_server.peers import Peers
 
 DISK_RETRY_S = 1.0
@@ -112,7 +113,7 @@ class Driver:
         if self.node.checkpoint_is_due:
             self._checkpoint_is_due.set()
         for token, answer in effects.answers:
-            cast(Callable[[object], None], token)(answer)
+            cast("Callable[[object], None]", token)(answer)
         for notice in effects.notices:
             log.info("%s", notice)
         for warning in effects.warnings:
@@ -127,20 +128,19 @@ class Driver:
             self.step(self.node.tick)
 
     async def _sync(self) -> NoReturn:
-        with ThreadPoolExecutor(1, "log") as thread:
+        write = self.directory.log.write
+        with closing(Worker("log")) as thread:
             while True:
                 await self._wait(self._sync_is_due, lambda: self.node.sync_is_due)
-                write = self.node.begin_sync()
                 self._syncing_since = self._loop.time()
-                await self._insist(
-                    "log", self._loop.run_in_executor, thread, self.directory.log.write, write
-                )
+                await self._insist("log", thread.run, partial(write, self.node.begin_sync()))
                 self._syncing_since = None
                 self.step(self.node.finish_sync)
 
     async def _checkpoint(self) -> NoReturn:
         while True:
             await self._wait(self._checkpoint_is_due, lambda: self.node.checkpoint_is_due)
+            self._flush_soon()  # Its beginning makes room for writes that were held back.
             await self._insist("data", self.directory.data.commit, self.node.begin_checkpoint())
             self.step(self.node.finish_checkpoint)
 

@@ -21,16 +21,17 @@ from shardkv_server.driver import Driver
 
 
 def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
-    node, layout = driver.node, request.layout
-    token = partial(_reply, respond, request.id)
+    node, layout, kind = driver.node, request.layout, request.WhichOneof("kind")
+    token = partial(_reply, respond)
     try:
-        if refusal := _restore_refusal(node.context.map.layout(layout), request):
+        kinds = set(request.writes.kinds[:]) if kind == "writes" else set()
+        if refusal := _restore_refusal(node.context.map.layout(layout), kinds):
             token(refusal)
             return
-        match request.WhichOneof("kind"):
+        match kind:
             case "gets":
-                positions = _positions(request.gets)
-                driver.step(node.reads.get, token, layout, positions, request.gets.stale)
+                gets = request.gets
+                driver.step(node.reads.get, token, layout, _positions(gets), gets.stale)
             case "writes":
                 batch = request.writes
                 writes = _writes(batch)
@@ -62,22 +63,22 @@ def serve(driver: Driver, request: pb.Request, respond: Respond) -> None:
         token(Answer(Status.INVALID, str(error)))
 
 
-def _restore_refusal(layout: Layout | None, request: pb.Request) -> Answer | None:
+def _restore_refusal(layout: Layout | None, kinds: set[int]) -> Answer | None:
     """A table that is being restored takes loads and nothing else. No other table takes them."""
-    kinds = request.writes.kinds
     if layout is None:
         return None
     if layout.table.is_heir:  # The switch may be on its way to this node.
         return Answer(Status.RETRY, "it is being filled by a plan")
     if not layout.table.restoring:
-        if Kind.LOAD in set(kinds):
+        if Kind.LOAD in kinds:
             raise InvalidRequest("rows are loaded only into a table that is being restored")
         return None
-    return None if set(kinds) == {Kind.LOAD} else Answer(Status.RETRY, "it is being restored")
+    return None if kinds == {Kind.LOAD} else Answer(Status.RETRY, "it is being restored")
 
 
-def _reply(respond: Respond, request_id: int, answer: Answer) -> None:
-    respond(pb.Reply(id=request_id, **asdict(answer)))
+def _reply(respond: Respond, answer: Answer) -> None:
+    # Protobuf takes as long over an empty field as over a filled one.
+    respond(pb.Reply(**{name: value for name, value in asdict(answer).items() if value}))
 
 
 def _positions(gets: pb.Gets) -> list[bytes]:
@@ -98,7 +99,7 @@ def _writes(batch: pb.Writes) -> list[Write]:
     ]
     if len({len(column) for column in columns}) > 1:
         raise InvalidRequest("the columns of the writes differ in length")
-    return list(map(Write, *columns))
+    return list(map(Write, *(column[:] for column in columns)))
 
 
 def _intervals(given: Sequence[pb.Interval]) -> list[tuple[bytes, bytes]]:

@@ -158,7 +158,8 @@ class Node:
         context = self.context
         self.reads.begin_turn()
         while context.woken or context.id in context.effects.messages:
-            self.receive(context.id, context.effects.messages.pop(context.id, ()))
+            if to_itself := context.effects.messages.pop(context.id, None):
+                self.receive(context.id, to_itself)
             woken, context.woken = context.woken, {}
             self._active.update(woken)
             for partition in woken:

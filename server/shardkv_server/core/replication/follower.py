@@ -11,6 +11,7 @@ from shardkv_server.core.replication.messages import Ack, Append
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
 PROBE_TICKS = ticks(0.2)
+TELL_COMMITS_TICKS = ticks(0.1)
 SILENCE_TICKS_MAX = ticks(3.0)
 
 
@@ -19,6 +20,8 @@ class Follower:
         self.node = node
         self.synced = 0
         self.state: CopyState | None = None  # Until it answers.
+        self.is_incomplete = False
+        self.is_silent = False
         self.record_version = 0
         self.granted_for = -inf
         self._copy = copy
@@ -28,14 +31,6 @@ class Follower:
         self._asked_at = self._rewound_at = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
-
-    @property
-    def is_silent(self) -> bool:
-        return self._silent_ticks > SILENCE_TICKS_MAX
-
-    @property
-    def is_incomplete(self) -> bool:
-        return self.state not in (None, "whole")
 
     @property
     def is_close(self) -> bool:
@@ -60,11 +55,11 @@ class Follower:
         if ack.copy != self._copy_id:
             self._copy_id, self.synced = ack.copy, 0
         if ack.synced > self.synced or ack.synced == self._copy.log.last_index:
-            self._silent_ticks = 0
+            self._silent_ticks, self.is_silent = 0, False
         self.synced = max(self.synced, ack.synced)
         self._window_start = max(self._window_start, self.synced)
         self.granted_for, self.state = ack.granted_for, ack.state
-        self.record_version = ack.record_version
+        self.record_version, self.is_incomplete = ack.record_version, ack.state != "whole"
         # Every append after a lost one is turned down too. One rewind answers them all.
         if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
             self._sent = self._window_start = ack.resend_after
@@ -72,6 +67,8 @@ class Follower:
 
     def send(self) -> None:
         copy, log = self._copy, self._copy.log
+        if self._sent == log.last_index and not self._probe_due:
+            return
         commit = copy.progress.commit
         if self.state in ("absent", "damaged"):
             after, entries = commit, []  # Offer it a place to begin.
@@ -102,9 +99,18 @@ class Follower:
         copy = self._copy
         owes = self.synced < copy.log.last_index or self.granted_for < self._asked_at
         self._silent_ticks = self._silent_ticks + 1 if owes else 0
+        self.is_silent = self._silent_ticks > SILENCE_TICKS_MAX
         self._ticks += 1
         overdue = (self._silent_ticks if owes else self._ticks) % PROBE_TICKS == 0
         overdue &= owes or is_outside
-        if overdue or self._commit_sent < min(copy.progress.commit, self.synced):
+        lacks_commit = self._commit_sent < min(copy.progress.commit, self.synced)
+        if overdue or (lacks_commit and self._may_tell_commit()):
             self.probe()
-        return owes or is_outside
+        return owes or is_outside or lacks_commit
+
+    def _may_tell_commit(self) -> bool:
+        """The next append tells it for free, so a busy node seldom sends one for that alone."""
+        context = self._copy.context
+        if context.ticks - context.commits_told_at >= TELL_COMMITS_TICKS:
+            context.commits_told_at = context.ticks
+        return context.commits_told_at == context.ticks
