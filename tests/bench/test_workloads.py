@@ -8,7 +8,7 @@ from shardkv import aio
 from shardkv_deploy.bench.data import Dataset
 from shardkv_deploy.bench.driver import Driver, Latency
 from shardkv_deploy.bench.stores.ours import Shardkv
-from shardkv_deploy.bench.workloads import LOAD, WORKLOADS, WrongAnswer
+from shardkv_deploy.bench.workloads import LOADS, WORKLOADS, WrongAnswer
 
 
 def bench(cluster, *arguments):
@@ -28,8 +28,8 @@ def test_the_command_runs_every_workload_and_drops_its_tables(cluster, db):
     done = bench(cluster, "--rows", "150", "--seconds", "0.02", "--callers", "3", "--json")
     assert done.returncode == 0, done.stderr
     runs = {run["workload"]: run for run in json.loads(done.stdout)}
-    assert list(runs) == [LOAD, *WORKLOADS]
-    assert runs[LOAD]["count"] == 150
+    assert list(runs) == [*LOADS, *WORKLOADS]
+    assert [runs[load]["count"] for load in LOADS] == [150, 150]
     assert (runs["a"]["callers"], runs["lone-put"]["callers"]) == (3, 1)
     assert not [table for table in db.tables() if table.name.startswith("bench_")]
 
@@ -66,7 +66,7 @@ async def test_a_load_that_loses_a_row_is_caught(store):
 
     store.create_table = create_lossy
     with pytest.raises(WrongAnswer):
-        await Driver(store, Dataset(1)).load(20)
+        await Driver(store, Dataset(1)).load("load", 20)
 
 
 def test_keys_are_zipfian():

@@ -17,13 +17,14 @@ _ROWS_MAX = 1_000_000
     "workloads",
     metavar="NAME[,...]",
     multiple=True,
-    help="load, a to f (YCSB), batch-get, scan, lone-get or lone-put.  [default: all]",
+    help="load, ordered-load, a to f (YCSB), batch-get, scan, lone-get or lone-put.  "
+    "[default: all]",
 )
 @click.option(
     "--callers",
     type=click.IntRange(1, 10_000),
     metavar="N",
-    help="At once, except in load and lone-*.  [default: 64; 8 for batch-get, 4 for scan]",
+    help="At once, except in loads and lone-*.  [default: 64; 8 for batch-get, 4 for scan]",
 )
 @click.option(
     "--seconds",
@@ -63,9 +64,9 @@ def bench(
     from shardkv_deploy.bench.data import Dataset
     from shardkv_deploy.bench.driver import Driver, Measurement
     from shardkv_deploy.bench.stores.ours import Shardkv
-    from shardkv_deploy.bench.workloads import LOAD, WORKLOADS
+    from shardkv_deploy.bench.workloads import LOADS, WORKLOADS
 
-    known = [LOAD, *WORKLOADS]
+    known = [*LOADS, *WORKLOADS]
     names = [word.strip().lower() for text in workloads for word in text.split(",")] or known
     if unknown := [name for name in names if name not in known]:
         raise click.UsageError(f"There is no workload {unknown[0]!r}; try {', '.join(known)}.")
@@ -74,8 +75,8 @@ def bench(
 
     async def measure(driver: Driver, name: str) -> Measurement:
         note(f"running {name}")
-        if name == LOAD:
-            return await driver.load(rows)
+        if name in LOADS:
+            return await driver.load(name, rows)
         return await driver.run(name, seconds, callers)
 
     async def measure_all() -> list[Measurement]:

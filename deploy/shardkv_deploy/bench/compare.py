@@ -20,7 +20,7 @@ from shardkv_deploy.bench.results import FAILOVER, Machine, Pass, Results
 from shardkv_deploy.bench.slow_sync import SlowSyncs
 from shardkv_deploy.bench.stores import ours
 from shardkv_deploy.bench.stores.base import Contender, Store
-from shardkv_deploy.bench.workloads import LOAD, WORKLOADS
+from shardkv_deploy.bench.workloads import LOADS, WORKLOADS
 
 STORES = ("shardkv", "threads", "router", "etcd", "valkey")
 OTHER_ROUTES = ("threads", "router")  # To shardkv's cluster,
@@ -71,7 +71,7 @@ async def measure_pause(driver: Driver) -> float:
 
 def turns(drivers: dict[str, Driver], workload: str, number: int) -> list[tuple[str, Driver]]:
     """Those who can do this work, with another going first in each round."""
-    ordered = workload in WORKLOADS and WORKLOADS[workload].ordered
+    ordered = WORKLOADS[workload].ordered if workload in WORKLOADS else LOADS.get(workload)
     able = [
         (name, driver)
         for name, driver in drivers.items()
@@ -83,7 +83,7 @@ def turns(drivers: dict[str, Driver], workload: str, number: int) -> list[tuple[
 
 
 async def run_pass(options: argparse.Namespace, delay_ms: float, results: Results) -> None:
-    syncing = [LOAD, *(name for name, workload in WORKLOADS.items() if workload.write_share)]
+    syncing = [*LOADS, *(name for name, workload in WORKLOADS.items() if workload.write_share)]
     workloads = options.workloads or [n for n in report.TARGETS if n in syncing or not delay_ms]
     timed = [name for name in workloads if name in WORKLOADS]
     data, this = Dataset(options.rows), Pass(delay_ms)
@@ -108,10 +108,11 @@ async def run_pass(options: argparse.Namespace, delay_ms: float, results: Result
         for number in range(options.rounds if FAILOVER in workloads else 0):
             for name, driver in turns(drivers, FAILOVER, number):
                 this.pauses_s.setdefault(name, []).append(pause := await measure_pause(driver))
-                command.note(f"{name:8} {FAILOVER:9} {pause:9.2f} s")
-        for number in range(options.load_rounds if LOAD in workloads else 0):  # Last: it bloats.
-            for name, driver in turns(drivers, LOAD, number):
-                record(name, await driver.load(options.load_rows))
+                command.note(f"{name:8} {FAILOVER:12} {pause:9.2f} s")
+        loads = [name for name in workloads if name in LOADS]  # Last, since they bloat the stores.
+        for number, load in enumerate(loads * options.load_rounds):
+            for name, driver in turns(drivers, load, number):
+                record(name, await driver.load(load, options.load_rows))
         if slow:
             this.held = {n: slow.check(s.pids()) for n, s in stores.items() if n in _CLIENTS}
     results.passes.append(this)
@@ -135,7 +136,7 @@ async def compare(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description="Compare with etcd and Valkey.")
     command.add_names(parser, "--stores", STORES, STORES)
-    command.add_names(parser, "--workloads", [*WORKLOADS, LOAD, FAILOVER], None)
+    command.add_names(parser, "--workloads", [*WORKLOADS, *LOADS, FAILOVER], None)
     command.add_names(parser, "--disks", list(DISKS), list(DISKS))
     command.add_number(parser, "--rounds", 3, 100)
     command.add_number(parser, "--seconds", 1.5, 600)

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from shardkv_deploy.bench.data import Dataset, key_of, rows_of
 from shardkv_deploy.bench.stores.base import Store, Table
-from shardkv_deploy.bench.workloads import LOAD, WORKLOADS, Steps, Workload, WrongAnswer
+from shardkv_deploy.bench.workloads import LOADS, WORKLOADS, Steps, Workload, WrongAnswer
 
 WARM_UP_SHARE = 0.15
 _QUIET_CORES = 0.25
@@ -81,11 +81,11 @@ class Driver:
         count, latencies = await self.call(workload, steps, callers, lasting(seconds))
         return await meter.read(name, callers, workload.unit, count, latencies)
 
-    async def load(self, count: int) -> Measurement:
-        table = await self.store.create_table(ordered=False)
+    async def load(self, name: str, count: int) -> Measurement:
+        table = await self.store.create_table(ordered=LOADS[name])
         meter = _Meter(self)
         await table.put_many(rows_of(range(count)))
-        measurement = await meter.read(LOAD, 1, "rows", count, None)
+        measurement = await meter.read(name, 1, "rows", count, None)
         await read_back(table, count)
         return measurement
 

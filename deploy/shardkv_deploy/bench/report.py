@@ -22,6 +22,7 @@ TARGETS = {
     "batch-get": (2.5, 4),
     "scan": (1.5, 3),
     "load": (1.1, 2),
+    "ordered-load": (1.1, 2),
     "lone-get": (0.6, 0.4),
     "lone-put": (1.3, 0.9),
     FAILOVER: (0.7, 0.4),
@@ -32,6 +33,7 @@ _TITLES = {
     "batch-get": "get of 100 keys",
     "scan": "scan",
     "load": "bulk load of {count:,} rows",
+    "ordered-load": "the same load, into a range table",
     "lone-get": "lone get, median",
     "lone-put": "lone put, median",
     FAILOVER: "writes resume after kill -9",
@@ -112,7 +114,7 @@ def times(ratio: float | None, form: str = ".2f") -> str:
 def line(run: Measurement) -> str:
     took = run.latency_ms
     return (
-        f"{run.workload:9} {run.per_second:9,.0f} {run.unit + '/s':6}"
+        f"{run.workload:12} {run.per_second:9,.0f} {run.unit + '/s':6}"
         + (f"  p50 {took.p50:6.2f}  p99 {took.p99:6.2f} ms" if took else "")
         + f"  CPU {number(run.client_cpu_us)} + {number(run.server_cpu_us)} µs"
     )

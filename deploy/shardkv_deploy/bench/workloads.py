@@ -111,4 +111,5 @@ WORKLOADS = {
     "lone-get": Workload(callers=1),
     "lone-put": Workload(write_share=1.0, callers=1),
 }
-LOAD = "load"  # Runs to a number of rows, not for a time.
+# These run to a number of rows, not for a time. With each: whether its table is in key order.
+LOADS = {"load": False, "ordered-load": True}
