@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 MACHINE := $(subst arm64,aarch64,$(shell uname -m))
 
 # Generates the code of the .proto files under the directory $(1).
@@ -17,7 +18,7 @@ demo: .venv/has-runtime ## Start a cluster on this machine, load real data and t
 	@$(BIN)/shardkv demo $(ARGS)
 
 test: zookeeper browser ## Run the tests; ARGS go to pytest
-	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) $(ARGS)
 
 lint: .venv/has-dev ## Check style, types, layers and generated code
 	$(BIN)/ruff check
@@ -33,7 +34,7 @@ proto: .venv/has-dev ## Regenerate code from the .proto files
 	$(call protoc,proto)
 
 soak: zookeeper ## Run the long tests that `make test` leaves out
-	$(PYTEST) -m soak --timeout 7200 $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) -m soak --timeout 7200 $(ARGS)
 
 bench: .venv/has-bench ## Compare with etcd and Valkey; see ARGS=--help
 	@$(BIN)/python -m shardkv_deploy.bench.compare $(ARGS)
