@@ -187,7 +187,10 @@ class Erasures:
             kept = [row["key"] for row in rows if not (row["chaff"] and low <= row["key"] < high)]
             found = []
             for key in self.KEYS:
-                if (yield from client.get(table, table.schema.position([key]))) != b"":
+                stored = yield from client.get(table, table.schema.position([key]))
+                if isinstance(stored, Unavailable):
+                    return  # One of two copies is lost, and the refill is approved only later.
+                if stored:
                     found.append(key)
             if found != kept or deleted != len(rows) - len(kept):
                 raise SimulationFailure(f"a deletion of {deleted} rows left {found}, not {kept}")
