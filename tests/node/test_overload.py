@@ -4,15 +4,22 @@ import itertools
 
 import pytest
 
+from shardkv_proto.admin import CreateIndex
+from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
-from shardkv_server.core.replication.primary import PARTITION_UNCOMMITTED_BYTES_MAX
+from shardkv_server.core.indexes.messages import Deliver, Update
+from shardkv_server.core.replication.primary import (
+    NODE_UNCOMMITTED_ROWS_MAX,
+    PARTITION_UNCOMMITTED_BYTES_MAX,
+)
 from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
 from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX, CHECKPOINT_ITEMS
 from tests.simulation.simulation import Simulation
 
 ROW_BYTES = 500_000
+BATCH_ROWS = 500
 
 
 @pytest.fixture
@@ -92,16 +99,44 @@ def test_updates_that_fail_use_up_a_request_as_those_that_succeed_do(cluster):
     assert answers[0].statuses == [Status.INVALID] * tried + [Status.NO_ROOM] * (100 - tried)
 
 
-def test_small_rows_hold_the_overlay_back_too_since_each_may_dirty_a_page(cluster):
-    for node in cluster.nodes:
-        node.checkpoint_s = 1e6
-    table, answers, batch = cluster.table, [], 500
-    for first in range(0, 4 * CHECKPOINT_ITEMS, batch):
-        rows = [encode_row(table.schema, {"key": -1 - first - n}) for n in range(batch)]
+def flood_with_small_rows(cluster, count):
+    """Returns the answers so far."""
+    table, answers = cluster.table, []
+    for first in range(0, count, BATCH_ROWS):
+        rows = [encode_row(table.schema, {"key": -1 - first - n}) for n in range(BATCH_ROWS)]
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
         for node in cluster.nodes:  # Each takes the rows that it leads.
             name = request_id(node.clock.wall_ms(), first.to_bytes(8))
             node.deliver(node.core.writes.write, answers.append, table.layout, name, writes, False)
         cluster.world.run_until(cluster.world.now + 0.05)
+    return answers
+
+
+def test_small_rows_hold_the_overlay_back_too_since_each_may_dirty_a_page(cluster):
+    for node in cluster.nodes:
+        node.checkpoint_s = 1e6
+    answers = flood_with_small_rows(cluster, 4 * CHECKPOINT_ITEMS)
     accepted = sum(answer.statuses.count(Status.OK) for answer in answers)
-    assert CHECKPOINT_ITEMS - batch <= accepted <= 2 * (CHECKPOINT_ITEMS + batch)
+    assert CHECKPOINT_ITEMS - BATCH_ROWS <= accepted <= 2 * (CHECKPOINT_ITEMS + BATCH_ROWS)
+
+
+def test_an_index_takes_its_updates_while_writers_are_let_in(cluster):
+    index = Index(name="i", columns=parse_index_columns("tag:int"), scope="global", token="i")
+    cluster.controller.submit(CreateIndex(cluster.table.id, index), lambda answer: None)
+    cluster.world.run_until(cluster.world.now + 5)
+    (index,) = cluster.table.indexes
+    (partition,) = cluster.metadata.map.layout(index.id).partitions
+    core, position = cluster.by_id[partition.primary].core, cluster.table.schema.position([1])
+    for number in range(CHECKPOINT_ITEMS):
+        core.context.store.put(b"%d" % number, None)
+    assert core.context.store.is_backlogged
+    update = Update(index.id, index.entry(position, {"tag": 1}), position, 1 << 40, True)
+    core.receive(partition.primary, [Deliver(partition.id, 0, 0, [update])])
+    assert core.replicas[partition.id].role.latest_row(update.entry)
+
+
+def test_small_rows_that_wait_are_bounded_since_they_will_commit_together(cluster):
+    for node in cluster.nodes:
+        node.sync_s = 1e6
+    answers = flood_with_small_rows(cluster, NODE_UNCOMMITTED_ROWS_MAX + 4 * BATCH_ROWS)
+    assert sum(b"overloaded" in answer.values[0] for answer in answers) == 3

@@ -67,6 +67,7 @@ class Context:
         self.leases_in_use: dict[int, None] = {}  # Partitions read since the last renewal.
         self.commits_told_at = 0  # The last tick at which appends were sent for that alone.
         self.uncommitted_bytes = 0  # Over all the primaries here.
+        self.uncommitted_rows = 0  # Likewise.
         self.outbox_size = 0  # Likewise.
         self.fetching: dict[int, float] = {}  # Partitions that await a chunk, and since when.
 

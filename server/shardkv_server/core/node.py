@@ -3,7 +3,8 @@
 The driver owes it three things. Messages and answers may go out as soon as they are flushed,
 since none is made before what it promises is on disk. A log write is synced between `begin_sync`
 and `finish_sync`, and a checkpoint is committed between `begin_checkpoint` and
-`finish_checkpoint`; one of each may be under way at a time.
+`finish_checkpoint`; one of each may be under way at a time. Beginning a checkpoint may make a sync
+due.
 """
 
 from collections.abc import Iterable, Mapping

@@ -31,7 +31,8 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
     table = context.map.table_of(replica.copy.record) if replica else None
     upkeep = replica.upkeep() if replica else None  # First, since it may find damage.
     primary = replica.role if replica else None
-    # Not `is_overloaded`: that counts writers, who may be waiting for this very parcel.
+    # `is_overloaded` alone counts writers, who may be waiting for this very parcel. A backlog alone
+    # is usual under a bulk load, whose writers would then be let in ahead of every index.
     if (
         replica
         and table
@@ -40,7 +41,7 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
         and isinstance(primary, Primary)
         and primary.is_serving
         and not primary.blocker()
-        and not context.store.is_backlogged
+        and not (context.store.is_backlogged and primary.is_overloaded)
     ):
         with suppress(Damaged):
             # Logged even if it changes nothing, since that may rest on uncommitted entries.

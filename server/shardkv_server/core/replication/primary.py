@@ -22,6 +22,7 @@ from shardkv_server.core.storage.entries import Effect, Entry
 
 PARTITION_UNCOMMITTED_BYTES_MAX = 6 << 20  # Room for all that one `put_many` has in flight.
 NODE_UNCOMMITTED_BYTES_MAX = 12 << 20
+NODE_UNCOMMITTED_ROWS_MAX = 12_000  # However small, since all may fall into one checkpoint.
 
 
 class _Pending(NamedTuple):
@@ -90,6 +91,7 @@ class Primary:
             log.bytes_between(copy.progress.commit, log.last_index)
             > PARTITION_UNCOMMITTED_BYTES_MAX
             or copy.context.uncommitted_bytes > NODE_UNCOMMITTED_BYTES_MAX
+            or copy.context.uncommitted_rows > NODE_UNCOMMITTED_ROWS_MAX
         )
 
     def lags(self) -> dict[StorageId, int]:
@@ -130,6 +132,7 @@ class Primary:
             self._notes[position] = (entry.index, note)
         self._pending.append(_Pending(entry, effect, outcomes, done))
         copy.context.uncommitted_bytes += entry.size_bytes
+        copy.context.uncommitted_rows += len(effect.rows)
         copy.wake()
 
     # The role.
@@ -214,4 +217,5 @@ class Primary:
             if (latest := self._notes.get(position)) and latest[0] == entry.index:
                 del self._notes[position]
         self.copy.context.uncommitted_bytes -= entry.size_bytes
+        self.copy.context.uncommitted_rows -= len(effect.rows)
         done(committed)
