@@ -7,6 +7,7 @@ import pytest
 from shardkv import (
     ConditionFailed,
     Error,
+    InvalidRequest,
     NotFound,
     OutcomeUnknown,
     PartialWrite,
@@ -146,6 +147,41 @@ async def test_a_crowd_that_is_not_answered_holds_up_nobody_else(scripted):
     assert await asyncio.wait_for(table.get(1), 30) is None
     respond(absent(request))
     assert await crowd == [None] * 20
+
+
+def answers(*statuses):
+    return pb.Reply(statuses=statuses, values=[b""] * len(statuses))
+
+
+async def test_batches_of_gets_share_a_request_but_not_their_fates(scripted):
+    table = await scripted.table(timeout=600)
+    batches = [[0, 1], [], [2, 3], [4], [5, 6]]
+    stalled, empty, cancelled, invalid, sound = map(
+        asyncio.create_task, map(table.get_many, batches)
+    )
+    request, respond = await scripted.a.next()
+    assert request.gets.positions == [position(key) for key in range(7)]
+    cancelled.cancel()
+    ok, retry = Status.OK, Status.RETRY
+    respond(answers(ok, retry, retry, ok, Status.INVALID, ok, ok))
+    assert (await empty, await sound) == ([], [None, None])
+    with pytest.raises(InvalidRequest):
+        await invalid
+    request, respond = await scripted.a.next()
+    assert request.gets.positions == [position(1)]
+    respond(absent(request))
+    assert await stalled == [None, None]
+
+
+async def test_what_found_no_room_does_not_wait_out_anothers_pause(scripted, monkeypatch):
+    monkeypatch.setattr(calls, "pause_seconds", lambda pauses: 500)
+    table = await scripted.table(timeout=600)
+    stalled, large = (asyncio.create_task(table.get_many([key])) for key in (0, 1))
+    _, respond = await scripted.a.next()
+    scripted.a.script = absent
+    respond(answers(Status.RETRY, Status.NO_ROOM))
+    assert await asyncio.wait_for(large, 30) == [None]
+    stalled.cancel()
 
 
 async def test_a_batch_is_regrouped_after_a_split(scripted):

@@ -92,6 +92,7 @@ class Call(ABC, Generic[T]):
         self._flights: set[_Flight] = set()
         self._resting: list[int] = []
         self._rest: asyncio.TimerHandle | None = None
+        self._is_pausing = False
         self._pauses = 0
         self._reason = ""
 
@@ -220,8 +221,12 @@ class Call(ABC, Generic[T]):
     def _repeat(self, item: int, reason: str, *, at_once: bool) -> None:
         self._resting.append(item)
         self._reason = reason or self._reason
-        if self._rest is None:
+        # What is due at once may be another caller's, so it cuts a pause short.
+        if self._rest is None or (at_once and self._is_pausing):
+            if self._rest:
+                self._rest.cancel()
             pause = 0.0 if at_once else pause_seconds(self._pauses)
+            self._is_pausing = not at_once
             self._pauses += not at_once
             self._rest = self._network.loop.call_later(pause, self._resume)
 
