@@ -48,6 +48,14 @@ def test_a_cursor_is_left_only_if_a_row_is(filled):
         assert (scan.cursor and ids(table.scan(cursor=scan.cursor))) == rest
 
 
+@pytest.mark.parametrize("limit", [None, 3, 4])
+def test_a_cursor_follows_each_row_as_it_is_taken(filled, limit):
+    table = filled(range(6), range="id:int", split_at=[3, 4])
+    scan = table.scan(limit=limit)
+    rests = [ids(table.scan(cursor=scan.cursor)) for _ in scan]
+    assert rests == [list(range(taken + 1, 6)) for taken in range(limit or 6)]
+
+
 def test_a_cursor_is_bound_to_its_scan_and_keeps_to_the_bounds(filled):
     table, other = filled(range(9), range="id:int"), filled([], range="id:int")
     cursor = table.scan_page(limit=2).cursor

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from shardkv.internal.link import Outbox
 from shardkv.internal.serving.session import SERVER_BYTES_MAX, STREAM_BYTES_MAX, Budget, Session
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -69,3 +70,15 @@ async def test_streams_share_one_bound_and_none_is_shut_out():
         task.cancel()
     await asyncio.wait(stalled)
     assert budget.held_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("whole", "field", "item", "text"),
+    [(pb.Requests, "requests", pb.Request, "node"), (pb.Replies, "replies", pb.Reply, "message")],
+)
+async def test_an_outbox_frames_items_as_protobuf_does(whole, field, item, text):
+    sizes = [0, *range(124, 128), *range(16_379, 16_383), 1 << 21]  # Where a length grows a byte.
+    items, outbox = [item(**{text: "x" * size}) for size in sizes], Outbox()
+    held_bytes = sum(outbox.put(key, each) for key, each in enumerate(items))
+    taken = await outbox.take()
+    assert (taken, len(taken)) == (whole(**{field: items}).SerializeToString(), held_bytes)

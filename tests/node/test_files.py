@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import lmdb
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_server.core.storage.journal import LogWrite
 from shardkv_server.disk.directory import IDENTITY_KEY, open_directory
+from shardkv_server.disk.worker import Worker
 
 
 def storage_id(path, name="node1"):
@@ -82,3 +84,15 @@ def test_a_damaged_batch_is_reported_and_not_returned(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"second", b"sekond"))
     with open_directory(tmp_path, "node1") as directory:
         assert list(directory.log.batches()) == [(1, b"first"), (2, None), (3, b"third")]
+
+
+async def test_the_logs_thread_outlives_an_error_and_ends_its_write_before_closing():
+    worker, may_end, ended = Worker("log"), threading.Event(), []
+    try:
+        with pytest.raises(ZeroDivisionError):
+            await worker.run(lambda: 1 / 0)
+        worker.run(lambda: ended.append(may_end.wait())).cancel()
+        threading.Timer(0.01, may_end.set).start()
+    finally:
+        worker.close()
+    assert ended == [True]
