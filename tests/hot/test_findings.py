@@ -10,6 +10,7 @@ from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.heat import Bulk
 from shardkv_proto.records import Node, encode_record, key_of
+from shardkv_proto.salts import Salt
 from shardkv_proto.schema import Schema
 from shardkv_proto.shell import command_line
 from shardkv_router.advisor.hotspots import find_hot_spots, worth_weighing
@@ -114,6 +115,19 @@ def test_a_counter_is_striped_where_it_is():
     rig.map.apply(2, {key_of(counters): encode_record(counters)})
     (spot,) = rig.run("add", lambda n: [7]).spots()
     assert spot.command == "shardkv salt t 7 --buckets 8"
+
+
+@pytest.mark.parametrize(
+    ("buckets", "command"),
+    [(40, "shardkv salt t a --buckets 64"), (64, "shardkv rebalance plan --by load")],
+)
+def test_a_salted_key_gets_more_buckets_only_if_it_can(buckets, command):
+    rig = Rig(COMPOUND)
+    salt = Salt(COMPOUND.prefix(["a"]), tuple(n.to_bytes(8) for n in range(buckets)))
+    salted = replace(rig.layout.table, salts=(salt,))
+    rig.map.apply(2, {key_of(salted): encode_record(salted)})
+    (spot,) = rig.run("write", lambda n: ["a", n]).spots()
+    assert spot.command == command
 
 
 def test_a_hot_row_is_not_blamed_on_its_hash_key():

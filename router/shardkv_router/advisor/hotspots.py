@@ -120,7 +120,7 @@ def _bulky_keys(
         if partition and table and bulk.bytes > _bulk_limit(cluster_map, table, sizes):
             key = table.schema.decode(bulk.position)[: len(table.schema.hashed)]
             total = sum(sizes.get(each.id, 0) for each in cluster_map.partitions_of(table))
-            command = _salt(table, key)
+            cure, command = _salt(table, key)
             yield HotSpot(
                 kind="hash key",
                 table=table.name,
@@ -130,7 +130,7 @@ def _bulky_keys(
                 of="bytes",
                 per_s=0.0,
                 advice=f"One hash key holds {bulk.bytes:,} bytes, and no split can part its rows. "
-                f"Salt it: {command}",
+                f"{cure}: {command}",
                 command=command,
             )
 
@@ -158,8 +158,9 @@ class _Survey:
                 if _share(draws, "scan", "stale scan") > 0.5:  # A scan would read every bucket.
                     yield self._spot("hash key", key, draws, *self._read("hash key", key, draws))
                 else:
-                    advice = "One hash key is too busy, and no split can part its rows. Salt it"
-                    yield self._spot("hash key", key, draws, advice, _salt(self._table, key))
+                    cure, command = _salt(self._table, key)
+                    advice = f"One hash key is too busy, and no split can part its rows. {cure}"
+                    yield self._spot("hash key", key, draws, advice, command)
         if method == "range" and self._of == "writes":
             yield from self._rising()
 
@@ -202,7 +203,8 @@ class _Survey:
 
     def _written(self, key: Sequence[KeyValue], draws: list[_Draw]) -> tuple[str, str]:
         if self._table.counters:
-            return "One counter is added to too often. Stripe it", _salt(self._table, key)
+            cure, command = _salt(self._table, key, "Stripe")
+            return f"One counter is added to too often. {cure}", command
         if _share(draws, "add") < 0.5:
             return (
                 "One row is written too often, and cannot be divided without changing its "
@@ -215,7 +217,7 @@ class _Survey:
         create = command_line("table", "create", name, "--counters", columns)
         return (
             "One row is added to too often. Keep the count in a counter table, and stripe it",
-            f"{create} && {_salt(counters, key)}",
+            f"{create} && {_salt(counters, key)[1]}",
         )
 
     def _rising(self) -> Iterator[HotSpot]:
@@ -287,11 +289,13 @@ def _busy_nodes(draws: list[_Draw], nodes: int, all_per_s: float) -> Iterator[Ho
             )
 
 
-def _salt(table: Table, key: Sequence[KeyValue]) -> str:
-    """A key that is salted already gets twice the buckets."""
+def _salt(table: Table, key: Sequence[KeyValue], verb: str = "Salt") -> tuple[str, str]:
+    """Advice, and its command. A key that is salted already gets twice the buckets, if it can."""
     salt = salt_of(table.salts, table.schema.prefix(key))
+    if salt and len(salt.buckets) == BUCKETS_MAX:
+        return "It has all the buckets that a key can, so share those out", _REBALANCE
     buckets = min(2 * len(salt.buckets), BUCKETS_MAX) if salt else BUCKETS
-    return command_line("salt", table.name, key=key, options=["--buckets", buckets])
+    return f"{verb} it", command_line("salt", table.name, key=key, options=["--buckets", buckets])
 
 
 def _per_s(touch: Touch) -> float:
