@@ -14,9 +14,15 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.keys import ENCODERS, KeyType, invert
-from shardkv_proto.limits import NAME_CHARACTERS_MAX
 from shardkv_proto.rows import fields_of, stored_row
-from shardkv_proto.schema import HASH_BYTES, Column, Schema, check_name
+from shardkv_proto.schema import (
+    HASH_BYTES,
+    Column,
+    Schema,
+    check_column_names,
+    check_name,
+    read_column,
+)
 
 INDEXES_MAX = 16  # Of one table.
 INDEX_COLUMNS_MAX = 8
@@ -49,15 +55,7 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        name, *rest = (part.strip() for part in str(text).split(":"))
-        if not name or not rest or rest[1:] not in ([], ["asc"], ["desc"]):
-            raise InvalidRequest(f"{text!r} is not a column: write name:type or name:type:desc")
-        kind: Any = rest[0]
-        if kind not in _ENCODERS:
-            raise InvalidRequest(
-                f"column {name!r} has the unknown type {kind!r}: use one of {', '.join(_ENCODERS)}"
-            )
-        return cls(name, kind, rest[1:] == ["desc"])
+        return cls(*read_column(text, "column", _ENCODERS))
 
     def __str__(self) -> str:
         return f"{self.name}:{self.type}{':desc' if self.descending else ''}"
@@ -99,16 +97,9 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
         names = [column.name for column in self.columns]
         if not 1 <= len(names) <= INDEX_COLUMNS_MAX:
             raise InvalidRequest(f"an index has 1 to {INDEX_COLUMNS_MAX} columns, not {len(names)}")
+        check_column_names(names, "column")
         key_types = {column.name: column.type for column in schema.columns}
-        for column in self.columns:
-            name = column.name
-            if not name.isprintable() or not 1 <= len(name) <= NAME_CHARACTERS_MAX:
-                raise InvalidRequest(
-                    f"an indexed column's name has 1 to {NAME_CHARACTERS_MAX} printable "
-                    f"characters, unlike {reprlib.repr(name)}"
-                )
-            if names.count(name) > 1:
-                raise InvalidRequest(f"column {name!r} is given twice")
+        for name, column in zip(names, self.columns, strict=True):
             if key_types.get(name, column.type) != column.type:
                 raise InvalidRequest(f"key column {name!r} is {key_types[name]}, not {column.type}")
         if self.scope == "local" and (self.by == "hash" or self.asynchronous):

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -24,6 +24,29 @@ def check_name(kind: str, name: str) -> None:
         )
 
 
+def read_column(text: str, kind: str, types: Collection[str]) -> tuple[str, Any, bool]:
+    """The name, the type and whether it descends, from `name:type` or `name:type:desc`."""
+    name, *rest = (part.strip() for part in str(text).split(":"))
+    if not name or not rest or rest[1:] not in ([], ["asc"], ["desc"]):
+        raise InvalidRequest(f"{text!r} is not a {kind}: write name:type or name:type:desc")
+    if rest[0] not in types:
+        raise InvalidRequest(
+            f"{kind} {name!r} has the unknown type {rest[0]!r}: use one of {', '.join(types)}"
+        )
+    return name, rest[0], rest[1:] == ["desc"]
+
+
+def check_column_names(names: Sequence[str], kind: str) -> None:
+    for name in names:
+        if not name.isprintable() or not 1 <= len(name) <= NAME_CHARACTERS_MAX:
+            raise InvalidRequest(
+                f"a {kind}'s name has 1 to {NAME_CHARACTERS_MAX} printable characters, "
+                f"unlike {reprlib.repr(name)}"
+            )
+        if names.count(name) > 1:
+            raise InvalidRequest(f"{kind} {name!r} is given twice")
+
+
 class Column(Struct, frozen=True, omit_defaults=True):
     name: str
     type: KeyType
@@ -31,15 +54,7 @@ class Column(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        name, *rest = (part.strip() for part in text.split(":"))
-        if not name or not rest or rest[1:] not in ([], ["asc"], ["desc"]):
-            raise InvalidRequest(f"{text!r} is not a key column: write name:type or name:type:desc")
-        if rest[0] not in ENCODERS:
-            raise InvalidRequest(
-                f"key column {name!r} has the unknown type {rest[0]!r}: "
-                f"use one of {', '.join(ENCODERS)}"
-            )
-        return cls(name, rest[0], rest[1:] == ["desc"])
+        return cls(*read_column(text, "key column", ENCODERS))
 
     def __str__(self) -> str:
         return f"{self.name}:{self.type}{':desc' if self.descending else ''}"
@@ -86,14 +101,7 @@ class Schema(Struct, frozen=True):
         names = self.names
         if not 1 <= len(names) <= KEY_COLUMNS_MAX:
             raise InvalidRequest(f"a key has 1 to {KEY_COLUMNS_MAX} columns, not {len(names)}")
-        for name in names:
-            if not name.isprintable() or not 1 <= len(name) <= NAME_CHARACTERS_MAX:
-                raise InvalidRequest(
-                    f"a key column's name has 1 to {NAME_CHARACTERS_MAX} printable characters, "
-                    f"unlike {reprlib.repr(name)}"
-                )
-            if names.count(name) > 1:
-                raise InvalidRequest(f"key column {name!r} is given twice")
+        check_column_names(names, "key column")
         for column in self.hashed:
             if column.descending:
                 raise InvalidRequest(f"{column.name!r} is hashed, so it has no order to reverse")
