@@ -45,6 +45,12 @@ async def open_stores(stack: AsyncExitStack, names: Sequence[str]) -> dict[str, 
     return {name: stores[name] for name in names}
 
 
+async def find_leader(store: Store) -> None:
+    """Starved of CPU, a peer may have held an election, and would be called through a follower."""
+    if isinstance(store, Contender):
+        await store.leader()
+
+
 async def measure_pause(driver: Driver) -> float:
     """The longest time between two rounds of writes to all shards, around a leader's death."""
     store = driver.store
@@ -104,6 +110,7 @@ async def run_pass(options: argparse.Namespace, delay_ms: float, results: Result
         for number in range(options.rounds):
             for workload in timed:
                 for name, driver in turns(drivers, workload, number):
+                    await find_leader(driver.store)
                     record(name, await driver.run(workload, options.seconds, options.callers))
         for number in range(options.rounds if FAILOVER in workloads else 0):
             for name, driver in turns(drivers, FAILOVER, number):
@@ -112,6 +119,7 @@ async def run_pass(options: argparse.Namespace, delay_ms: float, results: Result
         loads = [name for name in workloads if name in LOADS]  # Last, since they bloat the stores.
         for number, load in enumerate(loads * options.load_rounds):
             for name, driver in turns(drivers, load, number):
+                await find_leader(driver.store)
                 record(name, await driver.load(load, options.load_rows))
         if slow:
             this.held = {n: slow.check(s.pids()) for n, s in stores.items() if n in _CLIENTS}

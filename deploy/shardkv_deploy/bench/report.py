@@ -33,7 +33,7 @@ _TITLES = {
     "batch-get": "get of 100 keys",
     "scan": "scan",
     "load": "bulk load of {count:,} rows",
-    "ordered-load": "the same load, into a range table",
+    "ordered-load": "the same load into a range table",
     "lone-get": "lone get, median",
     "lone-put": "lone put, median",
     FAILOVER: "writes resume after kill -9",

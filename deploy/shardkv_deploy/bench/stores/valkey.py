@@ -6,6 +6,7 @@ keys are routed here, over that library's bare connections, which also costs les
 
 import asyncio
 import os
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -42,14 +43,26 @@ _SETTINGS = {
     "repl-diskless-sync-delay": "0",
     "client-output-buffer-limit": "replica 0 0 0",
 }
-_SYNCED_WITHIN_MS = 30_000
+_SYNCED_WITHIN_S = 30
+_ASK_AGAIN_MS = 50  # Longer than a write takes under load, where it must cost nothing.
 
 
 def _packed(*words: bytes) -> bytes:
     return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words])
 
 
-_WAIT = _packed(b"WAITAOF", b"1", b"1", b"%d" % _SYNCED_WITHIN_MS)
+_WAIT = _packed(b"WAITAOF", b"1", b"1", b"%d" % _ASK_AGAIN_MS)
+
+
+async def _wait_for_copies(link: Connection) -> None:
+    """A replica that is asked before its sync says no more for a second, unless asked again."""
+    deadline = time.monotonic() + _SYNCED_WITHIN_S
+    while time.monotonic() < deadline:
+        await link.send_packed_command(_WAIT, check_health=False)
+        copies: Any = await link.read_response()
+        if min(copies) >= 1:
+            return
+    raise ValkeyError("a write was not synced on two copies")
 
 
 class _Server:
@@ -65,10 +78,7 @@ class _Server:
             await link.send_packed_command(b"".join(commands), check_health=False)
             answers = [await link.read_response() for _ in commands]
             if synced:  # Sent along with the write, it stalls a lone caller for up to a second.
-                await link.send_packed_command(_WAIT, check_health=False)
-                copies: Any = await link.read_response()
-                if min(copies) < 1:
-                    raise ValkeyError("a write was not synced on two copies")
+                await _wait_for_copies(link)
         except BaseException:
             await link.disconnect(nowait=True)
             raise
