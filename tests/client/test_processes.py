@@ -91,6 +91,31 @@ def test_a_child_can_connect_once_the_parent_has_closed_its_clients(run):
     assert run(script) == ["{'id': 'ada'}"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists native threads")
+def test_a_fork_waits_for_the_threads_that_outlive_a_closed_client(run):
+    script = """
+        from pathlib import Path
+        from contextlib import suppress
+
+        left = set()
+
+        def look():
+            for task in Path("/proc/self/task").iterdir():
+                with suppress(OSError):
+                    left.add((task / "comm").read_text().strip())
+
+        os.register_at_fork(after_in_parent=look)
+        for _ in range(40):
+            with shardkv.connect() as db:
+                db.table(table).get("ada")
+            if not os.fork():
+                os._exit(0)
+            os.wait()
+        print(left & {"event_engine", "lifeguard"})
+    """
+    assert run(script) == ["set()"]
+
+
 def test_one_event_loop_after_another_is_quiet(run):
     script = """
         import asyncio

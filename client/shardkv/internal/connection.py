@@ -176,7 +176,7 @@ class RemoteConnection(Connection):
         self._found = False  # Once it has been, a cluster that is gone is taken to be restarting.
         super().__init__(feed, self._sender_for, self._send_to_source, settings.timeout)
         self._follower = self._follow()
-        forks.open_clients.add(self)
+        forks.opened(self)
 
     async def close(self, error: Error) -> None:
         await super().close(error)
@@ -186,7 +186,7 @@ class RemoteConnection(Connection):
         await self._nodes.close()
         await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
         await drain_events()
-        forks.open_clients.discard(self)
+        forks.closed(self)
 
     def _follow(self) -> asyncio.Task[None]:
         settings = self._settings
