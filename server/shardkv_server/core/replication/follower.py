@@ -20,8 +20,6 @@ class Follower:
         self.node = node
         self.synced = 0
         self.state: CopyState | None = None  # Until it answers.
-        self.is_incomplete = False
-        self.is_silent = False
         self.record_version = 0
         self.granted_for = -inf
         self._copy = copy
@@ -31,6 +29,14 @@ class Follower:
         self._asked_at = self._rewound_at = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
+
+    @property
+    def is_silent(self) -> bool:
+        return self._silent_ticks > SILENCE_TICKS_MAX
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.state not in (None, "whole")
 
     @property
     def is_close(self) -> bool:
@@ -55,11 +61,11 @@ class Follower:
         if ack.copy != self._copy_id:
             self._copy_id, self.synced = ack.copy, 0
         if ack.synced > self.synced or ack.synced == self._copy.log.last_index:
-            self._silent_ticks, self.is_silent = 0, False
+            self._silent_ticks = 0
         self.synced = max(self.synced, ack.synced)
         self._window_start = max(self._window_start, self.synced)
         self.granted_for, self.state = ack.granted_for, ack.state
-        self.record_version, self.is_incomplete = ack.record_version, ack.state != "whole"
+        self.record_version = ack.record_version
         # Every append after a lost one is turned down too. One rewind answers them all.
         if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
             self._sent = self._window_start = ack.resend_after
@@ -99,7 +105,6 @@ class Follower:
         copy = self._copy
         owes = self.synced < copy.log.last_index or self.granted_for < self._asked_at
         self._silent_ticks = self._silent_ticks + 1 if owes else 0
-        self.is_silent = self._silent_ticks > SILENCE_TICKS_MAX
         self._ticks += 1
         overdue = (self._silent_ticks if owes else self._ticks) % PROBE_TICKS == 0
         overdue &= owes or is_outside
