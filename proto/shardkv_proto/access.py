@@ -23,9 +23,9 @@ PUBLIC_CALLS = frozenset(
 )
 
 NEEDS: dict[str, Role] = {
-    # gRPC calls. What goes through Session and Admin is then judged one by one, as below.
+    # Calls. What goes through a session or Admin is then judged one by one, as below.
+    "session": "read",
     "/shardkv.v1.Cluster/WatchMap": "read",
-    "/shardkv.v1.Cluster/Session": "read",
     "/shardkv.v1.Cluster/Admin": "read",
     "/shardkv.v1.Kv/Get": "read",
     "/shardkv.v1.Kv/Scan": "read",

@@ -21,9 +21,10 @@ REPLICAS_MAX = 9
 # Clients cut batches and nodes cut replies at these sizes; the item that crosses one still goes.
 BATCH_ITEMS_MAX = 2_000
 BATCH_BYTES_MAX = 2 << 20
+REQUEST_BYTES_MAX = 8 << 20
 MESSAGE_BYTES_MAX = 32 << 20
 
 # How long nodes remember the result of a write, and so how long a retry takes effect once.
 RESULT_RETENTION_MS = 120_000
 
-assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < MESSAGE_BYTES_MAX // 4
+assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < REQUEST_BYTES_MAX < MESSAGE_BYTES_MAX

@@ -46,11 +46,11 @@ class Status(IntEnum):
     DENIED = 8
 
 
-class Write(Struct, frozen=True, gc=False):
+class Write(Struct, frozen=True, array_like=True, gc=False):
     ordinal: int
     position: bytes
     kind: int
-    body: bytes
+    body: bytes  # An encoded row, change or range; empty for a delete.
     if_version: int = UNCONDITIONAL
     ttl_ms: int = DEFAULT_TTL
 

@@ -93,7 +93,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
-        add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers)
+        add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers.grpc)
         health = asyncio.create_task(ports.report_health())
 
         await ports.peers.start()

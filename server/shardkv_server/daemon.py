@@ -5,7 +5,6 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import cast
 
 import grpc
-import msgspec
 import uvloop
 
 from shardkv.internal import commands
@@ -28,13 +26,12 @@ from shardkv_proto.inquiries import Inquiry
 from shardkv_proto.records import Node
 from shardkv_proto.schema import check_name
 from shardkv_proto.v1.cluster_pb2 import Answer, Command
-from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import NodePeerServicer, add_NodePeerServicer_to_server
+from shardkv_server import peers
 from shardkv_server.attachment import Attachment
 from shardkv_server.disk.directory import Directory, open_directory
 from shardkv_server.driver import Driver
 from shardkv_server.inquiries import answer_inquiry
-from shardkv_server.peers import decode_envelope
 from shardkv_server.serving import serve
 
 DRAIN_S = 0.2  # For the last answers and lease releases to leave.
@@ -77,7 +74,8 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)
-    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), ports.peers)
+    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), ports.peers.grpc)
+    ports.peers.services[peers.SERVICE] = driver.peers.serve
     record = Node(
         id=directory.id,
         name=options.name,
@@ -120,26 +118,13 @@ def _metrics(
     from shardkv.internal.serving.web import WebPort
     from shardkv_server.metrics import measure
 
-    port = WebPort(options, ports.gate, ports.address, partial(measure, driver, meter))
+    port = WebPort(options, ports.clients.gate, ports.address, partial(measure, driver, meter))
     return port.serving("metrics")
 
 
 class _PeerService:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-
-    async def Replicate(
-        self, frames: AsyncIterator[Frame], context: "grpc.aio.ServicerContext[Frame, Frame]"
-    ) -> None:
-        driver = self._driver
-        async for frame in frames:
-            try:
-                envelope = decode_envelope(frame.body)
-            except msgspec.DecodeError as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"malformed frame: {error}")
-            if envelope.receiver != driver.directory.id:
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this is another node")
-            driver.step(driver.node.receive, envelope.sender, envelope.messages)
 
     async def Inquire(
         self, command: Command, context: "grpc.aio.ServicerContext[Command, Answer]"

@@ -54,9 +54,13 @@ class Driver:
                 f"the node's own records in {directory.path} are damaged ({error}); "
                 "start it on an empty directory, to be refilled from the other copies"
             ) from error
+        except OSError as error:
+            raise Error(f"cannot read the log in {directory.path}: {error}") from error
         self.feed = MapFeed(self.node.context.map)
         self.feed.listeners.append(partial(self.step, self.node.on_map))
-        self.peers = Peers(directory.id, self.feed.map, credentials)
+        self.peers = Peers(
+            directory.id, self.feed.map, credentials, partial(self.step, self.node.receive)
+        )
         self.has_news = asyncio.Event()  # For the controller.
         self.syncs = {"log": Durations(), "data": Durations()}
         self._loop = asyncio.get_running_loop()
@@ -152,14 +156,14 @@ class Driver:
     async def _insist(
         self, file: str, write: Callable[..., Awaitable[None]], *arguments: Any
     ) -> None:
-        """Write until it works. A failed transaction leaves the file as it was."""
+        """Write until it works. A failed write harms nothing that was written before."""
         while True:
             try:
                 began = time.perf_counter()
                 await write(*arguments)
                 self.syncs[file].add(time.perf_counter() - began)
                 break
-            except lmdb.Error as error:
+            except (lmdb.Error, OSError) as error:
                 if file not in self._faults:
                     self._faults[file] = (
                         f"it cannot write to {self.directory.path}: {self._why(error)}"
@@ -171,7 +175,7 @@ class Driver:
             log.info("the %s file can be written again", file)
             self.has_news.set()
 
-    def _why(self, error: lmdb.Error) -> str:
-        # LMDB reports a write cut short by a full disk as an I/O error.
+    def _why(self, error: lmdb.Error | OSError) -> str:
+        # A write that is cut short by a full disk is reported as an I/O error.
         is_full = shutil.disk_usage(self.directory.path).free < 1 << 20
         return "the disk is full" if is_full else str(error)

@@ -1,45 +1,43 @@
-"""Replication messages between nodes: one stream to each, carrying whatever is waiting."""
+"""Replication messages between nodes, over one wire from each to each."""
 
 import asyncio
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
-import grpc
-from msgspec import Raw, Struct
-from msgspec.msgpack import Decoder, Encoder
+from msgspec.msgpack import Decoder
 
 from shardkv.internal.credentials import Credentials
-from shardkv.internal.transport import open_channel
+from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
+from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, dial, frame
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.records import StorageId
-from shardkv_proto.v1.peer_pb2 import Frame
-from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub
+from shardkv_proto.limits import MESSAGE_BYTES_MAX
+from shardkv_proto.records import StorageId, Token
+from shardkv_proto.requests import Greeting
 from shardkv_server.core.replication.messages import Message
 
-FRAME_BYTES = 4 << 20
+SERVICE = "replication"
+FRAME_BYTES = 4 << 20  # Messages that together are larger go one by one.
 QUEUE_BYTES_MAX = 32 << 20
 RECONNECT_S = 0.05
 
-
-class Envelope(Struct, array_like=True, gc=False):
-    """Storage ids are random, so naming both ends also shuts out nodes of other clusters."""
-
-    sender: StorageId
-    receiver: StorageId
-    messages: list[Message]
-
-
-_encode = Encoder().encode
-decode_envelope = Decoder(Envelope).decode
+_decode = Decoder(tuple[StorageId, list[Message]]).decode
 
 
 class Peers:
     """Sends without waiting. What cannot be sent is dropped, and the core makes up for it."""
 
-    def __init__(self, id: StorageId, map: ClusterMap, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        id: StorageId,
+        map: ClusterMap,
+        credentials: Credentials,
+        receive: Callable[[StorageId, list[Message]], None],
+    ) -> None:
         self._credentials = credentials
         self._id = id
         self._map = map
+        self._receive = receive
         self._streams: dict[StorageId, _Stream] = {}
 
     def send(self, node: StorageId, messages: list[Message]) -> None:
@@ -50,9 +48,22 @@ class Peers:
         if stream is None or stream.address != record.peer_address or stream.task.done():
             if stream:
                 stream.task.cancel()
-            stream = _Stream(self._id, node, record.peer_address, self._credentials)
-            self._streams[node] = stream
-        stream.send(messages)
+            stream = self._streams[node] = _Stream(node, record.peer_address, self._credentials)
+        framed = frame((self._id, messages))
+        if len(framed) <= FRAME_BYTES:
+            stream.send(framed)
+        else:
+            for message in messages:
+                stream.send(frame((self._id, [message])))
+
+    async def serve(self, wire: Wire, token: Token | None) -> NoReturn:
+        """Take what another node sends."""
+        wire.send(frame(Greeting(self._id)))
+        await wire.carry(
+            lambda message: self._receive(*_decode(message)),
+            MESSAGE_BYTES_MAX,
+            CALLER_SILENCE_BEATS_MAX,
+        )
 
     async def close(self) -> None:
         for stream in self._streams.values():
@@ -63,41 +74,26 @@ class Peers:
 class _Stream:
     """Lasts until its connection fails."""
 
-    def __init__(
-        self, sender: StorageId, receiver: StorageId, address: str, credentials: Credentials
-    ) -> None:
+    def __init__(self, receiver: StorageId, address: str, credentials: Credentials) -> None:
         self.address = address
-        self._credentials = credentials
-        self._ends = (sender, receiver)
-        self._queue: deque[bytes] = deque()
-        self._queued_bytes = 0
-        self._ready = asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        self._wire: Wire | None = None
+        self._early = bytearray()  # What waits for the connection.
+        self.task = asyncio.create_task(self._run(receiver, credentials))
 
-    def send(self, messages: list[Message]) -> None:
-        for message in messages:
-            if self._queued_bytes < QUEUE_BYTES_MAX:
-                self._queue.append(encoded := _encode(message))
-                self._queued_bytes += len(encoded)
-        self._ready.set()
+    def send(self, framed: bytearray) -> None:
+        if self._wire is None:
+            if len(self._early) < QUEUE_BYTES_MAX:
+                self._early += framed
+        elif self._wire.unsent_bytes < QUEUE_BYTES_MAX:
+            self._wire.send(framed)
 
-    async def _run(self) -> None:
-        async with open_channel(self.address, self._credentials) as channel:
-            call = NodePeerStub(channel).Replicate(metadata=self._credentials.metadata)
-            call.add_done_callback(lambda _: self._ready.set())
-            with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
-                while not call.done():
-                    if self._queue:
-                        await call.write(self._frame())
-                    else:
-                        self._ready.clear()
-                        await self._ready.wait()
+    async def _run(self, receiver: StorageId, credentials: Credentials) -> None:
+        with suppress(Broken):
+            async with dial(self.address, credentials, SERVICE) as (wire, greeting):
+                # Storage ids are random, so this also keeps to the nodes of one cluster.
+                if greeting.node == receiver:
+                    wire.send(self._early)
+                    self._wire, self._early = wire, bytearray()
+                    await wire.carry(lambda _: None, 0, SERVER_SILENCE_BEATS_MAX)
         await asyncio.sleep(RECONNECT_S)
-
-    def _frame(self) -> Frame:
-        messages, size = [], 0
-        while self._queue and size < FRAME_BYTES:
-            messages.append(Raw(encoded := self._queue.popleft()))
-            size += len(encoded)
-        self._queued_bytes -= size
-        return Frame(body=_encode((*self._ends, messages)))
+        self._early = bytearray()

@@ -12,11 +12,11 @@ from shardkv.internal.credentials import PLAIN
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
 from shardkv.internal.serving.gate import Gate
-from shardkv.internal.transport import listen, new_server
+from shardkv.internal.serving.port import Port
 from shardkv_proto import admin, records
 from shardkv_proto.operations import Status
+from shardkv_proto.requests import Reply
 from shardkv_proto.schema import Schema
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 TABLE = records.Table(
     id=1,
@@ -35,26 +35,24 @@ def position(key):
 def written(*statuses):
     """A reply to writes."""
     count = len(statuses)
-    return pb.Reply(statuses=statuses, versions=[7] * count, values=[b""] * count)
+    return Reply(statuses=statuses, versions=[7] * count, values=[b""] * count)
 
 
 def refused(status=Status.RETRY, message="not now", **fields):
-    return pb.Reply(status=status, message=message, **fields)
+    return Reply(status=status, message=message, **fields)
 
 
 @asynccontextmanager
 async def serving(gateway):
     """One port stands for both the client's and the peer's."""
-    gate = Gate(gateway.feed)
-    server = new_server(gate)
-    address = listen(server, "127.0.0.1:0")
-    gateway.add_to(server, gate, address)
-    await server.start()
+    port = Port("127.0.0.1:0", PLAIN, Gate(gateway.feed))
+    gateway.add_to(port, port.address)
+    await port.start()
     try:
-        yield address, server
+        yield port.address, port
     finally:
         await gateway.close()
-        await server.stop(None)
+        await port.stop(None)
 
 
 class Node:

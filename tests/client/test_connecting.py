@@ -12,7 +12,9 @@ from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from shardkv.internal.credentials import PLAIN
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link
-from shardkv.internal.transport import advertised, listen, new_server, parse_addresses
+from shardkv.internal.serving.gate import Gate
+from shardkv.internal.serving.port import Port
+from shardkv.internal.transport import advertised, parse_addresses
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried
@@ -69,7 +71,7 @@ def test_addresses_are_parsed_and_advertised():
 
 async def test_a_port_in_use_is_an_error(scripted):
     with pytest.raises(Error, match=f"{scripted.address}: Address already in use$"):
-        listen(new_server(), scripted.address)
+        Port(scripted.address, PLAIN, Gate(scripted.feed))
 
 
 def test_no_cluster_fails_without_waiting_for_the_timeout(closed_address, monkeypatch):
@@ -160,7 +162,7 @@ async def test_a_link_ends_whenever_it_is_closed():
             link = Link(lambda: [address], lambda _: True, PLAIN)
             for _ in range(turns % 20):
                 await asyncio.sleep(0)
-                time.sleep(0.001)  # gRPC's threads get on, and the loop does not.
+                time.sleep(0.001)  # The network gets on, and the loop does not.
             link.close("closed")
             await asyncio.wait([link.task], timeout=30)
             assert link.task.done()

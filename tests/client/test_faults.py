@@ -18,8 +18,8 @@ from shardkv.internal.requests import calls
 from shardkv.internal.retry import parse_name
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, request_time_ms
+from shardkv_proto.requests import Reply
 from shardkv_proto.rows import encode_fields, stored_row
-from shardkv_proto.v1 import cluster_pb2 as pb
 from tests.client.scripted import position, refused, written
 from tests.deadlines import giving_up, hurried
 
@@ -27,16 +27,24 @@ ROUTES = ["direct", "router", "any"]
 
 
 def name_of(request, item=0):
-    return request.writes.request_id, request.writes.ordinals[item]
+    return request.body.request_id, request.body.writes[item].ordinal
+
+
+def positions_in(request):
+    return [write.position for write in request.body.writes]
+
+
+def ordinals_in(request):
+    return [write.ordinal for write in request.body.writes]
 
 
 def accept(request):
-    return written(*[Status.OK] * len(request.writes.ordinals))
+    return written(*[Status.OK] * len(request.body.writes))
 
 
 def absent(request):
-    count = len(request.gets.positions)
-    return pb.Reply(statuses=[Status.OK] * count, values=[b""] * count)
+    count = len(request.body.positions)
+    return Reply(statuses=[Status.OK] * count, values=[b""] * count)
 
 
 async def linked(scripted):
@@ -89,7 +97,7 @@ async def test_silence_ends_in_doubt_and_the_write_can_be_sent_again(scripted):
         )
     assert list(map(type, results)) == [OutcomeUnknown, OutcomeUnknown, Unavailable]
     asked = [await scripted.a.next(), await scripted.a.next()]
-    (first,) = [request for request, _ in asked if request.HasField("writes")]
+    (first,) = [request for request, _ in asked if request.kind == "writes"]
     assert parse_name(results[1].request_id) == name_of(first, 1)
 
     scripted.a.script = accept
@@ -112,7 +120,7 @@ async def test_an_expired_id_is_replaced_by_one_from_the_nodes_clock(scripted):
     _, respond = await scripted.a.next()
     respond(refused(Status.EXPIRED, clock_ms=5_000_000))
     second, respond = await scripted.a.next()
-    assert 5_000_000 <= request_time_ms(second.writes.request_id) < 5_060_000
+    assert 5_000_000 <= request_time_ms(second.body.request_id) < 5_060_000
     respond(written(Status.OK))
     assert await put == 7
 
@@ -129,14 +137,14 @@ async def test_callers_share_a_request_but_not_their_fates(scripted):
     table = await scripted.table()
     puts = [asyncio.create_task(table.put({"id": key})) for key in range(5)]
     request, respond = await scripted.a.next()
-    assert request.writes.positions == [position(key) for key in range(5)]
+    assert positions_in(request) == [position(key) for key in range(5)]
     puts[0].cancel()
     puts[1].cancel()
     scripted.a.script = accept
     respond(written(Status.OK, Status.RETRY, Status.CONDITION_FAILED, Status.RETRY, Status.OK))
     results = await asyncio.gather(*puts[2:], return_exceptions=True)
     assert (type(results[0]), results[1:]) == (ConditionFailed, [7, 7])
-    assert scripted.a.seen[-1].writes.ordinals == [3]  # The cancelled one is not sent again.
+    assert ordinals_in(scripted.a.seen[-1]) == [3]  # The cancelled one is not sent again.
 
 
 async def test_a_crowd_that_is_not_answered_holds_up_nobody_else(scripted):
@@ -150,7 +158,7 @@ async def test_a_crowd_that_is_not_answered_holds_up_nobody_else(scripted):
 
 
 def answers(*statuses):
-    return pb.Reply(statuses=statuses, values=[b""] * len(statuses))
+    return Reply(statuses=statuses, values=[b""] * len(statuses))
 
 
 async def test_batches_of_gets_share_a_request_but_not_their_fates(scripted):
@@ -160,7 +168,7 @@ async def test_batches_of_gets_share_a_request_but_not_their_fates(scripted):
         asyncio.create_task, map(table.get_many, batches)
     )
     request, respond = await scripted.a.next()
-    assert request.gets.positions == [position(key) for key in range(7)]
+    assert request.body.positions == [position(key) for key in range(7)]
     cancelled.cancel()
     ok, retry = Status.OK, Status.RETRY
     respond(answers(ok, retry, retry, ok, Status.INVALID, ok, ok))
@@ -168,7 +176,7 @@ async def test_batches_of_gets_share_a_request_but_not_their_fates(scripted):
     with pytest.raises(InvalidRequest):
         await invalid
     request, respond = await scripted.a.next()
-    assert request.gets.positions == [position(1)]
+    assert request.body.positions == [position(1)]
     respond(absent(request))
     assert await stalled == [None, None]
 
@@ -195,9 +203,9 @@ async def test_a_batch_is_regrouped_after_a_split(scripted):
     )
     scripted.publish(*halves, deleted=["partition-1"])
     assert await putting == 4
-    left, right = scripted.a.seen[-1].writes, scripted.b.seen[-1].writes
-    assert (left.ordinals, right.ordinals) == ([0, 1], [2, 3])
-    assert left.request_id == right.request_id == first.writes.request_id
+    left, right = scripted.a.seen[-1], scripted.b.seen[-1]
+    assert (ordinals_in(left), ordinals_in(right)) == ([0, 1], [2, 3])
+    assert left.body.request_id == right.body.request_id == first.body.request_id
 
 
 async def test_a_key_is_never_in_two_batches_in_flight(scripted):
@@ -211,17 +219,17 @@ async def test_a_key_is_never_in_two_batches_in_flight(scripted):
     answer_second(accept(second))
     answer_first(refused())
     again, answer = await scripted.a.next()
-    assert again.writes == first.writes
+    assert again.body == first.body
     scripted.a.script = accept
     answer(accept(again))
     assert await putting == len(keys)
-    assert scripted.a.seen[-1].writes.positions == [position(0)]
+    assert positions_in(scripted.a.seen[-1]) == [position(0)]
 
 
 async def test_a_partial_write_accounts_for_every_row(scripted):
     table = await scripted.table()
     fates = {position(0): Status.OK, position(1): Status.RETRY, position(2): Status.IN_DOUBT}
-    scripted.a.script = lambda request: written(*map(fates.get, request.writes.positions))
+    scripted.a.script = lambda request: written(*map(fates.get, positions_in(request)))
     with giving_up(refusals=3), pytest.raises(PartialWrite) as raised:
         await table.put_many([{"id": 0}, {"id": 1}, {"id": 2}, {"id": 0}])
     error = raised.value
@@ -281,7 +289,7 @@ def pages_of(cluster, node):
     """Serves keys 1 to 100, at most seven to a page, where the map says that `node` leads."""
 
     def serve(request):
-        scan, layout = request.scan, cluster.feed.map.layout(1)
+        scan, layout = request.body, cluster.feed.map.layout(1)
         partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
         if partition.primary != node:
             return refused()
@@ -292,7 +300,7 @@ def pages_of(cluster, node):
         if len(keys) < len(inside):
             resume = position(keys[-1] if scan.reverse else keys[-1] + 1)
         rows = [stored_row(1, encode_fields({"id": key})) for key in keys]
-        return pb.Reply(positions=map(position, keys), values=rows, resume=resume)
+        return Reply(positions=list(map(position, keys)), values=rows, resume=resume)
 
     return serve
 
@@ -318,4 +326,4 @@ async def test_a_small_limit_reads_one_partition(scripted):
     scripted.a.script = pages_of(scripted, "a")
     page = await (await scripted.table()).scan_page(limit=3)
     assert page.rows == [{"id": 1}, {"id": 2}, {"id": 3}]
-    assert ([request.scan.limit for request in scripted.a.seen], scripted.b.seen) == ([4], [])
+    assert ([request.body.limit for request in scripted.a.seen], scripted.b.seen) == ([4], [])

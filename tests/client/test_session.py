@@ -1,84 +1,217 @@
-"""What a server holds for one stream, whatever its client asks."""
+"""Wires, and what a server holds for one session whatever its client asks."""
 
 import asyncio
+import socket
+from contextlib import AsyncExitStack
 
 import pytest
+from msgspec.msgpack import decode
 
-from shardkv.internal.link import Outbox
-from shardkv.internal.serving.session import SERVER_BYTES_MAX, STREAM_BYTES_MAX, Budget, Session
-from shardkv_proto.limits import BATCH_BYTES_MAX
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv.internal import wire
+from shardkv.internal.credentials import PLAIN
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.link import SERVICE, Link, decode_reply
+from shardkv.internal.serving import port as ports
+from shardkv.internal.serving.gate import Gate
+from shardkv.internal.serving.session import SERVER_BYTES_MAX, SESSION_BYTES_MAX, Budget, Session
+from shardkv.internal.transport import split_address
+from shardkv.internal.wire import KNOCK, Broken, Wire, frame
+from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
+from shardkv_proto.operations import Status
+from shardkv_proto.requests import Gets, Greeting, Hello, Query, Reply, Request, Scan
 
 READS = 100
+SCAN = Scan(b"", b"z")
+FULL = Reply(values=[bytes(BATCH_BYTES_MAX)])
+KERNEL_REPLIES_MAX = 4  # What the sockets' own buffers may take.
 
 
-class SlowClient:
-    """Sends all its requests in one message, and takes no reply until it is `reading`."""
+class Server:
+    """A real port, whose sessions answer as `handle` does: at first, with a full batch."""
 
-    def __init__(self, requests):
-        self.reading = asyncio.Event()
-        self.answered = []
-        self._messages = [pb.Requests(requests=requests)]
+    def __init__(self, stack):
+        self.budget, self.sessions, self.taken = Budget(), [], []
+        self.port = ports.Port("127.0.0.1:0", PLAIN, Gate(MapFeed()))
+        self.port.services[SERVICE] = self._converse
+        self._stack = stack
 
-    async def read(self):
-        return self._messages.pop() if self._messages else None
+    def handle(self, request, respond):
+        asyncio.get_running_loop().call_soon(respond, FULL)
 
-    async def write(self, encoded):
-        message = pb.Replies.FromString(encoded)
-        if message.replies:
-            await self.reading.wait()
-        self.answered += [reply.id for reply in message.replies]
+    async def _converse(self, wire, token):
+        def take(request, respond):
+            self.taken.append(request.id)
+            self.handle(request, respond)
+
+        self.sessions.append(session := Session(wire, take, self.budget))
+        try:
+            await session.run("node")
+        finally:
+            self.sessions.remove(session)
+
+    async def connect(self, *messages):
+        """A client that sends all at once, and reads only when told to."""
+        reader, writer = await asyncio.open_connection(*split_address(self.port.address))
+        self._stack.callback(lambda: writer.transport.abort())  # It closes if it is collected.
+        writer.write(KNOCK + b"".join(map(frame, messages)))
+        return reader, writer
+
+    async def ask(self, body):
+        requests = (Request("node", 1, body, number) for number in range(READS))
+        reader, writer = await self.connect(Hello(SERVICE, {}), *requests)
+        assert decode(await read(reader), type=Greeting) == Greeting("node")
+        return reader, writer
+
+    async def link(self):
+        link = Link(lambda: [self.port.address], lambda _: True, PLAIN)
+        self._stack.push_async_callback(asyncio.wait, [link.task])
+        self._stack.callback(link.close, "closed")
+        await until(lambda: self.sessions and link._wire)
+        return link
 
 
-async def serve(clients, budget):
-    """Answer every read with a full batch, for as long as any is taken."""
-    taken = []
+@pytest.fixture
+async def server():
+    async with AsyncExitStack() as stack:
+        server = Server(stack)
+        await server.port.start()
+        stack.push_async_callback(server.port.stop, None)
+        yield server
 
-    def handle(request, respond):
-        taken.append(request.id)
-        asyncio.get_running_loop().call_soon(respond, pb.Reply(values=[bytes(BATCH_BYTES_MAX)]))
 
-    tasks = [asyncio.create_task(Session(client, handle, budget).run("")) for client in clients]
+async def read(reader):
+    while not (length := int.from_bytes(await reader.readexactly(4))):
+        pass
+    return await reader.readexactly(length)
+
+
+async def answered(reader):
+    return [decode_reply(await read(reader))[0] for _ in range(READS)]
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+def send(link, body=SCAN):
+    request, reply = Request("node", 1, body), asyncio.get_running_loop().create_future()
+    link.send(request, reply.set_result)
+    return request, reply
+
+
+@pytest.mark.parametrize("body", [Gets([b"p"]), SCAN, Query(1, [], SCAN)])
+async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(server, body):
+    reader, _ = await server.ask(body)
+    await until(lambda: server.budget.held_bytes >= SESSION_BYTES_MAX)
     for _ in range(READS):
         await asyncio.sleep(0)
-    return taken, tasks
+    assert len(server.taken) <= SESSION_BYTES_MAX // BATCH_BYTES_MAX + KERNEL_REPLIES_MAX
+    assert await answered(reader) == list(range(READS))
+    await until(lambda: server.budget.held_bytes == 0)
 
 
-@pytest.mark.parametrize("kind", ["gets", "scan", "query"])
-async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(kind):
-    client = SlowClient([pb.Request(id=n, **{kind: {}}) for n in range(READS)])
-    taken, (running,) = await serve([client], Budget())
-    assert len(taken) == STREAM_BYTES_MAX // BATCH_BYTES_MAX < READS
-
-    client.reading.set()
-    await running
-    assert client.answered == list(range(READS))
+async def test_sessions_share_one_bound_and_none_is_shut_out(server):
+    stalled = [await server.ask(SCAN) for _ in range(20)]
+    assert await answered((await server.ask(SCAN))[0]) == list(range(READS))
+    assert SERVER_BYTES_MAX <= server.budget.held_bytes < SERVER_BYTES_MAX + 21 * BATCH_BYTES_MAX
+    for _, writer in stalled:
+        writer.transport.abort()
+    await until(lambda: server.budget.held_bytes == 0)
 
 
-async def test_streams_share_one_bound_and_none_is_shut_out():
-    budget, reads = Budget(), [pb.Request(id=n, scan={}) for n in range(READS)]
-    taken, stalled = await serve([SlowClient(reads) for _ in range(20)], budget)
-    assert len(taken) <= SERVER_BYTES_MAX // BATCH_BYTES_MAX + 20
+async def test_a_finishing_session_answers_what_it_took_and_refuses_the_rest(server):
+    open_requests = []
+    server.handle = lambda request, respond: open_requests.append(respond)
+    link = await server.link()
+    _, taken = send(link)
+    await until(lambda: open_requests)
+    (session,) = server.sessions
+    session.finish(Reply(Status.RETRY, "stopping"))
+    assert (await send(link)[1]).message == "stopping"
+    open_requests[0](Reply(count=7))
+    assert (await taken).count == 7
+    await until(lambda: session not in server.sessions)
 
-    latecomer = SlowClient(reads)
-    latecomer.reading.set()
-    _, (running,) = await serve([latecomer], budget)
-    await running
-    assert latecomer.answered == list(range(READS))
 
-    for task in stalled:
-        task.cancel()
-    await asyncio.wait(stalled)
-    assert budget.held_bytes == 0
+async def test_what_a_full_wire_has_not_taken_can_be_withdrawn(server):
+    server.handle = lambda request, respond: None
+    link, large = await server.link(), Gets([bytes(REQUEST_BYTES_MAX // 2)])
+    sent = [send(link, large) for _ in range(20)]
+    assert (link.withdraw(sent[0][0]), link.withdraw(sent[-1][0])) == (False, True)
+    await until(lambda: len(server.taken) > 1)
+    await server.port.stop(None)
+    assert ((await sent[1][1]).status, (await sent[-2][1]).status) == (
+        Status.IN_DOUBT,
+        Status.RETRY,
+    )
+
+
+async def test_a_request_past_the_limit_leaves_the_session_to_others(server):
+    link = await server.link()
+    assert "the limit is 8,388,608" in (await send(link, Gets([bytes(8 << 20)]))[1]).message
+    assert (await send(link)[1]).status == Status.OK
 
 
 @pytest.mark.parametrize(
-    ("whole", "field", "item", "text"),
-    [(pb.Requests, "requests", pb.Request, "node"), (pb.Replies, "replies", pb.Reply, "message")],
+    ("hello", "refusal"),
+    [
+        ("hi", "the hello is malformed"),
+        (Hello("other", {}), "no such service"),
+        (Hello(SERVICE, {"shardkv-protocol": "98-99 9.0"}), "client (shardkv 9.0) is too new"),
+    ],
 )
-async def test_an_outbox_frames_items_as_protobuf_does(whole, field, item, text):
-    sizes = [0, *range(124, 128), *range(16_379, 16_383), 1 << 21]  # Where a length grows a byte.
-    items, outbox = [item(**{text: "x" * size}) for size in sizes], Outbox()
-    held_bytes = sum(outbox.put(key, each) for key, each in enumerate(items))
-    taken = await outbox.take()
-    assert (taken, len(taken)) == (whole(**{field: items}).SerializeToString(), held_bytes)
+async def test_a_caller_that_is_turned_away_is_told_why(server, hello, refusal):
+    reader, _ = await server.connect(hello)
+    assert refusal in decode(await read(reader), type=Greeting).refusal
+    assert await reader.read() == b""
+
+
+async def test_a_stranger_cannot_make_a_server_hold_a_large_frame(server):
+    reader, writer = await server.connect()
+    writer.write((1 << 20).to_bytes(4))
+    assert await asyncio.wait_for(reader.read(), 20) == b""
+
+
+async def test_a_silent_caller_is_dropped(server, monkeypatch):
+    monkeypatch.setattr(wire, "BEAT_SECONDS", 0.001)
+    reader, _ = await server.connect(Hello(SERVICE, {}))
+    await read(reader)
+    assert set(await reader.read()) == {0}  # Its beats, and then the end.
+
+
+async def wires():
+    loop = asyncio.get_running_loop()
+    return [(await loop.create_connection(Wire, sock=end))[1] for end in socket.socketpair()]
+
+
+async def test_beats_keep_an_idle_wire_and_silence_breaks_it(monkeypatch):
+    monkeypatch.setattr(wire, "BEAT_SECONDS", 0.005)
+    one, other = await wires()
+    beats, heard = [], one.data_received
+    one.data_received = lambda data: (beats.append(data), heard(data))
+    ends = [asyncio.create_task(each.carry(print, 100, 5)) for each in (one, other)]
+    await until(lambda: len(beats) > 20 or ends[0].done())
+    assert not ends[0].done()
+    ends[1].cancel()
+    with pytest.raises(Broken, match="no answer"):
+        await ends[0]
+    other.abort()
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 2, 3, 5, 64, 10_000])
+async def test_frames_arrive_whole_however_they_are_cut(piece_bytes):
+    one, other = await wires()
+    messages, received = [b"x" * size for size in (0, 1, 250, 0, 1000, 2)], []
+    carrying = asyncio.create_task(one.carry(lambda each: received.append(decode(each)), 2000, 60))
+    await asyncio.sleep(0)
+    stream = bytes(4).join(map(frame, messages))
+    for at in range(0, len(stream), piece_bytes):
+        one.data_received(stream[at : at + piece_bytes])
+    assert received == messages
+    one.data_received(b"\0\0\0\1\xc1" + frame(b"late"))
+    with pytest.raises(Broken, match="malformed"):
+        await carrying
+    assert received == messages
+    other.abort()

@@ -5,7 +5,7 @@ from shardkv import ConditionFailed, Error, InvalidRequest, NotFound, PartialWri
 from shardkv.internal.indexes import reader
 from shardkv_proto.admin import AlterTable, SplitPartition
 from shardkv_proto.operations import Status
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import Audit, Flush, Query, Request, Scan
 from tests.indexes.kinds import KINDS, ids, pages
 from tests.waiting import wait_until
 
@@ -223,16 +223,16 @@ async def test_a_node_refuses_malformed_index_requests(cluster, name):
         await table.query_count("i")  # Nothing below is sent twice, so the node must be ready.
         network = table._dispatcher().network
         node = network.feed.map.partitions_of(table.record)[0].primary
-        whole, backwards = pb.Interval(end=b"\xff"), pb.Interval(start=b"b", end=b"a")
-        for request in [
-            pb.Request(query=pb.Query(index=index.id, scan=pb.Scan(end=b"z"))),
-            pb.Request(query=pb.Query(index=index.id, intervals=[whole])),
-            pb.Request(flush=pb.Flush(intervals=[backwards])),
-            pb.Request(flush=pb.Flush(intervals=[whole], entries=[b"e"])),
-            pb.Request(flush=pb.Flush(intervals=[whole], entries=[b"e" * 600], positions=[b"p"])),
-            pb.Request(audit=pb.Audit(index=index.id, cursor=b"r" * 600)),
+        whole, backwards = (b"", b"\xff"), (b"b", b"a")
+        for body in [
+            Query(index.id, [], Scan(b"", b"z")),
+            Query(index.id, [whole], Scan(b"", b"")),
+            Flush(0, [backwards]),
+            Flush(0, [whole], [(b"e", b"")]),
+            Flush(0, [whole], [(b"e" * 600, b"p")]),
+            Audit(index.id, b"r" * 600),
         ]:
-            request.node, request.layout = node, table.record.layout
+            request = Request(node, table.record.layout, body)
             reply = network.loop.create_future()
             network.sender_for(node).send(request, reply.set_result)
             assert (await reply).status == Status.INVALID

@@ -1,4 +1,4 @@
-"""The data directory and the log file."""
+"""The data directory."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 
 from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_server.core.storage.journal import LogWrite
-from shardkv_server.disk.directory import IDENTITY_KEY, open_directory
+from shardkv_server.disk.directory import IDENTITY_FILE, IDENTITY_KEY, open_directory
 from shardkv_server.disk.worker import Worker
 
 
@@ -27,14 +27,18 @@ def test_losing_either_file_makes_a_new_id_and_deletes_nothing(tmp_path, lost, k
     old = storage_id(tmp_path)
     shutil.rmtree(tmp_path / lost)
     assert storage_id(tmp_path) != old
-    assert (tmp_path / f"{kept}.unmatched-{old}" / "data.mdb").exists()
+    assert any((tmp_path / f"{kept}.unmatched-{old}").iterdir())
 
 
 @pytest.mark.parametrize("part", ["data", "log"])
 def test_an_unknown_format_is_refused_by_name(tmp_path, part):
     storage_id(tmp_path)
-    with lmdb.open(str(tmp_path / part)) as environment, environment.begin(write=True) as writing:
-        writing.put(IDENTITY_KEY, json.dumps({"format": 99}).encode())
+    future = json.dumps({"format": 99}).encode()
+    if part == "log":
+        (tmp_path / part / IDENTITY_FILE).write_bytes(future)
+    else:
+        with lmdb.open(str(tmp_path / part)) as environment, environment.begin(write=True) as put:
+            put.put(IDENTITY_KEY, future)
     with pytest.raises(UnknownFormat, match=f"the {part} file .* has format version 99"):
         storage_id(tmp_path)
 
@@ -58,32 +62,21 @@ def test_a_file_that_is_not_lmdb_is_refused(tmp_path):
 
 
 def test_a_truncated_file_is_refused(tmp_path):
-    with open_directory(tmp_path, "node1") as directory:
-        directory.log.write(LogWrite(1, b"x" * 1_000_000, 0))
-    with (tmp_path / "log" / "data.mdb").open("r+b") as file:
+    storage_id(tmp_path)
+    with lmdb.open(str(tmp_path / "data")) as environment, environment.begin(write=True) as writing:
+        writing.put(b"row", b"x" * 1_000_000)
+    with (tmp_path / "data" / "data.mdb").open("r+b") as file:
         file.truncate(500_000)
     with pytest.raises(Error, match="cut short"):
         storage_id(tmp_path)
 
 
-def test_the_log_returns_what_is_kept_and_reuses_the_space_of_the_rest(tmp_path):
+def test_batches_of_unknown_origin_are_refused(tmp_path):
     with open_directory(tmp_path, "node1") as directory:
-        for sequence in range(1, 301):
-            directory.log.write(LogWrite(sequence, b"%100000d" % sequence, sequence // 20 * 20))
-        directory.log.write(LogWrite(301, b"301", 0))
-    with open_directory(tmp_path, "node1") as directory:
-        assert [(n, int(data)) for n, data in directory.log.batches()] == [(300, 300), (301, 301)]
-    assert (tmp_path / "log" / "data.mdb").stat().st_size < 6_000_000
-
-
-def test_a_damaged_batch_is_reported_and_not_returned(tmp_path):
-    with open_directory(tmp_path, "node1") as directory:
-        for sequence, data in enumerate([b"first", b"second", b"third"], 1):
-            directory.log.write(LogWrite(sequence, data, 0))
-    path = tmp_path / "log" / "data.mdb"
-    path.write_bytes(path.read_bytes().replace(b"second", b"sekond"))
-    with open_directory(tmp_path, "node1") as directory:
-        assert list(directory.log.batches()) == [(1, b"first"), (2, None), (3, b"third")]
+        directory.log.write(LogWrite(1, b"first", 0))
+    (tmp_path / "log" / IDENTITY_FILE).unlink()
+    with pytest.raises(Error, match="whose log it is"):
+        storage_id(tmp_path)
 
 
 async def test_the_logs_thread_outlives_an_error_and_ends_its_write_before_closing():

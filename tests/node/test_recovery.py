@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import lmdb
 import pytest
 
+from shardkv_deploy.bench.growth.bulk import log_bytes
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_server.core.storage import journal, keyspace
 from tests.waiting import wait_until
@@ -87,7 +88,7 @@ def test_a_node_too_far_behind_for_the_log_is_copied_afresh(cluster, db, name):
     assert db.verify(name).ok
     assert holds(table, 299)
     # The log is bounded, although more than it retains has been through it.
-    assert (cluster.data_dir("node1") / "log" / "data.mdb").stat().st_size < 1.5 * retained
+    assert log_bytes(cluster.data_dir("node1") / "log") < 1.5 * retained
 
 
 def test_a_damaged_row_is_never_returned_and_its_copy_is_made_again(cluster, db, name):
@@ -125,8 +126,8 @@ def test_a_damaged_log_takes_the_nodes_copies_out_until_they_are_made_again(clus
     table = db.create_table(name, hash="id:int", partitions=3)
     fill(table, 100, text="in the log ")
     cluster.kill("node3")
-    path = cluster.data_dir("node3") / "log" / "data.mdb"
-    path.write_bytes(path.read_bytes().replace(b"in the log", b"in the fog"))
+    for path in (cluster.data_dir("node3") / "log").glob("*.batches"):
+        path.write_bytes(path.read_bytes().replace(b"in the log", b"in the fog"))
     cluster.start("node3")
     cluster.wait_healthy()
     assert "log fails its checksum" in cluster.log_path("node3").read_text()

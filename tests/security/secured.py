@@ -2,6 +2,8 @@
 
 import grpc
 
+from shardkv.internal.credentials import Credentials
+from shardkv_deploy.chaos.probes import BareSession
 from shardkv_proto import access, admin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -51,6 +53,9 @@ class Secured:
         identity = member and (member / "identity.pem").read_bytes()
         tls = grpc.ssl_channel_credentials(self.ca.read_bytes(), identity, identity)
         return grpc.secure_channel(address, tls, DIRECT)
+
+    def session(self, address, token):
+        return BareSession(address, 60, Credentials.of_client(token, self.ca))
 
     def map_at(self, address, member=None, metadata=()):
         with self.channel(address, member) as channel:

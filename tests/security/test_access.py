@@ -1,9 +1,9 @@
 """Tokens, roles and certificates, on one secured cluster."""
 
 import json
-import queue
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import get_args
 
@@ -18,11 +18,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import shardkv
 from shardkv import Denied, InvalidRequest
+from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_deploy import authority
+from shardkv_deploy.chaos.probes import BareSession
 from shardkv_proto import access, admin, protocol
-from shardkv_proto.operations import Status
+from shardkv_proto.operations import Kind, Status, Write
+from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes
 from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1 import kv_pb2 as kv
@@ -81,20 +84,21 @@ def test_kv_wants_a_token_with_the_role(secured, entry):
 
 def test_what_is_not_listed_needs_admin(secured):
     commands = {command.__name__ for command in get_args(admin.AnyCommand)}
-    kinds = {field.name for field in pb.Request.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    kinds = {body.__struct_config__.tag for body in get_args(Body)}
     calls = {
         f"/{service.full_name}/{method.name}"
         for module in (pb, kv)
         for service in module.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     }
-    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy"}
+    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", "session"}
 
-    unlisted = [pb.Request(), pb.Request(audit={}), pb.Request(flush={"entries": [b"e"]})]
+    load = Writes(bytes(16), [Write(0, b"p", Kind.LOAD, b"")])
+    with closing(secured.session(secured.cluster.address, secured.tokens["write"])) as session:
+        for body in (load, Audit(0), Flush(0, [], [(b"e", b"p")])):
+            assert session.ask(Request("", 0, body)).status == Status.DENIED
     with secured.channel(secured.cluster.address) as channel:
         stub, writer = ClusterStub(channel), bearer(secured.tokens["write"])
-        messages = stub.Session(iter([pb.Requests(requests=unlisted)]), metadata=writer)
-        assert [reply.status for each in messages for reply in each.replies] == [Status.DENIED] * 3
         for text in (b'{"type":"Future"}', b'{"type":"DropTable","table":1,"type":"GetStatus"}'):
             assert stub.Admin(pb.Command(json=text), metadata=writer).error == "Denied"
 
@@ -165,25 +169,24 @@ def test_revoking_ends_open_streams_and_is_for_good(secured, token_name):
     assert {"name": token_name, "role": "write"} in shell.json("token list")
     assert "already exists" in shell.error(f"token create {token_name} --role read", exits=4)
 
-    silence = queue.Queue()
+    address = secured.cluster.address_of("node1")
     with (
         connect(secured, token, timeout=200) as db,
-        secured.channel(secured.cluster.address_of("node1")) as channel,
+        secured.channel(address) as channel,
+        closing(secured.session(address, token)) as session,
     ):
-        table, stub = db.table("t"), ClusterStub(channel)
+        table = db.table("t")
         table.get_many(KEYS)
-        options = {"metadata": bearer(token), "timeout": 60}
-        streams = [
-            stub.Session(iter(silence.get, None), **options),
-            stub.WatchMap(pb.WatchMapRequest(), **options),
-        ]
-        for stream in streams:
-            next(stream)
+        updates = ClusterStub(channel).WatchMap(
+            pb.WatchMapRequest(), metadata=bearer(token), timeout=60
+        )
+        next(updates)
+        assert session.greeting.node
         shell.run(f"token revoke {token_name}")
-        for stream in streams:
-            with pytest.raises(grpc.RpcError, match="revoked"):
-                list(stream)
-        silence.put(None)
+        with pytest.raises(grpc.RpcError, match="revoked"):
+            list(updates)
+        with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe"):
+            session.ask(Request(session.greeting.node, 0, Gets([b"p"])))
 
         def denied(call):
             try:
@@ -253,6 +256,35 @@ def test_only_members_reach_peer_services_and_hashes(secured, tmp_path):
         with grpc.insecure_channel(record.peer_address, DIRECT) as channel:
             assert refusal(call(channel), question)[0] == StatusCode.UNAVAILABLE
         assert secured.map_at(record.peer_address, secured.cluster.secrets / "members/node1").tokens
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_session_wants_tls_and_a_token(secured, entry):
+    address = secured.cluster.address_of(entry)
+    for token, reason in [("", "needs a token"), (access.new_secret(), "not one of this")]:
+        with closing(secured.session(address, token)) as session:
+            assert (reason in session.greeting.refusal, session.greeting.is_denied) == (True, True)
+            with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe"):
+                session.ask(Request("", 0, Gets([b"p"])))
+    with pytest.raises(ConnectionError):
+        BareSession(address, 60)
+
+
+@pytest.mark.parametrize("service", ["session", "replication"])
+def test_only_members_open_wires_to_a_peer_port(secured, tmp_path, service):
+    node, member = next(iter(secured.client_map().nodes.values())), secured.cluster.secrets
+    client = Credentials.of_client(secured.tokens["admin"], secured.ca)
+    authority.create(tmp_path, ["stranger"])
+    stranger = Credentials.of_member(tmp_path / "members/stranger")
+    stranger.calling.load_verify_locations(secured.ca)
+    for credentials in (Credentials(), client, stranger):
+        with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe|alert"):
+            BareSession(node.peer_address, 60, credentials, service)
+    ours = Credentials.of_member(member / "members/node1")
+    with closing(BareSession(node.peer_address, 60, ours, service)) as session:
+        assert session.greeting.node == node.id
+    with closing(BareSession(node.address, 60, client, "replication")) as session:
+        assert "no such service" in session.greeting.refusal
 
 
 def test_a_node_of_another_cluster_is_told_why_it_cannot_join(secured, tmp_path):

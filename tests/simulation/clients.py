@@ -11,7 +11,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Outcome, Status, request_id
-from shardkv_server.core.requests.answers import Answer
+from shardkv_proto.requests import Reply
 from shardkv_server.core.requests.reads import Scan
 from tests.simulation.nodes import WALL_START_MS
 from tests.simulation.world import Process
@@ -70,9 +70,9 @@ class SimulatedClient(Process):
         if node.running and node.id == call.node:
             # A stream may lose a request or deliver it late, but never twice.
             world.send(self.name, node.name, node.deliver, serve, repeatable=False)
-            self.later(ATTEMPT_S, finish, Answer(Status.IN_DOUBT, "no answer"))
+            self.later(ATTEMPT_S, finish, Reply(Status.IN_DOUBT, "no answer"))
         else:
-            self.later(0.02, finish, Answer(Status.RETRY, "connection refused"))
+            self.later(0.02, finish, Reply(Status.RETRY, "connection refused"))
 
     def attempts(self):
         deadline, pauses = self.world.now + self.timeout_s, 0

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -28,6 +29,10 @@ class Credentials:
     authority: bytes | None = None
     identity: bytes | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
+    # The same in the form of Python's own TLS, for wires: to call, and for a member's two ports.
+    calling: ssl.SSLContext | None = None
+    serving_clients: ssl.SSLContext | None = None
+    serving_members: ssl.SSLContext | None = None
 
     def __post_init__(self) -> None:
         if self.token and not self.authority:
@@ -43,19 +48,21 @@ class Credentials:
         ca = os.environ.get("SHARDKV_CA", "") if ca is None else ca
         if not isinstance(token, str) or (token and not _TOKEN.fullmatch(token.strip())):
             raise InvalidRequest("the token is malformed: it is one word, which starts with skv_")
-        return cls(read_authority(Path(ca)) if ca else None, token=token.strip() or None)
+        authority, calling = (read_authority(Path(ca)), _trusting(Path(ca))) if ca else (None, None)
+        return cls(authority, token=token.strip() or None, calling=calling)
 
     @classmethod
     def of_member(cls, folder: Path) -> Self:
-        import ssl
-
-        path = folder / IDENTITY_FILE
-        authority, identity = read_authority(folder / AUTHORITY_FILE), read_secret(path)
+        path, ca = folder / IDENTITY_FILE, folder / AUTHORITY_FILE
+        authority, identity = read_authority(ca), read_secret(path)
+        calling, for_members = _trusting(ca), _trusting(ca, ssl.PROTOCOL_TLS_SERVER)
+        for_clients = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path, password="")
+            for context in (calling, for_clients, for_members):
+                context.load_cert_chain(path, password="")
         except ssl.SSLError:
             raise InvalidRequest(f"{path} is not a private key with its certificate") from None
-        return cls(authority, identity)
+        return cls(authority, identity, None, calling, for_clients, for_members)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -67,11 +74,17 @@ class Credentials:
 PLAIN = Credentials()
 
 
-def read_authority(path: Path) -> bytes:
-    import ssl
+def _trusting(authority: Path, side: int = ssl.PROTOCOL_TLS_CLIENT) -> ssl.SSLContext:
+    """It insists on a certificate from this authority, and trusts none of the system's."""
+    context = ssl.SSLContext(side)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(authority)
+    return context
 
+
+def read_authority(path: Path) -> bytes:
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        _trusting(path)
         return path.read_bytes()
     except ssl.SSLError:
         raise InvalidRequest(f"{path} is not an authority's certificate, in PEM") from None

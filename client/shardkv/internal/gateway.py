@@ -1,9 +1,9 @@
 """The services of a router or a node that make any of them a way into the whole cluster."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import grpc
 
@@ -15,14 +15,22 @@ from shardkv.internal.link import SERVICE, NodeLinks, Respond, Sender
 from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
 from shardkv.internal.serving.meters import RequestMeter
+from shardkv.internal.serving.port import Port
 from shardkv.internal.serving.session import Budget, Session
+from shardkv.internal.wire import Wire
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients
+from shardkv_proto.requests import (
+    Reply,
+    Request,
+)
 from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
 from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
 
 KV_TIMEOUT_SECONDS = 10.0
+_STOPPING = "the server is stopping"
 _FOREIGN = (
     "the router belongs to another cluster; "
     "if the metadata was lost, see `shardkv recover metadata`"
@@ -30,7 +38,7 @@ _FOREIGN = (
 
 
 class Gateway:
-    """Serves the Cluster and Kv services.
+    """Serves sessions, and the Cluster and Kv services.
 
     A router passes `admin`, which answers commands. A node passes its storage id and `serve`, which
     calls `respond` exactly once, at once or later. Requests for other nodes are relayed to their
@@ -44,48 +52,72 @@ class Gateway:
         *,
         admin: Callable[[pb.Command], Awaitable[pb.Answer]] | None = None,
         node: StorageId = "",
-        serve: Callable[[pb.Request, Respond], None] | None = None,
+        serve: Callable[[Request, Respond], None] | None = None,
         relays: RequestMeter | None = None,
     ) -> None:
         self.feed = feed
         self.admin = admin or self._ask_router
         self.node = node
-        self.sessions: set[Session] = set()
-        self.budget = Budget()
         self.closed = False
+        self._sessions: set[Session] = set()
+        self._budget = Budget()
         self._credentials = credentials
         self._relays = relays
         self._local = _Local(serve) if serve else None
         self._links = NodeLinks(feed, credentials, as_member=True)
         self._connection = Connection(feed, self._sender_for, self.admin, KV_TIMEOUT_SECONDS)
 
-    def add_to(self, server: grpc.aio.Server, gate: Gate, peer_address: str = "") -> None:
-        """`gate` is the one that the server was made with."""
-        handlers = _ClusterService(self, gate, peer_address).handlers()
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        if not gate.members:
-            add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), server)
+    def add_to(self, port: Port, peer_address: str = "") -> None:
+        port.services[SERVICE] = partial(self._converse, port.gate)
+        cluster = _ClusterService(self, port.gate, peer_address)
+        add_ClusterServicer_to_server(cast(ClusterServicer, cluster), port.grpc)
+        if not port.gate.members:
+            add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), port.grpc)
 
     async def close(self) -> None:
-        """End every stream, once the requests already taken from it have been answered."""
+        """End every session, once the requests already taken from it have been answered."""
         if self.closed:
             return
         self.closed = True
-        await self._connection.close(Unavailable("the server is stopping"))
-        for session in self.sessions:
-            session.stop_reading()
+        await self._connection.close(Unavailable(_STOPPING))
+        for session in self._sessions:
+            session.finish(Reply(Status.RETRY, _STOPPING))
         await self._links.close()
 
-    def handle(self, request: pb.Request, respond: Respond) -> None:
+    async def _converse(self, gate: Gate, wire: Wire, token: Token | None) -> None:
+        if self.closed:
+            return
+        handle = partial(self._handle_if_allowed, token) if token else self._handle
+        session = Session(wire, handle, self._budget)
+
+        def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
+            if gate.is_revoked(token):
+                session.finish(Reply(Status.DENIED, REVOKED))
+
+        self._sessions.add(session)
+        self.feed.listeners.append(end_if_revoked)
+        try:
+            await session.run(self.node)
+        finally:
+            self.feed.listeners.remove(end_if_revoked)
+            self._sessions.remove(session)
+
+    def _handle_if_allowed(self, token: Token, request: Request, respond: Respond) -> None:
+        if problem := objection(token, request_action(request)):
+            respond(Reply(Status.DENIED, problem))
+        else:
+            self._handle(request, respond)
+
+    def _handle(self, request: Request, respond: Respond) -> None:
         node = request.node
         if self._relays and node != self.node:
             respond = self._relays.watch(request, respond)
         if not node:
-            respond(pb.Reply(status=Status.INVALID, message="the request names no node"))
+            respond(Reply(Status.INVALID, "the request names no node"))
         elif node == self.node or node in self.feed.map.nodes:
             self._sender_for(node).send(request, respond)
         else:
-            respond(pb.Reply(status=Status.RETRY, message="the request names an unknown node"))
+            respond(Reply(Status.RETRY, "the request names an unknown node"))
 
     def _sender_for(self, node: StorageId) -> Sender:
         # A link checks whom it reaches, so a relayed request is never relayed again.
@@ -107,21 +139,6 @@ class _ClusterService:
         self._feed = gateway.feed
         self._gate = gate
         self._peer_address = peer_address
-
-    def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
-        """As the generated ones, except that a session's replies come encoded from its outbox."""
-        return {
-            "Introduce": grpc.unary_unary_rpc_method_handler(
-                self.Introduce, pb.IntroduceRequest.FromString, pb.Introduction.SerializeToString
-            ),
-            "WatchMap": grpc.unary_stream_rpc_method_handler(
-                self.WatchMap, pb.WatchMapRequest.FromString, pb.MapUpdate.SerializeToString
-            ),
-            "Session": grpc.stream_stream_rpc_method_handler(self.Session, pb.Requests.FromString),
-            "Admin": grpc.unary_unary_rpc_method_handler(
-                self.Admin, pb.Command.FromString, pb.Answer.SerializeToString
-            ),
-        }
 
     async def Introduce(self, request: pb.IntroduceRequest, context: object) -> pb.Introduction:
         return pb.Introduction(peer_address=self._peer_address, from_router=not self._gateway.node)
@@ -155,31 +172,6 @@ class _ClusterService:
         finally:
             feed.listeners.remove(collect)
 
-    async def Session(
-        self,
-        requests: AsyncIterator[pb.Requests],
-        context: "grpc.aio.ServicerContext[pb.Requests, bytes]",
-    ) -> None:
-        gateway, token = self._gateway, await self._gate.caller(context)
-        if gateway.closed:
-            return
-        handle = partial(self._handle, token) if token else gateway.handle
-        session = Session(context, handle, gateway.budget)
-
-        def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
-            if self._gate.is_revoked(token):
-                session.stop_reading()
-
-        gateway.sessions.add(session)
-        self._feed.listeners.append(end_if_revoked)
-        try:
-            await session.run(gateway.node)
-        finally:
-            self._feed.listeners.remove(end_if_revoked)
-            gateway.sessions.remove(session)
-        if self._gate.is_revoked(token):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, REVOKED)
-
     async def Admin(
         self, command: pb.Command, context: "grpc.aio.ServicerContext[pb.Command, pb.Answer]"
     ) -> pb.Answer:
@@ -192,12 +184,6 @@ class _ClusterService:
         if not self._gate.members:
             command.caller = token.name if token else ""
         return await self._gateway.admin(command)
-
-    def _handle(self, token: Token, request: pb.Request, respond: Respond) -> None:
-        if problem := objection(token, request_action(request)):
-            respond(pb.Reply(status=Status.DENIED, message=problem))
-        else:
-            self._gateway.handle(request, respond)
 
     def _update(self, records: Mapping[str, bytes], *, whole: bool) -> pb.MapUpdate:
         if not self._gate.members:
@@ -213,11 +199,11 @@ class _ClusterService:
 class _Local:
     """The sender of requests that this node answers itself."""
 
-    def __init__(self, serve: Callable[[pb.Request, Respond], None]) -> None:
+    def __init__(self, serve: Callable[[Request, Respond], None]) -> None:
         self._serve = serve
 
-    def send(self, request: pb.Request, respond: Respond) -> None:
+    def send(self, request: Request, respond: Respond) -> None:
         self._serve(request, respond)
 
-    def withdraw(self, request: pb.Request) -> bool:
+    def withdraw(self, request: Request) -> bool:
         return False

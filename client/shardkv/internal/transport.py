@@ -4,13 +4,14 @@ import asyncio
 import os
 import re
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import grpc
 
 from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv_proto.errors import Error, InvalidRequest
+from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 
 # Otherwise gRPC writes a line to the application's stderr whenever a server stops or a
@@ -21,6 +22,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
 REFUSED = "connection refused"
+UNRESOLVED = "the host name does not resolve"
 WILDCARD_HOSTS = ("0.0.0.0", "[::]")
 _PROBE_SECONDS = 1.0
 
@@ -92,21 +94,6 @@ def new_server(*gates: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
     return grpc.aio.server(options=_SERVER_OPTIONS, interceptors=gates)
 
 
-def listen(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None = None) -> str:
-    """Bind an address, where port 0 picks a free one. Returns the address bound."""
-    host, port = split_address(address)
-    try:
-        # gRPC gives no reason for a failure, and is content with one of a name's addresses.
-        if port:
-            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-            socket.create_server((host.strip("[]"), port), family=family).close()
-        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-        return f"{host}:{port}"
-    except (OSError, RuntimeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise Error(f"cannot listen on {address}: {reason}") from None
-
-
 def split_address(address: str) -> tuple[str, int]:
     """The host, with its brackets if it is an IPv6 address, and the port."""
     match = _ADDRESS.fullmatch(address)
@@ -141,7 +128,7 @@ def describe(error: grpc.aio.AioRpcError) -> str:
     if "Connection refused" in details:
         return REFUSED
     if "resolving" in details or "DNS" in details:
-        return "the host name does not resolve"
+        return UNRESOLVED
     return details.rpartition("last error: ")[2]
 
 
@@ -173,8 +160,6 @@ async def diagnose(error: grpc.aio.AioRpcError, address: str, credentials: Crede
 
 async def _speaks_tls(address: str) -> bool:
     """Nothing is sent but the handshake, so it does not matter who answers."""
-    import ssl
-
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])

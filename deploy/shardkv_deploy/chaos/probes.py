@@ -1,17 +1,24 @@
 """Questions for one process, with none of a client's routing or retries to hide its answer."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import suppress
+import socket
+import time
+import weakref
+from itertools import count
 
 import grpc
+from msgspec.msgpack import decode
 
 from shardkv import Table
+from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
+from shardkv.internal.link import SERVICE, decode_reply
+from shardkv.internal.transport import split_address
+from shardkv.internal.wire import KNOCK, frame
 from shardkv_deploy.chaos.row_model import Found, Missing
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node
+from shardkv_proto.requests import Body, Gets, Greeting, Hello, Reply, Request
 from shardkv_proto.rows import fields_of, version_of
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
@@ -39,34 +46,87 @@ def read_map(address: str) -> ClusterMap:
     return map
 
 
+class BareSession:
+    """A blocking session that sends what it is told to. Raises `OSError`."""
+
+    def __init__(
+        self, address: str, seconds: float, credentials: Credentials = PLAIN, service: str = SERVICE
+    ) -> None:
+        self.socket = socket.create_connection(split_address(address), seconds)
+        self._unread = b""
+        try:
+            self.socket.sendall(KNOCK)
+            if tls := credentials.calling:
+                self.socket = tls.wrap_socket(self.socket, server_hostname=MEMBER_NAME)
+            self.socket.sendall(frame(Hello(service, dict(credentials.metadata))))
+            self.greeting = decode(self._frame(), type=Greeting)
+        except OSError:
+            self.close()
+            raise
+
+    def ask(self, request: Request) -> Reply:
+        self.socket.sendall(frame(request))
+        deadline = time.monotonic() + (self.socket.timeout or 0)
+        while time.monotonic() < deadline:  # The server's beats alone would never time out.
+            if message := self._frame():
+                id, reply = decode_reply(message)
+                if id == request.id:
+                    return reply
+        raise TimeoutError
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _frame(self) -> bytes:
+        """A timeout may come in the midst of one, so what has arrived is kept."""
+        while len(self._unread) < (end := 4 + int.from_bytes(self._unread[:4])):
+            if not (piece := self.socket.recv(1 << 16)):
+                raise ConnectionError("the server hung up")
+            self._unread += piece
+        message, self._unread = self._unread[4:end], self._unread[end:]
+        return message
+
+
 class Probe:
-    """Asks one node, primary or not. Its connection is kept, so a cut finds it already open."""
+    """Asks one node, primary or not. Its connections are kept, so a cut finds them open."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self._stub = ClusterStub(grpc.insecure_channel(node.address, _OPTIONS))
+        self._idle: list[BareSession] = []  # Each thread that asks takes one.
+        weakref.finalize(self, _close_all, self._idle)
+        self._ids = count(1)
 
     def read(self, table: Table, key: object) -> Found | Missing:
         """A linearizable read of a row's `value`."""
-        gets = pb.Gets(positions=[table.schema.position([key])])
-        reply = self.ask(pb.Request(id=1, node=self.node.id, layout=table.record.layout, gets=gets))
+        reply = self.ask(table.record.layout, Gets([table.schema.position([key])]))
         if reply.status != Status.OK or reply.statuses[0] != Status.OK:
             raise Unavailable(f"refused: {reply.message or reply.values[0].decode()}")
         stored = reply.values[0]
         return Found(fields_of(stored)["value"], version_of(stored)) if stored else Missing()
 
-    def ask(self, request: pb.Request) -> pb.Reply:
-        answered = threading.Event()
-
-        def requests() -> Iterator[pb.Requests]:
-            yield pb.Requests(requests=[request])
-            answered.wait()  # A server ends a session once its caller has.
-
+    def ask(self, layout: int, body: Body) -> Reply:
         try:
-            with suppress(grpc.RpcError):
-                for message in self._stub.Session(requests(), timeout=TIMEOUT_SECONDS):
-                    if message.replies:
-                        return message.replies[0]
-        finally:
-            answered.set()
-        raise Unavailable("no answer")
+            session = self._take_session()
+        except OSError:
+            raise Unavailable("no connection") from None
+        try:
+            reply = session.ask(Request(self.node.id, layout, body, next(self._ids)))
+        except TimeoutError:
+            self._idle.append(session)  # A frozen node is to find questions waiting when it wakes.
+            raise Unavailable("no answer") from None
+        except OSError:
+            session.close()
+            raise Unavailable("the connection was lost") from None
+        self._idle.append(session)
+        return reply
+
+    def _take_session(self) -> BareSession:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return BareSession(self.node.address, TIMEOUT_SECONDS)
+
+
+def _close_all(sessions: list[BareSession]) -> None:
+    for session in sessions:
+        session.close()

@@ -39,11 +39,6 @@ class ClusterStub:
                 request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.WatchMapRequest.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.MapUpdate.FromString,
                 _registered_method=True)
-        self.Session = channel.stream_stream(
-                '/shardkv.v1.Cluster/Session',
-                request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Requests.SerializeToString,
-                response_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Replies.FromString,
-                _registered_method=True)
         self.Admin = channel.unary_unary(
                 '/shardkv.v1.Cluster/Admin',
                 request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.SerializeToString,
@@ -62,14 +57,6 @@ class ClusterServicer:
     def WatchMap(self, request, context):
         """The map, whole at first and then its changes. A server that has lost touch with the metadata
         store sends what it has and ends the stream, so that the caller looks for a fresher source.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Session(self, request_iterator, context):
-        """Reads and writes. Each message holds whatever was waiting; replies come in any order. The
-        server speaks first, with a message that only says who it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,11 +83,6 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.WatchMap,
                     request_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.WatchMapRequest.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.MapUpdate.SerializeToString,
-            ),
-            'Session': grpc.stream_stream_rpc_method_handler(
-                    servicer.Session,
-                    request_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Requests.FromString,
-                    response_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Replies.SerializeToString,
             ),
             'Admin': grpc.unary_unary_rpc_method_handler(
                     servicer.Admin,
@@ -140,33 +122,6 @@ class Cluster:
             '/shardkv.v1.Cluster/WatchMap',
             shardkv__proto_dot_v1_dot_cluster__pb2.WatchMapRequest.SerializeToString,
             shardkv__proto_dot_v1_dot_cluster__pb2.MapUpdate.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Session(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/shardkv.v1.Cluster/Session',
-            shardkv__proto_dot_v1_dot_cluster__pb2.Requests.SerializeToString,
-            shardkv__proto_dot_v1_dot_cluster__pb2.Replies.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,11 +35,6 @@ class NodePeerStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Replicate = channel.stream_stream(
-                '/shardkv.v1.NodePeer/Replicate',
-                request_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
-                response_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
-                _registered_method=True)
         self.Inquire = channel.unary_unary(
                 '/shardkv.v1.NodePeer/Inquire',
                 request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.SerializeToString,
@@ -49,13 +44,6 @@ class NodePeerStub:
 
 class NodePeerServicer:
     """Missing associated documentation comment in .proto file."""
-
-    def Replicate(self, request_iterator, context):
-        """Replication messages from another node. The reply stream carries nothing.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
     def Inquire(self, request, context):
         """One question of `shardkv_proto.inquiries`, from a router.
@@ -67,11 +55,6 @@ class NodePeerServicer:
 
 def add_NodePeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Replicate': grpc.stream_stream_rpc_method_handler(
-                    servicer.Replicate,
-                    request_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
-                    response_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
-            ),
             'Inquire': grpc.unary_unary_rpc_method_handler(
                     servicer.Inquire,
                     request_deserializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.FromString,
@@ -87,33 +70,6 @@ def add_NodePeerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class NodePeer:
     """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Replicate(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/shardkv.v1.NodePeer/Replicate',
-            shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
-            shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def Inquire(request,

@@ -48,7 +48,9 @@ async def dashboard(
     relays: RequestMeter,
 ) -> AsyncIterator[str]:
     """Yields its URL."""
-    port = WebPort(options, ports.gate, ports.address, partial(measure, feed, admin, relays))
+    port = WebPort(
+        options, ports.clients.gate, ports.address, partial(measure, feed, admin, relays)
+    )
     port.app.router.add_post("/api", partial(_command, port, admin))
     for path in PAGE.iterdir():
         if path.suffix in _TYPES:

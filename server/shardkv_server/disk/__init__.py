@@ -1,1 +1,1 @@
-"""The two LMDB files of a node, and the directory that holds them."""
+"""The data file and the log of a node, and the directory that holds them."""

@@ -1,4 +1,4 @@
-"""A node's data directory: a lock, and two LMDB environments that carry the same storage id."""
+"""A node's data directory: a lock, and a data file and a log that carry the same storage id."""
 
 import logging
 import secrets
@@ -15,10 +15,11 @@ from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_proto.records import StorageId
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment, used_bytes
-from shardkv_server.disk.logfile import LogFile
+from shardkv_server.disk.logfile import LogFile, sync
 
 FORMATS = {"data": 1, "log": 1}
-IDENTITY_KEY = b"!identity"  # Sorts before every other key of either file.
+IDENTITY_KEY = b"!identity"  # Sorts before every other key of the data file.
+IDENTITY_FILE = "identity.json"  # In the log's folder.
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,16 @@ def open_directory(path: Path, name: str) -> Iterator[Directory]:
     with lock_directory(path), ExitStack() as stack:
         try:
             storage_id = _existing_id(path, name) or _create(path, name)
-            data, log_file = (stack.enter_context(open_environment(path / f)) for f in FORMATS)
+            data = stack.enter_context(open_environment(path / "data"))
+            log_file = stack.enter_context(closing(LogFile(path / "log")))
         except (lmdb.Error, OSError, msgspec.DecodeError) as error:
             raise Error(f"cannot open the data in {path}: {error}") from error
         data_file = stack.enter_context(closing(DataFile(data)))
-        yield Directory(path, storage_id, data_file, LogFile(log_file))
+        yield Directory(path, storage_id, data_file, log_file)
 
 
 def _existing_id(path: Path, name: str) -> StorageId | None:
-    """The storage id, if both files have it. One without the other would forget its promises."""
+    """The storage id, if both halves have it. One without the other would forget its promises."""
     found = {part: _read_identity(path / part) for part in FORMATS}
     for identity in found.values():
         if identity and identity.name != name:
@@ -67,15 +69,8 @@ def _existing_id(path: Path, name: str) -> StorageId | None:
 
 
 def _read_identity(path: Path) -> _Identity | None:
-    if not path.exists():
-        return None
-    with open_environment(path) as environment, environment.begin() as transaction:
-        # Reading a page beyond the end of the file would be SIGBUS.
-        if (path / "data.mdb").stat().st_size < used_bytes(environment):
-            raise Error(f"the file in {path} has been cut short")
-        stored = transaction.get(IDENTITY_KEY)
-        if stored is None and environment.stat()["entries"]:
-            raise Error(f"{path} holds an LMDB file that is not a shardkv node's")
+    read = _identity_in_data if path.name == "data" else _identity_in_log
+    stored = read(path) if path.exists() else None
     if stored is None:
         return None
     found = msgspec.json.decode(stored, type=_Format).format
@@ -84,13 +79,47 @@ def _read_identity(path: Path) -> _Identity | None:
     return msgspec.json.decode(stored, type=_Identity)
 
 
+def _identity_in_data(path: Path) -> bytes | None:
+    with open_environment(path) as environment, environment.begin() as transaction:
+        # Reading a page beyond the end of the file would be SIGBUS.
+        if (path / "data.mdb").stat().st_size < used_bytes(environment):
+            raise Error(f"the file in {path} has been cut short")
+        stored = transaction.get(IDENTITY_KEY)
+        if stored is None and environment.stat()["entries"]:
+            raise Error(f"{path} holds an LMDB file that is not a shardkv node's")
+    return stored
+
+
+def _identity_in_log(path: Path) -> bytes | None:
+    if (path / IDENTITY_FILE).exists():
+        return (path / IDENTITY_FILE).read_bytes()
+    if any(path.glob("*.batches")):
+        raise Error(f"{path} lacks its {IDENTITY_FILE}, which says whose log it is")
+    return None
+
+
 def _create(path: Path, name: str) -> StorageId:
     storage_id = secrets.token_hex(8)
-    for part, version in FORMATS.items():
-        identity = msgspec.json.encode(_Identity(version, storage_id, name))
-        with open_environment(path / part) as environment, environment.begin(write=True) as writing:
-            writing.put(IDENTITY_KEY, identity)
-        sync_directory(path / part)
+    of_data, of_log = (
+        msgspec.json.encode(_Identity(FORMATS[part], storage_id, name)) for part in ("data", "log")
+    )
+    with open_environment(path / "data") as environment, environment.begin(write=True) as writing:
+        writing.put(IDENTITY_KEY, of_data)
+    sync_directory(path / "data")
+    _create_log(path / "log", of_log)
     sync_directory(path)
     sync_directory(path.resolve().parent)
     return storage_id
+
+
+def _create_log(path: Path, identity: bytes) -> None:
+    """The identity comes last, and whole."""
+    path.mkdir(mode=0o700, exist_ok=True)
+    LogFile.create(path)
+    draft = path / f"{IDENTITY_FILE}.new"
+    with draft.open("wb") as file:
+        file.write(identity)
+        file.flush()
+        sync(file.fileno())
+    draft.rename(path / IDENTITY_FILE)
+    sync_directory(path)

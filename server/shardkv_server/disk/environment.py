@@ -1,4 +1,4 @@
-"""What both files share: how LMDB is opened, and the checksum that LMDB itself lacks."""
+"""How LMDB is opened, and the checksum that LMDB itself lacks."""
 
 from pathlib import Path
 

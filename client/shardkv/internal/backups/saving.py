@@ -32,7 +32,11 @@ from shardkv_proto.counters import striped
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Partition, Table
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import (
+    Body,
+    Pull,
+    Reply,
+)
 
 RATE_DEFAULT = 32_000_000  # Bytes a second.
 RESTARTS_MAX = 10  # Of one hash key.
@@ -78,15 +82,15 @@ def _choose(cluster_map: ClusterMap, names: Iterable[str] | None) -> list[Layout
 
 
 class _PullCall(Call[Pulled]):
-    def __init__(self, network: Network, table: Table, pull: pb.Pull) -> None:
+    def __init__(self, network: Network, table: Table, pull: Pull) -> None:
         self.page: asyncio.Future[Pulled | Error] = network.loop.create_future()
         super().__init__(network, table, [pull.start], Each[Pulled]([self.page]))
         self._pull = pull
 
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
-        yield pb.Request(pull=self._pull), items
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
+        yield self._pull, items
 
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+    def _answered(self, items: list[int], reply: Reply) -> None:
         self._settle(items[0], msgspec.msgpack.decode(reply.values[0], type=Pulled))
 
 
@@ -117,7 +121,7 @@ class _Copier:
     async def _copy_piece(self, table: Table, interval: Partition) -> tuple[Piece, int]:
         """The piece, and the highest version that its partitions have given out."""
         number = self._files = self._files + 1
-        pull = pb.Pull(start=interval.start, end=interval.end, bytes_max=self._page_bytes)
+        pull = Pull(start=interval.start, end=interval.end, bytes_max=self._page_bytes)
         version = restarts = 0
         with self._destination.create(piece_path(self._destination.directory, number)) as file:
             writer = PieceWriter(file)
@@ -136,11 +140,11 @@ class _Copier:
                         "try again at a higher rate"
                     )
                 await self._pay_for(page, pull.start)
-                pull.start, pull.mark[:] = page.resume, page.mark
+                pull = replace(pull, start=page.resume, mark=page.mark)
                 version = max(version, page.version)
             return await asyncio.to_thread(writer.finish, number), version
 
-    async def _pull(self, table: Table, pull: pb.Pull) -> Pulled:
+    async def _pull(self, table: Table, pull: Pull) -> Pulled:
         call = _PullCall(self._network, table, pull)
         call.start()
         answer = await call.page

@@ -21,8 +21,11 @@ from shardkv_proto.indexes import Index, position_in
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
+from shardkv_proto.requests import (
+    Audit,
+    Scan,
+)
 from shardkv_proto.rows import fields_of
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 FAULTS_LISTED_MAX = 1_000
 
@@ -80,9 +83,10 @@ class _Audit:
         if not is_serving(node):
             self._unchecked.append(node.name)
             return
-        audit = pb.Audit(index=self._index.id, repair=self._repair)
+        cursor = b""
         while True:
-            reply = unwrap(await self._target.send(Share(node.id, []), pb.Request(audit=audit)))
+            audit = Audit(self._index.id, cursor, self._repair)
+            reply = unwrap(await self._target.send(Share(node.id, []), audit))
             assert reply is not None
             self._entries += reply.count
             for status, position in zip(reply.statuses, reply.positions, strict=True):
@@ -91,11 +95,11 @@ class _Audit:
                 )
             if not reply.resume:
                 return
-            audit.cursor = reply.resume
+            cursor = reply.resume
 
     async def _find_ghosts(self, entries: Table) -> None:
         fetcher = RowFetcher(self._dispatcher, self._table)
-        async for page in read_pages(self._dispatcher, entries, pb.Scan(end=END)):
+        async for page in read_pages(self._dispatcher, entries, Scan(b"", END)):
             self._entries += len(page)
             suspects = [
                 (entry, stored)
@@ -109,7 +113,7 @@ class _Audit:
                 await self._convict("ghost", [(e, position_in(stored)) for e, stored in ghosts])
 
     async def _find_missing(self, entries: Table) -> None:
-        async for page in read_pages(self._dispatcher, self._table, pb.Scan(end=END)):
+        async for page in read_pages(self._dispatcher, self._table, Scan(b"", END)):
             if suspects := await self._without_entries(entries, page):
                 await flush(self._target)
                 rows = await self._unchanged(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.plan import QueryPlan
 from shardkv.internal.indexes.shares import Share, Target
@@ -17,8 +19,11 @@ from shardkv_proto.indexes import position_in
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
+from shardkv_proto.requests import (
+    Query,
+    Scan,
+)
 from shardkv_proto.salts import unsalted
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 FIRST_GETS = 128  # Until the size of the rows is known.
 
@@ -102,9 +107,9 @@ class _Streams:
             del stream.held[part]
         return sorted(taken, key=itemgetter(0), reverse=reverse)
 
-    def _request(self, stream: _Stream, limit: int, count_only: bool) -> pb.Request:
+    def _request(self, stream: _Stream, limit: int, count_only: bool) -> Query:
         plan = self._plan
-        scan = pb.Scan(
+        scan = Scan(
             start=stream.start,
             end=stream.end,
             reverse=plan.reverse,
@@ -114,9 +119,7 @@ class _Streams:
             count_only=count_only,
             stale=plan.stale,
         )
-        return pb.Request(
-            query=pb.Query(index=plan.index.id, intervals=stream.share.wire(), scan=scan)
-        )
+        return Query(plan.index.id, stream.share.intervals, scan)
 
 
 async def _local_hits(
@@ -140,17 +143,14 @@ async def count_on_nodes(dispatcher: Dispatcher, plan: QueryPlan) -> int:
 
 
 async def read_pages(
-    dispatcher: Dispatcher, table: Table, scan: pb.Scan, limit: int | None = None
+    dispatcher: Dispatcher, table: Table, scan: Scan, limit: int | None = None
 ) -> AsyncGenerator[list[Pair], None]:
     """Positions and stored rows, as a scan's pages bring them."""
     limits = _limits(limit)
     while scan.start < scan.end:
-        scan.limit = next(limits)
-        reply = unwrap(await dispatcher.read_page(table, scan))
-        if scan.reverse:
-            scan.end = reply.resume
-        else:
-            scan.start = reply.resume
+        reply = unwrap(await dispatcher.read_page(table, replace(scan, limit=next(limits))))
+        edge = reply.resume
+        scan = replace(scan, end=edge) if scan.reverse else replace(scan, start=edge)
         yield list(zip(reply.positions, reply.values, strict=True))
 
 
@@ -180,7 +180,7 @@ async def _global_hits(
 ) -> AsyncGenerator[list[Hit], None]:
     cluster_map, index, where = dispatcher.network.feed.map, plan.index, compile_where(plan.where)
     entries = catalog.entries_table(cluster_map, plan.table, index)
-    scan = pb.Scan(start=start, end=end, reverse=plan.reverse, stale=plan.stale)
+    scan = Scan(start=start, end=end, reverse=plan.reverse, stale=plan.stale)
     fetcher = RowFetcher(dispatcher, plan.table, plan.stale)
     async for page in read_pages(dispatcher, entries, scan, plan.limit):
         catalog.current(cluster_map, plan.table, index)  # The page may be a namesake's.

@@ -16,20 +16,20 @@ from shardkv_proto.errors import Error
 from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.v1 import cluster_pb2 as pb
-
-Interval: TypeAlias = tuple[bytes, bytes]
+from shardkv_proto.requests import (
+    Body,
+    Flush,
+    Interval,
+    Reply,
+)
 
 # None if the share is no longer one node's, and has to be divided again.
-Pending: TypeAlias = asyncio.Future[pb.Reply | Error | None]
+Pending: TypeAlias = asyncio.Future[Reply | Error | None]
 
 
 class Share(NamedTuple):
     node: StorageId
     intervals: list[Interval]  # With none, the request is for that very node.
-
-    def wire(self) -> list[pb.Interval]:
-        return [pb.Interval(start=start, end=end) for start, end in self.intervals]
 
 
 class Target:
@@ -51,13 +51,13 @@ class Target:
                 shares.setdefault(node, []).append((max(start, each.start), min(end, each.end)))
         return list(map(Share._make, shares.items()))
 
-    def send(self, share: Share, request: pb.Request) -> Pending:
+    def send(self, share: Share, request: Body) -> Pending:
         reply: Pending = self.network.loop.create_future()
-        _ShareCall(self, share, request, Each[pb.Reply | None]([reply])).start()
+        _ShareCall(self, share, request, Each[Reply | None]([reply])).start()
         return reply
 
     async def ask_all(
-        self, intervals: Sequence[Interval], request_for: Callable[[Share], pb.Request]
+        self, intervals: Sequence[Interval], request_for: Callable[[Share], Body]
     ) -> None:
         """Until every position has been answered for."""
         while intervals:
@@ -66,14 +66,14 @@ class Target:
             intervals = sorted(interval for share in moved for interval in share.intervals)
 
 
-class _ShareCall(Call[pb.Reply | None]):
+class _ShareCall(Call[Reply | None]):
     def __init__(
-        self, target: Target, share: Share, request: pb.Request, receiver: Each[pb.Reply | None]
+        self, target: Target, share: Share, request: Body, receiver: Each[Reply | None]
     ) -> None:
         super().__init__(target.network, target.table, [b""], receiver)
         self._target, self._share, self._request = target, share, request
         self._is_first = True
-        if request.HasField("flush"):
+        if isinstance(request, Flush):
             self._reason = f"index {target.index.name!r} has not caught up"
 
     def map_changed(self) -> None:
@@ -108,12 +108,10 @@ class _ShareCall(Call[pb.Reply | None]):
     def _route(self, layout: Layout, items: Sequence[int]) -> dict[StorageId, list[int]]:
         return {self._share.node: list(items)}
 
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
-        request = pb.Request()
-        request.CopyFrom(self._request)  # Each attempt gets an id and a node of its own.
-        yield request, items
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
+        yield self._request, items
 
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+    def _answered(self, items: list[int], reply: Reply) -> None:
         self._settle(0, reply)
 
 
@@ -123,14 +121,10 @@ async def flush(target: Target, doubted: Sequence[tuple[bytes, bytes]] = ()) -> 
     Given entries, each with its row's position, it puts those right instead.
     """
 
-    def request_for(share: Share) -> pb.Request:
+    def request_for(share: Share) -> Body:
         owned = {start for start, _ in share.intervals}
         mine = [(entry, position) for entry, position in doubted if position in owned]
-        entries, positions = [each for each, _ in mine], [each for _, each in mine]
-        wanted = pb.Flush(
-            index=target.index.id, intervals=share.wire(), entries=entries, positions=positions
-        )
-        return pb.Request(flush=wanted)
+        return Flush(target.index.id, share.intervals, mine)
 
     rows = sorted({(position, position + b"\0") for _, position in doubted})
     await target.ask_all(rows or [(b"", END)], request_for)

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import Sender, is_serving
 from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
@@ -24,7 +26,14 @@ from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import (
+    Body,
+    Gets,
+    Reply,
+    Request,
+    Scan,
+    Writes,
+)
 
 # No attempt starts this close to the deadline, where it would only put a write in doubt.
 LAST_ATTEMPT_SHARE = 0.1
@@ -61,7 +70,7 @@ class Network:
 class _Flight:
     node: StorageId
     sender: Sender
-    request: pb.Request
+    request: Request
     items: list[int]
 
 
@@ -130,14 +139,14 @@ class Call(ABC, Generic[T]):
                 self._abandon(flight)
 
     @abstractmethod
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         """Cut the items for one node into requests."""
 
     @abstractmethod
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+    def _answered(self, items: list[int], reply: Reply) -> None:
         """Settle or repeat each item of a request that the node took."""
 
-    def _refused(self, items: list[int], reply: pb.Reply) -> None:
+    def _refused(self, items: list[int], reply: Reply) -> None:
         for item in items:
             self._read_failed(item, reply.status, reply.message)
 
@@ -155,8 +164,8 @@ class Call(ABC, Generic[T]):
             self._fail(items, error)
             return
         for node, share in self._route(layout, items).items():
-            for request, part in self._requests(share):
-                request.node, request.layout = node, layout.table.layout
+            for body, part in self._requests(share):
+                request = Request(node, layout.table.layout, body)
                 flight = _Flight(node, self._network.sender_for(node), request, part)
                 self._flights.add(flight)
                 flight.sender.send(request, partial(self._land, flight))
@@ -195,7 +204,7 @@ class Call(ABC, Generic[T]):
             chosen[partition.id] = random.choice(up or partition.in_sync)
         return chosen[partition.id]
 
-    def _land(self, flight: _Flight, reply: pb.Reply) -> None:
+    def _land(self, flight: _Flight, reply: Reply) -> None:
         if flight not in self._flights:
             return
         self._flights.remove(flight)
@@ -206,7 +215,7 @@ class Call(ABC, Generic[T]):
 
     def _abandon(self, flight: _Flight) -> None:
         status = Status.RETRY if flight.sender.withdraw(flight.request) else Status.IN_DOUBT
-        self._land(flight, pb.Reply(status=status, message=self._silence(flight)))
+        self._land(flight, Reply(status, self._silence(flight)))
 
     def _silence(self, flight: _Flight) -> str:
         node = self._network.feed.map.nodes.get(flight.node)
@@ -267,17 +276,13 @@ class Call(ABC, Generic[T]):
 class GetCall(Call[bytes]):
     """The result is a stored row, or empty bytes where there is none."""
 
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         for first in range(0, len(items), BATCH_ITEMS_MAX):
             part = items[first : first + BATCH_ITEMS_MAX]
-            request = pb.Request()
-            request.gets.positions.extend([self._positions[item] for item in part])
-            if self._stale:
-                request.gets.stale = True
-            yield request, part
+            yield Gets([self._positions[item] for item in part], self._stale), part
 
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
-        statuses, values = reply.statuses[:], reply.values[:]
+    def _answered(self, items: list[int], reply: Reply) -> None:
+        statuses, values = reply.statuses, reply.values
         if statuses.count(Status.OK) == len(items):
             self._settle_all(items, values)
             return
@@ -288,11 +293,11 @@ class GetCall(Call[bytes]):
                 self._settle(item, value)
 
 
-class ScanCall(Call[pb.Reply]):
+class ScanCall(Call[Reply]):
     """One page, from whichever partition holds the end of the interval that is read first."""
 
     def __init__(
-        self, network: Network, table: Table, scan: pb.Scan, receiver: Receiver[pb.Reply]
+        self, network: Network, table: Table, scan: Scan, receiver: Receiver[Reply]
     ) -> None:
         super().__init__(network, table, [scan.start], receiver, stale=scan.stale)
         self._scan = scan
@@ -301,10 +306,10 @@ class ScanCall(Call[pb.Reply]):
         scan = self._scan
         return [layout.before(scan.end) if scan.reverse else layout.at(scan.start)] * len(items)
 
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
-        yield pb.Request(scan=self._scan), items
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
+        yield self._scan, items
 
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
+    def _answered(self, items: list[int], reply: Reply) -> None:
         self._settle(items[0], reply)
 
 
@@ -332,7 +337,7 @@ class WriteCall(Call[Outcome]):
         self._expired: list[Write] = []
         self._retries = WriteRetries(resent_as or network.new_request_id(), resent=bool(resent_as))
 
-    def _requests(self, items: list[int]) -> Iterator[tuple[pb.Request, list[int]]]:
+    def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         part: list[int] = []
         part_id, part_bytes = b"", 0
         for item in items:
@@ -347,23 +352,16 @@ class WriteCall(Call[Outcome]):
             part_bytes += len(write.position) + len(write.body)
         yield self._request(part_id, part), part
 
-    def _request(self, request_id: bytes, items: list[int]) -> pb.Request:
+    def _request(self, request_id: bytes, items: list[int]) -> Writes:
         writes = [self._writes[item] for item in items]
-        request = pb.Request()
-        columns = request.writes
-        columns.request_id, columns.atomic = request_id, self._atomic
-        columns.ordinals.extend([write.ordinal for write in writes])
-        columns.positions.extend([self._positions[item] for item in items])
-        columns.kinds.extend([write.kind for write in writes])
-        columns.bodies.extend([write.body for write in writes])
-        columns.if_versions.extend([write.if_version for write in writes])
-        if any(ttls_ms := [write.ttl_ms for write in writes]):
-            columns.ttls_ms.extend(ttls_ms)
-        return request
+        if self._positions is not self._given:
+            placed = (self._positions[item] for item in items)
+            writes = [replace(write, position=at) for write, at in zip(writes, placed, strict=True)]
+        return Writes(request_id, writes, self._atomic)
 
-    def _answered(self, items: list[int], reply: pb.Reply) -> None:
-        statuses = reply.statuses[:]
-        outcomes = list(map(Outcome, statuses, reply.versions[:], reply.values[:]))
+    def _answered(self, items: list[int], reply: Reply) -> None:
+        statuses = reply.statuses
+        outcomes = list(map(Outcome, statuses, reply.versions, reply.values))
         if statuses.count(Status.OK) == len(items):
             self._settle_all(items, outcomes)
             return
@@ -376,12 +374,12 @@ class WriteCall(Call[Outcome]):
             else:
                 self._follow(item, verdict, outcome.value.decode(errors="replace"), reply)
 
-    def _refused(self, items: list[int], reply: pb.Reply) -> None:
+    def _refused(self, items: list[int], reply: Reply) -> None:
         for item in items:
             verdict = self._retries.refused(self._writes[item], reply.status, reply.message)
             self._follow(item, verdict, reply.message, reply)
 
-    def _follow(self, item: int, verdict: Verdict, reason: str, reply: pb.Reply) -> None:
+    def _follow(self, item: int, verdict: Verdict, reason: str, reply: Reply) -> None:
         if not isinstance(verdict, Again):
             self._settle(item, verdict)
             return

@@ -12,7 +12,10 @@ from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.records import Record, Table
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import (
+    Reply,
+    Scan,
+)
 
 T = TypeVar("T")
 
@@ -67,9 +70,9 @@ class Dispatcher:
         self._start_writes(table, drafts, Runs([len(drafts)], [results]), atomic=atomic, name=name)
         return results
 
-    def read_page(self, table: Table, scan: pb.Scan) -> asyncio.Future[pb.Reply | Error]:
-        page: asyncio.Future[pb.Reply | Error] = self.network.loop.create_future()
-        ScanCall(self.network, table, scan, Each[pb.Reply]([page])).start()
+    def read_page(self, table: Table, scan: Scan) -> asyncio.Future[Reply | Error]:
+        page: asyncio.Future[Reply | Error] = self.network.loop.create_future()
+        ScanCall(self.network, table, scan, Each[Reply]([page])).start()
         return page
 
     def close(self, error: Error) -> None:

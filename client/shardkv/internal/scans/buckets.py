@@ -7,6 +7,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import across_salting, layout_of
 from shardkv_proto.counters import total_of
@@ -14,10 +16,13 @@ from shardkv_proto.errors import Error
 from shardkv_proto.filters import compile_where
 from shardkv_proto.keys import after_prefix
 from shardkv_proto.records import Table
+from shardkv_proto.requests import (
+    Reply,
+    Scan,
+)
 from shardkv_proto.rows import encode_fields, fields_of, stored_row, version_of
 from shardkv_proto.salts import Salt
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 
 class Stretch(NamedTuple):
@@ -54,7 +59,7 @@ def stored_intervals(salts: Sequence[Salt], start: bytes, end: bytes) -> list[tu
     return sorted(each for stretch in stretches(salts, start, end) for each in stretch.stored())
 
 
-async def read_page(dispatcher: Dispatcher, table: Table, scan: pb.Scan) -> pb.Reply | Error:
+async def read_page(dispatcher: Dispatcher, table: Table, scan: Scan) -> Reply | Error:
     """As the dispatcher's, but in plain positions. It may hold more rows than the limit."""
     try:
         return await across_salting(partial(_read_page, dispatcher, table, scan))
@@ -62,37 +67,30 @@ async def read_page(dispatcher: Dispatcher, table: Table, scan: pb.Scan) -> pb.R
         return error
 
 
-async def _read_page(dispatcher: Dispatcher, table: Table, scan: pb.Scan) -> pb.Reply:
+async def _read_page(dispatcher: Dispatcher, table: Table, scan: Scan) -> Reply:
     table = layout_of(dispatcher.network.feed.map, table).table
     if not table.salts:
         return unwrap(await dispatcher.read_page(table, scan))
     left = stretches(table.salts, scan.start, scan.end)
     if not left:
-        return pb.Reply(resume=scan.start if scan.reverse else scan.end)
+        return Reply(resume=scan.start if scan.reverse else scan.end)
     stretch = left[-1 if scan.reverse else 0]
     if stretch.salt:
         return await _merge(dispatcher, table, scan, stretch, stretch.salt)
-    return unwrap(await dispatcher.read_page(table, _within(scan, stretch.start, stretch.end)))
-
-
-def _within(scan: pb.Scan, start: bytes, end: bytes) -> pb.Scan:
-    part = pb.Scan()
-    part.CopyFrom(scan)
-    part.start, part.end = start, end
-    return part
+    part = replace(scan, start=stretch.start, end=stretch.end)
+    return unwrap(await dispatcher.read_page(table, part))
 
 
 async def _merge(
-    dispatcher: Dispatcher, table: Table, scan: pb.Scan, stretch: Stretch, salt: Salt
-) -> pb.Reply:
+    dispatcher: Dispatcher, table: Table, scan: Scan, stretch: Stretch, salt: Salt
+) -> Reply:
     """A page from each bucket, cut where the first of them stopped."""
-    parts = [_within(scan, start, end) for start, end in stretch.stored()]
-    for part in parts:
-        part.count_only = False  # A count cannot be cut.
-        if table.counters:  # Only the total can be filtered.
-            part.where, part.fields[:] = b"", []
-        elif scan.count_only:
-            part.fields[:] = table.schema.names[:1]
+    each = replace(scan, count_only=False)  # A count cannot be cut.
+    if table.counters:  # Only the total can be filtered.
+        each = replace(each, where=b"", fields=())
+    elif scan.count_only:
+        each = replace(each, fields=table.schema.names[:1])
+    parts = [replace(each, start=start, end=end) for start, end in stretch.stored()]
     pages = await asyncio.gather(*(dispatcher.read_page(table, part) for part in parts))
     replies, home = [unwrap(page) for page in pages], salt.prefix[:HASH_BYTES]
     stops = [
@@ -110,11 +108,11 @@ async def _merge(
     if table.counters:
         rows = _totals(table, scan, rows)
     positions, values = [plain for plain, _ in rows], [stored for _, stored in rows]
-    return pb.Reply(positions=positions, values=values, count=len(rows), resume=resume)
+    return Reply(positions=positions, values=values, count=len(rows), resume=resume)
 
 
 def _totals(
-    table: Table, scan: pb.Scan, stripes: list[tuple[bytes, bytes]]
+    table: Table, scan: Scan, stripes: list[tuple[bytes, bytes]]
 ) -> list[tuple[bytes, bytes]]:
     where, rows = compile_where(scan.where), []
     for plain, own in groupby(stripes, key=itemgetter(0)):

@@ -19,7 +19,10 @@ from shardkv.values import Explanation, Row, row_of
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Partition
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import (
+    Reply,
+    Scan,
+)
 
 PIECES_IN_FLIGHT_MAX = 8
 _PAGE_LIMIT_MAX = (1 << 32) - 1
@@ -29,9 +32,9 @@ _PAGE_LIMIT_MAX = (1 << 32) - 1
 class _Piece:
     start: bytes
     end: bytes
-    page: asyncio.Future[pb.Reply | Error] | None = None
+    page: asyncio.Future[Reply | Error] | None = None
 
-    def advance(self, reply: pb.Reply, reverse: bool) -> bool:
+    def advance(self, reply: Reply, reverse: bool) -> bool:
         """Leave out what a page covered. True while some of the piece is left."""
         if reverse:
             self.end = reply.resume
@@ -53,8 +56,8 @@ def _pieces(dispatcher: Dispatcher, plan: ScanPlan) -> Iterator[_Piece]:
     )
 
 
-def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool = False) -> pb.Scan:
-    return pb.Scan(
+def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool = False) -> Scan:
+    return Scan(
         start=piece.start,
         end=piece.end,
         reverse=plan.reverse,

@@ -1,4 +1,4 @@
-"""Who gets in. A gate stands before every call on a port, whichever service it is for."""
+"""Who gets in. A gate stands before every call and wire on a port, whichever service it is for."""
 
 import asyncio
 import hmac
@@ -13,6 +13,11 @@ from shardkv.internal.feed import MapFeed
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
+from shardkv_proto.requests import (
+    Flush,
+    Request,
+    Writes,
+)
 from shardkv_proto.v1 import cluster_pb2 as pb
 
 # A token that was made a moment ago may be in a map that is still on its way here.
@@ -104,11 +109,13 @@ def objection(token: Token, action: str) -> str:
     return f"this needs the {needed} role, and token {token.name!r} has the {token.role} role"
 
 
-def request_action(request: pb.Request) -> str:
-    kind = request.WhichOneof("kind") or ""
-    if Kind.LOAD in set(request.writes.kinds):
-        return "load"
-    return "repair" if kind == "flush" and request.flush.entries else kind
+def request_action(request: Request) -> str:
+    match request.body:
+        case Writes(writes=writes) if Kind.LOAD in {write.kind for write in writes}:
+            return "load"
+        case Flush(doubted=doubted) if doubted:
+            return "repair"
+    return request.kind
 
 
 def command_action(command: pb.Command) -> str:

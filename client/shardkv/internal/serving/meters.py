@@ -7,7 +7,10 @@ from functools import partial
 from time import perf_counter
 
 from shardkv.internal.link import Respond
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.requests import (
+    Reply,
+    Request,
+)
 
 BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
@@ -30,16 +33,16 @@ class RequestMeter:
         self.rows: Counter[str] = Counter()
         self.durations: defaultdict[str, Durations] = defaultdict(Durations)
 
-    def watch(self, request: pb.Request, respond: Respond) -> Respond:
+    def watch(self, request: Request, respond: Respond) -> Respond:
         """What to respond with instead, for the request to be counted."""
-        return partial(self._count, request.WhichOneof("kind") or "none", perf_counter(), respond)
+        return partial(self._count, request.kind, perf_counter(), respond)
 
     def around(
-        self, serve: Callable[[pb.Request, Respond], None]
-    ) -> Callable[[pb.Request, Respond], None]:
+        self, serve: Callable[[Request, Respond], None]
+    ) -> Callable[[Request, Respond], None]:
         return lambda request, respond: serve(request, self.watch(request, respond))
 
-    def _count(self, kind: str, began: float, respond: Respond, reply: pb.Reply) -> None:
+    def _count(self, kind: str, began: float, respond: Respond, reply: Reply) -> None:
         self.durations[kind].add(perf_counter() - began)
         self.requests[kind, reply.status or max(reply.statuses, default=0)] += 1
         self.rows[kind] += len(reply.statuses) or len(reply.positions)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -18,7 +17,8 @@ from shardkv.internal.credentials import PLAIN, Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
 from shardkv.internal.serving.gate import Gate
-from shardkv.internal.transport import WILDCARD_HOSTS, advertised, listen, new_server, split_address
+from shardkv.internal.serving.port import Port
+from shardkv.internal.transport import WILDCARD_HOSTS, advertised, split_address
 from shardkv_proto.errors import InvalidRequest
 
 _SERVICES = ("shardkv.v1.Kv", "shardkv.v1.Cluster")
@@ -52,31 +52,28 @@ class ServingOptions:
 
 
 class Ports:
-    """Bound at once. Add services to `peers`, then start both servers and `report_health`."""
+    """Bound at once. Add services to `peers`, then start both and `report_health`."""
 
     def __init__(self, options: ServingOptions, credentials: Credentials, feed: MapFeed) -> None:
         self._feed = feed
         self._secured = bool(credentials.identity)
-        self.gate = Gate(feed, tokens=self._secured)  # Of the client port.
-        self._peer_gate = Gate(feed, members=True)
         self._health = health.aio.HealthServicer()
-        self.clients, self.peers = new_server(self.gate), new_server(self._peer_gate)
-
-        bound = listen(self.clients, options.listen, _tls(credentials, mutual=False))
-        self.address = advertised(bound, options.advertise)
+        self.clients = Port(options.listen, credentials, Gate(feed, tokens=self._secured))
+        self.address = advertised(self.clients.address, options.advertise)
         peer_listen = options.peer_listen or f"{split_address(options.listen)[0]}:0"
-        bound = listen(self.peers, peer_listen, _tls(credentials, mutual=True))
+        self.peers = Port(peer_listen, credentials, Gate(feed, members=True))
+        bound = self.peers.address
         # Unless it has a host of its own, the peer port is reached by the client port's.
         has_host = options.peer_listen and split_address(bound)[0] not in WILDCARD_HOSTS
         shared_host = None if has_host else split_address(self.address)[0]
         self.peer_address = advertised(bound, options.peer_advertise or shared_host)
 
     def serve(self, gateway: Gateway) -> None:
-        gateway.add_to(self.clients, self.gate, self.peer_address)
-        gateway.add_to(self.peers, self._peer_gate)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients)
+        gateway.add_to(self.clients, self.peer_address)
+        gateway.add_to(self.peers)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients.grpc)
         names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self.clients)
+        reflection.enable_server_reflection(names, self.clients.grpc)
 
     async def report_health(self) -> NoReturn:
         """Until cancelled, and from then on the answer is NOT_SERVING."""
@@ -104,10 +101,3 @@ def is_loopback(host: str) -> bool:
     except (OSError, UnicodeError):
         return False
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
-
-
-def _tls(credentials: Credentials, *, mutual: bool) -> grpc.ServerCredentials | None:
-    if not (identity := credentials.identity):
-        return None
-    authority = credentials.authority if mutual else None
-    return grpc.ssl_server_credentials([(identity, identity)], authority, mutual)

@@ -1,116 +1,103 @@
-"""The server's end of a Session stream."""
+"""The server's end of a session."""
 
 import asyncio
-import itertools
 from collections.abc import Callable
 from functools import partial
 
-import grpc
-from google.protobuf.message import DecodeError
+from msgspec.msgpack import Decoder
 
-from shardkv.internal.link import Outbox, Respond
-from shardkv_proto.limits import BATCH_BYTES_MAX, MESSAGE_BYTES_MAX
-from shardkv_proto.operations import Status
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv.internal.link import Respond
+from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
+from shardkv.internal.wire import Wire, frame
+from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
+from shardkv_proto.requests import Greeting, Reply, Request, Writes
 
-# While this much is unanswered or unsent a stream is not read, which slows its client. One that
+# While this much is unanswered or unsent a session is not read, which slows its client. One that
 # holds nothing is always read, so clients that take no replies cannot shut the others out.
-STREAM_BYTES_MAX = 24 << 20
+SESSION_BYTES_MAX = 24 << 20
 SERVER_BYTES_MAX = 64 << 20
 
-_READS = ("gets", "scan", "query", "pull")
-_REQUEST_OVERHEAD_BYTES = 16 << 10
+_WRITE_OVERHEAD_BYTES = 16 << 10
 
-# Well under a message, so that no request can break a link that it shares with others.
-REQUEST_BYTES_MAX = MESSAGE_BYTES_MAX // 4
+_decode_request = Decoder(Request).decode
 
 
 class Budget:
-    """What all the streams of one server hold."""
+    """What all the sessions of one server hold."""
 
     held_bytes = 0
 
 
 class Session:
     def __init__(
-        self,
-        context: "grpc.aio.ServicerContext[pb.Requests, bytes]",
-        handle: Callable[[pb.Request, Respond], None],
-        budget: Budget,
+        self, wire: Wire, handle: Callable[[Request, Respond], None], budget: Budget
     ) -> None:
-        self._context = context
+        self._wire = wire
         self._handle = handle
         self._budget = budget
-        self._outbox = Outbox()
-        self._keys = itertools.count()
         self._open_requests = 0
         self._held_bytes = 0
-        self._eased = asyncio.Event()
-        self._reader = asyncio.create_task(self._read())
-        self._reader.add_done_callback(lambda _: self._close_if_finished())
+        self._unsent_bytes = 0
+        self._is_paused = False
+        self._refusal: Reply | None = None
+        wire.on_drained = self._drained
 
     async def run(self, node: str) -> None:
-        """Greet, then answer until no more requests come and none is open."""
+        """Greet, then answer until the wire breaks."""
+        self._wire.send(frame(Greeting(node)))
         try:
-            await self._context.write(pb.Replies(node=node).SerializeToString())
-            while replies := await self._outbox.take():
-                await self._context.write(replies)
-                self._hold(-len(replies))
-        except grpc.aio.InternalError:
-            return  # The client has gone.
+            await self._wire.carry(self._accept, REQUEST_BYTES_MAX, CALLER_SILENCE_BEATS_MAX)
         finally:
-            self.stop_reading()
-            self._hold(-self._held_bytes)
+            self._budget.held_bytes -= self._held_bytes
             self._budget = Budget()  # Replies that are still to come go nowhere.
-        if not self._reader.cancelled():
-            try:
-                self._reader.result()
-            except DecodeError as error:
-                await self._context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
-    def stop_reading(self) -> None:
-        self._reader.cancel()
+    def finish(self, refusal: Reply) -> None:
+        """Refuse further requests, and hang up once those already taken have been answered."""
+        self._refusal = refusal
+        if not self._open_requests:
+            self._wire.close()
 
-    async def _read(self) -> None:
-        while isinstance(message := await self._context.read(), pb.Requests):
-            for request in message.requests:
-                while self._held_bytes and (
-                    self._held_bytes >= STREAM_BYTES_MAX
-                    or self._budget.held_bytes >= SERVER_BYTES_MAX
-                ):
-                    self._eased.clear()
-                    await self._eased.wait()
-                self._accept(request)
+    def _accept(self, message: memoryview) -> None:
+        request = _decode_request(message)
+        # A read is small, but its reply may be a full batch.
+        is_write = type(request.body) is Writes
+        reserved = len(message) + (_WRITE_OVERHEAD_BYTES if is_write else BATCH_BYTES_MAX)
+        self._open_requests += 1
+        self._hold(reserved)
+        respond = partial(self._respond, request.id, reserved)
+        if self._refusal:
+            respond(self._refusal)
+        else:
+            self._handle(request, respond)
+
+    def _respond(self, request_id: int, reserved_bytes: int, reply: Reply) -> None:
+        self._wire.send(framed := frame((request_id, reply)))
+        unsent_bytes = len(framed) if self._wire.is_full else 0
+        self._unsent_bytes += unsent_bytes
+        self._hold(unsent_bytes - reserved_bytes)
+        self._open_requests -= 1
+        if self._refusal:
+            self.finish(self._refusal)
+
+    def _drained(self) -> None:
+        sent_bytes, self._unsent_bytes = self._unsent_bytes, 0
+        self._hold(-sent_bytes)
 
     def _hold(self, size_bytes: int) -> None:
         self._held_bytes += size_bytes
         self._budget.held_bytes += size_bytes
-        if size_bytes < 0:
-            self._eased.set()
+        if self._is_paused != self._holds_too_much():
+            self._is_paused = not self._is_paused
+            if self._is_paused:
+                self._wire.pause()
+            else:  # Later, since a reply is given in the midst of its sender's work.
+                asyncio.get_running_loop().call_soon(self._resume)
 
-    def _accept(self, request: pb.Request) -> None:
-        size = request.ByteSize()
-        # A read is small, but its reply may be a full batch.
-        is_read = request.WhichOneof("kind") in _READS
-        reserved = size + (BATCH_BYTES_MAX if is_read else _REQUEST_OVERHEAD_BYTES)
-        self._open_requests += 1
-        self._hold(reserved)
-        respond = partial(self._respond, request.id, reserved)
-        if size > REQUEST_BYTES_MAX:
-            problem = f"the request is {size:,} bytes; the limit is {REQUEST_BYTES_MAX:,}"
-            respond(pb.Reply(status=Status.INVALID, message=problem))
-        else:
-            self._handle(request, respond)
+    def _holds_too_much(self) -> bool:
+        return self._held_bytes >= SESSION_BYTES_MAX or (
+            self._held_bytes > 0 and self._budget.held_bytes >= SERVER_BYTES_MAX
+        )
 
-    def _respond(self, request_id: int, reserved_bytes: int, reply: pb.Reply) -> None:
-        reply.id = request_id
-        self._open_requests -= 1
-        self._hold(self._outbox.put(next(self._keys), reply) - reserved_bytes)
-        self._close_if_finished()
-
-    def _close_if_finished(self) -> None:
-        reader = self._reader
-        if reader.done() and (
-            not self._open_requests or (not reader.cancelled() and reader.exception())
-        ):
-            self._outbox.close()
+    def _resume(self) -> None:
+        if not self._is_paused:
+            self._wire.resume()

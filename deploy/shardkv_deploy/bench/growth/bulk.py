@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardkv_deploy.bench.data import ROW_BYTES, Dataset, row_of, rows_of
@@ -115,9 +115,16 @@ async def _carry_out(store: ours.LocalShardkv, plan: PlanInfo) -> float:
 
 
 def _log_mb(store: ours.LocalShardkv) -> float:
-    """The file never shrinks, so this is the most that the log has ever needed."""
-    files = (store.cluster.data_dir(n) / "log" / "data.mdb" for n in store.cluster.names("node"))
-    return max(file.stat().st_size for file in files) / 1e6
+    logs = (store.cluster.data_dir(node) / "log" for node in store.cluster.names("node"))
+    return max(map(log_bytes, logs)) / 1e6
+
+
+def log_bytes(folder: Path) -> int:
+    total = 0
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):  # The node has just trimmed it away.
+            total += file.stat().st_size
+    return total
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_proto import records
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.operations import Kind, Status, Write, request_id
+from shardkv_proto.requests import Reply
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.tables import design
 from shardkv_server.core.context import TICK_S, ticks
 from shardkv_server.core.node import Node
-from shardkv_server.core.requests.answers import Answer
 from shardkv_server.core.traffic import Traffic
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.directory import open_directory
@@ -106,7 +106,7 @@ class _Rig:
             send(batch)
         answers = self._settle()
         spent = time.process_time() - began
-        statuses = [s for _, each in answers if isinstance(each, Answer) for s in each.statuses]
+        statuses = [s for _, each in answers if isinstance(each, Reply) for s in each.statuses]
         if statuses != [Status.OK] * _ROWS:
             raise WrongAnswer(f"a {send.__name__}")
         await self._checkpoint()

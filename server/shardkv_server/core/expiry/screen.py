@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.operations import Status
+from shardkv_proto.requests import Reply
 from shardkv_proto.rows import is_due
 from shardkv_server.core.context import Context
 from shardkv_server.core.expiry.reaper import evaluate_expiry, log_expiry
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.answers import Answer
 from shardkv_server.core.storage.store import Damaged
 
 
@@ -40,7 +40,7 @@ class Screen:
             if stored and statuses[slot] == Status.OK and self.hides(positions[slot], stored):
                 rows[slot] = b""
 
-    def answer(self, token: object, answer: Answer) -> None:
+    def answer(self, token: object, answer: Reply) -> None:
         if self._stale or not self._hidden or answer.status != Status.OK:
             self._context.answer(token, answer)
             return
@@ -49,9 +49,7 @@ class Screen:
         for partition, slots in groups:
             self._expire(partition.id, [self._hidden[slot] for slot in slots], token, answer)
 
-    def _expire(
-        self, partition: int, positions: list[bytes], token: object, answer: Answer
-    ) -> None:
+    def _expire(self, partition: int, positions: list[bytes], token: object, answer: Reply) -> None:
         """An entry is logged even if the deletions are under way, to learn that they commit."""
         replica, settle = self._replicas[partition], partial(self._settle, partition, token, answer)
         refusal, upkeep = replica.write_refusal(), replica.upkeep()
@@ -77,16 +75,16 @@ class Screen:
         log_expiry(replica, evaluation, done)
 
     def _settle(
-        self, partition: int, token: object, answer: Answer, doubted: list[bytes], reason: str
+        self, partition: int, token: object, answer: Reply, doubted: list[bytes], reason: str
     ) -> None:
         self._doubts |= dict.fromkeys(doubted, f"partition {partition} {reason}")
         self._unsettled -= 1
         if not self._unsettled:
             self._context.answer(token, self._amended(answer) if self._doubts else answer)
 
-    def _amended(self, answer: Answer) -> Answer:
+    def _amended(self, answer: Reply) -> Reply:
         if not self._asked:
-            return Answer(Status.RETRY, next(iter(self._doubts.values())))
+            return Reply(Status.RETRY, next(iter(self._doubts.values())))
         statuses, values = list(answer.statuses), list(answer.values)
         for slot, position in enumerate(self._asked):
             if reason := self._doubts.get(position):

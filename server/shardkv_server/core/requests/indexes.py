@@ -1,25 +1,22 @@
 """Requests that look after an index: flushes of a global one, and audits of a local one."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Status
+from shardkv_proto.requests import Interval, Reply
 from shardkv_proto.rows import fields_of
 from shardkv_server.core.context import Context
 from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.answers import Answer
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Span
 
-Interval: TypeAlias = tuple[bytes, bytes]
-
-UNKNOWN_INDEX = Answer(Status.RETRY, "the node knows of no such index that is ready")
-DAMAGED_INDEX = Answer(Status.RETRY, "a record of the index or of a row is damaged here")
+UNKNOWN_INDEX = Reply(Status.RETRY, "the node knows of no such index that is ready")
+DAMAGED_INDEX = Reply(Status.RETRY, "a record of the index or of a row is damaged here")
 
 
 def ready_index(layout: Layout | None, index_id: int, scope: str) -> Index | None:
@@ -53,7 +50,7 @@ class IndexRequests:
             replica = self._replicas.get(partition)
             upkeep = replica.upkeep() if replica and not replica.write_refusal() else None
             if not upkeep or not upkeep.may_flush(index) or (doubted and upkeep.outbox.is_full()):
-                context.answer(token, Answer(Status.RETRY, f"partition {partition} is not ready"))
+                context.answer(token, Reply(Status.RETRY, f"partition {partition} is not ready"))
                 return
             upkeeps.append(upkeep)
         outcomes: list[bool] = []
@@ -61,8 +58,8 @@ class IndexRequests:
         def done(flushed: bool) -> None:
             outcomes.append(flushed)
             if len(outcomes) == len(upkeeps):
-                again = Answer(Status.RETRY, "a primary changed meanwhile")
-                context.answer(token, Answer() if all(outcomes) else again)
+                again = Reply(Status.RETRY, "a primary changed meanwhile")
+                context.answer(token, Reply() if all(outcomes) else again)
 
         for record, upkeep in zip(partitions.values(), upkeeps, strict=True):
             try:
@@ -92,7 +89,7 @@ class IndexRequests:
             answer = DAMAGED_INDEX
         context.answer(token, answer)
 
-    def _find_ghosts(self, layout: Layout, index: Index, cursor: bytes, repair: bool) -> Answer:
+    def _find_ghosts(self, layout: Layout, index: Index, cursor: bytes, repair: bool) -> Reply:
         context, rows = self._context, keyspace.rows_prefix(layout.table.layout)
         prefix, end = keyspace.section(keyspace.entries_prefix(index.id))
         ghosts, count, room = [], 0, BATCH_BYTES_MAX
@@ -110,21 +107,21 @@ class IndexRequests:
             ghosts = []
         for key, _ in ghosts if repair else ():
             context.store.put(key, None)
-        return Answer(
+        return Reply(
             statuses=[Status.CONDITION_FAILED] * len(ghosts),
             positions=[position for _, position in ghosts],
             count=count,
             resume=keyspace.ENTRIES + rest[len(prefix) :] if rest < end else keyspace.ROWS,
         )
 
-    def _find_missing(self, layout: Layout, index: Index, cursor: bytes, repair: bool) -> Answer:
+    def _find_missing(self, layout: Layout, index: Index, cursor: bytes, repair: bool) -> Reply:
         context, entries = self._context, keyspace.entries_prefix(index.id)
         partition = layout.at(cursor)
         replica, missing, rest = self._replicas.get(partition.id), [], partition.end
         if replica and replica.copy.is_whole:
             copy = replica.copy
             if not copy.has_derived(index):
-                return Answer(Status.RETRY, f"partition {partition.id} is building the index here")
+                return Reply(Status.RETRY, f"partition {partition.id} is building the index here")
             items, rest = copy.page(Span(copy.prefix + cursor, copy.end))
             rest = rest[ROW_PREFIX_BYTES:]
             for key, stored in items:
@@ -133,7 +130,7 @@ class IndexRequests:
                     missing.append((key, stored))
         if repair:
             context.local_indexes.add_entries(index, missing)
-        return Answer(
+        return Reply(
             statuses=[Status.NOT_FOUND] * len(missing),
             positions=[key[ROW_PREFIX_BYTES:] for key, _ in missing],
             resume=keyspace.ROWS + rest if rest < layout.partitions[-1].end else b"",

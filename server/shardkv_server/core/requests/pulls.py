@@ -5,22 +5,14 @@ marks the point of the log that it is as of. The next page then also brings the 
 key which were copied already up to its own point, from the log.
 """
 
-from msgspec import Struct
-
 from shardkv_proto.backups import Pulled
 from shardkv_proto.limits import BATCH_ITEMS_MAX
+from shardkv_proto.requests import Pull
 from shardkv_proto.schema import Schema
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.entries import decode_effect
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import PAGE_BYTES, Span
-
-
-class Pull(Struct, frozen=True):
-    start: bytes
-    end: bytes
-    bytes_max: int
-    mark: tuple[int, ...]
 
 
 def read_page(copy: Copy, schema: Schema, pull: Pull) -> Pulled:

@@ -15,21 +15,20 @@ from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
+from shardkv_proto.requests import Interval, Pull, Reply
 from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_proto.salts import salt_of
 from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.expiry.screen import Screen
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
 from shardkv_server.core.requests.indexes import (
     DAMAGED_INDEX,
     UNKNOWN_INDEX,
-    Interval,
     heal,
     ready_index,
 )
-from shardkv_server.core.requests.pulls import Pull, read_page
+from shardkv_server.core.requests.pulls import read_page
 from shardkv_server.core.requests.shapes import MISPLACED
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
@@ -41,7 +40,8 @@ QUERY_ENTRIES_MAX = 4_000  # Looked at for one page, those of rows that were not
 
 _NO_LEASE = "has a primary that cannot reach its backups"
 _DAMAGED = "has a damaged copy here"
-_OVERLOADED = Answer(Status.RETRY, "the node is overloaded")
+UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
+_OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
 
 
 class Scan(Struct, frozen=True):
@@ -57,7 +57,7 @@ class Scan(Struct, frozen=True):
 
 class _Read(Struct):
     token: object
-    attempt: Callable[["_Read"], Answer | None]  # None while it waits for a lease.
+    attempt: Callable[["_Read"], Reply | None]  # None while it waits for a lease.
     arrived_at: float
     patience_ticks: int
     screen: Screen | None = None  # Once it has read rows that may expire.
@@ -101,7 +101,7 @@ class Reads:
             read.patience_ticks -= ticks_passed
             self._attempt(read)
 
-    def _start(self, token: object, attempt: Callable[[_Read], Answer | None]) -> None:
+    def _start(self, token: object, attempt: Callable[[_Read], Reply | None]) -> None:
         patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
         self._attempt(_Read(token, attempt, self._context.clock.now(), patience))
 
@@ -143,12 +143,12 @@ class Reads:
 
     def _get(
         self, layout_id: int, positions: Sequence[bytes], stale: bool, read: _Read
-    ) -> Answer | None:
+    ) -> Reply | None:
         layout = self._context.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
         if (salts := layout.table.salts) and any(salt_of(salts, each) for each in positions):
-            return Answer(Status.INVALID, MISPLACED)
+            return Reply(Status.INVALID, MISPLACED)
         groups = layout.group(positions)
         refusals = [self._refusal(partition, stale, read) for partition, _ in groups]
         if read.patience_ticks > 0 and _NO_LEASE in refusals:
@@ -174,9 +174,9 @@ class Reads:
                     values[slot] = f"partition {partition.id} {refusal}".encode()
         if screen := self._screen(layout, stale, read):
             screen.blank(positions, statuses, values)
-        return Answer(statuses=statuses, values=values)
+        return Reply(statuses=statuses, values=values)
 
-    def _scan(self, layout_id: int, scan: Scan, read: _Read) -> Answer | None:
+    def _scan(self, layout_id: int, scan: Scan, read: _Read) -> Reply | None:
         layout = self._context.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
@@ -185,7 +185,7 @@ class Reads:
         if read.patience_ticks > 0 and refusal == _NO_LEASE:
             return None
         if refusal:
-            return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+            return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
         replica = self._replicas[partition.id]
         copy = replica.copy
         start, end = (
@@ -201,7 +201,7 @@ class Reads:
             if screen and span != wide and any(is_due(row, screen.now_ms) for _, row in items):
                 items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
-            return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+            return Reply(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
         first = (items[0][0] if items else start)[ROW_PREFIX_BYTES:]
         self._note(replica, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
@@ -213,7 +213,7 @@ class Reads:
             rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
         return _page(scan, items, rest[ROW_PREFIX_BYTES:])
 
-    def _pull(self, layout_id: int, pull: Pull, read: _Read) -> Answer | None:
+    def _pull(self, layout_id: int, pull: Pull, read: _Read) -> Reply | None:
         layout = self._context.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
@@ -222,16 +222,16 @@ class Reads:
         if read.patience_ticks > 0 and refusal == _NO_LEASE:
             return None
         if refusal:
-            return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+            return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
         try:
             page = read_page(self._replicas[partition.id].copy, layout.table.schema, pull)
         except Damaged:
-            return Answer(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
-        return Answer(values=[encode(page)])
+            return Reply(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+        return Reply(values=[encode(page)])
 
     def _query(
         self, layout_id: int, index_id: int, intervals: Sequence[Interval], scan: Scan, read: _Read
-    ) -> Answer | None:
+    ) -> Reply | None:
         layout = self._context.map.layout(layout_id)
         index = ready_index(layout, index_id, "local")
         if layout is None or index is None:
@@ -243,7 +243,7 @@ class Reads:
         for partition, refusal in zip(partitions, refusals, strict=True):
             if refusal or not self._replicas[partition.id].copy.has_derived(index):
                 refusal = refusal or "is building the index here"
-                return Answer(Status.RETRY, f"partition {partition.id} {refusal}")
+                return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
         screen = self._screen(layout, scan.stale, read)
         try:
             return _page(scan, *self._hits(rows_prefix(layout_id), index, intervals, scan, screen))
@@ -302,10 +302,10 @@ def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[b
     return positions[slot], kind
 
 
-def _page(scan: Scan, items: list[Item], resume: bytes) -> Answer:
+def _page(scan: Scan, items: list[Item], resume: bytes) -> Reply:
     if scan.count_only:
-        return Answer(count=len(items), resume=resume)
-    return Answer(
+        return Reply(count=len(items), resume=resume)
+    return Reply(
         positions=[key[ROW_PREFIX_BYTES:] for key, _ in items],
         values=[_project(stored, scan.fields) if scan.fields else stored for _, stored in items],
         count=len(items),

@@ -13,14 +13,15 @@ from shardkv_proto.heat import Operation
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETENTION_MS
 from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
+from shardkv_proto.requests import Reply
 from shardkv_proto.schema import Schema
 from shardkv_server.core.context import Context
 from shardkv_server.core.heirs.witnesses import Witnesses
 from shardkv_server.core.indexes.outbox import Writer
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.answers import UNKNOWN_LAYOUT, Answer
 from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.requests.reads import UNKNOWN_LAYOUT
 from shardkv_server.core.requests.shapes import admit, note_batch
 from shardkv_server.core.requests.validation import check_writes
 from shardkv_server.core.storage.entries import Effect
@@ -59,7 +60,7 @@ class _Request:
             return
         self._unsettled -= len(slots)
         if not self._unsettled:
-            answer = Answer(
+            answer = Reply(
                 statuses=[outcome.status for outcome in self.outcomes],
                 values=[outcome.value for outcome in self.outcomes],
                 versions=[outcome.version for outcome in self.outcomes],
@@ -97,7 +98,7 @@ class Writes:
             else:
                 check_writes(table.schema, request_id, writes, atomic)
         except InvalidRequest as error:
-            context.answer(token, Answer(Status.INVALID, str(error)))
+            context.answer(token, Reply(Status.INVALID, str(error)))
             return
         if atomic:
             note_batch(context, table, writes[0].position)
@@ -116,7 +117,7 @@ class Writes:
                 reason = f"partition {partition.id} {refusal}".encode()
                 request.refuse(slots, Outcome(Status.RETRY, value=reason))
 
-    def _expiry(self, table: Table, request_id: bytes) -> Answer | None:
+    def _expiry(self, table: Table, request_id: bytes) -> Reply | None:
         floor_ms = max(self._context.results.floor_ms, table.legacy.since_ms)
         if floor_ms <= request_time_ms(request_id) <= self._clock_ms(table) + RESULT_RETENTION_MS:
             return None
@@ -126,9 +127,9 @@ class Writes:
         context = self._context
         return max(context.clock.wall_ms(), context.results.floor_ms, table.legacy.until_ms)
 
-    def _expired(self, table: Table) -> Answer:
+    def _expired(self, table: Table) -> Reply:
         reason = "the node keeps no results from then"
-        return Answer(Status.EXPIRED, reason, clock_ms=self._clock_ms(table))
+        return Reply(Status.EXPIRED, reason, clock_ms=self._clock_ms(table))
 
     def _ask_witnesses(self, token: object, table: Table, request: _Request) -> None:
         def verdict(known: dict[int, Outcome] | None) -> None:
@@ -140,7 +141,7 @@ class Writes:
         if table.counters and any(write.kind == Kind.DELETE for write in request.writes):
             verdict(None)  # Its ordinals stood for the stripes of another layout.
         elif self.witnesses.is_full:
-            self._context.answer(token, Answer(Status.RETRY, "the node is overloaded"))
+            self._context.answer(token, Reply(Status.RETRY, "the node is overloaded"))
         else:
             self.witnesses.ask(table.legacy.witnesses, request.id, verdict)
 

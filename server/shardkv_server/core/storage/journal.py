@@ -41,7 +41,7 @@ _decode_batch = Decoder(_Batch).decode
 
 
 class LogWrite(NamedTuple):
-    """One transaction for the log file."""
+    """One batch for the log file."""
 
     sequence: int
     data: bytes

@@ -1,13 +1,17 @@
-"""The services as seen with nothing but the generated stubs."""
+"""The services as seen with nothing but the generated stubs, or a bare socket."""
 
 import time
+from contextlib import closing
 
 import grpc
 import msgspec
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from shardkv_proto.operations import Kind, Status, request_id
+from shardkv_deploy.chaos.probes import BareSession
+from shardkv_proto.operations import Kind, Status, Write
+from shardkv_proto.operations import request_id as new_id
+from shardkv_proto.requests import Gets, Request, Scan, Writes
 from shardkv_proto.rows import encode_row
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1 import kv_pb2 as kv
@@ -16,9 +20,13 @@ from shardkv_proto.v1.kv_pb2_grpc import KvStub
 
 
 @pytest.fixture(params=["router1", "node2"])
-def channel(cluster, request):
-    options = [("grpc.enable_http_proxy", 0)]
-    with grpc.insecure_channel(cluster.address_of(request.param), options) as channel:
+def entry(cluster, request):
+    return cluster.address_of(request.param)
+
+
+@pytest.fixture
+def channel(entry):
+    with grpc.insecure_channel(entry, [("grpc.enable_http_proxy", 0)]) as channel:
         yield channel
 
 
@@ -78,7 +86,7 @@ def test_kv_pages_end_at_the_limit_or_before_they_grow_too_large(channel, make_t
     assert pages == [[0, 1, 2, 3, 4], [5, 6, 7, 8], [9, 10]]
 
 
-def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db, users):
+def test_malformed_requests_write_nothing_and_harm_no_node(cluster, entry, channel, users):
     position, body = encode_row(users.schema, {"id": 1})
     # Nothing below is sent twice, so the primary must be serving, and the way to it open.
     KvStub(channel).Get(kv.GetRequest(table=users.name, key=[kv.Value(integer=1)]))
@@ -87,54 +95,44 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, channel, db,
     records = [msgspec.json.decode(data)["record"] for data in next(updates).records.values()]
     updates.cancel()
     node = next(record["id"] for record in records if record.get("name") == primary)
-    target = {"node": node, "layout": users.record.layout}
     pids = [cluster.pid(name) for name in cluster.names()]
 
-    def writes(**changes):
-        columns = {
-            "request_id": request_id(time.time_ns() // 10**6, b"12345678"),
-            "ordinals": [0],
-            "positions": [position],
-            "kinds": [Kind.PUT],
-            "bodies": [body],
-            "if_versions": [-1],
-        }
-        return pb.Request(**target, writes=pb.Writes(**columns | changes))
+    def writes(request_id=None, **changes):
+        write = {"ordinal": 0, "position": position, "kind": Kind.PUT, "body": body} | changes
+        return Writes(request_id or new_id(time.time_ns() // 10**6, b"12345678"), [Write(**write)])
 
-    def statuses(requests):
-        for number, request in enumerate(requests):
-            request.id = number
-        messages = ClusterStub(channel).Session(iter([pb.Requests(requests=requests)]), timeout=60)
-        replies = {reply.id: reply for message in messages for reply in message.replies}
-        return [replies[number].status for number in range(len(requests))]
+    def status(body, node=node):
+        with closing(BareSession(entry, 60)) as session:
+            return session.ask(Request(node, users.record.layout, body)).status
 
     too_many_conditions = msgspec.msgpack.encode({"where": [["a", "=", 1, False]] * 101})
     malformed = [
-        pb.Request(),
-        pb.Request(**target),
+        Writes(bytes(16), []),
         writes(request_id=b"short"),
-        writes(kinds=[]),
-        writes(kinds=[9]),
-        writes(if_versions=[-2]),
-        writes(positions=[b""]),
-        writes(positions=[users.schema.position([2])]),
-        writes(positions=[b"x" * 600], kinds=[Kind.DELETE], bodies=[b""]),
-        writes(bodies=[b"\xc1"]),
-        writes(bodies=[msgspec.msgpack.encode([1])]),
-        writes(bodies=[msgspec.msgpack.encode({"id": 1, "n": 1 << 63})]),
-        writes(bodies=[b"x" * (9 << 20)]),
-        writes(kinds=[Kind.UPDATE]),
-        pb.Request(**target, gets=pb.Gets(positions=[b"x" * 600])),
-        pb.Request(**target, scan=pb.Scan(end=b"\xff", where=b"\x01")),
-        pb.Request(**target, scan=pb.Scan(end=b"\xff", where=too_many_conditions)),
-        pb.Request(**target, scan=pb.Scan(end=b"\xff", fields=["a"] * 1001)),
+        writes(kind=9),
+        writes(if_version=-2),
+        writes(ttl_ms=1 << 63),
+        writes(position=b""),
+        writes(position=users.schema.position([2])),
+        writes(position=b"x" * 600, kind=Kind.DELETE, body=b""),
+        writes(body=b"\xc1"),
+        writes(body=msgspec.msgpack.encode([1])),
+        writes(body=msgspec.msgpack.encode({"id": 1, "n": 1 << 63})),
+        writes(body=b"x" * (5 << 20)),
+        writes(kind=Kind.UPDATE),
+        Gets([]),
+        Gets([b"x" * 600]),
+        Scan(b"", b"\xff", where=b"\x01"),
+        Scan(b"", b"\xff", where=too_many_conditions),
+        Scan(b"", b"\xff", fields=["a"] * 1001),
     ]
-    assert statuses(malformed) == [Status.INVALID] * len(malformed)
-    assert statuses([pb.Request(node="nobody", gets=pb.Gets())]) == [Status.RETRY]
-    garbage = channel.stream_stream("/shardkv.v1.Cluster/Session")
-    assert status_of(lambda data: list(garbage(iter([data]))), b"\xff") == "INVALID_ARGUMENT"
+    assert list(map(status, malformed)) == [Status.INVALID] * len(malformed)
+    assert (status(Gets([]), ""), status(Gets([]), "nobody")) == (Status.INVALID, Status.RETRY)
+    for undecodable in (("future",), Scan(b"", b"\xff", limit=-1), writes(body=b"x" * (9 << 20))):
+        with pytest.raises(ConnectionError):
+            status(undecodable)
 
     assert users.count() == 0
     assert pids == [cluster.pid(name) for name in cluster.names()]
-    assert statuses([writes()]) == [Status.OK]
+    assert status(writes()) == Status.OK
     assert users.get(1) == {"id": 1}

@@ -1,0 +1,226 @@
+"""A connection that carries framed messages: clients' sessions, and replication between nodes.
+
+Rows travel here and not in gRPC calls, since a gRPC message costs Python five times as much.
+"""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from ssl import SSLContext
+from typing import NoReturn, cast
+
+from msgspec import DecodeError
+from msgspec.msgpack import Encoder, decode
+
+from shardkv.internal.credentials import MEMBER_NAME, Credentials
+from shardkv.internal.transport import REFUSED, UNRESOLVED, split_address
+from shardkv_proto.requests import Greeting, Hello
+
+KNOCK = b"S"  # A caller's first byte, before any TLS. No gRPC connection begins with it.
+FIRST_FRAME_BYTES_MAX = 16 << 10
+CONNECT_SECONDS = 2.0
+GREETING_SECONDS = 5.0
+
+# Each end sends an empty frame for each beat in which it sent nothing else. Silence is counted in
+# beats, which a paused process does not get, so it never blames its peer for its own pause.
+BEAT_SECONDS = 1.0
+SERVER_SILENCE_BEATS_MAX = 3
+
+_LENGTH_BYTES = 4
+_BEAT = bytes(_LENGTH_BYTES)
+_encode_into = Encoder().encode_into
+
+
+def frame(message: object) -> bytearray:
+    framed = bytearray(_LENGTH_BYTES)
+    _encode_into(message, framed, _LENGTH_BYTES)
+    framed[:_LENGTH_BYTES] = (len(framed) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES)
+    return framed
+
+
+class Broken(Exception):
+    """A connection could not be made, or has ended. The message says why."""
+
+
+class Wire(asyncio.Protocol):
+    """`read` the first frame, then `carry` the rest. Sending on a broken wire does nothing."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.is_full = False  # The other end is behind, and what is sent now waits in memory.
+        self.on_drained: Callable[[], None] | None = None
+        self._unread: list[memoryview] = []
+        self._lacking_bytes = _LENGTH_BYTES  # Before the next frame can be whole.
+        self._frame_bytes_max = FIRST_FRAME_BYTES_MAX
+        self._receive: Callable[[memoryview], None] | None = None
+        self._is_paused = True
+        self._has_sent = False
+        self._silent_beats = 0
+        self._trouble = ""
+        self._stirred = asyncio.Event()
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size() if self.is_full else 0
+
+    async def start_tls(self, context: SSLContext) -> None:
+        secured = await asyncio.get_running_loop().start_tls(
+            self._transport, self, context, server_hostname=MEMBER_NAME
+        )
+        if secured is None:
+            raise Broken("the connection was closed")
+        self._transport = secured
+
+    def send(self, framed: bytes | bytearray) -> None:
+        if not self._transport.is_closing():
+            self._has_sent = True
+            self._transport.write(framed)
+
+    async def read(self) -> memoryview:
+        while (message := self._next_frame()) is None:
+            self._read_on()
+            await self._stir()
+        return message
+
+    async def carry(
+        self, receive: Callable[[memoryview], None], frame_bytes_max: int, silence_beats_max: int
+    ) -> NoReturn:
+        """Hand over each frame until the wire breaks, which one that cannot be decoded does."""
+        self._receive, self._frame_bytes_max = receive, frame_bytes_max
+        beating = asyncio.create_task(self._beat(silence_beats_max))
+        try:
+            self.resume()
+            while True:
+                await self._stir()
+        finally:
+            beating.cancel()
+
+    def pause(self) -> None:
+        """Hand over no more frames, which soon makes the other end wait."""
+        self._is_paused = True
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._read_on()
+        self._deliver()
+
+    def close(self) -> None:
+        """Once all that has been sent has left."""
+        self._transport.close()
+
+    def abort(self, reason: str = "the connection was closed") -> None:
+        self._trouble = self._trouble or reason
+        self._stirred.set()
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._trouble = self._trouble or (_why(error) if error else "the other end hung up")
+        self._stirred.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._unread.append(memoryview(data))
+        self._lacking_bytes -= len(data)
+        self._silent_beats = 0
+        if self._is_paused:
+            self._transport.pause_reading()
+            self._stirred.set()
+        else:
+            self._deliver()
+
+    def pause_writing(self) -> None:
+        self.is_full = True
+
+    def resume_writing(self) -> None:
+        self.is_full = False
+        if self.on_drained:
+            self.on_drained()
+
+    def _read_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    async def _stir(self) -> None:
+        if self._trouble:
+            raise Broken(self._trouble)
+        self._stirred.clear()
+        await self._stirred.wait()
+
+    def _deliver(self) -> None:
+        assert self._receive
+        try:
+            while not self._is_paused and (message := self._next_frame()):
+                self._receive(message)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self.abort(f"a message is malformed: {error}")
+
+    def _next_frame(self) -> memoryview | None:
+        while self._lacking_bytes <= 0 and not self._trouble:
+            pieces = self._unread
+            unread = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+            end = _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])
+            if end > max(self._frame_bytes_max, _LENGTH_BYTES):
+                self.abort(f"a message is past the limit of {self._frame_bytes_max:,} bytes")
+            elif end > len(unread):
+                self._unread, self._lacking_bytes = [unread], end - len(unread)
+            else:
+                self._unread = [unread[end:]] if end < len(unread) else []
+                self._lacking_bytes = _LENGTH_BYTES + end - len(unread)
+                if end > _LENGTH_BYTES:
+                    return unread[_LENGTH_BYTES:end]
+        return None
+
+    async def _beat(self, silence_beats_max: int) -> None:
+        while self._silent_beats <= silence_beats_max:
+            if not self._has_sent:
+                self.send(_BEAT)
+            self._has_sent = False
+            self._silent_beats += 1
+            await asyncio.sleep(BEAT_SECONDS)
+        self.abort("no answer")
+
+
+@asynccontextmanager
+async def dial(
+    address: str, credentials: Credentials, service: str
+) -> AsyncIterator[tuple[Wire, Greeting]]:
+    """Connect, say hello, and hear the greeting. Raises `Broken`."""
+    host, port = split_address(address)
+    try:
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, wire = await asyncio.get_running_loop().create_connection(
+                Wire, host.strip("[]"), port
+            )
+    except (OSError, UnicodeError) as error:
+        raise Broken(_why(error)) from None
+    try:
+        yield wire, await _greet(wire, credentials, service)
+    finally:
+        wire.abort()
+
+
+async def _greet(wire: Wire, credentials: Credentials, service: str) -> Greeting:
+    try:
+        async with asyncio.timeout(GREETING_SECONDS):
+            wire.send(KNOCK)
+            if credentials.calling:
+                await wire.start_tls(credentials.calling)
+            wire.send(frame(Hello(service, dict(credentials.metadata))))
+            return decode(await wire.read(), type=Greeting)
+    except (OSError, DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Broken(_why(error)) from None
+
+
+def _why(error: Exception) -> str:
+    match error:
+        case ConnectionRefusedError():
+            return REFUSED
+        case socket.gaierror() | UnicodeError():
+            return UNRESOLVED
+        case TimeoutError():
+            return "no answer"
+    return str(error) or type(error).__name__

@@ -1,0 +1,142 @@
+"""What a client and a server say in a session, as MessagePack. `docs/formats.md` has the framing.
+
+Decoding checks types and ranges. What a request means is checked by the node that answers it.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta, Struct
+
+from shardkv_proto.operations import Status, Write
+from shardkv_proto.records import StorageId
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
+
+
+class Hello(Struct, frozen=True):
+    """The caller's first message. The metadata is what it would send with a gRPC call."""
+
+    service: str
+    metadata: dict[str, str]
+
+
+class Greeting(Struct, frozen=True):
+    """The server's first message, and its last if it refuses."""
+
+    node: StorageId = ""  # A router's is empty.
+    refusal: str = ""
+    is_denied: bool = False  # The refusal is of the caller's token.
+
+
+class _Body(Struct, frozen=True, array_like=True, tag=str.lower, gc=False):
+    pass
+
+
+class Gets(_Body, frozen=True):
+    positions: list[bytes]
+    stale: bool = False
+
+
+class Writes(_Body, frozen=True):
+    """Writes to one position take effect in order.
+
+    The request id is 8 bytes of big-endian milliseconds, when first sent, and 8 random bytes. With
+    its ordinal it names a write, which takes effect once however often it is sent.
+    """
+
+    request_id: bytes
+    writes: list[Write]
+    atomic: bool = False
+
+
+class Scan(_Body, frozen=True):
+    """Reads from one end of [start, end) until the limit, a page's worth or a partition's edge."""
+
+    start: bytes
+    end: bytes
+    reverse: bool = False
+    limit: Count = 0  # 0 for as many rows as fit a page.
+    where: bytes = b""  # See `shardkv_proto.filters`.
+    fields: Sequence[str] = ()  # Empty for all.
+    count_only: bool = False
+    stale: bool = False
+
+
+class Query(_Body, frozen=True):
+    """Reads a local index, for the rows in some intervals, all of which the node must serve.
+
+    The scan's `start` and `end`, and the reply's `positions` and `resume`, are keys of entries
+    (`shardkv_proto.indexes`). The values are rows.
+    """
+
+    index: Count
+    intervals: list[Interval]
+    scan: Scan
+
+
+class Flush(_Body, frozen=True):
+    """Answered once a global index shows every write to the intervals so far.
+
+    Each doubted entry, named with its row's position, is first added or removed as the row has it.
+    """
+
+    index: Count
+    intervals: list[Interval]
+    doubted: Sequence[tuple[bytes, bytes]] = ()
+
+
+class Audit(_Body, frozen=True):
+    """Compares a page of all that a node has of a local index with its rows.
+
+    The reply's `resume` is the next cursor, and empty at the end. `count` is the entries read.
+    `positions` are of rows whose entry is missing (NOT_FOUND) or a ghost (CONDITION_FAILED).
+    """
+
+    index: Count
+    cursor: bytes = b""
+    repair: bool = False
+
+
+class Pull(_Body, frozen=True):
+    """A page of stored rows for a backup. The reply's one value is a `backups.Pulled`."""
+
+    start: bytes
+    end: bytes
+    bytes_max: Count
+    mark: tuple[int, ...] = ()  # That of the page before.
+
+
+Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Pull
+
+
+class Request(Struct, array_like=True, gc=False):
+    node: StorageId  # Who should answer. Any other server relays it there, once.
+    layout: Count
+    body: Body
+    id: int = 0  # Set by whoever sends it. The answer is the pair of this and a `Reply`.
+
+    @property
+    def kind(self) -> str:
+        return str(self.body.__struct_config__.tag)
+
+
+class Reply(Struct, frozen=True, array_like=True, gc=False):
+    # Unless it is OK, the status stands for every item, `message` says why, and there are no items.
+    status: int = Status.OK
+    message: str = ""
+
+    # One item for each get or write, or for each row of a scan. A value is a stored row
+    # (`shardkv_proto.rows`) for a get, a scan and an update, and is empty for an absent row, a put
+    # and a delete. Where an item's status is not OK, its value says why, in UTF-8.
+    statuses: Sequence[int] = ()  # Gets and writes.
+    values: Sequence[bytes] = ()
+    versions: Sequence[int] = ()  # Writes.
+    positions: Sequence[bytes] = ()  # Scans.
+
+    # Scans: what is left to read is [resume, end), or [start, resume) in reverse.
+    resume: bytes = b""
+    count: int = 0
+
+    clock_ms: int = 0  # With EXPIRED: a time that the node accepts in a request id.
