@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from shardkv_proto.expiry import Ttl
 from shardkv_proto.filters import Where
 from shardkv_proto.keys import KeyValue
-from shardkv_proto.rows import HEADER, decode_body
+from shardkv_proto.rows import decode_stored
 
 Route: TypeAlias = Literal["direct", "router", "any"]
 
@@ -32,8 +32,9 @@ class Row(dict[str, Any]):
 
 
 def row_of(stored: bytes) -> Row:
-    row = Row(decode_body(stored[HEADER.size :]))
-    row.version, row.expiry_ms = HEADER.unpack_from(stored)
+    version, expiry_ms, fields = decode_stored(stored)
+    row = Row(fields)
+    row.version, row.expiry_ms = version, expiry_ms
     return row
 
 

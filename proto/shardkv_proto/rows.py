@@ -1,4 +1,4 @@
-"""Rows as bytes: MessagePack, behind a header with the version once they are stored."""
+"""Rows as bytes: MessagePack, with a version and an expiry once they are stored."""
 
 import reprlib
 import struct
@@ -14,9 +14,11 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
 from shardkv_proto.schema import Schema
 
-# The row's version, then its expiry in milliseconds since 1970, where 0 is never.
-HEADER = struct.Struct(">QQ")
-EXPIRY = slice(8, 16)
+# A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never, and
+# its fields. The numbers are always written in full, so that they can be read without decoding.
+HEADER = struct.Struct(">BBQBQ")
+_ARRAY_OF_3, _UINT64 = 0x93, 0xCF
+_VERSION, EXPIRY = slice(2, 10), slice(11, 19)
 NO_EXPIRY = bytes(8)
 
 _UUID_EXT = 1
@@ -30,7 +32,8 @@ def _decode_ext(code: int, data: memoryview) -> UUID:
 
 
 _encode = Encoder().encode
-decode_body = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
+_decode = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
+decode_stored = Decoder(tuple[int, int, dict[str, Any]], ext_hook=_decode_ext).decode
 
 
 def _packable(value: object, field: str, depth: int) -> object:
@@ -105,7 +108,7 @@ def encode_fields(fields: Mapping[str, Any]) -> bytes:
 def decode_fields(body: bytes) -> dict[str, Any]:
     """Decode bytes from anyone. The values are checked only by encoding them again."""
     try:
-        return decode_body(body)
+        return _decode(body)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the row is malformed: {error}") from None
 
@@ -129,11 +132,11 @@ def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
 
 
 def stored_row(version: int, body: bytes, expiry_ms: int = 0) -> bytes:
-    return HEADER.pack(version, expiry_ms) + body
+    return HEADER.pack(_ARRAY_OF_3, _UINT64, version, _UINT64, expiry_ms) + body
 
 
 def version_of(stored: bytes) -> int:
-    return int.from_bytes(stored[:8])
+    return int.from_bytes(stored[_VERSION])
 
 
 def expiry_of(stored: bytes) -> int:
@@ -145,4 +148,4 @@ def is_due(stored: bytes, now_ms: int) -> bool:
 
 
 def fields_of(stored: bytes) -> dict[str, Any]:
-    return decode_body(stored[HEADER.size :])
+    return decode_stored(stored)[2]

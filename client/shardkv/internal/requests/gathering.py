@@ -16,6 +16,7 @@ from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
 CROWD_CALLERS_MIN = 8
+WORTH_SENDING_ITEMS = 256
 HOLD_SECONDS_MAX = 0.02  # So that one stalled partition does not hold up the others.
 
 Item = TypeVar("Item")
@@ -119,8 +120,10 @@ class Gatherer(Generic[Item, T]):
         self._schedule()
         _, batches, futures = self._batches.setdefault(table.layout, (table, [], []))
         batches.append(items)
-        futures.append(self._loop.create_future())
-        return futures[-1]
+        futures.append(results := self._loop.create_future())
+        if sum(map(len, batches)) >= WORTH_SENDING_ITEMS:
+            self.flush()
+        return results
 
     def flush(self) -> None:
         if self._hold:  # The wave is overdue, and is not waited for again.
