@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from time import perf_counter
 
 import lmdb
@@ -11,6 +12,7 @@ from shardkv_server.core.storage.store import Change, Damaged, Item, Page, Span,
 from shardkv_server.disk.environment import checked, used_bytes, with_checksum
 
 SLICE_S = 0.002
+_RUN_CHANGES = 32  # Between looks at the clock.
 
 
 class DataFile:
@@ -87,12 +89,12 @@ class DataFile:
 
 def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Change]) -> bool:
     """Returns whether more are left."""
-    deadline = perf_counter() + SLICE_S
-    for key, value in changes:
-        if value is None:
-            transaction.delete(key)
-        else:
-            transaction.put(key, with_checksum(key, value))
+    deadline, cursor = perf_counter() + SLICE_S, transaction.cursor()
+    while run := list(islice(changes, _RUN_CHANGES)):
+        cursor.putmulti([(key, with_checksum(key, value)) for key, value in run if value is not None])
+        for key, value in run:
+            if value is None:
+                transaction.delete(key)
         if perf_counter() > deadline:
             return True
     return False

@@ -29,7 +29,7 @@ from shardkv_server.core.storage.store import Span
 
 ERASE_ROWS = 1_000  # Looked at in one step of a range deletion.
 
-_OK, _ERASE = int(Status.OK), int(Kind.ERASE)
+_OK, _PUT, _ERASE = int(Status.OK), int(Kind.PUT), int(Kind.ERASE)
 _NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
 
 
@@ -74,7 +74,7 @@ class Evaluation:
             return failure
         version = self.version + 1
         new, shown = None, b""
-        if write.kind == Kind.PUT:
+        if write.kind == _PUT:
             new = stored_row(version, write.body, self._expiry(write, None))
         elif write.kind == Kind.LOAD:
             new, version = write.body or None, max(version, version_of(write.body))

@@ -13,8 +13,10 @@ from shardkv_proto.limits import (
 )
 from shardkv_proto.operations import REQUEST_ID_BYTES, UNCONDITIONAL, Change, Kind, Write
 from shardkv_proto.ranges import Erase
-from shardkv_proto.rows import HEADER, decode_fields, encode_row, version_of
+from shardkv_proto.rows import HEADER, decode_fields, encode_row, expiry_of, stored_row, version_of
 from shardkv_proto.schema import Schema
+
+_PUT = int(Kind.PUT)
 
 
 def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool) -> None:
@@ -46,13 +48,14 @@ def _check_write(schema: Schema, write: Write) -> None:
         raise InvalidRequest(f"{write.if_version} is not a version")
     if not NEVER <= write.ttl_ms <= TTL_MS_MAX:
         raise InvalidRequest(f"{write.ttl_ms} ms is not a time to live")
-    if write.kind == Kind.LOAD and write.body and not 0 < version_of(write.body) <= INT_MAX // 2:
-        raise InvalidRequest("the row to load has no valid version")
-    if write.kind == Kind.PUT or (write.kind == Kind.LOAD and write.body):
-        given = write.body[HEADER.size :] if write.kind == Kind.LOAD else write.body
-        position, body = encode_row(schema, decode_fields(given))
-        if body != given:
-            raise InvalidRequest("the row is not in the canonical encoding")
+    if write.kind == _PUT:
+        position = _position_of(schema, write.body)
+    elif write.kind == Kind.LOAD and write.body:
+        version, body = version_of(write.body), write.body[HEADER.size :]
+        is_stored = write.body == stored_row(version, body, expiry_of(write.body))
+        if not (is_stored and 0 < version <= INT_MAX // 2):
+            raise InvalidRequest("the row to load has no valid version")
+        position = _position_of(schema, body)
     elif write.kind in (Kind.DELETE, Kind.UPDATE, Kind.LOAD):
         position = schema.position(schema.decode(write.position))
         if write.kind == Kind.UPDATE:
@@ -61,3 +64,10 @@ def _check_write(schema: Schema, write: Write) -> None:
         raise InvalidRequest(f"{write.kind} is not a kind of write to one row")
     if position != write.position:
         raise InvalidRequest("the position is not that of the row's key")
+
+
+def _position_of(schema: Schema, body: bytes) -> bytes:
+    position, canonical = encode_row(schema, decode_fields(body))
+    if canonical != body:
+        raise InvalidRequest("the row is not in the canonical encoding")
+    return position

@@ -14,7 +14,7 @@ CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
 BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk catches up.
 # However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
 # this many a checkpoint is due, and the node takes no more until it has begun.
-CHECKPOINT_ITEMS = 3_500
+CHECKPOINT_ITEMS = 6_500
 _ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
 
 PAGE_ITEMS = 1_000
