@@ -8,9 +8,18 @@ from time import perf_counter
 
 import lmdb
 
-from shardkv_server.core.storage.store import Change, Damaged, Item, Page, Span, fill_page
+from shardkv_server.core.storage.store import (
+    ITEM_OVERHEAD_BYTES,
+    Change,
+    Damaged,
+    Item,
+    Page,
+    Span,
+    fill_page,
+)
 from shardkv_server.disk.environment import checked, used_bytes, with_checksum
 
+CHECKED_BYTES_MAX = 8 << 20
 SLICE_S = 0.002
 _RUN_CHANGES = 32  # Between looks at the clock.
 
@@ -20,9 +29,13 @@ class DataFile:
         self._environment = environment
         # Only checkpoints change the file, so one read transaction serves until the next.
         self._reader = environment.begin()
+        self._checked: dict[bytes, bytes] = {}  # What it has read lately, since hot rows return.
+        self._checked_bytes = 0
         self._writer = ThreadPoolExecutor(1, "checkpoint")  # A write transaction has one thread.
 
     def get(self, key: bytes) -> bytes | None:
+        if value := self._checked.get(key):
+            return value
         try:
             record = self._reader.get(key)
         except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
@@ -32,6 +45,11 @@ class DataFile:
         value = checked(key, record)
         if value is None:
             raise Damaged(key)
+        self._checked_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value)
+        if self._checked_bytes > CHECKED_BYTES_MAX:
+            self._checked, self._checked_bytes = {}, 0
+        else:
+            self._checked[key] = value
         return value
 
     def page(self, span: Span) -> Page:
@@ -75,6 +93,7 @@ class DataFile:
             self._writer.submit(transaction.abort).result()  # Does nothing after a commit.
         self._reader.abort()
         self._reader = self._environment.begin()
+        self._checked, self._checked_bytes = {}, 0
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the file that are in use, and those that are free for reuse."""
@@ -91,7 +110,9 @@ def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Change]) -> bo
     """Returns whether more are left."""
     deadline, cursor = perf_counter() + SLICE_S, transaction.cursor()
     while run := list(islice(changes, _RUN_CHANGES)):
-        cursor.putmulti([(key, with_checksum(key, value)) for key, value in run if value is not None])
+        cursor.putmulti(
+            [(key, with_checksum(key, value)) for key, value in run if value is not None]
+        )
         for key, value in run:
             if value is None:
                 transaction.delete(key)

@@ -2,7 +2,8 @@
 
 A message costs as much as some twenty operations in it. Whatever is asked in one turn of the loop
 leaves together. But a crowd of callers is answered node by node, and would return in ever smaller
-groups. So while a crowd is being answered, those who ask again wait for the rest of it.
+groups. So while a crowd is being answered, those who ask again wait for the rest of it. Batches
+that are worth a message leave at once, so that the nodes work while the next are being made.
 """
 
 import asyncio
@@ -16,8 +17,8 @@ from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
 CROWD_CALLERS_MIN = 8
-WORTH_SENDING_ITEMS = 256
 HOLD_SECONDS_MAX = 0.02  # So that one stalled partition does not hold up the others.
+WORTH_SENDING_ITEMS = 400
 
 Item = TypeVar("Item")
 T = TypeVar("T")

@@ -15,7 +15,7 @@ BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk
 # However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
 # this many a checkpoint is due, and the node takes no more until it has begun.
 CHECKPOINT_ITEMS = 6_500
-_ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
+ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
 
 PAGE_ITEMS = 1_000
 PAGE_BYTES = 512 << 10
@@ -116,7 +116,7 @@ class Store:
     def put(self, key: bytes, value: bytes | None) -> None:
         """Write a value, or delete with None."""
         self._fresh.values[key] = value
-        self._fresh.size_bytes += _ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
+        self._fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
     def page(self, span: Span) -> Page:
         """The next items of a span. Among recent deletions there may be none before `rest`."""
