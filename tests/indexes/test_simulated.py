@@ -43,7 +43,7 @@ def test_indexes_stay_right_under_faults():
         "step: moved",
         "wrong type refused",
     ]
-    for seed in range(SEEDS_A_TEST):
+    for seed in range(SEEDS_MAX):
         marks = run_seed(seed)
         if not (unmet := [case for case in unmet if not marks[case]]):
             break

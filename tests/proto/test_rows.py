@@ -165,5 +165,5 @@ def test_a_row_is_a_mapping_with_its_key(row, reason):
 
 def test_a_stored_row_starts_with_its_version():
     stored = stored_row(258, encode_fields({"v": None}))
-    assert stored == bytes.fromhex("0000000000000102 0000000000000000 81a176c0")
+    assert stored == bytes.fromhex("93 cf0000000000000102 cf0000000000000000 81a176c0")
     assert (version_of(stored), fields_of(stored)) == (258, {"v": None})

@@ -94,7 +94,8 @@ class Port:
                 first = await loop.sock_recv(connection, len(KNOCK))
             # From here on a transport owns the socket, and closes it.
             if first == KNOCK:
-                _, wire = await loop.connect_accepted_socket(Wire, _take(connection), ssl=self._tls)
+                wire = Wire()  # With TLS, uvloop would return a protocol of its own.
+                await loop.connect_accepted_socket(lambda: wire, _take(connection), ssl=self._tls)
                 try:
                     async with asyncio.timeout(patience):
                         hello = await wire.read()

@@ -10,14 +10,15 @@ from shardkv.internal.link import Respond
 from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
 from shardkv.internal.wire import Wire, frame
 from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
-from shardkv_proto.requests import Greeting, Reply, Request, Writes
+from shardkv_proto.requests import Gets, Greeting, Pull, Query, Reply, Request, Scan
 
 # While this much is unanswered or unsent a session is not read, which slows its client. One that
 # holds nothing is always read, so clients that take no replies cannot shut the others out.
 SESSION_BYTES_MAX = 24 << 20
 SERVER_BYTES_MAX = 64 << 20
 
-_WRITE_OVERHEAD_BYTES = 16 << 10
+_READS = (Gets, Scan, Query, Pull)
+_REQUEST_OVERHEAD_BYTES = 16 << 10
 
 _decode_request = Decoder(Request).decode
 
@@ -60,8 +61,8 @@ class Session:
     def _accept(self, message: memoryview) -> None:
         request = _decode_request(message)
         # A read is small, but its reply may be a full batch.
-        is_write = type(request.body) is Writes
-        reserved = len(message) + (_WRITE_OVERHEAD_BYTES if is_write else BATCH_BYTES_MAX)
+        is_read = type(request.body) in _READS
+        reserved = len(message) + (BATCH_BYTES_MAX if is_read else _REQUEST_OVERHEAD_BYTES)
         self._open_requests += 1
         self._hold(reserved)
         respond = partial(self._respond, request.id, reserved)
