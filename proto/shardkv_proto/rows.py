@@ -18,6 +18,7 @@ from shardkv_proto.schema import Schema
 # its fields. The numbers are always written in full, so that they can be read without decoding.
 HEADER = struct.Struct(">BBQBQ")
 _ARRAY_OF_3, _UINT64 = 0x93, 0xCF
+HEADER_START = bytes([_ARRAY_OF_3, _UINT64])
 _VERSION, EXPIRY = slice(2, 10), slice(11, 19)
 NO_EXPIRY = bytes(8)
 

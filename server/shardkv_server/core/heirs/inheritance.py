@@ -10,7 +10,15 @@ from xxhash import xxh3_128_digest
 from shardkv_proto.counters import check_stripe, total_of
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
-from shardkv_proto.rows import HEADER, encode_row, fields_of, is_due, stored_row, version_of
+from shardkv_proto.rows import (
+    HEADER,
+    HEADER_START,
+    encode_row,
+    fields_of,
+    is_due,
+    stored_row,
+    version_of,
+)
 from shardkv_proto.salts import salt_of, salted, unsalted
 from shardkv_server.core.heirs.bequest import name_row
 from shardkv_server.core.indexes.messages import Update
@@ -19,11 +27,10 @@ from shardkv_server.core.storage.entries import Effect
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Change, Span
 
-_OUTBOX_FIRST_BYTE_MIN = 0x90  # A row's outbox is a MessagePack array. A mark begins as a row does.
-
 
 def is_mark(note: bytes) -> bool:
-    return note[0] < _OUTBOX_FIRST_BYTE_MIN
+    """A mark begins as a row does. The other notes are outboxes, which are arrays of arrays."""
+    return note.startswith(HEADER_START)
 
 
 class Inheritance:
