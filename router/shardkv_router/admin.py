@@ -146,7 +146,8 @@ class Admin:
         outage, outlook = await self._confirm_map(), None
         if not outage:
             with suppress(Error, TimeoutError):
-                outlook = await asyncio.wait_for(self._ask(GetOutlook()), CONFIRM_WITHIN_S)
+                async with asyncio.timeout(CONFIRM_WITHIN_S):
+                    outlook = await self._ask(GetOutlook())
         assert outlook is None or isinstance(outlook, Outlook)
         cluster_map, loop = self._feed.map, asyncio.get_running_loop()
         deadline = loop.time() + HANDOVER_WITHIN_S

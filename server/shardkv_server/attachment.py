@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -45,8 +46,7 @@ class Attachment:
                 if details != complaint:
                     log.info("not attached to the controller at %s: %s", address, details)
                 complaint = details
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._driver.feed.changed(), RECONNECT_S)
+            await _at_most(RECONNECT_S, self._driver.feed.changed())
 
     async def hand_over(self) -> None:
         """Have the controller move this node's duties away, for as long as that can help."""
@@ -55,8 +55,7 @@ class Attachment:
         with suppress(TimeoutError):
             async with asyncio.timeout(HANDOVER_S_MAX):
                 while self._attached_to and self._driver.feed.live and self._has_duties():
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self._driver.feed.changed(), RECONNECT_S)
+                    await _at_most(RECONNECT_S, self._driver.feed.changed())
 
     def _has_duties(self) -> bool:
         me, context = self._record.id, self._driver.node.context
@@ -82,8 +81,7 @@ class Attachment:
                     news.clear()
                     await call.write(Frame(body=msgspec.msgpack.encode(self._heartbeat())))
                     self._attached_to = address
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(news.wait(), HEARTBEAT_INTERVAL_S)
+                    await _at_most(HEARTBEAT_INTERVAL_S, news.wait())
             self._attached_to = None
             if address != self._controller_address():
                 return grpc.StatusCode.CANCELLED, "another router has been elected"
@@ -97,3 +95,9 @@ class Attachment:
             replace(self._record, state=state, fault=fault),
             tuple(self._driver.node.petitions.values()),
         )
+
+
+async def _at_most(seconds: float, waiting: Awaitable[object]) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await waiting
