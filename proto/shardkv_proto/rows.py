@@ -14,8 +14,8 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
 from shardkv_proto.schema import Schema
 
-# A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never, and
-# its fields. The numbers are always written in full, so that they can be read without decoding.
+# A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never,
+# and its fields. The numbers are always written in full, so that they can be read without decoding.
 HEADER = struct.Struct(">BBQBQ")
 _ARRAY_OF_3, _UINT64 = 0x93, 0xCF
 HEADER_START = bytes([_ARRAY_OF_3, _UINT64])
