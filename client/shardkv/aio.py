@@ -1,7 +1,7 @@
 """The asyncio client. The blocking one has the same calls, and is built on this one."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
@@ -365,15 +365,8 @@ class Scan:
         """Resumes after the last row returned. None once the scan has found no more."""
         return self._reader.cursor
 
-    async def __aiter__(self) -> AsyncIterator[Row]:
-        """A generator costs less for each row than a call of `__anext__`."""
-        reader = self._reader
-        while True:
-            for row in reader.rows:
-                yield row
-            if reader.ended:
-                return
-            await reader.fetch()
+    def __aiter__(self) -> Self:
+        return self
 
     async def __anext__(self) -> Row:
         while (row := next(self._reader.rows, None)) is None:

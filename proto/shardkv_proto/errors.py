@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
+# What msgspec raises for bytes that are not the message that it was asked to decode.
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 class Error(Exception):
     """The root of everything that shardkv raises."""

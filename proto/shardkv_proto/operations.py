@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeAlias
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import DEFAULT_TTL
 from shardkv_proto.rows import decode_fields, encode_fields
 from shardkv_proto.schema import Schema
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
 REQUEST_ID_BYTES = 16
 
@@ -47,7 +49,7 @@ class Status(IntEnum):
 
 
 class Write(Struct, frozen=True, array_like=True, gc=False):
-    ordinal: int
+    ordinal: Count
     position: bytes
     kind: int
     body: bytes  # An encoded row, change or range; empty for a delete.

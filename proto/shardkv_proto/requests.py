@@ -4,14 +4,13 @@ Decoding checks types and ranges. What a request means is checked by the node th
 """
 
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from shardkv_proto.operations import Status, Write
+from shardkv_proto.operations import Count, Status, Write
 from shardkv_proto.records import StorageId
 
-Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
 
 

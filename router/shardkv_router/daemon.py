@@ -24,7 +24,7 @@ from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions, is_loopback
 from shardkv_proto import __version__
 from shardkv_proto.control import Heartbeat
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.errors import UNDECODABLE, InvalidRequest
 from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_proto.records import Router
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -152,7 +152,7 @@ class _PeerService(RouterPeerServicer):
                     return
                 try:
                     beat = msgspec.msgpack.decode(frame.body, type=Heartbeat)
-                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                except UNDECODABLE as error:
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad heartbeat: {error}")
                 if node not in (None, beat.node.id):
                     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "one node to a stream")

@@ -8,8 +8,9 @@ from typing import NoReturn
 from msgspec.msgpack import Decoder
 
 from shardkv.internal.credentials import Credentials
+from shardkv.internal.dialing import dial
 from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
-from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, dial, frame
+from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_proto.records import StorageId, Token

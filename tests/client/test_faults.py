@@ -319,6 +319,19 @@ async def test_a_scan_and_its_cursor_outlive_a_split(scripted, reverse):
         assert head + [row["id"] async for row in rest] == sorted(range(1, 101), reverse=reverse)
 
 
+async def test_a_scan_goes_on_after_an_error_however_it_is_iterated(scripted):
+    serve, failures = pages_of(scripted, "a"), iter([False, True])
+    scripted.a.script = lambda ask: refused(Status.INVALID) if next(failures, False) else serve(ask)
+    scan = (await scripted.table()).scan()
+    rows, seen = aiter(scan), []
+    with pytest.raises(InvalidRequest):
+        while True:
+            seen.append(await anext(rows))
+    async for row in rows:
+        seen += [row, await anext(scan, None)]
+    assert [row["id"] for row in seen if row] == list(range(1, 101))
+
+
 async def test_a_small_limit_reads_one_partition(scripted):
     middle = position(50)
     halves = scripted.partition(2, "a", end=middle), scripted.partition(3, "b", start=middle)

@@ -120,6 +120,10 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, entry, chann
         writes(body=msgspec.msgpack.encode({"id": 1, "n": 1 << 63})),
         writes(body=b"x" * (5 << 20)),
         writes(kind=Kind.UPDATE),
+        writes(ordinal=-1),
+        ("future",),
+        Scan(b"", b"\xff", limit=-1),
+        Gets(["text"]),
         Gets([]),
         Gets([b"x" * 600]),
         Scan(b"", b"\xff", where=b"\x01"),
@@ -128,9 +132,8 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, entry, chann
     ]
     assert list(map(status, malformed)) == [Status.INVALID] * len(malformed)
     assert (status(Gets([]), ""), status(Gets([]), "nobody")) == (Status.INVALID, Status.RETRY)
-    for undecodable in (("future",), Scan(b"", b"\xff", limit=-1), writes(body=b"x" * (9 << 20))):
-        with pytest.raises(ConnectionError):
-            status(undecodable)
+    with pytest.raises(ConnectionError):
+        status(writes(body=b"x" * (9 << 20)))
 
     assert users.count() == 0
     assert pids == [cluster.pid(name) for name in cluster.names()]

@@ -1,17 +1,22 @@
 """Wires, and what a server holds for one session whatever its client asks."""
 
 import asyncio
+import itertools
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 import pytest
 from msgspec.msgpack import decode
 
-from shardkv.internal import wire
+from shardkv.internal import dialing, wire
 from shardkv.internal.credentials import PLAIN
+from shardkv.internal.dialing import dial
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import SERVICE, Link, decode_reply
 from shardkv.internal.serving import port as ports
+from shardkv.internal.serving import session as sessions
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.serving.session import SERVER_BYTES_MAX, SESSION_BYTES_MAX, Budget, Session
 from shardkv.internal.transport import split_address
@@ -179,6 +184,53 @@ async def test_a_silent_caller_is_dropped(server, monkeypatch):
     reader, _ = await server.connect(Hello(SERVICE, {}))
     await read(reader)
     assert set(await reader.read()) == {0}  # Its beats, and then the end.
+
+
+async def test_a_paused_session_is_kept_for_as_long_as_its_client_takes_replies(
+    server, monkeypatch
+):
+    monkeypatch.setattr(wire, "BEAT_SECONDS", 0.001)
+    monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10)
+    open_requests = []
+    server.handle = lambda request, respond: open_requests.append(respond)
+    reader, _ = await server.ask(SCAN)
+    assert await reader.readexactly(4 * 50) == bytes(4 * 50)  # It hears none of ours meanwhile.
+    for respond in list(open_requests):
+        respond(FULL)
+    await until(lambda: not server.sessions)
+
+
+async def test_a_name_is_reached_past_a_silent_address_and_a_busy_executor(server, monkeypatch):
+    loop, real = asyncio.get_running_loop(), socket.getaddrinfo
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, ThreadPoolExecutor(1) as pool:
+        addresses = [full.getsockname(), split_address(server.port.address)]
+
+        def look_up(host, port, flags=0, **options):
+            if flags:
+                return real(host, port, flags=flags, **options)
+            return [real(*address, **options)[0] for address in addresses]
+
+        with socket.create_connection(full.getsockname()):
+            monkeypatch.setattr(socket, "getaddrinfo", look_up)
+            loop.set_default_executor(pool)
+            pool.submit((done := threading.Event()).wait)
+            try:
+                async with dial("db.invalid:1", PLAIN, SERVICE) as (_, greeting):
+                    assert greeting.node == "node"
+            finally:
+                done.set()
+
+
+async def test_a_sluggish_loop_gets_the_turns_that_connecting_takes(server, monkeypatch):
+    loop, turns = asyncio.get_running_loop(), itertools.count()
+    real_time = loop.time
+    monkeypatch.setattr(loop, "time", lambda: real_time() + 1000 * next(turns))
+    monkeypatch.setattr(ports, "_PATIENCE_SECONDS", None)
+    monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10**9)
+    for limit in ("CONNECT_SECONDS", "GREETING_SECONDS"):
+        monkeypatch.setattr(dialing, limit, 999)
+    async with dial(server.port.address, PLAIN, SERVICE) as (_, greeting):
+        assert greeting.node == "node"
 
 
 async def wires():

@@ -5,10 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.storage.journal import Journal, LogWrite, Record
+from shardkv_server.core.storage.store import Store
 from shardkv_server.disk import logfile
+from shardkv_server.disk.directory import open_directory
 from shardkv_server.disk.logfile import LogFile
 
+MARK_BYTES = 24
 BATCH_BYTES = 12 + 7  # A header, and what `data` gives.
 
 
@@ -19,7 +22,7 @@ def data(sequence):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Three batches to a file."""
-    monkeypatch.setattr(logfile, "FILE_BYTES", 3 * BATCH_BYTES)
+    monkeypatch.setattr(logfile, "FILE_BYTES", MARK_BYTES + 3 * BATCH_BYTES)
     LogFile.create(tmp_path)
     return tmp_path
 
@@ -47,43 +50,96 @@ def test_batches_outlive_restarts_until_they_are_trimmed(folder):
     assert restart(folder) == [*range(5, 11)]
 
 
+def power_cut(folder, monkeypatch, batches):
+    """Write, and then put each file back as its last sync left it."""
+    real, synced = logfile.sync, {}
+
+    def sync(descriptor):
+        real(descriptor)
+        (path,) = (each for each in folder.iterdir() if each.stat() == os.fstat(descriptor))
+        synced[path] = path.read_bytes()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(logfile, "sync", sync)
+        restart(folder, write=batches)
+    for path, content in synced.items():
+        path.write_bytes(content)
+
+
 @pytest.mark.parametrize("before", [3, 4], ids=["first of a file", "later in a file"])
 @pytest.mark.parametrize("kept_bytes", range(BATCH_BYTES))
 @pytest.mark.parametrize("filler", [b"", b"\0", b"\xff"])
-def test_a_batch_torn_by_a_power_cut_is_no_damage(folder, before, kept_bytes, filler):
-    with closing(LogFile(folder)) as log:
-        for sequence in range(1, before + 2):
-            mark = (folder / "mark").read_bytes()
+def test_a_batch_torn_by_a_power_cut_is_no_damage(folder, monkeypatch, before, kept_bytes, filler):
+    def cut_short(descriptor):
+        raise OSError("the power has gone")
+
+    with closing(LogFile(folder)) as log, monkeypatch.context() as patched:
+        for sequence in range(1, before + 1):
             log.write(LogWrite(sequence, data(sequence), 0))
-    (folder / "mark").write_bytes(mark)
+        patched.setattr(logfile, "sync", cut_short)
+        with pytest.raises(OSError, match="power"):
+            log.write(LogWrite(before + 1, data(before + 1), 0))
     last, lost = files(folder)[-1], BATCH_BYTES - kept_bytes
     last.write_bytes(last.read_bytes()[:-lost] + filler * lost)
     assert restart(folder, write=2) == [*range(1, before + 1)]
     assert restart(folder) == [*range(1, before + 3)]
 
 
-def test_a_mark_that_is_behind_loses_nothing(folder):
-    restart(folder, write=2)
-    mark = (folder / "mark").read_bytes()
-    restart(folder, write=5)
-    (folder / "mark").write_bytes(mark)
-    assert restart(folder) == [*range(1, 8)]
+@pytest.mark.parametrize("batches", range(1, 8))
+def test_a_power_cut_loses_nothing_that_was_synced(folder, monkeypatch, batches):
+    power_cut(folder, monkeypatch, batches)
+    assert restart(folder) == [*range(1, batches + 1)]
 
 
-def test_every_changed_byte_is_damage(folder):
+def flip(path, at):
+    content = path.read_bytes()
+    path.write_bytes(content[:at] + bytes([content[at] ^ 0x40]) + content[at + 1 :])
+
+
+@pytest.mark.parametrize("harm", ["flip", "zero to the end", "zero all", "delete"])
+def test_after_a_power_cut_only_the_last_batch_can_pass_for_torn(folder, monkeypatch, harm):
+    power_cut(folder, monkeypatch, 6)
+    last = files(folder)[-1]
+    content, fifth = last.read_bytes(), MARK_BYTES + BATCH_BYTES
+    match harm:
+        case "flip":
+            flip(last, fifth)
+        case "zero to the end":
+            last.write_bytes(content[:fifth].ljust(len(content), b"\0"))
+        case "zero all":
+            last.write_bytes(bytes(len(content)))
+        case "delete":
+            last.unlink()
+    assert min(restart(folder)) < 0
+
+
+def test_a_last_batch_that_a_restart_has_found_can_no_longer_pass_for_torn(folder, monkeypatch):
+    power_cut(folder, monkeypatch, 6)
+    restart(folder)
+    flip(files(folder)[-1], MARK_BYTES + 2 * BATCH_BYTES)
+    assert restart(folder)[-1] == -6
+
+
+def test_every_changed_byte_of_a_batch_or_of_the_mark_file_is_damage(folder):
     restart(folder, write=8)
     for path in [*files(folder), folder / "mark"]:
-        sound = path.read_bytes()
-        for at in range(len(sound)):
-            path.write_bytes(sound[:at] + bytes([sound[at] ^ 0x40]) + sound[at + 1 :])
+        for at in range(MARK_BYTES if path.suffix else 0, path.stat().st_size):
+            flip(path, at)
             assert min(restart(folder)) < 0, (path.name, at)
-        path.write_bytes(sound)
+            flip(path, at)
     assert restart(folder) == [*range(1, 9)]
 
 
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, BATCH_BYTES)])
+def overwrite(path):
+    path.write_bytes(b"junk" * 1024)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [os.unlink, overwrite, lambda path: os.truncate(path, path.stat().st_size - BATCH_BYTES)],
+)
 @pytest.mark.parametrize("which", range(4))
-def test_a_lost_or_shortened_file_is_damage_until_it_is_trimmed_away(folder, harm, which):
+def test_a_lost_or_spoilt_file_is_damage_until_it_is_trimmed_away(folder, harm, which):
     restart(folder, write=8)
     harm([*files(folder), folder / "mark"][which])
     assert min(restart(folder, write=1)) < 0
@@ -114,3 +170,21 @@ def test_a_write_that_fails_at_any_step_can_be_repeated(folder, monkeypatch, cal
                 continue
     assert len(calls) > 2
     assert restart(folder) == [*range(15, 21)]
+
+
+async def test_damage_is_shed_at_the_next_checkpoint_even_if_nothing_more_is_logged(tmp_path):
+    with open_directory(tmp_path, "node1") as directory:
+        (tmp_path / "log/mark").write_bytes(b"junk")
+        journal = Journal(store := Store(directory.data))
+        assert journal.recover(directory.log.batches()) is None
+        journal.append(Record(1, 1, 1, []))
+        for _ in range(2):
+            assert journal.has_work
+            directory.log.write(journal.begin_sync({}))
+            journal.finish_sync({})
+            await directory.data.commit(store.begin_checkpoint())
+            store.finish_checkpoint()
+        assert not journal.has_work
+    with open_directory(tmp_path, "node1") as directory:
+        found = Journal(Store(directory.data)).recover(directory.log.batches())
+    assert found == [Record(1, 1, 1, [])]

@@ -130,7 +130,7 @@ def test_a_damaged_log_takes_the_nodes_copies_out_until_they_are_made_again(clus
         path.write_bytes(path.read_bytes().replace(b"in the log", b"in the fog"))
     cluster.start("node3")
     cluster.wait_healthy()
-    assert "log fails its checksum" in cluster.log_path("node3").read_text()
+    assert "log is damaged or missing" in cluster.log_path("node3").read_text()
     assert db.verify(name).ok
     assert holds(table, 100, text="in the log ")
 

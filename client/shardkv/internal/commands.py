@@ -9,6 +9,7 @@ import msgspec
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.transport import describe, open_channel, refusal_in
 from shardkv_proto.errors import (
+    UNDECODABLE,
     Denied,
     Error,
     InvalidRequest,
@@ -28,7 +29,7 @@ async def answer(
     """Decode a command as one of the union `type`, and encode what the handler makes of it."""
     try:
         decoded = msgspec.json.decode(command.json, type=type)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UNDECODABLE as error:
         return refusal(InvalidRequest(f"the command is malformed: {error}"))
     try:
         return pb.Answer(json=msgspec.json.encode(await handler(decoded)))

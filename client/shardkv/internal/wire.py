@@ -1,29 +1,23 @@
 """A connection that carries framed messages: clients' sessions, and replication between nodes.
 
-Rows travel here and not in gRPC calls, since a gRPC message costs Python five times as much.
+Rows travel here and not in gRPC calls, since a gRPC message costs Python several times as much.
 """
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from ssl import SSLContext
+from collections.abc import Callable
 from typing import NoReturn, cast
 
-from msgspec import DecodeError
-from msgspec.msgpack import Encoder, decode
+from msgspec.msgpack import Encoder
 
-from shardkv.internal.credentials import MEMBER_NAME, Credentials
-from shardkv.internal.transport import REFUSED, UNRESOLVED, split_address
-from shardkv_proto.requests import Greeting, Hello
+from shardkv.internal.transport import REFUSED, UNRESOLVED
+from shardkv_proto.errors import UNDECODABLE
 
 KNOCK = b"S"  # A caller's first byte, before any TLS. No gRPC connection begins with it.
 FIRST_FRAME_BYTES_MAX = 16 << 10
-CONNECT_SECONDS = 2.0
-GREETING_SECONDS = 5.0
 
-# Each end sends an empty frame for each beat in which it sent nothing else. Silence is counted in
-# beats, which a paused process does not get, so it never blames its peer for its own pause.
+# At each beat, both ends send an empty frame. Silence is counted in beats, which a frozen process
+# does not get, so it never blames its peer for time that it spent not listening.
 BEAT_SECONDS = 1.0
 SERVER_SILENCE_BEATS_MAX = 3
 
@@ -37,6 +31,12 @@ def frame(message: object) -> bytearray:
     _encode_into(message, framed, _LENGTH_BYTES)
     framed[:_LENGTH_BYTES] = (len(framed) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES)
     return framed
+
+
+def hand_over(connection: socket.socket) -> socket.socket:
+    """The same connection, for a transport to own. Closing the one given then does nothing."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return socket.socket(fileno=connection.detach())
 
 
 class Broken(Exception):
@@ -55,8 +55,8 @@ class Wire(asyncio.Protocol):
         self._lacking_bytes = _LENGTH_BYTES  # Before the next frame can be whole.
         self._frame_bytes_max = FIRST_FRAME_BYTES_MAX
         self._receive: Callable[[memoryview], None] | None = None
+        self._is_connected = False
         self._is_paused = True
-        self._has_sent = False
         self._silent_beats = 0
         self._trouble = ""
         self._stirred = asyncio.Event()
@@ -65,17 +65,8 @@ class Wire(asyncio.Protocol):
     def unsent_bytes(self) -> int:
         return self._transport.get_write_buffer_size() if self.is_full else 0
 
-    async def start_tls(self, context: SSLContext) -> None:
-        secured = await asyncio.get_running_loop().start_tls(
-            self._transport, self, context, server_hostname=MEMBER_NAME
-        )
-        if secured is None:
-            raise Broken("the connection was closed")
-        self._transport = secured
-
     def send(self, framed: bytes | bytearray) -> None:
         if not self._transport.is_closing():
-            self._has_sent = True
             self._transport.write(framed)
 
     async def read(self) -> memoryview:
@@ -113,13 +104,14 @@ class Wire(asyncio.Protocol):
     def abort(self, reason: str = "the connection was closed") -> None:
         self._trouble = self._trouble or reason
         self._stirred.set()
-        self._transport.abort()
+        if self._is_connected:
+            self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport, self._is_connected = cast(asyncio.Transport, transport), True
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._trouble = self._trouble or (_why(error) if error else "the other end hung up")
+        self._trouble = self._trouble or (reason_for(error) if error else "the other end hung up")
         self._stirred.set()
 
     def data_received(self, data: bytes) -> None:
@@ -155,7 +147,7 @@ class Wire(asyncio.Protocol):
         try:
             while not self._is_paused and (message := self._next_frame()):
                 self._receive(message)
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except UNDECODABLE as error:
             self.abort(f"a message is malformed: {error}")
 
     def _next_frame(self) -> memoryview | None:
@@ -176,46 +168,18 @@ class Wire(asyncio.Protocol):
 
     async def _beat(self, silence_beats_max: int) -> None:
         while self._silent_beats <= silence_beats_max:
-            if not self._has_sent:
+            if not self.is_full:
                 self.send(_BEAT)
-            self._has_sent = False
+            unsent_bytes = self.unsent_bytes
             self._silent_beats += 1
             await asyncio.sleep(BEAT_SECONDS)
+            # A paused wire hears nothing, so the other end need only take what it is sent.
+            if self._is_paused and not 0 < unsent_bytes == self.unsent_bytes:
+                self._silent_beats = 0
         self.abort("no answer")
 
 
-@asynccontextmanager
-async def dial(
-    address: str, credentials: Credentials, service: str
-) -> AsyncIterator[tuple[Wire, Greeting]]:
-    """Connect, say hello, and hear the greeting. Raises `Broken`."""
-    host, port = split_address(address)
-    try:
-        async with asyncio.timeout(CONNECT_SECONDS):
-            _, wire = await asyncio.get_running_loop().create_connection(
-                Wire, host.strip("[]"), port
-            )
-    except (OSError, UnicodeError) as error:
-        raise Broken(_why(error)) from None
-    try:
-        yield wire, await _greet(wire, credentials, service)
-    finally:
-        wire.abort()
-
-
-async def _greet(wire: Wire, credentials: Credentials, service: str) -> Greeting:
-    try:
-        async with asyncio.timeout(GREETING_SECONDS):
-            wire.send(KNOCK)
-            if credentials.calling:
-                await wire.start_tls(credentials.calling)
-            wire.send(frame(Hello(service, dict(credentials.metadata))))
-            return decode(await wire.read(), type=Greeting)
-    except (OSError, DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Broken(_why(error)) from None
-
-
-def _why(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     match error:
         case ConnectionRefusedError():
             return REFUSED

@@ -38,7 +38,7 @@ class Holdings:
             copy = Copy(context, partition, decode_progress(data))
             copy.replay(by_partition.get(partition.id, ()))
             if logged is None:
-                copy.damage("a record in the node's log fails its checksum")
+                copy.damage("a part of the node's log is damaged or missing")
             self._hold(copy, restarted=True)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:

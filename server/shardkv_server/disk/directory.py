@@ -15,11 +15,12 @@ from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_proto.records import StorageId
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment, used_bytes
-from shardkv_server.disk.logfile import LogFile, sync
+from shardkv_server.disk.logfile import MARK_FILE, LogFile, sync
 
 FORMATS = {"data": 1, "log": 1}
 IDENTITY_KEY = b"!identity"  # Sorts before every other key of the data file.
 IDENTITY_FILE = "identity.json"  # In the log's folder.
+_DRAFT_FILE = "identity.new"
 
 log = logging.getLogger(__name__)
 
@@ -93,8 +94,11 @@ def _identity_in_data(path: Path) -> bytes | None:
 def _identity_in_log(path: Path) -> bytes | None:
     if (path / IDENTITY_FILE).exists():
         return (path / IDENTITY_FILE).read_bytes()
-    if any(path.glob("*.batches")):
-        raise Error(f"{path} lacks its {IDENTITY_FILE}, which says whose log it is")
+    if any(each.is_file() and each.name not in (MARK_FILE, _DRAFT_FILE) for each in path.iterdir()):
+        raise Error(
+            f"{path} lacks its {IDENTITY_FILE}, which says whose log it is; "
+            "start the node on an empty directory, to be refilled from the other copies"
+        )
     return None
 
 
@@ -116,7 +120,7 @@ def _create_log(path: Path, identity: bytes) -> None:
     """The identity comes last, and whole."""
     path.mkdir(mode=0o700, exist_ok=True)
     LogFile.create(path)
-    draft = path / f"{IDENTITY_FILE}.new"
+    draft = path / _DRAFT_FILE
     with draft.open("wb") as file:
         file.write(identity)
         file.flush()

@@ -1,8 +1,9 @@
 """The log on disk: numbered batches in a row of plain files, each appended and then synced once.
 
-A power cut may tear the last batch, which nobody had been promised. A mark tells that from damage:
-it names the oldest batch that counts and the newest that was synced. It is written after the sync,
-and reaches the disk when the kernel sees fit, so it may be behind but is never ahead.
+A power cut may tear the last batch, which nobody had been promised. To tell that from damage, each
+file begins with a mark that names the newest batch known to be synced. It is written after that
+sync and reaches the disk with the next at the latest, so it may be one behind but is never ahead.
+The mark has a file of its own too, renewed as files come and go, so that a lost one is missed.
 """
 
 import errno
@@ -11,19 +12,22 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
+from typing import BinaryIO
 
 from xxhash import xxh3_64_digest
 
 from shardkv_proto.datadir import sync_directory
 from shardkv_server.core.storage.journal import LogWrite
-from shardkv_server.disk.environment import checked, with_checksum
+from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, with_checksum
 
-FILE_BYTES = 4 << 20  # The batch that crosses this is a file's last.
+FILE_BYTES = 8 << 20  # The batch that crosses this is a file's last.
+MARK_FILE = "mark"
 
-_MARK_FILE = "mark"
-_MARK = struct.Struct(">QQ")
+_MARK = struct.Struct(">QQ")  # The oldest batch that counts, and the newest that was synced.
+_MARK_BYTES = CHECKSUM_BYTES + _MARK.size
 _HEADER = struct.Struct(">I8s")  # A batch's length, and its checksum, seeded with its number.
 
 
@@ -34,78 +38,62 @@ class LogFile:
         self._folder = folder
         self._firsts = sorted(int(path.stem) for path in folder.glob(f"{'[0-9]' * 20}.batches"))
         self._keep_from = 1
-        self._mark = os.open(folder / _MARK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        self._mark_file = os.open(folder / MARK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         self._file: int | None = None  # Each start begins a new one, so none is ever cut back.
         self._size_bytes = 0
 
     @classmethod
     def create(cls, folder: Path) -> None:
-        log = cls(folder)
-        try:
-            log._write_mark(0)
-            sync(log._mark)
-        finally:
-            log.close()
+        with closing(cls(folder)) as log:
+            log._renew_mark_file(keep_from=1, synced=0)
 
     def batches(self) -> Iterator[tuple[int, bytes | None]]:
         """Each batch with its number. None stands for a damaged or missing run, by its last."""
-        mark = checked(b"", os.pread(self._mark, 1024, 0))
-        self._keep_from, synced = _MARK.unpack(mark) if mark else (1, 0)
+        mark = _read_mark(self._mark_file)
+        self._keep_from, synced = mark or (1, 0)
         last = self._keep_from - 1
         for first, end in pairwise([*self._firsts, sys.maxsize]):
             if first - 1 > last:
                 yield (last := first - 1), None
-            for sequence, data in self._read(first, end):
-                if sequence > last:
-                    yield (last := sequence), data
+            with self._path(first).open("rb") as file:
+                sync(file.fileno())  # The node may have died between a write and its sync.
+                synced = max(synced, (_read_mark(file.fileno()) or (0, 0))[1])
+                for sequence, data in _read_batches(file, range(first, end)):
+                    if sequence > last:
+                        yield (last := sequence), data
         if synced > last or not mark:
             yield max(synced, last + 1), None
+        elif synced < last:  # It is about to be relied on, and so can no longer pass for torn.
+            self._renew_mark_file(self._keep_from, last)
 
     def write(self, write: LogWrite) -> None:
         """Blocks until the batch is on disk. After an error, it can be written again."""
-        self._keep_from = max(self._keep_from, write.keep_from)
-        if self._has_a_spent_file():
-            self._trim(write)
+        sequence, data, keep_from = write
+        if keep_from > self._keep_from:
+            self._trim(keep_from, sequence - 1)
         if self._file is None or self._size_bytes >= FILE_BYTES:
-            self._file = self._begin_file(write.sequence)
-        header = _HEADER.pack(len(write.data), xxh3_64_digest(write.data, write.sequence))
-        _write_at(self._file, self._size_bytes, header, write.data)
+            self._file = self._begin_file(sequence)
+        header = _HEADER.pack(len(data), xxh3_64_digest(data, sequence))
+        _write_at(self._file, self._size_bytes, header, data)
         sync(self._file)
-        self._write_mark(write.sequence)
-        self._size_bytes += len(header) + len(write.data)
+        _write_mark(self._file, self._keep_from, sequence)
+        if sequence == self._firsts[-1]:
+            self._renew_mark_file(self._keep_from, sequence)
+        self._size_bytes += len(header) + len(data)
 
     def close(self) -> None:
         self._end_file()
-        os.close(self._mark)
+        os.close(self._mark_file)
 
     def _path(self, first: int) -> Path:
         return self._folder / f"{first:020}.batches"
 
-    def _read(self, first: int, end: int) -> Iterator[tuple[int, bytes]]:
-        with self._path(first).open("rb") as file:
-            sync(file.fileno())  # The node may have died between writing a batch and syncing it.
-            left_bytes = os.fstat(file.fileno()).st_size
-            for sequence in range(first, end):
-                if left_bytes < _HEADER.size:
-                    return
-                length, checksum = _HEADER.unpack(file.read(_HEADER.size))
-                left_bytes -= _HEADER.size + length
-                if (
-                    left_bytes < 0
-                    or xxh3_64_digest(data := file.read(length), sequence) != checksum
-                ):
-                    return
-                yield sequence, data
-
-    def _has_a_spent_file(self) -> bool:
-        return len(self._firsts) > 1 and self._firsts[1] <= self._keep_from
-
-    def _trim(self, write: LogWrite) -> None:
-        self._write_mark(write.sequence - 1)
-        sync(self._mark)  # Or the files that go now would seem to have been lost.
-        while self._has_a_spent_file():
+    def _trim(self, keep_from: int, synced: int) -> None:
+        self._renew_mark_file(keep_from, synced)  # First, or what goes would seem to be lost.
+        while len(self._firsts) > 1 and self._firsts[1] <= keep_from:
             self._path(self._firsts[0]).unlink(missing_ok=True)
             del self._firsts[0]
+        self._keep_from = keep_from
 
     def _begin_file(self, first: int) -> int:
         self._end_file()
@@ -114,7 +102,7 @@ class LogFile:
         sync_directory(self._folder)
         if first not in self._firsts:
             self._firsts.append(first)
-        self._size_bytes = 0
+        self._size_bytes = _MARK_BYTES
         return os.open(path, os.O_WRONLY | os.O_TRUNC)  # It may hold one torn batch.
 
     def _end_file(self) -> None:
@@ -122,8 +110,31 @@ class LogFile:
         if file is not None:
             os.close(file)
 
-    def _write_mark(self, synced: int) -> None:
-        _write_at(self._mark, 0, with_checksum(b"", _MARK.pack(self._keep_from, synced)))
+    def _renew_mark_file(self, keep_from: int, synced: int) -> None:
+        _write_mark(self._mark_file, keep_from, synced)
+        sync(self._mark_file)
+
+
+def _read_batches(file: BinaryIO, sequences: range) -> Iterator[tuple[int, bytes]]:
+    """Up to the first that is not whole."""
+    left_bytes = file.seek(0, os.SEEK_END) - file.seek(_MARK_BYTES)
+    for sequence in sequences:
+        if left_bytes < _HEADER.size:
+            return
+        length, checksum = _HEADER.unpack(file.read(_HEADER.size))
+        left_bytes -= _HEADER.size + length
+        if left_bytes < 0 or xxh3_64_digest(data := file.read(length), sequence) != checksum:
+            return
+        yield sequence, data
+
+
+def _read_mark(descriptor: int) -> tuple[int, int] | None:
+    mark = checked(b"", os.pread(descriptor, _MARK_BYTES, 0))
+    return _MARK.unpack(mark) if mark else None
+
+
+def _write_mark(descriptor: int, keep_from: int, synced: int) -> None:
+    _write_at(descriptor, 0, with_checksum(b"", _MARK.pack(keep_from, synced)))
 
 
 def sync(descriptor: int) -> None:

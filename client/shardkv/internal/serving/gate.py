@@ -11,6 +11,7 @@ import msgspec
 
 from shardkv.internal.feed import MapFeed
 from shardkv_proto import access, admin, protocol
+from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
 from shardkv_proto.requests import (
@@ -122,7 +123,7 @@ def command_action(command: pb.Command) -> str:
     """Decoded just as a router will decode it, so that the two cannot read it differently."""
     try:
         decoded = msgspec.json.decode(command.json, type=admin.AnyCommand)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNDECODABLE:
         return ""
     return "GetPolicy" if decoded == admin.SetPolicy(None) else type(decoded).__name__
 

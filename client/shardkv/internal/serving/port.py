@@ -7,24 +7,25 @@ unread. It does its own TLS behind the same gate, so that address lets in nobody
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 from typing import TypeAlias
 
 import grpc
-from msgspec import DecodeError
 from msgspec.msgpack import decode
 
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.transport import new_server, split_address
-from shardkv.internal.wire import BEAT_SECONDS, KNOCK, Broken, Wire, frame
-from shardkv_proto.errors import Error
+from shardkv.internal.wire import BEAT_SECONDS, KNOCK, Broken, Wire, frame, hand_over
+from shardkv_proto.errors import UNDECODABLE, Error
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Greeting, Hello
 
 # A server is more patient than its callers: an application may block its event loop for a while.
 CALLER_SILENCE_BEATS_MAX = 30
+_PATIENCE_SECONDS = CALLER_SILENCE_BEATS_MAX * BEAT_SECONDS
 _ACCEPT_PAUSE_SECONDS = 0.1
 _BACKLOG = 4096
 _INNER_HOST = "127.0.0.1"
@@ -51,6 +52,7 @@ class Port:
             self._inner_port = self.grpc.add_secure_port(f"{_INNER_HOST}:0", tls)
         else:
             self._inner_port = self.grpc.add_insecure_port(f"{_INNER_HOST}:0")
+        self._quiet_until = 0.0
         self._accepting: asyncio.Task[None] | None = None
         self._connections: set[asyncio.Task[None]] = set()
 
@@ -74,41 +76,46 @@ class Port:
         await asyncio.gather(*self._connections, return_exceptions=True)
 
     async def _accept(self) -> None:
-        loop, problem = asyncio.get_running_loop(), ""
+        loop = asyncio.get_running_loop()
         while True:
             try:
                 connection, _ = await loop.sock_accept(self._listener)
-            except OSError as error:  # Such as too many open files, until some callers leave.
-                if problem != (problem := f"cannot take a connection: {error.strerror}"):
-                    log.warning("%s", problem)
+            except OSError as error:
+                self._complain(error)
                 await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
             else:
                 self._connections.add(task := loop.create_task(self._serve(connection)))
                 task.add_done_callback(self._connections.discard)
 
+    def _complain(self, error: OSError) -> None:
+        """Such as of too many open files, which lasts until some callers leave."""
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _PATIENCE_SECONDS
+            log.warning("cannot take a connection at %s: %s", self.address, error.strerror)
+
     async def _serve(self, connection: socket.socket) -> None:
-        loop, patience = asyncio.get_running_loop(), CALLER_SILENCE_BEATS_MAX * BEAT_SECONDS
+        loop = asyncio.get_running_loop()
         with connection, suppress(OSError, Broken):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
                 first = await loop.sock_recv(connection, len(KNOCK))
-            # From here on a transport owns the socket, and closes it.
             if first == KNOCK:
                 wire = Wire()  # With TLS, uvloop would return a protocol of its own.
-                await loop.connect_accepted_socket(lambda: wire, _take(connection), ssl=self._tls)
+                await loop.connect_accepted_socket(
+                    lambda: wire, hand_over(connection), ssl=self._tls
+                )
                 try:
-                    async with asyncio.timeout(patience):
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
                         hello = await wire.read()
                     await self._admit(wire, hello)
                 finally:
                     wire.abort()
             elif first:
-                await self._pass_on(_take(connection), first)
+                await self._pass_on(hand_over(connection), first)
 
     async def _admit(self, wire: Wire, message: memoryview) -> None:
         try:
             hello = decode(message, type=Hello)
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except UNDECODABLE as error:
             greeting = Greeting(refusal=f"the hello is malformed: {error}")
         else:
             if refusal := await self.gate.judge(hello.service, hello.metadata):
@@ -127,21 +134,25 @@ class Port:
         with ExitStack() as stack:
             from_caller, to_caller = await asyncio.open_connection(sock=connection)
             stack.enter_context(closing(to_caller))
-            from_grpc, to_grpc = await asyncio.open_connection(_INNER_HOST, self._inner_port)
+            try:
+                from_grpc, to_grpc = await asyncio.open_connection(_INNER_HOST, self._inner_port)
+            except OSError as error:
+                self._complain(error)
+                return
             stack.enter_context(closing(to_grpc))
             to_grpc.write(first)
             await asyncio.gather(_copy(from_caller, to_grpc), _copy(from_grpc, to_caller))
 
 
 async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    with closing(sink), suppress(OSError):
+    try:
         while (data := await source.read(1 << 16)) and not sink.is_closing():
             sink.write(data)
-            await sink.drain()
-
-
-def _take(connection: socket.socket) -> socket.socket:
-    return socket.socket(fileno=connection.detach())
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await sink.drain()
+        sink.close()
+    except OSError:
+        sink.transport.abort()
 
 
 def _bind(address: str) -> socket.socket:

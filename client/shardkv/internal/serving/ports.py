@@ -5,7 +5,9 @@ and trusts them with everything, so a request is judged once: where it enters th
 """
 
 import ipaddress
+import resource
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -22,6 +24,7 @@ from shardkv.internal.transport import WILDCARD_HOSTS, advertised, split_address
 from shardkv_proto.errors import InvalidRequest
 
 _SERVICES = ("shardkv.v1.Kv", "shardkv.v1.Cluster")
+OPEN_FILES = 65_536
 METADATA_SERVICE = "metadata"  # For health checks: in touch with the metadata store.
 
 
@@ -55,6 +58,7 @@ class Ports:
     """Bound at once. Add services to `peers`, then start both and `report_health`."""
 
     def __init__(self, options: ServingOptions, credentials: Credentials, feed: MapFeed) -> None:
+        _allow_many_connections()
         self._feed = feed
         self._secured = bool(credentials.identity)
         self._health = health.aio.HealthServicer()
@@ -92,6 +96,15 @@ class Ports:
                 reported = now
         finally:
             await self._health.enter_graceful_shutdown()
+
+
+def _allow_many_connections() -> None:
+    """A soft limit of 1,024 open files is usual, and would last for some 250 clients."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it admits to.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def is_loopback(host: str) -> bool:

@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import Raw, ValidationError
 from msgspec.msgpack import Decoder
 
 from shardkv.internal.link import Respond
 from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
 from shardkv.internal.wire import Wire, frame
 from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
+from shardkv_proto.operations import Status
 from shardkv_proto.requests import Gets, Greeting, Pull, Query, Reply, Request, Scan
 
 # While this much is unanswered or unsent a session is not read, which slows its client. One that
@@ -19,8 +21,10 @@ SERVER_BYTES_MAX = 64 << 20
 
 _READS = (Gets, Scan, Query, Pull)
 _REQUEST_OVERHEAD_BYTES = 16 << 10
+_PROBLEM_CHARACTERS_MAX = 500
 
 _decode_request = Decoder(Request).decode
+_decode_id = Decoder(tuple[Raw, Raw, Raw, int]).decode
 
 
 class Budget:
@@ -59,17 +63,25 @@ class Session:
             self._wire.close()
 
     def _accept(self, message: memoryview) -> None:
-        request = _decode_request(message)
+        try:
+            request = _decode_request(message)
+        except ValidationError as error:
+            problem = f"the request is malformed: {error}"[:_PROBLEM_CHARACTERS_MAX]
+            self._open(_decode_id(message)[3], 0)(Reply(Status.INVALID, problem))
+            return
         # A read is small, but its reply may be a full batch.
         is_read = type(request.body) in _READS
         reserved = len(message) + (BATCH_BYTES_MAX if is_read else _REQUEST_OVERHEAD_BYTES)
-        self._open_requests += 1
-        self._hold(reserved)
-        respond = partial(self._respond, request.id, reserved)
+        respond = self._open(request.id, reserved)
         if self._refusal:
             respond(self._refusal)
         else:
             self._handle(request, respond)
+
+    def _open(self, request_id: int, reserved_bytes: int) -> Respond:
+        self._open_requests += 1
+        self._hold(reserved_bytes)
+        return partial(self._respond, request_id, reserved_bytes)
 
     def _respond(self, request_id: int, reserved_bytes: int, reply: Reply) -> None:
         self._wire.send(framed := frame((request_id, reply)))

@@ -1,4 +1,4 @@
-"""Checking writes. Any gRPC client can call a node, and a malformed row must not reach the log."""
+"""Checking writes. Any program can call a node, and a malformed row must not reach the log."""
 
 from collections.abc import Sequence
 

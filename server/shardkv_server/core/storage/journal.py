@@ -72,6 +72,7 @@ class Journal:
         self._sequence = 0
         self._queued: list[Record] = []
         self._syncing: list[Record] = []
+        self._holds_damage = False  # On disk, where each restart would find it again.
 
     def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[Record] | None:
         """The records on disk. None if a batch is damaged, and then all of them are given up."""
@@ -85,6 +86,7 @@ class Journal:
                 records += batch.records
         if not whole:
             self._segments.clear()
+            self._holds_damage = True
         return records if whole else None
 
     def append(self, record: Record) -> None:
@@ -92,8 +94,9 @@ class Journal:
 
     @property
     def has_work(self) -> bool:
+        can_shed_damage = self._holds_damage and self._segments and self._segments[0].stands_alone
         # Holding acks back while the data file is behind is what slows the writers down.
-        return bool(self._queued) and not self._store.is_backlogged
+        return bool(self._queued or can_shed_damage) and not self._store.is_backlogged
 
     def begin_sync(self, copies: Mapping[int, Journaled]) -> LogWrite:
         """The next batch, to be written and synced before `finish_sync`."""
@@ -109,6 +112,7 @@ class Journal:
         self._account(batch)
         self._trim(copies)
         oldest = self._segments[0]
+        self._holds_damage &= not oldest.stands_alone
         return LogWrite(
             self._sequence, encode(batch), oldest.sequence if oldest.stands_alone else 0
         )
