@@ -26,7 +26,7 @@ STORES = ("shardkv", "threads", "router", "etcd", "valkey")
 OTHER_ROUTES = ("threads", "router")  # To shardkv's cluster,
 THEIR_WORKLOADS = ("a", "c")  # for these alone.
 DISKS = {"plain": 0.0, "slow": 1.0}  # Milliseconds added to a sync.
-_CLIENTS = {"shardkv": ["grpcio"], "etcd": ["aetcd"], "valkey": ["valkey", "libvalkey"]}
+_CLIENTS = {"shardkv": ["msgspec"], "etcd": ["aetcd", "grpcio"], "valkey": ["valkey", "libvalkey"]}
 _FAILOVER_ROWS = 100
 
 
