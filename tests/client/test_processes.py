@@ -116,6 +116,25 @@ def test_a_fork_waits_for_the_threads_that_outlive_a_closed_client(run):
     assert run(script) == ["set()"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists native threads")
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_client_starts_none_of_libuvs_threads(run, cluster, host):
+    """They never end, and a forked child can crash as it exits, in joining them."""
+    script = """
+        import uvloop
+
+        with shardkv.connect(route="any") as db:
+            db.table(table).get("ada")
+        print(len(os.listdir("/proc/self/task")) >= 200)
+        loop = uvloop.new_event_loop()
+        loop.run_until_complete(loop.getaddrinfo("localhost", 0))
+        loop.close()
+        print(len(os.listdir("/proc/self/task")) >= 200)
+    """
+    address = cluster.address.replace("127.0.0.1", host)
+    assert run(script, SHARDKV_CLUSTER=address, UV_THREADPOOL_SIZE="200") == ["False", "True"]
+
+
 def test_one_event_loop_after_another_is_quiet(run):
     script = """
         import asyncio

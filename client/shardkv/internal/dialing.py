@@ -1,6 +1,12 @@
-"""Opening a wire to a server."""
+"""Opening a wire to a server.
+
+The loop's own `getaddrinfo` and `sock_connect` are avoided. In stock asyncio they wait for threads
+that the application may keep busy. In uvloop they start threads that can crash a forked child.
+"""
 
 import asyncio
+import errno
+import os
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -8,7 +14,6 @@ from contextlib import asynccontextmanager, suppress
 from threading import Thread
 from typing import Any
 
-from aiohappyeyeballs import start_connection
 from msgspec.msgpack import decode
 
 from shardkv.internal.credentials import MEMBER_NAME, Credentials
@@ -18,9 +23,8 @@ from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.requests import Greeting, Hello
 
 RESOLVE_SECONDS = 5.0
-CONNECT_SECONDS = 2.0
+CONNECT_SECONDS = 2.0  # For each address of a name.
 GREETING_SECONDS = 5.0
-_NEXT_ADDRESS_SECONDS = 0.25  # Of a name that has several, one may be silent.
 _STEP_SECONDS = 0.1
 
 
@@ -42,11 +46,7 @@ async def _open(wire: Wire, address: str, credentials: Credentials, service: str
     try:
         async with _patience(RESOLVE_SECONDS):
             found = await _resolve(host.strip("[]"), port)
-        async with _patience(CONNECT_SECONDS):
-            connection = await start_connection(found, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
-        with connection:
-            connection.send(KNOCK)
-            knocked = hand_over(connection)
+        knocked = await _knock_at_any(found)
         async with _patience(GREETING_SECONDS):
             await asyncio.get_running_loop().create_connection(
                 lambda: wire, sock=knocked, ssl=tls, server_hostname=MEMBER_NAME if tls else None
@@ -58,7 +58,6 @@ async def _open(wire: Wire, address: str, credentials: Credentials, service: str
 
 
 async def _resolve(host: str, port: int) -> list[Any]:
-    """A name gets a thread of its own, since the application may keep all of the loop's busy."""
     with suppress(socket.gaierror):
         return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
     found: Future[list[Any]] = Future()
@@ -72,6 +71,32 @@ async def _resolve(host: str, port: int) -> list[Any]:
 
     Thread(target=look_up, name="shardkv-resolver", daemon=True).start()
     return await asyncio.wrap_future(found)
+
+
+async def _knock_at_any(found: list[Any]) -> socket.socket:
+    *others, last = found
+    for family, *_, address in others:
+        with suppress(OSError):
+            return await _knock(family, address)
+    return await _knock(last[0], last[-1])
+
+
+async def _knock(family: int, address: Any) -> socket.socket:
+    loop, settled = asyncio.get_running_loop(), asyncio.Event()
+    with socket.socket(family) as connection:
+        connection.setblocking(False)
+        if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
+            loop.add_writer(connection.fileno(), settled.set)
+            try:
+                async with _patience(CONNECT_SECONDS):
+                    await settled.wait()
+            finally:
+                loop.remove_writer(connection.fileno())
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+        connection.send(KNOCK)
+        return hand_over(connection)
 
 
 @asynccontextmanager
