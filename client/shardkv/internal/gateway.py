@@ -21,10 +21,7 @@ from shardkv.internal.wire import Wire
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients
-from shardkv_proto.requests import (
-    Reply,
-    Request,
-)
+from shardkv_proto.requests import Reply, Request
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
 from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server

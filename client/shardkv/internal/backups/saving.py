@@ -32,11 +32,7 @@ from shardkv_proto.counters import striped
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Partition, Table
-from shardkv_proto.requests import (
-    Body,
-    Pull,
-    Reply,
-)
+from shardkv_proto.requests import Body, Pull, Reply
 
 RATE_DEFAULT = 32_000_000  # Bytes a second.
 RESTARTS_MAX = 10  # Of one hash key.

@@ -21,10 +21,7 @@ from shardkv_proto.indexes import Index, position_in
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
-from shardkv_proto.requests import (
-    Audit,
-    Scan,
-)
+from shardkv_proto.requests import Audit, Scan
 from shardkv_proto.rows import fields_of
 
 FAULTS_LISTED_MAX = 1_000

@@ -19,10 +19,7 @@ from shardkv_proto.indexes import position_in
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.requests import (
-    Query,
-    Scan,
-)
+from shardkv_proto.requests import Query, Scan
 from shardkv_proto.salts import unsalted
 
 FIRST_GETS = 128  # Until the size of the rows is known.

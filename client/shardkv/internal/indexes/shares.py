@@ -16,12 +16,7 @@ from shardkv_proto.errors import Error
 from shardkv_proto.indexes import Index
 from shardkv_proto.keys import END
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.requests import (
-    Body,
-    Flush,
-    Interval,
-    Reply,
-)
+from shardkv_proto.requests import Body, Flush, Interval, Reply
 
 # None if the share is no longer one node's, and has to be divided again.
 Pending: TypeAlias = asyncio.Future[Reply | Error | None]

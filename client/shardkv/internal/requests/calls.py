@@ -26,14 +26,7 @@ from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_proto.requests import (
-    Body,
-    Gets,
-    Reply,
-    Request,
-    Scan,
-    Writes,
-)
+from shardkv_proto.requests import Body, Gets, Reply, Request, Scan, Writes
 
 # No attempt starts this close to the deadline, where it would only put a write in doubt.
 LAST_ATTEMPT_SHARE = 0.1

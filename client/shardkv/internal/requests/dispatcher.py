@@ -12,10 +12,7 @@ from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.records import Record, Table
-from shardkv_proto.requests import (
-    Reply,
-    Scan,
-)
+from shardkv_proto.requests import Reply, Scan
 
 T = TypeVar("T")
 

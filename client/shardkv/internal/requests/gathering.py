@@ -1,6 +1,6 @@
 """Gathers the operations of many callers into few messages.
 
-A message costs as much as some twenty operations in it. Whatever is asked in one turn of the loop
+A message costs as much CPU as many operations in it. Whatever is asked in one turn of the loop
 leaves together. But a crowd of callers is answered node by node, and would return in ever smaller
 groups. So while a crowd is being answered, those who ask again wait for the rest of it. Batches
 that are worth a message leave at once, so that the nodes work while the next are being made.

@@ -16,10 +16,7 @@ from shardkv_proto.errors import Error
 from shardkv_proto.filters import compile_where
 from shardkv_proto.keys import after_prefix
 from shardkv_proto.records import Table
-from shardkv_proto.requests import (
-    Reply,
-    Scan,
-)
+from shardkv_proto.requests import Reply, Scan
 from shardkv_proto.rows import encode_fields, fields_of, stored_row, version_of
 from shardkv_proto.salts import Salt
 from shardkv_proto.schema import HASH_BYTES

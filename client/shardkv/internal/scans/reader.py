@@ -19,10 +19,7 @@ from shardkv.values import Explanation, Row, row_of
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Partition
-from shardkv_proto.requests import (
-    Reply,
-    Scan,
-)
+from shardkv_proto.requests import Reply, Scan
 
 PIECES_IN_FLIGHT_MAX = 8
 _PAGE_LIMIT_MAX = (1 << 32) - 1

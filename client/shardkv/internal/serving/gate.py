@@ -14,11 +14,7 @@ from shardkv_proto import access, admin, protocol
 from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
-from shardkv_proto.requests import (
-    Flush,
-    Request,
-    Writes,
-)
+from shardkv_proto.requests import Flush, Request, Writes
 from shardkv_proto.v1 import cluster_pb2 as pb
 
 # A token that was made a moment ago may be in a map that is still on its way here.
