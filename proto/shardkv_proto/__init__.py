@@ -1,3 +1,3 @@
 """The contract that clients, nodes and routers share: formats, messages, limits and errors."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

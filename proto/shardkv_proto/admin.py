@@ -126,6 +126,7 @@ class NodeStatus(Struct, frozen=True):
     used_bytes: int  # Of its data file, in use.
     free_bytes: int
     safe_to_stop: bool  # Every partition would go on taking writes without it.
+    host: str = ""
 
 
 class RouterStatus(Struct, frozen=True):
@@ -232,6 +233,7 @@ class Outlook(Struct, frozen=True):
     revision: int
     plans: list[PlanBrief]
     long_dead: list[str]  # Nodes that have been down for longer than the grace period.
+    problems: list[Problem] = []  # That stop no partition from serving.
 
 
 class GetOutlook(Question[Outlook], frozen=True):

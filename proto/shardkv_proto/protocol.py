@@ -1,8 +1,8 @@
 """Which releases can talk to each other.
 
 A caller names its release and the range of protocols that it speaks in each call's metadata. It is
-served if the server speaks one of them, or if it names none, as plain generated stubs do. A release
-that raises NEWEST goes on speaking the protocol before it, so that upgrades can roll.
+served if the server speaks one of them, or if it names none, as plain generated stubs do. An
+upgrade can roll only between releases that share one.
 """
 
 import re
@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 from shardkv_proto import __version__
 
-OLDEST = 1
-NEWEST = 1
+OLDEST = 2
+NEWEST = 2
 
 HEADER = "shardkv-protocol"
 METADATA = ((HEADER, f"{OLDEST}-{NEWEST} {__version__}"),)

@@ -16,7 +16,7 @@ from shardkv_proto.keys import END
 from shardkv_proto.salts import Salt
 from shardkv_proto.schema import Schema
 
-FORMAT = 1
+FORMAT = 2  # It only adds fields to format 1, so both are read alike.
 TERMS_MAX = 256
 
 # The random id that a node keeps with its data. A name outlives a disk; this does not.
@@ -74,6 +74,7 @@ class Node(_Record, frozen=True):
     version: str
     state: NodeState = "up"
     fault: str = ""
+    host: str = ""  # The machine that it runs on. Empty until it has said.
 
     @property
     def is_running(self) -> bool:
@@ -230,7 +231,7 @@ def encode_record(record: Struct) -> bytes:
 def open_record(key: str, data: bytes) -> msgspec.Raw:
     """The JSON of a record, once its format version is known to be ours."""
     envelope = msgspec.json.decode(data, type=_Envelope)
-    if envelope.format != FORMAT:
+    if not 1 <= envelope.format <= FORMAT:
         raise UnknownFormat(f"metadata record {key!r}", envelope.format, FORMAT)
     return envelope.record
 

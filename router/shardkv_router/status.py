@@ -178,6 +178,7 @@ def cluster_status(
         for name, table in sorted(cluster_map.tables.items())
         if table.restoring
     ]
+    idle_trouble += survey.outlook.problems
     if not cluster_map.nodes and not outage:
         idle_trouble.append(Problem(False, None, [], "no node has joined", _NO_NODES))
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
@@ -279,6 +280,7 @@ def _node_status(
         used_bytes=report.used_bytes if report else 0,
         free_bytes=report.free_bytes if report else 0,
         safe_to_stop=safe_to_stop,
+        host=node.host,
     )
 
 

@@ -22,6 +22,7 @@ from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_proto import __version__
 from shardkv_proto.errors import Error
+from shardkv_proto.host import host_id
 from shardkv_proto.inquiries import Inquiry
 from shardkv_proto.records import Node
 from shardkv_proto.schema import check_name
@@ -46,6 +47,7 @@ class NodeOptions(ServingOptions):
     data: Path
     routers: list[str]
     zone: str = ""
+    host_id: str = ""
 
 
 def run(options: NodeOptions) -> None:
@@ -53,6 +55,8 @@ def run(options: NodeOptions) -> None:
     check_name("node", options.name)
     if options.zone:
         check_name("zone", options.zone)
+    if options.host_id:
+        check_name("host", options.host_id)
     credentials = options.credentials()
     # At the default 5 ms, the log's thread would wait longer for the GIL than for the disk.
     sys.setswitchinterval(0.0002)
@@ -83,6 +87,7 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
         address=ports.address,
         peer_address=ports.peer_address,
         version=__version__,
+        host=options.host_id or host_id(),
     )
     attachment = Attachment(driver, record, credentials)
     log.info("node %s (storage id %s) is listening on %s", record.name, record.id, record.address)

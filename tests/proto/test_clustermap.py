@@ -147,7 +147,7 @@ def test_records_come_back_from_their_key_and_bytes(key, record):
 
 def test_the_json_of_a_record():
     assert json.loads(encode_record(partition(3, 2, start=b"\0\xff"))) == {
-        "format": 1,
+        "format": 2,
         "record": {"id": 3, "layout": 2, "start": "AP8=", "version": 1, "epoch": 1}
         | {"primary": "a", "copies": 1, "replicas": ["a"], "in_sync": ["a"]},
     }
@@ -156,7 +156,7 @@ def test_the_json_of_a_record():
 def test_an_unknown_format_is_refused_by_name_and_changes_nothing():
     map = ClusterMap()
     map.apply(1, encoded(node("a")))
-    changes = {"node-a": b"", "table-5": b'{"format": 2, "record": ["of", "a", "new", "shape"]}'}
-    with pytest.raises(UnknownFormat, match=r"'table-5' has format version 2, .* reads version 1"):
+    changes = {"node-a": b"", "table-5": b'{"format": 3, "record": ["of", "a", "new", "shape"]}'}
+    with pytest.raises(UnknownFormat, match=r"'table-5' has format version 3, .* reads version 2"):
         map.apply(2, changes)
     assert (map.revision, map.nodes) == (1, {"a": node("a")})

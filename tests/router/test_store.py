@@ -19,7 +19,7 @@ from tests.router.sessions import expire
 from tests.waiting import wait_until
 
 ONE, TWO = (Router(address=f"r:{n}", peer_address=f"p:{n}", version="1") for n in (1, 2))
-FUTURE_HEAD = b'{"format":2,"record":{}}'
+FUTURE_HEAD = b'{"format":3,"record":{}}'
 
 
 def answered(call):
@@ -202,13 +202,13 @@ def test_an_unknown_format_in_zookeeper_is_refused(opener, zookeeper, name):
         client.start()
         client.create(f"/stores/{name}/revision", FUTURE_HEAD, makepath=True)
         client.stop()
-    with pytest.raises(UnknownFormat, match="'revision' has format version 2"):
+    with pytest.raises(UnknownFormat, match="'revision' has format version 3"):
         opener().read(Snapshot())
 
 
 @pytest.mark.parametrize(
     ("key", "data", "words"),
-    [(b"revision", FUTURE_HEAD, "'revision' has format version 2"), (b"a", b"2", "is damaged")],
+    [(b"revision", FUTURE_HEAD, "'revision' has format version 3"), (b"a", b"2", "is damaged")],
 )
 def test_an_unknown_or_damaged_local_file_is_refused(opener, tmp_path, key, data, words):
     store = opener("local")

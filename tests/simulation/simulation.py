@@ -9,7 +9,7 @@ from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings, tables
 from shardkv_server.core.replication import transfer
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.requests import writes
+from shardkv_server.core.requests import horizon
 from shardkv_server.core.storage import journal, results
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import Metadata, SimulatedController
@@ -98,7 +98,7 @@ class Simulation:
             (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),
             (results, "RESULT_RETENTION_MS", retention_ms),
-            (writes, "RESULT_RETENTION_MS", retention_ms),
+            (horizon, "RESULT_RETENTION_MS", retention_ms),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack

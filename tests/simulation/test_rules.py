@@ -12,7 +12,7 @@ from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.membership import Membership
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.writes import Writes
+from shardkv_server.core.requests import horizon
 from shardkv_server.core.storage.entries import EntryLog
 from shardkv_server.core.storage.results import Results
 from tests.simulation import faults, operations
@@ -115,7 +115,7 @@ def results_are_not_remembered(patch):
 
 
 def results_have_no_floor(patch):
-    patch(Writes, "_expiry", lambda self, table, request_id: None)
+    patch(horizon, "refusal", lambda context, table, request_id: None)
 
 
 def entries_count_before_they_are_synced(patch):

@@ -135,6 +135,7 @@ def router(log_level: str, **options: Any) -> None:
 @_option("--listen", metavar="ADDR", required=True, callback=_with_host, help="For clients.")
 @_option("--routers", metavar="ADDRS", required=True, help="Separated by commas.")
 @_option("--zone", default="", help="Copies of a partition are kept in different zones.")
+@_option("--host-id", default="", metavar="ID", help="Names its machine.  [default: the kernel's]")
 @_daemon_options
 def node(log_level: str, routers: str, **options: Any) -> None:
     """Run a storage node in the foreground.

@@ -71,6 +71,10 @@ class Context:
         self.outbox_size = 0  # Likewise.
         self.fetching: dict[int, float] = {}  # Partitions that await a chunk, and since when.
 
+    def time_ms(self) -> int:
+        """The time by which rows expire and request ids are dated."""
+        return self.clock.wall_ms()
+
     def send(self, to: StorageId, message: Message) -> None:
         self.effects.messages.setdefault(to, []).append(message)
 

@@ -124,7 +124,7 @@ class Node:
             self._reaper.begin_round()
         self._reaper.tick()  # Likewise.
         if self._forgetting or context.ticks % FORGET_TICKS == 0:
-            self._forgetting = context.results.forget_old(context.clock.wall_ms())
+            self._forgetting = context.results.forget_old(context.time_ms())
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
         self.writes.witnesses.tick()

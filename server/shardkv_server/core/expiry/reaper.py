@@ -70,7 +70,7 @@ class Reaper:
         self._walks: deque[_Walk] = deque()
 
     def begin_round(self) -> None:
-        now_ms, cursors = self._context.clock.wall_ms(), self._schedule.cursors
+        now_ms, cursors = self._context.time_ms(), self._schedule.cursors
         horizon, walking = _after(now_ms), {walk.prefix for walk in self._walks}
         for prefix, cursor in list(cursors.items()):
             if self._layout(prefix) is None:

@@ -21,7 +21,7 @@ class Screen:
     def __init__(
         self, context: Context, replicas: dict[int, Replica], layout: Layout, stale: bool
     ) -> None:
-        self.now_ms = context.clock.wall_ms()
+        self.now_ms = context.time_ms()
         self._context, self._replicas, self._layout, self._stale = context, replicas, layout, stale
         self._hidden: list[bytes] = []
         self._asked: Sequence[bytes] = ()  # By a get, whose items fail one by one.

@@ -61,7 +61,7 @@ class Inheritance:
             return
         old = self._row(place)
         if old and (holder := self._origin_of(old, origin)) != origin:
-            now_ms = self._primary.copy.context.clock.wall_ms()
+            now_ms = self._primary.copy.context.time_ms()
             if is_gone or is_due(state, now_ms):
                 self.marks[_mark_key(place, origin)] = state[: HEADER.size]
                 return

@@ -10,7 +10,7 @@ from functools import partial
 from shardkv_proto import operations
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.heat import Operation
-from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX, RESULT_RETENTION_MS
+from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX
 from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
@@ -20,6 +20,7 @@ from shardkv_server.core.heirs.witnesses import Witnesses
 from shardkv_server.core.indexes.outbox import Writer
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests import horizon
 from shardkv_server.core.requests.evaluation import Evaluation
 from shardkv_server.core.requests.reads import UNKNOWN_LAYOUT
 from shardkv_server.core.requests.shapes import admit, note_batch
@@ -103,7 +104,8 @@ class Writes:
         if atomic:
             note_batch(context, table, writes[0].position)
         request = _Request(context, token, request_id, writes, atomic)
-        if expired := self._expiry(table, request_id):  # After the lookup, which may raise it.
+        # After the lookup, which may raise the floor.
+        if expired := horizon.refusal(context, table, request_id):
             context.answer(token, expired)
             return
         if inherited is not None:
@@ -117,24 +119,10 @@ class Writes:
                 reason = f"partition {partition.id} {refusal}".encode()
                 request.refuse(slots, Outcome(Status.RETRY, value=reason))
 
-    def _expiry(self, table: Table, request_id: bytes) -> Reply | None:
-        floor_ms = max(self._context.results.floor_ms, table.legacy.since_ms)
-        if floor_ms <= request_time_ms(request_id) <= self._clock_ms(table) + RESULT_RETENTION_MS:
-            return None
-        return self._expired(table)
-
-    def _clock_ms(self, table: Table) -> int:
-        context = self._context
-        return max(context.clock.wall_ms(), context.results.floor_ms, table.legacy.until_ms)
-
-    def _expired(self, table: Table) -> Reply:
-        reason = "the node keeps no results from then"
-        return Reply(Status.EXPIRED, reason, clock_ms=self._clock_ms(table))
-
     def _ask_witnesses(self, token: object, table: Table, request: _Request) -> None:
         def verdict(known: dict[int, Outcome] | None) -> None:
             if known is None:
-                self._context.answer(token, self._expired(table))
+                self._context.answer(token, horizon.expired(self._context, table))
             else:
                 self.write(token, table.layout, request.id, request.writes, request.atomic, known)
 
@@ -159,7 +147,7 @@ class Writes:
         indexes = upkeep.indexes if upkeep else ()
         if upkeep and upkeep.outbox.is_full(positions):
             return "is waiting for a global index to catch up"
-        evaluation = Evaluation(table, indexes, primary, self._context.clock.wall_ms())
+        evaluation = Evaluation(table, indexes, primary, self._context.time_ms())
         known = request.known | primary.uncommitted_outcomes(request.id)
         try:
             fresh = _evaluate(evaluation, request, slots, known)

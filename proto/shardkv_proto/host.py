@@ -1,0 +1,14 @@
+"""Which machine a process runs on."""
+
+import socket
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def host_id() -> str:
+    """Containers share their kernel's boot id, while clones of one image each get their own."""
+    identity = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
+    return xxh3_64_hexdigest(identity.encode())[:8]
