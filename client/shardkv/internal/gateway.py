@@ -1,6 +1,5 @@
 """The services of a router or a node that make any of them a way into the whole cluster."""
 
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import cast
@@ -189,7 +188,7 @@ class _ClusterService:
             revision=self._feed.map.revision,
             whole=whole,
             records=records,
-            clock_ms=time.time_ns() // 1_000_000,
+            clock_ms=self._feed.clock_ms(),
         )
 
 
