@@ -30,15 +30,34 @@ def test_losing_either_file_makes_a_new_id_and_deletes_nothing(tmp_path, lost, k
     assert any((tmp_path / f"{kept}.unmatched-{old}").iterdir())
 
 
+def identity(path, part):
+    if part == "log":
+        return (path / part / IDENTITY_FILE).read_bytes()
+    with lmdb.open(str(path / part)) as environment, environment.begin() as reading:
+        return reading.get(IDENTITY_KEY)
+
+
+def set_identity(path, part, stored):
+    if part == "log":
+        (path / part / IDENTITY_FILE).write_bytes(stored)
+    else:
+        with lmdb.open(str(path / part)) as environment, environment.begin(write=True) as writing:
+            writing.put(IDENTITY_KEY, stored)
+
+
+@pytest.mark.parametrize("old", [["data", "log"], ["log"], ["data"]])
+def test_format_1_is_marked_as_format_2_even_if_a_crash_left_that_half_done(tmp_path, old):
+    id = storage_id(tmp_path)
+    for part in old:
+        set_identity(tmp_path, part, json.dumps({"format": 1, "id": id, "name": "node1"}).encode())
+    assert storage_id(tmp_path) == id
+    assert [json.loads(identity(tmp_path, part))["format"] for part in ("data", "log")] == [2, 2]
+
+
 @pytest.mark.parametrize("part", ["data", "log"])
 def test_an_unknown_format_is_refused_by_name(tmp_path, part):
     storage_id(tmp_path)
-    future = json.dumps({"format": 99}).encode()
-    if part == "log":
-        (tmp_path / part / IDENTITY_FILE).write_bytes(future)
-    else:
-        with lmdb.open(str(tmp_path / part)) as environment, environment.begin(write=True) as put:
-            put.put(IDENTITY_KEY, future)
+    set_identity(tmp_path, part, json.dumps({"format": 99}).encode())
     with pytest.raises(UnknownFormat, match=f"the {part} file .* has format version 99"):
         storage_id(tmp_path)
 

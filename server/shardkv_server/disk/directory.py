@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import lmdb
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error, UnknownFormat
@@ -17,7 +18,8 @@ from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment, used_bytes
 from shardkv_server.disk.logfile import MARK_FILE, LogFile, sync
 
-FORMATS = {"data": 1, "log": 1}
+FORMAT = 2  # Its data file has running sums, which the release of format 1 would not keep up.
+PARTS = ("data", "log")
 IDENTITY_KEY = b"!identity"  # Sorts before every other key of the data file.
 IDENTITY_FILE = "identity.json"  # In the log's folder.
 _DRAFT_FILE = "identity.new"
@@ -32,6 +34,11 @@ class _Format(msgspec.Struct, frozen=True):
 class _Identity(_Format, frozen=True):
     id: StorageId
     name: str
+    checksum: str = ""  # From format 2.
+
+    @classmethod
+    def of(cls, id: StorageId, name: str) -> "_Identity":
+        return cls(FORMAT, id, name, xxh3_64_hexdigest(f"{FORMAT} {id} {name}".encode()))
 
 
 class Directory(NamedTuple):
@@ -56,11 +63,13 @@ def open_directory(path: Path, name: str) -> Iterator[Directory]:
 
 def _existing_id(path: Path, name: str) -> StorageId | None:
     """The storage id, if both halves have it. One without the other would forget its promises."""
-    found = {part: _read_identity(path / part) for part in FORMATS}
+    found = {part: _read_identity(path / part) for part in PARTS}
     for identity in found.values():
         if identity and identity.name != name:
             raise Error(f"{path} holds the data of node {identity.name!r}, not of {name!r}")
     if found["data"] and found["log"] and found["data"].id == found["log"].id:
+        if any(each and each.format < FORMAT for each in found.values()):
+            _write_identity(path, _Identity.of(found["data"].id, name))
         return found["data"].id
     for part, identity in found.items():
         if identity:
@@ -75,8 +84,8 @@ def _read_identity(path: Path) -> _Identity | None:
     if stored is None:
         return None
     found = msgspec.json.decode(stored, type=_Format).format
-    if found != FORMATS[path.name]:
-        raise UnknownFormat(f"the {path.name} file in {path.parent}", found, FORMATS[path.name])
+    if not 1 <= found <= FORMAT:
+        raise UnknownFormat(f"the {path.name} file in {path.parent}", found, FORMAT)
     return msgspec.json.decode(stored, type=_Identity)
 
 
@@ -104,26 +113,24 @@ def _identity_in_log(path: Path) -> bytes | None:
 
 def _create(path: Path, name: str) -> StorageId:
     storage_id = secrets.token_hex(8)
-    of_data, of_log = (
-        msgspec.json.encode(_Identity(FORMATS[part], storage_id, name)) for part in ("data", "log")
-    )
-    with open_environment(path / "data") as environment, environment.begin(write=True) as writing:
-        writing.put(IDENTITY_KEY, of_data)
-    sync_directory(path / "data")
-    _create_log(path / "log", of_log)
+    (path / "log").mkdir(mode=0o700, exist_ok=True)
+    LogFile.create(path / "log")
+    _write_identity(path, _Identity.of(storage_id, name))
     sync_directory(path)
     sync_directory(path.resolve().parent)
     return storage_id
 
 
-def _create_log(path: Path, identity: bytes) -> None:
-    """The identity comes last, and whole."""
-    path.mkdir(mode=0o700, exist_ok=True)
-    LogFile.create(path)
-    draft = path / _DRAFT_FILE
+def _write_identity(path: Path, identity: _Identity) -> None:
+    """Each half takes it whole, and the log last."""
+    encoded = msgspec.json.encode(identity)
+    with open_environment(path / "data") as environment, environment.begin(write=True) as writing:
+        writing.put(IDENTITY_KEY, encoded)
+    sync_directory(path / "data")
+    draft = path / "log" / _DRAFT_FILE
     with draft.open("wb") as file:
-        file.write(identity)
+        file.write(encoded)
         file.flush()
         sync(file.fileno())
-    draft.rename(path / IDENTITY_FILE)
-    sync_directory(path)
+    draft.rename(path / "log" / IDENTITY_FILE)
+    sync_directory(path / "log")
