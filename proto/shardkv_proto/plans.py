@@ -61,6 +61,7 @@ class NodeForecast(Struct, frozen=True):
     zone: str
     before: Share
     after: Share
+    host: str = ""
 
 
 class Forecast(Struct, frozen=True):
@@ -107,3 +108,9 @@ class PlanBrief(Struct, frozen=True):
     moves: int
     bytes: int
     replaces: list[str]  # The dead or wiped nodes whose copies it makes anew.
+
+    @property
+    def next_command(self) -> str:
+        """What an operator runs to see it through."""
+        verb = {"proposed": "approve", "paused": "resume"}.get(self.state, "wait")
+        return f"shardkv rebalance {verb} {self.id}"

@@ -13,6 +13,12 @@ def nodes(count, zones=0):
     return [node(f"n{i:03}", zone=f"z{i % zones}" if zones else "") for i in range(count)]
 
 
+def on_hosts(*sizes):
+    """So many nodes on each host: a0, a1 and so on, and then b0."""
+    hosts = zip("abcdefgh", sizes, strict=False)
+    return [node(f"{host}{i}", host=host) for host, size in hosts for i in range(size)]
+
+
 def census(old, new, usage=lambda: Usage(1_000_000), copies=3, **options):
     """One table, made on the `old` nodes, in a cluster that now has the `new`."""
     command = CreateTable("t", HASHED, "token", **options)

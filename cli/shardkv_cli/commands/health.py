@@ -36,7 +36,8 @@ _IDS_SHOWN_MAX = 8
 def status(session: Session, wait_healthy: bool, watch: bool) -> None:
     """Say whether the cluster is healthy, and if not, why.
 
-    Healthy means that every partition serves, with all its copies in sync.
+    Healthy means that every partition serves, with all its copies in sync, and that enough
+    nodes are up for a new table.
 
     \b
     Examples:
@@ -167,6 +168,7 @@ def _print_members(found: ClusterStatus) -> None:
             "node": node.name,
             "address": node.address,
             **({"zone": node.zone} if any(other.zone for other in found.nodes) else {}),
+            **({"host": node.host} if len({other.host for other in found.nodes}) > 1 else {}),
             "state": node.state,
             "copies": Number(f"{node.replicas:,}"),
             "primaries": Number(f"{node.primaries:,}"),

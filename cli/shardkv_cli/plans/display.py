@@ -72,6 +72,7 @@ def _print_nodes(nodes: Sequence[NodeForecast]) -> None:
     columns = {
         "node": [node.name for node in nodes],
         "zone": [node.zone for node in nodes],
+        "host": [node.host for node in nodes] if len({node.host for node in nodes}) > 1 else [],
         "copies": change(lambda share: f"{share.replicas:,}"),
         "primaries": change(lambda share: f"{share.primaries:,}"),
         "ops/s": change(lambda share: f"{share.load:,.0f}"),

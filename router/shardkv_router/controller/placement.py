@@ -1,13 +1,15 @@
 """Where the copies of a new table go.
 
-In order of importance: a partition's copies lie in different zones, the table is even over the
-nodes, and the cluster is even. The same then goes for preferred primaries.
+In order of importance: a partition's copies lie in different zones and on different hosts, the
+table is even over the nodes, and the cluster is even. The same then goes for preferred
+primaries.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from shardkv_proto.records import Node, Partition, StorageId
+from shardkv_router.controller.topology import Topology
 
 
 def place(
@@ -29,31 +31,31 @@ def place(
 def _choose_groups(
     count: int, copies: int, nodes: Sequence[Node], held: Counter[StorageId]
 ) -> list[list[StorageId]]:
-    zone = {node.id: node.failure_domain for node in nodes}
-    zone_size = Counter(zone.values())
-    load = dict.fromkeys(zone, 0)
-    zone_load = dict.fromkeys(zone_size, 0)
+    queue = [node.id for node in nodes]
+    topology = Topology(nodes, tuple(queue))
+    zone, host = topology.zone, topology.host
+    zone_size, host_size = Counter(zone.values()), Counter(host.values())
+    load = dict.fromkeys(queue, 0)
+    zone_load, host_load = dict.fromkeys(zone_size, 0), dict.fromkeys(host_size, 0)
 
-    def rank(node: StorageId) -> tuple[int, float, int]:
-        # A zone that falls behind cannot catch up, since it gets one copy of each partition.
-        return load[node], zone_load[zone[node]] / zone_size[zone[node]], held[node]
+    def rank(node: StorageId) -> tuple[int, float, float, int]:
+        # A zone or host that falls behind cannot catch up: it gets one copy of each partition.
+        its_zone, its_host = zone[node], host[node]
+        return (
+            load[node],
+            zone_load[its_zone] / zone_size[its_zone],
+            host_load[its_host] / host_size[its_host],
+            held[node],
+        )
 
-    queue = list(load)
     groups = []
     for _ in range(count):
         queue.sort(key=rank)
-        group: list[StorageId] = []
-        zones: list[tuple[str, str]] = []
-        for sharing in range(copies):  # How many copies a zone may hold already.
-            for node in queue:
-                if len(group) == copies:
-                    break
-                if node not in group and zones.count(zone[node]) <= sharing:
-                    group.append(node)
-                    zones.append(zone[node])
-                    load[node] += 1
-                    zone_load[zone[node]] += 1
-        groups.append(group)
+        groups.append(topology.choose(copies, queue))
+        for node in groups[-1]:
+            load[node] += 1
+            zone_load[zone[node]] += 1
+            host_load[host[node]] += 1
     return groups
 
 

@@ -90,6 +90,7 @@ class Rebalancer:
 
     def advance(self, draft: Draft) -> None:
         """The work that nobody is waiting for."""
+        self._proposals.crowding.inherit()
         storing = self.archive.advance, self._proposals.advance
         for part in (*storing, self._execute, self._resize, self._review):
             if not draft.changes:
@@ -132,7 +133,10 @@ class Rebalancer:
         match order:
             case admin.GetOutlook():
                 long_dead = list(map(self._roster.name, self._proposals.long_dead()))
-                return admin.Outlook(self._map.revision, self._views.briefs(), long_dead)
+                plans = self._views.briefs()
+                self._proposals.review_crowding()
+                problems = self._proposals.crowding.problems(plans)
+                return admin.Outlook(self._map.revision, plans, long_dead, problems)
             case admin.MakePlan() | admin.AlterTable() | admin.SaltKey() | admin.RekeyTable():
                 plan = self._plan(order, draft)
                 return self._views.info(plan) if plan else None

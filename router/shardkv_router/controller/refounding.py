@@ -16,6 +16,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.records import Node, Parent, Partition, StorageId, Table
 from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.topology import Topology
 
 INDEX_PROBLEM = "a partition of its table that has lost writes"
 
@@ -65,20 +66,20 @@ def refound(
 def _replicas(
     cluster_map: ClusterMap, old: Partition, trusted: StorageId, nodes: list[Node]
 ) -> tuple[StorageId, ...]:
-    """Nodes that are up if there are enough, in different zones if they can be."""
+    """Nodes that are up if there are enough, in different zones and hosts if they can be."""
     held = Counter(node for p in cluster_map.partitions.values() for node in p.replicas)
-    chosen = [cluster_map.nodes[trusted]]
     others = {node.id: node for node in nodes if node.state == "up"}
-    others |= {node: cluster_map.nodes[node] for node in old.replicas}
-    others.pop(trusted, None)
+    others |= {node: cluster_map.nodes[node] for node in (*old.replicas, trusted)}
+    topology = Topology(list(others.values()), list(others))
+    chosen = [others.pop(trusted).id]
 
     def rank(node: Node) -> tuple[bool, int, bool, int]:
-        crowding = sum(other.failure_domain == node.failure_domain for other in chosen)
+        crowding = topology.crowding(node.id, chosen)
         return node.state != "up", crowding, node.id not in old.replicas, held[node.id]
 
     while len(chosen) < old.copies and others:
-        chosen.append(others.pop(min(others.values(), key=rank).id))
-    return tuple(node.id for node in chosen)
+        chosen.append(others.pop(min(others.values(), key=rank).id).id)
+    return tuple(chosen)
 
 
 def _fail_global_indexes(cluster_map: ClusterMap, table: Table, draft: Draft, reason: str) -> None:

@@ -22,6 +22,7 @@ class Case(NamedTuple):
     nodes_after: int
     goal: Goal = Goal()
     zones: int = 0
+    hosts: int = 0
     spread: float = 0.3  # Of the logarithms of the partitions' sizes and loads.
 
 
@@ -31,6 +32,7 @@ def _census(case: Case, partitions: int) -> Census:
             id=f"node{number}",
             name=f"node{number}",
             zone=f"zone{number % case.zones}" if case.zones else "",
+            host=f"host{number % case.hosts}" if case.hosts else "",
             address="",
             peer_address="",
             version=__version__,
@@ -50,6 +52,7 @@ async def planner(scale: Scale) -> Findings:
     for case in (
         Case(f"{nodes - 1} to {nodes} nodes", nodes - 1, nodes),
         Case(f"{nodes - 1} to {nodes} nodes in 3 zones", nodes - 1, nodes, zones=3),
+        Case(f"{nodes - 1} to {nodes} nodes on 4 hosts", nodes - 1, nodes, hosts=4),
         Case(f"{nodes // 2} to {nodes} nodes", nodes // 2, nodes),
         Case(f"draining 1 of {nodes} nodes", nodes, nodes, Goal(drain=("node0",))),
         Case(f"{nodes} nodes by load", nodes, nodes, Goal(by="load"), spread=1),

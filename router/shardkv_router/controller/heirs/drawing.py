@@ -198,7 +198,7 @@ def _forecast(
     count = len(estate.partitions)
     new = [(p, Usage(size // count, reads / count, writes / count)) for p in estate.partitions]
     forecasts = [
-        NodeForecast(node.name, node.zone, _share(node.id, old), _share(node.id, new))
+        NodeForecast(node.name, node.zone, _share(node.id, old), _share(node.id, new), node.host)
         for node in nodes
     ]
     for node, forecast in zip(nodes, forecasts, strict=True):

@@ -8,6 +8,7 @@ from math import inf
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner.model import Census
 from shardkv_router.controller.planner.pieces import Piece
+from shardkv_router.controller.topology import Topology
 
 
 class Scale:
@@ -51,7 +52,7 @@ class Board:
         staying = [node for node in census.nodes if node.id not in leaving]
         self.staying = [node.id for node in staying]
         self.active = [node.id for node in staying if node.state == "up"]
-        self.zone = {node.id: node.failure_domain for node in census.nodes}
+        self.topology = Topology(census.nodes, self.active)
         self.disks = census.disks
         self.incoming: Counter[StorageId] = Counter()  # Bytes.
         self.cluster = Scale()
@@ -77,10 +78,9 @@ class Board:
         if piece.leader == source:
             piece.leader = target or piece.replicas[0]
 
-    def neighbours(self, piece: Piece, node: StorageId, without: StorageId | None) -> int:
-        """How many of the piece's copies lie in a node's zone, not counting one."""
-        zone = self.zone[node]
-        return sum(self.zone[other] == zone for other in piece.replicas if other != without)
+    def crowding(self, piece: Piece, node: StorageId, without: StorageId | None) -> int:
+        """How near a node is to the piece's copies, not counting one."""
+        return self.topology.crowding(node, [other for other in piece.replicas if other != without])
 
     def room(self, node: StorageId, reserves: float) -> float:
         """Copies are made before others are dropped, so what a node gives up is no room."""
@@ -88,10 +88,10 @@ class Board:
         return disk.free - reserves * disk.reserve - self.incoming[node] if disk else inf
 
     def may_move(self, piece: Piece, source: StorageId, target: StorageId) -> bool:
-        """For a move that is not forced: it keeps the zones apart, and leaves ample room."""
+        """For a move that is not forced: it crowds the copies no more, and leaves ample room."""
         return (
             target not in piece.replicas
-            and self.neighbours(piece, target, source) <= self.neighbours(piece, source, source)
+            and self.crowding(piece, target, source) <= self.crowding(piece, source, source)
             and piece.usage.bytes <= self.room(target, reserves=2)
         )
 

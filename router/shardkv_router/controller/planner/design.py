@@ -47,7 +47,7 @@ def design(census: Census, goal: Goal) -> tuple[list[Step], Forecast]:
     steps = [s for table, pieces in tables for piece in pieces for s in _steps(table, piece, lost)]
     # Partitions that are short of copies come first.
     steps.sort(key=lambda step: -sum(lost.get(node, 0) for node in step.before))
-    return steps, forecast(census, everything, steps)
+    return steps, forecast(census, board.topology, everything, steps)
 
 
 def _cut_tables(
@@ -88,7 +88,7 @@ def _repair(census: Census, board: Board, tables: Tables, leaving: Collection[St
             if retired.issuperset(piece.parts[0].partition.in_sync):
                 continue  # There is nothing to copy from, and a move would hold the plan up.
             repairs.restore_copies(board, table, piece, leaving, census.long_dead, heirs)
-            repairs.spread_zones(board, piece)
+            repairs.spread(board, piece)
 
 
 def _even_out(board: Board, tables: Tables) -> None:
@@ -100,7 +100,10 @@ def _even_out(board: Board, tables: Tables) -> None:
                 evening.hand_out(board, piece)
     for _ in range(_ROUNDS_MAX):
         moved = [evening.even_table(board, table.layout) for table, _ in tables]
-        if not evening.even_cluster(board) and not any(moved):
+        moved.append(evening.even_cluster(board))
+        # Where a host spans zones, a move may have opened a better place for another copy.
+        moved += [repairs.spread(board, p) for _, pieces in tables for p in pieces if p.has_moved]
+        if not any(moved):
             return
 
 

@@ -1,30 +1,36 @@
 """What a plan will do to each node, and what it costs beside the alternatives."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import lcm
 
 from shardkv_proto.plans import Forecast, NodeForecast, Share
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner.model import Census, Step
 from shardkv_router.controller.planner.pieces import Piece, whole
+from shardkv_router.controller.topology import Topology
 
 
-def forecast(census: Census, pieces: Sequence[Piece], steps: Sequence[Step]) -> Forecast:
+def forecast(
+    census: Census, topology: Topology, pieces: Sequence[Piece], steps: Sequence[Step]
+) -> Forecast:
     today = [Piece.of([whole(census, p)]) for _, partitions in census.tables for p in partitions]
     retired = {node.id for node in census.nodes if node.state == "retired"}
     before, after, nothing = _shares(today), _shares(pieces), Share(0, 0, 0, 0.0)
     moved = sum(step.size for step in steps for move in step.moves if move.target)
+    least = max(_least_bytes(today, pieces), _spreading_bytes(topology, steps))
     old, new = len(before), len(after)
     return Forecast(
         nodes=[
-            NodeForecast(n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing))
+            NodeForecast(
+                n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing), n.host
+            )
             for n in census.nodes
             if n.id not in retired
         ],
         total_bytes=max(sum(s.bytes for s in shares.values()) for shares in (before, after)),
         moved_bytes=moved,
-        least_bytes=min(_least_bytes(today, pieces), moved),  # Halving rounds sizes down.
+        least_bytes=min(least, moved),  # Halving rounds sizes down.
         modulo_share=1 - min(old, new) / lcm(old, new) if old and new else 0.0,
         splits=sum(step.split for step in steps),
         merges=sum(step.merge for step in steps),
@@ -56,3 +62,12 @@ def _least_bytes(today: Iterable[Piece], pieces: Iterable[Piece]) -> int:
             for node in piece.replicas:
                 gain[piece.layout, node] += sign * piece.usage.bytes
     return sum((+gain).values())
+
+
+def _spreading_bytes(topology: Topology, steps: Iterable[Step]) -> int:
+    """A partition that is to lie in one more zone, or on one more host, has to be copied there."""
+
+    def gain(step: Step, place: Mapping[StorageId, str]) -> int:
+        return len({place[n] for n in step.after}) - len({place[n] for n in step.before})
+
+    return sum(s.size * max(gain(s, topology.zone), gain(s, topology.host), 0) for s in steps)

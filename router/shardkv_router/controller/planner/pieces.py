@@ -40,6 +40,10 @@ class Piece:
         return self.parts[0].partition.layout
 
     @property
+    def has_moved(self) -> bool:
+        return set(self.replicas) != set(self.parts[0].partition.replicas)
+
+    @property
     def is_upper_half(self) -> bool:
         return self.parts[0].start != self.parts[0].partition.start
 

@@ -1,4 +1,4 @@
-"""The moves that are needed whatever the balance: for copies, for zones and for disks."""
+"""The moves that are needed whatever the balance: for copies, for their spread and for disks."""
 
 from collections.abc import Collection, Mapping
 
@@ -22,7 +22,7 @@ def restore_copies(
     scale, in_sync = board.tables[piece.layout], piece.parts[0].partition.in_sync
 
     def dispensable(node: StorageId) -> tuple[bool, bool, int, float, float]:
-        crowding = board.neighbours(piece, node, node)
+        crowding = board.crowding(piece, node, node)
         weights = scale.weight[node], board.cluster.weight[node]
         return node in leaving, node not in in_sync, crowding, *weights
 
@@ -43,15 +43,26 @@ def restore_copies(
             board.move(piece, source, target)
 
 
-def spread_zones(board: Board, piece: Piece) -> None:
-    if len({board.zone[node] for node in piece.replicas}) == len(piece.replicas):
-        return
-    weight = board.tables[piece.layout].weight
-    for source in sorted(piece.replicas, key=weight.__getitem__, reverse=True):
-        crowding = board.neighbours(piece, source, source)
-        target = _best_target(board, piece, source, board.active) if crowding else None
-        if target and board.neighbours(piece, target, source) < crowding:
-            board.move(piece, source, target)
+def spread(board: Board, piece: Piece) -> bool:
+    """Part the copies that share a zone or a host. Returns whether any moved."""
+    weight, before = board.tables[piece.layout].weight, piece.parts[0].partition.replicas
+
+    def urgency(node: StorageId) -> tuple[int, bool, float]:
+        return board.crowding(piece, node, node), node not in before, weight[node]
+
+    def move_one() -> bool:
+        for source in sorted(piece.replicas, key=urgency, reverse=True):
+            crowding = board.crowding(piece, source, source)
+            target = _best_target(board, piece, source, board.active) if crowding else None
+            if target and board.crowding(piece, target, source) < crowding:
+                board.move(piece, source, target)
+                return True
+        return False
+
+    moved = False
+    while not board.topology.is_spread(piece.replicas) and move_one():
+        moved = True
+    return moved
 
 
 def relieve_disk(board: Board, source: StorageId) -> None:
@@ -75,11 +86,11 @@ def _best_target(
     heir: StorageId | None = None,
 ) -> StorageId | None:
     weight, overall = board.tables[piece.layout].weight, board.cluster.weight
-    zones = [board.zone[node] for node in piece.replicas if node != source]
+    others = [node for node in piece.replicas if node != source]
     holders = {node for part in piece.parts for node in part.partition.replicas}
 
     def rank(node: StorageId) -> tuple[int, bool, bool, float, float]:
-        crowding = zones.count(board.zone[node])
+        crowding = board.topology.crowding(node, others)
         return crowding, node != heir, node not in holders, weight[node], overall[node]
 
     ranked = sorted((node for node in nodes if node not in piece.replicas), key=rank)

@@ -20,14 +20,21 @@ from shardkv_proto.records import StorageId
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.planner import Census, Disk, Goal, Step, design
 from shardkv_router.controller.plans.archive import Archive, Plan
+from shardkv_router.controller.plans.crowding import Crowding
 from shardkv_router.controller.plans.staleness import what_changed
-from shardkv_router.controller.plans.triggers import UNEVEN, reasons_to_plan
+from shardkv_router.controller.plans.triggers import (
+    CROWDED,
+    UNEVEN,
+    is_worth_evening,
+    reasons_to_plan,
+)
 from shardkv_router.controller.roster import Roster
 from shardkv_router.controller.settings import Settings
 from shardkv_router.controller.sizing import Sizing
 from shardkv_router.controller.statistics import Statistics
 
 RETRY_S = 30.0  # Before planning again for a reason that no plan could help with.
+_RETRY_PARTITIONS_PER_S = 30  # A larger cluster takes longer to plan, so it is tried less often.
 RESPITE = timedelta(hours=1)  # After an operator has cancelled a plan.
 _REASONS_NAMED_MAX = 4
 
@@ -68,6 +75,7 @@ class Proposals:
         self._archive = archive
         self._settings = settings
         self._aside = aside
+        self.crowding = Crowding(cluster_map, roster)
         self._job: _Job | None = None
         self._in_vain = ("", 0.0)  # The last reason that has led to no plan so far, and when.
 
@@ -80,13 +88,18 @@ class Proposals:
         roster, grace_s = self._roster, self._settings.dead_after_s
         return [node.id for node in roster.nodes() if roster.down_for(node.id) > grace_s]
 
+    def review_crowding(self) -> None:
+        plan = self._archive.under_way
+        self.crowding.review(self.long_dead(), plan.drain if plan else ())
+
     def make(
         self, draft: Draft, goal: Goal, now: datetime, *, token: str, who: str, reason: str = ""
     ) -> None:
         """To be called until the plan is in the archive. Plans are designed one at a time."""
         if self._job is None:
+            self.review_crowding()
             census = self._census()
-            causes = _joined([r for r in reasons_to_plan(census) if r != UNEVEN])
+            causes = _joined([r for r in self._reasons(census) if r != UNEVEN])
             reason = reason or causes or f"to even out {goal.by}, on request"
             self._begin(census, goal, reason, now, token, who)
         if self._job and self._job.token == token:
@@ -109,7 +122,9 @@ class Proposals:
             plan, steps = job.design.result()
             if job.token:
                 self._archive.add(draft, plan, steps)
-            elif any(step.moves for step in steps):
+            elif any(step.moves for step in steps) and (
+                plan.reason != UNEVEN or is_worth_evening(plan.forecast)
+            ):
                 self._archive.add(draft, plan, steps)
                 self._in_vain = "", 0.0
 
@@ -121,13 +136,14 @@ class Proposals:
 
     def review(self, draft: Draft, now: datetime) -> None:
         """Due after each round of statistics."""
+        self.review_crowding()
         plans = list(self._archive.plans.values())
         for plan in plans:
             self.mark_stale(draft, plan, now)
         if draft.changes or self._archive.under_way or self._job:
             return
         census = self._census()
-        reason = _joined(reasons_to_plan(census))
+        reason = _joined(self._reasons(census))
         ran = [plan for plan in plans if plan.approved_at]
         if not reason or (reason == UNEVEN and ran and ran[-1].by == "load"):
             return  # Evening out the load may well leave the sizes uneven.
@@ -144,8 +160,11 @@ class Proposals:
             self._propose(draft, census, reason, now)
 
     def _propose(self, draft: Draft, census: Census, reason: str, now: datetime) -> None:
+        if reason == CROWDED and not self.crowding.is_settled:
+            return  # The first node of a host to return would be given the share of them all.
         clock, (tried, tried_at) = self._roster.clock, self._in_vain
-        if reason == tried and clock - tried_at < RETRY_S:
+        retry_s = max(RETRY_S, len(self._map.partitions) / _RETRY_PARTITIONS_PER_S)
+        if reason == tried and clock - tried_at < retry_s:
             return
         self._in_vain = reason, clock
         self._begin(census, Goal(), reason, now, "", CONTROLLER)
@@ -160,10 +179,12 @@ class Proposals:
             approved = replace(plan, approved_by="the auto policy", approved_at=now)
             self._archive.put(draft, approved.become("running", now))
 
+    def _reasons(self, census: Census) -> list[str]:
+        return reasons_to_plan(census, is_crowded=bool(self.crowding.partitions))
+
     def _census(self) -> Census:
-        nodes = (member.node for member in self._roster.members.values())
         return Census(
-            nodes=sorted(nodes, key=lambda node: (node.name, node.id)),
+            nodes=self.crowding.nodes(),
             tables=[
                 (table, tuple(self._map.partitions_of(table)))
                 for _, table in sorted(self._map.tables.items())

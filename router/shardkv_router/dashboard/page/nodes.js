@@ -14,6 +14,7 @@ export function showNodes({ nodes, plans }, heat, refusal) {
     load: Math.max(LOAD_SCALE_MIN, ...loads.values()),
     primaries: Math.max(...nodes.map((node) => node.primaries)),
   };
+  const hasHosts = new Set(nodes.map((node) => node.host)).size > 1;
   const card = (node) => {
     const load = loads.get(node.name);
     const heard = node.used_bytes > 0;
@@ -21,6 +22,7 @@ export function showNodes({ nodes, plans }, heat, refusal) {
       h("div.heading",
         h("strong", h("span.swatch"), node.name),
         badge(TONES[node.state] ?? "bad", node.state)),
+      hasHosts && h("p.quiet", `Host ${node.host || "unknown"}`),
       figure("Data", heard ? size(node.bytes) : "–", node.bytes, most.bytes),
       figure("Load", load === undefined ? "–" : rate(load), load ?? 0, most.load),
       figure("Primaries", number(node.primaries), node.primaries, most.primaries),
