@@ -44,8 +44,7 @@ class _Survey:
     def remedy(self, name: str) -> str:
         for plan in self.outlook.plans:
             if name in plan.replaces:
-                verb = {"proposed": "approve", "paused": "resume"}.get(plan.state, "wait")
-                return f"`shardkv rebalance {verb} {plan.id}` makes its copies anew"
+                return f"`{plan.next_command}` makes its copies anew"
         return ""
 
     def node_ailment(self, node: Node) -> _Ailment | None:
@@ -179,12 +178,12 @@ def cluster_status(
         if table.restoring
     ]
     idle_trouble += survey.outlook.problems
-    if not cluster_map.nodes and not outage:
-        idle_trouble.append(Problem(False, None, [], "no node has joined", _NO_NODES))
+    # Where partitions are unwell, they have named the same nodes already.
+    trouble = outage or (None if problems else _lack_of_nodes(cluster_map, survey, nodes))
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
-        healthy=not problems and not outage,
-        verdict=_verdict(len(partitions), problems, idle_trouble, outage),
+        healthy=not problems and not trouble,
+        verdict=_verdict(len(partitions), problems, idle_trouble, trouble),
         metadata=metadata,
         tables=sum(not table.index_of for table in cluster_map.tables.values()),
         partitions=len(partitions),
@@ -203,9 +202,23 @@ def cluster_status(
             RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard)
             for r in routers
         ],
-        problems=[*([outage] if outage else []), *problems, *idle_trouble],
+        problems=[*([trouble] if trouble else []), *problems, *idle_trouble],
         plans=survey.outlook.plans,
         indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
+    )
+
+
+def _lack_of_nodes(cluster_map: ClusterMap, survey: _Survey, nodes: list[Node]) -> Problem | None:
+    """Even with no partition to suffer, a cluster that cannot take a new table is unwell."""
+    if not nodes:
+        return Problem(True, None, [], "no node has joined", _NO_NODES)
+    up = sum(survey.node_ailment(node) is None for node in nodes)
+    copies = cluster_map.cluster.default_replicas if cluster_map.cluster else 1
+    if up >= min(copies, len(nodes)):
+        return None
+    count = f"only {up} of {len(nodes)} nodes {'is' if up == 1 else 'are'}" if up else "no node is"
+    return Problem(
+        not up, None, [], f"{count} up, so new tables have no place", "bring the nodes back"
     )
 
 
@@ -231,7 +244,7 @@ def outdated_status(cluster_map: ClusterMap, reports: Reports, metadata: str) ->
 
 def looks_well(cluster_map: ClusterMap) -> bool:
     """Whether the map alone shows all copies in sync, on nodes that are up."""
-    return all(
+    return any(node.state == "up" for node in cluster_map.nodes.values()) and all(
         sum(cluster_map.nodes[node].state == "up" for node in partition.in_sync) >= partition.copies
         for partition in cluster_map.partitions.values()
     )
@@ -285,7 +298,7 @@ def _node_status(
 
 
 def _verdict(
-    total: int, problems: list[Problem], idle_trouble: list[Problem], outage: Problem | None
+    total: int, problems: list[Problem], idle_trouble: list[Problem], trouble: Problem | None
 ) -> str:
     unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)
     short = sum(len(problem.partitions) for problem in problems) - unavailable
@@ -294,10 +307,10 @@ def _verdict(
         for count, what in ((unavailable, "not serving"), (short, "short of copies"))
         if count
     ]
-    if outage:
-        findings.append(outage.cause)
+    if trouble:
+        findings.append(trouble.cause)
     if findings:
-        lost = unavailable or (outage and outage.unavailable)
+        lost = unavailable or (trouble and trouble.unavailable)
         return f"{'Unavailable' if lost else 'Degraded'}: {'; '.join(findings)}"
     well = "every partition is serving, with all its copies in sync" if total else "no tables yet"
     return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in idle_trouble[:3])

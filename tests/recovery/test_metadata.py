@@ -80,7 +80,7 @@ def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path, steady_r
             cluster.start("router1")  # It founds a new cluster, which the nodes will not join.
             with cluster.connect() as newcomer:
                 wait_until(lambda: "recover metadata" in str(newcomer.status().problems))
-                wait_until(lambda: not newcomer.status().nodes and newcomer.status().healthy)
+                wait_until(lambda: newcomer.status().verdict == "Unavailable: no node has joined")
             wait_until(lambda: "recover metadata" in cluster.log_path("node2").read_text())
             wait_until(lambda: "another cluster" in refusal_of_status(cluster.address_of("node2")))
             cluster.stop("router1")

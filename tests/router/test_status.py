@@ -113,6 +113,28 @@ def test_without_a_controller_nothing_is_safe_to_stop(rig):
     assert safe_to_stop(found) == []
 
 
+@pytest.mark.parametrize(
+    ("nodes", "dead", "verdict"),
+    [
+        ("", "", "Unavailable: no node has joined"),
+        ("abc", "abc", "Unavailable: no node is up, so new tables have no place"),
+        ("abc", "a", "Degraded: only 2 of 3 nodes are up, so new tables have no place"),
+        ("abcd", "a", "Healthy: no tables yet; a is down"),
+        ("a", "", "Healthy: no tables yet"),
+    ],
+)
+def test_without_tables_health_is_room_for_one(nodes, dead, verdict):
+    rig = Rig(nodes)
+    for id in dead:
+        rig.close(id)
+    rig.settle()
+    heard = {id: NodeReport(rig.revision, 1, 2, 3, 0, False, []) for id in rig.streams}
+    found = cluster_status(rig.map, heard, "")
+    assert (found.verdict, found.healthy) == (verdict, verdict.startswith("Healthy"))
+    assert {f"start {id}" for id in dead} <= {problem.advice for problem in found.problems}
+    assert not cluster_status(rig.map, {}, "").healthy, "nodes that do not answer are not up"
+
+
 def test_counts_come_from_the_primary_or_else_from_another_copy(rig):
     def rows(heard):
         return {i.primary: i.rows for i in partition_infos(rig.map, rig.map.table("t"), heard)}

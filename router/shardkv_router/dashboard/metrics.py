@@ -35,7 +35,7 @@ def _cluster(status: ClusterStatus) -> Iterator[Metric]:
     for problem in status.problems:
         ailing[problem.unavailable] += len(problem.partitions)
     controlled = any(router.controller for router in status.routers)
-    yield gauge("healthy", "1 if every partition serves, with all its copies.", status.healthy)
+    yield gauge("healthy", "1 if `shardkv status` says Healthy.", status.healthy)
     yield gauge("controller_in_touch", "1 if a controller answers this router.", controlled)
     yield gauge("tables", "Not counting global indexes.", status.tables)
     yield gauge("partitions", "Of tables and global indexes.", status.partitions)
