@@ -63,3 +63,18 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "A global index is {{ $value | humanizeDuration }} behind its table."
+
+      - alert: ShardkvDamageFound
+        # The count starts again with the node, and most damage is found just then.
+        expr: >-
+          increase(shardkv_damage_found_total[1h]) > 0
+          or (shardkv_damage_found_total > 0 and time() - process_start_time_seconds < 3600)
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} has found old or damaged data. Check its disk."
+
+      - alert: ShardkvScrubBehind
+        expr: shardkv_scrub_age_seconds > 2 * 86400
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} has not finished scrubbing for two days."

@@ -113,9 +113,9 @@ class Database:
     async def status(self) -> ClusterStatus:
         return await self.admin(admin.GetStatus())
 
-    async def verify(self, table: str | None = None) -> Verification:
-        """Compare the copies of every partition, however long that takes."""
-        return await self.admin(admin.Verify(table))
+    async def verify(self, table: str | None = None, *, repair: bool = False) -> Verification:
+        """Read and compare the copies of every partition, however long that takes."""
+        return await self.admin(admin.Verify(table, repair=repair))
 
     async def backup(
         self,

@@ -100,9 +100,9 @@ class Database:
     def status(self) -> ClusterStatus:
         return self._run(self._db.status())
 
-    def verify(self, table: str | None = None) -> Verification:
-        """Compare the copies of every partition, however long that takes."""
-        return self._run(self._db.verify(table))
+    def verify(self, table: str | None = None, *, repair: bool = False) -> Verification:
+        """Read and compare the copies of every partition, however long that takes."""
+        return self._run(self._db.verify(table, repair=repair))
 
     def backup(
         self,

@@ -127,6 +127,8 @@ class NodeStatus(Struct, frozen=True):
     free_bytes: int
     safe_to_stop: bool  # Every partition would go on taking writes without it.
     host: str = ""
+    slow: bool = False
+    scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
 
 
 class RouterStatus(Struct, frozen=True):
@@ -182,6 +184,7 @@ class Verify(Question[Verification], frozen=True):
     """Takes as long as reading every copy does."""
 
     table: str | None = None
+    repair: bool = False  # Where two copies differ and there is no third, keep the primary's.
 
 
 class GetHeat(Question[Heat], frozen=True):

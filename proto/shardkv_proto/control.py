@@ -12,6 +12,7 @@ from shardkv_proto.records import Node, StorageId
 
 HEARTBEAT_INTERVAL_S = 0.5
 NODE_SILENCE_MAX_S = 3.0
+DELAYS_WINDOW_S = 10.0
 RETIRED = "has been retired; start the node on an empty one"  # Ends the refusal of such a node.
 
 
@@ -33,8 +34,8 @@ class Propose(_Petition, frozen=True):
 class Resign(_Petition, frozen=True):
     """The appointed primary cannot lead under this epoch.
 
-    - restarted: it has led under this epoch before. Any member may have the next, itself included.
-    - incomplete: its copy is damaged or partial. Another member must lead, if one is up.
+    - restarted: it may have led under this epoch. Any member may have the next, itself included.
+    - incomplete: its copy is old, damaged or partial. Another member must lead, if one is up.
     - isolated: too many of its backups are silent. Another member should lead, if one is up.
 
     With the last two it also leaves the in-sync set, if the quorum allows.
@@ -81,3 +82,4 @@ class Heartbeat(Struct, frozen=True):
     cluster: str
     node: Node  # As it would have itself recorded: up, stopping or faulty.
     petitions: tuple[Petition, ...] = ()
+    delays: dict[StorageId, float] = {}  # Who kept its writes waiting, for how much of the window.

@@ -7,7 +7,13 @@ from msgspec import Struct
 
 from shardkv_proto.records import Cluster
 
-CopyState: TypeAlias = Literal["absent", "copying", "whole", "damaged"]
+CopyState: TypeAlias = Literal[
+    "absent",
+    "copying",
+    "whole",
+    "old",  # It has lost entries that it had acknowledged, and is whole again once it catches up.
+    "damaged",
+]
 
 
 class _Inquiry(Struct, frozen=True, tag=True):
@@ -41,6 +47,7 @@ class CopyReport(Struct, frozen=True, omit_defaults=True):
     writes_per_s: float = 0.0
     indexes: tuple[IndexReport, ...] = ()
     problem: str = ""
+    disputed: tuple[str, ...] = ()  # From a primary: the nodes whose copies differ from its own.
 
 
 class NodeReport(Struct, frozen=True):
@@ -52,6 +59,8 @@ class NodeReport(Struct, frozen=True):
     orphan_rows: bool  # It holds rows outside every copy and sweep, which is a bug.
     copies: list[CopyReport]
     cluster: Cluster | None = None  # As its map has it.
+    scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
+    damage: str = ""  # The latest that it has found, if that was lately.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
@@ -60,19 +69,25 @@ def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyRe
 
 
 class CheckCopy(_Inquiry, frozen=True):
-    """Read a whole copy and compare it with the primary's. Answered with a `CheckReport`.
+    """Scrub a copy now. Answered with a `CheckReport`.
 
-    A copy that fails a checksum takes itself out of service. Raises `Unavailable` if there is no
-    whole copy, or no primary to compare with.
+    A copy that fails takes itself out of service. Raises `Unavailable` if there is none to read.
     """
 
     partition: int
 
 
+class CompareCopies(_Inquiry, frozen=True):
+    """For the primary. Answered with what is wrong with which copies, by storage id."""
+
+    partition: int
+    trust_primary: bool = False  # Where no majority says which copy is right.
+
+
 class CheckReport(Struct, frozen=True):
     rows: int
     problem: str = ""
-    stripes: tuple[bytes, ...] = ()  # From a primary: the counter of each row that is a stripe.
+    stripes: tuple[bytes, ...] = ()  # The counter of each row that is a stripe.
 
 
 class FindSplit(_Inquiry, frozen=True):
@@ -118,5 +133,13 @@ class FindBatches(_Inquiry, frozen=True):
 
 
 Inquiry: TypeAlias = (
-    Recollect | Sift | FindBatches | SampleTraffic | Weigh | Inspect | CheckCopy | FindSplit
+    Recollect
+    | Sift
+    | FindBatches
+    | SampleTraffic
+    | Weigh
+    | Inspect
+    | CheckCopy
+    | CompareCopies
+    | FindSplit
 )

@@ -75,6 +75,14 @@ class Node(_Record, frozen=True):
     state: NodeState = "up"
     fault: str = ""
     host: str = ""  # The machine that it runs on. Empty until it has said.
+    incarnation: int = 0  # Random, and new at each start.
+    synced: tuple[int, int] = (0, 0)  # How far its directory is known to have got. It never falls.
+    unscrubbed: bool = False  # It has yet to walk all of its data since it started.
+    slow: bool = False  # The others go on without it where they can.
+
+    def differs_from(self, other: "Node | None") -> bool:
+        """In more than `synced`, which moves all the time and calls for nothing."""
+        return other is None or msgspec.structs.replace(other, synced=self.synced) != self
 
     @property
     def is_running(self) -> bool:

@@ -120,11 +120,10 @@ class Admin:
                 await self._require_no_batches(command)
                 return await self.order(command)
             case Verify():
-                if command.table is not None:
-                    return await verify(self._peers, cluster_map, await self._table(command.table))
-                if outage := await self._confirm_map():
+                only = None if command.table is None else await self._table(command.table)
+                if only is None and (outage := await self._confirm_map()):
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
-                return await verify(self._peers, cluster_map, None)
+                return await verify(self._peers, cluster_map, only, repair=command.repair)
             case CreateToken() if not caller:
                 # It would protect nothing now, and be a way in later.
                 raise InvalidRequest("this cluster checks no tokens: start its members with --tls")

@@ -1,7 +1,7 @@
 """What an operator is told: pure functions of the map and the nodes' reports."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -30,6 +30,14 @@ _NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv r
 class _Ailment(NamedTuple):
     cause: str
     advice: str
+
+
+def _slowness(name: str) -> _Ailment:
+    return _Ailment(
+        f"{name} is slow",
+        f"check the disk, load and network of {name}; writes go on without it where they can, "
+        "and it rejoins by itself once it keeps up",
+    )
 
 
 class _Survey:
@@ -72,7 +80,7 @@ class _Survey:
                     f"{name} came back without its data",
                     self.remedy(name) or "run `shardkv rebalance plan` to make its copies anew",
                 )
-        if node.id not in self.reports:
+        if node.id not in self.reports and not node.slow:
             return _Ailment(
                 f"{name} does not answer",
                 f"check that {name} is running, and can be reached at {node.peer_address}",
@@ -85,12 +93,19 @@ class _Survey:
             return ailment
         name, copy = self.nodes[node].name, self.copies.get((node, partition.id))
         wait = _WAIT.format(name=name)
+        if self.nodes[node].slow and (copy is None or node not in partition.in_sync):
+            return _slowness(name)
         if copy is None or copy.state == "absent":
             return _Ailment(f"{name} has no copy yet", wait)
         if copy.state == "damaged":
             return _Ailment(
                 f"the copy on {name} is damaged ({copy.problem})",
                 f"check the disk of {name}; it is copied afresh while a whole copy leads",
+            )
+        if copy.state == "old":
+            return _Ailment(
+                f"the copy on {name} is old ({copy.problem})",
+                "wait: it catches up while a whole copy leads",
             )
         if copy.state == "copying":
             return _Ailment(f"{name} is being sent a copy", wait)
@@ -128,6 +143,23 @@ class _Survey:
             last_resort = f"if no in-sync copy can come back, {_TRUST}"
             ailment = ailment._replace(advice=f"{ailment.advice}; {last_resort}")
         return sound, not serving or len(sound) < partition.quorum, ailment
+
+    def warnings(self, node: Node) -> Iterator[_Ailment]:
+        """What is amiss on a node, even if all its copies are in service."""
+        name, report = node.name, self.reports.get(node.id)
+        if node.slow and node.is_running:
+            yield _slowness(name)
+        if report and report.damage:
+            yield _Ailment(
+                f"{name} has found old or damaged data within the last hour",
+                f"that mends itself where there are other copies, but check the disk of {name}. "
+                f"The latest: {report.damage}",
+            )
+        for other in sorted({n for copy in report.copies for n in copy.disputed} if report else ()):
+            yield _Ailment(
+                f"copies on {name} and {self.nodes[other].name} differ, with no third to decide",
+                f"bring a third copy back, or keep that of {name}: `shardkv verify --repair`",
+            )
 
     def is_out(self, partition: Partition, node: StorageId) -> bool:
         copy = self.copies.get((node, partition.id))
@@ -177,6 +209,7 @@ def cluster_status(
         for name, table in sorted(cluster_map.tables.items())
         if table.restoring
     ]
+    idle_trouble += [Problem(False, None, [], *each) for n in nodes for each in survey.warnings(n)]
     idle_trouble += survey.outlook.problems
     # Where partitions are unwell, they have named the same nodes already.
     trouble = outage or (None if problems else _lack_of_nodes(cluster_map, survey, nodes))
@@ -294,6 +327,8 @@ def _node_status(
         free_bytes=report.free_bytes if report else 0,
         safe_to_stop=safe_to_stop,
         host=node.host,
+        slow=node.slow,
+        scrubbed_s_ago=report.scrubbed_s_ago if report else None,
     )
 
 

@@ -267,7 +267,8 @@ class Steward:
 def _log_reasons(revision: int, decision: Decision) -> None:
     keys_by_reason: dict[str, list[str]] = {}
     for key, reason in decision.reasons.items():
-        keys_by_reason.setdefault(reason, []).append(key)
+        if reason:
+            keys_by_reason.setdefault(reason, []).append(key)
     for reason, keys in islice(keys_by_reason.items(), _REASONS_LOGGED_MAX):
         more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
         log.info("revision %d: %s (%s%s)", revision, reason, ", ".join(keys[:3]), more)

@@ -1,14 +1,16 @@
-"""Has every copy read in full and compared with its primary's."""
+"""Has every copy scrubbed, and then compared with the others."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Finding, Verification
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
-from shardkv_proto.inquiries import CheckCopy, CheckReport
+from shardkv_proto.inquiries import CheckCopy, CheckReport, CompareCopies
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_router.peers import Peers
 
@@ -16,15 +18,21 @@ PARTITIONS_AT_ONCE_MAX = 4
 PATIENCE_S = 8.0  # Longer than a failover takes.
 _RETRY_PAUSE_S = 0.2
 _INSPECT_WITHIN_S = 10.0
+_ANY_PRIMARY = ""
+
+T = TypeVar("T")
 
 
-async def verify(peers: Peers, cluster_map: ClusterMap, table: Table | None) -> Verification:
+async def verify(
+    peers: Peers, cluster_map: ClusterMap, table: Table | None, *, repair: bool
+) -> Verification:
     """`cluster_map` is the live one, so a retry sees who has a partition now."""
-    return await _Audit(peers, cluster_map).run(table)
+    return await _Audit(peers, cluster_map, repair).run(table)
 
 
 class _Audit:
-    def __init__(self, peers: Peers, cluster_map: ClusterMap) -> None:
+    def __init__(self, peers: Peers, cluster_map: ClusterMap, repair: bool) -> None:
+        self._repair = repair
         self._peers = peers
         self._map = cluster_map
         self._findings: list[Finding] = []
@@ -74,45 +82,76 @@ class _Audit:
         nodes = [node for node in partition.replicas if node not in partition.copy_rates]
         nodes.sort(key=lambda node: node != partition.primary)
         results = await asyncio.gather(*(self._check_copy(partition_id, node) for node in nodes))
+        problems = {
+            node: result.problem if isinstance(result, CheckReport) else f"not checked: {result}"
+            for node, result in zip(nodes, results, strict=True)
+        }
+        problems |= await self._compare(partition_id, problems)
         if (latest := self._current(partition_id)) is None:
             return False
-        reports = [result for result in results if isinstance(result, CheckReport)]
+        reports = {n: r for n, r in zip(nodes, results, strict=True) if isinstance(r, CheckReport)}
         self._partitions += 1
         self._copies += len(reports)
-        sound = next((report for report in reports if not report.problem), None)
+        sound = next((report for node, report in reports.items() if not problems[node]), None)
         if sound and not table.index_of:  # A hidden table repeats the rows of another.
             self._rows += sound.rows - len(sound.stripes)
             self._striped.update((table.id, counter) for counter in sound.stripes)
-        for node, result in zip(nodes, results, strict=True):
-            problem = (
-                result.problem if isinstance(result, CheckReport) else f"not checked: {result}"
-            )
+        for node, problem in problems.items():
             if problem and node in latest.replicas:
                 name = self._map.nodes[node].name
                 self._findings.append(Finding(table.name, partition_id, name, problem))
         return True
 
     async def _check_copy(self, partition_id: int, node_id: StorageId) -> CheckReport | Error:
-        first_failure = None
-        while (partition := self._current(partition_id)) and node_id in partition.replicas:
+        async def ask(partition: Partition) -> CheckReport:
             node = self._map.nodes[node_id]
+            if node_id not in partition.replicas:
+                raise Error("the copy is gone")
             if not node.is_running:
-                return Unavailable(f"the node is {node.state}")
+                raise Error(f"the node is {node.state}")
+            report = await self._peers.inquire(node, CheckCopy(partition_id), CheckReport)
+            if not report.problem and node_id not in partition.in_sync:
+                raise Unavailable("the copy is not in sync")
+            return report
+
+        return await self._insist(partition_id, node_id, ask)
+
+    async def _compare(
+        self, partition_id: int, known: dict[StorageId, str]
+    ) -> dict[StorageId, str]:
+        """What else is wrong with which copies."""
+
+        async def ask(partition: Partition) -> dict[StorageId, str]:
+            sound = [node for node in partition.in_sync if not known.get(node)]
+            if len(sound) < 2:
+                return {}
+            question = CompareCopies(partition_id, self._repair)
+            primary = self._map.nodes[partition.primary]
+            return await self._peers.inquire(primary, question, dict[StorageId, str])
+
+        found = await self._insist(partition_id, _ANY_PRIMARY, ask)
+        if not isinstance(found, Error):
+            return found
+        return {node: f"not compared: {found}" for node, problem in known.items() if not problem}
+
+    async def _insist(
+        self, partition_id: int, whom: StorageId, ask: Callable[[Partition], Awaitable[T]]
+    ) -> T | Error:
+        first_failure = None
+        while partition := self._current(partition_id):
             try:
-                if node_id not in partition.in_sync:
-                    raise Unavailable("the copy is not in sync")
-                report = await self._peers.inquire(node, CheckCopy(partition_id), CheckReport)
+                answer = await ask(partition)
             except Unavailable as error:
                 now = time.monotonic()
-                first_failure = first_failure or self._failing_since.setdefault(node_id, now)
+                first_failure = first_failure or self._failing_since.setdefault(whom, now)
                 if now - first_failure > PATIENCE_S:
                     return error
                 await asyncio.sleep(_RETRY_PAUSE_S)
             except Error as error:
                 return error
             else:
-                self._failing_since.pop(node_id, None)
-                return report
+                self._failing_since.pop(whom, None)
+                return answer
         return Unavailable("the copy is gone")
 
     async def _find_orphans(self, only: Table | None) -> None:

@@ -90,11 +90,7 @@ class Attachment:
     def _heartbeat(self) -> Heartbeat:
         fault = self._driver.fault
         state: NodeState = "stopping" if self._stopping else "faulty" if fault else "up"
-        return Heartbeat(
-            self._map.cluster.id if self._map.cluster else "",
-            replace(self._record, state=state, fault=fault),
-            tuple(self._driver.node.petitions.values()),
-        )
+        return self._driver.node.heartbeat(replace(self._record, state=state, fault=fault))
 
 
 async def _at_most(seconds: float, waiting: Awaitable[object]) -> None:

@@ -25,6 +25,7 @@ from shardkv_server.peers import Peers
 
 DISK_RETRY_S = 1.0
 SYNC_STALL_S = 5.0
+STARVED_FACTOR = 8  # A tick is so many times later than the node's own work explains.
 
 log = logging.getLogger(__name__)
 
@@ -127,9 +128,12 @@ class Driver:
 
     async def _tick(self) -> NoReturn:
         while True:
+            began, cpu_before = self._loop.time(), time.thread_time()
             await asyncio.sleep(TICK_S)
-            self.node.context.map_is_recent |= self.feed.live
-            self.step(self.node.tick)
+            late_s = self._loop.time() - began - TICK_S
+            # To be busy is not to be starved.
+            is_starved = late_s > STARVED_FACTOR * (time.thread_time() - cpu_before) + TICK_S
+            self.step(self.node.tick, late_s if is_starved else 0.0)
 
     async def _sync(self) -> NoReturn:
         write = self.directory.log.write

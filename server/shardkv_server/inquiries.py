@@ -5,9 +5,10 @@ import shutil
 from contextlib import suppress
 from typing import TypeVar, cast
 
-from shardkv_proto.errors import Error, Unavailable
+from shardkv_proto.errors import Unavailable
 from shardkv_proto.inquiries import (
-    CheckReport,
+    CheckCopy,
+    CompareCopies,
     FindBatches,
     FindSplit,
     Inquiry,
@@ -18,15 +19,19 @@ from shardkv_proto.inquiries import (
     Sift,
     Weigh,
 )
+from shardkv_proto.records import StorageId
 from shardkv_proto.recovery import Remains
 from shardkv_server.core import salvage, survey
-from shardkv_server.core.replication.backup import Backup
+from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.storage.store import Damaged
 from shardkv_server.driver import Driver
 
 T = TypeVar("T")
 
 CATCH_UP_S_MAX = 0.5
+COMPARE_S_MAX = 1.0
+DAMAGE_SHOWN_S = 3_600.0  # It is soon mended, but the disk that caused it is not.
 
 
 async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
@@ -44,15 +49,16 @@ async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
     replica = driver.node.replicas.get(inquiry.partition)
     if isinstance(inquiry, Sift) and replica:
         return await _sift(driver, replica, inquiry.drop)
+    if isinstance(inquiry, CheckCopy) and replica:
+        return await _between_requests(driver, survey.check(driver.node.scrubber, replica.copy))
     if replica is None or not replica.copy.is_whole:
         raise Unavailable(f"the node has no whole copy of partition {inquiry.partition}")
     if isinstance(inquiry, FindSplit):
-        return await _between_requests(survey.find_split(replica, inquiry))
+        return await _between_requests(driver, survey.find_split(replica, inquiry))
     if isinstance(inquiry, Weigh):
-        return await _between_requests(survey.weigh(replica))
-    if isinstance(replica.role, Backup):
-        return await _compare_with_primary(driver, replica.role)
-    return await _between_requests(survey.scrub(replica.copy))
+        return await _between_requests(driver, survey.weigh(replica))
+    assert isinstance(inquiry, CompareCopies)
+    return await _compare(driver, replica, inquiry.trust_primary)
 
 
 async def _catch_up(driver: Driver, revision: int) -> None:
@@ -68,6 +74,8 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
     used, reusable = driver.directory.data.sizes()
     disk = shutil.disk_usage(driver.directory.path)
     replicas = [r for r in node.replicas.values() if layout in (None, r.copy.record.layout)]
+    now, scrubbed_at = context.clock.now(), node.scrubber.finished_at
+    damaged_at, damage = context.damage
     return NodeReport(
         revision=context.map.revision,
         used_bytes=used,
@@ -77,22 +85,27 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         orphan_rows=node.holdings.has_orphan_rows(),
         copies=list(map(survey.report, replicas)),
         cluster=context.map.cluster,
+        scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),
+        damage=damage if now - damaged_at < DAMAGE_SHOWN_S else "",
     )
 
 
-async def _compare_with_primary(driver: Driver, backup: Backup) -> CheckReport:
-    outcome: asyncio.Queue[CheckReport | Error] = asyncio.Queue()
-    driver.step(backup.transfer.check, outcome.put_nowait)
-    report = await outcome.get()
-    if isinstance(report, Error):
-        raise report
-    return report
+async def _compare(driver: Driver, replica: Replica, trust_primary: bool) -> dict[StorageId, str]:
+    if not isinstance(replica.role, Primary) or not replica.role.has_taken_over:
+        raise Unavailable(f"the node does not lead partition {replica.copy.record.id}")
+    findings: asyncio.Queue[dict[StorageId, str]] = asyncio.Queue()
+    driver.step(replica.role.comparison.request, findings.put_nowait, trust_primary)
+    try:
+        async with asyncio.timeout(COMPARE_S_MAX):
+            return await findings.get()
+    except TimeoutError:
+        raise Unavailable("the other copies did not answer its primary") from None
 
 
 async def _sift(driver: Driver, replica: Replica, drop: bool) -> Remains:
     """The damage is on disk, so it is looked for there, and is gone only when it is gone there."""
     await _checkpoint(driver)
-    remains = await _between_requests(salvage.sift(replica, drop=drop))
+    remains = await _between_requests(driver, salvage.sift(replica, drop=drop))
     await _checkpoint(driver)
     return remains
 
@@ -103,10 +116,17 @@ async def _checkpoint(driver: Driver) -> None:
     await stored.wait()
 
 
-async def _between_requests(pages: survey.Paged[T]) -> T:
+async def _between_requests(driver: Driver, pages: survey.Paged[T]) -> T:
     while True:
         try:
             next(pages)
         except StopIteration as end:
             return cast(T, end.value)
+        except Damaged as damage:
+            driver.step(_fail, damage)
+            raise Unavailable(f"the node's data file is being replaced: {damage}") from damage
         await asyncio.sleep(0.001)
+
+
+def _fail(damage: Damaged) -> None:
+    raise damage

@@ -8,6 +8,7 @@ from typing import get_args
 from prometheus_client import Metric
 
 from shardkv.internal.serving.exposition import (
+    counter,
     gauge,
     gauges,
     histograms,
@@ -26,6 +27,7 @@ async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
         *request_metrics(meter, "", "answered"),
         *_disk(driver),
         *_replication(driver),
+        *_scrubbing(driver),
     ]
 
 
@@ -57,3 +59,13 @@ def _replication(driver: Driver) -> Iterator[Metric]:
         lags,
     )
     yield gauge("uncommitted_bytes", "Logged, and not yet committed.", context.uncommitted_bytes)
+
+
+def _scrubbing(driver: Driver) -> Iterator[Metric]:
+    context, scrubber = driver.node.context, driver.node.scrubber
+    since = scrubber.started_at if scrubber.finished_at is None else scrubber.finished_at
+    age_s = context.clock.now() - since
+    yield gauge("scrub_age_seconds", "Since the last whole pass, or else the start.", age_s)
+    yield counter("scrub_passes", "Over all of the node's data.", scrubber.passes)
+    yield counter("damage_found", "Old or damaged copies and records.", context.damage_count)
+    yield gauge("slow", "1 while the others go on without it.", context.is_slow(context.id))

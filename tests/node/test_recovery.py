@@ -104,7 +104,7 @@ def test_a_damaged_row_is_never_returned_and_its_copy_is_made_again(cluster, db,
     assert holds(table, 500, text="x" * 1000)
 
 
-def test_verify_finds_a_missing_row(cluster, db, name):
+def test_a_missing_row_is_noticed_at_the_start_and_copied_again(cluster, db, name):
     table = db.create_table(name, hash="id:int", partitions=1)
     backup = table.partitions()[0].replicas[1]
     with (
@@ -116,10 +116,10 @@ def test_verify_finds_a_missing_row(cluster, db, name):
             keyspace.rows_prefix(table.record.layout) + table.schema.position([7])
         )
     cluster.wait_healthy()
+    assert "do not add up to their running sum" in cluster.log_path(backup).read_text()
     verification = db.verify(name)
-    assert not verification.ok
-    assert [(f.node, "differ" in f.problem) for f in verification.findings] == [(backup, True)]
-    db.drop_table(name)
+    assert (verification.ok, verification.rows, verification.copies) == (True, 500, 3)
+    assert f"{backup} has found old or damaged data" in db.status().verdict
 
 
 def test_a_damaged_log_takes_the_nodes_copies_out_until_they_are_made_again(cluster, db, name):

@@ -3,6 +3,7 @@
 from sortedcontainers import SortedDict
 
 from shardkv_server.core.storage.store import Damaged, fill_page
+from shardkv_server.core.storage.tallies import checksum_of
 
 
 class MemoryDisk:
@@ -14,6 +15,10 @@ class MemoryDisk:
         if key in self.damaged:
             raise Damaged(key)
         return self.records.get(key)
+
+    def measure(self, key):
+        value = self.records.get(key)
+        return None if value is None else (len(value), checksum_of(key, value))
 
     def page(self, span):
         keys = self.records.irange(span.start, span.end, (True, False), span.reverse)

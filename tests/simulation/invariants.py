@@ -108,7 +108,7 @@ class Invariants:
             try:
                 self._compare(copies)
             except Damaged as damage:
-                return self._reveal(copies, damage)
+                return f"the scrubber has yet to find that {damage}"
         for node in cluster.nodes:
             if node.running and node.core.context.sweeps.pending:
                 return f"{node.name} is still sweeping"
@@ -122,11 +122,5 @@ class Invariants:
             if items != contents[0]:
                 raise SimulationFailure(f"the copies of partition {copy.record.id} differ")
             size = sum(len(stored) for _, stored in items)
-            if (copy.progress.rows, copy.progress.size_bytes) != (len(items), size):
+            if (copy.size.count, copy.size.size_bytes) != (len(items), size):
                 raise SimulationFailure(f"{len(items)} rows are miscounted as {copy.progress}")
-
-    def _reveal(self, copies, damage):
-        """Damage that nothing has read yet comes to light, as it would under `verify`."""
-        for copy in copies:
-            self._cluster.by_id[copy.context.id].deliver(list, survey.scrub(copy))
-        return str(damage)

@@ -3,7 +3,7 @@
 from random import Random
 
 from shardkv_proto import records
-from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.control import HEARTBEAT_INTERVAL_S
 from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
 from tests.simulation.disks import MemoryDisk, MemoryLog
@@ -70,7 +70,6 @@ class SimulatedNode(Process):
     def take_map(self, revision, whole):
         cluster_map = self.core.context.map
         if revision >= cluster_map.revision:
-            self.core.context.map_is_recent = True
             changes = cluster_map.changes_to(whole)
             self.core.on_map(changes, cluster_map.apply(revision, changes))
 
@@ -142,5 +141,4 @@ class SimulatedNode(Process):
             version="simulated",
             state="stopping" if self.stopping else "up",
         )
-        beat = Heartbeat(cluster_map.cluster.id, record, tuple(self.core.petitions.values()))
-        controller.hear(self, self._stream, beat)
+        controller.hear(self, self._stream, self.core.heartbeat(record))

@@ -7,6 +7,7 @@ from unittest.mock import patch
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings, tables
+from shardkv_server.core.node import Node
 from shardkv_server.core.replication import transfer
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.requests import horizon
@@ -89,11 +90,15 @@ class Simulation:
             world.mark("copied afresh", f"partition {copy.record.id} to {copy.context.id}")
             begin_copying(copy, *start)
 
+        def break_down(node, replica, error):
+            raise error  # Among peers that tell the truth, it is a bug.
+
         retention_ms = random.choice([1_500, 120_000])
         stack = ExitStack()
         for owner, name, value in [
             (Copy, "commit_through", watched_commit),
             (Copy, "begin_copying", watched_copying),
+            (Node, "_contain", break_down),
             (tables, "SPLIT_BYTES_MIN", 1),
             (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),

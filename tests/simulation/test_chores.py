@@ -84,7 +84,7 @@ def rekey(cluster, client):
 
 def reap(cluster, client):
     yield from put(cluster, client, QUIET_KEYS, ttl_ms=100)
-    while primary(cluster).copy.progress.rows > len(BUSY_KEYS):
+    while primary(cluster).copy.size.count > len(BUSY_KEYS):
         yield 0.05
 
 

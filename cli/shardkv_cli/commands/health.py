@@ -14,7 +14,7 @@ from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, is_terminal, print_table, printable, styled
 from shardkv_cli.units import format_size
-from shardkv_proto.admin import ClusterStatus, Problem
+from shardkv_proto.admin import ClusterStatus, Problem, Verification
 from shardkv_proto.errors import Error, Unavailable
 
 T = TypeVar("T")
@@ -169,10 +169,11 @@ def _print_members(found: ClusterStatus) -> None:
             "address": node.address,
             **({"zone": node.zone} if any(other.zone for other in found.nodes) else {}),
             **({"host": node.host} if len({other.host for other in found.nodes}) > 1 else {}),
-            "state": node.state,
+            "state": "slow" if node.slow and node.state == "up" else node.state,
             "copies": Number(f"{node.replicas:,}"),
             "primaries": Number(f"{node.primaries:,}"),
             "data": Number(format_size(node.bytes) if node.used_bytes else "?"),
+            "scrubbed": _ago(node.scrubbed_s_ago) if node.used_bytes else "?",
             "version": node.version,
             "safe to stop": "yes" if node.safe_to_stop else "no",
         }
@@ -194,6 +195,12 @@ def _print_members(found: ClusterStatus) -> None:
     print(f"\nmetadata: {printable(found.metadata)}")
 
 
+def _ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "not yet"
+    return f"{seconds:.0f} s ago" if seconds < 120 else f"{seconds / 60:,.0f} min ago"
+
+
 def _ids(partitions: list[int]) -> str:
     more = ["..."] if len(partitions) > _IDS_SHOWN_MAX else []
     return ", ".join([*map(str, partitions[:_IDS_SHOWN_MAX]), *more])
@@ -201,20 +208,40 @@ def _ids(partitions: list[int]) -> str:
 
 @click.command()
 @click.argument("name", metavar="[TABLE]", required=False, shell_complete=table_names)
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="Wait until wrong copies are replaced. Of two that differ, keep the primary's.",
+)
 @with_session
-def verify(session: Session, name: str | None) -> None:
-    """Compare every copy of a table, or of all, by checksum.
+def verify(session: Session, name: str | None, repair: bool) -> None:
+    """Read every copy of a table, or of all, and name those that are wrong.
 
-    It is safe under live writes. Exits with 1 if anything is amiss.
+    Nodes do this by themselves all the time, and a copy that is known to be wrong is replaced
+    whoever finds it. It is safe under live writes. Exits with 1 if anything is amiss, or with
+    --repair if anything still is.
 
     \b
-    Example:
+    Examples:
       shardkv verify flights
+      shardkv verify --repair
     """
-    result = session.db.verify(name)
+    result = session.db.verify(name, repair=repair)
+    if repair and not result.ok:
+        if not session.json:
+            _print_verification(result)
+        _wait_healthy(session, session.timeout or WAIT_SECONDS)
+        result = session.db.verify(name)
     if session.json:
         print_json(msgspec.to_builtins(result))
-    elif result.ok:
+    else:
+        _print_verification(result)
+    if not result.ok:
+        raise Error(f"verification found {counted(len(result.findings), 'problem')}")
+
+
+def _print_verification(result: Verification) -> None:
+    if result.ok:
         print(
             f"ok: {counted(result.rows, 'row')} in {counted(result.partitions, 'partition')}, "
             f"alike in all {counted(result.copies, 'copy', 'copies')}"
@@ -226,5 +253,3 @@ def verify(session: Session, name: str | None) -> None:
             ids += [] if finding.partition is None else [finding.partition]
         rows = [[*what, _ids(ids)] for what, ids in alike.items()]
         print_table(["table", "node", "problem", "partitions"], rows)
-    if not result.ok:
-        raise Error(f"verification found {counted(len(result.findings), 'problem')}")

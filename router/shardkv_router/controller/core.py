@@ -82,7 +82,7 @@ class Decision:
 
     revision: int  # That it was decided on. Changes make the next one.
     changes: dict[str, bytes]  # Empty bytes delete a record.
-    reasons: dict[str, str]  # For each change.
+    reasons: dict[str, str]  # For each change. Empty for one that is not worth telling of.
     answers: dict[int, Outcome]  # By ticket; true once the write has succeeded.
 
 
@@ -248,16 +248,19 @@ class Controller:
             draft.put(wanted, f"the routers are {addresses}")
 
     def _record_nodes(self, draft: Draft) -> None:
-        if not self._roster.changed:
+        if self._roster.changed:
+            self._unreviewed.update(self.map.partitions)
+        elif not self._roster.advanced:
             return
-        self._unreviewed.update(self.map.partitions)
         for _, member in sorted(self._roster.members.items()):
             node = member.node
             if draft.full:
                 return
-            if node != self.map.nodes.get(node.id):
-                draft.put(node, f"{node.name} is {node.state}")
-        self._roster.changed = False
+            if node.differs_from(recorded := self.map.nodes.get(node.id)):
+                draft.put(node, f"{node.name} is {node.state}{', but slow' * node.slow}")
+            elif node != recorded:
+                draft.put(node, "")
+        self._roster.changed = self._roster.advanced = False
 
     def _review_partitions(self, draft: Draft) -> None:
         self._leadership.begin_write()

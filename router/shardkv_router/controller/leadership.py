@@ -27,7 +27,7 @@ BACK_OFF_FIRST_S = 5.0
 BACK_OFF_MAX_S = 120.0
 
 # When the quorum lets only some members go, those least likely to help again go first.
-_LEAVING_ORDER = {"retired": 0, "faulty": 1, "down": 2, "stopping": 3}
+_LEAVING_ORDER = {"retired": 0, "faulty": 1, "down": 2, "stopping": 3, "up": 4}
 
 Change = tuple[Partition, str]  # The next record, and why.
 
@@ -127,29 +127,35 @@ class Leadership:
         return replace(partition, in_sync=proposal.in_sync), f"in sync, as proposed: {names}"
 
     def _appoint(self, partition: Partition, resigned: str | None) -> Change | None:
-        """Replace a primary that is not up or has resigned, if any member can take over."""
+        """Replace a primary that is not up, is slow or has resigned, if a member can take over."""
         roster, old = self._roster, partition.primary
         is_up = roster.is_up(old)
-        if is_up and not resigned:
+        if is_up and not resigned and not roster.is_slow(old):
             return None
         others = [node for node in partition.in_sync if node != old and roster.is_up(node)]
         if is_up and resigned == "restarted":
-            others = []
-        elif is_up:
+            is_unscrubbed = roster.members[old].node.unscrubbed
+            others = [node for node in others if is_unscrubbed and self._is_fit(partition, node)]
+        elif is_up and resigned:
             others = [node for node in others if self._worth_trying(partition, node)]
-        if not others and (not is_up or resigned == "incomplete"):
+        elif is_up:
+            others = [node for node in others if self._is_fit(partition, node)]
+        if not others and (not is_up or resigned in (None, "incomplete")):
             return None
 
         heir = min(others, key=lambda node: self._rank(partition, node), default=old)
         in_sync = partition.in_sync
         if heir != old and resigned in ("incomplete", "isolated"):
             in_sync = _without(partition, [old])
-        cause = f"resigned ({resigned})" if resigned else f"is {self._roster.state(old)}"
+        state = "slow" if is_up else roster.state(old)
+        cause = f"resigned ({resigned})" if resigned else f"is {state}"
         reason = f"{roster.name(old)} {cause}, so {roster.name(heir)} leads"
         return replace(self._promote(partition, heir), in_sync=in_sync), reason
 
     def _drop_absent(self, partition: Partition) -> Change | None:
-        absent = [node for node in partition.in_sync if not self._roster.is_up(node)]
+        roster = self._roster
+        backups = (node for node in partition.in_sync if node != partition.primary)
+        absent = [node for node in backups if not roster.is_up(node) or roster.is_slow(node)]
         absent.sort(key=lambda node: _LEAVING_ORDER[self._roster.state(node)])
         in_sync = _without(partition, absent)
         if in_sync == partition.in_sync:
@@ -163,6 +169,8 @@ class Leadership:
             return None
         member = self._roster.members.get(preferred)
         if partition.sealed or not member or not member.attached or member.node.state != "up":
+            return None
+        if member.node.slow or member.node.unscrubbed:
             return None
         ready_at = member.up_since + HAND_BACK_AFTER_S
         if past := self._resignation(partition, preferred):
@@ -178,8 +186,8 @@ class Leadership:
                 self._led[heir, scope] += 1
         return replace(partition, primary=heir, epoch=partition.epoch + 1)
 
-    def _rank(self, partition: Partition, node: StorageId) -> tuple[bool, bool, bool, int, int]:
-        """Lower is better: a whole copy, heard from, preferred, and then leading the least."""
+    def _rank(self, partition: Partition, node: StorageId) -> tuple[int, ...]:
+        """Lower is better: whole, heard from, scrubbed, quick, preferred, leading the least."""
         if self._led is None:
             self._led = Counter(
                 (other.primary, scope)
@@ -190,10 +198,18 @@ class Leadership:
         return (
             past is not None and past.incomplete,
             not self._roster.members[node].attached,
+            self._roster.members[node].node.unscrubbed,
+            self._roster.is_slow(node),
             past is not None or node != partition.replicas[0],
             self._led[node, partition.layout],
             self._led[node, None],
         )
+
+    def _is_fit(self, partition: Partition, node: StorageId) -> bool:
+        """To take over from a primary that could go on."""
+        record, past = self._roster.members[node].node, self._resignation(partition, node)
+        is_doubted = past is not None and not self._reached(partition, past.at + past.back_off_s)
+        return not (record.slow or record.unscrubbed or is_doubted)
 
     def _worth_trying(self, partition: Partition, node: StorageId) -> bool:
         """Keeps two incomplete copies from passing a partition to and fro at full speed."""

@@ -15,8 +15,10 @@ from shardkv_proto.control import NODE_SILENCE_MAX_S, RETIRED, Heartbeat
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Node, NodeState, StorageId, encode_record
 from shardkv_proto.schema import check_name
+from shardkv_router.controller.slowness import Slowness
 
 TICK_S = 0.1
+POSITIONS_EVERY_S = 5.0  # How far each node has synced is recorded so often, and with any change.
 _STEP_MAX_S = 0.5  # A longer gap between ticks means that the controller was not running.
 _WAKING_S = 1.0  # For so long after that, a closed stream may be a node that gave up on us.
 _NODE_RECORD_BYTES_MAX = 8_000
@@ -38,19 +40,27 @@ class Member:
     up_since: float
     stream: int = -1
     attached: bool = False
+    synced: tuple[int, int] = (0, 0)  # The furthest that it has said.
 
 
 class Roster:
     def __init__(self, cluster_map: ClusterMap, now: float) -> None:
         self.members: dict[StorageId, Member] = {}
         self.clock = 0.0
-        self.changed = False  # Set when a member changes; the reader clears it.
+        # The reader clears these.
+        self.changed = False  # A member has, in a way that may concern its partitions.
+        self.advanced = False  # One has only synced more of its log.
         self._map = cluster_map
         self._ticked_at = now
         self._awake_from = 0.0
+        self._slowness = Slowness()
+        self._positions_due_at = 0.0
 
     def is_up(self, node: StorageId) -> bool:
         return node in self.members and self.members[node].node.state == "up"
+
+    def is_slow(self, node: StorageId) -> bool:
+        return node in self.members and self.members[node].node.slow
 
     def name(self, node: StorageId) -> str:
         return self.members[node].node.name if node in self.members else node
@@ -68,7 +78,7 @@ class Roster:
 
     def learn(self, node: Node) -> None:
         if node.id not in self.members or node.state == "retired":
-            self.members[node.id] = Member(node, self.clock, self.clock)
+            self.members[node.id] = Member(node, self.clock, self.clock, synced=node.synced)
             self.changed = True
 
     def tick(self, now: float) -> None:
@@ -79,6 +89,19 @@ class Roster:
         for member in self.members.values():
             if member.node.state in _RUNNING and self.clock - member.heard_at > NODE_SILENCE_MAX_S:
                 self._record(member, replace(member.node, state="down"))
+        self._judge_speeds()
+        if self.clock >= self._positions_due_at:
+            self._positions_due_at = self.clock + POSITIONS_EVERY_S
+            for member in self.members.values():
+                if member.synced != member.node.synced:
+                    member.node, self.advanced = replace(member.node, synced=member.synced), True
+
+    def _judge_speeds(self) -> None:
+        nodes = [member.node for member in self.members.values() if member.node.state != "retired"]
+        were_slow = {node.id for node in nodes if node.slow}
+        slow = self._slowness.judge([node.id for node in nodes], were_slow, self.clock)
+        for member in map(self.members.__getitem__, slow ^ were_slow):
+            self._record(member, replace(member.node, slow=not member.node.slow))
 
     def closed(self, node: StorageId, stream: int, now: float) -> None:
         self.tick(now)
@@ -95,6 +118,10 @@ class Roster:
         member = self.members.get(node.id)
         if member and (stream < member.stream or (stream == member.stream and not member.attached)):
             return Refusal("a newer stream has replaced this one")
+        if member and _is_twin(member, node):
+            return Refusal(
+                f"node {node.name} is running at {member.node.address} on a copy of this directory"
+            )
         newly_named = member is None or member.node.name != node.name
         if newly_named and (refusal := self._take_name(node)):
             return refusal
@@ -104,14 +131,16 @@ class Roster:
             member.stream, member.attached, member.up_since = stream, True, self.clock
             self.changed = True
         member.heard_at = self.clock
-        self._record(member, node)
+        member.synced = max(member.synced, node.synced)
+        self._slowness.hear(node.id, beat.delays, self.clock)
+        self._record(member, replace(node, slow=member.node.slow))
         return None
 
     def _record(self, member: Member, node: Node) -> None:
-        if node != member.node:
+        if node.differs_from(member.node):
             if member.node.state != "up":
                 member.up_since = self.clock
-            member.node = node
+            member.node = replace(node, synced=member.synced)
             self.changed = True
 
     def _check(self, beat: Heartbeat) -> Refusal | None:
@@ -153,3 +182,10 @@ class Roster:
         for holder in holders:
             self._record(self.members[holder.id], replace(holder, state="retired"))
         return None
+
+
+def _is_twin(member: Member, node: Node) -> bool:
+    """Whether a second process claims a running node's storage id, as a cloned machine's would."""
+    first = member.node
+    is_other = first.incarnation != node.incarnation and first.address != node.address
+    return is_other and member.attached and first.is_running

@@ -120,7 +120,7 @@ def _decide(old: Partition, witnesses: Witnesses, waived: set[StorageId]) -> tup
         and (
             node in waived
             or node in old.in_sync
-            or (node in held and held[node].state == "damaged")
+            or (node in held and held[node].state in ("damaged", "old"))
         )
     )
     lost = len(doubtful) >= old.quorum or set(old.in_sync) <= set(doubtful)

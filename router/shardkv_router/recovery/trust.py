@@ -37,7 +37,7 @@ async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Can
         if not copy.remains:
             return False, -1, -1
         holding = copy.remains.holding
-        return holding.state in ("whole", "damaged"), holding.last_epoch, holding.last_index
+        return holding.state in ("whole", "old", "damaged"), holding.last_epoch, holding.last_index
 
     copies = await asyncio.gather(*(candidate(cluster_map.nodes[n]) for n in partition.replicas))
     indexes = [index.name for index in table.live_indexes if index.scope == "global"]

@@ -2,11 +2,13 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from math import inf
 from random import Random
 from typing import Protocol
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
+from shardkv_server.core.delays import Delays
 from shardkv_server.core.indexes.local import LocalIndexes
 from shardkv_server.core.indexes.watermarks import Watermarks
 from shardkv_server.core.replication.messages import Message
@@ -26,7 +28,7 @@ def ticks(seconds: float) -> int:
 
 
 class InvariantError(Exception):
-    """Something that cannot happen did. Going on could lose data, so the node stops."""
+    """Something that cannot happen did. Going on could lose data, so the replica stops."""
 
 
 class Clock(Protocol):
@@ -53,7 +55,7 @@ class Context:
         self.random = random
         self.ticks = 0
         self.map = ClusterMap()
-        self.map_is_recent = False  # It has been confirmed by a router since the node started.
+        self.may_lead = False  # Under any epoch that is news, since the map has shown this start.
         self.store = store
         self.journal = Journal(store)
         self.results = Results(store)
@@ -62,6 +64,10 @@ class Context:
         self.watermarks = Watermarks(store)
         self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
         self.batched: OrderedDict[tuple[int, bytes], None] = OrderedDict()  # Table and key's hash.
+        self.delays = Delays(id, clock.now())
+        self.slow_at = -inf  # When the map last said that this node was.
+        self.damage = -inf, ""  # The latest: when, and what.
+        self.damage_count = 0
         self.effects = Effects()
         self.woken: dict[int, None] = {}  # Partitions to advance, in order.
         self.leases_in_use: dict[int, None] = {}  # Partitions read since the last renewal.
@@ -83,6 +89,13 @@ class Context:
 
     def is_up(self, node: StorageId) -> bool:
         return node in self.map.nodes and self.map.nodes[node].state == "up"
+
+    def is_slow(self, node: StorageId) -> bool:
+        return node in self.map.nodes and self.map.nodes[node].slow
+
+    def report_damage(self, what: str) -> None:
+        self.damage, self.damage_count = (self.clock.now(), what), self.damage_count + 1
+        self.effects.warnings.append(what)
 
     def name_of(self, node: StorageId) -> str:
         return self.map.nodes[node].name if node in self.map.nodes else node

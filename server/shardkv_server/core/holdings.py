@@ -80,6 +80,7 @@ class Holdings:
                 replica.on_table()
 
     def _hold(self, copy: Copy, *, restarted: bool) -> None:
+        self._context.store.tallies.track(copy.start, copy.end, *copy.notes)
         self.copies[copy.record.id] = copy
         self.replicas[copy.record.id] = Replica(copy, restarted=restarted)
 
@@ -104,13 +105,10 @@ class Holdings:
         for held, parent in zip(parents, record.parents, strict=True):
             held.commit_through(parent.index)
         copy.progress.version = max((held.progress.version for held in parents), default=0)
-        copy.progress.counted_to = copy.start if parents else copy.end
         copy.inherit_indexes(parents)
         share = 2 if len(parents) == 1 else 1
-        copy.estimate = (
-            sum(held.progress.rows for held in parents) // share,
-            sum(held.progress.size_bytes for held in parents) // share,
-        )
+        copy.progress.rows = sum(held.size.count for held in parents) // share
+        copy.progress.size_bytes = sum(held.size.size_bytes for held in parents) // share
         copy.become("whole")
         return copy
 
@@ -118,6 +116,7 @@ class Holdings:
         copy = replica.copy
         replica.stop()
         del self.replicas[copy.record.id], self.copies[copy.record.id]
+        self._context.store.tallies.untrack(copy.start, copy.end, *copy.notes)
         self._context.store.put(keyspace.copy_key(copy.record.id), None)
         copy.wake()  # So that its petition is withdrawn.
         if copy.progress.state != "absent":

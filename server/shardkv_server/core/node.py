@@ -5,16 +5,20 @@ since none is made before what it promises is on disk. A log write is synced bet
 and `finish_sync`, and a checkpoint is committed between `begin_checkpoint` and
 `finish_checkpoint`; one of each may be under way at a time. Beginning a checkpoint may make a sync
 due.
+
+If `Damaged` comes out of any method, the data file is beyond repair.
 """
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from random import Random
 
+from msgspec.structs import replace
+
 from shardkv_proto import records
-from shardkv_proto.control import Petition
+from shardkv_proto.control import Heartbeat, Petition
 from shardkv_proto.records import Record, StorageId
-from shardkv_server.core.context import Clock, Context, Effects, ticks
+from shardkv_server.core.context import TICK_S, Clock, Context, Effects, ticks
 from shardkv_server.core.expiry.reaper import Reaper
 from shardkv_server.core.holdings import Holdings
 from shardkv_server.core.indexes.intake import take_in
@@ -29,6 +33,8 @@ from shardkv_server.core.indexes.messages import (
     Watermark,
 )
 from shardkv_server.core.indexes.tombstones import Tombstones
+from shardkv_server.core.registration import Registration
+from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.replication.primary import Primary
@@ -36,12 +42,14 @@ from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
 from shardkv_server.core.requests.writes import Writes
+from shardkv_server.core.scrubber import Scrubber, check_own_records
 from shardkv_server.core.storage.journal import LogWrite
-from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk, Span, Store
+from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk, Store
 
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
 REAP_TICKS = ticks(1.0)
+COMPARE_TICKS = ticks(3.0)
 _CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
 _INDEX_ROW_COST = 4  # Of indexing a row, against counting one. It is what throttles a build.
 
@@ -56,7 +64,10 @@ class Node:
         random: Random,
     ) -> None:
         """Recover from the data file, and from the log's batches, where None is a damaged one."""
-        self.context = context = Context(id, Store(disk), clock, random)
+        store = Store(disk)
+        check_own_records(store)
+        self.context = context = Context(id, store, clock, random)
+        self.registration = Registration(context)
         self.holdings = Holdings(context, log)
         self.replicas = self.holdings.replicas
         self.reads = Reads(context, self.replicas)
@@ -68,19 +79,49 @@ class Node:
         self._renew_at = 0.0
         self._tombstones = Tombstones(context, self.holdings.copies)
         self._reaper = Reaper(context, self.replicas)
+        self.scrubber = Scrubber(context, self.holdings.copies)
+        self.scrubber.start()
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         self.holdings.on_map(changes, touched)
-        if any(isinstance(record, records.Node) for record in touched):
+        self.registration.on_map(self.replicas.values())
+        nodes = self.context.map.nodes
+        if any(isinstance(r, records.Node) and r.differs_from(nodes.get(r.id)) for r in touched):
             self.context.woken.update(dict.fromkeys(self.replicas))
 
+    def heartbeat(self, record: records.Node) -> Heartbeat:
+        """`record` is what the driver knows of the node."""
+        context, registration = self.context, self.registration
+        return Heartbeat(
+            context.map.cluster.id if context.map.cluster else "",
+            replace(
+                record,
+                incarnation=registration.incarnation,
+                synced=registration.position,
+                unscrubbed=not self.scrubber.passes,
+            ),
+            tuple(self.petitions.values()),
+            context.delays.report(),
+        )
+
     def receive(self, sender: StorageId, messages: Iterable[Message]) -> None:
-        for message in messages:
+        for message in messages if self.registration.is_complete else ():
             replica = self.replicas.get(message.partition)
-            if isinstance(message, IndexMessage):
-                self._receive_for_index(replica, sender, message)
-            elif replica:
-                replica.receive(sender, message)
+            try:
+                if isinstance(message, IndexMessage):
+                    self._receive_for_index(replica, sender, message)
+                elif replica:
+                    replica.receive(sender, message)
+            except Exception as error:  # noqa: BLE001 - What a peer sends never ends the process.
+                self._contain(replica, error)
+
+    def _contain(self, replica: Replica | None, error: Exception) -> None:
+        if isinstance(error, Damaged):
+            raise error
+        if replica:
+            replica.break_down(error)
+        else:
+            self.context.effects.warnings.append(f"a peer's message was dropped: {error!r}")
 
     def _receive_for_index(
         self, replica: Replica | None, sender: StorageId, message: AnyIndexMessage
@@ -101,19 +142,22 @@ class Node:
             case Watermark() if context.map.layout(message.index):
                 context.watermarks.lift(message.index, message.start, message.end, message.version)
 
-    def tick(self) -> None:
+    def tick(self, starved_s: float = 0.0) -> None:
+        """`starved_s` is for how long since the last tick the node could not run at all."""
         context = self.context
         context.ticks += 1
+        context.delays.tick(context.clock.now(), TICK_S, starved_s)
+        if context.is_slow(context.id):
+            context.slow_at = context.clock.now()
         budget_rows = PAGE_ITEMS  # For chores, which must not hold requests up.
         active, self._active = self._active, {}
         for partition in active:
             if replica := self.replicas.get(partition):
                 copy = replica.copy
-                if replica.tick() or (copy.is_whole and not copy.is_counted) or copy.underived:
+                if replica.tick() or copy.underived or self._uncounted(copy):
                     copy.wake()
                 if budget_rows > 0:
-                    with suppress(Damaged):
-                        budget_rows -= self._chore(replica)
+                    budget_rows -= self._chore(replica)
         while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
             budget_rows -= context.sweeps.step(context.local_indexes.sweep) + _CHORE_STEP_ROWS
         if context.ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
@@ -127,6 +171,8 @@ class Node:
             self._forgetting = context.results.forget_old(context.time_ms())
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
+        self.scrubber.tick()
+        self._compare_copies()
         self.writes.witnesses.tick()
         self._renew_leases()
         self.reads.retry_waiting(ticks_passed=1)
@@ -140,19 +186,28 @@ class Node:
                 if replica and isinstance(replica.role, Primary):
                     replica.role.renew_leases(now)
 
+    def _compare_copies(self) -> None:
+        if self.context.ticks % COMPARE_TICKS == 0:
+            for replica in self.replicas.values():
+                if isinstance(replica.role, Primary) and replica.role.has_taken_over:
+                    replica.role.comparison.renew()
+
+    def _uncounted(self, copy: Copy) -> bytes | None:
+        return copy.unsettled if copy.follows_log else None
+
     def _chore(self, replica: Replica) -> int:
         """Take a step of whatever must read all of a copy. Returns its cost, in rows."""
         copy = replica.copy
-        if copy.is_whole and not copy.is_counted:
-            page = copy.page(Span(copy.progress.counted_to, copy.end))
-            copy.count(*page)
-            return len(page.items) + _CHORE_STEP_ROWS
+        if cursor := self._uncounted(copy):
+            return self.scrubber.step(cursor)[1] + _CHORE_STEP_ROWS
         if self.context.store.is_backlogged:
             return 0
-        if index := copy.underived:
-            return copy.derive(index, PAGE_ITEMS // 2) * 2 + _CHORE_STEP_ROWS
-        upkeep = replica.upkeep()
-        return upkeep.build() * _INDEX_ROW_COST if upkeep else 0
+        with suppress(Damaged):  # The copy has left service.
+            if index := copy.underived:
+                return copy.derive(index, PAGE_ITEMS // 2) * 2 + _CHORE_STEP_ROWS
+            if upkeep := replica.upkeep():
+                return upkeep.build() * _INDEX_ROW_COST
+        return 0
 
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
@@ -164,11 +219,17 @@ class Node:
             woken, context.woken = context.woken, {}
             self._active.update(woken)
             for partition in woken:
-                replica = self.replicas.get(partition)
-                self._petition(partition, replica.advance() if replica else None)
+                self._petition(partition, self._advance(self.replicas.get(partition)))
             self.reads.retry_waiting()
         effects, context.effects = context.effects, Effects()
         return effects
+
+    def _advance(self, replica: Replica | None) -> Petition | None:
+        try:
+            return replica.advance() if replica and self.registration.is_complete else None
+        except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
+            self._contain(replica, error)
+            return None
 
     def _petition(self, partition: int, petition: Petition | None) -> None:
         if petition is None:
@@ -179,7 +240,7 @@ class Node:
 
     @property
     def sync_is_due(self) -> bool:
-        return self.context.journal.has_work
+        return self.context.journal.has_work and self.registration.is_complete
 
     def begin_sync(self) -> LogWrite:
         return self.context.journal.begin_sync(self.holdings.copies)

@@ -26,9 +26,7 @@ def recollect(context: Context, replicas: dict[int, Replica], *, in_touch: bool)
 def _holding(replica: Replica) -> Holding:
     progress, log = replica.copy.progress, replica.copy.log
     leading = isinstance(replica.role, Primary)
-    return Holding(
-        progress.state, progress.epoch, leading, log.epoch_at(log.last_index), log.last_index
-    )
+    return Holding(progress.state, progress.epoch, leading, *log.last)
 
 
 def sift(replica: Replica, *, drop: bool) -> Paged[Remains]:
@@ -56,7 +54,7 @@ def _sift(copy: Copy, cursor: bytes, end: bytes, drop: bool) -> Paged[tuple[int,
             items, cursor = context.store.page(Span(cursor, stop))
             sound += len(items)
         except Damaged as error:
-            if error.__cause__:
+            if error.is_structural:
                 raise Error("the structure of the node's data file is damaged") from error
             stop = error.key
             if drop:
@@ -75,5 +73,4 @@ def adopt(copy: Copy, remains: Copy | None) -> None:
     if remains and remains.progress.state != "absent":
         remains.commit_through(remains.synced_index)
         copy.progress.version = remains.progress.version
-    copy.progress.counted_to = copy.start
     copy.become("whole")

@@ -1,6 +1,7 @@
 """What a node can say about a copy. Whatever reads all of it yields between pages."""
 
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import TypeAlias, TypeVar
 
 from shardkv_proto.counters import striped
@@ -11,8 +12,10 @@ from shardkv_server.core.load import Scale
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.scrubber import Scrubber
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
+from shardkv_server.core.storage.tallies import Tally
 
 EVEN_SHARE_MIN = 0.3  # Of the requests, on each side of a split by load.
 WEIGH_FOR_S = 0.5
@@ -24,35 +27,36 @@ Paged: TypeAlias = Generator[None, None, T]
 
 def report(replica: Replica) -> CopyReport:
     copy, progress, now = replica.copy, replica.copy.progress, replica.copy.context.clock.now()
-    counted = copy.is_counted or not copy.is_whole
-    rows, size = max((progress.rows, progress.size_bytes), (0, 0) if counted else copy.estimate)
+    size = copy.size if progress.state != "absent" else Tally()
+    primary = replica.role if isinstance(replica.role, Primary) else None
     upkeep = replica.upkeep()
     return CopyReport(
         partition=copy.record.id,
         state=progress.state,
-        rows=rows,
-        bytes=size,
-        counted=counted,
-        serving=isinstance(replica.role, Primary) and replica.role.is_serving,
+        rows=size.count,
+        bytes=size.size_bytes,
+        counted=copy.is_counted or not copy.is_whole,
+        serving=primary is not None and primary.is_serving,
         reads_per_s=round(replica.load.reads.per_s(now), 2),
         writes_per_s=round(replica.load.writes.per_s(now), 2),
         indexes=upkeep.reports() if upkeep else (),
         problem=progress.problem,
+        disputed=tuple(primary.comparison.disputed) if primary else (),
     )
 
 
-def scrub(copy: Copy) -> Paged[CheckReport]:
-    """Test the checksum of every row."""
-    rows, table = 0, copy.context.map.table_of(copy.record)
+def check(scrubber: Scrubber, copy: Copy) -> Paged[CheckReport]:
+    yield from scrubber.check(copy)
+    table = copy.context.map.table_of(copy.record)
     stripes: list[bytes] = []
-    try:
-        for items in _pages(copy):
-            rows += len(items)
-            stripes += striped(table, (key[ROW_PREFIX_BYTES:] for key, _ in items)) if table else []
+    with suppress(Damaged):
+        for items in _pages(copy) if table and table.counters and copy.is_whole else ():
+            assert table
+            stripes += striped(table, (key[ROW_PREFIX_BYTES:] for key, _ in items))
             yield
-    except Damaged as error:
-        return CheckReport(rows, str(error))
-    return CheckReport(rows, stripes=tuple(stripes))
+    if not copy.is_whole and not copy.progress.problem:
+        raise Unavailable(f"the node has no whole copy of partition {copy.record.id}")
+    return CheckReport(copy.size.count, copy.progress.problem, tuple(stripes))
 
 
 def find_split(replica: Replica, inquiry: FindSplit) -> Paged[SplitReport]:
@@ -66,7 +70,7 @@ def find_split(replica: Replica, inquiry: FindSplit) -> Paged[SplitReport]:
 
 def weigh(replica: Replica) -> Paged[Bulk]:
     """Read on from where the last asking stopped. A partition that stays as it is costs nothing."""
-    copy, scale, size = replica.copy, replica.load.scale, replica.copy.progress.size_bytes
+    copy, scale, size = replica.copy, replica.load.scale, replica.copy.size.size_bytes
     if not scale or abs(size - scale.size_bytes) > REWEIGH_AT_CHANGE * size:
         scale = replica.load.scale = Scale(copy.start, size)
     deadline = copy.context.clock.now() + WEIGH_FOR_S
@@ -96,7 +100,7 @@ def _size_boundary(copy: Copy) -> Paged[bytes | None]:
     table = copy.context.map.table_of(copy.record)
     if table is None or not copy.is_counted:
         raise Unavailable(f"the size of partition {copy.record.id} is not known yet")
-    half, before = copy.progress.size_bytes / 2, 0
+    half, before = copy.size.size_bytes / 2, 0
     best, best_miss, previous = None, half, None
     for items in _pages(copy):
         for key, stored in items:

@@ -17,7 +17,7 @@ from shardkv_server.core.storage.store import (
     Span,
     fill_page,
 )
-from shardkv_server.disk.environment import checked, used_bytes, with_checksum
+from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, used_bytes, with_checksum
 
 CHECKED_BYTES_MAX = 8 << 20
 SLICE_S = 0.002
@@ -52,11 +52,35 @@ class DataFile:
             self._checked[key] = value
         return value
 
+    def measure(self, key: bytes) -> tuple[int, int] | None:
+        try:
+            record = self._reader.get(key)
+        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
+            raise Damaged(key) from error
+        if record is None:
+            return None
+        return len(record) - CHECKSUM_BYTES, int.from_bytes(record[:CHECKSUM_BYTES])
+
     def page(self, span: Span) -> Page:
         try:
-            return fill_page(span, self._items(span))
+            page = fill_page(span, self._items(span))
+            if span.thorough:
+                self._check_tree(span.start, len(page.items))
+            return page
         except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
             raise Damaged(span.start) from error
+
+    def _check_tree(self, start: bytes, count: int) -> None:
+        """A scan goes from leaf to leaf, and so misses damage that leads a search astray.
+
+        The first keys past the page are tested too, since a wrong one may have ended it.
+        """
+        cursor = self._reader.cursor()
+        if not cursor.set_range(start):
+            return
+        keys = list(islice(cursor.iternext(values=False), count + 2))
+        if keys[0] < start or keys != sorted(keys) or not all(map(cursor.set_key, keys)):
+            raise lmdb.CorruptedError("its keys are out of order")
 
     def _items(self, span: Span) -> Iterator[Item]:
         start, end = span.start, span.end

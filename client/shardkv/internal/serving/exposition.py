@@ -20,6 +20,10 @@ def gauge(name: str, help: str, value: float) -> Metric:
     return GaugeMetricFamily(f"shardkv_{name}", help, value)
 
 
+def counter(name: str, help: str, value: float) -> Metric:
+    return CounterMetricFamily(f"shardkv_{name}", help, value)
+
+
 def gauges(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"shardkv_{name}", help, labels=[label])
     for key, value in values.items():

@@ -68,12 +68,15 @@ class _Rig:
         self._skipped_s = 0.0
         self._sent = 0
         self._node = node = Node("a", disk, [], self, Random(0))
-        me, cluster_map = records.Node("a", "a", "", "", "", ""), node.context.map
+        me, cluster_map = (
+            node.heartbeat(records.Node("a", "a", "", "", "", "")).node,
+            node.context.map,
+        )
         made = design(CreateTable("t", _SCHEMA, "-"), cluster_map, [me], 1, _LAYOUT)
-        known: list[records.Record] = [me, made.table, *made.partitions]
-        changes = {records.key_of(record): records.encode_record(record) for record in known}
-        node.context.map_is_recent = True
-        node.on_map(changes, cluster_map.apply(1, changes))
+        news: list[list[records.Record]] = [[me], [made.table, *made.partitions]]
+        for revision, known in enumerate(news, 1):
+            changes = {records.key_of(record): records.encode_record(record) for record in known}
+            node.on_map(changes, cluster_map.apply(revision, changes))
 
     def now(self) -> float:
         return time.process_time() + self._skipped_s

@@ -34,9 +34,12 @@ class LocalIndexes:
             for index in local_indexes(table):
                 self._by_rows.setdefault(rows, []).append(index)
                 self._by_entries[keyspace.entries_prefix(index.id)] = rows, index
+        for prefix in self._by_entries:
+            self._store.tallies.track(*keyspace.section(prefix))
         for prefix, (_, index) in before.items():
+            self._store.tallies.untrack(*keyspace.section(prefix))
             if prefix not in self._by_entries:
-                self._purge(index)
+                self.purge(index)
 
     def of(self, rows_prefix: bytes) -> Sequence[Index]:
         return self._by_rows.get(rows_prefix, ())
@@ -54,7 +57,7 @@ class LocalIndexes:
             except Damaged:  # There is no telling which entries it had.
                 self.schedule.purge(prefix)
                 for index in indexes:
-                    self._purge(index)
+                    self.purge(index)
         self.schedule.move(key, old, stored)
         if indexes:
             position = key[ROW_PREFIX_BYTES:]
@@ -93,7 +96,8 @@ class LocalIndexes:
         entry = index.entry(position, fields_of(stored) if stored else None)
         return entry == key[ROW_PREFIX_BYTES:]
 
-    def _purge(self, index: Index) -> None:
+    def purge(self, index: Index) -> None:
+        """Have a sweep take out the entries that no row bears out."""
         self._sweeps.add(*keyspace.section(keyspace.entries_prefix(index.id)))
 
 

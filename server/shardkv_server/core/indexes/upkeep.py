@@ -292,7 +292,7 @@ class Upkeep:
         heirs = [self._bequest.layout] if self._bequest else []
         for id in [*(index.id for index in self.indexes), *heirs]:
             oldest, walk = self.outbox.oldest(id), copy.walk_of(id)
-            rows = copy.progress.rows if walk.cursor >= copy.end else walk.rows
+            rows = copy.size.count if walk.cursor >= copy.end else walk.rows
             lag_s = round(copy.context.clock.now() - oldest[1], 3) if oldest else 0.0
             reports.append(IndexReport(id, rows, self.outbox.pending(id), lag_s))
         return tuple(reports)

@@ -5,9 +5,19 @@ from math import inf
 from shardkv_proto.control import Petition, Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
-from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.copy import OVERRULED, Copy
 from shardkv_server.core.replication.lease import Grant
-from shardkv_server.core.replication.messages import Ack, Append, Chunk, Hello, ReplicaMessage
+from shardkv_server.core.replication.messages import (
+    Ack,
+    Append,
+    AskDigest,
+    Chunk,
+    Hello,
+    Overrule,
+    Prepare,
+    ReplicaMessage,
+)
+from shardkv_server.core.replication.takeover import promise
 from shardkv_server.core.replication.transfer import Transfer
 
 HELLO_TICKS = ticks(1.0)
@@ -38,7 +48,7 @@ class Backup:
 
     def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         match message:
-            case Append():
+            case Append() if not self._sits_out(message):
                 self._primary = sender
                 self._grant.give(message.epoch, self.copy.context.clock.now())
                 self._asked_at = max(self._asked_at, message.asked_at)
@@ -47,6 +57,23 @@ class Backup:
                 self._ack_due |= not self._take(message)
             case Chunk():
                 self.transfer.receive(message)
+            case Prepare():
+                self.copy.context.send(sender, promise(self.copy, message))
+            case AskDigest():
+                self._tell_digest(sender, message.commit)
+            case Overrule() if message.copy == self.copy.progress.id:
+                self.copy.damage(OVERRULED)
+
+    def _tell_digest(self, primary: StorageId, commit: int) -> None:
+        copy = self.copy
+        if copy.is_whole and copy.progress.commit <= commit <= self._synced:
+            copy.commit_through(commit)
+            if digest := copy.digest_message():
+                copy.context.send(primary, digest)
+
+    @property
+    def _synced(self) -> int:
+        return min(self._matched, self.copy.synced_index)
 
     def _take(self, append: Append) -> bool:
         """Returns whether the append added to the log."""
@@ -56,23 +83,31 @@ class Backup:
         if not copy.log.holds(append.after_index, append.after_epoch):
             self._resend_after = max(self._matched, copy.progress.commit)
             return False
+        committed = append.entries[: max(copy.progress.commit - append.after_index, 0)]
+        if not all(copy.log.holds(entry.index, entry.epoch) for entry in committed):
+            return False  # The ack shows the primary that it has lost entries.
         self._matched = max(self._matched, append.after_index + len(append.entries))
-        for skipped, entry in enumerate(append.entries):
-            if not copy.log.holds(entry.index, entry.epoch):
-                copy.append(append.entries[skipped:])  # Cuts back what an old primary left.
-                return True
-        return False
+        return copy.merge(append.entries)
+
+    def _is_past_saving(self, append: Append) -> bool:
+        """Whether the log cannot bring this copy up to date."""
+        copy = self.copy
+        fits = copy.log.holds(append.after_index, append.after_epoch)
+        return copy.progress.state == "damaged" or (copy.follows_log and append.oldest and not fits)
+
+    def _sits_out(self, append: Append) -> bool:
+        """A slow node that has fallen behind would only do so again after a fresh copy."""
+        context, record = self.copy.context, self.copy.record
+        return (
+            context.is_slow(context.id)
+            and self._is_past_saving(append)
+            and sum(context.is_up(n) for n in record.in_sync if n != context.id) >= record.quorum
+        )
 
     def _has_a_log_for(self, append: Append) -> bool:
-        """Begin afresh if the log cannot bring this copy up to date."""
+        """Begin afresh if need be."""
         copy, context = self.copy, self.copy.context
-        if copy.progress.state == "damaged":
-            # Damage may have erased a promise, which only a recent map makes good.
-            hopeless = context.map_is_recent
-        else:
-            fits = copy.log.holds(append.after_index, append.after_epoch)
-            hopeless = append.oldest and not fits and copy.progress.state != "absent"
-        if hopeless:
+        if self._is_past_saving(append):
             copy.discard()
             self._matched = 0
         if (
@@ -82,13 +117,13 @@ class Backup:
             and not context.sweeps.overlap(*copy.notes)
         ):
             copy.begin_copying(append.after_index, append.after_epoch)
-        return copy.progress.state in ("copying", "whole")
+        return copy.follows_log
 
     def advance(self) -> Petition | None:
         copy, record = self.copy, self.copy.record
         if self._primary:
-            synced = min(self._matched, copy.synced_index)
-            if copy.progress.state in ("copying", "whole"):
+            synced = self._synced
+            if copy.follows_log:
                 self.transfer.commit_through(min(self._primary_commit, synced), synced)
             self.transfer.fetch(self._primary)
             self._acknowledge(self._primary, synced)
@@ -109,6 +144,8 @@ class Backup:
                 progress.id,
                 progress.state,
                 copy.record.version,
+                progress.commit,
+                progress.commit_epoch,
             )
             copy.context.send(primary, self._last_ack)
             self._ack_due, self._resend_after = False, None
@@ -119,7 +156,7 @@ class Backup:
         needs_primary = not self._primary or not self.copy.is_whole
         if needs_primary and self._ticks % HELLO_TICKS == 0:
             self.greet()
-        return self.transfer.tick() or needs_primary
+        return needs_primary
 
     def stop(self) -> None:
-        self.transfer.stop("the partition changed hands")
+        """It has promised nobody an answer."""

@@ -11,12 +11,16 @@ from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.indexes import Index
 from shardkv_proto.inquiries import CopyState
-from shardkv_proto.records import Partition
+from shardkv_proto.records import Partition, StorageId
 from shardkv_server.core.context import Context, InvariantError
+from shardkv_server.core.replication.messages import Digest, Sums
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.entries import Entry, EntryLog, Walk, decode_effect
 from shardkv_server.core.storage.journal import Record
 from shardkv_server.core.storage.store import Damaged, Item, Page, Span
+from shardkv_server.core.storage.tallies import Tally
+
+OVERRULED = "its records differ from those of the other copies"
 
 
 class Progress(Struct, omit_defaults=True):
@@ -31,10 +35,9 @@ class Progress(Struct, omit_defaults=True):
     cursor: bytes = b""  # While copying: the next store key to fetch.
     problem: str = ""
 
-    # Exact for the store keys before `counted_to`.
+    # Estimates, for as long as the tallies cannot say.
     rows: int = 0
     size_bytes: int = 0
-    counted_to: bytes = b""
 
     # By index. Walks come from the log; each copy derives its local entries by itself.
     walks: dict[int, Walk] = {}
@@ -53,10 +56,10 @@ class Copy:
         self.start, self.end = self.prefix + record.start, self.prefix + record.end
         self.notes_prefix = keyspace.notes_prefix(record.layout)
         self.notes = keyspace.notes_beside(self.start, self.end)
+        self.intervals = (self.start, self.end), self.notes
         self.log = EntryLog(progress.commit, progress.commit_epoch)
         self.synced_index = progress.commit
         self.synced_epoch = progress.epoch
-        self.estimate = (0, 0)  # Of rows and bytes, until they are counted.
         self.changed = False  # `progress` differs from what the store has.
         self._states_unstored = 0
 
@@ -65,16 +68,44 @@ class Copy:
         return self.progress.state == "whole"
 
     @property
+    def follows_log(self) -> bool:
+        return self.progress.state in ("whole", "copying", "old")
+
+    @property
     def is_durable(self) -> bool:
         """Whether a restart would find this epoch and state, so that others may rely on them."""
         return self.synced_epoch == self.progress.epoch and not self._states_unstored
 
-    @property
-    def is_counted(self) -> bool:
-        return self.progress.counted_to >= self.end
-
     def wake(self) -> None:
         self.context.woken[self.record.id] = None
+
+    # Its running sums.
+
+    @property
+    def unsettled(self) -> bytes | None:
+        """Where a walk must go on before the sums are known, as after a split."""
+        tallies = self.context.store.tallies
+        return tallies.unsettled(self.start, self.end) or tallies.unsettled(*self.notes)
+
+    @property
+    def is_counted(self) -> bool:
+        return self.unsettled is None
+
+    @property
+    def size(self) -> Tally:
+        """Of its rows. An estimate until they are counted."""
+        estimate = Tally(self.progress.rows, self.progress.size_bytes)
+        return self.context.store.tallies.total(self.start, self.end) or estimate
+
+    def sums(self) -> Sums | None:
+        """What every copy has at this commit index. So an index's tombstones are left out."""
+        rows, notes = (self.context.store.tallies.total(*each) for each in self.intervals)
+        table = self.context.map.table_of(self.record)
+        return (rows, Tally() if table.is_index else notes) if rows and notes and table else None
+
+    def digest_message(self) -> Digest | None:
+        progress, sums = self.progress, self.sums()
+        return sums and Digest(self.record.id, progress.epoch, progress.commit, progress.id, sums)
 
     # The log.
 
@@ -107,11 +138,30 @@ class Copy:
 
     def append(self, entries: list[Entry]) -> None:
         first = entries[0].index
-        if not self.progress.commit < first <= self.log.last_index + 1:
-            raise InvariantError(f"{first=} {self.log.last_index=} {self.progress}")
+        last, commit = entries[-1].index, self.progress.commit
+        if not commit < first <= self.log.last_index + 1 or last != first + len(entries) - 1:
+            raise InvariantError(f"logging {first=} {last=} at {commit=} {self.log.last_index=}")
         self.log.write(entries)
         self.synced_index = min(self.synced_index, first - 1)
         self._journal(entries)
+
+    def merge(self, entries: list[Entry]) -> bool:
+        """Take another log's entries, cutting back where ours differs. Returns if any was new."""
+        for skipped, entry in enumerate(entries):
+            if not self.log.holds(entry.index, entry.epoch):
+                self.append(entries[skipped:])
+                return True
+        return False
+
+    def vouches_for(self, node: StorageId, commit: int, commit_epoch: int) -> bool:
+        """Whether the log has all that another replica has committed. If not, this copy is old."""
+        if self.log.holds(commit, commit_epoch):
+            return True
+        if self.is_whole:
+            problem = f"its log lacks entries that {self.context.name_of(node)} has committed"
+            self.context.report_damage(f"the copy of partition {self.record.id} is old: {problem}")
+            self.fall_behind(problem)
+        return False
 
     def _journal(self, entries: list[Entry]) -> None:
         self.context.journal.append(self._log_record(entries))
@@ -139,19 +189,16 @@ class Copy:
         if index <= progress.commit:
             return
         if index > self.synced_index:
-            raise InvariantError(f"committing {index=} past {self.synced_index=} of {progress}")
+            raise InvariantError(f"committing {index=} past {self.synced_index=}")
         store, local_indexes = self.context.store, self.context.local_indexes
-        prefix, counted_to = self.prefix, progress.counted_to
+        prefix = self.prefix
         is_indexed = bool(local_indexes.of(prefix))
         for entry in self.log.between(progress.commit, index):
             effect = decode_effect(entry.effect)
             derives = is_indexed or local_indexes.schedule.concerns(prefix, effect.rows)
             put = local_indexes.put_row if derives else store.put
-            for position, stored, old_size in effect.rows:
-                put(key := prefix + position, stored)
-                if key < counted_to:
-                    progress.rows += (stored is not None) - (old_size > 0)
-                    progress.size_bytes += len(stored or b"") - old_size
+            for position, stored, _ in effect.rows:
+                put(prefix + position, stored)
             for position, note in effect.notes:
                 store.put(self.notes_prefix + position, note)
             if effect.walk:
@@ -191,12 +238,6 @@ class Copy:
             self.damage(str(error))
             raise
 
-    def count(self, items: list[Item], rest: bytes) -> None:
-        """Take in the rows from `counted_to` up to `rest`."""
-        self.progress.rows += len(items)
-        self.progress.size_bytes += sum(len(stored) for _, stored in items)
-        self.progress.counted_to, self.changed = rest, True
-
     # Indexes.
 
     def walk_of(self, index: int) -> Walk:
@@ -209,7 +250,7 @@ class Copy:
     def underived(self) -> Index | None:
         """A local index that may lack entries for some of the rows here."""
         indexes = self.context.local_indexes.of(self.prefix)
-        if not indexes or self.progress.state not in ("whole", "copying"):
+        if not indexes or not self.follows_log:
             return None
         return next((index for index in indexes if not self.has_derived(index)), None)
 
@@ -255,13 +296,19 @@ class Copy:
 
     def damage(self, problem: str) -> None:
         """Go out of service. The rows stay until a primary is there to copy from."""
-        if self.progress.state in ("whole", "copying"):
+        if self.follows_log:
             self.progress.problem = problem
             self.become("damaged")
-            self.context.effects.warnings.append(
+            self.context.report_damage(
                 f"the copy of partition {self.record.id} is out of service until it can be "
                 f"copied afresh: {problem}"
             )
+
+    def fall_behind(self, problem: str) -> None:
+        """Count for nothing until caught up. It is then a learner that has had all its pages."""
+        if self.is_whole:
+            self.progress.problem, self.progress.cursor = problem, self.end
+            self.become("old")
 
     def discard(self) -> None:
         self.context.sweeps.add_rows(self.start, self.end)
@@ -270,12 +317,14 @@ class Copy:
     def begin_copying(self, index: int, epoch: int) -> None:
         """Follow the log from a committed entry on, while the older rows are fetched."""
         self._begin("copying", index, epoch)
+        for interval in self.intervals:
+            self.context.store.tallies.clear(*interval)
         self.context.effects.notices.append(f"copying partition {self.record.id} from its primary")
 
     def _begin(self, state: CopyState, index: int, epoch: int) -> None:
         old, new_id = self.progress, self.context.random.getrandbits(63)
         self.progress = Progress(new_id, state, old.epoch, index, epoch, problem=old.problem)
-        self.log, self.synced_index, self.estimate = EntryLog(index, epoch), index, (0, 0)
+        self.log, self.synced_index = EntryLog(index, epoch), index
         self.become(state)
 
     def store_progress(self) -> None:

@@ -5,6 +5,7 @@ from math import inf
 from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
+from shardkv_server.core.delays import Stopwatch
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Ack, Append
@@ -29,6 +30,7 @@ class Follower:
         self._asked_at = self._rewound_at = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
+        self._stopwatch = Stopwatch(copy.context.delays, node)
 
     @property
     def is_silent(self) -> bool:
@@ -46,10 +48,22 @@ class Follower:
             self.synced >= log.base_index and log.bytes_between(self.synced, commit) < WINDOW_BYTES
         )
 
+    @property
+    def _is_timed(self) -> bool:
+        """One that is only catching up is not, unless it has to show that it is slow no longer."""
+        copy = self._copy
+        return self.node in copy.record.in_sync or (
+            self.state == "whole" and (self.is_close or copy.context.is_slow(self.node))
+        )
+
     def probe(self) -> None:
         """Send an append even if there are no entries for it."""
         self._probe_due = True
         self._copy.wake()
+
+    def on_hello(self) -> None:
+        self._stopwatch.index = 0  # To have been restarted is not to be slow.
+        self.probe()
 
     def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
         if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
@@ -58,9 +72,14 @@ class Follower:
     def on_ack(self, ack: Ack) -> None:
         if ack.granted_for < self.granted_for:
             return  # Overtaken by a later one.
+        copy, last_index = self._copy, self._copy.log.last_index
+        if not copy.vouches_for(self.node, ack.commit, ack.commit_epoch):
+            return
+        if not (0 <= ack.synced <= last_index and 0 <= (ack.resend_after or 0) <= last_index):
+            return  # It cannot be true, and if that goes on, the follower counts as silent.
         if ack.copy != self._copy_id:
             self._copy_id, self.synced = ack.copy, 0
-        if ack.synced > self.synced or ack.synced == self._copy.log.last_index:
+        if ack.synced > self.synced or ack.synced == last_index:
             self._silent_ticks = 0
         self.synced = max(self.synced, ack.synced)
         self._window_start = max(self._window_start, self.synced)
@@ -69,7 +88,10 @@ class Follower:
         # Every append after a lost one is turned down too. One rewind answers them all.
         if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
             self._sent = self._window_start = ack.resend_after
-            self._rewound_at, self._probe_due = self._copy.context.clock.now(), True
+            self._rewound_at, self._probe_due = copy.context.clock.now(), True
+            self._stopwatch.index = 0
+        if 0 < self._stopwatch.index <= self.synced:
+            self._stopwatch.stop(copy.context.clock.now())
 
     def send(self) -> None:
         copy, log = self._copy, self._copy.log
@@ -86,6 +108,8 @@ class Follower:
             return
         self._sent, self._commit_sent, self._probe_due = after + len(entries), commit, False
         self._asked_at = copy.context.clock.now()
+        if entries and not self._stopwatch.index and self._is_timed:
+            self._stopwatch.start(self._sent, self._asked_at)
         copy.context.send(
             self.node,
             Append(

@@ -91,4 +91,9 @@ class Membership:
             and follower.record_version == self._copy.record.version
             and follower.is_close
             and not self.is_failing(follower)
+            and not (self._copy.context.is_slow(follower.node) and self._has_a_quorum)
         )
+
+    @property
+    def _has_a_quorum(self) -> bool:
+        return 1 + sum(not self.is_failing(m) for m in self._members) >= self._copy.record.quorum

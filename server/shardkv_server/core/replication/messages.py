@@ -9,11 +9,31 @@ from shardkv_server.core.indexes.messages import AnyIndexMessage
 from shardkv_server.core.indexes.watermarks import Steps
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Item
+from shardkv_server.core.storage.tallies import Tally
+
+Sums: TypeAlias = tuple[Tally, Tally]  # Of a copy's rows, and of its notes.
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
     partition: int
     epoch: int
+
+
+class Prepare(_Message, frozen=True):
+    """From a primary that has yet to begin: how far is your log?"""
+
+    last: tuple[int, int]  # Its own last epoch and index.
+    after_index: int  # Entries are wanted from here on, of a log that is further.
+
+
+class Promise(_Message, frozen=True):
+    is_whole: bool
+    commit: int
+    commit_epoch: int
+    last: tuple[int, int]
+    after_index: int
+    after_epoch: int
+    entries: list[Entry]
 
 
 class Append(_Message, frozen=True):
@@ -34,6 +54,8 @@ class Ack(_Message, frozen=True):
     copy: int
     state: CopyState
     record_version: int
+    commit: int
+    commit_epoch: int
 
 
 class Hello(_Message, frozen=True):
@@ -45,13 +67,12 @@ class Release(_Message, frozen=True):
 
 
 class Fetch(_Message, frozen=True):
-    """From a backup: the next page of committed state, or only its digest."""
+    """From a backup: the next page of committed state."""
 
     copy: int
     commit: int
     cursor: bytes
     bytes_max: int
-    digest_only: bool
 
 
 class Chunk(_Message, frozen=True):
@@ -64,10 +85,38 @@ class Chunk(_Message, frozen=True):
     version: int
     results_floor_ms: int
     items: list[Item]
-    digest: bytes
+    sums: Sums | None  # Of the whole copy, once it knows them.
     notes: list[Item]
     watermarks: Steps  # With the notes of a global index: what stands for its dropped tombstones.
 
 
-ReplicaMessage: TypeAlias = Append | Ack | Hello | Release | Fetch | Chunk
+class AskDigest(_Message, frozen=True):
+    commit: int
+
+
+class Digest(_Message, frozen=True):
+    commit: int
+    copy: int
+    sums: Sums
+
+
+class Overrule(_Message, frozen=True):
+    """From the primary: this copy's digest is wrong."""
+
+    copy: int
+
+
+ReplicaMessage: TypeAlias = (
+    Prepare
+    | Promise
+    | Append
+    | Ack
+    | Hello
+    | Release
+    | Fetch
+    | Chunk
+    | AskDigest
+    | Digest
+    | Overrule
+)
 Message: TypeAlias = ReplicaMessage | AnyIndexMessage

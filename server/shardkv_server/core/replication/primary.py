@@ -1,8 +1,9 @@
 """The role of a replica that leads its partition, for one epoch.
 
-It begins once its epoch is on disk and its promise to any earlier primary has ended. It serves
-once an entry of its own has committed, and with it everything that it inherited. An entry commits
-when every required follower, and the primary itself, has synced it.
+It begins once it has compared logs with the others, its epoch is on disk and its promise to any
+earlier primary has ended. It serves once an entry of its own has committed, and with it everything
+that it inherited. An entry commits when every required follower, and the primary itself, has synced
+it.
 """
 
 from collections import deque
@@ -13,10 +14,21 @@ from typing import NamedTuple
 from shardkv_proto.control import Petition, Sealed
 from shardkv_proto.operations import Outcome
 from shardkv_proto.records import StorageId
+from shardkv_server.core.delays import Stopwatch
+from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import TRUSTED_S, Grant
 from shardkv_server.core.replication.membership import Membership
-from shardkv_server.core.replication.messages import Ack, Fetch, Hello, Release, ReplicaMessage
+from shardkv_server.core.replication.messages import (
+    Ack,
+    Digest,
+    Fetch,
+    Hello,
+    Promise,
+    Release,
+    ReplicaMessage,
+)
+from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.replication.transfer import read_chunk
 from shardkv_server.core.storage.entries import Effect, Entry
 
@@ -38,7 +50,10 @@ class Primary:
         self.version = 0  # The highest row version given out.
         self._grant = grant
         self._epoch = copy.progress.epoch
+        self.comparison = Comparison(copy)
+        self._takeover = Takeover(copy)
         self._membership = Membership(copy)
+        self._stopwatch = Stopwatch(copy.context.delays, copy.context.id)
         self._first_index = 0  # Of this epoch's first entry, once it has begun.
         self._pending: deque[_Pending] = deque()
         self._rows: dict[bytes, tuple[int, bytes | None]] = {}  # Uncommitted: index and row.
@@ -126,6 +141,8 @@ class Primary:
         copy = self.copy
         entry = Entry(copy.log.last_index + 1, self._epoch, self.version, effect.encode())
         copy.append([entry])
+        if not self._stopwatch.index:
+            self._stopwatch.start(entry.index, copy.context.clock.now())
         for position, stored, _ in effect.rows:
             self._rows[position] = (entry.index, stored)
         for position, note in effect.notes:
@@ -147,13 +164,21 @@ class Primary:
 
     def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         follower = self._membership.followers.get(sender)
-        if not follower or not self._first_index:
+        if not follower:
+            return
+        if not self._first_index:
+            if type(message) is Promise:
+                self._takeover.on_promise(sender, message)
+            elif type(message) is Hello:
+                self._takeover.ask(sender)
             return
         match message:
             case Ack():
                 follower.on_ack(message)
             case Hello():
-                follower.probe()
+                follower.on_hello()
+            case Digest():
+                self.comparison.on_digest(sender, message)
             case Fetch() if self.copy.is_whole:
                 follower.probe()  # The chunk is of no use until its log has caught up.
                 if chunk := read_chunk(self.copy, message):
@@ -162,7 +187,7 @@ class Primary:
     def advance(self) -> Petition | None:
         copy, record = self.copy, self.copy.record
         if not self._first_index and not self._begin():
-            return None
+            return self._takeover.petition()
         self._commit()
         for follower in self._membership.reachable():
             follower.send()
@@ -173,6 +198,7 @@ class Primary:
     def tick(self) -> bool:
         """Returns whether there is still something to wait for."""
         if not self._first_index:
+            self._takeover.tick()
             return True
         in_sync = self.copy.record.in_sync
         waits = [f.tick(is_outside=f.node not in in_sync) for f in self._membership.reachable()]
@@ -189,6 +215,9 @@ class Primary:
         copy = self.copy
         if not copy.is_durable or not self._grant.has_ended(copy.context.clock.now()):
             return False
+        if not self._takeover.is_over:
+            return False
+        self._membership = Membership(copy)  # The log may have changed.
         inherited = copy.log.between(copy.progress.commit, copy.log.last_index)
         versions = (entry.version for entry in inherited)
         self.version = max(
@@ -200,6 +229,8 @@ class Primary:
 
     def _commit(self) -> None:
         index = self.copy.synced_index
+        if 0 < self._stopwatch.index <= index:
+            self._stopwatch.stop(self.copy.context.clock.now())
         for follower in self._membership.required:
             index = min(index, follower.synced if follower.state == "whole" else 0)
         if index < self._first_index or len(self.copy.record.in_sync) < self.copy.record.quorum:

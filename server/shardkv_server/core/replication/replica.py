@@ -1,6 +1,7 @@
 """A partition on one node: its copy, and the role that the epoch gives it."""
 
 from contextlib import suppress
+from traceback import format_exception
 
 from shardkv_proto.control import Petition
 from shardkv_proto.records import Partition, StorageId
@@ -9,7 +10,7 @@ from shardkv_server.core.load import Load
 from shardkv_server.core.replication.backup import Backup
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
-from shardkv_server.core.replication.messages import Append, Release, ReplicaMessage
+from shardkv_server.core.replication.messages import Append, Prepare, Release, ReplicaMessage
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.store import Damaged
 
@@ -24,18 +25,22 @@ class Replica:
         self._table_changes_unstored = 0
         if restarted:  # It may have made a promise just before it stopped.
             self._grant.give(copy.progress.epoch, copy.context.clock.now())
-        backup = Backup(copy, self._grant)
-        self.role: Primary | Backup = backup
+        self.role: Primary | Backup = Backup(copy, self._grant)
         self.on_record(copy.record)
-        backup.greet()
+        self.greet()
+
+    def greet(self) -> None:
+        if isinstance(self.role, Backup) and self.copy.context.may_lead:
+            self.role.greet()
 
     def on_record(self, record: Partition) -> None:
         copy = self.copy
         copy.record = record
-        # A replica leads only under an epoch that is new to it. Before a restart it may have sent
-        # entries that it then lost, and an index and epoch must never name two entries.
+        # A replica leads only under an epoch that began after its node did. Before a restart it may
+        # have sent entries that it then lost, and an index and epoch must never name two entries.
         if record.epoch > copy.progress.epoch:
-            self._enter(record.epoch, leading=record.primary == copy.context.id and copy.is_whole)
+            is_appointed = record.primary == copy.context.id and copy.context.may_lead
+            self._enter(record.epoch, leading=is_appointed and copy.is_whole)
         else:
             self.role.on_record()
         copy.wake()
@@ -88,7 +93,7 @@ class Replica:
         if type(message) is Release:
             self._grant.release(message.epoch)
         else:
-            if type(message) is Append and message.epoch > self.copy.progress.epoch:
+            if message.epoch > self.copy.progress.epoch and type(message) in (Prepare, Append):
                 self._enter(message.epoch, leading=False)
             if message.epoch == self.copy.progress.epoch:
                 self.role.receive(sender, message)
@@ -96,8 +101,7 @@ class Replica:
 
     def advance(self) -> Petition | None:
         if not self.copy.is_whole and isinstance(self.role, Primary):
-            self.stop()
-            self.role = Backup(self.copy, self._grant)
+            self._step_down()
         petition = self.role.advance()
         upkeep = self.upkeep() if self._may_need_upkeep else self._upkeep
         built = upkeep.advance() if upkeep else None
@@ -113,6 +117,16 @@ class Replica:
         if self._upkeep:
             self._upkeep.stop()
         self._upkeep, self._may_need_upkeep = None, False
+
+    def break_down(self, error: Exception) -> None:
+        """What state it is in is anyone's guess, so the copy is made again."""
+        self.copy.damage(f"it met something impossible ({type(error).__name__})")
+        self.copy.context.effects.warnings.append("".join(format_exception(error)))
+        self._step_down()
+
+    def _step_down(self) -> None:
+        self.stop()
+        self.role = Backup(self.copy, self._grant)
 
     def _enter(self, epoch: int, *, leading: bool) -> None:
         self.stop()

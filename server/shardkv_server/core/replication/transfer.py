@@ -1,20 +1,18 @@
-"""The learner: the one way to copy a partition, and to compare a copy with the primary's.
+"""The learner: the one way to copy a partition.
 
 The learner follows the log like any backup, and meanwhile fetches the rows a page at a time. A
 page is as of one commit index, and is taken at exactly that point of the learner's own log. So
-nothing is buffered, any primary can continue the work, and digests agree under live writes.
+nothing is buffered, and any primary can continue the work.
 
-A new copy makes two passes, for the rows and then for their digests. `verify` asks for the second.
+With the last page, its running sums must be the primary's. That also keeps a primary that has lost
+rows from passing the loss on.
 """
 
 from math import inf
 
-from xxhash import xxh3_128
-
-from shardkv_proto.errors import Unavailable
-from shardkv_proto.inquiries import CheckReport
+from shardkv_proto.plans import RATE_DEFAULT
 from shardkv_proto.records import StorageId
-from shardkv_server.core.context import ticks
+from shardkv_server.core.context import InvariantError
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.messages import Chunk, Fetch
 from shardkv_server.core.storage import keyspace
@@ -22,22 +20,16 @@ from shardkv_server.core.storage.store import PAGE_BYTES, Damaged, Item, Span
 
 FETCHES_MAX = 8  # In flight from one node.
 REFETCH_S = 1.0
-CHECK_PATIENCE_TICKS = ticks(10.0)
-_DIGEST_COST = 0.25  # Of a copied byte, against the throttle.
-
-
-def _digest(items: list[Item]) -> bytes:
-    digest = xxh3_128()
-    for key, stored in items:
-        digest.update(b"%d %d %b" % (len(key), len(stored), key))
-        digest.update(stored)
-    return digest.digest()
+GENTLE_FOR_S = 3_600.0  # A node that was slow within this time is copied to at a plan's usual rate.
 
 
 def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
     """The primary's side. The notes go first, then the results of recent writes, then the rows."""
     # A new primary may know less of what is committed, and need this learner before it can commit.
     copy.commit_through(min(fetch.commit, copy.synced_index))
+    sums = copy.sums()
+    if fetch.cursor >= copy.end and not sums:
+        return None
     results, (notes_start, notes_end) = copy.context.results, copy.notes
     results_start, results_end = keyspace.section(keyspace.RESULTS)
     items: list[Item] = []
@@ -64,8 +56,8 @@ def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
         copy.log.last_index,
         copy.progress.version,
         results.floor_ms,
-        [] if fetch.digest_only else items,
-        _digest(items) if fetch.digest_only else b"",
+        items,
+        sums,
         notes,
         watermarks if fetch.cursor < notes_end else [],
     )
@@ -75,37 +67,19 @@ class Transfer:
     def __init__(self, copy: Copy) -> None:
         self._copy = copy
         self._chunk: Chunk | None = None  # Waiting for the log to reach it.
-        self._checked = (0, copy.start, 0)  # Of which copy, up to which key, and how many rows.
-        self._askers: list[object] = []
-        self._idle_ticks = 0
-        self._taken_at, self._taken_bytes = -inf, 0.0
-
-    def check(self, token: object) -> None:
-        """Compare with the primary, then answer with a `CheckReport` or `Unavailable`."""
-        self._askers.append(token)
-        self._copy.wake()
+        self._taken_at, self._taken_bytes = -inf, 0
 
     @property
     def _is_wanted(self) -> bool:
-        return self._copy.progress.state == "copying" or (
-            bool(self._askers) and self._copy.is_whole
-        )
-
-    def _position(self) -> tuple[bytes, bool]:
-        """The next key to fetch, and whether only its digest is wanted."""
-        copy, progress = self._copy, self._copy.progress
-        if progress.state == "copying" and progress.cursor < copy.end:
-            return progress.cursor, False
-        if self._checked[0] != progress.id:
-            self._checked = (progress.id, copy.start, 0)
-        return self._checked[1], True
+        return self._copy.progress.state in ("copying", "old")
 
     def fetch(self, primary: StorageId) -> None:
         if not self._is_wanted or self._chunk:
             return
         copy, context = self._copy, self._copy.context
         now, partition = context.clock.now(), copy.record.id
-        rate = copy.record.copy_rates.get(context.id, inf)
+        usual = RATE_DEFAULT / FETCHES_MAX if now - context.slow_at < GENTLE_FOR_S else inf
+        rate, cursor = copy.record.copy_rates.get(context.id, usual), copy.progress.cursor
         context.fetching = {p: at for p, at in context.fetching.items() if now - at < REFETCH_S}
         if (
             partition in context.fetching
@@ -113,27 +87,23 @@ class Transfer:
             or context.store.is_backlogged
             or not copy.is_durable
             or copy.underived  # So that it is whole only with its local indexes.
+            or (cursor >= copy.end and not copy.sums())
             or rate == 0
             or now - self._taken_at < self._taken_bytes / rate
         ):
             return
         context.fetching[partition] = now
-        cursor, digest_only = self._position()
         size = int(min(PAGE_BYTES, rate / 8 + 1))
         epoch, copy_id, commit = copy.progress.epoch, copy.progress.id, copy.progress.commit
-        context.send(primary, Fetch(partition, epoch, copy_id, commit, cursor, size, digest_only))
+        context.send(primary, Fetch(partition, epoch, copy_id, commit, cursor, size))
 
     def receive(self, chunk: Chunk) -> None:
         if self._fits(chunk):
             self._chunk = chunk
 
     def _fits(self, chunk: Chunk) -> bool:
-        fetch = chunk.fetch
-        return (
-            self._is_wanted
-            and fetch.copy == self._copy.progress.id
-            and (fetch.cursor, fetch.digest_only) == self._position()
-        )
+        fetch, progress = chunk.fetch, self._copy.progress
+        return self._is_wanted and (fetch.copy, fetch.cursor) == (progress.id, progress.cursor)
 
     def commit_through(self, index: int, synced: int) -> None:
         """Commit, stopping at a chunk's index to take it."""
@@ -152,12 +122,9 @@ class Transfer:
         copy.commit_through(index)
 
     def _take(self, chunk: Chunk) -> None:
-        self._idle_ticks = 0
-        self._taken_at = self._copy.context.clock.now()
-        if chunk.fetch.digest_only:
-            self._compare(chunk)
-            return
         copy, context, progress = self._copy, self._copy.context, self._copy.progress
+        self._check_bounds(chunk)
+        self._taken_at = context.clock.now()
         self._taken_bytes = sum(len(value) for _, value in chunk.items + chunk.notes)
         context.results.raise_floor(chunk.results_floor_ms)
         if any(version for _, version in chunk.watermarks):
@@ -170,46 +137,20 @@ class Transfer:
         else:
             for key, stored in chunk.items:
                 context.local_indexes.put_row(key, stored)
-            copy.count(chunk.items, chunk.rest)
         progress.version = max(progress.version, chunk.version)
         progress.cursor, copy.changed = chunk.rest, True
-
-    def _compare(self, chunk: Chunk) -> None:
-        copy = self._copy
-        copy_id, cursor, rows = self._checked
-        items: list[Item] = []
-        try:
-            while cursor < chunk.rest:
-                page, cursor = copy.page(Span(cursor, chunk.rest))
-                items += page
-        except Damaged as error:
-            self._finish(CheckReport(rows, str(error)))
+        if chunk.rest < copy.end or copy.underived or not (chunk.sums and (sums := copy.sums())):
             return
-        self._taken_bytes = sum(len(stored) for _, stored in items) * _DIGEST_COST
-        self._checked = (copy_id, cursor, rows + len(items))
-        if _digest(items) != chunk.digest:
-            problem = "its rows differ from the primary's"
-            if not copy.is_whole:  # Between two whole copies, there is no telling which is wrong.
-                copy.damage(problem)
-            self._finish(CheckReport(rows, problem))
-        elif cursor >= copy.end:
-            if not copy.is_whole:
-                copy.progress.problem = ""
-                copy.become("whole")
-            self._finish(CheckReport(rows + len(items)))
+        if sums == chunk.sums:
+            progress.problem = ""
+            copy.become("whole")
+        else:
+            copy.damage("its records differ from the primary's")
 
-    def tick(self) -> bool:
-        """Returns whether there is a pass to make."""
-        if self._askers:
-            self._idle_ticks += 1
-            if self._idle_ticks > CHECK_PATIENCE_TICKS or not self._copy.is_whole:
-                self.stop("the copy cannot be compared with the primary's now")
-        return self._is_wanted
-
-    def stop(self, reason: str) -> None:
-        self._finish(Unavailable(reason))
-
-    def _finish(self, answer: CheckReport | Unavailable) -> None:
-        for token in self._askers:
-            self._copy.context.answer(token, answer)
-        self._askers, self._checked, self._idle_ticks = [], (0, self._copy.start, 0), 0
+    def _check_bounds(self, chunk: Chunk) -> None:
+        """A stray key would harm more than this copy."""
+        copy = self._copy
+        rows = chunk.items if chunk.fetch.cursor >= copy.start else []
+        for items, (start, end) in zip((rows, chunk.notes), copy.intervals, strict=True):
+            if items and not start <= min(items)[0] <= max(items)[0] < end:
+                raise InvariantError("a page of the copy holds another partition's keys")

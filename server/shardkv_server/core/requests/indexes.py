@@ -144,7 +144,7 @@ def heal(
     if damage.key.startswith(keyspace.ENTRIES):
         context.store.put(damage.key, None)
         context.store.hurry()
-        context.effects.warnings.append(f"index {index.name} is being rebuilt here: {damage}")
+        context.report_damage(f"index {index.name} is being rebuilt here: {damage}")
         for partition in layout.partitions:
             if replica := replicas.get(partition.id):
                 replica.copy.derive_afresh(index)

@@ -56,15 +56,20 @@ class EntryLog:
         self._entries: list[Entry] = []
         self._offsets = [0]  # The running size, from the base on.
 
+    @property
+    def last(self) -> tuple[int, int]:
+        """The last entry's epoch and index, by which one log is further than another."""
+        return self.epoch_at(self.last_index), self.last_index
+
     def epoch_at(self, index: int) -> int:
         if index == self.base_index:
             return self._base_epoch
         return self._entries[index - self.base_index - 1].epoch
 
     def holds(self, index: int, epoch: int) -> bool:
-        return index < self.base_index or (
-            index <= self.last_index and self.epoch_at(index) == epoch
-        )
+        if index < self.base_index:  # Forgotten, but epochs never fall along a log.
+            return epoch <= self._base_epoch
+        return index <= self.last_index and self.epoch_at(index) == epoch
 
     def between(self, after: int, through: int) -> list[Entry]:
         return self._entries[after - self.base_index : through - self.base_index]

@@ -69,7 +69,7 @@ class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._segments: deque[_Segment] = deque()
-        self._sequence = 0
+        self._sequence = self.synced_sequence = 0
         self._queued: list[Record] = []
         self._syncing: list[Record] = []
         self._holds_damage = False  # On disk, where each restart would find it again.
@@ -84,6 +84,7 @@ class Journal:
                 batch = _decode_batch(data)
                 self._account(batch)
                 records += batch.records
+        self.synced_sequence = self._sequence
         if not whole:
             self._segments.clear()
             self._holds_damage = True
@@ -121,7 +122,7 @@ class Journal:
         for record in self._syncing:
             if copy := copies.get(record.partition):
                 copy.on_synced(record)
-        self._syncing = []
+        self._syncing, self.synced_sequence = [], self._sequence
 
     def _account(self, batch: _Batch) -> None:
         if batch.commits is not None:

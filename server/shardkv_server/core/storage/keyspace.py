@@ -2,6 +2,7 @@
 
 from shardkv_proto.keys import after_prefix
 
+TALLIES = b"#"  # + first key: the running sums of a segment of all that follows.
 COPIES = b"c"  # + partition id: the state of a copy.
 ENTRIES = b"e"  # + local index + entry: the position of its row.
 MAP = b"m"  # + record key: the node's copy of the map.
@@ -14,6 +15,9 @@ ROWS = b"r"  # + layout + position: a stored row.
 SWEEPS = b"s"  # + first key: the end of an interval that is being deleted.
 WATERMARKS = b"w"  # + global index: how far it has caught up.
 SCHEDULE = b"x"  # + layout + expiry + position: nothing.
+
+FIRST, END = b"a", b"z"
+OWN = (COPIES, MAP, b"n", SWEEPS, WATERMARKS)  # What the node knows of itself.
 
 ROW_PREFIX_BYTES = len(ROWS) + 4  # Entries and notes have prefixes as long.
 

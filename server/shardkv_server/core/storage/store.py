@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeAlias
 
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.tallies import Tallies, checksum_of
+
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
 BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk catches up.
 # However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
@@ -25,11 +28,16 @@ Change: TypeAlias = tuple[bytes, bytes | None]
 
 
 class Damaged(Exception):
-    """A stored record fails its checksum."""
+    """The data file does not hold what was written to it."""
 
-    def __init__(self, key: bytes) -> None:
-        super().__init__("a stored record fails its checksum")  # Keys stay out of logs.
+    def __init__(self, key: bytes, problem: str = "a stored record fails its checksum") -> None:
+        super().__init__(problem)  # Keys stay out of logs.
         self.key = key
+
+    @property
+    def is_structural(self) -> bool:
+        """The tree is at fault, as the cause says, and so the key is only where it was noticed."""
+        return self.__cause__ is not None
 
 
 class Span(NamedTuple):
@@ -41,6 +49,7 @@ class Span(NamedTuple):
     items_max: int = PAGE_ITEMS
     bytes_max: int = PAGE_BYTES
     checked: bool = True  # Otherwise a damaged value is returned as it is.
+    thorough: bool = False  # Also test that each record can be found by its key.
 
 
 class Page(NamedTuple):
@@ -54,6 +63,9 @@ class Disk(Protocol):
     def get(self, key: bytes) -> bytes | None: ...
 
     def page(self, span: Span) -> Page: ...
+
+    def measure(self, key: bytes) -> tuple[int, int] | None:
+        """The size of a value, and the checksum that it was stored with."""
 
 
 def fill_page(span: Span, items: Iterable[Item]) -> Page:
@@ -105,6 +117,9 @@ class Store:
         self._fresh = _Layer()
         self._applying = _Layer()
         self._urgent = False
+        self.tallies = Tallies(self.items(*keyspace.section(keyspace.TALLIES)))
+        if not self.tallies.is_unbroken:
+            raise Damaged(keyspace.TALLIES, "some of its running sums are missing")
 
     def get(self, key: bytes) -> bytes | None:
         if key in self._fresh.values:
@@ -115,7 +130,14 @@ class Store:
 
     def put(self, key: bytes, value: bytes | None) -> None:
         """Write a value, or delete with None."""
-        self._fresh.values[key] = value
+        values = self._fresh.values
+        recent = values if key in values else self._applying.values
+        if key not in recent:
+            old = self._disk.measure(key)
+        else:
+            old = None if (was := recent[key]) is None else (len(was), checksum_of(key, was))
+        self.tallies.replace(key, old, value)
+        values[key] = value
         self._fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
     def page(self, span: Span) -> Page:
@@ -165,6 +187,7 @@ class Store:
 
     def begin_checkpoint(self) -> list[Change]:
         """The changes to write in one transaction, before `finish_checkpoint`."""
+        self._fresh.values.update(self.tallies.changes())
         self._applying, self._fresh, self._urgent = self._fresh, _Layer(), False
         values = self._applying.values
         return [(key, values[key]) for key in self._applying.sorted_keys()]

@@ -45,7 +45,7 @@ class Sweeps:
         start = next(iter(self.pending))
         end = self.pending.pop(start)
         self._store.put(keyspace.SWEEPS + start, None)
-        page = self._store.page(Span(start, end, bytes_max=4 << 20, checked=False))
+        page = self._store.page(Span(start, end, bytes_max=4 << 20, checked=False, thorough=True))
         for key, _ in page.items:
             delete(key)
         if page.rest < end:
