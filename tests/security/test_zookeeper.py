@@ -71,6 +71,21 @@ def test_every_znode_is_closed_to_others(server, secrets, root):
             outsider.read(Snapshot())
 
 
+def test_only_the_clusters_own_znodes_are_closed(server, secrets):
+    with (
+        protected(server.tls_hosts + "/apps/kv/one", secrets) as first,
+        closing(ZooKeeperStore(server.hosts + "/apps/kv/two")) as neighbour,
+    ):
+        write(first, "ours")
+        write(neighbour, "theirs")
+        assert sorted(neighbour.client.get_children("/apps/kv")) == ["one", "two"]
+        with pytest.raises(NoAuthError):
+            neighbour.client.get("/apps/kv/one")
+        with protected(server.tls_hosts + "/apps", secrets) as above:
+            write(above, "ours")
+        write(neighbour, "still theirs")
+
+
 def complaint(store):
     with pytest.raises(StoreLost) as raised:
         store.read(Snapshot())

@@ -10,13 +10,15 @@ reading, may be out of date.
 """
 
 import logging
+import math
 import re
 import secrets
-import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ from kazoo.exceptions import (
     RolledBackError,
 )
 from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
-from kazoo.security import make_digest_acl
+from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from shardkv.internal.credentials import read_authority, read_secret
 from shardkv_proto.errors import Denied, Error, InvalidRequest
@@ -41,12 +43,14 @@ from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLos
 SESSION_S = 4.0
 ANSWER_WITHIN_S = 4.0
 HISTORY_REVISIONS_MAX = 32
+_NEW_CLIENT_PAUSE_S = 1.0
 _HISTORY_KEYS_MAX = 500  # Besides those of the latest revision.
 _READS_IN_FLIGHT_MAX = 100  # Past about 270, a disconnected kazoo blocks its caller.
 _REQUEST_BYTES_MAX = 1_000_000  # Past its limit, ZooKeeper drops the connection without a word.
 _OPERATION_BYTES = 50
 _ROOT = re.compile(r"(/[\w-][\w.-]*)+", re.ASCII)
 _ROOT_CHARACTERS_MAX = 100
+_OURS = ("revision", "records", "routers")  # In the root, which may hold others' znodes too.
 
 
 class _KazooLog(logging.LoggerAdapter[logging.Logger]):
@@ -66,18 +70,29 @@ class _KazooLog(logging.LoggerAdapter[logging.Logger]):
             self.tls_trouble = f" (TLS: {found[1].strip()})"
 
 
-class _TlsHandler(SequentialThreadingHandler):  # type: ignore[misc]
-    """Trusts one authority alone. kazoo's `use_ssl` would trust the system's as well."""
+class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    """Notices when a thread of kazoo's ends, as its connection's does with no descriptors left."""
 
-    def __init__(self, ca: Path) -> None:
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
         super().__init__()
-        read_authority(ca)
-        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.load_verify_locations(ca)
+        self.has_ended = False
+        self.trouble = ""
+        self._tls = tls
 
-    def create_connection(self, *, hostname: str, **options: Any) -> socket.socket:
+    def spawn(self, func: Callable[..., object], *args: object, **options: object) -> Any:
+        def run() -> None:
+            try:
+                func(*args, **options)
+            except Exception as error:  # noqa: BLE001 - The store reports it, and starts afresh.
+                self.trouble = f" ({error})"
+            finally:
+                self.has_ended = True
+
+        return super().spawn(run)
+
+    def create_connection(self, *, hostname: str, **options: Any) -> Any:
         plain = super().create_connection(**options)
-        return self._context.wrap_socket(plain, server_hostname=hostname)
+        return self._tls.wrap_socket(plain, server_hostname=hostname) if self._tls else plain
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -108,24 +123,19 @@ class ZooKeeperStore:
         """
         login = _read_login(credentials) if credentials else None
         self._acl = [make_digest_acl(*login.split(":"), all=True)] if login else None
-        handler = _TlsHandler(ca) if ca else None
         self._log = _KazooLog()
         hosts, _, chroot = address.partition("/")
         self._root = "/" + (chroot.rstrip("/") or "shardkv")
-        try:
-            if not _ROOT.fullmatch(self._root) or len(self._root) > _ROOT_CHARACTERS_MAX:
-                raise ValueError(f"a chroot is a plain path, {_ROOT_CHARACTERS_MAX} long at most")
-            self.client = KazooClient(
-                hosts,
-                timeout=SESSION_S,
-                connection_retry={"max_tries": -1, "max_delay": 0.5},
-                logger=self._log,
-                auth_data=[("digest", login)] if login else None,
-                default_acl=self._acl,
-                handler=handler,
-            )
-        except ValueError as error:
-            raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
+        self._tls = _trusting(ca) if ca else None
+        self._new_client = partial(
+            KazooClient,
+            hosts,
+            timeout=SESSION_S,
+            connection_retry={"max_tries": -1, "max_delay": 0.5},
+            logger=self._log,
+            auth_data=[("digest", login)] if login else None,
+            default_acl=self._acl,
+        )
         self.description = f"ZooKeeper at {hosts}{self._root}"
         self._name = secrets.token_hex(8)  # Finds our znode if the reply to its create is lost.
         self._prepared = False
@@ -133,8 +143,13 @@ class ZooKeeperStore:
         self._routers: dict[str, Router] = {}
         self._overdue: Any = None
         self._wake: Callable[[], None] = lambda: None
-        self.client.add_listener(self._notify)
-        self.client.start_async()
+        self._replace_at = 0.0
+        try:
+            if not _ROOT.fullmatch(self._root) or len(self._root) > _ROOT_CHARACTERS_MAX:
+                raise ValueError(f"a chroot is a plain path, {_ROOT_CHARACTERS_MAX} long at most")
+            self.client = self._start_client()
+        except ValueError as error:
+            raise InvalidRequest(f"{address!r} is not a ZooKeeper address: {error}") from None
 
     def watch(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -202,14 +217,26 @@ class ZooKeeperStore:
         return base.after(changes, head.revision)
 
     def close(self) -> None:
-        def end_session() -> None:
-            self.client.stop()
-            self.client.close()
+        self._wake, self._replace_at = lambda: None, math.inf
+        _end(self.client).join(SESSION_S / 2)
 
-        self._wake = lambda: None
-        ending = threading.Thread(target=end_session, daemon=True)  # kazoo's stop can hang.
-        ending.start()
-        ending.join(SESSION_S / 2)
+    def _start_client(self) -> KazooClient:
+        client = self._new_client(handler=_Handler(self._tls))
+        client.add_listener(self._notify)
+        try:
+            client.start_async()
+        except (OSError, RuntimeError):  # No descriptor, or no thread.
+            client.handler.stop()
+            raise
+        return client
+
+    def _replace_client(self) -> None:
+        """The old session may outlive it. Its znode stays ours until then, as in any outage."""
+        if time.monotonic() >= self._replace_at:
+            self._replace_at = time.monotonic() + _NEW_CLIENT_PAUSE_S
+            with suppress(OSError, RuntimeError):  # What ended the old one may last a while yet.
+                old, self.client, self._overdue = self.client, self._start_client(), None
+                _end(old)
 
     def _commit(self, transaction: Any) -> list[Any]:
         size = sum(
@@ -247,6 +274,10 @@ class ZooKeeperStore:
         return msgspec.json.decode(open_record(f"routers/{name}", data), type=Router)
 
     def _prepare(self) -> None:
+        if not self._wait(self.client.exists_async(self._root)):
+            # What lies above the root is shared, and would otherwise be closed like our own.
+            parent = self._root.rpartition("/")[0] or "/"
+            self._wait(self.client.ensure_path_async(parent, OPEN_ACL_UNSAFE))
         for folder in ("records", "routers"):
             self._wait(self.client.ensure_path_async(f"{self._root}/{folder}"))
         with suppress(NodeExistsError):
@@ -260,12 +291,17 @@ class ZooKeeperStore:
         with suppress(NoNodeError):
             if self._wait(self.client.get_acls_async(path))[0] != self._acl:
                 for child in self._wait(self.client.get_children_async(path)):
-                    self._protect(f"{path}/{child}")
+                    if path != self._root or child in _OURS:
+                        self._protect(f"{path}/{child}")
                 self._wait(self.client.set_acls_async(path, self._acl))
 
     @contextmanager
     def _connection(self) -> Iterator[None]:
         """Add no call to those that kazoo still holds: it would queue them without limit."""
+        if self.client.handler.has_ended:
+            trouble = self.client.handler.trouble
+            self._replace_client()
+            raise StoreLost(f"{self.description} does not answer{trouble}")
         if not self.client.connected or (self._overdue and not self._overdue.ready()):
             raise StoreLost(f"{self.description} does not answer{self._log.tls_trouble}")
         self._log.tls_trouble = ""
@@ -305,6 +341,26 @@ class ZooKeeperStore:
 
     def _router_path(self, name: str) -> str:
         return f"{self._root}/routers/{name}"
+
+
+def _end(client: KazooClient) -> threading.Thread:
+    """In the background, since kazoo's stop can hang."""
+
+    def end_session() -> None:
+        client.stop()
+        client.close()
+
+    ending = threading.Thread(target=end_session, daemon=True)
+    ending.start()
+    return ending
+
+
+def _trusting(ca: Path) -> ssl.SSLContext:
+    """One authority alone. kazoo's `use_ssl` would trust the system's as well."""
+    read_authority(ca)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(ca)
+    return context
 
 
 def _read_login(path: Path) -> str:
