@@ -206,6 +206,22 @@ def test_the_commands(cluster, db, name, tmp_path):
     assert (contents(table), table.record.replicas) == (contents(source), 1)
 
 
+@pytest.mark.parametrize("url", ["s3://bucket/x.csv", "gs://b", "file:///x", "me@host:/x"])
+def test_a_url_is_never_taken_for_a_local_path(cluster, db, name, tmp_path, monkeypatch, url):
+    shell = Shell(name, SHARDKV_CLUSTER=cluster.address)
+    filled(db, name, 1, hash="id:int", partitions=1)
+    monkeypatch.chdir(tmp_path)
+    for command in ("backup", "restore", "restore --check", "export T", "import T"):
+        assert "starts a URL" in shell.error(f"{command} {url}")
+    assert "starts a URL" in shell.error(f"import T - --skip-bad {url}", input="")
+    for call in (db.backup, db.restore):
+        with pytest.raises(InvalidRequest, match="starts a URL"):
+            call(url)
+    assert not list(tmp_path.iterdir())
+    shell.run("backup at-12:00 --rate 32MB/s")
+    assert (tmp_path / "at-12:00" / "manifest.json").exists()
+
+
 def test_rows_keep_their_times_of_expiry(db, name, tmp_path):
     source = db.create_table(name, hash="id:int", partitions=1, ttl=3600)
     source.put({"id": 1})

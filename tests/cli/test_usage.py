@@ -36,6 +36,8 @@ def test_help_lists_every_command_and_each_has_its_own(nowhere):
         ("table create T", "give a table's key"),
         ("table create T --hash id:text", "unknown type 'text'"),
         ("table create T --hash id:str --split-size big", "such as 64MB"),
+        ("backup saved --rate fast", "such as 32MB/s"),
+        ("rebalance throttle 1 5MB/h", "such as 32MB/s"),
         ("router", "either --zookeeper or --data"),
     ],
 )

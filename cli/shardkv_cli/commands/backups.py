@@ -12,7 +12,7 @@ from shardkv.internal.backups.saving import RATE_DEFAULT
 from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
-from shardkv_cli.units import Size, format_size
+from shardkv_cli.units import Rate, format_size
 from shardkv_proto.limits import REPLICAS_MAX
 
 _directory = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
@@ -24,10 +24,10 @@ _tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete
 @_tables
 @click.option(
     "--rate",
-    type=Size(),
-    default=f"{RATE_DEFAULT // 10**6}MB",
+    type=Rate(),
+    default=f"{RATE_DEFAULT // 10**6}MB/s",
     show_default=True,
-    help="The most that is read from the cluster in a second.",
+    help="The most that is read from the cluster.",
 )
 @with_session
 def backup(session: Session, directory: Path, names: tuple[str, ...], rate: int) -> None:

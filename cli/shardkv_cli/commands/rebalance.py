@@ -9,17 +9,9 @@ from shardkv_cli.plans.display import print_plans
 from shardkv_cli.plans.following import brief_option, follow, new_token, operator, report, show_plan
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import note
-from shardkv_cli.units import Size, format_size
+from shardkv_cli.units import Rate, format_size
 from shardkv_proto import admin
 from shardkv_proto.plans import RATE_DEFAULT, Measure, Policy
-
-
-class Rate(Size):
-    name = "rate"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        return super().convert(value.lower().removesuffix("/s"), param, ctx)
-
 
 plan_argument = click.argument("id", metavar="PLAN", type=click.IntRange(0, 1 << 62))
 

@@ -24,6 +24,7 @@ from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
 from shardkv_proto.expiry import ttl_ms_of
+from shardkv_proto.paths import local_path
 
 T = TypeVar("T")
 
@@ -69,6 +70,8 @@ def import_(
       shardkv import events events.jsonl.gz --skip-bad bad.jsonl --on-duplicate last
       shardkv export users | shardkv import users_copy -
     """
+    for given in filter(None, (path, skip_bad)):
+        local_path(given)
     ttl_ms_of(ttl)  # A mistake in it need not wait for the file to be checked.
     table = session.db.table(name)
     record = table.record
@@ -168,6 +171,7 @@ def export(
       shardkv export users users.jsonl.gz
       shardkv export users users.csv
     """
+    local_path(path)
     if not format and suffix_of(path) in _NOT_EXPORTED:
         raise InvalidRequest(f"export writes jsonl, json, csv and tsv, but not {suffix_of(path)}")
     table = session.db.table(name)

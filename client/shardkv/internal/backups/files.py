@@ -18,6 +18,7 @@ from msgspec import Struct
 from shardkv_proto.backups import Origin, Rows
 from shardkv_proto.datadir import sync_directory
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, UnknownFormat
+from shardkv_proto.paths import local_path
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -143,7 +144,7 @@ class Destination:
 
 
 def read_manifest(directory: Path) -> Manifest:
-    path = directory / MANIFEST
+    path = local_path(directory) / MANIFEST
     if not directory.is_dir():
         raise NotFound(f"there is no directory {directory}")
     if not path.exists():

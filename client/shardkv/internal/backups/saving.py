@@ -31,6 +31,7 @@ from shardkv_proto.clustermap import ClusterMap, Layout
 from shardkv_proto.counters import striped
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.paths import local_path
 from shardkv_proto.records import Partition, Table
 from shardkv_proto.requests import Body, Pull, Reply
 
@@ -45,6 +46,7 @@ async def save(
     rate: int,
     progress: Progress | None,
 ) -> Manifest:
+    directory = local_path(directory)
     if type(rate) is not int or rate < 1:
         raise InvalidRequest(f"the rate is a number of bytes a second, 1 or more, unlike {rate!r}")
     began_at, cluster_map = datetime.now(UTC), connection.feed.map
