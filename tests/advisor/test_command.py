@@ -85,6 +85,7 @@ def test_a_live_table_with_a_rising_key(sh, db, name):
     for start in range(0, len(rows), 40):
         table.put_many(rows[start : start + 40])
         time.sleep(0.01)  # Writes within 50 ms of each other count as one, with no order.
+    assert db.verify(name).ok  # So every copy has the rows, for the advisor's stale reads.
     advice = sh.json("advise --table T --scan sensor:at")
     (command,) = advice["recommendation"]["commands"]
     assert re.match(rf"shardkv table rekey {name} --(range|hash) sensor:str.*at:timestamp", command)
@@ -97,6 +98,7 @@ def test_a_live_table_with_a_rising_key(sh, db, name):
 def test_a_live_table_that_is_well_keeps_its_key(sh, db, name):
     table, rows = db.create_table(name, hash="id:str"), list(cases.files(500))
     table.put_many(rows)
+    assert db.verify(name).ok  # So every copy has the rows, for the advisor's stale reads.
     table.get_many(row["id"] for row in rows)
     advice = sh.json("advise --table T")
     assert advice["recommendation"]["commands"] == []
@@ -106,6 +108,7 @@ def test_a_live_table_that_is_well_keeps_its_key(sh, db, name):
 def test_a_live_table_is_never_keyed_by_what_is_unique_by_luck(sh, db, name):
     table = db.create_table(name, hash="id:int")
     table.put_many({"id": id, "score": id * 7919 % 1000} for id in range(500))
+    assert db.verify(name).ok  # So every copy has the rows, for the advisor's stale reads.
     advice = sh.json("advise --table T --lookup score")
     assert all("id" in c["hash"] + c["sort"] + c["range"] for c in advice["candidates"])
     for command in advice["recommendation"]["commands"]:

@@ -133,6 +133,7 @@ def given_tables(db, code):
         if re.search(rf"\b{name}\b", code) and not made:
             tables[name] = db.create_table(name, **key)
             tables[name].put_many(rows)
+    assert db.verify().ok  # So every copy has the rows, for the examples' stale reads.
     return tables
 
 

@@ -31,6 +31,7 @@ def test_a_row_that_is_read_too_often_and_its_command(sh, db, name):
 
     spot = seen(sh, read, "read row")
     assert (spot["table"], spot["key"], spot["share"]) == (name, [key], 1)
+    assert db.verify(name).ok  # So every copy has the row, for the command's stale read.
     assert sh.rows(spot["command"].removeprefix("shardkv ")) == [{"id": key}]
     wait_until(lambda: read() or spot["command"] in sh.run("hot T").stdout)  # Heat fades.
 
