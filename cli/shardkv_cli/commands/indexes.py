@@ -47,7 +47,7 @@ def index() -> None:
 @click.option(
     "--async", "asynchronous", is_flag=True, help="With --global: do not make writes wait for it."
 )
-@click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the index exists already.")
+@click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if it exists, defined alike.")
 @click.option("--no-wait", is_flag=True, help="Return once the build has begun.")
 @with_session
 def create(

@@ -73,7 +73,9 @@ def table() -> None:
 @click.option("--replicas", type=_COUNT, metavar="N", help="Copies of each row.  [default: 3]")
 @_partition_options
 @click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, as 30d.")
-@click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if the table exists already.")
+@click.option(
+    "--if-absent", "exist_ok", is_flag=True, help="Succeed if it exists, with these options."
+)
 @with_session
 def create(session: Session, name: str, split_at: list[str], **options: Any) -> None:
     """Create a table.
