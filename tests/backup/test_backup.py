@@ -188,8 +188,9 @@ def test_a_restore_that_was_given_up_loads_nothing_into_the_next(db, name, tmp_p
 
 def test_no_other_table_takes_a_row_with_a_version_of_its_own(db, name):
     table = filled(db, name, 1, hash="id:int", partitions=1)
+    version = table.get(0).version
     assert isinstance(load_a_row(db, table), InvalidRequest)
-    assert table.get(0).version == 1
+    assert table.get(0).version == version
 
 
 def test_the_commands(cluster, db, name, tmp_path):

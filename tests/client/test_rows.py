@@ -79,6 +79,23 @@ def test_conditions_and_versions(users):
     assert first < second < revived.version
 
 
+def test_a_version_from_a_dropped_table_matches_nothing_in_the_next(db, name, tmp_path):
+    held = [db.create_table(name, hash="id:int", partitions=1).put({"id": 1})]
+    db.backup(tmp_path / "backup", [name])
+    for restores in (False, True, True):
+        db.drop_table(name)
+        if restores:
+            db.restore(tmp_path / "backup")
+        else:
+            db.create_table(name, hash="id:int", partitions=1)
+        table = db.table(name)
+        version = table.put({"id": 1})
+        for old in held:
+            with pytest.raises(ConditionFailed):
+                table.delete(1, if_version=old)
+        held.append(version)
+
+
 def test_a_write_sent_again_under_its_id_takes_effect_once(users):
     request_id = f"{time.time_ns() // 10**6:016x}{'ab' * 8}-5"
     rows = [users.update(1, add={"n": 1}, upsert=True, request_id=request_id) for _ in range(2)]

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from shardkv_proto.admin import FinishRestore, Revision
-from shardkv_proto.backups import VERSION_GAP, Origin
+from shardkv_proto.backups import Origin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.keys import END
@@ -41,14 +41,8 @@ def as_restored(
         legacy=Legacy(),
         restoring=True,
     )
-    floor, mergeable = (
-        max(origin.version, origin.table.legacy.version) + VERSION_GAP,
-        set(origin.mergeable),
-    )
-    return restored, [
-        replace(partition, version_floor=floor, mergeable=partition.start in mergeable)
-        for partition in partitions
-    ]
+    mergeable = set(origin.mergeable)
+    return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]
 
 
 def finish(order: FinishRestore, cluster_map: ClusterMap, draft: Draft) -> Revision | None:

@@ -12,6 +12,7 @@ from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_proto.schema import HASH_BYTES, Schema, check_name
 from shardkv_router.controller import restoring
 from shardkv_router.controller.placement import place
+from shardkv_router.controller.versions import version_floor
 
 SPLIT_BYTES_DEFAULT = 64_000_000
 SPLIT_BYTES_MIN = 1_000
@@ -98,6 +99,7 @@ def design(
         counters=command.counters,
         ttl_ms=command.ttl_ms or 0,
     )
+    floor = version_floor(cluster_map, table.id, command.origin)
     partitions = [
         Partition(
             id=first_id + 1 + index,
@@ -111,6 +113,7 @@ def design(
             replicas=replicas,
             in_sync=replicas,
             founders=replicas,
+            version_floor=floor,
         )
         for index, replicas in enumerate(place(count, copies, up, existing))
     ]
