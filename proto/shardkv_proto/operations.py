@@ -61,6 +61,7 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     status: int
     version: int = 0
     value: bytes = b""  # The stored row after an update, or why the status is not OK.
+    target: int = 0  # In the log: a hash of the write's layout, position and kind, if it is known.
 
 
 def request_id(clock_ms: int, entropy: bytes) -> bytes:

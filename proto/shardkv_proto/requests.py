@@ -43,11 +43,15 @@ class Writes(_Body, frozen=True):
 
     The request id is 8 bytes of big-endian milliseconds, when first sent, and 8 random bytes. With
     its ordinal it names a write, which takes effect once however often it is sent.
+
+    `shared` writes are those of several callers. Once some have their outcomes, the node waits only
+    briefly for the rest, and then answers that those are in doubt.
     """
 
     request_id: bytes
     writes: list[Write]
     atomic: bool = False
+    shared: bool = False
 
 
 class Scan(_Body, frozen=True):

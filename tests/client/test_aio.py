@@ -76,3 +76,23 @@ async def test_a_client_refuses_another_loop(aio_db, users):
     table = await aio_db.table(users.name)
     with pytest.raises(Error, match="another event loop"):
         await asyncio.to_thread(asyncio.run, table.get(1))
+
+
+async def test_a_bad_write_fails_none_of_those_that_travel_with_it(aio_db, name):
+    views = await aio_db.create_table(f"{name}_views", counters="id:str", partitions=1)
+    users = await aio_db.create_table(name, hash="id:int", partitions=1)
+    await users.create_index("age", on="age:int", scope="local")
+    await users.put({"id": 0, "text": "x" * 900_000})
+    bad = [
+        views.put({"id": "other", "hits": 5}),
+        views.update("other", add={"hits": 1}, ttl=60),
+        views.delete("other", if_version=1),
+        users.put({"id": -1, "age": "old"}),
+        users.update(0, add={"text": 1}),
+        users.update(0, set={"more": "x" * 900_000}),
+    ]
+    good = [views.update("a", add={"hits": 1}), views.delete("b"), users.put({"id": 1, "age": 1})]
+    results = await asyncio.gather(*bad[:2], *good, *bad[2:], return_exceptions=True)
+    del results[2:5]
+    assert list(map(type, results)) == [InvalidRequest] * len(bad)
+    assert (await views.get("a"), await users.count()) == ({"id": "a", "hits": 1}, 2)

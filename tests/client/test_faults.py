@@ -14,7 +14,7 @@ from shardkv import (
     Unavailable,
 )
 from shardkv.internal.link import FIRST_CONNECTION_SECONDS
-from shardkv.internal.requests import calls
+from shardkv.internal.requests import calls, gathering
 from shardkv.internal.retry import parse_name
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, request_time_ms
@@ -98,7 +98,7 @@ async def test_silence_ends_in_doubt_and_the_write_can_be_sent_again(scripted):
     assert list(map(type, results)) == [OutcomeUnknown, OutcomeUnknown, Unavailable]
     asked = [await scripted.a.next(), await scripted.a.next()]
     (first,) = [request for request, _ in asked if request.kind == "writes"]
-    assert parse_name(results[1].request_id) == name_of(first, 1)
+    assert parse_name(results[1].request_id)[:2] == name_of(first, 1)
 
     scripted.a.script = accept
     await patient.put({"id": 1}, request_id=results[1].request_id)
@@ -158,6 +158,42 @@ async def test_a_crowd_that_is_not_answered_holds_up_nobody_else(scripted):
     assert await asyncio.wait_for(table.get(1), 30) is None
     respond(absent(request))
     assert await crowd == [None] * 20
+
+
+async def test_nobody_is_gathered_behind_a_crowd_while_an_earlier_one_is_stalled(
+    scripted, monkeypatch
+):
+    monkeypatch.setattr(gathering, "STALL_SECONDS", 0)
+    table, gets = await scripted.table(timeout=600), []
+    for hold_seconds in (0, 0, 500, 500):  # The second crowd finds the first overdue.
+        monkeypatch.setattr(gathering, "HOLD_SECONDS_MAX", hold_seconds)
+        gets.append(asyncio.gather(*map(table.get, range(20))))
+        request, _ = await scripted.a.next()
+        assert len(request.body.positions) == 20
+    scripted.b.script = absent
+    scripted.publish(scripted.partition(1, "b"))
+    assert await asyncio.gather(*gets) == [[None] * 20] * 4
+
+
+async def test_writes_to_a_partition_that_fell_behind_travel_apart(scripted, monkeypatch):
+    monkeypatch.setattr(calls, "STALLED_SECONDS", 500)
+    middle = position(50)
+    halves = scripted.partition(2, "a", end=middle), scripted.partition(3, "a", start=middle)
+    scripted.publish(*halves, deleted=["partition-1"])
+    table = await scripted.table(timeout=600)
+    puts = [asyncio.create_task(table.put({"id": key})) for key in (1, 2, 99)]
+    request, respond = await scripted.a.next()
+    assert request.body.shared
+    respond(written(Status.OK, Status.RETRY, Status.IN_DOUBT))
+    asked = [await scripted.a.next() for _ in range(2)]
+    puts += [asyncio.create_task(table.put({"id": key})) for key in (3, 98, 4)]
+    asked += [await scripted.a.next() for _ in range(2)]
+    assert [positions_in(request) for request, _ in asked] == [
+        list(map(position, keys)) for keys in ([2], [99], [3, 4], [98])
+    ]
+    for request, respond in asked:
+        respond(accept(request))
+    assert await asyncio.gather(*puts) == [7] * 6
 
 
 def answers(*statuses):

@@ -42,7 +42,7 @@ def test_nothing_but_a_logged_outcome_lifts_a_doubt(retries):
         retries.refused(WRITE, Status.INVALID, "malformed"),
     ):
         assert type(verdict) is OutcomeUnknown
-        assert parse_name(verdict.request_id) == (ID, 3)
+        assert parse_name(verdict.request_id) == (ID, 3, "")
     assert retries.answered(WRITE, Outcome(Status.OK, 9)) == Outcome(Status.OK, 9)
     assert type(retries.answered(WRITE, Outcome(Status.NOT_FOUND))) is NotFound
     assert type(retries.answered(WRITE, Outcome(Status.CONDITION_FAILED))) is ConditionFailed
@@ -55,7 +55,7 @@ def test_doubts_and_new_names_are_each_writes_own():
     retries.rename([OTHER], NEW_ID)
     assert (retries.request_id(WRITE), retries.request_id(OTHER)) == (ID, NEW_ID)
     retries.answered(OTHER, Outcome(Status.IN_DOUBT))
-    assert parse_name(retries.give_up(OTHER, Unavailable()).request_id) == (NEW_ID, 4)
+    assert parse_name(retries.give_up(OTHER, Unavailable()).request_id) == (NEW_ID, 4, "")
 
 
 def test_pauses_double_up_to_a_cap():

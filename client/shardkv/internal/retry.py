@@ -8,9 +8,9 @@ A write has one attempt out at a time. One that the driver stops waiting for is 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from shardkv_proto.errors import (
     ConditionFailed,
@@ -43,6 +43,17 @@ class Again(Enum):
 Verdict: TypeAlias = Outcome | Error | Again
 
 
+class Name(NamedTuple):
+    """What an `OutcomeUnknown.request_id` spells."""
+
+    request_id: bytes
+    ordinal: int
+    fingerprint: str = ""  # Of what was written under it.
+
+    def __str__(self) -> str:
+        return f"{self.request_id.hex()}-{self.ordinal}-{self.fingerprint}".rstrip("-")
+
+
 def pause_seconds(pauses_so_far: int) -> float:
     return min(PAUSE_SECONDS_MIN * (1 << min(pauses_so_far, 8)), PAUSE_SECONDS_MAX)
 
@@ -50,10 +61,17 @@ def pause_seconds(pauses_so_far: int) -> float:
 class WriteRetries:
     """What is known about the attempts of writes that set out under one request id."""
 
-    def __init__(self, request_id: bytes, *, resent: bool = False) -> None:
+    def __init__(
+        self,
+        request_id: bytes,
+        *,
+        resent: bool = False,
+        fingerprint: Callable[[Write], str] = lambda write: "",
+    ) -> None:
         """With `resent`, the id is the caller's: that of an earlier call which ended in doubt."""
         self._request_id = request_id
         self._resent = resent
+        self._fingerprint = fingerprint
         self._in_doubt: set[int] = set()
         self._renamed: dict[int, bytes] = {}
 
@@ -94,13 +112,13 @@ class WriteRetries:
         return self.unknown(write, str(error)) if self.in_doubt(write) else error
 
     def unknown(self, write: Write, reason: str) -> OutcomeUnknown:
-        name = f"{self.request_id(write).hex()}-{write.ordinal}"
-        return OutcomeUnknown(f"the write may or may not take effect: {reason}", name)
+        name = Name(self.request_id(write), write.ordinal, self._fingerprint(write))
+        return OutcomeUnknown(f"the write may or may not take effect: {reason}", str(name))
 
 
-def parse_name(name: object) -> tuple[bytes, int]:
-    """The request id and the ordinal in an `OutcomeUnknown.request_id`."""
-    match = re.fullmatch(r"([0-9a-f]{32})-([0-9]{1,9})", name) if isinstance(name, str) else None
+def parse_name(name: object) -> Name:
+    pattern = r"([0-9a-f]{32})-([0-9]{1,9})(?:-([0-9a-f]{32}))?"
+    match = re.fullmatch(pattern, name) if isinstance(name, str) else None
     if not match:
         raise InvalidRequest(f"{name!r} is not the request id of a write with an unknown outcome")
-    return bytes.fromhex(match[1]), int(match[2])
+    return Name(bytes.fromhex(match[1]), int(match[2]), match[3] or "")

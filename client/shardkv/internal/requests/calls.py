@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import Sender, is_serving
+from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
@@ -31,6 +32,7 @@ from shardkv_proto.requests import Body, Gets, Reply, Request, Scan, Writes
 # No attempt starts this close to the deadline, where it would only put a write in doubt.
 LAST_ATTEMPT_SHARE = 0.1
 LAST_ATTEMPT_SECONDS_MAX = 0.25
+STALLED_SECONDS = 3.0  # For this long, writes to a partition that fell behind travel apart.
 
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -54,6 +56,7 @@ class Network:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     calls: set["Call[Any]"] = field(default_factory=set)
     closed: Error | None = None
+    stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
 
     def new_request_id(self) -> bytes:
         return operations.request_id(self.feed.clock_ms(), os.urandom(8))
@@ -156,6 +159,9 @@ class Call(ABC, Generic[T]):
         except Error as error:
             self._fail(items, error)
             return
+        self._send_in(layout, items)
+
+    def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
         for node, share in self._route(layout, items).items():
             for body, part in self._requests(share):
                 request = Request(node, layout.table.layout, body)
@@ -307,7 +313,11 @@ class ScanCall(Call[Reply]):
 
 
 class WriteCall(Call[Outcome]):
-    """The result is an outcome whose status is OK. Atomic writes share one partition."""
+    """The result is an outcome whose status is OK. Atomic writes share one partition.
+
+    The writes of a `shared` call are those of several callers. A node answers for them without
+    waiting long for the slowest, which it leaves in doubt.
+    """
 
     def __init__(
         self,
@@ -317,6 +327,7 @@ class WriteCall(Call[Outcome]):
         receiver: Receiver[Outcome],
         *,
         atomic: bool = False,
+        shared: bool = False,
         resent_as: bytes | None = None,
         stored: bool = False,
     ) -> None:
@@ -327,8 +338,34 @@ class WriteCall(Call[Outcome]):
         self._is_pinned = is_step
         self._writes = writes
         self._atomic = atomic
+        self._shared = shared
+        self._stragglers: set[int] = set()  # Left in doubt by their last answer.
         self._expired: list[Write] = []
-        self._retries = WriteRetries(resent_as or network.new_request_id(), resent=bool(resent_as))
+        self._retries = WriteRetries(
+            resent_as or network.new_request_id(),
+            resent=bool(resent_as),
+            fingerprint=Fingerprints(network.feed.map, table, writes if atomic else ()).of,
+        )
+
+    def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
+        """Writes that are likely to wait go in requests of their own."""
+        self._layout, network = layout, self._network
+        if not (self._shared and (network.stalled or self._stragglers)):
+            super()._send_in(layout, items)
+            return
+        now = network.loop.time()
+        network.stalled = {id: until for id, until in network.stalled.items() if until > now}
+        groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for item, partition in zip(items, self._partitions(layout, items), strict=True):
+            groups[item in self._stragglers, partition.id in network.stalled].append(item)
+        self._stragglers.difference_update(items)
+        for group in groups.values():
+            super()._send_in(layout, group)
+
+    def _note_straggler(self, item: int) -> None:
+        self._stragglers.add(item)
+        partition = self._layout.at(self._positions[item])
+        self._network.stalled[partition.id] = self._network.loop.time() + STALLED_SECONDS
 
     def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         part: list[int] = []
@@ -350,7 +387,7 @@ class WriteCall(Call[Outcome]):
         if self._positions is not self._given:
             placed = (self._positions[item] for item in items)
             writes = [replace(write, position=at) for write, at in zip(writes, placed, strict=True)]
-        return Writes(request_id, writes, self._atomic)
+        return Writes(request_id, writes, self._atomic, self._shared)
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses = reply.statuses
@@ -361,6 +398,8 @@ class WriteCall(Call[Outcome]):
         if self._atomic and (failure := next((each for each in outcomes if each.status), None)):
             outcomes = [failure] * len(items)
         for item, outcome in zip(items, outcomes, strict=True):
+            if self._shared and outcome.status == Status.IN_DOUBT:
+                self._note_straggler(item)
             verdict = self._retries.answered(self._writes[item], outcome)
             if verdict is outcome:
                 self._settle(item, outcome)

@@ -7,7 +7,9 @@ from typing import TypeAlias, TypeVar
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
+from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.gathering import Each, Gatherer, Results, Runs, Waiter
+from shardkv.internal.retry import Name
 from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
@@ -20,8 +22,6 @@ BATCHES_IN_FLIGHT_MAX = 3
 
 # A write before it has an ordinal: its position, kind, body, `if_version` and perhaps `ttl_ms`.
 Draft: TypeAlias = tuple[bytes, int, bytes, int] | tuple[bytes, int, bytes, int, int]
-# A request id and an ordinal that a caller gave.
-Name: TypeAlias = tuple[bytes, int]
 
 
 def unwrap(result: T | Error) -> T:
@@ -35,7 +35,7 @@ class Dispatcher:
         self.network = network
         self._gets = Gatherer(network.loop, self._start_gets)
         self._stale_gets = Gatherer(network.loop, partial(self._start_gets, stale=True))
-        self._writes = Gatherer(network.loop, self._start_writes)
+        self._writes = Gatherer(network.loop, partial(self._start_writes, shared=True))
         network.feed.listeners.append(self._map_changed)
 
     def get(self, table: Table, position: bytes, stale: bool, waiter: Waiter[bytes]) -> None:
@@ -101,14 +101,22 @@ class Dispatcher:
         receiver: Receiver[Outcome],
         *,
         atomic: bool = False,
+        shared: bool = False,
         name: Name | None = None,
     ) -> None:
-        resent_as, first = name or (None, 0)
+        resent_as, first, fingerprint = name or (None, 0, "")
         writes = [Write(ordinal, *draft) for ordinal, draft in enumerate(drafts, first)]
-        if table.counters and not atomic:
-            stripes.start_writes(self.network, table, writes, receiver, resent_as)
-            return
-        WriteCall(self.network, table, writes, receiver, atomic=atomic, resent_as=resent_as).start()
+        network = self.network
+        if fingerprint and (
+            error := Fingerprints(network.feed.map, table, writes).misuse(fingerprint)
+        ):
+            receiver.deliver(range(len(writes)), [error] * len(writes))
+        elif table.counters and not atomic:
+            stripes.start_writes(network, table, writes, receiver, resent_as, shared)
+        else:
+            WriteCall(
+                network, table, writes, receiver, atomic=atomic, shared=shared, resent_as=resent_as
+            ).start()
 
     def _map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:
         for call in list(self.network.calls):

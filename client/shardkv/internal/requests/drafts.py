@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardkv.internal.requests.dispatcher import Draft, Name
-from shardkv.internal.retry import parse_name
+from shardkv.internal.requests.dispatcher import Draft
+from shardkv.internal.retry import Name, parse_name
 from shardkv.values import Key
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import Ttl, ttl_ms_of

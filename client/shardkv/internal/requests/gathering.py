@@ -4,6 +4,9 @@ A message costs as much CPU as many operations in it. Whatever is asked in one t
 leaves together. But a crowd of callers is answered node by node, and would return in ever smaller
 groups. So while a crowd is being answered, those who ask again wait for the rest of it. Batches
 that are worth a message leave at once, so that the nodes work while the next are being made.
+
+A crowd that stays unanswered is waiting for a stalled partition or node, as the next may well be.
+Until it has its answers, nobody waits for anybody.
 """
 
 import asyncio
@@ -17,7 +20,8 @@ from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
 CROWD_CALLERS_MIN = 8
-HOLD_SECONDS_MAX = 0.02  # So that one stalled partition does not hold up the others.
+HOLD_SECONDS_MAX = 0.02
+STALL_SECONDS = 0.1  # A wave that is overdue by this much is not merely slow.
 WORTH_SENDING_ITEMS = 400
 
 Item = TypeVar("Item")
@@ -107,6 +111,7 @@ class Gatherer(Generic[Item, T]):
         self._singles: dict[int, tuple[Table, list[Item], list[Waiter[T]]]] = {}  # By layout.
         self._batches: dict[int, tuple[Table, list[list[Item]], list[Results[T]]]] = {}
         self._wave = _Wave()
+        self._overdue: dict[_Wave, float] = {}  # Since when, oldest first.
         self._hold: asyncio.TimerHandle | None = None
 
     def add(self, table: Table, item: Item, waiter: Waiter[T]) -> None:
@@ -129,6 +134,7 @@ class Gatherer(Generic[Item, T]):
     def flush(self) -> None:
         if self._hold:  # The wave is overdue, and is not waited for again.
             self._hold.cancel()
+            self._overdue[self._wave] = self._loop.time()
             self._hold, self._wave = None, _Wave()
         singles, batches = self._singles, self._batches
         self._singles, self._batches = {}, {}
@@ -149,14 +155,21 @@ class Gatherer(Generic[Item, T]):
     def _schedule(self) -> None:
         if self._singles or self._batches:
             return
-        if self._wave.callers >= CROWD_CALLERS_MIN:
+        if self._wave.callers >= CROWD_CALLERS_MIN and not self._is_stalled():
             self._hold = self._loop.call_later(HOLD_SECONDS_MAX, self.flush)
         else:
             self._loop.call_soon(self.flush)
 
+    def _is_stalled(self) -> bool:
+        since = next(iter(self._overdue.values()), None)
+        return since is not None and self._loop.time() - since >= STALL_SECONDS
+
     def _finished(self, wave: _Wave) -> None:
         wave.open_calls -= 1
-        if wave is self._wave and not wave.open_calls:
+        if wave.open_calls:
+            return
+        self._overdue.pop(wave, None)
+        if wave is self._wave:
             wave.callers = 0
             if self._hold:
                 self._hold.cancel()

@@ -26,14 +26,15 @@ def start_writes(
     writes: Sequence[Write],
     receiver: Receiver[Outcome],
     resent_as: bytes | None,
+    shared: bool,
 ) -> None:
     deletes = [item for item, write in enumerate(writes) if write.kind == Kind.DELETE]
     others = [item for item, write in enumerate(writes) if write.kind != Kind.DELETE]
     if others:
-        some = [writes[item] for item in others]
-        _AddCall(network, table, some, _Some(receiver, others), resent_as=resent_as).start()
+        some, to = [writes[item] for item in others], _Some(receiver, others)
+        _AddCall(network, table, some, to, shared=shared, resent_as=resent_as).start()
     if deletes:
-        _Deletes(network, table, writes, receiver, resent_as).start(deletes)
+        _Deletes(network, table, writes, receiver, resent_as, shared).start(deletes)
 
 
 class _Some(Generic[T]):
@@ -150,9 +151,10 @@ class _Deletes(_AtEveryStripe[Outcome]):
         writes: Sequence[Write],
         receiver: Receiver[Outcome],
         resent_as: bytes | None,
+        shared: bool,
     ) -> None:
         super().__init__(network, table, [write.position for write in writes], receiver)
-        self._writes, self._resent_as = writes, resent_as
+        self._writes, self._resent_as, self._shared = writes, resent_as, shared
         self._calls: dict[int, WriteCall] = {}
 
     def _send(
@@ -163,7 +165,15 @@ class _Deletes(_AtEveryStripe[Outcome]):
             for item, number, position in stripes
             for write in [self._writes[item]]
         ]
-        call = WriteCall(self._network, now, writes, to, resent_as=self._resent_as, stored=True)
+        call = WriteCall(
+            self._network,
+            now,
+            writes,
+            to,
+            shared=self._shared,
+            resent_as=self._resent_as,
+            stored=True,
+        )
         self._calls |= {item: call for item, _, _ in stripes}
         call.start()
 

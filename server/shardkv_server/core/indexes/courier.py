@@ -77,9 +77,9 @@ class Courier:
             route.refusals += 1
             return
         del self._routes[receipt.target]
-        if rest := route.updates[route.carried :]:
+        if rest := route.updates[receipt.committed :]:
             self._routes[receipt.target] = _Route(rest)
-        self._delivered(route.updates[: route.carried])
+        self._delivered(route.updates[: receipt.committed])
 
     def tick(self) -> None:
         for route in self._routes.values():

@@ -15,7 +15,7 @@ from shardkv_proto.rows import version_of
 from shardkv_server.core.context import Context
 from shardkv_server.core.heirs.inheritance import Inheritance
 from shardkv_server.core.indexes.messages import Deliver, Receipt, Update
-from shardkv_server.core.indexes.outbox import Writer
+from shardkv_server.core.indexes.outbox import ENTRY_BYTES, Writer, note_growth
 from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
@@ -24,9 +24,13 @@ from shardkv_server.core.storage.store import Change, Damaged
 
 
 def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel: Deliver) -> None:
+    updates = parcel.updates  # Those that are taken.
+
     def acknowledge(committed: bool, problem: str = "") -> None:
-        receipt = Receipt(parcel.source, parcel.partition, parcel.parcel, committed, problem)
-        context.send(sender, receipt)
+        count = len(updates) if committed else 0
+        context.send(
+            sender, Receipt(parcel.source, parcel.partition, parcel.parcel, count, problem)
+        )
 
     table = context.map.table_of(replica.copy.record) if replica else None
     upkeep = replica.upkeep() if replica else None  # First, since it may find damage.
@@ -46,7 +50,8 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
         with suppress(Damaged):
             # Logged even if it changes nothing, since that may rest on uncommitted entries.
             if table.is_heir:
-                _inherit(primary, upkeep, table, parcel.updates, acknowledge)
+                updates = _fitting(primary, table, updates)
+                _inherit(primary, upkeep, table, updates, acknowledge)
                 return
             primary.log(_effect(primary, parcel.updates), {}, acknowledge)
             replica.load.writes.add(len(parcel.updates), context.clock.now())
@@ -55,6 +60,20 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
             )
             return
     acknowledge(False)
+
+
+def _fitting(primary: Primary, heir: Table, updates: list[Update]) -> list[Update]:
+    """The first updates that fit one entry, with the notes for the heir's own global indexes."""
+    room, followers = ENTRY_BYTES, sum(index.scope == "global" for index in heir.indexes)
+    for count, update in enumerate(updates):
+        if room <= 0:
+            return updates[:count]
+        place = update.entry
+        # The old row is held in memory meanwhile, and that of a counter is logged again.
+        room -= 2 * len(place) + len(update.row) + len(primary.latest_row(place) or b"")
+        if followers:
+            room -= len(primary.latest_note(place) or b"") + note_growth(place, 2 * followers)
+    return updates
 
 
 def _inherit(

@@ -36,7 +36,7 @@ class Deliver(IndexMessage, frozen=True):
 class Receipt(IndexMessage, frozen=True):
     target: int
     parcel: int
-    committed: bool  # Otherwise it was refused, or its fate is unknown.
+    committed: int  # How many updates, from the first. With none, it was refused or is in doubt.
     problem: str = ""  # Why an heir can never take it.
 
 

@@ -15,18 +15,48 @@ from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
 
+from shardkv_proto.keys import END
 from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.indexes.messages import Update
 from shardkv_server.core.storage.store import Change
 
-# Writes are refused past these. They count updates, and the writers that wait for them.
+# Writes are refused past these. They count updates, and the writers that wait for them. But for a
+# row's, an update counts once more for each `_UPDATE_BYTES` of its keys, so that they bound memory.
 PARTITION_OUTBOX_MAX = 10_000
 NODE_OUTBOX_MAX = 100_000
 ROW_OUTBOX_MAX = 256
 _SMALL_OUTBOX = 100  # Is let through on a full node, so that one stuck index stops no other.
+_SMALL_ENTRY_BYTES = 64 << 10  # All that it then takes at once, if the node is twice full.
+_UPDATE_BYTES = 256
 WAIT_TICKS = ticks(2.0)
 
+# Log entries are cut at this size, notes included. The row or note that crosses it still goes.
+ENTRY_BYTES = 3 << 20
+_UPDATE_FRAMING_BYTES = 24
+
 decode_note = Decoder(list[Update]).decode
+
+
+def note_growth(position: bytes, updates: int) -> int:
+    """The most bytes that so many updates of a row add to a log entry."""
+    return len(position) + updates * (len(position) + len(END) + _UPDATE_FRAMING_BYTES)
+
+
+def in_entries(notes: list[Change]) -> list[list[Change]]:
+    """Notes, cut into what one log entry holds. There is always a last part, if only empty."""
+    parts: list[list[Change]] = [[]]
+    room = ENTRY_BYTES
+    for position, note in notes:
+        if room <= 0:
+            parts.append([])
+            room = ENTRY_BYTES
+        parts[-1].append((position, note))
+        room -= len(position) + len(note or b"")
+    return parts
+
+
+def _weight(update: Update) -> int:
+    return 1 + (len(update.entry) + len(update.position)) // _UPDATE_BYTES
 
 
 class Writer(NamedTuple):
@@ -54,11 +84,17 @@ class Outbox:
         self._queue: OrderedDict[_Waiter, None] = OrderedDict()  # All of them, oldest first.
         self._outdated: dict[bytes, None] = {}  # Rows whose notes in the log say otherwise.
 
-    def is_full(self, positions: Iterable[bytes] = ()) -> bool:
+    def is_full(self) -> bool:
         node_is_full = self._context.outbox_size >= NODE_OUTBOX_MAX
-        return self.size >= (_SMALL_OUTBOX if node_is_full else PARTITION_OUTBOX_MAX) or any(
-            len(self._by_row.get(position, ())) >= ROW_OUTBOX_MAX for position in positions
-        )
+        return self.size >= (_SMALL_OUTBOX if node_is_full else PARTITION_OUTBOX_MAX)
+
+    @property
+    def entry_bytes_max(self) -> int:
+        is_overfull = self._context.outbox_size >= 2 * NODE_OUTBOX_MAX
+        return _SMALL_ENTRY_BYTES if is_overfull else ENTRY_BYTES
+
+    def is_full_at(self, position: bytes) -> bool:
+        return len(self._by_row.get(position, ())) >= ROW_OUTBOX_MAX
 
     def has_room_for_chores(self, index: int | None = None) -> bool:
         """For one index, or for all. There is always room once the last chores are delivered."""
@@ -77,7 +113,7 @@ class Outbox:
             self._by_index[update.index][update] = now
             if are_chores:
                 self._chores[update.index].add(update)
-        self._grow(len(updates))
+        self._grow(sum(map(_weight, updates)))
         return self._notes(dict.fromkeys(update.position for update in updates))
 
     def remove(self, updates: Iterable[Update]) -> None:
@@ -92,7 +128,7 @@ class Outbox:
                 del self._by_row[update.position]
             self._outdated[update.position] = None
             waiters = self._waiters.pop(update, ())
-            self._grow(-1 - len(waiters))
+            self._grow(-_weight(update) - len(waiters))
             for waiter in waiters:
                 del waiter.missing[update]
                 if not waiter.missing:

@@ -5,7 +5,7 @@ log, checks their types and, for a global index, states their entries under a ve
 it is ordered with every write, and the next primary carries on from the last step.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -20,7 +20,7 @@ from shardkv_server.core.heirs.bequest import Bequest, name_row
 from shardkv_server.core.heirs.inheritance import Marks, is_mark
 from shardkv_server.core.indexes.courier import Courier
 from shardkv_server.core.indexes.messages import Receipt, Update, Watermark
-from shardkv_server.core.indexes.outbox import Outbox, Writer, decode_note
+from shardkv_server.core.indexes.outbox import Outbox, Writer, decode_note, in_entries
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.entries import Effect, Walk
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
@@ -71,9 +71,13 @@ class Upkeep:
     def follows_writes(self) -> bool:
         return bool(self.indexes or self._bequest)
 
+    @property
+    def may_keep_writers(self) -> bool:
+        return bool(self._awaited or self._bequest)
+
     # Writes.
 
-    def stage(self, changes: dict[bytes, tuple[bytes | None, bytes | None]]) -> list[Update]:
+    def stage(self, changes: Mapping[bytes, tuple[bytes | None, bytes | None]]) -> list[Update]:
         """The updates for rows that go from one stored value to another."""
         updates, version = [], self._primary.version
         for position, (old, new) in changes.items() if self._global else ():
@@ -115,12 +119,14 @@ class Upkeep:
                 writer.done(False)
                 return
             self.courier.take(updates)
-            may_wait = self._awaited or self._bequest
-            owed = self.outbox.of_rows(dict.fromkeys(positions)) if may_wait else ()
-            awaited = [u for u in owed if u.version <= version and self._is_awaited(u)]
-            self.outbox.wait(awaited, writer)
+            self.wait(positions, version, writer)
 
         return self.outbox.add(updates, are_chores=is_chore), on_commit
+
+    def wait(self, positions: Sequence[bytes], version: int, writer: Writer) -> None:
+        """For what some rows owe as of a version, which has committed."""
+        owed = self.outbox.of_rows(dict.fromkeys(positions)) if self.may_keep_writers else ()
+        self.outbox.wait([u for u in owed if u.version <= version and self._is_awaited(u)], writer)
 
     # Flushes and repairs.
 
@@ -156,7 +162,14 @@ class Upkeep:
 
         self._primary.version += bool(updates)
         notes = self.outbox.add(updates, are_chores=walk is not None)
-        self._primary.log(Effect([], notes=notes, walk=walk), {}, on_commit)
+        self._log_notes(notes, on_commit, walk)
+
+    def _log_notes(self, notes: list[Change], done: Done, walk: Walk | None = None) -> None:
+        """If only the first entries commit, the next primary delivers those and begins again."""
+        *first, last = in_entries(notes)
+        for part in first:
+            self._primary.log(Effect([], notes=part), {}, lambda committed: None)
+        self._primary.log(Effect([], notes=last, walk=walk), {}, done)
 
     # Builds.
 
@@ -273,7 +286,7 @@ class Upkeep:
         # A sealed partition's log must not grow. Its children will deliver the updates again.
         may_clear = self.outbox.has_clears and self._primary.is_serving
         if may_clear and self._copy.context.ticks % CLEAR_TICKS == 0:
-            self._primary.log(Effect([], notes=self.outbox.clears()), {}, lambda committed: None)
+            self._log_notes(self.outbox.clears(), lambda committed: None)
         is_building = not all(map(self._has_ended, self._building))
         return may_clear or self.outbox.size > 0 or is_building or self._has_chores_for_an_heir
 

@@ -2,9 +2,14 @@
 
 A due row is deleted by whichever evaluation meets it, in the same entry as the outcomes that take
 it for absent.
+
+A write costs the log more than it brings: an update logs the whole row, and a row with global
+indexes logs its whole outbox note. So an evaluation takes what it reads and will log from its
+`Room`, and whoever runs it stops once that is used up. The rest goes in another entry.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from shardkv_proto.counters import check_stripe
 from shardkv_proto.errors import InvalidRequest
@@ -23,34 +28,78 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
+from shardkv_server.core.indexes.outbox import ENTRY_BYTES, note_growth
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import Span
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Span
 
 ERASE_ROWS = 1_000  # Looked at in one step of a range deletion.
+READ_BYTES = 16 << 20  # Of the rows that are replaced, during which the node does nothing else.
+REASON_BYTES_MAX = 1_000  # It may quote a name of any length, and is logged for each write.
+_ROW_FRAMING_BYTES = 40  # Its outcome's included.
 
 _OK, _PUT, _ERASE = int(Status.OK), int(Kind.PUT), int(Kind.ERASE)
 _NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
+
+
+def invalid(error: InvalidRequest) -> Outcome:
+    return Outcome(Status.INVALID, value=str(error).encode()[:REASON_BYTES_MAX])
+
+
+@dataclass(slots=True)
+class Room:
+    """What one step may still do, in all the partitions that it writes to."""
+
+    entry_bytes: int = ENTRY_BYTES  # Less the values of outcomes.
+    read_bytes: int = READ_BYTES
+    items: int = CHECKPOINT_ITEMS  # Rows, and their entries in local indexes.
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.entry_bytes <= 0 or self.read_bytes <= 0 or self.items <= 0
+
+
+class _Changes(Mapping[bytes, tuple[bytes | None, bytes | None]]):
+    """The old rows are read again one by one, since together they may not fit in memory."""
+
+    def __init__(self, primary: Primary, rows: dict[bytes, bytes | None]) -> None:
+        self._primary, self._rows = primary, rows
+
+    def __getitem__(self, position: bytes) -> tuple[bytes | None, bytes | None]:
+        return self._primary.latest_row(position), self._rows[position]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
 
 class Evaluation:
     """The writes of one request to one partition. Each sees those before it."""
 
     def __init__(
-        self, table: Table, indexes: Sequence[Index], primary: Primary, now_ms: int
+        self,
+        table: Table,
+        indexes: Sequence[Index],
+        primary: Primary,
+        now_ms: int,
+        room: Room | None = None,
     ) -> None:
+        self.room = room or Room()
         self.version = primary.version
         self.rows: list[tuple[bytes, bytes | None, int]] = []
         self.size_bytes = 0
         self.decoded_bytes = 0  # Of stored rows, for updates that took effect or not.
-        self.expired_bytes = 0
+        self.owed_bytes = 0  # Of the notes from earlier writes, which are logged again.
+        self.expired_bytes = 0  # What deleting due rows has read, and will log.
         self._table = table
         self._indexes = indexes
-        self._is_followed = bool(indexes or table.heir)
+        self._locals = [index.scope for index in indexes].count("local")
+        self._followers = len(indexes) - self._locals + bool(table.heir)  # Through the outbox.
         self._primary = primary
         self._now_ms = now_ms
         self._expired: list[tuple[bytes, bytes | None, int]] = []
-        self._before: dict[bytes, bytes | None] = {}  # Kept only for indexes and heirs.
         self._written: dict[bytes, bytes | None] = {}
 
     def read(self, position: bytes) -> bytes | None:
@@ -58,10 +107,14 @@ class Evaluation:
         if position in self._written:
             return self._written[position]
         stored = self._primary.latest_row(position)
-        if stored and is_due(stored, self._now_ms):
+        if not stored:
+            return None
+        self.room.read_bytes -= len(stored)
+        if is_due(stored, self._now_ms):
+            room_before = self.room.entry_bytes
             self._delete(position, stored)
             self._expired.append(self.rows[-1])
-            self.expired_bytes += len(stored)
+            self.expired_bytes += len(stored) + room_before - self.room.entry_bytes
             return None
         return stored
 
@@ -84,17 +137,14 @@ class Evaluation:
                 if body and self._table.counters:
                     check_stripe(self._table, position, body)
             except InvalidRequest as error:
-                return Outcome(Status.INVALID, value=str(error).encode())
+                return invalid(error)
             if body is None:
                 return _NOT_FOUND
             new = shown = stored_row(version, body, self._expiry(write, old))
         if self._indexes and (refusal := self._check_types(new)):
             return refusal
-        if self._is_followed:
-            self._before.setdefault(position, old)
         self.version = version
-        self._written[position] = new
-        self.rows.append((position, new, len(old) if old else 0))
+        self._write(position, old, new)
         self.size_bytes += len(new) - HEADER.size if new else 0
         return Outcome(_OK, version, shown)
 
@@ -102,9 +152,9 @@ class Evaluation:
         """No write takes effect. The due rows still go, since the failure may rest on that."""
         self.rows = self._expired
 
-    def changes(self) -> dict[bytes, tuple[bytes | None, bytes | None]]:
-        """Each row of an indexed table that was written, as it was before and as it is now."""
-        return {position: (self._before[position], new) for position, new, _ in self.rows}
+    def changes(self) -> Mapping[bytes, tuple[bytes | None, bytes | None]]:
+        """Each row that was written, as it was and as it is now, until the entry is logged."""
+        return _Changes(self._primary, {position: new for position, new, _ in self.rows})
 
     def _expiry(self, write: Write, updated: bytes | None) -> int:
         if updated and write.ttl_ms == DEFAULT_TTL:
@@ -118,6 +168,9 @@ class Evaluation:
         end = min(copy.prefix + erase.end, copy.end)
         items, rest = copy.page(Span(copy.prefix + start, end, items_max=ERASE_ROWS))
         for key, _ in items:
+            if self.room.is_used_up:
+                rest = key
+                break
             stored = self.read(position := key[ROW_PREFIX_BYTES:])
             if stored and (where is None or where(fields_of(stored))):
                 self._delete(position, stored)
@@ -126,10 +179,18 @@ class Evaluation:
 
     def _delete(self, position: bytes, old: bytes) -> None:
         self.version += 1  # So that a global index can tell that this came later.
-        if self._is_followed:
-            self._before.setdefault(position, old)
-        self._written[position] = None
-        self.rows.append((position, None, len(old)))
+        self._write(position, old, None)
+
+    def _write(self, position: bytes, old: bytes | None, new: bytes | None) -> None:
+        room, entries = self.room, (old is not None) + (new is not None)  # In each index.
+        room.entry_bytes -= _ROW_FRAMING_BYTES + len(position) + (len(new) if new else 0)
+        room.items -= 1 + self._locals * entries
+        if self._followers:
+            owed = None if position in self._written else self._primary.latest_note(position)
+            self.owed_bytes += len(owed or b"")
+            room.entry_bytes -= len(owed or b"") + note_growth(position, self._followers * entries)
+        self._written[position] = new
+        self.rows.append((position, new, len(old) if old else 0))
 
     def _check_types(self, stored: bytes | None) -> Outcome | None:
         fields = fields_of(stored) if stored else {}
@@ -137,7 +198,7 @@ class Evaluation:
             for index in self._indexes:
                 index.values_of(fields)
         except InvalidRequest as error:
-            return Outcome(Status.INVALID, value=str(error).encode())
+            return invalid(error)
         return None
 
     def _update(self, write: Write, old: bytes | None) -> bytes | None:

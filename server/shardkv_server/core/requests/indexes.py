@@ -9,6 +9,7 @@ from shardkv_proto.operations import Status
 from shardkv_proto.requests import Interval, Reply
 from shardkv_proto.rows import fields_of
 from shardkv_server.core.context import Context
+from shardkv_server.core.indexes.outbox import Outbox
 from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.storage import keyspace
@@ -49,7 +50,7 @@ class IndexRequests:
         for partition in partitions:
             replica = self._replicas.get(partition)
             upkeep = replica.upkeep() if replica and not replica.write_refusal() else None
-            if not upkeep or not upkeep.may_flush(index) or (doubted and upkeep.outbox.is_full()):
+            if not upkeep or not upkeep.may_flush(index) or _is_full(upkeep.outbox, doubted):
                 context.answer(token, Reply(Status.RETRY, f"partition {partition} is not ready"))
                 return
             upkeeps.append(upkeep)
@@ -135,6 +136,10 @@ class IndexRequests:
             positions=[key[ROW_PREFIX_BYTES:] for key, _ in missing],
             resume=keyspace.ROWS + rest if rest < layout.partitions[-1].end else b"",
         )
+
+
+def _is_full(outbox: Outbox, doubted: Sequence[tuple[bytes, bytes]]) -> bool:
+    return any(outbox.is_full() or outbox.is_full_at(position) for _, position in doubted)
 
 
 def heal(

@@ -1,7 +1,5 @@
 """Checking writes to a table that has salted keys, or holds counters."""
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from shardkv_proto.errors import InvalidRequest
@@ -11,7 +9,7 @@ from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of, salted, unsalted
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_server.core.context import Context
-from shardkv_server.core.requests.validation import check_writes
+from shardkv_server.core.requests.validation import check_write
 
 BATCHED_KEYS_MAX = 50_000
 MISPLACED = "the key is salted, and the position is not in its bucket"
@@ -26,27 +24,24 @@ def note_batch(context: Context, table: Table, position: bytes) -> None:
         context.batched.popitem(last=False)
 
 
-def admit(table: Table, request_id: bytes, writes: Sequence[Write], atomic: bool) -> list[Write]:
-    """As `check_writes`. Returns the writes to evaluate: an add makes the counter if need be."""
-    if writes and writes[0].kind == Kind.ERASE:
-        check_writes(table.schema, request_id, writes, atomic)
-        if table.counters and Erase.decode(writes[0].position, writes[0].body).where:
+def admit(table: Table, write: Write, atomic: bool) -> Write:
+    """As `check_write`. Returns the write to evaluate: an add makes the counter if need be."""
+    if write.kind == Kind.ERASE:
+        check_write(table.schema, write)
+        if table.counters and Erase.decode(write.position, write.body).where:
             raise InvalidRequest("counters are deleted by key, since a stripe holds no total")
-        return list(writes)
-    salts = table.salts
-    plain = [replace(write, position=unsalted(salts, write.position)) for write in writes]
-    check_writes(table.schema, request_id, plain, atomic)
+        return write
+    plain = unsalted(table.salts, write.position)
+    check_write(table.schema, replace(write, position=plain))
     if atomic and table.counters:
         raise InvalidRequest(f"{table.name!r} is a counter table, which takes no atomic batch")
-    for write, position in zip(writes, (write.position for write in plain), strict=True):
-        if not salt_of(salts, position):
-            continue
+    if salt_of(table.salts, plain):
         if atomic:
             raise InvalidRequest("an atomic batch needs one owner, which a salted key lacks")
-        is_stripe = table.counters and write.position != position
-        if not is_stripe and write.position != salted(salts, position):
+        is_stripe = table.counters and write.position != plain
+        if not is_stripe and write.position != salted(table.salts, plain):
             raise InvalidRequest(MISPLACED)
-    return [_for_counter(table, write) for write in writes] if table.counters else list(writes)
+    return _for_counter(table, write) if table.counters else write
 
 
 def _for_counter(table: Table, write: Write) -> Write:

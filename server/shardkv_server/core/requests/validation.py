@@ -16,10 +16,11 @@ from shardkv_proto.ranges import Erase
 from shardkv_proto.rows import HEADER, decode_fields, encode_row, expiry_of, stored_row, version_of
 from shardkv_proto.schema import Schema
 
-_PUT = int(Kind.PUT)
+_PUT, _ERASE = int(Kind.PUT), int(Kind.ERASE)
 
 
-def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool) -> None:
+def check_request(schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool) -> None:
+    """What is asked of the writes together. Each must pass `check_write` too."""
     if len(request_id) != REQUEST_ID_BYTES:
         raise InvalidRequest(f"a request id is {REQUEST_ID_BYTES} bytes long")
     size = sum(len(write.body) for write in writes)
@@ -27,13 +28,8 @@ def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], ato
         raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} writes, within 4 MiB")
     if len({write.ordinal for write in writes}) < len(writes):
         raise InvalidRequest("two writes of one request have the same ordinal")
-    if writes[0].kind == Kind.ERASE:
-        if len(writes) > 1 or atomic or writes[0].if_version != UNCONDITIONAL:
-            raise InvalidRequest("a step of a range deletion goes alone, with no condition")
-        Erase.decode(writes[0].position, writes[0].body)
-        return
-    for write in writes:
-        _check_write(schema, write)
+    if (atomic or len(writes) > 1) and _ERASE in [write.kind for write in writes]:
+        raise InvalidRequest("a step of a range deletion goes alone")
     if atomic:
         if not schema.hashed:
             raise InvalidRequest("an atomic batch needs a hash key, which a range table lacks")
@@ -43,7 +39,7 @@ def check_writes(schema: Schema, request_id: bytes, writes: Sequence[Write], ato
             raise InvalidRequest("the writes of an atomic batch must share one hash key")
 
 
-def _check_write(schema: Schema, write: Write) -> None:
+def check_write(schema: Schema, write: Write) -> None:
     if write.if_version < UNCONDITIONAL:
         raise InvalidRequest(f"{write.if_version} is not a version")
     if not NEVER <= write.ttl_ms <= TTL_MS_MAX:
@@ -60,8 +56,13 @@ def _check_write(schema: Schema, write: Write) -> None:
         position = schema.position(schema.decode(write.position))
         if write.kind == Kind.UPDATE:
             Change.decode(schema, write.body)
+    elif write.kind == _ERASE:
+        if write.if_version != UNCONDITIONAL:
+            raise InvalidRequest("a step of a range deletion has no condition")
+        Erase.decode(write.position, write.body)
+        return
     else:
-        raise InvalidRequest(f"{write.kind} is not a kind of write to one row")
+        raise InvalidRequest(f"{write.kind} is not a kind of write")
     if position != write.position:
         raise InvalidRequest("the position is not that of the row's key")
 

@@ -1,0 +1,86 @@
+"""Telling a write's retry from another write that is given its request id.
+
+A node knows only the outcomes in its own partitions, so it cannot always tell. The id that a caller
+is given therefore ends in a fingerprint of the write: hashes of its table, its content, the key's
+columns and the key. None rests on positions, which a salt or a rekey changes.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec.msgpack import encode
+from xxhash import xxh32_hexdigest
+
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.operations import Change, Kind, Write
+from shardkv_proto.records import Table
+from shardkv_proto.rows import decode_fields
+from shardkv_proto.schema import Schema
+
+_PART_CHARACTERS = 8
+
+
+class _Parts(NamedTuple):
+    table: str
+    content: str
+    columns: str
+    key: str
+
+
+class Fingerprints:
+    """Of the writes of one call. They are worked out only once a caller needs one."""
+
+    def __init__(self, map: ClusterMap, table: Table, batch: Sequence[Write]) -> None:
+        """The writes of an atomic `batch` all have the fingerprint of the whole."""
+        self._table_id = map.tables.get(table.name, table).id  # A handle follows its name.
+        self._schema = table.schema
+        self._batch = batch
+
+    def of(self, write: Write) -> str:
+        return "".join(self._whole if self._batch else self._parts([write]))
+
+    def misuse(self, given: str) -> InvalidRequest | None:
+        """Why the batch is not what had that fingerprint, if it is not."""
+        starts = range(0, len(given), _PART_CHARACTERS)
+        was, now = _Parts(*(given[at : at + _PART_CHARACTERS] for at in starts)), self._whole
+        if was.table != now.table:
+            other = "a write to another table"
+        elif was.columns == now.columns and was.key != now.key:  # A rekey gives rows other keys.
+            other = "a write to another row"
+        elif was.content != now.content:
+            other = "another kind of write, or one with other values or conditions"
+        else:
+            return None
+        return InvalidRequest(f"the request id is that of {other}: it only repeats the same call")
+
+    @cached_property
+    def _whole(self) -> _Parts:
+        return self._parts(self._batch)
+
+    def _parts(self, writes: Sequence[Write]) -> _Parts:
+        schema = self._schema
+        content = [(w.kind, w.if_version, w.ttl_ms, _values(schema, w)) for w in writes]
+        columns = {column.name: column.type for column in schema.columns}
+        keys = [
+            dict(zip(schema.names, schema.decode(write.position), strict=True))
+            for write in writes
+            if write.kind != Kind.ERASE
+        ]
+        parts = (self._table_id, content, columns, keys)
+        return _Parts(*(xxh32_hexdigest(encode(part, order="sorted")) for part in parts))
+
+
+def _values(schema: Schema, write: Write) -> object:
+    if write.kind == Kind.PUT:  # An int becomes a float if a rekey makes its field a float column.
+        fields = decode_fields(write.body).items()
+        return {name: _number(value) for name, value in fields}
+    if write.kind == Kind.UPDATE:
+        change = Change.decode(schema, write.body)
+        return change.set, change.add, sorted(change.remove), change.upsert
+    return write.body
+
+
+def _number(value: object) -> object:
+    return float(value) if type(value) is int and float(value) == value else value

@@ -1,0 +1,191 @@
+"""No request or chore makes a log entry that is too large, however its rows multiply in indexes."""
+
+import tracemalloc
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from shardkv_proto import admin
+from shardkv_proto.indexes import INDEXES_MAX
+from shardkv_proto.keys import END
+from shardkv_proto.limits import ATOMIC_WRITES_MAX
+from shardkv_proto.operations import Change, Kind, Status, Write
+from shardkv_proto.ranges import Erase, Erased
+from shardkv_proto.schema import Schema
+from shardkv_server.core.indexes import outbox
+from shardkv_server.core.indexes.courier import Courier
+from shardkv_server.core.indexes.outbox import ENTRY_BYTES
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.requests.evaluation import READ_BYTES
+from shardkv_server.core.storage.keyspace import rows_prefix, section
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS
+from tests.indexes.rig import Rig
+from tests.simulation.operations import ask
+
+ROWS = 300  # Their entries in all the indexes come to 4.3 MB.
+CUT_BYTES_MAX = ENTRY_BYTES + (300 << 10)  # With the row that crosses the limit.
+SCHEMA = Schema.parse(hash="group:int", sort="id:str")
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """Of all the entries that are logged."""
+    log, seen = Primary.log, []
+
+    def measured(primary, effect, *rest):
+        seen.append(len(effect.encode()))
+        log(primary, effect, *rest)
+
+    monkeypatch.setattr(Primary, "log", measured)
+    return seen
+
+
+@pytest.fixture
+def plain():
+    return Rig(SCHEMA, partitions=1, replicas=1)
+
+
+@pytest.fixture
+def rig(plain):
+    for number in range(INDEXES_MAX):
+        plain.index(f"i{number}", "v:str", scope="global", asynchronous=True)
+    return plain
+
+
+def rows(tag, count=ROWS):
+    return [{"group": 0, "id": f"{n:05}" + "k" * 380, "v": tag * 400} for n in range(count)]
+
+
+def counts(rig):
+    """Of the table's rows and of each index's entries, as a set, once nothing is owed."""
+    rig.until(lambda: not any(node.core.context.outbox_size for node in rig.nodes))
+    stores = [node.core.context.store for node in rig.nodes]  # There is one copy of each.
+    sections = [section(rows_prefix(table.layout)) for table in rig.metadata.map.tables.values()]
+    return {sum(len(list(store.items(*keys))) for store in stores) for keys in sections}
+
+
+@contextmanager
+def indexes_down():
+    """With an outbox that takes any number of updates, so that notes grow long."""
+    with (
+        patch.object(Courier, "send", lambda courier: None),
+        patch.object(outbox, "PARTITION_OUTBOX_MAX", 10**6),
+    ):
+        yield
+
+
+def test_puts_and_a_range_deletion_land_in_several_entries(rig, sizes):
+    rig.write(rig.puts(rows("a")))
+    assert counts(rig) == {ROWS}
+    start, deleted = b"", 0
+    while start < END:
+        (outcome,) = rig.write([Write(0, start, Kind.ERASE, Erase(END, b"").encode())])
+        erased = Erased.decode(outcome.value)
+        start, deleted = erased.resume, deleted + erased.count
+    assert (deleted, counts(rig)) == (ROWS, {0})
+    assert max(sizes) < CUT_BYTES_MAX
+
+
+def test_rows_expire_in_several_entries(rig, sizes):
+    rig.write(rig.puts(rows("a"), ttl_ms=60_000))
+    assert counts(rig) == {ROWS}
+    with patch.object(rig.replica_at(b"").copy.context, "time_ms", lambda: 1 << 42):
+        rig.until(lambda: counts(rig) == {0})
+    assert max(sizes) < CUT_BYTES_MAX
+
+
+def test_long_notes_are_counted_by_whatever_logs_them_again(rig, sizes):
+    index, layout = rig.table.indexes[0], rig.table.layout
+    with indexes_down():
+        for tag in "abcd":
+            rig.write(writes := rig.puts(rows(tag, 50)))
+        assert b"to catch up" in rig.send(writes, atomic=True).values[0]
+        repair = [(index.entry(write.position, {"v": "ghost"}), write.position) for write in writes]
+        answers, node = [], rig.by_id[rig.partition_at(b"").primary]
+        node.deliver(
+            node.core.indexes.flush, answers.append, layout, index.id, [(b"", END)], repair
+        )
+    send = Courier.send
+
+    def send_for_a_new_index(courier):
+        held = {target: courier._routes.pop(target) for target in old if target in courier._routes}
+        send(courier)
+        courier._routes |= held
+
+    # A build logs every note again, and so does the clearing of what it has delivered.
+    old = [partition.id for partition in rig.metadata.map.partitions.values()]
+    with patch.object(Courier, "send", send_for_a_new_index):
+        rig.controller.submit(admin.DropIndex(rig.table.indexes[-1].id), lambda answer: None)
+        rig.index("late", "v:str", scope="global")
+        rig.until(lambda: not rig.replica_at(b"").upkeep().outbox.has_clears)
+    assert counts(rig) == {50}
+    assert [answer.status for answer in answers] == [Status.OK]
+    assert max(sizes) < CUT_BYTES_MAX
+
+
+def test_a_rekey_fills_the_indexes_of_the_new_layout_in_several_entries(rig, sizes):
+    rig.write(rig.puts(rows("a", 250)))
+    old = rig.table.layout
+
+    def rekey():
+        order = admin.RekeyTable(token="rekey", table="t", schema=Schema.parse(range="id:str"))
+        plan = yield from ask(rig, order)
+        yield from ask(rig, admin.SteerPlan(plan.id, "approve", "the test"))
+
+    rig.finish(rekey())
+    rig.until(lambda: rig.table.layout != old)
+    assert counts(rig) == {250}
+    assert max(sizes) < CUT_BYTES_MAX
+
+
+def updates(rig, writes, **change):
+    body = Change.of(**change).encode(rig.table.schema)
+    return [Write(write.ordinal, write.position, Kind.UPDATE, body) for write in writes]
+
+
+def test_the_largest_atomic_batch_is_one_entry_within_8_mib(rig, sizes):
+    rig.write(
+        writes := rig.puts(row | {"fill": bytes(20_000)} for row in rows("a", ATOMIC_WRITES_MAX))
+    )
+    counts(rig)
+    rig.until(lambda: not any(rig.replica_at(b"").copy.all_notes()))
+    del sizes[:]
+    answer = rig.send(updates(rig, writes, set={"v": "b" * 400}), atomic=True)
+    assert answer.statuses == [Status.OK] * ATOMIC_WRITES_MAX
+    assert 6 << 20 < sizes[0] < 7 << 20  # Older notes may add 1 MiB.
+
+
+def test_the_reason_that_an_atomic_batch_failed_is_not_logged_at_any_length(plain, sizes):
+    name, writes = "n" * 500_000, plain.puts(rows("a", ATOMIC_WRITES_MAX))
+    plain.write(plain.puts([rows("a", 1)[0] | {name: "text"}]))
+    answer = plain.send([*updates(plain, writes[:1], add={name: 1}), *writes[1:]], atomic=True)
+    assert answer.values[0].startswith(b"cannot add to")
+    assert sizes[-1] < 200_000
+
+
+def test_large_rows_that_are_replaced_are_not_all_held_at_once(plain):
+    plain.index("i", "v:str", scope="global")
+    count = READ_BYTES // 1_000_000 + 4
+    for row in rows("a", count):
+        plain.write(plain.puts([row | {"fill": bytes(1_000_000)}]))
+    small = plain.puts(rows("b", count))
+    conditional = plain.puts(rows("b", count), if_version=1)
+    assert plain.send(conditional).statuses[-4:] == [Status.CONDITION_FAILED] + [Status.NO_ROOM] * 3
+    copy = plain.replica_at(b"").copy
+    row = copy.row
+    with patch.object(copy, "row", lambda at: bytes(bytearray(row(at)))):  # As from a real disk.
+        tracemalloc.start()
+        answer = plain.send(small, atomic=True)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert answer.statuses == [Status.OK] * count
+    assert peak_bytes < READ_BYTES // 2
+
+
+def test_entries_of_local_indexes_count_against_a_request(plain):
+    for number in range(INDEXES_MAX):
+        plain.index(f"i{number}", "v:str", scope="local")
+    statuses = plain.send(plain.puts(rows("a", 500))).statuses
+    taken = CHECKPOINT_ITEMS // (1 + INDEXES_MAX) + 1
+    assert statuses == [Status.OK] * taken + [Status.NO_ROOM] * (500 - taken)
