@@ -2,6 +2,7 @@
 
 from sortedcontainers import SortedDict
 
+from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import Damaged, fill_page
 from shardkv_server.core.storage.tallies import checksum_of
 
@@ -10,6 +11,12 @@ class MemoryDisk:
     def __init__(self):
         self.records = SortedDict()
         self.damaged = set()
+
+    @classmethod
+    def replacement(cls):
+        disk = cls()
+        disk.records[keyspace.GENERATION] = (-1).to_bytes(8, signed=True)
+        return disk
 
     def get(self, key):
         if key in self.damaged:

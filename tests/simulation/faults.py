@@ -1,5 +1,7 @@
 """Faults. Each is a generator that does its harm, yields how long that lasts, and undoes it."""
 
+from copy import deepcopy
+
 from shardkv_server.core.storage import keyspace
 from tests.simulation.control import ROUTERS, SimulatedController
 from tests.simulation.invariants import STEPS
@@ -39,6 +41,12 @@ def crash(cluster):
 def power_cut(cluster):
     cluster.world.mark("power cut")
     yield from _crash(cluster, cluster.nodes)
+
+
+def host_failure(cluster):
+    host = _victim(cluster).host
+    cluster.world.mark("host failure", host)
+    yield from _crash(cluster, [node for node in cluster.nodes if node.host == host])
 
 
 def graceful_stop(cluster):
@@ -98,6 +106,27 @@ def slow_disk(cluster):
     node.sync_s = 0.002
 
 
+def failing_writes(cluster):
+    node = _victim(cluster)
+    cluster.world.mark("failing writes", node.name)
+    node.disk_fails = True
+    yield _duration(cluster.world)
+    node.disk_fails = False
+
+
+def stutter(nodes, seconds, stopped_s=2.0, running_s=0.2):
+    for _ in range(round(seconds / (stopped_s + running_s))):
+        for node in nodes:
+            node.pause(stopped_s)
+        yield stopped_s + running_s
+
+
+def slow_node(cluster):
+    node, random = _victim(cluster), cluster.world.random
+    cluster.world.mark("slow node", node.name)
+    yield from stutter([node], 8, random.choice([0.2, 2.0]), random.choice([0.02, 0.2]))
+
+
 def wrong_clock(cluster):
     world = cluster.world
     world.mark("wrong clock")
@@ -150,6 +179,61 @@ def damaged_log(cluster):
         yield from _crash(cluster, [node], damage)
 
 
+def _restart(cluster, node, meanwhile):
+    """One node's disk changes while it is down: alone, or with all else, to return in any order."""
+    world = cluster.world
+    others = [n for n in cluster.nodes if n is not node] if world.chance(0.6) else []
+    if others and world.chance(0.5):
+        cluster.strike(_replace_controller(cluster))
+    for other in others:
+        cluster.strike(_crash(cluster, [other]), delay_s=0)
+    yield from _crash(cluster, [node], meanwhile)
+
+
+def old_directory(cluster):
+    node = _victim(cluster)
+    storage_id, snapshot = node.id, deepcopy((node.disk, node.log))
+
+    def restore(node):
+        node.disk, node.log = snapshot
+
+    yield _duration(cluster.world)
+    if node.running and node.id == storage_id and _may_forget(cluster, node):
+        cluster.world.mark("old directory", node.name)
+        yield from _restart(cluster, node, restore)
+
+
+def damaged_tail(cluster):
+    """The last batch fails its checksum, and so passes for one that a power cut tore."""
+    node = _victim(cluster)
+    if node.running and node.log.stored and _may_forget(cluster, node):
+        cluster.world.mark("damaged tail", node.name)
+        yield from _restart(cluster, node, lambda node: node.log.stored.popitem())
+
+
+def _may_forget(cluster, node):
+    """With only one other copy in sync, its crash would be the fault of a second machine."""
+    partitions = [p for p in cluster.metadata.map.partitions.values() if node.id in p.in_sync]
+    if all(len(p.in_sync) > 2 for p in partitions) and cluster.spend_a_disk():
+        cluster.forgetful.add(node.id)
+        return True
+    return False
+
+
+def hidden_records(cluster):
+    """A page of the tree is lost while the node is down."""
+
+    def hide(node):
+        first = cluster.world.random.randrange(len(node.disk.records))
+        del node.disk.records.keys()[first : first + cluster.world.random.randint(1, 8)]
+
+    node = _victim(cluster)
+    if node.running and node.disk.records and cluster.spend_a_disk():
+        cluster.world.mark("hidden records", node.name)
+        cluster.forgetful.add(node.id)
+        yield from _restart(cluster, node, hide)
+
+
 def ambush(cluster):
     """Lie in wait for one step of a move or a split, and then crash someone who takes part."""
     world, wanted = cluster.world, cluster.world.random.choice(STEPS)
@@ -192,4 +276,10 @@ FAULTS = [
     wiped_disk,
     damaged_record,
     damaged_log,
+    host_failure,
+    failing_writes,
+    slow_node,
+    old_directory,
+    damaged_tail,
+    hidden_records,
 ]

@@ -3,6 +3,7 @@
 from shardkv_proto.keys import END
 from shardkv_server.core import survey
 from shardkv_server.core.storage.store import Damaged
+from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.world import SimulationFailure
 
 STEPS = ["copying", "joined", "handed over", "moved", "sealed", "split", "merged"]
@@ -75,7 +76,7 @@ class Invariants:
         entry = self._highest.get(partition)
         for node in record.in_sync if record and entry else ():
             copy = self._copy(node, partition)
-            if not (copy and copy.is_whole and copy.is_durable):
+            if not (copy and copy.is_whole and copy.is_durable) or node in self._cluster.forgetful:
                 continue
             if copy.synced_index < entry.index or not copy.log.holds(entry.index, entry.epoch):
                 raise SimulationFailure(
@@ -106,7 +107,8 @@ class Invariants:
             if len({copy.progress.commit for copy in copies}) > 1:
                 return f"the copies have not caught up: {[copy.progress for copy in copies]}"
             try:
-                self._compare(copies)
+                if difference := self._compare(copies):
+                    return difference
             except Damaged as damage:
                 return f"the scrubber has yet to find that {damage}"
         for node in cluster.nodes:
@@ -120,7 +122,12 @@ class Invariants:
         contents = [list(copy.context.store.items(copy.start, copy.end)) for copy in copies]
         for copy, items in zip(copies, contents, strict=True):
             if items != contents[0]:
-                raise SimulationFailure(f"the copies of partition {copy.record.id} differ")
-            size = sum(len(stored) for _, stored in items)
-            if (copy.size.count, copy.size.size_bytes) != (len(items), size):
-                raise SimulationFailure(f"{len(items)} rows are miscounted as {copy.progress}")
+                return self._until_scrubbed(f"the copies of partition {copy.record.id} differ")
+            if copy.size != Tally.of(items):
+                return self._until_scrubbed(f"{len(items)} rows are miscounted as {copy.size}")
+        return ""
+
+    def _until_scrubbed(self, difference):
+        if not self._cluster.world.marks["tampered with"]:
+            raise SimulationFailure(difference)
+        return difference

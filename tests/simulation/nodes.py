@@ -2,14 +2,22 @@
 
 from random import Random
 
+from msgspec.msgpack import Decoder, encode
+
 from shardkv_proto import records
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S
+from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
+from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.storage.store import Damaged
 from tests.simulation.disks import MemoryDisk, MemoryLog
-from tests.simulation.world import Process
+from tests.simulation.world import Process, SimulationFailure
 
 WALL_START_MS = 1_700_000_000_000
+DISK_RETRY_S = 1.0
+
+_decode = Decoder(Message).decode
 
 
 class DriftingClock:
@@ -30,10 +38,12 @@ class SimulatedNode(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster.world, name)
         self.cluster = cluster
+        self.host = name
         self.core = None
         self.sync_s = 0.002
         self.checkpoint_s = 0.02
         self.stopping = False
+        self.disk_fails = False
         self.wipe()
 
     def wipe(self):
@@ -49,11 +59,28 @@ class SimulatedNode(Process):
         self.running, self.stopping = True, False
         self.clock = DriftingClock(world)
         random = Random(world.random.random())
-        self.core = Node(self.id, self.disk, self.log.batches(), self.clock, random)
-        self._syncing = self._checkpointing = False
+        try:
+            self.core = Node(self.id, self.disk, self.log.batches(), self.clock, random)
+        except Damaged:
+            self._start_over()
+            return
+        self._syncing = self._checkpointing = self._flush_is_due = self._is_faulty = False
+        self._ticked_at = world.now
         self._stream = self._attached_to = None
         self.later(world.random.uniform(0, TICK_S), self._tick)
         self.later(0, self._beat)
+
+    def _start_over(self):
+        self.world.mark("data file replaced", self.name)
+        self.disk, self.log = MemoryDisk.replacement(), MemoryLog()
+        self.start()
+
+    def _run(self, life, action, arguments):
+        try:
+            super()._run(life, action, arguments)
+        except Damaged:
+            self.crash(noticed=True)
+            self._start_over()
 
     def crash(self, noticed=False):
         """With `noticed`, its connections close, as after kill -9 and unlike after a power cut."""
@@ -74,13 +101,35 @@ class SimulatedNode(Process):
             self.core.on_map(changes, cluster_map.apply(revision, changes))
 
     def settle(self):
+        """As in production, the events of one turn of the loop share a flush."""
+        if not self.cluster.turn_s:
+            self._flush()
+        elif not self._flush_is_due and not self._is_idle:
+            self._flush_is_due = True
+            self.later(self.world.random.uniform(0, self.cluster.turn_s), self._flush)
+
+    @property
+    def _is_idle(self):
+        core, effects = self.core, self.core.context.effects
+        return not (
+            core.context.woken
+            or effects.messages
+            or effects.answers
+            or effects.warnings
+            or (core.sync_is_due and not self._syncing)
+            or (core.checkpoint_is_due and not self._checkpointing)
+        )
+
+    def _flush(self):
         world, core = self.world, self.core
+        self._flush_is_due = False
         effects = core.flush()
         for node, messages in effects.messages.items():
             if (peer := self.cluster.by_id[node]).id == node:
-                world.send(
-                    self.name, peer.name, peer.deliver, peer.receive, node, self.id, messages
-                )
+                encoded = list(map(encode, messages))
+                if max(map(len, encoded)) > MESSAGE_BYTES_MAX:
+                    raise SimulationFailure(f"{self.name} made a message too large to send")
+                world.send(self.name, peer.name, peer.deliver, peer.receive, node, self.id, encoded)
         for token, answer in effects.answers:
             token(answer)
         for warning in effects.warnings:
@@ -95,14 +144,18 @@ class SimulatedNode(Process):
             changes = core.begin_checkpoint()
             self._write(self.disk.commit, changes, self._finish_checkpoint, self.checkpoint_s)
 
-    def receive(self, receiver, sender, messages):
+    def receive(self, receiver, sender, encoded):
         if receiver == self.id:
-            self.core.receive(sender, messages)
+            self.core.receive(sender, map(_decode, encoded))
 
     def _write(self, write, data, finish, mean_s):
         """A crash may come before the data is on disk, or after that and before the core knows."""
 
         def land():
+            self._is_faulty = self.disk_fails
+            if self.disk_fails:
+                self.later(DISK_RETRY_S, land)
+                return
             write(data)
             self.later(self.world.random.expovariate(4 / mean_s), finish)
 
@@ -117,7 +170,8 @@ class SimulatedNode(Process):
         self.core.finish_checkpoint()
 
     def _tick(self):
-        self.core.tick()
+        late_s, self._ticked_at = self.world.now - self._ticked_at - TICK_S, self.world.now
+        self.core.tick(late_s if late_s > TICK_S else 0.0)
         self.later(TICK_S, self._tick)
 
     def _beat(self):
@@ -139,6 +193,7 @@ class SimulatedNode(Process):
             address=self.name,
             peer_address=self.name,
             version="simulated",
-            state="stopping" if self.stopping else "up",
+            host=self.host,
+            state="stopping" if self.stopping else "faulty" if self._is_faulty else "up",
         )
         controller.hear(self, self._stream, self.core.heartbeat(record))

@@ -7,9 +7,11 @@ from unittest.mock import patch
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings, tables
+from shardkv_server.core import scrubber
 from shardkv_server.core.node import Node
 from shardkv_server.core.replication import transfer
 from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import horizon
 from shardkv_server.core.storage import journal, results
 from tests.simulation.clients import SimulatedClient
@@ -37,11 +39,15 @@ class Simulation:
         self.settings = Settings(dead_after_s=2, merge_after_s=1)
         self.ambush = None  # Called with each step of a move or split, as it is recorded.
         self.by_id, self.controllers, self.clients = {}, {}, []
+        self.turn_s = world.random.choice([0, 0.002])  # Between an event and its flush, at most.
+        self.forgetful = set()  # Storage ids whose disks have gone back in time.
         self.stream_numbers = count()
         self.metadata = Metadata(self)
         self.invariants = Invariants(self)
         self.on_map = self.invariants.on_map
         self.nodes = [SimulatedNode(self, name) for name in "abcd"[: world.random.randint(3, 4)]]
+        if world.chance(0.5):
+            self.nodes[-1].host = self.nodes[2].host
         self.workloads = [workload(self) for workload in workloads]
         self.is_working = True
         self._spare_disks = 1
@@ -74,12 +80,15 @@ class Simulation:
             self._wait(self.invariants.unsettled)
             for workload in self.workloads:
                 workload.check()
+        if self._spare_disks == 1 and self.world.marks["copy out of service"]:
+            raise SimulationFailure("a copy left service, though no disk did anything wrong")
         return self.world.marks
 
     def _instrumented(self):
         """Watch commits, and shrink limits until a short run reaches them."""
         random, invariants, world = self.world.random, self.invariants, self.world
         commit_through, begin_copying = Copy.commit_through, Copy.begin_copying
+        on_promise = Takeover.on_promise
 
         def watched_commit(copy, index):
             entries = copy.log.between(copy.progress.commit, max(index, copy.progress.commit))
@@ -90,6 +99,13 @@ class Simulation:
             world.mark("copied afresh", f"partition {copy.record.id} to {copy.context.id}")
             begin_copying(copy, *start)
 
+        def watched_promise(takeover, node, promise):
+            copy = takeover._copy
+            members = [n for n in copy.record.in_sync if n != copy.context.id]
+            if copy.context.id in self.forgetful and not promise.is_whole and node not in members:
+                return  # All that could vouch for it have failed too, which no promise covers.
+            on_promise(takeover, node, promise)
+
         def break_down(node, replica, error):
             raise error  # Among peers that tell the truth, it is a bug.
 
@@ -98,9 +114,11 @@ class Simulation:
         for owner, name, value in [
             (Copy, "commit_through", watched_commit),
             (Copy, "begin_copying", watched_copying),
+            (Takeover, "on_promise", watched_promise),
             (Node, "_contain", break_down),
             (tables, "SPLIT_BYTES_MIN", 1),
             (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
+            (scrubber, "STEP_ITEMS", random.choice([3, 250])),
             (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),
             (results, "RESULT_RETENTION_MS", retention_ms),
             (horizon, "RESULT_RETENTION_MS", retention_ms),
@@ -153,8 +171,10 @@ class Simulation:
             yield world.random.expovariate(1 / 1.5)
         self.ambush = None
 
-    def strike(self, steps):
-        self.world.after(self.world.random.uniform(0, 0.01), self.world.spawn, self._counted(steps))
+    def strike(self, steps, delay_s=0.01):
+        self.world.after(
+            self.world.random.uniform(0, delay_s), self.world.spawn, self._counted(steps)
+        )
 
     def _finish_plans(self):
         def finish():

@@ -43,13 +43,13 @@ class Slowness:
             for node, seconds in delays.items() if now - heard_at <= NODE_SILENCE_MAX_S else ():
                 blame[node] = max(blame.get(node, 0.0), seconds)
         suspects = {node for node in nodes if blame.get(node, 0) >= SUSPECT_BLAME_S}
-        if 2 * len(suspects) >= len(nodes):
+        if not _is_minority(suspects, nodes):
             suspects = set()
         for node in slow:  # Perhaps by an earlier controller's word.
             self._pauses.setdefault(node, _Pause(now + PAUSE_FIRST_S, PAUSE_FIRST_S))
         staying = {node for node in slow if node in suspects or now < self._pauses[node].until}
         new = {node for node in suspects if node not in slow and blame[node] >= SLOW_BLAME_S}
-        if 2 * len(staying | new) >= len(nodes):
+        if not _is_minority(staying | new, nodes):
             return staying
         for node in new:
             last, seconds = self._pauses.get(node), PAUSE_FIRST_S
@@ -57,3 +57,7 @@ class Slowness:
                 seconds = min(2 * last.seconds, PAUSE_MAX_S)
             self._pauses[node] = _Pause(now + seconds, seconds)
         return staying | new
+
+
+def _is_minority(some: Collection[StorageId], nodes: Collection[StorageId]) -> bool:
+    return 2 * len(some) < len(nodes)

@@ -1,0 +1,358 @@
+"""One machine's disk overrules no other, and each safeguard against that is needed."""
+
+from copy import deepcopy
+from random import Random
+from unittest.mock import patch
+
+import pytest
+from msgspec import Struct
+from msgspec.structs import fields, replace
+
+from shardkv_proto.rows import stored_row
+from shardkv_server.core import node as node_core
+from shardkv_server.core import registration
+from shardkv_server.core.context import InvariantError
+from shardkv_server.core.node import Node
+from shardkv_server.core.replication.comparison import Comparison
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.takeover import Takeover
+from shardkv_server.core.replication.transfer import Transfer
+from shardkv_server.core.scrubber import Scrubber
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.entries import EntryLog
+from tests.simulation import faults
+from tests.simulation.control import SimulatedController
+from tests.simulation.scripts import KEYS, play
+from tests.simulation.simulation import Simulation
+from tests.simulation.world import SimulationFailure
+
+SEEDS = range(3)
+
+
+def roll_back(stage, node, snapshot):
+    stage.cluster.spend_a_disk()
+    stage.cluster.forgetful.add(node.id)
+    node.disk, node.log = snapshot
+
+
+def tamper(stage):
+    stage.cluster.spend_a_disk()
+    stage.world.mark("tampered with")
+
+
+def crash_everything(stage):
+    stage.cluster.controller.crash()
+    for node in stage.cluster.nodes:
+        node.crash()
+
+
+def restart_everything(stage, but=()):
+    SimulatedController(stage.cluster)
+    for node in stage.cluster.nodes:
+        if node not in but:
+            node.start()
+
+
+def row_keys(stage, node):
+    copy = stage.copy_on(node)
+    return list(node.disk.records.irange(copy.start, copy.end))
+
+
+# Logs.
+
+
+def the_primary_loses_a_write_that_only_it_knew_to_be_committed(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary = stage.nodes[0]
+    snapshot = deepcopy((primary.disk, primary.log))
+    yield from stage.put("new")
+    crash_everything(stage)
+    roll_back(stage, primary, snapshot)
+    restart_everything(stage)
+    yield from stage.expect("new")
+
+
+def the_only_other_copy_up_has_been_dropped_from_the_set(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary, *others = stage.nodes
+    snapshot = deepcopy((primary.disk, primary.log))
+    yield from stage.put("new")
+    crash_everything(stage)
+    roll_back(stage, primary, snapshot)
+    restart_everything(stage, but=others)
+    yield from stage.until(lambda: len(stage.partition.in_sync) == 2, "a smaller set")
+    dropped, member = sorted(others, key=lambda node: node.id in stage.partition.in_sync)
+    dropped.start()
+    yield from stage.expect("new")
+    member.start()
+
+
+def an_old_directory_has_only_a_laggard_to_ask(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary, member, laggard = stage.nodes
+    snapshot = deepcopy((primary.disk, primary.log))
+    laggard.crash(noticed=True)
+    yield from stage.put("new")
+    yield 6  # The controller records how far each node has got.
+    crash_everything(stage)
+    roll_back(stage, primary, snapshot)
+    restart_everything(stage, but=[member])
+    yield from stage.expect("new", or_silence=True)
+    member.start()
+    yield from stage.expect("new")
+
+
+def the_backups_have_committed_what_their_primary_lacks(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary = stage.nodes[0]
+    snapshot = deepcopy((primary.disk, primary.log))
+    for _ in range(3):
+        yield from stage.put("new")
+    yield from stage.settle()
+    for node in stage.nodes[1:]:  # As when their logs have been trimmed.
+        stage.copy_on(node).forget_through(stage.copy_on(node).progress.commit)
+    primary.crash()
+    roll_back(stage, primary, snapshot)
+    primary.start()
+    yield from stage.expect("new")
+
+
+def logs_are_not_compared(swap):
+    swap(Takeover, "is_over", True)
+    swap(Takeover, "on_promise", lambda self, node, promise: None)
+
+
+def outsiders_logs_are_not_compared(swap):
+    on_promise = Takeover.on_promise
+
+    def hear_members(self, node, promise):
+        is_member = node in self._copy.record.in_sync
+        on_promise(self, node, promise if is_member else replace(promise, last=(0, 0)))
+
+    swap(Takeover, "on_promise", hear_members)
+
+
+def positions_are_not_recorded(swap):
+    swap(registration.Registration, "position", (0, 0))
+
+
+def backups_acknowledge_whatever_they_have_forgotten(swap):
+    holds = EntryLog.holds
+    swap(EntryLog, "holds", lambda log, i, epoch: i < log.base_index or holds(log, i, epoch))
+    swap(Copy, "vouches_for", lambda self, node, commit, commit_epoch: True)
+
+
+# The tree.
+
+
+def rows_are_hidden_while_the_primary_is_down(stage):
+    yield from stage.put("kept")
+    yield from stage.settle()
+    primary = stage.nodes[0]
+    hidden = row_keys(stage, primary)[3:6]
+    crash_everything(stage)
+    tamper(stage)
+    for key in hidden:
+        del primary.disk.records[key]
+    restart_everything(stage)
+    stage.client.timeout_s = 2
+    yield from stage.expect("kept")
+
+
+def rows_are_hidden_on_the_running_primary(stage):
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    del stage.nodes[0].disk.records[row_keys(stage, stage.nodes[0])[3]]
+    yield from stage.settle()
+    yield from stage.expect("kept")
+
+
+def a_deleted_row_comes_back_on_a_backup(stage):
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    records, key = stage.nodes[1].disk.records, row_keys(stage, stage.nodes[1])[3]
+    records[key + b"\0"] = records[key]
+    yield from stage.settle()
+    yield from stage.expect("kept")
+
+
+def the_primary_stores_a_wrong_row_with_the_right_sums(stage):
+    """As bad memory would have it do. Only the other copies can tell."""
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    primary = stage.nodes[0]
+    key = row_keys(stage, primary)[3]
+    primary.deliver(primary.core.context.store.put, key, stored_row(1, b"\x80"))
+    yield from stage.put("kept", KEYS[:1])
+    yield from stage.settle()
+    yield from stage.expect("kept")
+
+
+def a_copy_is_made_from_a_primary_that_has_lost_a_row(stage):
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    primary, _, learner = stage.nodes
+    primary.core.scrubber.tick = lambda: None  # As on a node so large that a pass takes hours.
+    del primary.disk.records[row_keys(stage, primary)[3]]
+    learner.deliver(stage.copy_on(learner).damage, "for the test")
+    for _ in range(100):
+        yield 0.02
+        if stage.copy_on(learner).is_whole and stage.copy_on(learner).size.count < len(KEYS):
+            raise SimulationFailure("the loss was passed on")
+    del primary.core.scrubber.tick
+    yield from stage.settle()
+    yield from stage.expect("kept")
+
+
+def the_outcome_of_a_write_is_hidden(stage):
+    client, name = stage.client, stage.client.new_request_id()
+
+    def put_under_that_name():
+        with patch.object(client, "new_request_id", lambda: name):
+            yield from stage.put("first")
+
+    yield from put_under_that_name()
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    stage.nodes[0].disk.records.pop(keyspace.RESULTS + name, None)  # Some runs forget it sooner.
+    yield 4
+    client.timeout_s = 0.5
+    yield from put_under_that_name()
+    client.timeout_s = 10
+    yield from stage.expect("kept")
+
+
+def nothing_is_scrubbed_at_the_start(swap):
+    swap(Scrubber, "start", lambda self: setattr(self, "_begins_at", self.started_at + 3))
+
+
+def nothing_is_scrubbed_later(swap):
+    swap(Scrubber, "tick", lambda self: None)
+
+
+def copies_are_not_compared(swap):
+    swap(Comparison, "renew", lambda self: None)
+
+
+def a_fresh_copy_is_not_compared(swap):
+    take = Transfer._take
+
+    def take_on_trust(self, chunk):
+        take(self, chunk)
+        if self._copy.progress.state == "damaged":
+            self._copy.become("whole")
+
+    swap(Transfer, "_take", take_on_trust)
+
+
+STORIES = [
+    (the_primary_loses_a_write_that_only_it_knew_to_be_committed, logs_are_not_compared),
+    (the_only_other_copy_up_has_been_dropped_from_the_set, outsiders_logs_are_not_compared),
+    (an_old_directory_has_only_a_laggard_to_ask, positions_are_not_recorded),
+    (rows_are_hidden_while_the_primary_is_down, nothing_is_scrubbed_at_the_start),
+    (rows_are_hidden_on_the_running_primary, nothing_is_scrubbed_later),
+    (a_deleted_row_comes_back_on_a_backup, nothing_is_scrubbed_later),
+    (the_outcome_of_a_write_is_hidden, nothing_is_scrubbed_later),
+    (the_primary_stores_a_wrong_row_with_the_right_sums, copies_are_not_compared),
+    (a_copy_is_made_from_a_primary_that_has_lost_a_row, a_fresh_copy_is_not_compared),
+]
+
+
+def check_safeguard(story, breakage, monkeypatch):
+    for seed in SEEDS:
+        play(story, seed)
+    breakage(monkeypatch.setattr)
+    with pytest.raises((SimulationFailure, InvariantError)):
+        for seed in SEEDS:
+            play(story, seed)
+
+
+@pytest.mark.parametrize(("story", "breakage"), STORIES, ids=lambda each: each.__name__)
+def test_nothing_is_lost_unless_the_safeguard_is_off(story, breakage, monkeypatch):
+    check_safeguard(story, breakage, monkeypatch)
+
+
+def test_backups_refuse_an_old_primary_even_if_it_has_passed_every_other_check(monkeypatch):
+    logs_are_not_compared(monkeypatch.setattr)
+    positions_are_not_recorded(monkeypatch.setattr)
+    story = the_backups_have_committed_what_their_primary_lacks
+    check_safeguard(story, backups_acknowledge_whatever_they_have_forgotten, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("fault", "breakage"),
+    [
+        (faults.damaged_tail, logs_are_not_compared),
+        (faults.hidden_records, nothing_is_scrubbed_at_the_start),
+    ],
+    ids=lambda each: each.__name__,
+)
+def test_random_faults_show_it_too(fault, breakage, monkeypatch):
+    breakage(monkeypatch.setattr)
+    monkeypatch.setattr(node_core, "check_own_records", lambda store: None)
+    for seed in range(400):
+        try:
+            Simulation(seed, [fault]).run()
+        except (SimulationFailure, InvariantError) as failure:
+            if "no progress" not in str(failure):
+                break
+        except KeyError:  # It was the node's own records that were hidden.
+            continue
+    else:
+        pytest.fail("every seed passed with the safeguard switched off")
+    monkeypatch.undo()
+    Simulation(seed, [fault]).run()
+
+
+# What peers send.
+
+
+def garbled(value, random):
+    """With one part changed, to something that still decodes."""
+    match value:
+        case Struct() if names := [field.name for field in fields(value)]:
+            name = random.choice(names)
+            return replace(value, **{name: garbled(getattr(value, name), random)})
+        case list() | tuple() if value:
+            at = random.randrange(len(value))
+            changed = [*value[:at], garbled(value[at], random), *value[at + 1 :]]
+            return type(value)(changed[1:] if random.random() < 0.3 else changed)
+        case bool():
+            return not value
+        case int():
+            return random.choice([-1, 0, value - 1, value + 1, value + 1_000])
+        case bytes():
+            return random.choice([b"", value[1:], value + b"\xff", random.randbytes(9)])
+    return value
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_nothing_that_a_peer_sends_ends_a_node(seed, monkeypatch):
+    """Lies can cost copies, which is why this is no ordinary fault, and the run is never healed."""
+    receive, contain, random = Node.receive, Node._contain, Random(seed)
+    simulation, told = Simulation(seed, [faults.crash]), []
+
+    def receive_lies(self, sender, messages):
+        for message in messages:
+            if simulation.metadata.map.tables and random.random() < 0.05:
+                told.append(message := garbled(message, random))
+            receive(self, sender, [message])
+
+    monkeypatch.setattr(Node, "receive", receive_lies)
+    monkeypatch.setattr(simulation.invariants, "on_commit", lambda copy, entries: None)
+    simulation.on_map = lambda before: None
+    simulation.workloads = simulation.workloads[:1]
+    with simulation._instrumented(), patch.object(Node, "_contain", contain):
+        simulation._found()
+        simulation._work_under_faults()
+    assert told
+    assert not simulation.world.marks["data file replaced"]

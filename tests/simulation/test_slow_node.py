@@ -1,0 +1,116 @@
+"""Writes go on without a slow node, and nobody is dropped where all are slow."""
+
+import pytest
+
+from shardkv_router.controller import slowness
+from shardkv_server.core.delays import Delays
+from tests.simulation.faults import stutter
+from tests.simulation.scripts import play
+from tests.simulation.world import SimulationFailure
+
+QUICK_SYNC_S = 0.002
+
+
+def stuttering(stopped_s, running_s):
+    def slow_down(stage, nodes, seconds):
+        yield from stutter(nodes, seconds, stopped_s, running_s)
+
+    return slow_down
+
+
+def slow_disks(stage, nodes, seconds):
+    for node in nodes:
+        node.sync_s = 0.1
+    yield seconds
+    for node in nodes:
+        node.sync_s = QUICK_SYNC_S
+
+
+WAYS = {
+    "stops for long": stuttering(2.0, 0.2),
+    "stops often": stuttering(0.2, 0.02),
+    "stops until it is down": stuttering(3.5, 0.7),
+    "slow disk": slow_disks,
+}
+
+
+def writes_a_second(stage, seconds):
+    began, count = stage.world.now, 0
+    while stage.world.now < began + seconds:
+        count += yield from stage.put("x", [0])
+        yield 0.02
+    return count / (stage.world.now - began)
+
+
+def one_is_slow(slow_down, rank):
+    def story(stage):
+        yield from stage.settle()
+        usual, node = (yield from writes_a_second(stage, 2)), stage.nodes[rank]
+        stage.world.spawn(slow_down(stage, [node], 30))
+        yield from writes_a_second(stage, 15)
+        if (rate := (yield from writes_a_second(stage, 12))) < usual / 2:
+            raise SimulationFailure(f"{rate:.0f} writes a second, down from {usual:.0f}")
+        assert [n for n in stage.cluster.nodes if stage.record_of(n).slow] == [node]
+        assert node.id not in stage.partition.in_sync
+
+    return story
+
+
+def all_are_slow(slow_down):
+    def story(stage):
+        yield from stage.settle()
+        stage.world.spawn(slow_down(stage, stage.cluster.nodes, 20))
+        for _ in range(20):
+            yield from writes_a_second(stage, 1)
+            if any(stage.record_of(node).slow for node in stage.cluster.nodes):
+                raise SimulationFailure("a node was singled out")
+
+    return story
+
+
+@pytest.mark.parametrize("rank", [0, 1], ids=["primary", "backup"])
+@pytest.mark.parametrize("way", WAYS)
+def test_writes_go_on_without_it_and_it_rejoins_once_it_is_well(way, rank):
+    play(one_is_slow(WAYS[way], rank))
+
+
+def test_they_do_not_if_nobody_is_blamed(monkeypatch):
+    monkeypatch.setattr(Delays, "report", lambda self: {})
+    with pytest.raises(SimulationFailure, match="writes a second"):
+        play(one_is_slow(slow_disks, 1))
+
+
+@pytest.mark.parametrize("way", ["stops for long", "stops often", "slow disk"])
+def test_nobody_is_dropped_where_all_are_slow(way):
+    play(all_are_slow(WAYS[way]))
+
+
+def test_somebody_is_if_blame_alone_decides(monkeypatch):
+    monkeypatch.setattr(slowness, "_is_minority", lambda some, nodes: True)
+    with pytest.raises(SimulationFailure, match="singled out"):
+        play(all_are_slow(WAYS["stops for long"]))
+
+
+def test_a_slow_node_stands_in_for_one_that_dies():
+    def story(stage):
+        yield from stage.settle()
+        _, dying, slow = stage.nodes
+        stage.world.spawn(slow_disks(stage, [slow], 25))
+        yield from writes_a_second(stage, 12)
+        assert slow.id not in stage.partition.in_sync
+        dying.crash(noticed=True)
+        assert (yield from stage.put("x"))
+        assert stage.record_of(slow).slow
+        dying.start()
+
+    play(story)
+
+
+def test_the_pause_doubles():
+    judge, slow, spells = slowness.Slowness(), set(), []
+    for now in range(200):
+        judge.hear("a", {} if slow else {"b": 10.0}, now)
+        was_slow, slow = slow, judge.judge("abc", slow, now)
+        spells += [0] if slow and not was_slow else []
+        spells[-1] += len(slow)
+    assert spells[:4] == [10, 20, 40, 80]
