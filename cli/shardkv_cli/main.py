@@ -54,6 +54,7 @@ SECTIONS = {
         "backup": "backups:backup",
         "restore": "backups:restore",
         "recover": "recover:recover",
+        "clock": "clock:clock",
         "router": "daemons:router",
         "node": "daemons:node",
         "security": "security:security",

@@ -45,6 +45,7 @@ NEEDS: dict[str, Role] = {
     "ListPartitions": "read",
     "ListIndexes": "read",
     "GetOutlook": "read",
+    "GetClock": "read",
     "GetPlan": "read",
     "ListPlans": "read",
     "GetPolicy": "read",

@@ -243,6 +243,31 @@ class GetOutlook(Question[Outlook], frozen=True):
     """What only the controller knows of the cluster's status."""
 
 
+class MemberClock(Struct, frozen=True):
+    name: str  # A router's is its address.
+    role: Literal["node", "router"]
+    host: str
+    wall_ms: int | None  # None if it has not reported lately.
+    skew_ms: int | None  # How far that is ahead of cluster time.
+
+
+class ClockInfo(Struct, frozen=True):
+    time_ms: int | None  # None until the controller has found it out.
+    members: list[MemberClock]
+
+
+class GetClock(Question[ClockInfo], frozen=True):
+    pass
+
+
+class SetClock(Command[ClockInfo], frozen=True):
+    """Step cluster time to the wall clock of a node or a router."""
+
+    member: str
+    seen_ms: int  # What that clock showed the operator. If it has jumped since, the command fails.
+    who: str = ""
+
+
 class MakePlan(Command[PlanInfo], frozen=True):
     """Store a plan that evens out the cluster. Nothing moves until it is approved."""
 
@@ -363,6 +388,7 @@ PlanCommand: TypeAlias = (
     MakePlan | AlterTable | SaltKey | RekeyTable | SteerPlan | GetPlan | ListPlans | SetPolicy
 )
 LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
+ClockCommand: TypeAlias = GetClock | SetClock
 IndexCommand: TypeAlias = CreateIndex | DropIndex | ListIndexes
 AnyCommand: TypeAlias = (
     GetRevision
@@ -377,6 +403,7 @@ AnyCommand: TypeAlias = (
     | GetHeatMap
     | LayoutCommand
     | TokenCommand
+    | ClockCommand
     | IndexCommand
     | FinishRestore
     | ListCandidates

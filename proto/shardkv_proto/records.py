@@ -43,6 +43,13 @@ class Router(_Record, frozen=True):
     dashboard: str = ""  # A URL, if it serves one.
 
 
+class Steps(_Record, frozen=True):
+    """What is added to steady time, as `shardkv_proto.clock` explains."""
+
+    time_ms: int = 0
+    request_ms: int = 0  # It only rises, past ids that nodes hold from a clock that was ahead.
+
+
 class Cluster(_Record, frozen=True):
     id: str
     metadata: str  # Which store keeps these records, in words for an operator.
@@ -50,6 +57,7 @@ class Cluster(_Record, frozen=True):
     routers: tuple[Router, ...] = ()
     # The latest controllers, oldest first: the revision that each found, and a random name for it.
     terms: tuple[tuple[int, str], ...] = ()
+    steps: Steps = Steps()
 
     def with_term(self, revision: int, name: str) -> "Cluster":
         if self.terms and self.terms[-1][1] == name:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import re
 import signal
-import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
@@ -22,7 +21,9 @@ from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
 from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions, is_loopback
+from shardkv.internal.serving.timekeeping import keep_time
 from shardkv_proto import __version__
+from shardkv_proto.clock import Reading, SteadyClock
 from shardkv_proto.control import Heartbeat
 from shardkv_proto.errors import UNDECODABLE, InvalidRequest
 from shardkv_proto.limits import REPLICAS_MAX
@@ -35,7 +36,7 @@ from shardkv_router.controller import Settings
 from shardkv_router.metadata.store import Store
 from shardkv_router.peers import Peers
 from shardkv_router.seed import plant, read_seed
-from shardkv_router.steward import Steward
+from shardkv_router.steward import CLOCK, Steward
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
         add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers.grpc)
+        running.callback(asyncio.create_task(_keep_time(feed, me, credentials)).cancel)
         health = asyncio.create_task(ports.report_health())
 
         await ports.peers.start()
@@ -122,6 +124,16 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
     log.info("stopped")
 
 
+async def _keep_time(feed: MapFeed, me: Router, credentials: Credentials) -> None:
+    """The controller's own router is a member like any other, whose count outlasts its term."""
+    steady = SteadyClock(CLOCK)
+
+    def read() -> Reading:
+        return steady.reading(feed.map.cluster.id if feed.map.cluster else "", me.address)
+
+    await keep_time(feed, steady, read, credentials)
+
+
 def open_store(options: RouterOptions) -> Store:
     if options.data is not None:
         from shardkv_router.metadata.local import LocalStore
@@ -143,6 +155,16 @@ class _PeerService(RouterPeerServicer):
     async def Admin(self, request: pb.Command, context: Any) -> pb.Answer:
         return await self._admin.from_router(request)
 
+    async def SyncClock(self, request: Frame, context: Any) -> Frame:
+        try:
+            reading = msgspec.msgpack.decode(request.body, type=Reading)
+        except UNDECODABLE as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad reading: {error}")
+        if not (term := self._steward.term):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "not the controller")
+        assert term
+        return Frame(body=msgspec.msgpack.encode(term.core.sync_clock(reading, CLOCK.now())))
+
     async def Attach(self, frames: AsyncIterator[Frame], context: Any) -> None:  # type: ignore[override]
         term, stream, node = self._steward.term, next(self._streams), None
         try:
@@ -163,5 +185,5 @@ class _PeerService(RouterPeerServicer):
                 self._steward.wake()
         finally:
             if term and node:
-                term.core.closed(node, stream, time.monotonic())
+                term.core.closed(node, stream, CLOCK.now())
                 self._steward.wake()

@@ -17,6 +17,7 @@ from typing import NoReturn, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from shardkv.internal.clock import SystemClock
 from shardkv.internal.feed import MapFeed
 from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable, SaltKey
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
@@ -42,6 +43,8 @@ RETRY_PAUSE_S = 0.1
 _QUIET_START_S = 2.0
 _REASONS_LOGGED_MAX = 20
 
+CLOCK = SystemClock()
+
 
 class Term:
     """This router's time as controller."""
@@ -59,13 +62,18 @@ class Term:
         self.planner = ThreadPoolExecutor(1, "planner")
         self._wake = wake
         self.core = Controller(
-            snapshot.revision, snapshot.records, time.monotonic(), settings, self._aside
+            snapshot.revision, snapshot.records, CLOCK.now(), settings, self._aside
         )
-        self.core.set_time(datetime.now(UTC))
+        self.tick()
         self.surveyor = Surveyor(self.core, peers, wake)
         self.surveying = asyncio.create_task(self.surveyor.run())
         self.settled = True  # The core knows what became of its last decision.
         self.callers: dict[int, asyncio.Future[object]] = {}
+
+    def tick(self) -> None:
+        self.core.tick(CLOCK.now())
+        time_ms = self.core.time_ms() or CLOCK.wall_ms()
+        self.core.set_time(datetime.fromtimestamp(time_ms / 1000, UTC))
 
     def _aside(self, work: Callable[[], T]) -> Future[T]:
         future = self.planner.submit(work)
@@ -147,8 +155,7 @@ class Steward:
         while True:
             await asyncio.sleep(TICK_S)
             if self.term:
-                self.term.core.tick(time.monotonic())
-                self.term.core.set_time(datetime.now(UTC))
+                self.term.tick()
             self.wake()
 
     async def _step(self) -> None:

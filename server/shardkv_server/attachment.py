@@ -1,4 +1,4 @@
-"""The node's stream of heartbeats and petitions to whichever router is the controller."""
+"""What a node sends to whichever router is the controller: heartbeats, petitions and its clocks."""
 
 import asyncio
 import logging
@@ -10,7 +10,9 @@ import grpc
 import msgspec
 from msgspec.structs import replace
 
+from shardkv.internal.clock import boot_id
 from shardkv.internal.credentials import Credentials
+from shardkv.internal.serving.timekeeping import keep_time
 from shardkv.internal.transport import open_channel
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
 from shardkv_proto.errors import Error
@@ -35,8 +37,21 @@ class Attachment:
         self._stopping = False
         driver.feed.listeners.append(lambda *_: self._on_map())
 
-    async def run(self) -> NoReturn:
-        """Raises if the controller turns the node away for good."""
+    async def run(self) -> None:
+        """Until cancelled. Raises if the controller turns the node away for good."""
+        tasks = [asyncio.create_task(work) for work in (self._keep_time(), self._stay_attached())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _keep_time(self) -> NoReturn:
+        node = self._driver.node
+        node.context.steady.recall(boot_id())
+        await keep_time(self._driver.feed, node.context.steady, node.read_clocks, self._credentials)
+
+    async def _stay_attached(self) -> NoReturn:
         complaint = None
         while True:
             if address := self._controller_address():

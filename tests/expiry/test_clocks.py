@@ -1,4 +1,4 @@
-"""Exact moments, on simulated nodes whose clocks can be set and whose disks can stall."""
+"""Exact moments, on simulated nodes whose time can be set and whose disks can stall."""
 
 from itertools import count
 
@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.admin import DropTable
+from shardkv_proto.clock import SteadyClock
 from shardkv_proto.keys import END
 from shardkv_proto.operations import ABSENT, Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row, fields_of
@@ -33,6 +34,14 @@ class Rig:
 
     def run(self, seconds):
         self.cluster.world.run_until(self.cluster.world.now + seconds)
+
+    def hurry(self, *nodes):
+        """Put their counts of cluster time a minute ahead, and let nobody put them right."""
+        for node in nodes:
+            steady = node.core.context.steady
+            steady.origin_ms += MINUTE_MS
+            steady.take = lambda answer, asked_at: None
+            steady.reading = SteadyClock(node.clock).reading
 
     def position(self, key):
         return self.table.schema.position([key])
@@ -74,7 +83,7 @@ def no_reaper(monkeypatch):
 @pytest.mark.usefixtures("no_reaper")
 def test_a_read_is_answered_only_once_the_deletion_has_committed(rig):
     rig.put([1], MINUTE_MS)
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     answers = rig.get([1])
     assert not answers
     rig.run(0.3)
@@ -89,7 +98,7 @@ def test_a_row_that_is_being_prolonged_is_not_called_gone(rig):
     rig.run(0.05)
     body = Change.of().encode(rig.table.schema)
     rig.write(Write(0, rig.position(1), Kind.UPDATE, body, ttl_ms=9 * MINUTE_MS))
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     answers = rig.get([1, 2])
     rig.run(0.3)
     assert answers[0].statuses == [Status.RETRY, Status.OK]
@@ -99,7 +108,7 @@ def test_a_row_that_is_being_prolonged_is_not_called_gone(rig):
 @pytest.mark.usefixtures("no_reaper")
 def test_a_failed_condition_commits_the_expiry_that_it_rests_on(rig):
     rig.put([1, 2], MINUTE_MS)
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     answers = rig.write(
         Write(0, rig.position(1), Kind.DELETE, b"", if_version=1),
         Write(1, rig.position(2), Kind.DELETE, b"", if_version=ABSENT),
@@ -109,9 +118,9 @@ def test_a_failed_condition_commits_the_expiry_that_it_rests_on(rig):
     assert rig.stored(rig.backup) == []
 
 
-def test_a_backups_clock_hides_rows_from_stale_reads_and_deletes_nothing(rig):
+def test_a_backups_count_hides_rows_from_stale_reads_and_deletes_nothing(rig):
     rig.put([1], MINUTE_MS)
-    rig.backup.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.backup)
     rig.run(3)
     assert rig.get([1], rig.backup)[0].values == [b""]
     assert len(rig.stored(rig.backup)) == len(rig.stored(rig.primary)) == 1
@@ -119,8 +128,7 @@ def test_a_backups_clock_hides_rows_from_stale_reads_and_deletes_nothing(rig):
 
 def test_a_new_primary_reaps_what_it_passed_over_as_a_backup(rig):
     rig.put([1], MINUTE_MS)
-    for node in rig.cluster.nodes:
-        node.clock.skew_ms = 0 if node is rig.primary else MINUTE_MS
+    rig.hurry(*(node for node in rig.cluster.nodes if node is not rig.primary))
     rig.run(2)
     assert len(rig.stored(rig.backup)) == 1
     rig.primary.crash(noticed=True)
@@ -133,7 +141,7 @@ def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
     copy = rig.replica.copy
     record, last_index = copy.record, copy.log.last_index
     copy.record = replace(record, sealed=True)
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     rig.run(3)
     assert copy.log.last_index == last_index
     copy.record = record
@@ -145,7 +153,7 @@ def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
 def test_a_small_limit_crosses_many_due_rows_in_one_page(rig):
     rig.put(range(-300, 0), MINUTE_MS)
     rig.put([1, 2], 0)
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     answers = rig.send(rig.primary, rig.primary.core.reads.scan, Scan(b"", END, limit=1))
     rig.run(0.3)
     assert list(map(fields_of, answers[0].values)) == [{"key": 1}]
@@ -157,7 +165,7 @@ def test_the_reaper_reads_due_rows_only_and_then_rests(rig, monkeypatch):
     rig.put([1, 2, 3], MINUTE_MS)
     read, looked_at = Evaluation.read, []
     monkeypatch.setattr(Evaluation, "read", lambda e, at: looked_at.append(at) or read(e, at))
-    rig.primary.clock.skew_ms = MINUTE_MS
+    rig.hurry(rig.primary)
     rig.run(3)
     assert looked_at == list(map(rig.position, [1, 2, 3]))
     assert len(rig.stored(rig.backup)) == len(rig.stored(rig.backup, keyspace.SCHEDULE)) == 1_500

@@ -64,7 +64,9 @@ def test_roles_hold_on_every_route(secured, entry, route):
         assert [row["id"] for row in table.scan(lt=30)] == list(KEYS)
         assert db.status().nodes
         assert db.admin(admin.SetPolicy()).policy == "manual"
-        for command in (admin.SetPolicy("auto"), admin.ListTokens(), admin.Verify()):
+        assert db.admin(admin.GetClock()).time_ms
+        step = admin.SetClock("node1", 0)
+        for command in (admin.SetPolicy("auto"), admin.ListTokens(), admin.Verify(), step):
             with pytest.raises(Denied, match="needs the admin role"):
                 db.admin(command)
 

@@ -1,11 +1,12 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry` or `heirs` before them chooses that workload.
+The word `indexes`, `expiry`, `heirs`, `clocks` or `steps` before them chooses that workload.
 """
 
 import sys
 from collections import Counter
 
+from tests.simulation.clocks import ClockSimulation, StepSimulation
 from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.heirs import HeirSimulation
 from tests.simulation.indexes import IndexSimulation
@@ -29,6 +30,12 @@ def main(simulation, first, last=None):
     return bool(failures)
 
 
-NAMED = {"indexes": IndexSimulation, "expiry": ExpirySimulation, "heirs": HeirSimulation}
+NAMED = {
+    "indexes": IndexSimulation,
+    "expiry": ExpirySimulation,
+    "heirs": HeirSimulation,
+    "clocks": ClockSimulation,
+    "steps": StepSimulation,
+}
 named = NAMED.get(sys.argv[1])
 sys.exit(main(named or Simulation, *map(int, sys.argv[1 + bool(named) :])))

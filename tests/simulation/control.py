@@ -3,15 +3,16 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from shardkv_proto.clock import SteadyClock
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Cluster, Router, is_map_key
 from shardkv_router.controller import TICK_S, Controller
 from shardkv_server.core import survey
-from tests.simulation.world import Process
-
-ROUTERS = "routers"  # One end of every link to the routing tier.
+from tests.simulation.nodes import DriftingClock
+from tests.simulation.timekeeping import keep_time
+from tests.simulation.world import ROUTERS, Process
 
 
 class Metadata:
@@ -61,8 +62,10 @@ class SimulatedController(Process):
         cluster.controllers[self.name] = self
         self.cluster = cluster
         self.running = True
+        self.host = cluster.router_host or self.name
+        self.clock = DriftingClock(self.world, self.host, drift=0.0005)
         self.core = Controller(
-            metadata.map.revision, metadata.records, self.world.now, cluster.settings
+            metadata.map.revision, metadata.records, self.clock.now(), cluster.settings
         )
         router = Router(address=self.name, peer_address=self.name, version="", controller=True)
         self.core.describe(Cluster(id="sim", metadata="", default_replicas=3, routers=(router,)))
@@ -70,6 +73,8 @@ class SimulatedController(Process):
         self._askers = {}
         self.later(0, self._tick)
         self.later(0, self._survey)
+        steady = SteadyClock(self.clock)
+        keep_time(self, steady, lambda: steady.reading("sim", self.name), lambda: self)
 
     def hear(self, node, stream, beat):
         self.world.send(node.name, ROUTERS, self.deliver, self.core.heartbeat, stream, beat)
@@ -78,7 +83,7 @@ class SimulatedController(Process):
         storage_id = node.id
 
         def notice():
-            self.core.closed(storage_id, stream, self.world.now)
+            self.core.closed(storage_id, stream, self.clock.now())
 
         self.world.send(node.name, ROUTERS, self.deliver, notice)
 
@@ -114,7 +119,7 @@ class SimulatedController(Process):
         self.core.reload(self.metadata.map.revision, self.metadata.records)
 
     def _tick(self):
-        self.core.tick(self.world.now)
+        self.core.tick(self.clock.now())
         self.core.set_time(datetime.fromtimestamp(self.world.now, UTC))
         self.later(TICK_S, self._tick)
 

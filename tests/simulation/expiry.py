@@ -4,6 +4,7 @@ from collections import defaultdict
 from itertools import count
 from unittest.mock import patch
 
+from shardkv_proto.clock import TOLERANCE_MS
 from shardkv_proto.errors import NotFound, Unavailable
 from shardkv_proto.expiry import NEVER
 from shardkv_proto.filters import encode_where
@@ -51,8 +52,8 @@ class Expiry:
         random = self._world.random
         while self._cluster.is_working:
             node = random.choice(self._cluster.nodes)
-            if abs(node.clock.skew_ms) <= 500:
-                node.clock.skew_ms = random.randint(-500, 500)
+            if node.running and (steady := node.core.context.steady).is_told:
+                steady.origin_ms += random.randint(-500, 500)  # Until it is next told the time.
             yield random.expovariate(1 / 0.1)
 
     def _row(self, key):
@@ -131,7 +132,7 @@ class Expiry:
                 (node.name, fields_of(stored))
                 for node in self._nodes()
                 for _, stored in _section(node, keyspace.ROWS)
-                if is_due(stored, node.clock.wall_ms())
+                if is_due(stored, node.clock.wall_ms() - TOLERANCE_MS)
             ]
             if not due and not any(node.core.context.outbox_size for node in self._nodes()):
                 return

@@ -12,6 +12,7 @@ from shardkv_server.core.node import Node
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.disks import MemoryDisk, MemoryLog
+from tests.simulation.timekeeping import keep_time
 from tests.simulation.world import Process, SimulationFailure
 
 WALL_START_MS = 1_700_000_000_000
@@ -21,17 +22,22 @@ _decode = Decoder(Message).decode
 
 
 class DriftingClock:
-    def __init__(self, world):
-        self._world = world
-        self._rate = world.random.uniform(0.955, 1.045)
+    def __init__(self, world, host, drift=0.045):
+        self._world, self._host = world, host
+        self._rate = world.random.uniform(1 - drift, 1 + drift)
         self._origin = world.random.uniform(0, 1000)  # A reboot forgets the old readings.
+        self.boot = str(self._origin)
         self.skew_ms = 0
 
     def now(self):
         return self._origin + self._world.now * self._rate
 
+    def leap(self, seconds):
+        self._origin += seconds
+
     def wall_ms(self):
-        return WALL_START_MS + int(self._world.now * 1000) + self.skew_ms
+        error_ms = self._world.clock_errors_ms[self._host] + self.skew_ms
+        return WALL_START_MS + int(self._world.now * 1000) + error_ms
 
 
 class SimulatedNode(Process):
@@ -39,7 +45,7 @@ class SimulatedNode(Process):
         super().__init__(cluster.world, name)
         self.cluster = cluster
         self.host = name
-        self.core = None
+        self.core = self.clock = None
         self.sync_s = 0.002
         self.checkpoint_s = 0.02
         self.stopping = False
@@ -57,7 +63,8 @@ class SimulatedNode(Process):
     def start(self):
         world = self.world
         self.running, self.stopping = True, False
-        self.clock = DriftingClock(world)
+        if self.clock is None or world.chance(self.cluster.reboots):
+            self.clock = DriftingClock(world, self.host)
         random = Random(world.random.random())
         try:
             self.core = Node(self.id, self.disk, self.log.batches(), self.clock, random)
@@ -69,6 +76,12 @@ class SimulatedNode(Process):
         self._stream = self._attached_to = None
         self.later(world.random.uniform(0, TICK_S), self._tick)
         self.later(0, self._beat)
+        self.core.context.steady.recall(self.clock.boot)
+        keep_time(self, self.core.context.steady, self.core.read_clocks, self._controller)
+
+    def _controller(self):
+        router = self.core.context.map.controller
+        return router and self.cluster.controllers[router.address]
 
     def _start_over(self):
         self.world.mark("data file replaced", self.name)

@@ -41,6 +41,8 @@ class Simulation:
         self.by_id, self.controllers, self.clients = {}, {}, []
         self.turn_s = world.random.choice([0, 0.002])  # Between an event and its flush, at most.
         self.forgetful = set()  # Storage ids whose disks have gone back in time.
+        self.reboots = 0.5  # The chance that a node's machine has restarted with it.
+        self.router_host = None  # By default, each controller has its own.
         self.stream_numbers = count()
         self.metadata = Metadata(self)
         self.invariants = Invariants(self)
@@ -133,6 +135,8 @@ class Simulation:
             node.start()
         nodes = self.metadata.map.nodes
         self._wait(lambda: "" if len(nodes) == len(self.nodes) else "a node has not joined")
+        steadies = [node.core.context.steady for node in self.nodes]
+        self._wait(lambda: "" if all(s.is_told for s in steadies) else "a node lacks the time")
         self.controller.submit(self._table_order(), lambda answer: None)
         self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)
 

@@ -5,6 +5,8 @@ from collections import Counter
 from itertools import count
 from random import Random
 
+ROUTERS = "routers"  # One end of every link to the routing tier.
+
 
 class SimulationFailure(Exception):
     """A promise was broken."""
@@ -17,6 +19,7 @@ class World:
         self.marks = Counter()  # What happened, so that tests can tell that it did.
         self.trace = trace
         self.cuts = set()  # (from, to)
+        self.clock_errors_ms = Counter()  # By host. They outlast a restart.
         self.loss = self.repeats = self.stragglers = 0.0
         self._events = []
         self._order = count()

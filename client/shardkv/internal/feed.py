@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 import grpc
 
+from shardkv.internal.clock import SystemClock
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.transport import describe, diagnose, open_channel
 from shardkv_proto.clustermap import ClusterMap
@@ -36,7 +36,9 @@ class MapFeed:
         self.refusers: set[str] = set()  # Those of the failures that are for want of trust.
 
         self._changed = asyncio.Event()
-        self.set_clock(time.time_ns() // 1_000_000)
+        self._clock = SystemClock()
+        self._clock_origin_ms: float | None = None
+        self.set_clock(self._clock.wall_ms())  # Until the cluster says better.
 
     def publish(self, revision: int, changes: Mapping[str, bytes]) -> None:
         records = self.map.apply(revision, changes)
@@ -62,11 +64,18 @@ class MapFeed:
             await self.changed()
 
     def clock_ms(self) -> int:
-        """The cluster's time, which this machine's wall clock may be far from."""
-        return self._clock_offset_ms + time.monotonic_ns() // 1_000_000
+        """The cluster's time for request ids, which this machine's wall clock may be far from."""
+        origin_ms = self._clock_origin_ms
+        return 0 if origin_ms is None else round(origin_ms + self._clock.now() * 1000)
 
     def set_clock(self, clock_ms: int) -> None:
-        self._clock_offset_ms = clock_ms - time.monotonic_ns() // 1_000_000
+        """A server that does not know the time says 0."""
+        if clock_ms:
+            self._clock_origin_ms = clock_ms - self._clock.now() * 1000
+
+    def forget_clock(self) -> None:
+        """For a server, which must not pass its own wall clock off as the cluster's."""
+        self._clock_origin_ms = None
 
 
 async def follow(

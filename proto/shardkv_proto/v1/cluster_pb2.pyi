@@ -158,7 +158,7 @@ class MapUpdate(_message.Message):
     whole: _builtins.bool
     """The records replace all earlier ones."""
     clock_ms: _builtins.int
-    """The sender's wall clock, which request ids are stamped by."""
+    """The cluster's time for request ids, or 0 if it is not known."""
     @_builtins.property
     def records(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """See `shardkv_proto.records`. An empty value is a deletion."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shardkv_proto.v1 import cluster_pb2 as shardkv__proto_dot_v1_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardkv_proto/v1/peer.proto\x12\nshardkv.v1\x1a\x1eshardkv_proto/v1/cluster.proto\"\x15\n\x05\x46rame\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x32>\n\x08NodePeer\x12\x32\n\x07Inquire\x12\x13.shardkv.v1.Command\x1a\x12.shardkv.v1.Answer2r\n\nRouterPeer\x12\x32\n\x06\x41ttach\x12\x11.shardkv.v1.Frame\x1a\x11.shardkv.v1.Frame(\x01\x30\x01\x12\x30\n\x05\x41\x64min\x12\x13.shardkv.v1.Command\x1a\x12.shardkv.v1.Answerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardkv_proto/v1/peer.proto\x12\nshardkv.v1\x1a\x1eshardkv_proto/v1/cluster.proto\"\x15\n\x05\x46rame\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x32>\n\x08NodePeer\x12\x32\n\x07Inquire\x12\x13.shardkv.v1.Command\x1a\x12.shardkv.v1.Answer2\xa5\x01\n\nRouterPeer\x12\x32\n\x06\x41ttach\x12\x11.shardkv.v1.Frame\x1a\x11.shardkv.v1.Frame(\x01\x30\x01\x12\x31\n\tSyncClock\x12\x11.shardkv.v1.Frame\x1a\x11.shardkv.v1.Frame\x12\x30\n\x05\x41\x64min\x12\x13.shardkv.v1.Command\x1a\x12.shardkv.v1.Answerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FRAME']._serialized_end=96
   _globals['_NODEPEER']._serialized_start=98
   _globals['_NODEPEER']._serialized_end=160
-  _globals['_ROUTERPEER']._serialized_start=162
-  _globals['_ROUTERPEER']._serialized_end=276
+  _globals['_ROUTERPEER']._serialized_start=163
+  _globals['_ROUTERPEER']._serialized_end=328
 # @@protoc_insertion_point(module_scope)

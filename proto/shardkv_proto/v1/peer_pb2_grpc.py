@@ -113,6 +113,11 @@ class RouterPeerStub:
                 request_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
                 _registered_method=True)
+        self.SyncClock = channel.unary_unary(
+                '/shardkv.v1.RouterPeer/SyncClock',
+                request_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
+                _registered_method=True)
         self.Admin = channel.unary_unary(
                 '/shardkv.v1.RouterPeer/Admin',
                 request_serializer=shardkv__proto_dot_v1_dot_cluster__pb2.Command.SerializeToString,
@@ -132,6 +137,13 @@ class RouterPeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SyncClock(self, request, context):
+        """A member's `Reading` of its clocks, and the controller's answer (`shardkv_proto.clock`).
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Admin(self, request, context):
         """A command that another router passes on to the controller.
         """
@@ -144,6 +156,11 @@ def add_RouterPeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Attach': grpc.stream_stream_rpc_method_handler(
                     servicer.Attach,
+                    request_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
+            ),
+            'SyncClock': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncClock,
                     request_deserializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
             ),
@@ -178,6 +195,33 @@ class RouterPeer:
             request_iterator,
             target,
             '/shardkv.v1.RouterPeer/Attach',
+            shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
+            shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SyncClock(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.RouterPeer/SyncClock',
             shardkv__proto_dot_v1_dot_peer__pb2.Frame.SerializeToString,
             shardkv__proto_dot_v1_dot_peer__pb2.Frame.FromString,
             options,

@@ -21,6 +21,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardkv_proto.admin import (
+    ClockCommand,
     Created,
     CreateIndex,
     CreateTable,
@@ -28,14 +29,18 @@ from shardkv_proto.admin import (
     DropIndex,
     DropTable,
     FinishRestore,
+    GetClock,
     GetRevision,
     LayoutCommand,
     ListTokens,
+    Outlook,
     Refound,
     Revision,
     RevokeToken,
+    SetClock,
     TokenCommand,
 )
+from shardkv_proto.clock import Reading, TimeAnswer
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Built, Copied, Heartbeat, Sealed
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
@@ -51,6 +56,7 @@ from shardkv_proto.records import (
     open_record,
 )
 from shardkv_router.controller import refounding, restoring, tables, tokens
+from shardkv_router.controller.clock import ClusterClock
 from shardkv_router.controller.draft import Draft
 from shardkv_router.controller.indexing import Indexer
 from shardkv_router.controller.leadership import Leadership
@@ -71,6 +77,7 @@ _Change: TypeAlias = (
     | DropIndex
     | LayoutCommand
     | TokenCommand
+    | ClockCommand
 )
 Order: TypeAlias = GetRevision | _Change
 Outcome: TypeAlias = object  # The order's answer, or an `Error`.
@@ -105,6 +112,7 @@ class Controller:
         """Plans are designed by `aside`, whose driver calls `decide` again once one is done."""
         self.map = ClusterMap()
         self._roster = Roster(self.map, now)
+        self._clock = ClusterClock(self.map, self._roster, now)
         self._leadership = Leadership(self.map, self._roster)
         self._rebalancer = Rebalancer(
             self.map, self._roster, settings or Settings(), self._draw_ids, aside
@@ -120,13 +128,17 @@ class Controller:
         self.reload(revision, records)
 
     def describe(self, cluster: Cluster) -> None:
-        """Say what the cluster's record should hold. Its id counts only for a new cluster."""
+        """Say what the cluster's record should hold. Its id and steps count only if it is new."""
         self._description = cluster
 
     def heartbeat(self, stream: int, beat: Heartbeat) -> Refusal | None:
         """A node's later streams must have higher numbers."""
+        member = self._roster.members.get(beat.node.id)
+        old_host = member.node.host if member else beat.node.host
         if refusal := self._roster.hear(stream, beat):
             return refusal
+        if old_host != beat.node.host:
+            self._clock.follow_reboot(old_host, beat.node)
         for petition in beat.petitions:
             if isinstance(petition, Sealed):
                 self._rebalancer.reshaper.petition(beat.node.id, petition)
@@ -142,9 +154,17 @@ class Controller:
         self._roster.closed(node, stream, now)
 
     def tick(self, now: float) -> None:
-        """Due every `TICK_S`, with monotonic seconds."""
+        """Due every `TICK_S`, with elapsed seconds, suspension included."""
         self._roster.tick(now)
+        self._clock.tick(now)
         self._unreviewed.update(self._leadership.due())
+
+    def sync_clock(self, reading: Reading, now: float) -> TimeAnswer:
+        return self._clock.hear(reading, now)
+
+    def time_ms(self) -> int | None:
+        """Cluster time at the last tick, once it is known."""
+        return self._clock.time_ms()
 
     def set_time(self, time_of_day: datetime) -> None:
         """For the history of plans. No safety depends on it."""
@@ -204,6 +224,8 @@ class Controller:
         self._review_partitions(draft)
         if not draft.changes:
             self._rebalancer.reshaper.advance(draft)  # Sealed partitions serve nobody meanwhile.
+        if not draft.changes:
+            self._clock.advance(draft)
         answers = self._follow_orders(draft)
         if not draft.changes:
             self._indexer.advance(draft)
@@ -243,9 +265,11 @@ class Controller:
         wanted, recorded = self._description, self.map.cluster
         if wanted and not recorded:
             draft.put(wanted, "a new cluster")
-        elif wanted and recorded and (wanted := replace(wanted, id=recorded.id)) != recorded:
-            addresses = ", ".join(router.address for router in wanted.routers)
-            draft.put(wanted, f"the routers are {addresses}")
+        elif wanted and recorded:
+            wanted = replace(wanted, id=recorded.id, steps=recorded.steps)
+            if wanted != recorded:
+                addresses = ", ".join(router.address for router in wanted.routers)
+                draft.put(wanted, f"the routers are {addresses}")
 
     def _record_nodes(self, draft: Draft) -> None:
         if self._roster.changed:
@@ -289,6 +313,8 @@ class Controller:
                 outcome = self._follow(order, draft)
             except Error as error:
                 outcome = error
+            if isinstance(outcome, Outlook):
+                outcome = replace(outcome, problems=[*self._clock.problems(), *outcome.problems])
             if outcome is not None:
                 return {ticket: outcome}
             if draft.changes:
@@ -318,6 +344,10 @@ class Controller:
                 return tokens.follow(order, self.map, draft)
             case _ if draft.changes:
                 return None
+            case GetClock():
+                return self._clock.info()
+            case SetClock():
+                return self._clock.set(order, draft)
             case FinishRestore():
                 return restoring.finish(order, self.map, draft)
             case Refound():

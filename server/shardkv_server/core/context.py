@@ -4,10 +4,11 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from math import inf
 from random import Random
-from typing import Protocol
 
+from shardkv_proto.clock import Clock
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
+from shardkv_server.core.clock import NodeClock
 from shardkv_server.core.delays import Delays
 from shardkv_server.core.indexes.local import LocalIndexes
 from shardkv_server.core.indexes.watermarks import Watermarks
@@ -31,14 +32,6 @@ class InvariantError(Exception):
     """Something that cannot happen did. Going on could lose data, so the replica stops."""
 
 
-class Clock(Protocol):
-    def now(self) -> float:
-        """Seconds, never going back, at a rate within a few percent of every other node's."""
-
-    def wall_ms(self) -> int:
-        """The time of day. No safety depends on it."""
-
-
 @dataclass(slots=True)
 class Effects:
     messages: dict[StorageId, list[Message]] = field(default_factory=dict)
@@ -57,6 +50,7 @@ class Context:
         self.map = ClusterMap()
         self.may_lead = False  # Under any epoch that is news, since the map has shown this start.
         self.store = store
+        self.steady = NodeClock(clock, store)
         self.journal = Journal(store)
         self.results = Results(store)
         self.sweeps = Sweeps(store)
@@ -78,8 +72,14 @@ class Context:
         self.fetching: dict[int, float] = {}  # Partitions that await a chunk, and since when.
 
     def time_ms(self) -> int:
-        """The time by which rows expire and request ids are dated."""
-        return self.clock.wall_ms()
+        """Cluster time, by which rows expire. Until the node is told it, 0: nothing is due."""
+        cluster, steady = self.map.cluster, self.steady
+        return max(steady.now_ms() + cluster.steps.time_ms, 0) if steady.is_told and cluster else 0
+
+    def request_ms(self) -> int:
+        """The time by which request ids are dated. Likewise 0 at first."""
+        cluster, steady = self.map.cluster, self.steady
+        return steady.now_ms() + cluster.steps.request_ms if steady.is_told and cluster else 0
 
     def send(self, to: StorageId, message: Message) -> None:
         self.effects.messages.setdefault(to, []).append(message)

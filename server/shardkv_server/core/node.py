@@ -16,9 +16,10 @@ from random import Random
 from msgspec.structs import replace
 
 from shardkv_proto import records
+from shardkv_proto.clock import Clock, Reading
 from shardkv_proto.control import Heartbeat, Petition
 from shardkv_proto.records import Record, StorageId
-from shardkv_server.core.context import TICK_S, Clock, Context, Effects, ticks
+from shardkv_server.core.context import TICK_S, Context, Effects, ticks
 from shardkv_server.core.expiry.reaper import Reaper
 from shardkv_server.core.holdings import Holdings
 from shardkv_server.core.indexes.intake import take_in
@@ -81,6 +82,14 @@ class Node:
         self._reaper = Reaper(context, self.replicas)
         self.scrubber = Scrubber(context, self.holdings.copies)
         self.scrubber.start()
+        switches = (table.legacy.until_ms for table in context.map.tables.values())
+        self._found_request_ms = max([context.results.newest_ms(), *switches])
+
+    def read_clocks(self) -> Reading:
+        """For the controller, whose answer goes to `context.steady`."""
+        context, cluster = self.context, self.context.map.cluster
+        request_ms = max(self._found_request_ms, context.results.floor_ms)
+        return context.steady.reading(cluster.id if cluster else "", context.id, request_ms)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         self.holdings.on_map(changes, touched)
@@ -168,7 +177,8 @@ class Node:
             self._reaper.begin_round()
         self._reaper.tick()  # Likewise.
         if self._forgetting or context.ticks % FORGET_TICKS == 0:
-            self._forgetting = context.results.forget_old(context.time_ms())
+            self._forgetting = context.results.forget_old(context.request_ms())
+        context.steady.tick()
         if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
             context.store.hurry()
         self.scrubber.tick()

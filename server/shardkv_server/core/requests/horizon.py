@@ -6,18 +6,20 @@ from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
 from shardkv_server.core.context import Context
 
+_NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
+
 
 def refusal(context: Context, table: Table, request_id: bytes) -> Reply | None:
-    floor_ms = max(context.results.floor_ms, table.legacy.since_ms)
-    if floor_ms <= request_time_ms(request_id) <= _clock_ms(context, table) + RESULT_RETENTION_MS:
+    if not (now_ms := context.request_ms()):  # It could neither date the id nor set an expiry.
+        return _NO_TIME
+    floor_ms = max(context.results.floor_ms, table.legacy.since_ms, now_ms - RESULT_RETENTION_MS)
+    latest_ms = max(now_ms, floor_ms, table.legacy.until_ms) + RESULT_RETENTION_MS
+    if floor_ms <= request_time_ms(request_id) <= latest_ms:
         return None
     return expired(context, table)
 
 
 def expired(context: Context, table: Table) -> Reply:
     reason = "the node keeps no results from then"
-    return Reply(Status.EXPIRED, reason, clock_ms=_clock_ms(context, table))
-
-
-def _clock_ms(context: Context, table: Table) -> int:
-    return max(context.time_ms(), context.results.floor_ms, table.legacy.until_ms)
+    clock_ms = max(context.request_ms(), context.results.floor_ms, table.legacy.until_ms)
+    return Reply(Status.EXPIRED, reason, clock_ms=clock_ms)

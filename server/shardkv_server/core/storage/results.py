@@ -2,7 +2,8 @@
 
 Outcomes are kept for the node, not for a partition, so a split or merge leaves them alone. Ids
 begin with their time. The floor lies above every id that this node, or one that it copied from,
-has forgotten: below it, finding nothing proves nothing.
+has forgotten: below it, finding nothing proves nothing. That time is request time, which no step
+of the cluster's clock moves, so an id's age is the time that has elapsed.
 """
 
 from collections import Counter
@@ -94,9 +95,14 @@ class Results:
         ]
         return groups, page.rest
 
-    def forget_old(self, wall_ms: int) -> bool:
-        """Forget a page of old results. Returns whether more are left."""
-        end = keyspace.RESULTS + request_id(self._keep_from_ms(wall_ms), b"")
+    def forget_old(self, now_ms: int) -> bool:
+        """Forget a page of old results. Returns whether more are left.
+
+        A follower that has not been told the time gives 0. It then goes by its newest id, which no
+        primary accepted more than a retention early.
+        """
+        now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
+        end = keyspace.RESULTS + request_id(self._keep_from_ms(now_ms), b"")
         span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
         page = self._store.page(span)
         for key, _ in page.items:
@@ -104,15 +110,15 @@ class Results:
         self._forgotten_to = page.rest if page.rest < end else keyspace.RESULTS
         return page.rest < end
 
-    def _keep_from_ms(self, wall_ms: int) -> int:
-        keep_from_ms, newer_bytes = max(wall_ms - RESULT_RETENTION_MS, 0), 0
+    def _keep_from_ms(self, now_ms: int) -> int:
+        keep_from_ms, newer_bytes = max(now_ms - RESULT_RETENTION_MS, 0), 0
         for second in sorted(self._bytes_by_second, reverse=True):
             newer_bytes += self._bytes_by_second[second]
             end_ms = (second + 1) * 1000
-            if end_ms < wall_ms - RESULT_RETENTION_MS:
+            if end_ms < now_ms - RESULT_RETENTION_MS:
                 del self._bytes_by_second[second]
             elif newer_bytes > RESULTS_BYTES_MAX:
-                keep_from_ms = max(keep_from_ms, min(end_ms, wall_ms - RETENTION_MS_MIN))
+                keep_from_ms = max(keep_from_ms, min(end_ms, now_ms - RETENTION_MS_MIN))
         return keep_from_ms
 
     def _get(self, key: bytes) -> bytes | None:

@@ -1,0 +1,50 @@
+"""A node's count of steady time (`shardkv_proto.clock`), and what it recalls of it on a restart."""
+
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.msgpack import decode, encode
+
+from shardkv_proto.clock import TOLERANCE_MS, Clock, SteadyClock
+from shardkv_server.core.storage.store import Damaged, Store
+
+SAVE_EVERY_S = 60.0
+_KEY = b"n:clock"
+
+
+class _Saved(Struct, frozen=True, array_like=True):
+    boot: str
+    elapsed_s: float
+    steady_ms: int
+
+
+class NodeClock(SteadyClock):
+    """What it recalls goes only to the controller. The node itself waits to be told."""
+
+    def __init__(self, clock: Clock, store: Store) -> None:
+        super().__init__(clock)
+        self._store = store
+        self._boot = ""
+        self._saved: _Saved | None = None  # Since the node started.
+
+    def recall(self, boot: str) -> None:
+        """`boot` names this run of the machine, and so of its elapsed time. It may be empty."""
+        self._boot, now = boot, self.clock.now()
+        with suppress(Damaged):
+            if stored := self._store.get(_KEY):
+                saved = decode(stored, type=_Saved)
+                self.is_counting = bool(boot) and boot == saved.boot and now >= saved.elapsed_s
+                since = saved.elapsed_s if self.is_counting else now
+                self.origin_ms = saved.steady_ms - since * 1000
+
+    def tick(self) -> None:
+        if not self.is_told:
+            return
+        saved, now, now_ms = self._saved, self.clock.now(), self.now_ms()
+        if (
+            saved is None
+            or (passed_s := now - saved.elapsed_s) >= SAVE_EVERY_S
+            or abs(now_ms - saved.steady_ms - passed_s * 1000) > TOLERANCE_MS
+        ):
+            self._saved = _Saved(self._boot, now, now_ms)
+            self._store.put(_KEY, encode(self._saved))
