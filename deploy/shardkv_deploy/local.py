@@ -12,7 +12,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +33,7 @@ DEFAULT_NODES = 3
 DEFAULT_REPLICAS = 3
 READY_SECONDS = 60
 FOUNDING_SECONDS = 20  # Shorter, since a mistyped --zookeeper shows only as silence.
+_LAST_LINES_BYTES = 64 << 10
 
 Role = Literal["router", "node"]
 
@@ -134,6 +135,10 @@ class LocalCluster:
     def pid(self, name: str) -> int | None:
         """None unless the process is running."""
         return self.state.named(name).pid
+
+    def is_retired(self, name: str) -> bool:
+        """Whether a node's latest run ended because it has left the cluster for good."""
+        return self._is_retired(self.state.named(name))
 
     def data_dir(self, name: str) -> Path:
         return self.directory / name
@@ -388,18 +393,24 @@ class LocalCluster:
                 time.sleep(2 * POLL_SECONDS)
 
     def _check_running(self, members: list[Member]) -> None:
-        """A drained node stops by itself. It is taken off the list, unless it is alone there."""
+        """A retired node stops by itself, and is taken off the list."""
         for member in [member for member in members if not member.pid]:
-            last_words = self._last_words(member)
-            if RETIRED not in last_words or len(members) == 1:
-                raise Error(f"{member.name} stopped: {last_words}")
+            if not self._is_retired(member):
+                raise Error(f"{member.name} stopped: {self._last_words(member)}")
             members.remove(member)
 
+    def _is_retired(self, member: Member) -> bool:
+        return not member.pid and any(line.endswith(RETIRED) for line in self._last_lines(member))
+
+    def _last_lines(self, member: Member) -> list[str]:
+        """Of its latest run."""
+        with suppress(FileNotFoundError), self.log_path(member.name).open("rb") as log:
+            log.seek(max(member.log_start, log.seek(0, os.SEEK_END) - _LAST_LINES_BYTES))
+            return log.read().decode(errors="replace").splitlines()
+        return []
+
     def _last_words(self, member: Member) -> str:
-        path = self.log_path(member.name)
-        with path.open("rb") as log:
-            log.seek(member.log_start)
-            lines = log.read().decode(errors="replace").splitlines()
+        path, lines = self.log_path(member.name), self._last_lines(member)
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         return errors[-1] if errors else f"{lines[-1] if lines else 'it said nothing'} (see {path})"
 

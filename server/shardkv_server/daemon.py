@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import sys
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NoReturn, cast
 
 import grpc
 import uvloop
@@ -21,6 +22,7 @@ from shardkv.internal.gateway import Gateway
 from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_proto import __version__
+from shardkv_proto.control import RETIRED
 from shardkv_proto.errors import Error
 from shardkv_proto.host import host_id
 from shardkv_proto.inquiries import Inquiry
@@ -30,7 +32,12 @@ from shardkv_proto.v1.cluster_pb2 import Answer, Command
 from shardkv_proto.v1.peer_pb2_grpc import NodePeerServicer, add_NodePeerServicer_to_server
 from shardkv_server import peers
 from shardkv_server.attachment import Attachment
+from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.store import Damaged
+from shardkv_server.disk import replacement, retirement
 from shardkv_server.disk.directory import Directory, open_directory
+from shardkv_server.disk.identity import Identity
+from shardkv_server.disk.retirement import Retired
 from shardkv_server.driver import Driver
 from shardkv_server.inquiries import answer_inquiry
 from shardkv_server.serving import serve
@@ -51,7 +58,7 @@ class NodeOptions(ServingOptions):
 
 
 def run(options: NodeOptions) -> None:
-    """Serve until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT, or until `Retired`. It may start the process over."""
     check_name("node", options.name)
     if options.zone:
         check_name("zone", options.zone)
@@ -60,19 +67,75 @@ def run(options: NodeOptions) -> None:
     credentials = options.credentials()
     # At the default 5 ms, the log's thread would wait longer for the GIL than for the disk.
     sys.setswitchinterval(0.0002)
-    with open_directory(options.data, options.name) as directory:
-        try:
-            uvloop.run(_serve(options, credentials, directory))
-        except* Error as errors:
-            raise errors.exceptions[0] from None
-
-
-async def _serve(options: NodeOptions, credentials: Credentials, directory: Directory) -> None:
     stop = asyncio.Event()
+    with open_directory(options.data, options.name, watch_crashes=True) as directory:
+        try:
+            uvloop.run(_run(options, credentials, directory, stop))
+            return
+        except Damaged as damage:
+            log.error("starting over, since the data file is beyond use: %s", damage)
+            replacement.prepare(
+                directory.path, Identity.of(directory.id, options.name), str(damage)
+            )
+    if not stop.is_set():
+        _start_over()
+
+
+def _start_over() -> NoReturn:
+    """As the same process, so that it needs no supervisor, but with none of its memory."""
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _retire(driver: Driver, name: str) -> NoReturn:
+    path = driver.directory.path
+    if not _holds_nothing(driver, name):
+        raise Retired(
+            f"node {name} may hold the last copy of some rows, so nothing was erased: delete them "
+            f"once `shardkv status` is healthy. The data directory {path} {RETIRED}"
+        )
+    farewell = f"node {name} was drained, and its rows are erased. This data directory {RETIRED}"
+    retirement.erase(path, farewell)
+    raise Retired(farewell)
+
+
+def _holds_nothing(driver: Driver, name: str) -> bool:
+    """Whether every copy had been moved away while the node was still a member.
+
+    Being retired does not prove that: so is a directory that was only thought to be lost.
+    """
+    context = driver.node.context
+    # A fresh data file has no copies either, until a map has told it which it replaces.
+    if driver.node.replicas or context.store.get(keyspace.MAP_REVISION) is None:
+        return False
+    # The directory may still keep half of an earlier storage id of this name.
+    namesakes = {node.id for node in context.map.nodes.values() if node.name == name}
+    partitions = filter(context.map.table_of, context.map.partitions.values())
+    return all(namesakes.isdisjoint(partition.replicas) for partition in partitions)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def _run(
+    options: NodeOptions, credentials: Credentials, directory: Directory, stop: asyncio.Event
+) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     driver = Driver(directory, credentials)
-    feed = driver.feed
+    try:
+        await _serve(options, credentials, driver, stop)
+    except Error as error:
+        # The news comes by the map or by the controller's refusal, whichever is sooner.
+        if not (isinstance(error, Retired) or str(error).endswith(RETIRED)):
+            raise
+        _retire(driver, options.name)
+
+
+async def _serve(
+    options: NodeOptions, credentials: Credentials, driver: Driver, stop: asyncio.Event
+) -> None:
+    feed, directory = driver.feed, driver.directory
     meter = RequestMeter()
     answer = meter.around(partial(serve, driver)) if options.http else partial(serve, driver)
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
@@ -109,6 +172,8 @@ async def _serve(options: NodeOptions, credentials: Credentials, directory: Dire
             await asyncio.gather(ports.clients.stop(DRAIN_S), asyncio.sleep(DRAIN_S))
             for task in tasks:
                 task.cancel()
+    except* (Error, Damaged) as errors:
+        raise _first(errors) from None
     finally:
         await gateway.close()
         await asyncio.gather(ports.clients.stop(None), ports.peers.stop(None), driver.peers.close())

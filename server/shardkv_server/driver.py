@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from functools import partial
 from random import Random
@@ -16,10 +15,12 @@ from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.meters import Durations
 from shardkv_proto.errors import Error
+from shardkv_proto.records import Record
 from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
-from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk.directory import Directory
+from shardkv_server.disk.examination import is_disk_full
+from shardkv_server.disk.retirement import Retired
 from shardkv_server.disk.worker import Worker
 from shardkv_server.peers import Peers
 
@@ -50,15 +51,10 @@ class Driver:
             self.node = Node(
                 directory.id, directory.data, directory.log.batches(), _SystemClock(), Random()
             )
-        except Damaged as error:
-            raise Error(
-                f"the node's own records in {directory.path} are damaged ({error}); "
-                "start it on an empty directory, to be refilled from the other copies"
-            ) from error
         except OSError as error:
             raise Error(f"cannot read the log in {directory.path}: {error}") from error
         self.feed = MapFeed(self.node.context.map)
-        self.feed.listeners.append(partial(self.step, self.node.on_map))
+        self.feed.listeners.append(partial(self.step, self._on_map))
         self.peers = Peers(
             directory.id, self.feed.map, credentials, partial(self.step, self.node.receive)
         )
@@ -92,6 +88,13 @@ class Driver:
         """Give the core an event. All those of one turn of the loop share messages and a sync."""
         self._guarded(event, *arguments)
         self._flush_soon()
+
+    def _on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
+        own = self.feed.map.nodes.get(self.directory.id)
+        if own and own.state == "retired":
+            # The core would delete what this map has taken from it, which may be the last copy.
+            raise Retired(own.name)
+        self.node.on_map(changes, touched)
 
     def _flush_soon(self) -> None:
         if not self._flush_is_due:
@@ -180,6 +183,4 @@ class Driver:
             self.has_news.set()
 
     def _why(self, error: lmdb.Error | OSError) -> str:
-        # A write that is cut short by a full disk is reported as an I/O error.
-        is_full = shutil.disk_usage(self.directory.path).free < 1 << 20
-        return "the disk is full" if is_full else str(error)
+        return "the disk is full" if is_disk_full(self.directory.path) else str(error)

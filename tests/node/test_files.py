@@ -1,15 +1,18 @@
 """The data directory."""
 
+import errno
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import lmdb
 import pytest
 
 from shardkv_proto.errors import Error, UnknownFormat
 from shardkv_server.core.storage.journal import LogWrite
-from shardkv_server.disk.directory import IDENTITY_FILE, IDENTITY_KEY, open_directory
+from shardkv_server.disk.directory import open_directory
+from shardkv_server.disk.identity import IDENTITY_FILE, IDENTITY_KEY
 from shardkv_server.disk.worker import Worker
 
 
@@ -73,29 +76,79 @@ def test_another_nodes_directory_is_refused(tmp_path):
         storage_id(tmp_path, "node2")
 
 
-def test_a_file_that_is_not_lmdb_is_refused(tmp_path):
+def contents(path):
+    files = (each for each in path.rglob("*") if each.is_file() and each.name != "lock")
+    return {each: each.read_bytes() for each in files}
+
+
+def foreign_file(path):
+    shutil.rmtree(path / "data")
+    with lmdb.open(str(path / "data"), lock=False) as file, file.begin(write=True) as writing:
+        writing.put(b"another", b"program's")
+
+
+def no_identity_is_left(path):
+    (path / "data/data.mdb").write_bytes(b"not a database" * 1000)
+    set_identity(path, "log", b"junk")
+
+
+def newer_log_beside_an_unreadable_file(path):
+    (path / "data/data.mdb").write_bytes(b"not a database" * 1000)
+    set_identity(path, "log", identity(path, "log").replace(b":2,", b":3,")[:-19] + b'"other"}')
+
+
+@pytest.mark.parametrize(
+    ("harm", "refusal"),
+    [
+        (foreign_file, "not a shardkv node's"),
+        (no_identity_is_left, "nothing in .* says whose data it is"),
+        (newer_log_beside_an_unreadable_file, "format version 3"),
+    ],
+)
+def test_a_refusal_touches_nothing(tmp_path, harm, refusal):
     storage_id(tmp_path)
-    (tmp_path / "data" / "data.mdb").write_bytes(b"not a database" * 1000)
-    with pytest.raises(Error, match="cannot open the data"):
+    harm(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(Error, match=refusal):
         storage_id(tmp_path)
+    assert contents(tmp_path) == before
 
 
-def test_a_truncated_file_is_refused(tmp_path):
+def test_a_forbidden_file_is_not_taken_for_a_damaged_one(tmp_path, monkeypatch):
     storage_id(tmp_path)
-    with lmdb.open(str(tmp_path / "data")) as environment, environment.begin(write=True) as writing:
-        writing.put(b"row", b"x" * 1_000_000)
-    with (tmp_path / "data" / "data.mdb").open("r+b") as file:
-        file.truncate(500_000)
-    with pytest.raises(Error, match="cut short"):
+    before, real = contents(tmp_path), Path.open
+
+    def forbidding(path, *arguments, **options):  # Since modes do not bind root.
+        if path.name == "data.mdb":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patched, pytest.raises(Error, match="Permission denied"):
+        patched.setattr(Path, "open", forbidding)
         storage_id(tmp_path)
+    assert contents(tmp_path) == before
 
 
-def test_batches_of_unknown_origin_are_refused(tmp_path):
+@pytest.mark.parametrize("stage", ["folder", "file", "header"])
+def test_a_directory_whose_making_was_cut_short_is_made_again(tmp_path, stage):
+    (tmp_path / "data").mkdir()
+    if stage == "file":
+        (tmp_path / "data/data.mdb").touch()
+    elif stage == "header":
+        lmdb.open(str(tmp_path / "data")).close()
+    assert storage_id(tmp_path) == storage_id(tmp_path)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"{junk")])
+def test_a_log_of_unknown_origin_is_given_up_and_the_data_file_kept(tmp_path, harm):
     with open_directory(tmp_path, "node1") as directory:
         directory.log.write(LogWrite(1, b"first", 0))
-    (tmp_path / "log" / IDENTITY_FILE).unlink()
-    with pytest.raises(Error, match="whose log it is"):
-        storage_id(tmp_path)
+    harm(tmp_path / "log" / IDENTITY_FILE)
+    for _ in range(2):
+        with open_directory(tmp_path, "node1") as again:
+            assert again.id == directory.id
+            assert list(again.log.batches())[-1] == (2, None)
+    assert not list(tmp_path.glob("damaged-*"))
 
 
 async def test_the_logs_thread_outlives_an_error_and_ends_its_write_before_closing():

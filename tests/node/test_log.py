@@ -1,5 +1,6 @@
 """The log's files: what a restart finds after each kind of crash and damage."""
 
+import errno
 import os
 from contextlib import closing
 
@@ -170,6 +171,50 @@ def test_a_write_that_fails_at_any_step_can_be_repeated(folder, monkeypatch, cal
                 continue
     assert len(calls) > 2
     assert restart(folder) == [*range(15, 21)]
+
+
+@pytest.mark.parametrize("before", [3, 4], ids=["first of a file", "later in a file"])
+def test_a_file_whose_sync_has_failed_is_never_trusted_with_the_batch(folder, monkeypatch, before):
+    real, failed = logfile.sync, []
+
+    def fails_once(descriptor):
+        if not failed:
+            failed.append(os.dup(descriptor))
+            raise OSError(errno.EIO, "Input/output error")
+        real(descriptor)
+
+    with closing(LogFile(folder)) as log:
+        for sequence in range(1, before + 1):
+            log.write(LogWrite(sequence, data(sequence), 0))
+        monkeypatch.setattr(logfile, "sync", fails_once)
+        batch = LogWrite(before + 1, data(before + 1), 0)
+        with pytest.raises(OSError, match="Input/output"):
+            log.write(batch)
+        log.write(batch)
+    # The disk never got that write to that file, whatever later syncs said.
+    os.ftruncate(failed[0], os.fstat(failed[0]).st_size - BATCH_BYTES)
+    os.close(failed[0])
+    assert restart(folder) == [*range(1, before + 2)]
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_a_file_that_cannot_be_read_is_damage_until_it_is_trimmed_away(folder, monkeypatch, which):
+    restart(folder, write=8)
+    bad, real = [*files(folder), folder / "mark"][which].stat().st_ino, os.pread
+
+    def pread(descriptor, *arguments):
+        if os.fstat(descriptor).st_ino == bad:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(descriptor, *arguments)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "pread", pread)
+        found = restart(folder, write=1)
+    assert min(found) < 0
+    newest = abs(found[-1]) + 1
+    assert newest > 8
+    restart(folder, write=1, keep_from=newest)
+    assert restart(folder) == [newest, newest + 1]
 
 
 async def test_damage_is_shed_at_the_next_checkpoint_even_if_nothing_more_is_logged(tmp_path):

@@ -8,6 +8,7 @@ import click
 
 from shardkv_cli.logs import daemon_log
 from shardkv_cli.session import Decorator, together
+from shardkv_cli.terminal import note
 from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_router.controller import Settings
 
@@ -147,6 +148,10 @@ def node(log_level: str, routers: str, **options: Any) -> None:
     """
     from shardkv.internal.transport import parse_addresses
     from shardkv_server.daemon import NodeOptions, run
+    from shardkv_server.disk.retirement import Retired
 
-    with daemon_log(log_level):
-        run(NodeOptions(routers=parse_addresses(routers), **options))
+    try:
+        with daemon_log(log_level):
+            run(NodeOptions(routers=parse_addresses(routers), **options))
+    except Retired as farewell:  # With status 0, or a supervisor would start it again for ever.
+        note(str(farewell))

@@ -101,7 +101,8 @@ def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None
     if json:
         print_json(facts | {"processes": _processes(local)})
     else:
-        sizes = (counted(len(state.having(role)), role) for role in ("router", "node"))
+        running = [member.role for member in state.members if member.pid]
+        sizes = (counted(running.count(role), role) for role in ("router", "node"))
         print_fields({"ready": ", ".join(sizes), **facts})
 
 
@@ -186,6 +187,8 @@ def start(local: LocalCluster, name: str, json: bool) -> None:
     """Start a process again, with its data."""
     outcome = "was running already" if local.pid(name) else "has started"
     local.start(name)
+    if local.is_retired(name):
+        outcome = "has been retired, and stays stopped; `shardkv local add` starts a new node"
     _report(local, name, outcome, json)
 
 
@@ -196,12 +199,16 @@ def _report(local: LocalCluster, name: str, outcome: str, json: bool) -> None:
         print(name, outcome)
 
 
+def _state(local: LocalCluster, name: str, pid: int | None) -> str:
+    return "running" if pid else "retired" if local.is_retired(name) else "stopped"
+
+
 def _processes(local: LocalCluster) -> list[dict[str, Any]]:
     return [
         {
             "name": member.name,
             "role": member.role,
-            "state": "running" if (pid := member.pid) else "stopped",
+            "state": _state(local, member.name, pid := member.pid),
             "pid": pid,
             "address": member.address,
             "data": str(local.data_dir(member.name)),

@@ -11,10 +11,10 @@ import msgspec
 
 from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error
+from shardkv_proto.lmdbfile import flaw_in, open_file, reopen
 from shardkv_proto.records import Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
 
-_MAP_BYTES = 1 << 30
 _HEAD_KEY = b"revision"
 
 
@@ -31,12 +31,16 @@ class LocalStore:
         with ExitStack() as held:
             held.enter_context(lock_directory(directory))
             try:
-                self._env = lmdb.open(
-                    str(self._path), subdir=False, map_size=_MAP_BYTES, mode=0o600, lib_version=0
-                )
-            except lmdb.Error as error:
+                exists = self._path.exists() and self._path.stat().st_size
+                if exists and (flaw := flaw_in(self._path)):
+                    raise Error(
+                        f"cannot open the metadata in {directory}: {flaw}; "
+                        "see `shardkv recover metadata`"
+                    )
+                self._env = open_file(self._path, subdir=False)
+            except (lmdb.Error, OSError) as error:
                 raise Error(f"cannot open the metadata in {directory}: {error}") from error
-            held.callback(self._env.close)
+            held.callback(lambda: self._env.close())  # Whichever is open by then.
             sync_directory(directory)
             self._held = held.pop_all()
 
@@ -86,9 +90,13 @@ class LocalStore:
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[lmdb.Transaction]:
         try:
-            with self._env.begin(write=write) as txn:
-                yield txn
-        except lmdb.Error as error:
+            try:
+                with self._env.begin(write=write) as txn:
+                    yield txn
+            except (lmdb.PanicError, lmdb.MapFullError) as error:
+                self._env = reopen(self._env, grow=isinstance(error, lmdb.MapFullError))
+                raise
+        except (lmdb.Error, OSError) as error:
             raise StoreLost(f"cannot use {self._path}: {error}") from error
 
 

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from time import perf_counter
 
 import lmdb
 
+from shardkv_proto.lmdbfile import reopen
 from shardkv_server.core.storage.store import (
     ITEM_OVERHEAD_BYTES,
     Change,
@@ -17,7 +20,15 @@ from shardkv_server.core.storage.store import (
     Span,
     fill_page,
 )
-from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, used_bytes, with_checksum
+from shardkv_server.disk.environment import (
+    CHECKSUM_BYTES,
+    CORRUPTION,
+    Unreadable,
+    checked,
+    used_bytes,
+    with_checksum,
+)
+from shardkv_server.disk.examination import Examination
 
 CHECKED_BYTES_MAX = 8 << 20
 SLICE_S = 0.002
@@ -32,14 +43,15 @@ class DataFile:
         self._checked: dict[bytes, bytes] = {}  # What it has read lately, since hot rows return.
         self._checked_bytes = 0
         self._writer = ThreadPoolExecutor(1, "checkpoint")  # A write transaction has one thread.
+        self._examination = Examination(Path(environment.path()))
 
     def get(self, key: bytes) -> bytes | None:
         if value := self._checked.get(key):
             return value
         try:
             record = self._reader.get(key)
-        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
-            raise Damaged(key) from error
+        except CORRUPTION as error:
+            raise self._unreadable(key, error) from error
         if record is None:
             return None
         value = checked(key, record)
@@ -55,8 +67,8 @@ class DataFile:
     def measure(self, key: bytes) -> tuple[int, int] | None:
         try:
             record = self._reader.get(key)
-        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
-            raise Damaged(key) from error
+        except CORRUPTION as error:
+            raise self._unreadable(key, error) from error
         if record is None:
             return None
         return len(record) - CHECKSUM_BYTES, int.from_bytes(record[:CHECKSUM_BYTES])
@@ -67,8 +79,8 @@ class DataFile:
             if span.thorough:
                 self._check_tree(span.start, len(page.items))
             return page
-        except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
-            raise Damaged(span.start) from error
+        except CORRUPTION as error:
+            raise self._unreadable(span.start, error) from error
 
     def _check_tree(self, start: bytes, count: int) -> None:
         """A scan goes from leaf to leaf, and so misses damage that leads a search astray.
@@ -99,25 +111,48 @@ class DataFile:
                 raise Damaged(key)
             yield key, value
 
-    async def commit(self, changes: list[Change]) -> None:
-        """Write and sync the changes in one transaction.
+    def _unreadable(self, key: bytes, error: Exception) -> Unreadable:
+        with suppress(lmdb.PanicError):
+            self._renew_reader()  # Or LMDB would refuse it the sound pages too.
+        return Unreadable.reported(error, key)
 
-        py-lmdb gives up the GIL for every row, and beside a busy event loop would wait long to
-        get it back. So the loop stands still while the thread writes a slice, and runs between
-        slices and during the commit.
-        """
+    def _renew_reader(self) -> None:
+        spent, self._reader = self._reader, self._environment.begin()
+        spent.abort()
+        self._checked, self._checked_bytes = {}, 0
+
+    async def commit(self, changes: list[Change]) -> None:
+        """Write and sync the changes in one transaction. Unless it is `Damaged`, try it again."""
+        while True:
+            try:
+                await self._write(changes)
+                break
+            except CORRUPTION as error:
+                raise Unreadable.reported(error) from error
+            except (lmdb.PanicError, lmdb.MapFullError) as error:
+                # Until now the old reader has served, and no read comes between these lines.
+                grow = isinstance(error, lmdb.MapFullError)
+                self._environment = reopen(self._environment, grow=grow)
+                self._renew_reader()
+            except lmdb.Error:
+                self._examination.on_failure()
+                raise
+        self._examination.end()
+        self._renew_reader()
+
+    async def _write(self, changes: list[Change]) -> None:
+        # py-lmdb gives up the GIL for every row, and beside a busy event loop would wait long to
+        # get it back. So the loop stands still while the thread writes a slice, and runs between
+        # slices and during the commit.
         loop = asyncio.get_running_loop()
         transaction = self._writer.submit(self._environment.begin, write=True).result()
         remaining = iter(changes)
         try:
             while self._writer.submit(_write_slice, transaction, remaining).result():
                 await asyncio.sleep(0)
-            await loop.run_in_executor(self._writer, transaction.commit)
+            await loop.run_in_executor(self._writer, _commit, transaction)
         finally:
             self._writer.submit(transaction.abort).result()  # Does nothing after a commit.
-        self._reader.abort()
-        self._reader = self._environment.begin()
-        self._checked, self._checked_bytes = {}, 0
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the file that are in use, and those that are free for reuse."""
@@ -126,8 +161,13 @@ class DataFile:
         return (used := used_bytes(environment)), max(size - used, 0)
 
     def close(self) -> None:
+        self._examination.end()
         self._writer.shutdown()
-        self._reader.abort()
+        self._environment.close()
+
+
+def _commit(transaction: lmdb.Transaction) -> None:
+    transaction.commit()  # From this module, by which `crashes` knows a crash inside LMDB.
 
 
 def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Change]) -> bool:

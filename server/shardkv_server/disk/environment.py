@@ -1,20 +1,54 @@
-"""How LMDB is opened, and the checksum that LMDB itself lacks."""
+"""How the data file is opened, how damage shows, and the checksum that LMDB itself lacks."""
 
+import errno
 from pathlib import Path
 
 import lmdb
 from xxhash import xxh3_64_digest
 
+from shardkv_proto.lmdbfile import open_file
+from shardkv_server.core.storage.store import Damaged
+
 CHECKSUM_BYTES = 8
-_MAP_BYTES = 1 << 40  # Address space only: the file grows as it fills.
+
+# What LMDB makes of a damaged page. The rest of its errors are the disk's, or the caller's.
+CORRUPTION = (
+    lmdb.BadDbiError,
+    lmdb.BadTxnError,
+    lmdb.CorruptedError,
+    lmdb.CursorFullError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.KeyExistsError,
+    lmdb.NotFoundError,
+    lmdb.PageFullError,
+    lmdb.PageNotFoundError,
+    lmdb.ProblemError,
+    lmdb.VersionMismatchError,
+)
+
+# A bad sector, a file system's own checksum, and (on Linux) damage to its structure.
+_BAD_READS = (errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO))
 
 
-def open_environment(path: Path) -> lmdb.Environment:
-    # The directory's own lock keeps other processes out. With `writemap`, a full disk would be
-    # SIGBUS, not an error.
-    return lmdb.open(
-        str(path), map_size=_MAP_BYTES, mode=0o700, readahead=False, writemap=False, lib_version=0
-    )
+class Unreadable(Damaged):
+    """Damage to the file itself, rather than to one record's bytes."""
+
+    def __init__(self, cause: str, key: bytes = b"") -> None:
+        super().__init__(key, cause)
+
+    @classmethod
+    def reported(cls, error: Exception, key: bytes = b"") -> "Unreadable":
+        return cls(f"LMDB found a damaged page ({error})", key)
+
+
+def is_bad_read(error: OSError) -> bool:
+    """Whether the bytes are lost, as opposed to forbidden, say."""
+    return error.errno in _BAD_READS
+
+
+def open_environment(path: Path, *, readonly: bool = False) -> lmdb.Environment:
+    return open_file(path, subdir=True, readonly=readonly)
 
 
 def used_bytes(environment: lmdb.Environment) -> int:

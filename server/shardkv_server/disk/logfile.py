@@ -7,7 +7,6 @@ The mark has a file of its own too, renewed as files come and go, so that a lost
 """
 
 import errno
-import fcntl
 import os
 import struct
 import sys
@@ -19,9 +18,9 @@ from typing import BinaryIO
 
 from xxhash import xxh3_64_digest
 
-from shardkv_proto.datadir import sync_directory
+from shardkv_proto.datadir import sync, sync_directory
 from shardkv_server.core.storage.journal import LogWrite
-from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, with_checksum
+from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, is_bad_read, with_checksum
 
 FILE_BYTES = 8 << 20  # The batch that crosses this is a file's last.
 MARK_FILE = "mark"
@@ -47,20 +46,34 @@ class LogFile:
         with closing(cls(folder)) as log:
             log._renew_mark_file(keep_from=1, synced=0)
 
+    @staticmethod
+    def give_up(folder: Path) -> None:
+        """Have the log count as damaged, until all that it now holds has been trimmed."""
+        with (folder / MARK_FILE).open("wb") as mark:
+            sync(mark.fileno())
+
     def batches(self) -> Iterator[tuple[int, bytes | None]]:
         """Each batch with its number. None stands for a damaged or missing run, by its last."""
-        mark = _read_mark(self._mark_file)
+        mark = self._read_mark_file()
         self._keep_from, synced = mark or (1, 0)
         last = self._keep_from - 1
         for first, end in pairwise([*self._firsts, sys.maxsize]):
             if first - 1 > last:
                 yield (last := first - 1), None
-            with self._path(first).open("rb") as file:
-                sync(file.fileno())  # The node may have died between a write and its sync.
-                synced = max(synced, (_read_mark(file.fileno()) or (0, 0))[1])
-                for sequence, data in _read_batches(file, range(first, end)):
-                    if sequence > last:
-                        yield (last := sequence), data
+            try:
+                with self._path(first).open("rb") as file:
+                    sync(file.fileno())  # The node may have died between a write and its sync.
+                    _forget_cached(file.fileno())
+                    synced = max(synced, (_read_mark(file.fileno()) or (0, 0))[1])
+                    for sequence, data in _read_batches(file, range(first, end)):
+                        if sequence > last:
+                            yield (last := sequence), data
+            except OSError as error:
+                if not is_bad_read(error):
+                    raise
+                # Past any number that the file can hold, in case it can be read again one day.
+                if (lost := min(end - 1, first + FILE_BYTES)) > last:
+                    yield (last := lost), None
         if synced > last or not mark:
             yield max(synced, last + 1), None
         elif synced < last:  # It is about to be relied on, and so can no longer pass for torn.
@@ -74,8 +87,12 @@ class LogFile:
         if self._file is None or self._size_bytes >= FILE_BYTES:
             self._file = self._begin_file(sequence)
         header = _HEADER.pack(len(data), xxh3_64_digest(data, sequence))
-        _write_at(self._file, self._size_bytes, header, data)
-        sync(self._file)
+        try:
+            _write_at(self._file, self._size_bytes, header, data)
+            sync(self._file)
+        except OSError:
+            self._end_file()  # A later sync of this file could succeed without having written it.
+            raise
         _write_mark(self._file, self._keep_from, sequence)
         if sequence == self._firsts[-1]:
             self._renew_mark_file(self._keep_from, sequence)
@@ -88,6 +105,15 @@ class LogFile:
     def _path(self, first: int) -> Path:
         return self._folder / f"{first:020}.batches"
 
+    def _read_mark_file(self) -> tuple[int, int] | None:
+        try:
+            return _read_mark(self._mark_file)
+        except OSError as error:
+            if not is_bad_read(error):
+                raise
+            os.ftruncate(self._mark_file, 0)  # Or the next write would need the bad sector too.
+            return None
+
     def _trim(self, keep_from: int, synced: int) -> None:
         self._renew_mark_file(keep_from, synced)  # First, or what goes would seem to be lost.
         while len(self._firsts) > 1 and self._firsts[1] <= keep_from:
@@ -98,12 +124,13 @@ class LogFile:
     def _begin_file(self, first: int) -> int:
         self._end_file()
         path = self._path(first)
+        path.unlink(missing_ok=True)  # It may hold one torn batch, or its name was never synced.
         path.touch(0o600)
         sync_directory(self._folder)
         if first not in self._firsts:
             self._firsts.append(first)
         self._size_bytes = _MARK_BYTES
-        return os.open(path, os.O_WRONLY | os.O_TRUNC)  # It may hold one torn batch.
+        return os.open(path, os.O_WRONLY)
 
     def _end_file(self) -> None:
         file, self._file = self._file, None
@@ -137,11 +164,10 @@ def _write_mark(descriptor: int, keep_from: int, synced: int) -> None:
     _write_at(descriptor, 0, with_checksum(b"", _MARK.pack(keep_from, synced)))
 
 
-def sync(descriptor: int) -> None:
-    if sys.platform == "darwin":  # There, only this empties the drive's own cache.
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(descriptor)
+def _forget_cached(descriptor: int) -> None:
+    """After a failed sync, Linux keeps pages that never reached the disk, and calls them clean."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write_at(descriptor: int, offset: int, *pieces: bytes) -> None:
