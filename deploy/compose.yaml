@@ -38,6 +38,14 @@ x-node: &node
   build: *build
   environment:
     SHARDKV_INSECURE: "true"
+  # A retired node exits with 0, and stays down. So that any other comes back with the engine after
+  # a reboot, one that is told to stop ends with the signal's status.
+  restart: on-failure
+  entrypoint:
+    - sh
+    - -c
+    - trap 'kill $$!; wait $$!; exit 143' TERM INT; shardkv "$$@" & wait $$!
+    - shardkv
   stop_grace_period: 30s
   depends_on:
     router1: {condition: service_healthy}

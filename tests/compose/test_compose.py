@@ -169,3 +169,17 @@ def test_new_tables_use_the_fourth_node(stack):
     assert {each["primary"] for each in partitions} == {"node1", "node2", "node3", "node4"}
     stack.shardkv("import", "wider", "-", stdin="\n".join(map(json.dumps, ROWS)))
     assert rows_in(stack.shardkv("scan", "wider")) == ROWS
+
+
+def test_a_drained_node_stays_down_and_a_stopped_one_would_return_with_the_engine(stack):
+    stack.grow()
+    plan = json.loads(stack.shardkv("rebalance", "plan", "--drain", "node4", "--json"))
+    stack.shardkv("rebalance", "approve", str(plan["id"]), "--wait")
+    wait_until(lambda: stack.containers()["node4"]["State"]["Status"] == "exited")
+    stack.compose("stop", "node1")
+    drained, stopped = (stack.containers()[name] for name in ("node4", "node1"))
+    assert (drained["State"]["ExitCode"], drained["RestartCount"]) == (0, 0)
+    assert (stopped["State"]["ExitCode"], stopped["State"]["Status"]) == (143, "exited")
+    assert "node node1 has stopped" in stack.compose("logs", "node1")
+    stack.compose("rm", "--force", "node4")
+    stack.up()
