@@ -135,6 +135,20 @@ def test_a_damaged_log_takes_the_nodes_copies_out_until_they_are_made_again(clus
     assert holds(table, 100, text="in the log ")
 
 
+def test_a_node_whose_own_records_are_damaged_starts_over_by_itself(cluster, db, name):
+    table = db.create_table(name, hash="id:int", partitions=3)
+    with stopped_with_rows_on_disk(cluster, db, table, "node2") as data:
+        path = data / "data.mdb"
+        path.write_bytes(path.read_bytes().replace(b"peer_address", b"peer_addrest"))
+    wait_until(lambda: "is set aside in" in cluster.log_path("node2").read_text())
+    cluster.wait_healthy()
+    assert cluster.pid("node2")
+    assert not db.status().plans
+    assert b"peer_addrest" in (data.parent / "damaged-1/data/data.mdb").read_bytes()
+    verification = db.verify(name)
+    assert (verification.ok, verification.rows, verification.copies) == (True, 500, 9)
+
+
 def test_dropping_a_table_frees_its_space(db, name):
     before = used_bytes(db)
     fill(db.create_table(name, hash="id:int"), 3_000, text="x" * 3_000)
