@@ -1,5 +1,7 @@
 """Running sums against a plain dict, while writes, walks, cuts and restarts interleave."""
 
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -64,7 +66,7 @@ class Rig:
 
     def totals(self):
         edges = sorted({keyspace.FIRST, *self.bounds, keyspace.END})
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             held = [item for item in self.model.items() if start <= item[0] < end]
             yield self.store.tallies.total(start, end), Tally.of(held)
 

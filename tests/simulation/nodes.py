@@ -49,7 +49,7 @@ class SimulatedNode(Process):
         self.sync_s = 0.002
         self.checkpoint_s = 0.02
         self.stopping = False
-        self.disk_fails = False
+        self.disk_fails = self.disk_hangs = False
         self.wipe()
 
     def wipe(self):
@@ -166,7 +166,7 @@ class SimulatedNode(Process):
 
         def land():
             self._is_faulty = self.disk_fails
-            if self.disk_fails:
+            if self.disk_fails or self.disk_hangs:
                 self.later(DISK_RETRY_S, land)
                 return
             write(data)

@@ -74,6 +74,17 @@ def test_writes_go_on_without_it_and_it_rejoins_once_it_is_well(way, rank):
     play(one_is_slow(WAYS[way], rank))
 
 
+def test_writes_leave_a_primary_whose_disk_hangs():
+    def hanging_disks(stage, nodes, seconds):
+        for node in nodes:
+            node.disk_hangs = True
+        yield seconds
+        for node in nodes:
+            node.disk_hangs = False
+
+    play(one_is_slow(hanging_disks, 0))
+
+
 def test_they_do_not_if_nobody_is_blamed(monkeypatch):
     monkeypatch.setattr(Delays, "report", lambda self: {})
     with pytest.raises(SimulationFailure, match="writes a second"):

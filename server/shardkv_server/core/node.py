@@ -50,6 +50,7 @@ from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk,
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
 REAP_TICKS = ticks(1.0)
+STALL_TICKS = ticks(1.0)
 COMPARE_TICKS = ticks(3.0)
 _CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
 _INDEX_ROW_COST = 4  # Of indexing a row, against counting one. It is what throttles a build.
@@ -78,6 +79,7 @@ class Node:
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._forgetting = False
         self._renew_at = 0.0
+        self._waiting_for = 0, 0  # The sync after this one, since this tick.
         self._tombstones = Tombstones(context, self.holdings.copies)
         self._reaper = Reaper(context, self.replicas)
         self.scrubber = Scrubber(context, self.holdings.copies)
@@ -155,18 +157,14 @@ class Node:
         """`starved_s` is for how long since the last tick the node could not run at all."""
         context = self.context
         context.ticks += 1
-        context.delays.tick(context.clock.now(), TICK_S, starved_s)
+        context.delays.tick(context.clock.now(), TICK_S, starved_s or self._stalled_s())
         if context.is_slow(context.id):
             context.slow_at = context.clock.now()
         budget_rows = PAGE_ITEMS  # For chores, which must not hold requests up.
         active, self._active = self._active, {}
         for partition in active:
             if replica := self.replicas.get(partition):
-                copy = replica.copy
-                if replica.tick() or copy.underived or self._uncounted(copy):
-                    copy.wake()
-                if budget_rows > 0:
-                    budget_rows -= self._chore(replica)
+                budget_rows -= self._tick_replica(replica, has_budget=budget_rows > 0)
         while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
             budget_rows -= context.sweeps.step(context.local_indexes.sweep) + _CHORE_STEP_ROWS
         if context.ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
@@ -186,6 +184,24 @@ class Node:
         self.writes.witnesses.tick()
         self._renew_leases()
         self.reads.retry_waiting(ticks_passed=1)
+
+    def _stalled_s(self) -> float:
+        """A disk that holds the log up for long stops writes just as not running does."""
+        journal = self.context.journal
+        is_waiting = self.registration.is_complete and not journal.is_synced
+        if not is_waiting or self._waiting_for[0] != journal.synced_sequence:
+            self._waiting_for = journal.synced_sequence, self.context.ticks
+        return TICK_S if self.context.ticks - self._waiting_for[1] > STALL_TICKS else 0.0
+
+    def _tick_replica(self, replica: Replica, has_budget: bool) -> int:
+        """Returns the cost of its chore, in rows."""
+        try:
+            if replica.tick() or replica.copy.underived or self._uncounted(replica.copy):
+                replica.copy.wake()
+            return self._chore(replica) if has_budget else 0
+        except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
+            self._contain(replica, error)
+            return 0
 
     def _renew_leases(self) -> None:
         context, now = self.context, self.context.clock.now()

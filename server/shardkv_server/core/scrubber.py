@@ -142,8 +142,7 @@ class Scrubber:
                 if touches(*keyspace.section(keyspace.entries_prefix(index.id))):
                     context.local_indexes.purge(index)
                     copy.derive_afresh(index)
-        if touches(*keyspace.section(keyspace.RESULTS)):  # Any write's outcome may be the lost one.
-            context.results.raise_floor(max(context.results.newest_ms(), context.time_ms()) + 1)
+        context.results.has_gaps |= touches(*keyspace.section(keyspace.RESULTS))
         self._is_rescheduling |= touches(*keyspace.section(keyspace.SCHEDULE))
 
     def _replace(self, copy: Copy, damage: Damaged) -> None:

@@ -29,6 +29,7 @@ class Backup:
         self.transfer = Transfer(copy)
         self._grant = grant
         self._primary: StorageId | None = None  # Once it has been heard from.
+        self._prepare: tuple[StorageId, Prepare] | None = None  # To be answered.
         self._matched = 0  # The log is known to be the primary's through this index.
         self._primary_commit = 0
         self._asked_at = -inf
@@ -58,7 +59,7 @@ class Backup:
             case Chunk():
                 self.transfer.receive(message)
             case Prepare():
-                self.copy.context.send(sender, promise(self.copy, message))
+                self._prepare = sender, message
             case AskDigest():
                 self._tell_digest(sender, message.commit)
             case Overrule() if message.copy == self.copy.progress.id:
@@ -121,6 +122,10 @@ class Backup:
 
     def advance(self) -> Petition | None:
         copy, record = self.copy, self.copy.record
+        # Waiting out our own lease too keeps a new primary with a fast clock from beginning early.
+        if self._prepare and self._grant.has_ended(copy.context.clock.now()):
+            (asker, prepare), self._prepare = self._prepare, None
+            copy.context.send(asker, promise(copy, prepare))
         if self._primary:
             synced = self._synced
             if copy.follows_log:

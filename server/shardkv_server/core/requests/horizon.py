@@ -7,11 +7,14 @@ from shardkv_proto.requests import Reply
 from shardkv_server.core.context import Context
 
 _NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
+_DAMAGED = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
 
 
 def refusal(context: Context, table: Table, request_id: bytes) -> Reply | None:
     if not (now_ms := context.request_ms()):  # It could neither date the id nor set an expiry.
         return _NO_TIME
+    if context.results.has_gaps:
+        return _DAMAGED
     floor_ms = max(context.results.floor_ms, table.legacy.since_ms, now_ms - RESULT_RETENTION_MS)
     latest_ms = max(now_ms, floor_ms, table.legacy.until_ms) + RESULT_RETENTION_MS
     if floor_ms <= request_time_ms(request_id) <= latest_ms:

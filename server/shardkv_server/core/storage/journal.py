@@ -94,6 +94,10 @@ class Journal:
         self._queued.append(record)
 
     @property
+    def is_synced(self) -> bool:
+        return not (self._queued or self._syncing)
+
+    @property
     def has_work(self) -> bool:
         can_shed_damage = self._holds_damage and self._segments and self._segments[0].stands_alone
         # Holding acks back while the data file is behind is what slows the writers down.

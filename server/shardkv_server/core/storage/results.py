@@ -49,6 +49,7 @@ class Results:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
+        self.has_gaps = False  # Some are lost, and the floor has yet to rise above them.
         self._forgotten_to = keyspace.RESULTS
         self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
 
@@ -101,6 +102,9 @@ class Results:
         A follower that has not been told the time gives 0. It then goes by its newest id, which no
         primary accepted more than a retention early.
         """
+        if self.has_gaps and now_ms:
+            self.raise_floor(max(self.newest_ms(), now_ms) + 1)
+            self.has_gaps = False
         now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
         end = keyspace.RESULTS + request_id(self._keep_from_ms(now_ms), b"")
         span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
