@@ -11,6 +11,7 @@ from shardkv.internal.backups import loading, saving
 from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.credentials import Credentials
+from shardkv.internal.existing import check_matches
 from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.requests import atomic, drafts, erasure
@@ -80,7 +81,7 @@ class Database:
     async def create_table(
         self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
     ) -> "Table":
-        """With `exist_ok`, a table of this name is returned if it has this key."""
+        """With `exist_ok`, a table of this name is returned if it has this key and options."""
         command = create_command(name, options)
         try:
             created = await self.admin(command)
@@ -89,8 +90,8 @@ class Database:
                 raise
             await self._connect().catch_up()
             table = await self.table(name)
-            if (table.schema, table.record.counters) != (command.schema, command.counters):
-                raise ConditionFailed(f"table {name!r} already exists, with another key") from None
+            partitions = self._connect().feed.map.partitions_of(table.record)
+            check_matches(table.record, len(partitions), command, options)
             return table
         await self._connect().see(created.revision)
         return Table(self, created.table, created.warnings)

@@ -85,7 +85,7 @@ class Database:
     def create_table(
         self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
     ) -> "Table":
-        """With `exist_ok`, a table of this name is returned if it has this key."""
+        """With `exist_ok`, a table of this name is returned if it has this key and options."""
         return Table(self, self._run(self._db.create_table(name, exist_ok=exist_ok, **options)))
 
     def table(self, name: str) -> "Table":

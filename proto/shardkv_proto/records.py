@@ -97,11 +97,6 @@ class Node(_Record, frozen=True):
         """It may answer a question, even if it is stopping or its disk has failed."""
         return self.state not in ("down", "retired")
 
-    @property
-    def failure_domain(self) -> tuple[str, str]:
-        """Its zone. A node without one shares it with nobody."""
-        return self.zone, "" if self.zone else self.id
-
 
 class Partitioning(_Record, frozen=True):
     """The policy for where a table's boundaries lie."""

@@ -17,6 +17,16 @@ def test_create_show_list_drop(sh):
     sh.error("table drop T --yes", exits=3)
 
 
+def test_if_absent_says_what_differs(sh):
+    create = "table create T --hash id:str --if-absent"
+    for _ in range(2):
+        sh.run(f"{create} --ttl 2h --partitions 2")
+    assert "time to live is 2h, not 1h" in sh.error(f"{create} --ttl 1h", exits=4)
+    sh.run("index create T i --on v:int --global")
+    index = "index create T i --on v:int --global --if-absent"
+    assert "another definition" in sh.error(f"{index} --async", exits=4)
+
+
 def test_copies_are_limited_by_the_nodes_and_two_earn_a_warning(sh):
     assert "4 copies on 3 nodes" in sh.error("table create T --hash id:str --replicas 4")
     assert "warning: " in sh.run("table create T --hash id:str --replicas 2 --partitions 1").stderr
