@@ -40,3 +40,10 @@ def test_one_step_forgets_many_of_the_largest_outcomes():
     ids = update_each_second(kept, 12, 1 << 20)
     assert not kept.forget_old(START_MS + 2 * RESULT_RETENTION_MS)
     assert not any(map(kept.outcomes, ids))
+
+
+def test_a_follower_that_does_not_know_the_time_still_forgets():
+    kept = Results(Store(MemoryDisk()))
+    ids = update_each_second(kept, 600, 10)
+    assert not kept.forget_old(0)
+    assert [id for id in ids if kept.outcomes(id)] == ids[-2 * RESULT_RETENTION_MS // 1000 - 1 :]

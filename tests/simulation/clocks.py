@@ -149,7 +149,7 @@ class ClockSimulation(Simulation):
         super().__init__(seed, [self.JUMP], self.WORKLOADS, **options)
         random = self.world.random
         self.faults += random.sample(self.FAULTS, 2) if faults is None else faults
-        self.hosts = hosts or random.choice(["one", "two", "each"])
+        self.hosts = hosts or ["one", "two", "each"][seed % 3]
         for node, host in zip(self.nodes, "xxyy", strict=False):
             node.host = {"one": "x", "two": host, "each": node.name}[self.hosts]
         self.faulty_host = self.router_host = random.choice(self.nodes).host

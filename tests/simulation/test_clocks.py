@@ -1,0 +1,122 @@
+"""Cluster time under clocks that jump, and that a check fails without each of its safeguards."""
+
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from shardkv_proto.clock import SteadyClock
+from shardkv_router.controller.clock import ClusterClock
+from shardkv_server.core.clock import NodeClock
+from shardkv_server.core.context import Context
+from shardkv_server.core.requests import horizon
+from tests.simulation import faults
+from tests.simulation.clocks import (
+    ClockSimulation,
+    StepSimulation,
+    controller_leap,
+    reboot_of_everything,
+    restart_of_everything,
+)
+from tests.simulation.world import SimulationFailure
+
+SEEDS_A_TEST = 6
+SEEDS_MAX = 60
+KINDS = {"clocks": ClockSimulation, "steps": StepSimulation}
+
+
+def run_seeds(kind, first):
+    marks = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        try:
+            marks += KINDS[kind](seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.simulation {kind} {seed}")
+            raise
+    return marks
+
+
+def test_one_wrong_clock_changes_nothing():
+    marks = run_seeds("clocks", 0)
+    assert marks["clock jump"] and marks["row expired"]
+    assert not marks["time was stepped"]
+
+
+def test_steps_of_years_break_no_promise():
+    marks = run_seeds("steps", 0)
+    assert marks["time was stepped"] and marks["row found expired"]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 1_000, SEEDS_A_TEST))
+def test_many_more_seeds(kind, first):
+    assert run_seeds(kind, first)["write: Outcome"]
+
+
+def nodes_go_by_their_own_clocks(patch):
+    patch(Context, "time_ms", lambda self: self.clock.wall_ms())
+
+
+def one_host_may_step(patch):
+    patch(ClusterClock, "_agreed_skews", lambda self: sorted(self._skews(), key=abs)[-1:])
+
+
+def a_new_controller_starts_afresh(patch):
+    read = SteadyClock.reading
+    patch(SteadyClock, "reading", lambda *given: replace(read(*given), is_counting=False))
+
+
+def a_restarted_node_recalls_nothing(patch):
+    patch(NodeClock, "recall", lambda self, boot: None)
+
+
+def a_start_may_lie_before_the_last_known_time(patch):
+    patch(ClusterClock, "_recalled", lambda self: [])
+
+
+def a_start_waits_for_no_majority(patch):
+    patch(ClusterClock, "_is_majority", lambda self, votes: bool(votes))
+
+
+def a_controller_trusts_its_own_count(patch):
+    patch(ClusterClock, "_ask_again", lambda self: None)
+
+
+def untold_nodes_take_writes(patch):
+    refusal = horizon.refusal
+    patch(horizon, "refusal", lambda c, *rest: refusal(c, *rest) if c.steady.is_told else None)
+
+
+def untold_nodes_go_by_their_own_clocks(patch):
+    time_ms = Context.time_ms
+    patch(Context, "time_ms", lambda self: time_ms(self) or self.clock.wall_ms())
+
+
+def steps_move_request_ids(patch):
+    patch(Context, "request_ms", Context.time_ms)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "hosts", "others"),
+    [
+        (nodes_go_by_their_own_clocks, "clocks", "each", []),
+        (one_host_may_step, "clocks", "one", []),
+        (a_new_controller_starts_afresh, "clocks", "one", [faults.controller_change]),
+        (a_restarted_node_recalls_nothing, "clocks", "one", [restart_of_everything]),
+        (a_start_may_lie_before_the_last_known_time, "clocks", "two", [reboot_of_everything]),
+        (a_start_waits_for_no_majority, "clocks", "two", [reboot_of_everything]),
+        (a_controller_trusts_its_own_count, "clocks", "each", [controller_leap]),
+        (untold_nodes_take_writes, "clocks", "two", [reboot_of_everything]),
+        (untold_nodes_go_by_their_own_clocks, "clocks", "two", [reboot_of_everything]),
+        (steps_move_request_ids, "steps", "each", []),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_check_fails_without_the_safeguard(mistake, kind, hosts, others, monkeypatch):
+    mistake(monkeypatch.setattr)
+    with pytest.raises(SimulationFailure, match="its time|their time"):
+        for seed in range(SEEDS_MAX):
+            KINDS[kind](seed, others, hosts).run()
+    monkeypatch.undo()
+    KINDS[kind](seed, others, hosts).run()  # The mistake was the cause.
