@@ -72,8 +72,7 @@ class Term:
 
     def tick(self) -> None:
         self.core.tick(CLOCK.now())
-        time_ms = self.core.time_ms() or CLOCK.wall_ms()
-        self.core.set_time(datetime.fromtimestamp(time_ms / 1000, UTC))
+        self.core.set_time(datetime.now(UTC))
 
     def _aside(self, work: Callable[[], T]) -> Future[T]:
         future = self.planner.submit(work)

@@ -1,8 +1,10 @@
 """How the controller starts, slews and steps cluster time, with scripted members."""
 
+from datetime import UTC, datetime
+
 import pytest
 
-from shardkv_proto.admin import GetClock, GetOutlook, SetClock
+from shardkv_proto.admin import GetClock, GetOutlook, ListPlans, MakePlan, SetClock
 from shardkv_proto.clock import SteadyClock
 from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
 from shardkv_proto.records import Steps
@@ -57,6 +59,7 @@ class Clocks(Rig):
         for _ in range(round(seconds / 0.5)):
             self.now += 0.5
             self.core.tick(self.now)
+            self.core.set_time(datetime.fromtimestamp(self.members["a"].wall_ms() / 1000, UTC))
             for id in self.streams:
                 self.beat(id)
                 member = self.members[id]
@@ -65,8 +68,12 @@ class Clocks(Rig):
             self.settle()
 
     @property
+    def time_ms(self):
+        return self.order(GetClock()).time_ms
+
+    @property
     def error_ms(self):
-        return self.core.time_ms() - START_MS - self.now * 1000
+        return self.time_ms - START_MS - self.now * 1000
 
     def problems(self):
         return [p for p in self.order(GetOutlook()).problems if "clock" in p.cause]
@@ -167,7 +174,7 @@ def test_a_rebooted_host_counts_once_though_some_of_its_nodes_stay_down():
 def test_without_a_majority_nobody_is_told_until_an_operator_names_a_clock():
     rig = Clocks("xyz")
     rig.reboot("a", off_ms=DAY_MS)
-    assert rig.order(GetClock()).time_ms is None
+    assert rig.time_ms is None
     assert not rig.members["a"].steady.is_told
     assert "`shardkv clock set NODE`" in rig.problems()[0].advice
     with pytest.raises(Unavailable, match="b has not reported"):
@@ -218,7 +225,18 @@ def test_a_member_with_a_wrong_count_is_outvoted_and_put_right():
     rig.members["a"].steady.origin_ms += YEAR_MS
     rig.sync()
     assert rig.error_ms == near(0)
-    assert rig.members["a"].steady.now_ms() == near(rig.core.time_ms())
+    assert rig.members["a"].steady.now_ms() == near(rig.time_ms)
+
+
+def test_a_step_moves_the_dates_of_plans_and_so_leaves_their_ages():
+    rig = Clocks("xxxx")
+    rig.create()
+    rig.order(MakePlan("token", drain=("d",)))
+    rig.set(**dict.fromkeys(rig.members, -YEAR_MS))
+    rig.sync(10)
+    rig.set_clock("a")
+    (plan,) = rig.order(ListPlans())
+    assert rig.time_ms - plan.proposed_at.timestamp() * 1000 == near(10_000)
 
 
 def test_a_stranger_is_told_nothing():
@@ -230,7 +248,7 @@ def test_a_stranger_is_told_nothing():
 @pytest.mark.parametrize(("ahead_ms", "raised_ms"), [(YEAR_MS, YEAR_MS), (60_000, 0), (1 << 62, 0)])
 def test_request_time_goes_on_from_ids_that_an_old_wrong_clock_left(ahead_ms, raised_ms):
     rig = Clocks("xyz")
-    rig.members["a"].request_ms = rig.core.time_ms() + ahead_ms
+    rig.members["a"].request_ms = rig.time_ms + ahead_ms
     rig.sync()
     assert rig.map.cluster.steps.request_ms == pytest.approx(raised_ms, abs=1_000)
     assert rig.error_ms == near(0)

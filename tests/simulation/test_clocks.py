@@ -111,11 +111,10 @@ def steps_move_request_ids(patch):
         (untold_nodes_go_by_their_own_clocks, "clocks", "two", [reboot_of_everything]),
         (steps_move_request_ids, "steps", "each", []),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_check_fails_without_the_safeguard(mistake, kind, hosts, others, monkeypatch):
     mistake(monkeypatch.setattr)
-    with pytest.raises(SimulationFailure, match="its time|their time"):
+    with pytest.raises(SimulationFailure, match=r"its time|their time"):
         for seed in range(SEEDS_MAX):
             KINDS[kind](seed, others, hosts).run()
     monkeypatch.undo()

@@ -13,6 +13,7 @@ A host has one vote, the median of its nodes. Routers have none: nothing says wh
 from collections import defaultdict
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from math import inf
 from statistics import median_high, median_low
 from typing import Literal
@@ -66,10 +67,16 @@ class ClusterClock:
     def _steps(self) -> Steps:
         return self._map.cluster.steps if self._map.cluster else Steps()
 
-    def time_ms(self) -> int | None:
+    @property
+    def step(self) -> timedelta:
+        """From a date in steady time to the same moment in cluster time."""
+        return timedelta(milliseconds=self._steps.time_ms)
+
+    def steady_date(self, time_of_day: datetime) -> datetime:
+        """Plans are dated so, since then the time between two dates has really elapsed."""
         if self._origin_ms is None:
-            return None
-        return int(self._origin_ms + self._now * 1000) + self._steps.time_ms
+            return time_of_day - self.step
+        return datetime.fromtimestamp(self._origin_ms / 1000 + self._now, UTC)
 
     def hear(self, reading: Reading, now: float) -> TimeAnswer:
         self._notice_gap(now)
@@ -246,7 +253,9 @@ class ClusterClock:
             skew_ms = self._skew_of(sample) if sample else None
             role: Literal["node", "router"] = "node" if member in hosts else "router"
             members.append(MemberClock(name, role, hosts.get(member, ""), wall_ms, skew_ms))
-        return ClockInfo(self.time_ms(), members)
+        if self._origin_ms is None:
+            return ClockInfo(None, members)
+        return ClockInfo(int(self._origin_ms + self._now * 1000) + self._steps.time_ms, members)
 
     def problems(self) -> list[Problem]:
         if self._origin_ms is None:

@@ -45,6 +45,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Built, Copied, Heartbeat, Sealed
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.inquiries import FindSplit, NodeReport
+from shardkv_proto.plans import PlanInfo
 from shardkv_proto.records import (
     Cluster,
     Node,
@@ -162,13 +163,9 @@ class Controller:
     def sync_clock(self, reading: Reading, now: float) -> TimeAnswer:
         return self._clock.hear(reading, now)
 
-    def time_ms(self) -> int | None:
-        """Cluster time at the last tick, once it is known."""
-        return self._clock.time_ms()
-
     def set_time(self, time_of_day: datetime) -> None:
-        """For the history of plans. No safety depends on it."""
-        self._rebalancer.now = time_of_day
+        """For the dates of plans, until cluster time is known. No safety depends on it."""
+        self._rebalancer.now = self._clock.steady_date(time_of_day)
 
     @property
     def survey_interval_s(self) -> float:
@@ -313,8 +310,6 @@ class Controller:
                 outcome = self._follow(order, draft)
             except Error as error:
                 outcome = error
-            if isinstance(outcome, Outlook):
-                outcome = replace(outcome, problems=[*self._clock.problems(), *outcome.problems])
             if outcome is not None:
                 return {ticket: outcome}
             if draft.changes:
@@ -358,7 +353,23 @@ class Controller:
             case DropIndex():
                 return self._indexer.drop(order, draft)
             case _:
-                return self._rebalancer.follow(order, draft)
+                return self._with_clock(self._rebalancer.follow(order, draft))
+
+    def _with_clock(self, answer: Outcome) -> Outcome:
+        match answer:
+            case Outlook():
+                return replace(answer, problems=[*self._clock.problems(), *answer.problems])
+            case PlanInfo():
+                step = self._clock.step
+                return replace(
+                    answer,
+                    proposed_at=answer.proposed_at + step,
+                    approved_at=answer.approved_at and answer.approved_at + step,
+                    ended_at=answer.ended_at and answer.ended_at + step,
+                )
+            case list():
+                return list(map(self._with_clock, answer))
+        return answer
 
     def _placeable_nodes(self) -> list[Node]:
         return [node for node in self._roster.nodes() if node.id not in self._rebalancer.draining]

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import NoReturn
 
 import grpc
@@ -30,15 +29,12 @@ async def keep_time(
             await feed.changed()
             continue
         async with open_channel(controller.peer_address, credentials) as channel:
-            sync = partial(
-                RouterPeerStub(channel).SyncClock,
-                timeout=2 * DELAY_S_MAX,
-                metadata=credentials.metadata,
-            )
-            with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, *UNDECODABLE):
+            stub = RouterPeerStub(channel)
+            with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, TimeoutError, *UNDECODABLE):
                 while feed.map.controller == controller:
                     asked_at, frame = steady.clock.now(), Frame(body=msgspec.msgpack.encode(read()))
-                    reply = await sync(frame)
+                    async with asyncio.timeout(2 * DELAY_S_MAX):  # gRPC's own goes by the date.
+                        reply = await stub.SyncClock(frame, metadata=credentials.metadata)
                     steady.take(msgspec.msgpack.decode(reply.body, type=TimeAnswer), asked_at)
                     if steady.is_told and (cluster := feed.map.cluster):
                         feed.set_clock(steady.now_ms() + cluster.steps.request_ms)
