@@ -231,6 +231,17 @@ async def test_what_found_no_room_does_not_wait_out_anothers_pause(scripted, mon
     stalled.cancel()
 
 
+async def test_the_rest_of_a_batch_that_a_node_has_cut_gets_a_timeout_of_its_own(scripted):
+    db, table = await linked(scripted)
+    with hurried(db, 600):
+        putting = asyncio.create_task(table.put_many({"id": key} for key in range(3)))
+        _, respond = await scripted.a.next()
+    with hurried(db, 1):
+        respond(written(Status.OK, Status.NO_ROOM, Status.NO_ROOM))
+        with pytest.raises(PartialWrite, match="1 rows written"):
+            await asyncio.wait_for(putting, 30)
+
+
 async def test_a_batch_is_regrouped_after_a_split(scripted):
     table = await scripted.table()
     putting = asyncio.create_task(table.put_many({"id": key} for key in range(4)))

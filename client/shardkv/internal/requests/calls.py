@@ -103,14 +103,18 @@ class Call(ABC, Generic[T]):
 
     def start(self) -> None:
         network = self._network
-        self._deadline = network.loop.call_later(network.timeout, self._time_out)
-        margin = min(network.timeout * LAST_ATTEMPT_SHARE, LAST_ATTEMPT_SECONDS_MAX)
-        self._last_attempt_at = network.loop.time() + network.timeout - margin
+        self._set_deadline()
         network.calls.add(self)
         if network.closed:
             self.fail(network.closed)
         else:
             self._send(range(len(self._positions)))
+
+    def _set_deadline(self) -> None:
+        network = self._network
+        self._deadline = network.loop.call_later(network.timeout, self._time_out)
+        margin = min(network.timeout * LAST_ATTEMPT_SHARE, LAST_ATTEMPT_SECONDS_MAX)
+        self._last_attempt_at = network.loop.time() + network.timeout - margin
 
     def fail(self, error: Error) -> None:
         for flight in list(self._flights):
@@ -239,9 +243,10 @@ class Call(ABC, Generic[T]):
             self._rest = self._network.loop.call_later(pause, self._resume)
 
     def _resume(self) -> None:
+        self._rest = None
         if self._network.loop.time() > self._last_attempt_at:
             return
-        resting, self._resting, self._rest = self._resting, [], None
+        resting, self._resting = self._resting, []
         wanted = []
         for item in resting:
             if self._receiver.wants(item):
@@ -395,6 +400,9 @@ class WriteCall(Call[Outcome]):
         if statuses.count(Status.OK) == len(items):
             self._settle_all(items, outcomes)
             return
+        if not self._shared and Status.NO_ROOM in statuses and Status.OK in statuses:
+            self._deadline.cancel()  # The node has cut the batch, and the rest is a batch too.
+            self._set_deadline()
         if self._atomic and (failure := next((each for each in outcomes if each.status), None)):
             outcomes = [failure] * len(items)
         for item, outcome in zip(items, outcomes, strict=True):
