@@ -1,8 +1,9 @@
 """Real nodes that stop, return, and come back with tampered files. Tables here keep one copy."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 
 import lmdb
@@ -14,7 +15,9 @@ from shardkv_proto.indexes import stored_entry
 from shardkv_server.core.indexes.outbox import PARTITION_OUTBOX_MAX
 from shardkv_server.core.indexes.upkeep import FLUSHES_MAX
 from shardkv_server.core.storage import keyspace
-from shardkv_server.disk.environment import open_environment, with_checksum
+from shardkv_server.core.storage.store import Store
+from shardkv_server.disk.datafile import DataFile
+from shardkv_server.disk.environment import open_environment
 from tests.cli.running import Shell
 from tests.deadlines import giving_up, hurried
 from tests.indexes.kinds import KINDS, ids
@@ -69,14 +72,12 @@ def test_verify_finds_planted_damage_and_repairs_it(cluster, db, table, kind):
     wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 20)
     lost, haunted = table.schema.position([3]), table.schema.position([5])
     ghost = prefix + index.entry(haunted, {"v": 7})
-    with (
-        killed(cluster, node),
-        open_environment(cluster.data_dir(node) / "data") as file,
-        file.begin(write=True) as writing,
-    ):
-        assert writing.delete(prefix + index.entry(lost, {"v": 3}))
-        value = stored_entry(1, haunted) if index.scope == "global" else haunted
-        writing.put(ghost, with_checksum(ghost, value))
+    path = cluster.data_dir(node) / "data"
+    with killed(cluster, node), closing(DataFile(open_environment(path))) as file:
+        store = Store(file)  # As a fault in the code would, since a scrub finds those of a disk.
+        store.put(prefix + index.entry(lost, {"v": 3}), None)
+        store.put(ghost, stored_entry(1, haunted) if index.scope == "global" else haunted)
+        asyncio.run(file.commit(store.begin_checkpoint()))
 
     assert (ids(table, "i", prefix=3), ids(table, "i", prefix=7)) == ([], [7])
     assert table.query_count("i", prefix=7) == 1
