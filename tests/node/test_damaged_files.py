@@ -17,7 +17,7 @@ import lmdb
 import pytest
 
 from shardkv_proto.errors import Error
-from shardkv_proto.lmdbfile import flaw_in
+from shardkv_proto.lmdbpages import flaw_in
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.journal import LogWrite
 from shardkv_server.core.storage.store import Damaged, Span
@@ -166,6 +166,27 @@ def test_setting_aside_outlives_a_crash_at_any_step(tmp_path, filled, tmp_path_f
             break
         assert_replaced(path, filled, file_of(tmp_path).read_bytes())
     assert step > 20
+
+
+@pytest.mark.parametrize("kind", ["page size", "first leaf", "name"])
+def test_a_file_that_is_put_back_gives_what_can_be_read(tmp_path, filled, kind):
+    HARMS[kind][0](tmp_path)
+    misspell(b"row 02000", b"bad 02000")(tmp_path)
+    damaged = file_of(tmp_path).read_bytes()
+    storage_id(tmp_path)
+    (tmp_path / "damaged-1").rename(tmp_path / replacement.PUT_BACK)
+    for step in count() if kind == "name" else ():  # Each try gets a step further.
+        with pytest.MonkeyPatch.context() as patched, suppress(Crash):
+            crashing_at(step, patched)
+            storage_id(tmp_path)
+            break
+    with open_directory(tmp_path, "node1") as directory:
+        assert directory.id == filled
+        assert list(directory.log.batches()) == [(1, b"logged")]
+        found = directory.data.page(Span(ROWS[1_000][0], b"s", items_max=3_000)).items
+    assert found == ROWS[1_000:2_000] + ROWS[2_001:]
+    assert [each.name for each in sorted(tmp_path.glob("*-*"))] == ["damaged-1", "damaged-2"]
+    assert file_of(tmp_path / "damaged-1").read_bytes() == damaged
 
 
 def test_no_earlier_file_is_overwritten_and_their_number_is_bounded(tmp_path, filled, monkeypatch):

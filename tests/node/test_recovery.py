@@ -1,5 +1,7 @@
 """Real nodes that return late, damaged or empty."""
 
+import mmap
+import re
 import shutil
 import threading
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ import pytest
 from shardkv_deploy.bench.growth.bulk import log_bytes
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_server.core.storage import journal, keyspace
+from tests.cli.running import Shell
 from tests.waiting import wait_until
 
 
@@ -186,3 +189,30 @@ def test_nodes_refuse_an_empty_cluster_and_delete_nothing():
         cluster.up()
         with cluster.connect() as db:
             assert holds(db.table("t"), 200)
+
+
+def test_a_tables_only_copy_is_recovered_from_a_file_that_was_set_aside():
+    with temporary_cluster(nodes=1) as cluster, cluster.connect() as db:
+        sound, harmed = (db.create_table(name, range="id:int") for name in ("sound", "harmed"))
+        fill(sound, 100)
+        with stopped_with_rows_on_disk(cluster, db, harmed, "node1") as data:
+            content = bytearray((data / "data.mdb").read_bytes())
+            for found in list(re.finditer(b"x000250", content)):
+                page = found.start() // mmap.PAGESIZE * mmap.PAGESIZE
+                content[page : page + mmap.PAGESIZE] = bytes(mmap.PAGESIZE)
+            content[20] ^= 2  # LMDB's version, since the page alone would take two crashes.
+            (data / "data.mdb").write_bytes(content)
+        wait_until(lambda: any(problem.unavailable for problem in db.status().problems))
+        cluster.stop("node1")
+        (data.parent / "damaged-1").rename(data.parent / "put-back")
+        cluster.start("node1")
+        wait_until(lambda: db.status().nodes[0].state == "up")
+        shell = Shell(SHARDKV_CLUSTER=cluster.address)
+        for table in (sound, harmed):
+            shell.run(f"recover partition {table.partitions()[0].id} --trust node1 --yes")
+        cluster.wait_healthy()
+        assert holds(sound, 100)
+        lost = set(range(500)) - {row["id"] for row in harmed.scan()}
+        assert 250 in lost
+        assert len(lost) <= mmap.PAGESIZE // 1000
+        assert db.verify().ok

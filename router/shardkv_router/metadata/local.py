@@ -11,7 +11,8 @@ import msgspec
 
 from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error
-from shardkv_proto.lmdbfile import flaw_in, open_file, reopen
+from shardkv_proto.lmdbfile import open_file, reopen
+from shardkv_proto.lmdbpages import flaw_in
 from shardkv_proto.records import Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
 

@@ -35,6 +35,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
         try:
             retirement.check(path)
             replacement.complete(path)
+            _put_back(path, name)
             crashed = crashes.review(path)
             if watch_crashes:
                 stack.enter_context(crashes.watching(path))
@@ -45,6 +46,16 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
         except (lmdb.Error, OSError) as error:
             raise Error(f"cannot open the data in {path}: {error}") from error
         yield Directory(path, storage_id, data_file, log_file)
+
+
+def _put_back(path: Path, name: str) -> None:
+    source = path / replacement.PUT_BACK
+    if source.exists():
+        found = _read(identity.read_from_log, source / "log", name)
+        if not isinstance(found, Identity):
+            raise Error(f"{source} is not a folder that a node has set aside, or has lost its log")
+        replacement.prepare_putting_back(path, Identity.of(found.id, name))
+        replacement.complete(path)
 
 
 def _existing_id(path: Path, name: str, crashed: str) -> StorageId | None:

@@ -39,7 +39,7 @@ class Unreadable(Damaged):
 
     @classmethod
     def reported(cls, error: Exception, key: bytes = b"") -> "Unreadable":
-        return cls(f"LMDB found a damaged page ({error})", key)
+        return cls(f"it has a damaged page ({error})", key)
 
 
 def is_bad_read(error: OSError) -> bool:

@@ -5,6 +5,10 @@ data file passes for an old directory, whose copies count for nothing until they
 
 `prepare` makes the fresh pair in a folder, and one rename of that folder decides the matter. From
 then on `complete`, which every start runs, carries on from wherever a crash left it.
+
+A file that is put back would only be set aside again. So its sound records are copied into a new
+one, which takes the place of the node's present file in the same way. The running sums among them
+tell the node which copies have lost anything.
 """
 
 import logging
@@ -12,16 +16,21 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from shardkv_proto.datadir import sync_directory, write_file
+from shardkv_proto.datadir import sync, sync_directory, write_file
 from shardkv_proto.errors import Error
+from shardkv_proto.lmdbpages import remains_of
 from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage.store import CHECKPOINT_BYTES, ITEM_OVERHEAD_BYTES, Item
 from shardkv_server.disk import crashes
-from shardkv_server.disk.identity import Identity, create
+from shardkv_server.disk.environment import checked
+from shardkv_server.disk.identity import Identity, create, write_to_data
 
 ASIDE_PREFIX = "damaged-"
 ASIDE_MAX = 20  # A disk that spoils every file must not be filled with them.
+PUT_BACK = "put-back"  # What an operator renames a folder that was set aside to.
 PARTS = ("data", "log")
 _DRAFT, _DECIDED, _FRESH, _CAUSE = "replacing.new", "replacing", "fresh", "cause.txt"
+_WAS_PUT_BACK = "was-put-back"
 _OLD_DIRECTORY = (keyspace.GENERATION, (-1).to_bytes(8, signed=True))
 
 log = logging.getLogger(__name__)
@@ -34,14 +43,44 @@ def prepare(path: Path, identity: Identity, cause: str) -> None:
             f"the data file in {path} is beyond use ({cause}), like {ASIDE_MAX} before it; "
             f"replace the disk, or move the folders {ASIDE_PREFIX}* away to let the node try again"
         )
+    create(_begin(path), identity, [_OLD_DIRECTORY])
+    _decide(path, f"the data file is beyond use: {cause}")
+
+
+def prepare_putting_back(path: Path, identity: Identity) -> None:
+    source = path / PUT_BACK
+    log.info("copying what can still be read in %s", source)
+    fresh, size_bytes = _begin(path), 0
+    batch: list[Item] = []
+    for key, record in remains_of(source / "data/data.mdb"):
+        if (value := checked(key, record)) is not None:
+            batch.append((key, value))
+            size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value)
+        if size_bytes >= CHECKPOINT_BYTES:
+            write_to_data(fresh / "data", identity, batch)
+            batch, size_bytes = [], 0
+    write_to_data(fresh / "data", identity, batch)
+    for copied in shutil.copytree(source / "log", fresh / "log").iterdir():
+        with copied.open("rb") as file:
+            sync(file.fileno())
+    sync_directory(fresh / "log")
+    sync_directory(fresh)
+    write_file(fresh.parent / _WAS_PUT_BACK, b"")
+    _decide(path, "the data file has made way for an earlier one that was put back")
+
+
+def _begin(path: Path) -> Path:
     draft = path / _DRAFT
     if draft.exists():
         shutil.rmtree(draft)
     draft.mkdir(mode=0o700)
     (draft / _FRESH).mkdir(mode=0o700)
-    create(draft / _FRESH, identity, [_OLD_DIRECTORY])
-    write_file(draft / _CAUSE, f"{cause}\n".encode())
-    _move(draft, path / _DECIDED)
+    return draft / _FRESH
+
+
+def _decide(path: Path, cause: str) -> None:
+    write_file(path / _DRAFT / _CAUSE, f"{cause}\n".encode())
+    _move(path / _DRAFT, path / _DECIDED)
 
 
 def complete(path: Path) -> None:
@@ -55,16 +94,22 @@ def complete(path: Path) -> None:
             _move(folder / _FRESH / part, path / part)
     if (folder / _FRESH).exists():
         (folder / _FRESH).rmdir()
+    if (folder / _WAS_PUT_BACK).exists() and (path / PUT_BACK).exists():
+        _move(path / PUT_BACK, _free_name(path))
     crashes.forget(path)
-    names = (path / f"{ASIDE_PREFIX}{number}" for number in count(1))
-    aside = next(name for name in names if not name.exists())
+    aside = _free_name(path)
     log.error(
-        "the data file is beyond use: %s. It is set aside in %s, with its log, and the node is "
-        "being refilled from the other copies. Delete that folder once `shardkv status` is healthy",
+        "%s. It is set aside in %s, with its log, and the node is being refilled from the other "
+        "copies. Delete that folder once `shardkv status` is healthy",
         (folder / _CAUSE).read_text(errors="replace").strip(),
         aside,
     )
     _move(folder, aside)
+
+
+def _free_name(path: Path) -> Path:
+    names = (path / f"{ASIDE_PREFIX}{number}" for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _move(source: Path, target: Path) -> None:

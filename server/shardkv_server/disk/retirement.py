@@ -6,7 +6,7 @@ from pathlib import Path
 from shardkv_proto.datadir import LOCK_FILE, sync_directory, write_file
 from shardkv_proto.errors import Error
 from shardkv_server.disk import crashes
-from shardkv_server.disk.replacement import ASIDE_PREFIX, PARTS
+from shardkv_server.disk.replacement import ASIDE_PREFIX, PARTS, PUT_BACK
 
 MARKER = "retired.txt"
 _BEGUN = "retiring.txt"  # Renamed at the end, so that nothing put here later is ever erased.
@@ -16,6 +16,7 @@ _OURS = (
     *(f"{part}.unmatched-*" for part in PARTS),
     f"{ASIDE_PREFIX}*",
     "replacing*",
+    PUT_BACK,
     crashes.LATEST,
     crashes.EARLIER,
     LOCK_FILE,
