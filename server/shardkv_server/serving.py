@@ -36,8 +36,8 @@ def serve(driver: Driver, request: Request, respond: Respond) -> None:
             case Gets():
                 driver.step(node.reads.get, respond, layout, _positions(body), body.stale)
             case Writes():
-                write = node.writes.write
-                driver.step(write, respond, layout, body.request_id, body.writes, body.atomic)
+                write, id = node.writes.write, body.request_id
+                driver.step(write, respond, layout, id, body.writes, body.atomic, body.shared)
             case requests.Scan():
                 driver.step(node.reads.scan, respond, layout, _scan(body))
             case Query():

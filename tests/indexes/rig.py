@@ -56,6 +56,13 @@ class Rig(Simulation):
         self.until(lambda: answers)
         return answers[0]
 
+    def get(self, positions):
+        """One attempt."""
+        layout = self.table.layout
+        return self.ask(
+            positions[0], lambda core, token: core.reads.get(token, layout, positions, False)
+        )
+
     def send(self, writes, atomic=False, shared=False):
         """One attempt."""
 

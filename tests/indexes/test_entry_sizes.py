@@ -87,10 +87,14 @@ def test_puts_and_a_range_deletion_land_in_several_entries(rig, sizes):
     assert max(sizes) < CUT_BYTES_MAX
 
 
-def test_rows_expire_in_several_entries(rig, sizes):
-    rig.write(rig.puts(rows("a"), ttl_ms=60_000))
+@pytest.mark.parametrize("found_by", ["the reaper", "a get"])
+def test_rows_expire_in_several_entries(rig, sizes, found_by):
+    rig.write(writes := rig.puts(rows("a"), ttl_ms=60_000))
     assert counts(rig) == {ROWS}
     with patch.object(rig.replica_at(b"").copy.context, "time_ms", lambda: 1 << 42):
+        if found_by == "a get":
+            answer = rig.get([write.position for write in writes])
+            assert set(answer.statuses) == {Status.OK, Status.RETRY}
         rig.until(lambda: counts(rig) == {0})
     assert max(sizes) < CUT_BYTES_MAX
 

@@ -181,7 +181,7 @@ class Node:
             context.store.hurry()
         self.scrubber.tick()
         self._compare_copies()
-        self.writes.witnesses.tick()
+        self.writes.tick()
         self._renew_leases()
         self.reads.retry_waiting(ticks_passed=1)
 

@@ -12,6 +12,7 @@ from shardkv_proto.rows import is_due
 from shardkv_server.core.context import Context
 from shardkv_server.core.expiry.reaper import evaluate_expiry, log_expiry
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests.stragglers import Stragglers
 from shardkv_server.core.storage.store import Damaged
 
 
@@ -19,14 +20,20 @@ class Screen:
     """For one attempt at one read, which `answer` must follow in the same step."""
 
     def __init__(
-        self, context: Context, replicas: dict[int, Replica], layout: Layout, stale: bool
+        self,
+        context: Context,
+        replicas: dict[int, Replica],
+        layout: Layout,
+        stale: bool,
+        stragglers: Stragglers,
     ) -> None:
         self.now_ms = context.time_ms()
         self._context, self._replicas, self._layout, self._stale = context, replicas, layout, stale
         self._hidden: list[bytes] = []
         self._asked: Sequence[bytes] = ()  # By a get, whose items fail one by one.
         self._doubts: dict[bytes, str] = {}  # By position: why the row may not be gone.
-        self._unsettled = 0
+        self._stragglers = stragglers
+        self._unsettled: dict[int, list[bytes]] = {}  # The hidden positions, by partition.
 
     def hides(self, position: bytes, stored: bytes) -> bool:
         if due := is_due(stored, self.now_ms):
@@ -44,43 +51,53 @@ class Screen:
         if self._stale or not self._hidden or answer.status != Status.OK:
             self._context.answer(token, answer)
             return
-        groups = self._layout.group(self._hidden)
-        self._unsettled = len(groups)
-        for partition, slots in groups:
-            self._expire(partition.id, [self._hidden[slot] for slot in slots], token, answer)
+        self._token, self._answer = token, answer
+        for partition, slots in self._layout.group(self._hidden):
+            self._unsettled[partition.id] = [self._hidden[slot] for slot in slots]
+        if len(self._asked) > 1:  # They may be those of several callers.
+            self._stragglers.wait(self._leave_the_rest, self._context.ticks)
+        for id, positions in list(self._unsettled.items()):
+            self._expire(id, positions)
 
-    def _expire(self, partition: int, positions: list[bytes], token: object, answer: Reply) -> None:
+    def _leave_the_rest(self) -> None:
+        for partition, positions in list(self._unsettled.items()):
+            self._settle(partition, positions, "is deleting rows that have expired")
+
+    def _expire(self, partition: int, positions: list[bytes]) -> None:
         """An entry is logged even if the deletions are under way, to learn that they commit."""
-        replica, settle = self._replicas[partition], partial(self._settle, partition, token, answer)
+        replica, settle = self._replicas[partition], partial(self._settle, partition)
         refusal, upkeep = replica.write_refusal(), replica.upkeep()
         if not refusal and upkeep and upkeep.outbox.is_full():
             refusal = "is waiting for a global index to catch up"
         if refusal:
             settle(positions, refusal)
             return
-        evaluation = evaluate_expiry(replica, self.now_ms)
-        try:
-            # A write that is not yet committed may have found the row alive, and prolonged it.
-            rewritten = [position for position in positions if evaluation.read(position)]
-        except Damaged:
-            settle(positions, "has a damaged copy here")
-            return
 
         def done(committed: bool) -> None:
             if committed:
-                settle(rewritten, "was writing a row that is due to expire")
+                settle(left, "was still writing or deleting rows that are due to expire")
             else:
                 settle(positions, "changed its primary meanwhile")
 
-        log_expiry(replica, evaluation, done)
+        evaluation = evaluate_expiry(replica, self.now_ms)
+        try:
+            # A write that is not yet committed may have found the row alive, and prolonged it.
+            # What the entry has no room for is left to the read's next attempt.
+            left = [
+                each for each in positions if evaluation.room.is_used_up or evaluation.read(each)
+            ]
+            log_expiry(replica, evaluation, done)
+        except Damaged:
+            settle(positions, "has a damaged copy here")
 
-    def _settle(
-        self, partition: int, token: object, answer: Reply, doubted: list[bytes], reason: str
-    ) -> None:
+    def _settle(self, partition: int, doubted: list[bytes], reason: str) -> None:
+        if self._unsettled.pop(partition, None) is None:
+            return
         self._doubts |= dict.fromkeys(doubted, f"partition {partition} {reason}")
-        self._unsettled -= 1
         if not self._unsettled:
-            self._context.answer(token, self._amended(answer) if self._doubts else answer)
+            self._stragglers.forget(self._leave_the_rest)
+            answer = self._amended(self._answer) if self._doubts else self._answer
+            self._context.answer(self._token, answer)
 
     def _amended(self, answer: Reply) -> Reply:
         if not self._asked:

@@ -13,6 +13,7 @@ from shardkv_server.core.replication.messages import Ack, Append
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
 PROBE_TICKS = ticks(0.2)
 TELL_COMMITS_TICKS = ticks(0.1)
+LATE_TICKS = ticks(0.05)
 SILENCE_TICKS_MAX = ticks(3.0)
 
 
@@ -31,6 +32,10 @@ class Follower:
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
         self._stopwatch = Stopwatch(copy.context.delays, node)
+
+    @property
+    def is_late(self) -> bool:
+        return self._silent_ticks >= LATE_TICKS
 
     @property
     def is_silent(self) -> bool:

@@ -42,6 +42,7 @@ class _Pending(NamedTuple):
     effect: Effect
     outcomes: dict[int, Outcome]
     done: Callable[[bool], None]
+    items: int  # The most that it adds to a checkpoint.
 
 
 class Primary:
@@ -79,6 +80,11 @@ class Primary:
             follower.renew_lease(now)
             oldest = min(oldest, follower.granted_for)
         return moment < oldest + TRUSTED_S
+
+    @property
+    def expects_leases(self) -> bool:
+        """Whether those that have lapsed are likely to be renewed in a moment."""
+        return not any(follower.is_late for follower in self._membership.required)
 
     def renew_leases(self, now: float) -> None:
         for follower in self._membership.required:
@@ -147,9 +153,11 @@ class Primary:
             self._rows[position] = (entry.index, stored)
         for position, note in effect.notes:
             self._notes[position] = (entry.index, note)
-        self._pending.append(_Pending(entry, effect, outcomes, done))
+        entries_of_a_row = 2 * len(copy.context.local_indexes.of(copy.prefix))
+        items = len(effect.rows) * (1 + entries_of_a_row) + len(effect.notes)
+        self._pending.append(_Pending(entry, effect, outcomes, done, items))
         copy.context.uncommitted_bytes += entry.size_bytes
-        copy.context.uncommitted_rows += len(effect.rows)
+        copy.context.uncommitted_rows += items
         copy.wake()
 
     # The role.
@@ -240,7 +248,7 @@ class Primary:
             self._finish(committed=True)
 
     def _finish(self, committed: bool) -> None:
-        entry, effect, _, done = self._pending.popleft()
+        entry, effect, _, done, items = self._pending.popleft()
         for position, _, _ in effect.rows:
             if (latest := self._rows.get(position)) and latest[0] == entry.index:
                 del self._rows[position]
@@ -248,5 +256,5 @@ class Primary:
             if (latest := self._notes.get(position)) and latest[0] == entry.index:
                 del self._notes[position]
         self.copy.context.uncommitted_bytes -= entry.size_bytes
-        self.copy.context.uncommitted_rows -= len(effect.rows)
+        self.copy.context.uncommitted_rows -= items
         done(committed)

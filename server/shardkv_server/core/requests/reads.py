@@ -30,6 +30,7 @@ from shardkv_server.core.requests.indexes import (
 )
 from shardkv_server.core.requests.pulls import read_page
 from shardkv_server.core.requests.shapes import MISPLACED
+from shardkv_server.core.requests.stragglers import Stragglers
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
@@ -38,7 +39,9 @@ WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
 TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 QUERY_ENTRIES_MAX = 4_000  # Looked at for one page, those of rows that were not asked for included.
 
-_NO_LEASE = "has a primary that cannot reach its backups"
+_NO_LEASE = "has a primary that is renewing its leases"
+# A read does not wait for these, since it would hold up all who share its request or its session.
+_LATE_BACKUPS = "has a primary that cannot reach its backups"
 _DAMAGED = "has a damaged copy here"
 UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
 _OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
@@ -70,6 +73,7 @@ class Reads:
         self._waiting: list[_Read] = []
         self._queued: deque[_Read] = deque()
         self._spent_s = 0.0
+        self._stragglers = Stragglers(context)
 
     @property
     def is_behind(self) -> bool:
@@ -96,6 +100,8 @@ class Reads:
         self._start(token, partial(self._query, layout, index, intervals, scan))
 
     def retry_waiting(self, ticks_passed: int = 0) -> None:
+        if ticks_passed:
+            self._stragglers.tick()
         waiting, self._waiting = self._waiting, []
         for read in waiting:
             read.patience_ticks -= ticks_passed
@@ -134,11 +140,13 @@ class Reads:
         role = replica.role
         if not isinstance(role, Primary) or not role.is_serving:
             return "has no primary that is ready"
-        return "" if role.was_primary_at(read.arrived_at) else _NO_LEASE
+        if role.was_primary_at(read.arrived_at):
+            return ""
+        return _NO_LEASE if role.expects_leases else _LATE_BACKUPS
 
     def _screen(self, layout: Layout, stale: bool, read: _Read) -> Screen | None:
         if rows_prefix(layout.table.layout) in self._context.local_indexes.schedule.cursors:
-            read.screen = Screen(self._context, self._replicas, layout, stale)
+            read.screen = Screen(self._context, self._replicas, layout, stale, self._stragglers)
         return read.screen
 
     def _get(
