@@ -229,3 +229,7 @@ class StepSimulation(ClockSimulation):
 
     FAULTS = (restart_of_everything, faults.crash, faults.bad_network, faults.controller_change)
     JUMP, WORKLOADS = staticmethod(majority_jump), (SteppedExpiry, Registers)
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.reboots = 0  # If all reboot with their clocks ahead, that passes for a long outage.
