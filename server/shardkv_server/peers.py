@@ -1,26 +1,32 @@
 """Replication messages between nodes, over one wire from each to each."""
 
 import asyncio
+import logging
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from msgspec.msgpack import Decoder
 
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.dialing import dial
+from shardkv.internal.serving.accepted import AcceptedWire
+from shardkv.internal.serving.budget import Budget
 from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
 from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
-from shardkv_proto.records import StorageId, Token
+from shardkv_proto.records import Node, StorageId, Token
 from shardkv_proto.requests import Greeting
 from shardkv_server.core.replication.messages import Message
 
 SERVICE = "replication"
 FRAME_BYTES = 4 << 20  # Messages that together are larger go one by one.
 QUEUE_BYTES_MAX = 32 << 20
+ARRIVING_BYTES_MAX = 2 * MESSAGE_BYTES_MAX + FRAME_BYTES  # So that the largest frame has room.
 RECONNECT_S = 0.05
+
+log = logging.getLogger(__name__)
 
 _decode = Decoder(tuple[StorageId, list[Message]]).decode
 
@@ -40,6 +46,8 @@ class Peers:
         self._map = map
         self._receive = receive
         self._streams: dict[StorageId, _Stream] = {}
+        self._budget = Budget(ARRIVING_BYTES_MAX)  # Apart, so that no request crowds it out.
+        self._refusals: dict[StorageId, str] = {}
 
     def send(self, node: StorageId, messages: list[Message]) -> None:
         record = self._map.nodes.get(node)
@@ -49,7 +57,8 @@ class Peers:
         if stream is None or stream.address != record.peer_address or stream.task.done():
             if stream:
                 stream.task.cancel()
-            stream = self._streams[node] = _Stream(node, record.peer_address, self._credentials)
+            greeted = partial(self._greeted, record)
+            stream = self._streams[node] = _Stream(record.peer_address, self._credentials, greeted)
         framed = frame((self._id, messages))
         if len(framed) <= FRAME_BYTES:
             stream.send(framed)
@@ -57,8 +66,9 @@ class Peers:
             for message in messages:
                 stream.send(frame((self._id, [message])))
 
-    async def serve(self, wire: Wire, token: Token | None) -> NoReturn:
-        """Take what another node sends."""
+    async def serve(self, wire: AcceptedWire, token: Token | None) -> NoReturn:
+        """Take what another node sends. A frame with no room is lost, as any message may be."""
+        wire.account.move_to(self._budget)
         wire.send(frame(Greeting(self._id)))
         await wire.carry(
             lambda message: self._receive(*_decode(message)),
@@ -71,15 +81,28 @@ class Peers:
             stream.task.cancel()
         await asyncio.gather(*(s.task for s in self._streams.values()), return_exceptions=True)
 
+    def _greeted(self, node: Node, greeting: Greeting) -> bool:
+        """Whether to send to whoever answered. Why not is logged once."""
+        refusal = greeting.refusal
+        # Storage ids are random, so this also keeps to the nodes of one cluster.
+        if not refusal and greeting.node != node.id:
+            refusal = "another node answers there"
+        if refusal and refusal != self._refusals.get(node.id):
+            log.warning("cannot replicate to %s at %s: %s", node.name, node.peer_address, refusal)
+        self._refusals[node.id] = refusal
+        return not refusal
+
 
 class _Stream:
     """Lasts until its connection fails."""
 
-    def __init__(self, receiver: StorageId, address: str, credentials: Credentials) -> None:
+    def __init__(
+        self, address: str, credentials: Credentials, greeted: Callable[[Greeting], bool]
+    ) -> None:
         self.address = address
         self._wire: Wire | None = None
         self._early = bytearray()  # What waits for the connection.
-        self.task = asyncio.create_task(self._run(receiver, credentials))
+        self.task = asyncio.create_task(self._run(credentials, greeted))
 
     def send(self, framed: bytearray) -> None:
         if self._wire is None:
@@ -88,13 +111,15 @@ class _Stream:
         elif self._wire.unsent_bytes < QUEUE_BYTES_MAX:
             self._wire.send(framed)
 
-    async def _run(self, receiver: StorageId, credentials: Credentials) -> None:
-        with suppress(Broken):
+    async def _run(self, credentials: Credentials, greeted: Callable[[Greeting], bool]) -> None:
+        try:
             async with dial(self.address, credentials, SERVICE) as (wire, greeting):
-                # Storage ids are random, so this also keeps to the nodes of one cluster.
-                if greeting.node == receiver:
+                if greeted(greeting):
                     wire.send(self._early)
                     self._wire, self._early = wire, bytearray()
                     await wire.carry(lambda _: None, 0, SERVER_SILENCE_BEATS_MAX)
+        except Broken as error:
+            if self._wire is None:
+                greeted(Greeting(refusal=str(error)))
         await asyncio.sleep(RECONNECT_S)
         self._early = bytearray()

@@ -4,17 +4,20 @@ import asyncio
 import socket
 import time
 
+import grpc
 import msgspec
 import pytest
 
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
-from shardkv.internal.credentials import PLAIN
+from shardkv.internal import transport
+from shardkv.internal.credentials import PLAIN, Credentials
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.serving.port import Port
-from shardkv.internal.transport import advertised, parse_addresses
+from shardkv.internal.transport import advertised, diagnose, parse_addresses
+from shardkv_deploy import authority
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried
@@ -72,6 +75,22 @@ def test_addresses_are_parsed_and_advertised():
 async def test_a_port_in_use_is_an_error(scripted):
     with pytest.raises(Error, match=f"{scripted.address}: Address already in use$"):
         Port(scripted.address, PLAIN, Gate(scripted.feed))
+
+
+async def test_a_tls_server_is_recognised_without_the_loops_threads(tmp_path, monkeypatch):
+    authority.create(tmp_path, ["a"])
+    port = Port("127.0.0.1:0", Credentials.of_member(tmp_path / "members/a"), Gate(MapFeed()))
+    await port.start()
+    for threaded in ("getaddrinfo", "run_in_executor", "sock_connect"):
+        monkeypatch.setattr(asyncio.get_running_loop(), threaded, None)
+    monkeypatch.setattr(transport, "_PROBE_SECONDS", 60)
+    hung_up = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, None, None, "Socket closed")
+    try:
+        named = port.address.replace("127.0.0.1", "localhost")
+        assert "it needs TLS" in await diagnose(hung_up, named, PLAIN)
+    finally:
+        monkeypatch.undo()
+        await port.stop(None)
 
 
 def test_no_cluster_fails_without_waiting_for_the_timeout(closed_address, monkeypatch):

@@ -1,14 +1,18 @@
 """The services as seen with nothing but the generated stubs, or a bare socket."""
 
+import asyncio
+import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 import msgspec
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from shardkv.internal.transport import drain_events, split_address
 from shardkv_deploy.chaos.probes import BareSession
+from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.operations import request_id as new_id
 from shardkv_proto.requests import Gets, Request, Scan, Writes
@@ -83,7 +87,107 @@ def test_kv_pages_end_at_the_limit_or_before_they_grow_too_large(channel, make_t
         reply = KvStub(channel).Scan(request)
         pages.append([row.fields["id"].integer for row in reply.rows])
         request.cursor = reply.cursor
-    assert pages == [[0, 1, 2, 3, 4], [5, 6, 7, 8], [9, 10]]
+    assert pages == [[0, 1, 2, 3, 4], [5, 6, 7], [8, 9, 10]]
+
+
+def test_kv_replies_of_many_small_values_fit_a_default_client(channel, make_table):
+    table = make_table(range="id:int")
+    # The first two are just under 2 MiB and just over in protobuf, and neither is 1 MiB as a row.
+    lists = [[20_000] * 340_000, [20_000] * 349_000 + [0] * 1_000, []]
+    table.put_many({"id": n, "v": items} for n, items in enumerate(lists))
+    request, pages = kv.ScanRequest(table=table.name), []
+    while not pages or request.cursor:
+        reply = KvStub(channel).Scan(request)
+        pages.append([len(row.fields["v"].list.items) for row in reply.rows])
+        request.cursor = reply.cursor
+    assert pages == [[340_000], [350_000], [0]]
+
+
+def field(number, body):
+    """Of a protobuf message, with its length in four bytes."""
+    length = bytes(len(body) >> 7 * at & 127 | 128 * (at < 3) for at in range(4))
+    return bytes([number << 3 | 2]) + length + body
+
+
+def put_of_list(table, items):
+    row = kv.PutRequest(table=table.name, fields={"id": number(1)}).SerializeToString()
+    return row + field(2, field(1, b"v") + field(2, field(8, items)))
+
+
+def test_requests_far_past_the_row_limit_are_refused(channel, users):
+    put, null, one = channel.unary_unary("/shardkv.v1.Kv/Put"), b"\n\0", b"\n\2\x10\2"
+    for items, code, details in [
+        (null * 15_000_000, "RESOURCE_EXHAUSTED", "larger than max"),
+        (null * 3_000_000, "INVALID_ARGUMENT", "the request is 6,000,"),
+        (one * 2_000_000, "INVALID_ARGUMENT", "the request is 8,000,"),
+        (one * 1_500_000, "INVALID_ARGUMENT", "a list holds more"),
+    ]:
+        with pytest.raises(grpc.RpcError, match=details) as raised:
+            put(put_of_list(users, items))
+        assert raised.value.code().name == code
+    answer = ClusterStub(channel).Admin(pb.Command(json=b"[" + b"[]," * 2_000_000))
+    assert (answer.error, users.count()) == ("InvalidRequest", 0)
+    assert "past the limit" in answer.message
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("item", "value"), [(b"\n\0", None), (b"\n\3\x10\xfe\1", 127)])
+def test_the_densest_legal_rows_are_put_and_scanned(entry, users, item, value):
+    count = ROW_BYTES_MAX - 20
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 6 << 20)]
+    with grpc.insecure_channel(entry, options) as channel:
+        channel.unary_unary("/shardkv.v1.Kv/Put")(put_of_list(users, item * count))
+        (row,) = KvStub(channel).Scan(kv.ScanRequest(table=users.name)).rows
+    assert len(row.fields["v"].list.items) == count
+    assert users.get(1)["v"] == [value] * count
+
+
+def test_undecodable_requests_are_invalid(channel, users):
+    named = kv.GetRequest(table=users.name).SerializeToString()
+    for method in ("Kv/Get", "Kv/Put", "Kv/Delete", "Kv/Scan", "Cluster/Admin", "Cluster/WatchMap"):
+        path = f"/shardkv.v1.{method}"
+        assert status_of(channel.unary_unary(path), b"\xff\xff") == "INVALID_ARGUMENT"
+        assert status_of(channel.stream_unary(path), iter(())) == "INVALID_ARGUMENT"
+        if method.startswith("Kv"):
+            for data in (named + field(2, b"\xff"), field(1, b"\xff")):
+                assert status_of(channel.unary_unary(path), data) == "INVALID_ARGUMENT"
+
+
+def test_large_calls_on_one_channel_wait_for_room_and_for_no_stalled_call(channel, users):
+    stub, blob, done = KvStub(channel), kv.Value(binary=b"x" * 1_000_000), threading.Event()
+    stalled = channel.stream_unary("/shardkv.v1.Kv/Put").future(iter(done.wait, True))
+    try:
+        rows = [{"id": number(n), "v": blob} for n in range(24)]
+        puts = [stub.Put.future(kv.PutRequest(table=users.name, fields=row)) for row in rows]
+        assert all(put.result().version for put in puts)
+        gets = [stub.Get.future(kv.GetRequest(table=users.name, key=[row["id"]])) for row in rows]
+        assert all(get.result().row.fields["v"] == blob for get in gets)
+        assert not stalled.done()
+    finally:
+        done.set()
+
+
+async def test_a_large_put_gets_through_a_slow_link(cluster, users):
+    async def carry(reader, writer, bytes_per_second):
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(1 << 14):
+                await asyncio.sleep(len(data) / bytes_per_second)
+                writer.write(data)
+
+    async def link(reader, writer):
+        links.append(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection(*split_address(entry))
+        await asyncio.gather(carry(reader, far_writer, 250_000), carry(far_reader, writer, 250_000))
+
+    entry = cluster.address_of("node1")
+    links, row = [], {"id": number(1), "v": kv.Value(binary=bytes(1_000_000))}
+    async with await asyncio.start_server(link, "127.0.0.1", 0) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            reply = await KvStub(channel).Put(kv.PutRequest(table=users.name, fields=row))
+        await asyncio.gather(*links)
+    await drain_events()
+    assert users.get(1).version == reply.version
 
 
 def test_malformed_requests_write_nothing_and_harm_no_node(cluster, entry, channel, users):

@@ -10,20 +10,22 @@ from contextlib import AsyncExitStack
 import pytest
 from msgspec.msgpack import decode
 
-from shardkv.internal import dialing, wire
+from shardkv.internal import dialing, sockets, wire
 from shardkv.internal.credentials import PLAIN
 from shardkv.internal.dialing import dial
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import SERVICE, Link, decode_reply
+from shardkv.internal.serving import budget as budgets
 from shardkv.internal.serving import port as ports
 from shardkv.internal.serving import session as sessions
+from shardkv.internal.serving.budget import HELD_BYTES_MAX, OVERDRAFT_BYTES_MAX, OVERLOADED
 from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.session import SERVER_BYTES_MAX, SESSION_BYTES_MAX, Budget, Session
+from shardkv.internal.serving.session import SESSION_BYTES_MAX, SESSION_READS_MAX, Session
 from shardkv.internal.transport import split_address
 from shardkv.internal.wire import KNOCK, Broken, Wire, frame
 from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Gets, Greeting, Hello, Query, Reply, Request, Scan
+from shardkv_proto.requests import Gets, Greeting, Hello, Query, Reply, Request, Scan, Writes
 
 READS = 100
 SCAN = Scan(b"", b"z")
@@ -35,10 +37,10 @@ class Server:
     """A real port, whose sessions answer as `handle` does: at first, with a full batch."""
 
     def __init__(self, stack):
-        self.budget, self.sessions, self.taken = Budget(), [], []
+        self.sessions, self.taken = [], []
         self.port = ports.Port("127.0.0.1:0", PLAIN, Gate(MapFeed()))
         self.port.services[SERVICE] = self._converse
-        self._stack = stack
+        self.budget, self._stack = self.port.budget, stack
 
     def handle(self, request, respond):
         asyncio.get_running_loop().call_soon(respond, FULL)
@@ -48,7 +50,7 @@ class Server:
             self.taken.append(request.id)
             self.handle(request, respond)
 
-        self.sessions.append(session := Session(wire, take, self.budget))
+        self.sessions.append(session := Session(wire, take))
         try:
             await session.run("node")
         finally:
@@ -112,18 +114,136 @@ async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(server, 
     await until(lambda: server.budget.held_bytes >= SESSION_BYTES_MAX)
     for _ in range(READS):
         await asyncio.sleep(0)
-    assert len(server.taken) <= SESSION_BYTES_MAX // BATCH_BYTES_MAX + KERNEL_REPLIES_MAX
+    unsent_max = SESSION_BYTES_MAX // BATCH_BYTES_MAX + KERNEL_REPLIES_MAX
+    assert len(server.taken) <= SESSION_READS_MAX + unsent_max
     assert await answered(reader) == list(range(READS))
     await until(lambda: server.budget.held_bytes == 0)
 
 
-async def test_sessions_share_one_bound_and_none_is_shut_out(server):
-    stalled = [await server.ask(SCAN) for _ in range(20)]
-    assert await answered((await server.ask(SCAN))[0]) == list(range(READS))
-    assert SERVER_BYTES_MAX <= server.budget.held_bytes < SERVER_BYTES_MAX + 21 * BATCH_BYTES_MAX
+@pytest.fixture
+def quick_beats(monkeypatch):
+    """Only a shortage of room cuts a caller off."""
+    monkeypatch.setattr(wire, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(budgets, "STALL_BEATS_MAX", 10**9)
+    monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10**9)
+    monkeypatch.setattr("shardkv.internal.link.SERVER_SILENCE_BEATS_MAX", 10**9)
+
+
+@pytest.fixture
+def no_beats(monkeypatch):
+    """A test that needs one calls for it."""
+    monkeypatch.setattr(wire, "BEAT_SECONDS", 3600)
+
+
+async def half_send(server, size_bytes):
+    reader, writer = await server.connect(Hello(SERVICE, {}))
+    await read(reader)
+    writer.write(size_bytes.to_bytes(4) + bytes(100))
+    return writer
+
+
+async def fill_with_half_sent_requests(server):
+    """Until a full batch has no room."""
+    writers = []
+    while HELD_BYTES_MAX - (held := server.budget.held_bytes) >= 2 * BATCH_BYTES_MAX:
+        writers.append(await half_send(server, BATCH_BYTES_MAX - 4))
+        await until(lambda: server.budget.held_bytes > held)
+    return writers
+
+
+async def test_readers_that_stall_share_one_bound_and_small_replies_still_pass(server, no_beats):
+    stalled = [await server.ask(SCAN) for _ in range(30)]
+    await until(lambda: server.budget.is_short)
+    server.handle = lambda request, respond: respond(Reply(values=[bytes(10_000)]))
+    assert (await send(await server.link())[1]).status == Status.OK
+    assert server.budget.held_bytes <= HELD_BYTES_MAX + OVERDRAFT_BYTES_MAX
     for _, writer in stalled:
         writer.transport.abort()
     await until(lambda: server.budget.held_bytes == 0)
+
+
+async def test_what_has_no_room_is_refused_and_the_session_goes_on(server, no_beats):
+    link = await server.link()
+    writers = await fill_with_half_sent_requests(server)
+    link.withdraw(send(link)[0])
+    large, small = send(link, Gets([bytes(3 << 20)]))[1], send(link, Writes(b"", []))[1]
+    assert ((await large).status, (await large).message) == (Status.RETRY, OVERLOADED)
+    assert (await small).status == Status.IN_DOUBT  # It was done, but its reply had no room.
+    assert (await send(link)[1]).status == Status.RETRY
+    assert server.taken == [1, 3, 4]
+    for writer in writers:
+        writer.close()
+    await until(lambda: server.budget.held_bytes == 0)
+    assert (await send(link, Gets([bytes(3 << 20)]))[1]).values == FULL.values
+
+
+@pytest.mark.parametrize("stall", ["reading", "writing"])
+async def test_stalled_callers_make_way_for_one_that_is_refused(server, quick_beats, stall):
+    link = await server.link()
+    if stall == "writing":
+        await fill_with_half_sent_requests(server)
+    else:
+        for _ in range(5):
+            await server.ask(SCAN)
+    async with asyncio.timeout(60):
+        while (await send(link, Gets([bytes(7 << 20)]))[1]).status != Status.OK:
+            pass
+    assert len(server.sessions) < (20 if stall == "writing" else 6)
+
+
+async def test_slow_callers_are_kept_however_short_the_room(server, no_beats):
+    request, step = frame(Request("node", 1, Gets([bytes(BATCH_BYTES_MAX)]), 7)), 128 << 10
+    reader, writer = await server.connect(Hello(SERVICE, {}))
+    await read(reader)
+    (account,), received = server.budget.accounts, b""
+
+    async def beat_once_past(moved_bytes):
+        await until(lambda: account.moved_bytes > moved_bytes or not account.held_bytes)
+        server.budget.is_short = True
+        server.budget._beat()
+
+    for start in range(0, len(request), step):
+        moved_bytes = account.moved_bytes
+        writer.write(request[start : start + step])
+        await until(lambda moved_bytes=moved_bytes: account.moved_bytes > moved_bytes)
+        await beat_once_past(moved_bytes)
+    expected = frame((7, FULL))
+    while len(received := received.lstrip(b"\0")) < len(expected) - 1:
+        moved_bytes = account.moved_bytes
+        while account.moved_bytes == moved_bytes and len(received) < len(expected) - 1:
+            received = (received + await reader.read(step)).lstrip(b"\0")
+            assert not reader.at_eof()
+        await beat_once_past(moved_bytes)
+    assert received == expected.lstrip(b"\0")
+
+
+async def test_requests_stay_charged_after_their_caller_has_gone(server, no_beats):
+    open_requests = []
+    server.handle = lambda request, respond: open_requests.append(respond)
+    request = Request("node", 1, Writes(bytes(1 << 20), []))
+    _, writer = await server.connect(Hello(SERVICE, {}), request, request)
+    await until(lambda: len(open_requests) == 2)
+    writer.transport.abort()
+    await until(lambda: not server.sessions)
+    open_requests[0](FULL)
+    assert 1 << 20 < server.budget.held_bytes < 2 << 20
+    for _ in range(budgets.STALL_BEATS_MAX + 1):  # The other is never answered.
+        server.budget._beat()
+    assert (server.budget.held_bytes, server.budget.accounts) == (0, set())
+
+
+async def test_a_full_port_refuses_connections_until_some_fall_silent(server, no_beats):
+    silent, _ = await server.connect(Hello(SERVICE, {}))
+    await read(silent)
+    server.budget.overhead_bytes_max = server.budget.overhead_bytes
+    with pytest.raises(Broken):
+        async with dial(server.port.address, PLAIN, SERVICE):
+            pass
+    for _ in range(budgets.STALL_BEATS_MAX_WHEN_SHORT + 2):
+        server.budget._beat()
+    async with dial(server.port.address, PLAIN, SERVICE) as (_, greeting):
+        assert greeting.node == "node"
+    assert set(await silent.read()) <= {0}
 
 
 async def test_a_finishing_session_answers_what_it_took_and_refuses_the_rest(server):
@@ -227,8 +347,9 @@ async def test_a_sluggish_loop_gets_the_turns_that_connecting_takes(server, monk
     monkeypatch.setattr(loop, "time", lambda: real_time() + 1000 * next(turns))
     monkeypatch.setattr(ports, "_PATIENCE_SECONDS", None)
     monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10**9)
-    for limit in ("CONNECT_SECONDS", "GREETING_SECONDS"):
-        monkeypatch.setattr(dialing, limit, 999)
+    monkeypatch.setattr(sockets, "CONNECT_SECONDS", 999)
+    monkeypatch.setattr(sockets, "RESOLVE_SECONDS", 999)
+    monkeypatch.setattr(dialing, "GREETING_SECONDS", 999)
     async with dial(server.port.address, PLAIN, SERVICE) as (_, greeting):
         assert greeting.node == "node"
 
@@ -250,6 +371,20 @@ async def test_beats_keep_an_idle_wire_and_silence_breaks_it(monkeypatch):
     with pytest.raises(Broken, match="no answer"):
         await ends[0]
     other.abort()
+
+
+async def test_a_flood_of_frames_gives_the_loop_its_turns():
+    one, other = await wires()
+    received = []
+    carrying = asyncio.create_task(one.carry(lambda each: received.append(decode(each)), 100, 60))
+    await asyncio.sleep(0)
+    for first in (0, 500):
+        one.data_received(b"".join(map(frame, range(first, first + 500))))
+    assert len(received) == wire.TURN_FRAMES_MAX
+    await until(lambda: received == list(range(1_000)))
+    other.abort()
+    with pytest.raises(Broken):
+        await carrying
 
 
 @pytest.mark.parametrize("piece_bytes", [1, 2, 3, 5, 64, 10_000])

@@ -22,17 +22,27 @@ from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 T = TypeVar("T")
 
+# Far more than any command holds. One of empty lists would decode to thirty times its size.
+COMMAND_VALUES_MAX = 500_000
+
+
+def decode(command: pb.Command, type: Any) -> Any:
+    """As one of the union `type`."""
+    text = command.json
+    if sum(map(text.count, b",[{")) > COMMAND_VALUES_MAX:
+        raise InvalidRequest(f"the command is past the limit of {COMMAND_VALUES_MAX:,} values")
+    try:
+        return msgspec.json.decode(text, type=type)
+    except UNDECODABLE as error:
+        raise InvalidRequest(f"the command is malformed: {error}") from None
+
 
 async def answer(
     command: pb.Command, type: Any, handler: Callable[[Any], Awaitable[object]]
 ) -> pb.Answer:
     """Decode a command as one of the union `type`, and encode what the handler makes of it."""
     try:
-        decoded = msgspec.json.decode(command.json, type=type)
-    except UNDECODABLE as error:
-        return refusal(InvalidRequest(f"the command is malformed: {error}"))
-    try:
-        return pb.Answer(json=msgspec.json.encode(await handler(decoded)))
+        return pb.Answer(json=msgspec.json.encode(await handler(decode(command, type))))
     except Error as error:
         return refusal(error)
 

@@ -1,6 +1,6 @@
 """The services of a router or a node that make any of them a way into the whole cluster."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
 from typing import cast
 
@@ -11,19 +11,18 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.link import SERVICE, NodeLinks, Respond, Sender
+from shardkv.internal.serving.accepted import AcceptedWire
 from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
 from shardkv.internal.serving.kv import KvService
 from shardkv.internal.serving.meters import RequestMeter
 from shardkv.internal.serving.port import Port
-from shardkv.internal.serving.session import Budget, Session
-from shardkv.internal.wire import Wire
+from shardkv.internal.serving.session import Session
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients
 from shardkv_proto.requests import Reply, Request
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
-from shardkv_proto.v1.kv_pb2_grpc import KvServicer, add_KvServicer_to_server
 
 KV_TIMEOUT_SECONDS = 10.0
 _STOPPING = "the server is stopping"
@@ -56,7 +55,6 @@ class Gateway:
         self.node = node
         self.closed = False
         self._sessions: set[Session] = set()
-        self._budget = Budget()
         self._credentials = credentials
         self._relays = relays
         self._local = _Local(serve) if serve else None
@@ -68,7 +66,7 @@ class Gateway:
         cluster = _ClusterService(self, port.gate, peer_address)
         add_ClusterServicer_to_server(cast(ClusterServicer, cluster), port.grpc)
         if not port.gate.members:
-            add_KvServicer_to_server(cast(KvServicer, KvService(self._connection)), port.grpc)
+            KvService(self._connection).add_to(port.grpc)
 
     async def close(self) -> None:
         """End every session, once the requests already taken from it have been answered."""
@@ -80,11 +78,11 @@ class Gateway:
             session.finish(Reply(Status.RETRY, _STOPPING))
         await self._links.close()
 
-    async def _converse(self, gate: Gate, wire: Wire, token: Token | None) -> None:
+    async def _converse(self, gate: Gate, wire: AcceptedWire, token: Token | None) -> None:
         if self.closed:
             return
         handle = partial(self._handle_if_allowed, token) if token else self._handle
-        session = Session(wire, handle, self._budget)
+        session = Session(wire, handle)
 
         def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
             if gate.is_revoked(token):
@@ -143,7 +141,7 @@ class _ClusterService:
         self,
         request: pb.WatchMapRequest,
         context: "grpc.aio.ServicerContext[pb.WatchMapRequest, pb.MapUpdate]",
-    ) -> None:
+    ) -> AsyncIterator[bytes]:
         feed, token = self._feed, await self._gate.caller(context)
         unsent: dict[str, bytes] = {}  # A slow watcher gets only the latest of each record.
 
@@ -152,7 +150,7 @@ class _ClusterService:
 
         feed.listeners.append(collect)
         try:
-            await context.write(self._update(feed.map.encoded, whole=True))
+            yield self._update(feed.map.encoded, whole=True)
             sent_revision = None  # A second message, even an empty one, shows that we are live.
             while feed.live and not self._gateway.closed:
                 if self._gate.is_revoked(token):
@@ -162,9 +160,8 @@ class _ClusterService:
                     continue
                 update, sent_revision = self._update(unsent, whole=False), feed.map.revision
                 unsent.clear()
-                await context.write(update)
-        except grpc.aio.InternalError:
-            pass  # The watcher has gone.
+                yield update
+                del update  # It may be large, and the next one long in coming.
         finally:
             feed.listeners.remove(collect)
 
@@ -181,7 +178,7 @@ class _ClusterService:
             command.caller = token.name if token else ""
         return await self._gateway.admin(command)
 
-    def _update(self, records: Mapping[str, bytes], *, whole: bool) -> pb.MapUpdate:
+    def _update(self, records: Mapping[str, bytes], *, whole: bool) -> bytes:
         if not self._gate.members:
             records = {key: data for key, data in records.items() if is_for_clients(key)}
         return pb.MapUpdate(
@@ -189,7 +186,7 @@ class _ClusterService:
             whole=whole,
             records=records,
             clock_ms=self._feed.clock_ms(),
-        )
+        ).SerializeToString()
 
 
 class _Local:

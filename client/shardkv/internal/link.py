@@ -59,6 +59,8 @@ class Link:
         self._wire: Wire | None = None
         self._outbox: dict[int, bytearray] = {}  # What waits for the wire, and can be withdrawn.
         self._waiting: dict[int, Respond] = {}
+        self._frames = 0  # Sent in this session.
+        self._places: dict[int, int] = {}  # Of those that wait, among them.
         loop = asyncio.get_running_loop()
         self._patience = loop.call_later(
             FIRST_CONNECTION_SECONDS, self._fail, f"no connection to {', '.join(addresses())} yet"
@@ -80,6 +82,7 @@ class Link:
 
     def withdraw(self, request: Request) -> bool:
         self._waiting.pop(request.id, None)
+        self._places.pop(request.id, None)
         return self._outbox.pop(request.id, None) is not None
 
     def close(self, reason: str) -> None:
@@ -90,15 +93,21 @@ class Link:
     def _write(self) -> None:
         outbox, wire = self._outbox, self._wire
         while outbox and wire and not wire.is_full:
-            wire.send(outbox.pop(next(iter(outbox))))
+            key = next(iter(outbox))
+            self._places[key] = self._frames = self._frames + 1
+            wire.send(outbox.pop(key))
 
     def _receive(self, message: memoryview) -> None:
         key, reply = decode_reply(message)
+        if key < 0:  # The server had no room to read the request, and so names it by its place.
+            key = next((each for each, place in self._places.items() if place == -key), 0)
+        self._places.pop(key, None)
         if respond := self._waiting.pop(key, None):
             respond(reply)
 
     def _fail(self, reason: str) -> None:
         self.usable, self._trouble, self._wire = False, reason, None
+        self._frames, self._places = 0, {}
         self._patience.cancel()
         for key in list(self._waiting):
             status = self._unsent if self._outbox.pop(key, None) else Status.IN_DOUBT

@@ -11,8 +11,9 @@ from contextlib import asynccontextmanager
 import grpc
 
 from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
+from shardkv.internal.sockets import connect
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.limits import MESSAGE_BYTES_MAX
+from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 
 # Otherwise gRPC writes a line to the application's stderr whenever a server stops or a
 # handshake fails.
@@ -27,17 +28,27 @@ WILDCARD_HOSTS = ("0.0.0.0", "[::]")
 _PROBE_SECONDS = 1.0
 
 _SHARED_OPTIONS: list[tuple[str, int]] = [
-    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
     ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
-    # A frozen peer is noticed within the time between pings plus the wait for an answer.
-    ("grpc.keepalive_time_ms", 1000),
-    ("grpc.keepalive_timeout_ms", 2000),
-    ("grpc.http2.ping_timeout_ms", 2000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+# A frozen peer is noticed within the time between pings plus the wait for an answer.
+_QUICK_PINGS = [
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+]
+# A client may be on a slow link, where the answer to a ping waits behind megabytes of a request.
+_PATIENT_PINGS = [
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),
+    ("grpc.http2.settings_timeout", 120_000),
+]
 _CHANNEL_OPTIONS = [
     *_SHARED_OPTIONS,
+    *_QUICK_PINGS,
+    ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 2000),  # Despite its name, the timeout for connecting.
@@ -49,6 +60,14 @@ _CHANNEL_OPTIONS = [
 ]
 _SERVER_OPTIONS = [
     *_SHARED_OPTIONS,
+    ("grpc.max_receive_message_length", REQUEST_BYTES_MAX),
+    # gRPC is to hold little that a port's budget does not see: no more than a small window of a
+    # request that has not been asked for, and no request that grows as it is decompressed.
+    ("grpc.max_concurrent_streams", 100),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 << 10),
+    ("grpc.compression_enabled_algorithms_bitset", 1),
+    ("grpc.enable_channelz", 0),
     ("grpc.so_reuseport", 0),  # Otherwise two servers share a port without a word.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),  # After a pause, a peer's pings arrive all at once.
@@ -90,8 +109,9 @@ async def drain_events() -> None:
         await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
 
 
-def new_server(*gates: grpc.aio.ServerInterceptor) -> grpc.aio.Server:
-    return grpc.aio.server(options=_SERVER_OPTIONS, interceptors=gates)
+def new_server(interceptor: grpc.aio.ServerInterceptor, *, members: bool) -> grpc.aio.Server:
+    options = [*_SERVER_OPTIONS, *(_QUICK_PINGS if members else _PATIENT_PINGS)]
+    return grpc.aio.server(options=options, interceptors=[interceptor])
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -163,13 +183,13 @@ async def _speaks_tls(address: str) -> bool:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
-    host, port = split_address(address)
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
+            connected = await connect(*split_address(address))
             connection, _ = await asyncio.get_running_loop().create_connection(
-                asyncio.Protocol, host.strip("[]"), port, ssl=context
+                asyncio.Protocol, sock=connected, ssl=context, server_hostname=MEMBER_NAME
             )
-    except OSError:
+    except (OSError, UnicodeError):
         return False
     connection.abort()
     return True

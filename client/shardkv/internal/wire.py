@@ -21,6 +21,8 @@ FIRST_FRAME_BYTES_MAX = 16 << 10
 BEAT_SECONDS = 1.0
 SERVER_SILENCE_BEATS_MAX = 3
 
+TURN_FRAMES_MAX = 64  # Then other wires have their turn, so that no flood holds the loop.
+
 _LENGTH_BYTES = 4
 _BEAT = bytes(_LENGTH_BYTES)
 _encode_into = Encoder().encode_into
@@ -31,12 +33,6 @@ def frame(message: object) -> bytearray:
     _encode_into(message, framed, _LENGTH_BYTES)
     framed[:_LENGTH_BYTES] = (len(framed) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES)
     return framed
-
-
-def hand_over(connection: socket.socket) -> socket.socket:
-    """The same connection, for a transport to own. Closing the one given then does nothing."""
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return socket.socket(fileno=connection.detach())
 
 
 class Broken(Exception):
@@ -51,12 +47,14 @@ class Wire(asyncio.Protocol):
     def __init__(self) -> None:
         self.is_full = False  # The other end is behind, and what is sent now waits in memory.
         self.on_drained: Callable[[], None] | None = None
-        self._unread: list[memoryview] = []
+        self._unread: bytes | bytearray = b""
+        self._dropping_bytes = 0  # What has yet to arrive of a frame that is not wanted.
         self._lacking_bytes = _LENGTH_BYTES  # Before the next frame can be whole.
         self._frame_bytes_max = FIRST_FRAME_BYTES_MAX
         self._receive: Callable[[memoryview], None] | None = None
         self._is_connected = False
         self._is_paused = True
+        self._awaits_turn = False
         self._silent_beats = 0
         self._trouble = ""
         self._stirred = asyncio.Event()
@@ -69,11 +67,19 @@ class Wire(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(framed)
 
-    async def read(self) -> memoryview:
-        while (message := self._next_frame()) is None:
-            self._read_on()
+    async def read(self) -> bytes:
+        first: list[bytes] = []
+
+        def receive(message: memoryview) -> None:
+            first.append(bytes(message))
+            self._stirred.set()
+            self.pause()
+
+        self._receive = receive
+        self.resume()
+        while not first:
             await self._stir()
-        return message
+        return first[0]
 
     async def carry(
         self, receive: Callable[[memoryview], None], frame_bytes_max: int, silence_beats_max: int
@@ -94,7 +100,8 @@ class Wire(asyncio.Protocol):
 
     def resume(self) -> None:
         self._is_paused = False
-        self._read_on()
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
         self._deliver()
 
     def close(self) -> None:
@@ -102,8 +109,7 @@ class Wire(asyncio.Protocol):
         self._transport.close()
 
     def abort(self, reason: str = "the connection was closed") -> None:
-        self._trouble = self._trouble or reason
-        self._stirred.set()
+        self._break(reason)
         if self._is_connected:
             self._transport.abort()
 
@@ -111,16 +117,22 @@ class Wire(asyncio.Protocol):
         self._transport, self._is_connected = cast(asyncio.Transport, transport), True
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._trouble = self._trouble or (reason_for(error) if error else "the other end hung up")
-        self._stirred.set()
+        self._break(reason_for(error) if error else "the other end hung up")
 
     def data_received(self, data: bytes) -> None:
-        self._unread.append(memoryview(data))
-        self._lacking_bytes -= len(data)
         self._silent_beats = 0
-        if self._is_paused:
+        if self._dropping_bytes:
+            dropped_bytes = min(self._dropping_bytes, len(data))
+            self._dropping_bytes -= dropped_bytes
+            data = data[dropped_bytes:]
+        is_waiting = self._is_paused or self._awaits_turn
+        if self._unread:
+            self._unread += data
+        else:
+            self._unread = bytearray(data) if is_waiting else data
+        self._lacking_bytes -= len(data)
+        if is_waiting:
             self._transport.pause_reading()
-            self._stirred.set()
         else:
             self._deliver()
 
@@ -132,9 +144,11 @@ class Wire(asyncio.Protocol):
         if self.on_drained:
             self.on_drained()
 
-    def _read_on(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.resume_reading()
+    def _break(self, reason: str) -> None:
+        """Let go of everything at once: the garbage collector may not come by for long."""
+        self._trouble = self._trouble or reason
+        self._unread, self._receive, self.on_drained = b"", None, None
+        self._stirred.set()
 
     async def _stir(self) -> None:
         if self._trouble:
@@ -143,28 +157,47 @@ class Wire(asyncio.Protocol):
         await self._stirred.wait()
 
     def _deliver(self) -> None:
-        assert self._receive
+        if self._lacking_bytes > 0 or self._is_paused or self._awaits_turn:
+            return
+        unread, start, end = memoryview(self._unread), 0, 0
+        self._unread = b""
         try:
-            while not self._is_paused and (message := self._next_frame()):
-                self._receive(message)
+            for _ in range(TURN_FRAMES_MAX):
+                end = start + _LENGTH_BYTES
+                if end > len(unread) or self._is_paused or not self._receive:
+                    break
+                end += int.from_bytes(unread[start:end])
+                if end - start > max(self._frame_bytes_max, _LENGTH_BYTES):
+                    self.abort(f"a message is past the limit of {self._frame_bytes_max:,} bytes")
+                elif end > len(unread):
+                    if not self._expect(end - start):
+                        self._dropping_bytes, start = end - len(unread), len(unread)
+                        end = start
+                    break
+                else:
+                    message, start = unread[start + _LENGTH_BYTES : end], end
+                    if message:
+                        self._receive(message)
+            else:
+                self._awaits_turn = True
+                asyncio.get_running_loop().call_soon(self._take_turn)
         except UNDECODABLE as error:
             self.abort(f"a message is malformed: {error}")
+        except Exception:
+            self.abort("a message could not be handled")
+            raise
+        is_kept = start < len(unread) and not self._trouble
+        self._unread = bytearray(unread[start:]) if is_kept else b""
+        self._lacking_bytes = max(end, start + _LENGTH_BYTES) - len(unread)
 
-    def _next_frame(self) -> memoryview | None:
-        while self._lacking_bytes <= 0 and not self._trouble:
-            pieces = self._unread
-            unread = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
-            end = _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])
-            if end > max(self._frame_bytes_max, _LENGTH_BYTES):
-                self.abort(f"a message is past the limit of {self._frame_bytes_max:,} bytes")
-            elif end > len(unread):
-                self._unread, self._lacking_bytes = [unread], end - len(unread)
-            else:
-                self._unread = [unread[end:]] if end < len(unread) else []
-                self._lacking_bytes = _LENGTH_BYTES + end - len(unread)
-                if end > _LENGTH_BYTES:
-                    return unread[_LENGTH_BYTES:end]
-        return None
+    def _take_turn(self) -> None:
+        self._awaits_turn = False
+        if not self._is_paused:
+            self.resume()
+
+    def _expect(self, frame_bytes: int) -> bool:
+        """Whether to keep a frame that has begun to arrive."""
+        return True
 
     async def _beat(self, silence_beats_max: int) -> None:
         while self._silent_beats <= silence_beats_max:

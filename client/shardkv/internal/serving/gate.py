@@ -2,16 +2,16 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import grpc
-import msgspec
 
+from shardkv.internal import commands
 from shardkv.internal.feed import MapFeed
 from shardkv_proto import access, admin, protocol
-from shardkv_proto.errors import UNDECODABLE
+from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Flush, Request, Writes
@@ -22,12 +22,11 @@ UNKNOWN_TOKEN_WAIT_S = 0.5
 
 REVOKED = "the token has been revoked"
 
-_Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 _Refusal: TypeAlias = tuple[grpc.StatusCode, str]
 _Code = grpc.StatusCode
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class Gate:
     """Checks the caller's protocol, and its token if `tokens` is set.
 
     A peer port needs no tokens: there, TLS has already turned away all but members.
@@ -37,17 +36,6 @@ class Gate(grpc.aio.ServerInterceptor):
         self.members = members
         self._feed = feed
         self._tokens = tokens
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        handler = await continuation(details)
-        if handler is None:
-            return None
-        refusal = await self.judge(details.method, dict(details.invocation_metadata))
-        return _refusing(refusal) if refusal else handler
 
     async def caller(self, context: "grpc.aio.ServicerContext[Any, Any]") -> Token | None:
         """The token of a call that was let in. None on a port that asks for none."""
@@ -118,8 +106,8 @@ def request_action(request: Request) -> str:
 def command_action(command: pb.Command) -> str:
     """Decoded just as a router will decode it, so that the two cannot read it differently."""
     try:
-        decoded = msgspec.json.decode(command.json, type=admin.AnyCommand)
-    except UNDECODABLE:
+        decoded = commands.decode(command, admin.AnyCommand)
+    except InvalidRequest:
         return ""
     return "GetPolicy" if decoded == admin.SetPolicy(None) else type(decoded).__name__
 
@@ -127,12 +115,3 @@ def command_action(command: pb.Command) -> str:
 def _digest(metadata: Mapping[str, object]) -> str:
     scheme, _, secret = str(metadata.get("authorization", "")).partition(" ")
     return access.digest_of(secret) if secret and scheme.lower() == "bearer" else ""
-
-
-def _refusing(refusal: _Refusal) -> _Handler:
-    """Of the streaming kind whatever the call's, so that no request is waited for or parsed."""
-
-    async def refuse(requests: object, context: Any) -> None:
-        await context.abort(*refusal)
-
-    return grpc.stream_stream_rpc_method_handler(refuse)

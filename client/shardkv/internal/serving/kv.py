@@ -1,24 +1,37 @@
 """The Kv service: one call for each operation, for languages with no client library."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeVar
 from uuid import UUID
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.wrappers_pb2 import StringValue
 
 from shardkv import aio
 from shardkv.internal.connection import Connection
+from shardkv.internal.requests import drafts
+from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv.internal.scans.plan import plan_page
 from shardkv.internal.scans.reader import ScanReader
+from shardkv.internal.serving.tunnel import Context
 from shardkv.values import Row, ScanOptions
 from shardkv_proto import errors
-from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, ROW_BYTES_MAX, SCAN_CONDITIONS_MAX
+from shardkv_proto.operations import Outcome
+from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import kv_pb2 as kv
 
-_Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+M = TypeVar("M", bound=Message)
+
+# A byte of a row can take over five here, as in a list of small integers.
+REQUEST_BYTES_MAX = 6 * ROW_BYTES_MAX
+_LARGE_BYTES = 64 << 10  # A message that may take long enough to convert for others to notice.
+_SLACK_BYTES = 1 << 10  # For what a request holds beside its row.
 
 _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,52 +44,112 @@ _DETAILS_CHARACTERS_MAX = 500  # A status travels in a header, and headers are k
 
 
 class KvService:
+    """A decoded request can take fifty times its size, so none is kept while its call waits."""
+
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self._dispatcher = connection.dispatcher
         self._db = aio.Database(lambda: connection)
+        self._turn = asyncio.Lock()
 
-    async def Get(self, request: kv.GetRequest, context: _Context) -> kv.GetReply:
-        async with self._table(request.table, context) as table:
-            row = await table.get(list(map(_read, request.key)), stale=request.stale)
-        return kv.GetReply(row=None if row is None else _row(row))
+    def add_to(self, server: grpc.aio.Server) -> None:
+        methods = {"Get": self._get, "Put": self._put, "Delete": self._delete, "Scan": self._scan}
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            name: grpc.unary_unary_rpc_method_handler(partial(self._call, method))
+            for name, method in methods.items()
+        }
+        service = kv.DESCRIPTOR.services_by_name["Kv"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
 
-    async def Put(self, request: kv.PutRequest, context: _Context) -> kv.PutReply:
-        async with self._table(request.table, context) as table:
-            row = _read_fields(request.fields)
-            version = await table.put(
-                row,
-                if_absent=request.if_absent,
-                if_version=_if_version(request),
-                ttl=request.ttl or None,
-            )
-        return kv.PutReply(version=version)
-
-    async def Delete(self, request: kv.DeleteRequest, context: _Context) -> Empty:
-        async with self._table(request.table, context) as table:
-            await table.delete(list(map(_read, request.key)), if_version=_if_version(request))
-        return Empty()
-
-    async def Scan(self, request: kv.ScanRequest, context: _Context) -> kv.ScanReply:
-        reply, size_bytes = kv.ScanReply(), 0
-        async with self._table(request.table, context) as table:
-            plan = plan_page(table.record, _scan_options(request))
-            scan = aio.Scan(ScanReader(self._connection.dispatcher, plan))
-            async for row in scan:
-                reply.rows.append(message := _row(row))
-                size_bytes += message.ByteSize()
-                if size_bytes >= BATCH_BYTES_MAX:
-                    break
-        reply.cursor = scan.cursor or ""
-        return reply
-
-    @asynccontextmanager
-    async def _table(self, name: str, context: _Context) -> AsyncIterator[aio.Table]:
-        """A table, with errors in its use turned into gRPC statuses."""
+    async def _call(
+        self, method: Callable[[aio.Table, bytes], Awaitable[object]], data: bytes, context: Context
+    ) -> object:
         try:
-            yield await self._db.table(name)
+            _check_size(data)
+            table = await self._db.table(_decode(StringValue, data).value)  # Each one's field 1.
+            await self._give_way(len(data))
+            return await method(table, data)
         except errors.Error as error:
             code = _CODES.get(type(error), grpc.StatusCode.UNKNOWN)
-            await context.abort(code, str(error)[:_DETAILS_CHARACTERS_MAX])
+            details = str(error)[:_DETAILS_CHARACTERS_MAX]
+        # Out here, so that the error's traceback, which holds the decoded request, is let go.
+        return await context.abort(code, details)
+
+    async def _give_way(self, size_bytes: int) -> None:
+        """Large messages are converted one to a turn of the loop, so that the server is heard."""
+        if size_bytes > _LARGE_BYTES:
+            async with self._turn:
+                await asyncio.sleep(0)
+
+    async def _get(self, table: aio.Table, data: bytes) -> kv.GetReply:
+        request = _decode(kv.GetRequest, data)
+        key, stale = _key(table.schema, request), request.stale
+        del request
+        reply = kv.GetReply()
+        if (row := await table.get(key, stale=stale)) is not None:
+            _write_row(reply.row, row)
+        return reply
+
+    async def _put(self, table: aio.Table, data: bytes) -> kv.PutReply:
+        outcome = await self._write(table, _put(table.schema, _decode(kv.PutRequest, data)))
+        return kv.PutReply(version=outcome.version)
+
+    async def _delete(self, table: aio.Table, data: bytes) -> Empty:
+        await self._write(table, _delete(table.schema, _decode(kv.DeleteRequest, data)))
+        return Empty()
+
+    async def _write(self, table: aio.Table, draft: Draft) -> Outcome:
+        result: asyncio.Future[Outcome | errors.Error] = asyncio.Future()
+        self._dispatcher.write(table.record, draft, None, result)
+        return unwrap(await result)
+
+    async def _scan(self, table: aio.Table, data: bytes) -> bytes:
+        """Encoded replies, one after another, read as one reply with all of their fields."""
+        plan = plan_page(table.record, _scan_options(_decode(kv.ScanRequest, data)))
+        scan, page, cursor = aio.Scan(ScanReader(self._dispatcher, plan)), bytearray(), None
+        async for row in scan:
+            encoded = _encode_row(row)
+            del row
+            if page and len(page) + len(encoded) > BATCH_BYTES_MAX:
+                break
+            page += encoded
+            cursor = scan.cursor
+            await self._give_way(len(encoded))
+        else:
+            cursor = scan.cursor
+        return bytes(page + kv.ScanReply(cursor=cursor or "").SerializeToString())
+
+
+def _check_size(data: bytes) -> None:
+    """Refuse what no row could fill, before decoding spends time and memory on each value.
+
+    The densest values, such as nulls, end in a zero byte. Each zero stands for a byte of the row.
+    """
+    if len(data) > REQUEST_BYTES_MAX or data.count(0) > ROW_BYTES_MAX + _SLACK_BYTES:
+        raise errors.InvalidRequest(
+            f"the request is {len(data):,} bytes, and holds more than the row limit of 1 MiB"
+        )
+
+
+def _decode(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise errors.InvalidRequest("the request is malformed: kv.proto defines it") from None
+
+
+def _key(schema: Schema, request: kv.GetRequest | kv.DeleteRequest) -> list[Any]:
+    if len(request.key) != len(schema.columns):
+        raise schema.wrong_arity(len(request.key))
+    return list(map(_read, request.key))
+
+
+def _put(schema: Schema, request: kv.PutRequest) -> Draft:
+    row = _read_fields(request.fields)
+    return drafts.put(schema, row, request.if_absent, _if_version(request), request.ttl or None)
+
+
+def _delete(schema: Schema, request: kv.DeleteRequest) -> Draft:
+    return drafts.delete(schema, _key(schema, request), _if_version(request))
 
 
 def _if_version(request: kv.PutRequest | kv.DeleteRequest) -> int | None:
@@ -84,6 +157,10 @@ def _if_version(request: kv.PutRequest | kv.DeleteRequest) -> int | None:
 
 
 def _scan_options(request: kv.ScanRequest) -> ScanOptions:
+    if len(request.where) > SCAN_CONDITIONS_MAX:
+        raise errors.InvalidRequest(
+            f"the filter has {len(request.where):,} conditions; the limit is {SCAN_CONDITIONS_MAX}"
+        )
     return ScanOptions(
         prefix=list(map(_read, request.prefix)),
         gt=_read(request.gt),
@@ -108,6 +185,8 @@ def _read(value: kv.Value) -> Any:
             case "uuid":
                 return UUID(value.uuid)
             case "list":
+                if len(value.list.items) > ROW_BYTES_MAX:
+                    raise errors.InvalidRequest("a list holds more than the row limit of 1 MiB")
                 return list(map(_read, value.list.items))
             case "mapping":
                 return _read_fields(value.mapping.fields)
@@ -121,13 +200,18 @@ def _read_fields(fields: Mapping[str, kv.Value]) -> dict[str, Any]:
     return {name: _read(fields[name]) for name in sorted(fields)}
 
 
-def _row(row: Row) -> kv.Row:
-    message = kv.Row(version=row.version)
+def _encode_row(row: Row) -> bytes:
+    reply = kv.ScanReply()
+    _write_row(reply.rows.add(), row)
+    return reply.SerializeToString()
+
+
+def _write_row(message: kv.Row, row: Row) -> None:
+    message.version = row.version
     if row.expiry_ms:
         message.expires_at.FromMilliseconds(row.expiry_ms)
     for name, value in row.items():
         _write(message.fields[name], value)
-    return message
 
 
 def _write(message: kv.Value, value: object) -> None:

@@ -9,16 +9,21 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from typing import TypeAlias
 
 import grpc
 from msgspec.msgpack import decode
 
 from shardkv.internal.credentials import Credentials
+from shardkv.internal.serving.accepted import PIECE_BYTES, AcceptedWire, SecuredWire
+from shardkv.internal.serving.budget import Account, Budget
+from shardkv.internal.serving.calls import Calls
 from shardkv.internal.serving.gate import Gate
+from shardkv.internal.serving.tunnel import Tunnel
+from shardkv.internal.sockets import connect, hand_over
 from shardkv.internal.transport import new_server, split_address
-from shardkv.internal.wire import BEAT_SECONDS, KNOCK, Broken, Wire, frame, hand_over
+from shardkv.internal.wire import BEAT_SECONDS, KNOCK, Broken, frame
 from shardkv_proto.errors import UNDECODABLE, Error
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Greeting, Hello
@@ -30,8 +35,14 @@ _ACCEPT_PAUSE_SECONDS = 0.1
 _BACKLOG = 4096
 _INNER_HOST = "127.0.0.1"
 
+# What a connection costs, as measured, with what it may always hold. The others add to the first.
+_SOCKET_OVERHEAD_BYTES = 6 << 10
+_WIRE_OVERHEAD_BYTES = 18 << 10
+_TUNNEL_OVERHEAD_BYTES = 58 << 10
+_TLS_OVERHEAD_BYTES = 40 << 10
+
 # Greets a caller that the gate has let in, and then carries its frames.
-Service: TypeAlias = Callable[[Wire, Token | None], Awaitable[None]]
+Service: TypeAlias = Callable[[AcceptedWire, Token | None], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +55,9 @@ class Port:
         self.services: dict[str, Service] = {}
         self._listener = _bind(address)
         self.address = f"{split_address(address)[0]}:{self._listener.getsockname()[1]}"
-        self.grpc = new_server(gate)
+        self.budget = Budget()
+        self._calls = Calls(gate, self.budget)
+        self.grpc = new_server(self._calls, members=gate.members)
         self._tls = credentials.serving_members if gate.members else credentials.serving_clients
         if identity := credentials.identity:
             authority = credentials.authority if gate.members else None
@@ -81,38 +94,59 @@ class Port:
             try:
                 connection, _ = await loop.sock_accept(self._listener)
             except OSError as error:
-                self._complain(error)
+                self._complain(error.strerror)
                 await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
             else:
                 self._connections.add(task := loop.create_task(self._serve(connection)))
                 task.add_done_callback(self._connections.discard)
 
-    def _complain(self, error: OSError) -> None:
+    def _complain(self, reason: str | None) -> None:
         """Such as of too many open files, which lasts until some callers leave."""
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + _PATIENCE_SECONDS
-            log.warning("cannot take a connection at %s: %s", self.address, error.strerror)
+            log.warning("cannot take a connection at %s: %s", self.address, reason)
 
     async def _serve(self, connection: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        with connection, suppress(OSError, Broken):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                first = await loop.sock_recv(connection, len(KNOCK))
-            if first == KNOCK:
-                wire = Wire()  # With TLS, uvloop would return a protocol of its own.
-                await loop.connect_accepted_socket(
-                    lambda: wire, hand_over(connection), ssl=self._tls
-                )
-                try:
-                    async with asyncio.timeout(_PATIENCE_SECONDS):
-                        hello = await wire.read()
-                    await self._admit(wire, hello)
-                finally:
-                    wire.abort()
-            elif first:
-                await self._pass_on(hand_over(connection), first)
+        task = asyncio.current_task()
+        assert task
+        account = Account(self.budget, task.cancel)
+        try:
+            with connection, suppress(OSError, Broken):
+                self._charge(account, _SOCKET_OVERHEAD_BYTES)
+                # Or the kernel would hold megabytes for a slow reader, and hide its progress.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    first = await asyncio.get_running_loop().sock_recv(connection, len(KNOCK))
+                if first:
+                    overhead = _WIRE_OVERHEAD_BYTES if first == KNOCK else _TUNNEL_OVERHEAD_BYTES
+                    self._charge(account, overhead + (_TLS_OVERHEAD_BYTES if self._tls else 0))
+                    if first == KNOCK:
+                        await self._converse(connection, account)
+                    else:
+                        await self._pass_on(connection, account, first)
+        finally:
+            account.close()
 
-    async def _admit(self, wire: Wire, message: memoryview) -> None:
+    def _charge(self, account: Account, overhead_bytes: int) -> None:
+        if not account.grow(overhead_bytes):
+            self._complain("it has as many as it has memory for")
+            raise ConnectionRefusedError
+
+    async def _converse(self, connection: socket.socket, account: Account) -> None:
+        wire = SecuredWire(account, self._tls) if self._tls else AcceptedWire(account)
+        cancel = account.hang_up
+        try:
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(lambda: wire, hand_over(connection))
+            account.hang_up = wire.abort
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                hello = await wire.read()
+            await self._admit(wire, hello)
+        finally:
+            account.hang_up = cancel
+            wire.abort()
+
+    async def _admit(self, wire: AcceptedWire, message: bytes) -> None:
         try:
             hello = decode(message, type=Hello)
         except UNDECODABLE as error:
@@ -130,29 +164,19 @@ class Port:
         wire.close()
         await wire.carry(lambda _: None, 0, CALLER_SILENCE_BEATS_MAX)
 
-    async def _pass_on(self, connection: socket.socket, first: bytes) -> None:
-        with ExitStack() as stack:
-            from_caller, to_caller = await asyncio.open_connection(sock=connection)
-            stack.enter_context(closing(to_caller))
+    async def _pass_on(self, connection: socket.socket, account: Account, first: bytes) -> None:
+        try:
+            inner = await connect(_INNER_HOST, self._inner_port)
+        except OSError as error:
+            self._complain(error.strerror)
+            return
+        with inner, hand_over(connection) as outer:
+            source = inner.getsockname()[1]
+            self._calls.tunnels[source] = tunnel = Tunnel(account)
             try:
-                from_grpc, to_grpc = await asyncio.open_connection(_INNER_HOST, self._inner_port)
-            except OSError as error:
-                self._complain(error)
-                return
-            stack.enter_context(closing(to_grpc))
-            to_grpc.write(first)
-            await asyncio.gather(_copy(from_caller, to_grpc), _copy(from_grpc, to_caller))
-
-
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    try:
-        while (data := await source.read(1 << 16)) and not sink.is_closing():
-            sink.write(data)
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                await sink.drain()
-        sink.close()
-    except OSError:
-        sink.transport.abort()
+                await tunnel.run(outer, inner, first)
+            finally:
+                del self._calls.tunnels[source]
 
 
 def _bind(address: str) -> socket.socket:

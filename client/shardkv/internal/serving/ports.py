@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from shardkv.internal.credentials import PLAIN, Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.gateway import Gateway
+from shardkv.internal.serving.budget import ROUTER_OVERHEAD_BYTES_MAX
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.serving.port import Port
 from shardkv.internal.transport import WILDCARD_HOSTS, advertised, split_address
@@ -73,6 +74,8 @@ class Ports:
         self.peer_address = advertised(bound, options.peer_advertise or shared_host)
 
     def serve(self, gateway: Gateway) -> None:
+        if not gateway.node:
+            self.clients.budget.overhead_bytes_max = ROUTER_OVERHEAD_BYTES_MAX
         gateway.add_to(self.clients, self.peer_address)
         gateway.add_to(self.peers)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients.grpc)

@@ -8,109 +8,115 @@ from msgspec import Raw, ValidationError
 from msgspec.msgpack import Decoder
 
 from shardkv.internal.link import Respond
+from shardkv.internal.serving.accepted import AcceptedWire
+from shardkv.internal.serving.budget import HELD_BYTES_MAX, OVERLOADED
 from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
-from shardkv.internal.wire import Wire, frame
-from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
+from shardkv.internal.wire import frame
+from shardkv_proto.limits import REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Gets, Greeting, Pull, Query, Reply, Request, Scan
+from shardkv_proto.requests import Body, Gets, Greeting, Pull, Query, Reply, Request, Scan
 
-# While this much is unanswered or unsent a session is not read, which slows its client. One that
-# holds nothing is always read, so clients that take no replies cannot shut the others out.
-SESSION_BYTES_MAX = 24 << 20
-SERVER_BYTES_MAX = 64 << 20
+# Past either a session is not read, which slows its client. A read is small, but its reply may be a
+# full batch.
+SESSION_BYTES_MAX = 12 << 20  # Unanswered or unsent.
+SESSION_READS_MAX = 12
 
 _READS = (Gets, Scan, Query, Pull)
-_REQUEST_OVERHEAD_BYTES = 16 << 10
+_REQUEST_OVERHEAD_BYTES = 2 << 10
+_SMALL_REPLY_BYTES = 1 << 10  # Hardly more than its refusal would be.
+_FILTER_GROWTH = 72  # One byte of a filter may decode to an empty mapping.
+_INTERVAL_BYTES = 160
 _PROBLEM_CHARACTERS_MAX = 500
+
+_NO_ROOM = Reply(Status.RETRY, OVERLOADED)
+_NO_ROOM_TO_TELL = Reply(Status.IN_DOUBT, OVERLOADED)  # A retry gets the same outcome.
 
 _decode_request = Decoder(Request).decode
 _decode_id = Decoder(tuple[Raw, Raw, Raw, int]).decode
 
 
-class Budget:
-    """What all the sessions of one server hold."""
-
-    held_bytes = 0
-
-
 class Session:
-    def __init__(
-        self, wire: Wire, handle: Callable[[Request, Respond], None], budget: Budget
-    ) -> None:
+    """A request or a reply for which the account has no room gives way to a short refusal."""
+
+    def __init__(self, wire: AcceptedWire, handle: Callable[[Request, Respond], None]) -> None:
         self._wire = wire
+        self._account = wire.account
         self._handle = handle
-        self._budget = budget
-        self._open_requests = 0
-        self._held_bytes = 0
-        self._unsent_bytes = 0
+        self._frames = 0
+        self._open_bytes = 0
+        self._open_reads = 0
         self._is_paused = False
         self._refusal: Reply | None = None
-        wire.on_drained = self._drained
+        wire.on_drained, wire.on_dropped = self._pace, self._dropped
 
     async def run(self, node: str) -> None:
         """Greet, then answer until the wire breaks."""
         self._wire.send(frame(Greeting(node)))
-        try:
-            await self._wire.carry(self._accept, REQUEST_BYTES_MAX, CALLER_SILENCE_BEATS_MAX)
-        finally:
-            self._budget.held_bytes -= self._held_bytes
-            self._budget = Budget()  # Replies that are still to come go nowhere.
+        await self._wire.carry(self._accept, REQUEST_BYTES_MAX, CALLER_SILENCE_BEATS_MAX)
 
     def finish(self, refusal: Reply) -> None:
         """Refuse further requests, and hang up once those already taken have been answered."""
         self._refusal = refusal
-        if not self._open_requests:
+        if not self._open_bytes:
             self._wire.close()
 
     def _accept(self, message: memoryview) -> None:
+        self._frames += 1
         try:
             request = _decode_request(message)
         except ValidationError as error:
             problem = f"the request is malformed: {error}"[:_PROBLEM_CHARACTERS_MAX]
-            self._open(_decode_id(message)[3], 0)(Reply(Status.INVALID, problem))
+            self._refuse(_decode_id(message)[3], Reply(Status.INVALID, problem))
             return
-        # A read is small, but its reply may be a full batch.
-        is_read = type(request.body) in _READS
-        reserved = len(message) + (BATCH_BYTES_MAX if is_read else _REQUEST_OVERHEAD_BYTES)
-        respond = self._open(request.id, reserved)
-        if self._refusal:
-            respond(self._refusal)
-        else:
-            self._handle(request, respond)
+        is_read, size_bytes = type(request.body) in _READS, len(message) + _REQUEST_OVERHEAD_BYTES
+        if is_read and type(request.body) is not Gets:
+            size_bytes = min(size_bytes + _decoded_bytes(request.body), HELD_BYTES_MAX // 3)
+        if self._refusal or not self._account.take(size_bytes):
+            self._refuse(request.id, self._refusal or _NO_ROOM)
+            return
+        self._open_bytes += size_bytes
+        self._open_reads += is_read
+        self._handle(request, partial(self._respond, request.id, size_bytes, is_read))
+        self._pace()
 
-    def _open(self, request_id: int, reserved_bytes: int) -> Respond:
-        self._open_requests += 1
-        self._hold(reserved_bytes)
-        return partial(self._respond, request_id, reserved_bytes)
+    def _dropped(self) -> None:
+        """Its id comes last and is never read, so it is named by its place in the session."""
+        self._frames += 1
+        self._refuse(-self._frames, _NO_ROOM)
 
-    def _respond(self, request_id: int, reserved_bytes: int, reply: Reply) -> None:
-        self._wire.send(framed := frame((request_id, reply)))
-        unsent_bytes = len(framed) if self._wire.is_full else 0
-        self._unsent_bytes += unsent_bytes
-        self._hold(unsent_bytes - reserved_bytes)
-        self._open_requests -= 1
+    def _refuse(self, request_id: int, refusal: Reply) -> None:
+        self._wire.send(frame((request_id, refusal)))
+        self._pace()
+
+    def _respond(self, request_id: int, size_bytes: int, is_read: bool, reply: Reply) -> None:
+        self._account.release(size_bytes)
+        self._open_bytes -= size_bytes
+        self._open_reads -= is_read
+        framed = frame((request_id, reply))
+        if len(framed) > _SMALL_REPLY_BYTES and not self._account.has_room(len(framed)):
+            framed = frame((request_id, _NO_ROOM if is_read else _NO_ROOM_TO_TELL))
+        self._wire.send(framed)
+        self._pace()
         if self._refusal:
             self.finish(self._refusal)
 
-    def _drained(self) -> None:
-        sent_bytes, self._unsent_bytes = self._unsent_bytes, 0
-        self._hold(-sent_bytes)
-
-    def _hold(self, size_bytes: int) -> None:
-        self._held_bytes += size_bytes
-        self._budget.held_bytes += size_bytes
-        if self._is_paused != self._holds_too_much():
-            self._is_paused = not self._is_paused
-            if self._is_paused:
+    def _pace(self) -> None:
+        held_bytes = self._open_bytes + (self._wire.unsent_bytes if self._wire.is_full else 0)
+        holds_too_much = held_bytes >= SESSION_BYTES_MAX or self._open_reads >= SESSION_READS_MAX
+        if self._is_paused != holds_too_much:
+            self._is_paused = holds_too_much
+            if holds_too_much:
                 self._wire.pause()
             else:  # Later, since a reply is given in the midst of its sender's work.
                 asyncio.get_running_loop().call_soon(self._resume)
 
-    def _holds_too_much(self) -> bool:
-        return self._held_bytes >= SESSION_BYTES_MAX or (
-            self._held_bytes > 0 and self._budget.held_bytes >= SERVER_BYTES_MAX
-        )
-
     def _resume(self) -> None:
         if not self._is_paused:
             self._wire.resume()
+
+
+def _decoded_bytes(body: Body) -> int:
+    """What a read may grow to while it waits for its turn."""
+    if isinstance(body, Query):
+        return _INTERVAL_BYTES * len(body.intervals) + _decoded_bytes(body.scan)
+    return _FILTER_GROWTH * len(body.where) if isinstance(body, Scan) else 0

@@ -1,0 +1,134 @@
+"""Whatever arrives at a port costs no more than its own connection."""
+
+import asyncio
+import logging
+import socket
+from contextlib import closing, suppress
+from random import Random
+
+import grpc
+import msgspec
+import pytest
+
+from shardkv.internal.credentials import PLAIN
+from shardkv.internal.feed import MapFeed
+from shardkv.internal.serving.gate import Gate
+from shardkv.internal.serving.port import Port
+from shardkv.internal.transport import split_address
+from shardkv.internal.wire import KNOCK, frame
+from shardkv_deploy.chaos.probes import BareSession, read_map
+from shardkv_proto import inquiries
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.filters import encode_where
+from shardkv_proto.keys import END
+from shardkv_proto.operations import Status
+from shardkv_proto.records import Node, encode_record, key_of
+from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan
+from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub
+from shardkv_server import peers
+
+
+def raw_frame(body):
+    return len(body).to_bytes(4) + body
+
+
+BAD_FRAMES = [
+    raw_frame(b"\xc1"),
+    raw_frame(b"\xa1\xff"),
+    raw_frame(b"\x91" * 10_000),
+    raw_frame(b"\x92\xa1a\xdd\xff\xff\xff\xff"),  # Four billion messages, and none of them there.
+    raw_frame(b"\x94\xa1a\x01\x92\xa4gets\xdd\xff\xff\xff\xff"),
+    frame(("a", [["future", 1]])),
+    frame({"service": 7}),
+    b"\xff\xff\xff\xff",
+]
+
+
+@pytest.fixture
+def table(cluster, db, name):
+    """Afterwards every process is the same one, and serves."""
+    pids = list(map(cluster.pid, cluster.names()))
+    table = db.create_table(name, hash="id:int", sort="n:int", partitions=3)
+    table.put_many({"id": n % 9, "n": n, "v": [n, str(n), None][n % 3]} for n in range(30))
+    yield table
+    assert table.count() == 30
+    assert list(map(cluster.pid, cluster.names())) == pids
+
+
+def test_bad_frames_end_their_connection(cluster, table):
+    map = read_map(cluster.address_of("router1"))
+    for member in (map.controller, next(iter(map.nodes.values()))):
+        for address in (member.address, member.peer_address):
+            for service in (None, "session", "replication"):
+                hello = frame(Hello(service, {})) if service else b""
+                for bad in BAD_FRAMES:
+                    with socket.create_connection(split_address(address), 20) as connection:
+                        connection.sendall(KNOCK + hello + bad)
+                        with suppress(ConnectionResetError):
+                            heard = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+                            assert not heard.endswith(bytes(4 * 20))  # Beats of a long silence.
+            with closing(BareSession(address, 60)) as session:
+                assert not session.greeting.refusal
+
+
+def test_bad_inquiries_are_answered_with_errors(cluster, table):
+    node = next(iter(read_map(cluster.address_of("router1")).nodes.values()))
+    asked = [inquiries.CheckCopy(-1), inquiries.Sift(1 << 70), inquiries.FindSplit(-1, "load")]
+    texts = [b"", b"\xff", b"[" * 10_000, b'{"type":"Future"}', *map(msgspec.json.encode, asked)]
+    with grpc.insecure_channel(node.peer_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        errors = [NodePeerStub(channel).Inquire(pb.Command(json=text)).error for text in texts]
+    assert errors == ["InvalidRequest"] * 4 + ["Unavailable"] * 3
+
+
+def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
+    table.create_index("by_v", on="n:int", scope="local")
+    record = read_map(cluster.address_of("router1")).table(table.name)
+    pick, counts = Random(1).choice, [0, 1, (1 << 32) - 1]
+    real = table.schema.position([1, 1])
+    edges = [b"", b"\0", real[:3], real[:8], real, real + b"\0", END[:-1], END, bytes(len(END))]
+    operands = [None, float("nan"), [[]], {"": {}}, b"", "", True]
+    filters = [b"", b"\x80", *(encode_where([("v", "!=", each)]) for each in operands)]
+
+    def interval():
+        return tuple(sorted([pick(edges), pick(edges)]))
+
+    def scan():
+        flags = [pick([False, True]) for _ in range(3)]
+        fields = pick([(), [""], ["v", "v"]])
+        return Scan(*interval(), flags[0], pick(counts), pick(filters), fields, *flags[1:])
+
+    def index():
+        return pick([record.indexes[0].id, *counts])
+
+    makers = [
+        scan,
+        lambda: Gets([pick(edges), pick(edges)], pick([False, True])),
+        lambda: Query(index(), [interval()], scan()),
+        lambda: Pull(*interval(), pick(counts), pick([(), (0, -1, 0), (1, 1 << 63, 1)])),
+        lambda: Audit(index(), pick([b"", b"\0", b"\1", b"\xff"]) + pick(edges)),
+        lambda: Flush(index(), [interval()], pick([(), [(pick(edges), pick(edges))]])),
+    ]
+    with closing(BareSession(cluster.address_of("node1"), 60)) as session:
+        node = session.greeting.node
+        requests = (Request(node, record.layout, pick(makers)()) for _ in range(2_000))
+        statuses = {session.ask(request).status for request in requests}
+    assert statuses == {Status.OK, Status.INVALID, Status.RETRY}
+
+
+async def test_why_replication_was_refused_is_logged_once(caplog):
+    port, map = Port("127.0.0.1:0", PLAIN, Gate(MapFeed())), ClusterMap()
+    node = Node(id="b", name="b", zone="", address="", peer_address=port.address, version="")
+    map.apply(1, {key_of(node): encode_record(node)})
+    sender = peers.Peers("a", map, PLAIN, print)
+    await port.start()
+    try:
+        for _ in range(3):
+            sender.send("b", [])
+            await asyncio.wait([sender._streams["b"].task])
+    finally:
+        await port.stop(None)
+    warnings = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+    assert warnings == [
+        f"cannot replicate to b at {port.address}: this address has no such service"
+    ]
