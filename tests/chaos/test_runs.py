@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -62,7 +63,7 @@ def test_seeded_chaos(ensemble, seed, words):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_long_chaos(ensemble, seed):
     faults = with_zookeeper_faults(ensemble, FAULTS)
@@ -71,6 +72,21 @@ def test_long_chaos(ensemble, seed):
     assert report.ok, explain(report)
     assert report.changes["splits"] and report.changes["merges"]
     assert report.changes["moves"] or nodes == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "sign"),
+    [
+        ("damaged-page", r"node\d noticed: "),
+        ("old-directory", r"node\d noticed: .* old"),
+        pytest.param("slow-node", r"node\d was found slow", marks=pytest.mark.soak),
+    ],
+)
+def test_a_bad_machine_is_noticed(fault, sign):
+    faults, workloads = {fault: FAULTS[fault]}, {"inserts": WORKLOADS["inserts"]}
+    report = run_chaos(seed=1, seconds=3, faults=faults, workloads=workloads, nodes=3)
+    assert report.ok, explain(report)
+    assert any(re.match(sign, event.text) for event in report.timeline), explain(report)
 
 
 def test_planted_damage_fails_a_run(tmp_path, monkeypatch):

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     "--faults",
     metavar="NAME[,...]",
     multiple=True,
-    help="Such as kill, freeze, stop, cut, primary, controller or kill-nodes.  [default: all]",
+    help="Such as kill, freeze, stop, cut, primary, slow or old-directory.  [default: all]",
 )
 @click.option(
     "--zookeeper", metavar="HOSTS[/chroot]", help="Run two routers, under a temporary path there."
@@ -49,9 +49,9 @@ def chaos(
 ) -> None:
     """Break a throwaway cluster under load, and check it.
 
-    Kills, freezes, stops and cuts off the processes of a cluster of its own while clients work
-    and partitions split, merge and move, then checks everything that the clients were told. Exits 1
-    on failure, and keeps the history and logs.
+    Kills, freezes, slows and cuts off the processes of a cluster of its own, and damages their
+    files, while clients work and partitions split, merge and move. Then checks everything that the
+    clients were told. Exits 1 on failure, and keeps the history and logs.
 
     \b
     Examples:

@@ -1,7 +1,7 @@
 """The faults, and a seeded schedule of them.
 
 A fault is a context manager: entering breaks something and says what, and leaving mends it. Any
-two may overlap.
+two may overlap, but for those of a bad machine.
 """
 
 import time
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import TypeAlias
 
+from shardkv_deploy.chaos.bad_machine import damaged_page, old_directory, slow_node
 from shardkv_deploy.chaos.network import CLIENTS
 from shardkv_deploy.chaos.testbed import ZOOKEEPER, Testbed
 from shardkv_deploy.processes import STOP_SECONDS
@@ -85,9 +86,7 @@ def _one_of(names: list[str], random: Random) -> list[str]:
 
 
 def _primary(bed: Testbed, random: Random) -> list[str]:
-    map, awake = bed.map(), bed.awake("node")
-    primaries = [map.nodes[partition.primary].name for partition in map.partitions.values()]
-    return _one_of(sorted(name for name in primaries if name in awake), random)
+    return _one_of(bed.primaries(), random)
 
 
 def _controller(bed: Testbed, random: Random) -> list[str]:
@@ -123,6 +122,12 @@ def _fault(action: Action, target: Target) -> Fault:
     return fault
 
 
+ALONE: dict[str, Fault] = {
+    "old-directory": old_directory,
+    "damaged-page": damaged_page,
+    "slow-node": slow_node,
+}
+
 FAULTS: dict[str, Fault] = {
     "kill-primary": _fault(killed, _primary),
     "kill-controller": _fault(killed, _controller),
@@ -141,6 +146,7 @@ FAULTS: dict[str, Fault] = {
     "cut-link": _fault(cut_apart, _link),
     "cut-clients": _fault(cut_from_clients, _any),
     "cut-zookeeper": _fault(cut_from_zookeeper, _routers),
+    **ALONE,
 }
 
 
@@ -171,9 +177,11 @@ def schedule(seed: int, seconds: float, faults: Sequence[str]) -> list[Planned]:
     deck: list[str] = []
     plan: list[Planned] = []
 
-    def add(start: float) -> None:
+    def add(start: float, *, joining: str = "") -> None:
         if not deck:
             deck.extend(random.sample(sorted(faults), len(faults)))
+        if joining and (joining in ALONE or deck[-1] in ALONE):
+            return
         length = random.uniform(*(BRIEF_SECONDS if random.random() < BRIEF_SHARE else LONG_SECONDS))
         plan.append(
             Planned(deck.pop(), start, min(start + length, seconds), random.getrandbits(32))
@@ -183,6 +191,6 @@ def schedule(seed: int, seconds: float, faults: Sequence[str]) -> list[Planned]:
     while (now := now + random.uniform(*CALM_SECONDS)) < seconds - BRIEF_SECONDS[0]:
         add(now)
         if random.random() < OVERLAP_SHARE:
-            add(random.uniform(now, plan[-1].end))
+            add(random.uniform(now, plan[-1].end), joining=plan[-1].fault)
         now = max(planned.end for planned in plan[-2:])
     return plan

@@ -82,6 +82,7 @@ class _Run:
         self._began = time.monotonic()
         self._first_fault = float("inf")
         self._over = threading.Event()
+        bed.note = self.note
 
     def clock(self) -> float:
         return time.monotonic() - self._began

@@ -1,12 +1,13 @@
 """A throwaway cluster whose every link, those to ZooKeeper included, can be cut."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
+import psutil
 from kazoo.client import KazooClient
 from kazoo.exceptions import KazooException
 from kazoo.handlers.threading import KazooTimeoutError
@@ -32,6 +33,8 @@ class Testbed:
 
     def __init__(self, stack: ExitStack, nodes: int, zookeeper: str | None) -> None:
         self.frozen: set[str] = set()
+        self.slowed: list[str] = []  # Each victim so far.
+        self.note: Callable[[str], None] = lambda text: None  # Adds to a run's timeline.
         self._fronts: dict[str, str] = {}  # Each process's advertised client address.
         self._peer_ports: dict[str, int] = {}
         self._ports = Ports()
@@ -56,6 +59,16 @@ class Testbed:
         """The processes that are running and not frozen."""
         running = self._pids()
         return [n for n in self.cluster.names(role) if n in running and n not in self.frozen]
+
+    def primaries(self) -> list[str]:
+        """The nodes that are awake, once for each partition that they lead."""
+        map, awake = self.map(), self.awake("node")
+        names = [map.nodes[partition.primary].name for partition in map.partitions.values()]
+        return sorted(name for name in names if name in awake)
+
+    def has_stopped(self, name: str) -> bool:
+        """SIGSTOP takes a moment."""
+        return psutil.Process(self._pids()[name]).status() == psutil.STATUS_STOPPED
 
     def map(self) -> ClusterMap:
         """The newest that any router has shown."""
