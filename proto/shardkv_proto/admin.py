@@ -236,7 +236,7 @@ class Outlook(Struct, frozen=True):
     revision: int
     plans: list[PlanBrief]
     long_dead: list[str]  # Nodes that have been down for longer than the grace period.
-    problems: list[Problem] = []  # That stop no partition from serving.
+    problems: list[Problem] = []  # With no table.
 
 
 class GetOutlook(Question[Outlook], frozen=True):

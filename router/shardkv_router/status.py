@@ -210,9 +210,11 @@ def cluster_status(
         if table.restoring
     ]
     idle_trouble += [Problem(False, None, [], *each) for n in nodes for each in survey.warnings(n)]
-    idle_trouble += survey.outlook.problems
+    idle_trouble += [problem for problem in survey.outlook.problems if not problem.unavailable]
+    standstill = next((problem for problem in survey.outlook.problems if problem.unavailable), None)
     # Where partitions are unwell, they have named the same nodes already.
-    trouble = outage or (None if problems else _lack_of_nodes(cluster_map, survey, nodes))
+    lack = None if problems else _lack_of_nodes(cluster_map, survey, nodes)
+    trouble = outage or lack or standstill
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
         healthy=not problems and not trouble,

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, cast
 
 import lmdb
 
+from shardkv.internal.clock import SystemClock
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.meters import Durations
@@ -30,17 +31,6 @@ STARVED_FACTOR = 8  # A tick is so many times later than the node's own work exp
 
 log = logging.getLogger(__name__)
 
-# Leases need a clock that runs on while the machine is suspended. Linux calls that one BOOTTIME.
-_LEASE_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-
-
-class _SystemClock:
-    def now(self) -> float:
-        return time.clock_gettime(_LEASE_CLOCK)
-
-    def wall_ms(self) -> int:
-        return time.time_ns() // 1_000_000
-
 
 class Driver:
     """Events reach `node` through `step`. Its tokens are callbacks that take the answer."""
@@ -49,7 +39,7 @@ class Driver:
         self.directory = directory
         try:
             self.node = Node(
-                directory.id, directory.data, directory.log.batches(), _SystemClock(), Random()
+                directory.id, directory.data, directory.log.batches(), SystemClock(), Random()
             )
         except OSError as error:
             raise Error(f"cannot read the log in {directory.path}: {error}") from error

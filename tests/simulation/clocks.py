@@ -47,6 +47,14 @@ def controller_leap(cluster):
     yield 0
 
 
+def node_leap(cluster):
+    node = next(node for node in cluster.nodes if node.host == cluster.faulty_host)
+    if cluster.hosts == "each" and node.running:
+        cluster.world.mark("node leap")
+        node.clock.leap(abs(_jump_ms(cluster.world)) / 1000)
+    yield 0
+
+
 def _restart(cluster, reboot):
     world = cluster.world
     if not (cluster.controller.running and all(node.running for node in cluster.nodes)):
@@ -136,6 +144,7 @@ class ClockSimulation(Simulation):
 
     FAULTS = (
         controller_leap,
+        node_leap,
         restart_of_everything,
         reboot_of_everything,
         faults.crash,
@@ -153,7 +162,7 @@ class ClockSimulation(Simulation):
         for node, host in zip(self.nodes, "xxyy", strict=False):
             node.host = {"one": "x", "two": host, "each": node.name}[self.hosts]
         self.faulty_host = self.router_host = random.choice(self.nodes).host
-        if self.hosts != "each" or controller_leap in self.faults:
+        if self.hosts != "each" or {controller_leap, node_leap} & {*self.faults}:
             self.reboots = 0  # A shared machine reboots whole, and a leap is fault enough.
 
     def set_clock(self):

@@ -15,6 +15,7 @@ from tests.simulation.clocks import (
     ClockSimulation,
     StepSimulation,
     controller_leap,
+    node_leap,
     reboot_of_everything,
     restart_of_everything,
 )
@@ -83,6 +84,10 @@ def a_controller_trusts_its_own_count(patch):
     patch(ClusterClock, "_ask_again", lambda self: None)
 
 
+def a_node_trusts_its_own_count(patch):
+    patch(NodeClock, "trusted_ms", lambda self: self.now_ms() if self.is_told else 0)
+
+
 def untold_nodes_take_writes(patch):
     refusal = horizon.refusal
     patch(horizon, "refusal", lambda c, *rest: refusal(c, *rest) if c.steady.is_told else None)
@@ -107,6 +112,7 @@ def steps_move_request_ids(patch):
         (a_start_may_lie_before_the_last_known_time, "clocks", "two", [reboot_of_everything]),
         (a_start_waits_for_no_majority, "clocks", "two", [reboot_of_everything]),
         (a_controller_trusts_its_own_count, "clocks", "each", [controller_leap]),
+        (a_node_trusts_its_own_count, "clocks", "each", [node_leap]),
         (untold_nodes_take_writes, "clocks", "two", [reboot_of_everything]),
         (untold_nodes_go_by_their_own_clocks, "clocks", "two", [reboot_of_everything]),
         (steps_move_request_ids, "steps", "each", []),

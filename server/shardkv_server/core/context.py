@@ -73,13 +73,13 @@ class Context:
 
     def time_ms(self) -> int:
         """Cluster time, by which rows expire. Until the node is told it, 0: nothing is due."""
-        cluster, steady = self.map.cluster, self.steady
-        return max(steady.now_ms() + cluster.steps.time_ms, 0) if steady.is_told and cluster else 0
+        cluster, steady_ms = self.map.cluster, self.steady.trusted_ms()
+        return max(steady_ms + cluster.steps.time_ms, 0) if steady_ms and cluster else 0
 
     def request_ms(self) -> int:
         """The time by which request ids are dated. Likewise 0 at first."""
-        cluster, steady = self.map.cluster, self.steady
-        return steady.now_ms() + cluster.steps.request_ms if steady.is_told and cluster else 0
+        cluster, steady_ms = self.map.cluster, self.steady.trusted_ms()
+        return steady_ms + cluster.steps.request_ms if steady_ms and cluster else 0
 
     def send(self, to: StorageId, message: Message) -> None:
         self.effects.messages.setdefault(to, []).append(message)

@@ -119,6 +119,8 @@ class Holdings:
         self._context.store.tallies.untrack(copy.start, copy.end, *copy.notes)
         self._context.store.put(keyspace.copy_key(copy.record.id), None)
         copy.wake()  # So that its petition is withdrawn.
+        if copy.progress.state == "damaged":
+            self._context.local_indexes.purge_all(copy.prefix)
         if copy.progress.state != "absent":
             for start, end in gaps(copy.start, copy.end, inherited):
                 self._context.sweeps.add_rows(start, end)

@@ -15,6 +15,7 @@ from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
 from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_proto import records
 from shardkv_proto.admin import CreateTable
+from shardkv_proto.clock import TimeAnswer
 from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.requests import Reply
 from shardkv_proto.rows import encode_row
@@ -73,10 +74,14 @@ class _Rig:
             node.context.map,
         )
         made = design(CreateTable("t", _SCHEMA, "-"), cluster_map, [me], 1, _LAYOUT)
-        news: list[list[records.Record]] = [[me], [made.table, *made.partitions]]
+        news: list[list[records.Record]] = [
+            [records.Cluster("-", "", 1), me],
+            [made.table, *made.partitions],
+        ]
         for revision, known in enumerate(news, 1):
             changes = {records.key_of(record): records.encode_record(record) for record in known}
             node.on_map(changes, cluster_map.apply(revision, changes))
+        node.context.steady.take(TimeAnswer(0.0, self.wall_ms(), True), self.now())
 
     def now(self) -> float:
         return time.process_time() + self._skipped_s
@@ -87,7 +92,7 @@ class _Rig:
     def put(self, rows: _Rows) -> None:
         self._sent += 1
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
-        name = request_id(self.wall_ms(), self._sent.to_bytes(8))
+        name = request_id(self._node.context.request_ms(), self._sent.to_bytes(8))
         self._node.writes.write(0, _LAYOUT, name, writes, False)
 
     def get(self, rows: _Rows) -> None:

@@ -55,9 +55,7 @@ class LocalIndexes:
             try:
                 old = store.get(key)
             except Damaged:  # There is no telling which entries it had.
-                self.schedule.purge(prefix)
-                for index in indexes:
-                    self.purge(index)
+                self.purge_all(prefix)
         self.schedule.move(key, old, stored)
         if indexes:
             position = key[ROW_PREFIX_BYTES:]
@@ -95,6 +93,12 @@ class LocalIndexes:
         stored = self._store.get(rows_prefix + position)
         entry = index.entry(position, fields_of(stored) if stored else None)
         return entry == key[ROW_PREFIX_BYTES:]
+
+    def purge_all(self, rows_prefix: bytes) -> None:
+        """Rows that are lost or damaged cannot take their entries with them."""
+        self.schedule.purge(rows_prefix)
+        for index in self.of(rows_prefix):
+            self.purge(index)
 
     def purge(self, index: Index) -> None:
         """Have a sweep take out the entries that no row bears out."""

@@ -312,6 +312,8 @@ class Copy:
 
     def discard(self) -> None:
         self.context.sweeps.add_rows(self.start, self.end)
+        if self.progress.state == "damaged":
+            self.context.local_indexes.purge_all(self.prefix)
         self._begin("absent", 0, 0)
 
     def begin_copying(self, index: int, epoch: int) -> None:

@@ -7,6 +7,7 @@ COPIES = b"c"  # + partition id: the state of a copy.
 ENTRIES = b"e"  # + local index + entry: the position of its row.
 MAP = b"m"  # + record key: the node's copy of the map.
 MAP_REVISION = b"n:revision"
+CLOCK = b"n:clock"
 GENERATION = b"n:generation"  # How often the controller has let the node start.
 RESULTS_FLOOR = b"n:floor"
 NOTES = b"o"  # + layout + position: a row's outbox, or the tombstone of a global index's entry.
