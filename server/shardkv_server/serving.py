@@ -32,6 +32,7 @@ def serve(driver: Driver, request: Request, respond: Respond) -> None:
         if refusal := _restore_refusal(node.context.map.layout(layout), body):
             respond(refusal)
             return
+        node.reads.hear_time(request.sent_ms)
         match body:
             case Gets():
                 driver.step(node.reads.get, respond, layout, _positions(body), body.stale)

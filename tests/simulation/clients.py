@@ -55,6 +55,7 @@ class SimulatedClient(Process):
 
     def _call(self, call, steps):
         world, node, waiting = self.world, self.cluster.by_id[call.node], [steps]
+        sent_ms = self.clock_ms()
 
         def finish(answer):
             if waiting:
@@ -65,6 +66,7 @@ class SimulatedClient(Process):
 
         def serve():
             if node.id == call.node:
+                node.core.reads.hear_time(sent_ms)
                 call.action(node.core, respond)
 
         if node.running and node.id == call.node:
@@ -80,9 +82,11 @@ class SimulatedClient(Process):
             yield pause_seconds(pauses) * SLOWDOWN
             pauses += 1
 
+    def clock_ms(self):
+        return WALL_START_MS + int(self.world.now * 1000) + self.skew_ms
+
     def new_request_id(self):
-        clock_ms = WALL_START_MS + int(self.world.now * 1000) + self.skew_ms
-        return request_id(clock_ms, self.world.random.randbytes(8))
+        return request_id(self.clock_ms(), self.world.random.randbytes(8))
 
     def get(self, table, position):
         """The stored row, empty bytes if there is none, or Unavailable."""

@@ -70,6 +70,10 @@ class Process:
         self.running = False
         self._paused_until = 0.0
 
+    @property
+    def is_paused(self):
+        return self._paused_until > self.world.now
+
     def pause(self, seconds):
         self._paused_until = self.world.now + seconds
 

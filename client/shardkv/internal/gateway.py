@@ -1,6 +1,8 @@
 """The services of a router or a node that make any of them a way into the whole cluster."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -25,6 +27,7 @@ from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.cluster_pb2_grpc import ClusterServicer, add_ClusterServicer_to_server
 
 KV_TIMEOUT_SECONDS = 10.0
+CLOCK_UPDATE_S = 30.0  # An unchanged map is sent so often, for the time that comes with it.
 _STOPPING = "the server is stopping"
 _FOREIGN = (
     "the router belongs to another cluster; "
@@ -156,8 +159,10 @@ class _ClusterService:
                 if self._gate.is_revoked(token):
                     await context.abort(grpc.StatusCode.UNAUTHENTICATED, REVOKED)
                 if sent_revision == feed.map.revision and not unsent:
-                    await feed.changed()
-                    continue
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(CLOCK_UPDATE_S):
+                            await feed.changed()
+                        continue
                 update, sent_revision = self._update(unsent, whole=False), feed.map.revision
                 unsent.clear()
                 yield update

@@ -168,7 +168,7 @@ class Call(ABC, Generic[T]):
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
         for node, share in self._route(layout, items).items():
             for body, part in self._requests(share):
-                request = Request(node, layout.table.layout, body)
+                request = Request(node, layout.table.layout, body, 0, self._network.feed.clock_ms())
                 flight = _Flight(node, self._network.sender_for(node), request, part)
                 self._flights.add(flight)
                 flight.sender.send(request, partial(self._land, flight))

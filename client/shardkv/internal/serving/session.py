@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from msgspec import Raw, ValidationError
+from msgspec import Raw, Struct, ValidationError
 from msgspec.msgpack import Decoder
 
 from shardkv.internal.link import Respond
@@ -32,7 +32,18 @@ _NO_ROOM = Reply(Status.RETRY, OVERLOADED)
 _NO_ROOM_TO_TELL = Reply(Status.IN_DOUBT, OVERLOADED)  # A retry gets the same outcome.
 
 _decode_request = Decoder(Request).decode
-_decode_id = Decoder(tuple[Raw, Raw, Raw, int]).decode
+
+
+class _Envelope(Struct, array_like=True):
+    """Of a request that cannot be read in full."""
+
+    node: Raw
+    layout: Raw
+    body: Raw
+    id: int
+
+
+_decode_envelope = Decoder(_Envelope).decode
 
 
 class Session:
@@ -66,7 +77,7 @@ class Session:
             request = _decode_request(message)
         except ValidationError as error:
             problem = f"the request is malformed: {error}"[:_PROBLEM_CHARACTERS_MAX]
-            self._refuse(_decode_id(message)[3], Reply(Status.INVALID, problem))
+            self._refuse(_decode_envelope(message).id, Reply(Status.INVALID, problem))
             return
         is_read, size_bytes = type(request.body) in _READS, len(message) + _REQUEST_OVERHEAD_BYTES
         if is_read and type(request.body) is not Gets:

@@ -7,7 +7,7 @@ from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
 from shardkv_server.core.delays import Stopwatch
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S
+from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
 from shardkv_server.core.replication.messages import Ack, Append
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
@@ -72,6 +72,11 @@ class Follower:
 
     def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
         if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
+            self.probe()
+
+    def cover(self, moment: float) -> None:
+        """Ask for a lease that lasts until then, unless one is on its way."""
+        if moment > self._asked_at + TRUSTED_S:
             self.probe()
 
     def on_ack(self, ack: Ack) -> None:

@@ -78,8 +78,9 @@ class Primary:
         now, oldest = context.clock.now(), inf
         for follower in self._membership.required:
             follower.renew_lease(now)
+            follower.cover(moment)
             oldest = min(oldest, follower.granted_for)
-        return moment < oldest + TRUSTED_S
+        return moment <= oldest + TRUSTED_S
 
     @property
     def expects_leases(self) -> bool:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 
 from msgspec import Struct
 from msgspec.msgpack import encode
@@ -20,6 +21,7 @@ from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_proto.salts import salt_of
 from shardkv_server.core.context import Context, ticks
 from shardkv_server.core.expiry.screen import Screen
+from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.indexes import (
@@ -62,6 +64,7 @@ class _Read(Struct):
     token: object
     attempt: Callable[["_Read"], Reply | None]  # None while it waits for a lease.
     arrived_at: float
+    lease_for: float  # The moment that a lease must cover.
     patience_ticks: int
     screen: Screen | None = None  # Once it has read rows that may expire.
 
@@ -73,11 +76,22 @@ class Reads:
         self._waiting: list[_Read] = []
         self._queued: deque[_Read] = deque()
         self._spent_s = 0.0
+        self._latest_now = -inf  # What this node's clock should show, going by its callers'.
         self._stragglers = Stragglers(context)
 
     @property
     def is_behind(self) -> bool:
         return bool(self._queued)
+
+    def hear_time(self, caller_ms: int) -> None:
+        """If a caller's clock is ahead, ours may have stood still, as in a paused machine.
+
+        Leases are then taken to be that much older. At worst, that costs a read a round trip.
+        """
+        context = self._context
+        if (lead_ms := caller_ms - context.request_ms()) > 0:
+            now = context.clock.now() + min(lead_ms / 1000, TRUSTED_S)
+            self._latest_now = max(self._latest_now, now)
 
     def begin_turn(self) -> None:
         self._spent_s = 0.0
@@ -109,7 +123,8 @@ class Reads:
 
     def _start(self, token: object, attempt: Callable[[_Read], Reply | None]) -> None:
         patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
-        self._attempt(_Read(token, attempt, self._context.clock.now(), patience))
+        now = self._context.clock.now()
+        self._attempt(_Read(token, attempt, now, max(now, self._latest_now), patience))
 
     def _attempt(self, read: _Read) -> None:
         if self._spent_s >= TURN_S:
@@ -140,7 +155,7 @@ class Reads:
         role = replica.role
         if not isinstance(role, Primary) or not role.is_serving:
             return "has no primary that is ready"
-        if role.was_primary_at(read.arrived_at):
+        if role.was_primary_at(read.lease_for):
             return ""
         return _NO_LEASE if role.expects_leases else _LATE_BACKUPS
 
