@@ -99,7 +99,7 @@ def test_bad_requests_are_refused_by_kind(cluster, db, name):
     assert "needs 3 nodes" in sh.error("rebalance plan --drain node1")
     assert "needs 4 nodes" in sh.error(f"table alter {name} --replicas 4")
     assert "fixed number" in sh.error(f"partition split {name} 5")
-    assert "is not a size" in sh.error("rebalance throttle 1 fast")
+    assert "is not a rate" in sh.error("rebalance throttle 1 fast")
 
 
 def test_growing_and_shrinking_a_cluster(tmp_path, monkeypatch):
