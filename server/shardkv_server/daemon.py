@@ -172,8 +172,11 @@ async def _serve(
             await asyncio.gather(ports.clients.stop(DRAIN_S), asyncio.sleep(DRAIN_S))
             for task in tasks:
                 task.cancel()
-    except* (Error, Damaged) as errors:
-        raise _first(errors) from None
+    except ExceptionGroup as errors:  # Before Python 3.11.4, `except*` would group it again.
+        known, unknown = errors.split((Error, Damaged))
+        if known is None or unknown:
+            raise
+        raise _first(known) from None
     finally:
         await gateway.close()
         await asyncio.gather(ports.clients.stop(None), ports.peers.stop(None), driver.peers.close())
