@@ -13,7 +13,7 @@ from shardkv_proto.records import Node, StorageId
 HEARTBEAT_INTERVAL_S = 0.5
 NODE_SILENCE_MAX_S = 3.0
 DELAYS_WINDOW_S = 10.0
-RETIRED = "has been retired; start the node on an empty one"  # Ends the refusal of such a node.
+RETIRED = "has been retired; start the node on an empty one"
 
 
 class _Petition(Struct, frozen=True, tag=True):

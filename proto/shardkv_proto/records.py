@@ -86,6 +86,7 @@ class Node(_Record, frozen=True):
     incarnation: int = 0  # Random, and new at each start.
     synced: tuple[int, int] = (0, 0)  # How far its directory is known to have got. It never falls.
     unscrubbed: bool = False  # It has yet to walk all of its data since it started.
+    drained: bool = False  # It was retired only after all its copies had been made elsewhere.
     slow: bool = False  # The others go on without it where they can.
 
     def differs_from(self, other: "Node | None") -> bool:

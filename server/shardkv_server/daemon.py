@@ -32,7 +32,6 @@ from shardkv_proto.v1.cluster_pb2 import Answer, Command
 from shardkv_proto.v1.peer_pb2_grpc import NodePeerServicer, add_NodePeerServicer_to_server
 from shardkv_server import peers
 from shardkv_server.attachment import Attachment
-from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement, retirement
 from shardkv_server.disk.directory import Directory, open_directory
@@ -99,13 +98,9 @@ def _retire(driver: Driver, name: str) -> NoReturn:
 
 
 def _holds_nothing(driver: Driver, name: str) -> bool:
-    """Whether every copy had been moved away while the node was still a member.
-
-    Being retired does not prove that: so is a directory that was only thought to be lost.
-    """
+    """Being retired does not prove it: so is a directory that was only thought to be lost."""
     context = driver.node.context
-    # A fresh data file has no copies either, until a map has told it which it replaces.
-    if driver.node.replicas or context.store.get(keyspace.MAP_REVISION) is None:
+    if not context.map.nodes[context.id].drained:
         return False
     # The directory may still keep half of an earlier storage id of this name.
     namesakes = {node.id for node in context.map.nodes.values() if node.name == name}
@@ -125,10 +120,7 @@ async def _run(
     driver = Driver(directory, credentials)
     try:
         await _serve(options, credentials, driver, stop)
-    except Error as error:
-        # The news comes by the map or by the controller's refusal, whichever is sooner.
-        if not (isinstance(error, Retired) or str(error).endswith(RETIRED)):
-            raise
+    except Retired:
         _retire(driver, options.name)
 
 

@@ -1,4 +1,4 @@
-"""A drained node erases its directory. One that was retired in its absence leaves it whole."""
+"""A drained node erases its directory. One that was retired otherwise leaves it whole."""
 
 import shutil
 import subprocess
@@ -104,3 +104,14 @@ def test_a_drained_node_leaves_only_a_marker_and_stays_stopped(own):
     assert "1 router, 2 nodes" in shell.run("up").stdout
     states = {process["name"]: process["state"] for process in shell.json("local ps")}
     assert (states["node2"], states["node3"]) == ("retired", "running")
+
+
+def test_a_node_that_was_drained_while_it_was_down_erases_its_rows_when_it_returns(own):
+    own.add()
+    own.wait_healthy()
+    own.kill("node3")
+    path = own.data_dir("node3")
+    assert has_text(path)
+    approve(Shell(SHARDKV_CLUSTER=own.address), "rebalance plan --drain node3")
+    assert run_node(own, "node3", path).startswith("node node3 was drained")
+    assert names_in(path) == [MARKER]

@@ -79,7 +79,7 @@ def test_a_dead_node_is_replaced_only_after_the_grace_period():
     assert cluster.plans() == []
     cluster.survey(after_s=10)
     assert cluster.plans() == [("proposed", "d has stayed down")]
-    assert "rebalance approve 1" in cluster.status().problems[0].advice
+    assert "rebalance approve 1" in next(p.advice for p in cluster.status().problems if p.table)
     cluster.attach("d")
     with pytest.raises(ConditionFailed, match="stale: d is back"):
         cluster.order(admin.SteerPlan(1, "approve"))

@@ -92,9 +92,9 @@ def test_a_name_passes_to_a_new_disk_only_once_its_holder_is_down():
         rig.attach(id)
     rig.close("a")
     assert rig.attach("a2", name="a") is None
-    assert not rig.attach("a").final  # Not until the retirement is on record.
+    assert "has been retired" in rig.attach("a").reason
     rig.settle()
     assert rig.states() == ALL_UP | {"a": "retired", "a2": "up"}
     assert all(set(p.in_sync) == {"b", "c"} and "a2" not in p.replicas for p in rig.partitions())
     rig.elect()
-    assert rig.attach("a").final
+    assert "has been retired" in rig.attach("a").reason

@@ -166,10 +166,9 @@ class Roster:
                 f"but this is cluster {cluster.id!r}"
             )
         if node.id in self.members and self.members[node.id].node.state == "retired":
-            recorded = self._map.nodes.get(node.id)
+            # Not final: the node goes by the map, which also says whether it may erase its rows.
             return Refusal(
-                f"this data directory of node {node.name} (storage id {node.id}) {RETIRED}",
-                final=recorded is not None and recorded.state == "retired",
+                f"this data directory of node {node.name} (storage id {node.id}) {RETIRED}"
             )
         return None
 

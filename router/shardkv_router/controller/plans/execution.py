@@ -184,7 +184,7 @@ class Execution:
             self.end(draft, plan, "failed", now, outcome)
             return
         for record in map(self._map.nodes.__getitem__, plan.drain):
-            draft.put(replace(record, state="retired"), f"{record.name} is drained")
+            draft.put(replace(record, state="retired", drained=True), f"{record.name} is drained")
         for table in self._map.tables.values():
             if plan.alter and plan.alter[0] in (table.id, table.index_of):
                 reason = f"table {table.name} has {plan.alter[1]} copies"

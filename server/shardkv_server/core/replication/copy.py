@@ -306,9 +306,13 @@ class Copy:
 
     def fall_behind(self, problem: str) -> None:
         """Count for nothing until caught up. It is then a learner that has had all its pages."""
-        if self.is_whole:
-            self.progress.problem, self.progress.cursor = problem, self.end
+        if not self.is_whole:
+            return
+        self.progress.problem, self.progress.cursor = problem, self.end
+        if self.log.last_index or self.size.count or not self.is_counted:
             self.become("old")
+        else:  # It was founded only now, on a directory that had lost it, and must not pass for it.
+            self.discard()
 
     def discard(self) -> None:
         self.context.sweeps.add_rows(self.start, self.end)
