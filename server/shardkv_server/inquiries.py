@@ -35,6 +35,14 @@ DAMAGE_SHOWN_S = 3_600.0  # It is soon mended, but the disk that caused it is no
 
 
 async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
+    try:
+        return await _answer(driver, inquiry)
+    except Damaged as damage:
+        driver.step(_fail, damage)
+        raise Unavailable(f"the node's data file is being replaced: {damage}") from damage
+
+
+async def _answer(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, Inspect):
         await _catch_up(driver, inquiry.revision)
         return _inspect(driver, inquiry.layout)
@@ -122,9 +130,6 @@ async def _between_requests(driver: Driver, pages: survey.Paged[T]) -> T:
             next(pages)
         except StopIteration as end:
             return cast(T, end.value)
-        except Damaged as damage:
-            driver.step(_fail, damage)
-            raise Unavailable(f"the node's data file is being replaced: {damage}") from damage
         await asyncio.sleep(0.001)
 
 
