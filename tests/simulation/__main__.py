@@ -1,11 +1,13 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry`, `heirs`, `clocks` or `steps` before them chooses that workload.
+The word `indexes`, `expiry`, `heirs`, `batches`, `clocks` or `steps` before them chooses that
+workload.
 """
 
 import sys
 from collections import Counter
 
+from tests.simulation.batches import BatchSimulation
 from tests.simulation.clocks import ClockSimulation, StepSimulation
 from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.heirs import HeirSimulation
@@ -34,6 +36,7 @@ NAMED = {
     "indexes": IndexSimulation,
     "expiry": ExpirySimulation,
     "heirs": HeirSimulation,
+    "batches": BatchSimulation,
     "clocks": ClockSimulation,
     "steps": StepSimulation,
 }

@@ -1,0 +1,162 @@
+"""The simulator's atomic batches, stale reads and restores, and that each check can fail."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from msgspec.structs import replace
+
+from shardkv_proto.operations import Kind, Status
+from shardkv_proto.rows import HEADER
+from shardkv_router.controller import tables
+from shardkv_server import serving
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.requests import reads
+from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.scrubber import Scrubber
+from shardkv_server.core.storage.results import Results
+from shardkv_server.core.storage.store import Damaged
+from tests.simulation import faults
+from tests.simulation.batches import BatchSimulation
+from tests.simulation.world import SimulationFailure
+
+SEEDS_A_TEST = 24
+SEEDS_MAX = 200
+
+
+def run_seeds(first):
+    marks = Counter()
+    for seed in range(first, first + SEEDS_A_TEST):
+        try:
+            marks += BatchSimulation(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: python -m tests.simulation batches {seed}")
+            raise
+    return marks
+
+
+def test_batches_stale_reads_and_restores_hold_under_faults():
+    marks = run_seeds(0)
+    hard_cases = [
+        "batch: ConditionFailed",
+        "batch: OutcomeUnknown",
+        "a stale get",
+        "a stale scan",
+        "backup brought up to date",
+        "restored under faults",
+        "turned away by a restore",
+        "change of primary",
+        "copied afresh",
+        "step: split",
+    ]
+    assert [case for case in hard_cases if not marks[case]] == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 3_000, SEEDS_A_TEST))
+def test_they_hold_for_many_more_seeds(first):
+    assert run_seeds(first)["batch: Outcome"] > 0
+
+
+def a_failed_batch_keeps_its_first_writes(patch):
+    patch(Evaluation, "abort", lambda self: None)
+
+
+def a_retry_is_applied_again(patch):
+    patch(Results, "outcomes", lambda self, request: {})
+
+
+def a_backup_is_not_brought_up_to_date(patch):
+    read_page = reads.read_page
+    patch(reads, "read_page", lambda c, schema, pull: read_page(c, schema, replace(pull, mark=())))
+
+
+def gets_see_the_end_of_the_log(patch):
+    get = reads.Reads._get
+
+    def uncommitted(self, layout, positions, stale, read):
+        reply = get(self, layout, positions, stale, read)
+        for slot, status in enumerate(reply.statuses if reply else ()):
+            if status == Status.OK:
+                role = self._replicas[self._context.map.layout(layout).at(positions[slot]).id].role
+                if isinstance(role, Primary):
+                    reply.values[slot] = role.latest_row(positions[slot])
+        return reply
+
+    patch(reads.Reads, "_get", uncommitted)
+
+
+def a_damaged_row_is_absent(patch):
+    row = Copy.row
+
+    def row_or_none(self, position):
+        with suppress(Damaged):
+            return row(self, position)
+
+    patch(Copy, "row", row_or_none)
+
+
+def a_node_serves_before_it_has_scrubbed(patch):
+    patch(Scrubber, "start", lambda self: None)
+    patch(Scrubber, "tick", lambda self: None)
+
+
+def any_copy_serves_stale_reads(patch):
+    refusal = reads.Reads._refusal
+
+    def lenient(self, partition, stale, read):
+        is_here = partition.id in self._replicas
+        return "" if stale and is_here else refusal(self, partition, stale, read)
+
+    patch(reads.Reads, "_refusal", lenient)
+
+
+def a_table_serves_while_it_is_restored(patch):
+    patch(serving, "_restore_refusal", lambda layout, body: None)
+
+
+def loaded_rows_get_new_versions(patch):
+    run = Evaluation.run
+
+    def as_put(self, write):
+        if write.kind == Kind.LOAD:
+            write = replace(write, kind=Kind.PUT, body=write.body[HEADER.size :])
+        return run(self, write)
+
+    patch(Evaluation, "run", as_put)
+
+
+def a_restored_table_counts_from_its_rows(patch):
+    patch(tables, "version_floor", lambda cluster_map, table, origin: 0)
+
+
+MISTAKES = [
+    (a_failed_batch_keeps_its_first_writes, faults.crash, "a scan shows batches"),
+    (a_retry_is_applied_again, faults.bad_network, "not applied once|refused batches"),
+    (a_backup_is_not_brought_up_to_date, faults.slow_disk, "a backup shows batches"),
+    (gets_see_the_end_of_the_log, faults.isolation, "a stale get saw what was never committed"),
+    (a_damaged_row_is_absent, faults.damaged_record, "a stale get took a row"),
+    (a_node_serves_before_it_has_scrubbed, faults.hidden_records, "a stale (get took|scan shows)"),
+    (any_copy_serves_stale_reads, faults.hidden_records, "a stale (get took|scan shows)"),
+    (a_table_serves_while_it_is_restored, faults.crash, "being restored answered"),
+    (loaded_rows_get_new_versions, faults.crash, "differs from its backup"),
+    (a_restored_table_counts_from_its_rows, faults.crash, "a write after the restore"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "fault", "complaint"), MISTAKES)
+def test_the_simulator_notices(mistake, fault, complaint, monkeypatch):
+    mistake(monkeypatch.setattr)
+    for seed in range(SEEDS_MAX):
+        try:
+            BatchSimulation(seed, [fault]).run()
+        except SimulationFailure as failure:
+            if re.search(complaint, str(failure)):  # Another check may come first.
+                print(f"seed {seed}: {failure}")
+                break
+    else:
+        pytest.fail(f"{SEEDS_MAX} seeds passed that check")
+    monkeypatch.undo()
+    BatchSimulation(seed, [fault]).run()  # The mistake was the cause.
