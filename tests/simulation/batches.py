@@ -17,6 +17,7 @@ from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import tables
 from tests.simulation import sessions
+from tests.simulation.clients import call
 from tests.simulation.operations import ask
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure
@@ -118,12 +119,12 @@ class Batches:
         """From any node, as a client with an old map might."""
         table, node = self._cluster.table, self._world.random.choice(self._cluster.nodes).id
         if self._world.chance(0.5):
-            reply = yield sessions.call(node, table, _scan_of(group, stale=True))
+            reply = yield call(node, table, _scan_of(group, stale=True))
             if sessions.is_served(reply):
                 self._judge("a stale scan", group, reply.values)
             return
         counters = list(product(GROUPS, (FIRST, LAST)))
-        reply = yield sessions.call(node, table, Gets([*map(SCHEMA.position, counters)], True))
+        reply = yield call(node, table, Gets([*map(SCHEMA.position, counters)], True))
         for slot, status in enumerate(reply.statuses):
             if status == Status.OK:
                 self._judge_counter(counters[slot][0], reply.values[slot])
@@ -264,7 +265,7 @@ class Restore:
                     Writes(client.new_request_id(), [delete]),
                 ]
             )
-            reply = yield sessions.call(random.choice(self._cluster.nodes).id, table, body)
+            reply = yield call(random.choice(self._cluster.nodes).id, table, body)
             if "being restored" in reply.message:
                 self._world.mark("turned away by a restore")
             elif reply.status == Status.OK and truth.tables[self.NAME].restoring:

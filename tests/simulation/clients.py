@@ -4,25 +4,51 @@ A client runs generators. They yield a number to sleep, or a `Call` to get a nod
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
+
+from msgspec.msgpack import Decoder, encode
 
 from shardkv.internal.retry import Again, WriteRetries, pause_seconds
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.keys import END
+from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Outcome, Status, request_id
-from shardkv_proto.requests import Reply
-from shardkv_server.core.requests.reads import Scan
+from shardkv_proto.requests import Gets, Reply, Request, Scan, Writes
+from shardkv_server.serving import serve
 from tests.simulation.nodes import WALL_START_MS
-from tests.simulation.world import Process
+from tests.simulation.world import Process, SimulationFailure
 
 ATTEMPT_S = 0.5
 SLOWDOWN = 4  # Longer pauses than a real client's, which would only make runs take longer.
+
+_decode_request, _decode_reply = Decoder(Request).decode, Decoder(Reply).decode
 
 
 class Call(NamedTuple):
     node: str
     action: Callable  # Given the node's core and a token.
+
+
+def _encode(message, bytes_max):
+    if len(encoded := encode(message)) > bytes_max:
+        raise SimulationFailure(f"a {type(message).__name__} is too large to send")
+    return encoded
+
+
+def call(node, table, body):
+    """As a session carries it: encoded, within the size limits, and checked on arrival."""
+    request = _encode(Request(node, table.layout, body), REQUEST_BYTES_MAX)
+
+    def action(core, token):
+        def respond(reply):
+            token(_decode_reply(_encode(reply, MESSAGE_BYTES_MAX)))
+
+        driver = SimpleNamespace(node=core, step=lambda event, *arguments: event(*arguments))
+        serve(driver, _decode_request(request), respond)
+
+    return Call(node, action)
 
 
 class SimulatedClient(Process):
@@ -64,14 +90,14 @@ class SimulatedClient(Process):
         def respond(answer):
             world.send(node.name, self.name, self.deliver, finish, answer)
 
-        def serve():
+        def arrive():
             if node.id == call.node:
                 node.core.reads.hear_time(sent_ms)
                 call.action(node.core, respond)
 
         if node.running and node.id == call.node:
             # A stream may lose a request or deliver it late, but never twice.
-            world.send(self.name, node.name, node.deliver, serve, repeatable=False)
+            world.send(self.name, node.name, node.deliver, arrive, repeatable=False)
             self.later(ATTEMPT_S, finish, Reply(Status.IN_DOUBT, "no answer"))
         else:
             self.later(0.02, finish, Reply(Status.RETRY, "connection refused"))
@@ -92,10 +118,7 @@ class SimulatedClient(Process):
         """The stored row, empty bytes if there is none, or Unavailable."""
         for pause in self.attempts():
             if layout := self.map.layout(table.layout):
-                answer = yield Call(
-                    layout.at(position).primary,
-                    lambda core, token: core.reads.get(token, table.layout, [position], False),
-                )
+                answer = yield call(layout.at(position).primary, table, Gets([position]))
                 if answer.status == Status.OK and answer.statuses[0] == Status.OK:
                     return answer.values[0]
             yield pause
@@ -116,10 +139,7 @@ class SimulatedClient(Process):
         for pause in self.attempts():
             if layout := self.map.layout(table.layout):
                 partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
-                answer = yield Call(
-                    partition.primary,
-                    lambda core, token: core.reads.scan(token, table.layout, scan),
-                )
+                answer = yield call(partition.primary, table, scan)
                 if answer.status == Status.OK:
                     return answer
             yield pause
@@ -144,9 +164,7 @@ class SimulatedClient(Process):
         return [verdicts.get(w.ordinal) or retries.give_up(w, timed_out) for w in writes]
 
     def attempt(self, table, primary, name, writes, retries):
-        answer = yield Call(
-            primary, lambda core, token: core.writes.write(token, table.layout, name, writes, False)
-        )
+        answer = yield call(primary, table, Writes(name, writes))
         verdicts = {}
         for slot, write in enumerate(writes):
             if answer.status == Status.OK:

@@ -5,7 +5,7 @@ moved and failed over.
 from functools import partial
 from unittest.mock import patch
 
-from shardkv_proto import admin
+from shardkv_proto import admin, requests
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 from shardkv_proto.indexes import Index, entries_name, parse_index_columns, position_in
 from shardkv_proto.keys import END, after_prefix
@@ -140,7 +140,7 @@ class Indexes:
         found, start = [], index.prefix([tag])
         end = after_prefix(start)
         while start < end:
-            answer = yield from client.page(layout.table, Scan(start, end))
+            answer = yield from client.page(layout.table, requests.Scan(start, end))
             if isinstance(answer, Unavailable):
                 return None
             found += map(position_in, answer.values)

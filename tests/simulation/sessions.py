@@ -1,42 +1,15 @@
-"""Requests as a session carries them: encoded, within the size limits, and checked on arrival.
+"""Any read, and atomic batches, with a client's retries.
 
 Each function is a generator for a `SimulatedClient` to run.
 """
 
-from types import SimpleNamespace
-
-from msgspec.msgpack import Decoder, encode
-
 from shardkv.internal.retry import Again, WriteRetries
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Outcome, Status
-from shardkv_proto.requests import Reply, Request, Writes
-from shardkv_server.serving import serve
-from tests.simulation.clients import Call
+from shardkv_proto.requests import Writes
+from tests.simulation.clients import call
 from tests.simulation.nodes import WALL_START_MS
 from tests.simulation.world import SimulationFailure
-
-_decode_request, _decode_reply = Decoder(Request).decode, Decoder(Reply).decode
-
-
-def _encode(message, bytes_max):
-    if len(encoded := encode(message)) > bytes_max:
-        raise SimulationFailure(f"a {type(message).__name__} is too large to send")
-    return encoded
-
-
-def call(node, table, body):
-    request = _encode(Request(node, table.layout, body), REQUEST_BYTES_MAX)
-
-    def action(core, token):
-        def respond(reply):
-            token(_decode_reply(_encode(reply, MESSAGE_BYTES_MAX)))
-
-        driver = SimpleNamespace(node=core, step=lambda event, *arguments: event(*arguments))
-        serve(driver, _decode_request(request), respond)
-
-    return Call(node, action)
 
 
 def read(client, table, position, body):
