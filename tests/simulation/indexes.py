@@ -5,6 +5,8 @@ moved and failed over.
 from functools import partial
 from unittest.mock import patch
 
+from msgspec.msgpack import encode
+
 from shardkv_proto import admin, requests
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 from shardkv_proto.indexes import Index, entries_name, parse_index_columns, position_in
@@ -309,7 +311,7 @@ class IndexSimulation(Simulation):
     def _echo(self, sender, parcel):
         if partition := self.metadata.map.partitions.get(parcel.partition):
             node = self.by_id[partition.primary]
-            node.deliver(node.receive, partition.primary, sender, [parcel])
+            node.deliver(node.receive, partition.primary, sender, [encode(parcel)])
 
     def _instrumented(self):
         stack, random = super()._instrumented(), self.world.random
