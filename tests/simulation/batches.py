@@ -226,7 +226,7 @@ class Restore:
         if not self._origin:
             yield from self._back_up(client)
         elif not self._table:
-            order = CreateTable(self.NAME, SCHEMA, "restore", replicas=3, origin=self._origin)
+            order = CreateTable(self.NAME, SCHEMA, "restore", origin=self._origin)
             if isinstance(answer := (yield from ask(self._cluster, order)), Created):
                 self._table = answer.table
         elif self._unloaded:
