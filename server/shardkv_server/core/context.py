@@ -48,7 +48,7 @@ class Context:
         self.random = random
         self.ticks = 0
         self.map = ClusterMap()
-        self.may_lead = False  # Under any epoch that is news, since the map has shown this start.
+        self.is_registered = False  # The map has shown this start, and which copies are old.
         self.store = store
         self.steady = NodeClock(clock, store)
         self.journal = Journal(store)

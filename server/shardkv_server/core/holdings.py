@@ -5,6 +5,7 @@ copy exists exactly when the stored map assigns it here, and nothing is deleted 
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from shardkv_proto.records import Partition, Record, Table
 from shardkv_server.core.context import Context
@@ -12,7 +13,7 @@ from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.salvage import adopt
 from shardkv_server.core.storage import journal, keyspace
-from shardkv_server.core.storage.store import Span
+from shardkv_server.core.storage.store import Damaged, Span
 from shardkv_server.core.storage.sweeps import gaps
 
 
@@ -133,8 +134,9 @@ class Holdings:
         sections = map(keyspace.section, (keyspace.ROWS, keyspace.NOTES, keyspace.ENTRIES))
         strays = [gap for section in sections for gap in gaps(*section, owned)]
         for start, end in strays:
-            while start < end:  # Unchecked, since a damaged row may be deleted but still on disk.
-                items, start = self._context.store.page(Span(start, end, checked=False))
-                if items:
-                    return True
+            with suppress(Damaged):  # The scrubber will see to it.
+                while start < end:  # Unchecked: a damaged row may be deleted but still on disk.
+                    items, start = self._context.store.page(Span(start, end, checked=False))
+                    if items:
+                        return True
         return False

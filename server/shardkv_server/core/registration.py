@@ -41,7 +41,7 @@ class Registration:
             context.report_damage(f"{OLD}, so its copies count for nothing until they catch up")
             for replica in replicas:
                 replica.copy.fall_behind(OLD)
-        context.may_lead, self.is_complete, self._is_storing = True, False, True
+        context.is_registered, self.is_complete, self._is_storing = True, False, True
         generation = max(self._generation, record.synced[0]) + 1
         context.store.put(keyspace.GENERATION, generation.to_bytes(8, signed=True))
 

@@ -30,7 +30,7 @@ class Replica:
         self.greet()
 
     def greet(self) -> None:
-        if isinstance(self.role, Backup) and self.copy.context.may_lead:
+        if isinstance(self.role, Backup) and self.copy.context.is_registered:
             self.role.greet()
 
     def on_record(self, record: Partition) -> None:
@@ -39,7 +39,7 @@ class Replica:
         # A replica leads only under an epoch that began after its node did. Before a restart it may
         # have sent entries that it then lost, and an index and epoch must never name two entries.
         if record.epoch > copy.progress.epoch:
-            is_appointed = record.primary == copy.context.id and copy.context.may_lead
+            is_appointed = record.primary == copy.context.id and copy.context.is_registered
             self._enter(record.epoch, leading=is_appointed and copy.is_whole)
         else:
             self.role.on_record()

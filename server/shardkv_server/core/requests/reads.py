@@ -152,7 +152,7 @@ class Reads:
         if stale:
             in_sync = replica.copy.is_whole and self._context.id in partition.in_sync
             # Until the node is registered, an empty copy may stand where a full one was lost.
-            is_known = replica.copy.progress.commit or self._context.may_lead
+            is_known = replica.copy.progress.commit or self._context.is_registered
             return "" if in_sync and is_known else "has no in-sync copy here"
         role = replica.role
         if not isinstance(role, Primary) or not role.is_serving:
