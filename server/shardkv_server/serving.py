@@ -8,8 +8,8 @@ from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.filters import check_projection, compile_where
 from shardkv_proto.keys import END
-from shardkv_proto.limits import BATCH_ITEMS_MAX
-from shardkv_proto.operations import Kind, Status
+from shardkv_proto.limits import BATCH_ITEMS_MAX, ROW_BYTES_MAX
+from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import (
     Audit,
     Body,
@@ -25,6 +25,9 @@ from shardkv_proto.requests import (
 from shardkv_server.core.requests.reads import Scan
 from shardkv_server.driver import Driver
 
+# Beside a row, a load holds its header, and a range deletion the end of its range.
+_BODY_BYTES_MAX = ROW_BYTES_MAX + 2 * len(END)
+
 
 def serve(driver: Driver, request: Request, respond: Respond) -> None:
     node, layout, body = driver.node, request.layout, request.body
@@ -38,7 +41,7 @@ def serve(driver: Driver, request: Request, respond: Respond) -> None:
                 driver.step(node.reads.get, respond, layout, _positions(body), body.stale)
             case Writes():
                 write, id = node.writes.write, body.request_id
-                driver.step(write, respond, layout, id, body.writes, body.atomic, body.shared)
+                driver.step(write, respond, layout, id, _writes(body), body.atomic, body.shared)
             case requests.Scan():
                 driver.step(node.reads.scan, respond, layout, _scan(body))
             case Query():
@@ -78,6 +81,14 @@ def _positions(gets: Gets) -> list[bytes]:
     return positions
 
 
+def _writes(request: Writes) -> list[Write]:
+    """A body is measured before it is decoded, which costs time and memory for each value."""
+    for write in request.writes:
+        if len(write.body) > _BODY_BYTES_MAX:
+            raise InvalidRequest(f"a write is {len(write.body):,} bytes; the row limit is 1 MiB")
+    return request.writes
+
+
 def _intervals(intervals: list[Interval]) -> list[Interval]:
     edges = [edge for interval in intervals for edge in interval]
     if not edges or edges != sorted(edges) or edges[-1] > END or any(a == b for a, b in intervals):
@@ -103,6 +114,8 @@ def _pull(pull: Pull) -> Pull:
 def _scan(scan: requests.Scan) -> Scan:
     if not scan.start < scan.end <= END or max(len(scan.start), len(scan.end)) > len(END):
         raise InvalidRequest("a scan's start and end are not an interval of positions")
+    if len(scan.where) > ROW_BYTES_MAX:
+        raise InvalidRequest(f"the filter is {len(scan.where):,} bytes; the limit is 1 MiB")
     check_projection(scan.fields)
     where = compile_where(scan.where)
     return Scan(

@@ -14,6 +14,7 @@ from shardkv.internal import transport
 from shardkv.internal.credentials import PLAIN, Credentials
 from shardkv.internal.feed import MapFeed, follow
 from shardkv.internal.link import Link
+from shardkv.internal.serving.budget import HELD_BYTES_MAX
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.serving.port import Port
 from shardkv.internal.transport import advertised, diagnose, parse_addresses
@@ -129,6 +130,13 @@ async def test_a_follower_takes_neither_a_foreign_map_nor_an_older_one(scripted,
         await until(feed, lambda: feed.source == scripted.b.address)  # The last of a round.
         assert "belongs to cluster theirs" in feed.failures[foreign.address]
         assert feed.map.encoded == scripted.feed.map.encoded
+
+
+async def test_a_map_larger_than_the_room_for_replies_is_still_sent(scripted, following):
+    scripted.change_node("a", fault="x" * (HELD_BYTES_MAX * 2 // 3))
+    feed = following(scripted.address)
+    await until(feed, lambda: feed.live)
+    assert feed.map.encoded == scripted.feed.map.encoded
 
 
 async def test_nodes_follow_only_routers(scripted, following):

@@ -119,7 +119,6 @@ def test_requests_far_past_the_row_limit_are_refused(channel, users):
     for items, code, details in [
         (null * 15_000_000, "RESOURCE_EXHAUSTED", "larger than max"),
         (null * 3_000_000, "INVALID_ARGUMENT", "the request is 6,000,"),
-        (one * 2_000_000, "INVALID_ARGUMENT", "the request is 8,000,"),
         (one * 1_500_000, "INVALID_ARGUMENT", "a list holds more"),
     ]:
         with pytest.raises(grpc.RpcError, match=details) as raised:

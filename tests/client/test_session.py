@@ -121,15 +121,6 @@ async def test_small_reads_with_large_replies_are_taken_a_few_at_a_time(server, 
 
 
 @pytest.fixture
-def quick_beats(monkeypatch):
-    """Only a shortage of room cuts a caller off."""
-    monkeypatch.setattr(wire, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(budgets, "STALL_BEATS_MAX", 10**9)
-    monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10**9)
-    monkeypatch.setattr("shardkv.internal.link.SERVER_SILENCE_BEATS_MAX", 10**9)
-
-
-@pytest.fixture
 def no_beats(monkeypatch):
     """A test that needs one calls for it."""
     monkeypatch.setattr(wire, "BEAT_SECONDS", 3600)
@@ -178,17 +169,20 @@ async def test_what_has_no_room_is_refused_and_the_session_goes_on(server, no_be
 
 
 @pytest.mark.parametrize("stall", ["reading", "writing"])
-async def test_stalled_callers_make_way_for_one_that_is_refused(server, quick_beats, stall):
-    link = await server.link()
+async def test_stalled_callers_make_way_for_one_that_is_refused(server, no_beats, stall):
+    link, large = await server.link(), Gets([bytes(7 << 20)])
     if stall == "writing":
         await fill_with_half_sent_requests(server)
     else:
         for _ in range(5):
             await server.ask(SCAN)
-    async with asyncio.timeout(60):
-        while (await send(link, Gets([bytes(7 << 20)]))[1]).status != Status.OK:
-            pass
-    assert len(server.sessions) < (20 if stall == "writing" else 6)
+        await until(lambda: server.budget.held_bytes > HELD_BYTES_MAX * 3 // 4)
+    crowd, refusals = len(server.sessions), 0
+    while (await send(link, large)[1]).status != Status.OK:
+        refusals += 1
+        server.budget._beat()
+    assert budgets.STALL_BEATS_MAX_WHEN_SHORT <= refusals < budgets.STALL_BEATS_MAX
+    assert len(server.sessions) < crowd
 
 
 async def test_slow_callers_are_kept_however_short_the_room(server, no_beats):
@@ -198,14 +192,13 @@ async def test_slow_callers_are_kept_however_short_the_room(server, no_beats):
     (account,), received = server.budget.accounts, b""
 
     async def beat_once_past(moved_bytes):
-        await until(lambda: account.moved_bytes > moved_bytes or not account.held_bytes)
+        await until(lambda: account.moved_bytes > moved_bytes)
         server.budget.is_short = True
         server.budget._beat()
 
     for start in range(0, len(request), step):
         moved_bytes = account.moved_bytes
         writer.write(request[start : start + step])
-        await until(lambda moved_bytes=moved_bytes: account.moved_bytes > moved_bytes)
         await beat_once_past(moved_bytes)
     expected = frame((7, FULL))
     while len(received := received.lstrip(b"\0")) < len(expected) - 1:
@@ -213,7 +206,7 @@ async def test_slow_callers_are_kept_however_short_the_room(server, no_beats):
         while account.moved_bytes == moved_bytes and len(received) < len(expected) - 1:
             received = (received + await reader.read(step)).lstrip(b"\0")
             assert not reader.at_eof()
-        await beat_once_past(moved_bytes)
+        await beat_once_past(moved_bytes - 1)
     assert received == expected.lstrip(b"\0")
 
 

@@ -21,9 +21,9 @@ from shardkv_proto import inquiries
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.filters import encode_where
 from shardkv_proto.keys import END
-from shardkv_proto.operations import Status
+from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.records import Node, encode_record, key_of
-from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan
+from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub
 from shardkv_server import peers
@@ -79,6 +79,18 @@ def test_bad_inquiries_are_answered_with_errors(cluster, table):
     with grpc.insecure_channel(node.peer_address, [("grpc.enable_http_proxy", 0)]) as channel:
         errors = [NodePeerStub(channel).Inquire(pb.Command(json=text)).error for text in texts]
     assert errors == ["InvalidRequest"] * 4 + ["Unavailable"] * 3
+
+
+def test_rows_and_filters_past_the_limit_are_refused_before_they_are_decoded(cluster, table):
+    dense = b"\x81\xa1v\xdd" + (4_000_000).to_bytes(4) + b"\x80" * 4_000_000
+    write = Write(0, table.schema.position([1, 1]), Kind.PUT, dense)
+    with closing(BareSession(cluster.address_of("node1"), 60)) as session:
+        for body, refusal in [
+            (Writes(bytes(16), [write]), "a write is 4,000,008 bytes"),
+            (Scan(b"", END, where=dense), "the filter is 4,000,008 bytes"),
+        ]:
+            reply = session.ask(Request(session.greeting.node, table.record.layout, body))
+            assert (reply.status, reply.message.partition(";")[0]) == (Status.INVALID, refusal)
 
 
 def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):

@@ -13,7 +13,7 @@ import grpc
 from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
 from shardkv.internal.sockets import connect
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
+from shardkv_proto.limits import MESSAGE_BYTES_MAX, ROW_BYTES_MAX
 
 # Otherwise gRPC writes a line to the application's stderr whenever a server stops or a
 # handshake fails.
@@ -26,6 +26,8 @@ REFUSED = "connection refused"
 UNRESOLVED = "the host name does not resolve"
 WILDCARD_HOSTS = ("0.0.0.0", "[::]")
 _PROBE_SECONDS = 1.0
+# Of a gRPC request. A byte of a row can take over five in protobuf, as in a list of small integers.
+CALL_BYTES_MAX = 6 * ROW_BYTES_MAX
 
 _SHARED_OPTIONS: list[tuple[str, int]] = [
     ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),
@@ -60,7 +62,7 @@ _CHANNEL_OPTIONS = [
 ]
 _SERVER_OPTIONS = [
     *_SHARED_OPTIONS,
-    ("grpc.max_receive_message_length", REQUEST_BYTES_MAX),
+    ("grpc.max_receive_message_length", CALL_BYTES_MAX),
     # gRPC is to hold little that a port's budget does not see: no more than a small window of a
     # request that has not been asked for, and no request that grows as it is decompressed.
     ("grpc.max_concurrent_streams", 100),

@@ -10,7 +10,7 @@ from shardkv.internal.serving.budget import ALLOWANCE_BYTES, Account
 from shardkv.internal.wire import Wire
 
 # The transport is given a large frame in pieces, so that its progress can be seen.
-PIECE_BYTES = 32 << 10
+PIECE_BYTES = 64 << 10
 _QUEUED_FRAME_OVERHEAD_BYTES = 400
 _TLS_RECORD_BYTES = 16 << 10
 
@@ -66,7 +66,7 @@ class AcceptedWire(Wire):
         if not self.is_full and self.on_drained:
             self.on_drained()
 
-    def _write(self, data: bytes | bytearray) -> None:
+    def _write(self, data: bytes | bytearray | memoryview) -> None:
         self._transport.write(data)
 
     def _finish(self) -> None:
@@ -76,9 +76,10 @@ class AcceptedWire(Wire):
         queue = self._queue
         while queue and not self.is_full and not self._transport.is_closing():
             start, size_bytes = self._first_sent_bytes, len(queue[0])
-            piece = bytes(queue[0][start : start + PIECE_BYTES])
+            piece: bytes | memoryview = queue[0][start : start + PIECE_BYTES]
             self._first_sent_bytes += len(piece)
             if self._first_sent_bytes == size_bytes:
+                piece = bytes(piece)  # A view would keep all of the frame.
                 queue.popleft()
                 self._queued_bytes -= size_bytes + _QUEUED_FRAME_OVERHEAD_BYTES
                 self._first_sent_bytes = 0
@@ -143,7 +144,7 @@ class SecuredWire(AcceptedWire):
             self._transport.close()  # The alert tells the caller why.
             self._break(trouble)
 
-    def _write(self, data: bytes | bytearray) -> None:
+    def _write(self, data: bytes | bytearray | memoryview) -> None:
         with suppress(ssl.SSLError):  # The next read ends the wire.
             self._tls.write(data)
         self._flush()

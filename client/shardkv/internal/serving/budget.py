@@ -16,6 +16,7 @@ does not get.
 
 import asyncio
 import ctypes
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -23,9 +24,9 @@ from shardkv.internal import wire
 
 OVERHEAD_BYTES_MAX = 64 << 20
 ROUTER_OVERHEAD_BYTES_MAX = 160 << 20  # It has no rows to keep, and every client's map to serve.
-HELD_BYTES_MAX = 40 << 20
+HELD_BYTES_MAX = 32 << 20
 ALLOWANCE_BYTES = 16 << 10  # An account may hold this much however little is free.
-OVERDRAFT_BYTES_MAX = 8 << 20  # For what was read before it could be refused.
+OVERDRAFT_BYTES_MAX = 4 << 20  # For what was read before it could be refused.
 
 PROGRESS_BYTES_MIN = 16 << 10
 STALL_BEATS_MAX = 30
@@ -35,7 +36,7 @@ ROOM_WAIT_SECONDS = 6.0  # Long enough for stalled callers to be cut off.
 OVERLOADED = "the server is overloaded: its callers hold all the memory that it has for them"
 
 _TRIM_BYTES = 8 << 20
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # Only glibc has it.
 
 
 class Budget:
@@ -49,7 +50,8 @@ class Budget:
         self.waiters: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._silent: list[Account] = []
         self._is_admitting = False
-        self._peak_bytes = 0
+        self._peak_bytes = 0  # Of the overhead.
+        self._was_short = False
         self._next_beat: asyncio.TimerHandle | None = None
 
     def add(self, account: "Account") -> None:
@@ -92,11 +94,20 @@ class Budget:
 
     def _trim(self, is_short: bool) -> None:
         """Give the system back what a crowd has freed, while it presses and once it has left."""
-        used_bytes = self.overhead_bytes + (self.held_bytes_max if is_short else 0)
-        self._peak_bytes = max(self._peak_bytes, used_bytes)
-        if _malloc_trim and (is_short or self._peak_bytes - used_bytes >= _TRIM_BYTES):
-            self._peak_bytes = used_bytes
+        if is_short or self._was_short:
             _malloc_trim(0)
+        # The crowd has not left while it holds much.
+        self._was_short = is_short or (self._was_short and self.held_bytes >= _TRIM_BYTES)
+        self._peak_bytes = max(self._peak_bytes, self.overhead_bytes)
+        if self._peak_bytes - self.overhead_bytes >= _TRIM_BYTES:
+            self._peak_bytes = self.overhead_bytes
+            asyncio.get_running_loop().call_later(wire.BEAT_SECONDS, _collect)
+
+
+def _collect() -> None:
+    """Calls that were cut short end a moment after their connections, and leave cycles behind."""
+    gc.collect()
+    _malloc_trim(0)
 
 
 class Account:

@@ -14,7 +14,13 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from shardkv.internal.serving.budget import ALLOWANCE_BYTES, OVERLOADED, Account, Budget
+from shardkv.internal.serving.budget import (
+    ALLOWANCE_BYTES,
+    HELD_BYTES_MAX,
+    OVERLOADED,
+    Account,
+    Budget,
+)
 from shardkv.internal.serving.gate import Gate
 from shardkv.internal.serving.tunnel import COPIES, Context, Tunnel
 from shardkv_proto.limits import BATCH_BYTES_MAX
@@ -114,7 +120,7 @@ class _Call:
             reply = _encode(await read())
         if self._has_room_for(reply):
             return reply
-        size_bytes = COPIES * len(reply)
+        size_bytes = _weight(reply)
         del reply
         async with self._holding(size_bytes):
             return _encode(await read())
@@ -132,7 +138,7 @@ class _Call:
                 del reply  # A stream may be idle for long.
 
     def _has_room_for(self, reply: bytes) -> bool:
-        return len(reply) <= ALLOWANCE_BYTES or self._account.has_room(COPIES * len(reply))
+        return len(reply) <= ALLOWANCE_BYTES or self._account.has_room(_weight(reply))
 
     async def _write_if_room(self, reply: bytes) -> None:
         if not self._has_room_for(reply):  # Not UNAVAILABLE, which says that nothing was done.
@@ -140,7 +146,7 @@ class _Call:
         await self._write(reply)
 
     async def _write(self, reply: bytes) -> None:
-        with self._tunnel.sending(len(reply)):
+        with self._tunnel.sending(_weight(reply)):
             await self._context.write(reply)
 
     @asynccontextmanager
@@ -154,6 +160,11 @@ class _Call:
             yield
         finally:
             self._account.release(size_bytes)
+
+
+def _weight(reply: bytes) -> int:
+    """Capped, so that even the map of a very large cluster has room, if for few at a time."""
+    return min(COPIES * len(reply), HELD_BYTES_MAX // 3)
 
 
 def _encode(reply: Any) -> bytes:

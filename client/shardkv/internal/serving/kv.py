@@ -28,8 +28,6 @@ from shardkv_proto.v1 import kv_pb2 as kv
 
 M = TypeVar("M", bound=Message)
 
-# A byte of a row can take over five here, as in a list of small integers.
-REQUEST_BYTES_MAX = 6 * ROW_BYTES_MAX
 _LARGE_BYTES = 64 << 10  # A message that may take long enough to convert for others to notice.
 _SLACK_BYTES = 1 << 10  # For what a request holds beside its row.
 
@@ -124,7 +122,7 @@ def _check_size(data: bytes) -> None:
 
     The densest values, such as nulls, end in a zero byte. Each zero stands for a byte of the row.
     """
-    if len(data) > REQUEST_BYTES_MAX or data.count(0) > ROW_BYTES_MAX + _SLACK_BYTES:
+    if data.count(0) > ROW_BYTES_MAX + _SLACK_BYTES:
         raise errors.InvalidRequest(
             f"the request is {len(data):,} bytes, and holds more than the row limit of 1 MiB"
         )

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from shardkv.internal.serving.accepted import PIECE_BYTES
 from shardkv.internal.serving.budget import ALLOWANCE_BYTES, PROGRESS_BYTES_MIN, Account
 from shardkv_proto.limits import ROW_BYTES_MAX
 
 COPIES = 2  # Of a message in memory: gRPC's, and ours.
 _FRAMING_BYTES_MAX = 1 << 10  # What passes with a message: headers, and frames of HTTP/2 and TLS.
+_PIECE_BYTES = 32 << 10
 _TURN_SECONDS = 0.25
 # Room for requests is taken this much at a time. In smaller steps a crowd would share it all out
 # with no request whole.
@@ -93,7 +93,7 @@ class Tunnel:
     async def _copy(self, source: socket.socket, sink: socket.socket, *, is_inward: bool) -> None:
         loop = asyncio.get_running_loop()
         with suppress(OSError):
-            while data := await loop.sock_recv(source, PIECE_BYTES):
+            while data := await loop.sock_recv(source, _PIECE_BYTES):
                 self.account.moved_bytes += len(data)
                 if is_inward and self._readers:
                     await self._admit(len(data))
@@ -116,7 +116,7 @@ class Tunnel:
             self._recount()
 
     def _recount(self) -> None:
-        self.account.set_buffered(COPIES * (_room_for(self._unread_bytes) + self._unsent_bytes))
+        self.account.set_buffered(COPIES * _room_for(self._unread_bytes) + self._unsent_bytes)
 
 
 def _room_for(unread_bytes: int) -> int:
