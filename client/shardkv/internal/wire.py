@@ -23,6 +23,7 @@ SERVER_SILENCE_BEATS_MAX = 3
 
 TURN_FRAMES_MAX = 64  # Then other wires have their turn, so that no flood holds the loop.
 
+_TURN = range(TURN_FRAMES_MAX)
 _LENGTH_BYTES = 4
 _BEAT = bytes(_LENGTH_BYTES)
 _encode_into = Encoder().encode_into
@@ -162,7 +163,7 @@ class Wire(asyncio.Protocol):
         unread, start, end = memoryview(self._unread), 0, 0
         self._unread = b""
         try:
-            for _ in range(TURN_FRAMES_MAX):
+            for _ in _TURN:
                 end = start + _LENGTH_BYTES
                 if end > len(unread) or self._is_paused or not self._receive:
                     break
@@ -178,6 +179,9 @@ class Wire(asyncio.Protocol):
                     message, start = unread[start + _LENGTH_BYTES : end], end
                     if message:
                         self._receive(message)
+                    if end == len(unread):  # As it nearly always is.
+                        self._lacking_bytes = _LENGTH_BYTES
+                        return
             else:
                 self._awaits_turn = True
                 asyncio.get_running_loop().call_soon(self._take_turn)

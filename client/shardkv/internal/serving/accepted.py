@@ -54,10 +54,19 @@ class AcceptedWire(Wire):
         super().connection_made(transport)
         self._transport.set_write_buffer_limits(ALLOWANCE_BYTES)
 
+    def resume(self) -> None:
+        self.account.set_buffered(self._queued_bytes + self._awaited_bytes)
+        super().resume()
+        self._recount()
+
     def data_received(self, data: bytes) -> None:
         self.account.moved_bytes += len(data)
+        had_unread = bool(self._unread)
+        if self._awaited_bytes and len(data) >= self._lacking_bytes:
+            self._awaited_bytes = 0
+            self.account.set_buffered(self._queued_bytes)  # Its room passes to the request.
         super().data_received(data)
-        if self._is_paused or self._awaits_turn:
+        if had_unread or self._unread:
             self._recount()
 
     def resume_writing(self) -> None:
@@ -97,13 +106,6 @@ class AcceptedWire(Wire):
         elif self.on_dropped:
             self.on_dropped()
         return is_kept
-
-    def _deliver(self) -> None:
-        if self._awaited_bytes and self._lacking_bytes <= 0 and not self._is_paused:
-            self._awaited_bytes = 0
-            self.account.set_buffered(self._queued_bytes)
-        super()._deliver()
-        self._recount()
 
     def _break(self, reason: str) -> None:
         super()._break(reason)

@@ -155,7 +155,8 @@ class Account:
 
     def take(self, size_bytes: int, spare_bytes: int = 0) -> bool:
         """Hold more, if there is room."""
-        if not self.has_room(size_bytes, spare_bytes):
+        is_small = self.held_bytes + size_bytes <= ALLOWANCE_BYTES
+        if not (is_small or self.has_room(size_bytes, spare_bytes)):
             return False
         self.held_bytes += size_bytes
         self._budget.held_bytes += size_bytes
@@ -182,7 +183,8 @@ class Account:
         return waiter.done()
 
     def release(self, size_bytes: int) -> None:
-        size_bytes = min(size_bytes, self.held_bytes)  # It may have been written off.
+        if size_bytes > self.held_bytes:  # It has been written off.
+            size_bytes = self.held_bytes
         self.held_bytes -= size_bytes
         self._budget.held_bytes -= size_bytes
         if self._budget.waiters:

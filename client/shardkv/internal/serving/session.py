@@ -88,7 +88,8 @@ class Session:
         self._open_bytes += size_bytes
         self._open_reads += is_read
         self._handle(request, partial(self._respond, request.id, size_bytes, is_read))
-        self._pace()
+        if self._open_reads >= SESSION_READS_MAX or self._account.held_bytes >= SESSION_BYTES_MAX:
+            self._pace()
 
     def _dropped(self) -> None:
         """Its id comes last and is never read, so it is named by its place in the session."""
@@ -107,7 +108,8 @@ class Session:
         if len(framed) > _SMALL_REPLY_BYTES and not self._account.has_room(len(framed)):
             framed = frame((request_id, _NO_ROOM if is_read else _NO_ROOM_TO_TELL))
         self._wire.send(framed)
-        self._pace()
+        if self._is_paused or self._wire.is_full:
+            self._pace()
         if self._refusal:
             self.finish(self._refusal)
 
