@@ -4,14 +4,19 @@ Decoding checks types and ranges. What a request means is checked by the node th
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.operations import Count, Status, Write
 from shardkv_proto.records import StorageId
 
 Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
+
+# Lengths are checked before anything is decoded, since small items take far more room afterwards.
+_BATCH = Meta(max_length=BATCH_ITEMS_MAX)
+_Intervals: TypeAlias = Annotated[list[Interval], Meta(max_length=10 * PARTITIONS_MAX)]
 
 
 class Hello(Struct, frozen=True):
@@ -34,7 +39,7 @@ class _Body(Struct, frozen=True, array_like=True, tag=str.lower, gc=False):
 
 
 class Gets(_Body, frozen=True):
-    positions: list[bytes]
+    positions: Annotated[list[bytes], _BATCH]
     stale: bool = False
 
 
@@ -49,7 +54,7 @@ class Writes(_Body, frozen=True):
     """
 
     request_id: bytes
-    writes: list[Write]
+    writes: Annotated[list[Write], _BATCH]
     atomic: bool = False
     shared: bool = False
 
@@ -62,7 +67,7 @@ class Scan(_Body, frozen=True):
     reverse: bool = False
     limit: Count = 0  # 0 for as many rows as fit a page.
     where: bytes = b""  # See `shardkv_proto.filters`.
-    fields: Sequence[str] = ()  # Empty for all.
+    fields: Annotated[Sequence[str], Meta(max_length=SCAN_FIELDS_MAX)] = ()  # Empty for all.
     count_only: bool = False
     stale: bool = False
 
@@ -75,7 +80,7 @@ class Query(_Body, frozen=True):
     """
 
     index: Count
-    intervals: list[Interval]
+    intervals: _Intervals
     scan: Scan
 
 
@@ -86,8 +91,8 @@ class Flush(_Body, frozen=True):
     """
 
     index: Count
-    intervals: list[Interval]
-    doubted: Sequence[tuple[bytes, bytes]] = ()
+    intervals: _Intervals
+    doubted: Annotated[Sequence[tuple[bytes, bytes]], _BATCH] = ()
 
 
 class Audit(_Body, frozen=True):
@@ -108,7 +113,7 @@ class Pull(_Body, frozen=True):
     start: bytes
     end: bytes
     bytes_max: Count
-    mark: tuple[int, ...] = ()  # That of the page before.
+    mark: Annotated[tuple[int, ...], Meta(max_length=3)] = ()  # That of the page before.
 
 
 Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Pull

@@ -2,7 +2,7 @@
 
 import reprlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -24,6 +24,8 @@ NO_EXPIRY = bytes(8)
 
 _UUID_EXT = 1
 _PLAIN_TYPES = frozenset({str, float, bool, bytes, type(None)})
+_SHORT_LIST_ITEMS = 4
+_EMPTY_LIST, _EMPTY_MAPPING = msgspec.Raw(b"\x90"), msgspec.Raw(b"\x80")  # Shared, to spare memory.
 
 
 def _decode_ext(code: int, data: memoryview) -> UUID:
@@ -39,8 +41,13 @@ decode_stored = Decoder(tuple[int, int, dict[str, Any]], ext_hook=_decode_ext).d
 
 def _packable(value: object, field: str, depth: int) -> object:
     """Check a value, which msgspec would otherwise quietly turn into a string or a list."""
+    # A row can hold a million values, and a node does nothing else while it checks them.
     if type(value) in _PLAIN_TYPES or (type(value) is int and INT_MIN <= value <= INT_MAX):
         return value
+    if type(value) is dict:
+        return _packable_mapping(value, field, depth)
+    if type(value) is list:
+        return _packable_list(value, field, depth)
     match value:
         case int():
             if not INT_MIN <= value <= INT_MAX:
@@ -59,22 +66,38 @@ def _packable(value: object, field: str, depth: int) -> object:
             return float(value)
         case bytes() | bytearray() | memoryview():
             return bytes(value)
-        case list() | tuple() | Mapping() if depth > NESTING_MAX:
-            raise InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}")
         case list() | tuple():
-            # A row can hold a million items, and a node does nothing else while it checks them.
-            kinds = set(map(type, value))
-            if kinds <= _PLAIN_TYPES or (
-                kinds == {int} and min(value) >= INT_MIN and max(value) <= INT_MAX
-            ):
-                return list(value)
-            return [_packable(item, field, depth + 1) for item in value]
+            return _packable_list(value, field, depth)
         case Mapping():
-            return {_name(name): _packable(item, field, depth + 1) for name, item in value.items()}
+            return _packable_mapping(value, field, depth)
     raise InvalidRequest(
         f"field {field!r} holds a {type(value).__name__}; a value is null, bool, int, float, str, "
         "bytes, datetime, UUID, or a list or mapping of these"
     )
+
+
+def _packable_list(items: Sequence[Any], field: str, depth: int) -> object:
+    if depth > NESTING_MAX:
+        raise _too_deep(field)
+    if len(items) > _SHORT_LIST_ITEMS:
+        kinds = set(map(type, items))
+        if kinds <= _PLAIN_TYPES or (
+            kinds == {int} and min(items) >= INT_MIN and max(items) <= INT_MAX
+        ):
+            return list(items)
+    return [_packable(item, field, depth + 1) for item in items] if items else _EMPTY_LIST
+
+
+def _packable_mapping(items: Mapping[Any, Any], field: str, depth: int) -> object:
+    if depth > NESTING_MAX:
+        raise _too_deep(field)
+    if not items:
+        return _EMPTY_MAPPING
+    return {_name(name): _packable(item, field, depth + 1) for name, item in items.items()}
+
+
+def _too_deep(field: str) -> InvalidRequest:
+    return InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}")
 
 
 def _name(name: object) -> str:
