@@ -25,7 +25,7 @@ class MemoryDisk:
 
     def measure(self, key):
         value = self.records.get(key)
-        return None if value is None else (len(value), checksum_of(key, value))
+        return None if value is None else (len(value), checksum_of(key + value))
 
     def page(self, span):
         keys = self.records.irange(span.start, span.end, (True, False), span.reverse)

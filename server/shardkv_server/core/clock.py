@@ -46,7 +46,7 @@ class NodeClock(SteadyClock):
         now = self.clock.now()
         if (now - self._ticked_at) * 1000 > TOLERANCE_MS:
             self.is_told, self._ticked_at = False, now
-        return self.now_ms() if self.is_told else 0
+        return int((self.origin_ms or 0) + now * 1000) if self.is_told else 0
 
     def tick(self) -> None:
         now_ms = self.trusted_ms()

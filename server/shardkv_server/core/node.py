@@ -35,7 +35,6 @@ from shardkv_server.core.indexes.messages import (
 )
 from shardkv_server.core.indexes.tombstones import Tombstones
 from shardkv_server.core.registration import Registration
-from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.replication.primary import Primary
@@ -196,9 +195,15 @@ class Node:
     def _tick_replica(self, replica: Replica, has_budget: bool) -> int:
         """Returns the cost of its chore, in rows."""
         try:
-            if replica.tick() or replica.copy.underived or self._uncounted(replica.copy):
-                replica.copy.wake()
-            return self._chore(replica) if has_budget else 0
+            copy = replica.copy
+            uncounted = copy.unsettled if copy.follows_log else None
+            if replica.tick() or uncounted or copy.underived:
+                copy.wake()
+            if not has_budget:
+                return 0
+            if uncounted:
+                return self.scrubber.step(uncounted)[1] + _CHORE_STEP_ROWS
+            return self._chore(replica)
         except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
             self._contain(replica, error)
             return 0
@@ -218,14 +223,9 @@ class Node:
                 if isinstance(replica.role, Primary) and replica.role.has_taken_over:
                     replica.role.comparison.renew()
 
-    def _uncounted(self, copy: Copy) -> bytes | None:
-        return copy.unsettled if copy.follows_log else None
-
     def _chore(self, replica: Replica) -> int:
         """Take a step of whatever must read all of a copy. Returns its cost, in rows."""
         copy = replica.copy
-        if cursor := self._uncounted(copy):
-            return self.scrubber.step(cursor)[1] + _CHORE_STEP_ROWS
         if self.context.store.is_backlogged:
             return 0
         with suppress(Damaged):  # The copy has left service.

@@ -78,14 +78,16 @@ class Backup:
 
     def _take(self, append: Append) -> bool:
         """Returns whether the append added to the log."""
-        if not self._has_a_log_for(append):
-            return False
         copy = self.copy
-        if not copy.log.holds(append.after_index, append.after_epoch):
-            self._resend_after = max(self._matched, copy.progress.commit)
-            return False
-        committed = append.entries[: max(copy.progress.commit - append.after_index, 0)]
-        if not all(copy.log.holds(entry.index, entry.epoch) for entry in committed):
+        if not (copy.is_whole and copy.log.holds(append.after_index, append.after_epoch)):
+            if not self._has_a_log_for(append):
+                return False
+            if not copy.log.holds(append.after_index, append.after_epoch):
+                self._resend_after = max(self._matched, copy.progress.commit)
+                return False
+        if (committed := copy.progress.commit - append.after_index) > 0 and not all(
+            copy.log.holds(entry.index, entry.epoch) for entry in append.entries[:committed]
+        ):
             return False  # The ack shows the primary that it has lost entries.
         self._matched = max(self._matched, append.after_index + len(append.entries))
         return copy.merge(append.entries)

@@ -63,7 +63,7 @@ class Results:
         stored = self._get(key)
         groups = _decode_raw(stored) if stored else []
         if (new := Raw(group)) not in groups:
-            self._store.put(key, encode([*groups, new]))
+            self._store.put(key, encode([*groups, new]), is_new=not stored)
             self._bytes_by_second[request_time_ms(request) // 1000] += len(group)
 
     def newest_ms(self) -> int:

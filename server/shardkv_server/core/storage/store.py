@@ -128,17 +128,17 @@ class Store:
             return self._applying.values[key]
         return self._disk.get(key)
 
-    def put(self, key: bytes, value: bytes | None) -> None:
-        """Write a value, or delete with None."""
-        values = self._fresh.values
-        recent = values if key in values else self._applying.values
-        if key not in recent:
-            old = self._disk.measure(key)
+    def put(self, key: bytes, value: bytes | None, is_new: bool = False) -> None:
+        """Write a value, or delete with None. `is_new` says that `get` has just found nothing."""
+        fresh = self._fresh
+        recent = fresh.values if key in fresh.values else self._applying.values
+        if key in recent:
+            old = None if (was := recent[key]) is None else (len(was), checksum_of(key + was))
         else:
-            old = None if (was := recent[key]) is None else (len(was), checksum_of(key, was))
+            old = None if is_new else self._disk.measure(key)
         self.tallies.replace(key, old, value)
-        values[key] = value
-        self._fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
+        fresh.values[key] = value
+        fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
     def page(self, span: Span) -> Page:
         """The next items of a span. Among recent deletions there may be none before `rest`."""

@@ -20,9 +20,7 @@ from shardkv_server.core.storage import keyspace
 
 _MASK = (1 << 64) - 1
 
-
-def checksum_of(key: bytes, value: bytes) -> int:
-    return xxh3_64_intdigest(key + value)
+checksum_of = xxh3_64_intdigest  # A key followed by its value, as the data file has it.
 
 
 class Tally(Struct, frozen=True, array_like=True, gc=False):
@@ -34,7 +32,7 @@ class Tally(Struct, frozen=True, array_like=True, gc=False):
 
     @classmethod
     def of(cls, items: Sequence[tuple[bytes, bytes]]) -> "Tally":
-        checksum = sum([checksum_of(key, value) for key, value in items])
+        checksum = sum([checksum_of(key + value) for key, value in items])
         return cls(len(items), sum([len(value) for _, value in items]), checksum & _MASK)
 
 
@@ -86,7 +84,7 @@ class Tallies:
         if new is not None:
             segment.count += 1
             segment.size_bytes += len(new)
-            checksum += xxh3_64_intdigest(key + new)
+            checksum += checksum_of(key + new)
         segment.checksum = checksum & _MASK
 
     def total(self, start: bytes, end: bytes) -> Tally | None:
