@@ -184,7 +184,7 @@ class Verify(Question[Verification], frozen=True):
     """Takes as long as reading every copy does."""
 
     table: str | None = None
-    repair: bool = False  # Where two copies differ and there is no third, keep the primary's.
+    repair: bool = False  # Where a table's only two copies differ, keep the primary's.
 
 
 class GetHeat(Question[Heat], frozen=True):

@@ -77,6 +77,10 @@ class CheckCopy(_Inquiry, frozen=True):
     partition: int
 
 
+class CheckNode(_Inquiry, frozen=True):
+    """Scrub what belongs to no one copy, such as local indexes. Answered with what was wrong."""
+
+
 class CompareCopies(_Inquiry, frozen=True):
     """For the primary. Answered with what is wrong with which copies, by storage id."""
 
@@ -140,6 +144,7 @@ Inquiry: TypeAlias = (
     | Weigh
     | Inspect
     | CheckCopy
+    | CheckNode
     | CompareCopies
     | FindSplit
 )

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -10,8 +11,8 @@ from msgspec.structs import replace
 from shardkv_proto.admin import Finding, Verification
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
-from shardkv_proto.inquiries import CheckCopy, CheckReport, CompareCopies
-from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.inquiries import CheckCopy, CheckNode, CheckReport, CompareCopies
+from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_router.peers import Peers
 
 PARTITIONS_AT_ONCE_MAX = 4
@@ -53,6 +54,7 @@ class _Audit:
         async with asyncio.TaskGroup() as workers:
             for _ in range(PARTITIONS_AT_ONCE_MAX):
                 workers.create_task(work())
+        await asyncio.gather(*map(self._check_node, self._map.running_nodes()))
         await self._find_orphans(only)
         self._findings.sort(key=lambda f: (f.table or "", f.partition or 0, f.node))
         return Verification(
@@ -153,6 +155,11 @@ class _Audit:
                 self._failing_since.pop(whom, None)
                 return answer
         return Unavailable("the copy is gone")
+
+    async def _check_node(self, node: Node) -> None:
+        with suppress(Unavailable):  # The search for orphans reports that.
+            if problem := await self._peers.inquire(node, CheckNode(), str):
+                self._findings.append(Finding(None, None, node.name, problem))
 
     async def _find_orphans(self, only: Table | None) -> None:
         running = self._map.running_nodes()

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.inquiries import (
     CheckCopy,
+    CheckNode,
     CompareCopies,
     FindBatches,
     FindSplit,
@@ -51,6 +52,8 @@ async def _answer(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, SampleTraffic):
         context = driver.node.context
         return context.traffic.touches(context.clock.now(), inquiry.layout, inquiry.within_s)
+    if isinstance(inquiry, CheckNode):
+        return await _between_requests(driver, driver.node.scrubber.check_shared())
     if isinstance(inquiry, Recollect):
         node = driver.node
         return salvage.recollect(node.context, node.replicas, in_touch=driver.feed.live)

@@ -43,11 +43,18 @@ def hide_rows(path, text):
     assert pages
 
 
-def stored_table(cluster, db, name):
-    table = db.create_table(name, range="id:str")
-    table.put_many({"id": key, "tag": f"{name}{key}"} for key in KEYS)
-    cluster.down()  # So that all is in the data files, whose pages then stay where they are.
-    cluster.up()
+def store_everything(db, name):
+    """Comparing copies has each node commit, and founding a copy has it checkpoint."""
+    assert db.verify(name).ok
+    db.create_table(f"{name}_", hash="id:int", partitions=1).put({"id": 1})
+
+
+def indexed_table(db, name):
+    table = db.create_table(name, hash="id:int", partitions=1)
+    table.put_many({"id": n, "tag": f"{name}{n:05}"} for n in range(1_000))
+    table.create_index("by_tag", on="tag:str", scope="local")
+    assert table.verify_index("by_tag").ok
+    store_everything(db, name)
     return table
 
 
@@ -56,7 +63,9 @@ def damage_reports(cluster, node):
 
 
 def test_rows_that_a_running_primary_loses_are_back_with_no_operator(cluster, db, name):
-    table = stored_table(cluster, db, name)
+    table = db.create_table(name, range="id:str")
+    table.put_many({"id": key, "tag": f"{name}{key}"} for key in KEYS)
+    store_everything(db, name)
     primary = table.locate(KEYS[0]).primary
     before = damage_reports(cluster, primary)
     hide_rows(cluster.data_dir(primary) / "data/data.mdb", f"{name}key01000".encode())
@@ -68,9 +77,7 @@ def test_rows_that_a_running_primary_loses_are_back_with_no_operator(cluster, db
 
 
 def test_lost_entries_of_a_local_index_are_made_again(cluster, db, name):
-    table = db.create_table(name, hash="id:int", partitions=1)
-    table.put_many({"id": n, "tag": f"{name}{n:05}"} for n in range(1_000))
-    table.create_index("by_tag", on="tag:str", scope="local")
+    table = indexed_table(db, name)
     primary = table.locate(0).primary
     cluster.stop(primary)
     hide_rows(cluster.data_dir(primary) / "data/data.mdb", f"\1{name}00500\0\1".encode())
@@ -79,7 +86,15 @@ def test_lost_entries_of_a_local_index_are_made_again(cluster, db, name):
     wait_until(lambda: table.locate(0).primary == primary)
     assert [row["id"] for row in table.query("by_tag")] == [*range(1_000)]
     assert table.verify_index("by_tag").ok
-    assert "records that it can make anew" in cluster.log_path(primary).read_text()
+    assert "index by_tag had damage" in cluster.log_path(primary).read_text()
+
+
+def test_verify_reaches_the_entries_of_local_indexes(cluster, db, name):
+    indexed_table(db, name)
+    hide_rows(cluster.data_dir("node2") / "data/data.mdb", f"\1{name}00500\0\1".encode())
+    db.verify(name)  # It or the scrubber finds the damage, but it is found by the time this ends.
+    assert any("node2 has found" in p.cause and "by_tag" in p.advice for p in db.status().problems)
+    cluster.wait_healthy()
 
 
 async def rewrite(path, key, value):
@@ -93,6 +108,7 @@ async def rewrite(path, key, value):
 async def test_of_two_copies_that_differ_the_operator_chooses(cluster, db, name):
     table = db.create_table(name, hash="id:int", partitions=1, replicas=2)
     table.put({"id": 1})
+    store_everything(db, name)
     primary, backup = table.partitions()[0].replicas
     cluster.down()
     key = keyspace.rows_prefix(table.record.layout) + table.schema.position([2])

@@ -122,6 +122,11 @@ class SimulatedNode(Process):
             self.later(self.world.random.uniform(0, self.cluster.turn_s), self._flush)
 
     @property
+    def is_at_rest(self):
+        is_writing = self._syncing or self._checkpointing or self._flush_is_due
+        return not is_writing and self.core.context.store.is_clean
+
+    @property
     def _is_idle(self):
         core, effects = self.core, self.core.context.effects
         return not (

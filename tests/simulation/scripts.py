@@ -9,6 +9,10 @@ from tests.simulation.world import SimulationFailure
 KEYS = range(0, 30, 2)  # All in the first partition.
 
 
+def _key(row):
+    return row.get("key", -1)
+
+
 def no_fault(cluster):
     yield 0
 
@@ -47,7 +51,7 @@ class Stage:
         rows = yield from self.client.scan(self.cluster.table, False, 100)
         if isinstance(rows, Unavailable) and or_silence:
             return
-        found = rows if isinstance(rows, Unavailable) else list(map(fields_of, rows))
+        found = rows if isinstance(rows, Unavailable) else sorted(map(fields_of, rows), key=_key)
         if found != [{"key": key, "value": value} for key in KEYS]:
             raise SimulationFailure(f"the rows should hold {value!r}, not {found}")
 

@@ -6,12 +6,16 @@ from unittest.mock import patch
 
 import pytest
 from msgspec import Struct
+from msgspec.msgpack import decode, encode
 from msgspec.structs import fields, replace
 
+from shardkv_proto import admin
 from shardkv_proto.rows import stored_row
+from shardkv_proto.schema import Schema
 from shardkv_server.core import node as node_core
 from shardkv_server.core import registration
 from shardkv_server.core.context import InvariantError
+from shardkv_server.core.indexes import upkeep
 from shardkv_server.core.node import Node
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
@@ -20,8 +24,11 @@ from shardkv_server.core.replication.transfer import Transfer
 from shardkv_server.core.scrubber import Scrubber
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.entries import EntryLog
+from shardkv_server.core.storage.journal import Journal
+from shardkv_server.core.storage.tallies import Tallies
 from tests.simulation import faults
 from tests.simulation.control import SimulatedController
+from tests.simulation.operations import ask
 from tests.simulation.scripts import KEYS, play
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure
@@ -121,6 +128,59 @@ def the_backups_have_committed_what_their_primary_lacks(stage):
     yield from stage.expect("new")
 
 
+def only_the_data_file_is_put_back(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary, member, laggard = stage.nodes
+    disk = deepcopy(primary.disk)
+    laggard.crash(noticed=True)
+    yield from stage.put("new")
+    yield 1  # For a checkpoint.
+    yield from stage.put("new", KEYS[:1])
+    crash_everything(stage)
+    newest = primary.log.stored.popitem()
+    primary.log.stored = {newest[0]: without_entries(newest[1])}  # As if it had been trimmed.
+    roll_back(stage, primary, (disk, primary.log))
+    restart_everything(stage, but=[member])
+    yield from stage.expect("new", or_silence=True)
+    member.start()
+    yield from stage.expect("new")
+
+
+def without_entries(batch):
+    return encode([[], *decode(batch)[1:]])
+
+
+def the_primary_is_put_back_with_its_memory(stage):
+    yield from stage.put("old")
+    yield from stage.settle()
+    primary = stage.nodes[0]
+    yield from stage.until(lambda: primary.is_at_rest, "a quiet moment")
+    snapshot = deepcopy(
+        (primary.core, primary.disk, primary.log), {id(primary.clock): primary.clock}
+    )
+    stage.cluster.controller.crash()
+    yield from stage.put("lost")
+    yield from stage.until(lambda: primary.is_at_rest, "a quiet moment")
+    primary.core = snapshot[0]
+    roll_back(stage, primary, snapshot[1:])
+    stage.client.timeout_s = 1
+    is_acknowledged = yield from stage.put("new")
+    SimulatedController(stage.cluster)
+    stage.client.timeout_s = 10
+    assert is_acknowledged or (yield from stage.put("new"))
+    yield from stage.settle()
+    yield from stage.expect("new")
+
+
+def a_data_file_may_be_older_than_its_log(swap):
+    swap(Journal, "count_checkpoint", lambda self: None)
+
+
+def entries_have_no_checksums(swap):
+    swap(EntryLog, "checksum_at", lambda self, index: 0)
+
+
 def logs_are_not_compared(swap):
     swap(Takeover, "is_over", True)
     swap(Takeover, "on_promise", lambda self, node, promise: None)
@@ -212,6 +272,41 @@ def a_copy_is_made_from_a_primary_that_has_lost_a_row(stage):
     yield from stage.expect("kept")
 
 
+def hide_a_row_until_a_late_pass(stage, seconds):
+    yield from stage.put("kept")
+    yield from stage.settle()
+    tamper(stage)
+    primary = stage.nodes[0]
+    primary.core.scrubber._begins_at = primary.clock.now() + seconds
+    del primary.disk.records[row_keys(stage, primary)[3]]
+
+
+def a_partition_that_has_lost_a_row_is_split_and_copied(stage):
+    yield from hide_a_row_until_a_late_pass(stage, 10)
+    position = stage.cluster.table.schema.prefix([KEYS[-3]])
+    yield from ask(stage.cluster, admin.SplitPartition("t", position))
+    yield 0.5
+    if stage.copy_on(stage.nodes[0]).size.count < len(KEYS) - 3:
+        raise SimulationFailure("the split has made the loss add up")
+    yield from stage.settle()
+    yield from stage.expect("kept")
+
+
+def a_table_that_has_lost_a_row_gets_a_new_key(stage, scrubbed_after_s=10, rate=None):
+    yield from hide_a_row_until_a_late_pass(stage, scrubbed_after_s)
+    cluster, layout = stage.cluster, stage.cluster.table.layout
+    order = admin.RekeyTable("t", Schema.parse(hash="key:int"), "token")
+    plan = yield from ask(cluster, order)
+    yield from ask(cluster, admin.SteerPlan(plan.id, "approve", rate=rate))
+    yield from stage.until(lambda: cluster.table.layout != layout, "the new key")
+    yield from stage.expect("kept")
+
+
+def the_loss_is_found_while_the_rows_get_their_new_key(stage):
+    with patch.object(upkeep, "STEP_ROWS", 1):
+        yield from a_table_that_has_lost_a_row_gets_a_new_key(stage, 0.6, rate=1_000)
+
+
 def the_outcome_of_a_write_is_hidden(stage):
     client, name = stage.client, stage.client.new_request_id()
 
@@ -239,6 +334,25 @@ def nothing_is_scrubbed_later(swap):
     swap(Scrubber, "tick", lambda self: None)
 
 
+def a_split_is_counted_only_up_to_its_boundary(swap):
+    settle = Tallies.settle
+
+    def settle_and_forget(self, *arguments):
+        blamed = settle(self, *arguments)
+        self._remainders.clear()
+        return blamed
+
+    swap(Tallies, "settle", settle_and_forget)
+
+
+def a_walk_is_not_followed_by_a_scrub(swap):
+    swap(Copy, "rescrub_from", property(lambda self: b"", lambda self, key: None), raising=False)
+
+
+def backups_believe_each_step_of_a_walk(swap):
+    swap(Copy, "_bears_out", lambda self, walk: True)
+
+
 def copies_are_not_compared(swap):
     swap(Comparison, "renew", lambda self: None)
 
@@ -258,6 +372,14 @@ STORIES = [
     (the_primary_loses_a_write_that_only_it_knew_to_be_committed, logs_are_not_compared),
     (the_only_other_copy_up_has_been_dropped_from_the_set, outsiders_logs_are_not_compared),
     (an_old_directory_has_only_a_laggard_to_ask, positions_are_not_recorded),
+    (only_the_data_file_is_put_back, a_data_file_may_be_older_than_its_log),
+    (the_primary_is_put_back_with_its_memory, entries_have_no_checksums),
+    (
+        a_partition_that_has_lost_a_row_is_split_and_copied,
+        a_split_is_counted_only_up_to_its_boundary,
+    ),
+    (a_table_that_has_lost_a_row_gets_a_new_key, a_walk_is_not_followed_by_a_scrub),
+    (the_loss_is_found_while_the_rows_get_their_new_key, backups_believe_each_step_of_a_walk),
     (rows_are_hidden_while_the_primary_is_down, nothing_is_scrubbed_at_the_start),
     (rows_are_hidden_on_the_running_primary, nothing_is_scrubbed_later),
     (a_deleted_row_comes_back_on_a_backup, nothing_is_scrubbed_later),
@@ -311,6 +433,50 @@ def test_random_faults_show_it_too(fault, breakage, monkeypatch):
         pytest.fail("every seed passed with the safeguard switched off")
     monkeypatch.undo()
     Simulation(seed, [fault]).run()
+
+
+def test_a_copy_that_a_majority_has_gone_on_without_is_replaced():
+    """Two machines' faults lose a write here. That must not end in an outage too."""
+
+    def story(stage):
+        stage.cluster.invariants.on_commit = lambda copy, entries: None
+        stage.cluster.on_map = lambda before: None
+        yield from stage.settle()
+        primary, member, laggard = stage.nodes
+        laggard.crash(noticed=True)
+        yield from stage.put("old")
+        yield 1
+        stage.cluster.controller.crash()  # So that it records no position.
+        snapshot = deepcopy((primary.disk, primary.log))
+        yield from stage.put("lost")
+        yield 0.3
+        crash_everything(stage)
+        roll_back(stage, primary, snapshot)
+        restart_everything(stage, but=[member])
+        assert (yield from stage.put("later"))
+        member.start()
+        yield from stage.settle()
+        yield from stage.expect("later")
+
+    play(story)
+
+
+def test_lost_outcomes_are_not_forgotten_about_at_a_restart():
+    def story(stage):
+        yield from stage.put("x")
+        yield from stage.settle()
+        node = stage.nodes[0]
+        crash_everything(stage)
+        tamper(stage)
+        node.disk.records[keyspace.RESULTS + bytes(16)] = b"\x90"
+        for _ in range(2):
+            node.start()
+            assert node.core.context.results.has_gaps
+            yield 1
+            node.crash()
+        restart_everything(stage)
+
+    play(story)
 
 
 # What peers send.

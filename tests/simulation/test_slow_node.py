@@ -1,5 +1,7 @@
 """Writes go on without a slow node, and nobody is dropped where all are slow."""
 
+from functools import partial
+
 import pytest
 
 from shardkv_router.controller import slowness
@@ -117,11 +119,35 @@ def test_a_slow_node_stands_in_for_one_that_dies():
     play(story)
 
 
+def test_one_slow_machine_is_dropped_though_it_has_most_of_the_nodes():
+    judge, hosts = slowness.Slowness(), {"a1": "a", "a2": "a", "a3": "a", "b": "b", "c": "c"}
+    judge.hear("b", dict.fromkeys(["a1", "a2", "a3"], 10.0), 0)
+    assert judge.judge(hosts, set(), 0) == {"a1", "a2", "a3"}
+
+
+def test_a_distant_node_is_not_slow():
+    def story(stage):
+        far, send = stage.nodes[2].name, stage.world.send
+
+        def send_far(source, target, *arguments, **options):
+            delay_s = 0.04 if far in (source, target) else 0
+            stage.world.after(delay_s, partial(send, source, target, *arguments, **options))
+
+        stage.world.send = send_far
+        stage.nodes[0].core.context.delays._distances_s.clear()
+        yield from writes_a_second(stage, 1)
+        yield from stage.settle()
+        yield from writes_a_second(stage, 12)
+        assert len(stage.partition.in_sync) == 3
+
+    play(story)
+
+
 def test_the_pause_doubles():
     judge, slow, spells = slowness.Slowness(), set(), []
     for now in range(200):
         judge.hear("a", {} if slow else {"b": 10.0}, now)
-        was_slow, slow = slow, judge.judge("abc", slow, now)
+        was_slow, slow = slow, judge.judge(dict.fromkeys("abc", "host"), slow, now)
         spells += [0] if slow and not was_slow else []
         spells[-1] += len(slow)
     assert spells[:4] == [10, 20, 40, 80]

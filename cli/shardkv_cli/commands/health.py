@@ -211,7 +211,7 @@ def _ids(partitions: list[int]) -> str:
 @click.option(
     "--repair",
     is_flag=True,
-    help="Wait until wrong copies are replaced. Of two that differ, keep the primary's.",
+    help="Wait until wrong copies are replaced. Of a table's only two, keep the primary's.",
 )
 @with_session
 def verify(session: Session, name: str | None, repair: bool) -> None:
@@ -227,9 +227,11 @@ def verify(session: Session, name: str | None, repair: bool) -> None:
       shardkv verify --repair
     """
     result = session.db.verify(name, repair=repair)
-    if repair and not result.ok:
+    # With a node away, the cluster would never be healthy, and so there is no telling when.
+    if repair and not result.ok and all(node.state == "up" for node in session.db.status().nodes):
         if not session.json:
             _print_verification(result)
+            print("waiting for those to be made afresh")
         _wait_healthy(session, session.timeout or WAIT_SECONDS)
         result = session.db.verify(name)
     if session.json:

@@ -99,7 +99,7 @@ class Roster:
     def _judge_speeds(self) -> None:
         nodes = [member.node for member in self.members.values() if member.node.state != "retired"]
         were_slow = {node.id for node in nodes if node.slow}
-        slow = self._slowness.judge([node.id for node in nodes], were_slow, self.clock)
+        slow = self._slowness.judge({node.id: node.host for node in nodes}, were_slow, self.clock)
         for member in map(self.members.__getitem__, slow ^ were_slow):
             self._record(member, replace(member.node, slow=not member.node.slow))
 

@@ -1,8 +1,8 @@
 """Which nodes are so slow that the others should go on without them.
 
 Each node says who has kept its writes waiting lately. One that is blamed for most of that time is
-**slow**, unless half of the nodes are blamed for a good part of it. It stays so for a pause that
-doubles each time, and then until it is blamed no longer.
+**slow**, unless half of the nodes and of the hosts are blamed for a good part of it. It stays so
+for a pause that doubles each time, and then until it is blamed no longer.
 """
 
 from collections.abc import Collection, Mapping
@@ -35,9 +35,9 @@ class Slowness:
             self._reports.pop(sender, None)
 
     def judge(
-        self, nodes: Collection[StorageId], slow: Collection[StorageId], now: float
+        self, nodes: Mapping[StorageId, str], slow: Collection[StorageId], now: float
     ) -> set[StorageId]:
-        """The nodes that are slow from now on."""
+        """The nodes that are slow from now on. `nodes` gives the host of each."""
         blame: dict[StorageId, float] = {}
         for heard_at, delays in self._reports.values():
             for node, seconds in delays.items() if now - heard_at <= NODE_SILENCE_MAX_S else ():
@@ -59,5 +59,7 @@ class Slowness:
         return staying | new
 
 
-def _is_minority(some: Collection[StorageId], nodes: Collection[StorageId]) -> bool:
-    return 2 * len(some) < len(nodes)
+def _is_minority(some: Collection[StorageId], nodes: Mapping[StorageId, str]) -> bool:
+    """Of the nodes, or else of the hosts, since one of those may have most of the nodes."""
+    hosts = {nodes[node] for node in some}
+    return 2 * len(some) < len(nodes) or 2 * len(hosts) < len({*nodes.values()})

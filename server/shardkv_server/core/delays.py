@@ -14,6 +14,7 @@ from shardkv_proto.records import StorageId
 PERIOD_S = 1.0
 LATENCY_S_MIN = 0.03  # Nothing quicker is slow, however quick the others are.
 SLOWER_BY = 5
+DISTANCE_S_MAX = 0.3  # Around the world and back.
 BLAME_S_MAX = NODE_SILENCE_MAX_S  # For one long wait, since writes go on without it by then.
 
 
@@ -37,11 +38,17 @@ class Delays:
         self._own_id = own_id
         self._began_at = self._ticked_at = now
         self._waits: dict[StorageId, list[float]] = {}  # Their sum, and that of their squares.
+        self._distances_s: dict[StorageId, float] = {}  # The quickest round trip to each.
         self._longest_gap_s = 0.0  # Between ticks. Answers that came meanwhile only seem late.
         self._starved_s = 0.0
         self._blamed: deque[tuple[float, StorageId, float]] = deque()  # When, who and how long.
 
+    def note_round_trip(self, node: StorageId, seconds: float) -> None:
+        """Of a message that needed no sync. To be far away is not to be slow."""
+        self._distances_s[node] = min(seconds, self._distances_s.get(node, DISTANCE_S_MAX))
+
     def add(self, node: StorageId, seconds: float) -> None:
+        seconds = max(seconds - self._distances_s.get(node, 0.0), 0.0)
         sums = self._waits.get(node) or self._waits.setdefault(node, [0.0, 0.0])
         sums[0] += seconds
         sums[1] += seconds * seconds

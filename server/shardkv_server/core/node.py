@@ -68,8 +68,8 @@ class Node:
         store = Store(disk)
         check_own_records(store)
         self.context = context = Context(id, store, clock, random)
-        self.registration = Registration(context)
         self.holdings = Holdings(context, log)
+        self.registration = Registration(context)
         self.replicas = self.holdings.replicas
         self.reads = Reads(context, self.replicas)
         self.writes = Writes(context, self.replicas)
@@ -197,12 +197,16 @@ class Node:
         try:
             copy = replica.copy
             uncounted = copy.unsettled if copy.follows_log else None
-            if replica.tick() or uncounted or copy.underived:
+            if replica.tick() or uncounted or copy.rescrub_from or copy.underived:
                 copy.wake()
             if not has_budget:
                 return 0
             if uncounted:
                 return self.scrubber.step(uncounted)[1] + _CHORE_STEP_ROWS
+            if copy.rescrub_from:
+                cursor, rows = self.scrubber.step(copy.rescrub_from)
+                copy.rescrub_from = cursor if cursor < copy.end else b""
+                return rows + _CHORE_STEP_ROWS
             return self._chore(replica)
         except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
             self._contain(replica, error)
@@ -282,6 +286,7 @@ class Node:
         for copy in self.holdings.copies.values():
             if copy.changed:
                 copy.store_progress()
+        self.context.journal.count_checkpoint()
         return self.context.store.begin_checkpoint()
 
     def finish_checkpoint(self) -> None:

@@ -12,7 +12,9 @@ from shardkv_server.core.context import Context
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.storage import keyspace
 
-OLD = "the node's directory is older than one that it has had before"
+_PUT_BACK = "the node's directory is older than one that it has had before"
+_REPLACED = "the node's data file was replaced"
+_NO_GENERATION = -1  # Of a data file that is not the one that the node last had.
 
 
 class Registration:
@@ -20,6 +22,8 @@ class Registration:
         self.incarnation = context.random.getrandbits(48) + 1
         self.is_complete = False
         self._context = context
+        if context.journal.outlived_data:
+            context.store.put(keyspace.GENERATION, _NO_GENERATION.to_bytes(8, signed=True))
         self._generation = int.from_bytes(
             context.store.get(keyspace.GENERATION) or b"", signed=True
         )
@@ -38,9 +42,11 @@ class Registration:
         if self.is_complete and not is_old:
             return
         if is_old:
-            context.report_damage(f"{OLD}, so its copies count for nothing until they catch up")
+            problem = _REPLACED if self._generation == _NO_GENERATION else _PUT_BACK
+            context.results.note_gaps()
+            context.report_damage(f"{problem}, so its copies count for nothing until they catch up")
             for replica in replicas:
-                replica.copy.fall_behind(OLD)
+                replica.copy.fall_behind(problem)
         context.is_registered, self.is_complete, self._is_storing = True, False, True
         generation = max(self._generation, record.synced[0]) + 1
         context.store.put(keyspace.GENERATION, generation.to_bytes(8, signed=True))

@@ -6,7 +6,7 @@ whole file is replaced.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from shardkv_server.core.context import TICK_S, Context
 from shardkv_server.core.replication.copy import Copy
@@ -30,7 +30,8 @@ PERIOD_S_MIN, PERIOD_S_MAX = 3.0, 30.0
 
 STRIKES_MAX = 3  # A copy that is found damaged so often in a row is let down by the file itself.
 
-_MISCOUNTED = "its records do not add up to their running sum"
+_DERIVED = (keyspace.ENTRIES, keyspace.RESULTS, keyspace.SCHEDULE)  # And kept for the whole node.
+_MISCOUNTED = "the records do not add up to their running sum"
 
 
 def check_own_records(store: Store) -> None:
@@ -53,8 +54,8 @@ class Scrubber:
         self._credit_s = 0.0
         self._strikes: Counter[int] = Counter()  # By partition.
         self._struck: set[int] = set()  # In this pass.
-        self._is_rescheduling = False
-        for prefix in (*keyspace.OWN, keyspace.ENTRIES, keyspace.RESULTS, keyspace.SCHEDULE):
+        self._is_rescheduling = False  # In this pass.
+        for prefix in (*keyspace.OWN, *_DERIVED):
             context.store.tallies.track(*keyspace.section(prefix))
 
     def start(self) -> None:
@@ -71,23 +72,33 @@ class Scrubber:
         while self._credit_s > 0 and passes == self.passes:
             self._credit_s -= self._go_on()
 
-    def check(self, copy: Copy) -> Iterator[None]:
-        """Walk one copy now, a step at a time."""
-        for start, end in copy.intervals:
+    def check(self, intervals: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
+        """Walk some keys now, a step at a time."""
+        for start, end in intervals:
             cursor = self._context.store.tallies.start_of(start)
-            while cursor < end and copy.is_whole:
+            while cursor < end:
                 cursor, _ = self.step(cursor)
                 yield
+
+    def check_shared(self) -> Generator[None, None, str]:
+        """Walk all that belongs to no one copy. Returns what was wrong, if anything."""
+        context, found_before = self._context, self._context.damage_count
+        yield from self.check(map(keyspace.section, (*keyspace.OWN, *_DERIVED)))
+        return context.damage[1] if context.damage_count > found_before else ""
 
     def _go_on(self) -> float:
         """Take a step of the pass. Returns its cost."""
         clock = self._context.clock
-        began = clock.now()
+        began, store = clock.now(), self._context.store
+        if self._cursor == keyspace.FIRST:
+            self._is_rescheduling = bool(store.get(keyspace.SCHEDULE_GAPS))
         self._cursor, _ = self.step(self._cursor)
         cost_s = min(max(clock.now() - began, _STEP_S_MIN), _STEP_S_MAX)
         self._spent_s += cost_s
         if self._cursor >= keyspace.END:
             self.finished_at, self.passes = clock.now(), self.passes + 1
+            if self._is_rescheduling:
+                store.put(keyspace.SCHEDULE_GAPS, None)
             self._begins_at += min(max(REST_FACTOR * self._spent_s, PERIOD_S_MIN), PERIOD_S_MAX)
             self._begins_at = max(self._begins_at, self.finished_at)
             self._cursor, self._spent_s = keyspace.FIRST, 0.0
@@ -101,8 +112,6 @@ class Scrubber:
         start, end = store.tallies.stretch(cursor)
         if start == end:
             return end, 0
-        if cursor <= keyspace.SCHEDULE <= start:
-            self._is_rescheduling = False
         try:
             items, rest = store.page(Span(start, end, False, STEP_ITEMS, STEP_BYTES, thorough=True))
         except Damaged as damage:
@@ -128,22 +137,29 @@ class Scrubber:
         for copy in self._copies.values():
             if any(touches(*interval) for interval in copy.intervals):
                 self._replace(copy, damage)
-        derived = (keyspace.ENTRIES, keyspace.RESULTS, keyspace.SCHEDULE)
-        if not any(touches(*keyspace.section(prefix)) for prefix in derived):
+        if not any(touches(*keyspace.section(prefix)) for prefix in _DERIVED):
             return
         if damage.is_structural:
             raise damage
         if damage.key:
             context.store.put(damage.key, None)
             context.store.hurry()
-        context.report_damage(f"records that it can make anew were damaged: {damage}")
+        wrong = []
         for copy in self._copies.values():
             for index in context.local_indexes.of(copy.prefix):
                 if touches(*keyspace.section(keyspace.entries_prefix(index.id))):
+                    wrong.append(f"index {index.name}")
                     context.local_indexes.purge(index)
                     copy.derive_afresh(index)
-        context.results.has_gaps |= touches(*keyspace.section(keyspace.RESULTS))
-        self._is_rescheduling |= touches(*keyspace.section(keyspace.SCHEDULE))
+        if touches(*keyspace.section(keyspace.RESULTS)):
+            wrong.append("the outcomes of writes")
+            context.results.note_gaps()
+        if touches(*keyspace.section(keyspace.SCHEDULE)):
+            wrong.append("the schedule of expiry")
+            context.store.put(keyspace.SCHEDULE_GAPS, b"1")
+            self._is_rescheduling = False  # The next pass does it all.
+        if wrong:
+            context.report_damage(f"{' and '.join(dict.fromkeys(wrong))} had damage: {damage}")
 
     def _replace(self, copy: Copy, damage: Damaged) -> None:
         # Until a fresh copy's beginning is stored, the disk still shows the one before it.

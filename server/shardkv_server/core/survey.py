@@ -46,7 +46,7 @@ def report(replica: Replica) -> CopyReport:
 
 
 def check(scrubber: Scrubber, copy: Copy) -> Paged[CheckReport]:
-    yield from scrubber.check(copy)
+    yield from scrubber.check(copy.intervals if copy.is_whole else ())
     table = copy.context.map.table_of(copy.record)
     stripes: list[bytes] = []
     with suppress(Damaged):

@@ -49,7 +49,9 @@ class Witnesses:
     def testify(self, asker: StorageId, question: AskOutcomes) -> None:
         results = self._context.results
         known = results.outcomes(question.request_id)  # First, since it can raise the floor.
-        remembers = results.floor_ms <= request_time_ms(question.request_id)
+        remembers = not results.has_gaps and results.floor_ms <= request_time_ms(
+            question.request_id
+        )
         self._context.send(asker, Outcomes(0, question.hearing, known if remembers else None))
 
     def hear(self, witness: StorageId, testimony: Outcomes) -> None:

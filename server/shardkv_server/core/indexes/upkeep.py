@@ -204,7 +204,8 @@ class Upkeep:
         except InvalidRequest as error:
             self._log([], partial(self._on_step, id, str(error)))
         else:
-            walk = Walk(id, rest, last.rows + len(items))
+            found = sum(stored is not None for stored in latest.values())
+            walk = Walk(id, rest, last.rows + len(items), last.cursor, found)
             self._log(updates, partial(self._on_step, id, ""), walk)
         return len(latest)
 
@@ -244,7 +245,13 @@ class Upkeep:
         return self._walk_is_in(index.id)
 
     def _walk_is_in(self, id: int) -> bool:
-        return self.watermark(id) >= self._walked_by.setdefault(id, self._copy.progress.version)
+        """A row that a damaged page hid from it would be left out for good, so scrub them first."""
+        copy = self._copy
+        if id not in self._walked_by:
+            self._walked_by[id], copy.rescrub_from = copy.progress.version, copy.start
+        return (
+            not copy.rescrub_from and copy.is_counted and self.watermark(id) >= self._walked_by[id]
+        )
 
     # The role.
 

@@ -79,33 +79,35 @@ class Backup:
     def _take(self, append: Append) -> bool:
         """Returns whether the append added to the log."""
         copy = self.copy
-        if not (copy.is_whole and copy.log.holds(append.after_index, append.after_epoch)):
+        if not (copy.is_whole and self._fits(append)):
             if not self._has_a_log_for(append):
                 return False
-            if not copy.log.holds(append.after_index, append.after_epoch):
+            if not self._fits(append):
                 self._resend_after = max(self._matched, copy.progress.commit)
                 return False
-        if (committed := copy.progress.commit - append.after_index) > 0 and not all(
-            copy.log.holds(entry.index, entry.epoch) for entry in append.entries[:committed]
-        ):
-            return False  # The ack shows the primary that it has lost entries.
+        # What it has acknowledged stays. If that differs, the ack shows the primary to be old.
+        kept = max(self._matched, copy.progress.commit) - append.after_index
+        if kept > 0 and not all(map(copy.log.has, append.entries[:kept])):
+            return False
         self._matched = max(self._matched, append.after_index + len(append.entries))
         return copy.merge(append.entries)
+
+    def _fits(self, append: Append) -> bool:
+        log, index = self.copy.log, append.after_index
+        return log.holds(index, append.after_epoch) and not log.contradicts(
+            index, append.after_checksum
+        )
 
     def _is_past_saving(self, append: Append) -> bool:
         """Whether the log cannot bring this copy up to date."""
         copy = self.copy
-        fits = copy.log.holds(append.after_index, append.after_epoch)
-        return copy.progress.state == "damaged" or (copy.follows_log and append.oldest and not fits)
+        is_cut_off = copy.follows_log and append.oldest and not self._fits(append)
+        return is_cut_off or copy.progress.state == "damaged"
 
     def _sits_out(self, append: Append) -> bool:
         """A slow node that has fallen behind would only do so again after a fresh copy."""
-        context, record = self.copy.context, self.copy.record
-        return (
-            context.is_slow(context.id)
-            and self._is_past_saving(append)
-            and sum(context.is_up(n) for n in record.in_sync if n != context.id) >= record.quorum
-        )
+        context = self.copy.context
+        return context.is_slow(context.id) and self._is_past_saving(append) and self.copy.is_spare
 
     def _has_a_log_for(self, append: Append) -> bool:
         """Begin afresh if need be."""
@@ -146,6 +148,7 @@ class Backup:
                 copy.record.id,
                 progress.epoch,
                 synced,
+                copy.log.checksum_at(synced),
                 self._resend_after,
                 self._asked_at,
                 progress.id,

@@ -32,6 +32,7 @@ class Comparison:
         """Due every few seconds. Sums change only with commits, so an idle partition is left be."""
         if self._digests:
             self._judge()
+        self._trusts_primary = False
         if self._agreed != (self._copy.progress.commit, self._copy.record.version):
             self._begin()
 
@@ -69,7 +70,7 @@ class Comparison:
         if not has_majority:
             right = digests[context.id].sums
         wrong = [node for node, digest in digests.items() if digest.sums != right]
-        is_decided = has_majority or self._trusts_primary
+        is_decided = has_majority or (self._trusts_primary and len(digests) >= copy.record.copies)
         for node in wrong if is_decided else ():
             if node == context.id:
                 copy.damage(OVERRULED)
@@ -83,4 +84,4 @@ class Comparison:
             for listener in self._listeners:
                 listener(dict.fromkeys(wrong, OVERRULED if is_decided else DISPUTED))
             self._listeners = []
-        self._digests, self._trusts_primary = {}, False
+        self._digests = {}

@@ -60,6 +60,7 @@ class Copy:
         self.log = EntryLog(progress.commit, progress.commit_epoch)
         self.synced_index = progress.commit
         self.synced_epoch = progress.epoch
+        self.rescrub_from = b""  # Where a walk of its rows that is wanted now has got to.
         self.changed = False  # `progress` differs from what the store has.
         self._states_unstored = 0
 
@@ -70,6 +71,12 @@ class Copy:
     @property
     def follows_log(self) -> bool:
         return self.progress.state in ("whole", "copying", "old")
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the partition can take writes without it."""
+        context, record = self.context, self.record
+        return sum(context.is_up(n) for n in record.in_sync if n != context.id) >= record.quorum
 
     @property
     def is_durable(self) -> bool:
@@ -148,20 +155,27 @@ class Copy:
     def merge(self, entries: list[Entry]) -> bool:
         """Take another log's entries, cutting back where ours differs. Returns if any was new."""
         for skipped, entry in enumerate(entries):
-            if not self.log.holds(entry.index, entry.epoch):
+            if not self.log.has(entry):
                 self.append(entries[skipped:])
                 return True
         return False
 
     def vouches_for(self, node: StorageId, commit: int, commit_epoch: int) -> bool:
-        """Whether the log has all that another replica has committed. If not, this copy is old."""
+        """Whether the log has all that another replica has committed.
+
+        If not, this copy is old, unless a majority has since committed a later epoch without them.
+        """
         if self.log.holds(commit, commit_epoch):
             return True
+        if commit_epoch >= self.progress.commit_epoch:
+            self.prove_old(node)
+        return False
+
+    def prove_old(self, node: StorageId) -> None:
         if self.is_whole:
-            problem = f"its log lacks entries that {self.context.name_of(node)} has committed"
+            problem = f"its log lacks entries that {self.context.name_of(node)} has"
             self.context.report_damage(f"the copy of partition {self.record.id} is old: {problem}")
             self.fall_behind(problem)
-        return False
 
     def _journal(self, entries: list[Entry]) -> None:
         self.context.journal.append(self._log_record(entries))
@@ -173,7 +187,7 @@ class Copy:
         self.synced_epoch = max(self.synced_epoch, record.epoch)
         if record.entries and record.copy == self.progress.id:
             last = record.entries[-1]
-            if self.log.holds(last.index, last.epoch):  # It may have been cut back meanwhile.
+            if self.log.has(last):  # It may have been cut back meanwhile.
                 self.synced_index = max(self.synced_index, last.index)
         self.wake()
 
@@ -201,7 +215,7 @@ class Copy:
                 put(prefix + position, stored)
             for position, note in effect.notes:
                 store.put(self.notes_prefix + position, note)
-            if effect.walk:
+            if effect.walk and self._bears_out(effect.walk):
                 progress.walks[effect.walk.index] = effect.walk
             if effect.outcomes:
                 self.context.results.add(effect.request_id, effect.outcomes)
@@ -243,6 +257,18 @@ class Copy:
     def walk_of(self, index: int) -> Walk:
         return self.progress.walks.get(index) or Walk(index, self.start, 0)
 
+    def _bears_out(self, walk: Walk) -> bool:
+        """Whether a step saw all the rows that are here. If not, our build stays where it is."""
+        if not walk.start:  # It was logged in format 1.
+            return True
+        cursor, count = walk.start, 0
+        if not cursor <= self.walk_of(walk.index).cursor <= walk.cursor:
+            return False
+        while cursor < walk.cursor:
+            items, cursor = self.context.store.page(Span(cursor, walk.cursor, checked=False))
+            count += len(items)
+        return count == walk.found
+
     def has_derived(self, index: Index) -> bool:
         return self.progress.derived_to.get(index.id, self.start) >= self.end
 
@@ -263,7 +289,10 @@ class Copy:
         return len(items)
 
     def derive_afresh(self, index: Index) -> None:
+        """Queries cannot use it meanwhile, so it leaves them to the others if those will do."""
         self.progress.derived_to[index.id], self.changed = self.start, True
+        if self.is_spare:
+            self.fall_behind(f"index {index.name} is being rebuilt")
         self.wake()
 
     def inherit_indexes(self, parents: list["Copy"]) -> None:

@@ -8,7 +8,7 @@ from shardkv_server.core.context import ticks
 from shardkv_server.core.delays import Stopwatch
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
-from shardkv_server.core.replication.messages import Ack, Append
+from shardkv_server.core.replication.messages import Ack, Append, Overrule
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
 PROBE_TICKS = ticks(0.2)
@@ -84,6 +84,11 @@ class Follower:
             return  # Overtaken by a later one.
         copy, last_index = self._copy, self._copy.log.last_index
         if not copy.vouches_for(self.node, ack.commit, ack.commit_epoch):
+            if copy.is_whole:
+                copy.context.send(self.node, Overrule(ack.partition, ack.epoch, ack.copy))
+            return
+        if copy.log.contradicts(ack.synced, ack.checksum):
+            copy.prove_old(self.node)
             return
         if not (0 <= ack.synced <= last_index and 0 <= (ack.resend_after or 0) <= last_index):
             return  # It cannot be true, and if that goes on, the follower counts as silent.
@@ -91,6 +96,10 @@ class Follower:
             self._copy_id, self.synced = ack.copy, 0
         if ack.synced > self.synced or ack.synced == last_index:
             self._silent_ticks = 0
+        if ack.synced == self.synced == last_index and ack.granted_for > self.granted_for:
+            copy.context.delays.note_round_trip(
+                self.node, copy.context.clock.now() - ack.granted_for
+            )
         self.synced = max(self.synced, ack.synced)
         self._window_start = max(self._window_start, self.synced)
         self.granted_for, self.state = ack.granted_for, ack.state
@@ -127,6 +136,7 @@ class Follower:
                 copy.progress.epoch,
                 after,
                 log.epoch_at(after),
+                log.checksum_at(after),
                 entries,
                 commit,
                 after == log.base_index,

@@ -41,6 +41,7 @@ class Append(_Message, frozen=True):
 
     after_index: int
     after_epoch: int
+    after_checksum: int
     entries: list[Entry]
     commit: int
     oldest: bool  # The primary retains nothing earlier.
@@ -49,6 +50,7 @@ class Append(_Message, frozen=True):
 
 class Ack(_Message, frozen=True):
     synced: int  # The backup's log is the primary's through this index, and is on disk.
+    checksum: int  # Of that entry.
     resend_after: int | None  # An append did not fit its log.
     granted_for: float  # The latest `asked_at` that it has seen.
     copy: int

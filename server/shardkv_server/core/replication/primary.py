@@ -11,6 +11,8 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from shardkv_proto.control import Petition, Sealed
 from shardkv_proto.operations import Outcome
 from shardkv_proto.records import StorageId
@@ -146,7 +148,9 @@ class Primary:
     ) -> None:
         """Append an entry. `done` learns whether it committed, or its fate is now unknown."""
         copy = self.copy
-        entry = Entry(copy.log.last_index + 1, self._epoch, self.version, effect.encode())
+        last_index, encoded = copy.log.last_index, effect.encode()
+        checksum = xxh3_64_intdigest(encoded, copy.log.checksum_at(last_index))
+        entry = Entry(last_index + 1, self._epoch, self.version, encoded, checksum)
         copy.append([entry])
         if not self._stopwatch.index:
             self._stopwatch.start(entry.index, copy.context.clock.now())

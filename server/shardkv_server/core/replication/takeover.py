@@ -5,12 +5,15 @@ primary takes over the furthest log that it is shown, by last epoch and then by 
 proposer does in Paxos. Such a log holds every committed entry that its own does.
 """
 
+from msgspec.structs import replace
+
 from shardkv_proto.control import Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.context import ticks
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.follower import PROBE_TICKS, SILENCE_TICKS_MAX, WINDOW_BYTES
 from shardkv_server.core.replication.messages import Prepare, Promise
+from shardkv_server.core.storage.entries import Entry
 
 STRAGGLER_TICKS = ticks(0.5)  # For the other members, once one has answered.
 
@@ -48,8 +51,10 @@ class Takeover:
 
     def on_promise(self, node: StorageId, promise: Promise) -> None:
         copy = self._copy
-        if not copy.vouches_for(node, promise.commit, promise.commit_epoch):
+        if not copy.vouches_for(node, promise.commit, promise.commit_epoch) and not copy.is_whole:
             return
+        if not promise.is_whole or any(map(self._is_twin, promise.entries)):
+            promise = replace(promise, last=(0, 0))  # It may be the one that went back in time.
         self._promises[node], self._heard_at[node] = promise, self._ticks
         if node != self._further():
             return
@@ -87,6 +92,10 @@ class Takeover:
     @property
     def _members(self) -> list[StorageId]:
         return [node for node in self._copy.record.in_sync if node != self._copy.context.id]
+
+    def _is_twin(self, entry: Entry) -> bool:
+        """Whether our log has another entry under the same index and epoch."""
+        return self._copy.log.holds(entry.index, entry.epoch) and not self._copy.log.has(entry)
 
     def _ask_all(self) -> None:
         copy, further = self._copy, self._further()

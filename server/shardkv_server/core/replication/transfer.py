@@ -28,7 +28,7 @@ def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
     # A new primary may know less of what is committed, and need this learner before it can commit.
     copy.commit_through(min(fetch.commit, copy.synced_index))
     sums = copy.sums()
-    if fetch.cursor >= copy.end and not sums:
+    if (fetch.cursor >= copy.end and not sums) or copy.context.results.has_gaps:
         return None
     results, (notes_start, notes_end) = copy.context.results, copy.notes
     results_start, results_end = keyspace.section(keyspace.RESULTS)
@@ -78,7 +78,8 @@ class Transfer:
             return
         copy, context = self._copy, self._copy.context
         now, partition = context.clock.now(), copy.record.id
-        usual = RATE_DEFAULT / FETCHES_MAX if now - context.slow_at < GENTLE_FOR_S else inf
+        is_gentle = now - context.slow_at < GENTLE_FOR_S and copy.is_spare
+        usual = RATE_DEFAULT / FETCHES_MAX if is_gentle else inf
         rate, cursor = copy.record.copy_rates.get(context.id, usual), copy.progress.cursor
         context.fetching = {p: at for p, at in context.fetching.items() if now - at < REFETCH_S}
         if (

@@ -15,6 +15,8 @@ class Walk(Struct, frozen=True, array_like=True, gc=False):
     index: int
     cursor: bytes  # The next store key.
     rows: int
+    start: bytes = b""  # Of the last step,
+    found: int = 0  # and how many rows that saw, as of its own entry.
 
 
 class Effect(Struct, frozen=True, array_like=True, gc=False):
@@ -41,6 +43,9 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     epoch: int
     version: int  # The highest row version given out so far.
     effect: bytes  # Stays encoded until it commits.
+    # Of this effect and those before it, or 0 if unknown. It is what tells two entries apart if a
+    # primary is put back in time with its memory, and so uses an index and epoch again.
+    checksum: int = 0
 
     @property
     def size_bytes(self) -> int:
@@ -70,6 +75,18 @@ class EntryLog:
         if index < self.base_index:  # Forgotten, but epochs never fall along a log.
             return epoch <= self._base_epoch
         return index <= self.last_index and self.epoch_at(index) == epoch
+
+    def checksum_at(self, index: int) -> int:
+        is_kept = self.base_index < index <= self.last_index
+        return self._entries[index - self.base_index - 1].checksum if is_kept else 0
+
+    def contradicts(self, index: int, checksum: int) -> bool:
+        return self.checksum_at(index) not in (0, checksum) and checksum != 0
+
+    def has(self, entry: Entry) -> bool:
+        return self.holds(entry.index, entry.epoch) and not self.contradicts(
+            entry.index, entry.checksum
+        )
 
     def between(self, after: int, through: int) -> list[Entry]:
         return self._entries[after - self.base_index : through - self.base_index]

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 from msgspec.structs import replace
 
+from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Store
 
@@ -35,6 +36,7 @@ class _Batch(Struct, array_like=True):
     records: list[Record]
     size_bytes: int  # Of the new entries, in memory.
     commits: dict[int, int] | None  # On the first of a segment: each partition's commit index.
+    checkpoints: int = 0  # That the data file had had by then.
 
 
 _decode_batch = Decoder(_Batch).decode
@@ -70,6 +72,8 @@ class Journal:
         self._store = store
         self._segments: deque[_Segment] = deque()
         self._sequence = self.synced_sequence = 0
+        self.outlived_data = False  # The data file has been put back in time, and the log has not.
+        self._checkpoints = int.from_bytes(store.get(keyspace.CHECKPOINTS) or b"")
         self._queued: list[Record] = []
         self._syncing: list[Record] = []
         self._holds_damage = False  # On disk, where each restart would find it again.
@@ -84,11 +88,19 @@ class Journal:
                 batch = _decode_batch(data)
                 self._account(batch)
                 records += batch.records
+                if batch.checkpoints > self._checkpoints:
+                    self._checkpoints, self.outlived_data = batch.checkpoints, True
         self.synced_sequence = self._sequence
         if not whole:
             self._segments.clear()
             self._holds_damage = True
         return records if whole else None
+
+    def count_checkpoint(self) -> None:
+        """Just before one begins."""
+        count = self._checkpoints + 1
+        self._store.put(keyspace.CHECKPOINTS, count.to_bytes(8))
+        self._store.after_checkpoint(lambda: setattr(self, "_checkpoints", count))
 
     def append(self, record: Record) -> None:
         self._queued.append(record)
@@ -108,7 +120,7 @@ class Journal:
         self._syncing, self._queued = self._queued, []
         self._sequence += 1
         size = sum(entry.size_bytes for record in self._syncing for entry in record.entries)
-        batch = _Batch(self._syncing, size + 100 * len(self._syncing), None)
+        batch = _Batch(self._syncing, size + 100 * len(self._syncing), None, self._checkpoints)
         if not self._segments or self._segments[-1].size_bytes >= SEGMENT_BYTES:
             tails = {partition: copy.uncommitted() for partition, copy in copies.items()}
             batch.commits = {partition: commit for partition, (commit, _) in tails.items()}

@@ -49,7 +49,7 @@ class Results:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
-        self.has_gaps = False  # Some are lost, and the floor has yet to rise above them.
+        self.has_gaps = bool(store.get(keyspace.RESULTS_GAPS))
         self._forgotten_to = keyspace.RESULTS
         self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
 
@@ -70,10 +70,20 @@ class Results:
         """No request that has ever had an outcome here is from a later time."""
         start, end = keyspace.section(keyspace.RESULTS)
         while start < end:
-            items, end = self._store.page(Span(start, end, True, items_max=1, checked=False))
+            try:
+                items, end = self._store.page(Span(start, end, True, items_max=1))
+            except Damaged as damage:
+                if damage.is_structural:
+                    raise
+                items, end = [], damage.key
             if items:
                 return max(request_time_ms(items[0][0][len(keyspace.RESULTS) :]), self.floor_ms)
         return self.floor_ms
+
+    def note_gaps(self) -> None:
+        """Any outcome so far may be lost. The floor rises above all once the time is known."""
+        self.has_gaps = True
+        self._store.put(keyspace.RESULTS_GAPS, b"1")
 
     def raise_floor(self, floor_ms: int) -> None:
         if floor_ms > self.floor_ms:
@@ -85,7 +95,8 @@ class Results:
         try:
             page = self._store.page(span)
         except Damaged as damage:
-            self._forget(damage.key)
+            self._store.put(damage.key, None)  # The time in that key may be what is damaged.
+            self.note_gaps()
             self._store.hurry()
             return [], span.start
         groups = [
@@ -105,6 +116,7 @@ class Results:
         if self.has_gaps and now_ms:
             self.raise_floor(max(self.newest_ms(), now_ms) + 1)
             self.has_gaps = False
+            self._store.put(keyspace.RESULTS_GAPS, None)
         now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
         end = keyspace.RESULTS + request_id(self._keep_from_ms(now_ms), b"")
         span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)

@@ -64,6 +64,11 @@ class Tallies:
         self._segments = [*map(_decode_segment, self._stored.values())] or [
             _Segment(keyspace.END, keyspace.FIRST, is_known=False)
         ]
+        self._remainders = {
+            start: segment
+            for start, segment in zip(self._starts, self._segments, strict=True)
+            if segment.since < start
+        }
         self._bounds = [keyspace.END]  # Where a cut is wanted, in order.
         self._wanted = Counter(self._bounds)
 
@@ -102,6 +107,10 @@ class Tallies:
             segment = self._segments[index]
             if not segment.is_known or self._starts[index] < start or segment.end > end:
                 return self._starts[index]
+        for at, remainder in self._remainders.items():  # Is what it lacks ours, or a sibling's?
+            since, until = remainder.since, remainder.end
+            if since < end and start < until and (since < start or end < until):
+                return at
         return None
 
     def track(self, *bounds: bytes) -> None:
@@ -128,6 +137,7 @@ class Tallies:
             low, high = self._starts[index], self._segments[index].end
             if start <= low and high <= end:
                 self._segments[index] = _Segment(high, low)
+                self._remainders.pop(low, None)
 
     # Walks.
 
@@ -155,7 +165,9 @@ class Tallies:
         remainder.add(piece.tally, -1)
         remainder.is_known &= piece.is_known
         self._segments[index] = piece
+        self._remainders.pop(start, None)
         if end < remainder.end:
+            self._remainders[end] = remainder
             self._insert(index + 1, end, remainder)
         before = self._segments[index - 1]
         if index and start not in self._wanted and before.is_known == piece.is_known:
