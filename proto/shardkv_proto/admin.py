@@ -237,6 +237,8 @@ class Outlook(Struct, frozen=True):
     plans: list[PlanBrief]
     long_dead: list[str]  # Nodes that have been down for longer than the grace period.
     problems: list[Problem] = []  # With no table.
+    crowded_partitions: int = 0  # Their copies share a host or zone, and need not.
+    clock_skew_ms: int = 0  # Of the member whose clock is furthest from cluster time, either way.
 
 
 class GetOutlook(Question[Outlook], frozen=True):

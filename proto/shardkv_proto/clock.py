@@ -47,7 +47,8 @@ class Reading(Struct, frozen=True):
     member: str  # A node's storage id, or a router's address.
     wall_ms: int
     steady_ms: int  # 0 if it has never known it.
-    is_counting: bool  # Otherwise `steady_ms` is from before a reboot, and only a lower bound.
+    is_counting: bool  # Otherwise `steady_ms` is from before a reboot.
+    sure_ms: int  # The last steady time that it was sure of. Its clock may have leapt since.
     # The last answer's `sent_at`, plus the time since it came. The rest of the way to the
     # controller's own clock is the time that the two messages took.
     echo: float | None
@@ -67,6 +68,7 @@ class SteadyClock:
         self.clock = clock
         self.is_told = False  # By a controller, since the process started.
         self.is_counting = False
+        self.sure_ms = 0
         self.pause_s = _SYNC_AGAIN_S  # Before the next reading.
         self.origin_ms: float | None = None  # The steady time at which `clock.now()` was 0.
         self._echo_s: float | None = None
@@ -76,8 +78,8 @@ class SteadyClock:
 
     def reading(self, cluster: str, member: str, request_ms: int = 0) -> Reading:
         echo = None if self._echo_s is None else self._echo_s + self.clock.now()
-        wall_ms = self.clock.wall_ms()
-        return Reading(cluster, member, wall_ms, self.now_ms(), self.is_counting, echo, request_ms)
+        count = self.now_ms(), self.is_counting, self.sure_ms
+        return Reading(cluster, member, self.clock.wall_ms(), *count, echo, request_ms)
 
     def take(self, answer: TimeAnswer, asked_at: float) -> None:
         """The answer was true at some moment since `asked_at`. The count moves only as far as it
@@ -90,6 +92,7 @@ class SteadyClock:
             least, most = answer.steady_ms - now * 1000, answer.steady_ms - asked_at * 1000
             self.origin_ms = min(max(self.origin_ms or least, least), most)
             self.is_told = self.is_counting = True
+            self.sure_ms = self.now_ms()
 
 
 def describe_skew(ms: int) -> str:

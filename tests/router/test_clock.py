@@ -18,10 +18,15 @@ YEAR_MS = 365 * DAY_MS
 class Member:
     def __init__(self, rig, host):
         self.host, self.error_ms, self.request_ms, self._rig = host, 0, 0, rig
-        self.steady = SteadyClock(self)
+        self.steady, self.elapsed_s = SteadyClock(self), 1_000
 
     def now(self):
-        return self._rig.now + 1_000
+        return self._rig.now + self.elapsed_s
+
+    def leap(self, ms):
+        """Both of its clocks."""
+        self.elapsed_s += ms / 1000
+        self.error_ms += ms
 
     def wall_ms(self):
         return round(START_MS + self._rig.now * 1000 + self.error_ms)
@@ -52,6 +57,14 @@ class Clocks(Rig):
             member.steady.origin_ms -= off_ms
             member.steady.is_counting = member.steady.is_told = False
             member.host += "2"
+        self.elect()
+        self.start(*back)
+
+    def restart(self, back, off_ms=0):
+        """Every process, but no machine."""
+        self.now += off_ms / 1000
+        for member in self.members.values():
+            member.steady.is_told = False
         self.elect()
         self.start(*back)
 
@@ -98,10 +111,20 @@ def test_it_takes_most_hosts_and_at_least_two_to_step(hosts, wrong, error_ms):
     rig.elect()
     rig.start(*rig.members)
     assert rig.error_ms == near(0)
-    (problem,) = rig.problems()
+    problems = rig.problems()
+    assert len(problems) == len({rig.members[id].host for id in wrong})
     way = "ahead of" if error_ms > 0 else "behind"
-    assert problem.cause.endswith(f"node {wrong[-1]} is 365 days {way} cluster time")
-    assert f"`shardkv clock set {wrong[0]}`" in problem.advice
+    assert problems[-1].cause.endswith(f"node {wrong[-1]} is 365 days {way} cluster time")
+    assert f"`shardkv clock set {wrong[0]}`" in problems[0].advice
+
+
+def test_a_host_gets_one_warning_though_its_nodes_round_differently():
+    rig = Clocks("xxyz")
+    rig.set(a=-7_200_100, b=-7_199_900)
+    rig.sync()
+    (problem,) = rig.problems()
+    assert problem.cause == "the clock of node a, node b is 2 hours behind cluster time"
+    assert rig.order(GetOutlook()).clock_skew_ms == near(7_200_100)
 
 
 @pytest.mark.parametrize("error_ms", [YEAR_MS, -YEAR_MS, 6_000])
@@ -161,7 +184,70 @@ def test_the_only_host_never_starts_before_the_time_that_it_recalls():
     rig = Clocks("xxx")
     rig.set(a=-YEAR_MS, b=-YEAR_MS, c=-YEAR_MS)
     rig.reboot("abc", off_ms=DAY_MS)
-    assert rig.error_ms == near(-DAY_MS)
+    assert rig.error_ms == near(-DAY_MS - 500)  # They were last sure of it one round earlier.
+
+
+@pytest.mark.parametrize("leap_ms", [YEAR_MS, 60_000])
+def test_the_only_node_that_is_up_cannot_move_the_controllers_count(leap_ms):
+    rig = Clocks("xyz")
+    rig.close("b")
+    rig.close("c")
+    rig.members["a"].leap(leap_ms)
+    rig.sync(15)
+    assert rig.error_ms == near(0)
+    assert rig.members["a"].steady.now_ms() == near(rig.time_ms)
+
+
+@pytest.mark.parametrize("hosts", ["xyz", "xxy"])
+def test_a_new_controller_tells_nobody_a_lone_count_that_may_have_leapt(hosts):
+    rig = Clocks(hosts)
+    rig.members["a"].leap(YEAR_MS)
+    rig.restart("a")
+    rig.sync(15)
+    assert (rig.time_ms, rig.members["a"].steady.is_told) == (None, False)
+    assert "`shardkv clock set NODE`" in rig.problems()[0].advice
+    rig.start("b", "c")
+    assert rig.error_ms == near(0)
+
+
+def test_a_controller_that_leaps_with_the_only_node_waits_for_an_operator():
+    rig = Clocks("xyz")
+    rig.close("b")
+    rig.close("c")
+    rig.now += YEAR_MS / 1000
+    rig.sync(15)
+    assert rig.time_ms is None
+    rig.set_clock("a")
+    assert rig.error_ms == near(0)
+
+
+@pytest.mark.parametrize("leap_ms", [YEAR_MS, 60_000])
+def test_the_clocks_of_rebooted_hosts_outvote_a_lone_count(leap_ms):
+    rig = Clocks("xyz")
+    rig.members["a"].leap(leap_ms)
+    for id in "bc":
+        rig.members[id].steady.is_counting = False
+    rig.restart("abc")
+    assert (rig.error_ms, rig.map.cluster.steps) == (near(0), Steps())
+
+
+@pytest.mark.parametrize(
+    ("hosts", "back", "rebooted", "off_ms"),
+    [
+        ("xxx", "a", "", DAY_MS),
+        ("xyz", "ab", "", DAY_MS),
+        ("xyz", "ab", "b", DAY_MS),
+        ("xxy", "ab", "", 90_000),
+        ("xyz", "a", "", 90_000),
+    ],
+)
+def test_an_ordinary_restart_does_not_wait_for_missing_nodes(hosts, back, rebooted, off_ms):
+    rig = Clocks(hosts)
+    for id in rebooted:
+        rig.members[id].steady.is_counting = False
+    rig.restart(back, off_ms)
+    assert rig.members["a"].steady.is_told
+    assert rig.error_ms == near(0)
 
 
 def test_a_rebooted_host_counts_once_though_some_of_its_nodes_stay_down():

@@ -12,6 +12,7 @@ from shardkv_server.core.context import Context
 from shardkv_server.core.requests import horizon
 from tests.simulation import faults
 from tests.simulation.clocks import (
+    YEAR_MS,
     ClockSimulation,
     StepSimulation,
     controller_leap,
@@ -19,6 +20,8 @@ from tests.simulation.clocks import (
     reboot_of_everything,
     restart_of_everything,
 )
+from tests.simulation.control import SimulatedController
+from tests.simulation.scripts import play
 from tests.simulation.world import SimulationFailure
 
 SEEDS_A_TEST = 6
@@ -46,6 +49,29 @@ def test_one_wrong_clock_changes_nothing():
 def test_steps_of_years_break_no_promise():
     marks = run_seeds("steps", 0)
     assert marks["time was stepped"] and marks["row found expired"]
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_leap_of_the_only_node_that_is_up_moves_nobodys_time(is_new):
+    def script(stage):
+        cluster, world = stage.cluster, stage.world
+        yield 1
+        bad, *others = cluster.nodes
+        for node in cluster.nodes:
+            node.crash(noticed=True)
+        bad.clock.leap(YEAR_MS / 1000)
+        world.clock_errors_ms[bad.host] += YEAR_MS
+        if is_new:
+            cluster.controller.crash()
+            SimulatedController(cluster)
+        for node in (bad, *others):
+            cluster.reboots = int(node is not bad)
+            node.start()
+            yield 7
+            assert node.core.context.time_ms() < others[0].clock.wall_ms() + 5_000
+        assert (yield from stage.put("written"))
+
+    play(script)
 
 
 @pytest.mark.soak

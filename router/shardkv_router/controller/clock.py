@@ -2,6 +2,10 @@
 
 - **A new controller carries on** the steady time that its members count. It asks them again after
   a pause, or if one is far from its own count: its own machine may be the one that is wrong.
+- **Without the counts of most hosts,** it goes by the count that is least in doubt, its own first.
+  A count is in doubt for as long as its process was stopped or stood still, since a leap of the
+  machine's clock looks just the same. If that was long, and most hosts do not bear it out, nobody
+  is told the time until they do or an operator chooses.
 - **If none has a count,** it starts from the median of the hosts' wall clocks, once a majority has
   reported, and never before the last time that a node recalls.
 - **It slews** towards the median of those wall clocks that are near it.
@@ -35,6 +39,7 @@ SLEW_RATE = 0.005  # Ten times the worst drift that NTP allows for.
 SLEW_WITHIN_MS = 60_000  # A clock that is further off is not followed at all.
 SAMPLE_S_MAX = 5.0  # For so long a reading counts.
 CONFIRM_MS_MAX = 600_000  # Between an operator's look at a clock and the step to it.
+DOUBT_MS_MAX = 180_000  # Enough for a restart, since a node saves the time once a minute.
 _SET_WITHIN_MS = 1_000
 _RATE_SLACK_S = 0.2  # A member whose clock runs fast makes a delay seem less than none.
 _IDS_AHEAD_MS_MAX = 1 << 44  # 557 years. No clock is that wrong, so more is damage.
@@ -46,8 +51,8 @@ class _Sample:
 
     heard_at: float
     wall_ms: float
-    steady_ms: float | None
-    is_counting: bool
+    steady_ms: float | None  # None unless it is counting.
+    sure_ms: float | None  # Steady time is no earlier.
 
 
 class ClusterClock:
@@ -56,6 +61,7 @@ class ClusterClock:
         self._roster = roster
         self._now = now
         self._origin_ms: float | None = None  # Of steady time.
+        self._doubt_ms = 0.0  # How much of that count passed in gaps that nobody has confirmed.
         self._samples: dict[str, _Sample] = {}
         self._asking_since: float | None = roster.clock  # Meanwhile, nobody is told the time.
         self._answered: set[str] = set()  # Their echoes are of this controller's clock.
@@ -90,10 +96,9 @@ class ClusterClock:
             self._answered.add(reading.member)
         is_counted = is_timely and is_member
         at_ms = (now - delay_s / 2 if is_timely else now) * 1000
-        steady_ms = reading.steady_ms - at_ms if reading.steady_ms else None
-        sample = _Sample(
-            self._roster.clock, reading.wall_ms - at_ms, steady_ms, reading.is_counting
-        )
+        steady_ms = reading.steady_ms - at_ms if reading.is_counting else None
+        sure_ms = reading.sure_ms - at_ms if reading.sure_ms else None
+        sample = _Sample(self._roster.clock, reading.wall_ms - at_ms, steady_ms, sure_ms)
         if is_counted:
             self._count(reading, sample)
         may_tell = self._asking_since is None and (is_counted or not self._differs(sample))
@@ -107,7 +112,7 @@ class ClusterClock:
             self._ask_again()
         self._samples[reading.member] = sample
         ahead_ms = reading.request_ms - reading.steady_ms
-        is_right = self._asking_since is None and sample.is_counting and not self._differs(sample)
+        is_right = self._asking_since is None and reading.is_counting and not self._differs(sample)
         if is_right and self._ids_ahead_ms < ahead_ms < _IDS_AHEAD_MS_MAX:
             self._ids_ahead_ms, self._review_due = ahead_ms, True
         self._review_due |= abs(self._skew_of(sample) or 0) > TOLERANCE_MS
@@ -116,15 +121,16 @@ class ClusterClock:
 
     def _notice_gap(self, now: float) -> None:
         """Only the members can say whether that much time has really passed."""
-        if (now - self._now) * 1000 > TOLERANCE_MS:
+        if (gap_ms := abs(now - self._now) * 1000) > TOLERANCE_MS:
             self._now = now
+            self._doubt_ms += gap_ms
             self._ask_again()
 
     def _ask_again(self) -> None:
         self._asking_since, self._samples = self._roster.clock, {}
 
     def _differs(self, sample: _Sample) -> bool:
-        if self._origin_ms is None or sample.steady_ms is None or not sample.is_counting:
+        if self._origin_ms is None or sample.steady_ms is None:
             return False
         return abs(sample.steady_ms - self._origin_ms) > TOLERANCE_MS
 
@@ -140,17 +146,44 @@ class ClusterClock:
             self._origin_ms += min(max(self._slew_ms(), -most_ms), most_ms)
 
     def _find_time(self) -> None:
-        counts = {m: s.steady_ms for m, s in self._samples.items() if s.is_counting and s.steady_ms}
-        origin_ms = median_low(self._votes(counts) or counts.values()) if counts else None
+        counts = {m: s.steady_ms for m, s in self._samples.items() if s.steady_ms}
+        votes = self._votes(counts)
+        origin_ms = median_low(votes) if self._is_majority(votes) else None
         if origin_ms is None or not self._is_beyond_dispute(origin_ms, counts):
             if not self._has_heard_everyone():
                 return
-            origin_ms = origin_ms or self._origin_ms or self._cold_start()
-        if origin_ms is not None:
+            origin_ms = origin_ms or self._without_most_counts()
+        if origin_ms is None:
+            self._origin_ms = None
+        else:
             self._start_at(origin_ms)
+
+    def _without_most_counts(self) -> float | None:
+        """None if there is no telling."""
+        samples = self._samples
+        doubted = [
+            (s.steady_ms - s.sure_ms, s.steady_ms)
+            for s in samples.values()
+            if s.steady_ms and s.sure_ms
+        ]
+        if self._origin_ms is not None:
+            if not self._doubt_ms:
+                return self._origin_ms
+            doubted.append((self._doubt_ms, self._origin_ms))
+        if not doubted:
+            return self._cold_start()
+        doubt_ms, count_ms = min(doubted)
+        if doubt_ms <= TOLERANCE_MS:
+            return count_ms
+        if agreed := self._agreed([ms - count_ms for ms in self._walls()]):
+            return min(count_ms, max([count_ms + median_low(agreed), *self._recalled()]))
+        said = {m: s.steady_ms or s.wall_ms - self._steps.time_ms for m, s in samples.items()}
+        near = [ms for ms in self._votes(said) if abs(ms - count_ms) <= TOLERANCE_MS]
+        return count_ms if doubt_ms <= DOUBT_MS_MAX or self._is_majority(near) else None
 
     def _start_at(self, origin_ms: float) -> None:
         self._origin_ms, self._asking_since, self._review_due = origin_ms, None, True
+        self._doubt_ms = 0.0
         self._outvoted = {m for m, sample in self._samples.items() if self._differs(sample)}
 
     def _is_beyond_dispute(self, origin_ms: float, counts: Mapping[str, float]) -> bool:
@@ -181,7 +214,7 @@ class ClusterClock:
         return max([middle(possible), *recalled] if possible else recalled)
 
     def _recalled(self) -> list[float]:
-        return [sample.steady_ms for sample in self._samples.values() if sample.steady_ms]
+        return [sample.sure_ms for sample in self._samples.values() if sample.sure_ms]
 
     def _slew_ms(self) -> float:
         """Between two clocks it stays where it is, so neither can pull it alone."""
@@ -192,8 +225,10 @@ class ClusterClock:
         return min(max(0.0, median_low(near)), median_high(near))
 
     def _agreed_skews(self) -> list[float]:
+        return self._agreed(self._skews())
+
+    def _agreed(self, skews: list[float]) -> list[float]:
         """Those of the hosts that agree, if they are enough to step the time."""
-        skews = self._skews()
         groups = ([ms for ms in skews if 0 <= ms - first <= TOLERANCE_MS] for first in skews)
         agreed = [group for group in groups if len(group) >= 2 and self._is_majority(group)]
         return min(agreed, key=lambda group: min(map(abs, group)), default=[])
@@ -264,22 +299,31 @@ class ClusterClock:
             cause = "no node takes writes until most hosts have reported their clocks"
             advice = "start their nodes, or name a right clock with `shardkv clock set NODE`"
             return [Problem(True, None, [], cause, advice)]
-        wrong: dict[str, list[MemberClock]] = defaultdict(list)
-        for member in self.info().members:
-            if member.skew_ms and abs(member.skew_ms) > TOLERANCE_MS:
-                wrong[describe_skew(member.skew_ms)].append(member)
         return [
             Problem(
                 False,
                 None,
                 [],
                 f"the clock of {', '.join(f'{m.role} {m.name}' for m in members)} "
-                f"is {skew} cluster time",
+                f"is {describe_skew(skew_ms)} cluster time",
                 "correct that clock, which rows do not go by; or, if it is the right one, "
                 f"step cluster time to it with `shardkv clock set {members[0].name}`",
             )
-            for skew, members in wrong.items()
+            for skew_ms, members in self._wrong_clocks()
         ]
+
+    def _wrong_clocks(self) -> list[tuple[int, list[MemberClock]]]:
+        """Each host's skew and members. A router is taken to be on a host whose clock it shows."""
+        hosts: dict[str, tuple[int, list[MemberClock]]] = {}
+        for member in self.info().members:
+            if (skew_ms := member.skew_ms) and abs(skew_ms) > TOLERANCE_MS:
+                alike = (h for h, (ms, _) in hosts.items() if abs(ms - skew_ms) <= TOLERANCE_MS)
+                host = member.host or next(alike, member.name)
+                hosts.setdefault(host, (skew_ms, []))[1].append(member)
+        return list(hosts.values())
+
+    def worst_skew_ms(self) -> int:
+        return max((abs(self._skew_of(s) or 0) for s in self._samples.values()), default=0)
 
     def follow_reboot(self, old_host: str, node: Node) -> None:
         """A host gets a new id when it reboots. If its nodes that stay down kept the old one, the

@@ -358,7 +358,8 @@ class Controller:
     def _with_clock(self, answer: Outcome) -> Outcome:
         match answer:
             case Outlook():
-                return replace(answer, problems=[*self._clock.problems(), *answer.problems])
+                problems = [*self._clock.problems(), *answer.problems]
+                return replace(answer, problems=problems, clock_skew_ms=self._clock.worst_skew_ms())
             case PlanInfo():
                 step = self._clock.step
                 return replace(

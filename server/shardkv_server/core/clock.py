@@ -37,6 +37,7 @@ class NodeClock(SteadyClock):
                 self.is_counting = bool(boot) and boot == saved.boot and now >= saved.elapsed_s
                 since = saved.elapsed_s if self.is_counting else now
                 self.origin_ms = saved.steady_ms - since * 1000
+                self.sure_ms = saved.steady_ms
 
     def trusted_ms(self) -> int:
         """0 unless it has been told the time, and has been running ever since.
@@ -54,6 +55,7 @@ class NodeClock(SteadyClock):
         self._ticked_at = now = self.clock.now()
         if not now_ms:
             return
+        self.sure_ms = now_ms
         if (
             saved is None
             or (passed_s := now - saved.elapsed_s) >= SAVE_EVERY_S
