@@ -5,11 +5,13 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from shardkv_proto.admin import DropTable
+from shardkv_proto.admin import DropTable, GetPlan, RekeyTable, SteerPlan
 from shardkv_proto.clock import SteadyClock
 from shardkv_proto.keys import END
 from shardkv_proto.operations import ABSENT, Change, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row, fields_of
+from shardkv_proto.schema import Schema
+from shardkv_server.core.clock import NodeClock
 from shardkv_server.core.expiry.reaper import Reaper
 from shardkv_server.core.requests.evaluation import Evaluation
 from shardkv_server.core.requests.reads import Scan
@@ -124,6 +126,45 @@ def test_a_backups_count_hides_rows_from_stale_reads_and_deletes_nothing(rig):
     rig.run(3)
     assert rig.get([1], rig.backup)[0].values == [b""]
     assert len(rig.stored(rig.backup)) == len(rig.stored(rig.primary)) == 1
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_node_that_lacks_the_time_refuses_only_rows_that_have_an_expiry(rig, stale):
+    rig.put([1], 0)
+    rig.put([2], 2_000)
+    rig.cluster.controller.crash()
+    for node in rig.cluster.nodes:
+        node.clock.leap(6)
+    rig.run(1)
+    node = rig.backup if stale else rig.primary
+    got = rig.get([1, 2, 3], node if stale else None)
+    scans = [Scan(b"", end, stale=stale) for end in (rig.position(2), END)]
+    pages = [rig.send(node, node.core.reads.scan, scan) for scan in scans]
+    rig.run(0.3)
+    assert got[0].statuses == [Status.OK, Status.RETRY, Status.OK]
+    assert b"does not know the time" in got[0].values[1]
+    assert [page.status for (page,) in pages] == [Status.OK, Status.RETRY]
+
+
+def test_a_rekey_waits_for_the_time_to_judge_a_collision(rig, monkeypatch):
+    def order(command):
+        answers = []
+        rig.cluster.controller.submit(command, answers.append)
+        rig.run(1)
+        return answers[0]
+
+    for key, ttl_ms in [(1, 1_000), (2, 0)]:
+        position, row = encode_row(rig.table.schema, {"key": key, "alias": 7})
+        rig.write(Write(0, position, Kind.PUT, row, ttl_ms=ttl_ms))
+    rig.run(0.3)
+    monkeypatch.setattr(NodeClock, "trusted_ms", lambda self: 0)
+    plan = order(RekeyTable("t", Schema.parse(hash="alias:int"), "rekey"))
+    order(SteerPlan(plan.id, "approve"))
+    rig.run(3)
+    assert order(GetPlan(plan.id)).state == "running"
+    monkeypatch.undo()
+    rig.run(8)
+    assert order(GetPlan(plan.id)).state == "done"
 
 
 def test_a_new_primary_reaps_what_it_passed_over_as_a_backup(rig):

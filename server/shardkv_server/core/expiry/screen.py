@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
-from shardkv_proto.rows import is_due
+from shardkv_proto.rows import expiry_of, is_due
 from shardkv_server.core.context import Context
 from shardkv_server.core.expiry.reaper import evaluate_expiry, log_expiry
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.stragglers import Stragglers
 from shardkv_server.core.storage.store import Damaged
+
+_NO_TIME = "a row may have expired, and the node does not know the time yet; see `shardkv status`"
 
 
 class Screen:
@@ -31,13 +33,15 @@ class Screen:
         self._context, self._replicas, self._layout, self._stale = context, replicas, layout, stale
         self._hidden: list[bytes] = []
         self._asked: Sequence[bytes] = ()  # By a get, whose items fail one by one.
-        self._doubts: dict[bytes, str] = {}  # By position: why the row may not be gone.
+        self._doubts: dict[bytes, str] = {}  # By position: why it cannot be called there, or gone.
         self._stragglers = stragglers
         self._unsettled: dict[int, list[bytes]] = {}  # The hidden positions, by partition.
 
     def hides(self, position: bytes, stored: bytes) -> bool:
         if due := is_due(stored, self.now_ms):
             self._hidden.append(position)
+        elif not self.now_ms and expiry_of(stored):
+            self._doubts[position] = _NO_TIME
         return due
 
     def blank(self, positions: Sequence[bytes], statuses: list[Status], rows: list[bytes]) -> None:
@@ -48,6 +52,8 @@ class Screen:
                 rows[slot] = b""
 
     def answer(self, token: object, answer: Reply) -> None:
+        if self._doubts and answer.status == Status.OK:
+            answer = self._amended(answer)
         if self._stale or not self._hidden or answer.status != Status.OK:
             self._context.answer(token, answer)
             return

@@ -8,12 +8,13 @@ each stripe's mark holds its latest state. Marks are notes, and are cleared afte
 from xxhash import xxh3_128_digest
 
 from shardkv_proto.counters import check_stripe, total_of
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.rows import (
     HEADER,
     HEADER_START,
     encode_row,
+    expiry_of,
     fields_of,
     is_due,
     stored_row,
@@ -34,7 +35,9 @@ def is_mark(note: bytes) -> bool:
 
 
 class Inheritance:
-    """The effect of one parcel. Raises `InvalidRequest` for rows that the heir cannot hold."""
+    """The effect of one parcel. Raises `InvalidRequest` for rows that the heir cannot hold, and
+    `Unavailable` if that depends on a time which the node does not know.
+    """
 
     def __init__(self, primary: Primary, heir: Table, updates: list[Update]) -> None:
         self.changes: dict[bytes, tuple[bytes | None, bytes | None]] = {}  # Before and after.
@@ -65,6 +68,8 @@ class Inheritance:
             if is_gone or is_due(state, now_ms):
                 self.marks[_mark_key(place, origin)] = state[: HEADER.size]
                 return
+            if not now_ms and (expiry_of(old) or expiry_of(state)):
+                raise Unavailable("one of two rows with the same key may have expired")
             if not is_due(old, now_ms):
                 raise InvalidRequest(
                     f"rows {name_row(source, holder)} and {name_row(source, origin)} would both "

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.indexes import stored_entry
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.rows import version_of
@@ -47,7 +47,7 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
         and not primary.blocker()
         and not (context.store.is_backlogged and primary.is_overloaded)
     ):
-        with suppress(Damaged):
+        with suppress(Damaged, Unavailable):
             # Logged even if it changes nothing, since that may rest on uncommitted entries.
             if table.is_heir:
                 updates = _fitting(primary, table, updates)
