@@ -1,9 +1,10 @@
 """This machine's clocks."""
 
 import time
-from pathlib import Path
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+from shardkv_proto.host import boot_id
+
+__all__ = ["SystemClock", "boot_id"]
 
 # Elapsed time must run on while the machine is suspended. Linux calls that clock BOOTTIME.
 _ELAPSED = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -15,8 +16,3 @@ class SystemClock:
 
     def wall_ms(self) -> int:
         return time.time_ns() // 1_000_000
-
-
-def boot_id() -> str:
-    """Names the run of the machine that `SystemClock.now` counts from. Empty if nothing does."""
-    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
