@@ -78,3 +78,24 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.instance }} has not finished scrubbing for two days."
+
+      - alert: ShardkvClockWrong
+        expr: max by (job) (shardkv_clock_skew_seconds) > 5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A clock is {{ $value | humanizeDuration }} off. `shardkv clock show` says whose."
+
+      - alert: ShardkvNodesSlow
+        expr: max by (job) (shardkv_nodes_slow) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value }} nodes are slow. `shardkv status` names them."
+
+      - alert: ShardkvPartitionsCrowded
+        expr: max by (job) (shardkv_partitions_crowded) > 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value }} partitions have copies that share a host or zone. Rebalance."

@@ -123,6 +123,20 @@ def test_only_indexes_that_need_attention_are_listed(browser, site):
         page.unroute_all(behavior="ignoreErrors")
 
 
+def test_a_slow_node_says_so(browser, site):
+    def with_a_slow_node(route):
+        answer = route.fetch().json()
+        if route.request.post_data_json["type"] == "GetStatus":
+            answer["nodes"][0]["slow"] = True
+        route.fulfill(json=answer)
+
+    with visiting(browser, site.url) as page:
+        page.route("**/api", with_a_slow_node)
+        ask_again(page)
+        expect(page.locator("#nodes .badge")).to_have_text(["slow", "up", "up"])
+        page.unroute_all(behavior="ignoreErrors")
+
+
 def test_many_partitions_are_drawn_in_runs_that_can_be_seen(browser, own, site):
     with own.connect() as db:
         db.create_table("many", hash="id:int", partitions=192)

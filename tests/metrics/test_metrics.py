@@ -72,6 +72,11 @@ def test_requests_are_counted_and_timed(watched):
     assert watched.total(NODES, "copies", state="whole") == 18
 
 
+def test_a_sound_cluster_has_no_wrong_clock_and_no_crowded_partition(watched):
+    assert watched.router("clock_skew_seconds") < 5
+    assert watched.router("partitions_crowded") == 0
+
+
 def test_more_tables_make_no_more_series(watched):
     def series():
         return {(s.name, *s.labels.items()) for s in watched.samples("router1", *NODES)}

@@ -135,8 +135,9 @@ class Rebalancer:
                 long_dead = list(map(self._roster.name, self._proposals.long_dead()))
                 plans = self._views.briefs()
                 self._proposals.review_crowding()
-                problems = self._proposals.crowding.problems(plans)
-                return admin.Outlook(self._map.revision, plans, long_dead, problems)
+                crowding = self._proposals.crowding
+                problems, crowded = crowding.problems(plans), crowding.partitions
+                return admin.Outlook(self._map.revision, plans, long_dead, problems, crowded)
             case admin.MakePlan() | admin.AlterTable() | admin.SaltKey() | admin.RekeyTable():
                 plan = self._plan(order, draft)
                 return self._views.info(plan) if plan else None

@@ -1,5 +1,6 @@
 """What a router tells Prometheus: its own work, and the cluster as `shardkv status` shows it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,17 +11,23 @@ from prometheus_client import Metric
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.exposition import gauge, gauges, member_metrics, request_metrics
 from shardkv.internal.serving.meters import RequestMeter
-from shardkv_proto.admin import ClusterStatus, GetPlan, NodeStatus
+from shardkv_proto.admin import ClusterStatus, GetOutlook, GetPlan, NodeStatus, Outlook
 from shardkv_proto.errors import Error
 from shardkv_proto.indexes import IndexInfo, IndexState
 from shardkv_proto.plans import PlanBrief, PlanInfo
-from shardkv_router.admin import Admin
+from shardkv_router.admin import CONFIRM_WITHIN_S, Admin
 
 
 async def measure(feed: MapFeed, admin: Admin, relays: RequestMeter) -> list[Metric]:
     status = await admin.status()
     families = [*member_metrics(feed), *request_metrics(relays, "relayed_", "relayed")]
     families += _cluster(status)
+    if any(router.controller for router in status.routers):
+        with suppress(Error, TimeoutError):
+            async with asyncio.timeout(CONFIRM_WITHIN_S):
+                outlook = await admin.order(GetOutlook())
+            assert isinstance(outlook, Outlook)
+            families += _outlook(outlook)
     for brief in status.plans:
         if brief.state != "proposed":
             with suppress(Error):  # The controller has just gone, which the next scrape shows.
@@ -42,12 +49,20 @@ def _cluster(status: ClusterStatus) -> Iterator[Metric]:
     yield gauge("partitions_unavailable", "Those that are not serving.", ailing[True])
     yield gauge("partitions_short_of_copies", "Those that serve with too few.", ailing[False])
     yield _by_state("nodes", status.nodes, ("up", "stopping", "faulty", "down"))
+    slow = sum(node.slow and node.state == "up" for node in status.nodes)
+    yield gauge("nodes_slow", "Up, but the others go on without them.", slow)
     yield _by_state("plans", status.plans, ("proposed", "running", "paused"))
     yield _by_state("indexes", status.indexes, get_args(IndexState))
     lag_s = max((index.lag_s or 0 for index in status.indexes), default=0)
     pending = sum(index.pending or 0 for index in status.indexes)
     yield gauge("index_lag_seconds", "Of the global index that is furthest behind.", lag_s)
     yield gauge("index_pending_updates", "On their way to global indexes.", pending)
+
+
+def _outlook(outlook: Outlook) -> Iterator[Metric]:
+    skew_s, crowded = outlook.clock_skew_ms / 1000, outlook.crowded_partitions
+    yield gauge("clock_skew_seconds", "Of the clock that is furthest from cluster time.", skew_s)
+    yield gauge("partitions_crowded", "Those whose copies needlessly share a place.", crowded)
 
 
 def _by_state(

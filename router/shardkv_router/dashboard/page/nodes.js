@@ -4,7 +4,7 @@ import { byId, h, show } from "./dom.js";
 import { counted, number, rate, size } from "./format.js";
 import { adminButton, badge, bar, colourOf, grouped } from "./parts.js";
 
-const TONES = { up: "good", stopping: "warn" };
+const TONES = { up: "good", slow: "warn", stopping: "warn" };
 const LOAD_SCALE_MIN = 100; // Or a trickle would fill the bar.
 
 export function showNodes({ nodes, plans }, heat, refusal) {
@@ -18,10 +18,11 @@ export function showNodes({ nodes, plans }, heat, refusal) {
   const card = (node) => {
     const load = loads.get(node.name);
     const heard = node.used_bytes > 0;
+    const state = node.slow && node.state === "up" ? "slow" : node.state;
     return h("li.node", { style: colourOf(node.name, nodes), title: node.address },
       h("div.heading",
         h("strong", h("span.swatch"), node.name),
-        badge(TONES[node.state] ?? "bad", node.state)),
+        badge(TONES[state] ?? "bad", state)),
       hasHosts && h("p.quiet", `Host ${node.host || "unknown"}`),
       figure("Data", heard ? size(node.bytes) : "–", node.bytes, most.bytes),
       figure("Load", load === undefined ? "–" : rate(load), load ?? 0, most.load),
