@@ -12,6 +12,7 @@ from shardkv_deploy.processes import Ports
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
 from tests.dashboard.sites import Site
+from tests.rebalancing.test_hosts import Machines
 from tests.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -74,7 +75,11 @@ def test_requests_are_counted_and_timed(watched):
 
 def test_a_sound_cluster_has_no_wrong_clock_and_no_crowded_partition(watched):
     assert watched.router("clock_skew_seconds") < 5
-    assert watched.router("partitions_crowded") == 0
+    assert watched.router("partitions_crowded") == watched.router("nodes_slow") == 0
+
+
+def test_the_controller_counts_crowded_partitions():
+    assert Machines().order(admin.GetOutlook()).crowded_partitions == 18
 
 
 def test_more_tables_make_no_more_series(watched):
