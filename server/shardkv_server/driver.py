@@ -26,7 +26,7 @@ from shardkv_server.disk.worker import Worker
 from shardkv_server.peers import Peers
 
 DISK_RETRY_S = 1.0
-SYNC_STALL_S = 5.0
+STALL_S = {"log": 5.0, "data": 10.0}  # One write to each file. A checkpoint is the larger.
 STARVED_FACTOR = 8  # A tick is so many times later than the node's own work explains.
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Driver:
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
         self._sync_is_due = asyncio.Event()
         self._checkpoint_is_due = asyncio.Event()
-        self._syncing_since: float | None = None
+        self._writing_since: dict[str, float] = {}
         self._faults: dict[str, str] = {}
 
     @property
@@ -63,8 +63,10 @@ class Driver:
         """Why the node cannot write, if it cannot."""
         if self._faults:
             return next(iter(self._faults.values()))
-        stalled = self._syncing_since and self._loop.time() - self._syncing_since > SYNC_STALL_S
-        return f"its disk has not finished a sync in {SYNC_STALL_S:.0f} s" if stalled else ""
+        for file, began in self._writing_since.items():
+            if time.perf_counter() - began > STALL_S[file]:
+                return f"a write to its {file} file has not finished in {STALL_S[file]:.0f} s"
+        return ""
 
     async def run(self) -> None:
         """Until cancelled, or until the core breaks."""
@@ -133,9 +135,7 @@ class Driver:
         with closing(Worker("log")) as thread:
             while True:
                 await self._wait(self._sync_is_due, lambda: self.node.sync_is_due)
-                self._syncing_since = self._loop.time()
                 await self._insist("log", thread.run, partial(write, self.node.begin_sync()))
-                self._syncing_since = None
                 self.step(self.node.finish_sync)
 
     async def _checkpoint(self) -> NoReturn:
@@ -155,22 +155,23 @@ class Driver:
     ) -> None:
         """Write until it works. A failed write harms nothing that was written before."""
         while True:
+            self._writing_since[file] = began = time.perf_counter()
             try:
-                began = time.perf_counter()
                 await write(*arguments)
                 self.syncs[file].add(time.perf_counter() - began)
                 break
             except (lmdb.Error, OSError) as error:
                 if file not in self._faults:
                     self._faults[file] = (
-                        f"it cannot write to {self.directory.path}: {self._why(error)}"
+                        f"it cannot write to {self.directory.path}: {self._why(file, error)}"
                     )
                     log.error("out of service: %s", self._faults[file])
                     self.has_news.set()
                 await asyncio.sleep(DISK_RETRY_S)
+        del self._writing_since[file]
         if self._faults.pop(file, None):
             log.info("the %s file can be written again", file)
             self.has_news.set()
 
-    def _why(self, error: lmdb.Error | OSError) -> str:
-        return "the disk is full" if is_disk_full(self.directory.path) else str(error)
+    def _why(self, file: str, error: lmdb.Error | OSError) -> str:
+        return "the disk is full" if is_disk_full(self.directory.path / file) else str(error)

@@ -1,14 +1,16 @@
-"""A router's question that reaches a node before the map does."""
+"""What a node says of itself: to a question that overtakes the map, and of a disk that hangs."""
 
 import asyncio
+import threading
 
 import pytest
 
 from shardkv.internal.credentials import PLAIN
 from shardkv_proto.inquiries import Inspect
 from shardkv_server import inquiries
+from shardkv_server.disk import datafile
 from shardkv_server.disk.directory import open_directory
-from shardkv_server.driver import Driver
+from shardkv_server.driver import STALL_S, Driver
 
 
 @pytest.fixture
@@ -33,3 +35,29 @@ async def test_a_node_that_gets_no_map_still_reports(driver, monkeypatch, live, 
     monkeypatch.setattr(inquiries, "CATCH_UP_S_MAX", patience_s)
     driver.feed.set_live(live)
     assert (await inquiries.answer_inquiry(driver, Inspect(revision=2))).revision == 0
+
+
+@pytest.mark.parametrize("file", ["log", "data"])
+async def test_a_write_that_hangs_is_a_fault_until_it_ends(driver, monkeypatch, file):
+    may_end, context = threading.Event(), driver.node.context
+    monkeypatch.setitem(STALL_S, file, 0.01)
+    if file == "log":
+        monkeypatch.setattr(driver.directory.log, "write", lambda _: may_end.wait())
+        monkeypatch.setattr(
+            type(driver.node), "sync_is_due", property(lambda _: not may_end.is_set())
+        )
+    else:
+        monkeypatch.setattr(datafile, "_commit", lambda _: may_end.wait())
+        driver.step(context.store.hurry)
+    running = asyncio.create_task(driver.run())
+    try:
+        async with asyncio.timeout(30):
+            while f"its {file} file has not finished" not in driver.fault:
+                await asyncio.sleep(0.01)
+            may_end.set()
+            while driver.fault:
+                await asyncio.sleep(0.01)
+    finally:
+        may_end.set()
+        running.cancel()
+        await asyncio.wait([running])
