@@ -15,6 +15,8 @@ CopyState: TypeAlias = Literal[
     "damaged",
 ]
 
+PUT_BACK = "put-back"  # What an operator renames a folder that was set aside to.
+
 
 class _Inquiry(Struct, frozen=True, tag=True):
     pass
@@ -50,6 +52,18 @@ class CopyReport(Struct, frozen=True, omit_defaults=True):
     disputed: tuple[str, ...] = ()  # From a primary: the nodes whose copies differ from its own.
 
 
+class SetAside(Struct, frozen=True):
+    """A folder in which a node keeps a data file that it gave up."""
+
+    path: str
+    size_bytes: int
+    cause: str
+    may_put_back: bool  # It has a data file, which has not been tried.
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.size_bytes / 1e6:,.1f} MB)"
+
+
 class NodeReport(Struct, frozen=True):
     revision: int  # Of the map that the node holds.
     used_bytes: int  # Pages in use in the data file.
@@ -61,6 +75,7 @@ class NodeReport(Struct, frozen=True):
     cluster: Cluster | None = None  # As its map has it.
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
     damage: str = ""  # The latest that it has found, if that was lately.
+    set_aside: tuple[SetAside, ...] = ()
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:

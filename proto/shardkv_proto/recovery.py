@@ -48,6 +48,7 @@ class Candidates(Struct, frozen=True):
     partition: int
     copies: list[Candidate]  # The furthest first.
     global_indexes: list[str]
+    put_back: str = ""  # How to get at rows in data files that were set aside, if there are any.
 
 
 class Trusted(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from shardkv_proto.admin import (
     RouterStatus,
 )
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
+from shardkv_proto.inquiries import PUT_BACK, CopyReport, NodeReport, copies_in
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_router.indexes import index_infos
 
@@ -40,12 +41,22 @@ def _slowness(name: str) -> _Ailment:
     )
 
 
+def put_back_advice(nodes: Mapping[StorageId, Node], reports: Reports, partition: Partition) -> str:
+    """Empty unless one of the partition's nodes has set aside a data file that may hold it."""
+    steps = []
+    for node in filter(reports.__contains__, partition.replicas):
+        if folders := " or ".join(str(f) for f in reports[node].set_aside if f.may_put_back):
+            steps.append(f"stop {nodes[node].name}, rename {folders} to {PUT_BACK}, and start it")
+    return f"put back the data file that was set aside: {'; or '.join(steps)}" if steps else ""
+
+
 class _Survey:
     def __init__(
         self, cluster_map: ClusterMap, reports: Reports, outlook: Outlook | None = None
     ) -> None:
         self.outlook = outlook or Outlook(cluster_map.revision, [], [])
         self.nodes = cluster_map.nodes
+        self.partitions = cluster_map.partitions
         self.reports = reports
         self.copies = copies_in(reports)
 
@@ -54,6 +65,20 @@ class _Survey:
             if name in plan.replaces:
                 return f"`{plan.next_command}` makes its copies anew"
         return ""
+
+    def disposal(self, node: Node, folders: str) -> str:
+        """The refill may need their space, so they must not wait for it to end."""
+        if all(self.has_whole_copy(p) for p in self.partitions.values() if node.id in p.replicas):
+            return f"delete {folders} now, since every partition has a whole copy elsewhere"
+        return f"keep {folders} until every partition has a whole copy elsewhere"
+
+    def has_whole_copy(self, partition: Partition) -> bool:
+        copies = (self.copies.get((node, partition.id)) for node in partition.in_sync)
+        return any(copy and copy.state == "whole" for copy in copies)
+
+    def last_resort(self, partition: Partition) -> str:
+        put_back = put_back_advice(self.nodes, self.reports, partition)
+        return f"{put_back}; then {_TRUST}" if put_back else _TRUST
 
     def node_ailment(self, node: Node) -> _Ailment | None:
         name = node.name
@@ -71,10 +96,11 @@ class _Survey:
             case "stopping":
                 return _Ailment(f"{name} is stopping", f"start {name} again once it has stopped")
             case "faulty":
-                return _Ailment(
-                    f"{name} cannot write to its disk ({node.fault})",
-                    f"free space on the disk of {name}, or repair it",
-                )
+                advice = f"free space on the disk of {name}, or repair it"
+                if (report := self.reports.get(node.id)) and report.set_aside:
+                    folders = " and ".join(map(str, report.set_aside))
+                    advice += f"; {self.disposal(node, folders)}"
+                return _Ailment(f"{name} cannot write to its disk ({node.fault})", advice)
             case "retired":
                 return _Ailment(
                     f"{name} came back without its data",
@@ -121,7 +147,7 @@ class _Survey:
             )
             return [], True, _Ailment("every copy is lost", advice)
         if all(self.nodes[node].state == "retired" for node in partition.in_sync):
-            return [], True, _Ailment("every in-sync copy is lost", _TRUST)
+            return [], True, _Ailment("every in-sync copy is lost", self.last_resort(partition))
         found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
         sound = [node for node, ailment in found.items() if ailment is None]
         learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
@@ -140,7 +166,7 @@ class _Survey:
             "; ".join(ailment.advice for ailment in ailments),
         )
         if all(self.is_out(partition, node) for node in partition.in_sync):
-            last_resort = f"if no in-sync copy can come back, {_TRUST}"
+            last_resort = f"if no in-sync copy can come back, {self.last_resort(partition)}"
             ailment = ailment._replace(advice=f"{ailment.advice}; {last_resort}")
         return sound, not serving or len(sound) < partition.quorum, ailment
 
@@ -149,6 +175,11 @@ class _Survey:
         name, report = node.name, self.reports.get(node.id)
         if node.slow and node.is_running:
             yield _slowness(name)
+        for folder in report.set_aside if report else ():
+            yield _Ailment(
+                f"{name} has set aside {PurePath(folder.path).name} ({folder.cause})",
+                f"check the disk of {name}, and {self.disposal(node, str(folder))}",
+            )
         if report and report.damage:
             yield _Ailment(
                 f"{name} has found old or damaged data within the last hour",

@@ -26,6 +26,7 @@ from shardkv_server.core import salvage, survey
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.storage.store import Damaged
+from shardkv_server.disk import replacement
 from shardkv_server.driver import Driver
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ async def _answer(driver: Driver, inquiry: Inquiry) -> object:
         context = driver.node.context
         return context.traffic.touches(context.clock.now(), inquiry.layout, inquiry.within_s)
     if isinstance(inquiry, CheckNode):
-        return await _between_requests(driver, driver.node.scrubber.check_shared())
+        return await _between_requests(driver.node.scrubber.check_shared())
     if isinstance(inquiry, Recollect):
         node = driver.node
         return salvage.recollect(node.context, node.replicas, in_touch=driver.feed.live)
@@ -61,13 +62,13 @@ async def _answer(driver: Driver, inquiry: Inquiry) -> object:
     if isinstance(inquiry, Sift) and replica:
         return await _sift(driver, replica, inquiry.drop)
     if isinstance(inquiry, CheckCopy) and replica:
-        return await _between_requests(driver, survey.check(driver.node.scrubber, replica.copy))
+        return await _between_requests(survey.check(driver.node.scrubber, replica.copy))
     if replica is None or not replica.copy.is_whole:
         raise Unavailable(f"the node has no whole copy of partition {inquiry.partition}")
     if isinstance(inquiry, FindSplit):
-        return await _between_requests(driver, survey.find_split(replica, inquiry))
+        return await _between_requests(survey.find_split(replica, inquiry))
     if isinstance(inquiry, Weigh):
-        return await _between_requests(driver, survey.weigh(replica))
+        return await _between_requests(survey.weigh(replica))
     assert isinstance(inquiry, CompareCopies)
     return await _compare(driver, replica, inquiry.trust_primary)
 
@@ -83,7 +84,7 @@ async def _catch_up(driver: Driver, revision: int) -> None:
 def _inspect(driver: Driver, layout: int | None) -> NodeReport:
     node, context = driver.node, driver.node.context
     used, reusable = driver.directory.data.sizes()
-    disk = shutil.disk_usage(driver.directory.path)
+    disk = shutil.disk_usage(driver.directory.path / "data")
     replicas = [r for r in node.replicas.values() if layout in (None, r.copy.record.layout)]
     now, scrubbed_at = context.clock.now(), node.scrubber.finished_at
     damaged_at, damage = context.damage
@@ -98,6 +99,7 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         cluster=context.map.cluster,
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),
         damage=damage if now - damaged_at < DAMAGE_SHOWN_S else "",
+        set_aside=replacement.folders_set_aside(driver.directory.path),
     )
 
 
@@ -116,7 +118,7 @@ async def _compare(driver: Driver, replica: Replica, trust_primary: bool) -> dic
 async def _sift(driver: Driver, replica: Replica, drop: bool) -> Remains:
     """The damage is on disk, so it is looked for there, and is gone only when it is gone there."""
     await _checkpoint(driver)
-    remains = await _between_requests(driver, salvage.sift(replica, drop=drop))
+    remains = await _between_requests(salvage.sift(replica, drop=drop))
     await _checkpoint(driver)
     return remains
 
@@ -127,7 +129,7 @@ async def _checkpoint(driver: Driver) -> None:
     await stored.wait()
 
 
-async def _between_requests(driver: Driver, pages: survey.Paged[T]) -> T:
+async def _between_requests(pages: survey.Paged[T]) -> T:
     while True:
         try:
             next(pages)

@@ -1,6 +1,7 @@
 """A data file that is beyond use is set aside, and the node goes on under the same storage id."""
 
 import asyncio
+import errno
 import mmap
 import os
 import random
@@ -12,6 +13,7 @@ import sys
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import lmdb
 import pytest
@@ -21,7 +23,7 @@ from shardkv_proto.lmdbpages import flaw_in
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.journal import LogWrite
 from shardkv_server.core.storage.store import Damaged, Span
-from shardkv_server.disk import crashes, replacement
+from shardkv_server.disk import crashes, replacement, retirement
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.disk.environment import open_environment
@@ -111,6 +113,24 @@ def test_a_file_that_cannot_be_opened_is_set_aside(tmp_path, filled, caplog, kin
     assert f"set aside in {tmp_path / 'damaged-1'}" in caplog.text
 
 
+def test_a_file_that_the_disk_fails_to_read_at_a_start_is_set_aside(tmp_path, filled):
+    sound, real = file_of(tmp_path).read_bytes(), Path.open
+
+    def failing(path, *arguments, **options):
+        if path == file_of(tmp_path):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(Path, "open", failing)
+        storage_id(tmp_path)
+    assert_replaced(tmp_path, filled, sound)
+    (folder,) = replacement.folders_set_aside(tmp_path)
+    assert (folder.path, folder.may_put_back) == (str(tmp_path / "damaged-1"), True)
+    assert "cannot be read (Input/output error)" in folder.cause
+    assert len(sound) < folder.size_bytes < 2 * len(sound)
+
+
 def test_no_changed_bit_of_an_identity_changes_the_storage_id(tmp_path, filled):
     sound = identity(tmp_path, "log")
     for at in range(len(sound)):
@@ -174,7 +194,7 @@ def test_a_file_that_is_put_back_gives_what_can_be_read(tmp_path, filled, kind):
     misspell(b"row 02000", b"bad 02000")(tmp_path)
     damaged = file_of(tmp_path).read_bytes()
     storage_id(tmp_path)
-    (tmp_path / "damaged-1").rename(tmp_path / replacement.PUT_BACK)
+    (tmp_path / "damaged-1").rename(tmp_path / "put-back")
     for step in count() if kind == "name" else ():  # Each try gets a step further.
         with pytest.MonkeyPatch.context() as patched, suppress(Crash):
             crashing_at(step, patched)
@@ -187,6 +207,58 @@ def test_a_file_that_is_put_back_gives_what_can_be_read(tmp_path, filled, kind):
     assert found == ROWS[1_000:2_000] + ROWS[2_001:]
     assert [each.name for each in sorted(tmp_path.glob("*-*"))] == ["damaged-1", "damaged-2"]
     assert file_of(tmp_path / "damaged-1").read_bytes() == damaged
+
+
+@pytest.fixture
+def disks(tmp_path, filled, tmp_path_factory, monkeypatch):
+    """Where `data/` and `log/` are linked to. No rename leaves either."""
+    disks, real = tmp_path_factory.mktemp("disks"), os.rename
+    for part in ("data", "log"):
+        (tmp_path / part).symlink_to((tmp_path / part).rename(disks / part))
+
+    def disk_of(path):
+        folder = Path(path).parent.resolve()
+        return [folder.is_relative_to(disk) for disk in disks.iterdir()]
+
+    def rename(source, target):
+        if disk_of(source) != disk_of(target):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    return disks
+
+
+def test_files_on_other_disks_are_set_aside_put_back_and_erased_there(tmp_path, filled, disks):
+    HARMS["name"][0](tmp_path)
+    damaged = file_of(tmp_path).read_bytes()
+    for step in count():  # Each try gets a step further.
+        with pytest.MonkeyPatch.context() as patched, suppress(Crash):
+            crashing_at(step, patched)
+            storage_id(tmp_path)
+            break
+    assert_replaced(tmp_path, filled, damaged)
+    assert (disks / "data/damaged-1/data.mdb").read_bytes() == damaged
+    own, of_data, _ = replacement.folders_set_aside(tmp_path)
+    assert own.size_bytes < len(damaged) <= of_data.size_bytes
+    assert (own.may_put_back, of_data.may_put_back) == (True, False)
+
+    (tmp_path / "damaged-1").rename(tmp_path / "put-back")
+    with open_directory(tmp_path, "node1") as directory:
+        assert directory.data.get(ROWS[-1][0]) == ROWS[-1][1]
+    assert file_of(tmp_path).resolve() == file_of(disks)
+
+    (disks / "data/lost+found").mkdir()
+    retirement.erase(tmp_path, "farewell")
+    assert [each.name for each in disks.glob("*/*")] == ["lost+found"]
+
+
+def test_a_half_without_its_other_stays_on_its_disk(tmp_path, filled, disks):
+    for each in (disks / "log").iterdir():
+        each.unlink()
+    assert storage_id(tmp_path) != filled
+    assert file_of(tmp_path).resolve() == file_of(disks)
+    assert ROWS[0][1] in (disks / f"data/data.unmatched-{filled}/data.mdb").read_bytes()
 
 
 def test_no_earlier_file_is_overwritten_and_their_number_is_bounded(tmp_path, filled, monkeypatch):

@@ -13,6 +13,8 @@ import pytest
 import shardkv
 from shardkv_deploy.local import LocalCluster
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_server.disk import retirement
+from tests.node.test_files import storage_id
 from tests.waiting import wait_until
 
 
@@ -91,8 +93,23 @@ def full_disk(scratch):
         assert (verification.ok, verification.rows, verification.copies) == (True, 8_000, 36)
 
 
+def mount_points(scratch):
+    """A disk for the data file, and for the log a bind mount, which looks like any folder."""
+    path = scratch / "node1"
+    for folder in (path / "data", path / "log", scratch / "bound"):
+        folder.mkdir(parents=True)
+    run("mount", "-t", "tmpfs", "tmpfs", path / "data")
+    run("mount", "--bind", scratch / "bound", path / "log")
+    id = storage_id(path)
+    (path / "data/data.mdb").write_bytes(b"beyond use")
+    assert storage_id(path) == id
+    assert (path / "damaged-1/data/data.mdb").read_bytes() == b"beyond use"
+    retirement.erase(path, "farewell")
+    assert not list(path.glob("*/*"))
+
+
 @pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
-@pytest.mark.parametrize("scenario", [power_cut, full_disk])
+@pytest.mark.parametrize("scenario", [power_cut, full_disk, mount_points])
 def test_no_acknowledged_write_is_lost(scenario, tmp_path):
     run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)
 

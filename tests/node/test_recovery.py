@@ -148,6 +148,9 @@ def test_a_node_whose_own_records_are_damaged_starts_over_by_itself(cluster, db,
     assert cluster.pid("node2")
     assert not db.status().plans
     assert b"peer_addrest" in (data.parent / "damaged-1/data/data.mdb").read_bytes()
+    assert f"delete {data.parent}/damaged-1 (" in str(db.status().problems)
+    shutil.rmtree(data.parent / "damaged-1")
+    assert "damaged-1" not in str(db.status().problems)
     verification = db.verify(name)
     assert (verification.ok, verification.rows, verification.copies) == (True, 500, 9)
 
@@ -202,14 +205,17 @@ def test_a_tables_only_copy_is_recovered_from_a_file_that_was_set_aside():
                 content[page : page + mmap.PAGESIZE] = bytes(mmap.PAGESIZE)
             content[20] ^= 2  # LMDB's version, since the page alone would take two crashes.
             (data / "data.mdb").write_bytes(content)
-        wait_until(lambda: any(problem.unavailable for problem in db.status().problems))
+        shell, step = Shell(SHARDKV_CLUSTER=cluster.address), f"rename {data.parent}/damaged-1 ("
+        wait_until(lambda: any(p.unavailable and step in p.advice for p in db.status().problems))
+        assert "set aside damaged-1 (the data file is beyond use" in str(db.status().problems)
+        assert step in shell.run(f"recover partition {sound.partitions()[0].id}").stderr
         cluster.stop("node1")
         (data.parent / "damaged-1").rename(data.parent / "put-back")
         cluster.start("node1")
         wait_until(lambda: db.status().nodes[0].state == "up")
-        shell = Shell(SHARDKV_CLUSTER=cluster.address)
         for table in (sound, harmed):
-            shell.run(f"recover partition {table.partitions()[0].id} --trust node1 --yes")
+            trusted = shell.run(f"recover partition {table.partitions()[0].id} --trust node1 --yes")
+            assert "put back" not in trusted.stderr
         cluster.wait_healthy()
         assert holds(sound, 100)
         lost = set(range(500)) - {row["id"] for row in harmed.scan()}

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Problem
-from shardkv_proto.inquiries import CopyReport, NodeReport
+from shardkv_proto.inquiries import CopyReport, NodeReport, SetAside
 from shardkv_proto.records import encode_record, key_of
 from shardkv_router.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
@@ -94,6 +94,31 @@ def test_the_map_alone_does_not_make_a_cluster_healthy(rig, fields, cause):
     found = status(rig, a=fields)
     assert not found.healthy
     assert {problem.cause for problem in found.problems} == {cause}
+
+
+def with_folder(rig, **overrides):
+    heard = reports(rig, **overrides)
+    folder = SetAside("/a/damaged-1", 2_500_000, "cut short", may_put_back=True)
+    return heard | {"a": replace(heard["a"], set_aside=(folder,))}
+
+
+def test_a_folder_that_was_set_aside_can_go_before_the_refill_ends(rig):
+    heard = with_folder(rig, a={"state": "copying"})
+    full = replace(rig.map.nodes["a"], state="faulty", fault="the disk is full")
+    rig.map.apply(rig.revision + 1, {key_of(full): encode_record(full)})
+    *of_partitions, of_folder = cluster_status(rig.map, heard, "").problems
+    assert of_folder.cause == "a has set aside damaged-1 (cut short)"
+    assert "the disk is full" in of_partitions[0].cause
+    for problem in (of_partitions[0], of_folder):
+        assert "delete /a/damaged-1 (2.5 MB) now" in problem.advice
+        assert "put back" not in problem.advice
+
+
+def test_a_folder_that_may_hold_the_last_copy_is_to_be_kept_and_put_back(rig):
+    heard = with_folder(rig, **{id: {"state": "old", "serving": False} for id in "abc"})
+    lost, of_folder = cluster_status(rig.map, heard, "").problems
+    assert "stop a, rename /a/damaged-1 (2.5 MB) to put-back" in lost.advice
+    assert "keep /a/damaged-1" in of_folder.advice
 
 
 def test_a_frozen_node_is_named(rig):

@@ -110,6 +110,8 @@ def partition(session: Session, id: int, node: str | None, empty: bool, yes: boo
         _print_candidates(found)
     elif node is None:
         print_json(msgspec.to_builtins(found))
+    if found.put_back:
+        note(f"before you trust a copy, {found.put_back}")
     if node is None:
         note(f"to go on from one of these: shardkv recover partition {id} --trust NODE")
         return

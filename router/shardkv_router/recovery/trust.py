@@ -16,13 +16,15 @@ from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_proto.recovery import Candidate, Candidates, Remains, Trusted
 from shardkv_router.controller.refounding import INDEX_PROBLEM, successor
 from shardkv_router.peers import Peers
+from shardkv_router.status import Reports, put_back_advice
 
 Order = Callable[[Refound | CreateIndex], Awaitable[object]]
 
 
 async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Candidates:
     table, partition = _find(cluster_map, id)
-    await _check_lost(peers, cluster_map, partition)
+    reports = await peers.inspect_nodes(cluster_map, partition.layout)
+    _check_lost(cluster_map, reports, partition)
 
     async def candidate(node: Node) -> Candidate:
         state, remains = str(node.state), None
@@ -41,7 +43,8 @@ async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Can
 
     copies = await asyncio.gather(*(candidate(cluster_map.nodes[n]) for n in partition.replicas))
     indexes = [index.name for index in table.live_indexes if index.scope == "global"]
-    return Candidates(table.name, id, sorted(copies, key=reach, reverse=True), indexes)
+    put_back = put_back_advice(cluster_map.nodes, reports, partition)
+    return Candidates(table.name, id, sorted(copies, key=reach, reverse=True), indexes, put_back)
 
 
 async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -> Trusted:
@@ -50,7 +53,8 @@ async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -
     new = successor(cluster_map, command.partition)
     if new is None or node.id not in new.founders:
         _, partition = _find(cluster_map, command.partition)
-        unsound = await _check_lost(peers, cluster_map, partition)
+        reports = await peers.inspect_nodes(cluster_map, partition.layout)
+        unsound = _check_lost(cluster_map, reports, partition)
         remains = None
         if node.id in partition.replicas:
             remains = await peers.inquire(node, Sift(partition.id, drop=True), Remains)
@@ -110,11 +114,10 @@ def _running(cluster_map: ClusterMap, name: str) -> Node:
     raise NotFound(f"no node named {name!r} is up")
 
 
-async def _check_lost(
-    peers: Peers, cluster_map: ClusterMap, partition: Partition
+def _check_lost(
+    cluster_map: ClusterMap, reports: Reports, partition: Partition
 ) -> tuple[StorageId, ...]:
     """Raises if an in-sync copy may be whole. Returns the members that are running without one."""
-    reports = await peers.inspect_nodes(cluster_map, partition.layout)
     members = [cluster_map.nodes[node] for node in partition.in_sync]
     running = [node for node in members if node.is_running]
     for node in running:

@@ -11,12 +11,14 @@ import lmdb
 
 from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error
+from shardkv_proto.inquiries import PUT_BACK
 from shardkv_proto.records import StorageId
 from shardkv_server.disk import crashes, identity, replacement, retirement
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import Unreadable, open_environment
 from shardkv_server.disk.identity import FORMAT, Blank, Identity
 from shardkv_server.disk.logfile import LogFile
+from shardkv_server.disk.parts import PARTS, make_folder, move_files
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
 
 
 def _put_back(path: Path, name: str) -> None:
-    source = path / replacement.PUT_BACK
+    source = path / PUT_BACK
     if source.exists():
         found = _read(identity.read_from_log, source / "log", name)
         if not isinstance(found, Identity):
@@ -86,9 +88,11 @@ def _existing_id(path: Path, name: str, crashed: str) -> StorageId | None:
                 f"the log: {of_log or 'none'}); start the node on an empty directory, to be "
                 "refilled from the other copies"
             )
-    for part, found in zip(replacement.PARTS, (of_data, of_log), strict=True):
+    for part, found in zip(PARTS, (of_data, of_log), strict=True):
         if isinstance(found, Identity):
-            aside = (path / part).rename(path / f"{part}.unmatched-{found.id}")
+            aside = path / f"{part}.unmatched-{found.id}"
+            make_folder(aside, path / part, path / part / aside.name)
+            move_files(path / part, aside)
             log.warning("%s lost its other half, so the node starts empty; kept as %s", part, aside)
     return None
 

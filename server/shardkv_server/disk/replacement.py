@@ -13,24 +13,26 @@ tell the node which copies have lost anything.
 
 import logging
 import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from shardkv_proto.datadir import sync, sync_directory, write_file
 from shardkv_proto.errors import Error
+from shardkv_proto.inquiries import PUT_BACK, SetAside
 from shardkv_proto.lmdbpages import remains_of
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import CHECKPOINT_BYTES, ITEM_OVERHEAD_BYTES, Item
 from shardkv_server.disk import crashes
 from shardkv_server.disk.environment import checked
 from shardkv_server.disk.identity import Identity, create, write_to_data
+from shardkv_server.disk.parts import PARTS, files_in, make_folder, move, move_files
 
 ASIDE_PREFIX = "damaged-"
 ASIDE_MAX = 20  # A disk that spoils every file must not be filled with them.
-PUT_BACK = "put-back"  # What an operator renames a folder that was set aside to.
-PARTS = ("data", "log")
-_DRAFT, _DECIDED, _FRESH, _CAUSE = "replacing.new", "replacing", "fresh", "cause.txt"
-_WAS_PUT_BACK = "was-put-back"
+_DRAFT, _DECIDED, _CAUSE = "replacing.new", "replacing", "cause.txt"
+_FRESH, _ENTERING = "fresh", "entering"  # The fresh pair, before and after the old one has left.
+_WAS_PUT_BACK = "was-put-back"  # In a folder that was, and in the one that made way for it.
 _OLD_DIRECTORY = (keyspace.GENERATION, (-1).to_bytes(8, signed=True))
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ def prepare_putting_back(path: Path, identity: Identity) -> None:
             write_to_data(fresh / "data", identity, batch)
             batch, size_bytes = [], 0
     write_to_data(fresh / "data", identity, batch)
-    for copied in shutil.copytree(source / "log", fresh / "log").iterdir():
+    for copied in shutil.copytree(source / "log", fresh / "log", dirs_exist_ok=True).iterdir():
         with copied.open("rb") as file:
             sync(file.fileno())
     sync_directory(fresh / "log")
@@ -70,49 +72,77 @@ def prepare_putting_back(path: Path, identity: Identity) -> None:
 
 
 def _begin(path: Path) -> Path:
-    draft = path / _DRAFT
-    if draft.exists():
+    _delete_drafts(path)
+    fresh = path / _DRAFT / _FRESH
+    fresh.parent.mkdir(mode=0o700)
+    fresh.mkdir(mode=0o700)
+    for part in PARTS:
+        make_folder(fresh / part, path / part, path / part / _DRAFT)
+    return fresh
+
+
+def _delete_drafts(path: Path) -> None:
+    for draft in _within(path, _DRAFT):
         shutil.rmtree(draft)
-    draft.mkdir(mode=0o700)
-    (draft / _FRESH).mkdir(mode=0o700)
-    return draft / _FRESH
+
+
+def _within(path: Path, pattern: str) -> list[Path]:
+    return [each for part in ("", *PARTS) for each in sorted((path / part).glob(pattern))]
 
 
 def _decide(path: Path, cause: str) -> None:
     write_file(path / _DRAFT / _CAUSE, f"{cause}\n".encode())
-    _move(path / _DRAFT, path / _DECIDED)
+    move(path / _DRAFT, path / _DECIDED)
 
 
 def complete(path: Path) -> None:
     folder = path / _DECIDED
     if not folder.exists():
         return
-    for part in PARTS:
-        if (folder / _FRESH / part).exists():
-            if (path / part).exists():
-                _move(path / part, folder / part)
-            _move(folder / _FRESH / part, path / part)
     if (folder / _FRESH).exists():
-        (folder / _FRESH).rmdir()
+        for part in PARTS:
+            make_folder(folder / part, path / part, _free_name(path / part))
+            move_files(path / part, folder / part)
+        move(folder / _FRESH, folder / _ENTERING)
+    if (folder / _ENTERING).exists():
+        for part in PARTS:
+            move_files(folder / _ENTERING / part, path / part)
+        _delete_drafts(path)
+        shutil.rmtree(folder / _ENTERING)
     if (folder / _WAS_PUT_BACK).exists() and (path / PUT_BACK).exists():
-        _move(path / PUT_BACK, _free_name(path))
+        write_file(path / PUT_BACK / _WAS_PUT_BACK, b"")
+        move(path / PUT_BACK, _free_name(path))
     crashes.forget(path)
     aside = _free_name(path)
     log.error(
         "%s. It is set aside in %s, with its log, and the node is being refilled from the other "
-        "copies. Delete that folder once `shardkv status` is healthy",
-        (folder / _CAUSE).read_text(errors="replace").strip(),
+        "copies, which may need that space. Delete the folder as soon as every partition has a "
+        "whole copy elsewhere: `shardkv status` says when",
+        _cause_in(folder),
         aside,
     )
-    _move(folder, aside)
+    move(folder, aside)
+
+
+def folders_set_aside(path: Path) -> tuple[SetAside, ...]:
+    found = []
+    for folder in _within(path.absolute(), f"{ASIDE_PREFIX}*"):
+        with suppress(OSError):  # It is being deleted.
+            holders = [folder, *(folder / p for p in PARTS if not (folder / p).is_symlink())]
+            size_bytes = sum(file.stat().st_size for each in holders for file in files_in(each))
+            has_file = (folder / "data/data.mdb").exists()
+            may_put_back = has_file and not (folder / _WAS_PUT_BACK).exists()
+            found.append(SetAside(str(folder), size_bytes, _cause_in(folder), may_put_back))
+    return tuple(found)
+
+
+def _cause_in(folder: Path) -> str:
+    try:
+        return (folder / _CAUSE).read_text(errors="replace").strip()
+    except OSError:  # As in a folder within `data/` or `log/`.
+        return "it holds files that were replaced"
 
 
 def _free_name(path: Path) -> Path:
     names = (path / f"{ASIDE_PREFIX}{number}" for number in count(1))
     return next(name for name in names if not name.exists())
-
-
-def _move(source: Path, target: Path) -> None:
-    source.rename(target)
-    for folder in dict.fromkeys([target.parent, source.parent]):
-        sync_directory(folder)

@@ -1,21 +1,23 @@
 """Erasing a drained node's directory, down to a marker that says so."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from shardkv_proto.datadir import LOCK_FILE, sync_directory, write_file
 from shardkv_proto.errors import Error
+from shardkv_proto.inquiries import PUT_BACK
 from shardkv_server.disk import crashes
-from shardkv_server.disk.replacement import ASIDE_PREFIX, PARTS, PUT_BACK
+from shardkv_server.disk.parts import PARTS, files_in
+from shardkv_server.disk.replacement import ASIDE_PREFIX
 
 MARKER = "retired.txt"
 _BEGUN = "retiring.txt"  # Renamed at the end, so that nothing put here later is ever erased.
 # Whatever else the directory holds is not the node's to delete.
+_FOLDERS = (*(f"{part}.unmatched-*" for part in PARTS), f"{ASIDE_PREFIX}*", "replacing*")
 _OURS = (
     *PARTS,
-    *(f"{part}.unmatched-*" for part in PARTS),
-    f"{ASIDE_PREFIX}*",
-    "replacing*",
+    *_FOLDERS,  # These may be within the parts too.
     PUT_BACK,
     crashes.LATEST,
     crashes.EARLIER,
@@ -43,18 +45,24 @@ def check(path: Path) -> None:
 
 
 def _finish(path: Path) -> None:
-    for each in [each for pattern in _OURS for each in path.glob(pattern)]:
+    for each in _matching(path, _OURS):
         _delete(each)
     sync_directory(path)
     (path / _BEGUN).rename(path / MARKER)
     sync_directory(path)
 
 
+def _matching(path: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [each for pattern in patterns for each in path.glob(pattern)]
+
+
 def _delete(path: Path) -> None:
-    if path.name in PARTS and (path.is_symlink() or path.is_mount()):  # It is on another disk.
-        for each in path.glob("*"):
-            if each.is_file():
-                each.unlink()
+    if path.name in PARTS:
+        for each in {*files_in(path), *_matching(path, _FOLDERS)}:
+            _delete(each)
+        with suppress(OSError):  # A link or a mount point stays.
+            sync_directory(path)
+            path.rmdir()
     elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
