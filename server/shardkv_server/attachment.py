@@ -10,7 +10,7 @@ import grpc
 import msgspec
 from msgspec.structs import replace
 
-from shardkv.internal.clock import boot_id
+from shardkv_proto.host import boot_id
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.serving.timekeeping import keep_time
 from shardkv.internal.transport import open_channel

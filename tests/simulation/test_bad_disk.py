@@ -505,7 +505,7 @@ def garbled(value, random):
 def test_nothing_that_a_peer_sends_ends_a_node(seed, monkeypatch):
     """Lies can cost copies, which is why this is no ordinary fault, and the run is never healed."""
     receive, contain, random = Node.receive, Node._contain, Random(seed)
-    simulation, told = Simulation(seed, [faults.crash]), []
+    simulation, told = Simulation(seed, [faults.slow_disk]), []
 
     def receive_lies(self, sender, messages):
         for message in messages:

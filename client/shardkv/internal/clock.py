@@ -2,10 +2,6 @@
 
 import time
 
-from shardkv_proto.host import boot_id
-
-__all__ = ["SystemClock", "boot_id"]
-
 # Elapsed time must run on while the machine is suspended. Linux calls that clock BOOTTIME.
 _ELAPSED = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 

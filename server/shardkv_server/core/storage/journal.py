@@ -9,6 +9,7 @@ for replicas that have fallen behind.
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -64,7 +65,7 @@ class _Segment:
     sequence: int
     commits: dict[int, int]
     size_bytes: int = 0
-    stands_alone: bool = False  # The data file holds everything committed before it.
+    stands_alone: bool = False  # With the data file and later segments, it needs none before it.
 
 
 class Journal:
@@ -76,6 +77,8 @@ class Journal:
         self._checkpoints = int.from_bytes(store.get(keyspace.CHECKPOINTS) or b"")
         self._queued: list[Record] = []
         self._syncing: list[Record] = []
+        # A restart forgets recent commits, so entries that earlier segments left out count again.
+        self._needs_segment = True
         self._holds_damage = False  # On disk, where each restart would find it again.
 
     def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[Record] | None:
@@ -121,11 +124,13 @@ class Journal:
         self._sequence += 1
         size = sum(entry.size_bytes for record in self._syncing for entry in record.entries)
         batch = _Batch(self._syncing, size + 100 * len(self._syncing), None, self._checkpoints)
-        if not self._segments or self._segments[-1].size_bytes >= SEGMENT_BYTES:
+        if self._needs_segment or self._segments[-1].size_bytes >= SEGMENT_BYTES:
             tails = {partition: copy.uncommitted() for partition, copy in copies.items()}
             batch.commits = {partition: commit for partition, (commit, _) in tails.items()}
             batch.records = [_beside_tails(record, batch.commits) for record in batch.records]
             batch.records += [tail for _, tail in tails.values() if tail.entries]
+            self._needs_segment = False
+            self._store.after_checkpoint(partial(self._on_caught_up, self._sequence))
         self._account(batch)
         self._trim(copies)
         oldest = self._segments[0]
@@ -140,11 +145,13 @@ class Journal:
                 copy.on_synced(record)
         self._syncing, self.synced_sequence = [], self._sequence
 
+    def _on_caught_up(self, sequence: int) -> None:
+        for segment in self._segments:
+            segment.stands_alone |= segment.sequence <= sequence
+
     def _account(self, batch: _Batch) -> None:
         if batch.commits is not None:
-            segment = _Segment(self._sequence, batch.commits)
-            self._segments.append(segment)
-            self._store.after_checkpoint(lambda: setattr(segment, "stands_alone", True))
+            self._segments.append(_Segment(self._sequence, batch.commits))
         if self._segments:
             self._segments[-1].size_bytes += batch.size_bytes
 
