@@ -189,7 +189,8 @@ class _Survey:
         for other in sorted({n for copy in report.copies for n in copy.disputed} if report else ()):
             yield _Ailment(
                 f"copies on {name} and {self.nodes[other].name} differ, with no third to decide",
-                f"bring a third copy back, or keep that of {name}: `shardkv verify --repair`",
+                "bring the third copy back, or if the table has only two, keep that of "
+                f"{name} with `shardkv verify --repair`",
             )
 
     def is_out(self, partition: Partition, node: StorageId) -> bool:

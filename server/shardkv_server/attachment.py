@@ -10,12 +10,12 @@ import grpc
 import msgspec
 from msgspec.structs import replace
 
-from shardkv_proto.host import boot_id
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.serving.timekeeping import keep_time
 from shardkv.internal.transport import open_channel
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
 from shardkv_proto.errors import Error
+from shardkv_proto.host import boot_id
 from shardkv_proto.records import Node, NodeState
 from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import RouterPeerStub
