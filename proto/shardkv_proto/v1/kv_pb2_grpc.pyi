@@ -9,6 +9,10 @@ Errors are gRPC statuses: INVALID_ARGUMENT, NOT_FOUND (no such table), FAILED_PR
 A secured cluster wants the metadata `authorization: Bearer TOKEN`, and may also answer
 UNAUTHENTICATED (no valid token) and PERMISSION_DENIED (its role is too low).
 A status that gRPC itself made, for a lost connection or a deadline, says nothing about a write.
+
+Requests are not compressed. A reply is within the 4 MiB that a client takes by default, unless
+one row alone is larger, as one with most of a million values can be. That row comes in a reply
+of its own, and a client that may meet one sets its receive limit to 6 MiB.
 """
 
 from collections import abc as _abc
