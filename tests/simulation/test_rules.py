@@ -12,6 +12,7 @@ from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.membership import Membership
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import horizon
 from shardkv_server.core.storage.entries import EntryLog
 from shardkv_server.core.storage.results import Results
@@ -69,6 +70,10 @@ def a_restarted_primary_keeps_its_epoch(patch):
         on_record(self, record)
 
     patch(Replica, "on_record", lead_on)
+    # Rule 10 covers for this one wherever the backup that has the lost entries answers.
+    patch(Takeover, "is_over", True)
+    patch(Takeover, "on_promise", lambda self, node, promise: None)
+    patch(EntryLog, "checksum_at", lambda self, index: 0)
 
 
 def old_epochs_are_accepted(patch):
