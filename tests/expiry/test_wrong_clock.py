@@ -45,7 +45,8 @@ def test_the_only_hosts_jump_deletes_nothing_until_an_operator_follows_it(set_cl
 
         def complaint(skew):
             named = (p for p in db.status().problems if f"{skew} cluster time" in p.cause)
-            return next((p for p in named if "node node3, router" in p.cause), None)
+            everyone = "node node1, node node2, node node3, router"  # Each reports in its own time.
+            return next((p for p in named if everyone in p.cause), None)
 
         def lasts_a_month_from_today(key):
             table.put({"k": key})

@@ -28,8 +28,9 @@ def cluster():
 
 def pages_with(data, kind, text):
     for page in range(2 * mmap.PAGESIZE, len(data), mmap.PAGESIZE):
-        is_kind = struct.unpack_from("<H", data, page + 10)[0] == kind
-        if is_kind and (at := data.rfind(text, page, page + mmap.PAGESIZE)) >= 0:
+        flags, _, used_from = struct.unpack_from("<HHH", data, page + 10)
+        # Not in a page's free space, which may keep the remains of entries that have moved.
+        if flags == kind and (at := data.rfind(text, page + used_from, page + mmap.PAGESIZE)) >= 0:
             yield page, at
 
 
