@@ -3,7 +3,7 @@
 import re
 import reprlib
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from math import ceil
 from typing import TypeAlias
@@ -13,14 +13,32 @@ from shardkv_proto.errors import InvalidRequest
 # Seconds, a timedelta, text such as "30d" or "1h30m", or "never".
 Ttl: TypeAlias = int | float | timedelta | str
 
+# A write also takes the time at which the row expires, or "keep".
+Expiry: TypeAlias = Ttl | datetime
+
 # What a write may carry instead of a number of milliseconds.
 DEFAULT_TTL = 0  # An updated row keeps its expiry, and any other gets the table's time to live.
 NEVER = -1
+KEEP = -2  # A row that is there keeps its expiry, whichever kind of write replaces it.
 
 _UNITS_MS = {"w": 604_800_000, "d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
 _TERM = r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(ms|[smhdw]) ?"
 
 TTL_MS_MAX = 36_500 * _UNITS_MS["d"]
+EXPIRY_MS_MAX = 253_402_300_799_999  # The end of the year 9999.
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def expiry_of_write(ttl: Expiry | None) -> tuple[int, int]:
+    """A write's `ttl_ms` and `expires_ms`."""
+    if ttl is None:
+        return DEFAULT_TTL, 0
+    if not isinstance(ttl, datetime):
+        return KEEP if ttl == "keep" else ttl_ms_of(ttl), 0
+    if ttl.tzinfo is None:
+        raise InvalidRequest(f"the time to expire at, {ttl}, has no time zone")
+    since_epoch_ms = (ttl - _EPOCH) // timedelta(milliseconds=1)
+    return DEFAULT_TTL, min(max(since_epoch_ms, 1), EXPIRY_MS_MAX)
 
 
 def ttl_ms_of(ttl: Ttl | None) -> int:

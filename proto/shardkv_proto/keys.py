@@ -8,13 +8,15 @@ import math
 import struct
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
+from shardkv_proto.decimals import EXACT, EXPONENT_MIN, exact_decimal, normal_decimal
 from shardkv_proto.limits import INT_MAX, INT_MIN
 
-KeyType: TypeAlias = Literal["str", "int", "float", "bytes", "timestamp", "uuid"]
-KeyValue: TypeAlias = str | int | float | bytes | datetime | UUID
+KeyType: TypeAlias = Literal["str", "int", "float", "decimal", "bytes", "timestamp", "uuid"]
+KeyValue: TypeAlias = str | int | float | Decimal | bytes | datetime | UUID
 
 # Sorts after every position, and still fits an LMDB key behind a prefix.
 END = b"\xff" * 501
@@ -26,6 +28,7 @@ _ALL_BITS = (1 << 64) - 1
 _TERMINATOR = b"\x00\x01"
 _INVERTED = bytes(range(255, -1, -1))
 _DOUBLE = struct.Struct(">d")
+_NEGATIVE, _ZERO, _POSITIVE = b"\x01", b"\x02", b"\x03"
 
 
 def invert(encoded: bytes) -> bytes:
@@ -74,10 +77,33 @@ def _encode_float(value: object) -> bytes:
     return (bits ^ (_ALL_BITS if bits & _SIGN else _SIGN)).to_bytes(8)
 
 
+def _encode_decimal(value: object) -> bytes:
+    if not isinstance(value, Decimal | int) or isinstance(value, bool):
+        raise TypeError
+    number = EXACT.normalize(exact_decimal(value))
+    if not number:
+        return _ZERO
+    digits = number.as_tuple().digits
+    pairs = (
+        1 + 10 * high + low for high, low in zip(digits[::2], (*digits[1::2], 0), strict=False)
+    )
+    size = bytes([number.adjusted() - EXPONENT_MIN, *pairs, 0])
+    return _NEGATIVE + invert(size) if number.is_signed() else _POSITIVE + size
+
+
+def _decode_decimal(data: bytes) -> tuple[Decimal, int]:
+    if data.startswith(_ZERO):
+        return Decimal(0), 1
+    sign, size = ("-", invert(data[1:])) if data.startswith(_NEGATIVE) else ("", data[1:])
+    end = size.index(0, 1)
+    digits = "".join(f"{pair - 1:02}" for pair in size[1:end])
+    return normal_decimal(f"{sign}0.{digits}E{size[0] + EXPONENT_MIN + 1}"), end + 2
+
+
 def _encode_timestamp(value: object) -> bytes:
     if not isinstance(value, datetime):
         raise TypeError
-    if value.utcoffset() is None:
+    if value.tzinfo is None or value.utcoffset() is None:
         raise ValueError("it has no time zone")
     return _encode_int((value.astimezone(UTC) - _EPOCH) // _MICROSECOND)
 
@@ -94,6 +120,7 @@ ENCODERS: dict[KeyType, Callable[[object], bytes]] = {
     "str": _encode_str,
     "int": _encode_int,
     "float": _encode_float,
+    "decimal": _encode_decimal,
     "bytes": _encode_bytes,
     "timestamp": _encode_timestamp,
     "uuid": _encode_uuid,
@@ -109,6 +136,8 @@ def decode_value(key_type: KeyType, data: bytes) -> tuple[Any, int]:
         length = data.index(_TERMINATOR)
         raw = data[:length].replace(b"\x00\xff", b"\x00")
         return raw.decode() if key_type == "str" else raw, length + len(_TERMINATOR)
+    if key_type == "decimal":
+        return _decode_decimal(data)
     if key_type == "uuid":
         return UUID(bytes=data[:16]), 16
     if len(data) < 8:

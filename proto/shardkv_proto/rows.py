@@ -2,40 +2,53 @@
 
 import reprlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
+from shardkv_proto.decimals import EXACT, LIMITS, exact_decimal, normal_decimal
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expiry import Expiry
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
+from shardkv_proto.scalars import native
 from shardkv_proto.schema import Schema
 
 # A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never,
 # and its fields. The numbers are always written in full, so that they can be read without decoding.
+# The expiry is a signed number if it is the row's own, and unsigned if it follows from the table.
 HEADER = struct.Struct(">BBQBQ")
-_ARRAY_OF_3, _UINT64 = 0x93, 0xCF
+_ARRAY_OF_3, _UINT64, _INT64 = 0x93, 0xCF, 0xD3
 HEADER_START = bytes([_ARRAY_OF_3, _UINT64])
 _VERSION, EXPIRY = slice(2, 10), slice(11, 19)
 NO_EXPIRY = bytes(8)
 
-_UUID_EXT = 1
+_UUID_EXT, _DECIMAL_EXT, _SET_EXT = 1, 2, 3
+_SET_KINDS = ({int, Decimal}, {int, float}, {str}, {bytes}, {datetime}, {UUID})
+_MALFORMED = (msgspec.DecodeError, ValueError, TypeError, ArithmeticError, RecursionError)
 _PLAIN_TYPES = frozenset({str, float, bool, bytes, type(None)})
 _SHORT_LIST_ITEMS = 4
 _EMPTY_LIST, _EMPTY_MAPPING = msgspec.Raw(b"\x90"), msgspec.Raw(b"\x80")  # Shared, to spare memory.
 
 
-def _decode_ext(code: int, data: memoryview) -> UUID:
-    if code != _UUID_EXT:
-        raise ValueError(f"unknown extension type {code}")
-    return UUID(bytes=bytes(data))
+def _decode_ext(code: int, data: memoryview) -> UUID | Decimal | set[Any]:
+    if code == _DECIMAL_EXT:
+        return exact_decimal(str(data, "ascii"))
+    if code == _SET_EXT:
+        return set(_decode_list(data))
+    if code == _UUID_EXT:
+        return UUID(bytes=bytes(data))
+    raise ValueError(f"unknown extension type {code}")
 
 
 _encode = Encoder().encode
 _decode = Decoder(dict[str, Any], ext_hook=_decode_ext).decode
+_decode_list = Decoder(list[Any], ext_hook=_decode_ext).decode
+_decode_any = Decoder(ext_hook=_decode_ext).decode
 decode_stored = Decoder(tuple[int, int, dict[str, Any]], ext_hook=_decode_ext).decode
 
 
@@ -48,7 +61,15 @@ def _packable(value: object, field: str, depth: int) -> object:
         return _packable_mapping(value, field, depth)
     if type(value) is list:
         return _packable_list(value, field, depth)
-    match value:
+    match value := native(value):
+        case None | bool():
+            return value
+        case Decimal():
+            try:
+                return Ext(_DECIMAL_EXT, EXACT.to_sci_string(exact_decimal(value)).encode())
+            except ValueError:
+                held = reprlib.repr(value)
+                raise InvalidRequest(f"field {field!r} holds {held}, but {LIMITS}") from None
         case int():
             if not INT_MIN <= value <= INT_MAX:
                 raise InvalidRequest(f"field {field!r} holds an integer that does not fit 64 bits")
@@ -70,10 +91,26 @@ def _packable(value: object, field: str, depth: int) -> object:
             return _packable_list(value, field, depth)
         case Mapping():
             return _packable_mapping(value, field, depth)
+        case Set():
+            return _packable_set(value, field, depth)
     raise InvalidRequest(
-        f"field {field!r} holds a {type(value).__name__}; a value is null, bool, int, float, str, "
-        "bytes, datetime, UUID, or a list or mapping of these"
+        f"field {field!r} holds a {type(value).__name__}; a value is null, bool, int, float, "
+        "Decimal, str, bytes, datetime, UUID, or a list, mapping or set of these"
     )
+
+
+def _packable_set(given: Set[Any], field: str, depth: int) -> Ext:
+    """In order, so that equal sets are equal bytes."""
+    # Through bytes and back, each element is of a plain type and is what a reader will get.
+    items = _decode_list(_encode(_packable_list(list(given), field, depth)))
+    kinds = set(map(type, items))
+    if not any(kinds <= kind for kind in _SET_KINDS) or any(item != item for item in items):
+        raise InvalidRequest(
+            f"field {field!r} holds a set of {' and '.join(sorted(k.__name__ for k in kinds))}; "
+            "a set holds just one of str, bytes, datetime, UUID, Decimal and int, "
+            "or float and int, and no NaN"
+        )
+    return Ext(_SET_EXT, _encode(_packable_list(sorted(set(items)), field, depth)))
 
 
 def _packable_list(items: Sequence[Any], field: str, depth: int) -> object:
@@ -133,8 +170,23 @@ def decode_fields(body: bytes) -> dict[str, Any]:
     """Decode bytes from anyone. The values are checked only by encoding them again."""
     try:
         return _decode(body)
-    except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
+    except _MALFORMED as error:
         raise InvalidRequest(f"the row is malformed: {error}") from None
+
+
+def encode_value(value: object, field: str) -> bytes:
+    """Check and encode what a field could hold."""
+    try:
+        return _encode(_packable(value, field, 1))
+    except (UnicodeEncodeError, OverflowError) as error:
+        raise InvalidRequest(f"the value for {field!r} cannot be stored: {error}") from None
+
+
+def decode_value(encoded: bytes) -> Any:
+    try:
+        return _decode_any(encoded)
+    except _MALFORMED as error:
+        raise InvalidRequest(f"the value is malformed: {error}") from None
 
 
 class EncodedRow(NamedTuple):
@@ -142,6 +194,7 @@ class EncodedRow(NamedTuple):
 
     position: bytes
     body: bytes
+    ttl: Expiry | None = None  # In place of the writer's.
 
 
 def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
@@ -150,13 +203,17 @@ def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
         raise InvalidRequest(f"a row is a mapping of names to values, not {type(row).__name__}")
     position = schema.position(schema.key_of(row))
     for column in schema.hashed + schema.ordered:
-        if column.type == "float":  # One key has one spelling: 1 is 1.0, and -0.0 is 0.0.
-            row = {**row, column.name: row[column.name] + 0.0}
+        # One key has one spelling: 1 is 1.0 and -0.0 is 0.0, and the decimal 1.50 is 1.5.
+        if column.type == "float":
+            row = {**row, column.name: native(row[column.name]) + 0.0}
+        elif column.type == "decimal":
+            row = {**row, column.name: normal_decimal(native(row[column.name]))}
     return position, encode_fields(row)
 
 
-def stored_row(version: int, body: bytes, expiry_ms: int = 0) -> bytes:
-    return HEADER.pack(_ARRAY_OF_3, _UINT64, version, _UINT64, expiry_ms) + body
+def stored_row(version: int, body: bytes, expiry_ms: int = 0, is_own: bool = False) -> bytes:
+    marker = _INT64 if is_own else _UINT64
+    return HEADER.pack(_ARRAY_OF_3, _UINT64, version, marker, expiry_ms) + body
 
 
 def version_of(stored: bytes) -> int:
@@ -165,6 +222,11 @@ def version_of(stored: bytes) -> int:
 
 def expiry_of(stored: bytes) -> int:
     return int.from_bytes(stored[EXPIRY])
+
+
+def has_own_expiry(stored: bytes) -> bool:
+    """Whether a write gave the row its expiry, or its lack of one. 0.1.0 did not record that."""
+    return stored[EXPIRY.start - 1] == _INT64
 
 
 def is_due(stored: bytes, now_ms: int) -> bool:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_digest
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.keys import ENCODERS, KeyType, KeyValue, decode_value, invert
 from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX, NAME_CHARACTERS_MAX
+from shardkv_proto.scalars import native
 
 HASH_BYTES = 8
 
@@ -63,6 +64,8 @@ class Column(Struct, frozen=True, omit_defaults=True):
         try:
             encoded = ENCODERS[self.type](value)
         except TypeError:
+            if type(plain := native(value)) is not type(value):
+                return self.encode(plain)
             raise InvalidRequest(
                 f"key column {self.name!r} takes {self.type}, not {type(value).__name__}"
             ) from None

@@ -4,9 +4,11 @@ import math
 import shlex
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from shardkv_proto.decimals import DIGITS_MAX
 from shardkv_proto.schema import Schema
 
 
@@ -19,6 +21,8 @@ def plain(value: Any) -> Any:
             return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
         case UUID():
             return str(value)
+        case Decimal():
+            return format(value, "f" if abs(value.adjusted()) < DIGITS_MAX else "E")
         case float() if not math.isfinite(value):
             return repr(value)
     return value

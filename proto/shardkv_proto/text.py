@@ -4,10 +4,12 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 from uuid import UUID
 
+from shardkv_proto.decimals import DIGITS_MAX, exact_decimal
 from shardkv_proto.errors import InvalidRequest
 
 
@@ -21,6 +23,12 @@ def _float(text: str) -> float:
     if "_" in text:
         raise ValueError
     return float(text)
+
+
+def _decimal(text: str) -> Decimal:
+    if not text.isascii():  # `Decimal` alone takes the digits of any script.
+        raise ValueError
+    return exact_decimal(text.strip())
 
 
 def _bool(text: str) -> bool:
@@ -45,6 +53,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "str": (str, "text"),
     "int": (_int, "a whole number"),
     "float": (_float, "a number"),
+    "decimal": (_decimal, f"a decimal of up to {DIGITS_MAX} digits, such as 19.90"),
     "bool": (_bool, "true or false"),
     "bytes": (bytes.fromhex, "bytes in hexadecimal, such as 00ff"),
     "timestamp": (_timestamp, "an ISO 8601 time, such as 2024-05-31T09:00:00Z"),
@@ -54,6 +63,7 @@ TYPE_NAMES: dict[type, str] = {
     str: "str",
     int: "int",
     float: "float",
+    Decimal: "decimal",
     bool: "bool",
     bytes: "bytes",
     datetime: "timestamp",

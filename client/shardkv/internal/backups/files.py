@@ -20,7 +20,7 @@ from shardkv_proto.datadir import sync_directory
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, UnknownFormat
 from shardkv_proto.paths import local_path
 
-FORMAT = 1
+FORMAT = 2  # Its rows may hold what those of format 1 cannot, so both are read alike.
 MANIFEST = "manifest.json"
 _LENGTH_BYTES = 4
 
@@ -153,7 +153,7 @@ def read_manifest(directory: Path) -> Manifest:
         )
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
-        if envelope.format != FORMAT:
+        if not 1 <= envelope.format <= FORMAT:
             raise UnknownFormat(f"the backup in {directory}", envelope.format, FORMAT)
         if hashlib.sha256(envelope.backup).hexdigest() != envelope.sha256:
             raise InvalidRequest(f"the backup is damaged: {path} fails its checksum")

@@ -87,9 +87,9 @@ class Inheritance:
         return salted(self._source.salts, schema.position(schema.key_of(fields_of(stored))))
 
     def _canonical(self, stored: bytes) -> bytes:
-        """A field that becomes a float key column must hold a float."""
+        """A field that becomes a float or decimal key column must be spelled as a key is."""
         schema = self._heir.schema
-        if all(column.type != "float" for column in schema.columns):
+        if all(column.type not in ("float", "decimal") for column in schema.columns):
             return stored
         return stored[: HEADER.size] + encode_row(schema, fields_of(stored))[1]
 
