@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardkv import aio
-from shardkv_proto.counters import amounts_of, check_stripe
+from shardkv.expressions import update_of
+from shardkv_proto.counters import amounts_of, check_stripe, only_counts
 from shardkv_proto.errors import Denied, Error, InvalidRequest, PartialWrite
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
-from shardkv_proto.operations import Change
 from shardkv_proto.records import Table
 from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 
@@ -18,7 +19,9 @@ def check_counter(table: Table, row: Mapping[str, Any]) -> None:
     amounts = _amounts(table, row)
     if not amounts:
         raise InvalidRequest("a counter needs a number besides its key")
-    Change.of(add=amounts, upsert=True).encode(table.schema)
+    encode_update(table.schema, update := update_of(add=amounts))
+    if not only_counts(update):
+        raise InvalidRequest("a counter holds only ints and floats")
     check_stripe(table, *encode_row(table.schema, row))
 
 

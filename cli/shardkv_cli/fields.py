@@ -3,14 +3,17 @@
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardkv_cli.values import field_value, load_json
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import Text, Where
+from shardkv_proto.expressions.paths import Path as FieldPath
+from shardkv_proto.expressions.tree import Compare, Condition, Value
 from shardkv_proto.indexes import Index, IndexColumn
 from shardkv_proto.limits import ROW_BYTES_MAX
+from shardkv_proto.text import TYPE_NAMES, parse_text
 
 _JSON_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
 # Spaces after the operator are dropped only if there are some before it.
@@ -48,14 +51,20 @@ def parse_additions(words: Sequence[str]) -> dict[str, Any]:
     return _once_each(map(_addition, words))
 
 
-def parse_filter(word: str) -> Where:
+def parse_filter(word: str) -> Condition:
     match = _FILTER.fullmatch(word)
     if not match:
         raise InvalidRequest(
             f"{reprlib.repr(word)} is not a filter: write a field, one of = != < <= > >=, "
             "and a value, in quotes, such as 'price<50'"
         )
-    return match[1].strip(), match[3].replace("==", "="), Text(match[4])
+    name, operator, text = match[1].strip(), match[3].replace("==", "="), match[4]
+    readings = []
+    for kind in TYPE_NAMES.values():
+        with suppress(InvalidRequest):
+            readings.append(Value.of(parse_text(kind, text), name))
+    compare = Compare(operator.lstrip("!"), FieldPath.parse(name), tuple(readings))  # type: ignore[arg-type]
+    return ~compare if operator == "!=" else compare
 
 
 def _pairs(word: str, typed: Mapping[str, IndexColumn]) -> Iterator[tuple[str, Any]]:

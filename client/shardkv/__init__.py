@@ -10,6 +10,7 @@ with shardkv.connect("127.0.0.1:7400") as db:
 
 from shardkv import aio
 from shardkv.blocking import Batch, Database, Scan, Table, connect
+from shardkv.expressions import F, Where
 from shardkv.values import (
     Explanation,
     IndexVerification,
@@ -28,12 +29,13 @@ from shardkv_proto.errors import (
     Denied,
     Error,
     InvalidRequest,
+    ModelMismatch,
     NotFound,
     OutcomeUnknown,
     PartialWrite,
     Unavailable,
 )
-from shardkv_proto.expiry import Ttl
+from shardkv_proto.expiry import Expiry, Ttl
 
 __all__ = [
     "Batch",
@@ -41,10 +43,13 @@ __all__ = [
     "Database",
     "Denied",
     "Error",
+    "Expiry",
     "Explanation",
+    "F",
     "IndexVerification",
     "InvalidRequest",
     "Key",
+    "ModelMismatch",
     "NotFound",
     "OutcomeUnknown",
     "Page",
@@ -59,6 +64,7 @@ __all__ = [
     "TableOptions",
     "Ttl",
     "Unavailable",
+    "Where",
     "__version__",
     "aio",
     "connect",

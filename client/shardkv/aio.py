@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv.internal import forks
 from shardkv.internal.backups import loading, saving
@@ -12,32 +13,36 @@ from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.credentials import Credentials
 from shardkv.internal.existing import check_matches
+from shardkv.internal.handles import Handle
 from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
+from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import atomic, drafts, erasure
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.requests.tables import create_command
 from shardkv.internal.scans import reader
-from shardkv.internal.scans.plan import plan_page, plan_scan
+from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.values import (
+    DeleteOptions,
     Explanation,
     IndexVerification,
     Key,
     Page,
+    PutOptions,
     QueryOptions,
+    R,
     RangeOptions,
     Route,
-    Row,
     ScanOptions,
     TableOptions,
-    row_of,
+    UpdateOptions,
 )
 from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import ConditionFailed, Error
-from shardkv_proto.expiry import Ttl
+from shardkv_proto.expiry import Expiry
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 from shardkv_proto.salts import salted
@@ -78,11 +83,27 @@ class Database:
         if connection and not forks.inherited():
             await connection.close(Error("the client is closed"))
 
+    @overload
     async def create_table(
         self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
-    ) -> "Table":
+    ) -> "Table": ...
+
+    @overload
+    async def create_table(
+        self, name: str, *, model: type[R], exist_ok: bool = False, **options: Unpack[TableOptions]
+    ) -> "Table[R]": ...
+
+    async def create_table(
+        self,
+        name: str,
+        *,
+        model: type[Any] | None = None,
+        exist_ok: bool = False,
+        **options: Unpack[TableOptions],
+    ) -> "Table[Any]":
         """With `exist_ok`, a table of this name is returned if it has this key and options."""
         command = create_command(name, options)
+        converter = model_of(model, command.schema)
         try:
             created = await self.admin(command)
         except ConditionFailed:
@@ -92,18 +113,26 @@ class Database:
             table = await self.table(name)
             partitions = self._connect().feed.map.partitions_of(table.record)
             check_matches(table.record, len(partitions), command, options)
-            return table
+            return Table(self, table.record, [], converter)
         await self._connect().see(created.revision)
-        return Table(self, created.table, created.warnings)
+        return Table(self, created.table, list(created.warnings), converter)
 
-    async def table(self, name: str) -> "Table":
-        return Table(self, await self._connect().table(name))
+    @overload
+    async def table(self, name: str) -> "Table": ...
+
+    @overload
+    async def table(self, name: str, *, model: type[R]) -> "Table[R]": ...
+
+    async def table(self, name: str, *, model: type[Any] | None = None) -> "Table[Any]":
+        """With a dataclass, a msgspec Struct or a pydantic `model`, rows are instances of it."""
+        record = await self._connect().table(name)
+        return Table(self, record, [], model_of(model, record.schema))
 
     async def tables(self) -> list["Table"]:
         connection = self._connect()
         await connection.catch_up()
         records = sorted(connection.feed.map.tables.items())
-        return [Table(self, record) for _, record in records if not record.index_of]
+        return [Table(self, record, [], None) for _, record in records if not record.index_of]
 
     async def drop_table(self, name: str) -> None:
         connection = self._connect()
@@ -157,84 +186,140 @@ class Database:
         return connection
 
 
-class Table:
-    def __init__(self, db: Database, record: records.Table, warnings: Iterable[str] = ()) -> None:
-        self.name = record.name
-        self.schema = record.schema
-        self.record = record  # As it was when this handle was made.
-        self.warnings = list(warnings)  # What the controller had to say about creating it.
+class Table(Handle[R]):
+    def __init__(
+        self, db: Database, record: records.Table, warnings: list[str], model: Model[R] | None
+    ) -> None:
+        super().__init__(record, warnings, model)
         self._db = db
 
-    def __repr__(self) -> str:
-        return f"<Table {self.name} ({', '.join(map(str, self.schema.columns))})>"
-
-    async def get(self, key: Key, *, stale: bool = False) -> Row | None:
-        dispatcher = self._db._connect().dispatcher
+    async def get(self, key: Key, *, stale: bool = False, timeout: float | None = None) -> R | None:
+        dispatcher = self._dispatcher(timeout)
         result: asyncio.Future[bytes | Error] = dispatcher.network.loop.create_future()
         dispatcher.get(self.record, drafts.position(self.schema, key), bool(stale), result)
         stored = unwrap(await result)
-        return row_of(stored) if stored else None
+        return self._row(stored) if stored else None
 
-    async def get_many(self, keys: Iterable[Key], *, stale: bool = False) -> list[Row | None]:
+    async def get_many(
+        self, keys: Iterable[Key], *, stale: bool = False, timeout: float | None = None
+    ) -> list[R | None]:
         """The rows in the order of their keys, with None for each that is absent."""
         positions = drafts.positions(self.schema, keys)
-        values = await self._dispatcher().get_many(self.record, positions, bool(stale))
-        return [row_of(stored) if stored else None for stored in values]
+        values = await self._dispatcher(timeout).get_many(self.record, positions, bool(stale))
+        return [self._row(stored) if stored else None for stored in values]
+
+    @overload
+    async def put(
+        self,
+        row: R | Mapping[str, Any],
+        *,
+        return_old: Literal[False] = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> int: ...
+
+    @overload
+    async def put(
+        self,
+        row: R | Mapping[str, Any],
+        *,
+        return_old: Literal[True],
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> R | None: ...
 
     async def put(
         self,
-        row: Mapping[str, Any],
+        row: R | Mapping[str, Any],
         *,
-        if_absent: bool = False,
-        if_version: int | None = None,
-        ttl: Ttl | None = None,
+        return_old: bool = False,
         request_id: str | None = None,
-    ) -> int:
-        """Store a whole row, and return its new version."""
-        draft = drafts.put(self.schema, row, if_absent, if_version, ttl)
-        return unwrap(await self._write(draft, request_id)).version
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> R | int | None:
+        """Store a whole row. Returns its version, or with `return_old` the row that it replaced."""
+        draft = drafts.put(self.schema, self._fields(row), return_old, **options)
+        outcome = self._outcome(await self._write(draft, request_id, timeout))
+        return self._old_row(outcome) if return_old else outcome.version
 
     async def update(
         self,
         key: Key,
         *,
-        set: Mapping[str, Any] | None = None,
-        add: Mapping[str, int | float] | None = None,
-        remove: Iterable[str] = (),
-        upsert: bool = False,
-        if_version: int | None = None,
-        ttl: Ttl | None = None,
         request_id: str | None = None,
-    ) -> Row:
+        timeout: float | None = None,
+        **options: Unpack[UpdateOptions],
+    ) -> R:
         """Change a row atomically, and return the row after. Only `ttl` moves its expiry."""
-        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version, ttl)
-        return row_of(unwrap(await self._write(draft, request_id)).value)
+        draft = drafts.update(self.schema, key, **options)
+        return self._row(self._outcome(await self._write(draft, request_id, timeout)).value)
+
+    @overload
+    async def delete(
+        self,
+        key: Key,
+        *,
+        return_old: Literal[False] = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> None: ...
+
+    @overload
+    async def delete(
+        self,
+        key: Key,
+        *,
+        return_old: Literal[True],
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> R | None: ...
 
     async def delete(
-        self, key: Key, *, if_version: int | None = None, request_id: str | None = None
-    ) -> None:
-        unwrap(await self._write(drafts.delete(self.schema, key, if_version), request_id))
+        self,
+        key: Key,
+        *,
+        return_old: bool = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> R | None:
+        """With `return_old`, it returns the row that it deleted, if there was one."""
+        draft = drafts.delete(self.schema, key, return_old, **options)
+        return self._old_row(self._outcome(await self._write(draft, request_id, timeout)))
 
     async def put_many(
         self,
-        rows: Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]],
+        rows: Iterable[R | Mapping[str, Any]] | AsyncIterable[R | Mapping[str, Any]],
         *,
-        ttl: Ttl | None = None,
+        ttl: Expiry | None = None,
+        timeout: float | None = None,
     ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        return await self._feed(BulkWriter(self._dispatcher(), self.record, ttl), rows)
+        return await self._feed(
+            BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
+        )
 
-    async def delete_many(self, keys: Iterable[Key] | AsyncIterable[Key]) -> int:
+    async def delete_many(
+        self, keys: Iterable[Key] | AsyncIterable[Key], *, timeout: float | None = None
+    ) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""
         keys = keys if isinstance(keys, AsyncIterable) else drafts.several(keys)
-        return await self._feed(BulkDeleter(self._dispatcher(), self.record), keys)
+        return await self._feed(BulkDeleter(self._dispatcher(timeout), self.record), keys)
 
     async def delete_range(
-        self, *, everything: bool = False, **options: Unpack[RangeOptions]
+        self,
+        *,
+        everything: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[RangeOptions],
     ) -> int:
         """Delete the rows that a scan would return, not atomically, and return how many."""
         plan = erasure.plan_erasure(self.record, options, everything)
-        return await erasure.erase(self._dispatcher(), plan)
+        return await erasure.erase(self._dispatcher(timeout), plan)
 
     @staticmethod
     async def _feed(writer: BulkWriter, rows: Iterable[Any] | AsyncIterable[Any]) -> int:
@@ -252,23 +337,25 @@ class Table:
             input_error = error
         return await writer.finish(input_error)
 
-    def atomic(self, *, request_id: str | None = None) -> "Batch":
-        return Batch(self, request_id)
+    def atomic(self, *, request_id: str | None = None, timeout: float | None = None) -> "Batch[R]":
+        return Batch(self, request_id, timeout)
 
-    def scan(self, **options: Unpack[ScanOptions]) -> "Scan":
-        return Scan(reader.ScanReader(self._dispatcher(), plan_scan(self.record, options)))
+    def scan(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> "Scan[R]":
+        return Scan(self._scan(plan_scan, options, timeout), self._model)
 
-    async def scan_page(self, **options: Unpack[ScanOptions]) -> Page:
+    async def scan_page(
+        self, *, timeout: float | None = None, **options: Unpack[ScanOptions]
+    ) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        scan = Scan(reader.ScanReader(self._dispatcher(), plan_page(self.record, options)))
+        scan = Scan(self._scan(plan_page, options, timeout), self._model)
         return Page([row async for row in scan], scan.cursor)
 
-    async def count(self, **options: Unpack[ScanOptions]) -> int:
+    async def count(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> int:
         """How many rows a scan would return, counted on the nodes."""
-        return await reader.count(self._dispatcher(), plan_scan(self.record, options))
+        return await reader.count(self._dispatcher(timeout), plan_scan(self.record, options))
 
     async def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
-        return reader.explain(self._dispatcher(), plan_scan(self.record, options))
+        return reader.explain(self._dispatcher(None), plan_scan(self.record, options))
 
     async def create_index(
         self,
@@ -303,16 +390,22 @@ class Table:
         """Look for missing and ghost entries, however long that takes."""
         return await audit.verify(self._db._connect(), self.record, name, bool(repair))
 
-    def query(self, index: str, **options: Unpack[QueryOptions]) -> "Scan":
-        return Scan(self._query(index, options, page=False))
+    def query(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> "Scan[R]":
+        return Scan(self._query(index, options, timeout, page=False), self._model)
 
-    async def query_page(self, index: str, **options: Unpack[QueryOptions]) -> Page:
+    async def query_page(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        scan = Scan(self._query(index, options, page=True))
+        scan = Scan(self._query(index, options, timeout, page=True), self._model)
         return Page([row async for row in scan], scan.cursor)
 
-    async def query_count(self, index: str, **options: Unpack[QueryOptions]) -> int:
-        return await queries.count(self._db._connect(), self.record, index, options)
+    async def query_count(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> int:
+        return await queries.count(self._db._connect().within(timeout), self.record, index, options)
 
     async def query_explain(self, index: str, **options: Unpack[QueryOptions]) -> Explanation:
         """For a global index, these are the index's partitions."""
@@ -328,25 +421,40 @@ class Table:
         position = salted(salts, drafts.boundary(self.schema, key))
         return next(each for each in await self.partitions() if each.start <= position < each.end)
 
-    def _query(self, index: str, options: QueryOptions, *, page: bool) -> queries.QueryReader:
-        return queries.QueryReader(self._db._connect(), self.record, index, options, page=page)
+    def _scan(
+        self,
+        plan: Callable[[records.Table, ScanOptions], ScanPlan],
+        options: ScanOptions,
+        timeout: float | None,
+    ) -> reader.ScanReader:
+        self._whole_rows(options)
+        return reader.ScanReader(self._dispatcher(timeout), plan(self.record, options))
 
-    def _dispatcher(self) -> Dispatcher:
-        return self._db._connect().dispatcher
+    def _query(
+        self, index: str, options: QueryOptions, timeout: float | None, *, page: bool
+    ) -> queries.QueryReader:
+        self._whole_rows(options)
+        connection = self._db._connect().within(timeout)
+        return queries.QueryReader(connection, self.record, index, options, page=page)
 
-    def _write(self, draft: Draft, request_id: str | None) -> asyncio.Future[Outcome | Error]:
-        dispatcher = self._dispatcher()
+    def _dispatcher(self, timeout: float | None) -> Dispatcher:
+        return self._db._connect().within(timeout).dispatcher
+
+    def _write(
+        self, draft: Draft, request_id: str | None, timeout: float | None
+    ) -> asyncio.Future[Outcome | Error]:
+        dispatcher = self._dispatcher(timeout)
         result: asyncio.Future[Outcome | Error] = dispatcher.network.loop.create_future()
         dispatcher.write(self.record, draft, drafts.name(request_id), result)
         return result
 
 
-class Batch(atomic.Batch):
+class Batch(atomic.Batch[R]):
     """Use with `async with`. Its writes are only collected, so they are not awaited."""
 
-    def __init__(self, table: Table, request_id: str | None) -> None:
-        super().__init__(table.record, request_id)
-        self._dispatcher = table._dispatcher
+    def __init__(self, table: Table[R], request_id: str | None, timeout: float | None) -> None:
+        super().__init__(table, request_id)
+        self._dispatcher = partial(table._dispatcher, timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -355,10 +463,13 @@ class Batch(atomic.Batch):
         await self._end(self._dispatcher(), commit=kind is None)
 
 
-class Scan:
+class Scan(Generic[R]):
     """Rows in the order of a table or an index, read a page at a time."""
 
-    def __init__(self, reader: reader.ScanReader | queries.QueryReader) -> None:
+    def __init__(
+        self, reader: reader.ScanReader | queries.QueryReader, model: Model[R] | None
+    ) -> None:
+        self._model = model
         self._reader = reader
 
     @property
@@ -369,9 +480,9 @@ class Scan:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Row:
+    async def __anext__(self) -> R:
         while (row := next(self._reader.rows, None)) is None:
             if self._reader.ended:
                 raise StopAsyncIteration
             await self._reader.fetch()
-        return row
+        return self._model.load(row) if self._model else row  # type: ignore[return-value]

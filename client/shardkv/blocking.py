@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from os import PathLike
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv import aio
 from shardkv.internal import background, forks
@@ -16,28 +16,32 @@ from shardkv.internal.background import Parked
 from shardkv.internal.backups.files import Manifest
 from shardkv.internal.backups.loading import Restored
 from shardkv.internal.backups.saving import RATE_DEFAULT
+from shardkv.internal.handles import Handle
 from shardkv.internal.indexes.reader import QueryReader
+from shardkv.internal.models import Model
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
-from shardkv.internal.requests.dispatcher import Dispatcher, Draft
+from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.internal.scans.plan import plan_page, plan_scan
 from shardkv.internal.scans.reader import ScanReader
 from shardkv.values import (
+    DeleteOptions,
     Explanation,
     IndexVerification,
     Key,
     Page,
+    PutOptions,
     QueryOptions,
+    R,
     RangeOptions,
     Route,
-    Row,
     ScanOptions,
     TableOptions,
-    row_of,
+    UpdateOptions,
 )
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import Error
-from shardkv_proto.expiry import Ttl
+from shardkv_proto.expiry import Expiry
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
 from shardkv_proto.rows import EncodedRow
@@ -82,14 +86,37 @@ class Database:
         else:
             self._db._closed = True
 
+    @overload
     def create_table(
         self, name: str, *, exist_ok: bool = False, **options: Unpack[TableOptions]
-    ) -> "Table":
-        """With `exist_ok`, a table of this name is returned if it has this key and options."""
-        return Table(self, self._run(self._db.create_table(name, exist_ok=exist_ok, **options)))
+    ) -> "Table": ...
 
-    def table(self, name: str) -> "Table":
-        return Table(self, self._run(self._db.table(name)))
+    @overload
+    def create_table(
+        self, name: str, *, model: type[R], exist_ok: bool = False, **options: Unpack[TableOptions]
+    ) -> "Table[R]": ...
+
+    def create_table(
+        self,
+        name: str,
+        *,
+        model: type[Any] | None = None,
+        exist_ok: bool = False,
+        **options: Unpack[TableOptions],
+    ) -> "Table[Any]":
+        """With `exist_ok`, a table of this name is returned if it has this key and options."""
+        creating = self._db.create_table(name, model=model, exist_ok=exist_ok, **options)  # type: ignore[arg-type]
+        return Table(self, self._run(creating))
+
+    @overload
+    def table(self, name: str) -> "Table": ...
+
+    @overload
+    def table(self, name: str, *, model: type[R]) -> "Table[R]": ...
+
+    def table(self, name: str, *, model: type[Any] | None = None) -> "Table[Any]":
+        """With a dataclass, a msgspec Struct or a pydantic `model`, rows are instances of it."""
+        return Table(self, self._run(self._db.table(name, model=model)))  # type: ignore[arg-type]
 
     def tables(self) -> list["Table"]:
         return [Table(self, table) for table in self._run(self._db.tables())]
@@ -149,80 +176,141 @@ def _close_forgotten(db: aio.Database) -> None:
             closing.result()
 
 
-class Table:
-    def __init__(self, db: Database, table: aio.Table) -> None:
-        self.name = table.name
-        self.schema = table.schema
-        self.record = table.record  # As it was when this handle was made.
-        self.warnings = table.warnings  # What the controller had to say about creating it.
+class Table(Handle[R]):
+    def __init__(self, db: Database, table: aio.Table[R]) -> None:
+        super().__init__(table.record, table.warnings, table._model)
         self._db = db
         self._table = table
         self._post = background.shared().post
 
-    def __repr__(self) -> str:
-        return repr(self._table)
-
-    def get(self, key: Key, *, stale: bool = False) -> Row | None:
+    def get(self, key: Key, *, stale: bool = False, timeout: float | None = None) -> R | None:
         position = drafts.position(self.schema, key)
         result: Parked[bytes] = Parked()
-        self._post(self._dispatcher().get, self.record, position, bool(stale), result)
-        stored = result.wait()
-        return row_of(stored) if stored else None
+        self._post(self._dispatcher(timeout).get, self.record, position, bool(stale), result)
+        stored = unwrap(result.wait())
+        return self._row(stored) if stored else None
 
-    def get_many(self, keys: Iterable[Key], *, stale: bool = False) -> list[Row | None]:
+    def get_many(
+        self, keys: Iterable[Key], *, stale: bool = False, timeout: float | None = None
+    ) -> list[R | None]:
         """The rows in the order of their keys, with None for each that is absent."""
         positions = drafts.positions(self.schema, keys)
-        values = self._db._run(self._dispatcher().get_many(self.record, positions, bool(stale)))
-        return [row_of(stored) if stored else None for stored in values]
+        values = self._db._run(
+            self._dispatcher(timeout).get_many(self.record, positions, bool(stale))
+        )
+        return [self._row(stored) if stored else None for stored in values]
+
+    @overload
+    def put(
+        self,
+        row: R | Mapping[str, Any],
+        *,
+        return_old: Literal[False] = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> int: ...
+
+    @overload
+    def put(
+        self,
+        row: R | Mapping[str, Any],
+        *,
+        return_old: Literal[True],
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> R | None: ...
 
     def put(
         self,
-        row: Mapping[str, Any],
+        row: R | Mapping[str, Any],
         *,
-        if_absent: bool = False,
-        if_version: int | None = None,
-        ttl: Ttl | None = None,
+        return_old: bool = False,
         request_id: str | None = None,
-    ) -> int:
-        """Store a whole row, and return its new version."""
-        draft = drafts.put(self.schema, row, if_absent, if_version, ttl)
-        return self._write(draft, request_id).version
+        timeout: float | None = None,
+        **options: Unpack[PutOptions],
+    ) -> R | int | None:
+        """Store a whole row. Returns its version, or with `return_old` the row that it replaced."""
+        draft = drafts.put(self.schema, self._fields(row), return_old, **options)
+        outcome = self._outcome(self._write(draft, request_id, timeout))
+        return self._old_row(outcome) if return_old else outcome.version
 
     def update(
         self,
         key: Key,
         *,
-        set: Mapping[str, Any] | None = None,
-        add: Mapping[str, int | float] | None = None,
-        remove: Iterable[str] = (),
-        upsert: bool = False,
-        if_version: int | None = None,
-        ttl: Ttl | None = None,
         request_id: str | None = None,
-    ) -> Row:
+        timeout: float | None = None,
+        **options: Unpack[UpdateOptions],
+    ) -> R:
         """Change a row atomically, and return the row after. Only `ttl` moves its expiry."""
-        draft = drafts.update(self.schema, key, set, add, remove, upsert, if_version, ttl)
-        return row_of(self._write(draft, request_id).value)
+        draft = drafts.update(self.schema, key, **options)
+        return self._row(self._outcome(self._write(draft, request_id, timeout)).value)
+
+    @overload
+    def delete(
+        self,
+        key: Key,
+        *,
+        return_old: Literal[False] = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> None: ...
+
+    @overload
+    def delete(
+        self,
+        key: Key,
+        *,
+        return_old: Literal[True],
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> R | None: ...
 
     def delete(
-        self, key: Key, *, if_version: int | None = None, request_id: str | None = None
-    ) -> None:
-        self._write(drafts.delete(self.schema, key, if_version), request_id)
+        self,
+        key: Key,
+        *,
+        return_old: bool = False,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[DeleteOptions],
+    ) -> R | None:
+        """With `return_old`, it returns the row that it deleted, if there was one."""
+        draft = drafts.delete(self.schema, key, return_old, **options)
+        return self._old_row(self._outcome(self._write(draft, request_id, timeout)))
 
     def put_many(
-        self, rows: Iterable[Mapping[str, Any] | EncodedRow], *, ttl: Ttl | None = None
+        self,
+        rows: Iterable[R | Mapping[str, Any] | EncodedRow],
+        *,
+        ttl: Expiry | None = None,
+        timeout: float | None = None,
     ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        return self._feed(BulkWriter(self._dispatcher(), self.record, ttl), rows)
+        return self._feed(
+            BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
+        )
 
-    def delete_many(self, keys: Iterable[Key]) -> int:
+    def delete_many(self, keys: Iterable[Key], *, timeout: float | None = None) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""
         keys = drafts.several(keys)
-        return self._feed(BulkDeleter(self._dispatcher(), self.record), keys)
+        return self._feed(BulkDeleter(self._dispatcher(timeout), self.record), keys)
 
-    def delete_range(self, *, everything: bool = False, **options: Unpack[RangeOptions]) -> int:
+    def delete_range(
+        self,
+        *,
+        everything: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[RangeOptions],
+    ) -> int:
         """Delete the rows that a scan would return, not atomically, and return how many."""
-        return self._db._run(self._table.delete_range(everything=everything, **options))
+        return self._db._run(
+            self._table.delete_range(everything=everything, timeout=timeout, **options)
+        )
 
     def _feed(self, writer: BulkWriter, rows: Iterable[Any]) -> int:
         input_error = None
@@ -234,20 +322,24 @@ class Table:
             input_error = error
         return self._db._run(writer.finish(input_error))
 
-    def atomic(self, *, request_id: str | None = None) -> "Batch":
-        return Batch(self, request_id)
+    def atomic(self, *, request_id: str | None = None, timeout: float | None = None) -> "Batch[R]":
+        return Batch(self, request_id, timeout)
 
-    def scan(self, **options: Unpack[ScanOptions]) -> "Scan":
-        return Scan(self._db, ScanReader(self._dispatcher(), plan_scan(self.record, options)))
+    def scan(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> "Scan[R]":
+        self._whole_rows(options)
+        reader = ScanReader(self._dispatcher(timeout), plan_scan(self.record, options))
+        return Scan(self._db, reader, self._model)
 
-    def scan_page(self, **options: Unpack[ScanOptions]) -> Page:
+    def scan_page(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        scan = Scan(self._db, ScanReader(self._dispatcher(), plan_page(self.record, options)))
+        self._whole_rows(options)
+        reader = ScanReader(self._dispatcher(timeout), plan_page(self.record, options))
+        scan = Scan(self._db, reader, self._model)
         return Page(list(scan), scan.cursor)
 
-    def count(self, **options: Unpack[ScanOptions]) -> int:
+    def count(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> int:
         """How many rows a scan would return, counted on the nodes."""
-        return self._db._run(self._table.count(**options))
+        return self._db._run(self._table.count(timeout=timeout, **options))
 
     def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
         return self._db._run(self._table.explain(**options))
@@ -291,20 +383,26 @@ class Table:
         """Look for missing and ghost entries, however long that takes."""
         return self._db._run(self._table.verify_index(name, repair=repair))
 
-    def query(self, index: str, **options: Unpack[QueryOptions]) -> "Scan":
+    def query(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> "Scan[R]":
         async def begin() -> QueryReader:
-            reader = self._table._query(index, options, page=False)
+            reader = self._table._query(index, options, timeout, page=False)
             await reader.open()
             return reader
 
-        return Scan(self._db, self._db._run(begin()))
+        return Scan(self._db, self._db._run(begin()), self._model)
 
-    def query_page(self, index: str, **options: Unpack[QueryOptions]) -> Page:
+    def query_page(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        return self._db._run(self._table.query_page(index, **options))
+        return self._db._run(self._table.query_page(index, timeout=timeout, **options))
 
-    def query_count(self, index: str, **options: Unpack[QueryOptions]) -> int:
-        return self._db._run(self._table.query_count(index, **options))
+    def query_count(
+        self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
+    ) -> int:
+        return self._db._run(self._table.query_count(index, timeout=timeout, **options))
 
     def query_explain(self, index: str, **options: Unpack[QueryOptions]) -> Explanation:
         """For a global index, these are the index's partitions."""
@@ -317,36 +415,42 @@ class Table:
         """The partition of a key, or the first one of a prefix that covers the hashed columns."""
         return self._db._run(self._table.locate(key))
 
-    def _dispatcher(self) -> Dispatcher:
+    def _dispatcher(self, timeout: float | None) -> Dispatcher:
         forks.check()
         connection = self._db._db._connection
         if connection is None:
             raise Error("the client is closed")
-        return connection.dispatcher
+        return connection.within(timeout).dispatcher
 
-    def _write(self, draft: Draft, request_id: str | None) -> Outcome:
+    def _write(
+        self, draft: Draft, request_id: str | None, timeout: float | None
+    ) -> Outcome | Error:
         name = drafts.name(request_id)
         result: Parked[Outcome] = Parked()
-        self._post(self._dispatcher().write, self.record, draft, name, result)
+        self._post(self._dispatcher(timeout).write, self.record, draft, name, result)
         return result.wait()
 
 
-class Batch(atomic.Batch):
-    def __init__(self, table: Table, request_id: str | None) -> None:
-        super().__init__(table.record, request_id)
-        self._handle = table
+class Batch(atomic.Batch[R]):
+    def __init__(self, table: Table[R], request_id: str | None, timeout: float | None) -> None:
+        super().__init__(table, request_id)
+        self._handle, self._timeout = table, timeout
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._handle._db._run(self._end(self._handle._dispatcher(), commit=kind is None))
+        dispatcher = self._handle._dispatcher(self._timeout)
+        self._handle._db._run(self._end(dispatcher, commit=kind is None))
 
 
-class Scan:
+class Scan(Generic[R]):
     """Rows in the order of a table or an index, read a page at a time."""
 
-    def __init__(self, db: Database, reader: ScanReader | QueryReader) -> None:
+    def __init__(
+        self, db: Database, reader: ScanReader | QueryReader, model: Model[R] | None
+    ) -> None:
+        self._model = model
         self._db = db
         self._reader = reader
 
@@ -358,9 +462,9 @@ class Scan:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Row:
+    def __next__(self) -> R:
         while (row := next(self._reader.rows, None)) is None:
             if self._reader.ended:
                 raise StopIteration
             self._db._run(self._reader.fetch())
-        return row
+        return self._model.load(row) if self._model else row  # type: ignore[return-value]

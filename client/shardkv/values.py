@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Generic, Literal, TypeAlias, TypedDict
 
-from shardkv_proto.expiry import Ttl
-from shardkv_proto.filters import Where
+from typing_extensions import TypeVar
+
+from shardkv.expressions import Changes, Field, Where
+from shardkv_proto.expiry import Expiry, Ttl
 from shardkv_proto.keys import KeyValue
 from shardkv_proto.rows import decode_stored
 
@@ -31,6 +33,9 @@ class Row(dict[str, Any]):
         return _EPOCH + timedelta(milliseconds=self.expiry_ms) if self.expiry_ms else None
 
 
+R = TypeVar("R", default=Row)  # What a table's rows are: `Row`, or the caller's model.
+
+
 def row_of(stored: bytes) -> Row:
     version, expiry_ms, fields = decode_stored(stored)
     row = Row(fields)
@@ -39,8 +44,8 @@ def row_of(stored: bytes) -> Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
-    rows: list[Row]
+class Page(Generic[R]):
+    rows: list[R]
     cursor: str | None  # Gives the next page. None if there is none.
 
 
@@ -50,6 +55,29 @@ class Explanation:
 
     partitions: int
     nodes: int
+
+
+class DeleteOptions(TypedDict, total=False):
+    where: Where | None  # The write takes effect only if the row, as it is then, meets this.
+    if_version: int | None
+
+
+class PutOptions(DeleteOptions, total=False):
+    if_absent: bool
+    ttl: Expiry | None
+
+
+class UpdateOptions(DeleteOptions, total=False):
+    """Each change reads the row as it was before the update."""
+
+    set: Changes | None
+    add: Changes | None  # A number to a number, or elements to a set.
+    remove: Field | Iterable[Field] | None
+    append: Changes | None  # Items to a list.
+    discard: Changes | None  # Elements from a set.
+    default: Changes | None  # Set where it is missing.
+    upsert: bool
+    ttl: Expiry | None
 
 
 class RangeOptions(TypedDict, total=False):
@@ -62,11 +90,11 @@ class RangeOptions(TypedDict, total=False):
     lte: KeyValue | None
     starts_with: str | bytes | None
 
-    where: Iterable[Where] | None  # Conditions (field, operator, value), all of which must hold.
+    where: Where | None
 
 
 class ScanOptions(RangeOptions, total=False):
-    fields: Iterable[str] | None  # Return only these.
+    fields: Iterable[Field] | None  # Return only these.
     reverse: bool
     limit: int | None
     cursor: str | None

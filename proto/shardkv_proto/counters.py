@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.tree import Add, Update
 from shardkv_proto.limits import INT_MAX, ROW_BYTES_MAX
-from shardkv_proto.operations import Change
 from shardkv_proto.records import Table
 from shardkv_proto.rows import decode_fields, encode_fields, fields_of, stored_row, version_of
 from shardkv_proto.salts import salt_of, unsalted
@@ -22,6 +22,16 @@ def amounts_of(schema: Schema, fields: dict[str, Any]) -> dict[str, Any]:
     return {name: amount for name, amount in fields.items() if name not in key}
 
 
+def only_counts(update: Update) -> bool:
+    """Whether it just adds ints and floats to top-level fields, as stripes can in any order."""
+    return bool(update.actions) and all(
+        isinstance(action, Add)
+        and len(action.path.steps_in({})) == 1
+        and type(action.amounts[0].decode()) in (int, float)
+        for action in update.actions
+    )
+
+
 def total_of(schema: Schema, stripes: Iterable[bytes]) -> bytes:
     """One stored row from a counter's stored stripes. Empty bytes stand for an absent one."""
     present = sorted(filter(None, stripes))  # A sum of floats depends on the order.
@@ -29,7 +39,7 @@ def total_of(schema: Schema, stripes: Iterable[bytes]) -> bytes:
         return b"".join(present)
     total = fields_of(present[0])
     for fields in map(fields_of, present[1:]):
-        total = Change.of(add=amounts_of(schema, fields)).apply(total)
+        total |= {name: total.get(name, 0) + n for name, n in amounts_of(schema, fields).items()}
     return stored_row(max(map(version_of, present)), encode_fields(total))
 
 

@@ -13,12 +13,20 @@ class Error(Exception):
     """The root of everything that shardkv raises."""
 
     exit_code = 1
+    index: int | None = None  # The write that failed an atomic batch, if one did.
 
 
 class InvalidRequest(Error):
-    """The request is malformed or past a limit. Nothing was written."""
+    """The request is malformed or past a limit. Nothing was written.
+
+    Where an expression is at fault, `code` says how, for an API that has its own words for it.
+    """
 
     exit_code = 2
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class NotFound(Error):
@@ -31,6 +39,7 @@ class ConditionFailed(Error):
     """A condition did not hold, or the thing already exists. Nothing was written."""
 
     exit_code = 4
+    row: Any = None  # As the write found it, or None if there was none.
 
 
 class Unavailable(Error):
@@ -78,6 +87,14 @@ class PartialWrite(Error):
         self.applied = applied
         self.failed = list(failed)
         self.in_doubt = list(in_doubt)
+
+
+class ModelMismatch(Error):
+    """A stored row does not fit the table's model. If a write returned it, that took effect."""
+
+    def __init__(self, message: str, row: Any = None) -> None:
+        super().__init__(message)
+        self.row = row
 
 
 class UnknownFormat(Error):

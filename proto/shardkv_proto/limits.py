@@ -7,8 +7,14 @@ ATOMIC_WRITES_MAX = 100
 ATOMIC_BYTES_MAX = 2 << 20
 
 # Each costs a node time for every row of a page, during which it does nothing else.
-SCAN_CONDITIONS_MAX = 100
+CONDITIONS_MAX = 100
+ALTERNATIVES_MAX = 1_000  # The values of a filter, which `in` looks up at once.
 SCAN_FIELDS_MAX = 1_000
+
+ACTIONS_MAX = 10_000  # Of an update.
+EXPRESSION_DEPTH_MAX = 32
+EXPRESSION_BYTES_MAX = ROW_BYTES_MAX
+PATH_STEPS_MAX = NESTING_MAX + 1
 
 INT_MIN = -(1 << 63)
 INT_MAX = (1 << 63) - 1

@@ -1,16 +1,11 @@
 """Writes and their outcomes, as clients and nodes both understand them."""
 
-from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, TypeAlias
 
-import msgspec
 from msgspec import Meta, Struct
 
-from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import DEFAULT_TTL
-from shardkv_proto.rows import decode_fields, encode_fields
-from shardkv_proto.schema import Schema
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -48,20 +43,36 @@ class Status(IntEnum):
     DENIED = 8
 
 
-class Write(Struct, frozen=True, array_like=True, gc=False):
+class Write(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     ordinal: Count
     position: bytes
     kind: int
-    body: bytes  # An encoded row, change or range; empty for a delete.
+    body: bytes  # An encoded row, update or range; empty for a delete.
     if_version: int = UNCONDITIONAL
     ttl_ms: int = DEFAULT_TTL
+    expires_ms: int = 0  # Since 1970, in place of a time to live.
+    where: bytes = b""  # See `shardkv_proto.expressions`.
+    returns_old: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.body) + len(self.where)
 
 
-class Outcome(Struct, frozen=True, array_like=True, gc=False):
+class Detail(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """What only some outcomes have."""
+
+    old: bytes = b""  # The stored row that the write found, if it asked or its condition failed.
+    code: str = ""  # See `InvalidRequest`.
+    index: int | None = None  # The write that failed an atomic batch.
+
+
+class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     status: int
     version: int = 0
     value: bytes = b""  # The stored row after an update, or why the status is not OK.
     target: int = 0  # In the log: a hash of the write's layout, position and kind, if it is known.
+    detail: Detail | None = None
 
 
 def request_id(clock_ms: int, entropy: bytes) -> bytes:
@@ -70,62 +81,3 @@ def request_id(clock_ms: int, entropy: bytes) -> bytes:
 
 def request_time_ms(request_id: bytes) -> int:
     return int.from_bytes(request_id[:8])
-
-
-class Change(Struct, frozen=True):
-    """What an update does to a row."""
-
-    set: dict[str, Any]
-    add: dict[str, int | float]
-    remove: list[str]
-    upsert: bool
-
-    @classmethod
-    def of(
-        cls,
-        set: Mapping[str, Any] | None = None,
-        add: Mapping[str, int | float] | None = None,
-        remove: Iterable[str] = (),
-        upsert: bool = False,
-    ) -> Self:
-        names = [remove] if isinstance(remove, str) else list(remove)
-        return cls(dict(set or {}), dict(add or {}), names, upsert)
-
-    def encode(self, schema: Schema) -> bytes:
-        self._check(schema)
-        # `set` is encoded apart, so that its values may nest as deeply as a row's.
-        return encode_fields(msgspec.structs.asdict(self) | {"set": encode_fields(self.set)})
-
-    @classmethod
-    def decode(cls, schema: Schema, body: bytes) -> Self:
-        parts = decode_fields(body)
-        try:
-            change = msgspec.convert(parts | {"set": decode_fields(parts.get("set", b""))}, cls)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest(f"the update is malformed: {error}") from None
-        change._check(schema)
-        return change
-
-    def apply(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        changed = {**row, **self.set}
-        for name, amount in self.add.items():
-            current = changed.get(name)
-            if current is not None and type(current) not in (int, float):
-                raise InvalidRequest(f"cannot add to {name!r}: it holds {type(current).__name__}")
-            changed[name] = amount if current is None else current + amount
-        for name in self.remove:
-            changed.pop(name, None)
-        return changed
-
-    def _check(self, schema: Schema) -> None:
-        names = [*self.set, *self.add, *self.remove]
-        seen = set()
-        for name in names:
-            if name in schema.names:
-                raise InvalidRequest(f"{name!r} is a key column, which an update cannot change")
-            if name in seen:
-                raise InvalidRequest(f"the update changes {name!r} twice")
-            seen.add(name)
-        for name, amount in self.add.items():
-            if not isinstance(amount, int | float) or isinstance(amount, bool):
-                raise InvalidRequest(f"cannot add {type(amount).__name__} to {name!r}")

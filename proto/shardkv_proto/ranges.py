@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import compile_where
+from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.keys import END
 
 

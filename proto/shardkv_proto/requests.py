@@ -8,8 +8,8 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX, SCAN_FIELDS_MAX
-from shardkv_proto.operations import Count, Status, Write
+from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX
+from shardkv_proto.operations import Count, Detail, Status, Write
 from shardkv_proto.records import StorageId
 
 Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
@@ -66,8 +66,8 @@ class Scan(_Body, frozen=True):
     end: bytes
     reverse: bool = False
     limit: Count = 0  # 0 for as many rows as fit a page.
-    where: bytes = b""  # See `shardkv_proto.filters`.
-    fields: Annotated[Sequence[str], Meta(max_length=SCAN_FIELDS_MAX)] = ()  # Empty for all.
+    where: bytes = b""  # See `shardkv_proto.expressions`.
+    fields: bytes = b""  # Likewise. Empty for all.
     count_only: bool = False
     stale: bool = False
 
@@ -149,3 +149,4 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
     count: int = 0
 
     clock_ms: int = 0  # With EXPIRED: a time that the node accepts in a request id.
+    details: dict[int, Detail] | None = None  # Writes, by item. A failed batch has one, its first.

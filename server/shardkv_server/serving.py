@@ -6,7 +6,8 @@ from shardkv.internal.link import Respond
 from shardkv_proto import requests
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import check_projection, compile_where
+from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.projections import decode_projection
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write
@@ -114,17 +115,13 @@ def _pull(pull: Pull) -> Pull:
 def _scan(scan: requests.Scan) -> Scan:
     if not scan.start < scan.end <= END or max(len(scan.start), len(scan.end)) > len(END):
         raise InvalidRequest("a scan's start and end are not an interval of positions")
-    if len(scan.where) > ROW_BYTES_MAX:
-        raise InvalidRequest(f"the filter is {len(scan.where):,} bytes; the limit is 1 MiB")
-    check_projection(scan.fields)
-    where = compile_where(scan.where)
     return Scan(
         scan.start,
         scan.end,
         scan.reverse,
         scan.limit,
-        where,
-        scan.fields,
+        compile_where(scan.where),
+        decode_projection(scan.fields),
         scan.count_only,
         scan.stale,
     )

@@ -3,13 +3,13 @@ from datetime import UTC
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from shardkv_proto.filters import Text
 
 from shardkv_cli.fields import parse_additions, parse_fields, parse_filter
 from shardkv_cli.terminal import printable
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import dump_json, load_json, tagged
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import Text
 
 names = st.sampled_from(["$bytes", "$$bytes", "$float", "$uuid", "$timestamp", "$other", "a"])
 values = st.recursive(

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+
 from shardkv import Explanation, InvalidRequest
-from shardkv_proto.filters import Text
 
 
 def ids(rows):

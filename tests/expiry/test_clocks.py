@@ -5,10 +5,12 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
+from shardkv.expressions import update_of
 from shardkv_proto.admin import DropTable, GetPlan, RekeyTable, SteerPlan
 from shardkv_proto.clock import SteadyClock
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.keys import END
-from shardkv_proto.operations import ABSENT, Change, Kind, Status, Write, request_id
+from shardkv_proto.operations import ABSENT, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row, fields_of
 from shardkv_proto.schema import Schema
 from shardkv_server.core.clock import NodeClock
@@ -98,7 +100,7 @@ def test_a_row_that_is_being_prolonged_is_not_called_gone(rig):
     rig.put([1, 2], MINUTE_MS)
     rig.get([1])  # For a lease.
     rig.run(0.05)
-    body = Change.of().encode(rig.table.schema)
+    body = encode_update(rig.table.schema, update_of())
     rig.write(Write(0, rig.position(1), Kind.UPDATE, body, ttl_ms=9 * MINUTE_MS))
     rig.hurry(rig.primary)
     answers = rig.get([1, 2])

@@ -6,11 +6,13 @@ from unittest.mock import patch
 
 import pytest
 
+from shardkv.expressions import update_of
 from shardkv_proto import admin
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.indexes import INDEXES_MAX
 from shardkv_proto.keys import END
 from shardkv_proto.limits import ATOMIC_WRITES_MAX
-from shardkv_proto.operations import Change, Kind, Status, Write
+from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.schema import Schema
 from shardkv_server.core.indexes import outbox
@@ -144,7 +146,7 @@ def test_a_rekey_fills_the_indexes_of_the_new_layout_in_several_entries(rig, siz
 
 
 def updates(rig, writes, **change):
-    body = Change.of(**change).encode(rig.table.schema)
+    body = encode_update(rig.table.schema, update_of(**change))
     return [Write(write.ordinal, write.position, Kind.UPDATE, body) for write in writes]
 
 

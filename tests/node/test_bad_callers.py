@@ -10,6 +10,7 @@ import grpc
 import msgspec
 import pytest
 
+from shardkv import F
 from shardkv.internal.credentials import PLAIN
 from shardkv.internal.feed import MapFeed
 from shardkv.internal.serving.gate import Gate
@@ -19,7 +20,7 @@ from shardkv.internal.wire import KNOCK, frame
 from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_proto import inquiries
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.filters import encode_where
+from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.records import Node, encode_record, key_of
@@ -100,7 +101,7 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
     real = table.schema.position([1, 1])
     edges = [b"", b"\0", real[:3], real[:8], real, real + b"\0", END[:-1], END, bytes(len(END))]
     operands = [None, float("nan"), [[]], {"": {}}, b"", "", True]
-    filters = [b"", b"\x80", *(encode_where([("v", "!=", each)]) for each in operands)]
+    filters = [b"", b"\x80", *(encode_where(F("v") != each) for each in operands)]
 
     def interval():
         return tuple(sorted([pick(edges), pick(edges)]))

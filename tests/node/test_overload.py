@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+from shardkv.expressions import update_of
 from shardkv_proto.admin import CreateIndex
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.limits import BATCH_BYTES_MAX
-from shardkv_proto.operations import Change, Kind, Status, Write, request_id
+from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
 from shardkv_server.core.indexes.messages import Deliver, Update
 from shardkv_server.core.replication.primary import (
@@ -90,7 +92,7 @@ def test_slow_reads_take_turns_and_past_the_queue_are_refused(cluster, monkeypat
 
 def test_updates_that_fail_use_up_a_request_as_those_that_succeed_do(cluster):
     node, position = primary_of_a_large_row(cluster)
-    body = Change.of(add={"fill": 1}).encode(cluster.table.schema)
+    body = encode_update(cluster.table.schema, update_of(add={"fill": 1}))
     writes = [Write(ordinal, position, Kind.UPDATE, body) for ordinal in range(100)]
     name, answers = request_id(node.clock.wall_ms(), b"failures"), []
     node.deliver(node.core.writes.write, answers.append, cluster.table.layout, name, writes, False)

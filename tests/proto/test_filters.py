@@ -6,9 +6,9 @@ from uuid import UUID
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from shardkv_proto.filters import Text, compile_where, encode_where
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import Text, compile_where, encode_where
 from shardkv_proto.rows import encode_fields
 from shardkv_proto.text import parse_text
 from tests.proto.strategies import VALUES, damaged, scalars

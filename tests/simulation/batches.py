@@ -7,11 +7,13 @@ from unittest.mock import patch
 from msgspec.msgpack import decode
 from msgspec.structs import replace
 
+from shardkv.expressions import update_of
 from shardkv_proto.admin import Created, CreateTable, FinishRestore, Revision
 from shardkv_proto.backups import Origin, Pulled
 from shardkv_proto.errors import ConditionFailed, OutcomeUnknown, Unavailable
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.keys import END, after_prefix
-from shardkv_proto.operations import Change, Kind, Outcome, Status, Write
+from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.requests import Gets, Pull, Scan, Writes
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.schema import Schema
@@ -34,8 +36,8 @@ def _put(group, key):
 
 
 def _add(group, key, amount, serial):
-    change = Change.of(set={"serial": serial}, add={"count": amount}, upsert=True)
-    return Write(0, SCHEMA.position([group, key]), Kind.UPDATE, change.encode(SCHEMA))
+    change = update_of(set={"serial": serial}, add={"count": amount}, upsert=True)
+    return Write(0, SCHEMA.position([group, key]), Kind.UPDATE, encode_update(SCHEMA, change))
 
 
 def _batch(*writes):

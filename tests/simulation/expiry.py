@@ -4,11 +4,14 @@ from collections import defaultdict
 from itertools import count
 from unittest.mock import patch
 
+from shardkv import F
+from shardkv.expressions import update_of
 from shardkv_proto.clock import TOLERANCE_MS
 from shardkv_proto.errors import NotFound, Unavailable
 from shardkv_proto.expiry import NEVER
-from shardkv_proto.filters import encode_where
-from shardkv_proto.operations import Change, Kind, Outcome, Write
+from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.updates import encode_update
+from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.rows import encode_row, fields_of, is_due
 from shardkv_server.core.expiry import reaper
@@ -107,7 +110,7 @@ class Expiry:
 
     def _prolong(self, client, key):
         table, ttl_ms = self._cluster.table, self._world.random.choice([0, 600])
-        body = Change.of(add={"uses": 1}).encode(table.schema)
+        body = encode_update(table.schema, update_of(add={"uses": 1}))
         write = Write(0, table.schema.position([key]), Kind.UPDATE, body, ttl_ms=ttl_ms)
         (verdict,) = yield from client.write(table, [write])
         if isinstance(verdict, NotFound):
@@ -200,7 +203,7 @@ class Erasures:
     def _erase(self, client, low, high):
         table, deleted = self._cluster.table, 0
         start, end = table.schema.prefix([low]), table.schema.prefix([high])
-        body = Erase(end, encode_where([("chaff", "=", True)])).encode()
+        body = Erase(end, encode_where(F("chaff").is_in([True]))).encode()
         while start < end:
             (verdict,) = yield from client.write(table, [Write(0, start, Kind.ERASE, body)])
             if not isinstance(verdict, Outcome):

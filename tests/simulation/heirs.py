@@ -5,14 +5,16 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from shardkv.expressions import update_of
 from shardkv.internal.requests.placing import place
 from shardkv.internal.retry import WriteRetries
 from shardkv_deploy.chaos import row_model as model
 from shardkv_proto import admin
 from shardkv_proto.counters import total_of
 from shardkv_proto.errors import OutcomeUnknown, Unavailable
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.indexes import Index, parse_index_columns
-from shardkv_proto.operations import Change, Kind, Outcome, Write
+from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.salts import salt_of
 from shardkv_proto.schema import Schema
@@ -111,8 +113,8 @@ class _Rows(_Changes, Registers):
             elif isinstance(call, model.Delete):
                 draft = Write(0, b"", Kind.DELETE, b"", call.if_version)
             else:
-                change = Change.of(add={"value": call.amount}, upsert=call.upsert)
-                draft = Write(0, b"", Kind.UPDATE, change.encode(schema))
+                change = update_of(add={"value": call.amount}, upsert=call.upsert)
+                draft = Write(0, b"", Kind.UPDATE, encode_update(schema, change))
             verdicts.append((yield from write(client, draft, partial(self._place, key))))
         return verdicts
 
@@ -175,7 +177,9 @@ class Counters(_Changes):
         return salt.pick(self.PLAIN, name) if salt else self.PLAIN
 
     def _work(self, client):
-        draft = Write(0, b"", Kind.UPDATE, Change.of(add={"n": 1}).encode(self.CREATE.schema))
+        draft = Write(
+            0, b"", Kind.UPDATE, encode_update(self.CREATE.schema, update_of(add={"n": 1}))
+        )
         while self._cluster.is_working:
             self._possible += 1
             verdict = yield from write(client, draft, self._stripe)

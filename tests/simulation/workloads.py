@@ -2,10 +2,12 @@
 
 from itertools import count
 
+from shardkv.expressions import update_of
 from shardkv_deploy.chaos import row_model as model
 from shardkv_deploy.chaos.linearizability import Operation, find_violation
 from shardkv_proto.errors import ConditionFailed, NotFound, OutcomeUnknown, Unavailable
-from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind, Outcome, Write
+from shardkv_proto.expressions.updates import encode_update
+from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from tests.simulation.world import SimulationFailure
 
@@ -89,8 +91,8 @@ class Registers:
             return Write(ordinal, position, Kind.PUT, body, call.if_version)
         if isinstance(call, model.Delete):
             return Write(ordinal, position, Kind.DELETE, b"", call.if_version)
-        change = Change.of(add={"value": call.amount}, upsert=call.upsert)
-        return Write(ordinal, position, Kind.UPDATE, change.encode(schema), UNCONDITIONAL)
+        change = update_of(add={"value": call.amount}, upsert=call.upsert)
+        return Write(ordinal, position, Kind.UPDATE, encode_update(schema, change), UNCONDITIONAL)
 
     def _record(self, client, key, call, result, start):
         end = None if result is None else self._world.now

@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
-from shardkv.internal.requests.dispatcher import unwrap
 from shardkv_proto.errors import Error
 
 T = TypeVar("T")
@@ -31,12 +30,12 @@ class Parked(Generic[T]):
         self._result = result
         self._lock.release()
 
-    def wait(self) -> T:
+    def wait(self) -> T | Error:
         try:
             self._lock.acquire()
         finally:
             self._given_up = True  # After Ctrl-C, the write is not sent again.
-        return unwrap(self._result)
+        return self._result
 
 
 class Background:

@@ -7,7 +7,8 @@ import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self, TypeVar, get_args
 
 import msgspec
@@ -51,12 +52,17 @@ class Settings:
     ) -> Self:
         if addresses is None:
             addresses = os.environ.get("SHARDKV_CLUSTER") or DEFAULT_ADDRESS
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise InvalidRequest(f"the timeout is a positive number of seconds, unlike {timeout!r}")
+        _check_timeout(timeout)
         if route not in get_args(Route):
             raise InvalidRequest(f"the route is direct, router or any, not {route!r}")
         text = addresses if isinstance(addresses, str) else ",".join(addresses)
         return cls(parse_addresses(text), timeout, route, credentials)
+
+
+def _check_timeout(timeout: object) -> None:
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if not (is_number and 0 < timeout < math.inf):  # type: ignore[operator]
+        raise InvalidRequest(f"the timeout is a positive number of seconds, unlike {timeout!r}")
 
 
 class Connection:
@@ -73,9 +79,25 @@ class Connection:
         self.dispatcher = Dispatcher(Network(feed, sender_for, timeout))
         self._send_command = send_command
         self._timeout = timeout
+        self._views = lru_cache(maxsize=16)(self._view)  # Calls with one timeout travel together.
+        feed.listeners.append(self.dispatcher.map_changed)
+
+    def within(self, timeout: float | None) -> "Connection":
+        """The same connection, for calls that have a timeout of their own."""
+        if timeout is None:
+            return self
+        _check_timeout(timeout)
+        return self._views(timeout)
+
+    def _view(self, timeout: float) -> "Connection":
+        view = copy(self)
+        view._timeout = timeout
+        view.dispatcher = Dispatcher(replace(self.dispatcher.network, timeout=timeout))
+        return view
 
     async def close(self, error: Error) -> None:
         """Calls that are waiting, and all later ones, end with this error."""
+        self.feed.listeners.remove(self.dispatcher.map_changed)
         self.dispatcher.close(error)
         self.feed.wake()
 
@@ -161,7 +183,7 @@ class Connection:
         return bool(condition())
 
     def _check(self) -> None:
-        if closed := self.dispatcher.network.closed:
+        if closed := self.dispatcher.network.calls.closed:
             raise copy(closed)
 
 

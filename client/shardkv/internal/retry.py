@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from shardkv.values import row_of
 from shardkv_proto.errors import (
     ConditionFailed,
     Denied,
@@ -20,7 +21,7 @@ from shardkv_proto.errors import (
     NotFound,
     OutcomeUnknown,
 )
-from shardkv_proto.operations import Outcome, Status, Write
+from shardkv_proto.operations import Detail, Outcome, Status, Write
 
 PAUSE_SECONDS_MIN = 0.002
 PAUSE_SECONDS_MAX = 0.040
@@ -90,7 +91,7 @@ class WriteRetries:
         if status == Status.OK:
             return outcome
         if status in ERRORS:
-            return ERRORS[status](outcome.value.decode(errors="replace"))
+            return _error_of(outcome)
         if status == Status.NO_ROOM:
             return Again.AT_ONCE
         if status == Status.EXPIRED:
@@ -114,6 +115,19 @@ class WriteRetries:
     def unknown(self, write: Write, reason: str) -> OutcomeUnknown:
         name = Name(self.request_id(write), write.ordinal, self._fingerprint(write))
         return OutcomeUnknown(f"the write may or may not take effect: {reason}", str(name))
+
+
+def _error_of(outcome: Outcome) -> Error:
+    message, detail = outcome.value.decode(errors="replace"), outcome.detail or Detail()
+    if detail.index is not None:
+        message = f"write {detail.index} of the batch, counting from 0, failed: {message}"
+    error = ERRORS[outcome.status](message)
+    error.index = detail.index
+    if isinstance(error, ConditionFailed):
+        error.row = row_of(detail.old) if detail.old else None
+    elif isinstance(error, InvalidRequest):
+        error.code = detail.code
+    return error
 
 
 def parse_name(name: object) -> Name:

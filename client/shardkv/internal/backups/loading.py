@@ -20,7 +20,7 @@ from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv_proto.admin import CreateTable, DropTable, FinishRestore
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound
-from shardkv_proto.operations import UNCONDITIONAL, Kind
+from shardkv_proto.operations import Kind
 from shardkv_proto.records import Table
 from shardkv_proto.schema import check_name
 
@@ -131,7 +131,7 @@ class _Loader:
     async def _load_piece(self, table: Table, piece: Piece) -> None:
         blocks = piece.blocks(self._directory)
         while rows := await asyncio.to_thread(next, blocks, None):
-            drafts: list[Draft] = [(at, Kind.LOAD, stored, UNCONDITIONAL) for at, stored in rows]
+            drafts: list[Draft] = [(at, Kind.LOAD, stored) for at, stored in rows]
             for outcome in await self._connection.dispatcher.write_many(table, drafts):
                 unwrap(outcome)
             self._rows += len(rows)

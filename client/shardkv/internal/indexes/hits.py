@@ -14,7 +14,9 @@ from shardkv.internal.indexes.shares import Share, Target
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.scans.buckets import stored_intervals
 from shardkv.values import Row, row_of
-from shardkv_proto.filters import compile_where
+from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import decode_projection, encode_projection
 from shardkv_proto.indexes import position_in
 from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
@@ -63,9 +65,15 @@ class _Streams:
         is_narrowed = plan.within != (b"", END)
         rows = stored_intervals(plan.table.salts if is_narrowed else (), *plan.within)
         self.all = [_Stream(share, start, end) for share in self._target.divide(rows)]
-        # A shortened entry is put in its place by the indexed fields.
-        fields = (*plan.fields, *(column.name for column in plan.index.columns))
-        self._fields = fields if plan.fields and len(fields) <= SCAN_FIELDS_MAX else ()
+        # A shortened entry is put in its place by the indexed fields. The reader then picks the
+        # paths, so nodes send whole fields.
+        paths = decode_projection(plan.fields)
+        names = {str(name) for path in paths for name in (path.steps[0], *path.steps_in({})[:1])}
+        names |= {column.name for column in plan.index.columns}
+        fields = [Path((name,)) for name in sorted(names)]
+        self._fields = (
+            encode_projection(fields) if paths and len(fields) <= SCAN_FIELDS_MAX else b""
+        )
 
     @property
     def open(self) -> list[_Stream]:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from msgspec.msgpack import encode
 
+from shardkv.expressions import condition_of
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
-from shardkv.internal.scans.plan import bounds_of, conditions_of, fields_of, limit_of, narrow
+from shardkv.internal.scans.plan import bounds_of, limit_of, narrow, paths_of
 from shardkv.values import Key, QueryOptions
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import encode_where
+from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.indexes import POSITION_BYTES_KEPT, PRESENT, VALUES_BYTES_KEPT, Index, shorten
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.limits import ROW_BYTES_MAX
@@ -52,7 +54,7 @@ class QueryPlan:
     within: tuple[bytes, bytes]  # The positions of the rows.
     reverse: bool
     where: bytes
-    fields: tuple[str, ...]
+    fields: bytes
     limit: int | None
     stale: bool
     wait: bool
@@ -118,8 +120,8 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         one_value=one_value,
         within=(within, after_prefix(within)),
         reverse=reverse,
-        where=encode_where(conditions_of(options.get("where"))),
-        fields=fields_of(options.get("fields")),
+        where=encode_where(condition_of(options.get("where"))),
+        fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
         wait=bool(options.get("wait")),

@@ -20,6 +20,8 @@ from shardkv.internal.requests.placing import Resalted, across_salting, layout_o
 from shardkv.internal.scans.plan import page_limit
 from shardkv.internal.scans.reader import explain_interval
 from shardkv.values import Explanation, QueryOptions, Row
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import decode_projection, project
 from shardkv_proto.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.records import Table
 
@@ -176,17 +178,18 @@ class QueryReader:
             self._batches, self.rows = batches, self._take(plan, batch)
 
     def _take(self, plan: QueryPlan, batch: list[Found]) -> Iterator[Row]:
+        paths = decode_projection(plan.fields)
         for mark, row, _ in batch:
             if self._taken == plan.limit:  # A row past the limit shows that there is more.
                 self.ended, self._batches = True, None
                 return
             self._taken += 1
             self._last = mark
-            yield _project(row, plan.fields) if plan.fields else row
+            yield _project(row, paths) if paths else row
 
 
-def _project(row: Row, names: tuple[str, ...]) -> Row:
-    wanted = Row({name: row[name] for name in names if name in row})
+def _project(row: Row, paths: list[Path]) -> Row:
+    wanted = Row(project(row, paths))
     wanted.version, wanted.expiry_ms = row.version, row.expiry_ms
     return wanted
 

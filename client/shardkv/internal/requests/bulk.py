@@ -5,10 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from shardkv.internal.models import Model
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import BATCHES_IN_FLIGHT_MAX, Dispatcher, Draft
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
-from shardkv_proto.expiry import Ttl, ttl_ms_of
+from shardkv_proto.expiry import Expiry, expiry_of_write
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import UNCONDITIONAL, Kind, Outcome
 from shardkv_proto.records import Table
@@ -17,8 +18,8 @@ from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 
 @dataclass(slots=True)
 class _Batch:
-    rows: list[tuple[bytes, bytes]]  # Positions and bodies, as given.
-    latest: dict[bytes, bytes]  # What was sent: the last body for each position.
+    rows: list[Draft]  # As given.
+    latest: dict[bytes, Draft]  # What was sent: the last for each position.
     results: asyncio.Future[list[Outcome | Error]]
 
 
@@ -29,13 +30,20 @@ class BulkWriter:
     No key is in two batches in flight, since retries could then reorder its writes.
     """
 
-    _kind, _noun, _done = Kind.PUT, "row", "written"
+    _noun, _done = "row", "written"
 
-    def __init__(self, dispatcher: Dispatcher, table: Table, ttl: Ttl | None = None) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        table: Table,
+        ttl: Expiry | None = None,
+        model: Model[Any] | None = None,
+    ) -> None:
         self._dispatcher = dispatcher
+        self._model = model
         self._table = table
-        self._ttl_ms = ttl_ms_of(ttl)
-        self._rows: list[tuple[bytes, bytes]] = []
+        self._expiry = expiry_of_write(ttl)
+        self._rows: list[Draft] = []
         self._size_bytes = 0
         self._taken = 0
         self._in_flight: deque[_Batch] = deque()
@@ -53,23 +61,19 @@ class BulkWriter:
             self._failed.append(row)
             raise InvalidRequest(f"{self._noun} {self._taken:,}: {error}") from None
         self._rows.append(encoded)
-        self._size_bytes += len(encoded[0]) + len(encoded[1])
+        self._size_bytes += len(encoded[0]) + len(encoded[2])
         return len(self._rows) >= BATCH_ITEMS_MAX or self._size_bytes >= BATCH_BYTES_MAX
 
     async def flush(self) -> bool:
         """Send the rows taken, once there is room. False if a write has failed, to stop."""
         rows, self._rows, self._size_bytes = self._rows, [], 0
-        latest = dict(rows)
+        latest = {row[0]: row for row in rows}
         while self._must_wait(latest):
             await self._collect()
         if self._write_error:
-            self._failed += (self._decode(*row) for row in rows)
+            self._failed += map(self._decode, rows)
         elif rows:
-            kind, ttl_ms = self._kind, self._ttl_ms
-            writes: list[Draft] = [
-                (position, kind, body, UNCONDITIONAL, ttl_ms) for position, body in latest.items()
-            ]
-            results = self._dispatcher.write_many(self._table, writes)
+            results = self._dispatcher.write_many(self._table, list(latest.values()))
             self._in_flight.append(_Batch(rows, latest, results))
             await asyncio.sleep(0)  # Let the batch leave while the next is encoded.
         return not self._write_error
@@ -92,13 +96,19 @@ class BulkWriter:
             self._in_doubt,
         ) from cause
 
-    def _encode(self, row: Any) -> tuple[bytes, bytes]:
-        return row if isinstance(row, EncodedRow) else encode_row(self._table.schema, row)
+    def _encode(self, row: Any) -> Draft:
+        if isinstance(row, EncodedRow):
+            position, body, ttl = row
+        else:
+            fields = self._model.dump(row) if self._model else row
+            (position, body), ttl = encode_row(self._table.schema, fields), None
+        ttl_ms, expires_ms = self._expiry if ttl is None else expiry_of_write(ttl)
+        return position, Kind.PUT, body, UNCONDITIONAL, ttl_ms, expires_ms
 
-    def _decode(self, position: bytes, body: bytes) -> Any:
-        return decode_fields(body)
+    def _decode(self, draft: Draft) -> Any:
+        return decode_fields(draft[2])
 
-    def _must_wait(self, latest: dict[bytes, bytes]) -> bool:
+    def _must_wait(self, latest: dict[bytes, Draft]) -> bool:
         return len(self._in_flight) >= BATCHES_IN_FLIGHT_MAX or any(
             batch.results.done() or not batch.latest.keys().isdisjoint(latest)
             for batch in self._in_flight
@@ -109,22 +119,22 @@ class BulkWriter:
         results = zip(batch.latest, await batch.results, strict=True)
         errors = {position: result for position, result in results if isinstance(result, Error)}
         self._write_error = self._write_error or next(iter(errors.values()), None)
-        for position, body in batch.rows:
-            if position not in errors:
+        for row in batch.rows:
+            if row[0] not in errors:
                 self._applied += 1
-            elif isinstance(errors[position], OutcomeUnknown):
-                self._in_doubt.append(self._decode(position, body))
+            elif isinstance(errors[row[0]], OutcomeUnknown):
+                self._in_doubt.append(self._decode(row))
             else:
-                self._failed.append(self._decode(position, body))
+                self._failed.append(self._decode(row))
 
 
 class BulkDeleter(BulkWriter):
     """Takes keys instead of rows."""
 
-    _kind, _noun, _done = Kind.DELETE, "key", "deleted"
+    _noun, _done = "key", "deleted"
 
-    def _encode(self, row: Any) -> tuple[bytes, bytes]:
-        return drafts.position(self._table.schema, row), b""
+    def _encode(self, row: Any) -> Draft:
+        return drafts.position(self._table.schema, row), Kind.DELETE, b""
 
-    def _decode(self, position: bytes, body: bytes) -> Any:
-        return self._table.schema.decode(position)
+    def _decode(self, draft: Draft) -> Any:
+        return self._table.schema.decode(draft[0])

@@ -46,16 +46,21 @@ class Receiver(Protocol[T_contra]):
     def wants(self, item: int) -> bool: ...
 
 
+class Calls(set["Call[Any]"]):
+    """Those that are under way."""
+
+    closed: Error | None = None
+
+
 @dataclass(slots=True)
 class Network:
-    """What the calls of one client share."""
+    """What the calls of one client share. One with another timeout shares all the rest."""
 
     feed: MapFeed
     sender_for: Callable[[StorageId], Sender]
     timeout: float
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    calls: set["Call[Any]"] = field(default_factory=set)
-    closed: Error | None = None
+    calls: Calls = field(default_factory=Calls)
     stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
 
     def new_request_id(self) -> bytes:
@@ -105,8 +110,8 @@ class Call(ABC, Generic[T]):
         network = self._network
         self._set_deadline()
         network.calls.add(self)
-        if network.closed:
-            self.fail(network.closed)
+        if network.calls.closed:
+            self.fail(network.calls.closed)
         else:
             self._send(range(len(self._positions)))
 
@@ -359,7 +364,8 @@ class WriteCall(Call[Outcome]):
             super()._send_in(layout, items)
             return
         now = network.loop.time()
-        network.stalled = {id: until for id, until in network.stalled.items() if until > now}
+        for recovered in [id for id, until in network.stalled.items() if until <= now]:
+            del network.stalled[recovered]
         groups: dict[tuple[bool, bool], list[int]] = defaultdict(list)
         for item, partition in zip(items, self._partitions(layout, items), strict=True):
             groups[item in self._stragglers, partition.id in network.stalled].append(item)
@@ -384,7 +390,7 @@ class WriteCall(Call[Outcome]):
                 part, part_bytes = [], 0
             part.append(item)
             part_id = request_id
-            part_bytes += len(write.position) + len(write.body)
+            part_bytes += len(write.position) + write.size_bytes
         yield self._request(part_id, part), part
 
     def _request(self, request_id: bytes, items: list[int]) -> Writes:
@@ -397,6 +403,8 @@ class WriteCall(Call[Outcome]):
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses = reply.statuses
         outcomes = list(map(Outcome, statuses, reply.versions, reply.values))
+        for slot, detail in (reply.details or {}).items():
+            outcomes[slot] = replace(outcomes[slot], detail=detail)
         if statuses.count(Status.OK) == len(items):
             self._settle_all(items, outcomes)
             return

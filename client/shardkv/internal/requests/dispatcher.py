@@ -20,8 +20,12 @@ T = TypeVar("T")
 
 BATCHES_IN_FLIGHT_MAX = 3
 
-# A write before it has an ordinal: its position, kind, body, `if_version` and perhaps `ttl_ms`.
-Draft: TypeAlias = tuple[bytes, int, bytes, int] | tuple[bytes, int, bytes, int, int]
+# The fields of a write but its ordinal, or the first few. A bulk load makes one for each row.
+Draft: TypeAlias = (
+    tuple[bytes, int, bytes]
+    | tuple[bytes, int, bytes, int, int, int]
+    | tuple[bytes, int, bytes, int, int, int, bytes, bool]
+)
 
 
 def unwrap(result: T | Error) -> T:
@@ -36,7 +40,6 @@ class Dispatcher:
         self._gets = Gatherer(network.loop, self._start_gets)
         self._stale_gets = Gatherer(network.loop, partial(self._start_gets, stale=True))
         self._writes = Gatherer(network.loop, partial(self._start_writes, shared=True))
-        network.feed.listeners.append(self._map_changed)
 
     def get(self, table: Table, position: bytes, stale: bool, waiter: Waiter[bytes]) -> None:
         (self._stale_gets if stale else self._gets).add(table, position, waiter)
@@ -73,8 +76,7 @@ class Dispatcher:
         return page
 
     def close(self, error: Error) -> None:
-        self.network.closed = error
-        self.network.feed.listeners.remove(self._map_changed)
+        self.network.calls.closed = error
         for gatherer in (self._gets, self._stale_gets, self._writes):
             gatherer.flush()
         for call in list(self.network.calls):
@@ -118,6 +120,6 @@ class Dispatcher:
                 network, table, writes, receiver, atomic=atomic, shared=shared, resent_as=resent_as
             ).start()
 
-    def _map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:
+    def map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:
         for call in list(self.network.calls):
             call.map_changed()

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from shardkv.expressions import Where, condition_of, update_of
 from shardkv.internal.requests.dispatcher import Draft
 from shardkv.internal.retry import Name, parse_name
 from shardkv.values import Key
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import Ttl, ttl_ms_of
+from shardkv_proto.expiry import DEFAULT_TTL, Expiry, expiry_of_write
+from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind
+from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
 
@@ -41,45 +44,65 @@ def boundary(schema: Schema, prefix: Key) -> bytes:
 
 
 def put(
-    schema: Schema, row: Mapping[str, Any], if_absent: bool, if_version: int | None, ttl: Ttl | None
+    schema: Schema,
+    row: Mapping[str, Any],
+    return_old: bool = False,
+    /,
+    *,
+    where: Where | None = None,
+    if_absent: bool = False,
+    if_version: int | None = None,
+    ttl: Expiry | None = None,
 ) -> Draft:
     if if_absent and if_version is not None:
         raise InvalidRequest("a row cannot both be absent and have a version: give one condition")
     place, body = encode_row(schema, row)
-    return place, Kind.PUT, body, ABSENT if if_absent else _condition(if_version), ttl_ms_of(ttl)
+    version = ABSENT if if_absent else _version(if_version)
+    return place, Kind.PUT, body, version, *expiry_of_write(ttl), _where(where), bool(return_old)
 
 
 def update(
     schema: Schema,
     key: Key,
-    set: Mapping[str, Any] | None,
-    add: Mapping[str, int | float] | None,
-    remove: Iterable[str],
-    upsert: bool,
-    if_version: int | None,
-    ttl: Ttl | None,
+    /,
+    *,
+    where: Where | None = None,
+    if_version: int | None = None,
+    ttl: Expiry | None = None,
+    **changes: Any,
 ) -> Draft:
-    try:
-        change = Change.of(set, add, remove, bool(upsert))
-    except (TypeError, ValueError):
-        raise InvalidRequest("`set` and `add` are mappings, and `remove` lists names") from None
-    if not all(isinstance(name, str) for name in change.remove):
-        raise InvalidRequest("the names of fields to remove are strings")
-    if not (change.set or change.add or change.remove or change.upsert) and ttl is None:
-        raise InvalidRequest("the update changes nothing: give `set`, `add`, `remove` or `ttl`")
-    body = change.encode(schema)
-    return position(schema, key), Kind.UPDATE, body, _condition(if_version), ttl_ms_of(ttl)
+    update = update_of(**changes)
+    if not (update.actions or update.upsert) and ttl is None:
+        raise InvalidRequest(
+            "the update changes nothing: give set, add, remove, append, discard, default or ttl"
+        )
+    body, expiry = encode_update(schema, update), expiry_of_write(ttl)
+    place = position(schema, key)
+    return place, Kind.UPDATE, body, _version(if_version), *expiry, _where(where), False
 
 
-def delete(schema: Schema, key: Key, if_version: int | None) -> Draft:
-    return position(schema, key), Kind.DELETE, b"", _condition(if_version)
+def delete(
+    schema: Schema,
+    key: Key,
+    return_old: bool = False,
+    /,
+    *,
+    where: Where | None = None,
+    if_version: int | None = None,
+) -> Draft:
+    place, version = position(schema, key), _version(if_version)
+    return place, Kind.DELETE, b"", version, DEFAULT_TTL, 0, _where(where), bool(return_old)
 
 
 def name(request_id: str | None) -> Name | None:
     return None if request_id is None else parse_name(request_id)
 
 
-def _condition(if_version: int | None) -> int:
+def _where(where: Where | None) -> bytes:
+    return b"" if where is None else encode_where(condition_of(where))
+
+
+def _version(if_version: int | None) -> int:
     if if_version is None:
         return UNCONDITIONAL
     if type(if_version) is not int or not 0 <= if_version <= INT_MAX:

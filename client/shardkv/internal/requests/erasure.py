@@ -15,7 +15,7 @@ from shardkv.internal.scans.plan import ScanPlan, plan_scan
 from shardkv.values import RangeOptions, ScanOptions
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
 from shardkv_proto.keys import END
-from shardkv_proto.operations import UNCONDITIONAL, Kind
+from shardkv_proto.operations import Kind
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.records import Table
 from shardkv_proto.salts import Salt
@@ -75,7 +75,7 @@ async def _erase(dispatcher: Dispatcher, plan: ScanPlan) -> tuple[int, list[Erro
         for start, end, salt in pieces:
             body = Erase(end, plan.where).encode()
             while start < end and not errors:
-                step = (start, Kind.ERASE, body, UNCONDITIONAL)
+                step = (start, Kind.ERASE, body)
                 (result,) = await dispatcher.write_many(table, [step])
                 if isinstance(result, Error):
                     errors.append(result)

@@ -10,11 +10,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.msgpack import encode
+from msgspec.structs import replace
 from xxhash import xxh32_hexdigest
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.operations import Change, Kind, Write
+from shardkv_proto.expressions.updates import decode_update
+from shardkv_proto.operations import Kind, Write
 from shardkv_proto.records import Table
 from shardkv_proto.rows import decode_fields
 from shardkv_proto.schema import Schema
@@ -61,7 +63,9 @@ class Fingerprints:
 
     def _parts(self, writes: Sequence[Write]) -> _Parts:
         schema = self._schema
-        content = [(w.kind, w.if_version, w.ttl_ms, _values(schema, w)) for w in writes]
+        content = [
+            (replace(w, ordinal=0, position=b"", body=b""), _values(schema, w)) for w in writes
+        ]
         columns = {column.name: column.type for column in schema.columns}
         keys = [
             dict(zip(schema.names, schema.decode(write.position), strict=True))
@@ -77,8 +81,8 @@ def _values(schema: Schema, write: Write) -> object:
         fields = decode_fields(write.body).items()
         return {name: _number(value) for name, value in fields}
     if write.kind == Kind.UPDATE:
-        change = Change.decode(schema, write.body)
-        return change.set, change.add, sorted(change.remove), change.upsert
+        update = decode_update(schema, write.body)
+        return sorted(map(encode, update.actions)), update.upsert
     return write.body
 
 

@@ -13,7 +13,9 @@ from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import across_salting, layout_of
 from shardkv_proto.counters import total_of
 from shardkv_proto.errors import Error
-from shardkv_proto.filters import compile_where
+from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import decode_projection, encode_projection, project
 from shardkv_proto.keys import after_prefix
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply, Scan
@@ -84,9 +86,9 @@ async def _merge(
     """A page from each bucket, cut where the first of them stopped."""
     each = replace(scan, count_only=False)  # A count cannot be cut.
     if table.counters:  # Only the total can be filtered.
-        each = replace(each, where=b"", fields=())
+        each = replace(each, where=b"", fields=b"")
     elif scan.count_only:
-        each = replace(each, fields=table.schema.names[:1])
+        each = replace(each, fields=encode_projection([Path((table.schema.names[0],))]))
     parts = [replace(each, start=start, end=end) for start, end in stretch.stored()]
     pages = await asyncio.gather(*(dispatcher.read_page(table, part) for part in parts))
     replies, home = [unwrap(page) for page in pages], salt.prefix[:HASH_BYTES]
@@ -111,11 +113,11 @@ async def _merge(
 def _totals(
     table: Table, scan: Scan, stripes: list[tuple[bytes, bytes]]
 ) -> list[tuple[bytes, bytes]]:
-    where, rows = compile_where(scan.where), []
+    where, paths, rows = compile_where(scan.where), decode_projection(scan.fields), []
     for plain, own in groupby(stripes, key=itemgetter(0)):
         total = total_of(table.schema, [stored for _, stored in own])
         fields = fields_of(total)
         if where is None or where(fields):
-            wanted = {name: fields[name] for name in scan.fields or fields if name in fields}
+            wanted = project(fields, paths) if paths else fields
             rows.append((plain, stored_row(version_of(total), encode_fields(wanted))))
     return rows

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardkv.expressions import F, Field, comparison, condition_of, several
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
 from shardkv.values import ScanOptions
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.filters import Where, check_projection, encode_where
+from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.keys import END, after_prefix
-from shardkv_proto.limits import KEY_BYTES_MAX
+from shardkv_proto.limits import KEY_BYTES_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.rows import encode_fields
 from shardkv_proto.schema import HASH_BYTES, Column, Schema
 
 PAGE_ROWS_DEFAULT = 100
@@ -31,7 +33,7 @@ class ScanPlan:
     end: bytes
     reverse: bool
     where: bytes
-    fields: tuple[str, ...]
+    fields: bytes
     limit: int | None
     stale: bool
     cursors: Cursors
@@ -48,15 +50,13 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
     _check(schema, prefix, bounds)
     encoded_prefix = b"".join(map(Column.encode, schema.columns, prefix))
 
-    conditions = conditions_of(options.get("where"))
+    conditions = []
     if len(prefix) >= len(schema.hashed):
         start, end = _interval(schema, prefix, bounds)
     else:  # Hashing has scattered these values, so every row must be looked at.
         start, end = b"", END
-        conditions += [
-            (name, "=", value) for name, value in zip(schema.names, prefix, strict=False)
-        ]
-        conditions += [(schema.names[len(prefix)], *bound) for bound in bounds]
+        conditions = [F(name) == value for name, value in zip(schema.names, prefix, strict=False)]
+        conditions += [comparison(F(schema.names[len(prefix)]), *bound) for bound in bounds]
 
     reverse = bool(options.get("reverse"))
     cursors = Cursors(table, encoded_prefix, reverse)
@@ -72,8 +72,8 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         start=start,
         end=end,
         reverse=reverse,
-        where=encode_where(conditions),
-        fields=fields_of(options.get("fields")),
+        where=encode_where(condition_of(options.get("where"), *conditions)),
+        fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
         cursors=cursors,
@@ -142,22 +142,12 @@ def narrow(
     return max(start, low), min(end, high)
 
 
-def conditions_of(where: Iterable[Where] | None) -> list[Where]:
-    if where is not None and not isinstance(where, Iterable):
-        raise InvalidRequest("`where` is a list of (field, operator, value)")
-    return list(where or ())
-
-
-def fields_of(fields: Iterable[str] | None) -> tuple[str, ...]:
+def paths_of(fields: Iterable[Field] | None) -> list[Path]:
     if fields is None:
-        return ()
-    several = isinstance(fields, Iterable) and not isinstance(fields, str)
-    names: tuple[Any, ...] = tuple(fields) if several else (fields,)
-    if not names or not all(isinstance(name, str) for name in names):
+        return []
+    if not (paths := several(fields, SCAN_FIELDS_MAX)):
         raise InvalidRequest("`fields` is a list of one or more names")
-    check_projection(names)
-    encode_fields(dict.fromkeys(names))  # A name that no row could hold is refused as it would be.
-    return names
+    return paths
 
 
 def limit_of(limit: int | None) -> int | None:

@@ -21,7 +21,7 @@ from shardkv.internal.scans.reader import ScanReader
 from shardkv.internal.serving.tunnel import Context
 from shardkv.values import Row, ScanOptions
 from shardkv_proto import errors
-from shardkv_proto.limits import BATCH_BYTES_MAX, ROW_BYTES_MAX, SCAN_CONDITIONS_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, CONDITIONS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Outcome
 from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import kv_pb2 as kv
@@ -103,7 +103,7 @@ class KvService:
     async def _scan(self, table: aio.Table, data: bytes) -> bytes:
         """Encoded replies, one after another, read as one reply with all of their fields."""
         plan = plan_page(table.record, _scan_options(_decode(kv.ScanRequest, data)))
-        scan, page, cursor = aio.Scan(ScanReader(self._dispatcher, plan)), bytearray(), None
+        scan, page, cursor = aio.Scan(ScanReader(self._dispatcher, plan), None), bytearray(), None
         async for row in scan:
             encoded = _encode_row(row)
             del row
@@ -143,11 +143,17 @@ def _key(schema: Schema, request: kv.GetRequest | kv.DeleteRequest) -> list[Any]
 
 def _put(schema: Schema, request: kv.PutRequest) -> Draft:
     row = _read_fields(request.fields)
-    return drafts.put(schema, row, request.if_absent, _if_version(request), request.ttl or None)
+    return drafts.put(
+        schema,
+        row,
+        if_absent=request.if_absent,
+        if_version=_if_version(request),
+        ttl=request.ttl or None,
+    )
 
 
 def _delete(schema: Schema, request: kv.DeleteRequest) -> Draft:
-    return drafts.delete(schema, _key(schema, request), _if_version(request))
+    return drafts.delete(schema, _key(schema, request), if_version=_if_version(request))
 
 
 def _if_version(request: kv.PutRequest | kv.DeleteRequest) -> int | None:
@@ -155,9 +161,9 @@ def _if_version(request: kv.PutRequest | kv.DeleteRequest) -> int | None:
 
 
 def _scan_options(request: kv.ScanRequest) -> ScanOptions:
-    if len(request.where) > SCAN_CONDITIONS_MAX:
+    if len(request.where) > CONDITIONS_MAX:
         raise errors.InvalidRequest(
-            f"the filter has {len(request.where):,} conditions; the limit is {SCAN_CONDITIONS_MAX}"
+            f"the filter has {len(request.where):,} conditions; the limit is {CONDITIONS_MAX}"
         )
     return ScanOptions(
         prefix=list(map(_read, request.prefix)),

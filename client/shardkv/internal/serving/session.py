@@ -132,4 +132,4 @@ def _decoded_bytes(body: Body) -> int:
     """What a read may grow to while it waits for its turn."""
     if isinstance(body, Query):
         return _INTERVAL_BYTES * len(body.intervals) + _decoded_bytes(body.scan)
-    return _FILTER_GROWTH * len(body.where) if isinstance(body, Scan) else 0
+    return _FILTER_GROWTH * (len(body.where) + len(body.fields)) if isinstance(body, Scan) else 0

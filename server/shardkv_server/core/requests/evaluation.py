@@ -10,13 +10,15 @@ indexes logs its whole outbox note. So an evaluation takes what it reads and wil
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardkv_proto.counters import check_stripe
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import DEFAULT_TTL
-from shardkv_proto.filters import compile_where
+from shardkv_proto.expiry import DEFAULT_TTL, KEEP
+from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.updates import apply_update, decode_update
 from shardkv_proto.indexes import Index
-from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Change, Kind, Outcome, Status, Write
+from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Detail, Kind, Outcome, Status, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.records import Table
 from shardkv_proto.rows import (
@@ -24,6 +26,7 @@ from shardkv_proto.rows import (
     encode_fields,
     expiry_of,
     fields_of,
+    has_own_expiry,
     is_due,
     stored_row,
     version_of,
@@ -38,12 +41,14 @@ READ_BYTES = 16 << 20  # Of the rows that are replaced, during which the node do
 REASON_BYTES_MAX = 1_000  # It may quote a name of any length, and is logged for each write.
 _ROW_FRAMING_BYTES = 40  # Its outcome's included.
 
-_OK, _PUT, _ERASE = int(Status.OK), int(Kind.PUT), int(Kind.ERASE)
+_OK, _PUT, _UPDATE, _ERASE = int(Status.OK), int(Kind.PUT), int(Kind.UPDATE), int(Kind.ERASE)
+_NO_ROW = "does not exist, so it does not meet the condition"
 _NOT_FOUND = Outcome(Status.NOT_FOUND, value=b"there is no such row")
 
 
 def invalid(error: InvalidRequest) -> Outcome:
-    return Outcome(Status.INVALID, value=str(error).encode()[:REASON_BYTES_MAX])
+    reason = str(error).encode()[:REASON_BYTES_MAX]
+    return Outcome(Status.INVALID, 0, reason, 0, Detail(code=error.code) if error.code else None)
 
 
 @dataclass(slots=True)
@@ -90,7 +95,7 @@ class Evaluation:
         self.version = primary.version
         self.rows: list[tuple[bytes, bytes | None, int]] = []
         self.size_bytes = 0
-        self.decoded_bytes = 0  # Of stored rows, for updates that took effect or not.
+        self.decoded_bytes = 0  # Of stored rows, for conditions and updates, met or not.
         self.owed_bytes = 0  # Of the notes from earlier writes, which are logged again.
         self.expired_bytes = 0  # What deleting due rows has read, and will log.
         self._table = table
@@ -125,28 +130,31 @@ class Evaluation:
         old = self.read(position)
         if write.if_version != UNCONDITIONAL and (failure := _check(write.if_version, old)):
             return failure
+        fields = self._fields(old) if write.where or write.kind == _UPDATE else {}
+        if write.where and (where := compile_where(write.where)) and not where(fields):
+            return _failed("the row " + ("does not meet the condition" if old else _NO_ROW), old)
         version = self.version + 1
         new, shown = None, b""
         if write.kind == _PUT:
-            new = stored_row(version, write.body, self._expiry(write, None))
+            new = stored_row(version, write.body, *self._expiry(write, old))
         elif write.kind == Kind.LOAD:
             new, version = write.body or None, max(version, version_of(write.body))
-        elif write.kind == Kind.UPDATE:
+        elif write.kind == _UPDATE:
             try:
-                body = self._update(write, old)
+                body = self._update(write, fields)
                 if body and self._table.counters:
                     check_stripe(self._table, position, body)
             except InvalidRequest as error:
                 return invalid(error)
             if body is None:
                 return _NOT_FOUND
-            new = shown = stored_row(version, body, self._expiry(write, old))
+            new = shown = stored_row(version, body, *self._expiry(write, old))
         if self._indexes and (refusal := self._check_types(new)):
             return refusal
         self.version = version
         self._write(position, old, new)
         self.size_bytes += len(new) - HEADER.size if new else 0
-        return Outcome(_OK, version, shown)
+        return Outcome(_OK, version, shown, 0, Detail(old) if old and write.returns_old else None)
 
     def abort(self) -> None:
         """No write takes effect. The due rows still go, since the failure may rest on that."""
@@ -156,11 +164,24 @@ class Evaluation:
         """Each row that was written, as it was and as it is now, until the entry is logged."""
         return _Changes(self._primary, {position: new for position, new, _ in self.rows})
 
-    def _expiry(self, write: Write, updated: bytes | None) -> int:
-        if updated and write.ttl_ms == DEFAULT_TTL:
-            return expiry_of(updated)
-        ttl_ms = write.ttl_ms or self._table.ttl_ms
-        return self._now_ms + ttl_ms if ttl_ms > 0 else 0
+    def _fields(self, stored: bytes | None) -> dict[str, Any]:
+        self.decoded_bytes += len(stored or b"")
+        return fields_of(stored) if stored else {}
+
+    def _expiry(self, write: Write, old: bytes | None) -> tuple[int, bool]:
+        """When the new row expires, and whether that is its own rather than the table's."""
+        ttl_ms, table_ms = write.ttl_ms, self._table.ttl_ms
+        if write.expires_ms:
+            return write.expires_ms, True
+        if ttl_ms not in (DEFAULT_TTL, KEEP):
+            return self._now_ms + ttl_ms if ttl_ms > 0 else 0, True
+        if old and (ttl_ms == KEEP or write.kind == _UPDATE or write.if_version > ABSENT):
+            # A row from 0.1.0 is not marked, but its own expiry shows if the table's is unlike it.
+            expiry_ms = expiry_of(old)
+            is_own = has_own_expiry(old) or bool(expiry_ms) != bool(table_ms)
+            if is_own or ttl_ms == KEEP or write.kind == _UPDATE:
+                return expiry_ms, is_own
+        return self._now_ms + table_ms if table_ms else 0, False
 
     def _erase(self, start: bytes, erase: Erase) -> Outcome:
         """A page, within the partition. Rows that are not yet committed may be passed over."""
@@ -201,16 +222,14 @@ class Evaluation:
             return invalid(error)
         return None
 
-    def _update(self, write: Write, old: bytes | None) -> bytes | None:
+    def _update(self, write: Write, fields: dict[str, Any]) -> bytes | None:
         schema = self._table.schema
-        change = Change.decode(schema, write.body)
-        if old:
-            self.decoded_bytes += len(old)
-            return encode_fields(change.apply(fields_of(old)))
-        if not change.upsert:
-            return None
-        key = dict(zip(schema.names, schema.decode(write.position), strict=True))
-        return encode_fields(change.apply(key))
+        update = decode_update(schema, write.body)
+        if not fields:  # A row that is there has its key.
+            if not update.upsert:
+                return None
+            fields = dict(zip(schema.names, schema.decode(write.position), strict=True))
+        return encode_fields(apply_update(update, fields))
 
 
 def _check(expected: int, old: bytes | None) -> Outcome | None:
@@ -222,4 +241,9 @@ def _check(expected: int, old: bytes | None) -> Outcome | None:
     else:
         found = f"is at version {actual}" if old else "does not exist"
         reason = f"the row {found}, so it is not at version {expected}"
-    return Outcome(Status.CONDITION_FAILED, actual, reason.encode())
+    return _failed(reason, old)
+
+
+def _failed(reason: str, old: bytes | None) -> Outcome:
+    version, detail = (version_of(old), Detail(old)) if old else (ABSENT, None)
+    return Outcome(Status.CONDITION_FAILED, version, reason.encode(), 0, detail)

@@ -10,7 +10,9 @@ from msgspec import Struct
 from msgspec.msgpack import encode
 
 from shardkv_proto.clustermap import Layout
-from shardkv_proto.filters import Predicate
+from shardkv_proto.expressions.conditions import Predicate
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import project
 from shardkv_proto.heat import Operation
 from shardkv_proto.indexes import Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
@@ -55,7 +57,7 @@ class Scan(Struct, frozen=True):
     reverse: bool = False
     limit: int = 0
     where: Predicate | None = None
-    fields: Sequence[str] = ()
+    fields: Sequence[Path] = ()
     count_only: bool = False
     stale: bool = False
 
@@ -338,7 +340,5 @@ def _page(scan: Scan, items: list[Item], resume: bytes) -> Reply:
     )
 
 
-def _project(stored: bytes, names: Sequence[str]) -> bytes:
-    fields = fields_of(stored)
-    wanted = {name: fields[name] for name in names if name in fields}
-    return stored[: HEADER.size] + encode_fields(wanted)
+def _project(stored: bytes, paths: Sequence[Path]) -> bytes:
+    return stored[: HEADER.size] + encode_fields(project(fields_of(stored), paths))

@@ -2,8 +2,11 @@
 
 from msgspec.structs import replace
 
+from shardkv_proto.counters import only_counts
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.operations import UNCONDITIONAL, Change, Kind, Write
+from shardkv_proto.expressions.tree import encode_tree
+from shardkv_proto.expressions.updates import decode_update
+from shardkv_proto.operations import UNCONDITIONAL, Kind, Write
 from shardkv_proto.ranges import Erase
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of, salted, unsalted
@@ -49,13 +52,10 @@ def _for_counter(table: Table, write: Write) -> Write:
     if is_plain and write.kind in (Kind.DELETE, Kind.LOAD):
         return write
     if is_plain and write.kind == Kind.UPDATE:
-        change = Change.decode(table.schema, write.body)
-        if change.add and not change.set and not change.remove:
-            upsert = (
-                write.body if change.upsert else replace(change, upsert=True).encode(table.schema)
-            )
-            return replace(write, body=upsert)
+        update = decode_update(table.schema, write.body)
+        if only_counts(update):
+            return replace(write, body=encode_tree(replace(update, upsert=True)))
     raise InvalidRequest(
         f"{table.name!r} is a counter table: its only writes are adds and deletes, "
-        "with no condition and no expiry"
+        "with no condition, expiry or old row, and it adds ints and floats to top-level fields"
     )

@@ -13,11 +13,12 @@ from functools import partial
 from msgspec.structs import replace
 from xxhash import xxh32_intdigest
 
-from shardkv_proto import operations
+from shardkv_proto.counters import only_counts
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.heat import Operation
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX
-from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
+from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
 from shardkv_proto.schema import Schema
@@ -105,6 +106,7 @@ class _Request:
             statuses=[outcome.status for outcome in self.outcomes],
             values=[outcome.value for outcome in self.outcomes],
             versions=[outcome.version for outcome in self.outcomes],
+            details={slot: o.detail for slot, o in enumerate(self.outcomes) if o.detail} or None,
         )
         self._context.answer(self._token, answer)
 
@@ -265,15 +267,22 @@ def _evaluate(
             outcome = _TOO_LARGE
         if request.atomic and outcome.status != Status.OK:
             evaluation.abort()
-            failure = replace(outcome, target=0)  # It is that of every write.
-            request.outcomes = [failure] * len(slots)
-            return len(slots), {
-                w.ordinal: failure for w in request.writes if w.ordinal not in known
-            }
+            request.outcomes = _failures(outcome, slot, len(slots))
+            every = zip(request.writes, request.outcomes, strict=True)
+            return len(slots), {w.ordinal: each for w, each in every if w.ordinal not in known}
         request.outcomes[slot] = outcome
-        request.reply_bytes -= max(len(outcome.value), evaluation.decoded_bytes - decoded_before)
+        shown_bytes = len(outcome.value) + (len(outcome.detail.old) if outcome.detail else 0)
+        request.reply_bytes -= max(shown_bytes, evaluation.decoded_bytes - decoded_before)
         count += 1
     return count, fresh
+
+
+def _failures(outcome: Outcome, slot: int, count: int) -> list[Outcome]:
+    """A batch's failure is that of every write. The first holds the row, as a retry meets it."""
+    failure, detail = replace(outcome, target=0, detail=None), outcome.detail or Detail()
+    if detail.index is None:
+        detail = replace(detail, index=slot)
+    return [replace(failure, detail=detail), *[failure] * (count - 1)]
 
 
 def _log(
@@ -322,8 +331,7 @@ def _describe(schema: Schema, request: _Request, slot: int) -> tuple[bytes, Oper
     write = request.writes[slot]
     if request.atomic:
         return write.position, "atomic"
-    if write.kind == Kind.UPDATE and len(write.body) <= _ADD_BYTES_MAX:
-        change = operations.Change.decode(schema, write.body)
-        if change.add and not change.set and not change.remove:
-            return write.position, "add"
+    could_count = write.kind == Kind.UPDATE and len(write.body) <= _ADD_BYTES_MAX
+    if could_count and not write.where and only_counts(decode_update(schema, write.body)):
+        return write.position, "add"
     return write.position, "write"

@@ -1,0 +1,47 @@
+"""What a table's handle is in both clients, apart from how it waits."""
+
+from collections.abc import Mapping
+from typing import Any, Generic
+
+from shardkv.internal.models import Model
+from shardkv.values import R, row_of
+from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, ModelMismatch
+from shardkv_proto.operations import Outcome
+from shardkv_proto.records import Table
+
+
+class Handle(Generic[R]):
+    def __init__(self, record: Table, warnings: list[str], model: Model[R] | None) -> None:
+        self.name = record.name
+        self.schema = record.schema
+        self.record = record  # As it was when this handle was made.
+        self.warnings = warnings  # What the controller had to say about creating it.
+        self._model = model
+
+    def __repr__(self) -> str:
+        return f"<Table {self.name} ({', '.join(map(str, self.schema.columns))})>"
+
+    def _fields(self, row: Any) -> Mapping[str, Any]:
+        return self._model.dump(row) if self._model else row
+
+    def _row(self, stored: bytes) -> R:
+        row: Any = row_of(stored)
+        return self._model.load(row) if self._model else row
+
+    def _old_row(self, outcome: Outcome) -> R | None:
+        return self._row(outcome.detail.old) if outcome.detail else None
+
+    def _outcome(self, result: Outcome | Error) -> Outcome:
+        if not isinstance(result, Error):
+            return result
+        if isinstance(result, ConditionFailed) and result.row and self._model:
+            try:
+                result.row = self._model.load(result.row)
+            except ModelMismatch as mismatch:  # That nothing was written matters more.
+                result.add_note(str(mismatch))
+        raise result
+
+    def _whole_rows(self, options: Mapping[str, Any]) -> None:
+        """A model would fill in its defaults for the fields left out, as if they were stored."""
+        if self._model and options.get("fields") is not None:
+            raise InvalidRequest("a model takes whole rows: `fields` needs a table without one")

@@ -1,0 +1,149 @@
+"""Rows as instances of a caller's class. Its own library converts and validates them."""
+
+import dataclasses
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Generic
+from uuid import UUID
+
+import msgspec
+
+from shardkv.values import R, Row
+from shardkv_proto.errors import InvalidRequest, ModelMismatch
+from shardkv_proto.scalars import native
+from shardkv_proto.schema import Schema
+
+_KEPT = (bytes, bytearray, datetime, Decimal, UUID)  # Which would otherwise become text.
+
+
+class Model(ABC, Generic[R]):
+    def __init__(self, kind: type[R], schema: Schema) -> None:
+        self._kind, self._schema = kind, schema
+
+    def load(self, row: Row) -> R:
+        try:
+            return self._validate(row)
+        except (ValueError, TypeError, msgspec.ValidationError) as error:
+            key = ", ".join(reprlib.repr(row.get(name)) for name in self._schema.names)
+            message = f"the stored row ({key}) is not a {self._kind.__name__}: {error}"
+            raise ModelMismatch(message, row) from error
+
+    def dump(self, given: object) -> Mapping[str, Any]:
+        """A mapping is taken too, if it makes a valid instance."""
+        name = self._kind.__name__
+        if not isinstance(given, (self._kind, Mapping)):
+            raise InvalidRequest(f"a row of this table is a {name}, not {type(given).__name__}")
+        try:
+            return self._fields(given)
+        except (ValueError, TypeError, msgspec.ValidationError) as error:
+            raise InvalidRequest(f"the row is not a valid {name}: {error}") from None
+
+    @abstractmethod
+    def _validate(self, fields: Mapping[str, Any]) -> R: ...
+
+    @abstractmethod
+    def _fields(self, given: Any) -> Mapping[str, Any]: ...
+
+
+def model_of(kind: type[R] | None, schema: Schema) -> Model[R] | None:
+    if kind is None:
+        return None
+    if isinstance(kind, type):
+        if hasattr(kind, "__pydantic_validator__"):
+            return _Pydantic(kind, schema)
+        is_struct = issubclass(kind, msgspec.Struct) and not kind.__struct_config__.array_like
+        if is_struct or dataclasses.is_dataclass(kind):
+            return _Msgspec(kind, schema)
+    raise InvalidRequest(
+        "a model is a dataclass, a pydantic model or a msgspec Struct that is not array_like, "
+        f"unlike {kind!r}"
+    )
+
+
+class _Msgspec(Model[R]):
+    """For dataclasses too."""
+
+    def _validate(self, fields: Mapping[str, Any]) -> R:
+        return msgspec.convert(fields, self._kind, builtin_types=(bytes,), str_keys=True)
+
+    def _fields(self, given: Any) -> Mapping[str, Any]:
+        # Making an instance checks nothing, and what is stored must be read back as the model.
+        valid = self._validate(_builtins(given))
+        fields: Mapping[str, Any] = _with_sets(valid, _builtins(valid))
+        return fields
+
+
+def _builtins(value: object) -> Any:
+    return msgspec.to_builtins(value, builtin_types=_KEPT, str_keys=True, enc_hook=_scalar)
+
+
+def _scalar(value: object) -> object:
+    if type(plain := native(value)) is type(value):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return plain
+
+
+def _with_sets(original: Any, built: Any) -> Any:
+    """msgspec makes every set a list, so the original shows which they were."""
+    if isinstance(original, set | frozenset):
+        return _as_set(built)
+    if isinstance(original, list | tuple):
+        return list(map(_with_sets, original, built))
+    if type(built) is not dict:
+        return built
+    if isinstance(original, Mapping):
+        parts = dict(zip(built, original.values(), strict=True))
+    elif isinstance(original, msgspec.Struct):
+        names = zip(original.__struct_encode_fields__, original.__struct_fields__, strict=True)
+        parts = {stored: getattr(original, name) for stored, name in names}
+    else:
+        parts = {name: getattr(original, name, None) for name in built}
+    return {name: _with_sets(parts.get(name), value) for name, value in built.items()}
+
+
+def _as_set(items: Any) -> Any:
+    """A set of tuples or of models is stored as a list, which its library makes a set again."""
+    return items if any(isinstance(item, list | tuple | dict) for item in items) else set(items)
+
+
+class _Pydantic(Model[R]):
+    def __init__(self, kind: type[R], schema: Schema) -> None:
+        from pydantic import TypeAdapter
+        from pydantic_core import to_jsonable_python
+
+        super().__init__(kind, schema)
+        self._adapter, self._as_json = TypeAdapter(kind), to_jsonable_python
+        for name, field in getattr(kind, "__pydantic_fields__", {}).items():
+            if field.serialization_alias not in (None, name, field.validation_alias):
+                raise InvalidRequest(
+                    f"{kind.__name__}.{name} would be stored under a name that is not read back: "
+                    "give it one alias for both"
+                )
+
+    def _validate(self, fields: Mapping[str, Any]) -> R:
+        return self._adapter.validate_python(dict(fields), strict=False, by_name=True)
+
+    def _fields(self, given: Any) -> Mapping[str, Any]:
+        valid = given if isinstance(given, self._kind) else self._validate(given)
+        dumped = self._adapter.dump_python(valid, by_alias=True, round_trip=True, warnings="error")
+        fields: Mapping[str, Any] = self._storable(dumped)
+        return fields
+
+    def _storable(self, value: Any) -> Any:
+        """What no row holds, such as a date, an enum or a URL, is stored as it would be in JSON."""
+        if isinstance(value, dict):
+            return {self._name(name): self._storable(item) for name, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            items = list(map(self._storable, value))
+            return _as_set(items) if isinstance(value, set | frozenset) else items
+        if hasattr(value, "get_secret_value"):
+            raise TypeError("a secret would be stored as asterisks: give its field a serializer")
+        value = native(value)
+        is_held = value is None or isinstance(value, (str, int, float, *_KEPT))
+        return value if is_held else self._as_json(value)
+
+    def _name(self, key: object) -> object:
+        return key if isinstance(key, str) else next(iter(self._as_json({key: None})))

@@ -1,0 +1,75 @@
+"""Working out the value of an operand."""
+
+import math
+from collections.abc import Callable
+from decimal import Decimal, DecimalException
+from typing import Any, assert_never
+
+from shardkv_proto.decimals import EXACT, LIMITS
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.comparisons import NUMBERS, type_name
+from shardkv_proto.expressions.paths import MISSING, Path, Reader
+from shardkv_proto.expressions.tree import Append, Default, Operand, Size, Sum, Value
+from shardkv_proto.limits import INT_MAX, INT_MIN
+
+_SIZED = (str, bytes, list, dict, set)
+
+
+def reader(operand: Operand, of_path: Callable[[Path], Reader] = Path.reader) -> Reader:
+    """It gives MISSING where there is no value, and raises where values cannot be combined."""
+    match operand:
+        case Path():
+            return of_path(operand)
+        case Value():
+            constant = operand.decode()
+            return lambda row: constant
+        case Size(path):
+            read = path.reader()
+            return lambda row: len(value) if type(value := read(row)) in _SIZED else MISSING
+        case Default(path, fallback, for_null):
+            read, otherwise = of_path(path), reader(fallback, of_path)
+            absent = None if for_null else MISSING
+            return lambda row: (
+                otherwise(row) if (value := read(row)) is MISSING or value is absent else value
+            )
+        case Sum(left, right, subtracts):
+            first, second = reader(left, of_path), reader(right, of_path)
+            return lambda row: add(first(row), second(row), subtracts)
+        case Append(left, right):
+            first, second = reader(left, of_path), reader(right, of_path)
+            return lambda row: _append(first(row), second(row))
+    assert_never(operand)
+
+
+def can_add(left: object, right: object) -> bool:
+    """A float has been rounded already, so it is kept from a decimal."""
+    kinds = {type(left), type(right)}
+    return kinds <= NUMBERS and kinds != {float, Decimal}
+
+
+def add(left: Any, right: Any, subtracts: bool = False) -> Any:
+    if not can_add(left, right):
+        raise mismatch("take {} from {}" if subtracts else "add {} to {}", right, left)
+    if Decimal in (type(left), type(right)):
+        try:
+            return (EXACT.subtract if subtracts else EXACT.add)(left, right)
+        except DecimalException:
+            raise InvalidRequest(f"the sum would be inexact: {LIMITS}", "out_of_range") from None
+    total = left - right if subtracts else left + right
+    if type(total) is int and not INT_MIN <= total <= INT_MAX:
+        raise InvalidRequest("the sum is an integer that does not fit 64 bits", "out_of_range")
+    if math.isinf(total) and math.isfinite(left) and math.isfinite(right):
+        raise InvalidRequest("the sum overflows a float", "out_of_range")
+    return total
+
+
+def _append(left: Any, right: Any) -> Any:
+    if type(left) is not list or type(right) is not list:
+        raise mismatch("append {} to {}", right, left)
+    return left + right
+
+
+def mismatch(attempt: str, *values: object) -> InvalidRequest:
+    names = ["a missing field" if value is MISSING else type_name(value) for value in values]
+    code = "missing" if any(value is MISSING for value in values) else "wrong_type"
+    return InvalidRequest(f"cannot {attempt.format(*names)}", code)
