@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property, wraps
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -113,7 +114,7 @@ def print_row(row: Mapping[str, Any]) -> None:
 
 
 def _cell(value: Any) -> str:
-    return Number(as_text(value)) if type(value) in (int, float) else as_text(value)
+    return Number(as_text(value)) if type(value) in (int, float, Decimal) else as_text(value)
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, seconds: float | None) -> float | None:

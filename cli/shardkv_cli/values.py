@@ -1,27 +1,37 @@
 """Rows as JSON and as text, and back.
 
 Key columns are written plainly, since the table knows their types. Elsewhere a value that JSON
-lacks is a mapping with one tag: `{"$bytes": "00ff"}`, `{"$timestamp": ...}`, `{"$uuid": ...}` or
-`{"$float": "nan"}`. A user's own mapping of that shape gains one more `$`, which reading removes.
+lacks is a mapping with one tag, such as `{"$bytes": "00ff"}` or `{"$set": [1, 2]}`. MongoDB's tags
+are read too. A user's own mapping of either shape gains one more `$`, which reading removes.
 """
 
 import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from base64 import b64decode
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from functools import cache, partial
 from typing import Any
+from uuid import UUID
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import IndexColumn
-from shardkv_proto.limits import NESTING_MAX
+from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX
 from shardkv_proto.schema import Column, Schema
 from shardkv_proto.shell import plain as plain
 from shardkv_proto.text import TYPE_NAMES, parse_text
 
 _NATIVE = frozenset({str, int, bool, type(None)})
-_TAG = re.compile(r"\$+(bytes|timestamp|uuid|float)")
+# The tags that hold text, each with the type that it is read as: ours, and then MongoDB's.
+_TEXT_TAGS = {name: name for name in ("bytes", "timestamp", "uuid", "float", "decimal")}
+_TEXT_TAGS |= {"oid": "str", "date": "timestamp", "numberInt": "int", "numberLong": "int"}
+_TEXT_TAGS |= {"numberDouble": "float", "numberDecimal": "decimal"}
+_TAG = re.compile(rf"\$+({'|'.join(_TEXT_TAGS)}|set|binary)")
 # JSON allows these raw, but a terminal acts on them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -33,6 +43,8 @@ def tagged(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return list(map(tagged, value))
+    if isinstance(value, set | frozenset):
+        return {"$set": tagged(sorted(value))}
     if isinstance(value, Mapping):
         return _escaped({name: tagged(item) for name, item in value.items()})
     return {f"${TYPE_NAMES[kind]}": plain(value)}
@@ -58,7 +70,7 @@ def dump_json(value: Any) -> str:
 
 def as_text(value: Any) -> str:
     """A value for a cell of a table or a CSV file."""
-    simple = tagged(value) if isinstance(value, list | Mapping) else plain(value)
+    simple = tagged(value) if isinstance(value, list | set | Mapping) else plain(value)
     return simple if isinstance(simple, str) else dump_json(simple)
 
 
@@ -69,63 +81,84 @@ def describe_key(values: Iterable[Any]) -> str:
 def _read_mapping(pairs: list[tuple[str, Any]]) -> Any:
     if len(pairs) == 1 and (tag := _TAG.fullmatch(pairs[0][0])):
         name, value = pairs[0]
-        if name.startswith("$$"):
-            return {name[1:]: value}
-        if not isinstance(value, str):
-            raise InvalidRequest(f"the tag {name} takes a string; for a field, write ${name}")
-        return parse_text(tag[1], value)
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        names = sorted(name for name, _ in pairs)
-        twice = next(name for name, following in pairwise(names) if name == following)
+        return {name[1:]: value} if name.startswith("$$") else _read_tag(tag[1], value)
+    if len(mapping := dict(pairs)) < len(pairs):
+        [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise InvalidRequest(f"field {twice!r} is given twice")
     return mapping
 
 
-def _read_float(text: str) -> float:
-    if math.isinf(number := float(text)):
-        raise InvalidRequest(f"{reprlib.repr(text)} is too large for a float")
-    return number
+def _read_tag(tag: str, value: Any) -> Any:
+    with suppress(ValueError, TypeError, OverflowError):
+        match tag, value:
+            case _, str() if tag in _TEXT_TAGS:
+                return parse_text(_TEXT_TAGS[tag], value)
+            case "set", list() if bool not in map(type, value):  # A set takes true for 1.
+                return set(value)
+            case "date", int() if type(value) is int:
+                return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=value)
+            case "binary", {"base64": str(text), "subType": str(kind)}:
+                data = b64decode(text, validate=True)
+                return UUID(bytes=data) if kind in ("4", "04") else data
+            case "timestamp", {"t": int(), "i": int()}:  # MongoDB's is a place in its log.
+                return {"$timestamp": value}
+    raise InvalidRequest(f"${tag} cannot hold {reprlib.repr(value)}; for a field, write $${tag}")
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_read_mapping, parse_float=_read_float).decode
+def read_number(text: str) -> float | Decimal:
+    """A float if the digits are a float's, printed at any length, and otherwise a decimal."""
+    number = float(text)
+    if (len(text) < 16 and 1e-300 < abs(number) < math.inf) or repr(number) == text:
+        return number
+    written = Decimal(text)
+    printed = f"{number:.{len(written.as_tuple().digits) - 1}e}", repr(number)
+    return (
+        number if written in map(Decimal, printed) and not text.lstrip("-").isdigit() else written
+    )
 
 
-def load_json(text: str) -> Any:
+@cache
+def _decoder(number: Callable[[str], Any]) -> json.JSONDecoder:
+    def whole(text: str) -> Any:
+        return n if len(text) <= 20 and INT_MIN <= (n := int(text)) <= INT_MAX else number(text)
+
+    return json.JSONDecoder(object_pairs_hook=_read_mapping, parse_float=number, parse_int=whole)
+
+
+def load_json(text: str, number: Callable[[str], Any] = read_number) -> Any:
+    """`number` reads those that are no int. A value's limits are checked when it is encoded."""
     try:
-        return _decode(text)
+        return _decoder(number).decode(text)
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at")
         raise InvalidRequest(f"not valid JSON: {reason} at column {error.pos + 1}") from None
-    except ValueError:
-        raise InvalidRequest("an integer does not fit 64 bits") from None
+    except ArithmeticError:
+        raise InvalidRequest("a number's exponent is out of range") from None
     except RecursionError:
         raise InvalidRequest(f"the JSON is past the nesting limit of {NESTING_MAX}") from None
 
 
 def as_type(type_name: str, value: Any) -> Any:
     """Text read as the type, or a value that has the type already."""
-    if isinstance(value, str):
-        return parse_text(type_name, value)
+    if isinstance(value, str) or (type_name == "decimal" and type(value) in (int, float)):
+        return parse_text(type_name, str(value))
     if type_name == "float" and type(value) is int and abs(value) <= 1 << 53:
         return float(value)
+    if type_name == "float" and type(value) is Decimal:
+        return float(parse_text("decimal", str(value)))  # In range, so neither 0 nor infinite.
     if TYPE_NAMES.get(type(value)) != type_name:
         raise InvalidRequest(f"{reprlib.repr(tagged(value))} is not of type {type_name}")
     return value
 
 
-def key_value(column: Column, value: Any) -> Any:
+def key_value(column: Column | IndexColumn, value: Any, role: str = "key column") -> Any:
     try:
         return as_type(column.type, value)
     except InvalidRequest as error:
-        raise InvalidRequest(f"key column {column.name!r}: {error}") from None
+        raise InvalidRequest(f"{role} {column.name!r}: {error}") from None
 
 
-def field_value(column: Column | IndexColumn, text: str) -> Any:
-    try:
-        return parse_text(column.type, text)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"column {column.name!r}: {error}") from None
+field_value = partial(key_value, role="column")
 
 
 def parse_prefix(schema: Schema, texts: Sequence[str]) -> tuple[Any, ...]:

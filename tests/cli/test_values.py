@@ -1,17 +1,22 @@
-from datetime import UTC
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import UUID
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from shardkv_proto.filters import Text
 
-from shardkv_cli.fields import parse_additions, parse_fields, parse_filter
+from shardkv_cli.fields import parse_additions, parse_fields
 from shardkv_cli.terminal import printable
 from shardkv_cli.units import Size, format_size
-from shardkv_cli.values import dump_json, load_json, tagged
+from shardkv_cli.values import as_text, as_type, dump_json, load_json, tagged
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.rows import encode_fields
 
-names = st.sampled_from(["$bytes", "$$bytes", "$float", "$uuid", "$timestamp", "$other", "a"])
+TAGS = "bytes $bytes float uuid timestamp decimal set $set oid date numberLong binary other"
+names = st.sampled_from(["a", *(f"${tag}" for tag in TAGS.split())])
+exponents = st.integers(-90, 0) | st.integers(38, 80)  # 1E+2 is written as 100.
+decimals = st.builds(lambda n, e: Decimal(f"{n}e{e}"), st.integers(-(10**37), 10**37), exponents)
 values = st.recursive(
     st.none()
     | st.booleans()
@@ -20,6 +25,7 @@ values = st.recursive(
     | st.text()
     | st.binary()
     | st.uuids()
+    | decimals
     | st.datetimes(timezones=st.just(UTC)).map(lambda moment: moment.replace(fold=0)),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=2),
 )
@@ -30,6 +36,50 @@ def test_every_value_survives_json(value):
     assert repr(load_json(dump_json(tagged(value)))) == repr(value)
 
 
+@given(st.sets(decimals | st.integers(-9, 9)) | st.sets(st.text()) | st.sets(st.binary()))
+def test_every_set_survives_json(value):
+    read = load_json(dump_json(tagged(value)))
+    assert type(read) is set
+    assert repr(sorted(read)) == repr(sorted(value))
+
+
+def test_decimals_and_sets_as_text():
+    assert as_text(Decimal("19.90")) == "19.90"
+    assert as_text({10, Decimal("9.50"), 2}) == '{"$set": [2, {"$decimal": "9.50"}, 10]}'
+    assert repr([as_type("decimal", v) for v in ("1.50", 2, 0.1)]) == repr(
+        [Decimal("1.50"), Decimal(2), Decimal("0.1")]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("19.90", 19.9),
+        ("0.0", 0.0),
+        ("1E5", 1e5),
+        ("5e-324", 5e-324),
+        ("0.10000000000000001", 0.1),
+        ("1.000000000000000056e-01", 0.1),
+        ("-9223372036854775808", -(2**63)),
+        ("9223372036854775808", Decimal(2**63)),
+        ("9007199254740993.0", Decimal("9007199254740993.0")),
+        ("12345678901234567.89", Decimal("12345678901234567.89")),
+        ('{"$oid": "64b000000000000000000001"}', "64b000000000000000000001"),
+        ('{"$date": "1980-01-02T01:00:00.5+0100"}', datetime(1980, 1, 2, 0, 0, 0, 500_000, UTC)),
+        ('{"$date": {"$numberLong": "-86400000"}}', datetime(1969, 12, 31, tzinfo=UTC)),
+        ('{"$numberInt": "7"}', 7),
+        ('{"$numberDouble": "-Infinity"}', float("-inf")),
+        ('{"$numberDecimal": "19.90"}', Decimal("19.90")),
+        ('{"$binary": {"base64": "AP8=", "subType": "00"}}', b"\0\xff"),
+        ('{"$binary": {"base64": "AAAAAAAAAAAAAAAAAAAAAQ==", "subType": "04"}}', UUID(int=1)),
+        ('{"$timestamp": {"t": 5, "i": 1}}', {"$timestamp": {"t": 5, "i": 1}}),
+        ('{"$minKey": 1}', {"$minKey": 1}),
+    ],
+)
+def test_numbers_keep_their_digits_and_mongodb_tags_are_read(text, value):
+    assert repr(load_json(text)) == repr(value)
+
+
 def test_output_holds_nothing_that_a_terminal_obeys():
     text = "\x1b[2J\x9b\x7f\u202e\n größe"
     assert dump_json(text) == r'"\u001b[2J\u009b\u007f\u202e\n größe"'
@@ -38,12 +88,18 @@ def test_output_holds_nothing_that_a_terminal_obeys():
 
 @pytest.mark.parametrize(
     "text",
-    ['{"a": 1, "a": 2}', "1e999", '{"$bytes": "xyz"}', '{"$uuid": 5}', "[" * 9999, "9" * 9999, "{"],
+    [
+        *('{"a": 1, "a": 2}', "[" * 9999, "{"),
+        *("1e999", "1e-400", "1e" + "9" * 30, "9" * 9999, "0." + "123" * 13),
+        *('{"$bytes": "xyz"}', '{"$uuid": 5}', '{"$decimal": 1.5}', '{"$decimal": "NaN"}'),
+        *('{"$set": "ab"}', '{"$set": [[1]]}', '{"$set": [1, true]}', '{"$set": [1, "a"]}'),
+        *('{"$date": 999999999999999999}', '{"$binary": {"base64": "?", "subType": "00"}}'),
+    ],
     ids=lambda text: text[:20],
 )
 def test_json_that_would_be_misread_is_refused(text):
     with pytest.raises(InvalidRequest):
-        load_json(text)
+        encode_fields({"v": load_json(text)})
 
 
 @pytest.mark.parametrize(
@@ -69,15 +125,6 @@ def test_additions_keep_their_type():
     assert repr(parse_additions(["a=-1", "b=2.0"])) == "{'a': -1, 'b': 2.0}"
     with pytest.raises(InvalidRequest):
         parse_additions(["a=nan"])
-
-
-def test_filters():
-    assert parse_filter("price<=50") == ("price", "<=", Text("50"))
-    assert parse_filter("full name != a=b") == ("full name", "!=", Text("a=b"))
-    assert parse_filter("a= b") == ("a", "=", Text(" b"))
-    for typo in ("price", "price=>5", "price<>5", "=5"):
-        with pytest.raises(InvalidRequest):
-            parse_filter(typo)
 
 
 def test_sizes():
