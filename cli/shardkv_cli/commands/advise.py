@@ -212,7 +212,7 @@ def _has(data: Sample, pattern: Pattern) -> bool:
 
 def _guess_arrivals(data: Sample) -> Iterator[Mapping[str, Any]]:
     numbers = sorted(Random(0).sample(data.picks, min(len(data.picks), recorded.WRITES_REPLAYED)))
-    names = [name for name, kinds in data.types.items() if not kinds & {list, dict}]
+    names = [name for name, kinds in data.types.items() if not kinds & {list, dict, set}]
     columns = [data.at(name, numbers) for name in names]
     rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
     Random(0).shuffle(rows)

@@ -9,7 +9,7 @@ from shardkv_router.advisor.study import Study
 SELECTIVE_VALUES_MIN = {"lookup": 25, "scan": 25, "filter": 100}
 SELECTIVE_SHARE_MAX = 0.25
 _PREFIX_VALUES_MAX = 1_000
-_QUANTITIES = ("int", "float", "timestamp")
+_QUANTITIES = ("int", "float", "decimal", "timestamp")
 
 
 def propose(study: Study, kept: Sequence[str]) -> list[Schema]:
@@ -115,7 +115,7 @@ def index_for(study: Study, pattern: Pattern) -> IndexAdvice:
         reason = "matches lie in most partitions anyway, and a global index would be lopsided"
     elif in_ranges and lead.monotonic:
         reason = "it rises with time, so a global index by range would have one hot end"
-    elif filters and lead.type in ("float", "timestamp"):
+    elif filters and lead.type in ("float", "decimal", "timestamp"):
         reason = "a range of it matches rows in most partitions, and local writes are cheaper"
     elif in_ranges:
         return IndexAdvice(on, "global", "range", f"{facts}, and a range of them lies together")

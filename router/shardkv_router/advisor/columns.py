@@ -1,9 +1,10 @@
 """Measures each column, over all of the sample."""
 
 from collections import Counter
-from typing import Any
+from decimal import Decimal
+from typing import Any, cast
 
-from shardkv_proto.keys import ENCODERS
+from shardkv_proto.keys import ENCODERS, KeyType
 from shardkv_proto.limits import KEY_BYTES_MAX, NAME_CHARACTERS_MAX
 from shardkv_proto.shell import plain
 from shardkv_proto.text import TYPE_NAMES
@@ -29,8 +30,8 @@ def profile(data: Sample, writes: Sample, name: str) -> ColumnProfile:
     for values in data.chunks(name):
         chunk = Counter(values)
         missing += sum(chunk.pop(nothing, 0) for nothing in (None, "", b""))
-        if kind in ("str", "bytes"):
-            encode = ENCODERS["str" if kind == "str" else "bytes"]
+        if kind in ("str", "bytes", "decimal"):
+            encode = ENCODERS[cast(KeyType, kind)]
             width = max(width, max(map(len, map(encode, chunk)), default=0))
         elif kind == "float":
             encodable &= all(abs(v) <= _EXACT_INT_MAX if type(v) is int else v == v for v in chunk)
@@ -70,6 +71,8 @@ def _type_of(kinds: set[type]) -> str:
         return "nested"
     if kinds == {int, float}:
         return "float"
+    if kinds == {int, Decimal}:
+        return "decimal"
     return "empty" if not kinds else "mixed" if len(kinds) > 1 else TYPE_NAMES[next(iter(kinds))]
 
 

@@ -18,7 +18,7 @@ from shardkv_router.advisor.candidates import index_for, is_served_by_key, is_se
 from shardkv_router.advisor.model import Candidate, IndexAdvice, Pattern, Reach, Salt
 from shardkv_router.advisor.partitioning import lay_out
 from shardkv_router.advisor.sample import Sample
-from shardkv_router.advisor.study import Study
+from shardkv_router.advisor.study import MEASURES, Study
 from shardkv_router.controller.heirs.layout import choose_buckets
 from shardkv_router.controller.tables import SPLIT_BYTES_DEFAULT
 
@@ -138,7 +138,7 @@ class _Replay:
             + 0.2 * log2(data_share * study.nodes)
             + 2.0 * (self._rises or (study.nodes > 1 and write_share > ONE_NODE_SHARE))
             + 0.3 * outgrows
-            + 0.3 * (not schema.hashed and study.columns[leaders[0]].type == "float")
+            + 0.3 * (not schema.hashed and study.columns[leaders[0]].type in MEASURES)
             + 0.7 * (not schema.hashed and not study.is_steady(leaders))  # Tuned to the sample.
             + 0.1 * len(self._salts)
             + 0.1 * sum(index.scope == "global" for index in indexes)

@@ -12,11 +12,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from heapq import nsmallest
 from itertools import chain
 from random import Random
 from typing import IO, Any, NamedTuple
 
+from shardkv_proto.decimals import normal_decimal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import KEY_BYTES_MAX
 from shardkv_proto.rows import HEADER, encode_fields
@@ -113,6 +115,8 @@ class Sample:
     def _hashable(self, name: str, values: list[Any]) -> Iterable[Any]:
         """Python hashes -1 as -2. As text, numbers are equal just when they are as keys."""
         kinds = self.types[name]
+        if Decimal in kinds:
+            return [v if v is None else str(normal_decimal(v)) for v in values]
         if float in kinds:
             return [v if v is None else repr(v + 0.0) for v in values]
         return map(repr, values) if int in kinds else values

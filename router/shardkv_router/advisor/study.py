@@ -20,6 +20,7 @@ from shardkv_router.advisor.sample import Sample
 NODE_BYTES = 200 * 10**9
 NODE_RATE_PER_S = 5_000
 COPIES = 3
+MEASURES = ("float", "decimal")  # Types that measure a thing, and seldom name one.
 
 
 class Study:
@@ -82,7 +83,7 @@ class Study:
         """As few more columns as make a key unique, and measurements only as a last resort."""
         others = [n for n in self.data.types if n not in names and self.can_be_key([*names, n])]
         others.sort(key=self._preference)
-        exact = [name for name in others if self.columns[name].type != "float"]
+        exact = [name for name in others if self.columns[name].type not in MEASURES]
         for usable in (exact, others):
             if (added := self._break_ties(list(names), usable)) is not None:
                 return added
