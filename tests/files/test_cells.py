@@ -3,6 +3,7 @@
 import io
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
@@ -25,8 +26,11 @@ def utc(*parts):
         (["9223372036854775807"], [2**63 - 1]),
         (["1", "007", ""], None),
         (["1", "9223372036854775808"], None),
-        (["0.5", "9007199254740993"], None),
-        (["0.12345678901234567890123"], None),
+        (["0.50", "9007199254740993"], [Decimal("0.50"), Decimal(9007199254740993)]),
+        (["1", "12,345,678,901,234,567.89"], [Decimal(1), Decimal("12345678901234567.89")]),
+        (["0.12345678901234567890123", ""], [Decimal("0.12345678901234567890123"), None]),
+        (["0.10000000000000001", "1.000000000000000056e-01"], [0.1, 0.1]),
+        (["0.5", "0." + "123" * 13], None),
         (["1.0e999"], None),
         (["1.0e-999"], None),
         (["+4412345"], None),
@@ -64,7 +68,8 @@ def test_a_comma_that_may_be_decimal_casts_doubt_on_the_points(read):
     ("cells", "advice"),
     [
         (["1", "2", "n/a"], "line 4 has 'n/a', which is no plain number; .* --null n/a"),
-        (["$5", "$6"], r"line 2 has '\$5'.* --type v:float"),
+        (["$5", "$6"], r"line 2 has '\$5'.* --type v:decimal or --type v:float"),
+        (["1", "1" * 30], "line 3 has '1111.*--type v:decimal"),
         (["31/01/2024"], "line 2 has '31/01/2024'; give --type v:timestamp"),
         (["02134"], "line 2 has '02134', which would lose a character as a number$"),
         (["1", "#DIV/0!"], "--null '#DIV/0!'"),
@@ -93,6 +98,11 @@ def test_text_that_looks_like_something_else_gets_a_note(read, column, cells, ad
         ("float", "1'234.5", 1234.5),
         ("float", "0,125", 0.125),
         ("float", "-inf", float("-inf")),
+        ("decimal", "19.90", Decimal("19.90")),
+        ("decimal", "7", Decimal(7)),
+        ("decimal", " $ (1,234.50) ", Decimal("-1234.50")),
+        ("decimal", "1.234,50 €", Decimal("1234.50")),
+        ("decimal", "-" + "9" * 38, Decimal("-" + "9" * 38)),
         ("bool", "Yes", True),
         ("bytes", "\\x00ff", b"\0\xff"),
         ("timestamp", "2024-01-02", utc(2024, 1, 2)),
@@ -123,16 +133,24 @@ def test_a_typed_column_takes_the_usual_spellings(column, type, cell, value):
         ("float", "1,23,4", "not a number"),
         ("float", "--5", "not a number"),
         ("float", "1e999", "too large"),
+        ("float", "1e-999", "too small"),
+        ("decimal", "0." + "1" * 39, "up to 38 digits"),
+        ("decimal", "NaN", "not a number"),
         ("timestamp", "Jan 2024", "not a date"),
         ("timestamp", "5 March", "not a date"),
         ("timestamp", "10:30", "not a date"),
         ("timestamp", "30/02/2024", "not a date"),
         ("timestamp", "2024-13-01", "not a date"),
         ("timestamp", "1 Jan 2024 10:00 IST", "zone IST"),
+        ("timestamp", "1 Jan 2024 10:00 EST+5", "zone that is not clear"),
+        ("timestamp", "1 Jan 2024 10:00 UTC +5.5", "zone that is not clear|not a date"),
+        ("timestamp", "1 Jan 2024 10:00 +02:75", "zone that is not clear"),
+        ("timestamp", "1 Jan 2024 10:00 +0200 +0300", "zone that is not clear"),
+        ("timestamp", "2024-01-31 -05:00", "not a date"),
     ],
 )
 def test_a_cell_that_is_not_of_its_type_is_a_bad_row(column, type, cell, message):
-    with pytest.raises(InvalidRequest, match=f"line 2: column 'v': .*{message}"):
+    with pytest.raises(InvalidRequest, match=f"line 2: column 'v': .*({message})"):
         column([cell], type)
 
 
@@ -179,3 +197,22 @@ def test_a_given_order_holds_for_a_month_by_name(column):
     usual, year_first = datetime(2001, 2, 24, tzinfo=UTC), datetime(2024, 2, 1, tzinfo=UTC)
     assert column(cells, "timestamp") == column(cells, "timestamp", dates=("dmy",)) == [usual] * 2
     assert column(cells, "timestamp", dates=("ymd",)) == [year_first, usual]
+
+
+@pytest.mark.parametrize("day", ["2024-01-31", "31/01/2024", "Wed, 31 Jan 2024"])
+def test_an_offset_counts_as_written_whatever_names_stand_beside_it(column, day):
+    ahead = ["UTC +05:30", "GMT +0530", "UTC+5:30", "gmt+530", "IST+0530", "IST +05:30", "Z+0530"]
+    ahead += ["+0530 IST", "+05:30 UTC", "+0530 (UTC)", "AM +05:30", "+05:30[Asia/Kolkata]"]
+    behind = ["UTC -8", "GMT-08", "PST-0800", "\u221208:00", "am UTC-08:00"]
+    for zones, moment in (ahead, utc(2024, 1, 31, 4, 30)), (behind, utc(2024, 1, 31, 18)):
+        cells = [f"{day} 10:00:00 {zone}" for zone in zones]
+        assert column(cells, "timestamp") == [moment] * len(zones)
+
+
+def test_a_zone_may_come_before_the_year(column):
+    cells = [
+        "Wed Jan 31 10:00:00 +0200 2024",
+        "Wed Jan 31 08:00:00 UTC 2024",
+        "31 Jan 2024 9am +01",
+    ]
+    assert column(cells, "timestamp") == [utc(2024, 1, 31, 8)] * 3

@@ -107,6 +107,65 @@ def test_spaces_in_text_are_kept_unless_trimmed(read):
     assert read("id,v\n1,a \n", trim=True) == [{"id": 1, "v": "a"}]
 
 
+def test_spaces_around_a_number_get_no_note(read):
+    assert read('id,v\n1," 1,250.50 "\n2,3.5\n') == [{"id": 1, "v": 1250.5}, {"id": 2, "v": 3.5}]
+    assert read.notes == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        ("name;price, EUR\nx;1,5\n", {"name": "x", "price, EUR": 1.5}),
+        ('c,"a;b"\n3,"x;y"\n', {"c": 3, "a;b": "x;y"}),
+        ("a|b,c\nx,y\n", {"a|b": "x", "c": "y"}),
+        ("a, b\tc;d\nx, y\tz;w\n", {"a, b": "x, y", "c;d": "z;w"}),
+        ("name\nAda\n", {"name": "Ada"}),
+    ],
+)
+def test_the_separator_is_the_one_that_makes_a_table(tmp_path, content, row):
+    (tmp_path / "rows").write_text(content)
+    assert without_a_table(tmp_path / "rows") == [row]
+
+
+def test_a_backslash_that_escapes_nothing_is_kept(read):
+    content = 'id,a,b\n1,"say \\"hi\\", ok","C:\\temp\\new"\n2,\\N,x\\,y\\\\z\n'
+    assert read(content, quoting="backslash") == [
+        {"id": 1, "a": 'say "hi", ok', "b": r"C:\temp\new"},
+        {"id": 2, "a": r"\N", "b": r"x,y\z"},
+    ]
+    assert r"--null '\N'" in read.notes
+    assert read(content, quoting="backslash", nulls=frozenset({r"\N"}))[1]["a"] is None
+
+
+POSTGRES_VALUES = ["", None, "a\nb\tC:\\dir", r"\N", '"q", x', "'007", " é"]
+
+
+@pytest.mark.parametrize(
+    ("quoting", "separator", "cells"),
+    [
+        ("text", "\t", ["", r"\N", r"a\nb\tC:\\dir", r"\\N", '"q", x', "'007", " é"]),
+        ("text", ",", ["", r"\N", "a\\\nb\\11C:\\\\dir", r"\\N", r'"q"\, x', "'007", r" \303\xa9"]),
+        ("csv", ",", ['""', "", '"a\nb\tC:\\dir"', r"\N", '"""q"", x"', "'007", " é"]),
+    ],
+)
+def test_postgresqls_files_are_read_as_it_reads_them(read, quoting, separator, cells):
+    rows = "".join(f"{n}{separator}{cell}\n" for n, cell in enumerate(cells))
+    content = f"id{separator}v\n{rows}\\.\n"
+    assert [row["v"] for row in read(content, quoting=f"postgres-{quoting}")] == POSTGRES_VALUES
+
+
+def test_postgresqls_empty_text_is_no_number(read):
+    content = 'id,n,s\n1,,""\n2,5,5\n'
+    assert read(content, quoting="postgres-csv") == [
+        {"id": 1, "n": None, "s": ""},
+        {"id": 2, "n": 5, "s": "5"},
+    ]
+    assert read(content)[0] == {"id": 1, "n": None, "s": None}
+    assert "--quoting postgres-csv" in read.notes
+    with pytest.raises(InvalidRequest, match=r"line 2: .* not UTF-8"):
+        read("id\tv\n1\t\\xff\n", quoting="postgres-text")
+
+
 def test_a_cell_may_be_long_and_hold_line_breaks(read):
     text = "a\r\nb" * 50_000
     assert read(f'id,v\n1,"{text}"\n') == [{"id": 1, "v": text}]
@@ -121,6 +180,9 @@ def test_a_cell_may_be_long_and_hold_line_breaks(read):
         ("id^v\n1^a\n", "line 1: .*--delimiter", {"delimiter": "^"}, "a"),
         ('id,v\n1,"a\\"b"\n', "line 2: .*--quoting backslash", {"quoting": "backslash"}, 'a"b'),
         ('id\tv\n1\t"a" b\n', "line 2: .*--quoting none", {"quoting": "none"}, '"a" b'),
+        ("id\tv\n1\t\\N\n", "line 2: .*postgres-text", {"quoting": "postgres-text"}, None),
+        ("id\tv\n1\t\\N\n", "line 2: .*--null", {"nulls": frozenset({r"\N"})}, None),
+        ("id\tv\n1\t\\N\n", "line 2: .*--quoting double", {"quoting": "double"}, r"\N"),
         ("7,b\nid,v\n1,a\n", "line 2: .*--header-line 2", {"header_line": 2}, "a"),
         ("id,v\n1,5\nTotal,5\n", "line 3: .*--footer-rows 1", {"footer_rows": 1}, 5),
         ("```\nid,v\n1,5\n```\n", "line 4: .*--footer-rows 1", {"footer_rows": 1}, 5),

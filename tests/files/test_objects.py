@@ -3,10 +3,13 @@
 import gzip
 import json
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
+from shardkv_cli.values import dump_json, row_for_json
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.schema import Schema
 
 ROWS = [{"id": 1, "name": "Zoë"}, {"id": 2, "tags": [{"a": "]"}]}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -56,6 +59,61 @@ def test_a_later_row_settles_a_date_without_disturbing_the_reading(read):
     assert rows[0]["at"] == datetime(2024, 4, 3, tzinfo=UTC)
 
 
+def test_one_long_number_makes_decimals_of_its_field_in_every_row(read):
+    rows = read(
+        '{"id": 1, "a": 19.90, "b": 0.5, "in": {"list": [1.10], "b": 0.5}}\n'
+        '{"id": 2, "a": 12345678901234567.89, "b": 0.10000000000000001}\n'
+        '{"id": 3, "in": {"list": [99999999999999999999]}}\n'
+    )
+    assert repr(rows) == repr(
+        [
+            {"id": 1, "a": Decimal("19.90"), "b": 0.5, "in": {"list": [Decimal("1.10")], "b": 0.5}},
+            {"id": 2, "a": Decimal("12345678901234567.89"), "b": 0.1},
+            {"id": 3, "in": {"list": [Decimal(10**20 - 1)]}},
+        ]
+    )
+    assert "field 'a' is decimal: line 2" in read.notes
+
+
+def test_a_given_type_decides_between_float_and_decimal(read):
+    row = '{"id": 1, "a": 19.90, "b": 5, "c": "$1,200.00", "d": 0.1%s, "e": %s}'
+    types = dict.fromkeys("abc", "decimal") | {"d": "float", "e": "str"}
+    [found] = read(row % ("0" * 50 + "1", "9" * 50), types=types)
+    assert repr(list(found.values())[1:]) == repr(
+        [Decimal("19.90"), Decimal(5), Decimal("1200.00"), 0.1, "9" * 50]
+    )
+
+
+def test_mongoexport_gives_plain_rows(read):
+    row = '{"_id": {"$oid": "64b0"}, "at": [{"$date": "1980-01-02T00:00:00Z"}]}'
+    assert read(row, key="_id:str") == [{"_id": "64b0", "at": [datetime(1980, 1, 2, tzinfo=UTC)]}]
+
+
+def test_an_export_of_dynamodb_gives_plain_rows(read):
+    item = {
+        "id": {"N": "1"},
+        "list": {"L": [{"N": "19.90"}, {"N": "1E+19"}, {"NULL": True}, {"BOOL": False}]},
+        "map": {"M": {"S": {"S": "5"}, "b": {"B": "AP8="}}},
+        "sets": {"L": [{"SS": ["a"]}, {"NS": ["2"]}, {"BS": ["AA=="]}]},
+    }
+    row = {
+        "id": 1,
+        "list": [Decimal("19.90"), Decimal("1E+19"), None, False],
+        "map": {"S": "5", "b": b"\0\xff"},
+        "sets": [{"a"}, {2}, {b"\0"}],
+    }
+    assert repr(read(json.dumps({"Item": item}))) == repr([row])
+
+
+def test_our_own_export_is_not_taken_for_another_programs(read):
+    rows = [
+        {"id": 1, "Item": {"id": {"N": "2"}}, "v": Decimal("12345678901234567.89")},
+        {"id": 2, "a": {"$oid": "64b0"}, "b": {"$date": {"$numberLong": "5"}}, "v": 0.1 + 0.2},
+    ]
+    lines = (dump_json(row_for_json(Schema.parse(hash="id:int"), row)) for row in rows)
+    assert repr(read("\n".join(lines))) == repr(rows)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -63,7 +121,11 @@ def test_a_later_row_settles_a_date_without_disturbing_the_reading(read):
         ('{"id": 1}\n{"v": 2}\n', "line 2: .* lacks key column 'id'"),
         ('{"id": 1.5}\n', "line 1: column 'id'"),
         ('{"id": true}\n', "line 1: column 'id'"),
-        ('{"id": 1, "v": 99999999999999999999}\n', "line 1: field 'v' .* 64 bits"),
+        ('{"id": 99999999999999999999}\n', "line 1: column 'id'.* 64 bits"),
+        ('{"id": 1e999999999}\n', "line 1: column 'id'.* 64 bits"),
+        ('{"id": 1, "v": 1e-400}\n', "line 1: field 'v' .* from 1E-130"),
+        ('{"id": 1, "v": 0.%s}\n' % ("123" * 13), "line 1: field 'v' .* 38 digits"),
+        ('{"Item": {"id": {"N": "1"}, "v": {"N": "x"}}}', "line 1: field 'v'.* DynamoDB"),
         ('{"id": 1}\n// Note\n', "line 2: JSON has no comments"),
         ('{"data": [{"id": 1}]}', "rows are in its field 'data'"),
         ('[{"id": 1}, {"id": 1}]', r"line 1 \(item 2\): .* on line 1 \(item 1\) too"),

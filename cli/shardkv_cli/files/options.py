@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from shardkv_cli.files.cells import dates, numbers
+from shardkv_cli.files.dialects import QUOTINGS
 from shardkv_cli.files.formats import FORMATS
 from shardkv_cli.files.readers import ReadOptions, folded
 from shardkv_cli.session import together
@@ -36,8 +37,8 @@ file_options = together(
     click.option("--delimiter", metavar="C", callback=_one_character, help="What separates cells."),
     click.option(
         "--quoting",
-        type=click.Choice(["double", "backslash", "none"]),
-        help='Whether a quote in a cell is "" (default), \\" or an ordinary character.',
+        type=click.Choice(list(QUOTINGS)),
+        help='A quote in a cell is "" (default), \\" or ordinary, or the file is from COPY.',
     ),
     click.option("--header-line", type=click.IntRange(1), metavar="N", help="Where the header is."),
     click.option(

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from shardkv_cli.files.source import Source
 from shardkv_proto.errors import InvalidRequest
@@ -32,7 +32,7 @@ class ReadOptions:
 
     # For CSV and TSV.
     delimiter: str | None = None
-    quoting: Literal["double", "backslash", "none"] | None = None  # Double, unless in doubt.
+    quoting: str | None = None  # Double, unless in doubt.
     header_line: int | None = None
     footer_rows: int | None = None
     trim: bool = False

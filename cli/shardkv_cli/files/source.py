@@ -8,8 +8,8 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
@@ -23,7 +23,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _OLD_EXCEL_MAGIC = b"\xd0\xcf\x11\xe0"
 _WORKBOOK_PARTS = {"[Content_Types].xml", "content.xml"}
-_PROGRESS_CHARACTERS = 1 << 18
+_PROGRESS_LINES = 512
 
 
 class Source:
@@ -67,35 +67,28 @@ class Source:
         try:
             return stack.enter_context(archive.open(names[0]))
         except RuntimeError:
-            raise InvalidRequest(
-                f"{self.name} is encrypted or packed unusually: unzip it"
-            ) from None
+            raise InvalidRequest(f"{self.name} is encrypted or oddly packed: unzip it") from None
 
-    @contextmanager
-    def lines(self, activity: str = "", piece: int = 0) -> Iterator[Iterator[str]]:
+    def lines(self, activity: str = "", piece: int = 0) -> "closing[Generator[str, None, None]]":
         """Read from the start, with a progress bar if the activity has a name.
 
         Given `piece`, longer lines come in pieces of that many characters, and have no limit.
         """
-        bar = progress(f"{activity} {self.name}", self._size, show=bool(activity))
-        with self.binary() as binary, bar as advance:
-            text = io.TextIOWrapper(binary, self._encoding, newline="")
-            try:
-                yield self._read(text, piece or LINE_CHARACTERS_MAX, advance)
-            finally:
-                text.detach()
+        return closing(self._read(activity, piece or LINE_CHARACTERS_MAX))
 
-    def _read(self, text: IO[str], piece: int, advance: Callable[[int], None]) -> Iterator[str]:
-        number, unreported = 1, 0
+    def _read(self, activity: str, piece: int) -> Generator[str, None, None]:
+        bar, number = progress(f"{activity} {self.name}", self._size, show=bool(activity)), 1
         try:
-            while line := text.readline(piece):
-                if len(line) == LINE_CHARACTERS_MAX:
-                    raise self.problem(number, TOO_LONG)
-                number += len(line) < piece
-                if (unreported := unreported + len(line)) > _PROGRESS_CHARACTERS:
-                    unreported = 0
-                    advance(self._file.tell())
-                yield line
+            with self.binary() as binary, bar as advance, ExitStack() as stack:
+                text = io.TextIOWrapper(binary, self._encoding, newline="")
+                stack.callback(text.detach)
+                while line := text.readline(piece):
+                    if len(line) == LINE_CHARACTERS_MAX:
+                        raise self.problem(number, TOO_LONG)
+                    number += len(line) < piece
+                    if number % _PROGRESS_LINES == 0 or len(line) == piece:
+                        advance(self._file.tell())
+                    yield line
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):  # The decoder reads ahead.
                 number += len((error.object[: error.start] + b".").splitlines()) - 1

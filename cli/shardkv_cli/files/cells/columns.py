@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from decimal import Decimal
+from functools import cache
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -22,12 +24,14 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.text import parse_text
 
 _SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
+_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _LIKE_A_NUMBER = re.compile(r"[-+(.$€£¥\u2212]{0,3}\d[\d\s,.'\uff0e]*( ?[-)%€]| [a-zA-Z]{1,3})?")
-_IDENTIFIER = re.compile(r"\+?[0-9]+")
+_IDENTIFIER = re.compile(r"[+0][0-9]+")
 _NULL_MARKER = re.compile(r"\D{1,8}|#[A-Z/0]+!")  # Such as n/a or #DIV/0!
-_PLURALS = {"float": "numbers", "timestamp": "times", "bool": "booleans"}
 _BOOLS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
 _BOOLS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+_PREFERRED = ("int", "float", "str", "decimal")
 _LOOKS_MAX = 200  # The distinct cells that decide what a text column looks like.
 _EXACT_INT_MAX = 1 << 53
 
@@ -35,43 +39,34 @@ _EXACT_INT_MAX = 1 << 53
 class Conventions:
     """The decimal mark and the order of dates, as far as a file's cells show them."""
 
-    def __init__(
-        self, options: ReadOptions, survey: Callable[[], None] | None = None, delimiter: str = ""
-    ) -> None:
+    def __init__(self, options: ReadOptions, survey: Callable[[], None], delimiter: str) -> None:
         """`survey` is called once, at the first doubt, to show every cell to its column."""
         self.options = options
         self.semicolons = delimiter == ";"  # What spreadsheets save where decimals have commas.
         self.shown: dict[str, set[str]] = {}  # By column.
-        self._survey = survey
+        self._survey = cache(survey)
 
-    def decimal(self, column: str, cell: str, type_name: str) -> str | None:
-        # 1.234 is usually a fraction, and in a column of integers 1,234 is usually not.
-        usual = not self.semicolons and ("," in cell) == (type_name == "int")
-        return self.options.decimal or self._settle(column, numbers.MARKS, "." if usual else "")
-
-    def order(self, column: str) -> str | None:
-        return self._settle(column, dates.ORDERS)
-
-    def _settle(self, column: str, choices: Collection[str], usual: str = "") -> str | None:
-        if survey := self._survey:
-            self._survey = None
-            survey()
+    def settle(self, column: str, choices: Collection[str], usual: str = "") -> str | None:
+        self._survey()
         shown = self.shown[column].intersection(choices)
         shown = shown or {usual}.union(*self.shown.values()).intersection(choices)
         return shown.pop() if len(shown) == 1 else None
 
 
-class TypedColumn:
-    def __init__(self, name: str, type_name: str, conventions: Conventions) -> None:
+class Column:
+    """One whose type is known."""
+
+    def __init__(self, name: str, conventions: Conventions) -> None:
         self.name = name
-        self.type = type_name
+        self.type = conventions.options.known.get(name, "str")
         self._conventions = conventions
         self._options = conventions.options
+        self._mark = conventions.options.decimal
         self._shown = conventions.shown.setdefault(name, set())
 
-    def survey(self, text: str) -> None:
+    def survey(self, text: str, line: int = 0) -> None:
         ways: Collection[str] = ()
-        if self.type in ("int", "float") and not text.isdigit():
+        if self.type in numbers.TYPES and not text.isdigit():
             ways = numbers.readings(text)
         elif self.type == "timestamp" and not text[:4].isdigit():
             ways = dates.days(" ".join(text.split()))
@@ -81,13 +76,7 @@ class TypedColumn:
     def read(self, value: Any) -> Any:
         """Text, or a value from a file that has types, as this column's type."""
         try:
-            if not isinstance(value, str):
-                return self._convert(value)
-            if self.type == "str":
-                return value
-            if self.type == "bytes":
-                return parse_text("bytes", value.removeprefix("0x").removeprefix("\\x"))
-            return self._parse(text) if (text := value.strip()) else None
+            return self._parse(value) if isinstance(value, str) else self._convert(value)
         except ValueError as error:
             raise InvalidRequest(f"column {self.name!r}: {reprlib.repr(value)} {error}") from None
         except InvalidRequest as error:
@@ -101,41 +90,52 @@ class TypedColumn:
                 pass
             case "int", float() if value.is_integer() and abs(value) < _EXACT_INT_MAX:
                 return int(value)
-            case ("str", int() | UUID()) | ("timestamp" | "bool", int() | float()):
-                return self.read(str(value))
+            case "int" | "float", Decimal():
+                return numbers.convert(self.type, str(value))
+            case "str", int() | Decimal() | UUID():
+                return str(value)
+            case "timestamp" | "bool", int() | float() | Decimal():
+                return self._parse(str(value))
             case "uuid", bytes() if len(value) == len(UUID(int=0).bytes):
                 return UUID(bytes=value)
         return as_type(self.type, value)
 
     def _parse(self, text: str) -> Any:
-        if self.type in ("int", "float"):
-            return self._number(text)
-        if self.type == "timestamp":
-            return self._time(text)
+        if self.type == "str":
+            return text
+        if self.type == "bytes":
+            return parse_text("bytes", text.removeprefix("0x").removeprefix("\\x"))
+        if not (text := text.strip()):
+            return None
+        if self.type in numbers.TYPES:
+            return numbers.convert(self.type, self._number(text))
         if self.type == "bool" and text.lower() in _BOOLS:
             return _BOOLS[text.lower()]
-        return parse_text(self.type, text)
+        return self._time(text) if self.type == "timestamp" else parse_text(self.type, text)
 
-    def _number(self, text: str) -> int | float:
-        if _SMALL_INTEGER.fullmatch(text):
-            return int(text) if self.type == "int" else float(text)
-        found = numbers.readings(text)
-        if not found:
-            if self.type == "float" and _is_not_finite(text):
-                return float(text)
+    def _number(self, text: str) -> str:
+        """In Python's spelling."""
+        if _SMALL_INTEGER.fullmatch(text) or (self._mark == "." and _FRACTION.fullmatch(text)):
+            return text
+        if not (found := numbers.readings(text)):
+            if self.type == "float" and _NOT_FINITE.fullmatch(text):
+                return text
             kind = "a whole number" if self.type == "int" else "a number"
             raise ValueError(f"is not {kind}{_if_null(text)}")
-        mark = self._options.decimal or next(iter(found))
-        if len(set(found.values())) > 1:
-            mark = self._conventions.decimal(self.name, text, self.type) or ""
-        if not mark:
+        doubt = len(set(found.values())) > 1
+        if not (mark := self._mark or (self._find_mark(text) if doubt else next(iter(found)))):
             raise Ambiguous(
                 f"{text!r} is {found['.']} with --decimal . and {found[',']} with --decimal , "
                 "and the file does not settle which"
             )
         if mark not in found:
             raise ValueError(f"is not a number with --decimal {mark}")
-        return (numbers.to_int if self.type == "int" else numbers.to_float)(found[mark])
+        return found[mark]
+
+    def _find_mark(self, text: str) -> str | None:
+        # 1.234 is usually a fraction, and in a column of integers 1,234 is usually not.
+        usual = not self._conventions.semicolons and ("," in text) == (self.type == "int")
+        return self._conventions.settle(self.name, numbers.MARKS, "." if usual else "")
 
     def _time(self, text: str) -> datetime:
         try:
@@ -145,7 +145,7 @@ class TypedColumn:
         for way in (*self._options.dates, ""):
             if way in found:
                 return found[way]
-        if dates.is_count(text):
+        if dates.COUNT.fullmatch(text):
             if "ymd" in found and not dates.COUNTS.keys() & self._options.dates:
                 return found["ymd"]
             raise Ambiguous(f"{text!r} is a bare number: it is {_each(found)}")
@@ -155,7 +155,7 @@ class TypedColumn:
             raise ValueError(f"is not a date with --dates {given[0]}")
         if len(set(found.values())) == 1:
             return next(iter(found.values()))
-        if (order := self._conventions.order(self.name)) in found:
+        if (order := self._conventions.settle(self.name, dates.ORDERS)) in found:
             return found[order]
         raise Ambiguous(f"{text!r} is {_each(found)}, and the file does not settle which")
 
@@ -164,43 +164,38 @@ def _each(found: Mapping[str, datetime]) -> str:
     return " or ".join(f"{moment.date()} with --dates {way}" for way, moment in found.items())
 
 
-def _is_not_finite(text: str) -> bool:
-    return text.lstrip("+-").lower() in ("nan", "inf", "infinity")
-
-
 def _if_null(text: str) -> str:
     marker = _NULL_MARKER.fullmatch(text)
     return f"; if it means no value, give --null {shlex.quote(text)}" if marker else ""
 
 
-class UntypedColumn:
+class UntypedColumn(Column):
     """A CSV column, which is a number only if all its filled cells are plain numbers."""
 
     def __init__(self, name: str, conventions: Conventions) -> None:
-        self.name = name
-        self._conventions = conventions
-        self._shown = conventions.shown.setdefault(name, set())
-        given = conventions.options.decimal
+        super().__init__(name, conventions)
         # The types that every cell so far fits, under each decimal mark that leaves any.
-        self._fits = {mark: {"int", "float"} for mark in given or numbers.MARKS}
+        self._fits = {mark: set(_PREFERRED) for mark in self._mark or numbers.MARKS}
         self._first: list[str] = []
         self._sure = False  # Of the decimal mark.
         self._marked: tuple[int, str] | None = None  # The first cell that needs the mark known.
-        self._odd: tuple[int, str] | None = None  # The first that is no plain number.
+        self._odd: tuple[int, str] | None = None  # The one that ruled out int and float.
 
-    def survey(self, line: int, text: str) -> None:
+    def survey(self, text: str, line: int = 0) -> None:
         if len(self._first) < _LOOKS_MAX:
             self._first.append(text)
         if not self._fits or _SMALL_INTEGER.fullmatch(text):
             return
-        found = numbers.readings(text) if numbers.is_plain(text) else {}
+        found = numbers.readings(text) if numbers.PLAIN.fullmatch(text) else {}
         self._fits = {
-            mark: left
+            mark: kept
             for mark, types in self._fits.items()
-            if mark in found and (left := types & numbers.exact_types(found[mark]))
+            if mark in found and (kept := types & numbers.exact_types(found[mark]))
         }
-        if not self._fits:
+        left = set().union(*self._fits.values())
+        if not left or not (self._odd or left & {"int", "float"}):
             self._odd = line, text
+        if not left:
             self._shown.clear()
         elif len(set(found.values())) > 1 or len(found) == 1:
             self._marked = self._marked or (line, text)
@@ -215,33 +210,31 @@ class UntypedColumn:
         self._shown.clear()
         self._shown.update(mark if self._sure else numbers.MARKS)
 
-    def choose(self) -> tuple[str, str, str]:
-        """Its type, the decimal mark of its numbers, and anything that the user should know."""
-        mark = next(iter(self._fits), "")
+    def choose(self) -> str:
+        """Settle on a type, and return anything that the user should know."""
         if self._marked and self._fits:
             line, text = self._marked
-            mark = self._conventions.decimal(self.name, text, "float") or ""
-            if not mark:
+            self._mark = self._mark or self._find_mark(text)
+            if not self._mark:
                 doubt = f"line {line} has {text!r}; give --decimal . or --decimal , for numbers"
-                return "str", "", f"column {self.name!r} stays text: {doubt}"
-        if self._first and mark in self._fits:
-            return "int" if "int" in self._fits[mark] else "float", mark, ""
-        return "str", "", self._advice()
+                return f"column {self.name!r} stays text: {doubt}"
+        if self._first and (types := self._fits.get(self._mark or ".")):
+            self.type = min(types, key=_PREFERRED.index)
+        cell = self._odd or self._marked
+        return self._advice(*cell) if cell and self.type in ("str", "decimal") else ""
 
-    def _advice(self) -> str:
-        likely, cell = likely_type(self._first), self._odd or self._marked
-        if likely == "str" or not cell:
-            return ""
-        line, text = cell
-        start = f"column {self.name!r} stays text: line {line} has {reprlib.repr(text)}"
-        if likely == "float":
-            if _IDENTIFIER.fullmatch(text):
-                return f"{start}, which would lose a character as a number"
-            start += ", which is no plain number"
-            if not numbers.readings(text) and not _is_not_finite(text):
-                return start + _if_null(text)
-        option = shlex.quote(f"{self.name}:{likely}")
-        return f"{start}; give --type {option} for {_PLURALS[likely]}"
+    def _advice(self, line: int, text: str) -> str:
+        place, likely = f"line {line} has {reprlib.repr(text)}", likely_type(self._first)
+        if self.type == "decimal":
+            return f"column {self.name!r} is decimal: {place}, which a float would round"
+        start, found = f"column {self.name!r} stays text: {place}", numbers.readings(text)
+        if likely == "float" and _IDENTIFIER.fullmatch(text):
+            return f"{start}, which would lose a character as a number"
+        if likely == "float" and not found and not _NOT_FINITE.fullmatch(text):
+            return f"{start}, which is no plain number{_if_null(text)}"
+        kinds = ["decimal", "float"] if likely == "float" and found else [likely]
+        given = " or ".join(f"--type {shlex.quote(f'{self.name}:{kind}')}" for kind in kinds)
+        return f"{start}; give {given} to convert it" if likely != "str" else ""
 
 
 def likely_type(texts: Iterable[str]) -> str:
@@ -253,7 +246,7 @@ def likely_type(texts: Iterable[str]) -> str:
 def _look(text: str) -> str:
     if text.lower() in ("true", "false"):
         return "bool"
-    if not dates.is_count(text) and any(map(str.isdigit, text[:12])):
+    if not dates.COUNT.fullmatch(text) and any(map(str.isdigit, text[:12])):
         with suppress(ValueError):
             dates.readings(text)
             return "timestamp"
@@ -267,10 +260,10 @@ class TypedFields:
         """`rows` reads the file again, should a cell be in doubt."""
         self._options = options
         self._rows = rows
-        conventions = Conventions(options, self._survey)
-        self._columns = [TypedColumn(*each, conventions) for each in options.known.items()]
-        # An index of floats takes an int as it is.
-        self._take_ints = {name for name, kind in options.indexed.items() if kind == "float"}
+        conventions = Conventions(options, self._survey, delimiter="")
+        self._columns = [Column(name, conventions) for name in options.known]
+        # An index of floats or decimals takes an int as it is.
+        self._take_ints = {name for name, kind in options.indexed.items() if kind in numbers.TYPES}
         self._take_ints -= options.keys.keys() | options.types.keys()
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 
 from dateutil import parser
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.text import parse_text
 
 ORDERS = ("dmy", "mdy", "ymd")
 # Each way to count time: its start, its unit, and the microseconds to which it is rounded.
@@ -18,15 +21,22 @@ COUNTS = {
 
 _CHARACTERS_MAX = 100
 _MICROSECOND = timedelta(microseconds=1)
-_COUNT = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+COUNT = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 _ISO = re.compile(r"[0-9]{4}-?[0-9W]{2,3}-?[0-9]{1,2}([T ][0-9]{2}([:0-9Z+-].*)?)?")
 _NUMERIC = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:[T, ]+(.+))?")
 _YEAR_OR_DAY_FIRST = re.compile(r"[0-9]{2}([-/. ])[A-Za-z]{3,9}\1[0-9]{2}(?![0-9:])")  # 24-Feb-01
-# dateutil would read GMT+1 as POSIX does, an hour behind, while browsers and people mean ahead.
-_AROUND_OFFSET = re.compile(r"(GMT|UTC)(?=[+-][0-9])|(?<=[+-][0-9]{4}) (\(.*\)|[A-Z]{3,5})$")
+# dateutil reverses the offset of GMT+1 and drops that of UTC +02:00, so it is never shown a zone.
+_ZONE = re.compile(
+    r"""(?P<clock>[0-9](:[0-9]{2})++([.,][0-9]+)?+(\ ?[ap]\.?m\.?)?+|[0-9]\ ?[ap]m)\ ?
+    ( (GMT|UTC?|Z|[a-z]{2,5}(?=\ ?[+-][0-9]{2}:?[0-9]{2}))?\ ?  # In EST+5, POSIX means behind.
+      (?P<sign>[+-])(?P<hours>[01]?[0-9])(:?(?P<minutes>[0-5][0-9]))?
+      (\ \(.*\)$|\ [a-z]{3,5}$|\[.*\]$)?
+    | GMT|UTC?|Z
+    )(?=\ |$)""",
+    re.VERBOSE | re.IGNORECASE,
+)
 # dateutil fills what is missing from a default, so two defaults show whether anything was.
 _DEFAULTS = (datetime(4, 1, 1), datetime(8, 3, 2))
-_EXPECTED = "is not a date, such as 2024-05-31 or 2024-05-31T09:00:00Z"
 
 
 class _Calendar(parser.parserinfo):
@@ -36,10 +46,6 @@ class _Calendar(parser.parserinfo):
 
 
 _CALENDAR = _Calendar()
-
-
-class _UnknownZone(Exception):
-    pass
 
 
 def days(text: str) -> dict[str, date]:
@@ -60,38 +66,24 @@ def readings(text: str) -> dict[str, datetime]:
 
     Raises ValueError if there is no such time.
     """
-    if len(text) > _CHARACTERS_MAX:
-        raise ValueError(_EXPECTED)
-    try:
-        if _COUNT.fullmatch(text):
-            found = _counted(text)
-        elif iso := _iso(text):
-            found = {"": iso}
-        else:
-            found = _written(_AROUND_OFFSET.sub("", " ".join(text.split())))
-    except _UnknownZone as zone:
-        raise ValueError(
-            f"has the zone {zone}, and such names are not unique: write an offset, such as -05:00"
-        ) from None
-    except (ValueError, ArithmeticError):
-        found = {}
+    found: dict[str, datetime] = {}
+    with suppress(parser.ParserError, ArithmeticError):
+        if len(text) <= _CHARACTERS_MAX:
+            text = " ".join(text.replace("\u2212", "-").split())
+            found = _counted(text) if COUNT.fullmatch(text) else _iso(text, "") or _written(text)
     if not found:
-        raise ValueError(_EXPECTED)
+        raise ValueError("is not a date, such as 2024-05-31 or 2024-05-31T09:00:00Z")
     return found
 
 
-def is_count(text: str) -> bool:
-    return bool(_COUNT.fullmatch(text))
-
-
-def _iso(text: str) -> datetime | None:
-    with suppress(ValueError):
-        return _in_utc(datetime.fromisoformat(text)) if _ISO.fullmatch(text) else None
-    return None
+def _iso(text: str, way: str) -> dict[str, datetime]:
+    with suppress(InvalidRequest):
+        return {way: parse_text("timestamp", text)} if _ISO.fullmatch(text) else {}
+    return {}
 
 
 def _counted(text: str) -> dict[str, datetime]:
-    found = {"ymd": day} if len(text) == len("20240531") and (day := _iso(text)) else {}
+    found = _iso(text, "ymd") if len(text) == len("20240531") else {}
     for name, (start, unit, step) in COUNTS.items():
         steps = round(Decimal(text.replace(",", ".")) * (unit // _MICROSECOND) / step)
         with suppress(OverflowError):
@@ -100,31 +92,39 @@ def _counted(text: str) -> dict[str, datetime]:
 
 
 def _written(text: str) -> dict[str, datetime]:
+    ahead = timedelta()
+    if zone := _ZONE.search(text):
+        ahead = timedelta(hours=int(zone["hours"] or 0), minutes=int(zone["minutes"] or 0))
+        ahead *= -1 if zone["sign"] == "-" else 1
+        text = text[: zone.end("clock")] + text[zone.end() :]
+    if re.search(" [+-][0-9]+:", text) and not re.search(":.* [+-]", text):
+        return {}  # An offset with no time, which dateutil would take for the time.
+    return {way: (local - ahead).replace(tzinfo=UTC) for way, local in _local(text).items()}
+
+
+def _local(text: str) -> dict[str, datetime]:
     if match := _NUMERIC.fullmatch(text):
         clock = _parse(match[5], _DEFAULTS[0]) if match[5] else _DEFAULTS[0]
         if clock.date() != _DEFAULTS[0].date():
             return {}
-        return {o: _in_utc(datetime.combine(day, clock.timetz())) for o, day in days(text).items()}
+        return {order: datetime.combine(day, clock.time()) for order, day in days(text).items()}
     if not any(_CALENDAR.month(word) for word in re.findall(r"[A-Za-z]+", text)):
         return {}  # Without a month's name, dateutil would guess the order.
     first, second = (_parse(text, default) for default in _DEFAULTS)
-    found = {"": _in_utc(first)} if first == second else {}
+    found = {"": first} if first == second else {}
     if found and _YEAR_OR_DAY_FIRST.match(text):
         with suppress(ValueError):
-            found["ymd"] = _in_utc(_parse(text, _DEFAULTS[0], year_first=True))
+            found["ymd"] = _parse(text, _DEFAULTS[0], year_first=True)
     return found
 
 
 @lru_cache(maxsize=4096)
 def _parse(text: str, default: datetime, year_first: bool = False) -> datetime:
-    return parser.parse(text, _CALENDAR, default=default, tzinfos=_zone, yearfirst=year_first)
+    return parser.parse(text, _CALENDAR, default=default, tzinfos=_no_zone, yearfirst=year_first)
 
 
-def _zone(name: str | None, offset_seconds: int | None) -> tzinfo:
-    if name and offset_seconds is None:
-        raise _UnknownZone(name)
-    return timezone(timedelta(seconds=offset_seconds or 0))
-
-
-def _in_utc(moment: datetime) -> datetime:
-    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+def _no_zone(name: str | None, offset_seconds: int | None) -> None:
+    if name or offset_seconds is not None:
+        zone = f"the zone {name}, and such names are not unique"
+        zone = zone if offset_seconds is None else "a zone that is not clear"
+        raise ValueError(f"has {zone}: write an offset after the time, such as -05:00")

@@ -12,6 +12,7 @@ from shardkv_cli.files.readers import Ambiguous
 _AT_RISK = re.compile(
     r"""'*  # Text that looks guarded is guarded again, so that reading can tell the two apart.
     ( [\t\r] | [\s\x00-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]  # A formula.
+    | \\N\Z                                                  # Null, to many importers.
     | \ *( 0[0-9]+(\.[0-9]+)?                                # Leading zeros.
          | [0-9]*\.[0-9]*0                                   # Trailing zeros.
          | [0-9]{12,} | (?=.{17})[0-9]*\.[0-9]+              # Digits that would be rounded.

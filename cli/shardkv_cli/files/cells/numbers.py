@@ -2,21 +2,25 @@
 
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
+from shardkv_cli.values import read_number
+from shardkv_proto.decimals import exact_decimal
 from shardkv_proto.limits import INT_MAX, INT_MIN
+from shardkv_proto.text import parse_text
 
+TYPES = ("int", "float", "decimal")
 MARKS = (".", ",")
 
 _CHARACTERS_MAX = 400
-_SAFE_DIGITS = 15  # A float keeps any number of this many digits.
 _ROUNDED_FROM = 10**11  # From here on, spreadsheets save an integer as 1.23457E+11.
 
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u2019\u00a0\u202f\u2009", "--'   "
 )
 _SIGNED = re.compile(r"([-+(]?) ?[$€£¥₹]? ?([-(]?)([0-9.,].*?) ?[$€£¥₹]?([-)]?)")
-_PYTHON = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
 _UNSIGNED = {
     mark: re.compile(
@@ -26,7 +30,8 @@ _UNSIGNED = {
     )
     for mark, other in (MARKS, MARKS[::-1])
 }
-_PLAIN = re.compile(
+# A number with nothing that an identifier might have, such as a leading zero or plus.
+PLAIN = re.compile(
     r"""(?!([0-9]{1,3}\.){3}[0-9]+$)  # An IP address.
     (?![0-9]{1,2}(,[0-9]{2})+,)       # More often a list than a number.
     (?!-?[0-9]+[eE][0-9])             # 12E3 is more often a code than 12,000.
@@ -50,40 +55,29 @@ def readings(text: str) -> dict[str, str]:
     return found
 
 
-def reading(text: str, mark: str) -> str:
-    """One of the `readings` of a number that is known to have it."""
-    return text if mark == "." and _PYTHON.fullmatch(text) else readings(text)[mark]
-
-
-def is_plain(text: str) -> bool:
-    """Whether a number has nothing that an identifier might, such as a leading zero or plus."""
-    return bool(_PLAIN.fullmatch(text))
-
-
 def exact_types(number: str) -> set[str]:
-    """The types that would keep every digit of a reading."""
+    """The types that would keep every digit of a reading. Past an int, digits alone are an id."""
     if number.removeprefix("-").isdigit() and number != "-0":
-        whole = int(number)
-        if not INT_MIN <= whole <= INT_MAX:
-            return set()
-        return {"int", "float"} if float(whole) == whole else {"int"}
-    if len(number) <= _SAFE_DIGITS and "e" not in number.lower():
-        return {"float"}
-    written = Decimal(number)
-    kept = Decimal(f"{float(number):.{len(written.as_tuple().digits) - 1}e}")
-    return {"float"} if written in (kept, Decimal(repr(float(number)))) else set()
+        if not INT_MIN <= (whole := int(number)) <= INT_MAX:
+            return {"str"} | exact_types(f"{number}.0") - {"float"}
+        return {"str", *TYPES} if float(whole) == whole else {"str", "int", "decimal"}
+    types = {"float"} if type(read_number(number)) is float else set()
+    with suppress(ValueError):
+        exact_decimal(number)
+        types.add("decimal")
+    return types
 
 
-def to_int(number: str) -> int:
-    exact = Decimal(number)
-    if exact != int(exact):
-        raise ValueError("is not a whole number")
-    if abs(exact) >= _ROUNDED_FROM and int(exact.as_tuple().exponent) > 0:
+def convert(type_name: str, number: str) -> Any:
+    """A reading as one of the `TYPES`."""
+    if type_name == "decimal":
+        return parse_text("decimal", number)
+    if type_name == "float":
+        if (value := float(number)) in (0, math.inf, -math.inf) and value != Decimal(number):
+            raise ValueError(f"is too {'large' if value else 'small'} for a float")
+        return value
+    if not INT_MIN <= (exact := Decimal(number)) <= INT_MAX or exact != int(exact):
+        raise ValueError("is not a whole number that fits 64 bits")
+    if abs(int(exact)) >= _ROUNDED_FROM and int(exact.as_tuple().exponent) > 0:
         raise ValueError("has lost its last digits, as when a spreadsheet saves a long number")
     return int(exact)
-
-
-def to_float(number: str) -> float:
-    if math.isinf(value := float(number)):
-        raise ValueError("is too large for a float")
-    return value
