@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardkv_cli.scratch import scratch_database
+from shardkv.internal.scratch import scratch_database
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.keys import KeyValue
 from shardkv_proto.schema import Schema

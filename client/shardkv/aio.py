@@ -16,6 +16,9 @@ from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
 from shardkv.internal.indexes import audit, catalog
 from shardkv.internal.indexes import reader as queries
+from shardkv.internal.loading.counters import set_counters
+from shardkv.internal.loading.loader import Loadable, Loader
+from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
 from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import atomic, drafts, erasure
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
@@ -45,6 +48,7 @@ from shardkv_proto.errors import ConditionFailed, Error
 from shardkv_proto.expiry import Expiry
 from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
+from shardkv_proto.rows import EncodedRow
 from shardkv_proto.salts import salted
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
@@ -302,6 +306,33 @@ class Table(Handle[R]):
         return await self._feed(
             BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
         )
+
+    async def load(
+        self,
+        rows: Loadable[R | Mapping[str, Any]] | AsyncIterable[R | Mapping[str, Any]],
+        *,
+        ttl: Expiry | None = None,
+        on_duplicate: OnDuplicate = "refuse",
+        timeout: float | None = None,
+    ) -> int:
+        """Check every row of an iterable or a data frame, then store them, and return how many."""
+        record = await self._current()
+        with open_stage(self.schema, **stage_options(record, ttl, on_duplicate)) as stage:
+            await Loader(stage, record, rows, self._fields).stage_in_turns()
+            await self._write_staged(stage, ttl, timeout)
+        return stage.count
+
+    async def _current(self) -> records.Table:
+        """With the indexes that have been made since this handle was."""
+        return layout_of(self._db._connect().feed.map, self.record).table
+
+    async def _write_staged(
+        self, rows: Iterable[EncodedRow], ttl: Expiry | None, timeout: float | None
+    ) -> None:
+        if self.record.counters:  # With no model, since the rows that adds return go unread.
+            await set_counters(Table(self._db, self.record, [], None), rows, timeout)
+        else:
+            await self._feed(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
 
     async def delete_many(
         self, keys: Iterable[Key] | AsyncIterable[Key], *, timeout: float | None = None

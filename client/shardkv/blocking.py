@@ -18,6 +18,8 @@ from shardkv.internal.backups.loading import Restored
 from shardkv.internal.backups.saving import RATE_DEFAULT
 from shardkv.internal.handles import Handle
 from shardkv.internal.indexes.reader import QueryReader
+from shardkv.internal.loading.loader import Loadable, Loader
+from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
 from shardkv.internal.models import Model
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
@@ -294,6 +296,29 @@ class Table(Handle[R]):
         return self._feed(
             BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
         )
+
+    def load(
+        self,
+        rows: Loadable[R | Mapping[str, Any]],
+        *,
+        ttl: Expiry | None = None,
+        on_duplicate: OnDuplicate = "refuse",
+        timeout: float | None = None,
+    ) -> int:
+        """Check every row of an iterable or a data frame, then store them, and return how many."""
+        record = self._db._run(self._table._current())
+        with open_stage(self.schema, **stage_options(record, ttl, on_duplicate)) as stage:
+            Loader(stage, record, rows, self._fields).stage()
+            self._write_staged(stage, ttl, timeout)
+        return stage.count
+
+    def _write_staged(
+        self, rows: Iterable[EncodedRow], ttl: Expiry | None, timeout: float | None
+    ) -> None:
+        if self.record.counters:
+            self._db._run(self._table._write_staged(rows, ttl, timeout))
+        else:
+            self.put_many(rows, ttl=ttl, timeout=timeout)
 
     def delete_many(self, keys: Iterable[Key], *, timeout: float | None = None) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""

@@ -1,20 +1,30 @@
+import csv
+import io
 import math
 import subprocess
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from uuid import UUID
 
+import pyarrow.parquet as pq
+import pytest
 
-def test_json_lines_keep_every_value(sh, db, tmp_path):
+FORMATS = ["jsonl", "json", "csv", "parquet"]
+
+
+@pytest.mark.parametrize("file", ["rows.jsonl.gz", "rows.parquet"])
+def test_a_field_of_every_type_is_kept_exactly(sh, db, tmp_path, file):
     moment = datetime(2024, 5, 31, 9, 0, 0, 1, tzinfo=UTC)
     values = ["a\nb", "\0", "\\", '""', "NULL", "", "\u2028", None, 2**63 - 1, 1.0, -0.0, math.nan]
     values += [b"\xff", moment, UUID(int=1), {"$bytes": "00"}, [{"x": -math.inf}]]
+    values += [Decimal("19.90"), Decimal("1E-130"), Decimal("9" * 38), {1, 2}, {b"a"}, set()]
     rows = [{"at": moment, "n": n, "v": value} for n, value in enumerate(values)]
-    rows.append({"at": moment, "n": 99})
+    rows[0]["absent_from_others"] = 1
     db.create_table(sh.table, range="at:timestamp,n:int").put_many(rows)
     copy = db.create_table(f"{sh.table}_copy", range="at:timestamp,n:int")
 
-    assert sh.json(f"export T {tmp_path}/rows.jsonl.gz") == {"rows": len(rows)}
-    assert sh.json(f"import {copy.name} {tmp_path}/rows.jsonl.gz")["rows"] == len(rows)
+    assert sh.json(f"export T {tmp_path}/{file}") == {"rows": len(rows)}
+    assert sh.json(f"import {copy.name} {tmp_path}/{file}")["rows"] == len(rows)
     assert repr([dict(row) for row in copy.scan()]) == repr(rows)
 
 
@@ -55,6 +65,7 @@ def test_bad_rows_are_set_aside_and_counted(kv, tmp_path):
             "rows": 1,
             "skipped": 1,
             "replaced": 1,
+            "expired": 0,
             "types": {"id": "str", "n": "int"},
         }
         assert kv.rows("scan T") == [{"id": "a", "n": 2}]
@@ -132,3 +143,79 @@ def test_an_exported_cell_may_look_like_rows(kv, db):
     db.table(kv.table).put(row)
     kv.run("import T -", input=kv.run("export T --format csv").stdout)
     assert kv.rows("scan T") == [row]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_expiry_survives(sh, db, tmp_path, format):
+    table = db.create_table(sh.table, range="id:int", ttl="1d")
+    copy = db.create_table(f"{sh.table}_copy", range="id:int", ttl="2d")
+    for id, ttl in enumerate([None, "1h", "never"]):
+        table.put({"id": id, "$expires_at": "mine", "$$expires_at": "too"}, ttl=ttl)
+    path = tmp_path / f"rows.{format}"
+    sh.run(f"export T {path}")
+    sh.run(f"import {copy.name} {path}")
+    assert [(row, row.expires_at) for row in copy.scan()] == [
+        (row, row.expires_at) for row in table.scan()
+    ]
+
+    sh.run(f"import {copy.name} {path} --ttl 30d")
+    assert list(copy.scan()) == list(table.scan())
+    assert all(row.expires_at > datetime.now(UTC) + timedelta(days=29) for row in copy.scan())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_from_a_table_with_no_ttl_takes_that_of_the_next(sh, db, tmp_path, format):
+    table = db.create_table(sh.table, range="id:int")
+    copy = db.create_table(f"{sh.table}_copy", range="id:int", ttl="2d")
+    table.put({"id": 1})
+    table.put({"id": 2}, ttl="1h")
+    sh.run(f"export T {tmp_path}/rows.{format}")
+    sh.run(f"import {copy.name} {tmp_path}/rows.{format}")
+    assert list(copy.scan()) == [{"id": 1}, {"id": 2}]
+    assert copy.get(1).expires_at > datetime.now(UTC) + timedelta(days=1)
+    assert copy.get(2).expires_at == table.get(2).expires_at
+
+
+def test_an_expired_row_neither_comes_back_nor_takes_a_live_one_with_it(kv, db):
+    table = db.table(kv.table)
+    table.put({"id": "renewed"})
+    lines = "".join(
+        f'{{"id": "{id}", "$expires_at": "{year}-01-01T00:00:00Z"}}\n'
+        for id, year in [("gone", 2100), ("gone", 2001), ("renewed", 1960), ("live", 2100)]
+    )
+    summary = kv.json("import T - --on-duplicate last", input=lines)
+    assert (summary["rows"], summary["expired"], summary["replaced"]) == (1, 2, 1)
+    assert [row["id"] for row in table.scan()] == ["live", "renewed"]
+    assert kv.json("import T - --on-duplicate last --ttl never", input=lines)["rows"] == 3
+    for bad in ('"soon"', "1700000000"):
+        line = f'{{"id": "a", "$expires_at": {bad}}}'
+        assert "line 1: $expires_at is the row's expiry" in kv.error("import T -", input=line)
+
+
+def test_counters_take_no_expiry(sh, db):
+    views = db.create_table(sh.table, counters="id:str")
+    line = '{"id": "a", "n": 1, "$expires_at": "2100-01-01T00:00:00Z"}'
+    assert "counters do not expire" in sh.error("import T -", input=line)
+    sh.run("import T - --ttl never", input=line)
+    assert views.get("a") == {"id": "a", "n": 1}
+
+
+def test_an_export_filters_and_projects_as_a_scan_does(kv, db, tmp_path):
+    table = db.table(kv.table)
+    table.put_many({"id": str(n), "n": n, "m": -n} for n in range(4))
+    options = "--where 'n>1' --fields m,id"
+    assert kv.rows(f"export T {options}") == kv.rows(f"scan T {options}")
+    assert kv.run(f"export T {options} --format csv").stdout == "m,id\n-2,2\n-3,3\n"
+    assert kv.json(f"export T {tmp_path}/rows.parquet {options}") == {"rows": 2}
+    assert pq.read_table(tmp_path / "rows.parquet").to_pydict() == {"m": [-2, -3], "id": ["2", "3"]}
+
+    table.update("3", ttl="1h")
+    header = next(csv.reader(io.StringIO(kv.run(f"export T {options} --format csv").stdout)))
+    assert header == ["m", "id", "$expires_at"]
+    assert kv.rows(f"export T {options} --no-expiry") == kv.rows(f"scan T {options}")
+
+
+def test_a_refused_export_leaves_no_file(kv, db, tmp_path):
+    db.table(kv.table).put_many({"id": str(n), f"f{n}": n} for n in range(2001))
+    assert "export them as jsonl" in kv.error(f"export T {tmp_path}/rows.parquet")
+    assert list(tmp_path.iterdir()) == []

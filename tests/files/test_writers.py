@@ -1,5 +1,6 @@
 import csv
 import io
+from decimal import Decimal
 
 import pytest
 
@@ -14,7 +15,7 @@ SAFE = ["7", "1.5", "a=b", "O'Neil", "'tis", "a\r\nb", 'a;=1,"', "\0", "\\", "NU
 
 def written(rows, **options):
     file = io.StringIO(newline="")
-    assert CsvWriter(**options).write(file, SCHEMA, rows) == len(rows)
+    CsvWriter(**options).write(file, rows, SCHEMA.names)
     return file.getvalue()
 
 
@@ -41,6 +42,17 @@ def test_text_stays_text_in_a_spreadsheet_and_comes_back_unchanged(read):
     assert [v for _, v in cells(written(rows, verbatim=True))[1:]] == AT_RISK + SAFE
 
 
+def test_in_csv_a_decimal_is_a_plain_number_and_a_set_a_sorted_list():
+    writer, file = CsvWriter(), io.StringIO(newline="")
+    row = {"a": Decimal("-19.90"), "b": Decimal("0.1234567890123456"), "c": set("cab"), "d": 10**15}
+    writer.write(file, [{}, row], [])
+    assert cells(file.getvalue())[1:] == [
+        ["", "", "", ""],
+        ["-19.90", "0.1234567890123456", '["a", "b", "c"]', "1000000000000000"],
+    ]
+    assert (writer.guarded, writer.long_numbers) == (0, 2)
+
+
 def test_no_other_separator_can_cut_a_formula_out_of_a_cell():
     assert written([{"id": 1, "v": "a;=1"}]) == 'id,v\r\n1,"a;=1"\r\n'
 
@@ -53,7 +65,7 @@ def test_only_text_beyond_ascii_needs_a_byte_order_mark():
 @pytest.mark.parametrize("rows", [[], [{"id": 1, "v": b"\xff"}, {"id": 2}]])
 def test_a_json_array_reads_back(read, rows):
     file = io.StringIO()
-    assert write_json(file, SCHEMA, rows) == len(rows)
+    write_json(file, SCHEMA, rows, array=True)
     assert read(file.getvalue()) == rows
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import click
 import msgspec
 
+from shardkv.internal.loading.expiry import own_fields
 from shardkv_cli.files.cells.columns import likely_type
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.options import file_options, read_options
@@ -131,7 +132,7 @@ def _read(
     with ExitStack() as stack:
         try:
             reader = open_reader(source, replace(options, types={**types, **options.types}))
-            data = stack.enter_context(open_sample(read_rows(source, reader)))
+            data = stack.enter_context(open_sample(map(own_fields, read_rows(source, reader))))
         except InvalidRequest as error:
             raise _Unreadable(str(error)) from None
         advice = design(data, _as_spelled(workload, data))

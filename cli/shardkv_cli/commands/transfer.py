@@ -1,35 +1,36 @@
 """`import` and `export`."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TextIO, TypeVar, cast
 
 import click
 
-from shardkv import Table, aio
+from shardkv import Row, Table
+from shardkv.internal.loading import expiry
+from shardkv.internal.loading.staging import OnDuplicate, Stage, stage_options
 from shardkv_cli.commands.rows import stale_option, ttl_option
+from shardkv_cli.commands.scan import parse_scan
 from shardkv_cli.completion import table_argument
-from shardkv_cli.counters import check_counter, set_counters
 from shardkv_cli.fields import indexed_columns
-from shardkv_cli.files.formats import open_reader
+from shardkv_cli.files.formats import open_reader, require_pyarrow
 from shardkv_cli.files.options import file_options, read_options
 from shardkv_cli.files.readers import Reader
 from shardkv_cli.files.source import open_source, suffix_of
-from shardkv_cli.files.staging import Staged, stage
-from shardkv_cli.files.writers import CsvWriter, open_target, write_json, write_jsonl
+from shardkv_cli.files.staging import stage
+from shardkv_cli.files.writers import CsvWriter, Rows, open_target, write_json
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
-from shardkv_proto.expiry import ttl_ms_of
 from shardkv_proto.paths import local_path
+from shardkv_proto.shell import plain
+from shardkv_proto.text import TYPE_NAMES
 
 T = TypeVar("T")
 
 _PROGRESS_ROWS = 512
-_NOT_EXPORTED = ("parquet", "xlsx", "xls", "ods", "zip", "bz2", "xz", "zst")
+_NOT_EXPORTED = ("xlsx", "xls", "ods", "zip", "bz2", "xz", "zst")
 _AGAIN = "it is safe to run the import again"
 
 
@@ -52,7 +53,7 @@ def import_(
     path: str,
     encoding: str,
     skip_bad: str | None,
-    on_duplicate: str,
+    on_duplicate: OnDuplicate,
     ttl: str | None,
     **reading: Any,
 ) -> None:
@@ -60,8 +61,9 @@ def import_(
 
     The file may be gzipped, and is checked in full before anything is written. Key columns take
     the table's types, and indexed fields the index's. Another CSV column is a number only if all
-    its filled cells are plain numbers, so 007 stays text. The types are str, int, float, bool,
-    bytes, timestamp and uuid.
+    its filled cells are plain numbers, so 007 stays text. The types are str, int, float,
+    decimal, bool, bytes, timestamp and uuid. A row keeps the expiry that it was exported with,
+    unless --ttl gives another.
 
     \b
     Examples:
@@ -72,48 +74,30 @@ def import_(
     """
     for given in filter(None, (path, skip_bad)):
         local_path(given)
-    ttl_ms_of(ttl)  # A mistake in it need not wait for the file to be checked.
     table = session.db.table(name)
-    record = table.record
-    if record.counters and ttl is not None:
-        raise InvalidRequest(f"{name!r} is a counter table, whose rows do not expire")
-    options = read_options(
-        {column.name: column.type for column in table.schema.columns},
-        {column.name: column.type for column in indexed_columns(record.live_indexes)},
-        **reading,
+    staging = stage_options(table.record, ttl, on_duplicate)
+    keys, indexed = (
+        {expiry.escaped(column.name): column.type for column in columns}
+        for columns in (table.schema.columns, indexed_columns(table.record.live_indexes))
     )
-    checks = [index.values_of for index in record.live_indexes]
+    options = read_options(keys, indexed, **reading)
     with ExitStack() as stack:
         try:
             source = stack.enter_context(open_source(path, encoding))
             reader = open_reader(source, options)
             with ExitStack() as aside:  # The bad rows are safe on disk before any row is written.
-                checking = stage(
-                    source,
-                    reader,
-                    table.schema,
-                    checks=[partial(check_counter, record)] if record.counters else checks,
-                    keep_last=on_duplicate == "last",
-                    set_aside=aside.enter_context(open_target(_apart(skip_bad, path)))
-                    if skip_bad
-                    else None,
-                )
-                staged = stack.enter_context(checking)
+                bad = aside.enter_context(open_target(_apart(skip_bad, path))) if skip_bad else None
+                staged = stack.enter_context(stage(source, reader, table.schema, bad, **staging))
         except InvalidRequest as error:
             raise InvalidRequest(f"nothing was imported: {error}") from None
-        _write(session, table, staged, ttl)
+        _write(table, staged, ttl)
     _summarise(session, name, reader, staged, skip_bad)
 
 
-def _write(session: Session, table: Table, staged: Staged, ttl: str | None) -> None:
+def _write(table: Table, staged: Stage, ttl: str | None) -> None:
     try:
         with progress(f"writing {table.name}", staged.count) as advance:
-            rows = _reporting(staged.encoded, advance)
-            if table.record.counters:
-                db = aio.connect(session.cluster, **session.settings)
-                asyncio.run(set_counters(db, table.record, rows))
-            else:
-                table.put_many(rows, ttl=ttl)
+            table._write_staged(_reporting(staged, advance), ttl, None)
     except PartialWrite as error:
         raise PartialWrite(f"{error}; {_AGAIN}") from None
     except KeyboardInterrupt:
@@ -129,7 +113,7 @@ def _apart(target: str, path: str) -> str:
 
 
 def _summarise(
-    session: Session, name: str, reader: Reader, staged: Staged, skip_bad: str | None
+    session: Session, name: str, reader: Reader, staged: Stage, skip_bad: str | None
 ) -> None:
     for remark in reader.notes:
         note(f"note: {remark}")
@@ -139,9 +123,12 @@ def _summarise(
         note(f"set {counted(staged.skipped, 'bad row')} aside in {skip_bad}")
     if staged.replaced:
         note(f"{counted(staged.replaced, 'row')} gave way to a later one with the same key")
+    if staged.expired:
+        expired = counted(staged.expired, "row")
+        note(f"left out {expired} whose expiry has passed; --ttl gives every row a new one")
     if session.json:
         counts = {"rows": staged.count, "skipped": staged.skipped, "replaced": staged.replaced}
-        print_json({**counts, "types": reader.types})
+        print_json({**counts, "expired": staged.expired, "types": reader.types})
     else:
         chosen = ", ".join(f"{column}:{kind}" for column, kind in reader.types.items())
         note(f"imported {counted(staged.count, 'row')} into {name} ({chosen})")
@@ -152,56 +139,113 @@ def _summarise(
 @click.argument("path", metavar="[FILE]", default="-")
 @click.option(
     "--format",
-    type=click.Choice(["jsonl", "json", "csv", "tsv"]),
+    type=click.Choice(["jsonl", "json", "csv", "tsv", "parquet"]),
     help="[default: by the file's name, or else jsonl]",
 )
+@click.option(
+    "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
+)
+@click.option("--fields", metavar="a,b", help="Only these fields.")
+@click.option("--no-expiry", is_flag=True, help="Leave out $expires_at, the rows' expiry.")
 @click.option("--verbatim", is_flag=True, help="CSV for a program: put no ' before any text.")
 @stale_option
 @with_session
 def export(
-    session: Session, name: str, path: str, format: str | None, verbatim: bool, stale: bool
+    session: Session,
+    name: str,
+    path: str,
+    format: str | None,
+    no_expiry: bool,
+    verbatim: bool,
+    **options: Any,
 ) -> None:
-    """Write a table's rows as JSON Lines or CSV.
+    """Write a table's rows as JSON Lines, CSV or Parquet.
 
-    JSON Lines keeps every value exactly. CSV is for spreadsheets: text that one would run or
-    change, such as =A1 or 007, gains a leading '. A name that ends in .gz is compressed.
+    JSON Lines keeps every value exactly. Parquet is for data frames and warehouses. CSV is for
+    spreadsheets: text that one would run or change, such as =A1 or 007, gains a leading '. A name
+    that ends in .gz is compressed. A row that expires has the field $expires_at.
 
     \b
     Examples:
       shardkv export users users.jsonl.gz
       shardkv export users users.csv
+      shardkv export flights late.parquet --where 'dep_delay>60' --fields dest,dep_delay
     """
     local_path(path)
-    if not format and suffix_of(path) in _NOT_EXPORTED:
-        raise InvalidRequest(f"export writes jsonl, json, csv and tsv, but not {suffix_of(path)}")
-    table = session.db.table(name)
     format = format or suffix_of(path)
-    csv = CsvWriter("\t" if format == "tsv" else ",", verbatim, may_mark=path != "-")
-    write = {"csv": csv.write, "tsv": csv.write, "json": write_json}.get(format, write_jsonl)
-    bar = progress(f"exporting {name}", None, show=path != "-")
-    with open_target(path) as file, bar as advance:
-        count = write(file, table.schema, _reporting(table.scan(stale=stale), advance))
+    if format in _NOT_EXPORTED:
+        raise InvalidRequest(f"export writes jsonl, json, csv, tsv and parquet, but not {format}")
+    if format == "parquet":
+        require_pyarrow()
+    table = session.db.table(name)
+    request = parse_scan(table.schema.columns, (), options)
+    first = _first_columns(table, request.get("fields"))
+    count = 0
+
+    def exported(advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
+        nonlocal count
+        for row in _reporting(table.scan(**request), advance):
+            count += 1
+            fields = expiry.escape_names(row)
+            if not no_expiry and (row.expiry_ms or table.record.ttl_ms):
+                fields[expiry.FIELD] = _expiry_of(row, format)
+            yield fields
+
+    with open_target(path) as file, progress(f"exporting {name}", None, show=path != "-") as bar:
+        if format == "parquet":
+            notes = _export_parquet(file, exported(bar), first)
+        elif format in ("csv", "tsv"):
+            csv = CsvWriter("\t" if format == "tsv" else ",", verbatim, may_mark=path != "-")
+            csv.write(file, exported(bar), first)
+            notes = list(_losses(csv))
+        else:
+            write_json(file, table.schema, exported(bar), array=format == "json")
+            notes = []
         file.flush()  # A closed pipe ends the command here, before any note.
-    if format in ("csv", "tsv"):
-        _note_losses(csv)
+    for remark in notes:
+        note(f"note: {remark}")
     if path != "-" and session.json:
         print_json({"rows": count})
     elif path != "-":
         note(f"exported {counted(count, 'row')} to {path}")
 
 
-def _note_losses(csv: CsvWriter) -> None:
-    note(
-        "note: CSV keeps neither types nor the difference between null, missing and empty; "
-        "jsonl is exact"
+def _first_columns(table: Table, fields: list[str] | None) -> dict[str, list[type]]:
+    """Those that a file has even if no row does, with the types of the key's."""
+    types = {column.name: column.type for column in table.schema.columns}
+    # With a dot or a bracket it may be a path, whose column is its outermost field.
+    names = [name for name in fields or types if name in types or not set(name) & set(".[")]
+    return {
+        expiry.escaped(name): [kind for kind in TYPE_NAMES if TYPE_NAMES[kind] == types.get(name)]
+        for name in names
+    }
+
+
+def _expiry_of(row: Row, format: str) -> object:
+    if format in ("csv", "tsv"):
+        return plain(row.expires_at) or expiry.NEVER
+    return row.expires_at if format == "parquet" else plain(row.expires_at)
+
+
+def _export_parquet(file: IO[str], rows: Rows, first: dict[str, list[type]]) -> list[str]:
+    from shardkv_cli.files.parquet_writer import write_parquet
+
+    if file.isatty():
+        raise InvalidRequest("Parquet is not for a terminal: name a file")
+    return write_parquet(cast(TextIO, file).buffer, rows, first)
+
+
+def _losses(csv: CsvWriter) -> Iterator[str]:
+    yield (
+        "CSV keeps neither types nor the difference between null, missing and empty; jsonl is exact"
     )
     if csv.guarded:
-        note(
-            f"note: {counted(csv.guarded, 'cell')} gained a leading ' to stay text in a "
+        yield (
+            f"{counted(csv.guarded, 'cell')} gained a leading ' to stay text in a "
             "spreadsheet; import takes it off, and --verbatim leaves it out"
         )
-    if csv.long_integers:
-        note(f"note: a spreadsheet will round {counted(csv.long_integers, 'integer')} to 15 digits")
+    if csv.long_numbers:
+        yield f"a spreadsheet will round {counted(csv.long_numbers, 'number')} to 15 digits"
 
 
 def _reporting(items: Iterable[T], advance: Callable[[int], None]) -> Iterator[T]:

@@ -2,25 +2,35 @@
 
 import re
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import islice
 
 from shardkv_cli.files.delimited import DelimitedReader
 from shardkv_cli.files.objects import JsonLinesReader, JsonStreamReader
-from shardkv_cli.files.parquet import MAGIC, ParquetReader
 from shardkv_cli.files.readers import Reader, ReadOptions
 from shardkv_cli.files.source import Source, suffix_of
+from shardkv_proto.errors import InvalidRequest
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet")
 
+_PARQUET = b"PAR1"
 _PIECE_CHARACTERS = 1 << 16
 _JSON_START = re.compile(r"\{|\[\s*(\{|\]|$)|$")  # But not a header such as [id],[name].
+
+
+def require_pyarrow() -> None:
+    if not find_spec("pyarrow"):
+        raise InvalidRequest("Parquet needs an extra: pip install 'shardkv[parquet]'")
 
 
 def open_reader(source: Source, options: ReadOptions) -> Reader:
     format = options.format or suffix_of(source.name).replace("ndjson", "jsonl")
     with source.binary() as binary:
-        start = binary.read(len(MAGIC) + 1)
-    if format == "parquet" or (start[:-1] == MAGIC and start[-1:] < b" " and not options.format):
+        start = binary.read(len(_PARQUET) + 1)
+    if format == "parquet" or (start[:-1] == _PARQUET and start[-1:] < b" " and not options.format):
+        require_pyarrow()
+        from shardkv_cli.files.parquet import ParquetReader
+
         return ParquetReader(source, options)
     with source.lines(piece=_PIECE_CHARACTERS) as lines:
         first, second = [*islice(filter(None, map(str.strip, lines)), 2), "", ""][:2]

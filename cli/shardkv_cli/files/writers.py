@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,7 +25,8 @@ Rows = Iterable[Mapping[str, Any]]
 
 # Any separator, since a spreadsheet may split at others than the one that was meant.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^ ')
-_SPREADSHEET_INT_LIMIT = 10**15
+_SPREADSHEET_DIGITS = 15
+_CHUNK_BYTES = 256 << 10
 
 
 @contextmanager
@@ -58,22 +61,30 @@ def open_target(name: str) -> Iterator[IO[str]]:
         draft.unlink(missing_ok=True)
 
 
-def write_jsonl(file: IO[str], schema: Schema, rows: Rows) -> int:
-    count = 0
-    for row in rows:
-        file.write(dump_json(row_for_json(schema, row)) + "\n")
-        count += 1
-    return count
+@contextmanager
+def spooled(items: Iterable[Any]) -> Iterator[Iterator[list[Any]]]:
+    """Take every item, since the last may bring a new column, and give them back in chunks."""
+
+    def chunks(end: int) -> Iterator[list[Any]]:
+        while (start := spool.tell()) < end:
+            chunk = []
+            while spool.tell() < min(end, start + _CHUNK_BYTES):
+                chunk.append(pickle.load(spool))
+            yield chunk
+
+    with tempfile.TemporaryFile() as spool:
+        spool.writelines(map(pickle.dumps, items))
+        end = spool.tell()
+        spool.seek(0)
+        yield chunks(end)
 
 
-def write_json(file: IO[str], schema: Schema, rows: Rows) -> int:
-    count = 0
-    file.write("[")
-    for row in rows:
-        file.write((",\n" if count else "\n") + dump_json(row_for_json(schema, row)))
-        count += 1
-    file.write("\n]\n")
-    return count
+def write_json(file: IO[str], schema: Schema, rows: Rows, *, array: bool) -> None:
+    lines = (dump_json(row_for_json(schema, row)) for row in rows)
+    if array:
+        file.write(f"[\n{next(lines, '')}")
+    file.writelines(f",\n{line}" if array else f"{line}\n" for line in lines)
+    file.write("\n]\n" if array else "")
 
 
 @dataclass
@@ -83,30 +94,28 @@ class CsvWriter:
     may_mark: bool = False  # Excel reads UTF-8 only behind a byte-order mark.
 
     guarded: int = 0  # Cells that gained an apostrophe.
-    long_integers: int = 0  # Cells that a spreadsheet would round.
+    long_numbers: int = 0  # Cells that a spreadsheet would round.
 
-    def write(self, file: IO[str], schema: Schema, rows: Rows) -> int:
-        """The last row may bring a new column, so rows wait in a temporary file for the header."""
+    def write(self, file: IO[str], rows: Rows, first: Iterable[str]) -> None:
         show = printable if file.isatty() else str
-        names, count, all_ascii, spans_lines = dict.fromkeys(schema.names), 0, True, False
-        with tempfile.TemporaryFile() as spool:
-            for row in rows:
-                names |= dict.fromkeys(row)
-                line = self._line(show(self._cell(row.get(name))) for name in names)
-                pickle.dump((line, len(names)), spool)
-                all_ascii = all_ascii and line.isascii()
-                spans_lines = spans_lines or "\n" in line or "\r" in line
-                count += 1
+        names, all_ascii, spans_lines = dict.fromkeys(first), True, False
+
+        def line_of(row: Mapping[str, Any]) -> tuple[str, int]:
+            nonlocal all_ascii, spans_lines
+            names.update(dict.fromkeys(row))
+            line = self._line(show(self._cell(row.get(name))) for name in names)
+            all_ascii = all_ascii and line.isascii()
+            spans_lines = spans_lines or "\n" in line or "\r" in line
+            return line, len(names)
+
+        with spooled(map(line_of, rows)) as chunks:
             header = self._line(show(self._cell(name)) for name in names)
             if (self.guarded or spans_lines) and not self.verbatim:  # Or `import` would ask.
                 header = sign(header)
             mark = self.may_mark and not self.verbatim and not (all_ascii and header.isascii())
             file.write(f"\ufeff{header}\r\n" if mark else f"{header}\r\n")
-            spool.seek(0)
-            for _ in range(count):
-                line, width = pickle.load(spool)
-                file.write(f"{line}{self.delimiter * (len(names) - width)}\r\n")
-        return count
+            for line, width in chain.from_iterable(chunks):
+                file.write(f"{line}{self.delimiter * (len(names) - max(width, 1))}\r\n")
 
     def _line(self, cells: Iterable[str]) -> str:
         return self.delimiter.join(map(_quoted, cells))
@@ -114,10 +123,11 @@ class CsvWriter:
     def _cell(self, value: Any) -> str:
         if value is None:
             return ""
-        if type(value) is int:
-            self.long_integers += abs(value) >= _SPREADSHEET_INT_LIMIT
-            return str(value)
-        text = value if isinstance(value, str) else as_text(value)
+        value = sorted(value) if type(value) is set else value
+        text = str(value) if type(value) in (str, int) else as_text(value)
+        if type(value) in (int, Decimal):
+            self.long_numbers += len(text.replace(".", "").lstrip("-0")) > _SPREADSHEET_DIGITS
+            return text
         if self.verbatim or (isinstance(value, float) and text != "-inf"):
             return text
         safe = guard(text)

@@ -1,10 +1,9 @@
-"""Importing into a counter table, which takes no puts: a counter is deleted, and then added to."""
+"""Loading into a counter table, which takes no puts: a counter is deleted, and then added to."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardkv import aio
 from shardkv.expressions import update_of
 from shardkv_proto.counters import amounts_of, check_stripe, only_counts
 from shardkv_proto.errors import Denied, Error, InvalidRequest, PartialWrite
@@ -12,6 +11,9 @@ from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
+
+if TYPE_CHECKING:
+    from shardkv import aio
 
 
 def check_counter(table: Table, row: Mapping[str, Any]) -> None:
@@ -25,21 +27,22 @@ def check_counter(table: Table, row: Mapping[str, Any]) -> None:
     check_stripe(table, *encode_row(table.schema, row))
 
 
-async def set_counters(db: aio.Database, record: Table, rows: Iterable[EncodedRow]) -> None:
-    async with db:
-        table = await db.table(record.name)
-        for batch in _batches(rows):
-            keys = [record.schema.decode(row.position) for row in batch]
-            amounts = [_amounts(record, decode_fields(row.body)) for row in batch]
-            try:
-                await table.delete_many(keys)
-                await asyncio.gather(
-                    *(table.update(key, add=add) for key, add in zip(keys, amounts, strict=True))
-                )
-            except Denied:
-                raise
-            except Error as error:
-                raise PartialWrite(f"some counters may be deleted and not set: {error}") from None
+async def set_counters(
+    table: "aio.Table[Any]", rows: Iterable[EncodedRow], timeout: float | None
+) -> None:
+    for batch in _batches(rows):
+        keys = [table.schema.decode(row.position) for row in batch]
+        amounts = [_amounts(table.record, decode_fields(row.body)) for row in batch]
+        adds = zip(keys, amounts, strict=True)
+        try:
+            await table.delete_many(keys, timeout=timeout)
+            await asyncio.gather(
+                *(table.update(key, add=add, timeout=timeout) for key, add in adds)
+            )
+        except Denied:
+            raise
+        except Error as error:
+            raise PartialWrite(f"some counters may be deleted and not set: {error}") from None
 
 
 def _amounts(table: Table, row: Mapping[str, Any]) -> dict[str, Any]:

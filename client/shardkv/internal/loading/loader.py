@@ -1,0 +1,91 @@
+"""`table.load`: a caller's rows, numbered from 1 as they are put on the stage."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from shardkv.internal.loading.frames import frame_rows
+from shardkv.internal.loading.staging import RepeatedKey, Stage
+from shardkv.internal.loading.unreadable import check_readable
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.records import Table
+
+T = TypeVar("T")
+
+_TURN_SECONDS = 0.005  # Then the event loop's other tasks have theirs.
+_EXACT_INT_MAX = 1 << 53
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+Loadable: TypeAlias = Iterable[T] | ArrowStream
+
+
+class Loader:
+    def __init__(
+        self, stage: Stage, table: Table, rows: Any, as_fields: Callable[[Any], Any]
+    ) -> None:
+        """`as_fields` turns one of the caller's rows into a mapping."""
+        framed = frame_rows(rows)
+        is_one = isinstance(rows, str | bytes | Mapping)
+        if framed is None and (is_one or not isinstance(rows, Iterable | AsyncIterable)):
+            raise InvalidRequest(
+                "give an iterable of rows, a data frame or an Arrow table, "
+                f"not one {type(rows).__name__}"
+            )
+        self._stage = stage
+        self._rows = rows if framed is None else framed
+        self._is_frame = framed is not None
+        self._as_fields = as_fields
+        self._number = 0
+        self._ints = {column.name for column in table.schema.columns if column.type == "int"}
+        for index in table.live_indexes:
+            self._ints |= {column.name for column in index.columns if column.type == "int"}
+
+    def stage(self) -> None:
+        if not isinstance(self._rows, Iterable):
+            raise InvalidRequest("an async iterable needs the asyncio client, shardkv.aio")
+        for row in self._rows:
+            self._add(row)
+
+    async def stage_in_turns(self) -> None:
+        """On the loop and not in a thread, since the caller's iterable may belong to this one."""
+        rows = self._rows if isinstance(self._rows, AsyncIterable) else _as_async(self._rows)
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        async for row in rows:
+            self._add(row)
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_SECONDS
+
+    def _add(self, row: Any) -> None:
+        self._number += 1
+        place = f"row {self._number:,}"
+        try:
+            expiry = None
+            if self._is_frame:
+                row, expiry = self._stage.parted(self._with_ints(check_readable(row)))
+            self._stage.add(place, self._as_fields(row), expiry)
+        except InvalidRequest as error:
+            hint = '; give on_duplicate="last" to keep the later one'
+            reason = f"{error}{hint if isinstance(error, RepeatedKey) else ''}"
+            raise InvalidRequest(f"nothing was loaded: {place}: {reason}") from None
+
+    def _with_ints(self, row: dict[str, Any]) -> dict[str, Any]:
+        """pandas makes floats of a column of ints if one is missing, and SQL gives decimals."""
+        for name in self._ints:
+            match value := row.get(name):
+                case float() if value.is_integer() and abs(value) < _EXACT_INT_MAX:
+                    row[name] = int(value)
+                case Decimal() if value.is_finite() and value == int(value):
+                    row[name] = int(value)
+        return row
+
+
+async def _as_async(rows: Iterable[T]) -> AsyncIterable[T]:
+    for row in rows:
+        yield row
