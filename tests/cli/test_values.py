@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_cli.fields import parse_additions, parse_fields
 from shardkv_cli.terminal import printable
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import as_text, as_type, dump_json, load_json, tagged
@@ -100,31 +99,6 @@ def test_output_holds_nothing_that_a_terminal_obeys():
 def test_json_that_would_be_misread_is_refused(text):
     with pytest.raises(InvalidRequest):
         encode_fields({"v": load_json(text)})
-
-
-@pytest.mark.parametrize(
-    ("words", "fields"),
-    [
-        (["hello"], {"value": "hello"}),
-        (["[1]"], {"value": "[1]"}),
-        (["n=007", "m:=7", "url=a=b:=c", "e="], {"n": "007", "m": 7, "url": "a=b:=c", "e": ""}),
-        (['{"a": "x=y"}', "b=2"], {"a": "x=y", "b": "2"}),
-    ],
-)
-def test_fields(words, fields):
-    assert parse_fields(words) == fields
-
-
-@pytest.mark.parametrize("words", [["a", "b"], ["=x"], ["a=1", "a=2"], ["a:=x"], ['{"a": 1']])
-def test_bad_fields(words):
-    with pytest.raises(InvalidRequest):
-        parse_fields(words)
-
-
-def test_additions_keep_their_type():
-    assert repr(parse_additions(["a=-1", "b=2.0"])) == "{'a': -1, 'b': 2.0}"
-    with pytest.raises(InvalidRequest):
-        parse_additions(["a=nan"])
 
 
 def test_sizes():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,19 +23,21 @@ if TYPE_CHECKING:
 
 _BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
 
+where_option = click.option(
+    "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
+)
+fields_option = click.option("--fields", metavar="a,b", help="Only these fields or paths.")
 range_options = together(
     click.option("--gt", metavar="V", help="The column after PREFIX is above V."),
     click.option("--gte", metavar="V", help="... is V or above."),
     click.option("--lt", metavar="V", help="... is below V."),
     click.option("--lte", metavar="V", help="... is V or below."),
     click.option("--starts-with", metavar="S", help="... starts with S."),
-    click.option(
-        "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
-    ),
+    where_option,
 )
 scan_options = together(
     range_options,
-    click.option("--fields", metavar="a,b", help="Print only these fields."),
+    fields_option,
     click.option("--reverse", is_flag=True, help="Go in the opposite order."),
     click.option(
         "--limit",
@@ -69,7 +71,8 @@ def scan(
       shardkv scan planes --where manufacturer=BOEING --count
     """
     table = session.db.table(name)
-    request = parse_scan(table.schema.columns, parse_prefix(table.schema, prefix), options)
+    start = parse_prefix(table.schema, prefix)
+    request = parse_scan(table.schema.columns, start, options, None if explain else table.scan)
     if explain:
         print_reach(session, table.explain(**request))
     elif count:
@@ -93,9 +96,16 @@ def print_scan(session: Session, schema: Schema, rows: Scan) -> None:
 
 
 def parse_scan(
-    columns: Sequence[Column | IndexColumn], prefix: tuple[Any, ...], options: Mapping[str, Any]
+    columns: Sequence[Column | IndexColumn],
+    prefix: tuple[Any, ...],
+    options: Mapping[str, Any],
+    read: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
 ) -> dict[str, Any]:
-    """The client's arguments for those of `scan_options` that were given."""
+    """The client's arguments for those of `scan_options` that were given.
+
+    `read` is the call that they are for, such as `table.scan`. The filter is checked against the
+    rows that it finds.
+    """
     request = {name: value for name, value in options.items() if value is not None}
     request["prefix"] = prefix
     request["where"] = list(map(parse_filter, options["where"]))
