@@ -122,7 +122,7 @@ def test_bad_input_is_refused_by_name_and_writes_nothing(users):
         (lambda: users.put([1]), "a row is a mapping"),
         (lambda: users.put({"name": "ada"}), "lacks key column 'id'"),
         (lambda: users.put({"id": 1, "at": datetime(2024, 1, 1)}), "no time zone"),
-        (lambda: users.put({"id": 1, "price": Decimal(1)}), "holds a Decimal"),
+        (lambda: users.put({"id": 1, "price": Decimal("NaN")}), "holds Decimal"),
         (lambda: users.put({"id": 1, "big": MEGABYTE * 2}), "row limit"),
         (lambda: users.put({"id": 1, "deep": nested}), "nesting limit"),
         (lambda: users.put({"id": 1}, if_version=-1), "not a version"),
@@ -130,9 +130,9 @@ def test_bad_input_is_refused_by_name_and_writes_nothing(users):
         (lambda: users.put({"id": 1}, request_id="mine"), "request id"),
         (lambda: users.update(1), "changes nothing"),
         (lambda: users.update(1, set={"id": 2}, upsert=True), "key column"),
-        (lambda: users.update(1, set=5), "are mappings"),
+        (lambda: users.update(1, set=5), "is a mapping"),
         (lambda: users.update(1, add={"n": "1"}, upsert=True), "cannot add"),
-        (lambda: users.update(1, remove=[5], upsert=True), "are strings"),
+        (lambda: users.update(1, remove=[5], upsert=True), "is a string"),
         (lambda: users.put_many([{"id": "1"}, {"id": 2}]), "row 1: key column"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

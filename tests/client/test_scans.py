@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-
 from shardkv import Explanation, InvalidRequest
 
 
@@ -76,7 +75,7 @@ def test_long_scans_filter_project_and_count(db, make_table):
     table.put_many({"id": n, "rare": n % 1000, "text": "x"} for n in range(5000))
     assert ids(table.scan()) == list(range(5000))
     assert ids(table.scan(reverse=True, limit=2500)) == list(range(4999, 2499, -1))
-    page = table.scan_page(where=[("rare", "=", Text("7"))], fields=["id", "absent"], limit=4)
+    page = table.scan_page(where=[("rare", "=", 7)], fields=["id", "absent"], limit=4)
     assert page.rows == [{"id": 7}, {"id": 1007}, {"id": 2007}, {"id": 3007}]
     assert len(table.scan_page().rows) == 100
     assert table.count(where=[("rare", "<", 10), ("id", ">=", 5)]) == 45
@@ -101,8 +100,8 @@ def test_bad_options_are_refused_before_any_row_is_read(users):
         ({"where": [("a", "~", 1)]}, "unknown operator"),
         ({"where": ("a", "=", 1)}, "a filter is"),
         ({"fields": []}, "one or more names"),
-        ({"fields": ["a"] * 1001}, "1,001 fields; the limit is 1,000"),
-        ({"where": [("a", "=", 1)] * 101}, "101 conditions; the limit is 100"),
+        ({"fields": ["a"] * 1001}, "too many fields; the limit is 1,000"),
+        ({"where": [("a", "=", 1)] * 101}, "too many conditions; the limit is 100"),
         ({"limit": -1}, "a limit is"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

@@ -44,6 +44,7 @@ TABLES = {
     "planes_copy": ({"hash": "tailnum:str"}, []),
     "events": ({"hash": "id:int"}, []),
     "views": ({"counters": "id:str"}, []),
+    "products": ({"hash": "sku:str"}, [{"sku": "mug", "stock": 1}]),
     "scratch": ({"hash": "id:int"}, [{"id": 1}]),
     "users": ({"hash": "id:str"}, [{"id": "ada"}]),
     "posts": (
@@ -167,6 +168,8 @@ def test_python(page, code, cluster, db):
     names = given_tables(db, code) | {
         "asyncio": asyncio,
         "shardkv": shardkv,
+        "F": shardkv.F,
+        "now": NOW,
         "datetime": datetime,
         "UTC": UTC,
         "db": db,

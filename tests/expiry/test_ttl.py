@@ -18,6 +18,12 @@ def hours_left(row):
     return row.expires_at and round((row.expires_at - datetime.now(UTC)) / HOUR)
 
 
+def edit(table, key, **options):
+    row = table.get(key)
+    table.put(row | {"edited": True}, if_version=row.version, **options)
+    return table.get(key)
+
+
 def put_due(table, rows):
     """Write rows, and wait until they are due. Nothing reads them."""
     table.put_many(rows, ttl="1ms")
@@ -136,3 +142,52 @@ def test_other_languages_set_and_see_an_expiry(cluster, db, name):
         row = stub.Get(kv.GetRequest(table=name, key=[key])).row
     assert row.expires_at.ToDatetime(UTC) == table.get(1).expires_at
     assert hours_left(table.get(1)) == 2
+
+
+@pytest.mark.parametrize("table_ttl", [None, "5h"])
+def test_an_edit_by_version_keeps_an_expiry_that_is_the_rows_own(db, name, table_ttl, tmp_path):
+    table = db.create_table(name, hash="id:int", ttl=table_ttl)
+    table.put({"id": 1}, ttl="1h")
+    table.put({"id": 2}, ttl="never")
+    table.put({"id": 3})
+    table.update(3, ttl="2h")
+    table.update(3, add={"n": 1})
+    db.backup(tmp_path / "backup", [name])
+    db.restore(tmp_path / "backup", {name: f"{name}_restored"})
+    for each in table, db.table(f"{name}_restored"):
+        for key in (1, 2, 3):
+            before = each.get(key).expires_at
+            assert edit(each, key).expires_at == edit(each, key).expires_at == before
+    assert hours_left(edit(table, 1, ttl="3h")) == 3
+    table.put({"id": 1})
+    assert hours_left(table.get(1)) == (table_ttl and 5)
+
+
+def test_an_edit_renews_the_ttl_of_the_table_unless_told_to_keep_it(db, name):
+    table = db.create_table(name, hash="id:int", ttl="5h")
+    table.put({"id": 1}, ttl="keep")
+    first = table.get(1).expires_at
+    assert hours_left(table.get(1)) == 5
+
+    def later_rows_expire_later():
+        table.put({"id": 2})
+        return table.get(2).expires_at > first
+
+    wait_until(later_rows_expire_later)
+    table.put({"id": 1, "v": 1}, ttl="keep")
+    assert table.get(1).expires_at == first
+    assert edit(table, 1).expires_at > first
+
+
+def test_a_row_can_expire_at_a_time(db, name):
+    table = db.create_table(name, hash="id:int")
+    moment = datetime(2100, 1, 2, 3, 4, 5, 6000, UTC)
+    table.put_many([{"id": 1}, {"id": 2}], ttl=moment)
+    assert table.get(1).expires_at == edit(table, 1).expires_at == moment
+    table.update(2, ttl=datetime(1960, 1, 1, tzinfo=UTC))
+    assert [row["id"] for row in table.scan()] == [1]
+    with pytest.raises(InvalidRequest, match="no time zone"):
+        table.put({"id": 1}, ttl=datetime(2100, 1, 1))
+    for ttl in moment, "keep":
+        with pytest.raises(InvalidRequest, match="not a time to live"):
+            db.create_table(f"{name}_2", hash="id:int", ttl=ttl)

@@ -1,10 +1,12 @@
 import math
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from enum import IntEnum, StrEnum
 from types import MappingProxyType
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 
@@ -18,7 +20,7 @@ from shardkv_proto.rows import (
     version_of,
 )
 from shardkv_proto.schema import Schema
-from tests.proto.strategies import damaged, nest, rows
+from tests.proto.strategies import damaged, nest, rows, sets
 
 Colour = StrEnum("Colour", ["red"])
 Level = IntEnum("Level", ["low"])
@@ -53,6 +55,11 @@ def test_rows_come_back_with_their_values_types_and_order(row):
         math.nan,
         -0.0,
         -math.inf,
+        Decimal("19.90"),
+        Decimal("-0.00"),
+        Decimal("9" * 38 + "E+88"),
+        Decimal("1." + "1" * 37 + "E-130"),
+        set(),
         datetime.min.replace(tzinfo=UTC),
         datetime.max.replace(tzinfo=UTC),
     ],
@@ -69,6 +76,20 @@ def test_extreme_values_come_back_exactly(value):
         (memoryview(b"a"), b"a"),
         (Colour.red, "red"),
         (Level.low, 1),
+        (frozenset({Level.low}), {1}),
+        (Decimal("1" + "0" * 40), Decimal("1." + "0" * 37 + "E+40")),
+        (np.int8(-3), -3),
+        (np.bool_(True), True),
+        (np.float32(0.5), 0.5),
+        (np.float64(0.1), 0.1),
+        (np.str_("a"), "a"),
+        (np.array([[1, 2]]), [[1, 2]]),
+        ({np.int64(1)}, {1}),
+        (np.datetime64("2024-01-01T00:00:00.000001000"), datetime(2024, 1, 1, 0, 0, 0, 1, UTC)),
+        (np.datetime64("NaT", "ns"), None),
+        (pd.NA, None),
+        (pd.NaT, None),
+        (pd.Timestamp("2024-01-01T01:00+01:00"), datetime(2024, 1, 1, tzinfo=UTC)),
         (MappingProxyType({Colour.red: 1}), {"red": 1}),
         (Moment(2024, 1, 1, tzinfo=UTC), datetime(2024, 1, 1, tzinfo=UTC)),
         (datetime.fromisoformat("2024-01-01T02:00+02:00"), datetime(2024, 1, 1, tzinfo=UTC)),
@@ -83,8 +104,22 @@ def test_near_relatives_are_stored_as_the_plain_type(value, stored):
     [
         (2**63, "64 bits"),
         (-(2**63) - 1, "64 bits"),
-        (Decimal("1.5"), "holds a Decimal"),
-        ({1}, "holds a set"),
+        (Decimal("1" * 39), "up to 38 digits"),
+        (Decimal("1E+126"), "up to 38 digits"),
+        (Decimal("1E-131"), "up to 38 digits"),
+        (Decimal("NaN"), "holds Decimal"),
+        (Decimal("-Infinity"), "holds Decimal"),
+        ({1, "a"}, "a set of int and str"),
+        ({0.5, Decimal("0.1")}, "a set of Decimal and float"),
+        ({True}, "a set of bool"),
+        ({None}, "a set of NoneType"),
+        ({(1, 2)}, "a set of list"),
+        ({frozenset({1})}, "a set of set"),
+        ({math.nan}, "no NaN"),
+        (np.timedelta64(1, "ns"), "holds a timedelta64"),
+        (np.uint64(2**63), "64 bits"),
+        (np.datetime64("12000-01-01"), "holds a datetime64"),
+        (pd.Timestamp("2024-01-01"), "no time zone"),
         (date(2024, 1, 1), "holds a date"),
         (timedelta(1), "holds a timedelta"),
         (datetime(2024, 1, 1), "no time zone"),
@@ -97,6 +132,31 @@ def test_what_would_not_come_back_is_refused_at_any_depth(value, reason):
     for holder in value, [value], {"in": [value]}:
         with pytest.raises(InvalidRequest, match=reason):
             encode_fields({"v": holder})
+
+
+@given(sets)
+def test_equal_sets_are_equal_bytes(elements):
+    backwards = dict.fromkeys(sorted(elements, reverse=True)).keys()
+    assert encode_fields({"v": backwards}) == encode_fields({"v": elements})
+
+
+def test_the_decimal_context_of_the_caller_changes_nothing():
+    schema, row = (
+        Schema.parse(hash="k:decimal"),
+        {"k": Decimal("-1.23456E+50"), "v": Decimal("1E-9")},
+    )
+    expected = encode_row(schema, row)
+    with localcontext(prec=2, capitals=0, Emax=5, Emin=-5):
+        assert encode_row(schema, row) == expected
+        assert decode_fields(expected[1]) == row
+        assert schema.decode(expected[0]) == (row["k"],)
+
+
+@pytest.mark.parametrize("key", [100, np.int32(100), Decimal("1E+2"), Decimal("100.000")])
+def test_a_decimal_key_has_one_spelling(key):
+    schema = Schema.parse(hash="k:decimal")
+    position, body = encode_row(schema, {"k": key})
+    assert repr(decode_fields(body)["k"]) == repr(schema.decode(position)[0]) == "Decimal('100')"
 
 
 def test_the_nesting_limit():

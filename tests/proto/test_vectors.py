@@ -46,7 +46,9 @@ def test_position(options, texts, position):
 
 @pytest.mark.parametrize(("kind", "value", "body"), vectors("Row"))
 def test_row(kind, value, body):
-    row = {"v": value if kind == "json" else parse_text(kind, value)}
+    row = {
+        "v": value if kind == "json" else set(value) if kind == "set" else parse_text(kind, value)
+    }
     assert encode_fields(row) == body
     assert decode_fields(body) == row
 

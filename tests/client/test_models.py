@@ -1,0 +1,213 @@
+"""Tables whose rows are dataclasses, Structs and pydantic models."""
+
+import enum
+import re
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+
+import msgspec
+import numpy as np
+import pydantic
+import pytest
+from mypy import api
+
+from shardkv import ConditionFailed, F, InvalidRequest, ModelMismatch
+
+
+class State(enum.Enum):
+    NEW = "new"
+
+
+@dataclass
+class Maker:
+    id: UUID
+    sizes: frozenset[int]
+
+
+@dataclass
+class AsDataclass:
+    sku: str
+    price: Decimal
+    stock: int = 0
+    tags: set[str] = field(default_factory=set)
+    makers: list[Maker] = field(default_factory=list)
+    by_year: dict[int, bytes] = field(default_factory=dict)
+    state: State = State.NEW
+    day: date | None = None
+    at: datetime | None = None
+
+
+class AsStruct(msgspec.Struct):
+    sku: str
+    price: Decimal
+    stock: int = 0
+    tags: set[str] = set()
+    makers: list[Maker] = []
+    by_year: dict[int, bytes] = {}
+    state: State = State.NEW
+    day: date | None = None
+    at: datetime | None = None
+
+
+class AsPydantic(pydantic.BaseModel):
+    sku: str
+    price: Decimal
+    stock: int = 0
+    tags: set[str] = set()
+    makers: list[Maker] = []
+    by_year: dict[int, bytes] = {}
+    state: State = State.NEW
+    day: date | None = None
+    at: datetime | None = None
+
+
+NOON = datetime(2024, 5, 1, 12, tzinfo=UTC)
+models = pytest.mark.parametrize("model", [AsDataclass, AsStruct, AsPydantic])
+
+
+@models
+def test_an_instance_is_stored_as_plain_values_and_comes_back(db, name, model):
+    table = db.create_table(name, hash="sku:str", model=model)
+    mug = model(
+        sku="mug",
+        price=Decimal("9.90"),
+        stock=np.int64(3),
+        tags={"red"},
+        makers=[Maker(UUID(int=1), frozenset({2}))],
+        by_year={2024: b"\xff"},
+        day=NOON.date(),
+        at=NOON,
+    )
+    table.put(mug)
+    assert table.get("mug") == mug
+    assert repr(db.table(name).get("mug")) == repr(
+        {
+            "sku": "mug",
+            "price": Decimal("9.90"),
+            "stock": 3,
+            "tags": {"red"},
+            "makers": [{"id": UUID(int=1), "sizes": {2}}],
+            "by_year": {"2024": b"\xff"},
+            "state": "new",
+            "day": "2024-05-01",
+            "at": NOON,
+        }
+    )
+
+
+@models
+async def test_every_call_takes_and_gives_the_model(db, aio_db, name, model):
+    table = db.create_table(name, hash="sku:str", model=model)
+    a, b, c = (model(sku=sku, price=Decimal(1)) for sku in "abc")
+    table.create_index("by_price", on="price:decimal", scope="local")
+    table.put_many([a, {"sku": "b", "price": 1}])
+    with table.atomic() as batch:
+        batch.put(c)
+    assert table.get_many(["a", "z", "b"]) == [a, None, b]
+    assert table.delete("b", return_old=True) == b
+    assert table.put(c, return_old=True) == table.delete("c", return_old=True) == c
+    assert list(table.scan()) == table.scan_page().rows == [a]
+    assert list(table.query("by_price")) == table.query_page("by_price").rows == [a]
+    with pytest.raises(ConditionFailed) as failure:
+        table.delete("a", where=F("stock") > 0)
+    assert failure.value.row == a
+
+    awaited = await aio_db.table(name, model=model)
+    assert [row async for row in awaited.scan()] == [await awaited.get("a")] == [a]
+    assert (await awaited.update("a", add={"tags": {"sale"}})).tags == {"sale"}
+
+
+@models
+def test_what_does_not_fit_the_model_is_named(db, name, model):
+    table = db.create_table(name, hash="sku:str", model=model)
+    with pytest.raises(InvalidRequest, match=r"(?s)not a valid.*stock"):
+        table.put({"sku": "a", "price": 1, "stock": "many"})
+    with pytest.raises(InvalidRequest, match="not Maker"):
+        table.put(Maker(UUID(int=1), frozenset()))
+    with pytest.raises(InvalidRequest, match="whole rows"):
+        table.scan(fields=["sku", "price"])
+    assert table.count() == 0
+    with pytest.raises(ModelMismatch, match=r"(?s)\('a'\).*price") as mismatch:
+        table.update("a", add={"stock": 1}, upsert=True)
+    assert mismatch.value.row == db.table(name).get("a") == {"sku": "a", "stock": 1}
+
+
+def test_stored_names_are_those_that_the_library_writes(db, name):
+    class Renamed(msgspec.Struct, rename="camel"):
+        the_key: int
+        all_tags: set[str]
+
+    class Aliased(pydantic.BaseModel):
+        key: int = pydantic.Field(alias="theKey")
+        tags: set[str] = pydantic.Field(alias="allTags")
+
+    db.create_table(name, hash="theKey:int", model=Renamed).put(Renamed(1, {"a"}))
+    aliased = db.table(name, model=Aliased)
+    aliased.put(aliased.get(1))
+    assert db.table(name).get(1) == {"theKey": 1, "allTags": {"a"}}
+
+
+def test_a_model_that_would_lose_data_is_refused(db, name):
+    class Login(pydantic.BaseModel):
+        id: int
+        password: pydantic.SecretStr
+
+    class OneWay(pydantic.BaseModel):
+        id: int = pydantic.Field(serialization_alias="ID")
+
+    with pytest.raises(InvalidRequest, match="asterisks"):
+        db.create_table(name, hash="id:int", model=Login).put(Login(id=1, password="x"))
+    with pytest.raises(InvalidRequest, match="not read back"):
+        db.table(name, model=OneWay)
+    with pytest.raises(InvalidRequest, match="a model is"):
+        db.table(name, model=dict)
+
+
+PROGRAM = """
+from dataclasses import dataclass
+from typing import assert_type
+
+import shardkv
+from shardkv import F, Row, Table, aio
+
+@dataclass
+class Product:
+    sku: str
+    stock: int
+
+def blocking(db: shardkv.Database) -> None:
+    products = db.table("products", model=Product)
+    assert_type(products, Table[Product])
+    assert_type(products.get("a", timeout=1), Product | None)
+    assert_type(products.put(Product("a", 1), where=F("stock") == 0), int)
+    assert_type(products.put(Product("a", 1), return_old=True), Product | None)
+    assert_type(products.update("a", add={F("n")[0]: 1}, where=[("stock", ">", 1)]), Product)
+    assert_type(next(products.scan(where=(F("a") > 1) | ~F("b").exists())), Product)
+    assert_type(products.query_page("by_stock").rows, list[Product])
+    plain: Table = db.table("products")
+    assert_type(plain.get("a"), Row | None)
+    plain.put({"sku": "a"}, if_absent=True)
+    products.put("a")  # wrong
+    products.update("a", sett={})  # wrong
+    products.update("a").price  # wrong
+    with products.atomic() as batch:
+        batch.put(5)  # wrong
+
+async def awaited(db: aio.Database) -> None:
+    products = await db.table("products", model=Product)
+    assert_type(await products.get_many(["a"]), list[Product | None])
+    assert_type(await products.delete("a", return_old=True), Product | None)
+    async for product in products.scan():
+        assert_type(product, Product)
+"""
+
+
+def test_mypy_knows_the_type_of_a_row(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    report, _, _ = api.run([str(program)])
+    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert set(map(int, re.findall(r":(\d+): error", report))) == wrong, report
