@@ -52,10 +52,16 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True):
     name: str
     type: KeyType | Literal["bool"]
     descending: bool = False
+    nested: bool = False  # The name is a path. In an index from 0.1.0 it never is.
 
     @classmethod
     def parse(cls, text: str) -> Self:
         return cls(*read_column(text, "column", _ENCODERS))
+
+    @property
+    def is_top_level(self) -> bool:
+        """Whether it reads the field of its name and nothing else."""
+        return not self.nested
 
     def __str__(self) -> str:
         return f"{self.name}:{self.type}{':desc' if self.descending else ''}"
