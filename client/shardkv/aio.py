@@ -11,7 +11,6 @@ from shardkv.internal import forks
 from shardkv.internal.backups import loading, saving
 from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
-from shardkv.internal.credentials import Credentials
 from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
 from shardkv.internal.indexes import audit, catalog
@@ -42,6 +41,7 @@ from shardkv.values import (
     TableOptions,
     UpdateOptions,
 )
+from shardkv_net.credentials import Credentials
 from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
 from shardkv_proto.errors import ConditionFailed, Error

@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from shardkv.internal.credentials import (
+from shardkv_net.credentials import (
     AUTHORITY_FILE,
     IDENTITY_FILE,
     MEMBER_NAME,

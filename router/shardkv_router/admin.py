@@ -11,8 +11,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardkv.internal.commands import answer
-from shardkv.internal.feed import MapFeed
+from shardkv_net.commands import answer
+from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,

@@ -16,12 +16,12 @@ import msgspec
 import uvloop
 from msgspec.structs import replace
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.gateway import Gateway
-from shardkv.internal.serving.meters import RequestMeter
-from shardkv.internal.serving.ports import Ports, ServingOptions, is_loopback
-from shardkv.internal.serving.timekeeping import keep_time
+from shardkv_gateway.gateway import Gateway
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.ports import Ports, ServingOptions, is_loopback
+from shardkv_gateway.timekeeping import keep_time
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed
 from shardkv_proto import __version__
 from shardkv_proto.clock import Reading, SteadyClock
 from shardkv_proto.control import Heartbeat

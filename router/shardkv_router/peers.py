@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from shardkv.internal.commands import connects, read_answer
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.transport import describe, open_channel
+from shardkv_net.commands import connects, read_answer
+from shardkv_net.credentials import Credentials
+from shardkv_net.transport import describe, open_channel
 from shardkv_proto.admin import Command
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable

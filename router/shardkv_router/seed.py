@@ -6,8 +6,8 @@ import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from shardkv.internal.credentials import SEED_FILE, read_secret
-from shardkv.internal.feed import MapFeed
+from shardkv_net.credentials import SEED_FILE, read_secret
+from shardkv_net.feed import MapFeed
 from shardkv_proto.access import id_of
 from shardkv_proto.admin import CreateToken
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable

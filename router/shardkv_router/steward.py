@@ -17,8 +17,8 @@ from typing import NoReturn, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from shardkv.internal.clock import SystemClock
-from shardkv.internal.feed import MapFeed
+from shardkv_net.clock import SystemClock
+from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable, SaltKey
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key

@@ -10,9 +10,9 @@ import grpc
 import msgspec
 from msgspec.structs import replace
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.serving.timekeeping import keep_time
-from shardkv.internal.transport import open_channel
+from shardkv_gateway.timekeeping import keep_time
+from shardkv_net.credentials import Credentials
+from shardkv_net.transport import open_channel
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
 from shardkv_proto.errors import Error
 from shardkv_proto.host import boot_id

@@ -15,12 +15,12 @@ from typing import NoReturn, cast
 import grpc
 import uvloop
 
-from shardkv.internal import commands
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import follow
-from shardkv.internal.gateway import Gateway
-from shardkv.internal.serving.meters import RequestMeter
-from shardkv.internal.serving.ports import Ports, ServingOptions
+from shardkv_gateway.gateway import Gateway
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_net import commands
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import follow
 from shardkv_proto import __version__
 from shardkv_proto.control import RETIRED
 from shardkv_proto.errors import Error
@@ -180,7 +180,7 @@ def _metrics(
 ) -> AbstractAsyncContextManager[object]:
     if not options.http:
         return nullcontext()
-    from shardkv.internal.serving.web import WebPort
+    from shardkv_gateway.web import WebPort
     from shardkv_server.metrics import measure
 
     port = WebPort(options, ports.clients.gate, ports.address, partial(measure, driver, meter))

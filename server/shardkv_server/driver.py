@@ -11,10 +11,10 @@ from typing import Any, NoReturn, cast
 
 import lmdb
 
-from shardkv.internal.clock import SystemClock
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.meters import Durations
+from shardkv_gateway.meters import Durations
+from shardkv_net.clock import SystemClock
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Record
 from shardkv_server.core.context import TICK_S

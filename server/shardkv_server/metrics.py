@@ -7,7 +7,8 @@ from typing import get_args
 
 from prometheus_client import Metric
 
-from shardkv.internal.serving.exposition import (
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.metrics import (
     counter,
     gauge,
     gauges,
@@ -15,7 +16,6 @@ from shardkv.internal.serving.exposition import (
     member_metrics,
     request_metrics,
 )
-from shardkv.internal.serving.meters import RequestMeter
 from shardkv_proto.inquiries import CopyState
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.driver import Driver

@@ -8,12 +8,12 @@ from typing import NoReturn
 
 from msgspec.msgpack import Decoder
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.dialing import dial
-from shardkv.internal.serving.accepted import AcceptedWire
-from shardkv.internal.serving.budget import Budget
-from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
-from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
+from shardkv_gateway.accepted import AcceptedWire
+from shardkv_gateway.budget import Budget
+from shardkv_gateway.listener import CALLER_SILENCE_BEATS_MAX
+from shardkv_net.credentials import Credentials
+from shardkv_net.dialing import dial
+from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_proto.records import Node, StorageId, Token

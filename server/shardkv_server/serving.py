@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardkv.internal.link import Respond
+from shardkv_net.link import Respond
 from shardkv_proto import requests
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import InvalidRequest

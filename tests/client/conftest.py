@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 import shardkv
-from shardkv.internal import link
+from shardkv_net import link
 from tests.client.scripted import scripted_cluster
 
 

@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import msgspec
 
 import shardkv
-from shardkv.internal import commands
-from shardkv.internal.credentials import PLAIN
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.gateway import Gateway
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.port import Port
+from shardkv_gateway.gateway import Gateway
+from shardkv_gateway.listener import Port
+from shardkv_gateway.tokens import Gate
+from shardkv_net import commands
+from shardkv_net.credentials import PLAIN
+from shardkv_net.feed import MapFeed
 from shardkv_proto import admin, records
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply

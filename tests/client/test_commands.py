@@ -3,9 +3,9 @@
 import pytest
 
 from shardkv import OutcomeUnknown, Unavailable
-from shardkv.internal import commands
 from shardkv.internal.connection import Connection
-from shardkv.internal.feed import MapFeed
+from shardkv_net import commands
+from shardkv_net.feed import MapFeed
 from shardkv_proto import admin
 
 

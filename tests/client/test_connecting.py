@@ -10,15 +10,15 @@ import pytest
 
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
-from shardkv.internal import transport
-from shardkv.internal.credentials import PLAIN, Credentials
-from shardkv.internal.feed import MapFeed, follow
-from shardkv.internal.link import Link
-from shardkv.internal.serving.budget import HELD_BYTES_MAX
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.port import Port
-from shardkv.internal.transport import advertised, diagnose, parse_addresses
 from shardkv_deploy import authority
+from shardkv_gateway.budget import HELD_BYTES_MAX
+from shardkv_gateway.listener import Port
+from shardkv_gateway.tokens import Gate
+from shardkv_net import transport
+from shardkv_net.credentials import PLAIN, Credentials
+from shardkv_net.feed import MapFeed, follow
+from shardkv_net.link import Link
+from shardkv_net.transport import advertised, diagnose, parse_addresses
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried

@@ -13,9 +13,9 @@ from shardkv import (
     PartialWrite,
     Unavailable,
 )
-from shardkv.internal.link import FIRST_CONNECTION_SECONDS
 from shardkv.internal.requests import calls, gathering
 from shardkv.internal.retry import parse_name
+from shardkv_net.link import FIRST_CONNECTION_SECONDS
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, request_time_ms
 from shardkv_proto.requests import Reply
@@ -290,7 +290,7 @@ async def test_a_partial_write_accounts_for_every_row(scripted):
 async def test_direct_goes_through_the_entry_point_to_a_node_it_cannot_reach(
     scripted, unreachable, monkeypatch
 ):
-    monkeypatch.setattr("shardkv.internal.link.FIRST_CONNECTION_SECONDS", FIRST_CONNECTION_SECONDS)
+    monkeypatch.setattr("shardkv_net.link.FIRST_CONNECTION_SECONDS", FIRST_CONNECTION_SECONDS)
     address = scripted.silent_address() if unreachable == "silent" else scripted.b.address
     scripted.change_node("a", address=address)
     scripted.a.script = absent

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from shardkv.internal.transport import drain_events, split_address
 from shardkv_deploy.chaos.probes import BareSession
+from shardkv_net.transport import drain_events, split_address
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.operations import request_id as new_id

@@ -10,19 +10,19 @@ from contextlib import AsyncExitStack
 import pytest
 from msgspec.msgpack import decode
 
-from shardkv.internal import dialing, sockets, wire
-from shardkv.internal.credentials import PLAIN
-from shardkv.internal.dialing import dial
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.link import SERVICE, Link, decode_reply
-from shardkv.internal.serving import budget as budgets
-from shardkv.internal.serving import port as ports
-from shardkv.internal.serving import session as sessions
-from shardkv.internal.serving.budget import HELD_BYTES_MAX, OVERDRAFT_BYTES_MAX, OVERLOADED
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.session import SESSION_BYTES_MAX, SESSION_READS_MAX, Session
-from shardkv.internal.transport import split_address
-from shardkv.internal.wire import KNOCK, Broken, Wire, frame
+from shardkv_gateway import budget as budgets
+from shardkv_gateway import listener as ports
+from shardkv_gateway import session as sessions
+from shardkv_gateway.budget import HELD_BYTES_MAX, OVERDRAFT_BYTES_MAX, OVERLOADED
+from shardkv_gateway.session import SESSION_BYTES_MAX, SESSION_READS_MAX, Session
+from shardkv_gateway.tokens import Gate
+from shardkv_net import dialing, sockets, wire
+from shardkv_net.credentials import PLAIN
+from shardkv_net.dialing import dial
+from shardkv_net.feed import MapFeed
+from shardkv_net.link import SERVICE, Link, decode_reply
+from shardkv_net.transport import split_address
+from shardkv_net.wire import KNOCK, Broken, Wire, frame
 from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Gets, Greeting, Hello, Query, Reply, Request, Scan, Writes

@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 import pytest
 from aiohttp.web import Response
 
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving import web
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.ports import ServingOptions
+from shardkv_gateway import web
+from shardkv_gateway.ports import ServingOptions
+from shardkv_gateway.tokens import Gate
+from shardkv_net.feed import MapFeed
 
 HEAD = b"POST /echo HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
 

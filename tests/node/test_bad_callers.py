@@ -11,13 +11,13 @@ import msgspec
 import pytest
 
 from shardkv import F
-from shardkv.internal.credentials import PLAIN
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.port import Port
-from shardkv.internal.transport import split_address
-from shardkv.internal.wire import KNOCK, frame
 from shardkv_deploy.chaos.probes import BareSession, read_map
+from shardkv_gateway.listener import Port
+from shardkv_gateway.tokens import Gate
+from shardkv_net.credentials import PLAIN
+from shardkv_net.feed import MapFeed
+from shardkv_net.transport import split_address
+from shardkv_net.wire import KNOCK, frame
 from shardkv_proto import inquiries
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.expressions.conditions import encode_where

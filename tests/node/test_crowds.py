@@ -9,12 +9,12 @@ from pathlib import Path
 import grpc
 import pytest
 
-from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv.internal.link import SERVICE
-from shardkv.internal.transport import split_address
-from shardkv.internal.wire import KNOCK, frame
 from shardkv_deploy.chaos.probes import BareSession
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
+from shardkv_net.link import SERVICE
+from shardkv_net.transport import split_address
+from shardkv_net.wire import KNOCK, frame
 from shardkv_proto.keys import END
 from shardkv_proto.requests import Hello, Request, Scan
 from shardkv_proto.v1 import kv_pb2 as kv

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from shardkv.internal.credentials import PLAIN
+from shardkv_net.credentials import PLAIN
 from shardkv_proto.inquiries import Inspect
 from shardkv_server import inquiries
 from shardkv_server.disk import datafile

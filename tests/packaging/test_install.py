@@ -20,6 +20,8 @@ PACKAGES = [
     "cli/shardkv_cli",
     "client/shardkv",
     "deploy/shardkv_deploy",
+    "gateway/shardkv_gateway",
+    "net/shardkv_net",
     "proto/shardkv_proto",
     "router/shardkv_router",
     "server/shardkv_server",

@@ -2,8 +2,8 @@
 
 import grpc
 
-from shardkv.internal.credentials import Credentials
 from shardkv_deploy.chaos.probes import BareSession
+from shardkv_net.credentials import Credentials
 from shardkv_proto import access, admin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.v1 import cluster_pb2 as pb

@@ -18,11 +18,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import shardkv
 from shardkv import Denied, InvalidRequest
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.ports import Ports, ServingOptions
 from shardkv_deploy import authority
 from shardkv_deploy.chaos.probes import BareSession
+from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes

@@ -8,10 +8,10 @@ import stat
 import pytest
 
 from shardkv import InvalidRequest
-from shardkv.internal.credentials import PLAIN
-from shardkv.internal.serving.ports import ServingOptions
 from shardkv_cli.commands import daemons
 from shardkv_cli.logs import JsonLines
+from shardkv_gateway.ports import ServingOptions
+from shardkv_net.credentials import PLAIN
 from shardkv_proto import access, admin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_router.controller import tokens

@@ -1,9 +1,9 @@
 import pytest
 
 import shardkv
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import introduce
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import introduce
 
 
 async def test_a_client_at_a_peer_port_is_not_told_to_start_a_cluster():

@@ -146,7 +146,7 @@ def node(log_level: str, routers: str, **options: Any) -> None:
       shardkv node --name n1 --data /var/lib/shardkv --zone a --tls /etc/shardkv/member \\
           --listen 10.0.0.5:7410 --routers 10.0.0.1:7400,10.0.0.2:7400
     """
-    from shardkv.internal.transport import parse_addresses
+    from shardkv_net.transport import parse_addresses
     from shardkv_server.daemon import NodeOptions, run
     from shardkv_server.disk.retirement import Retired
 

@@ -13,15 +13,16 @@ from typing import Self, TypeVar, get_args
 
 import msgspec
 
-from shardkv.internal import commands, forks
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed, follow
-from shardkv.internal.link import Link, NodeLinks, Sender
+from shardkv.internal import forks
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
-from shardkv.internal.transport import REFUSED, drain_events, parse_addresses
 from shardkv.values import Route
+from shardkv_net import commands
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed, follow
+from shardkv_net.link import Link, NodeLinks, Sender
+from shardkv_net.transport import REFUSED, drain_events, parse_addresses
 from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import StorageId, Table

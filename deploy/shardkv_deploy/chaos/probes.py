@@ -9,11 +9,11 @@ import grpc
 from msgspec.msgpack import decode
 
 from shardkv import Table
-from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv.internal.link import SERVICE, decode_reply
-from shardkv.internal.transport import split_address
-from shardkv.internal.wire import KNOCK, frame
 from shardkv_deploy.chaos.row_model import Found, Missing
+from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
+from shardkv_net.link import SERVICE, decode_reply
+from shardkv_net.transport import split_address
+from shardkv_net.wire import KNOCK, frame
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.operations import Status

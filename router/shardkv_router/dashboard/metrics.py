@@ -8,9 +8,9 @@ from typing import get_args
 
 from prometheus_client import Metric
 
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.exposition import gauge, gauges, member_metrics, request_metrics
-from shardkv.internal.serving.meters import RequestMeter
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.metrics import gauge, gauges, member_metrics, request_metrics
+from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import ClusterStatus, GetOutlook, GetPlan, NodeStatus, Outlook
 from shardkv_proto.errors import Error
 from shardkv_proto.indexes import IndexInfo, IndexState

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from aiohttp import web
 
-from shardkv.internal.commands import refusal
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.gate import command_action, objection
-from shardkv.internal.serving.meters import RequestMeter
-from shardkv.internal.serving.ports import Ports, ServingOptions
-from shardkv.internal.serving.web import WebPort, read_body
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_gateway.tokens import command_action, objection
+from shardkv_gateway.web import WebPort, read_body
+from shardkv_net.commands import refusal
+from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Denied
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.admin import Admin

@@ -35,7 +35,7 @@ from kazoo.exceptions import (
 from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
 from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
-from shardkv.internal.credentials import read_authority, read_secret
+from shardkv_net.credentials import read_authority, read_secret
 from shardkv_proto.errors import Denied, Error, InvalidRequest
 from shardkv_proto.records import Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import grpc
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import introduce
-from shardkv.internal.transport import describe, diagnose, drain_events
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import introduce
+from shardkv_net.transport import describe, diagnose, drain_events
 from shardkv_proto import __version__
 from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
 from shardkv_proto.inquiries import Recollect

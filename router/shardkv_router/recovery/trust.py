@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from shardkv.internal.feed import MapFeed
+from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import CreateIndex, Refound, Revision, TrustCopy
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable

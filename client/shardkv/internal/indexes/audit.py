@@ -13,10 +13,10 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.hits import Pair, RowFetcher, read_pages
 from shardkv.internal.indexes.shares import Share, Target, flush
-from shardkv.internal.link import is_serving
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.values import IndexFault, IndexVerification
+from shardkv_net.link import is_serving
 from shardkv_proto.indexes import Index, position_in
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Status

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from shardkv.internal.indexes import catalog
-from shardkv.internal.link import is_serving
 from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
 from shardkv.internal.requests.placing import layout_of
+from shardkv_net.link import is_serving
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import Error
 from shardkv_proto.indexes import Index

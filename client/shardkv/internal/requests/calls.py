@@ -16,11 +16,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.link import Sender, is_serving
 from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
+from shardkv_net.feed import MapFeed
+from shardkv_net.link import Sender, is_serving
 from shardkv_proto import operations
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable

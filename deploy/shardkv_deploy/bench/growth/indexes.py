@@ -12,11 +12,11 @@ from random import Random
 from typing import Any
 
 from shardkv import aio
-from shardkv.internal.link import Sender
 from shardkv_deploy.bench.driver import Latency, cpu_seconds
 from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
 from shardkv_deploy.bench.stores import ours
 from shardkv_deploy.bench.workloads import WrongAnswer
+from shardkv_net.link import Sender
 
 _KINDS: dict[str, dict[str, Any]] = {
     "no index": {},

@@ -8,17 +8,17 @@ from typing import cast
 
 import grpc
 
-from shardkv.internal import commands
 from shardkv.internal.connection import Connection
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.link import SERVICE, NodeLinks, Respond, Sender
-from shardkv.internal.serving.accepted import AcceptedWire
-from shardkv.internal.serving.gate import REVOKED, Gate, command_action, objection, request_action
-from shardkv.internal.serving.kv import KvService
-from shardkv.internal.serving.meters import RequestMeter
-from shardkv.internal.serving.port import Port
-from shardkv.internal.serving.session import Session
+from shardkv_gateway.accepted import AcceptedWire
+from shardkv_gateway.grpc.kv import KvService
+from shardkv_gateway.listener import Port
+from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.session import Session
+from shardkv_gateway.tokens import REVOKED, Gate, command_action, objection, request_action
+from shardkv_net import commands
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed
+from shardkv_net.link import SERVICE, NodeLinks, Respond, Sender
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId, Token, is_for_clients

@@ -20,7 +20,7 @@ import gc
 from collections.abc import Callable
 from functools import partial
 
-from shardkv.internal import wire
+from shardkv_net import wire
 
 OVERHEAD_BYTES_MAX = 64 << 20
 ROUTER_OVERHEAD_BYTES_MAX = 160 << 20  # It has no rows to keep, and every client's map to serve.

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.serving.meters import BOUNDS_S, Durations, RequestMeter
+from shardkv_gateway.meters import BOUNDS_S, Durations, RequestMeter
+from shardkv_net.feed import MapFeed
 from shardkv_proto import __version__
 from shardkv_proto.operations import Status
 

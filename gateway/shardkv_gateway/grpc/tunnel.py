@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from shardkv.internal.serving.budget import ALLOWANCE_BYTES, PROGRESS_BYTES_MIN, Account
+from shardkv_gateway.budget import ALLOWANCE_BYTES, PROGRESS_BYTES_MIN, Account
 from shardkv_proto.limits import ROW_BYTES_MAX
 
 COPIES = 2  # Of a message in memory: gRPC's, and ours.

@@ -8,10 +8,10 @@ from typing import NoReturn, Protocol, TypeAlias
 
 from msgspec.msgpack import Decoder
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.dialing import dial
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
+from shardkv_net.credentials import Credentials
+from shardkv_net.dialing import dial
+from shardkv_net.feed import MapFeed
+from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Record, StorageId

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from shardkv.internal import commands
-from shardkv.internal.feed import MapFeed
+from shardkv_net import commands
+from shardkv_net.feed import MapFeed
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Kind

@@ -15,13 +15,13 @@ from typing import NoReturn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from shardkv.internal.credentials import PLAIN, Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.gateway import Gateway
-from shardkv.internal.serving.budget import ROUTER_OVERHEAD_BYTES_MAX
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.port import Port
-from shardkv.internal.transport import WILDCARD_HOSTS, advertised, split_address
+from shardkv_gateway.budget import ROUTER_OVERHEAD_BYTES_MAX
+from shardkv_gateway.gateway import Gateway
+from shardkv_gateway.listener import Port
+from shardkv_gateway.tokens import Gate
+from shardkv_net.credentials import PLAIN, Credentials
+from shardkv_net.feed import MapFeed
+from shardkv_net.transport import WILDCARD_HOSTS, advertised, split_address
 from shardkv_proto.errors import InvalidRequest
 
 _SERVICES = ("shardkv.v1.Kv", "shardkv.v1.Cluster")

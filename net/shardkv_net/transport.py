@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from shardkv.internal.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv.internal.sockets import connect
+from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
+from shardkv_net.sockets import connect
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, ROW_BYTES_MAX
 

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 from msgspec.msgpack import decode
 
-from shardkv.internal.credentials import MEMBER_NAME, Credentials
-from shardkv.internal.sockets import connect, hand_over, patience
-from shardkv.internal.transport import split_address
-from shardkv.internal.wire import KNOCK, Broken, Wire, frame, reason_for
+from shardkv_net.credentials import MEMBER_NAME, Credentials
+from shardkv_net.sockets import connect, hand_over, patience
+from shardkv_net.transport import split_address
+from shardkv_net.wire import KNOCK, Broken, Wire, frame, reason_for
 from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.requests import Greeting, Hello
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 import grpc
 import msgspec
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.feed import MapFeed
-from shardkv.internal.transport import open_channel
+from shardkv_net.credentials import Credentials
+from shardkv_net.feed import MapFeed
+from shardkv_net.transport import open_channel
 from shardkv_proto.clock import DELAY_S_MAX, Reading, SteadyClock, TimeAnswer
 from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.v1.peer_pb2 import Frame

@@ -7,11 +7,11 @@ from functools import partial
 from msgspec import Raw, Struct, ValidationError
 from msgspec.msgpack import Decoder
 
-from shardkv.internal.link import Respond
-from shardkv.internal.serving.accepted import AcceptedWire
-from shardkv.internal.serving.budget import HELD_BYTES_MAX, OVERLOADED
-from shardkv.internal.serving.port import CALLER_SILENCE_BEATS_MAX
-from shardkv.internal.wire import frame
+from shardkv_gateway.accepted import AcceptedWire
+from shardkv_gateway.budget import HELD_BYTES_MAX, OVERLOADED
+from shardkv_gateway.listener import CALLER_SILENCE_BEATS_MAX
+from shardkv_net.link import Respond
+from shardkv_net.wire import frame
 from shardkv_proto.limits import REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Body, Gets, Greeting, Pull, Query, Reply, Request, Scan

@@ -15,15 +15,15 @@ from typing import TypeAlias
 import grpc
 from msgspec.msgpack import decode
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.serving.accepted import PIECE_BYTES, AcceptedWire, SecuredWire
-from shardkv.internal.serving.budget import Account, Budget
-from shardkv.internal.serving.calls import Calls
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.tunnel import Tunnel
-from shardkv.internal.sockets import connect, hand_over
-from shardkv.internal.transport import new_server, split_address
-from shardkv.internal.wire import BEAT_SECONDS, KNOCK, Broken, frame
+from shardkv_gateway.accepted import PIECE_BYTES, AcceptedWire, SecuredWire
+from shardkv_gateway.budget import Account, Budget
+from shardkv_gateway.grpc.calls import Calls
+from shardkv_gateway.grpc.tunnel import Tunnel
+from shardkv_gateway.tokens import Gate
+from shardkv_net.credentials import Credentials
+from shardkv_net.sockets import connect, hand_over
+from shardkv_net.transport import new_server, split_address
+from shardkv_net.wire import BEAT_SECONDS, KNOCK, Broken, frame
 from shardkv_proto.errors import UNDECODABLE, Error
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Greeting, Hello

@@ -18,8 +18,8 @@ from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv.internal.scans.plan import plan_page
 from shardkv.internal.scans.reader import ScanReader
-from shardkv.internal.serving.tunnel import Context
 from shardkv.values import Row, ScanOptions
+from shardkv_gateway.grpc.tunnel import Context
 from shardkv_proto import errors
 from shardkv_proto.limits import BATCH_BYTES_MAX, CONDITIONS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Outcome

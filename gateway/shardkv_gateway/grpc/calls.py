@@ -14,15 +14,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from shardkv.internal.serving.budget import (
+from shardkv_gateway.budget import (
     ALLOWANCE_BYTES,
     HELD_BYTES_MAX,
     OVERLOADED,
     Account,
     Budget,
 )
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.tunnel import COPIES, Context, Tunnel
+from shardkv_gateway.grpc.tunnel import COPIES, Context, Tunnel
+from shardkv_gateway.tokens import Gate
 from shardkv_proto.limits import BATCH_BYTES_MAX
 
 CALL_OVERHEAD_BYTES = 40 << 10  # A connection's own overhead covers its first call.

@@ -17,11 +17,11 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
-from shardkv.internal.credentials import IDENTITY_FILE, MEMBER_NAME
-from shardkv.internal.serving.exposition import render
-from shardkv.internal.serving.gate import Gate
-from shardkv.internal.serving.ports import ServingOptions
-from shardkv.internal.transport import advertised, split_address
+from shardkv_gateway.metrics import render
+from shardkv_gateway.ports import ServingOptions
+from shardkv_gateway.tokens import Gate
+from shardkv_net.credentials import IDENTITY_FILE, MEMBER_NAME
+from shardkv_net.transport import advertised, split_address
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Token
 

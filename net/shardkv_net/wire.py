@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 
 from msgspec.msgpack import Encoder
 
-from shardkv.internal.transport import REFUSED, UNRESOLVED
+from shardkv_net.transport import REFUSED, UNRESOLVED
 from shardkv_proto.errors import UNDECODABLE
 
 KNOCK = b"S"  # A caller's first byte, before any TLS. No gRPC connection begins with it.

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.transport import describe, open_channel, refusal_in
+from shardkv_net.credentials import Credentials
+from shardkv_net.transport import describe, open_channel, refusal_in
 from shardkv_proto.errors import (
     UNDECODABLE,
     Denied,

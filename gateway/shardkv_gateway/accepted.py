@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardkv.internal.serving.budget import ALLOWANCE_BYTES, Account
-from shardkv.internal.wire import Wire
+from shardkv_gateway.budget import ALLOWANCE_BYTES, Account
+from shardkv_net.wire import Wire
 
 # The transport is given a large frame in pieces, so that its progress can be seen.
 PIECE_BYTES = 64 << 10

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import grpc
 
-from shardkv.internal.clock import SystemClock
-from shardkv.internal.credentials import Credentials
-from shardkv.internal.transport import describe, diagnose, open_channel
+from shardkv_net.clock import SystemClock
+from shardkv_net.credentials import Credentials
+from shardkv_net.transport import describe, diagnose, open_channel
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
 from shardkv_proto.v1 import cluster_pb2 as pb
