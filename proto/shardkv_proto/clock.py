@@ -16,8 +16,8 @@ falls below a node's floor, and no idempotency record stays for a year, or goes 
 For example, a cluster starts at 12:00 by a clock that is an hour fast, and ten minutes later an
 operator corrects it. Steady time and request time are 12:10, and cluster time is 11:10.
 
-No safety rule rests on two members' counts being close. `shardkv_router.controller.clock` has the
-rules by which time starts, slews and steps.
+No safety rule rests on two members' counts being close. The rules by which time starts, slews and
+steps are in `shardkv_router.controller.members.clock`.
 """
 
 from typing import Protocol

@@ -40,13 +40,12 @@ from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import Order
-from shardkv_router.dashboard.history import History
-from shardkv_router.dashboard.keyspaces import LOAD_SPAN_S, key_spaces
-from shardkv_router.heat import heat, sample, saw_batches, traffic
-from shardkv_router.indexes import index_infos
-from shardkv_router.peers import Peers
-from shardkv_router.recovery.trust import list_candidates, trust
-from shardkv_router.status import (
+from shardkv_router.loop import Steward
+from shardkv_router.monitoring.heat import heat, sample, saw_batches, traffic
+from shardkv_router.monitoring.history import History
+from shardkv_router.monitoring.indexes import index_infos
+from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
+from shardkv_router.monitoring.status import (
     Reports,
     cluster_status,
     looks_well,
@@ -54,8 +53,9 @@ from shardkv_router.status import (
     outdated_status,
     partition_infos,
 )
-from shardkv_router.steward import Steward
-from shardkv_router.verify import verify
+from shardkv_router.monitoring.verify import verify
+from shardkv_router.peers import Peers
+from shardkv_router.recovery.partition import list_candidates, trust
 
 CONFIRM_WITHIN_S = 2.0
 HANDOVER_WITHIN_S = 0.6

@@ -33,10 +33,10 @@ from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import RouterPeerServicer, add_RouterPeerServicer_to_server
 from shardkv_router.admin import Admin
 from shardkv_router.controller import Settings
+from shardkv_router.loop import CLOCK, Steward
 from shardkv_router.metadata.store import Store
 from shardkv_router.peers import Peers
 from shardkv_router.seed import plant, read_seed
-from shardkv_router.steward import CLOCK, Steward
 
 log = logging.getLogger(__name__)
 

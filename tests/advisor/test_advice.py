@@ -3,11 +3,11 @@ from string import ascii_lowercase
 
 import pytest
 
+from shardkv_cli.advisor import columns, sample
+from shardkv_cli.advisor.advice import advise
+from shardkv_cli.advisor.model import Pattern, Workload
+from shardkv_cli.advisor.sample import open_sample
 from shardkv_proto.errors import InvalidRequest
-from shardkv_router.advisor import columns, sample
-from shardkv_router.advisor.advice import advise
-from shardkv_router.advisor.model import Pattern, Workload
-from shardkv_router.advisor.sample import open_sample
 from tests.advisor import cases
 
 TB = 10**12

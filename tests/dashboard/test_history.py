@@ -6,8 +6,8 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.heat import Touch
 from shardkv_proto.records import Node, Partition, Partitioning, Table, encode_record, key_of
 from shardkv_proto.schema import Schema
-from shardkv_router.dashboard.history import BANDS, FRAMES_MAX, History
-from shardkv_router.dashboard.keyspaces import LOAD_SPAN_S, key_spaces
+from shardkv_router.monitoring.history import BANDS, FRAMES_MAX, History
+from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
 
 
 def map_of(**key):

@@ -13,8 +13,8 @@ from shardkv_proto.records import Node, encode_record, key_of
 from shardkv_proto.salts import Salt
 from shardkv_proto.schema import Schema
 from shardkv_proto.shell import command_line
-from shardkv_router.advisor.hotspots import find_hot_spots, worth_weighing
-from shardkv_router.controller.tables import design
+from shardkv_router.controller.catalog.tables import design
+from shardkv_router.monitoring.hotspots import find_hot_spots, worth_weighing
 from shardkv_server.core.traffic import Traffic
 
 HASH = Schema.parse(hash="id:int")

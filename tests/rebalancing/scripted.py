@@ -7,7 +7,7 @@ from shardkv_proto import admin
 from shardkv_proto.control import Propose, Sealed
 from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_proto.schema import Schema
-from shardkv_router.status import cluster_status
+from shardkv_router.monitoring.status import cluster_status
 from tests.router.rig import Rig
 
 RANGED = Schema.parse(range="id:int")

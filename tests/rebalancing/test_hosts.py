@@ -11,9 +11,9 @@ from shardkv_proto import admin
 from shardkv_proto.indexes import Index
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings
-from shardkv_router.controller.placement import place
+from shardkv_router.controller.members.topology import Topology
+from shardkv_router.controller.partitions.placement import place
 from shardkv_router.controller.planner import Goal, Usage, design
-from shardkv_router.controller.topology import Topology
 from tests.cli.running import Shell
 from tests.rebalancing.layouts import after, census, on_hosts
 from tests.rebalancing.scripted import Cluster

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shardkv_router.controller.heirs import succession
+from shardkv_router.controller.rekey import runner
 from shardkv_server.core.heirs.bequest import Bequest
 from shardkv_server.core.heirs.inheritance import Inheritance
 from shardkv_server.core.heirs.witnesses import Witnesses
@@ -61,8 +61,8 @@ def a_freed_key_is_not_waited_for(patch):
 
 
 def versions_start_from_the_rows_that_are_left(patch):
-    legacy = succession.Legacy
-    patch(succession, "Legacy", lambda version, **rest: legacy(**rest))
+    legacy = runner.Legacy
+    patch(runner, "Legacy", lambda version, **rest: legacy(**rest))
     return heirs.Methods
 
 

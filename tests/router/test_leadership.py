@@ -5,7 +5,7 @@ import pytest
 
 from shardkv_proto.control import Propose, Resign
 from shardkv_router.controller import WRITE_BYTES_MAX
-from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.partitions.leadership import Leadership
 from tests.router.rig import Rig
 
 

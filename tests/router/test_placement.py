@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_router.controller.placement import place
+from shardkv_router.controller.partitions.placement import place
 from tests.router.rig import Rig, node
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import Problem
 from shardkv_proto.inquiries import CopyReport, NodeReport, SetAside
 from shardkv_proto.records import encode_record, key_of
-from shardkv_router.status import cluster_status, nodes_ahead, partition_infos
+from shardkv_router.monitoring.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
 
 

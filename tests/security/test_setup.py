@@ -14,8 +14,8 @@ from shardkv_gateway.ports import ServingOptions
 from shardkv_net.credentials import PLAIN
 from shardkv_proto import access, admin
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_router.controller import tokens
-from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.catalog import tokens
+from shardkv_router.controller.edit import Draft
 from shardkv_router.daemon import RouterOptions, check_zookeeper
 from shardkv_server.core.storage.store import Damaged
 from tests.cli.running import Shell

@@ -17,7 +17,7 @@ from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.requests import Gets, Pull, Scan, Writes
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.schema import Schema
-from shardkv_router.controller import tables
+from shardkv_router.controller.catalog import tables
 from tests.simulation import sessions
 from tests.simulation.clients import call
 from tests.simulation.operations import ask

@@ -18,7 +18,7 @@ from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.salts import salt_of
 from shardkv_proto.schema import Schema
-from shardkv_router.controller import tables
+from shardkv_router.controller.catalog import tables
 from shardkv_server.core import node as node_core
 from shardkv_server.core.heirs import bequest
 from shardkv_server.core.indexes import courier, upkeep

@@ -6,7 +6,8 @@ from unittest.mock import patch
 
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.schema import Schema
-from shardkv_router.controller import Settings, tables
+from shardkv_router.controller import Settings
+from shardkv_router.controller.catalog import tables
 from shardkv_server.core import scrubber
 from shardkv_server.core.node import Node
 from shardkv_server.core.replication import transfer

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.operations import Kind, Status
 from shardkv_proto.rows import HEADER
-from shardkv_router.controller import tables
+from shardkv_router.controller.catalog import tables
 from shardkv_server import serving
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.clock import SteadyClock
-from shardkv_router.controller.clock import ClusterClock
+from shardkv_router.controller.members.clock import ClusterClock
 from shardkv_server.core.clock import NodeClock
 from shardkv_server.core.context import Context
 from shardkv_server.core.requests import horizon

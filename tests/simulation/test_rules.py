@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.control import Sealed
-from shardkv_router.controller.leadership import Leadership
-from shardkv_router.controller.reshaping import Reshaper
+from shardkv_router.controller.partitions.leadership import Leadership
+from shardkv_router.controller.partitions.split_merge import Reshaper
 from shardkv_server.core.context import InvariantError
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant

@@ -15,6 +15,11 @@ import click
 import msgspec
 
 from shardkv.internal.loading.expiry import own_fields
+from shardkv_cli.advisor import recorded
+from shardkv_cli.advisor.advice import advise as design
+from shardkv_cli.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
+from shardkv_cli.advisor.report import render
+from shardkv_cli.advisor.sample import Sample, open_sample
 from shardkv_cli.files.cells.columns import likely_type
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.options import file_options, read_options
@@ -27,11 +32,6 @@ from shardkv_cli.units import Size
 from shardkv_proto.admin import GetTraffic
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
-from shardkv_router.advisor import recorded
-from shardkv_router.advisor.advice import advise as design
-from shardkv_router.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
-from shardkv_router.advisor.report import render
-from shardkv_router.advisor.sample import Sample, open_sample
 
 _GLANCE_ROWS = 1_000
 _COUNT = re.compile(r"0|[1-9][0-9]{0,17}")

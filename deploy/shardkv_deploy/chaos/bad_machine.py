@@ -16,7 +16,7 @@ from shardkv_deploy.chaos.pages import flip_a_bit
 from shardkv_deploy.chaos.testbed import Testbed
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Node
-from shardkv_router.controller.slowness import PAUSE_MAX_S
+from shardkv_router.controller.members.slowness import PAUSE_MAX_S
 
 PATIENCE_SECONDS = 60.0
 POLL_SECONDS = 0.2

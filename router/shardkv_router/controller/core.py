@@ -56,14 +56,15 @@ from shardkv_proto.records import (
     is_map_key,
     open_record,
 )
-from shardkv_router.controller import refounding, restoring, tables, tokens
-from shardkv_router.controller.clock import ClusterClock
-from shardkv_router.controller.draft import Draft
-from shardkv_router.controller.indexing import Indexer
-from shardkv_router.controller.leadership import Leadership
+from shardkv_router.controller.catalog import restoring, tables, tokens
+from shardkv_router.controller.catalog.indexing import Indexer
+from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.members.clock import ClusterClock
+from shardkv_router.controller.members.liveness import Refusal, Roster
+from shardkv_router.controller.partitions import unsafe_recovery
+from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.plans.proposals import Aside, at_once
 from shardkv_router.controller.rebalancer import Rebalancer, check_order
-from shardkv_router.controller.roster import Refusal, Roster
 from shardkv_router.controller.settings import Settings
 
 ORDERS_MAX = 1_000
@@ -347,7 +348,7 @@ class Controller:
                 return restoring.finish(order, self.map, draft)
             case Refound():
                 placeable = self._placeable_nodes()
-                return refounding.refound(order, self.map, placeable, self._draw_ids, draft)
+                return unsafe_recovery.refound(order, self.map, placeable, self._draw_ids, draft)
             case CreateIndex():
                 return self._indexer.create(order, self._placeable_nodes(), draft)
             case DropIndex():

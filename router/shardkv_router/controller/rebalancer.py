@@ -20,20 +20,20 @@ from shardkv_proto.limits import INT_MAX, REPLICAS_MAX
 from shardkv_proto.plans import RATE_MIN, PlanInfo
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_router.controller.draft import Draft
-from shardkv_router.controller.heirs.drawing import draw_up
-from shardkv_router.controller.heirs.succession import Succession
+from shardkv_router.controller.catalog.tables import check_token
+from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.partitions.sizing import Sizing
+from shardkv_router.controller.partitions.split_merge import Reshaper, are_alike
+from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Goal
 from shardkv_router.controller.plans.archive import Archive, Plan
-from shardkv_router.controller.plans.execution import Execution
 from shardkv_router.controller.plans.proposals import Aside, Proposals
+from shardkv_router.controller.plans.runner import Execution
 from shardkv_router.controller.plans.views import Views
-from shardkv_router.controller.reshaping import Reshaper, are_alike
-from shardkv_router.controller.roster import Roster
+from shardkv_router.controller.rekey.planning import draw_up
+from shardkv_router.controller.rekey.runner import Succession
 from shardkv_router.controller.settings import Settings
-from shardkv_router.controller.sizing import Sizing
-from shardkv_router.controller.statistics import Statistics
-from shardkv_router.controller.tables import check_token
 
 SURVEY_IDLE_S = 2.0
 SURVEY_BUSY_S = 0.4

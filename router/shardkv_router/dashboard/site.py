@@ -17,8 +17,8 @@ from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Denied
 from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.admin import Admin
-from shardkv_router.dashboard.history import History
 from shardkv_router.dashboard.metrics import measure
+from shardkv_router.monitoring.history import History
 from shardkv_router.peers import Peers
 
 PAGE = Path(__file__).parent / "page"

@@ -14,7 +14,7 @@ from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavai
 from shardkv_proto.inquiries import Recollect
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
 from shardkv_proto.recovery import Recollection
-from shardkv_router.controller.draft import WRITE_BYTES_MAX
+from shardkv_router.controller.edit import WRITE_BYTES_MAX
 from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot, Store, StoreLost
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.rebuilding import Rebuilt, Summary, map_of, rebuild

@@ -17,7 +17,7 @@ from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_proto.records import Cluster, Node, is_map_key
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Controller
-from shardkv_router.controller.roster import TICK_S
+from shardkv_router.controller.members.liveness import TICK_S
 
 T = TypeVar("T")
 

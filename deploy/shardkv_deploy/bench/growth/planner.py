@@ -10,7 +10,7 @@ from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import Node
 from shardkv_proto.schema import Schema
-from shardkv_router.controller import tables
+from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.planner import Census, Goal, Usage, design
 
 SECONDS_MAX = 10

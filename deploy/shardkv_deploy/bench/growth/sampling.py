@@ -20,7 +20,7 @@ from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.requests import Reply
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
-from shardkv_router.controller.tables import design
+from shardkv_router.controller.catalog.tables import design
 from shardkv_server.core.context import TICK_S, ticks
 from shardkv_server.core.node import Node
 from shardkv_server.core.traffic import Traffic

@@ -9,11 +9,11 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.plans import Forecast
 from shardkv_proto.records import StorageId, Table
-from shardkv_router.controller.planner import evening, leaders, repairs
-from shardkv_router.controller.planner.board import Board
+from shardkv_router.controller.planner import balancing, leaders, repairs
+from shardkv_router.controller.planner.assignment import Board
 from shardkv_router.controller.planner.forecast import forecast
 from shardkv_router.controller.planner.model import Census, Goal, Move, Step
-from shardkv_router.controller.planner.pieces import Piece, cut, whole
+from shardkv_router.controller.planner.ranges import Piece, cut, whole
 
 # What even an empty or idle copy weighs, so that those are spread too.
 _BYTES_FLOOR = 2_000
@@ -97,10 +97,10 @@ def _even_out(board: Board, tables: Tables) -> None:
     for _, pieces in tables:
         for piece in pieces:
             if piece.is_upper_half:
-                evening.hand_out(board, piece)
+                balancing.hand_out(board, piece)
     for _ in range(_ROUNDS_MAX):
-        moved = [evening.even_table(board, table.layout) for table, _ in tables]
-        moved.append(evening.even_cluster(board))
+        moved = [balancing.even_table(board, table.layout) for table, _ in tables]
+        moved.append(balancing.even_cluster(board))
         # Where a host spans zones, a move may have opened a better place for another copy.
         moved += [repairs.spread(board, p) for _, pieces in tables for p in pieces if p.has_moved]
         if not any(moved):

@@ -6,9 +6,9 @@ from math import lcm
 
 from shardkv_proto.plans import Forecast, NodeForecast, Share
 from shardkv_proto.records import StorageId
+from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.planner.model import Census, Step
-from shardkv_router.controller.planner.pieces import Piece, whole
-from shardkv_router.controller.topology import Topology
+from shardkv_router.controller.planner.ranges import Piece, whole
 
 
 def forecast(

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from shardkv_proto.records import StorageId
-from shardkv_router.controller.planner.evening import UNEVEN_FROM
-from shardkv_router.controller.planner.pieces import Piece
+from shardkv_router.controller.planner.balancing import UNEVEN_FROM
+from shardkv_router.controller.planner.ranges import Piece
 
 
 def even_by_count(pieces: Sequence[Piece], nodes: Sequence[StorageId]) -> None:

@@ -19,9 +19,9 @@ from shardkv_proto.admin import PolicyInfo
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Forecast, Measure, PlanState, Policy
 from shardkv_proto.records import StorageId, encode_record, open_record
-from shardkv_router.controller.draft import Draft
-from shardkv_router.controller.heirs.model import Redesign
+from shardkv_router.controller.edit import Draft
 from shardkv_router.controller.planner import Step
+from shardkv_router.controller.plans.model import Redesign
 
 PLANS_KEPT_MAX = 50
 STEPS_KEPT_MAX = 40_000

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from shardkv_proto.plans import MoveState
 from shardkv_proto.records import Partition, StorageId
+from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.partitions.split_merge import preferring
 from shardkv_router.controller.planner import Move, Step
-from shardkv_router.controller.reshaping import preferring
-from shardkv_router.controller.roster import Roster
 
 
 def state_of(partition: Partition, move: Move) -> MoveState:

@@ -17,10 +17,13 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.plans import CONTROLLER
 from shardkv_proto.records import StorageId
-from shardkv_router.controller.draft import Draft
+from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.partitions.sizing import Sizing
+from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Census, Disk, Goal, Step, design
 from shardkv_router.controller.plans.archive import Archive, Plan
-from shardkv_router.controller.plans.crowding import Crowding
+from shardkv_router.controller.plans.diversity import Crowding
 from shardkv_router.controller.plans.staleness import what_changed
 from shardkv_router.controller.plans.triggers import (
     CROWDED,
@@ -28,10 +31,7 @@ from shardkv_router.controller.plans.triggers import (
     is_worth_evening,
     reasons_to_plan,
 )
-from shardkv_router.controller.roster import Roster
 from shardkv_router.controller.settings import Settings
-from shardkv_router.controller.sizing import Sizing
-from shardkv_router.controller.statistics import Statistics
 
 RETRY_S = 30.0  # Before planning again for a reason that no plan could help with.
 _RETRY_PARTITIONS_PER_S = 30  # A larger cluster takes longer to plan, so it is tried less often.

@@ -8,10 +8,10 @@ from itertools import islice
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
+from shardkv_router.controller.members.liveness import Roster
 from shardkv_router.controller.planner import Step
 from shardkv_router.controller.plans.archive import Plan
-from shardkv_router.controller.plans.execution import partitions_in
-from shardkv_router.controller.roster import Roster
+from shardkv_router.controller.plans.runner import partitions_in
 
 _CHANGES_NAMED_MAX = 3
 

@@ -6,14 +6,14 @@ from itertools import chain, repeat
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.plans import MoveInfo, MoveState, PlanBrief, PlanInfo, Progress
-from shardkv_router.controller.heirs.succession import Succession
+from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.partitions.split_merge import Reshaper, are_alike
+from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
 from shardkv_router.controller.plans.archive import Archive, Plan
-from shardkv_router.controller.plans.execution import parents_to_reshape, partitions_in
-from shardkv_router.controller.reshaping import Reshaper, are_alike
-from shardkv_router.controller.roster import Roster
-from shardkv_router.controller.statistics import Statistics
+from shardkv_router.controller.plans.runner import parents_to_reshape, partitions_in
+from shardkv_router.controller.rekey.runner import Succession
 
 _CHECKING_COST = 1.25  # Comparing checksums counts against the rate too.
 _SPEED_SAMPLES = 12

@@ -1,0 +1,55 @@
+"""A restored table: its source's record, laid out for this cluster, shut until it is full."""
+
+from msgspec.structs import replace
+
+from shardkv_proto.admin import FinishRestore, Revision
+from shardkv_proto.backups import Origin
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import InvalidRequest, NotFound
+from shardkv_proto.keys import END
+from shardkv_proto.limits import INT_MAX
+from shardkv_proto.records import Legacy, Partition, Table
+from shardkv_proto.schema import Schema
+from shardkv_router.controller.edit import Draft
+
+
+def check_origin(origin: Origin, schema: Schema) -> None:
+    edges = [b"", *origin.boundaries, END]
+    if (
+        origin.table.schema != schema
+        or origin.table.index_of
+        or edges != sorted(set(edges))
+        or any(schema.boundary_at(point) != point for point in origin.boundaries)
+        or not 0 <= origin.version <= INT_MAX // 2
+    ):
+        raise InvalidRequest("the description of the table to restore is malformed")
+
+
+def as_restored(
+    origin: Origin, table: Table, partitions: list[Partition]
+) -> tuple[Table, list[Partition]]:
+    """Of a new table's records, keep only what names and places it."""
+    restored = replace(
+        origin.table,
+        id=table.id,
+        name=table.name,
+        replicas=table.replicas,
+        layout=table.layout,
+        token=table.token,
+        indexes=(),
+        heir=None,
+        legacy=Legacy(),
+        restoring=True,
+    )
+    mergeable = set(origin.mergeable)
+    return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]
+
+
+def finish(order: FinishRestore, cluster_map: ClusterMap, draft: Draft) -> Revision | None:
+    table = cluster_map.table_with_id(order.table)
+    if table is None:
+        raise NotFound("the table was dropped while it was being restored")
+    if not table.restoring:
+        return Revision(cluster_map.revision)
+    draft.put(replace(table, restoring=False), f"table {table.name} is restored")
+    return None

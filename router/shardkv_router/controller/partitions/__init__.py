@@ -1,0 +1,1 @@
+"""One partition: its replicas, its primary, its splits and merges."""

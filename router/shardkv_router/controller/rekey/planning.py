@@ -1,0 +1,220 @@
+"""Turns a request to salt or to rekey into a plan, or says what is wrong with it."""
+
+import reprlib
+from datetime import datetime
+
+from shardkv_proto.admin import CreateTable, RekeyTable, SaltKey
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import ConditionFailed, InvalidRequest
+from shardkv_proto.plans import Forecast, NodeForecast, Share
+from shardkv_proto.records import Node, Partition, Partitioning, StorageId, Table
+from shardkv_proto.salts import BUCKETS_MAX, SALTED_KEYS_MAX
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_router.controller.catalog import tables
+from shardkv_router.controller.partitions.statistics import Statistics
+from shardkv_router.controller.planner import Move, Step, Usage
+from shardkv_router.controller.plans.archive import Plan
+from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.rekey.shadow import Estate, lay_out
+
+_DYNAMIC_PARTITIONS_MAX = 128  # To begin with. It splits as it fills.
+
+
+def draw_up(
+    order: SaltKey | RekeyTable,
+    id: int,
+    cluster_map: ClusterMap,
+    nodes: list[Node],
+    statistics: Statistics,
+    now: datetime,
+) -> tuple[Plan, list[Step]]:
+    table = cluster_map.table(order.table)
+    if obstacle := obstacle_in(table):
+        raise ConditionFailed(obstacle)
+    partitions = cluster_map.partitions_of(table)
+    if isinstance(order, SaltKey):
+        redesign = _salt(order, table, len(partitions), len(nodes))
+    else:
+        redesign = _rekey(order, table, len(partitions), cluster_map, nodes)
+    estate = lay_out(redesign, table, cluster_map, nodes, 1)
+    usage = [statistics.usage.get(partition.id, Usage()) for partition in partitions]
+    steps = [_step(table, p, used.bytes) for p, used in zip(partitions, usage, strict=True)]
+    plan = Plan(
+        id=id,
+        token=order.token,
+        reason=_reason(order, table, estate),
+        by="size",
+        nodes=tuple(node.id for node in nodes),
+        drain=(),
+        replaces=(),
+        alter=None,
+        redesign=redesign,
+        forecast=_forecast(cluster_map, nodes, statistics, table, estate),
+        proposed_by=order.who,
+        proposed_at=now,
+    )
+    return plan, steps
+
+
+def obstacle_in(table: Table) -> str:
+    if table.index_of:
+        return f"{table.name} is hidden, and changes only with its table"
+    if table.restoring:
+        return f"table {table.name} is being restored"
+    building = (index.name for index in table.indexes if index.state == "building")
+    return next((f"index {name} of {table.name} is being built" for name in building), "")
+
+
+def _salt(order: SaltKey, table: Table, partitions: int, nodes: int) -> Redesign:
+    schema = table.schema
+    if schema.method == "range":
+        raise InvalidRequest(
+            f"{table.name} is a range table, so it has no hash key to salt: split its partitions, "
+            "or give it one with `shardkv table rekey`"
+        )
+    if schema.method == "hash" and not table.counters:
+        raise InvalidRequest(
+            f"a key of {table.name} is a lone row, which cannot be divided without giving up its "
+            "consistency: salting spreads the rows of a compound table's hash key, or the adds of "
+            "a counter table's"
+        )
+    key = schema.decode(order.prefix)
+    if len(key) != len(schema.hashed) or schema.prefix(key) != order.prefix:
+        raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
+    if not 1 <= order.buckets <= BUCKETS_MAX:
+        raise InvalidRequest(f"a key has 1 to {BUCKETS_MAX} buckets, not {order.buckets:,}")
+    salted = {salt.prefix: len(salt.buckets) for salt in table.salts}
+    was = salted.pop(order.prefix, 1)
+    if was == order.buckets:
+        raise ConditionFailed(f"the key has {was} buckets already" if was > 1 else "it has no salt")
+    if order.buckets > 1:
+        salted[order.prefix] = order.buckets
+    if len(salted) > SALTED_KEYS_MAX:
+        raise InvalidRequest(
+            f"the limit is {SALTED_KEYS_MAX} salted keys in a table; "
+            "past that, choose a finer key with `shardkv table rekey`"
+        )
+    return Redesign(
+        layout=table.layout,
+        schema=schema,
+        partitioning=table.partitioning,
+        partitions=_hashed_count(table, max(partitions, order.buckets), partitions, nodes),
+        salted=tuple(sorted(salted.items())),
+        whole=order.prefix[:HASH_BYTES] if was == 1 and not order.break_atomic else b"",
+    )
+
+
+def _hashed_count(table: Table, wanted: int, today: int, nodes: int) -> int:
+    """The number of partitions that a hashed heir begins with, under the table's policy."""
+    policy = table.partitioning
+    if policy.policy == "dynamic":
+        return max(tables.FIRST_PARTITIONS_PER_NODE * nodes, min(wanted, _DYNAMIC_PARTITIONS_MAX))
+    return policy.per_node * nodes or today
+
+
+def _rekey(
+    order: RekeyTable, table: Table, partitions: int, cluster_map: ClusterMap, nodes: list[Node]
+) -> Redesign:
+    schema = order.schema
+    command = CreateTable(
+        name=table.name,
+        schema=schema,
+        token=order.token,
+        partitions=order.partitions,
+        partitions_per_node=order.partitions_per_node,
+        split_bytes=order.split_bytes,
+        split_at=order.split_at,
+    )
+    tables.check_request(command)
+    if table.counters:
+        raise InvalidRequest(f"{table.name} is a counter table, whose rows hold no other key")
+    if schema == table.schema:
+        raise ConditionFailed(f"table {table.name} has that key already")
+    types = {column.name: column.type for column in table.schema.columns}
+    for column in schema.columns:
+        if (known := types.get(column.name, column.type)) != column.type:
+            raise InvalidRequest(f"every row holds {known} in {column.name!r}, not {column.type}")
+    policy = table.partitioning
+    if order.partitions or order.partitions_per_node or order.split_bytes:
+        blueprint = tables.design(command, cluster_map, nodes, table.replicas, 1)
+        policy, count = blueprint.table.partitioning, len(blueprint.partitions)
+    elif schema.hashed:
+        count = _hashed_count(table, partitions, partitions, len(nodes))
+    else:  # Nobody knows where its keys will lie, so it must find its own boundaries.
+        split_bytes = policy.split_bytes or tables.SPLIT_BYTES_DEFAULT
+        policy = Partitioning(policy="dynamic", split_bytes=split_bytes)
+        count = len(set(order.split_at)) + 1
+    return Redesign(
+        layout=table.layout,
+        schema=schema,
+        partitioning=policy,
+        partitions=count,
+        split_at=order.split_at,
+    )
+
+
+def _reason(order: SaltKey | RekeyTable, table: Table, estate: Estate) -> str:
+    if isinstance(order, RekeyTable):
+        columns = ", ".join(map(str, order.schema.columns))
+        return f"to give {table.name} the {order.schema.method} key ({columns})"
+    values = (
+        reprlib.repr(v) if isinstance(v, str) else str(v) for v in table.schema.decode(order.prefix)
+    )
+    key = f"({', '.join(values)}) of {table.name}"
+    if order.buckets == 1:
+        return f"to take the salt from {key}"
+    salt = next(salt for salt in estate.heir.salts if salt.prefix == order.prefix)
+    homes = [p for p in estate.partitions if any(p.start <= b < p.end for b in salt.buckets)]
+    unit, cost = "buckets", "atomic() on this key will be refused"
+    if table.counters:
+        unit, cost = "stripes", "an add to this key will not return its total"
+    return (
+        f"to salt {key} into {order.buckets} {unit} (partitions: {len(homes)}, "
+        f"primaries: {len({home.primary for home in homes})}); {cost}"
+    )
+
+
+def _step(table: Table, partition: Partition, size: int) -> Step:
+    return Step(
+        table=table.name,
+        layout=table.layout,
+        partition=partition.id,
+        start=partition.start,
+        end=partition.end,
+        size=size * table.replicas,
+        before=partition.replicas,
+        moves=(Move(partition.primary, None),),
+        copies=partition.copies,
+        leader=partition.primary,
+    )
+
+
+def _forecast(
+    cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, estate: Estate
+) -> Forecast:
+    """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice."""
+    old = [(p, statistics.usage.get(p.id, Usage())) for p in cluster_map.partitions_of(table)]
+    size, reads, writes = map(sum, zip(*(usage for _, usage in old), strict=True))
+    count = len(estate.partitions)
+    new = [(p, Usage(size // count, reads / count, writes / count)) for p in estate.partitions]
+    forecasts = [
+        NodeForecast(node.name, node.zone, _share(node.id, old), _share(node.id, new), node.host)
+        for node in nodes
+    ]
+    for node, forecast in zip(nodes, forecasts, strict=True):
+        if (report := statistics.reports.get(node.id)) and report.free_bytes < forecast.after.bytes:
+            raise InvalidRequest(f"{node.name} has too little disk for a second copy of the table")
+    moved = size * table.replicas
+    return Forecast(forecasts, moved, moved, moved, 0.0, 0, 0, 0)
+
+
+def _share(node: StorageId, placed: list[tuple[Partition, Usage]]) -> Share:
+    own = [
+        (partition.replicas[0] == node, u) for partition, u in placed if node in partition.replicas
+    ]
+    return Share(
+        replicas=len(own),
+        primaries=sum(leads for leads, _ in own),
+        bytes=sum(usage.bytes for _, usage in own),
+        load=round(sum(usage.load if leads else usage.writes for leads, usage in own), 1),
+    )

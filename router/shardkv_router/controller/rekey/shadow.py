@@ -1,0 +1,101 @@
+"""The records of an heir: its partitions, its buckets and its own copy of every index."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from shardkv_proto.admin import CreateTable
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.records import Node, Partition, Record, StorageId, Table
+from shardkv_proto.salts import Salt
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_router.controller.catalog import tables
+from shardkv_router.controller.catalog.indexing import design_entries
+from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.plans.model import Redesign
+
+
+class Estate(NamedTuple):
+    heir: Table
+    partitions: list[Partition]  # The heir's own.
+    records: list[Record]  # All of them.
+    next_id: int
+
+
+def lay_out(
+    redesign: Redesign, table: Table, cluster_map: ClusterMap, nodes: list[Node], first_id: int
+) -> Estate:
+    """The indexes are ready at once, since the heir is empty."""
+    command = CreateTable(
+        name=f"{table.name}/+next",  # No index can have that name.
+        schema=redesign.schema,
+        token=table.token,
+        partitions=redesign.partitions,
+        split_at=redesign.split_at,
+    )
+    blueprint = tables.design(command, cluster_map, nodes, table.replicas, first_id)
+    salts = choose_buckets(redesign.salted, blueprint.partitions)
+    heir = replace(
+        blueprint.table,
+        partitioning=redesign.partitioning,
+        counters=table.counters,
+        salts=salts,
+        index_of=table.id,
+        is_heir=True,
+    )
+    records: list[Record] = [*blueprint.partitions]
+    indexes, next_id = [], blueprint.partitions[-1].id + 1
+    for index in table.live_indexes:
+        try:  # Also as the plan begins, since the index may be newer than the plan.
+            index.check(heir.schema)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"index {index.name} does not fit that key: {error}") from None
+        indexes.append(replace(index, id=next_id, hashed=heir.schema.hashed if salts else ()))
+        if index.scope == "global":
+            entries = design_entries(heir, index, cluster_map, nodes, next_id)
+            records += [*entries.partitions, entries.table]
+            next_id += len(entries.partitions)
+        next_id += 1
+    heir = replace(heir, indexes=tuple(indexes))
+    records.append(heir)
+    _check_fits(records)
+    return Estate(heir, blueprint.partitions, records, next_id)
+
+
+def _check_fits(records: Sequence[Record]) -> None:
+    trial = Draft()
+    for record in records:
+        trial.put(record, "")
+    if trial.full:
+        count = sum(isinstance(record, Partition) for record in records)
+        raise InvalidRequest(
+            f"the new layout and its indexes would begin with {count:,} partitions, "
+            "which is more than one write to the metadata holds"
+        )
+
+
+def choose_buckets(
+    salted: Sequence[tuple[bytes, int]], partitions: Sequence[Partition]
+) -> tuple[Salt, ...]:
+    """A key's buckets share a primary, and then a partition, only when all have one."""
+    salts = []
+    everyone: Counter[int | StorageId] = Counter()
+    for prefix, count in salted:
+        own: Counter[int | StorageId] = Counter()
+        buckets = []
+        for number in range(count):
+            home = min(
+                partitions,
+                key=lambda p: (own[p.id], own[p.primary], everyone[p.primary], everyone[p.id]),
+            )
+            own.update([home.id, home.primary])
+            everyone.update([home.id, home.primary])
+            low, high = int.from_bytes(home.start), int.from_bytes(home.end[:HASH_BYTES])
+            offset = xxh3_64_intdigest(prefix, seed=number + 1) % (high - low)
+            buckets.append((low + offset).to_bytes(HASH_BYTES))
+        salts.append(Salt(prefix, tuple(buckets)))
+    return tuple(salts)

@@ -1,0 +1,63 @@
+"""Every table's partitions along its keys: a pure function of the map and what the nodes report."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain
+
+from shardkv_proto.admin import PartitionInfo
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.heat import Touch
+from shardkv_proto.inquiries import copies_in
+from shardkv_proto.keyspaces import KeySpace, Stretch, edge_text
+from shardkv_proto.records import StorageId, Table
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_router.monitoring.status import Reports, describe_partitions
+
+LABEL_CHARACTERS_MAX = 80
+LOAD_SPAN_S = 4.0
+
+
+def key_spaces(
+    cluster_map: ClusterMap, reports: Reports, touches: Mapping[StorageId, list[Touch]]
+) -> list[KeySpace]:
+    """Load is from the `touches` of the last `LOAD_SPAN_S`, and so agrees with the heat map."""
+    rates: defaultdict[int, float] = defaultdict(float)
+    for touch in chain.from_iterable(touches.values()):
+        if layout := cluster_map.layout(touch.layout):
+            rates[layout.at(touch.position).id] += touch.weight / LOAD_SPAN_S
+    copies = copies_in(reports)
+    tables = [table for _, table in sorted(cluster_map.tables.items()) if not table.is_heir]
+    return [
+        KeySpace(
+            table=table.name,
+            method="index" if table.is_index else table.schema.method,
+            key=[] if table.is_index else list(map(str, table.schema.columns)),
+            partitions=[_stretch(table, info, len(infos), rates[info.id]) for info in infos],
+        )
+        for table in tables
+        for infos in [describe_partitions(cluster_map, table, copies)]
+    ]
+
+
+def label(table: Table, position: bytes) -> str:
+    text = edge_text(table.schema, position)
+    return text if len(text) <= LABEL_CHARACTERS_MAX else f"{text[:LABEL_CHARACTERS_MAX]}…"
+
+
+def _hash_at(position: bytes) -> int:
+    return int.from_bytes(position[:HASH_BYTES].ljust(HASH_BYTES, b"\0"))
+
+
+def _stretch(table: Table, info: PartitionInfo, count: int, ops_per_s: float) -> Stretch:
+    hashes = (_hash_at(info.end) - _hash_at(info.start)) / 256**HASH_BYTES
+    return Stretch(
+        id=info.id,
+        start=label(table, info.start),
+        width=hashes if table.schema.hashed else 1 / count,
+        primary=info.primary,
+        replicas=info.replicas,
+        in_sync=info.in_sync,
+        rows=info.rows,
+        bytes=info.bytes,
+        ops_per_s=round(ops_per_s, 1),
+    )

@@ -1,0 +1,385 @@
+"""What an operator is told: pure functions of the map and the nodes' reports."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardkv_proto.admin import (
+    ClusterStatus,
+    NodeStatus,
+    Outlook,
+    PartitionInfo,
+    Problem,
+    RouterStatus,
+)
+from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.inquiries import PUT_BACK, CopyReport, NodeReport, copies_in
+from shardkv_proto.records import Node, Partition, StorageId, Table
+from shardkv_router.monitoring.indexes import index_infos
+
+Reports = Mapping[StorageId, NodeReport]
+Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
+
+_WAIT = "wait; if it lasts, read the log of {name}"
+_TRUST = "`shardkv recover partition ID` shows what is left to go on from"
+_NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv recover metadata`"
+
+
+class _Ailment(NamedTuple):
+    cause: str
+    advice: str
+
+
+def _slowness(name: str) -> _Ailment:
+    return _Ailment(
+        f"{name} is slow",
+        f"check the disk, load and network of {name}; writes go on without it where they can, "
+        "and it rejoins by itself once it keeps up",
+    )
+
+
+def put_back_advice(nodes: Mapping[StorageId, Node], reports: Reports, partition: Partition) -> str:
+    """Empty unless one of the partition's nodes has set aside a data file that may hold it."""
+    steps = []
+    for node in filter(reports.__contains__, partition.replicas):
+        if folders := " or ".join(str(f) for f in reports[node].set_aside if f.may_put_back):
+            steps.append(f"stop {nodes[node].name}, rename {folders} to {PUT_BACK}, and start it")
+    return f"put back the data file that was set aside: {'; or '.join(steps)}" if steps else ""
+
+
+class _Survey:
+    def __init__(
+        self, cluster_map: ClusterMap, reports: Reports, outlook: Outlook | None = None
+    ) -> None:
+        self.outlook = outlook or Outlook(cluster_map.revision, [], [])
+        self.nodes = cluster_map.nodes
+        self.partitions = cluster_map.partitions
+        self.reports = reports
+        self.copies = copies_in(reports)
+
+    def remedy(self, name: str) -> str:
+        for plan in self.outlook.plans:
+            if name in plan.replaces:
+                return f"`{plan.next_command}` makes its copies anew"
+        return ""
+
+    def disposal(self, node: Node, folders: str) -> str:
+        """The refill may need their space, so they must not wait for it to end."""
+        if all(self.has_whole_copy(p) for p in self.partitions.values() if node.id in p.replicas):
+            return f"delete {folders} now, since every partition has a whole copy elsewhere"
+        return f"keep {folders} until every partition has a whole copy elsewhere"
+
+    def has_whole_copy(self, partition: Partition) -> bool:
+        copies = (self.copies.get((node, partition.id)) for node in partition.in_sync)
+        return any(copy and copy.state == "whole" for copy in copies)
+
+    def last_resort(self, partition: Partition) -> str:
+        put_back = put_back_advice(self.nodes, self.reports, partition)
+        return f"{put_back}; then {_TRUST}" if put_back else _TRUST
+
+    def node_ailment(self, node: Node) -> _Ailment | None:
+        name = node.name
+        match node.state:
+            case "down" if name in self.outlook.long_dead:
+                lost = (
+                    "if its data is lost, start it on an empty directory, or add a node and run "
+                    f"`shardkv rebalance plan --drain {name}`"
+                )
+                return _Ailment(
+                    f"{name} has stayed down", f"start {name}; {self.remedy(name) or lost}"
+                )
+            case "down":
+                return _Ailment(f"{name} is down", f"start {name}")
+            case "stopping":
+                return _Ailment(f"{name} is stopping", f"start {name} again once it has stopped")
+            case "faulty":
+                advice = f"free space on the disk of {name}, or repair it"
+                if (report := self.reports.get(node.id)) and report.set_aside:
+                    folders = " and ".join(map(str, report.set_aside))
+                    advice += f"; {self.disposal(node, folders)}"
+                return _Ailment(f"{name} cannot write to its disk ({node.fault})", advice)
+            case "retired":
+                return _Ailment(
+                    f"{name} came back without its data",
+                    self.remedy(name) or "run `shardkv rebalance plan` to make its copies anew",
+                )
+        if node.id not in self.reports and not node.slow:
+            return _Ailment(
+                f"{name} does not answer",
+                f"check that {name} is running, and can be reached at {node.peer_address}",
+            )
+        return None
+
+    def copy_ailment(self, partition: Partition, node: StorageId) -> _Ailment | None:
+        """None for a copy that is whole and in sync, on a node that is up."""
+        if ailment := self.node_ailment(self.nodes[node]):
+            return ailment
+        name, copy = self.nodes[node].name, self.copies.get((node, partition.id))
+        wait = _WAIT.format(name=name)
+        if self.nodes[node].slow and (copy is None or node not in partition.in_sync):
+            return _slowness(name)
+        if copy is None or copy.state == "absent":
+            return _Ailment(f"{name} has no copy yet", wait)
+        if copy.state == "damaged":
+            return _Ailment(
+                f"the copy on {name} is damaged ({copy.problem})",
+                f"check the disk of {name}; it is copied afresh while a whole copy leads",
+            )
+        if copy.state == "old":
+            return _Ailment(
+                f"the copy on {name} is old ({copy.problem})",
+                "wait: it catches up while a whole copy leads",
+            )
+        if copy.state == "copying":
+            return _Ailment(f"{name} is being sent a copy", wait)
+        if node not in partition.in_sync:
+            return _Ailment(f"{name} is catching up", wait)
+        return None
+
+    def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Ailment | None]:
+        """The sound copies, whether the partition is unavailable, and what is wrong with it."""
+        if all(self.nodes[node].state == "retired" for node in partition.replicas):
+            advice = (
+                "restore the table, or go on without these rows: `shardkv recover partition ID`"
+            )
+            return [], True, _Ailment("every copy is lost", advice)
+        if all(self.nodes[node].state == "retired" for node in partition.in_sync):
+            return [], True, _Ailment("every in-sync copy is lost", self.last_resort(partition))
+        found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
+        sound = [node for node, ailment in found.items() if ailment is None]
+        learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
+        ailments = sorted(a for node, a in found.items() if a and node not in learners)
+        leader = self.copies.get((partition.primary, partition.id))
+        # A seal lasts for milliseconds, and the controller lifts any that takes a second.
+        serving = leader is not None and (leader.serving or partition.sealed)
+        if not serving and partition.primary in sound and len(sound) >= partition.quorum:
+            name = self.nodes[partition.primary].name
+            ailments.insert(0, _Ailment(f"{name} is not leading yet", _WAIT.format(name=name)))
+        elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
+            return sound, False, None
+        ailments = ailments or [_Ailment("a plan is adding copies", "wait for it, or resume it")]
+        ailment = _Ailment(
+            "; ".join(ailment.cause for ailment in ailments),
+            "; ".join(ailment.advice for ailment in ailments),
+        )
+        if all(self.is_out(partition, node) for node in partition.in_sync):
+            last_resort = f"if no in-sync copy can come back, {self.last_resort(partition)}"
+            ailment = ailment._replace(advice=f"{ailment.advice}; {last_resort}")
+        return sound, not serving or len(sound) < partition.quorum, ailment
+
+    def warnings(self, node: Node) -> Iterator[_Ailment]:
+        """What is amiss on a node, even if all its copies are in service."""
+        name, report = node.name, self.reports.get(node.id)
+        if node.slow and node.is_running:
+            yield _slowness(name)
+        for folder in report.set_aside if report else ():
+            yield _Ailment(
+                f"{name} has set aside {PurePath(folder.path).name} ({folder.cause})",
+                f"check the disk of {name}, and {self.disposal(node, str(folder))}",
+            )
+        if report and report.damage:
+            yield _Ailment(
+                f"{name} has found old or damaged data within the last hour",
+                f"that mends itself where there are other copies, but check the disk of {name}. "
+                f"The latest: {report.damage}",
+            )
+        for other in sorted({n for copy in report.copies for n in copy.disputed} if report else ()):
+            yield _Ailment(
+                f"copies on {name} and {self.nodes[other].name} differ, with no third to decide",
+                "bring the third copy back, or if the table has only two, keep that of "
+                f"{name} with `shardkv verify --repair`",
+            )
+
+    def is_out(self, partition: Partition, node: StorageId) -> bool:
+        copy = self.copies.get((node, partition.id))
+        return copy.state != "whole" if copy else not self.nodes[node].is_running
+
+
+def cluster_status(
+    cluster_map: ClusterMap,
+    reports: Reports,
+    metadata: str,
+    outage: Problem | None = None,
+    outlook: Outlook | None = None,
+) -> ClusterStatus:
+    """`outage` says why the map could not be confirmed as current, if it could not."""
+    survey = _Survey(cluster_map, reports, outlook)
+    ailing: dict[tuple[bool, str, _Ailment], list[int]] = {}
+    needed: set[StorageId] = set()
+    partitions: list[Partition] = []
+    for name, table in sorted(cluster_map.tables.items()):
+        for partition in cluster_map.partitions_of(table):
+            partitions.append(partition)
+            sound, unavailable, ailment = survey.diagnose(partition)
+            if ailment:
+                ailing.setdefault((unavailable, name, ailment), []).append(partition.id)
+            needed.update(
+                node for node in partition.replicas if len({*sound} - {node}) < partition.quorum
+            )
+    problems = [
+        Problem(unavailable, table, ids, *ailment)
+        for (unavailable, table, ailment), ids in ailing.items()
+    ]
+    problems.sort(key=lambda problem: not problem.unavailable)
+
+    replicas = Counter(node for partition in partitions for node in partition.replicas)
+    primaries = Counter(partition.primary for partition in partitions)
+    nodes = sorted(
+        (node for node in cluster_map.nodes.values() if node.state != "retired"),
+        key=lambda node: node.name,
+    )
+    idle_trouble = [
+        Problem(False, None, [], *ailment)
+        for node in nodes
+        if not replicas[node.id] and (ailment := survey.node_ailment(node))
+    ]
+    idle_trouble += [
+        Problem(False, None, [], f"table {name} is being restored", "wait, or else drop the table")
+        for name, table in sorted(cluster_map.tables.items())
+        if table.restoring
+    ]
+    idle_trouble += [Problem(False, None, [], *each) for n in nodes for each in survey.warnings(n)]
+    idle_trouble += [problem for problem in survey.outlook.problems if not problem.unavailable]
+    standstill = next((problem for problem in survey.outlook.problems if problem.unavailable), None)
+    # Where partitions are unwell, they have named the same nodes already.
+    lack = None if problems else _lack_of_nodes(cluster_map, survey, nodes)
+    trouble = outage or lack or standstill
+    routers = cluster_map.cluster.routers if cluster_map.cluster else ()
+    return ClusterStatus(
+        healthy=not problems and not trouble,
+        verdict=_verdict(len(partitions), problems, idle_trouble, trouble),
+        metadata=metadata,
+        tables=sum(not table.index_of for table in cluster_map.tables.values()),
+        partitions=len(partitions),
+        nodes=[
+            _node_status(
+                node,
+                reports.get(node.id),
+                replicas[node.id],
+                primaries[node.id],
+                # Without a controller nothing fails over, so every copy is needed.
+                safe_to_stop=not replicas[node.id] if outage else node.id not in needed,
+            )
+            for node in nodes
+        ],
+        routers=[
+            RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard)
+            for r in routers
+        ],
+        problems=[*([trouble] if trouble else []), *problems, *idle_trouble],
+        plans=survey.outlook.plans,
+        indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
+    )
+
+
+def _lack_of_nodes(cluster_map: ClusterMap, survey: _Survey, nodes: list[Node]) -> Problem | None:
+    """Even with no partition to suffer, a cluster that cannot take a new table is unwell."""
+    if not nodes:
+        return Problem(True, None, [], "no node has joined", _NO_NODES)
+    up = sum(survey.node_ailment(node) is None for node in nodes)
+    copies = cluster_map.cluster.default_replicas if cluster_map.cluster else 1
+    if up >= min(copies, len(nodes)):
+        return None
+    count = f"only {up} of {len(nodes)} nodes {'is' if up == 1 else 'are'}" if up else "no node is"
+    return Problem(
+        not up, None, [], f"{count} up, so new tables have no place", "bring the nodes back"
+    )
+
+
+def nodes_ahead(cluster_map: ClusterMap, reports: Reports) -> list[str]:
+    """Those whose maps this one does not descend from: it is behind, or from an old copy."""
+    ours = cluster_map.cluster
+    return sorted(
+        cluster_map.nodes[node].name
+        for node, report in reports.items()
+        if ours and (theirs := report.cluster) and theirs.id == ours.id
+        if not ours.continues(theirs, report.revision)
+    )
+
+
+def outdated_status(cluster_map: ClusterMap, reports: Reports, metadata: str) -> ClusterStatus:
+    """Nothing is said of partitions, since advice from a wrong map could lose data."""
+    cause = f"the metadata is an old copy, which {nodes_ahead(cluster_map, reports)[0]} refuses"
+    advice = "stop the routers, and rebuild it in an empty store with `shardkv recover metadata`"
+    outage = Problem(True, None, [], cause, advice)
+    status = cluster_status(cluster_map, reports, metadata, outage)
+    return replace(status, verdict=_verdict(0, [], [], outage), problems=[outage])
+
+
+def looks_well(cluster_map: ClusterMap) -> bool:
+    """Whether the map alone shows all copies in sync, on nodes that are up."""
+    return any(node.state == "up" for node in cluster_map.nodes.values()) and all(
+        sum(cluster_map.nodes[node].state == "up" for node in partition.in_sync) >= partition.copies
+        for partition in cluster_map.partitions.values()
+    )
+
+
+def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> list[PartitionInfo]:
+    return describe_partitions(cluster_map, table, copies_in(reports))
+
+
+def describe_partitions(
+    cluster_map: ClusterMap, table: Table, copies: Copies
+) -> list[PartitionInfo]:
+    """Counts are the primary's, or else those of another whole copy in sync."""
+    names = {node.id: node.name for node in cluster_map.nodes.values()}
+    infos = []
+    for partition in cluster_map.partitions_of(table):
+        known = (copies.get((n, partition.id)) for n in (partition.primary, *partition.in_sync))
+        copy = next((copy for copy in known if copy and copy.state == "whole"), None)
+        infos.append(
+            PartitionInfo(
+                id=partition.id,
+                start=partition.start,
+                end=partition.end,
+                primary=names[partition.primary],
+                replicas=[names[node] for node in partition.replicas],
+                in_sync=[names[node] for node in partition.in_sync],
+                rows=copy.rows if copy else None,
+                bytes=copy.bytes if copy else None,
+            )
+        )
+    return infos
+
+
+def _node_status(
+    node: Node, report: NodeReport | None, replicas: int, primaries: int, *, safe_to_stop: bool
+) -> NodeStatus:
+    return NodeStatus(
+        name=node.name,
+        address=node.address,
+        zone=node.zone,
+        version=node.version,
+        state=node.state,
+        replicas=replicas,
+        primaries=primaries,
+        bytes=sum(copy.bytes for copy in report.copies) if report else 0,
+        used_bytes=report.used_bytes if report else 0,
+        free_bytes=report.free_bytes if report else 0,
+        safe_to_stop=safe_to_stop,
+        host=node.host,
+        slow=node.slow,
+        scrubbed_s_ago=report.scrubbed_s_ago if report else None,
+    )
+
+
+def _verdict(
+    total: int, problems: list[Problem], idle_trouble: list[Problem], trouble: Problem | None
+) -> str:
+    unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)
+    short = sum(len(problem.partitions) for problem in problems) - unavailable
+    findings = [
+        f"{count:,} of {total:,} partitions {'is' if count == 1 else 'are'} {what}"
+        for count, what in ((unavailable, "not serving"), (short, "short of copies"))
+        if count
+    ]
+    if trouble:
+        findings.append(trouble.cause)
+    if findings:
+        lost = unavailable or (trouble and trouble.unavailable)
+        return f"{'Unavailable' if lost else 'Degraded'}: {'; '.join(findings)}"
+    well = "every partition is serving, with all its copies in sync" if total else "no tables yet"
+    return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in idle_trouble[:3])
