@@ -7,7 +7,7 @@ import pytest
 from shardkv_proto import admin
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_router.controller import WRITE_BYTES_MAX, Controller, Settings
-from shardkv_router.controller.plans.archive import PLANS_KEPT_MAX
+from shardkv_router.controller.plans.registry import PLANS_KEPT_MAX
 from tests.rebalancing.scripted import RANGED, Cluster
 
 SETTINGS = Settings()

@@ -27,8 +27,8 @@ from shardkv_router.controller.partitions.sizing import Sizing
 from shardkv_router.controller.partitions.split_merge import Reshaper, are_alike
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Goal
-from shardkv_router.controller.plans.archive import Archive, Plan
 from shardkv_router.controller.plans.proposals import Aside, Proposals
+from shardkv_router.controller.plans.registry import Archive, Plan
 from shardkv_router.controller.plans.runner import Execution
 from shardkv_router.controller.plans.views import Views
 from shardkv_router.controller.rekey.planning import draw_up

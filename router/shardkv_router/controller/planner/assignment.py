@@ -8,7 +8,7 @@ from math import inf
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.planner.model import Census
-from shardkv_router.controller.planner.ranges import Piece
+from shardkv_router.controller.planner.spans import Piece
 
 
 class Scale:

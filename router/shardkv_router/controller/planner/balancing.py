@@ -10,7 +10,7 @@ from itertools import islice
 
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner.assignment import Board, Scale
-from shardkv_router.controller.planner.ranges import Piece
+from shardkv_router.controller.planner.spans import Piece
 
 UNEVEN_FROM = 0.1  # A node's distance from the mean, as a share of it.
 EVEN_GAP = 0.06  # Between two nodes, as a share of the mean.

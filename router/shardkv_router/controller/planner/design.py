@@ -13,7 +13,7 @@ from shardkv_router.controller.planner import balancing, leaders, repairs
 from shardkv_router.controller.planner.assignment import Board
 from shardkv_router.controller.planner.forecast import forecast
 from shardkv_router.controller.planner.model import Census, Goal, Move, Step
-from shardkv_router.controller.planner.ranges import Piece, cut, whole
+from shardkv_router.controller.planner.spans import Piece, cut, whole
 
 # What even an empty or idle copy weighs, so that those are spread too.
 _BYTES_FLOOR = 2_000

@@ -8,7 +8,7 @@ from shardkv_proto.plans import Forecast, NodeForecast, Share
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.planner.model import Census, Step
-from shardkv_router.controller.planner.ranges import Piece, whole
+from shardkv_router.controller.planner.spans import Piece, whole
 
 
 def forecast(

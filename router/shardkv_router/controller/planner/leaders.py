@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner.balancing import UNEVEN_FROM
-from shardkv_router.controller.planner.ranges import Piece
+from shardkv_router.controller.planner.spans import Piece
 
 
 def even_by_count(pieces: Sequence[Piece], nodes: Sequence[StorageId]) -> None:

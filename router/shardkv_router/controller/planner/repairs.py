@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import StorageId, Table
 from shardkv_router.controller.planner.assignment import Board
-from shardkv_router.controller.planner.ranges import Piece
+from shardkv_router.controller.planner.spans import Piece
 
 _RELIEF_RESERVES = 1.5  # Above where a disk is low, and below where it is given more.
 

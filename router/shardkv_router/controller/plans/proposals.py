@@ -22,8 +22,8 @@ from shardkv_router.controller.members.liveness import Roster
 from shardkv_router.controller.partitions.sizing import Sizing
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Census, Disk, Goal, Step, design
-from shardkv_router.controller.plans.archive import Archive, Plan
-from shardkv_router.controller.plans.diversity import Crowding
+from shardkv_router.controller.plans.colocation import Crowding
+from shardkv_router.controller.plans.registry import Archive, Plan
 from shardkv_router.controller.plans.staleness import what_changed
 from shardkv_router.controller.plans.triggers import (
     CROWDED,

@@ -18,7 +18,7 @@ from shardkv_router.controller.partitions.split_merge import Reshaper, preferrin
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
-from shardkv_router.controller.plans.archive import Archive, Plan
+from shardkv_router.controller.plans.registry import Archive, Plan
 
 COPIES_MAX = 32
 COPIES_TO_A_NODE_MAX = 4

@@ -10,7 +10,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.liveness import Roster
 from shardkv_router.controller.planner import Step
-from shardkv_router.controller.plans.archive import Plan
+from shardkv_router.controller.plans.registry import Plan
 from shardkv_router.controller.plans.runner import partitions_in
 
 _CHANGES_NAMED_MAX = 3

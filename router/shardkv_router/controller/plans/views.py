@@ -11,7 +11,7 @@ from shardkv_router.controller.partitions.split_merge import Reshaper, are_alike
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
-from shardkv_router.controller.plans.archive import Archive, Plan
+from shardkv_router.controller.plans.registry import Archive, Plan
 from shardkv_router.controller.plans.runner import parents_to_reshape, partitions_in
 from shardkv_router.controller.rekey.runner import Succession
 

@@ -13,8 +13,8 @@ from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step, Usage
-from shardkv_router.controller.plans.archive import Plan
 from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.plans.registry import Plan
 from shardkv_router.controller.rekey.shadow import Estate, lay_out
 
 _DYNAMIC_PARTITIONS_MAX = 128  # To begin with. It splits as it fills.

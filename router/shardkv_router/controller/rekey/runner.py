@@ -22,8 +22,8 @@ from shardkv_router.controller.edit import Draft
 from shardkv_router.controller.members.liveness import Roster
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Step
-from shardkv_router.controller.plans.archive import Archive, Plan
 from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.plans.registry import Archive, Plan
 from shardkv_router.controller.rekey.planning import obstacle_in
 from shardkv_router.controller.rekey.shadow import lay_out
 
