@@ -223,7 +223,7 @@ class TrustCopy(Command[Trusted], frozen=True):
     empty: bool = False  # Even if the node has nothing of it.
 
 
-class Refound(Command[Revision], frozen=True):
+class UnsafeRecover(Command[Revision], frozen=True):
     """What a router makes of a `TrustCopy`, for the controller. No client can send it."""
 
     partition: int

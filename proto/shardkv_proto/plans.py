@@ -75,7 +75,7 @@ class Forecast(Struct, frozen=True):
     handovers: int  # Partitions that get another preferred primary.
 
 
-class Progress(Struct, frozen=True):
+class PlanProgress(Struct, frozen=True):
     moves_done: int
     copied_bytes: int
     bytes_per_s: float  # Lately.
@@ -97,7 +97,7 @@ class PlanInfo(Struct, frozen=True):
     approved_at: datetime | None
     ended_at: datetime | None
     forecast: Forecast
-    progress: Progress
+    progress: PlanProgress
     moves: list[MoveInfo]
 
 

@@ -39,8 +39,8 @@ from shardkv_proto.inquiries import Inspect, NodeReport
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
 from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_router.controller import Order
-from shardkv_router.loop import Steward
+from shardkv_router.controller import ControllerCommand
+from shardkv_router.loop import ControllerLoop
 from shardkv_router.monitoring.heat import heat, sample, saw_batches, traffic
 from shardkv_router.monitoring.history import History
 from shardkv_router.monitoring.indexes import index_infos
@@ -55,7 +55,7 @@ from shardkv_router.monitoring.status import (
 )
 from shardkv_router.monitoring.verify import verify
 from shardkv_router.peers import Peers
-from shardkv_router.recovery.partition import list_candidates, trust
+from shardkv_router.recovery.partition import list_candidates, recover_partition
 
 CONFIRM_WITHIN_S = 2.0
 HANDOVER_WITHIN_S = 0.6
@@ -64,18 +64,18 @@ _LOOK_AGAIN_S = 0.05
 
 
 class Admin:
-    def __init__(self, feed: MapFeed, steward: Steward, peers: Peers) -> None:
+    def __init__(self, feed: MapFeed, control: ControllerLoop, peers: Peers) -> None:
         self.history: History | None = None  # Kept by a router that serves the dashboard.
         self._peers = peers
         self._feed = feed
-        self._steward = steward
+        self._control = control
 
     async def from_client(self, command: pb.Command) -> pb.Answer:
         return await answer(command, AnyCommand, partial(self._handle, command.caller))
 
     async def from_router(self, command: pb.Command) -> pb.Answer:
         """Never passed on again, so stale maps cannot send a command round in a circle."""
-        return await answer(command, Order, self._steward.carry_out)
+        return await answer(command, ControllerCommand, self._control.execute)
 
     async def _handle(self, caller: str, command: AnyCommand) -> object:
         if caller and hasattr(command, "who"):  # A token's name beats what the client claims.
@@ -114,11 +114,11 @@ class Admin:
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)
                 if isinstance(command, TrustCopy):
-                    return await trust(self._peers, self._feed, self.order, command)
+                    return await recover_partition(self._peers, self._feed, self.submit, command)
                 return await list_candidates(self._peers, cluster_map, command.partition)
             case SaltKey() if command.buckets > 1 and not command.break_atomic:
                 await self._require_no_batches(command)
-                return await self.order(command)
+                return await self.submit(command)
             case Verify():
                 only = None if command.table is None else await self._table(command.table)
                 if only is None and (outage := await self._confirm_map()):
@@ -130,7 +130,7 @@ class Admin:
             case CreateToken(seed=True):  # Such a token is exempt from the limits.
                 raise InvalidRequest("only a router records a seed, from its own folder")
             case _:
-                return await self.order(command)
+                return await self.submit(command)
 
     async def _require_no_batches(self, command: SaltKey) -> None:
         table, prefix = await self._table(command.table), command.prefix
@@ -152,7 +152,7 @@ class Admin:
         deadline = loop.time() + HANDOVER_WITHIN_S
         while True:
             reports = await self._peers.inspect_nodes(cluster_map)
-            status = cluster_status(cluster_map, reports, self._steward.metadata, outage, outlook)
+            status = cluster_status(cluster_map, reports, self._control.metadata, outage, outlook)
             # For a moment after each handover or split, the nodes are behind the map.
             if status.healthy or outage or not looks_well(cluster_map) or loop.time() > deadline:
                 return status if outage else await self._unless_outdated(status, reports)
@@ -170,19 +170,19 @@ class Admin:
         # A node may also have heard of an election before we did. Confirming the map settles that.
         is_confirmed = nodes_ahead(cluster_map, reports) and not await self._confirm_map()
         if is_confirmed and nodes_ahead(cluster_map, reports):
-            return outdated_status(cluster_map, reports, self._steward.metadata)
+            return outdated_status(cluster_map, reports, self._control.metadata)
         return status
 
-    async def order(self, order: Order) -> object:
-        if self._steward.term:
-            return await self._steward.carry_out(order)
+    async def submit(self, command: ControllerCommand) -> object:
+        if self._control.term:
+            return await self._control.execute(command)
         if controller := self._feed.map.controller:
-            return await self._peers.pass_on(controller, order)
-        raise Unavailable(self._steward.trouble or "no controller has been elected yet")
+            return await self._peers.pass_on(controller, command)
+        raise Unavailable(self._control.trouble or "no controller has been elected yet")
 
     async def _ask(self, question: GetRevision | GetOutlook) -> Revision | Outlook:
         try:
-            answer = await self.order(question)
+            answer = await self.submit(question)
         except OutcomeUnknown as error:
             raise Unavailable(str(error)) from None  # A question leaves nothing in doubt.
         assert isinstance(answer, Revision | Outlook)
@@ -200,7 +200,7 @@ class Admin:
             async with asyncio.timeout(CONFIRM_WITHIN_S):
                 await self._feed.reached((await self._ask(GetRevision())).revision)
         except (Error, TimeoutError) as error:
-            if cause := self._steward.trouble:
+            if cause := self._control.trouble:
                 advice = (
                     "restore the metadata store, or if it is lost see `shardkv recover metadata`"
                 )

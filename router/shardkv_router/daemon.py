@@ -33,10 +33,10 @@ from shardkv_proto.v1.peer_pb2 import Frame
 from shardkv_proto.v1.peer_pb2_grpc import RouterPeerServicer, add_RouterPeerServicer_to_server
 from shardkv_router.admin import Admin
 from shardkv_router.controller import Settings
-from shardkv_router.loop import CLOCK, Steward
-from shardkv_router.metadata.store import Store
+from shardkv_router.loop import CLOCK, ControllerLoop
+from shardkv_router.metadata.store import MetadataStore
 from shardkv_router.peers import Peers
-from shardkv_router.seed import plant, read_seed
+from shardkv_router.seed import read_seed, record_seed
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +87,14 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         feed, peers = MapFeed(), Peers(credentials)
         ports = Ports(options, credentials, feed)
         me = Router(address=ports.address, peer_address=ports.peer_address, version=__version__)
-        steward = Steward(
+        control = ControllerLoop(
             open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
-        admin = Admin(feed, steward, peers)
+        admin = Admin(feed, control, peers)
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
-        add_RouterPeerServicer_to_server(_PeerService(steward, admin), ports.peers.grpc)
+        add_RouterPeerServicer_to_server(_PeerService(control, admin), ports.peers.grpc)
         running.callback(asyncio.create_task(_keep_time(feed, me, credentials)).cancel)
         health = asyncio.create_task(ports.report_health())
 
@@ -108,19 +108,19 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
             from shardkv_router.dashboard.site import dashboard
 
             site = dashboard(options, ports, feed, peers, admin, relays)
-            steward.me = replace(me, dashboard=await running.enter_async_context(site))
+            control.me = replace(me, dashboard=await running.enter_async_context(site))
         if seed:
-            running.callback(asyncio.create_task(plant(seed, feed, admin.order)).cancel)
-        log.info("router at %s, with metadata in %s", me.address, steward.metadata)
+            running.callback(asyncio.create_task(record_seed(seed, feed, admin.submit)).cancel)
+        log.info("router at %s, with metadata in %s", me.address, control.metadata)
 
         # The steward stops before the ports close, or it would take the nodes for dead.
-        stewarding = asyncio.create_task(steward.run())
+        controlling = asyncio.create_task(control.run())
         signalled = asyncio.create_task(stopping.wait())
-        await asyncio.wait([stewarding, signalled], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([controlling, signalled], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
-        stewarding.cancel()
+        controlling.cancel()
         with suppress(asyncio.CancelledError):
-            await stewarding
+            await controlling
     log.info("stopped")
 
 
@@ -134,7 +134,7 @@ async def _keep_time(feed: MapFeed, me: Router, credentials: Credentials) -> Non
     await keep_time(feed, steady, read, credentials)
 
 
-def open_store(options: RouterOptions) -> Store:
+def open_store(options: RouterOptions) -> MetadataStore:
     if options.data is not None:
         from shardkv_router.metadata.local import LocalStore
 
@@ -147,8 +147,8 @@ def open_store(options: RouterOptions) -> Store:
 
 
 class _PeerService(RouterPeerServicer):
-    def __init__(self, steward: Steward, admin: Admin) -> None:
-        self._steward = steward
+    def __init__(self, control: ControllerLoop, admin: Admin) -> None:
+        self._control = control
         self._admin = admin
         self._streams = count()
 
@@ -160,16 +160,16 @@ class _PeerService(RouterPeerServicer):
             reading = msgspec.msgpack.decode(request.body, type=Reading)
         except UNDECODABLE as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad reading: {error}")
-        if not (term := self._steward.term):
+        if not (term := self._control.term):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "not the controller")
         assert term
         return Frame(body=msgspec.msgpack.encode(term.core.sync_clock(reading, CLOCK.now())))
 
     async def Attach(self, frames: AsyncIterator[Frame], context: Any) -> None:  # type: ignore[override]
-        term, stream, node = self._steward.term, next(self._streams), None
+        term, stream, node = self._control.term, next(self._streams), None
         try:
             async for frame in frames:
-                if term is None or term is not self._steward.term:
+                if term is None or term is not self._control.term:
                     await context.abort(grpc.StatusCode.UNAVAILABLE, "not the controller")
                     return
                 try:
@@ -182,8 +182,8 @@ class _PeerService(RouterPeerServicer):
                 if refusal := term.core.heartbeat(stream, beat):
                     final, later = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE
                     await context.abort(final if refusal.final else later, refusal.reason)
-                self._steward.wake()
+                self._control.wake()
         finally:
             if term and node:
                 term.core.closed(node, stream, CLOCK.now())
-                self._steward.wake()
+                self._control.wake()

@@ -22,16 +22,16 @@ from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable, SaltKey
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
-from shardkv_router.controller import TICK_S, Controller, Decision, Order, Settings
+from shardkv_router.controller import TICK_S, Controller, ControllerCommand, Decision, Settings
 from shardkv_router.metadata.store import (
     REBUILDING_KEY,
     Conflict,
     Election,
+    MetadataStore,
     Snapshot,
-    Store,
     StoreLost,
 )
-from shardkv_router.monitoring.poller import Surveyor
+from shardkv_router.monitoring.poller import Poller
 from shardkv_router.peers import Peers
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _REASONS_LOGGED_MAX = 20
 CLOCK = SystemClock()
 
 
-class Term:
+class ControllerTerm:
     """This router's time as controller."""
 
     def __init__(
@@ -58,15 +58,15 @@ class Term:
         wake: Callable[[], None],
     ) -> None:
         self.name = name
-        self.token = secrets.token_hex(6)  # An old copy of the store would give out the name again.
+        self.nonce = secrets.token_hex(6)  # An old copy of the store would give out the name again.
         self.planner = ThreadPoolExecutor(1, "planner")
         self._wake = wake
         self.core = Controller(
-            snapshot.revision, snapshot.records, CLOCK.now(), settings, self._aside
+            snapshot.revision, snapshot.records, CLOCK.now(), settings, self._in_background
         )
         self.tick()
-        self.surveyor = Surveyor(self.core, peers, wake)
-        self.surveying = asyncio.create_task(self.surveyor.run())
+        self.poller = Poller(self.core, peers, wake)
+        self.polling = asyncio.create_task(self.poller.run())
         self.settled = True  # The core knows what became of its last decision.
         self.callers: dict[int, asyncio.Future[object]] = {}
 
@@ -74,24 +74,24 @@ class Term:
         self.core.tick(CLOCK.now())
         self.core.set_time(datetime.now(UTC))
 
-    def _aside(self, work: Callable[[], T]) -> Future[T]:
+    def _in_background(self, work: Callable[[], T]) -> Future[T]:
         future = self.planner.submit(work)
         # The core takes the result or the error. Asking for the error here spares a warning.
         asyncio.wrap_future(future).add_done_callback(lambda done: (done.exception(), self._wake()))
         return future
 
 
-class Steward:
+class ControllerLoop:
     def __init__(
         self,
-        store: Store,
+        store: MetadataStore,
         feed: MapFeed,
         peers: Peers,
         me: Router,
         default_replicas: int,
         settings: Settings,
     ) -> None:
-        self.term: Term | None = None
+        self.term: ControllerTerm | None = None
         self.trouble = f"{store.description} has not answered yet"  # Empty while it does.
         self.metadata = store.description
         self.me = me  # Announced once it runs.
@@ -104,7 +104,7 @@ class Steward:
         self._snapshot = Snapshot()
         self._thread = ThreadPoolExecutor(1, "metadata")
         self._woken = asyncio.Event()
-        self._poll_at = 0.0
+        self._refresh_at = 0.0
         self._reported = False
         self._started_at = time.monotonic()
 
@@ -112,14 +112,14 @@ class Steward:
         """Say that the core has had an event."""
         self._woken.set()
 
-    async def carry_out(self, order: Order) -> object:
-        plans = isinstance(order, MakePlan | AlterTable | MergePartition | SaltKey | RekeyTable)
+    async def execute(self, command: ControllerCommand) -> object:
+        plans = isinstance(command, MakePlan | AlterTable | MergePartition | SaltKey | RekeyTable)
         if self.term and plans:
-            await self.term.surveyor.survey()  # A plan should rest on the sizes of this moment.
+            await self.term.poller.poll()  # A plan should rest on the sizes of this moment.
         term = self.term
         if term is None or self.trouble:
             raise Unavailable(self.trouble or f"router {self.me.address} is not the controller")
-        ticket = term.core.submit(order)
+        ticket = term.core.submit(command)
         term.callers[ticket] = asyncio.get_running_loop().create_future()
         self.wake()
         try:
@@ -135,7 +135,7 @@ class Steward:
         loop = asyncio.get_running_loop()
 
         def store_changed() -> None:
-            loop.call_soon_threadsafe(self._poll_soon)
+            loop.call_soon_threadsafe(self._refresh_soon)
 
         self._store.watch(store_changed)
         ticking = asyncio.create_task(self._tick())
@@ -159,11 +159,11 @@ class Steward:
 
     async def _step(self) -> None:
         self._woken.clear()
-        if self.term and self.term.surveying.done():
-            self.term.surveying.result()  # It only ends by a fault, which must not go unnoticed.
+        if self.term and self.term.polling.done():
+            self.term.polling.result()  # It only ends by a fault, which must not go unnoticed.
         try:
-            if time.monotonic() >= self._poll_at:
-                await self._poll()
+            if time.monotonic() >= self._refresh_at:
+                await self._refresh()
             if self.term and (decision := self.term.core.decide()):
                 await self._write(self.term, decision)
                 self.wake()
@@ -172,15 +172,15 @@ class Steward:
         except (Conflict, StoreLost) as error:
             if isinstance(error, StoreLost):
                 self._out_of_touch(str(error))
-            self._poll_soon()
+            self._refresh_soon()
             await asyncio.sleep(RETRY_PAUSE_S)
 
-    def _poll_soon(self) -> None:
-        self._poll_at = 0.0
+    def _refresh_soon(self) -> None:
+        self._refresh_at = 0.0
         self.wake()
 
-    async def _poll(self) -> None:
-        self._poll_at = time.monotonic() + PROBE_INTERVAL_S
+    async def _refresh(self) -> None:
+        self._refresh_at = time.monotonic() + PROBE_INTERVAL_S
         known = self._snapshot
         election, snapshot = await self._call(
             lambda: (self._store.elect(self.me), self._store.read(known))
@@ -194,14 +194,16 @@ class Steward:
             self._end_term()
         if election.term and not self.term:
             log.info("elected controller at revision %d", snapshot.revision)
-            self.term = Term(election.term, snapshot, self._settings, self._peers, self.wake)
+            self.term = ControllerTerm(
+                election.term, snapshot, self._settings, self._peers, self.wake
+            )
         if term := self.term:
             if not term.settled or term.core.map.revision != snapshot.revision:
                 term.core.reload(snapshot.revision, snapshot.records)
                 term.settled = True
-            term.core.describe(self._describe(election).with_term(snapshot.revision, term.token))
+            term.core.describe(self._describe(election).with_term(snapshot.revision, term.nonce))
 
-    async def _write(self, term: Term, decision: Decision) -> None:
+    async def _write(self, term: ControllerTerm, decision: Decision) -> None:
         term.settled = False
         base, changes = self._snapshot, decision.changes
         snapshot = await self._call(lambda: self._store.write(term.name, base, changes))
@@ -257,7 +259,7 @@ class Steward:
     def _end_term(self) -> None:
         self._release_callers("the controller lost its office")
         if self.term:
-            self.term.surveying.cancel()
+            self.term.polling.cancel()
             self.term.planner.shutdown(wait=False)
         self.term = None
 

@@ -25,13 +25,13 @@ def read_seed(folder: Path) -> CreateToken:
     return CreateToken(match[2].decode(), "admin", match[1].decode(), seed=True)
 
 
-async def plant(
-    seed: CreateToken, feed: MapFeed, order: Callable[[CreateToken], Awaitable[object]]
+async def record_seed(
+    seed: CreateToken, feed: MapFeed, submit: Callable[[CreateToken], Awaitable[object]]
 ) -> None:
     """Have the controller record the token, unless the cluster has ever known it."""
     while id_of(seed.digest) not in feed.map.tokens:
         try:
-            await order(seed)
+            await submit(seed)
         except (Unavailable, OutcomeUnknown):
             pass
         except Error as error:

@@ -192,7 +192,7 @@ def test_other_origins_and_names_are_refused(site):
 
 def test_bad_requests_get_clear_errors(site):
     assert site.request("/api", '{"type":"GetStatus"}', Content_Type="text/plain").status == 415
-    assert site.post({"type": "Refound"}).status == 400
+    assert site.post({"type": "UnsafeRecover"}).status == 400
     assert site.post({"type": "GetHeatMap", "table": "x" * (1 << 20)}).status == 413
     missing = site.post({"type": "GetHeatMap", "table": "note"})
     assert (missing.status, missing.text) == (

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_router.controller.catalog import tables
-from shardkv_router.controller.planner import Census, Usage
+from shardkv_router.controller.planner import ClusterModel, Usage
 from tests.router.rig import HASHED, node
 
 
@@ -24,7 +24,7 @@ def census(old, new, usage=lambda: Usage(1_000_000), copies=3, **options):
     command = CreateTable("t", HASHED, "token", **options)
     made = tables.design(command, ClusterMap(), old, copies, first_id=1)
     usages = {partition.id: usage() for partition in made.partitions}
-    return Census(nodes=new, tables=[(made.table, made.partitions)], usage=usages)
+    return ClusterModel(nodes=new, tables=[(made.table, made.partitions)], usage=usages)
 
 
 def after(before, steps):
@@ -39,4 +39,4 @@ def after(before, steps):
         return replace(partition, replicas=replicas, in_sync=replicas, copies=step.copies)
 
     tables = [(table, list(map(placed, partitions)))]
-    return Census(nodes=before.nodes, tables=tables, usage=before.usage, disks=before.disks)
+    return ClusterModel(nodes=before.nodes, tables=tables, usage=before.usage, disks=before.disks)

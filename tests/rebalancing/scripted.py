@@ -39,11 +39,11 @@ class Cluster(Rig):
             for id in self.streams
         }
 
-    def survey(self, after_s=0):
+    def poll(self, after_s=0):
         self.run(after_s)
         self.core.set_time(datetime.fromtimestamp(self.now, UTC))
         questions = self.core.take_reports(self.reports())
-        self.core.end_survey()
+        self.core.end_poll()
         self.settle()
         return [question for _, question in questions]
 

@@ -17,13 +17,13 @@ SETTINGS = Settings()
 def grown():
     cluster = Cluster()
     cluster.attach("d")
-    cluster.survey()
+    cluster.poll()
     return cluster
 
 
 def test_a_join_is_proposed_once_and_nothing_moves(grown):
     before = grown.partitions()
-    grown.survey(after_s=2 * SETTINGS.approve_after_s)
+    grown.poll(after_s=2 * SETTINGS.approve_after_s)
     assert grown.plans() == [("proposed", "d has joined")]
     assert grown.partitions() == before
     assert [(plan.id, plan.moves) for plan in grown.status().plans] == [(1, 9)]
@@ -31,7 +31,7 @@ def test_a_join_is_proposed_once_and_nothing_moves(grown):
 
 def test_a_cancelled_proposal_is_not_made_again(grown):
     grown.order(admin.SteerPlan(1, "cancel"))
-    grown.survey(after_s=60)
+    grown.poll(after_s=60)
     assert grown.plans() == [("cancelled", "d has joined")]
 
 
@@ -65,7 +65,7 @@ def test_a_dead_target_blocks_its_moves_until_it_returns(grown):
 def test_a_plan_outlives_a_short_outage_but_not_another_plan(grown):
     first, second = grown.plan(), grown.plan()
     grown.close("a")
-    grown.survey(after_s=5)
+    grown.poll(after_s=5)
     assert grown.steer(first, "approve").state == "running"
     grown.serve()
     with pytest.raises(ConditionFailed, match=r"stale: partition \d+ of t is on .*, not a, b, c"):
@@ -75,9 +75,9 @@ def test_a_plan_outlives_a_short_outage_but_not_another_plan(grown):
 def test_a_dead_node_is_replaced_only_after_the_grace_period():
     cluster = Cluster("abcd")
     cluster.close("d")
-    cluster.survey(after_s=SETTINGS.dead_after_s - 5)
+    cluster.poll(after_s=SETTINGS.dead_after_s - 5)
     assert cluster.plans() == []
-    cluster.survey(after_s=10)
+    cluster.poll(after_s=10)
     assert cluster.plans() == [("proposed", "d has stayed down")]
     assert "rebalance approve 1" in next(p.advice for p in cluster.status().problems if p.table)
     cluster.attach("d")
@@ -90,7 +90,7 @@ def test_a_partition_with_no_copy_left_holds_no_plan_up():
     cluster.create("kept", token="1")
     cluster.close("c")
     cluster.attach("c2", name="c")
-    cluster.survey()
+    cluster.poll()
     cluster.order(admin.SteerPlan(1, "approve"))
     cluster.serve()
     assert cluster.plans() == [("done", "c came back without its data")]
@@ -100,23 +100,23 @@ def test_a_partition_with_no_copy_left_holds_no_plan_up():
 def test_low_disk_and_uneven_growth_are_proposed():
     cluster = Cluster("abcd")
     cluster.free = {"a": 1_000}
-    cluster.survey()
+    cluster.poll()
     assert cluster.plans() == [("proposed", "a is low on disk")]
     cluster = Cluster("abcdef", partitions=24)
     cluster.usage = lambda p: {"bytes": 10**8 if "a" in p.replicas else 10**6}
-    cluster.survey()
+    cluster.poll()
     assert cluster.plans() == [("proposed", "growth has left the nodes uneven")]
 
 
 def test_the_auto_policy_waits_and_does_nothing_in_a_storm(grown):
     grown.order(admin.SetPolicy("auto"))
-    grown.survey(after_s=SETTINGS.approve_after_s - 5)
+    grown.poll(after_s=SETTINGS.approve_after_s - 5)
     grown.close("a")
     grown.close("b")
-    grown.survey(after_s=20)
+    grown.poll(after_s=20)
     assert grown.plans() == [("proposed", "d has joined")]
     grown.attach("a")
-    grown.survey()
+    grown.poll()
     assert grown.order(admin.GetPlan(1)).approved_by == "the auto policy"
 
 
@@ -129,7 +129,7 @@ def test_a_drain_takes_account_of_new_tables():
     cluster.steer(cluster.plan(drain=("d",)), "approve")
     cluster.create("during", token="2")
     cluster.serve()
-    cluster.survey()
+    cluster.poll()
     assert cluster.states()["d"] == "retired"
     assert not any("d" in p.replicas for p in cluster.map.partitions.values())
 
@@ -192,15 +192,15 @@ def test_sustained_load_splits_and_only_such_splits_merge_again():
     cluster = Cluster(schema=RANGED)
     cluster.split(0)
     cluster.usage = lambda p: {"bytes": 1_000, "reads_per_s": 5_000 if p.start else 0}
-    assert cluster.survey() == []
-    (question,) = cluster.survey(after_s=11)
+    assert cluster.poll() == []
+    (question,) = cluster.poll(after_s=11)
     cluster.core.take_boundary(question, RANGED.prefix([5]))
     cluster.serve()
     assert sorted(p.primary for p in cluster.partitions()) == ["a", "b", "c"]
 
     cluster.usage = lambda p: {"bytes": 1_000}
     for seconds, partitions in [(0, 3), (SETTINGS.merge_after_s - 5, 3), (10, 2), (0, 2), (60, 2)]:
-        cluster.survey(after_s=seconds)
+        cluster.poll(after_s=seconds)
         cluster.serve()
         assert len(cluster.partitions()) == partitions
     assert cluster.partitions()[1].start == RANGED.prefix([0])
@@ -236,7 +236,7 @@ def test_failover_goes_on_while_a_plan_is_designed():
     cluster.settle()
     cluster.close("a")
     cluster.attach("e")
-    cluster.survey()
+    cluster.poll()
     assert "a" not in {p.primary for p in cluster.partitions()}
     assert cluster.answers == {}
 
@@ -277,12 +277,12 @@ def test_the_auto_policy_approves_nothing_that_a_merge_is_about_to_upset():
     cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
     cluster.order(admin.SetPolicy("auto"))
     cluster.attach("d")
-    cluster.survey()
+    cluster.poll()
     cluster.run(SETTINGS.approve_after_s + 1)
     moved = cluster.order(admin.GetPlan(1)).moves[0].partition
     cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
     cluster.settle()
-    cluster.survey()
+    cluster.poll()
     cluster.serve()
     assert cluster.plans()[0] == ("stale", "d has joined")
 
@@ -290,7 +290,7 @@ def test_the_auto_policy_approves_nothing_that_a_merge_is_about_to_upset():
 def test_an_approval_waits_for_a_merge_and_is_refused_if_that_upset_the_plan():
     cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
     cluster.attach("d")
-    cluster.survey()
+    cluster.poll()
     moved = cluster.order(admin.GetPlan(1)).moves[0].partition
     cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
     cluster.settle()
@@ -312,7 +312,7 @@ def test_a_cancelled_change_of_copies_is_followed_by_a_proposal_to_restore_them(
     while all(len(p.replicas) == 3 for p in cluster.partitions()):
         cluster.step()
     cluster.steer(plan, "cancel")
-    cluster.survey()
+    cluster.poll()
     assert cluster.plans()[1] == ("proposed", "table t has the wrong number of copies")
     cluster.order(admin.SteerPlan(2, "approve"))
     cluster.serve()

@@ -138,14 +138,14 @@ class Machines(Cluster):
     def __init__(self, ids=NINE):
         super().__init__(ids, partitions=18)
         self.boot(*ids)
-        self.survey()
+        self.poll()
 
     def boot(self, *ids, boot=1):
         for id in ids:
             self.attach(id, host=f"{id[0]}-{boot}")
 
     def warnings(self):
-        self.survey()
+        self.poll()
         return [p.cause for p in self.status().problems if "share a host" in p.cause]
 
     def groups(self, name="t"):
@@ -154,7 +154,7 @@ class Machines(Cluster):
     def run_plan(self, id):
         self.order(admin.SteerPlan(id, "approve"))
         self.serve()
-        self.survey()
+        self.poll()
 
 
 def test_a_crowded_cluster_is_warned_of_and_cured():
@@ -214,10 +214,10 @@ def test_a_table_made_while_a_host_is_away_is_spread_once_all_its_nodes_are_back
         cluster.close(id)
     cluster.create("u", token="u")
     for id in ("c0", "c1", "c2"):
-        cluster.survey()
+        cluster.poll()
         assert len(cluster.plans()) == 1
         cluster.boot(id, boot=2)
-    cluster.survey()
+    cluster.poll()
     assert cluster.plans()[1:] == [("proposed", CROWDED)]
 
 
@@ -225,7 +225,7 @@ def test_a_dead_nodes_copies_stay_on_its_host():
     cluster = Machines()
     cluster.run_plan(1)
     cluster.close("a0")
-    cluster.survey(after_s=Settings().dead_after_s + 1)
+    cluster.poll(after_s=Settings().dead_after_s + 1)
     assert {move.target for move in cluster.order(admin.GetPlan(2)).moves} == {"a1", "a2"}
 
 
@@ -235,10 +235,10 @@ def test_hosts_of_unequal_size_are_not_taken_for_uneven_growth():
     cluster.order(admin.DropTable(cluster.map.table("t").id))
     cluster.create(partitions=200, token="again")
     cluster.usage = lambda p: {"bytes": 115 * 10**5 if "a0" in p.replicas else 10**7}
-    cluster.survey()
+    cluster.poll()
     assert len(cluster.plans()) == 1
     cluster.usage = lambda p: {"bytes": 2 * 10**7 if "a0" in p.replicas else 10**7}
-    cluster.survey(after_s=31)
+    cluster.poll(after_s=31)
     assert cluster.plans()[1:] == [("proposed", "growth has left the nodes uneven")]
 
 
@@ -246,7 +246,7 @@ def test_indexes_new_keys_and_recovered_partitions_are_spread():
     cluster = Machines()
     lost = cluster.partitions()[0]
     assert hosts_of([lost.replicas]) == {1}
-    cluster.order(admin.Refound(lost.id, lost.primary, lost.in_sync, 0))
+    cluster.order(admin.UnsafeRecover(lost.id, lost.primary, lost.in_sync, 0))
     assert hosts_of(cluster.groups()[:1]) == {3}
     cluster.create("u", token="u")
     key = Schema.parse(hash="other:str")

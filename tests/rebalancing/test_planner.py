@@ -5,7 +5,7 @@ import pytest
 from msgspec import structs
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_router.controller.planner import Census, Disk, Goal, Usage, design
+from shardkv_router.controller.planner import ClusterModel, DiskSpace, Goal, Usage, design
 from tests.rebalancing.layouts import after, census, nodes
 
 GB = 10**9
@@ -70,7 +70,7 @@ def test_many_small_tables_are_spread_too():
         (structs.replace(table, id=i, layout=i), [structs.replace(partition, id=i, layout=i)])
         for i in range(20)
     ]
-    _, forecast = design(Census(nodes=nodes(4), tables=tables), Goal())
+    _, forecast = design(ClusterModel(nodes=nodes(4), tables=tables), Goal())
     assert (shares(forecast, "replicas"), shares(forecast, "primaries")) == ([15] * 4, [5] * 4)
 
 
@@ -84,7 +84,7 @@ def test_by_load_parts_busy_partitions_that_are_even_by_size():
 
 def test_a_full_disk_gets_nothing_and_a_low_one_is_relieved():
     before = census(nodes(4), nodes(5), lambda: Usage(GB), partitions=16)
-    disks = {"n004": Disk(100 * GB, 0, GB), "n000": Disk(100 * GB, 12 * GB, 2 * GB)}
+    disks = {"n004": DiskSpace(100 * GB, 0, GB), "n000": DiskSpace(100 * GB, 12 * GB, 2 * GB)}
     steps, _ = design(replace(before, disks=disks), Goal())
     assert {move.source for move in moves(steps)} == {"n000"}
     assert "n004" not in {move.target for move in moves(steps)}
@@ -93,7 +93,7 @@ def test_a_full_disk_gets_nothing_and_a_low_one_is_relieved():
 def test_a_drain_is_refused_without_the_nodes_or_the_room():
     with pytest.raises(InvalidRequest, match="needs 3 nodes for its copies, and there would be 2"):
         design(census(nodes(3), nodes(3), partitions=4), Goal(drain=("n000",)))
-    before = replace(census(nodes(3), nodes(4), partitions=4), disks={"n003": Disk(GB, 0, 1)})
+    before = replace(census(nodes(3), nodes(4), partitions=4), disks={"n003": DiskSpace(GB, 0, 1)})
     with pytest.raises(InvalidRequest, match="no node has room"):
         design(before, Goal(drain=("n000",)))
 

@@ -15,7 +15,7 @@ from shardkv_net.credentials import PLAIN
 from shardkv_proto import access, admin
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_router.controller.catalog import tokens
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 from shardkv_router.daemon import RouterOptions, check_zookeeper
 from shardkv_server.core.storage.store import Damaged
 from tests.cli.running import Shell
@@ -119,7 +119,7 @@ def test_token_records_are_bounded_and_seeds_never_forgotten(monkeypatch):
     known = ClusterMap()
 
     def order(command):
-        tokens.follow(command, known, draft := Draft())
+        tokens.follow(command, known, draft := Edit())
         known.apply(known.revision + 1, draft.changes)
 
     def create(name):

@@ -72,7 +72,7 @@ class SimulatedController(Process):
         self._writing = False
         self._askers = {}
         self.later(0, self._tick)
-        self.later(0, self._survey)
+        self.later(0, self._poll)
         steady = SteadyClock(self.clock)
         keep_time(self, steady, lambda: steady.reading("sim", self.name), lambda: self)
 
@@ -123,7 +123,7 @@ class SimulatedController(Process):
         self.core.set_time(datetime.fromtimestamp(self.world.now, UTC))
         self.later(TICK_S, self._tick)
 
-    def _survey(self):
+    def _poll(self):
         nodes = [node for node in self.cluster.nodes if self._reaches(node)]
         self.later(self.world.latency(), self._take_reports, {n.id: _report(n.core) for n in nodes})
 
@@ -135,8 +135,8 @@ class SimulatedController(Process):
                 with suppress(Unavailable):
                     boundary = _result(survey.find_split(replica, question)).boundary
                     self.later(self.world.latency(), self.core.take_boundary, question, boundary)
-        self.core.end_survey()
-        self.later(self.core.survey_interval_s, self._survey)
+        self.core.end_poll()
+        self.later(self.core.poll_interval_s, self._poll)
 
     def _reaches(self, node):
         return node.running and (node.name, ROUTERS) not in self.world.cuts

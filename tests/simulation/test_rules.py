@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.control import Sealed
 from shardkv_router.controller.partitions.leadership import Leadership
-from shardkv_router.controller.partitions.split_merge import Reshaper
+from shardkv_router.controller.partitions.split_merge import SplitMerge
 from shardkv_server.core.context import InvariantError
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
@@ -183,7 +183,7 @@ def test_a_check_fails_if_a_split_does_not_wait_for_its_seal(monkeypatch):
         self._petitions |= {id: Sealed(id, 0, 0, 0) for id in job.parents}
         return True
 
-    monkeypatch.setattr(Reshaper, "_is_sealed", take_any_entry)
+    monkeypatch.setattr(SplitMerge, "_is_sealed", take_any_entry)
     with pytest.raises((SimulationFailure, InvariantError), match=r"^(?!no progress)"):
         for seed in range(SEEDS_MAX):
             run(seed)

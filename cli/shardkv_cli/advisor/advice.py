@@ -8,9 +8,9 @@ from shardkv_cli.advisor.candidates import is_served_by_prefixes, propose
 from shardkv_cli.advisor.commands import commands
 from shardkv_cli.advisor.model import (
     Advice,
-    Candidate,
+    CandidateKey,
     Clients,
-    Decision,
+    DesignDecision,
     Recommendation,
     Workload,
 )
@@ -47,7 +47,7 @@ def advise(
         _salt(study, candidates),
         *_indexes(best),
         _partitions(study, best),
-        Decision(
+        DesignDecision(
             "route",
             _ROUTES[workload.clients][0],
             _ROUTES[workload.clients][1].format(2 - 1 / study.nodes),
@@ -77,20 +77,20 @@ def advise(
     )
 
 
-def _sharding(study: Study) -> Decision:
+def _sharding(study: Study) -> DesignDecision:
     rate = study.workload.rate_per_s
     need = _size(study.size_bytes) + (f" and {rate:,.0f} requests a second" if rate else "")
     node = f"One node is good for {_size(NODE_BYTES)} and {NODE_RATE_PER_S:,} requests a second"
     if not study.fits_one_machine:
         reason = f"{node}. With three copies, {need} takes {study.nodes_needed} nodes."
-        return Decision("sharding", f"over {study.nodes} nodes", reason)
+        return DesignDecision("sharding", f"over {study.nodes} nodes", reason)
     reason = f"{node}, and this is {need}. Add nodes only to keep copies; the rest is for growth."
     if not study.workload.expected_bytes:
         reason += " If the rows are only a sample, give --expected-size."
-    return Decision("sharding", "do not shard: it fits one machine", reason)
+    return DesignDecision("sharding", "do not shard: it fits one machine", reason)
 
 
-def _key(study: Study, schema: Schema, candidates: list[Candidate]) -> Decision:
+def _key(study: Study, schema: Schema, candidates: list[CandidateKey]) -> DesignDecision:
     best = candidates[0]
     sentences = [
         f"The busiest of {study.nodes} nodes leads {best.data_share:.0%} of the data and takes "
@@ -115,12 +115,12 @@ def _key(study: Study, schema: Schema, candidates: list[Candidate]) -> Decision:
                 f"in front, it would give one node {other.write_share:.0%} of the writes."
             )
             break
-    return Decision(
+    return DesignDecision(
         "key", f"{best.method}: {best.label.removesuffix(', salted')}", " ".join(sentences)
     )
 
 
-def _salt(study: Study, candidates: list[Candidate]) -> Decision:
+def _salt(study: Study, candidates: list[CandidateKey]) -> DesignDecision:
     best = candidates[0]
     if not best.salt:
         reason = "Only the hash keys of a compound table are salted."
@@ -130,10 +130,10 @@ def _salt(study: Study, candidates: list[Candidate]) -> Decision:
                 f"The heaviest hash key has {top:.1%} of the rows. Salt is weighed from "
                 f"{SALT_AT_NODE_SHARES / study.nodes:.0%}, and used only where it evens the load."
             )
-        return Decision("salt", "none", reason)
+        return DesignDecision("salt", "none", reason)
     plain = next(c for c in candidates if c.label == best.label.removesuffix(", salted"))
     keys = [(", ".join(map(str, salt.key)), salt) for salt in best.salt]
-    return Decision(
+    return DesignDecision(
         "salt",
         "; ".join(f"{key} over {salt.buckets} buckets" for key, salt in keys),
         " ".join(f"{key} has {salt.share:.0%} of the rows or writes." for key, salt in keys)
@@ -146,37 +146,41 @@ def _top_share(study: Study, names: list[str]) -> float:
     return max(Counter(study.keys(study.data, names)).values()) / len(study.data.picks)
 
 
-def _indexes(best: Candidate) -> Iterator[Decision]:
+def _indexes(best: CandidateKey) -> Iterator[DesignDecision]:
     for index in best.indexes:
         place = f"global by {index.by}" if index.by else "local"
-        yield Decision("index", f"{','.join(index.on)}: {place}", f"{index.reason}.")
+        yield DesignDecision("index", f"{','.join(index.on)}: {place}", f"{index.reason}.")
     if not best.indexes:
-        yield Decision("index", "none", "The key serves every access pattern that was given.")
+        yield DesignDecision("index", "none", "The key serves every access pattern that was given.")
 
 
-def _partitions(study: Study, best: Candidate) -> Decision:
+def _partitions(study: Study, best: CandidateKey) -> DesignDecision:
     plan, size = best.partitions, _size(study.size_bytes)
     each = f"At {size}, each holds {_size(study.size_bytes // plan.count)}."
     if plan.policy == "fixed":
         reason = "The size and the nodes are known and the hash is even, so nothing need split."
-        return Decision("partitions", f"fixed: {plan.count:,}", f"{reason} {each}")
+        return DesignDecision("partitions", f"fixed: {plan.count:,}", f"{reason} {each}")
     if plan.policy == "proportional":
         reason = f"The count follows the nodes as you add them: {plan.count:,} on {study.nodes}."
-        return Decision("partitions", f"proportional: {plan.per_node} a node", f"{reason} {each}")
+        return DesignDecision(
+            "partitions", f"proportional: {plan.per_node} a node", f"{reason} {each}"
+        )
     if best.range:
         reason = "Ranges fill unevenly, so they must split. The first boundaries cut the sample."
     elif study.workload.expected_bytes and not study.fits_one_machine:
         reason = "Splits can give the heavy hash keys partitions of their own."
     else:
         reason = "They need no tuning, and split if the table grows."
-    return Decision(
+    return DesignDecision(
         "partitions",
         f"dynamic: {plan.initial:,} at first, split at {_size(plan.split_bytes or 0)}",
         f"{reason} At {size} there will be about {plan.count:,}.",
     )
 
 
-def _warnings(study: Study, schema: Schema, best: Candidate, live: Table | None) -> Iterator[str]:
+def _warnings(
+    study: Study, schema: Schema, best: CandidateKey, live: Table | None
+) -> Iterator[str]:
     workload = study.workload
     if study.fits_one_machine:
         what = "" if workload.expected_bytes else ", unless there is more (give --expected-size)"

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from shardkv_cli.advisor.model import Candidate, Partitions, Plain
+from shardkv_cli.advisor.model import CandidateKey, Partitions, Plain
 from shardkv_cli.advisor.study import COPIES, Study
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
 from shardkv_proto.records import Table
@@ -13,7 +13,7 @@ from shardkv_proto.shell import command_line, key_options, plain
 from shardkv_router.controller.catalog.tables import SPLIT_BYTES_DEFAULT
 
 
-def commands(study: Study, schema: Schema, design: Candidate, live: Table | None) -> list[str]:
+def commands(study: Study, schema: Schema, design: CandidateKey, live: Table | None) -> list[str]:
     table, lines = study.workload.table, []
     options = [*key_options(schema), *_partition_options(design.partitions)]
     if live is None:

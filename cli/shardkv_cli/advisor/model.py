@@ -112,7 +112,7 @@ class Reach(Struct, frozen=True):
     partitions: float  # For one request, on average.
 
 
-class Candidate(Struct, frozen=True, kw_only=True):
+class CandidateKey(Struct, frozen=True, kw_only=True):
     """A design, and how the sample fared in it. Shares are those of the nodes as primaries."""
 
     label: str
@@ -134,7 +134,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     cost: float  # Lower is better.
 
 
-class Decision(Struct, frozen=True):
+class DesignDecision(Struct, frozen=True):
     topic: str
     choice: str
     reason: str
@@ -150,7 +150,7 @@ class Recommendation(Struct, frozen=True, kw_only=True):
     partitions: Partitions
     route: Literal["direct", "router", "any"]
     indexes: list[IndexAdvice]
-    decisions: list[Decision]
+    decisions: list[DesignDecision]
     commands: list[str]
 
 
@@ -160,6 +160,6 @@ class Advice(Struct, frozen=True, kw_only=True):
     size_bytes: int
     nodes: int
     recommendation: Recommendation
-    candidates: list[Candidate]  # The recommended one is first.
+    candidates: list[CandidateKey]  # The recommended one is first.
     columns: list[ColumnProfile]
     warnings: list[str]

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from shardkv_cli.advisor.candidates import index_for, is_served_by_key, is_served_by_prefixes
-from shardkv_cli.advisor.model import Candidate, IndexAdvice, Pattern, Reach, Salt
+from shardkv_cli.advisor.model import CandidateKey, IndexAdvice, Pattern, Reach, Salt
 from shardkv_cli.advisor.partitioning import lay_out
 from shardkv_cli.advisor.sample import Sample
 from shardkv_cli.advisor.study import MEASURES, Study
@@ -33,7 +33,7 @@ _SALT_ROWS_MIN = 50
 Key = tuple[Any, ...]
 
 
-def replay(study: Study, schema: Schema) -> Iterator[Candidate]:
+def replay(study: Study, schema: Schema) -> Iterator[CandidateKey]:
     """The design as it is, and salted if it has heavy hash keys."""
     heavy = _heavy_keys(study, schema) if schema.method == "compound" else {}
     yield _Replay(study, schema, {}, skewed=bool(heavy)).candidate()
@@ -79,7 +79,7 @@ class _Replay:
         positions = map(schema.position, self._study.keys(sample, schema.names))
         return [numbers[layout.at(salted(salts, position)).id] for position in positions]
 
-    def candidate(self) -> Candidate:
+    def candidate(self) -> CandidateKey:
         study, schema, count = self._study, self._schema, len(self._primaries)
         sizes = study.data.picked_sizes()
         node_shares = self._by_node(self._stored, sizes)
@@ -90,7 +90,7 @@ class _Replay:
         weights = [pattern.weight for pattern in study.workload.patterns]
         trips = fmean([each for *_, each in served], weights) if served else 1
         overwritten, ordered = study.overwritten(schema.names), schema.names[len(schema.hashed) :]
-        return Candidate(
+        return CandidateKey(
             label=" ".join(key_options(schema)) + ", salted" * bool(self._salts),
             method=schema.method,
             hash=schema.names[: len(schema.hashed)],

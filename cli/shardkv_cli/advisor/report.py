@@ -6,7 +6,7 @@ The page is built as a tree, so whatever the rows held can only ever be text.
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from shardkv_cli.advisor.model import Advice, Candidate, ColumnProfile
+from shardkv_cli.advisor.model import Advice, CandidateKey, ColumnProfile
 
 _COLOURS = ("#2563a8", "#e08a2b", "#3d9970", "#a4569e", "#c9484d", "#5fb3c9", "#8a7a4a", "#8894a4")
 _VALUE_CHARACTERS_MAX = 32
@@ -53,7 +53,7 @@ def render(advice: Advice) -> str:
         _tag("p", f"From {advice.rows:,} rows, replayed on {advice.nodes} nodes.", class_="quiet"),
         *([_tag("ul", *warnings, class_="warnings")] if warnings else []),
         _tag("h2", "Recommendation"),
-        _table(["Decision", "Choice", "Why"], decisions),
+        _table(["DesignDecision", "Choice", "Why"], decisions),
         _tag("pre", "\n".join(chosen.commands) or "The table has this design already."),
         _tag("h2", "Candidates"),
         _tag(
@@ -76,7 +76,7 @@ def render(advice: Advice) -> str:
     return f"<!doctype html>\n{page}\n"
 
 
-def _card(candidate: Candidate, best: bool) -> Element:
+def _card(candidate: CandidateKey, best: bool) -> Element:
     if best:
         verdict = _tag("p", f"Recommended, at a cost of {candidate.cost:.2f}", class_="good")
     elif candidate.unique:
@@ -102,7 +102,7 @@ def _card(candidate: Candidate, best: bool) -> Element:
     )
 
 
-def _chart(candidate: Candidate) -> Element:
+def _chart(candidate: CandidateKey) -> Element:
     """A stacked bar for each window of time, and one apart for the data."""
     width = 210 / len(candidate.windows)
     bars = [(32 + n * width, width - 1, shares) for n, shares in enumerate(candidate.windows)]

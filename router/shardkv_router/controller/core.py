@@ -34,11 +34,11 @@ from shardkv_proto.admin import (
     LayoutCommand,
     ListTokens,
     Outlook,
-    Refound,
     Revision,
     RevokeToken,
     SetClock,
     TokenCommand,
+    UnsafeRecover,
 )
 from shardkv_proto.clock import Reading, TimeAnswer
 from shardkv_proto.clustermap import ClusterMap
@@ -58,21 +58,21 @@ from shardkv_proto.records import (
 )
 from shardkv_router.controller.catalog import restoring, tables, tokens
 from shardkv_router.controller.catalog.indexing import Indexer
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.clock import ClusterClock
-from shardkv_router.controller.members.liveness import Refusal, Roster
+from shardkv_router.controller.members.liveness import Liveness, Refusal
 from shardkv_router.controller.partitions import unsafe_recovery
 from shardkv_router.controller.partitions.leadership import Leadership
-from shardkv_router.controller.plans.proposals import Aside, at_once
-from shardkv_router.controller.rebalancer import Rebalancer, check_order
+from shardkv_router.controller.plans.proposals import RunInBackground, run_inline
+from shardkv_router.controller.rebalancer import Rebalancer, check_command
 from shardkv_router.controller.settings import Settings
 
-ORDERS_MAX = 1_000
+COMMANDS_MAX = 1_000
 _IDS_KEY = "ids"
 
-_Change: TypeAlias = (
+_OtherCommand: TypeAlias = (
     FinishRestore
-    | Refound
+    | UnsafeRecover
     | CreateTable
     | DropTable
     | CreateIndex
@@ -81,8 +81,8 @@ _Change: TypeAlias = (
     | TokenCommand
     | ClockCommand
 )
-Order: TypeAlias = GetRevision | _Change
-Outcome: TypeAlias = object  # The order's answer, or an `Error`.
+ControllerCommand: TypeAlias = GetRevision | _OtherCommand
+_Answer: TypeAlias = object  # The order's answer, or an `Error`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,7 +92,7 @@ class Decision:
     revision: int  # That it was decided on. Changes make the next one.
     changes: dict[str, bytes]  # Empty bytes delete a record.
     reasons: dict[str, str]  # For each change. Empty for one that is not worth telling of.
-    answers: dict[int, Outcome]  # By ticket; true once the write has succeeded.
+    answers: dict[int, _Answer]  # By ticket; true once the write has succeeded.
 
 
 class _Ids(msgspec.Struct, frozen=True):
@@ -109,21 +109,21 @@ class Controller:
         records: Mapping[str, bytes],
         now: float,
         settings: Settings | None = None,
-        aside: Aside = at_once,
+        background: RunInBackground = run_inline,
     ) -> None:
-        """Plans are designed by `aside`, whose driver calls `decide` again once one is done."""
+        """`background` designs plans. The driver calls `decide` again when one is done."""
         self.map = ClusterMap()
-        self._roster = Roster(self.map, now)
-        self._clock = ClusterClock(self.map, self._roster, now)
-        self._leadership = Leadership(self.map, self._roster)
+        self._liveness = Liveness(self.map, now)
+        self._clock = ClusterClock(self.map, self._liveness, now)
+        self._leadership = Leadership(self.map, self._liveness)
         self._rebalancer = Rebalancer(
-            self.map, self._roster, settings or Settings(), self._draw_ids, aside
+            self.map, self._liveness, settings or Settings(), self._draw_ids, background
         )
         self._indexer = Indexer(self.map, self._draw_ids)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
-        self._orders: dict[int, Order] = {}
+        self._commands: dict[int, ControllerCommand] = {}
         self._tickets = 0
         self._staging: tables.Blueprint | None = None  # For the first order in line.
         self._unreviewed: set[int] = set()
@@ -135,29 +135,29 @@ class Controller:
 
     def heartbeat(self, stream: int, beat: Heartbeat) -> Refusal | None:
         """A node's later streams must have higher numbers."""
-        member = self._roster.members.get(beat.node.id)
+        member = self._liveness.members.get(beat.node.id)
         old_host = member.node.host if member else beat.node.host
-        if refusal := self._roster.hear(stream, beat):
+        if refusal := self._liveness.hear(stream, beat):
             return refusal
         if old_host != beat.node.host:
             self._clock.follow_reboot(old_host, beat.node)
-        for petition in beat.petitions:
-            if isinstance(petition, Sealed):
-                self._rebalancer.reshaper.petition(beat.node.id, petition)
-            elif isinstance(petition, Copied):
-                self._rebalancer.succession.petition(petition)
-            elif isinstance(petition, Built):
-                self._indexer.petition(petition)
-            elif self._leadership.petition(beat.node.id, petition):
-                self._unreviewed.add(petition.partition)
+        for request in beat.petitions:
+            if isinstance(request, Sealed):
+                self._rebalancer.split_merge.hear(beat.node.id, request)
+            elif isinstance(request, Copied):
+                self._rebalancer.rekeys.hear(request)
+            elif isinstance(request, Built):
+                self._indexer.hear(request)
+            elif self._leadership.hear(beat.node.id, request):
+                self._unreviewed.add(request.partition)
         return None
 
     def closed(self, node: StorageId, stream: int, now: float) -> None:
-        self._roster.closed(node, stream, now)
+        self._liveness.closed(node, stream, now)
 
     def tick(self, now: float) -> None:
         """Due every `TICK_S`, with elapsed seconds, suspension included."""
-        self._roster.tick(now)
+        self._liveness.tick(now)
         self._clock.tick(now)
         self._unreviewed.update(self._leadership.due())
 
@@ -169,9 +169,9 @@ class Controller:
         self._rebalancer.now = self._clock.steady_date(time_of_day)
 
     @property
-    def survey_interval_s(self) -> float:
-        """A survey is `take_reports`, then `take_boundary` for its questions, then `end_survey`."""
-        return self._rebalancer.survey_interval_s
+    def poll_interval_s(self) -> float:
+        """A survey is `take_reports`, then `take_boundary` for its questions, then `end_poll`."""
+        return self._rebalancer.poll_interval_s
 
     def take_reports(
         self, reports: Mapping[StorageId, NodeReport]
@@ -183,19 +183,19 @@ class Controller:
     def take_boundary(self, question: FindSplit, boundary: bytes | None) -> None:
         self._rebalancer.sizing.answered(question, boundary)
 
-    def end_survey(self) -> None:
-        self._rebalancer.end_survey()
+    def end_poll(self) -> None:
+        self._rebalancer.end_poll()
 
-    def submit(self, order: Order) -> int:
+    def submit(self, command: ControllerCommand) -> int:
         """Returns the ticket that a later decision will answer. Raises for a malformed order."""
-        if isinstance(order, CreateTable):
-            tables.check_request(order)
-        elif isinstance(order, LayoutCommand):
-            check_order(order)
-        if len(self._orders) >= ORDERS_MAX:
-            raise Unavailable(f"the controller has {ORDERS_MAX:,} commands waiting already")
+        if isinstance(command, CreateTable):
+            tables.check_request(command)
+        elif isinstance(command, LayoutCommand):
+            check_command(command)
+        if len(self._commands) >= COMMANDS_MAX:
+            raise Unavailable(f"the controller has {COMMANDS_MAX:,} commands waiting already")
         self._tickets += 1
-        self._orders[self._tickets] = order
+        self._commands[self._tickets] = command
         return self._tickets
 
     def reload(self, revision: int, records: Mapping[str, bytes]) -> None:
@@ -207,33 +207,33 @@ class Controller:
             if key not in public and data != self._private.get(key)
         }
         self._learn(revision, self.map.changes_to(public) | private)
-        self._roster.changed = True
+        self._liveness.changed = True
 
     def committed(self, decision: Decision) -> None:
         if decision.changes:
             self._learn(decision.revision + 1, decision.changes)
         for ticket in decision.answers:
-            del self._orders[ticket]
+            del self._commands[ticket]
 
     def decide(self) -> Decision | None:
-        draft = Draft()
-        self._record_cluster(draft)
-        self._record_nodes(draft)
-        self._review_partitions(draft)
-        if not draft.changes:
-            self._rebalancer.reshaper.advance(draft)  # Sealed partitions serve nobody meanwhile.
-        if not draft.changes:
-            self._clock.advance(draft)
-        answers = self._follow_orders(draft)
-        if not draft.changes:
-            self._indexer.advance(draft)
-        self._rebalancer.advance(draft)
-        if not draft.changes and not answers:
+        edit = Edit()
+        self._record_cluster(edit)
+        self._record_nodes(edit)
+        self._review_partitions(edit)
+        if not edit.changes:
+            self._rebalancer.split_merge.advance(edit)  # Sealed partitions serve nobody meanwhile.
+        if not edit.changes:
+            self._clock.advance(edit)
+        answers = self._execute_commands(edit)
+        if not edit.changes:
+            self._indexer.advance(edit)
+        self._rebalancer.advance(edit)
+        if not edit.changes and not answers:
             return None
         return Decision(
             revision=self.map.revision,
-            changes=draft.changes,
-            reasons=draft.reasons,
+            changes=edit.changes,
+            reasons=edit.reasons,
             answers=answers,
         )
 
@@ -243,13 +243,13 @@ class Controller:
         public = {key: data for key, data in sorted(changes.items()) if is_map_key(key)}
         if private := {key: data for key, data in changes.items() if key not in public}:
             self._private = {key: data for key, data in (self._private | private).items() if data}
-            self._rebalancer.archive.learn(private)
+            self._rebalancer.registry.learn(private)
         for record in self.map.apply(revision, public):
             if isinstance(record, Partition):
-                self._rebalancer.reshaper.learn(record.id)
+                self._rebalancer.split_merge.learn(record.id)
             match record:
                 case Node() if record.id in self.map.nodes:
-                    self._roster.learn(self.map.nodes[record.id])
+                    self._liveness.learn(self.map.nodes[record.id])
                 case Table():
                     self._unreviewed.update(self.map.partitions)
                 case Partition() if record.id in self.map.partitions:
@@ -259,104 +259,106 @@ class Controller:
         if self._staging and self.map.layout(self._staging.table.layout):
             self._staging = None
 
-    def _record_cluster(self, draft: Draft) -> None:
+    def _record_cluster(self, edit: Edit) -> None:
         wanted, recorded = self._description, self.map.cluster
         if wanted and not recorded:
-            draft.put(wanted, "a new cluster")
+            edit.put(wanted, "a new cluster")
         elif wanted and recorded:
             wanted = replace(wanted, id=recorded.id, steps=recorded.steps)
             if wanted != recorded:
                 addresses = ", ".join(router.address for router in wanted.routers)
-                draft.put(wanted, f"the routers are {addresses}")
+                edit.put(wanted, f"the routers are {addresses}")
 
-    def _record_nodes(self, draft: Draft) -> None:
-        if self._roster.changed:
+    def _record_nodes(self, edit: Edit) -> None:
+        if self._liveness.changed:
             self._unreviewed.update(self.map.partitions)
-        elif not self._roster.advanced:
+        elif not self._liveness.advanced:
             return
-        for _, member in sorted(self._roster.members.items()):
+        for _, member in sorted(self._liveness.members.items()):
             node = member.node
-            if draft.full:
+            if edit.full:
                 return
             if node.differs_from(recorded := self.map.nodes.get(node.id)):
-                draft.put(node, f"{node.name} is {node.state}{', but slow' * node.slow}")
+                edit.put(node, f"{node.name} is {node.state}{', but slow' * node.slow}")
             elif node != recorded:
-                draft.put(node, "")
-        self._roster.changed = self._roster.advanced = False
+                edit.put(node, "")
+        self._liveness.changed = self._liveness.advanced = False
 
-    def _review_partitions(self, draft: Draft) -> None:
+    def _review_partitions(self, edit: Edit) -> None:
         self._leadership.begin_write()
         staged = self._staging.table.layout if self._staging else None
         partitions = [p for p in map(self.map.partitions.get, sorted(self._unreviewed)) if p]
         partitions.sort(key=lambda p: self.map.table_of(p) is None)  # Leftovers can wait.
         self._unreviewed = set()
         for partition in partitions:
-            if draft.full:
+            if edit.full:
                 self._unreviewed.add(partition.id)
             elif self.map.table_of(partition):
                 if change := self._leadership.review(partition):
-                    draft.put(*change)
+                    edit.put(*change)
             elif partition.layout != staged:
-                draft.delete(partition, "no table has this partition")
+                edit.delete(partition, "no table has this partition")
 
-    def _follow_orders(self, draft: Draft) -> dict[int, Outcome]:
+    def _execute_commands(self, edit: Edit) -> dict[int, _Answer]:
         """Work on the first order that can go on. Questions that wait together share an answer."""
-        if draft.full or _IDS_KEY in draft.changes:
+        if edit.full or _IDS_KEY in edit.changes:
             return {}
-        for ticket, order in self._orders.items():
-            if isinstance(order, GetRevision):
-                asking = (t for t, other in self._orders.items() if isinstance(other, GetRevision))
+        for ticket, command in self._commands.items():
+            if isinstance(command, GetRevision):
+                asking = (
+                    t for t, other in self._commands.items() if isinstance(other, GetRevision)
+                )
                 return dict.fromkeys(asking, Revision(self.map.revision))
             try:
-                outcome = self._follow(order, draft)
+                outcome = self._execute(command, edit)
             except Error as error:
                 outcome = error
             if outcome is not None:
                 return {ticket: outcome}
-            if draft.changes:
+            if edit.changes:
                 break
         return {}
 
-    def _follow(self, order: _Change, draft: Draft) -> Outcome:
+    def _execute(self, command: _OtherCommand, edit: Edit) -> _Answer:
         """An order that changes the map is answered by a later decision, which finds it done."""
-        match order:
+        match command:
             case DropTable():
-                table = self.map.table_with_id(order.table)
+                table = self.map.table_with_id(command.table)
                 if table is None:
                     return Revision(self.map.revision)
-                self._indexer.drop_table(table, draft)
+                self._indexer.drop_table(table, edit)
                 return None
             case CreateTable():
-                table = self.map.tables.get(order.name)
+                table = self.map.tables.get(command.name)
                 if table is None:
-                    self._stage(order, draft)
+                    self._stage(command, edit)
                     return None
                 self._abandon_staging()
-                if table.token != order.token:
-                    raise ConditionFailed(f"table {order.name!r} already exists")
-                count, nodes = len(self.map.partitions_of(table)), len(self._roster.nodes())
+                if table.token != command.token:
+                    raise ConditionFailed(f"table {command.name!r} already exists")
+                count, nodes = len(self.map.partitions_of(table)), len(self._liveness.nodes())
                 return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
             case CreateToken() | RevokeToken() | ListTokens():
-                return tokens.follow(order, self.map, draft)
-            case _ if draft.changes:
+                return tokens.execute(command, self.map, edit)
+            case _ if edit.changes:
                 return None
             case GetClock():
                 return self._clock.info()
             case SetClock():
-                return self._clock.set(order, draft)
+                return self._clock.set(command, edit)
             case FinishRestore():
-                return restoring.finish(order, self.map, draft)
-            case Refound():
+                return restoring.finish(command, self.map, edit)
+            case UnsafeRecover():
                 placeable = self._placeable_nodes()
-                return unsafe_recovery.refound(order, self.map, placeable, self._draw_ids, draft)
+                return unsafe_recovery.recover(command, self.map, placeable, self._draw_ids, edit)
             case CreateIndex():
-                return self._indexer.create(order, self._placeable_nodes(), draft)
+                return self._indexer.create(command, self._placeable_nodes(), edit)
             case DropIndex():
-                return self._indexer.drop(order, draft)
+                return self._indexer.drop(command, edit)
             case _:
-                return self._with_clock(self._rebalancer.follow(order, draft))
+                return self._with_clock(self._rebalancer.execute(command, edit))
 
-    def _with_clock(self, answer: Outcome) -> Outcome:
+    def _with_clock(self, answer: _Answer) -> _Answer:
         match answer:
             case Outlook():
                 problems = [*self._clock.problems(), *answer.problems]
@@ -374,9 +376,9 @@ class Controller:
         return answer
 
     def _placeable_nodes(self) -> list[Node]:
-        return [node for node in self._roster.nodes() if node.id not in self._rebalancer.draining]
+        return [node for node in self._liveness.nodes() if node.id not in self._rebalancer.draining]
 
-    def _stage(self, order: CreateTable, draft: Draft) -> None:
+    def _stage(self, command: CreateTable, edit: Edit) -> None:
         """Write as much of a new table as fits: its ids, its partitions, and its record last."""
         blueprint = self._staging
         if not blueprint or not self._owns_ids(blueprint):
@@ -384,23 +386,23 @@ class Controller:
             if self.map.cluster is None:
                 raise Unavailable("the cluster is still being created")
             nodes, usual = self._placeable_nodes(), self.map.cluster.default_replicas
-            if order.origin:
-                usual = max(min(order.origin.table.replicas, len(nodes)), 1)
-            copies = order.replicas or usual
-            blueprint = tables.design(order, self.map, nodes, copies, self._ids.next)
+            if command.origin:
+                usual = max(min(command.origin.table.replicas, len(nodes)), 1)
+            copies = command.replicas or usual
+            blueprint = tables.design(command, self.map, nodes, copies, self._ids.next)
             self._staging = blueprint
-        reason = f"table {order.name} is created"
-        draft.put_private(_IDS_KEY, _ids_after(blueprint), reason)
+        reason = f"table {command.name} is created"
+        edit.put_private(_IDS_KEY, _ids_after(blueprint), reason)
         for partition in blueprint.partitions:
-            if draft.full:
+            if edit.full:
                 return
             if self.map.partitions.get(partition.id) != partition:
-                draft.put(partition, reason)
-        draft.put(blueprint.table, reason)
+                edit.put(partition, reason)
+        edit.put(blueprint.table, reason)
 
-    def _draw_ids(self, draft: Draft, count: int) -> int:
+    def _draw_ids(self, edit: Edit, count: int) -> int:
         """The first of some new ids. One write can draw only once."""
-        draft.put_private(_IDS_KEY, _Ids(self._ids.next + count), "new partitions need ids")
+        edit.put_private(_IDS_KEY, _Ids(self._ids.next + count), "new partitions need ids")
         return self._ids.next
 
     def _owns_ids(self, blueprint: tables.Blueprint) -> bool:

@@ -10,7 +10,7 @@ _FRAMING_BYTES = 160  # What a store may add to each change: its path, twice, an
 _RECORD_BYTES_MAX = 32_000  # The change that fills a write still goes into it.
 
 
-class Draft:
+class Edit:
     def __init__(self) -> None:
         self.changes: dict[str, bytes] = {}
         self.reasons: dict[str, str] = {}

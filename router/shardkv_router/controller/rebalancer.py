@@ -20,64 +20,64 @@ from shardkv_proto.limits import INT_MAX, REPLICAS_MAX
 from shardkv_proto.plans import RATE_MIN, PlanInfo
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_router.controller.catalog.tables import check_token
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.catalog.tables import check_idempotency_token
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.sizing import Sizing
-from shardkv_router.controller.partitions.split_merge import Reshaper, are_alike
+from shardkv_router.controller.partitions.split_merge import SplitMerge, are_alike
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Goal
-from shardkv_router.controller.plans.proposals import Aside, Proposals
-from shardkv_router.controller.plans.registry import Archive, Plan
-from shardkv_router.controller.plans.runner import Execution
+from shardkv_router.controller.plans.proposals import Proposals, RunInBackground
+from shardkv_router.controller.plans.registry import Plan, PlanRegistry
+from shardkv_router.controller.plans.runner import MoveRunner
 from shardkv_router.controller.plans.views import Views
-from shardkv_router.controller.rekey.planning import draw_up
-from shardkv_router.controller.rekey.runner import Succession
+from shardkv_router.controller.rekey.planning import plan_rekey
+from shardkv_router.controller.rekey.runner import RekeyRunner
 from shardkv_router.controller.settings import Settings
 
-SURVEY_IDLE_S = 2.0
-SURVEY_BUSY_S = 0.4
-_SURVEY_PARTITIONS_PER_S = 1_000  # A larger cluster is asked less often.
+POLL_IDLE_S = 2.0
+POLL_BUSY_S = 0.4
+_POLL_PARTITIONS_PER_S = 1_000  # A larger cluster is asked less often.
 _TEXT_CHARACTERS_MAX = 128
 
-_Evening = admin.MakePlan | admin.AlterTable | admin.MergePartition
-_Request = _Evening | admin.SaltKey | admin.RekeyTable
+_MoveCommand = admin.MakePlan | admin.AlterTable | admin.MergePartition
+_PlanCommand = _MoveCommand | admin.SaltKey | admin.RekeyTable
 
 
 class Rebalancer:
     def __init__(
         self,
         cluster_map: ClusterMap,
-        roster: Roster,
+        liveness: Liveness,
         settings: Settings,
-        draw_ids: Callable[[Draft, int], int],
-        aside: Aside,
+        draw_ids: Callable[[Edit, int], int],
+        background: RunInBackground,
     ) -> None:
         self.now = datetime.fromtimestamp(0, UTC)
-        self.archive = archive = Archive()
-        self.reshaper = reshaper = Reshaper(cluster_map, roster, draw_ids)
+        self.registry = registry = PlanRegistry()
+        self.split_merge = split_merge = SplitMerge(cluster_map, liveness, draw_ids)
         self._statistics = statistics = Statistics(cluster_map)
-        self.sizing = sizing = Sizing(cluster_map, roster, statistics, reshaper, settings)
-        self._execution = Execution(cluster_map, roster, statistics, reshaper, archive)
+        self.sizing = sizing = Sizing(cluster_map, liveness, statistics, split_merge, settings)
+        self._moves = MoveRunner(cluster_map, liveness, statistics, split_merge, registry)
         self._proposals = Proposals(
-            cluster_map, roster, statistics, sizing, archive, settings, aside
+            cluster_map, liveness, statistics, sizing, registry, settings, background
         )
-        self.succession = Succession(cluster_map, roster, statistics, archive, draw_ids)
-        self._views = Views(cluster_map, roster, statistics, reshaper, archive, self.succession)
+        self.rekeys = RekeyRunner(cluster_map, liveness, statistics, registry, draw_ids)
+        self._views = Views(cluster_map, liveness, statistics, split_merge, registry, self.rekeys)
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._executed_at: int | None = None  # The revision at which there was nothing to do.
         self._review_due = False
 
     @property
-    def survey_interval_s(self) -> float:
-        is_busy = self.archive.under_way or self.sizing.questions
-        base_s = SURVEY_BUSY_S if is_busy else SURVEY_IDLE_S
-        return base_s + len(self._map.partitions) / _SURVEY_PARTITIONS_PER_S
+    def poll_interval_s(self) -> float:
+        is_busy = self.registry.under_way or self.sizing.questions
+        base_s = POLL_BUSY_S if is_busy else POLL_IDLE_S
+        return base_s + len(self._map.partitions) / _POLL_PARTITIONS_PER_S
 
     @property
     def draining(self) -> tuple[StorageId, ...]:
-        return plan.drain if (plan := self.archive.under_way) else ()
+        return plan.drain if (plan := self.registry.under_way) else ()
 
     def take_reports(self, reports: Mapping[StorageId, NodeReport]) -> None:
         self._statistics.take(reports)
@@ -85,141 +85,139 @@ class Rebalancer:
         self._views.sample_speed()
         self._executed_at = None
 
-    def end_survey(self) -> None:
+    def end_poll(self) -> None:
         self._review_due = True
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, edit: Edit) -> None:
         """The work that nobody is waiting for."""
-        self._proposals.crowding.inherit()
-        storing = self.archive.advance, self._proposals.advance
+        self._proposals.colocation.inherit()
+        storing = self.registry.advance, self._proposals.advance
         for part in (*storing, self._execute, self._resize, self._review):
-            if not draft.changes:
-                part(draft)
+            if not edit.changes:
+                part(edit)
 
-    def _execute(self, draft: Draft) -> None:
-        self.succession.advance(draft, self.now)
-        plan = self.archive.under_way
-        if (
-            plan
-            and not (plan.redesign or draft.changes)
-            and self._executed_at != self._map.revision
-        ):
-            self._execution.advance(draft, plan, self.now)
-            self._executed_at = None if draft.changes else self._map.revision
+    def _execute(self, edit: Edit) -> None:
+        self.rekeys.advance(edit, self.now)
+        plan = self.registry.under_way
+        if plan and not (plan.rekey or edit.changes) and self._executed_at != self._map.revision:
+            self._moves.advance(edit, plan, self.now)
+            self._executed_at = None if edit.changes else self._map.revision
 
-    def _resize(self, draft: Draft) -> None:
-        self.sizing.advance(draft, lambda partition: bool(self._plans_for(partition)))
+    def _resize(self, edit: Edit) -> None:
+        self.sizing.advance(edit, lambda partition: bool(self._plans_for(partition)))
 
-    def _review(self, draft: Draft) -> None:
+    def _review(self, edit: Edit) -> None:
         # A merge may make a proposal stale, so the auto policy must wait to see it.
-        if self._review_due and not self.reshaper.is_merging:
-            self._proposals.review(draft, self.now)
-            self._review_due = bool(draft.changes)
+        if self._review_due and not self.split_merge.is_merging:
+            self._proposals.review(edit, self.now)
+            self._review_due = bool(edit.changes)
 
     def _plans_for(self, partition: Partition) -> list[Plan]:
         """The open plans that would be upset if it were merged."""
         return [
             plan
-            for plan in self.archive.plans.values()
+            for plan in self.registry.plans.values()
             if not plan.has_ended
             and any(
                 s.layout == partition.layout and s.start < partition.end and partition.start < s.end
-                for s in self.archive.steps(plan)
+                for s in self.registry.steps(plan)
             )
         ]
 
-    def follow(self, order: admin.LayoutCommand, draft: Draft) -> object | None:
+    def execute(self, command: admin.LayoutCommand, edit: Edit) -> object | None:
         """The answer, or None while there is none yet."""
-        match order:
+        match command:
             case admin.GetOutlook():
-                long_dead = list(map(self._roster.name, self._proposals.long_dead()))
+                long_dead = list(map(self._liveness.name, self._proposals.long_dead()))
                 plans = self._views.briefs()
-                self._proposals.review_crowding()
-                crowding = self._proposals.crowding
-                problems, crowded = crowding.problems(plans), crowding.partitions
+                self._proposals.review_colocation()
+                colocation = self._proposals.colocation
+                problems, crowded = colocation.problems(plans), colocation.partitions
                 return admin.Outlook(self._map.revision, plans, long_dead, problems, crowded)
             case admin.MakePlan() | admin.AlterTable() | admin.SaltKey() | admin.RekeyTable():
-                plan = self._plan(order, draft)
+                plan = self._plan(command, edit)
                 return self._views.info(plan) if plan else None
             case admin.SteerPlan():
-                return self._steer(order, draft)
+                return self._steer(command, edit)
             case admin.GetPlan():
-                infos = self._infos([self.archive.find(order.plan)], draft)
+                infos = self._infos([self.registry.find(command.plan)], edit)
                 return infos[0] if infos else None
             case admin.ListPlans():
-                return self._infos(list(self.archive.plans.values()), draft)
+                return self._infos(list(self.registry.plans.values()), edit)
             case admin.SetPolicy():
-                if order.policy in (None, self.archive.policy):
-                    return admin.PolicyInfo(self.archive.policy)
-                self.archive.put_policy(draft, order.policy or "manual")
+                if command.policy in (None, self.registry.policy):
+                    return admin.PolicyInfo(self.registry.policy)
+                self.registry.put_policy(edit, command.policy or "manual")
                 return None
             case admin.SplitPartition():
-                return self._split(order, draft)
+                return self._split(command, edit)
             case admin.MergePartition():
-                return self._merge(order, draft)
+                return self._merge(command, edit)
             case _:
-                assert_never(order)
+                assert_never(command)
 
-    def _infos(self, plans: list[Plan], draft: Draft) -> list[PlanInfo] | None:
+    def _infos(self, plans: list[Plan], edit: Edit) -> list[PlanInfo] | None:
         for plan in plans:
-            self._proposals.mark_stale(draft, plan, self.now)
-        return None if draft.changes else list(map(self._views.info, plans))
+            self._proposals.mark_stale(edit, plan, self.now)
+        return None if edit.changes else list(map(self._views.info, plans))
 
-    def _plan(self, order: _Request, draft: Draft) -> Plan | None:
-        made = (plan for plan in self.archive.plans.values() if plan.token == order.token)
-        if (plan := next(made, None)) or self.archive.is_staging:
+    def _plan(self, command: _PlanCommand, edit: Edit) -> Plan | None:
+        made = (plan for plan in self.registry.plans.values() if plan.token == command.token)
+        if (plan := next(made, None)) or self.registry.is_staging:
             return plan
-        if isinstance(order, admin.SaltKey | admin.RekeyTable):
+        if isinstance(command, admin.SaltKey | admin.RekeyTable):
             self._require_no_plan_under_way()
             if not self._proposals.is_designing:
-                id, nodes = self.archive.next_id, self._roster.nodes()
-                drawn = draw_up(order, id, self._map, nodes, self._statistics, self.now)
-                self.archive.add(draft, *drawn)
+                id, nodes = self.registry.next_id, self._liveness.nodes()
+                planned = plan_rekey(command, id, self._map, nodes, self._statistics, self.now)
+                self.registry.add(edit, *planned)
             return None
-        goal, reason = self._goal(order)
+        goal, reason = self._goal(command)
         self._require_no_plan_under_way()
-        self._proposals.make(draft, goal, self.now, token=order.token, who=order.who, reason=reason)
+        self._proposals.make(
+            edit, goal, self.now, token=command.token, who=command.who, reason=reason
+        )
         return None
 
-    def _goal(self, order: _Evening) -> tuple[Goal, str]:
-        if isinstance(order, admin.MergePartition):
-            reason = f"to merge partition {order.partition} of {order.table} with the next"
-            return Goal(merge=order.partition), reason
-        if isinstance(order, admin.AlterTable):
-            table = self._map.table(order.table)
+    def _goal(self, command: _MoveCommand) -> tuple[Goal, str]:
+        if isinstance(command, admin.MergePartition):
+            reason = f"to merge partition {command.partition} of {command.table} with the next"
+            return Goal(merge=command.partition), reason
+        if isinstance(command, admin.AlterTable):
+            table = self._map.table(command.table)
             if table.index_of:
                 raise InvalidRequest(f"{table.name} is hidden, and changes only with its table")
             reason = (
-                f"to change the copies of {table.name} from {table.replicas} to {order.replicas}"
+                f"to change the copies of {table.name} from {table.replicas} to {command.replicas}"
             )
-            return Goal(alter=(table.id, order.replicas)), reason
-        ids = {node.name: node.id for node in self._roster.nodes()}
-        names = sorted(set(order.drain))
+            return Goal(alter=(table.id, command.replicas)), reason
+        ids = {node.name: node.id for node in self._liveness.nodes()}
+        names = sorted(set(command.drain))
         for name in names:
             if name not in ids:
                 raise NotFound(f"there is no node {name[:_TEXT_CHARACTERS_MAX]!r}")
         reason = f"to drain {', '.join(names)}" if names else ""
-        return Goal(by=order.by, drain=tuple(ids[name] for name in names)), reason
+        return Goal(by=command.by, drain=tuple(ids[name] for name in names)), reason
 
     def _require_no_plan_under_way(self) -> None:
-        if other := self.archive.under_way:
+        if other := self.registry.under_way:
             raise ConditionFailed(
                 f"plan {other.id} is {other.state}, and plans run one at a time: "
                 "wait for it, or cancel it"
             )
 
-    def _steer(self, order: admin.SteerPlan, draft: Draft) -> PlanInfo | None:
-        plan = new = self.archive.find(order.plan)
-        self._proposals.mark_stale(draft, plan, self.now)
-        if draft.changes:
+    def _steer(self, command: admin.SteerPlan, edit: Edit) -> PlanInfo | None:
+        plan = new = self.registry.find(command.plan)
+        self._proposals.mark_stale(edit, plan, self.now)
+        if edit.changes:
             return None
-        match order.action:
-            case "approve" if plan.state == "proposed" and self.reshaper.is_merging:
+        match command.action:
+            case "approve" if plan.state == "proposed" and self.split_merge.is_merging:
                 return None  # The merge may make it stale, which a running plan cannot become.
             case "approve" if plan.state not in ("running", "paused", "done"):
                 new = plan.become("running", self.now)
                 self._require_no_plan_under_way()
-                new = replace(new, approved_by=order.who, approved_at=self.now)
+                new = replace(new, approved_by=command.who, approved_at=self.now)
             case "resume" if plan.state == "proposed":
                 raise ConditionFailed(f"plan {plan.id} has not been approved")
             case "resume" if plan.state not in ("running", "done"):
@@ -227,17 +225,17 @@ class Rebalancer:
             case "pause" if plan.state != "paused":
                 new = plan.become("paused", self.now)
             case "cancel" if plan.state not in ("cancelled", "stale"):
-                outcome = f"cancelled by {order.who or 'an operator'}"
-                runner = self.succession if plan.redesign else self._execution
-                runner.end(draft, plan, "cancelled", self.now, outcome)
+                outcome = f"cancelled by {command.who or 'an operator'}"
+                runner = self.rekeys if plan.rekey else self._moves
+                runner.end(edit, plan, "cancelled", self.now, outcome)
                 return None
-            case "throttle" if plan.has_ended and plan.rate != order.rate:
+            case "throttle" if plan.has_ended and plan.rate != command.rate:
                 raise ConditionFailed(f"plan {plan.id} is {plan.state}")
-        if order.rate and not plan.has_ended:
-            new = replace(new, rate=order.rate)
+        if command.rate and not plan.has_ended:
+            new = replace(new, rate=command.rate)
         if new == plan:
             return self._views.info(plan)
-        self.archive.put(draft, new)
+        self.registry.put(edit, new)
         return None
 
     def _dynamic_table(self, name: str) -> Table:
@@ -249,63 +247,73 @@ class Rebalancer:
             )
         return table
 
-    def _split(self, order: admin.SplitPartition, draft: Draft) -> admin.Reshaped | None:
-        table = self._dynamic_table(order.table)
-        boundary, layout = table.schema.boundary_at(order.position), self._map.layout(table.layout)
+    def _split(self, command: admin.SplitPartition, edit: Edit) -> admin.Reshaped | None:
+        table = self._dynamic_table(command.table)
+        boundary, layout = (
+            table.schema.boundary_at(command.position),
+            self._map.layout(table.layout),
+        )
         if not layout or not b"" < boundary < END or len(boundary) > len(END):
             raise InvalidRequest("no partition can begin at that position")
         if table.schema.hashed and len(boundary) != HASH_BYTES:
             raise InvalidRequest("a hashed table is split at a whole hash")
         partition, reason = layout.at(boundary), "an operator splits it"
         if partition.start != boundary:
-            self._reshape(draft, [partition], boundary, reason)
+            self._split_or_merge(edit, [partition], boundary, reason)
         elif partition.mergeable:
-            draft.revise(partition, replace(partition, mergeable=False), reason)
+            edit.revise(partition, replace(partition, mergeable=False), reason)
         else:
             return admin.Reshaped(self._map.revision, [layout.before(boundary).id, partition.id])
         return None
 
-    def _merge(self, order: admin.MergePartition, draft: Draft) -> admin.Reshaped | None:
-        partitions = self._map.partitions_of(self._dynamic_table(order.table))
+    def _merge(self, command: admin.MergePartition, edit: Edit) -> admin.Reshaped | None:
+        partitions = self._map.partitions_of(self._dynamic_table(command.table))
         for index, partition in enumerate(partitions):
-            if len(partition.parents) == 2 and partition.parents[0].id == order.partition:
+            if len(partition.parents) == 2 and partition.parents[0].id == command.partition:
                 return admin.Reshaped(self._map.revision, [partition.id])
-            if partition.id == order.partition:
+            if partition.id == command.partition:
                 pair = partitions[index : index + 2]
                 break
         else:
-            raise NotFound(f"table {order.table} has no partition {order.partition}")
+            raise NotFound(f"table {command.table} has no partition {command.partition}")
         if len(pair) < 2:
-            raise InvalidRequest(f"partition {order.partition} is the last, so it has no next one")
+            raise InvalidRequest(
+                f"partition {command.partition} is the last, so it has no next one"
+            )
         if any(plan.is_under_way for partition in pair for plan in self._plans_for(partition)):
             self._require_no_plan_under_way()
         if are_alike(pair):
-            self._reshape(draft, pair, None, "an operator merges them")
-        elif plan := self._plan(order, draft):
+            self._split_or_merge(edit, pair, None, "an operator merges them")
+        elif plan := self._plan(command, edit):
             raise ConditionFailed(
                 f"partitions {pair[0].id} and {pair[1].id} lie on different nodes. Plan {plan.id} "
                 f"brings them together and merges them: shardkv rebalance approve {plan.id}"
             )
         return None
 
-    def _reshape(
-        self, draft: Draft, parents: list[Partition], boundary: bytes | None, reason: str
+    def _split_or_merge(
+        self, edit: Edit, parents: list[Partition], boundary: bytes | None, reason: str
     ) -> None:
-        if self.reshaper.is_ready(parents):
-            self.reshaper.begin(draft, parents, boundary, reason)
-        elif not any(p.sealed for p in parents) and (obstacle := self.reshaper.obstacle(parents)):
+        if self.split_merge.is_ready(parents):
+            self.split_merge.begin(edit, parents, boundary, reason)
+        elif not any(p.sealed for p in parents) and (
+            obstacle := self.split_merge.obstacle(parents)
+        ):
             raise Unavailable(f"partition {parents[0].id} cannot be changed now: {obstacle}")
 
 
-def check_order(order: admin.LayoutCommand) -> None:
+def check_command(command: admin.LayoutCommand) -> None:
     """Refuse what would be wrong in any cluster."""
-    if isinstance(order, _Request):
-        check_token(order.token)
-    if isinstance(order, _Request | admin.SteerPlan) and len(order.who) > _TEXT_CHARACTERS_MAX:
+    if isinstance(command, _PlanCommand):
+        check_idempotency_token(command.token)
+    if (
+        isinstance(command, _PlanCommand | admin.SteerPlan)
+        and len(command.who) > _TEXT_CHARACTERS_MAX
+    ):
         raise InvalidRequest(f"an operator's name has at most {_TEXT_CHARACTERS_MAX} characters")
-    if isinstance(order, admin.AlterTable) and not 1 <= order.replicas <= REPLICAS_MAX:
+    if isinstance(command, admin.AlterTable) and not 1 <= command.replicas <= REPLICAS_MAX:
         raise InvalidRequest(f"the number of replicas must be 1 to {REPLICAS_MAX}")
-    if isinstance(order, admin.SteerPlan):
-        sets_rate = order.rate is not None or order.action == "throttle"
-        if sets_rate and not RATE_MIN <= (order.rate or 0) <= INT_MAX:
+    if isinstance(command, admin.SteerPlan):
+        sets_rate = command.rate is not None or command.action == "throttle"
+        if sets_rate and not RATE_MIN <= (command.rate or 0) <= INT_MAX:
             raise InvalidRequest(f"a rate is at least {RATE_MIN:,} bytes a second")

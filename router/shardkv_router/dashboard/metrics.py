@@ -25,29 +25,29 @@ async def measure(feed: MapFeed, admin: Admin, relays: RequestMeter) -> list[Met
     if any(router.controller for router in status.routers):
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(CONFIRM_WITHIN_S):
-                outlook = await admin.order(GetOutlook())
+                outlook = await admin.submit(GetOutlook())
             assert isinstance(outlook, Outlook)
             families += _outlook(outlook)
     for brief in status.plans:
         if brief.state != "proposed":
             with suppress(Error):  # The controller has just gone, which the next scrape shows.
-                plan = await admin.order(GetPlan(brief.id))
+                plan = await admin.submit(GetPlan(brief.id))
                 assert isinstance(plan, PlanInfo)
                 families += _progress(plan)
     return families
 
 
 def _cluster(status: ClusterStatus) -> Iterator[Metric]:
-    ailing: Counter[bool] = Counter()
+    affected: Counter[bool] = Counter()
     for problem in status.problems:
-        ailing[problem.unavailable] += len(problem.partitions)
+        affected[problem.unavailable] += len(problem.partitions)
     controlled = any(router.controller for router in status.routers)
     yield gauge("healthy", "1 if `shardkv status` says Healthy.", status.healthy)
     yield gauge("controller_in_touch", "1 if a controller answers this router.", controlled)
     yield gauge("tables", "Not counting global indexes.", status.tables)
     yield gauge("partitions", "Of tables and global indexes.", status.partitions)
-    yield gauge("partitions_unavailable", "Those that are not serving.", ailing[True])
-    yield gauge("partitions_short_of_copies", "Those that serve with too few.", ailing[False])
+    yield gauge("partitions_unavailable", "Those that are not serving.", affected[True])
+    yield gauge("partitions_short_of_copies", "Those that serve with too few.", affected[False])
     yield _by_state("nodes", status.nodes, ("up", "stopping", "faulty", "down"))
     slow = sum(node.slow and node.state == "up" for node in status.nodes)
     yield gauge("nodes_slow", "Up, but the others go on without them.", slow)

@@ -43,7 +43,7 @@ class Election:
     term: str | None  # If that is the caller: a name for its time in office, never used again.
 
 
-class Store(Protocol):
+class MetadataStore(Protocol):
     description: str  # For an operator.
 
     def watch(self, wake: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ from shardkv_router.peers import Peers
 BOUNDARIES_AWAITED_S = 2.0  # A slower answer still counts, whenever it comes.
 
 
-class Surveyor:
+class Poller:
     def __init__(self, core: Controller, peers: Peers, wake: Callable[[], None]) -> None:
         self._peers = peers
         self._core = core
@@ -24,22 +24,22 @@ class Surveyor:
     async def run(self) -> NoReturn:
         try:
             while True:
-                await self.survey()
+                await self.poll()
                 rested_s = 0.0
-                while rested_s < self._core.survey_interval_s:  # Which shortens once a plan runs.
+                while rested_s < self._core.poll_interval_s:  # Which shortens once a plan runs.
                     rested_s += await asyncio.sleep(0.2, result=0.2)
         finally:
             for task in self._asking.values():
                 task.cancel()
 
-    async def survey(self) -> None:
+    async def poll(self) -> None:
         reports = await self._peers.inspect_nodes(self._core.map)
         for node, question in self._core.take_reports(reports):
             if question not in self._asking:
                 self._asking[question] = asyncio.create_task(self._ask(node, question))
         if self._asking:
             await asyncio.wait(self._asking.values(), timeout=BOUNDARIES_AWAITED_S)
-        self._core.end_survey()
+        self._core.end_poll()
         self._wake()
 
     async def _ask(self, node: StorageId, question: FindSplit) -> None:

@@ -28,13 +28,13 @@ _TRUST = "`shardkv recover partition ID` shows what is left to go on from"
 _NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv recover metadata`"
 
 
-class _Ailment(NamedTuple):
+class _Fault(NamedTuple):
     cause: str
     advice: str
 
 
-def _slowness(name: str) -> _Ailment:
-    return _Ailment(
+def _slowness(name: str) -> _Fault:
+    return _Fault(
         f"{name} is slow",
         f"check the disk, load and network of {name}; writes go on without it where they can, "
         "and it rejoins by itself once it keeps up",
@@ -50,7 +50,7 @@ def put_back_advice(nodes: Mapping[StorageId, Node], reports: Reports, partition
     return f"put back the data file that was set aside: {'; or '.join(steps)}" if steps else ""
 
 
-class _Survey:
+class _Diagnosis:
     def __init__(
         self, cluster_map: ClusterMap, reports: Reports, outlook: Outlook | None = None
     ) -> None:
@@ -80,7 +80,7 @@ class _Survey:
         put_back = put_back_advice(self.nodes, self.reports, partition)
         return f"{put_back}; then {_TRUST}" if put_back else _TRUST
 
-    def node_ailment(self, node: Node) -> _Ailment | None:
+    def node_fault(self, node: Node) -> _Fault | None:
         name = node.name
         match node.state:
             case "down" if name in self.outlook.long_dead:
@@ -88,106 +88,106 @@ class _Survey:
                     "if its data is lost, start it on an empty directory, or add a node and run "
                     f"`shardkv rebalance plan --drain {name}`"
                 )
-                return _Ailment(
+                return _Fault(
                     f"{name} has stayed down", f"start {name}; {self.remedy(name) or lost}"
                 )
             case "down":
-                return _Ailment(f"{name} is down", f"start {name}")
+                return _Fault(f"{name} is down", f"start {name}")
             case "stopping":
-                return _Ailment(f"{name} is stopping", f"start {name} again once it has stopped")
+                return _Fault(f"{name} is stopping", f"start {name} again once it has stopped")
             case "faulty":
                 advice = f"free space on the disk of {name}, or repair it"
                 if (report := self.reports.get(node.id)) and report.set_aside:
                     folders = " and ".join(map(str, report.set_aside))
                     advice += f"; {self.disposal(node, folders)}"
-                return _Ailment(f"{name} cannot write to its disk ({node.fault})", advice)
+                return _Fault(f"{name} cannot write to its disk ({node.fault})", advice)
             case "retired":
-                return _Ailment(
+                return _Fault(
                     f"{name} came back without its data",
                     self.remedy(name) or "run `shardkv rebalance plan` to make its copies anew",
                 )
         if node.id not in self.reports and not node.slow:
-            return _Ailment(
+            return _Fault(
                 f"{name} does not answer",
                 f"check that {name} is running, and can be reached at {node.peer_address}",
             )
         return None
 
-    def copy_ailment(self, partition: Partition, node: StorageId) -> _Ailment | None:
+    def copy_fault(self, partition: Partition, node: StorageId) -> _Fault | None:
         """None for a copy that is whole and in sync, on a node that is up."""
-        if ailment := self.node_ailment(self.nodes[node]):
-            return ailment
+        if fault := self.node_fault(self.nodes[node]):
+            return fault
         name, copy = self.nodes[node].name, self.copies.get((node, partition.id))
         wait = _WAIT.format(name=name)
         if self.nodes[node].slow and (copy is None or node not in partition.in_sync):
             return _slowness(name)
         if copy is None or copy.state == "absent":
-            return _Ailment(f"{name} has no copy yet", wait)
+            return _Fault(f"{name} has no copy yet", wait)
         if copy.state == "damaged":
-            return _Ailment(
+            return _Fault(
                 f"the copy on {name} is damaged ({copy.problem})",
                 f"check the disk of {name}; it is copied afresh while a whole copy leads",
             )
         if copy.state == "old":
-            return _Ailment(
+            return _Fault(
                 f"the copy on {name} is old ({copy.problem})",
                 "wait: it catches up while a whole copy leads",
             )
         if copy.state == "copying":
-            return _Ailment(f"{name} is being sent a copy", wait)
+            return _Fault(f"{name} is being sent a copy", wait)
         if node not in partition.in_sync:
-            return _Ailment(f"{name} is catching up", wait)
+            return _Fault(f"{name} is catching up", wait)
         return None
 
-    def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Ailment | None]:
+    def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Fault | None]:
         """The sound copies, whether the partition is unavailable, and what is wrong with it."""
         if all(self.nodes[node].state == "retired" for node in partition.replicas):
             advice = (
                 "restore the table, or go on without these rows: `shardkv recover partition ID`"
             )
-            return [], True, _Ailment("every copy is lost", advice)
+            return [], True, _Fault("every copy is lost", advice)
         if all(self.nodes[node].state == "retired" for node in partition.in_sync):
-            return [], True, _Ailment("every in-sync copy is lost", self.last_resort(partition))
-        found = {node: self.copy_ailment(partition, node) for node in partition.replicas}
-        sound = [node for node, ailment in found.items() if ailment is None]
+            return [], True, _Fault("every in-sync copy is lost", self.last_resort(partition))
+        found = {node: self.copy_fault(partition, node) for node in partition.replicas}
+        sound = [node for node, fault in found.items() if fault is None]
         learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
-        ailments = sorted(a for node, a in found.items() if a and node not in learners)
+        faults = sorted(a for node, a in found.items() if a and node not in learners)
         leader = self.copies.get((partition.primary, partition.id))
         # A seal lasts for milliseconds, and the controller lifts any that takes a second.
         serving = leader is not None and (leader.serving or partition.sealed)
         if not serving and partition.primary in sound and len(sound) >= partition.quorum:
             name = self.nodes[partition.primary].name
-            ailments.insert(0, _Ailment(f"{name} is not leading yet", _WAIT.format(name=name)))
+            faults.insert(0, _Fault(f"{name} is not leading yet", _WAIT.format(name=name)))
         elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
             return sound, False, None
-        ailments = ailments or [_Ailment("a plan is adding copies", "wait for it, or resume it")]
-        ailment = _Ailment(
-            "; ".join(ailment.cause for ailment in ailments),
-            "; ".join(ailment.advice for ailment in ailments),
+        faults = faults or [_Fault("a plan is adding copies", "wait for it, or resume it")]
+        fault = _Fault(
+            "; ".join(fault.cause for fault in faults),
+            "; ".join(fault.advice for fault in faults),
         )
         if all(self.is_out(partition, node) for node in partition.in_sync):
             last_resort = f"if no in-sync copy can come back, {self.last_resort(partition)}"
-            ailment = ailment._replace(advice=f"{ailment.advice}; {last_resort}")
-        return sound, not serving or len(sound) < partition.quorum, ailment
+            fault = fault._replace(advice=f"{fault.advice}; {last_resort}")
+        return sound, not serving or len(sound) < partition.quorum, fault
 
-    def warnings(self, node: Node) -> Iterator[_Ailment]:
+    def warnings(self, node: Node) -> Iterator[_Fault]:
         """What is amiss on a node, even if all its copies are in service."""
         name, report = node.name, self.reports.get(node.id)
         if node.slow and node.is_running:
             yield _slowness(name)
         for folder in report.set_aside if report else ():
-            yield _Ailment(
+            yield _Fault(
                 f"{name} has set aside {PurePath(folder.path).name} ({folder.cause})",
                 f"check the disk of {name}, and {self.disposal(node, str(folder))}",
             )
         if report and report.damage:
-            yield _Ailment(
+            yield _Fault(
                 f"{name} has found old or damaged data within the last hour",
                 f"that mends itself where there are other copies, but check the disk of {name}. "
                 f"The latest: {report.damage}",
             )
         for other in sorted({n for copy in report.copies for n in copy.disputed} if report else ()):
-            yield _Ailment(
+            yield _Fault(
                 f"copies on {name} and {self.nodes[other].name} differ, with no third to decide",
                 "bring the third copy back, or if the table has only two, keep that of "
                 f"{name} with `shardkv verify --repair`",
@@ -206,22 +206,22 @@ def cluster_status(
     outlook: Outlook | None = None,
 ) -> ClusterStatus:
     """`outage` says why the map could not be confirmed as current, if it could not."""
-    survey = _Survey(cluster_map, reports, outlook)
-    ailing: dict[tuple[bool, str, _Ailment], list[int]] = {}
+    diagnosis = _Diagnosis(cluster_map, reports, outlook)
+    affected: dict[tuple[bool, str, _Fault], list[int]] = {}
     needed: set[StorageId] = set()
     partitions: list[Partition] = []
     for name, table in sorted(cluster_map.tables.items()):
         for partition in cluster_map.partitions_of(table):
             partitions.append(partition)
-            sound, unavailable, ailment = survey.diagnose(partition)
-            if ailment:
-                ailing.setdefault((unavailable, name, ailment), []).append(partition.id)
+            sound, unavailable, fault = diagnosis.diagnose(partition)
+            if fault:
+                affected.setdefault((unavailable, name, fault), []).append(partition.id)
             needed.update(
                 node for node in partition.replicas if len({*sound} - {node}) < partition.quorum
             )
     problems = [
-        Problem(unavailable, table, ids, *ailment)
-        for (unavailable, table, ailment), ids in ailing.items()
+        Problem(unavailable, table, ids, *fault)
+        for (unavailable, table, fault), ids in affected.items()
     ]
     problems.sort(key=lambda problem: not problem.unavailable)
 
@@ -231,26 +231,26 @@ def cluster_status(
         (node for node in cluster_map.nodes.values() if node.state != "retired"),
         key=lambda node: node.name,
     )
-    idle_trouble = [
-        Problem(False, None, [], *ailment)
+    warnings = [
+        Problem(False, None, [], *fault)
         for node in nodes
-        if not replicas[node.id] and (ailment := survey.node_ailment(node))
+        if not replicas[node.id] and (fault := diagnosis.node_fault(node))
     ]
-    idle_trouble += [
+    warnings += [
         Problem(False, None, [], f"table {name} is being restored", "wait, or else drop the table")
         for name, table in sorted(cluster_map.tables.items())
         if table.restoring
     ]
-    idle_trouble += [Problem(False, None, [], *each) for n in nodes for each in survey.warnings(n)]
-    idle_trouble += [problem for problem in survey.outlook.problems if not problem.unavailable]
-    standstill = next((problem for problem in survey.outlook.problems if problem.unavailable), None)
+    warnings += [Problem(False, None, [], *each) for n in nodes for each in diagnosis.warnings(n)]
+    warnings += [problem for problem in diagnosis.outlook.problems if not problem.unavailable]
+    blocker = next((problem for problem in diagnosis.outlook.problems if problem.unavailable), None)
     # Where partitions are unwell, they have named the same nodes already.
-    lack = None if problems else _lack_of_nodes(cluster_map, survey, nodes)
-    trouble = outage or lack or standstill
+    lack = None if problems else _lack_of_nodes(cluster_map, diagnosis, nodes)
+    trouble = outage or lack or blocker
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
         healthy=not problems and not trouble,
-        verdict=_verdict(len(partitions), problems, idle_trouble, trouble),
+        verdict=_verdict(len(partitions), problems, warnings, trouble),
         metadata=metadata,
         tables=sum(not table.index_of for table in cluster_map.tables.values()),
         partitions=len(partitions),
@@ -269,17 +269,19 @@ def cluster_status(
             RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard)
             for r in routers
         ],
-        problems=[*([trouble] if trouble else []), *problems, *idle_trouble],
-        plans=survey.outlook.plans,
+        problems=[*([trouble] if trouble else []), *problems, *warnings],
+        plans=diagnosis.outlook.plans,
         indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
     )
 
 
-def _lack_of_nodes(cluster_map: ClusterMap, survey: _Survey, nodes: list[Node]) -> Problem | None:
+def _lack_of_nodes(
+    cluster_map: ClusterMap, diagnosis: _Diagnosis, nodes: list[Node]
+) -> Problem | None:
     """Even with no partition to suffer, a cluster that cannot take a new table is unwell."""
     if not nodes:
         return Problem(True, None, [], "no node has joined", _NO_NODES)
-    up = sum(survey.node_ailment(node) is None for node in nodes)
+    up = sum(diagnosis.node_fault(node) is None for node in nodes)
     copies = cluster_map.cluster.default_replicas if cluster_map.cluster else 1
     if up >= min(copies, len(nodes)):
         return None
@@ -367,7 +369,7 @@ def _node_status(
 
 
 def _verdict(
-    total: int, problems: list[Problem], idle_trouble: list[Problem], trouble: Problem | None
+    total: int, problems: list[Problem], warnings: list[Problem], trouble: Problem | None
 ) -> str:
     unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)
     short = sum(len(problem.partitions) for problem in problems) - unavailable
@@ -382,4 +384,4 @@ def _verdict(
         lost = unavailable or (trouble and trouble.unavailable)
         return f"{'Unavailable' if lost else 'Degraded'}: {'; '.join(findings)}"
     well = "every partition is serving, with all its copies in sync" if total else "no tables yet"
-    return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in idle_trouble[:3])
+    return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in warnings[:3])

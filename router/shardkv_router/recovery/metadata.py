@@ -15,7 +15,7 @@ from shardkv_proto.inquiries import Recollect
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
 from shardkv_proto.recovery import Recollection
 from shardkv_router.controller.edit import WRITE_BYTES_MAX
-from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot, Store, StoreLost
+from shardkv_router.metadata.store import REBUILDING_KEY, MetadataStore, Snapshot, StoreLost
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.rebuilding import Rebuilt, Summary, map_of, rebuild
 
@@ -28,7 +28,7 @@ _CANDIDATE = Router(address="shardkv recover metadata", peer_address="", version
 
 
 def recover(
-    open_store: Callable[[], Store],
+    open_store: Callable[[], MetadataStore],
     addresses: Sequence[str],
     credentials: Credentials,
     without: Collection[str],
@@ -36,16 +36,16 @@ def recover(
 ) -> None:
     """`approve` is shown what will be written, and where, and raises to stop it."""
 
-    def survey() -> Rebuilt:
+    def ask_nodes() -> Rebuilt:
         return rebuild(asyncio.run(_gather(addresses, credentials)), without)
 
-    shown = survey().summary
+    shown = ask_nodes().summary
     store = open_store()
     try:
-        _take_office(store)
+        _get_elected(store)
         approve(shown, store.description)
-        term, snapshot = _take_office(store)
-        rebuilt = survey()  # An operator may take long, and nodes may restart meanwhile.
+        term, snapshot = _get_elected(store)
+        rebuilt = ask_nodes()  # An operator may take long, and nodes may restart meanwhile.
         if rebuilt.summary != shown:
             raise ConditionFailed("what the nodes hold has changed; nothing was written")
         _write(store, term, snapshot, rebuilt)
@@ -55,42 +55,42 @@ def recover(
 
 async def _gather(given: Sequence[str], credentials: Credentials) -> dict[StorageId, Recollection]:
     """Ask the nodes given, and then every other that the newest map names."""
-    witnesses: dict[StorageId, Recollection] = {}
+    inventories: dict[StorageId, Recollection] = {}
     asked: set[str] = set()
     failures: list[str] = []
     clusters: dict[str, str] = {}
 
     async def ask(address: str) -> None:
         try:
-            witness = await _ask(address, credentials)
+            inventory = await _ask(address, credentials)
         except Unavailable as error:
             failures.append(f"{address} ({error})")
             return
-        if CLUSTER_KEY not in witness.records:
+        if CLUSTER_KEY not in inventory.records:
             failures.append(f"{address} (it is empty)")
             return
-        cluster = decode_record(CLUSTER_KEY, witness.records[CLUSTER_KEY])
+        cluster = decode_record(CLUSTER_KEY, inventory.records[CLUSTER_KEY])
         assert isinstance(cluster, Cluster)
         if address in given or cluster.id in clusters:  # Another's node may have an old address.
-            clusters[cluster.id], witnesses[witness.node] = address, witness
+            clusters[cluster.id], inventories[inventory.node] = address, inventory
 
     addresses = set(given)
     try:
         while addresses:
             asked |= addresses
             await asyncio.gather(*map(ask, addresses))
-            if not witnesses:
+            if not inventories:
                 raise Unavailable(f"no node with data answered: {', '.join(sorted(failures))}")
             if len(clusters) > 1:
                 raise InvalidRequest(
                     f"the nodes at {' and '.join(clusters.values())} belong to different clusters"
                 )
-            nodes = map_of(max(witnesses.values(), key=lambda each: each.revision)).nodes.values()
-            unheard = (n for n in nodes if n.id not in witnesses and n.state != "retired")
+            nodes = map_of(max(inventories.values(), key=lambda each: each.revision)).nodes.values()
+            unheard = (n for n in nodes if n.id not in inventories and n.state != "retired")
             addresses = {node.address for node in unheard} - asked
     finally:
         await drain_events()
-    return witnesses
+    return inventories
 
 
 async def _ask(address: str, credentials: Credentials) -> Recollection:
@@ -112,7 +112,7 @@ async def _ask(address: str, credentials: Credentials) -> Recollection:
         raise Unavailable("no answer") from None
 
 
-def _take_office(store: Store) -> tuple[str, Snapshot]:
+def _get_elected(store: MetadataStore) -> tuple[str, Snapshot]:
     """Be elected, as the only candidate, in a store whose contents nobody would miss."""
     deadline = time.monotonic() + STORE_WITHIN_S
     while True:
@@ -137,7 +137,7 @@ def _take_office(store: Store) -> tuple[str, Snapshot]:
         time.sleep(_RETRY_PAUSE_S)
 
 
-def _write(store: Store, term: str, snapshot: Snapshot, rebuilt: Rebuilt) -> None:
+def _write(store: MetadataStore, term: str, snapshot: Snapshot, rebuilt: Rebuilt) -> None:
     """Between the first write and the last the store is marked, and no router will start on it."""
     records = dict(rebuilt.records)
     last = {CLUSTER_KEY: records.pop(CLUSTER_KEY), REBUILDING_KEY: b""}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from shardkv_net.feed import MapFeed
-from shardkv_proto.admin import CreateIndex, Refound, Revision, TrustCopy
+from shardkv_proto.admin import CreateIndex, Revision, TrustCopy, UnsafeRecover
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.inquiries import Sift
@@ -18,7 +18,7 @@ from shardkv_router.controller.partitions.unsafe_recovery import INDEX_PROBLEM, 
 from shardkv_router.monitoring.status import Reports, put_back_advice
 from shardkv_router.peers import Peers
 
-Order = Callable[[Refound | CreateIndex], Awaitable[object]]
+Submit = Callable[[UnsafeRecover | CreateIndex], Awaitable[object]]
 
 
 async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Candidates:
@@ -47,7 +47,9 @@ async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Can
     return Candidates(table.name, id, sorted(copies, key=reach, reverse=True), indexes, put_back)
 
 
-async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -> Trusted:
+async def recover_partition(
+    peers: Peers, feed: MapFeed, submit: Submit, command: TrustCopy
+) -> Trusted:
     cluster_map, dropped_rows = feed.map, 0
     node = _running(cluster_map, command.node)
     new = successor(cluster_map, command.partition)
@@ -64,13 +66,13 @@ async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -
                 "--empty would go on without any of its rows"
             )
         dropped_rows, version = (remains.damaged_rows, remains.version) if remains else (0, 0)
-        done = await order(Refound(partition.id, node.id, unsound, version))
+        done = await submit(UnsafeRecover(partition.id, node.id, unsound, version))
         assert isinstance(done, Revision)
         await feed.reached(done.revision)
         new = successor(cluster_map, partition.id)
     if new is None or (table := cluster_map.table_of(new)) is None:
         raise NotFound(f"partition {command.partition} has been dropped or replaced meanwhile")
-    warnings = await _rebuild_indexes(order, table)
+    warnings = await _rebuild_indexes(submit, table)
     if sum(cluster_map.nodes[each].state == "up" for each in new.replicas) < new.quorum:
         warnings.append(
             f"it serves once it has {new.quorum} copies: start or add nodes, as `status` advises"
@@ -78,12 +80,12 @@ async def trust(peers: Peers, feed: MapFeed, order: Order, command: TrustCopy) -
     return Trusted(new.id, dropped_rows, warnings)
 
 
-async def _rebuild_indexes(order: Order, table: Table) -> list[str]:
+async def _rebuild_indexes(submit: Submit, table: Table) -> list[str]:
     warnings = []
     for index in table.indexes:
         if index.problem == INDEX_PROBLEM:
             try:
-                await order(CreateIndex(table.id, replace(index, token=secrets.token_hex(8))))
+                await submit(CreateIndex(table.id, replace(index, token=secrets.token_hex(8))))
             except Error as error:
                 warnings.append(f"create index {index.name} again, which failed now: {error}")
     return warnings

@@ -23,7 +23,7 @@ MARGIN = 1_000_000
 
 _UNFOUNDED = Holding("whole", promised=0, leading=False, last_epoch=0, last_index=0)
 
-Witnesses = Mapping[StorageId, Recollection]
+Inventories = Mapping[StorageId, Recollection]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,32 +49,32 @@ class Rebuilt:
     records: dict[str, bytes]
 
 
-def map_of(witness: Recollection) -> ClusterMap:
+def map_of(inventory: Recollection) -> ClusterMap:
     cluster_map = ClusterMap()
-    cluster_map.apply(witness.revision, witness.records)
+    cluster_map.apply(inventory.revision, inventory.records)
     return cluster_map
 
 
-def rebuild(witnesses: Witnesses, without: Collection[str]) -> Rebuilt:
-    newest = map_of(max(witnesses.values(), key=lambda witness: witness.revision))
+def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
+    newest = map_of(max(inventories.values(), key=lambda inventory: inventory.revision))
     assert newest.cluster
-    waived = _check_witnesses(newest, witnesses, without)
+    waived = _check_inventories(newest, inventories, without)
     records: list[Record] = [*newest.tokens.values()]
     for node in newest.nodes.values():
         is_gone = node.id in waived or node.state == "retired"
         records.append(replace(node, state="retired" if is_gone else "up", fault=""))
     outcomes = []
     for name, table in sorted(newest.tables.items()):
-        decided = [_decide(old, witnesses, waived) for old in newest.partitions_of(table)]
+        decided = [_decide(old, inventories, waived) for old in newest.partitions_of(table)]
         records += [partition for partition, _ in decided]
         outcomes.append(TableOutcome(name, len(decided), [p.id for p, lost in decided if lost]))
     records += [*newest.tables.values(), replace(newest.cluster, routers=(), terms=())]
 
-    ids = [*newest.partitions, *(witness.swept_id for witness in witnesses.values())]
+    ids = [*newest.partitions, *(inventory.swept_id for inventory in inventories.values())]
     ids += [index.id for table in newest.tables.values() for index in table.indexes]
     summary = Summary(
         cluster=newest.cluster.id,
-        nodes=sorted(node.name for node in newest.nodes.values() if node.id in witnesses),
+        nodes=sorted(node.name for node in newest.nodes.values() if node.id in inventories),
         waived=sorted(newest.nodes[node].name for node in waived),
         tables=outcomes,
         tokens=sum(not token.revoked_at for token in newest.tokens.values()),
@@ -83,16 +83,16 @@ def rebuild(witnesses: Witnesses, without: Collection[str]) -> Rebuilt:
     return Rebuilt(summary, newest.revision + MARGIN, ids_record(max(ids) + MARGIN) | encoded)
 
 
-def _check_witnesses(
-    newest: ClusterMap, witnesses: Witnesses, without: Collection[str]
+def _check_inventories(
+    newest: ClusterMap, inventories: Inventories, without: Collection[str]
 ) -> set[StorageId]:
     """Returns the nodes that are waived."""
-    if any(witness.in_touch for witness in witnesses.values()):
+    if any(inventory.in_touch for inventory in inventories.values()):
         raise ConditionFailed(
             "the metadata is not lost: the nodes are following a router that has it"
         )
     nodes = [node for node in newest.nodes.values() if node.state != "retired"]
-    missing = {node.name: node for node in nodes if node.id not in witnesses}
+    missing = {node.name: node for node in nodes if node.id not in inventories}
     if needless := sorted(set(without) - missing.keys()):
         raise InvalidRequest(f"--without names {needless[0]!r}, which is not a missing node")
     if unwaived := sorted(missing.keys() - set(without)):
@@ -104,12 +104,14 @@ def _check_witnesses(
     return {node.id for node in missing.values()}
 
 
-def _decide(old: Partition, witnesses: Witnesses, waived: set[StorageId]) -> tuple[Partition, bool]:
+def _decide(
+    old: Partition, inventories: Inventories, waived: set[StorageId]
+) -> tuple[Partition, bool]:
     """A partition's new record, and whether it must wait for an operator to trust a copy."""
     held = {
         node: holding
         for node in old.replicas
-        if node in witnesses and (holding := _holding(old, witnesses[node]))
+        if node in inventories and (holding := _holding(old, inventories[node]))
     }
     whole = [node for node, holding in held.items() if holding.state == "whole"]
     # Every write is on a quorum. If these could be one, the others may have missed some.
@@ -137,13 +139,13 @@ def _decide(old: Partition, witnesses: Witnesses, waived: set[StorageId]) -> tup
     return new, lost
 
 
-def _holding(partition: Partition, witness: Recollection) -> Holding | None:
+def _holding(partition: Partition, inventory: Recollection) -> Holding | None:
     """A founder that has not heard of the partition will make its copy when it does."""
-    if holding := witness.holdings.get(partition.id):
+    if holding := inventory.holdings.get(partition.id):
         return holding
-    parents = [witness.holdings.get(p.id) for p in partition.parents if not p.trusted]
+    parents = [inventory.holdings.get(p.id) for p in partition.parents if not p.trusted]
     can_found = all(parent and parent.state == "whole" for parent in parents)
-    return _UNFOUNDED if can_found and witness.node in partition.founders else None
+    return _UNFOUNDED if can_found and inventory.node in partition.founders else None
 
 
 def _reach(holding: Holding) -> tuple[int, bool, int]:

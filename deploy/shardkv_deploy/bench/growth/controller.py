@@ -92,7 +92,7 @@ class Simulation:
     def survey(self, reports: dict[str, bytes]) -> None:
         decode = partial(msgspec.json.decode, type=NodeReport)
         self.core.take_reports({node: decode(report) for node, report in reports.items()})
-        self.core.end_survey()
+        self.core.end_poll()
 
     def lose_a_node(self) -> None:
         lost, _ = self.nodes.popitem()
@@ -119,7 +119,7 @@ async def controller(scale: Scale) -> Findings:
     idle_ms = _cpu_ms(partial(world.idle, _IDLE_S))
     yield Finding("heartbeats and ticks", idle_ms / _IDLE_S / 10, "% of a core")
     survey_ms = _cpu_ms(partial(world.survey, world.reports())) + _cpu_ms(world.settle)
-    yield Finding(f"a survey, due every {world.core.survey_interval_s:g} s", survey_ms, "ms")
+    yield Finding(f"a survey, due every {world.core.poll_interval_s:g} s", survey_ms, "ms")
 
     public = {key: data for key, data in world.records.items() if is_map_key(key)}
     yield Finding("the whole map", sum(map(len, public.values())) / 1e6, "MB")

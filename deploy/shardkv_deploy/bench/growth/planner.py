@@ -11,7 +11,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import Node
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
-from shardkv_router.controller.planner import Census, Goal, Usage, design
+from shardkv_router.controller.planner import ClusterModel, Goal, Usage, design
 
 SECONDS_MAX = 10
 
@@ -26,7 +26,7 @@ class Case(NamedTuple):
     spread: float = 0.3  # Of the logarithms of the partitions' sizes and loads.
 
 
-def _census(case: Case, partitions: int) -> Census:
+def _census(case: Case, partitions: int) -> ClusterModel:
     nodes = [
         Node(
             id=f"node{number}",
@@ -44,7 +44,7 @@ def _census(case: Case, partitions: int) -> Census:
     random = Random(1)
     sizes = {partition.id: random.lognormvariate(0, case.spread) for partition in made.partitions}
     usage = {id: Usage(int(32e6 * size), 100 * size, 10 * size) for id, size in sizes.items()}
-    return Census(nodes=nodes, tables=[(made.table, made.partitions)], usage=usage)
+    return ClusterModel(nodes=nodes, tables=[(made.table, made.partitions)], usage=usage)
 
 
 async def planner(scale: Scale) -> Findings:

@@ -17,7 +17,7 @@ from shardkv_proto.indexes import ENTRY_SCHEMA, INDEXES_MAX, Index, entries_name
 from shardkv_proto.records import Node, Record, Table
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 
 _FIRST_PARTITIONS_MAX = 256  # So that a new index fits one write.
 _PROBLEM_CHARACTERS_MAX = 600
@@ -26,16 +26,16 @@ _PROBLEM_CHARACTERS_MAX = 600
 class Indexer:
     """Except for `drop_table`, it is only ever given an empty draft."""
 
-    def __init__(self, cluster_map: ClusterMap, draw_ids: Callable[[Draft, int], int]) -> None:
+    def __init__(self, cluster_map: ClusterMap, draw_ids: Callable[[Edit, int], int]) -> None:
         self._map = cluster_map
         self._draw_ids = draw_ids
         self._ended: dict[int, dict[int, str]] = {}  # By index and partition: the problem, if any.
 
-    def petition(self, petition: Built) -> None:
+    def hear(self, petition: Built) -> None:
         for index, problem in petition.indexes.items():
             self._ended.setdefault(index, {})[petition.partition] = problem
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, draft: Edit) -> None:
         for id, ended in list(self._ended.items()):
             table, index = self._find(id)
             if not table or not index or index.state != "building":
@@ -48,13 +48,13 @@ class Indexer:
                 self._change(draft, table, index, replace(index, state="ready"), "is ready")
                 return
 
-    def create(self, order: CreateIndex, nodes: list[Node], draft: Draft) -> Revision | None:
+    def create(self, order: CreateIndex, nodes: list[Node], draft: Edit) -> Revision | None:
         table = self._map.table_with_id(order.table)
         if table is None or table.index_of:
             raise NotFound("there is no such table to index")
         wanted = order.index
         wanted.check(table.schema)
-        tables.check_token(wanted.token)
+        tables.check_idempotency_token(wanted.token)
         old = next((index for index in table.indexes if index.name == wanted.name), None)
         if old and old.token == wanted.token:
             return Revision(self._map.revision)
@@ -73,7 +73,7 @@ class Indexer:
         self._change(draft, table, old, new, "is created")
         return None
 
-    def drop(self, order: DropIndex, draft: Draft) -> Revision | None:
+    def drop(self, order: DropIndex, draft: Edit) -> Revision | None:
         table, index = self._find(order.index)
         if not table or not index:
             return Revision(self._map.revision)
@@ -81,7 +81,7 @@ class Indexer:
         self._change(draft, table, index, None, "is dropped")
         return None
 
-    def drop_table(self, table: Table, draft: Draft) -> None:
+    def drop_table(self, table: Table, draft: Edit) -> None:
         """Its global indexes and its heir go in the same write."""
         if table.is_heir:
             raise InvalidRequest(f"{table.name} belongs to a plan: cancel that")
@@ -97,7 +97,7 @@ class Indexer:
         return next((pair for pair in pairs if pair[1].id == id), (None, None))
 
     def _change(
-        self, draft: Draft, table: Table, old: Index | None, new: Index | None, what: str
+        self, draft: Edit, table: Table, old: Index | None, new: Index | None, what: str
     ) -> None:
         reason = f"index {next(i.name for i in (new, old) if i)} of {table.name} {what}"
         indexes = [index for index in (*table.indexes, new) if index and index is not old]
@@ -105,7 +105,7 @@ class Indexer:
         if old and (not new or new.state == "failed") and (entries := self._map.layout(old.id)):
             draft.delete(entries.table, reason)
 
-    def _lay_out(self, draft: Draft, table: Table, index: Index, nodes: list[Node]) -> int:
+    def _lay_out(self, draft: Edit, table: Table, index: Index, nodes: list[Node]) -> int:
         """Write a global index's hidden table, and return its layout."""
         id = self._draw_ids(draft, _first_partitions(index, nodes) + 1)
         blueprint = design_entries(table, index, self._map, nodes, id)

@@ -10,7 +10,7 @@ from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Legacy, Partition, Table
 from shardkv_proto.schema import Schema
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 
 
 def check_origin(origin: Origin, schema: Schema) -> None:
@@ -45,11 +45,11 @@ def as_restored(
     return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]
 
 
-def finish(order: FinishRestore, cluster_map: ClusterMap, draft: Draft) -> Revision | None:
-    table = cluster_map.table_with_id(order.table)
+def finish(command: FinishRestore, cluster_map: ClusterMap, edit: Edit) -> Revision | None:
+    table = cluster_map.table_with_id(command.table)
     if table is None:
         raise NotFound("the table was dropped while it was being restored")
     if not table.restoring:
         return Revision(cluster_map.revision)
-    draft.put(replace(table, restoring=False), f"table {table.name} is restored")
+    edit.put(replace(table, restoring=False), f"table {table.name} is restored")
     return None

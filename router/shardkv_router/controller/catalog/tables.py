@@ -27,7 +27,7 @@ class Blueprint:
     partitions: list[Partition]
 
 
-def check_token(token: str) -> None:
+def check_idempotency_token(token: str) -> None:
     """The kind that tells a command's retry from another command."""
     if not 1 <= len(token) <= _TOKEN_CHARACTERS_MAX:
         raise InvalidRequest(f"a token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
@@ -39,7 +39,7 @@ def check_request(command: CreateTable) -> None:
     command.schema.check()
     if command.origin:
         restoring.check_origin(command.origin, command.schema)
-    check_token(command.token)
+    check_idempotency_token(command.token)
     for what, value, least, most in (
         ("the number of replicas", command.replicas, 1, REPLICAS_MAX),
         ("the number of partitions", command.partitions, 1, PARTITIONS_MAX),

@@ -32,8 +32,8 @@ from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.records import Node, Steps
 from shardkv_proto.text import did_you_mean
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
 
 SLEW_RATE = 0.005  # Ten times the worst drift that NTP allows for.
 SLEW_WITHIN_MS = 60_000  # A clock that is further off is not followed at all.
@@ -56,14 +56,14 @@ class _Sample:
 
 
 class ClusterClock:
-    def __init__(self, cluster_map: ClusterMap, roster: Roster, now: float) -> None:
+    def __init__(self, cluster_map: ClusterMap, liveness: Liveness, now: float) -> None:
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._now = now
         self._origin_ms: float | None = None  # Of steady time.
         self._doubt_ms = 0.0  # How much of that count passed in gaps that nobody has confirmed.
         self._samples: dict[str, _Sample] = {}
-        self._asking_since: float | None = roster.clock  # Meanwhile, nobody is told the time.
+        self._asking_since: float | None = liveness.clock  # Meanwhile, nobody is told the time.
         self._answered: set[str] = set()  # Their echoes are of this controller's clock.
         self._outvoted: set[str] = set()  # They are told the time, though their counts differ.
         self._ids_ahead_ms = 0  # Of steady time: the furthest that any node has found in its data.
@@ -98,7 +98,7 @@ class ClusterClock:
         at_ms = (now - delay_s / 2 if is_timely else now) * 1000
         steady_ms = reading.steady_ms - at_ms if reading.is_counting else None
         sure_ms = reading.sure_ms - at_ms if reading.sure_ms else None
-        sample = _Sample(self._roster.clock, reading.wall_ms - at_ms, steady_ms, sure_ms)
+        sample = _Sample(self._liveness.clock, reading.wall_ms - at_ms, steady_ms, sure_ms)
         if is_counted:
             self._count(reading, sample)
         may_tell = self._asking_since is None and (is_counted or not self._differs(sample))
@@ -127,7 +127,7 @@ class ClusterClock:
             self._ask_again()
 
     def _ask_again(self) -> None:
-        self._asking_since, self._samples = self._roster.clock, {}
+        self._asking_since, self._samples = self._liveness.clock, {}
 
     def _differs(self, sample: _Sample) -> bool:
         if self._origin_ms is None or sample.steady_ms is None:
@@ -137,7 +137,7 @@ class ClusterClock:
     def tick(self, now: float) -> None:
         self._notice_gap(now)
         passed_ms, self._now = max(now - self._now, 0.0) * 1000, now
-        oldest = self._roster.clock - SAMPLE_S_MAX
+        oldest = self._liveness.clock - SAMPLE_S_MAX
         self._samples = {m: s for m, s in self._samples.items() if s.heard_at >= oldest}
         if self._asking_since is not None:
             self._find_time()
@@ -189,14 +189,14 @@ class ClusterClock:
     def _is_beyond_dispute(self, origin_ms: float, counts: Mapping[str, float]) -> bool:
         """Whether those who have yet to report could not outvote it."""
         near = {m: ms for m, ms in counts.items() if abs(ms - origin_ms) <= TOLERANCE_MS}
-        nodes = self._roster.nodes()
+        nodes = self._liveness.nodes()
         is_most_nodes = 2 * sum(node.id in near for node in nodes) > len(nodes)
         return is_most_nodes and self._is_majority(self._votes(near))
 
     def _has_heard_everyone(self) -> bool:
         """Any member that runs may have a count. One that seems down has a moment to appear."""
-        waited_s = self._roster.clock - (self._asking_since or 0.0)
-        running = [node.id for node in self._roster.nodes() if node.is_running]
+        waited_s = self._liveness.clock - (self._asking_since or 0.0)
+        running = [node.id for node in self._liveness.nodes() if node.is_running]
         if waited_s > 2 * SAMPLE_S_MAX:
             return True
         awaited = running if waited_s > NODE_SILENCE_MAX_S else self._names()
@@ -233,28 +233,32 @@ class ClusterClock:
         agreed = [group for group in groups if len(group) >= 2 and self._is_majority(group)]
         return min(agreed, key=lambda group: min(map(abs, group)), default=[])
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, edit: Edit) -> None:
         if not self._review_due or self._origin_ms is None or self._asking_since is not None:
             return
         steps, agreed = self._steps, self._agreed_skews()
         ahead_ms = self._ids_ahead_ms - steps.request_ms
         if agreed and min(map(abs, agreed)) > TOLERANCE_MS:
-            self._step(draft, round(median_low(agreed)), f"{len(agreed)} hosts agree")
+            self._step(edit, round(median_low(agreed)), f"{len(agreed)} hosts agree")
         elif ahead_ms > RESULT_RETENTION_MS + TOLERANCE_MS:  # No node would accept such an id now.
             raised = replace(steps, request_ms=self._ids_ahead_ms)
-            self._record(draft, raised, "request ids go on from the latest that a node holds")
+            self._record(edit, raised, "request ids go on from the latest that a node holds")
         else:
             self._review_due = False
 
-    def set(self, order: SetClock, draft: Draft) -> ClockInfo | None:
+    def set(self, command: SetClock, edit: Edit) -> ClockInfo | None:
         """The answer, once cluster time is that of the member's clock."""
         members = {name: member for member, name in self._names().items()}
-        name, steps = order.member, self._steps
+        name, steps = command.member, self._steps
         if name not in members:
             raise NotFound(f"there is no node or router {name!r}{did_you_mean(name, members)}")
         if not (sample := self._samples.get(members[name])):
             raise Unavailable(f"{name} has not reported its clock")
-        if not -TOLERANCE_MS <= sample.wall_ms + self._now * 1000 - order.seen_ms <= CONFIRM_MS_MAX:
+        if (
+            not -TOLERANCE_MS
+            <= sample.wall_ms + self._now * 1000 - command.seen_ms
+            <= CONFIRM_MS_MAX
+        ):
             raise ConditionFailed(f"the clock of {name} has jumped since it was shown")
         if self._asking_since is not None:
             if not self._has_heard_everyone():
@@ -269,19 +273,19 @@ class ClusterClock:
                 f"the clocks of {len(agreed)} hosts agree against that of {name}, and would step "
                 "the time back again: correct the clocks that are wrong"
             )
-        self._step(draft, skew_ms, f"{order.who or 'an operator'} chose the clock of {name}")
+        self._step(edit, skew_ms, f"{command.who or 'an operator'} chose the clock of {name}")
         return None
 
-    def _step(self, draft: Draft, by_ms: int, reason: str) -> None:
+    def _step(self, edit: Edit, by_ms: int, reason: str) -> None:
         steps = replace(self._steps, time_ms=self._steps.time_ms + by_ms)
-        self._record(draft, steps, f"cluster time is now {describe_skew(by_ms)} the old: {reason}")
+        self._record(edit, steps, f"cluster time is now {describe_skew(by_ms)} the old: {reason}")
 
-    def _record(self, draft: Draft, steps: Steps, reason: str) -> None:
+    def _record(self, edit: Edit, steps: Steps, reason: str) -> None:
         assert self._map.cluster
-        draft.put(replace(self._map.cluster, steps=steps), reason)
+        edit.put(replace(self._map.cluster, steps=steps), reason)
 
     def info(self) -> ClockInfo:
-        hosts, members = {node.id: node.host for node in self._roster.nodes()}, []
+        hosts, members = {node.id: node.host for node in self._liveness.nodes()}, []
         for member, name in self._names().items():
             sample = self._samples.get(member)
             wall_ms = int(sample.wall_ms + self._now * 1000) if sample else None
@@ -294,7 +298,7 @@ class ClusterClock:
 
     def problems(self) -> list[Problem]:
         if self._origin_ms is None:
-            if not self._roster.nodes() or not self._has_heard_everyone():
+            if not self._liveness.nodes() or not self._has_heard_everyone():
                 return []
             cause = "no node takes writes until most hosts have reported their clocks"
             advice = "start their nodes, or name a right clock with `shardkv clock set NODE`"
@@ -329,29 +333,29 @@ class ClusterClock:
         """A host gets a new id when it reboots. If its nodes that stay down kept the old one, the
         machine would count twice, and might never again make a majority.
         """
-        left = [m for m in self._roster.members.values() if m.node.host == old_host]
+        left = [m for m in self._liveness.members.values() if m.node.host == old_host]
         if old_host and node.host and not any(member.attached for member in left):
             for member in left:
                 member.node = replace(member.node, host=node.host)
 
     def _is_member(self, member: str) -> bool:
-        return self._roster.state(member) != "retired" or member in self._names()
+        return self._liveness.state(member) != "retired" or member in self._names()
 
     def _names(self) -> dict[str, str]:
         routers = self._map.cluster.routers if self._map.cluster else ()
-        nodes = {node.id: node.name for node in self._roster.nodes()}
+        nodes = {node.id: node.name for node in self._liveness.nodes()}
         return nodes | {router.address: router.address for router in routers}
 
     def _votes(self, by_member: Mapping[str, float]) -> list[float]:
         by_host = defaultdict(list)
-        for node in self._roster.nodes():
+        for node in self._liveness.nodes():
             if node.host and node.id in by_member:
                 by_host[node.host].append(by_member[node.id])
         return list(map(median_low, by_host.values()))
 
     def _is_majority(self, votes: Sized) -> bool:
         """A record of format 1 names no host, so most nodes must have said theirs since."""
-        hosts = [node.host for node in self._roster.nodes()]
+        hosts = [node.host for node in self._liveness.nodes()]
         return 2 * len(votes) > len({*hosts} - {""}) and 2 * hosts.count("") < len(hosts)
 
     def _walls(self) -> list[float]:

@@ -43,7 +43,7 @@ class Member:
     synced: tuple[int, int] = (0, 0)  # The furthest that it has said.
 
 
-class Roster:
+class Liveness:
     def __init__(self, cluster_map: ClusterMap, now: float) -> None:
         self.members: dict[StorageId, Member] = {}
         self.clock = 0.0
@@ -118,7 +118,7 @@ class Roster:
         member = self.members.get(node.id)
         if member and (stream < member.stream or (stream == member.stream and not member.attached)):
             return Refusal("a newer stream has replaced this one")
-        if member and _is_twin(member, node):
+        if member and _is_clone(member, node):
             return Refusal(
                 f"node {node.name} is running at {member.node.address} on a copy of this directory"
             )
@@ -183,7 +183,7 @@ class Roster:
         return None
 
 
-def _is_twin(member: Member, node: Node) -> bool:
+def _is_clone(member: Member, node: Node) -> bool:
     """Whether a second process claims a running node's storage id, as a cloned machine's would."""
     first = member.node
     is_other = first.incarnation != node.incarnation and first.address != node.address

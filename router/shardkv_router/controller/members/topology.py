@@ -25,7 +25,7 @@ class Topology:
         self._best: list[StorageId] = []
         self._least = [0]  # The crowding of a well spread partition, by its number of copies.
 
-    def crowding(self, node: StorageId, others: Iterable[StorageId]) -> int:
+    def colocation(self, node: StorageId, others: Iterable[StorageId]) -> int:
         """What a copy on `node` adds to the crowding of copies on the `others`."""
         zones, hosts = self.zone, self.host
         zone, host, total = zones[node], hosts[node], 0
@@ -53,7 +53,7 @@ class Topology:
         return not self.is_spread(group) and bool(self._improved(group, self._targets))
 
     def _total(self, group: Sequence[StorageId]) -> int:
-        return sum(self.crowding(node, (other,)) for node, other in combinations(group, 2))
+        return sum(self.colocation(node, (other,)) for node, other in combinations(group, 2))
 
     def _least_for(self, copies: int) -> int:
         copies = min(copies, len(self._targets))
@@ -70,7 +70,7 @@ class Topology:
         found: dict[StorageId, int] = {}
         for node in ranked:
             if node not in group:
-                found[node] = self.crowding(node, group)
+                found[node] = self.colocation(node, group)
                 if found[node] <= enough:
                     return node
         return min(found, key=found.__getitem__)
@@ -81,9 +81,9 @@ class Topology:
         """The group with one copy moved to a less crowded place, if there is one."""
         for source in group:
             rest = [node for node in group if node != source]
-            crowding = self.crowding(source, rest)
-            for target in ranked if crowding else ():
-                if target not in group and self.crowding(target, rest) < crowding:
+            colocation = self.colocation(source, rest)
+            for target in ranked if colocation else ():
+                if target not in group and self.colocation(target, rest) < colocation:
                     return [*rest, target]
         return None
 

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Petition, Propose, Resign
 from shardkv_proto.records import Partition, StorageId
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.members.liveness import Liveness
 
 HAND_BACK_AFTER_S = 1.5
 INCOMPLETE_RETRY_S = 2.0
@@ -29,7 +29,7 @@ BACK_OFF_MAX_S = 120.0
 # When the quorum lets only some members go, those least likely to help again go first.
 _LEAVING_ORDER = {"retired": 0, "faulty": 1, "down": 2, "stopping": 3, "up": 4}
 
-Change = tuple[Partition, str]  # The next record, and why.
+_Revised = tuple[Partition, str]  # The next record, and why.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,40 +41,40 @@ class _Resignation:
 
 
 class Leadership:
-    def __init__(self, cluster_map: ClusterMap, roster: Roster) -> None:
+    def __init__(self, cluster_map: ClusterMap, liveness: Liveness) -> None:
         self._map = cluster_map
-        self._roster = roster
-        self._petitions: dict[int, Petition] = {}
+        self._liveness = liveness
+        self._requests: dict[int, Petition] = {}
         self._resignations: dict[int, dict[StorageId, _Resignation]] = {}
         self._alarms: dict[int, float] = {}
         self._next_alarm = float("inf")
         self._led: Counter[tuple[StorageId, int | None]] | None = None
 
-    def petition(self, sender: StorageId, petition: Petition) -> bool:
+    def hear(self, sender: StorageId, request: Petition) -> bool:
         """Keep a petition until the record changes. Returns whether it is news."""
-        partition = self._map.partitions.get(petition.partition)
-        if not partition or (partition.primary, partition.version) != (sender, petition.version):
+        partition = self._map.partitions.get(request.partition)
+        if not partition or (partition.primary, partition.version) != (sender, request.version):
             return False
-        if not isinstance(petition, Propose | Resign):
+        if not isinstance(request, Propose | Resign):
             return False
-        kept = self._petitions.get(partition.id)
-        if kept and kept.version == petition.version:
-            if isinstance(kept, Resign) and isinstance(petition, Propose):
+        kept = self._requests.get(partition.id)
+        if kept and kept.version == request.version:
+            if isinstance(kept, Resign) and isinstance(request, Propose):
                 return False  # Sent earlier: a primary that has resigned proposes nothing.
-            if kept == petition:
+            if kept == request:
                 return False
-        self._petitions[partition.id] = petition
-        if isinstance(petition, Resign) and petition.reason != "restarted":
-            self._remember(sender, petition)
+        self._requests[partition.id] = request
+        if isinstance(request, Resign) and request.reason != "restarted":
+            self._remember(sender, request)
         return True
 
     def forget(self, partition: int) -> None:
-        self._petitions.pop(partition, None)
+        self._requests.pop(partition, None)
         self._resignations.pop(partition, None)
 
     def due(self) -> list[int]:
         """The partitions that were waiting for time to pass."""
-        clock = self._roster.clock
+        clock = self._liveness.clock
         if clock < self._next_alarm:
             return []
         due = [partition for partition, at in self._alarms.items() if at <= clock]
@@ -85,21 +85,21 @@ class Leadership:
     def begin_write(self) -> None:
         self._led = None
 
-    def review(self, old: Partition) -> Change | None:
-        petition = self._petitions.get(old.id)
-        if petition and petition.version != old.version:
-            del self._petitions[old.id]
-            petition = None
+    def review(self, old: Partition) -> _Revised | None:
+        request = self._requests.get(old.id)
+        if request and request.version != old.version:
+            del self._requests[old.id]
+            request = None
 
         new, reasons = old, []
-        if isinstance(petition, Propose):
-            new, reason = self._consider(old, petition)
+        if isinstance(request, Propose):
+            new, reason = self._consider(old, request)
             reasons.append(reason)
-        resigned = petition.reason if isinstance(petition, Resign) else None
+        resigned = request.reason if isinstance(request, Resign) else None
         if change := self._appoint(new, resigned):
             new = change[0]
             reasons.append(change[1])
-        if self._roster.is_up(new.primary) and (change := self._drop_absent(new)):
+        if self._liveness.is_up(new.primary) and (change := self._drop_absent(new)):
             new = change[0]
             reasons.append(change[1])
         if not reasons and not resigned and (change := self._hand_back(old)):
@@ -107,7 +107,7 @@ class Leadership:
             reasons.append(change[1])
         return (replace(new, version=old.version + 1), "; ".join(reasons)) if reasons else None
 
-    def _consider(self, partition: Partition, proposal: Propose) -> Change:
+    def _consider(self, partition: Partition, proposal: Propose) -> _Revised:
         proposed = set(proposal.in_sync)
         added = [node for node in proposal.in_sync if node not in partition.in_sync]
         if not (
@@ -116,25 +116,25 @@ class Leadership:
             and len(proposal.in_sync) == len(proposed)
             and len(proposed) >= min(partition.quorum, len(partition.in_sync) + 1)
             and len(added) <= 1
-            and all(map(self._roster.is_up, added))
+            and all(map(self._liveness.is_up, added))
         ):
             return partition, "the primary's proposal is refused"
         resignations = self._resignations.get(partition.id, {})
         for node in added:
             if past := resignations.get(node):
                 resignations[node] = _Resignation(past.at, past.version, past.back_off_s, False)
-        names = ", ".join(sorted(map(self._roster.name, proposed)))
+        names = ", ".join(sorted(map(self._liveness.name, proposed)))
         return replace(partition, in_sync=proposal.in_sync), f"in sync, as proposed: {names}"
 
-    def _appoint(self, partition: Partition, resigned: str | None) -> Change | None:
+    def _appoint(self, partition: Partition, resigned: str | None) -> _Revised | None:
         """Replace a primary that is not up, is slow or has resigned, if a member can take over."""
-        roster, old = self._roster, partition.primary
-        is_up = roster.is_up(old)
-        if is_up and not resigned and not roster.is_slow(old):
+        liveness, old = self._liveness, partition.primary
+        is_up = liveness.is_up(old)
+        if is_up and not resigned and not liveness.is_slow(old):
             return None
-        others = [node for node in partition.in_sync if node != old and roster.is_up(node)]
+        others = [node for node in partition.in_sync if node != old and liveness.is_up(node)]
         if is_up and resigned == "restarted":
-            is_unscrubbed = roster.members[old].node.unscrubbed
+            is_unscrubbed = liveness.members[old].node.unscrubbed
             others = [node for node in others if is_unscrubbed and self._is_fit(partition, node)]
         elif is_up and resigned:
             others = [node for node in others if self._worth_trying(partition, node)]
@@ -143,31 +143,31 @@ class Leadership:
         if not others and (not is_up or resigned in (None, "incomplete")):
             return None
 
-        heir = min(others, key=lambda node: self._rank(partition, node), default=old)
+        successor = min(others, key=lambda node: self._rank(partition, node), default=old)
         in_sync = partition.in_sync
-        if heir != old and resigned in ("incomplete", "isolated"):
+        if successor != old and resigned in ("incomplete", "isolated"):
             in_sync = _without(partition, [old])
-        state = "slow" if is_up else roster.state(old)
+        state = "slow" if is_up else liveness.state(old)
         cause = f"resigned ({resigned})" if resigned else f"is {state}"
-        reason = f"{roster.name(old)} {cause}, so {roster.name(heir)} leads"
-        return replace(self._promote(partition, heir), in_sync=in_sync), reason
+        reason = f"{liveness.name(old)} {cause}, so {liveness.name(successor)} leads"
+        return replace(self._promote(partition, successor), in_sync=in_sync), reason
 
-    def _drop_absent(self, partition: Partition) -> Change | None:
-        roster = self._roster
-        backups = (node for node in partition.in_sync if node != partition.primary)
-        absent = [node for node in backups if not roster.is_up(node) or roster.is_slow(node)]
-        absent.sort(key=lambda node: _LEAVING_ORDER[self._roster.state(node)])
+    def _drop_absent(self, partition: Partition) -> _Revised | None:
+        liveness = self._liveness
+        followers = (node for node in partition.in_sync if node != partition.primary)
+        absent = [node for node in followers if not liveness.is_up(node) or liveness.is_slow(node)]
+        absent.sort(key=lambda node: _LEAVING_ORDER[self._liveness.state(node)])
         in_sync = _without(partition, absent)
         if in_sync == partition.in_sync:
             return None
-        names = ", ".join(self._roster.name(node) for node in absent if node not in in_sync)
+        names = ", ".join(self._liveness.name(node) for node in absent if node not in in_sync)
         return replace(partition, in_sync=in_sync), f"no longer in sync: {names}"
 
-    def _hand_back(self, partition: Partition) -> Change | None:
+    def _hand_back(self, partition: Partition) -> _Revised | None:
         preferred = partition.replicas[0]
         if preferred == partition.primary or preferred not in partition.in_sync:
             return None
-        member = self._roster.members.get(preferred)
+        member = self._liveness.members.get(preferred)
         if partition.sealed or not member or not member.attached or member.node.state != "up":
             return None
         if member.node.slow or member.node.unscrubbed:
@@ -179,12 +179,12 @@ class Leadership:
             return None
         return self._promote(partition, preferred), f"handed back to {member.node.name}"
 
-    def _promote(self, partition: Partition, heir: StorageId) -> Partition:
+    def _promote(self, partition: Partition, successor: StorageId) -> Partition:
         if self._led is not None:
             for scope in (partition.layout, None):
                 self._led[partition.primary, scope] -= 1
-                self._led[heir, scope] += 1
-        return replace(partition, primary=heir, epoch=partition.epoch + 1)
+                self._led[successor, scope] += 1
+        return replace(partition, primary=successor, epoch=partition.epoch + 1)
 
     def _rank(self, partition: Partition, node: StorageId) -> tuple[int, ...]:
         """Lower is better: whole, heard from, scrubbed, quick, preferred, leading the least."""
@@ -197,9 +197,9 @@ class Leadership:
         past = self._resignation(partition, node)
         return (
             past is not None and past.incomplete,
-            not self._roster.members[node].attached,
-            self._roster.members[node].node.unscrubbed,
-            self._roster.is_slow(node),
+            not self._liveness.members[node].attached,
+            self._liveness.members[node].node.unscrubbed,
+            self._liveness.is_slow(node),
             past is not None or node != partition.replicas[0],
             self._led[node, partition.layout],
             self._led[node, None],
@@ -207,7 +207,7 @@ class Leadership:
 
     def _is_fit(self, partition: Partition, node: StorageId) -> bool:
         """To take over from a primary that could go on."""
-        record, past = self._roster.members[node].node, self._resignation(partition, node)
+        record, past = self._liveness.members[node].node, self._resignation(partition, node)
         is_doubted = past is not None and not self._reached(partition, past.at + past.back_off_s)
         return not (record.slow or record.unscrubbed or is_doubted)
 
@@ -220,14 +220,14 @@ class Leadership:
 
     def _reached(self, partition: Partition, at: float) -> bool:
         """Whether a time has come. If not, the partition is due for review when it does."""
-        if self._roster.clock >= at:
+        if self._liveness.clock >= at:
             return True
         self._alarms[partition.id] = min(at, self._alarms.get(partition.id, at))
         self._next_alarm = min(at, self._next_alarm)
         return False
 
     def _remember(self, node: StorageId, resign: Resign) -> None:
-        clock = self._roster.clock
+        clock = self._liveness.clock
         resignations = self._resignations.setdefault(resign.partition, {})
         past, back_off_s = resignations.get(node), BACK_OFF_FIRST_S
         if past and past.version == resign.version:

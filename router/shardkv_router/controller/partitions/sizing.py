@@ -10,9 +10,9 @@ from itertools import pairwise
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.inquiries import FindSplit
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
-from shardkv_router.controller.partitions.split_merge import SEALS_MAX, Reshaper
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
+from shardkv_router.controller.partitions.split_merge import SEALS_MAX, SplitMerge
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.settings import Settings
 
@@ -26,17 +26,17 @@ class Sizing:
     def __init__(
         self,
         cluster_map: ClusterMap,
-        roster: Roster,
+        liveness: Liveness,
         statistics: Statistics,
-        reshaper: Reshaper,
+        split_merge: SplitMerge,
         settings: Settings,
     ) -> None:
         self.questions: list[tuple[StorageId, FindSplit]] = []
         self.middles: dict[int, bytes] = {}  # Of proportional range tables, for the planner.
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._statistics = statistics
-        self._reshaper = reshaper
+        self._split_merge = split_merge
         self._settings = settings
         self._splits: dict[int, tuple[bytes, str]] = {}
         self._merges: list[tuple[int, int]] = []
@@ -46,13 +46,13 @@ class Sizing:
 
     def review(self) -> None:
         """Draw conclusions from new statistics."""
-        live, clock = self._map.partitions, self._roster.clock
+        live, clock = self._map.partitions, self._liveness.clock
         self._indivisible = {id: size for id, size in self._indivisible.items() if id in live}
         self.middles = {id: middle for id, middle in self.middles.items() if id in live}
         questions: list[FindSplit] = []
         hot: list[int] = []
         cold: list[tuple[int, int]] = []
-        nodes = len(self._roster.nodes())
+        nodes = len(self._liveness.nodes())
         for _, table in sorted(self._map.tables.items()):
             all_partitions = self._map.partitions_of(table)
             partitions = [p for p in all_partitions if p.id in self._statistics.counted]
@@ -68,7 +68,7 @@ class Sizing:
         questions += [
             FindSplit(id, "load") for id, at in self._hot_since.items() if clock - at >= HOT_FOR_S
         ]
-        askable = [q for q in questions if not self._reshaper.obstacle([live[q.partition]])]
+        askable = [q for q in questions if not self._split_merge.obstacle([live[q.partition]])]
         self.questions = [(live[q.partition].primary, q) for q in askable[:SEALS_MAX]]
         patience_s = self._settings.merge_after_s
         self._merges = [pair for pair, at in self._cold_since.items() if clock - at >= patience_s]
@@ -89,20 +89,20 @@ class Sizing:
         else:
             self.middles[partition.id] = boundary
 
-    def advance(self, draft: Draft, is_planned: Callable[[Partition], bool]) -> None:
+    def advance(self, edit: Edit, is_planned: Callable[[Partition], bool]) -> None:
         """Act on the conclusions, once. What cannot be done now is concluded again later."""
         splits, merges, self._splits, self._merges = self._splits, self._merges, {}, []
-        live, reshaper = self._map.partitions, self._reshaper
+        live, split_merge = self._map.partitions, self._split_merge
         for id, (boundary, reason) in splits.items():
-            if id in live and reshaper.is_ready([live[id]]):
-                reshaper.begin(draft, [live[id]], boundary, reason, mergeable=True)
+            if id in live and split_merge.is_ready([live[id]]):
+                split_merge.begin(edit, [live[id]], boundary, reason, mergeable=True)
         for left, right in merges:
             pair = [live[id] for id in (left, right) if id in live]
-            if len(pair) < 2 or not pair[1].mergeable or not reshaper.is_ready(pair):
+            if len(pair) < 2 or not pair[1].mergeable or not split_merge.is_ready(pair):
                 continue
             if not any(map(is_planned, pair)):
                 reason = f"partitions {left} and {right} are small and cold"
-                reshaper.begin(draft, pair, None, reason)
+                split_merge.begin(edit, pair, None, reason)
 
     def _to_halve(self, partitions: list[Partition], limit: int) -> list[FindSplit]:
         sizes = {p.id: self._statistics.usage[p.id].bytes for p in partitions}

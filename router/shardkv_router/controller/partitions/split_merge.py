@@ -17,8 +17,8 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Sealed
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Parent, Partition, StorageId
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
 
 SEAL_S_MAX = 1.0
 SEALS_MAX = 16
@@ -35,16 +35,16 @@ class _Job:
     deadline: float
 
 
-class Reshaper:
+class SplitMerge:
     def __init__(
-        self, cluster_map: ClusterMap, roster: Roster, draw_ids: Callable[[Draft, int], int]
+        self, cluster_map: ClusterMap, liveness: Liveness, draw_ids: Callable[[Edit, int], int]
     ) -> None:
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._draw_ids = draw_ids
         self._jobs: list[_Job] = []
         self._sealed: set[int] = set()
-        self._petitions: dict[int, Sealed] = {}
+        self._requests: dict[int, Sealed] = {}
         self._back_offs: dict[int, tuple[float, float]] = {}  # Until when, and for how long.
 
     @property
@@ -62,16 +62,16 @@ class Reshaper:
             self._sealed.add(id)
         else:
             self._sealed.discard(id)
-            self._petitions.pop(id, None)
+            self._requests.pop(id, None)
         if partition is None:
             self._back_offs.pop(id, None)
 
-    def petition(self, sender: StorageId, petition: Sealed) -> None:
+    def hear(self, sender: StorageId, request: Sealed) -> None:
         # It may arrive before the write that sealed the partition is known to have succeeded.
-        partition = self._map.partitions.get(petition.partition)
-        kept = self._petitions.get(petition.partition, petition)
-        if partition and partition.primary == sender and petition.version >= kept.version:
-            self._petitions[partition.id] = petition
+        partition = self._map.partitions.get(request.partition)
+        kept = self._requests.get(request.partition, request)
+        if partition and partition.primary == sender and request.version >= kept.version:
+            self._requests[partition.id] = request
 
     def obstacle(self, parents: Sequence[Partition]) -> str:
         """Why one partition cannot be split now, or two be merged."""
@@ -81,12 +81,12 @@ class Reshaper:
             if parent.copy_rates:
                 return f"partition {parent.id} is being moved"
             for node in parent.replicas:
-                name, state = self._roster.name(node), self._roster.state(node)
+                name, state = self._liveness.name(node), self._liveness.state(node)
                 if state != "up":
                     return f"{name} is {state}"
                 if node not in parent.in_sync:
                     return f"{name} is catching up"
-            if self._roster.clock < self._back_offs.get(parent.id, (0, 0))[0]:
+            if self._liveness.clock < self._back_offs.get(parent.id, (0, 0))[0]:
                 return f"partition {parent.id} could not be sealed in time, and will be tried again"
         return "" if are_alike(parents) else "the partitions lie on different nodes"
 
@@ -97,7 +97,7 @@ class Reshaper:
 
     def begin(
         self,
-        draft: Draft,
+        edit: Edit,
         parents: Sequence[Partition],
         boundary: bytes | None,
         reason: str,
@@ -105,40 +105,40 @@ class Reshaper:
         mergeable: bool = False,
     ) -> None:
         """Split one ready partition at a boundary, or merge two."""
-        ids, deadline = tuple(p.id for p in parents), self._roster.clock + SEAL_S_MAX
+        ids, deadline = tuple(p.id for p in parents), self._liveness.clock + SEAL_S_MAX
         self._jobs.append(_Job(ids, boundary, mergeable, reason, deadline))
         for parent in parents:
-            draft.revise(parent, replace(parent, sealed=True), f"sealed, since {reason}")
+            edit.revise(parent, replace(parent, sealed=True), f"sealed, since {reason}")
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, edit: Edit) -> None:
         """Finish or lift seals. It must come before `begin` in any one write."""
         self._jobs = [job for job in self._jobs if self._sealed.issuperset(job.parents)]
         if not self._sealed:
             return
         ready = [job for job in self._jobs if self._is_sealed(job)]
-        for job in [j for j in self._jobs if j not in ready and self._roster.clock > j.deadline]:
+        for job in [j for j in self._jobs if j not in ready and self._liveness.clock > j.deadline]:
             self._give_up(job)
         wanted = {id for job in self._jobs for id in job.parents}
         for id in sorted(self._sealed - wanted):
             partition = self._map.partitions[id]
-            draft.revise(partition, replace(partition, sealed=False), "the seal is lifted")
+            edit.revise(partition, replace(partition, sealed=False), "the seal is lifted")
         if ready:
-            next_id = self._draw_ids(draft, 2 * len(ready))
+            next_id = self._draw_ids(edit, 2 * len(ready))
             led = Counter(
                 (partition.replicas[0], scope)
                 for partition in self._map.partitions.values()
                 for scope in (partition.layout, None)
             )
             for number, job in enumerate(ready):
-                self._finish(draft, job, next_id + 2 * number, led)
+                self._finish(edit, job, next_id + 2 * number, led)
 
     def _is_sealed(self, job: _Job) -> bool:
         parents = [self._map.partitions[id] for id in job.parents]
-        petitions = [self._petitions.get(id) for id in job.parents]
+        requests = [self._requests.get(id) for id in job.parents]
         return (
-            all(s and s.version == p.version for s, p in zip(petitions, parents, strict=True))
+            all(s and s.version == p.version for s, p in zip(requests, parents, strict=True))
             and self._map.table_of(parents[0]) is not None
-            and sum(map(self._roster.is_up, _founders(parents))) >= parents[0].quorum
+            and sum(map(self._liveness.is_up, _founders(parents))) >= parents[0].quorum
         )
 
     def _give_up(self, job: _Job) -> None:
@@ -146,15 +146,15 @@ class Reshaper:
         for id in job.parents:
             last_s = self._back_offs.get(id, (0, BACK_OFF_FIRST_S / 2))[1]
             seconds = min(2 * last_s, BACK_OFF_MAX_S)
-            self._back_offs[id] = (self._roster.clock + seconds, seconds)
+            self._back_offs[id] = (self._liveness.clock + seconds, seconds)
 
     def _finish(
-        self, draft: Draft, job: _Job, id: int, led: Counter[tuple[StorageId, int | None]]
+        self, edit: Edit, job: _Job, id: int, led: Counter[tuple[StorageId, int | None]]
     ) -> None:
         parents = [self._map.partitions[id] for id in job.parents]
         first, founders = parents[0], _founders(parents)
-        able = [node for node in first.replicas if node in founders and self._roster.is_up(node)]
-        seals = [self._petitions[id] for id in job.parents]
+        able = [node for node in first.replicas if node in founders and self._liveness.is_up(node)]
+        seals = [self._requests[id] for id in job.parents]
         whole = replace(
             first,
             id=id,
@@ -169,15 +169,15 @@ class Reshaper:
             version_floor=max(parent.version_floor for parent in parents),
         )
         for parent in parents:
-            draft.delete(parent, job.reason)
+            edit.delete(parent, job.reason)
         if job.boundary is None:
-            draft.put(whole, job.reason)
+            edit.put(whole, job.reason)
             return
         leader = min(able, key=lambda node: (led[node, first.layout], led[node, None]))
         led.update([(leader, first.layout), (leader, None)])
         upper = replace(whole, id=id + 1, start=job.boundary, mergeable=job.mergeable)
-        draft.put(replace(whole, end=job.boundary), job.reason)
-        draft.put(replace(preferring(upper, leader), primary=leader), job.reason)
+        edit.put(replace(whole, end=job.boundary), job.reason)
+        edit.put(replace(preferring(upper, leader), primary=leader), job.reason)
 
 
 def are_alike(partitions: Sequence[Partition]) -> bool:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from shardkv_proto.admin import Refound, Revision
+from shardkv_proto.admin import Revision, UnsafeRecover
 from shardkv_proto.backups import VERSION_GAP
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.records import Node, Parent, Partition, StorageId, Table
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.topology import Topology
 
 INDEX_PROBLEM = "a partition of its table that has lost writes"
@@ -26,40 +26,40 @@ def successor(cluster_map: ClusterMap, lost: int) -> Partition | None:
     return next((p for p in cluster_map.partitions.values() if p.parents == parents), None)
 
 
-def refound(
-    order: Refound,
+def recover(
+    command: UnsafeRecover,
     cluster_map: ClusterMap,
     nodes: list[Node],
-    draw_ids: Callable[[Draft, int], int],
-    draft: Draft,
+    draw_ids: Callable[[Edit, int], int],
+    edit: Edit,
 ) -> Revision | None:
-    if (done := successor(cluster_map, order.partition)) and order.node in done.founders:
+    if (done := successor(cluster_map, command.partition)) and command.node in done.founders:
         return Revision(cluster_map.revision)
-    old = cluster_map.partitions.get(order.partition)
+    old = cluster_map.partitions.get(command.partition)
     table = cluster_map.table_of(old) if old else None
     if old is None or table is None:
-        raise NotFound(f"there is no partition {order.partition}")
+        raise NotFound(f"there is no partition {command.partition}")
     running = {node for node in old.in_sync if cluster_map.nodes[node].state == "up"}
-    if not running <= set(order.unsound):
+    if not running <= set(command.unsound):
         raise ConditionFailed(f"an in-sync copy of partition {old.id} has come back")
     new = replace(
         old,
-        id=draw_ids(draft, 1),
+        id=draw_ids(edit, 1),
         version=1,
         epoch=1,
-        primary=order.node,
-        replicas=_replicas(cluster_map, old, order.node, nodes),
-        in_sync=(order.node,),
-        founders=(order.node,),
+        primary=command.node,
+        replicas=_replicas(cluster_map, old, command.node, nodes),
+        in_sync=(command.node,),
+        founders=(command.node,),
         parents=(Parent(old.id, 0, 0, trusted=True),),
         sealed=False,
         copy_rates={},
-        version_floor=max(table.legacy.version, old.version_floor, order.version) + VERSION_GAP,
+        version_floor=max(table.legacy.version, old.version_floor, command.version) + VERSION_GAP,
     )
-    reason = f"the copy of partition {old.id} on {cluster_map.nodes[order.node].name} is trusted"
-    draft.delete(old, reason)
-    draft.put(new, reason)
-    _fail_global_indexes(cluster_map, table, draft, reason)
+    reason = f"the copy of partition {old.id} on {cluster_map.nodes[command.node].name} is trusted"
+    edit.delete(old, reason)
+    edit.put(new, reason)
+    _fail_global_indexes(cluster_map, table, edit, reason)
     return None
 
 
@@ -74,23 +74,23 @@ def _replicas(
     chosen = [others.pop(trusted).id]
 
     def rank(node: Node) -> tuple[bool, int, bool, int]:
-        crowding = topology.crowding(node.id, chosen)
-        return node.state != "up", crowding, node.id not in old.replicas, held[node.id]
+        colocation = topology.colocation(node.id, chosen)
+        return node.state != "up", colocation, node.id not in old.replicas, held[node.id]
 
     while len(chosen) < old.copies and others:
         chosen.append(others.pop(min(others.values(), key=rank).id).id)
     return tuple(chosen)
 
 
-def _fail_global_indexes(cluster_map: ClusterMap, table: Table, draft: Draft, reason: str) -> None:
+def _fail_global_indexes(cluster_map: ClusterMap, table: Table, edit: Edit, reason: str) -> None:
     """They show the lost writes, and would miss the rows that those writes had changed."""
     stale = [index for index in table.live_indexes if index.scope == "global"]
     for index in stale:
         if entries := cluster_map.layout(index.id):
-            draft.delete(entries.table, reason)
+            edit.delete(entries.table, reason)
     indexes = tuple(
         replace(index, state="failed", problem=INDEX_PROBLEM) if index in stale else index
         for index in table.indexes
     )
     if stale:
-        draft.put(replace(table, indexes=indexes), reason)
+        edit.put(replace(table, indexes=indexes), reason)

@@ -7,30 +7,30 @@ from math import inf
 
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.topology import Topology
-from shardkv_router.controller.planner.model import Census
-from shardkv_router.controller.planner.spans import Piece
+from shardkv_router.controller.planner.model import ClusterModel
+from shardkv_router.controller.planner.spans import Span
 
 
-class Scale:
+class NodeLoads:
     """The weights on the nodes, of one table or of all."""
 
     def __init__(self) -> None:
         self.weight: defaultdict[StorageId, float] = defaultdict(float)
-        self.held: defaultdict[StorageId, list[Piece]] = defaultdict(list)  # Lightest first.
+        self.held: defaultdict[StorageId, list[Span]] = defaultdict(list)  # Lightest first.
 
     def count(self, node: StorageId) -> int:
         return len(self.held.get(node, ()))
 
-    def add(self, piece: Piece, node: StorageId) -> None:
-        self.weight[node] += piece.weight
-        insort(self.held[node], piece, key=_weight)
+    def add(self, span: Span, node: StorageId) -> None:
+        self.weight[node] += span.weight
+        insort(self.held[node], span, key=_weight)
 
-    def remove(self, piece: Piece, node: StorageId) -> None:
-        self.weight[node] -= piece.weight
+    def remove(self, span: Span, node: StorageId) -> None:
+        self.weight[node] -= span.weight
         held = self.held[node]
-        del held[held.index(piece, bisect_left(held, piece.weight, key=_weight))]
+        del held[held.index(span, bisect_left(held, span.weight, key=_weight))]
 
-    def nearest(self, node: StorageId, weight: float, most: float) -> Iterator[Piece]:
+    def nearest(self, node: StorageId, weight: float, most: float) -> Iterator[Span]:
         """A node's pieces of up to `most`, beginning with those that are nearest to `weight`."""
         held = self.held[node]
         above = bisect_left(held, min(weight, most), key=_weight)
@@ -47,58 +47,62 @@ class Scale:
                 return
 
 
-class Board:
-    def __init__(self, census: Census, pieces: Sequence[Piece], leaving: Collection[StorageId]):
-        staying = [node for node in census.nodes if node.id not in leaving]
+class Assignment:
+    def __init__(
+        self, cluster: ClusterModel, spans: Sequence[Span], leaving: Collection[StorageId]
+    ):
+        staying = [node for node in cluster.nodes if node.id not in leaving]
         self.staying = [node.id for node in staying]
         self.active = [node.id for node in staying if node.state == "up"]
-        self.topology = Topology(census.nodes, self.active)
-        self.disks = census.disks
+        self.topology = Topology(cluster.nodes, self.active)
+        self.disks = cluster.disks
         self.incoming: Counter[StorageId] = Counter()  # Bytes.
-        self.cluster = Scale()
-        self.tables: defaultdict[int, Scale] = defaultdict(Scale)
-        for piece in pieces:
-            for node in piece.replicas:
-                self.cluster.add(piece, node)
-                self.tables[piece.layout].add(piece, node)
-                self.incoming[node] += _lacking(piece, node)
+        self.cluster = NodeLoads()
+        self.tables: defaultdict[int, NodeLoads] = defaultdict(NodeLoads)
+        for span in spans:
+            for node in span.replicas:
+                self.cluster.add(span, node)
+                self.tables[span.layout].add(span, node)
+                self.incoming[node] += _lacking(span, node)
 
-    def move(self, piece: Piece, source: StorageId | None, target: StorageId | None) -> None:
-        scales = self.cluster, self.tables[piece.layout]
+    def move(self, span: Span, source: StorageId | None, target: StorageId | None) -> None:
+        affected = self.cluster, self.tables[span.layout]
         if source:
-            piece.replicas.remove(source)
-            self.incoming[source] -= _lacking(piece, source)
-            for scale in scales:
-                scale.remove(piece, source)
+            span.replicas.remove(source)
+            self.incoming[source] -= _lacking(span, source)
+            for loads in affected:
+                loads.remove(span, source)
         if target:
-            piece.replicas.append(target)
-            self.incoming[target] += _lacking(piece, target)
-            for scale in scales:
-                scale.add(piece, target)
-        if piece.leader == source:
-            piece.leader = target or piece.replicas[0]
+            span.replicas.append(target)
+            self.incoming[target] += _lacking(span, target)
+            for loads in affected:
+                loads.add(span, target)
+        if span.leader == source:
+            span.leader = target or span.replicas[0]
 
-    def crowding(self, piece: Piece, node: StorageId, without: StorageId | None) -> int:
+    def colocation(self, span: Span, node: StorageId, without: StorageId | None) -> int:
         """How near a node is to the piece's copies, not counting one."""
-        return self.topology.crowding(node, [other for other in piece.replicas if other != without])
+        return self.topology.colocation(
+            node, [other for other in span.replicas if other != without]
+        )
 
     def room(self, node: StorageId, reserves: float) -> float:
         """Copies are made before others are dropped, so what a node gives up is no room."""
         disk = self.disks.get(node)
         return disk.free - reserves * disk.reserve - self.incoming[node] if disk else inf
 
-    def may_move(self, piece: Piece, source: StorageId, target: StorageId) -> bool:
+    def may_move(self, span: Span, source: StorageId, target: StorageId) -> bool:
         """For a move that is not forced: it crowds the copies no more, and leaves ample room."""
         return (
-            target not in piece.replicas
-            and self.crowding(piece, target, source) <= self.crowding(piece, source, source)
-            and piece.usage.bytes <= self.room(target, reserves=2)
+            target not in span.replicas
+            and self.colocation(span, target, source) <= self.colocation(span, source, source)
+            and span.usage.bytes <= self.room(target, reserves=2)
         )
 
 
-def _weight(piece: Piece) -> float:
-    return piece.weight
+def _weight(span: Span) -> float:
+    return span.weight
 
 
-def _lacking(piece: Piece, node: StorageId) -> int:
-    return sum(part.usage.bytes for part in piece.parts if node not in part.partition.replicas)
+def _lacking(span: Span, node: StorageId) -> int:
+    return sum(part.usage.bytes for part in span.parts if node not in part.partition.replicas)

@@ -7,25 +7,25 @@ from math import lcm
 from shardkv_proto.plans import Forecast, NodeForecast, Share
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.topology import Topology
-from shardkv_router.controller.planner.model import Census, Step
-from shardkv_router.controller.planner.spans import Piece, whole
+from shardkv_router.controller.planner.model import ClusterModel, Step
+from shardkv_router.controller.planner.spans import Span, whole
 
 
 def forecast(
-    census: Census, topology: Topology, pieces: Sequence[Piece], steps: Sequence[Step]
+    cluster: ClusterModel, topology: Topology, spans: Sequence[Span], steps: Sequence[Step]
 ) -> Forecast:
-    today = [Piece.of([whole(census, p)]) for _, partitions in census.tables for p in partitions]
-    retired = {node.id for node in census.nodes if node.state == "retired"}
-    before, after, nothing = _shares(today), _shares(pieces), Share(0, 0, 0, 0.0)
+    today = [Span.of([whole(cluster, p)]) for _, partitions in cluster.tables for p in partitions]
+    retired = {node.id for node in cluster.nodes if node.state == "retired"}
+    before, after, nothing = _shares(today), _shares(spans), Share(0, 0, 0, 0.0)
     moved = sum(step.size for step in steps for move in step.moves if move.target)
-    least = max(_least_bytes(today, pieces), _spreading_bytes(topology, steps))
+    least = max(_least_bytes(today, spans), _spreading_bytes(topology, steps))
     old, new = len(before), len(after)
     return Forecast(
         nodes=[
             NodeForecast(
                 n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing), n.host
             )
-            for n in census.nodes
+            for n in cluster.nodes
             if n.id not in retired
         ],
         total_bytes=max(sum(s.bytes for s in shares.values()) for shares in (before, after)),
@@ -38,29 +38,29 @@ def forecast(
     )
 
 
-def _shares(pieces: Iterable[Piece]) -> dict[StorageId, Share]:
-    held: defaultdict[StorageId, list[Piece]] = defaultdict(list)
-    for piece in pieces:
-        for node in piece.replicas:
-            held[node].append(piece)
+def _shares(spans: Iterable[Span]) -> dict[StorageId, Share]:
+    held: defaultdict[StorageId, list[Span]] = defaultdict(list)
+    for span in spans:
+        for node in span.replicas:
+            held[node].append(span)
     return {
         node: Share(
             replicas=len(own),
-            primaries=sum(piece.leader == node for piece in own),
-            bytes=sum(piece.usage.bytes for piece in own),
+            primaries=sum(span.leader == node for span in own),
+            bytes=sum(span.usage.bytes for span in own),
             load=round(sum(p.usage.load if p.leader == node else p.usage.writes for p in own), 1),
         )
         for node, own in held.items()
     }
 
 
-def _least_bytes(today: Iterable[Piece], pieces: Iterable[Piece]) -> int:
+def _least_bytes(today: Iterable[Span], spans: Iterable[Span]) -> int:
     """What each node gains of each table has to be copied to it, whichever partitions that is."""
     gain: Counter[tuple[int, StorageId]] = Counter()
-    for sign, placement in ((-1, today), (1, pieces)):
-        for piece in placement:
-            for node in piece.replicas:
-                gain[piece.layout, node] += sign * piece.usage.bytes
+    for sign, placement in ((-1, today), (1, spans)):
+        for span in placement:
+            for node in span.replicas:
+                gain[span.layout, node] += sign * span.usage.bytes
     return sum((+gain).values())
 
 

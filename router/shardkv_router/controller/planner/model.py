@@ -20,7 +20,7 @@ class Usage(NamedTuple):
         return self.reads + self.writes
 
 
-class Disk(NamedTuple):
+class DiskSpace(NamedTuple):
     total: int
     used: int  # By the node's own data.
     free: int
@@ -32,11 +32,11 @@ class Disk(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Census:
+class ClusterModel:
     nodes: Sequence[Node]  # Retired ones too, since they may still be named as replicas.
     tables: Sequence[tuple[Table, Sequence[Partition]]]
     usage: Mapping[int, Usage] = field(default_factory=dict)
-    disks: Mapping[StorageId, Disk] = field(default_factory=dict)
+    disks: Mapping[StorageId, DiskSpace] = field(default_factory=dict)
     middles: Mapping[int, bytes] = field(default_factory=dict)  # Where range partitions halve.
     long_dead: frozenset[StorageId] = frozenset()
 

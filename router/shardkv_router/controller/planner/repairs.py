@@ -4,94 +4,101 @@ from collections.abc import Collection, Mapping
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import StorageId, Table
-from shardkv_router.controller.planner.assignment import Board
-from shardkv_router.controller.planner.spans import Piece
+from shardkv_router.controller.planner.assignment import Assignment
+from shardkv_router.controller.planner.spans import Span
 
 _RELIEF_RESERVES = 1.5  # Above where a disk is low, and below where it is given more.
 
 
 def restore_copies(
-    board: Board,
+    assignment: Assignment,
     table: Table,
-    piece: Piece,
+    span: Span,
     leaving: Collection[StorageId],
     dead: Collection[StorageId],
-    heirs: Mapping[StorageId, StorageId],
+    replacements: Mapping[StorageId, StorageId],
 ) -> None:
     """Give a piece its number of copies, off the `leaving` nodes and if possible off the `dead`."""
-    scale, in_sync = board.tables[piece.layout], piece.parts[0].partition.in_sync
+    loads, in_sync = assignment.tables[span.layout], span.parts[0].partition.in_sync
 
     def dispensable(node: StorageId) -> tuple[bool, bool, int, float, float]:
-        crowding = board.crowding(piece, node, node)
-        weights = scale.weight[node], board.cluster.weight[node]
-        return node in leaving, node not in in_sync, crowding, *weights
+        colocation = assignment.colocation(span, node, node)
+        weights = loads.weight[node], assignment.cluster.weight[node]
+        return node in leaving, node not in in_sync, colocation, *weights
 
-    while len(piece.replicas) > table.replicas:
-        board.move(piece, max(piece.replicas, key=dispensable), None)
-    missing = [None] * (table.replicas - len(piece.replicas))
-    for source in [*(node for node in piece.replicas if node in leaving), *missing]:
-        target = _best_target(board, piece, source, board.active, heirs.get(source or ""))
-        target = target or _best_target(board, piece, source, board.staying)
+    while len(span.replicas) > table.replicas:
+        assignment.move(span, max(span.replicas, key=dispensable), None)
+    missing = [None] * (table.replicas - len(span.replicas))
+    for source in [*(node for node in span.replicas if node in leaving), *missing]:
+        target = _best_target(
+            assignment, span, source, assignment.active, replacements.get(source or "")
+        )
+        target = target or _best_target(assignment, span, source, assignment.staying)
         if target is None:
             raise InvalidRequest(
-                f"no node has room for a copy of partition {piece.parts[0].partition.id} of table "
-                f"{table.name} ({piece.usage.bytes:,} bytes): add a node, or free some disk"
+                f"no node has room for a copy of partition {span.parts[0].partition.id} of table "
+                f"{table.name} ({span.usage.bytes:,} bytes): add a node, or free some disk"
             )
-        board.move(piece, source, target)
-    for source in [node for node in piece.replicas if node in dead]:
-        if target := _best_target(board, piece, source, board.active):
-            board.move(piece, source, target)
+        assignment.move(span, source, target)
+    for source in [node for node in span.replicas if node in dead]:
+        if target := _best_target(assignment, span, source, assignment.active):
+            assignment.move(span, source, target)
 
 
-def spread(board: Board, piece: Piece) -> bool:
+def spread(assignment: Assignment, span: Span) -> bool:
     """Part the copies that share a zone or a host. Returns whether any moved."""
-    weight, before = board.tables[piece.layout].weight, piece.parts[0].partition.replicas
+    weight, before = assignment.tables[span.layout].weight, span.parts[0].partition.replicas
 
     def urgency(node: StorageId) -> tuple[int, bool, float]:
-        return board.crowding(piece, node, node), node not in before, weight[node]
+        return assignment.colocation(span, node, node), node not in before, weight[node]
 
     def move_one() -> bool:
-        for source in sorted(piece.replicas, key=urgency, reverse=True):
-            crowding = board.crowding(piece, source, source)
-            target = _best_target(board, piece, source, board.active) if crowding else None
-            if target and board.crowding(piece, target, source) < crowding:
-                board.move(piece, source, target)
+        for source in sorted(span.replicas, key=urgency, reverse=True):
+            colocation = assignment.colocation(span, source, source)
+            target = (
+                _best_target(assignment, span, source, assignment.active) if colocation else None
+            )
+            if target and assignment.colocation(span, target, source) < colocation:
+                assignment.move(span, source, target)
                 return True
         return False
 
     moved = False
-    while not board.topology.is_spread(piece.replicas) and move_one():
+    while not assignment.topology.is_spread(span.replicas) and move_one():
         moved = True
     return moved
 
 
-def relieve_disk(board: Board, source: StorageId) -> None:
-    if source not in board.disks or board.disks[source].free >= board.disks[source].reserve:
+def relieve_disk(assignment: Assignment, source: StorageId) -> None:
+    if (
+        source not in assignment.disks
+        or assignment.disks[source].free >= assignment.disks[source].reserve
+    ):
         return
-    wanted = -board.room(source, _RELIEF_RESERVES)
-    for piece in sorted(board.cluster.held[source], key=lambda piece: -piece.usage.bytes):
-        if wanted <= 0 or not piece.usage.bytes:
+    wanted = -assignment.room(source, _RELIEF_RESERVES)
+    for span in sorted(assignment.cluster.held[source], key=lambda span: -span.usage.bytes):
+        if wanted <= 0 or not span.usage.bytes:
             return
-        able = [node for node in board.active if board.may_move(piece, source, node)]
-        if target := _best_target(board, piece, source, able):
-            board.move(piece, source, target)
-            wanted -= piece.usage.bytes
+        able = [node for node in assignment.active if assignment.may_move(span, source, node)]
+        if target := _best_target(assignment, span, source, able):
+            assignment.move(span, source, target)
+            wanted -= span.usage.bytes
 
 
 def _best_target(
-    board: Board,
-    piece: Piece,
+    assignment: Assignment,
+    span: Span,
     source: StorageId | None,
     nodes: list[StorageId],
-    heir: StorageId | None = None,
+    replacement: StorageId | None = None,
 ) -> StorageId | None:
-    weight, overall = board.tables[piece.layout].weight, board.cluster.weight
-    others = [node for node in piece.replicas if node != source]
-    holders = {node for part in piece.parts for node in part.partition.replicas}
+    weight, overall = assignment.tables[span.layout].weight, assignment.cluster.weight
+    others = [node for node in span.replicas if node != source]
+    holders = {node for part in span.parts for node in part.partition.replicas}
 
     def rank(node: StorageId) -> tuple[int, bool, bool, float, float]:
-        crowding = board.topology.crowding(node, others)
-        return crowding, node != heir, node not in holders, weight[node], overall[node]
+        colocation = assignment.topology.colocation(node, others)
+        return colocation, node != replacement, node not in holders, weight[node], overall[node]
 
-    ranked = sorted((node for node in nodes if node not in piece.replicas), key=rank)
-    return next((n for n in ranked if piece.usage.bytes <= board.room(n, reserves=1)), None)
+    ranked = sorted((node for node in nodes if node not in span.replicas), key=rank)
+    return next((n for n in ranked if span.usage.bytes <= assignment.room(n, reserves=1)), None)

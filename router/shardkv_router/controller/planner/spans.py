@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardkv_proto.keys import END
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_router.controller.planner.model import Census, Usage
+from shardkv_router.controller.planner.model import ClusterModel, Usage
 
 
 class Part(NamedTuple):
@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Piece:
+class Span:
     parts: list[Part]  # More than one are merged.
     usage: Usage
     replicas: list[StorageId]
@@ -29,7 +29,7 @@ class Piece:
     weight: float = 0.0  # Of each copy, in whatever is being evened out.
 
     @classmethod
-    def of(cls, parts: list[Part]) -> "Piece":
+    def of(cls, parts: list[Part]) -> "Span":
         """It starts out where its largest part is, since that is the dearest to move."""
         replicas = max(parts, key=lambda part: part.usage.bytes).partition.replicas
         usage = Usage(*map(sum, zip(*(part.usage for part in parts), strict=True)))
@@ -48,37 +48,37 @@ class Piece:
         return self.parts[0].start != self.parts[0].partition.start
 
 
-def whole(census: Census, partition: Partition) -> Part:
-    return Part(partition, partition.start, partition.end, census.usage.get(partition.id, Usage()))
+def whole(cluster: ClusterModel, partition: Partition) -> Part:
+    return Part(partition, partition.start, partition.end, cluster.usage.get(partition.id, Usage()))
 
 
 def cut(
-    census: Census,
+    cluster: ClusterModel,
     table: Table,
     partitions: Sequence[Partition],
     count: int,
     leaving: Collection[StorageId],
-) -> list[Piece]:
+) -> list[Span]:
     """The table as `count` pieces, or as near to that as there are boundaries to be found."""
-    parts = [whole(census, partition) for partition in partitions]
+    parts = [whole(cluster, partition) for partition in partitions]
     if count < len(parts):
-        return _merged([Piece.of([part]) for part in parts], count, leaving)
+        return _merged([Span.of([part]) for part in parts], count, leaving)
     if count > len(parts):
-        parts = _halved(census, table, parts, count)
-    return [Piece.of([part]) for part in parts]
+        parts = _halved(cluster, table, parts, count)
+    return [Span.of([part]) for part in parts]
 
 
-def _halved(census: Census, table: Table, parts: list[Part], count: int) -> list[Part]:
+def _halved(cluster: ClusterModel, table: Table, parts: list[Part], count: int) -> list[Part]:
     def entry(part: Part) -> tuple[int, int, bytes, Part]:
         width = _hash(part.end) - _hash(part.start) if table.schema.hashed else 0
         return -part.usage.bytes, -width, part.start, part
 
     # A split needs every replica, so it would hold up the very moves that replace a dead one.
-    up = {node.id for node in census.nodes if node.state == "up"}
+    up = {node.id for node in cluster.nodes if node.state == "up"}
     largest, indivisible = sorted(map(entry, parts)), list[Part]()
     while largest and len(largest) + len(indivisible) < count:
         part = heapq.heappop(largest)[-1]
-        middle = census.middles.get(part.partition.id, b"")
+        middle = cluster.middles.get(part.partition.id, b"")
         if table.schema.hashed:
             middle = ((_hash(part.start) + _hash(part.end)) // 2).to_bytes(HASH_BYTES)
         if part.start < middle < part.end and up.issuperset(part.partition.replicas):
@@ -94,22 +94,22 @@ def _hash(boundary: bytes) -> int:
     return 1 << 8 * HASH_BYTES if boundary == END else int.from_bytes(boundary)
 
 
-def _merged(pieces: list[Piece], count: int, leaving: Collection[StorageId]) -> list[Piece]:
+def _merged(spans: list[Span], count: int, leaving: Collection[StorageId]) -> list[Span]:
     """Join the smallest neighbours, and of equals those that are together already."""
 
     def cost(index: int) -> tuple[int, int]:
-        left, right = pieces[index : index + 2]
+        left, right = spans[index : index + 2]
         nodes = {*left.replicas, *right.replicas}.difference(leaving)
         return left.usage.bytes + right.usage.bytes, len(nodes)
 
-    while len(pieces) > count:
+    while len(spans) > count:
         lefts: set[int] = set()
-        for index in sorted(range(len(pieces) - 1), key=cost):
-            if len(pieces) - len(lefts) > count and not {index - 1, index + 1} & lefts:
+        for index in sorted(range(len(spans) - 1), key=cost):
+            if len(spans) - len(lefts) > count and not {index - 1, index + 1} & lefts:
                 lefts.add(index)
-        pieces = [
-            Piece.of(piece.parts + pieces[index + 1].parts) if index in lefts else piece
-            for index, piece in enumerate(pieces)
+        spans = [
+            Span.of(span.parts + spans[index + 1].parts) if index in lefts else span
+            for index, span in enumerate(spans)
             if index - 1 not in lefts
         ]
-    return pieces
+    return spans

@@ -15,37 +15,37 @@ from shardkv_proto.admin import Problem
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.plans import PlanBrief
 from shardkv_proto.records import Node, StorageId
-from shardkv_router.controller.members.liveness import Member, Roster
+from shardkv_router.controller.members.liveness import Liveness, Member
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.plans.triggers import CROWDED
 
 
-class Crowding:
-    def __init__(self, cluster_map: ClusterMap, roster: Roster) -> None:
+class ColocationCheck:
+    def __init__(self, cluster_map: ClusterMap, liveness: Liveness) -> None:
         self.partitions = 0  # How many are crowded.
         self.is_settled = False  # Every node has reported to this controller, or is long dead.
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._hosts: dict[StorageId, str] = {}  # As they were when it was last settled.
         self._counted: object = None  # What the count rests on. It only saves time.
 
     def nodes(self) -> list[Node]:
         """Every node by name, retired ones too, with host ids that can be compared."""
-        nodes = (member.node for member in self._roster.members.values())
+        nodes = (member.node for member in self._liveness.members.values())
         located = (replace(node, host=self._hosts.get(node.id, node.host)) for node in nodes)
         return sorted(located, key=lambda node: (node.name, node.id))
 
     def inherit(self) -> None:
         """A new controller takes the map's word, since the last may have gone down with a host."""
-        members = self._roster.members.values()
+        members = self._liveness.members.values()
         if not self._hosts and all(
             member.node.state == "retired" or _is_as_recorded(member) for member in members
         ):
-            self._hosts = {node.id: node.host for node in self._roster.nodes()}
+            self._hosts = {node.id: node.host for node in self._liveness.nodes()}
 
     def review(self, long_dead: Collection[StorageId], draining: Collection[StorageId]) -> None:
-        members = self._roster.members
-        living = [node for node in self._roster.nodes() if node.id not in long_dead]
+        members = self._liveness.members
+        living = [node for node in self._liveness.nodes() if node.id not in long_dead]
         self.is_settled = all(
             node.state in ("up", "faulty") and members[node.id].attached for node in living
         )

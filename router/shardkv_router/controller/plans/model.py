@@ -6,7 +6,7 @@ from shardkv_proto.records import Partitioning
 from shardkv_proto.schema import Schema
 
 
-class Redesign(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Rekey(Struct, frozen=True, kw_only=True, omit_defaults=True):
     layout: int  # That the table has now.
     schema: Schema
     partitioning: Partitioning

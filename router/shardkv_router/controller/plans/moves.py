@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.plans import MoveState
 from shardkv_proto.records import Partition, StorageId
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.split_merge import preferring
 from shardkv_router.controller.planner import Move, Step
 
@@ -30,20 +30,20 @@ def current(partition: Partition, step: Step) -> Move | None:
     return next((move for move in step.moves if state_of(partition, move) != "done"), None)
 
 
-def obstacle(roster: Roster, partition: Partition, step: Step, move: Move) -> str:
+def obstacle(liveness: Liveness, partition: Partition, step: Step, move: Move) -> str:
     """Why a move cannot go on now."""
-    if move.target and not roster.is_up(move.target):
-        return _ailment(roster, move.target)
-    if not roster.is_up(partition.primary):
-        return f"{_ailment(roster, partition.primary)}, and no other copy can lead"
+    if move.target and not liveness.is_up(move.target):
+        return _condition(liveness, move.target)
+    if not liveness.is_up(partition.primary):
+        return f"{_condition(liveness, partition.primary)}, and no other copy can lead"
     is_switching = move.target is None or state_of(partition, move) == "switching"
     if not is_switching or move.source not in partition.in_sync:
         return ""
-    sound = _sound(roster, partition, without=move.source)
+    sound = _sound(liveness, partition, without=move.source)
     if len(sound) >= (partition.quorum if move.target else step.copies):
         return ""
     others = (node for node in partition.replicas if node != move.source and node not in sound)
-    causes = " and ".join(_ailment(roster, node) for node in others)
+    causes = " and ".join(_condition(liveness, node) for node in others)
     return f"too few copies would stay in sync, since {causes}"
 
 
@@ -51,32 +51,39 @@ def begin(partition: Partition, target: StorageId, rate: int) -> Partition:
     return replace(partition, replicas=(*partition.replicas, target), copy_rates={target: rate})
 
 
-def switch(roster: Roster, partition: Partition, step: Step, move: Move) -> tuple[Partition, str]:
+def switch(
+    liveness: Liveness, partition: Partition, step: Step, move: Move
+) -> tuple[Partition, str]:
     """The next record of a move that has nothing to copy and no obstacle, and the reason."""
     if partition.primary == move.source:
-        sound = _sound(roster, partition, without=move.source)
-        heir = min(sound, key=lambda node: (node != step.leader, node not in step.after))
-        handed = replace(preferring(partition, heir), primary=heir, epoch=partition.epoch + 1)
-        return handed, f"{roster.name(partition.primary)} hands over to {roster.name(heir)}"
-    return _without(partition, move.source), describe(roster, move)
+        sound = _sound(liveness, partition, without=move.source)
+        successor = min(sound, key=lambda node: (node != step.leader, node not in step.after))
+        handed = replace(
+            preferring(partition, successor), primary=successor, epoch=partition.epoch + 1
+        )
+        return (
+            handed,
+            f"{liveness.name(partition.primary)} hands over to {liveness.name(successor)}",
+        )
+    return _without(partition, move.source), describe(liveness, move)
 
 
-def abandon(roster: Roster, partition: Partition, move: Move) -> Partition:
+def abandon(liveness: Liveness, partition: Partition, move: Move) -> Partition:
     """End a move at once, by dropping whichever of its two copies is the lesser loss.
 
     If the quorum needs both, both stay, and the next plan drops one.
     """
     if move.target not in partition.in_sync:
         return _without(partition, move.target)
-    for node in sorted(filter(None, (move.source, move.target)), key=roster.is_up):
-        stays = len(_sound(roster, partition, without=node)) >= partition.quorum
+    for node in sorted(filter(None, (move.source, move.target)), key=liveness.is_up):
+        stays = len(_sound(liveness, partition, without=node)) >= partition.quorum
         if move.source and node != partition.primary and (stays or node not in partition.in_sync):
             return _without(partition, node)
     return _without(partition, None)
 
 
-def describe(roster: Roster, move: Move) -> str:
-    source, target = (roster.name(node) if node else "" for node in (move.source, move.target))
+def describe(liveness: Liveness, move: Move) -> str:
+    source, target = (liveness.name(node) if node else "" for node in (move.source, move.target))
     if source and target:
         return f"a copy has moved from {source} to {target}"
     return f"{target} has a new copy" if target else f"{source} gives up its copy"
@@ -95,11 +102,14 @@ def _without(partition: Partition, node: StorageId | None) -> Partition:
     )
 
 
-def _sound(roster: Roster, partition: Partition, without: StorageId | None) -> list[StorageId]:
+def _sound(liveness: Liveness, partition: Partition, without: StorageId | None) -> list[StorageId]:
     return [
-        n for n in partition.replicas if n != without and n in partition.in_sync and roster.is_up(n)
+        n
+        for n in partition.replicas
+        if n != without and n in partition.in_sync and liveness.is_up(n)
     ]
 
 
-def _ailment(roster: Roster, node: StorageId) -> str:
-    return f"{roster.name(node)} is {'catching up' if roster.is_up(node) else roster.state(node)}"
+def _condition(liveness: Liveness, node: StorageId) -> str:
+    state = "catching up" if liveness.is_up(node) else liveness.state(node)
+    return f"{liveness.name(node)} is {state}"

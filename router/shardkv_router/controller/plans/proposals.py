@@ -17,32 +17,34 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.plans import CONTROLLER
 from shardkv_proto.records import StorageId
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.sizing import Sizing
 from shardkv_router.controller.partitions.statistics import Statistics
-from shardkv_router.controller.planner import Census, Disk, Goal, Step, design
-from shardkv_router.controller.plans.colocation import Crowding
-from shardkv_router.controller.plans.registry import Archive, Plan
+from shardkv_router.controller.planner import ClusterModel, DiskSpace, Goal, Step, design
+from shardkv_router.controller.plans.colocation import ColocationCheck
+from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 from shardkv_router.controller.plans.staleness import what_changed
 from shardkv_router.controller.plans.triggers import (
     CROWDED,
     UNEVEN,
-    is_worth_evening,
+    is_worth_balancing,
     reasons_to_plan,
 )
 from shardkv_router.controller.settings import Settings
 
 RETRY_S = 30.0  # Before planning again for a reason that no plan could help with.
 _RETRY_PARTITIONS_PER_S = 30  # A larger cluster takes longer to plan, so it is tried less often.
-RESPITE = timedelta(hours=1)  # After an operator has cancelled a plan.
+PAUSE_AFTER_CANCEL = timedelta(hours=1)  # After an operator has cancelled a plan.
 _REASONS_NAMED_MAX = 4
 
 _Design: TypeAlias = tuple[Plan, list[Step]]
-Aside: TypeAlias = Callable[[Callable[[], _Design]], Future[_Design]]  # Like `Executor.submit`.
+RunInBackground: TypeAlias = Callable[
+    [Callable[[], _Design]], Future[_Design]
+]  # Like `Executor.submit`.
 
 
-def at_once(work: Callable[[], _Design]) -> Future[_Design]:
+def run_inline(work: Callable[[], _Design]) -> Future[_Design]:
     """For a driver whose clock stands still while the core works."""
     future: Future[_Design] = Future()
     try:
@@ -61,23 +63,23 @@ class Proposals:
     def __init__(
         self,
         cluster_map: ClusterMap,
-        roster: Roster,
+        liveness: Liveness,
         statistics: Statistics,
         sizing: Sizing,
-        archive: Archive,
+        registry: PlanRegistry,
         settings: Settings,
-        aside: Aside,
+        background: RunInBackground,
     ) -> None:
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._statistics = statistics
         self._sizing = sizing
-        self._archive = archive
+        self._registry = registry
         self._settings = settings
-        self._aside = aside
-        self.crowding = Crowding(cluster_map, roster)
+        self._background = background
+        self.colocation = ColocationCheck(cluster_map, liveness)
         self._job: _Job | None = None
-        self._in_vain = ("", 0.0)  # The last reason that has led to no plan so far, and when.
+        self._fruitless = ("", 0.0)  # The last reason that has led to no plan so far, and when.
 
     @property
     def is_designing(self) -> bool:
@@ -85,113 +87,115 @@ class Proposals:
         return self._job is not None
 
     def long_dead(self) -> list[StorageId]:
-        roster, grace_s = self._roster, self._settings.dead_after_s
-        return [node.id for node in roster.nodes() if roster.down_for(node.id) > grace_s]
+        liveness, grace_s = self._liveness, self._settings.dead_after_s
+        return [node.id for node in liveness.nodes() if liveness.down_for(node.id) > grace_s]
 
-    def review_crowding(self) -> None:
-        plan = self._archive.under_way
-        self.crowding.review(self.long_dead(), plan.drain if plan else ())
+    def review_colocation(self) -> None:
+        plan = self._registry.under_way
+        self.colocation.review(self.long_dead(), plan.drain if plan else ())
 
     def make(
-        self, draft: Draft, goal: Goal, now: datetime, *, token: str, who: str, reason: str = ""
+        self, edit: Edit, goal: Goal, now: datetime, *, token: str, who: str, reason: str = ""
     ) -> None:
         """To be called until the plan is in the archive. Plans are designed one at a time."""
         if self._job is None:
-            self.review_crowding()
-            census = self._census()
-            causes = _joined([r for r in self._reasons(census) if r != UNEVEN])
+            self.review_colocation()
+            cluster = self._model()
+            causes = _joined([r for r in self._reasons(cluster) if r != UNEVEN])
             reason = reason or causes or f"to even out {goal.by}, on request"
-            self._begin(census, goal, reason, now, token, who)
+            self._begin(cluster, goal, reason, now, token, who)
         if self._job and self._job.token == token:
-            self._collect(draft)
+            self._collect(edit)
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, edit: Edit) -> None:
         """Store a plan that nobody is waiting for."""
         with suppress(InvalidRequest):
-            self._collect(draft)
+            self._collect(edit)
 
     def _begin(
-        self, census: Census, goal: Goal, reason: str, now: datetime, token: str, who: str
+        self, cluster: ClusterModel, goal: Goal, reason: str, now: datetime, token: str, who: str
     ) -> None:
-        work = partial(_draw_up, self._archive.next_id, census, goal, reason, now, token, who)
-        self._job = _Job(token, self._aside(work))
+        work = partial(_make_plan, self._registry.next_id, cluster, goal, reason, now, token, who)
+        self._job = _Job(token, self._background(work))
 
-    def _collect(self, draft: Draft) -> None:
+    def _collect(self, edit: Edit) -> None:
         if (job := self._job) and job.design.done():
             self._job = None
             plan, steps = job.design.result()
             if job.token:
-                self._archive.add(draft, plan, steps)
+                self._registry.add(edit, plan, steps)
             elif any(step.moves for step in steps) and (
-                plan.reason != UNEVEN or is_worth_evening(plan.forecast)
+                plan.reason != UNEVEN or is_worth_balancing(plan.forecast)
             ):
-                self._archive.add(draft, plan, steps)
-                self._in_vain = "", 0.0
+                self._registry.add(edit, plan, steps)
+                self._fruitless = "", 0.0
 
-    def mark_stale(self, draft: Draft, plan: Plan, now: datetime) -> None:
-        if plan.state == "proposed" and not draft.full:
-            steps = self._archive.steps(plan)
-            if changed := what_changed(self._map, self._roster, plan, steps):
-                self._archive.put(draft, plan.become("stale", now, changed))
+    def mark_stale(self, edit: Edit, plan: Plan, now: datetime) -> None:
+        if plan.state == "proposed" and not edit.full:
+            steps = self._registry.steps(plan)
+            if changed := what_changed(self._map, self._liveness, plan, steps):
+                self._registry.put(edit, plan.become("stale", now, changed))
 
-    def review(self, draft: Draft, now: datetime) -> None:
+    def review(self, edit: Edit, now: datetime) -> None:
         """Due after each round of statistics."""
-        self.review_crowding()
-        plans = list(self._archive.plans.values())
+        self.review_colocation()
+        plans = list(self._registry.plans.values())
         for plan in plans:
-            self.mark_stale(draft, plan, now)
-        if draft.changes or self._archive.under_way or self._job:
+            self.mark_stale(edit, plan, now)
+        if edit.changes or self._registry.under_way or self._job:
             return
-        census = self._census()
-        reason = _joined(self._reasons(census))
+        cluster = self._model()
+        reason = _joined(self._reasons(cluster))
         ran = [plan for plan in plans if plan.approved_at]
         if not reason or (reason == UNEVEN and ran and ran[-1].by == "load"):
             return  # Evening out the load may well leave the sizes uneven.
         cancelled = [
             plan
             for plan in plans
-            if plan.state == "cancelled" and plan.ended_at and now - plan.ended_at < RESPITE
+            if plan.state == "cancelled"
+            and plan.ended_at
+            and now - plan.ended_at < PAUSE_AFTER_CANCEL
         ]
         own = [plan for plan in plans if not plan.token and plan.reason == reason]
         if own and own[-1].state == "proposed":
             if not any(plan.approved_at for plan in cancelled):
-                self._approve_if_due(draft, own[-1], now)
+                self._approve_if_due(edit, own[-1], now)
         elif not (own and own[-1] in cancelled):
-            self._propose(draft, census, reason, now)
+            self._propose(edit, cluster, reason, now)
 
-    def _propose(self, draft: Draft, census: Census, reason: str, now: datetime) -> None:
-        if reason == CROWDED and not self.crowding.is_settled:
+    def _propose(self, edit: Edit, cluster: ClusterModel, reason: str, now: datetime) -> None:
+        if reason == CROWDED and not self.colocation.is_settled:
             return  # The first node of a host to return would be given the share of them all.
-        clock, (tried, tried_at) = self._roster.clock, self._in_vain
+        clock, (tried, tried_at) = self._liveness.clock, self._fruitless
         retry_s = max(RETRY_S, len(self._map.partitions) / _RETRY_PARTITIONS_PER_S)
         if reason == tried and clock - tried_at < retry_s:
             return
-        self._in_vain = reason, clock
-        self._begin(census, Goal(), reason, now, "", CONTROLLER)
-        self.advance(draft)
+        self._fruitless = reason, clock
+        self._begin(cluster, Goal(), reason, now, "", CONTROLLER)
+        self.advance(edit)
 
-    def _approve_if_due(self, draft: Draft, plan: Plan, now: datetime) -> None:
+    def _approve_if_due(self, edit: Edit, plan: Plan, now: datetime) -> None:
         """When many nodes look dead, the fault is more likely the network's, or our own."""
-        nodes, grace_s = self._roster.nodes(), self._settings.approve_after_s
-        waited_s = min((now - plan.proposed_at).total_seconds(), self._roster.clock)
+        nodes, grace_s = self._liveness.nodes(), self._settings.approve_after_s
+        waited_s = min((now - plan.proposed_at).total_seconds(), self._liveness.clock)
         is_calm = 3 * sum(node.state != "up" for node in nodes) <= len(nodes)
-        if self._archive.policy == "auto" and waited_s >= grace_s and is_calm:
+        if self._registry.policy == "auto" and waited_s >= grace_s and is_calm:
             approved = replace(plan, approved_by="the auto policy", approved_at=now)
-            self._archive.put(draft, approved.become("running", now))
+            self._registry.put(edit, approved.become("running", now))
 
-    def _reasons(self, census: Census) -> list[str]:
-        return reasons_to_plan(census, is_crowded=bool(self.crowding.partitions))
+    def _reasons(self, cluster: ClusterModel) -> list[str]:
+        return reasons_to_plan(cluster, is_crowded=bool(self.colocation.partitions))
 
-    def _census(self) -> Census:
-        return Census(
-            nodes=self.crowding.nodes(),
+    def _model(self) -> ClusterModel:
+        return ClusterModel(
+            nodes=self.colocation.nodes(),
             tables=[
                 (table, tuple(self._map.partitions_of(table)))
                 for _, table in sorted(self._map.tables.items())
             ],
             usage=self._statistics.usage,
             disks={
-                node: Disk(report.disk_bytes, report.used_bytes, report.free_bytes)
+                node: DiskSpace(report.disk_bytes, report.used_bytes, report.free_bytes)
                 for node, report in self._statistics.reports.items()
             },
             middles=dict(self._sizing.middles),
@@ -199,18 +203,18 @@ class Proposals:
         )
 
 
-def _draw_up(
-    id: int, census: Census, goal: Goal, reason: str, now: datetime, token: str, who: str
+def _make_plan(
+    id: int, cluster: ClusterModel, goal: Goal, reason: str, now: datetime, token: str, who: str
 ) -> _Design:
-    steps, forecast = design(census, goal)
+    steps, forecast = design(cluster, goal)
     sources = {move.source for step in steps for move in step.moves}
-    lost = [n.id for n in census.nodes if n.state == "retired" or n.id in census.long_dead]
+    lost = [n.id for n in cluster.nodes if n.state == "retired" or n.id in cluster.long_dead]
     plan = Plan(
         id=id,
         token=token,
         reason=reason,
         by=goal.by,
-        nodes=tuple(node.id for node in census.nodes if node.state != "retired"),
+        nodes=tuple(node.id for node in cluster.nodes if node.state != "retired"),
         drain=goal.drain,
         replaces=tuple(node for node in lost if node in sources),
         alter=goal.alter,

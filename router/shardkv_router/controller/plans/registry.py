@@ -19,9 +19,9 @@ from shardkv_proto.admin import PolicyInfo
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Forecast, Measure, PlanState, Policy
 from shardkv_proto.records import StorageId, encode_record, open_record
-from shardkv_router.controller.edit import Draft
+from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.planner import Step
-from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.plans.model import Rekey
 
 PLANS_KEPT_MAX = 50
 STEPS_KEPT_MAX = 40_000
@@ -43,7 +43,8 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drain: tuple[StorageId, ...]
     replaces: tuple[StorageId, ...]  # Dead or wiped nodes that it takes copies from.
     alter: tuple[int, int] | None  # A table's id, and its new number of copies.
-    redesign: Redesign | None = None  # It salts or rekeys. Its steps are only what it copies.
+    # It salts or rekeys, and its steps are only what it copies. The stored name is that of 0.1.0.
+    rekey: Rekey | None = msgspec.field(default=None, name="redesign")
     forecast: Forecast
     pages: int = 0
     rate: int = RATE_DEFAULT
@@ -74,7 +75,7 @@ class _Page(Struct, frozen=True):
     steps: Sequence[Step]
 
 
-class Archive:
+class PlanRegistry:
     def __init__(self) -> None:
         self.plans: dict[int, Plan] = {}  # Oldest first.
         self.policy: Policy = "manual"
@@ -126,45 +127,45 @@ class Archive:
     def is_staging(self) -> bool:
         return self._staged is not None
 
-    def add(self, draft: Draft, plan: Plan, steps: Sequence[Step]) -> None:
+    def add(self, edit: Edit, plan: Plan, steps: Sequence[Step]) -> None:
         """Begin to store a plan. `advance` goes on with one that is too large for one write."""
         pages = [_Page(steps[at : at + _PAGE_STEPS]) for at in range(0, len(steps), _PAGE_STEPS)]
         plan = replace(plan, pages=len(pages))
         self._staged = plan, dict(zip(_page_keys(plan), pages, strict=True))
-        self.advance(draft)
+        self.advance(edit)
 
-    def put(self, draft: Draft, plan: Plan) -> None:
+    def put(self, edit: Edit, plan: Plan) -> None:
         # This is logged, and a redesign's own words may quote a key or a row.
-        why = "to salt or rekey a table" if plan.redesign else plan.outcome or plan.reason
-        draft.put_private(f"plan-{plan.id}", plan, f"plan {plan.id} is {plan.state}: {why}")
+        why = "to salt or rekey a table" if plan.rekey else plan.outcome or plan.reason
+        edit.put_private(f"plan-{plan.id}", plan, f"plan {plan.id} is {plan.state}: {why}")
 
-    def put_policy(self, draft: Draft, policy: Policy) -> None:
-        draft.put_private(_POLICY_KEY, PolicyInfo(policy), f"the rebalancing policy is {policy}")
+    def put_policy(self, edit: Edit, policy: Policy) -> None:
+        edit.put_private(_POLICY_KEY, PolicyInfo(policy), f"the rebalancing policy is {policy}")
 
-    def advance(self, draft: Draft) -> None:
+    def advance(self, edit: Edit) -> None:
         if self._staged:
             plan, pages = self._staged
             for key, page in pages.items():
                 if self._pages.get(key) != encode_record(page):
-                    draft.put_private(key, page, f"plan {plan.id} is being stored")
-                if draft.full:
+                    edit.put_private(key, page, f"plan {plan.id} is being stored")
+                if edit.full:
                     return
-            self.put(draft, plan)
+            self.put(edit, plan)
         elif self._untidy:
-            self._tidy(draft)
-            self._untidy = bool(draft.changes)
+            self._tidy(edit)
+            self._untidy = bool(edit.changes)
 
-    def _tidy(self, draft: Draft) -> None:
+    def _tidy(self, edit: Edit) -> None:
         wanted = {key for plan in self.plans.values() for key in _page_keys(plan)}
         for key in sorted(self._pages.keys() - wanted):
-            if not draft.full:
-                draft.delete_private(key, "no plan has these steps")
+            if not edit.full:
+                edit.delete_private(key, "no plan has these steps")
         older = [p for p in list(self.plans.values())[:-_NEWEST_KEPT] if not p.is_under_way]
         is_full = len(self.plans) > PLANS_KEPT_MAX or len(wanted) * _PAGE_STEPS > STEPS_KEPT_MAX
         if older and is_full:
             # What was never approved is of the least interest.
             plan = min(older, key=lambda p: (p.approved_at is not None, not p.has_ended))
-            draft.delete_private(f"plan-{plan.id}", "the history of plans is full")
+            edit.delete_private(f"plan-{plan.id}", "the history of plans is full")
 
 
 def _page_keys(plan: Plan) -> list[str]:

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.plans import PlanState
 from shardkv_proto.records import Partition, StorageId
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.members.liveness import Roster
-from shardkv_router.controller.partitions.split_merge import Reshaper, preferring
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.liveness import Liveness
+from shardkv_router.controller.partitions.split_merge import SplitMerge, preferring
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
-from shardkv_router.controller.plans.registry import Archive, Plan
+from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 
 COPIES_MAX = 32
 COPIES_TO_A_NODE_MAX = 4
@@ -33,7 +33,7 @@ def partitions_in(cluster_map: ClusterMap, step: Step) -> list[Partition]:
     return layout.overlapping(step.start, step.end) if layout else []
 
 
-def parents_to_reshape(cluster_map: ClusterMap, step: Step) -> list[Partition]:
+def parents_to_replace(cluster_map: ClusterMap, step: Step) -> list[Partition]:
     """The one partition that a step has yet to split, or the two that it has yet to merge."""
     layout = cluster_map.layout(step.layout) if step.split or step.merge else None
     if layout is None:
@@ -44,79 +44,79 @@ def parents_to_reshape(cluster_map: ClusterMap, step: Step) -> list[Partition]:
     return [partition] if step.split else []
 
 
-class Execution:
+class MoveRunner:
     def __init__(
         self,
         cluster_map: ClusterMap,
-        roster: Roster,
+        liveness: Liveness,
         statistics: Statistics,
-        reshaper: Reshaper,
-        archive: Archive,
+        split_merge: SplitMerge,
+        registry: PlanRegistry,
     ) -> None:
         self._map = cluster_map
-        self._roster = roster
+        self._liveness = liveness
         self._statistics = statistics
-        self._reshaper = reshaper
-        self._archive = archive
+        self._split_merge = split_merge
+        self._registry = registry
         self._unfinished: tuple[int, list[Step]] = (0, [])  # Of which plan. It only saves time.
 
-    def advance(self, draft: Draft, plan: Plan, now: datetime) -> None:
+    def advance(self, edit: Edit, plan: Plan, now: datetime) -> None:
         known, steps = self._unfinished
-        steps = steps if known == plan.id else self._archive.steps(plan)
+        steps = steps if known == plan.id else self._registry.steps(plan)
         steps = [step for step in steps if not self._is_done(step)]
         self._unfinished = plan.id, steps
         if lost := self._lost_node(plan, steps):
-            self.end(draft, plan, "failed", now, f"{lost} came back without its data")
+            self.end(edit, plan, "failed", now, f"{lost} came back without its data")
         elif steps:
-            self._work(draft, plan, steps)
-        elif plan.state == "running" and not self.sweeping(plan):
-            self._conclude(draft, plan, now)
+            self._work(edit, plan, steps)
+        elif plan.state == "running" and not self._still_deleting(plan):
+            self._conclude(edit, plan, now)
 
-    def end(self, draft: Draft, plan: Plan, state: PlanState, now: datetime, outcome: str) -> None:
+    def end(self, edit: Edit, plan: Plan, state: PlanState, now: datetime, outcome: str) -> None:
         """End a plan and all its moves in one write."""
         ended, completed = plan.become(state, now, outcome), []
-        for step in self._archive.steps(plan) if plan.is_under_way else ():
+        for step in self._registry.steps(plan) if plan.is_under_way else ():
             partitions = partitions_in(self._map, step)
             for index, old in enumerate(partitions):
                 if old.copy_rates and (move := moves.current(old, step)):
-                    partitions[index] = moves.abandon(self._roster, old, move)
-                    draft.revise(old, partitions[index], f"plan {plan.id} is {state}")
+                    partitions[index] = moves.abandon(self._liveness, old, move)
+                    edit.revise(old, partitions[index], f"plan {plan.id} is {state}")
             completed += [
                 all(moves.state_of(partition, move) == "done" for partition in partitions)
                 for move in step.moves
             ]
-        self._archive.put(draft, replace(ended, completed=bytes(completed)))
+        self._registry.put(edit, replace(ended, completed=bytes(completed)))
 
-    def sweeping(self, plan: Plan) -> list[StorageId]:
+    def _still_deleting(self, plan: Plan) -> list[StorageId]:
         """The drained nodes that are still deleting their rows. A retired one would stop."""
         reports = self._statistics.reports
         return [
             node
-            for node in filter(self._roster.is_up, plan.drain)
+            for node in filter(self._liveness.is_up, plan.drain)
             if node not in reports or reports[node].copies or reports[node].sweeps
         ]
 
     def _is_done(self, step: Step) -> bool:
         return all(
             _is_placed(partition, step) for partition in partitions_in(self._map, step)
-        ) and not parents_to_reshape(self._map, step)
+        ) and not parents_to_replace(self._map, step)
 
     def _lost_node(self, plan: Plan, steps: Sequence[Step]) -> str:
         """One that was to keep a copy, or to make up the quorum while an earlier source left."""
-        wiped = {id for id in plan.nodes if self._roster.state(id) == "retired"}
+        wiped = {id for id in plan.nodes if self._liveness.state(id) == "retired"}
         for step in steps if wiped else ():
             if lost := wiped & {*step.after, *(move.source for move in step.moves[1:])}:
-                return self._roster.name(min(lost))
+                return self._liveness.name(min(lost))
         return ""
 
-    def _work(self, draft: Draft, plan: Plan, steps: Sequence[Step]) -> None:
+    def _work(self, edit: Edit, plan: Plan, steps: Sequence[Step]) -> None:
         copying: list[_Copy] = []
         waiting: list[_Copy] = []
         is_running = plan.state == "running"
         for step in steps:
             partitions = partitions_in(self._map, step)
-            if is_running and not draft.full:
-                self._reshape(draft, plan, step, partitions)
+            if is_running and not edit.full:
+                self._split_or_merge(edit, plan, step, partitions)
             for partition in partitions:
                 if partition.sealed or partition.start < step.start or partition.end > step.end:
                     continue
@@ -125,40 +125,40 @@ class Execution:
                 if move and move.target and state != "switching":
                     if state == "copying":
                         copying.append((partition, move.target))
-                    elif is_running and not moves.obstacle(self._roster, partition, step, move):
+                    elif is_running and not moves.obstacle(self._liveness, partition, step, move):
                         waiting.append((partition, move.target))
-                elif is_running and len(draft.changes) < _HANDOVERS_A_WRITE_MAX:
-                    self._settle(draft, plan, partition, step, move)
-        self._share_rate(draft, plan, copying, waiting)
+                elif is_running and len(edit.changes) < _HANDOVERS_A_WRITE_MAX:
+                    self._settle(edit, plan, partition, step, move)
+        self._share_rate(edit, plan, copying, waiting)
 
-    def _reshape(self, draft: Draft, plan: Plan, step: Step, own: Sequence[Partition]) -> None:
-        parents = parents_to_reshape(self._map, step)
+    def _split_or_merge(self, edit: Edit, plan: Plan, step: Step, own: Sequence[Partition]) -> None:
+        parents = parents_to_replace(self._map, step)
         if step.merge and not all(_is_placed(partition, step) for partition in own):
             return
-        if parents and self._reshaper.is_ready(parents):
+        if parents and self._split_merge.is_ready(parents):
             boundary, verb = (step.start, "splits") if step.split else (None, "merges")
-            self._reshaper.begin(draft, parents, boundary, f"plan {plan.id} {verb} it")
+            self._split_merge.begin(edit, parents, boundary, f"plan {plan.id} {verb} it")
 
     def _settle(
-        self, draft: Draft, plan: Plan, old: Partition, step: Step, move: Move | None
+        self, edit: Edit, plan: Plan, old: Partition, step: Step, move: Move | None
     ) -> None:
         """The work that copies nothing. The quorum is lowered before drops, and raised last."""
         altered = replace(old, copies=step.copies)
         if step.copies < old.copies or (step.copies > old.copies and not move):
             if len(old.in_sync) >= altered.quorum:
-                draft.revise(old, altered, f"plan {plan.id}: it has {step.copies} copies")
+                edit.revise(old, altered, f"plan {plan.id}: it has {step.copies} copies")
         elif move is None:
-            reason = f"plan {plan.id}: {self._roster.name(step.leader)} is to lead"
-            draft.revise(old, preferring(old, step.leader), reason)
-        elif not moves.obstacle(self._roster, old, step, move):
-            new, reason = moves.switch(self._roster, old, step, move)
-            draft.revise(old, new, f"plan {plan.id}: {reason}")
+            reason = f"plan {plan.id}: {self._liveness.name(step.leader)} is to lead"
+            edit.revise(old, preferring(old, step.leader), reason)
+        elif not moves.obstacle(self._liveness, old, step, move):
+            new, reason = moves.switch(self._liveness, old, step, move)
+            edit.revise(old, new, f"plan {plan.id}: {reason}")
 
     def _share_rate(
-        self, draft: Draft, plan: Plan, copying: list[_Copy], waiting: list[_Copy]
+        self, edit: Edit, plan: Plan, copying: list[_Copy], waiting: list[_Copy]
     ) -> None:
         """Begin as many copies as there is room for. Those that are stalled take no share."""
-        is_up = self._roster.is_up
+        is_up = self._liveness.is_up
         incoming = Counter(target for _, target in copying)
         moving = [copy for copy in copying if is_up(copy[1]) and is_up(copy[0].primary)]
         for partition, target in waiting:
@@ -170,26 +170,26 @@ class Execution:
         for old, target in {p.id: (p, target) for p, target in [*copying, *moving]}.values():
             if old.copy_rates:
                 new = replace(old, copy_rates={target: rates.get(old.id, 0)})
-                draft.revise(old, new, f"plan {plan.id}: the rate of its copies has changed")
+                edit.revise(old, new, f"plan {plan.id}: the rate of its copies has changed")
             else:
-                reason = f"plan {plan.id}: copying to {self._roster.name(target)}"
-                draft.revise(old, moves.begin(old, target, rate), reason)
+                reason = f"plan {plan.id}: copying to {self._liveness.name(target)}"
+                edit.revise(old, moves.begin(old, target, rate), reason)
 
-    def _conclude(self, draft: Draft, plan: Plan, now: datetime) -> None:
+    def _conclude(self, edit: Edit, plan: Plan, now: datetime) -> None:
         held = {
             n for p in self._map.partitions.values() if self._map.table_of(p) for n in p.replicas
         }
         for node in held.intersection(plan.drain):
-            outcome = f"{self._roster.name(node)} was given new copies; drain it again"
-            self.end(draft, plan, "failed", now, outcome)
+            outcome = f"{self._liveness.name(node)} was given new copies; drain it again"
+            self.end(edit, plan, "failed", now, outcome)
             return
         for record in map(self._map.nodes.__getitem__, plan.drain):
-            draft.put(replace(record, state="retired", drained=True), f"{record.name} is drained")
+            edit.put(replace(record, state="retired", drained=True), f"{record.name} is drained")
         for table in self._map.tables.values():
             if plan.alter and plan.alter[0] in (table.id, table.index_of):
                 reason = f"table {table.name} has {plan.alter[1]} copies"
-                draft.put(replace(table, replicas=plan.alter[1]), reason)
-        self._archive.put(draft, plan.become("done", now))
+                edit.put(replace(table, replicas=plan.alter[1]), reason)
+        self._registry.put(edit, plan.become("done", now))
 
 
 def _is_placed(partition: Partition, step: Step) -> bool:

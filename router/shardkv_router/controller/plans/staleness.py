@@ -8,7 +8,7 @@ from itertools import islice
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
-from shardkv_router.controller.members.liveness import Roster
+from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.planner import Step
 from shardkv_router.controller.plans.registry import Plan
 from shardkv_router.controller.plans.runner import partitions_in
@@ -16,21 +16,23 @@ from shardkv_router.controller.plans.runner import partitions_in
 _CHANGES_NAMED_MAX = 3
 
 
-def what_changed(cluster_map: ClusterMap, roster: Roster, plan: Plan, steps: Sequence[Step]) -> str:
+def what_changed(
+    cluster_map: ClusterMap, liveness: Liveness, plan: Plan, steps: Sequence[Step]
+) -> str:
     """Empty if the plan still holds."""
-    changes = list(_node_changes(roster, plan))
-    if plan.redesign:
-        is_gone = cluster_map.layout(plan.redesign.layout) is None
+    changes = list(_node_changes(liveness, plan))
+    if plan.rekey:
+        is_gone = cluster_map.layout(plan.rekey.layout) is None
         return "the table was dropped, salted or rekeyed" if is_gone else "; ".join(changes[:1])
-    changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, roster, plan, steps)))
+    changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, liveness, plan, steps)))
     more = len(changes) - _CHANGES_NAMED_MAX
     rest = f"; and {more:,} more" if more > 0 else ""
     return "; ".join(islice(changes, _CHANGES_NAMED_MAX)) + rest
 
 
-def _node_changes(roster: Roster, plan: Plan) -> Iterator[str]:
-    then, now = set(plan.nodes), roster.nodes()
-    old_names, new_names = set(map(roster.name, then)), {node.name for node in now}
+def _node_changes(liveness: Liveness, plan: Plan) -> Iterator[str]:
+    then, now = set(plan.nodes), liveness.nodes()
+    old_names, new_names = set(map(liveness.name, then)), {node.name for node in now}
     for node in now:
         if node.id not in then:
             is_known = node.name in old_names
@@ -38,15 +40,15 @@ def _node_changes(roster: Roster, plan: Plan) -> Iterator[str]:
     for name in sorted(old_names - new_names):
         yield f"{name} has left"
     for id in plan.replaces:
-        if roster.is_up(id) and id not in plan.drain:
-            yield f"{roster.name(id)} is back"
+        if liveness.is_up(id) and id not in plan.drain:
+            yield f"{liveness.name(id)} is back"
 
 
 def _placement_changes(
-    cluster_map: ClusterMap, roster: Roster, plan: Plan, steps: Sequence[Step]
+    cluster_map: ClusterMap, liveness: Liveness, plan: Plan, steps: Sequence[Step]
 ) -> Iterator[str]:
     def names(nodes: Iterable[StorageId]) -> str:
-        return ", ".join(sorted(map(roster.name, nodes)))
+        return ", ".join(sorted(map(liveness.name, nodes)))
 
     for step in steps:
         partitions = partitions_in(cluster_map, step)

@@ -13,44 +13,44 @@ from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step, Usage
-from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.plans.model import Rekey
 from shardkv_router.controller.plans.registry import Plan
-from shardkv_router.controller.rekey.shadow import Estate, lay_out
+from shardkv_router.controller.rekey.shadow import Shadow, lay_out
 
 _DYNAMIC_PARTITIONS_MAX = 128  # To begin with. It splits as it fills.
 
 
-def draw_up(
-    order: SaltKey | RekeyTable,
+def plan_rekey(
+    command: SaltKey | RekeyTable,
     id: int,
     cluster_map: ClusterMap,
     nodes: list[Node],
     statistics: Statistics,
     now: datetime,
 ) -> tuple[Plan, list[Step]]:
-    table = cluster_map.table(order.table)
+    table = cluster_map.table(command.table)
     if obstacle := obstacle_in(table):
         raise ConditionFailed(obstacle)
     partitions = cluster_map.partitions_of(table)
-    if isinstance(order, SaltKey):
-        redesign = _salt(order, table, len(partitions), len(nodes))
+    if isinstance(command, SaltKey):
+        rekey = _salt(command, table, len(partitions), len(nodes))
     else:
-        redesign = _rekey(order, table, len(partitions), cluster_map, nodes)
-    estate = lay_out(redesign, table, cluster_map, nodes, 1)
+        rekey = _rekey(command, table, len(partitions), cluster_map, nodes)
+    shadow = lay_out(rekey, table, cluster_map, nodes, 1)
     usage = [statistics.usage.get(partition.id, Usage()) for partition in partitions]
     steps = [_step(table, p, used.bytes) for p, used in zip(partitions, usage, strict=True)]
     plan = Plan(
         id=id,
-        token=order.token,
-        reason=_reason(order, table, estate),
+        token=command.token,
+        reason=_reason(command, table, shadow),
         by="size",
         nodes=tuple(node.id for node in nodes),
         drain=(),
         replaces=(),
         alter=None,
-        redesign=redesign,
-        forecast=_forecast(cluster_map, nodes, statistics, table, estate),
-        proposed_by=order.who,
+        rekey=rekey,
+        forecast=_forecast(cluster_map, nodes, statistics, table, shadow),
+        proposed_by=command.who,
         proposed_at=now,
     )
     return plan, steps
@@ -65,7 +65,7 @@ def obstacle_in(table: Table) -> str:
     return next((f"index {name} of {table.name} is being built" for name in building), "")
 
 
-def _salt(order: SaltKey, table: Table, partitions: int, nodes: int) -> Redesign:
+def _salt(command: SaltKey, table: Table, partitions: int, nodes: int) -> Rekey:
     schema = table.schema
     if schema.method == "range":
         raise InvalidRequest(
@@ -78,29 +78,29 @@ def _salt(order: SaltKey, table: Table, partitions: int, nodes: int) -> Redesign
             "consistency: salting spreads the rows of a compound table's hash key, or the adds of "
             "a counter table's"
         )
-    key = schema.decode(order.prefix)
-    if len(key) != len(schema.hashed) or schema.prefix(key) != order.prefix:
+    key = schema.decode(command.prefix)
+    if len(key) != len(schema.hashed) or schema.prefix(key) != command.prefix:
         raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
-    if not 1 <= order.buckets <= BUCKETS_MAX:
-        raise InvalidRequest(f"a key has 1 to {BUCKETS_MAX} buckets, not {order.buckets:,}")
+    if not 1 <= command.buckets <= BUCKETS_MAX:
+        raise InvalidRequest(f"a key has 1 to {BUCKETS_MAX} buckets, not {command.buckets:,}")
     salted = {salt.prefix: len(salt.buckets) for salt in table.salts}
-    was = salted.pop(order.prefix, 1)
-    if was == order.buckets:
+    was = salted.pop(command.prefix, 1)
+    if was == command.buckets:
         raise ConditionFailed(f"the key has {was} buckets already" if was > 1 else "it has no salt")
-    if order.buckets > 1:
-        salted[order.prefix] = order.buckets
+    if command.buckets > 1:
+        salted[command.prefix] = command.buckets
     if len(salted) > SALTED_KEYS_MAX:
         raise InvalidRequest(
             f"the limit is {SALTED_KEYS_MAX} salted keys in a table; "
             "past that, choose a finer key with `shardkv table rekey`"
         )
-    return Redesign(
+    return Rekey(
         layout=table.layout,
         schema=schema,
         partitioning=table.partitioning,
-        partitions=_hashed_count(table, max(partitions, order.buckets), partitions, nodes),
+        partitions=_hashed_count(table, max(partitions, command.buckets), partitions, nodes),
         salted=tuple(sorted(salted.items())),
-        whole=order.prefix[:HASH_BYTES] if was == 1 and not order.break_atomic else b"",
+        whole=command.prefix[:HASH_BYTES] if was == 1 and not command.break_atomic else b"",
     )
 
 
@@ -113,19 +113,19 @@ def _hashed_count(table: Table, wanted: int, today: int, nodes: int) -> int:
 
 
 def _rekey(
-    order: RekeyTable, table: Table, partitions: int, cluster_map: ClusterMap, nodes: list[Node]
-) -> Redesign:
-    schema = order.schema
-    command = CreateTable(
+    command: RekeyTable, table: Table, partitions: int, cluster_map: ClusterMap, nodes: list[Node]
+) -> Rekey:
+    schema = command.schema
+    create = CreateTable(
         name=table.name,
         schema=schema,
-        token=order.token,
-        partitions=order.partitions,
-        partitions_per_node=order.partitions_per_node,
-        split_bytes=order.split_bytes,
-        split_at=order.split_at,
+        token=command.token,
+        partitions=command.partitions,
+        partitions_per_node=command.partitions_per_node,
+        split_bytes=command.split_bytes,
+        split_at=command.split_at,
     )
-    tables.check_request(command)
+    tables.check_request(create)
     if table.counters:
         raise InvalidRequest(f"{table.name} is a counter table, whose rows hold no other key")
     if schema == table.schema:
@@ -135,41 +135,42 @@ def _rekey(
         if (known := types.get(column.name, column.type)) != column.type:
             raise InvalidRequest(f"every row holds {known} in {column.name!r}, not {column.type}")
     policy = table.partitioning
-    if order.partitions or order.partitions_per_node or order.split_bytes:
-        blueprint = tables.design(command, cluster_map, nodes, table.replicas, 1)
+    if command.partitions or command.partitions_per_node or command.split_bytes:
+        blueprint = tables.design(create, cluster_map, nodes, table.replicas, 1)
         policy, count = blueprint.table.partitioning, len(blueprint.partitions)
     elif schema.hashed:
         count = _hashed_count(table, partitions, partitions, len(nodes))
     else:  # Nobody knows where its keys will lie, so it must find its own boundaries.
         split_bytes = policy.split_bytes or tables.SPLIT_BYTES_DEFAULT
         policy = Partitioning(policy="dynamic", split_bytes=split_bytes)
-        count = len(set(order.split_at)) + 1
-    return Redesign(
+        count = len(set(command.split_at)) + 1
+    return Rekey(
         layout=table.layout,
         schema=schema,
         partitioning=policy,
         partitions=count,
-        split_at=order.split_at,
+        split_at=command.split_at,
     )
 
 
-def _reason(order: SaltKey | RekeyTable, table: Table, estate: Estate) -> str:
-    if isinstance(order, RekeyTable):
-        columns = ", ".join(map(str, order.schema.columns))
-        return f"to give {table.name} the {order.schema.method} key ({columns})"
+def _reason(command: SaltKey | RekeyTable, table: Table, shadow: Shadow) -> str:
+    if isinstance(command, RekeyTable):
+        columns = ", ".join(map(str, command.schema.columns))
+        return f"to give {table.name} the {command.schema.method} key ({columns})"
     values = (
-        reprlib.repr(v) if isinstance(v, str) else str(v) for v in table.schema.decode(order.prefix)
+        reprlib.repr(v) if isinstance(v, str) else str(v)
+        for v in table.schema.decode(command.prefix)
     )
     key = f"({', '.join(values)}) of {table.name}"
-    if order.buckets == 1:
+    if command.buckets == 1:
         return f"to take the salt from {key}"
-    salt = next(salt for salt in estate.heir.salts if salt.prefix == order.prefix)
-    homes = [p for p in estate.partitions if any(p.start <= b < p.end for b in salt.buckets)]
+    salt = next(salt for salt in shadow.table.salts if salt.prefix == command.prefix)
+    homes = [p for p in shadow.partitions if any(p.start <= b < p.end for b in salt.buckets)]
     unit, cost = "buckets", "atomic() on this key will be refused"
     if table.counters:
         unit, cost = "stripes", "an add to this key will not return its total"
     return (
-        f"to salt {key} into {order.buckets} {unit} (partitions: {len(homes)}, "
+        f"to salt {key} into {command.buckets} {unit} (partitions: {len(homes)}, "
         f"primaries: {len({home.primary for home in homes})}); {cost}"
     )
 
@@ -190,13 +191,13 @@ def _step(table: Table, partition: Partition, size: int) -> Step:
 
 
 def _forecast(
-    cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, estate: Estate
+    cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, shadow: Shadow
 ) -> Forecast:
     """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice."""
     old = [(p, statistics.usage.get(p.id, Usage())) for p in cluster_map.partitions_of(table)]
     size, reads, writes = map(sum, zip(*(usage for _, usage in old), strict=True))
-    count = len(estate.partitions)
-    new = [(p, Usage(size // count, reads / count, writes / count)) for p in estate.partitions]
+    count = len(shadow.partitions)
+    new = [(p, Usage(size // count, reads / count, writes / count)) for p in shadow.partitions]
     forecasts = [
         NodeForecast(node.name, node.zone, _share(node.id, old), _share(node.id, new), node.host)
         for node in nodes

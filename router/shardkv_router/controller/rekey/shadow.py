@@ -15,33 +15,33 @@ from shardkv_proto.salts import Salt
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.catalog.indexing import design_entries
-from shardkv_router.controller.edit import Draft
-from shardkv_router.controller.plans.model import Redesign
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.plans.model import Rekey
 
 
-class Estate(NamedTuple):
-    heir: Table
+class Shadow(NamedTuple):
+    table: Table
     partitions: list[Partition]  # The heir's own.
     records: list[Record]  # All of them.
     next_id: int
 
 
 def lay_out(
-    redesign: Redesign, table: Table, cluster_map: ClusterMap, nodes: list[Node], first_id: int
-) -> Estate:
+    rekey: Rekey, table: Table, cluster_map: ClusterMap, nodes: list[Node], first_id: int
+) -> Shadow:
     """The indexes are ready at once, since the heir is empty."""
-    command = CreateTable(
+    create = CreateTable(
         name=f"{table.name}/+next",  # No index can have that name.
-        schema=redesign.schema,
+        schema=rekey.schema,
         token=table.token,
-        partitions=redesign.partitions,
-        split_at=redesign.split_at,
+        partitions=rekey.partitions,
+        split_at=rekey.split_at,
     )
-    blueprint = tables.design(command, cluster_map, nodes, table.replicas, first_id)
-    salts = choose_buckets(redesign.salted, blueprint.partitions)
-    heir = replace(
+    blueprint = tables.design(create, cluster_map, nodes, table.replicas, first_id)
+    salts = choose_buckets(rekey.salted, blueprint.partitions)
+    target = replace(
         blueprint.table,
-        partitioning=redesign.partitioning,
+        partitioning=rekey.partitioning,
         counters=table.counters,
         salts=salts,
         index_of=table.id,
@@ -51,23 +51,23 @@ def lay_out(
     indexes, next_id = [], blueprint.partitions[-1].id + 1
     for index in table.live_indexes:
         try:  # Also as the plan begins, since the index may be newer than the plan.
-            index.check(heir.schema)
+            index.check(target.schema)
         except InvalidRequest as error:
             raise InvalidRequest(f"index {index.name} does not fit that key: {error}") from None
-        indexes.append(replace(index, id=next_id, hashed=heir.schema.hashed if salts else ()))
+        indexes.append(replace(index, id=next_id, hashed=target.schema.hashed if salts else ()))
         if index.scope == "global":
-            entries = design_entries(heir, index, cluster_map, nodes, next_id)
+            entries = design_entries(target, index, cluster_map, nodes, next_id)
             records += [*entries.partitions, entries.table]
             next_id += len(entries.partitions)
         next_id += 1
-    heir = replace(heir, indexes=tuple(indexes))
-    records.append(heir)
+    target = replace(target, indexes=tuple(indexes))
+    records.append(target)
     _check_fits(records)
-    return Estate(heir, blueprint.partitions, records, next_id)
+    return Shadow(target, blueprint.partitions, records, next_id)
 
 
 def _check_fits(records: Sequence[Record]) -> None:
-    trial = Draft()
+    trial = Edit()
     for record in records:
         trial.put(record, "")
     if trial.full:
