@@ -401,7 +401,7 @@ class Table(Handle[R]):
     ) -> Index:
         """Index the columns "name:type[:desc],...", and by default return once it is built."""
         connection = self._db._connect()
-        index = catalog.define(self.record, name, on, scope, by, asynchronous)
+        index = catalog.define(name, on, scope, by, asynchronous)
         index = await catalog.create(connection, self.record, index, exist_ok)
         return await catalog.until_built(connection, self.record, index) if wait else index
 

@@ -1,19 +1,27 @@
-"""Secondary indexes: their records, and the entry that each row has in one.
+"""Secondary indexes: their records, and the entries that each row has in one.
 
 An entry's key is the row's indexed values and then its position, so that it is unique. Either part
 is shortened if it is long, to an ordered prefix and a hash. `docs/formats.md` has the details.
+
+A row has at most one entry, unless the index is on the elements of a list. It then has one for each
+distinct element, and a query counts it only at the first of those within the query's `Bounds`.
 """
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import combinations
 from typing import Any, Literal, Self, TypeAlias
 
 from msgspec import Struct
 from msgspec.msgpack import encode
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
+from shardkv_proto.elements import ElementPath, NotAList, is_path, may_meet
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.keys import ENCODERS, KeyType, invert
+from shardkv_proto.expressions.paths import MISSING, Path
+from shardkv_proto.keys import ENCODERS, END, KeyType, invert
 from shardkv_proto.rows import fields_of, stored_row
 from shardkv_proto.schema import (
     HASH_BYTES,
@@ -26,6 +34,8 @@ from shardkv_proto.schema import (
 
 INDEXES_MAX = 16  # Of one table.
 INDEX_COLUMNS_MAX = 8
+ROW_ELEMENTS_MAX = 1_000  # In all of a table's indexes together, which bounds a write's log entry.
+REPEATED_BYTES_MAX = 2 << 20  # Of an index's other columns, times a row's elements.
 VALUES_BYTES_KEPT = 384
 POSITION_BYTES_KEPT = 64
 
@@ -46,9 +56,11 @@ def _encode_bool(value: object) -> bytes:
 
 
 _ENCODERS = {"bool": _encode_bool} | {str(name): each for name, each in ENCODERS.items()}
+_LIST = "a list or set"
+_AGREEING = ({"int", "float"}, {"int", "decimal"})  # Either takes an int.
 
 
-class IndexColumn(Struct, frozen=True, omit_defaults=True):
+class IndexColumn(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
     type: KeyType | Literal["bool"]
     descending: bool = False
@@ -56,12 +68,48 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        return cls(*read_column(text, "column", _ENCODERS))
+        name, type, descending = read_column(text, "column", _ENCODERS)
+        check_column_names([name], "column")
+        return cls(name, type, descending, is_path(name))
 
     @property
     def is_top_level(self) -> bool:
         """Whether it reads the field of its name and nothing else."""
         return not self.nested
+
+    @cached_property
+    def path(self) -> ElementPath:
+        if self.nested:
+            return ElementPath.parse(self.name)
+        return ElementPath(Path((self.name,)), (), ())
+
+    @property
+    def fields(self) -> set[str]:
+        """The top-level fields that it may read."""
+        return {self.name, str(self.path.head), str(self.path.head.steps[0])}
+
+    def is_each_in(self, row: Mapping[str, Any]) -> bool:
+        """Whether it reads elements. As in a filter, a field of its very name comes first."""
+        return bool(self.path.lists) and self.name not in row
+
+    def read(self, row: Mapping[str, Any]) -> Any:
+        """Its one value, or None, where it does not read elements."""
+        if not self.nested or self.name in row:
+            return row.get(self.name)
+        return None if (value := self.path.head.read(row)) is MISSING else value
+
+    def conflict(self, other: "IndexColumn") -> str:
+        """What it takes that the other refuses, so that a field could hold nothing but null."""
+        are_paths = self.nested and other.nested
+        for name, kind in self._demands():
+            for other_name, other_kind in other._demands():
+                is_same = may_meet(name, other_name) if are_paths else name == other_name
+                if is_same and kind != other_kind and {kind, other_kind} not in _AGREEING:
+                    return f"{kind} in field {name!r}"
+        return ""
+
+    def _demands(self) -> list[tuple[str, str]]:
+        return [*((name, _LIST) for name in self.path.lists), (self.name, self.type)]
 
     def __str__(self) -> str:
         return f"{self.name}:{self.type}{':desc' if self.descending else ''}"
@@ -72,7 +120,24 @@ def parse_index_columns(columns: str | Iterable[str]) -> tuple[IndexColumn, ...]
     return tuple(map(IndexColumn.parse, texts if isinstance(texts, Iterable) else [texts]))
 
 
-class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Bounds(Struct, frozen=True, array_like=True, dict=True):
+    """The encoded values that a query asks for, [low, high), in full and whatever its cursor."""
+
+    low: bytes = b""
+    high: bytes = END
+    reverse: bool = False
+
+    @cached_property
+    def digest(self) -> bytes:
+        return xxh3_128_digest(encode(self))
+
+    def first(self, values: Iterable[bytes]) -> bytes:
+        """In the query's direction. Empty if none is within them."""
+        within = [each for each in values if self.low <= each < self.high]
+        return (max if self.reverse else min)(within, default=b"")
+
+
+class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     name: str
     columns: tuple[IndexColumn, ...]
     scope: Scope
@@ -97,6 +162,11 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def failure(self) -> str:
         return f"the build of index {self.name!r} failed at {self.problem}"
 
+    @cached_property
+    def on_elements(self) -> bool:
+        """Whether a row may have many entries."""
+        return any(column.path.lists for column in self.columns)
+
     def check(self, schema: Schema) -> None:
         """Refuse a definition that makes no sense on a table with this key."""
         check_name("secondary index", self.name)
@@ -108,6 +178,16 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for name, column in zip(names, self.columns, strict=True):
             if key_types.get(name, column.type) != column.type:
                 raise InvalidRequest(f"key column {name!r} is {key_types[name]}, not {column.type}")
+            if (lists := column.path.lists) and lists[0] in key_types:
+                raise InvalidRequest(f"key column {lists[0]!r} is not {_LIST}")
+        for one, other in combinations(self.columns, 2):
+            if one.path.lists and other.path.lists and one.path.lists != other.path.lists:
+                raise InvalidRequest(
+                    f"{one.name!r} and {other.name!r} go through different lists, and an index "
+                    "takes the elements of one: make an index for each"
+                )
+            if taken := one.conflict(other):
+                raise InvalidRequest(f"column {one} takes {taken}, which {other} refuses")
         if self.scope == "local" and (self.by == "hash" or self.asynchronous):
             raise InvalidRequest("only a global index can be placed by hash, or be asynchronous")
         if self.by == "hash" and self.columns[0].descending:
@@ -134,22 +214,110 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True):
         parts = list(map(self.encode, self.columns, values))
         return (xxh3_64_digest(parts[0]) if self.by == "hash" else b"") + b"".join(parts)
 
-    def values_of(self, row: Mapping[str, Any]) -> bytes | None:
-        """None for a row that is left out. Raises for a value of the wrong type."""
-        values = [row.get(column.name) for column in self.columns]
+    def values_of(self, row: Mapping[str, Any]) -> list[bytes]:
+        """Those of each entry, in order. Raises for a wrong type, or a row past a limit."""
+        if self.on_elements:
+            return self._values_of_each(row)
+        values = [c.read(row) if c.nested else row.get(c.name) for c in self.columns]
         encoded = self.prefix(values)
-        return None if values[0] is None else encoded
+        return [] if values[0] is None else [encoded]
 
-    def entry(self, position: bytes, row: Mapping[str, Any] | None) -> bytes | None:
-        """The key of a row's entry. A row of the wrong type, from before the index, has none."""
+    def _values_of_each(self, row: Mapping[str, Any]) -> list[bytes]:
+        elements = self.elements(row) or [None]  # No element is as a missing field.
+        columns, repeated_bytes = [], 0
+        for column in self.columns:
+            if column.is_each_in(row):
+                columns.append([self.encode(column, each) for each in column.path.below(elements)])
+                continue
+            encoded = self.encode(column, column.read(row))
+            columns.append([encoded] * len(elements))
+            if (
+                repeated_bytes := repeated_bytes + len(encoded) * len(elements)
+            ) > REPEATED_BYTES_MAX:
+                raise InvalidRequest(
+                    f"index {self.name!r} would repeat field {column.name!r} for each of "
+                    f"{len(elements):,} elements, past the limit of 2 MiB for a row"
+                )
+        if self.by == "hash":
+            columns[0] = [NULL if e == NULL else xxh3_64_digest(e) + e for e in columns[0]]
+        return sorted({b"".join(parts) for parts in zip(*columns, strict=True) if parts[0] != NULL})
+
+    def elements(self, row: Mapping[str, Any], counted: int = 0) -> Collection[Any]:
+        """Those that it reads, of a row that has `counted` in other indexes. Raises as above."""
+        path = next((column.path for column in self.columns if column.is_each_in(row)), None)
+        if path is None:
+            return ()
+        try:
+            elements = path.elements(row, ROW_ELEMENTS_MAX)
+        except NotAList as error:
+            raise InvalidRequest(f"index {self.name!r} takes {_LIST} {error}") from None
+        if counted + len(elements) > ROW_ELEMENTS_MAX:
+            others = f", and other indexes {counted:,}" if counted else ""
+            raise InvalidRequest(
+                f"index {self.name!r} would take {len(elements):,} elements of field "
+                f"{path.lists[-1]!r}{others}; the limit is {ROW_ELEMENTS_MAX:,} for a row, "
+                "in all of its table's indexes"
+            )
+        return elements
+
+    def entries(self, position: bytes, row: Mapping[str, Any] | None) -> list[bytes]:
+        """The keys of a row's entries. A row that it refuses, from before the index, has none."""
         try:
             values = self.values_of(row) if row else None
         except InvalidRequest:
-            return None
-        if values and row and self.hashed:
+            return []
+        if not (values and row):
+            return []
+        place = self._place(position, row)
+        if len(values) == 1:
+            return [shorten(values[0], VALUES_BYTES_KEPT) + place]
+        return [shorten(each, VALUES_BYTES_KEPT) + place for each in values]
+
+    def first_entry(self, position: bytes, row: Mapping[str, Any], bounds: Bounds) -> bytes:
+        """The one at which a query counts a row. Empty if there is none."""
+        try:
+            values = bounds.first(self.values_of(row))
+        except InvalidRequest:
+            return b""
+        return values and shorten(values, VALUES_BYTES_KEPT) + self._place(position, row)
+
+    def changes(
+        self, position: bytes, before: Mapping[str, Any] | None, after: Mapping[str, Any] | None
+    ) -> tuple[list[bytes], list[bytes]]:
+        """The entries that a write takes from a row, and those that it gives."""
+        was, now = self.entries(position, before), self.entries(position, after)
+        if was == now:
+            return [], []
+        if self.on_elements and (kept := set(was).intersection(now)):
+            return [e for e in was if e not in kept], [e for e in now if e not in kept]
+        return was, now
+
+    def _place(self, position: bytes, row: Mapping[str, Any]) -> bytes:
+        """What orders the entries of equal values."""
+        if self.hashed:
             key = b"".join(column.encode(row[column.name]) for column in self.hashed)
             position = xxh3_64_digest(key) + position[HASH_BYTES:]
-        return values and shorten(values, VALUES_BYTES_KEPT) + place_of(position)
+        return shorten(position, POSITION_BYTES_KEPT)
+
+
+def check_row(indexes: Iterable[Index], row: Mapping[str, Any]) -> None:
+    """Refuse a row that a table with these indexes cannot hold."""
+    counted = 0
+    for index in indexes:
+        if index.on_elements:
+            counted += len(index.elements(row, counted))
+        index.values_of(row)
+
+
+def count_elements(indexes: Iterable[Index], stored: bytes | None) -> int:
+    """The most entries that a row has in the indexes on elements, and so what it costs them."""
+    count, row = 0, None
+    for index in indexes:
+        if stored and index.on_elements:
+            row = row or fields_of(stored)
+            with suppress(InvalidRequest):
+                count += len(index.elements(row))
+    return count
 
 
 class IndexInfo(Struct, frozen=True):
@@ -173,11 +341,6 @@ class IndexInfo(Struct, frozen=True):
 def shorten(encoded: bytes, kept: int) -> bytes:
     """Keeps order, except among those that share their first `kept` bytes."""
     return encoded if len(encoded) <= kept else encoded[:kept] + xxh3_128_digest(encoded)
-
-
-def place_of(position: bytes) -> bytes:
-    """What orders the entries of equal values."""
-    return shorten(position, POSITION_BYTES_KEPT)
 
 
 def entries_name(table: str, index: str) -> str:

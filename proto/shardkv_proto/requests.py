@@ -8,6 +8,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
+from shardkv_proto.indexes import Bounds
 from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX
 from shardkv_proto.operations import Count, Detail, Status, Write
 from shardkv_proto.records import StorageId
@@ -76,12 +77,14 @@ class Query(_Body, frozen=True):
     """Reads a local index, for the rows in some intervals, all of which the node must serve.
 
     The scan's `start` and `end`, and the reply's `positions` and `resume`, are keys of entries
-    (`shardkv_proto.indexes`). The values are rows.
+    (`shardkv_proto.indexes`). The values are rows. In an index on elements, a row comes only at its
+    first entry within `bounds`.
     """
 
     index: Count
     intervals: _Intervals
     scan: Scan
+    bounds: Bounds | None = None
 
 
 class Flush(_Body, frozen=True):

@@ -47,7 +47,9 @@ def serve(driver: Driver, request: Request, respond: Respond) -> None:
                 driver.step(node.reads.scan, respond, layout, _scan(body))
             case Query():
                 intervals, scan = _intervals(body.intervals), _scan(body.scan)
-                driver.step(node.reads.query, respond, layout, body.index, intervals, scan)
+                driver.step(
+                    node.reads.query, respond, layout, body.index, intervals, scan, body.bounds
+                )
             case Pull():
                 driver.step(node.reads.pull, respond, layout, _pull(body))
             case Flush():

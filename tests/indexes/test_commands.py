@@ -53,3 +53,15 @@ def test_mistakes_are_explained(sh):
     assert "not a whole number" in sh.error("put T a 1 1 age=old")
     assert "index 'h' takes int in field 'age'" in sh.error("put T a 1 1 age:=true")
     assert "2 values" in sh.error("query T h 1 2")
+
+
+def test_paths_and_elements_are_indexed(sh):
+    sh.run("index create T by_tag --on 'tags[]:str,price:decimal' --global")
+    sh.run("index create T by_size --on attrs.size:int --local")
+    sh.run("""put T a 1 1 'tags:=["red","sale"]' price=19.90 'attrs:={"size":3}'""")
+    sh.run("""put T a 1 2 'tags:=["sale"]' price=5""")
+    assert [row["id"] for row in sh.rows("query T by_tag sale --lte 19.9")] == [2, 1]
+    assert sh.json("query T by_tag --count") == 2
+    assert sh.json("query T by_size 3 --count") == 1
+    assert sh.json("index verify T by_tag")["entries"] == 3
+    assert "takes a list or set in field 'tags', not str" in sh.error("put T a 1 3 tags=red")

@@ -9,19 +9,20 @@ import pytest
 from shardkv.expressions import update_of
 from shardkv_proto import admin
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.indexes import INDEXES_MAX
+from shardkv_proto.indexes import INDEXES_MAX, ROW_ELEMENTS_MAX
 from shardkv_proto.keys import END
-from shardkv_proto.limits import ATOMIC_WRITES_MAX
+from shardkv_proto.limits import ATOMIC_ELEMENTS_MAX, ATOMIC_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.schema import Schema
+from shardkv_server.core.expiry.reaper import Reaper
 from shardkv_server.core.indexes import outbox
 from shardkv_server.core.indexes.courier import Courier
 from shardkv_server.core.indexes.outbox import ENTRY_BYTES
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.requests.evaluation import READ_BYTES
 from shardkv_server.core.storage.keyspace import rows_prefix, section
-from shardkv_server.core.storage.store import CHECKPOINT_ITEMS
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Store
 from tests.indexes.rig import Rig
 from tests.simulation.operations import ask
 
@@ -107,7 +108,9 @@ def test_long_notes_are_counted_by_whatever_logs_them_again(rig, sizes):
         for tag in "abcd":
             rig.write(writes := rig.puts(rows(tag, 50)))
         assert b"to catch up" in rig.send(writes, atomic=True).values[0]
-        repair = [(index.entry(write.position, {"v": "ghost"}), write.position) for write in writes]
+        repair = [
+            (index.entries(write.position, {"v": "ghost"})[0], write.position) for write in writes
+        ]
         answers, node = [], rig.by_id[rig.partition_at(b"").primary]
         node.deliver(
             node.core.indexes.flush, answers.append, layout, index.id, [(b"", END)], repair
@@ -195,3 +198,60 @@ def test_entries_of_local_indexes_count_against_a_request(plain):
     statuses = plain.send(plain.puts(rows("a", 500))).statuses
     taken = CHECKPOINT_ITEMS // (1 + INDEXES_MAX) + 1
     assert statuses == [Status.OK] * taken + [Status.NO_ROOM] * (500 - taken)
+
+
+def listed(tag, count, elements=ROW_ELEMENTS_MAX):
+    tags = [f"{n:04}" + tag * 400 for n in range(elements)]
+    return [row | {"tags": tags} for row in rows(tag, count)]
+
+
+def test_rows_at_the_limit_of_elements_land_among_many_indexes(plain, sizes):
+    for number in range(INDEXES_MAX):
+        plain.index(f"i{number}", "tags[]:str", scope="global")
+    elements = ROW_ELEMENTS_MAX // INDEXES_MAX
+    for tag in "ab":
+        plain.write(plain.puts(listed(tag, 4, elements)))
+    assert counts(plain) == {4, 4 * elements}
+    assert max(sizes) < ENTRY_BYTES + (2 << 20)
+
+
+def test_only_the_entries_that_change_are_sent(plain):
+    plain.index("i", "tags[]:int", scope="global")
+    plain.write(plain.puts([{"group": 0, "id": "a", "tags": [1, 2, 3]}]))
+    with patch.object(Courier, "take", autospec=True, side_effect=Courier.take) as take:
+        plain.write(plain.puts([{"group": 0, "id": "a", "tags": [4, 3, 1, 1]}]))
+    sent = [(u.entry[8], u.present) for call in take.call_args_list for u in call.args[1]]
+    assert sent == [(2, False), (4, True)]
+
+
+@pytest.mark.parametrize("scope", ["local", "global"])
+def test_no_chore_takes_the_elements_of_a_whole_page_at_once(plain, sizes, scope, monkeypatch):
+    begin, checkpoints = Store.begin_checkpoint, []
+
+    def measured(store):
+        checkpoints.append(len(changes := begin(store)))
+        return changes
+
+    monkeypatch.setattr(Store, "begin_checkpoint", measured)
+    tags = list(range(ROW_ELEMENTS_MAX))
+    plain.write(plain.puts((row | {"tags": tags} for row in rows("a", 16)), ttl_ms=600_000))
+    plain.index("i", "tags[]:int", scope=scope)
+    with patch.object(plain.replica_at(b"").copy.context, "time_ms", lambda: 1 << 42):
+        plain.until(lambda: not plain.replica_at(b"").copy.size.count)
+    assert counts(plain) == {0}
+    assert max(sizes) < CUT_BYTES_MAX
+    assert max(checkpoints) < 2 * CHECKPOINT_ITEMS
+
+
+def test_an_atomic_batch_has_a_limit_on_elements_which_expired_rows_do_not_use_up(plain):
+    plain.index("i", "tags[]:int", scope="local")
+    count, tags = ATOMIC_ELEMENTS_MAX // ROW_ELEMENTS_MAX + 1, list(range(ROW_ELEMENTS_MAX))
+    large = plain.puts((row | {"tags": tags} for row in rows("a", count)), ttl_ms=60_000)
+    assert b"limit of 10,000 indexed elements" in plain.send(large, atomic=True).values[0]
+    assert counts(plain) == {0}
+    plain.write(large)
+    context, small = plain.replica_at(b"").copy.context, plain.puts(rows("b", count))
+    later = context.time_ms() + 61_000
+    with patch.object(context, "time_ms", lambda: later), patch.object(Reaper, "tick"):
+        assert plain.send(small, atomic=True).statuses == [Status.RETRY] * count
+        assert plain.send(small, atomic=True).statuses == [Status.OK] * count

@@ -2,6 +2,7 @@
 
 import operator
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cmp_to_key
 from itertools import cycle, product
 from uuid import UUID
@@ -24,11 +25,18 @@ VALUES = {
     "bytes": st.sampled_from([b"", b"\0", b"\xff", b"\xff\xff", b"\xff" * 400, b"\xff" * 401]),
     "int": st.sampled_from([-(2**63), -1, 0, 1, 2**63 - 1]),
     "float": st.sampled_from([float("-inf"), -0.0, 0, 1, 1.0, 1.5, float("inf")]),
+    "decimal": st.sampled_from([-1, 0, 1, *map(Decimal, ["-1.5", "1.0", "1.01", "1E+30"])]),
     "bool": st.booleans(),
     "timestamp": st.integers(-1, 1).map(lambda n: datetime.fromtimestamp(0, UTC) + timedelta(n)),
     "uuid": st.sampled_from([UUID(int=0), UUID(int=7), UUID(int=2**128 - 1)]),
 }
 SHAPES = ["s:str,f:float:desc,t:str:desc", "b:bool,y:bytes:desc,id:int", "u:uuid,at:timestamp"]
+NESTED_SHAPES = [
+    "tags[]:str,price:decimal",
+    "items[].sku:str,attrs.size:int:desc,items[].cost:decimal",
+    "attrs.on:bool,tags[]:str:desc",
+    "pair[0]:int,marks[]:decimal",
+]
 USERS = ["ada", "bob", "c" * 100]
 BOUNDS = {
     "gt": operator.gt,
@@ -40,17 +48,40 @@ BOUNDS = {
 
 
 def rows_for(columns):
-    fields = {
-        c.name: st.one_of(*[VALUES[c.type]] * 3, st.none()) for c in columns if c.name != "id"
-    }
+    fields, parts = {}, {}
+    for column in columns:
+        value = st.one_of(*[VALUES[column.type]] * 3, st.none())
+        field, _, part = column.name.partition(".")
+        if part:
+            value = st.fixed_dictionaries(parts.setdefault(field, {}) | {part: value})
+            parts[field][part] = st.one_of(*[VALUES[column.type]] * 3, st.none())
+        if field.endswith("]"):
+            sets = [] if part or "0" in field else [st.sets(VALUES[column.type], min_size=1)]
+            value = st.one_of(st.lists(value, max_size=4), *sets)
+        fields[field.partition("[")[0]] = value
     key = {"user": st.sampled_from(USERS), "id": st.integers(-1, 6)}
-    return st.fixed_dictionaries(key | {"n": st.integers(0, 3)} | fields)
+    return st.fixed_dictionaries(fields | key | {"n": st.integers(0, 3)})
+
+
+def entries_of(row, columns):
+    """The values under which an index has a row."""
+
+    def read(name, element):
+        field, _, part = name.partition(".")
+        if field.endswith("[0]"):
+            return next(iter(row[field[:-3]]), None)
+        value = element if field.endswith("[]") else row[field]
+        return (value or {}).get(part) if part else value
+
+    lists = [row[c.name.partition("[")[0]] for c in columns if "[]" in c.name]
+    elements = lists[0] if lists and lists[0] else [None]
+    entries = [[read(column.name, element) for column in columns] for element in elements]
+    return [values for values in entries if values[0] is not None]
 
 
 def in_order(columns):
     def compare(one, other):
-        for column in columns:
-            a, b = one.get(column.name), other.get(column.name)
+        for column, a, b in zip(columns, one, other, strict=True):
             if a != b:
                 if a is None or b is None:
                     return -1 if a is None else 1
@@ -61,28 +92,26 @@ def in_order(columns):
 
 
 def draw_query(draw, columns, kind, rows):
-    """Options for a query, and the rows that it must give."""
-    like = draw(st.sampled_from(rows) if rows else st.just({}))
-    given_columns = columns[: draw(st.integers(kind.get("by") == "hash", len(columns)))]
-    prefix = [like.get(column.name) for column in given_columns]
-    if prefix and prefix[0] is None:
-        prefix[0] = draw(VALUES[columns[0].type])
-    options = {"prefix": prefix, "reverse": draw(st.booleans())}
-    rows = [r for r in rows if [r.get(c.name) for c in given_columns] == prefix]
-    if len(prefix) < len(columns):
-        column = columns[len(prefix)]
+    """Options for a query, and the entries that it asks for, each with its row."""
+    hits = [(values, row) for row in rows for values in entries_of(row, columns)]
+    like = draw(st.sampled_from(hits))[0] if hits else [draw(VALUES[c.type]) for c in columns]
+    prefix = like[: draw(st.integers(kind.get("by") == "hash", len(columns)))]
+    options, given = {"prefix": prefix, "reverse": draw(st.booleans())}, len(prefix)
+    hits = [(values, row) for values, row in hits if values[:given] == prefix]
+    if given < len(columns):
+        column = columns[given]
         names = list(BOUNDS)[: None if column.type in ("str", "bytes") else -1]
         for name in draw(st.lists(st.sampled_from(names), max_size=2, unique=True)):
             bound = options[name] = draw(VALUES[column.type])
-            rows = [r for r in rows if r[column.name] is not None]
-            rows = [r for r in rows if BOUNDS[name](r[column.name], bound)]
+            hits = [(v, r) for v, r in hits if v[given] is not None]
+            hits = [(v, r) for v, r in hits if BOUNDS[name](v[given], bound)]
     if draw(st.booleans()):
         options["where"] = [("n", ">", 0)]
-        rows = [row for row in rows if row["n"] > 0]
+        hits = [(values, row) for values, row in hits if row["n"] > 0]
     if kind["scope"] == "local" and draw(st.booleans()):
         options["within"] = draw(st.sampled_from(USERS))
-        rows = [row for row in rows if row["user"] == options["within"]]
-    return options, [row for row in rows if row.get(columns[0].name) is not None]
+        hits = [(values, row) for values, row in hits if row["user"] == options["within"]]
+    return options, hits
 
 
 def key_of(row):
@@ -93,7 +122,11 @@ def key_of(row):
     ("kind_name", "shape", "examples"),
     [
         *((kind, shape, 5) for kind, shape in zip(KINDS, cycle(SHAPES))),
-        *(pytest.param(*each, 300, marks=pytest.mark.soak) for each in product(KINDS, SHAPES)),
+        *((kind, shape, 5) for kind, shape in zip(KINDS, NESTED_SHAPES, strict=True)),
+        *(
+            pytest.param(*each, 300, marks=pytest.mark.soak)
+            for each in product(KINDS, SHAPES + NESTED_SHAPES)
+        ),
     ],
 )
 def test_queries_agree_with_brute_force(db, name, kind_name, shape, examples):
@@ -114,12 +147,19 @@ def test_queries_agree_with_brute_force(db, name, kind_name, shape, examples):
         model.clear()
         model.update(stay)
         for _ in range(3):
-            options, expected = draw_query(data.draw, columns, kind, list(stay.values()))
+            options, hits = draw_query(data.draw, columns, kind, list(stay.values()))
+            firsts = {}
+            for values, row in sorted(
+                hits, key=lambda hit: rank(hit[0]), reverse=options["reverse"]
+            ):
+                firsts.setdefault(key_of(row), values)
             found = list(table.query("i", wait=True, **options))
-            assert sorted(found, key=key_of) == sorted(expected, key=key_of)
-            assert found == sorted(found, key=rank, reverse=options["reverse"])
-            assert table.query_count("i", **options) == len(expected)
-            limit = data.draw(st.integers(2, 7))
+            assert sorted(found, key=key_of) == [stay[key] for key in sorted(firsts)]
+            assert [firsts[key_of(row)] for row in found] == list(firsts.values())
+            assert table.query_count("i", **options) == len(found)
+            keys = table.query("i", fields=["user", "id"], **options)
+            assert list(map(key_of, keys)) == list(map(key_of, found))
+            limit = data.draw(st.integers(1, 7))
             paged = pages(table, "i", limit=limit, **options)
             assert [row for page in paged for row in page] == found
             assert all(len(page) == limit for page in paged[:-1])

@@ -66,16 +66,16 @@ def killed(cluster, node):
 
 @pytest.mark.parametrize("kind", SCOPES)
 def test_verify_finds_planted_damage_and_repairs_it(cluster, db, table, kind):
-    index = table.create_index("i", on="v:int", **kind)
-    table.put_many({"id": id, "v": id} for id in range(20))
+    index = table.create_index("i", on="v[]:int", **kind)
+    table.put_many({"id": id, "v": [id, 100 + id]} for id in range(20))
     node, prefix = home_of(db, table, index), prefix_of(index)
-    wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 20)
+    wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 40)
     lost, haunted = table.schema.position([3]), table.schema.position([5])
-    ghost = prefix + index.entry(haunted, {"v": 7})
+    ghost = prefix + index.entries(haunted, {"v": [7]})[0]
     path = cluster.data_dir(node) / "data"
     with killed(cluster, node), closing(DataFile(open_environment(path))) as file:
         store = Store(file)  # As a fault in the code would, since a scrub finds those of a disk.
-        store.put(prefix + index.entry(lost, {"v": 3}), None)
+        store.put(prefix + index.entries(lost, {"v": [3]})[0], None)
         store.put(ghost, stored_entry(1, haunted) if index.scope == "global" else haunted)
         asyncio.run(file.commit(store.begin_checkpoint()))
 

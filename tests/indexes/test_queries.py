@@ -138,7 +138,7 @@ def test_a_query_goes_on_through_splits(db, name, kind):
     for id in (3_000, 4_000):
         db.admin(SplitPartition(name, position := table.schema.position([id])))
         if kind["scope"] == "global":
-            db.admin(SplitPartition(f"{name}/i", table.index("i").entry(position, {"v": 1})))
+            db.admin(SplitPartition(f"{name}/i", table.index("i").entries(position, {"v": 1})[0]))
     assert found + [row["id"] for row in rows] == list(range(4_500))
     db.drop_table(name)
 

@@ -37,8 +37,10 @@ def test_indexes_stay_right_under_faults():
         "index merged",
         "index split",
         "query: async",
+        "query: elements",
         "query: global",
         "query: local",
+        "query: nested",
         "repair",
         "step: moved",
         "wrong type refused",
@@ -90,7 +92,7 @@ def updates_below_the_watermark_are_accepted(patch):
 
 
 def sweeps_leave_local_entries(patch):
-    patch(LocalIndexes, "sweep", lambda self, key: self._store.put(key, None))
+    patch(LocalIndexes, "sweep", lambda self, key: self._store.put(key, None) or 0)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_an_index_takes_its_updates_while_writers_are_let_in(cluster):
     for number in range(CHECKPOINT_ITEMS):
         core.context.store.put(b"%d" % number, None)
     assert core.context.store.is_backlogged
-    update = Update(index.id, index.entry(position, {"tag": 1}), position, 1 << 40, True)
+    update = Update(index.id, index.entries(position, {"tag": 1})[0], position, 1 << 40, True)
     core.receive(partition.primary, [Deliver(partition.id, 0, 0, [update])])
     assert core.replicas[partition.id].role.latest_row(update.entry)
 

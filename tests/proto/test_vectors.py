@@ -67,4 +67,4 @@ def test_a_process_with_another_hash_seed_finds_the_same_position():
 def test_entry(options, row, entry):
     _, on, _, by = options.split()
     index = Index(name="i", columns=parse_index_columns(on), scope="global", by=by)
-    assert index.entry(bytes.fromhex("8000000000000001"), row) == entry
+    assert b"".join(index.entries(bytes.fromhex("8000000000000001"), row)) == entry

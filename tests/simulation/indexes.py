@@ -9,12 +9,12 @@ from msgspec.msgpack import encode
 
 from shardkv_proto import admin, requests
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
-from shardkv_proto.indexes import Index, entries_name, parse_index_columns, position_in
+from shardkv_proto.indexes import Bounds, Index, entries_name, parse_index_columns, position_in
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_server.core import node as node_core
-from shardkv_server.core.indexes import courier, outbox, upkeep
+from shardkv_server.core.indexes import courier, local, outbox, upkeep
 from shardkv_server.core.requests.reads import Scan
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.store import Damaged
@@ -30,6 +30,12 @@ KINDS = {
     "global": {"scope": "global"},
     "async": {"scope": "global", "asynchronous": True},
 }
+COLUMNS = {"tag:int": "plain", "about.tag:int": "nested", "tags[]:int": "elements"}
+
+
+def fields_with(tag, others=()):
+    """Those by which an index on any of the columns finds a tag."""
+    return {"tag": tag, "about": {"tag": tag}, "tags": [*others, tag]}
 
 
 class Indexes:
@@ -66,7 +72,9 @@ class Indexes:
     def _store(self, client, tags):
         table, writes = self._cluster.table, []
         for ordinal, (key, tag) in enumerate(tags.items()):
-            position, body = encode_row(table.schema, {"key": key, "tag": tag})
+            random = self._world.random
+            fields = fields_with(tag, random.choices(TAGS, k=random.randrange(4)))
+            position, body = encode_row(table.schema, {"key": key} | fields)
             kind, body = (Kind.DELETE, b"") if tag == "deleted" else (Kind.PUT, body)
             writes.append(Write(ordinal, position, kind, body))
         verdicts = yield from client.write(table, writes)
@@ -97,6 +105,7 @@ class Indexes:
         if found is None:
             return False
         self._world.mark(f"query: {index.name}")
+        self._world.mark(f"query: {COLUMNS[str(index.columns[0])]}")
         if position not in found and index in self._cluster.table.indexes:
             stored = yield from client.get(table, position)
             if not isinstance(stored, Unavailable) and version_of(stored) == version:
@@ -115,19 +124,27 @@ class Indexes:
         return None
 
     def _query(self, client, index, tag, position):
-        table, start = self._cluster.table, index.prefix([tag])
-        found, end = [], after_prefix(start)
+        """For the tag alone, or for those from it on, a few rows at a time."""
+        table, start, random = self._cluster.table, index.prefix([tag]), self._world.random
+        last = random.choice([tag, TAGS[-1]])
+        stored, end = [], after_prefix(index.prefix([last]))
+        bounds, limit = Bounds(start, end), random.choice([0, 3])
         while start < end:
 
             def query(core, token, intervals, start=start):
-                core.reads.query(token, table.layout, index.id, intervals, Scan(start, end))
+                scan = Scan(start, end, limit=limit)
+                core.reads.query(token, table.layout, index.id, intervals, scan, bounds)
 
             if not (answer := (yield from self._ask_primary(client, position, query))):
                 return None
-            found += map(fields_of, answer.values)
+            stored += answer.values
             start = answer.resume
-        if any(row["tag"] != tag for row in found):
-            raise SimulationFailure(f"a query for {tag} gave {found}")
+        found = list(map(fields_of, stored))
+        tags = [row["tags"] if index.on_elements else [row["tag"]] for row in found]
+        if not all(set(each) & set(range(tag, last + 1)) for each in tags):
+            raise SimulationFailure(f"a query for {tag} to {last} gave {found}")
+        if len(set(stored)) < len(stored):
+            raise SimulationFailure(f"a query gave one version of a row twice: {found}")
         return [table.schema.position([row["key"]]) for row in found]
 
     def _flush(self, client, index, position, doubted):
@@ -155,7 +172,7 @@ class Indexes:
         while cluster.is_working:
             index = next((each for each in cluster.table.indexes if each.name == name), None)
             if index is None or index.state == "failed":
-                columns = parse_index_columns("tag:int")
+                columns = parse_index_columns(random.choice([*COLUMNS, "tags[]:int"]))
                 wanted = Index(name=name, columns=columns, token=token(cluster), **KINDS[name])
                 yield from ask(cluster, admin.CreateIndex(cluster.table.id, wanted))
                 if index:
@@ -172,7 +189,7 @@ class Indexes:
     def _some_entry(self, index):
         random = self._world.random
         position = self._cluster.table.schema.position([random.choice(KEYS)])
-        return index.entry(position, {"tag": random.choice(TAGS)}), position
+        return index.entries(position, fields_with(random.choice(TAGS)))[0], position
 
     def _split(self, client, index):
         order = admin.SplitPartition(entries_name("t", index.name), self._some_entry(index)[0])
@@ -256,12 +273,14 @@ class Indexes:
                     raise SimulationFailure(index.failure)
                 continue
             try:
-                wanted = {index.entry(p, row): p for p, row in rows.items() if index.values_of(row)}
+                for row in rows.values():
+                    index.values_of(row)
             except Error as error:
                 raise SimulationFailure(f"a row slipped past the build: {error}") from None
             if index.scope == "local":
                 self._check_local(table, index)
                 continue
+            wanted = _entries(index, rows.items())
             found = {entry: position_in(stored) for entry, stored in self._contents(index.id)}
             if found != wanted:
                 raise SimulationFailure(
@@ -277,10 +296,14 @@ class Indexes:
     def _check_local(self, table, index):
         for node, store in self._stores():
             rows = _under(store, keyspace.rows_prefix(table.layout))
-            wanted = {e: p for p, stored in rows if (e := index.entry(p, fields_of(stored)))}
+            wanted = _entries(index, ((p, fields_of(stored)) for p, stored in rows))
             found = dict(_under(store, keyspace.entries_prefix(index.id)))
             if found != wanted:
                 raise SimulationFailure(f"{node.name} is wrong at {found.items() ^ wanted.items()}")
+
+
+def _entries(index, rows):
+    return {entry: position for position, row in rows for entry in index.entries(position, row)}
 
 
 def _under(store, prefix, start=b"", end=END):
@@ -318,6 +341,7 @@ class IndexSimulation(Simulation):
         for owner, name, values in [
             (node_core, "take_in", [partial(self._take_in_and_echo, node_core.take_in)]),
             (upkeep, "STEP_ROWS", [1, 3, 250]),
+            (local, "STEP_ELEMENTS", [2, 2_000]),
             (courier, "PARCEL_UPDATES_MAX", [2, 2_000]),
             (outbox, "PARTITION_OUTBOX_MAX", [20, 10_000]),
         ]:

@@ -63,12 +63,14 @@ def create(
     """Create an index, and wait until it is built. The table stays in use meanwhile.
 
     COLUMNS are name:type or name:type:desc, separated by commas. The types are str, int, float,
-    bool, bytes, timestamp and uuid. Rows that lack the first column are left out.
+    decimal, bool, bytes, timestamp and uuid. A name may be a path, such as attrs.colour, in which
+    [] stands for each element of a list or set. Rows that lack the first column are left out.
 
     \b
     Examples:
       shardkv index create flights by_dest --on dest:str,dep_delay:int:desc --local
       shardkv index create flights by_plane --on tailnum:str --global --by hash
+      shardkv index create products by_tag --on 'tags[]:str,price:decimal' --global
     """
     if local == is_global:
         raise click.UsageError("Give --local or --global.")

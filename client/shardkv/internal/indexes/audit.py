@@ -6,7 +6,9 @@ write that could explain it has been delivered by then.
 """
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Literal
 
 from shardkv.internal.connection import Connection
@@ -17,14 +19,17 @@ from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.values import IndexFault, IndexVerification
 from shardkv_net.link import is_serving
+from shardkv_proto.entry_cache import EntryCache
 from shardkv_proto.indexes import Index, position_in
 from shardkv_proto.keys import END
+from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
 from shardkv_proto.requests import Audit, Scan
 from shardkv_proto.rows import fields_of
 
 FAULTS_LISTED_MAX = 1_000
+REPAIR_ROWS_MAX = 20  # In one request, if each may cost its node a whole list.
 
 
 async def verify(
@@ -95,14 +100,14 @@ class _Audit:
             cursor = reply.resume
 
     async def _find_ghosts(self, entries: Table) -> None:
-        fetcher = RowFetcher(self._dispatcher, self._table)
+        fetcher, cache = RowFetcher(self._dispatcher, self._table), EntryCache()
         async for page in read_pages(self._dispatcher, entries, Scan(b"", END)):
             self._entries += len(page)
             suspects = [
                 (entry, stored)
                 async for batch in fetcher.join(page)
                 for (entry, stored), position, row in batch
-                if self._entry(position, row) != entry
+                if not cache.has(self._index, position, row, entry)
             ]
             if suspects:
                 await flush(self._target)
@@ -111,20 +116,26 @@ class _Audit:
 
     async def _find_missing(self, entries: Table) -> None:
         async for page in read_pages(self._dispatcher, self._table, Scan(b"", END)):
-            if suspects := await self._without_entries(entries, page):
-                await flush(self._target)
-                rows = await self._unchanged(
-                    self._table, await self._without_entries(entries, suspects)
-                )
-                await self._convict("missing", [(self._entry(*row), row[0]) for row in rows])
+            wanted = self._entries_of(page)
+            while part := dict(islice(wanted, BATCH_ITEMS_MAX)):
+                if suspects := await self._absent(entries, part):
+                    await flush(self._target)
+                    suspects = await self._absent(entries, suspects)
+                    rows = set(await self._unchanged(self._table, list(set(suspects.values()))))
+                    missing = [(entry, row[0]) for entry, row in suspects.items() if row in rows]
+                    await self._convict("missing", missing)
 
-    def _entry(self, position: bytes, stored: bytes) -> bytes:
-        return self._index.entry(position, fields_of(stored) if stored else None) or b""
+    def _entries_of(self, rows: list[Pair]) -> Iterator[tuple[bytes, Pair]]:
+        for position, stored in rows:
+            for entry in self._index.entries(position, fields_of(stored)):
+                yield entry, (position, stored)
 
-    async def _without_entries(self, entries: Table, rows: list[Pair]) -> list[Pair]:
-        wanted = {entry: row for row in rows if (entry := self._entry(*row))}
+    async def _absent(self, entries: Table, wanted: dict[bytes, Pair]) -> dict[bytes, Pair]:
+        """Of some entries, each with its row, those that the index lacks."""
         found = await self._dispatcher.get_many(entries, list(wanted), stale=False)
-        return [row for row, stored in zip(wanted.values(), found, strict=True) if not stored]
+        return {
+            e: row for (e, row), stored in zip(wanted.items(), found, strict=True) if not stored
+        }
 
     async def _unchanged(self, table: Table, records: list[Pair]) -> list[Pair]:
         """Versions only grow, so an equal record has not been written in between."""
@@ -134,5 +145,9 @@ class _Audit:
     async def _convict(self, kind: Literal["missing", "ghost"], faults: list[Pair]) -> None:
         for _, position in faults:
             self._note(kind, position, None)
-        if faults and self._repair:
-            await flush(self._target, faults)
+        if not self._repair:
+            return
+        positions = iter(dict.fromkeys(position for _, position in faults))
+        rows_max = REPAIR_ROWS_MAX if self._index.on_elements else None
+        while rows := set(islice(positions, rows_max)):
+            await flush(self._target, [fault for fault in faults if fault[1] in rows])

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.placing import Resalted, layout_of
 from shardkv_proto import admin
@@ -15,14 +13,12 @@ from shardkv_proto.records import Table
 from shardkv_proto.text import did_you_mean
 
 
-def define(
-    table: Table, name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool
-) -> Index:
+def define(name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool) -> Index:
     if not isinstance(name, str):
         raise InvalidRequest(f"an index's name is a string, unlike {name!r}")
     if scope not in ("local", "global") or by not in ("range", "hash"):
         raise InvalidRequest("an index's scope is local or global, and it is by range or by hash")
-    index = Index(
+    return Index(
         name=name,
         columns=parse_index_columns(on),
         scope=scope,
@@ -30,13 +26,24 @@ def define(
         asynchronous=bool(asynchronous),
         token=os.urandom(8).hex(),
     )
-    index.check(table.schema)
-    return index
+
+
+def _is_defined_as(found: Index, wanted: Index) -> bool:
+    """By the text of the columns, which in an index from 0.1.0 are never paths."""
+
+    def as_typed(index: Index) -> tuple[object, ...]:
+        return index.name, *map(str, index.columns), index.scope, index.by, index.asynchronous
+
+    return as_typed(found) == as_typed(wanted)
 
 
 async def create(connection: Connection, table: Table, index: Index, exist_ok: bool) -> Index:
     await connection.catch_up()
     table = layout_of(connection.feed.map, table).table
+    for found in table.live_indexes if exist_ok else ():
+        if _is_defined_as(found, index):
+            return found
+    index.check(table.schema)
     try:
         await connection.see((await connection.admin(admin.CreateIndex(table.id, index))).revision)
     except ConditionFailed:
@@ -44,10 +51,7 @@ async def create(connection: Connection, table: Table, index: Index, exist_ok: b
             raise
         await connection.catch_up()
     found = _named(connection.feed.map, table, index.name)
-    if (
-        replace(found, id=0, state="building", problem="", token=index.token, hashed=index.hashed)
-        != index
-    ):
+    if not _is_defined_as(found, index):
         raise ConditionFailed(f"index {index.name!r} already exists, with another definition")
     return found
 

@@ -1,8 +1,9 @@
 """Reading an interval of an index: batches of entries in order, each with the row that has it."""
 
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import itemgetter
 from typing import TypeAlias
 
@@ -25,6 +26,7 @@ from shardkv_proto.requests import Query, Scan
 from shardkv_proto.salts import unsalted
 
 FIRST_GETS = 128  # Until the size of the rows is known.
+ROWS_REMEMBERED_MAX = 50_000  # By a query of elements, so that it need not get them again.
 
 Hit: TypeAlias = tuple[bytes, Row, int]  # An entry, its row, and the bytes that the row took.
 Pair: TypeAlias = tuple[bytes, bytes]
@@ -69,7 +71,7 @@ class _Streams:
         # paths, so nodes send whole fields.
         paths = decode_projection(plan.fields)
         names = {str(name) for path in paths for name in (path.steps[0], *path.steps_in({})[:1])}
-        names |= {column.name for column in plan.index.columns}
+        names |= {name for column in plan.index.columns for name in column.fields}
         fields = [Path((name,)) for name in sorted(names)]
         self._fields = (
             encode_projection(fields) if paths and len(fields) <= SCAN_FIELDS_MAX else b""
@@ -124,7 +126,8 @@ class _Streams:
             count_only=count_only,
             stale=plan.stale,
         )
-        return Query(plan.index.id, stream.share.intervals, scan)
+        bounds = plan.bounds if plan.index.on_elements else None
+        return Query(plan.index.id, stream.share.intervals, scan, bounds)
 
 
 async def _local_hits(
@@ -167,17 +170,41 @@ class RowFetcher:
         self._count = FIRST_GETS
 
     async def join(
-        self, entries: list[Pair]
+        self, entries: Iterable[Pair]
     ) -> AsyncGenerator[list[tuple[Pair, bytes, bytes]], None]:
         """Each entry with its row's position, and that row or empty bytes."""
-        while entries:
-            batch, entries = entries[: self._count], entries[self._count :]
+        entries = iter(entries)
+        while batch := list(islice(entries, self._count)):
             positions = [position_in(stored) for _, stored in batch]
-            plain = [unsalted(self._table.salts, position) for position in positions]
-            rows = await self._dispatcher.get_many(self._table, plain, self._stale)
+            plain = {position: unsalted(self._table.salts, position) for position in positions}
+            rows = await self._dispatcher.get_many(self._table, list(plain.values()), self._stale)
             fitting = 2 * BATCH_BYTES_MAX // max(1, *map(len, rows))
             self._count = min(fitting, 4 * self._count, BATCH_ITEMS_MAX)
-            yield list(zip(batch, positions, rows, strict=True))
+            found = dict(zip(plain, rows, strict=True))
+            yield list(zip(batch, positions, map(found.__getitem__, positions), strict=True))
+
+
+class _Firsts:
+    """The entry at which a query counts each row, in an index on elements."""
+
+    def __init__(self, plan: QueryPlan) -> None:
+        self._plan = plan
+        self._known: dict[bytes, bytes] = {}  # By the row's position.
+
+    def may_count(self, pair: Pair) -> bool:
+        entry, stored = pair
+        return self._known.get(position_in(stored), entry) == entry
+
+    def counts(self, entry: bytes, position: bytes, stored: bytes) -> Row | None:
+        if self._known.get(position, entry) != entry:
+            return None
+        if len(self._known) >= ROWS_REMEMBERED_MAX:
+            self._known.clear()
+        row = row_of(stored)
+        first = self._known[position] = self._plan.index.first_entry(
+            position, row, self._plan.bounds
+        )
+        return row if first == entry else None
 
 
 async def _global_hits(
@@ -187,13 +214,19 @@ async def _global_hits(
     entries = catalog.entries_table(cluster_map, plan.table, index)
     scan = Scan(start=start, end=end, reverse=plan.reverse, stale=plan.stale)
     fetcher = RowFetcher(dispatcher, plan.table, plan.stale)
+    firsts = _Firsts(plan) if index.on_elements else None
+
+    def bears_out(entry: bytes, position: bytes, stored: bytes) -> Row | None:
+        return row if entry in index.entries(position, row := row_of(stored)) else None
+
+    row_at = firsts.counts if firsts else bears_out
     async for page in read_pages(dispatcher, entries, scan, plan.limit):
         catalog.current(cluster_map, plan.table, index)  # The page may be a namesake's.
-        async for batch in fetcher.join(page):
+        async for batch in fetcher.join(filter(firsts.may_count, page) if firsts else page):
             yield [
                 (entry, row, len(stored))
                 for (entry, _), position, stored in batch
                 if stored
-                and index.entry(position, row := row_of(stored)) == entry
+                and (row := row_at(entry, position, stored))
                 and (where is None or where(row))
             ]

@@ -14,7 +14,14 @@ from shardkv.values import Key, QueryOptions
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.projections import encode_projection
-from shardkv_proto.indexes import POSITION_BYTES_KEPT, PRESENT, VALUES_BYTES_KEPT, Index, shorten
+from shardkv_proto.indexes import (
+    POSITION_BYTES_KEPT,
+    PRESENT,
+    VALUES_BYTES_KEPT,
+    Bounds,
+    Index,
+    shorten,
+)
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.records import Table
@@ -46,8 +53,7 @@ class Mark(NamedTuple):
 class QueryPlan:
     table: Table
     index: Index
-    low: bytes  # The encoded values that are asked for, in full.
-    high: bytes
+    bounds: Bounds
     start: bytes  # The entries to read, which may be more.
     end: bytes
     one_value: bool  # Every column is given, so the entries are in order however long they are.
@@ -64,8 +70,8 @@ class QueryPlan:
     @property
     def is_exact(self) -> bool:
         """Whether every entry that is read is one that was asked for."""
-        bounds = [self.low, self.high if self.high != END else b""]
-        short = max(map(len, bounds)) <= VALUES_BYTES_KEPT
+        low, high = self.bounds.low, self.bounds.high
+        short = max(len(low), len(high) if high != END else 0) <= VALUES_BYTES_KEPT
         return self.one_value or (short and not (self.after and self.after.values))
 
     def rest(self, after: Mark | None) -> tuple[bytes, bytes]:
@@ -113,8 +119,7 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
     return QueryPlan(
         table=table,
         index=index,
-        low=low,
-        high=high,
+        bounds=Bounds(low, high, reverse),
         start=start,
         end=end if low < high else start,
         one_value=one_value,

@@ -91,12 +91,13 @@ async def _marked(
     async for hits in read_hits(dispatcher, plan, *plan.rest(after)):
         batch = []
         for entry, row, size in hits:
-            values = plan.index.values_of(row) if len(entry) > VALUES_BYTES_KEPT else None
-            mark = Mark(values if values and len(values) > VALUES_BYTES_KEPT else b"", entry)
-            if mark.values and (
-                not plan.low <= mark.values < plan.high
-                or (after and after.run == mark.run and not _precedes(after, mark, plan.reverse))
-            ):
+            mark = Mark(b"", entry)
+            if len(entry) > VALUES_BYTES_KEPT:
+                if not (values := plan.bounds.first(plan.index.values_of(row))):
+                    continue
+                mark = Mark(values if len(values) > VALUES_BYTES_KEPT else b"", entry)
+            is_in_run = mark.values and after and after.run == mark.run
+            if after and is_in_run and not _precedes(after, mark, plan.reverse):
                 continue
             batch.append((mark, row, size + len(mark.values)))
         yield batch

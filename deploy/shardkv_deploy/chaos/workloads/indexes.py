@@ -18,11 +18,18 @@ KEYS = 120
 TAGS = 8
 RESHAPE_SHARE = 0.06
 INDEXES: dict[str, dict[str, Any]] = {
-    "local": {"scope": "local"},
-    "global": {"scope": "global"},
-    "async": {"scope": "global", "asynchronous": True},
+    "local": {"on": "tag:int", "scope": "local"},
+    "global": {"on": "tag:int", "scope": "global"},
+    "async": {"on": "about.tag:int", "scope": "global", "asynchronous": True},
+    "local_elements": {"on": "tags[]:int", "scope": "local"},
+    "global_elements": {"on": "tags[]:int", "scope": "global"},
 }
 LATE = "late"  # Built again and again, under the faults.
+
+
+def _row(key: int, tag: int) -> dict[str, Any]:
+    """Every index has it first under its tag. Of its other elements, a new tag keeps one."""
+    return {"key": key, "tag": tag, "about": {"tag": tag}, "tags": [TAGS + tag, tag, 2 * TAGS, tag]}
 
 
 class Indexes(Workload):
@@ -34,10 +41,9 @@ class Indexes(Workload):
         self._missed: list[str] = []
         self._false: list[str] = []
         table = db.create_table(self.name, range="key:int", split_at=[KEYS // 3, 2 * KEYS // 3])
-        table.put_many({"key": key, "tag": key % TAGS} for key in range(KEYS))
+        table.put_many(_row(key, key % TAGS) for key in range(KEYS))
         self._indexes = {
-            name: table.create_index(name, on="tag:int", **options)
-            for name, options in INDEXES.items()
+            name: table.create_index(name, **options) for name, options in INDEXES.items()
         }
         return table
 
@@ -52,13 +58,13 @@ class Indexes(Workload):
         elif random.random() < 0.1:
             self.attempt(caller.name, key, "delete", partial(table.delete, key))
         else:
-            row = {"key": key, "tag": tag}
+            row = _row(key, tag)
             put = self.attempt(caller.name, key, f"put {tag}", partial(table.put, row))
             if put.outcome == "ok":
                 look = partial(self._look_for, table, name, row, put.result)
                 self.attempt(caller.name, key, f"query {name} for {tag}", look)
 
-    def _look_for(self, table: Table, name: str, row: dict[str, int], version: int) -> list[int]:
+    def _look_for(self, table: Table, name: str, row: dict[str, Any], version: int) -> list[int]:
         found = list(table.query(name, prefix=row["tag"], wait=True))
         self._false += [f"{name} gave {each}" for each in found if each["tag"] != row["tag"]]
         if row not in found and (now := table.get(row["key"])) and now.version == version:
@@ -67,12 +73,13 @@ class Indexes(Workload):
 
     def _subject(self, name: str) -> str:
         """A local index is split with its table."""
-        return self.name if name == "local" else entries_name(self.name, name)
+        return self.name if self._indexes[name].scope == "local" else entries_name(self.name, name)
 
     def _split(self, caller: Caller, name: str, key: int) -> None:
         position = self.table.schema.position([key])
-        entry = self._indexes[name].entry(position, {"tag": key % TAGS})
-        boundary = entry if entry and name != "local" else position
+        index = self._indexes[name]
+        entry = caller.random.choice(index.entries(position, _row(key, key % TAGS)))
+        boundary = position if index.scope == "local" else entry
         with suppress(ConditionFailed):
             self._db.admin(admin.SplitPartition(self._subject(name), boundary))
 
@@ -80,7 +87,7 @@ class Indexes(Workload):
         with suppress(NotFound):
             caller.table.drop_index(LATE)
         with suppress(ConditionFailed):  # An earlier command in doubt may have landed since.
-            caller.table.create_index(LATE, on="tag:int", wait=False, **INDEXES[name])
+            caller.table.create_index(LATE, wait=False, **INDEXES[name])
 
     def check(self) -> Iterator[str]:
         table = self.table

@@ -6,6 +6,7 @@ needs no record: the primaries repeat it until the index is no longer building.
 """
 
 from collections.abc import Callable
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -144,11 +145,7 @@ def _require_no_heir(table: Table) -> None:
 
 def _check_types_agree(table: Table, wanted: Index) -> None:
     """Otherwise a field could hold nothing but null."""
-    types = {column.name: column.type for column in wanted.columns}
     for index in table.live_indexes:
-        for column in index.columns:
-            both = {column.type, types.get(column.name, column.type)}
-            if len(both) > 1 and both != {"int", "float"}:
-                raise InvalidRequest(
-                    f"index {index.name!r} already takes {column.type} in field {column.name!r}"
-                )
+        for column, other in product(index.columns, wanted.columns):
+            if taken := column.conflict(other):
+                raise InvalidRequest(f"index {index.name!r} already takes {taken}")

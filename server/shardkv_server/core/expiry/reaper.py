@@ -10,6 +10,7 @@ from shardkv_proto.clustermap import Layout
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_server.core.context import Context
 from shardkv_server.core.expiry.schedule import AFTER_ALL_SLOTS, SLOT_TIME_BYTES
+from shardkv_server.core.indexes.local import STEP_ELEMENTS
 from shardkv_server.core.indexes.outbox import Writer
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
@@ -47,7 +48,7 @@ def log_expiry(
     if upkeep and upkeep.follows_writes:
         writer = Writer(done, overdue=lambda: None)
         notes, done = upkeep.post(upkeep.stage(evaluation.changes()), (), writer, is_chore)
-    primary.log(Effect(evaluation.rows, notes=notes), {}, done)
+    primary.log(Effect(evaluation.rows, notes=notes), {}, done, evaluation.elements)
 
 
 class _Walk(Struct):
@@ -112,9 +113,9 @@ class Reaper:
     def _reap(self, layout: Layout, walk: _Walk, slots: Sequence[bytes]) -> bytes | None:
         """Returns the first slot that there was no room for, if the rows are large."""
         evaluations: dict[int, Evaluation | None] = {}
-        room, unseen = BATCH_BYTES_MAX, None
+        room, elements, unseen = BATCH_BYTES_MAX, 0, None
         for slot in slots:
-            if room <= 0:
+            if room <= 0 or elements >= STEP_ELEMENTS:
                 unseen = slot
                 break
             position = slot[SLOT_TIME_BYTES:]
@@ -122,12 +123,12 @@ class Reaper:
             if partition not in evaluations:
                 evaluations[partition] = self._begin(partition, walk, slot)
             if evaluation := evaluations[partition]:
-                room += evaluation.expired_bytes
+                room, elements = room + evaluation.expired_bytes, elements - evaluation.elements
                 try:
                     evaluation.read(position)
                 except Damaged:  # It leads no longer.
                     evaluations[partition] = None
-                room -= evaluation.expired_bytes
+                room, elements = room - evaluation.expired_bytes, elements + evaluation.elements
         for partition, evaluation in evaluations.items():
             if evaluation and evaluation.rows:
                 log_expiry(

@@ -9,11 +9,12 @@ from contextlib import suppress
 from functools import partial
 
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.indexes import stored_entry
+from shardkv_proto.indexes import count_elements, stored_entry
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.rows import version_of
 from shardkv_server.core.context import Context
 from shardkv_server.core.heirs.inheritance import Inheritance
+from shardkv_server.core.indexes.local import STEP_ELEMENTS
 from shardkv_server.core.indexes.messages import Deliver, Receipt, Update
 from shardkv_server.core.indexes.outbox import ENTRY_BYTES, Writer, note_growth
 from shardkv_server.core.indexes.upkeep import Upkeep
@@ -65,14 +66,18 @@ def take_in(context: Context, replica: Replica | None, sender: StorageId, parcel
 def _fitting(primary: Primary, heir: Table, updates: list[Update]) -> list[Update]:
     """The first updates that fit one entry, with the notes for the heir's own global indexes."""
     room, followers = ENTRY_BYTES, sum(index.scope == "global" for index in heir.indexes)
+    elements = 0
     for count, update in enumerate(updates):
-        if room <= 0:
+        if room <= 0 or elements >= STEP_ELEMENTS:
             return updates[:count]
-        place = update.entry
+        place, old = update.entry, primary.latest_row(update.entry)
+        more = count_elements(heir.indexes, old) + count_elements(heir.indexes, update.row)
+        elements += more
         # The old row is held in memory meanwhile, and that of a counter is logged again.
-        room -= 2 * len(place) + len(update.row) + len(primary.latest_row(place) or b"")
+        room -= 2 * len(place) + len(update.row) + len(old or b"")
         if followers:
-            room -= len(primary.latest_note(place) or b"") + note_growth(place, 2 * followers)
+            owed = primary.latest_note(place) or b""
+            room -= len(owed) + note_growth(place, 2 * followers + more)
     return updates
 
 
@@ -97,7 +102,8 @@ def _inherit(
     if upkeep:
         places, writer = [u.entry for u in updates], Writer(done, partial(acknowledge, False))
         notes, done = upkeep.post(upkeep.stage(changes), places, writer)
-    primary.log(Effect(rows, notes=[*notes, *inheritance.marks.items()]), {}, done)
+    elements = sum(count_elements(heir.indexes, row) for pair in changes.values() for row in pair)
+    primary.log(Effect(rows, notes=[*notes, *inheritance.marks.items()]), {}, done, elements)
 
 
 def _effect(primary: Primary, updates: list[Update]) -> Effect:

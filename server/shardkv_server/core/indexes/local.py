@@ -6,16 +6,21 @@ Entries are kept for the node, not for a partition, so a split or merge leaves t
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.indexes import Index
+from shardkv_proto.entry_cache import EntryCache
+from shardkv_proto.indexes import Index, count_elements
 from shardkv_proto.records import Table
 from shardkv_proto.rows import fields_of
 from shardkv_server.core.expiry.schedule import Schedule
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import Damaged, Item, Store
+from shardkv_server.core.storage.store import Damaged, Item, Page, Store
 from shardkv_server.core.storage.sweeps import Sweeps
+
+STEP_ELEMENTS = 2_000  # A page of rows is cut at the one that brings so many to their indexes.
+ELEMENTS_A_ROW = 4  # So many cost a build about as much as one more row.
 
 
 class LocalIndexes:
@@ -23,6 +28,7 @@ class LocalIndexes:
         self._store = store
         self._sweeps = sweeps
         self.schedule = Schedule(store, sweeps)  # The index by expiry, which every table has.
+        self.cache = EntryCache()
         self._by_rows: dict[bytes, list[Index]] = {}  # By the prefix of their rows' keys.
         self._by_entries: dict[bytes, tuple[bytes, Index]] = {}
 
@@ -62,37 +68,44 @@ class LocalIndexes:
             before = fields_of(old) if old else None
             after = fields_of(stored) if stored else None
             for index in indexes:
-                was, now = index.entry(position, before), index.entry(position, after)
-                if was and was != now:
-                    store.put(keyspace.entries_prefix(index.id) + was, None)
-                if now and now != was:
-                    store.put(keyspace.entries_prefix(index.id) + now, position)
+                gone, come = index.changes(position, before, after)
+                for entry in gone:
+                    store.put(keyspace.entries_prefix(index.id) + entry, None)
+                for entry in come:
+                    store.put(keyspace.entries_prefix(index.id) + entry, position)
         store.put(key, stored)
 
     def add_entries(self, index: Index, rows: Iterable[Item]) -> None:
         prefix = keyspace.entries_prefix(index.id)
         for key, stored in rows:
             position = key[ROW_PREFIX_BYTES:]
-            if entry := index.entry(position, fields_of(stored)):
+            for entry in index.entries(position, fields_of(stored)):
                 self._store.put(prefix + entry, position)
 
-    def sweep(self, key: bytes) -> None:
-        """Delete a key that a sweep has reached, unless it is an entry that its row bears out."""
-        owner = self._by_entries.get(key[:ROW_PREFIX_BYTES])
+    def sweep(self, key: bytes) -> int:
+        """Delete a key that a sweep has reached, unless it is an entry that its row bears out.
+
+        Returns how many elements of lists that took.
+        """
+        prefix, before = key[:ROW_PREFIX_BYTES], self.cache.elements
+        owner, elements = self._by_entries.get(prefix), 0
         try:
             if owner and self._is_borne_out(key, *owner):
-                return
+                return self.cache.elements - before
             if key.startswith(keyspace.SCHEDULE) and self.schedule.is_borne_out(key):
-                return
+                return 0
         except Damaged:  # Whoever needs the record will find that out, and see to it.
-            return
+            return 0
+        if any(index.on_elements for index in self.of(prefix)):
+            with suppress(Damaged):
+                elements = count_elements(self.of(prefix), self._store.get(key))
         self.put_row(key, None)
+        return elements + self.cache.elements - before
 
     def _is_borne_out(self, key: bytes, rows_prefix: bytes, index: Index) -> bool:
         position = self._store.get(key) or b""
         stored = self._store.get(rows_prefix + position)
-        entry = index.entry(position, fields_of(stored) if stored else None)
-        return entry == key[ROW_PREFIX_BYTES:]
+        return self.cache.has(index, position, stored, key[ROW_PREFIX_BYTES:])
 
     def purge_all(self, rows_prefix: bytes) -> None:
         """Rows that are lost or damaged cannot take their entries with them."""
@@ -103,6 +116,17 @@ class LocalIndexes:
     def purge(self, index: Index) -> None:
         """Have a sweep take out the entries that no row bears out."""
         self._sweeps.add(*keyspace.section(keyspace.entries_prefix(index.id)))
+
+
+def cut(page: Page, indexes: Sequence[Index]) -> tuple[Page, int]:
+    """As much of a page of rows as one step may index, and how many elements that has."""
+    elements = 0
+    if any(index.on_elements for index in indexes):
+        for count, (key, stored) in enumerate(page.items):
+            if elements >= STEP_ELEMENTS:
+                return Page(page.items[:count], key), elements
+            elements += count_elements(indexes, stored)
+    return page, elements
 
 
 def local_indexes(table: Table) -> list[Index]:

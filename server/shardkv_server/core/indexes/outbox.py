@@ -77,7 +77,7 @@ class Outbox:
     def __init__(self, context: Context) -> None:
         self.size = 0
         self._context = context
-        self._by_row: dict[bytes, list[Update]] = {}
+        self._by_row: dict[bytes, dict[Update, None]] = {}
         self._by_index: dict[int, OrderedDict[Update, float]] = {}  # By version: since when.
         self._chores: dict[int, set[Update]] = {}  # By index.
         self._waiters: dict[Update, list[_Waiter]] = {}
@@ -107,7 +107,7 @@ class Outbox:
         """Take updates in order of version. Returns the notes to log with them."""
         now = self._context.clock.now()
         for update in updates:
-            self._by_row.setdefault(update.position, []).append(update)
+            self._by_row.setdefault(update.position, {})[update] = None
             if update.index not in self._by_index:
                 self._by_index[update.index], self._chores[update.index] = OrderedDict(), set()
             self._by_index[update.index][update] = now
@@ -123,7 +123,7 @@ class Outbox:
             if chores := self._chores[update.index]:
                 chores.discard(update)
             of_row = self._by_row[update.position]
-            of_row.remove(update)
+            del of_row[update]
             if not of_row:
                 del self._by_row[update.position]
             self._outdated[update.position] = None
@@ -147,7 +147,7 @@ class Outbox:
         notes: list[Change] = []
         for position in positions:
             updates = self._by_row.get(position)
-            notes.append((position, encode(updates) if updates else None))
+            notes.append((position, encode(list(updates)) if updates else None))
             self._outdated.pop(position, None)
         return notes
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from shardkv_proto.control import Built, Copied
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import Index
+from shardkv_proto.indexes import Index, count_elements
 from shardkv_proto.inquiries import IndexReport
 from shardkv_proto.records import StorageId
 from shardkv_proto.rows import fields_of
@@ -19,12 +19,13 @@ from shardkv_server.core.context import ticks
 from shardkv_server.core.heirs.bequest import Bequest, name_row
 from shardkv_server.core.heirs.inheritance import Marks, is_mark
 from shardkv_server.core.indexes.courier import Courier
+from shardkv_server.core.indexes.local import ELEMENTS_A_ROW, cut
 from shardkv_server.core.indexes.messages import Receipt, Update, Watermark
 from shardkv_server.core.indexes.outbox import Outbox, Writer, decode_note, in_entries
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.entries import Effect, Walk
 from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import PAGE_BYTES, Change, Damaged, Span
+from shardkv_server.core.storage.store import PAGE_BYTES, Change, Damaged, Page, Span
 
 STEP_ROWS = 250
 CLEAR_TICKS = ticks(0.25)  # All partitions clear in the same tick, and so share messages.
@@ -83,11 +84,11 @@ class Upkeep:
         for position, (old, new) in changes.items() if self._global else ():
             before, after = fields_of(old) if old else None, fields_of(new) if new else None
             for index in self._global:
-                was, now = index.entry(position, before), index.entry(position, after)
-                if was and was != now:
-                    updates.append(Update(index.id, was, position, version, False))
-                if now and now != was:
-                    updates.append(Update(index.id, now, position, version, True))
+                gone, come = index.changes(position, before, after)
+                for entry in gone:
+                    updates.append(Update(index.id, entry, position, version, False))
+                for entry in come:
+                    updates.append(Update(index.id, entry, position, version, True))
         return updates + self._bequest.stage(changes) if self._bequest else updates
 
     def _is_awaited(self, update: Update) -> bool:
@@ -141,9 +142,9 @@ class Upkeep:
     def flush(self, index: Index, doubted: Iterable[tuple[bytes, bytes]], done: Done) -> None:
         """Restate some entries, each with its row's position, and wait for all that is owed."""
         primary, updates = self._primary, []
+        cache = self._copy.context.local_indexes.cache
         for entry, position in dict.fromkeys(doubted):
-            stored = primary.latest_row(position)
-            present = index.entry(position, fields_of(stored) if stored else None) == entry
+            present = cache.has(index, position, primary.latest_row(position), entry)
             updates.append(Update(index.id, entry, position, primary.version + 1, present))
         version = primary.version + bool(updates)
 
@@ -174,13 +175,13 @@ class Upkeep:
     # Builds.
 
     def build(self) -> int:
-        """Take a step, if one is due. Returns how many rows it read. Raises `Damaged`."""
+        """Take a step, if one is due. Returns its cost, in rows. Raises `Damaged`."""
         primary, bequest = self._primary, self._bequest
         if self._stepping or not primary.is_serving or primary.is_overloaded:
             return 0
         for index in self._building:
             if self.outbox.has_room_for_chores(index.id) and not self._has_ended(index):
-                return self._step(index.id, PAGE_BYTES, partial(self._entries, index))
+                return self._step(index.id, PAGE_BYTES, partial(self._entries, index), [index])
         if (
             bequest
             and self.outbox.has_room_for_chores(bequest.layout)
@@ -191,13 +192,20 @@ class Upkeep:
         return self._marks.clear_page()
 
     def _step(
-        self, id: int, bytes_max: int, state: Callable[[dict[bytes, bytes | None]], list[Update]]
+        self,
+        id: int,
+        bytes_max: int,
+        state: Callable[[dict[bytes, bytes | None]], list[Update]],
+        indexes: Sequence[Index] = (),
     ) -> int:
         copy, last = self._copy, self._copy.walk_of(id)
         items, rest = copy.page(Span(last.cursor, copy.end, False, STEP_ROWS, bytes_max))
         rows = {key[ROW_PREFIX_BYTES:]: stored for key, stored in items}
         start, end = last.cursor[ROW_PREFIX_BYTES:], rest[ROW_PREFIX_BYTES:]
         latest = rows | self._primary.uncommitted_rows(start, end)
+        page = Page(sorted((position, stored or b"") for position, stored in latest.items()), end)
+        (_, end), elements = cut(page, indexes)
+        latest = {position: stored for position, stored in latest.items() if position < end}
         self._stepping = True
         try:
             updates = state(latest)
@@ -205,19 +213,24 @@ class Upkeep:
             self._log([], partial(self._on_step, id, str(error)))
         else:
             found = sum(stored is not None for stored in latest.values())
-            walk = Walk(id, rest, last.rows + len(items), last.cursor, found)
+            walked = last.rows + sum(position < end for position in rows)
+            walk = Walk(id, copy.prefix + end, walked, last.cursor, found)
             self._log(updates, partial(self._on_step, id, ""), walk)
-        return len(latest)
+        return len(latest) + elements // ELEMENTS_A_ROW
 
     def _entries(self, index: Index, rows: dict[bytes, bytes | None]) -> list[Update]:
         updates, version = [], self._primary.version + 1
+        # Of two indexes that together take a row past the limit, it is the newer that fails.
+        older = [each for each in self.indexes if each.id < index.id]
         for position, stored in rows.items():
             fields = fields_of(stored) if stored else {}
             try:
+                if index.on_elements:
+                    index.elements(fields, count_elements(older, stored))
                 index.values_of(fields)
             except InvalidRequest as error:
                 raise InvalidRequest(f"row {self._name(position)}: {error}") from None
-            if index.scope == "global" and (entry := index.entry(position, fields)):
+            for entry in index.entries(position, fields) if index.scope == "global" else ():
                 updates.append(Update(index.id, entry, position, version, True))
         return updates
 

@@ -13,6 +13,7 @@ from shardkv_proto.indexes import Index
 from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import Partition, StorageId
 from shardkv_server.core.context import Context, InvariantError
+from shardkv_server.core.indexes.local import ELEMENTS_A_ROW, cut
 from shardkv_server.core.replication.messages import Digest, Sums
 from shardkv_server.core.storage import keyspace
 from shardkv_server.core.storage.entries import Entry, EntryLog, Walk, decode_effect
@@ -281,12 +282,12 @@ class Copy:
         return next((index for index in indexes if not self.has_derived(index)), None)
 
     def derive(self, index: Index, rows_max: int) -> int:
-        """Add the entries of a page of rows. Returns how many rows that was."""
+        """Add the entries of a page of rows. Returns its cost, in rows."""
         start = self.progress.derived_to.get(index.id, self.start)
-        items, rest = self.page(Span(start, self.end, items_max=rows_max))
+        (items, rest), elements = cut(self.page(Span(start, self.end, items_max=rows_max)), [index])
         self.context.local_indexes.add_entries(index, items)
         self.progress.derived_to[index.id], self.changed = rest, True
-        return len(items)
+        return len(items) + elements // ELEMENTS_A_ROW
 
     def derive_afresh(self, index: Index) -> None:
         """Queries cannot use it meanwhile, so it leaves them to the others if those will do."""

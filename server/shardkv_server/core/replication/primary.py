@@ -144,9 +144,16 @@ class Primary:
         }
 
     def log(
-        self, effect: Effect, outcomes: dict[int, Outcome], done: Callable[[bool], None]
+        self,
+        effect: Effect,
+        outcomes: dict[int, Outcome],
+        done: Callable[[bool], None],
+        elements: int = 0,
     ) -> None:
-        """Append an entry. `done` learns whether it committed, or its fate is now unknown."""
+        """Append an entry. `done` learns whether it committed, or its fate is now unknown.
+
+        `elements` are those that indexes take from its rows, each of which may be one more item.
+        """
         copy = self.copy
         last_index, encoded = copy.log.last_index, effect.encode()
         checksum = xxh3_64_intdigest(encoded, copy.log.checksum_at(last_index))
@@ -159,7 +166,7 @@ class Primary:
         for position, note in effect.notes:
             self._notes[position] = (entry.index, note)
         entries_of_a_row = 2 * len(copy.context.local_indexes.of(copy.prefix))
-        items = len(effect.rows) * (1 + entries_of_a_row) + len(effect.notes)
+        items = len(effect.rows) * (1 + entries_of_a_row) + len(effect.notes) + elements
         self._pending.append(_Pending(entry, effect, outcomes, done, items))
         copy.context.uncommitted_bytes += entry.size_bytes
         copy.context.uncommitted_rows += items

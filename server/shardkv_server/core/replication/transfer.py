@@ -13,6 +13,7 @@ from math import inf
 from shardkv_proto.plans import RATE_DEFAULT
 from shardkv_proto.records import StorageId
 from shardkv_server.core.context import InvariantError
+from shardkv_server.core.indexes.local import cut
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.messages import Chunk, Fetch
 from shardkv_server.core.storage import keyspace
@@ -39,7 +40,8 @@ def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
         if rest < notes_end:
             notes, rest = copy.page(Span(rest, notes_end, bytes_max=fetch.bytes_max))
         if rest >= results_end:
-            items, rest = copy.page(Span(rest, copy.end, bytes_max=fetch.bytes_max))
+            page = copy.page(Span(rest, copy.end, bytes_max=fetch.bytes_max))
+            (items, rest), _ = cut(page, copy.context.local_indexes.of(copy.prefix))
         elif rest >= notes_end:
             span = Span(max(rest, results_start), results_end)
             items, rest = results.export(span, copy.start, copy.end)

@@ -17,7 +17,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import DEFAULT_TTL, KEEP
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.updates import apply_update, decode_update
-from shardkv_proto.indexes import Index
+from shardkv_proto.indexes import Index, check_row, count_elements
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Detail, Kind, Outcome, Status, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.records import Table
@@ -57,7 +57,7 @@ class Room:
 
     entry_bytes: int = ENTRY_BYTES  # Less the values of outcomes.
     read_bytes: int = READ_BYTES
-    items: int = CHECKPOINT_ITEMS  # Rows, and their entries in local indexes.
+    items: int = CHECKPOINT_ITEMS  # Rows, their entries in local indexes, and indexed elements.
 
     @property
     def is_used_up(self) -> bool:
@@ -98,10 +98,13 @@ class Evaluation:
         self.decoded_bytes = 0  # Of stored rows, for conditions and updates, met or not.
         self.owed_bytes = 0  # Of the notes from earlier writes, which are logged again.
         self.expired_bytes = 0  # What deleting due rows has read, and will log.
+        self.elements = 0  # That indexes take from the rows, as they were and as they are.
+        self.expired_elements = 0  # Those of due rows.
         self._table = table
         self._indexes = indexes
         self._locals = [index.scope for index in indexes].count("local")
         self._followers = len(indexes) - self._locals + bool(table.heir)  # Through the outbox.
+        self._on_elements = [index for index in indexes if index.on_elements]
         self._primary = primary
         self._now_ms = now_ms
         self._expired: list[tuple[bytes, bytes | None, int]] = []
@@ -116,8 +119,9 @@ class Evaluation:
             return None
         self.room.read_bytes -= len(stored)
         if is_due(stored, self._now_ms):
-            room_before = self.room.entry_bytes
+            room_before, elements_before = self.room.entry_bytes, self.elements
             self._delete(position, stored)
+            self.expired_elements += self.elements - elements_before
             self._expired.append(self.rows[-1])
             self.expired_bytes += len(stored) + room_before - self.room.entry_bytes
             return None
@@ -149,7 +153,7 @@ class Evaluation:
             if body is None:
                 return _NOT_FOUND
             new = shown = stored_row(version, body, *self._expiry(write, old))
-        if self._indexes and (refusal := self._check_types(new)):
+        if self._indexes and (refusal := self._check_indexes(new)):
             return refusal
         self.version = version
         self._write(position, old, new)
@@ -158,7 +162,7 @@ class Evaluation:
 
     def abort(self) -> None:
         """No write takes effect. The due rows still go, since the failure may rest on that."""
-        self.rows = self._expired
+        self.rows, self.elements = self._expired, self.expired_elements
 
     def changes(self) -> Mapping[bytes, tuple[bytes | None, bytes | None]]:
         """Each row that was written, as it was and as it is now, until the entry is logged."""
@@ -206,18 +210,24 @@ class Evaluation:
         room, entries = self.room, (old is not None) + (new is not None)  # In each index.
         room.entry_bytes -= _ROW_FRAMING_BYTES + len(position) + (len(new) if new else 0)
         room.items -= 1 + self._locals * entries
+        elements = (
+            sum(count_elements(self._on_elements, row) for row in (old, new))
+            if self._on_elements
+            else 0
+        )
+        room.items -= elements
+        self.elements += elements
         if self._followers:
             owed = None if position in self._written else self._primary.latest_note(position)
             self.owed_bytes += len(owed or b"")
-            room.entry_bytes -= len(owed or b"") + note_growth(position, self._followers * entries)
+            updates = self._followers * entries + elements
+            room.entry_bytes -= len(owed or b"") + note_growth(position, updates)
         self._written[position] = new
         self.rows.append((position, new, len(old) if old else 0))
 
-    def _check_types(self, stored: bytes | None) -> Outcome | None:
-        fields = fields_of(stored) if stored else {}
+    def _check_indexes(self, stored: bytes | None) -> Outcome | None:
         try:
-            for index in self._indexes:
-                index.values_of(fields)
+            check_row(self._indexes, fields_of(stored) if stored else {})
         except InvalidRequest as error:
             return invalid(error)
         return None

@@ -9,6 +9,7 @@ from shardkv_proto.operations import Status
 from shardkv_proto.requests import Interval, Reply
 from shardkv_proto.rows import fields_of
 from shardkv_server.core.context import Context
+from shardkv_server.core.indexes.local import STEP_ELEMENTS, cut
 from shardkv_server.core.indexes.outbox import Outbox
 from shardkv_server.core.indexes.upkeep import Upkeep
 from shardkv_server.core.replication.replica import Replica
@@ -95,14 +96,16 @@ class IndexRequests:
         prefix, end = keyspace.section(keyspace.entries_prefix(index.id))
         ghosts, count, room = [], 0, BATCH_BYTES_MAX
         items, rest = context.store.page(Span(prefix + cursor, end))
+        cache = context.local_indexes.cache
+        elements_max = cache.elements + STEP_ELEMENTS
         for key, position in items:
-            if room <= 0:
+            if room <= 0 or cache.elements >= elements_max:
                 rest = key
                 break
             stored = context.store.get(rows + position)
             room -= len(stored or b"")
             count += layout.at(position).primary == context.id
-            if index.entry(position, fields_of(stored) if stored else None) != key[len(prefix) :]:
+            if not cache.has(index, position, stored, key[len(prefix) :]):
                 ghosts.append((key, position))
         if context.sweeps.overlap(prefix, end):  # They are known of, and on their way out.
             ghosts = []
@@ -123,17 +126,17 @@ class IndexRequests:
             copy = replica.copy
             if not copy.has_derived(index):
                 return Reply(Status.RETRY, f"partition {partition.id} is building the index here")
-            items, rest = copy.page(Span(copy.prefix + cursor, copy.end))
+            (items, rest), _ = cut(copy.page(Span(copy.prefix + cursor, copy.end)), [index])
             rest = rest[ROW_PREFIX_BYTES:]
             for key, stored in items:
-                entry = index.entry(position := key[ROW_PREFIX_BYTES:], fields_of(stored))
-                if entry and context.store.get(entries + entry) != position:
-                    missing.append((key, stored))
-        if repair:
-            context.local_indexes.add_entries(index, missing)
+                for entry in index.entries(position := key[ROW_PREFIX_BYTES:], fields_of(stored)):
+                    if context.store.get(entries + entry) != position:
+                        missing.append((entry, position))
+        for entry, position in missing if repair else ():
+            context.store.put(entries + entry, position)
         return Reply(
             statuses=[Status.NOT_FOUND] * len(missing),
-            positions=[key[ROW_PREFIX_BYTES:] for key, _ in missing],
+            positions=[position for _, position in missing],
             resume=keyspace.ROWS + rest if rest < layout.partitions[-1].end else b"",
         )
 

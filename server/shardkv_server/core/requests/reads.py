@@ -14,7 +14,7 @@ from shardkv_proto.expressions.conditions import Predicate
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
 from shardkv_proto.heat import Operation
-from shardkv_proto.indexes import Index
+from shardkv_proto.indexes import Bounds, Index
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
@@ -42,6 +42,7 @@ LEASE_WAIT_TICKS = ticks(0.25)
 WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
 TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 QUERY_ENTRIES_MAX = 4_000  # Looked at for one page, those of rows that were not asked for included.
+QUERY_ELEMENTS_MAX = 10_000  # Of their rows, encoded for one page.
 
 _NO_LEASE = "has a primary that is renewing its leases"
 # A read does not wait for these, since it would hold up all who share its request or its session.
@@ -110,10 +111,17 @@ class Reads:
         self._start(token, partial(self._pull, layout, pull))
 
     def query(
-        self, token: object, layout: int, index: int, intervals: Sequence[Interval], scan: Scan
+        self,
+        token: object,
+        layout: int,
+        index: int,
+        intervals: Sequence[Interval],
+        scan: Scan,
+        bounds: Bounds | None = None,
     ) -> None:
         """A page of a local index. The intervals are in order, and apart."""
-        self._start(token, partial(self._query, layout, index, intervals, scan))
+        bounds = bounds or Bounds(scan.start, scan.end, scan.reverse)
+        self._start(token, partial(self._query, layout, index, intervals, scan, bounds))
 
     def retry_waiting(self, ticks_passed: int = 0) -> None:
         if ticks_passed:
@@ -257,7 +265,13 @@ class Reads:
         return Reply(values=[encode(page)])
 
     def _query(
-        self, layout_id: int, index_id: int, intervals: Sequence[Interval], scan: Scan, read: _Read
+        self,
+        layout_id: int,
+        index_id: int,
+        intervals: Sequence[Interval],
+        scan: Scan,
+        bounds: Bounds,
+        read: _Read,
     ) -> Reply | None:
         layout = self._context.map.layout(layout_id)
         index = ready_index(layout, index_id, "local")
@@ -273,7 +287,8 @@ class Reads:
                 return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
         screen = self._screen(layout, scan.stale, read)
         try:
-            return _page(scan, *self._hits(rows_prefix(layout_id), index, intervals, scan, screen))
+            hits = self._hits(rows_prefix(layout_id), index, intervals, scan, bounds, screen)
+            return _page(scan, *hits)
         except Damaged as damage:
             heal(self._context, self._replicas, layout, index, damage)
             return DAMAGED_INDEX
@@ -284,6 +299,7 @@ class Reads:
         index: Index,
         intervals: Sequence[Interval],
         scan: Scan,
+        bounds: Bounds,
         screen: Screen | None,
     ) -> tuple[list[Item], bytes]:
         """Keys of entries, each with the row that bears it out, and where to resume."""
@@ -293,16 +309,22 @@ class Reads:
         span = Span(prefix + scan.start, prefix + scan.end, scan.reverse, min(4 * limit, 1_000))
         hits: list[Item] = []
         room, entries_left = BATCH_BYTES_MAX, QUERY_ENTRIES_MAX
+        cache = self._context.local_indexes.cache
+        elements_max = cache.elements + QUERY_ELEMENTS_MAX
         while True:
             items, rest = store.page(span)
             for key, position in items:
                 if bisect_right(edges, position) % 2 and (stored := store.get(rows + position)):
-                    fields, room = fields_of(stored), room - len(stored)
-                    is_true = index.entry(position, fields) == key[ROW_PREFIX_BYTES:]
-                    matches = is_true and (not scan.where or scan.where(fields))
+                    entry, room = key[ROW_PREFIX_BYTES:], room - len(stored)
+                    if index.on_elements:
+                        matches = cache.first(index, position, stored, bounds) == entry
+                        matches = matches and (not scan.where or scan.where(fields_of(stored)))
+                    else:
+                        matches = entry in index.entries(position, fields := fields_of(stored))
+                        matches = matches and (not scan.where or scan.where(fields))
                     if matches and not (screen and screen.hides(position, stored)):
                         hits.append((key, stored))
-                    if len(hits) == limit or room <= 0:
+                    if len(hits) == limit or room <= 0 or cache.elements > elements_max:
                         return hits, (key if scan.reverse else key + b"\0")[ROW_PREFIX_BYTES:]
             entries_left -= span.items_max
             span = span._replace(end=rest) if scan.reverse else span._replace(start=rest)

@@ -17,7 +17,7 @@ from shardkv_proto.counters import only_counts
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.heat import Operation
-from shardkv_proto.limits import ATOMIC_BYTES_MAX, BATCH_BYTES_MAX
+from shardkv_proto.limits import ATOMIC_BYTES_MAX, ATOMIC_ELEMENTS_MAX, BATCH_BYTES_MAX
 from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
@@ -49,6 +49,12 @@ _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write
 _STRAGGLING = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a copy or a global index")
 _NOT_INDEXED = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a global index to take it")
 _TOO_LARGE = Outcome(Status.INVALID, value=b"the rows are past the atomic batch limit of 2 MiB")
+_TOO_MANY_ELEMENTS = Outcome(
+    Status.INVALID,
+    value=f"the rows are past the atomic batch limit of {ATOMIC_ELEMENTS_MAX:,} indexed elements, "
+    "which counts them before and after the writes".encode(),
+)
+_EXPIRING = Outcome(Status.RETRY, value=b"the batch's rows have expired, and are being deleted")
 _REUSED = Outcome(
     Status.INVALID, value=b"the request id is that of another write: it only repeats the same call"
 )
@@ -265,6 +271,12 @@ def _evaluate(
             outcome = _REUSED
         if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
             outcome = _TOO_LARGE
+        if request.atomic and evaluation.elements > ATOMIC_ELEMENTS_MAX:
+            if evaluation.expired_elements:  # They go alone, and the batch may then fit.
+                evaluation.abort()
+                request.outcomes = [_EXPIRING] * len(slots)
+                return len(slots), {}
+            outcome = _TOO_MANY_ELEMENTS
         if request.atomic and outcome.status != Status.OK:
             evaluation.abort()
             request.outcomes = _failures(outcome, slot, len(slots))
@@ -309,7 +321,7 @@ def _log(
         else:  # The changes of a range deletion lie beyond its position.
             notes, done = upkeep.post(updates, [*positions, *changes], _writer(request, slots))
     effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
-    primary.log(effect, fresh, done)
+    primary.log(effect, fresh, done, evaluation.elements)
 
 
 def _wait_apart(

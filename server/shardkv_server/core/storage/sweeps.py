@@ -7,7 +7,9 @@ interval until its sweep is over.
 from collections.abc import Callable, Iterable
 
 from shardkv_server.core.storage import keyspace
-from shardkv_server.core.storage.store import Span, Store
+from shardkv_server.core.storage.store import PAGE_ITEMS, Span, Store
+
+STEP_COST_MAX = 3 * PAGE_ITEMS
 
 
 def gaps(
@@ -40,14 +42,18 @@ class Sweeps:
     def overlap(self, start: bytes, end: bytes) -> bool:
         return any(low < end and start < high for low, high in self.pending.items())
 
-    def step(self, delete: Callable[[bytes], None]) -> int:
-        """Delete a page of one interval. Returns how many rows that was."""
+    def step(self, delete: Callable[[bytes], int]) -> int:
+        """Delete a page of one interval. Returns its cost in rows, with what `delete` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
         self._store.put(keyspace.SWEEPS + start, None)
-        page = self._store.page(Span(start, end, bytes_max=4 << 20, checked=False, thorough=True))
-        for key, _ in page.items:
-            delete(key)
-        if page.rest < end:
-            self.add(page.rest, end)
-        return len(page.items)
+        span = Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
+        (items, rest), cost = self._store.page(span), 0
+        for key, _ in items:
+            if cost >= STEP_COST_MAX:
+                rest = key
+                break
+            cost += 1 + delete(key)
+        if rest < end:
+            self.add(rest, end)
+        return cost
