@@ -169,7 +169,7 @@ def test_the_reason_that_an_atomic_batch_failed_is_not_logged_at_any_length(plai
     name, writes = "n" * 500_000, plain.puts(rows("a", ATOMIC_WRITES_MAX))
     plain.write(plain.puts([rows("a", 1)[0] | {name: "text"}]))
     answer = plain.send([*updates(plain, writes[:1], add={name: 1}), *writes[1:]], atomic=True)
-    assert answer.values[0].startswith(b"cannot add to")
+    assert answer.values[0].endswith(b"cannot add int to str")
     assert sizes[-1] < 200_000
 
 
@@ -179,8 +179,8 @@ def test_large_rows_that_are_replaced_are_not_all_held_at_once(plain):
     for row in rows("a", count):
         plain.write(plain.puts([row | {"fill": bytes(1_000_000)}]))
     small = plain.puts(rows("b", count))
-    conditional = plain.puts(rows("b", count), if_version=1)
-    assert plain.send(conditional).statuses[-4:] == [Status.CONDITION_FAILED] + [Status.NO_ROOM] * 3
+    conditional = plain.puts(rows("b", count), if_version=count + 1)  # Each failure shows its row.
+    assert plain.send(conditional).statuses[2:4] == [Status.CONDITION_FAILED, Status.NO_ROOM]
     copy = plain.replica_at(b"").copy
     row = copy.row
     with patch.object(copy, "row", lambda at: bytes(bytearray(row(at)))):  # As from a real disk.
@@ -190,6 +190,14 @@ def test_large_rows_that_are_replaced_are_not_all_held_at_once(plain):
         tracemalloc.stop()
     assert answer.statuses == [Status.OK] * count
     assert peak_bytes < READ_BYTES // 2
+
+
+def test_a_request_stops_once_it_has_read_enough_of_the_rows_that_it_replaces(plain):
+    count = READ_BYTES // 1_000_000 + 4
+    for row in rows("a", count):
+        plain.write(plain.puts([row | {"fill": bytes(1_000_000)}]))
+    statuses = plain.send(plain.puts(rows("b", count))).statuses
+    assert statuses[-4:] == [Status.OK] + [Status.NO_ROOM] * 3
 
 
 def test_entries_of_local_indexes_count_against_a_request(plain):
