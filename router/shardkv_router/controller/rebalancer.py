@@ -29,7 +29,7 @@ from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Goal
 from shardkv_router.controller.plans.proposals import Proposals, RunInBackground
 from shardkv_router.controller.plans.registry import Plan, PlanRegistry
-from shardkv_router.controller.plans.runner import MoveRunner
+from shardkv_router.controller.plans.runner import MoveRunner, Runner
 from shardkv_router.controller.plans.views import Views
 from shardkv_router.controller.rekey.planning import plan_rekey
 from shardkv_router.controller.rekey.runner import RekeyRunner
@@ -58,15 +58,14 @@ class Rebalancer:
         self.split_merge = split_merge = SplitMerge(cluster_map, liveness, draw_ids)
         self._statistics = statistics = Statistics(cluster_map)
         self.sizing = sizing = Sizing(cluster_map, liveness, statistics, split_merge, settings)
-        self._moves = MoveRunner(cluster_map, liveness, statistics, split_merge, registry)
+        self._moves = MoveRunner(cluster_map, liveness, statistics, registry, split_merge)
         self._proposals = Proposals(
             cluster_map, liveness, statistics, sizing, registry, settings, background
         )
         self.rekeys = RekeyRunner(cluster_map, liveness, statistics, registry, draw_ids)
-        self._views = Views(cluster_map, liveness, statistics, split_merge, registry, self.rekeys)
+        self._views = Views(liveness, registry, self._runner_of)
         self._map = cluster_map
         self._liveness = liveness
-        self._executed_at: int | None = None  # The revision at which there was nothing to do.
         self._review_due = False
 
     @property
@@ -83,7 +82,6 @@ class Rebalancer:
         self._statistics.take(reports)
         self.sizing.review()
         self._views.sample_speed()
-        self._executed_at = None
 
     def end_poll(self) -> None:
         self._review_due = True
@@ -92,16 +90,19 @@ class Rebalancer:
         """The work that nobody is waiting for."""
         self._proposals.colocation.inherit()
         storing = self.registry.advance, self._proposals.advance
-        for part in (*storing, self._execute, self._resize, self._review):
+        for part in (*storing, self._run_plan, self._resize, self._review):
             if not edit.changes:
                 part(edit)
 
-    def _execute(self, edit: Edit) -> None:
-        self.rekeys.advance(edit, self.now)
+    def _runner_of(self, plan: Plan) -> Runner:
+        return self.rekeys if plan.rekey else self._moves
+
+    def _run_plan(self, edit: Edit) -> None:
         plan = self.registry.under_way
-        if plan and not (plan.rekey or edit.changes) and self._executed_at != self._map.revision:
-            self._moves.advance(edit, plan, self.now)
-            self._executed_at = None if edit.changes else self._map.revision
+        if not (plan and plan.rekey):
+            self.rekeys.clean_up(edit)
+        if plan and not edit.changes:
+            self._runner_of(plan).advance(edit, plan, self.now)
 
     def _resize(self, edit: Edit) -> None:
         self.sizing.advance(edit, lambda partition: bool(self._plans_for(partition)))
@@ -226,8 +227,7 @@ class Rebalancer:
                 new = plan.become("paused", self.now)
             case "cancel" if plan.state not in ("cancelled", "stale"):
                 outcome = f"cancelled by {command.who or 'an operator'}"
-                runner = self.rekeys if plan.rekey else self._moves
-                runner.end(edit, plan, "cancelled", self.now, outcome)
+                self._runner_of(plan).end(edit, plan, "cancelled", self.now, outcome)
                 return None
             case "throttle" if plan.has_ended and plan.rate != command.rate:
                 raise ConditionFailed(f"plan {plan.id} is {plan.state}")

@@ -1,11 +1,21 @@
 """Sizes and loads, from the nodes' latest reports."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
 from shardkv_proto.records import StorageId
-from shardkv_router.controller.planner import Usage
+
+
+class Usage(NamedTuple):
+    bytes: int = 0
+    reads: float = 0.0  # A second.
+    writes: float = 0.0
+
+    @property
+    def load(self) -> float:
+        return self.reads + self.writes
 
 
 class Statistics:
@@ -14,9 +24,11 @@ class Statistics:
         self.copies: dict[tuple[StorageId, int], CopyReport] = {}
         self.usage: dict[int, Usage] = {}  # A partition that no copy reported keeps its last.
         self.counted: set[int] = set()  # Those whose size is fresh, and no estimate.
+        self.polls = 0
         self._map = cluster_map
 
     def take(self, reports: Mapping[StorageId, NodeReport]) -> None:
+        self.polls += 1
         self.reports = reports
         self.copies = copies_in(reports)
         known, self.usage, self.counted = self.usage, {}, set()

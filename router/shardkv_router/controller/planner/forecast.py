@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import lcm
 
 from shardkv_proto.plans import Forecast, NodeForecast, Share
-from shardkv_proto.records import StorageId
+from shardkv_proto.records import Node, StorageId
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.planner.model import ClusterModel, Step
 from shardkv_router.controller.planner.spans import Span, whole
@@ -15,20 +15,13 @@ def forecast(
     cluster: ClusterModel, topology: Topology, spans: Sequence[Span], steps: Sequence[Step]
 ) -> Forecast:
     today = [Span.of([whole(cluster, p)]) for _, partitions in cluster.tables for p in partitions]
-    retired = {node.id for node in cluster.nodes if node.state == "retired"}
-    before, after, nothing = _shares(today), _shares(spans), Share(0, 0, 0, 0.0)
+    before, after = shares(today), shares(spans)
     moved = sum(step.size for step in steps for move in step.moves if move.target)
     least = max(_least_bytes(today, spans), _spreading_bytes(topology, steps))
     old, new = len(before), len(after)
     return Forecast(
-        nodes=[
-            NodeForecast(
-                n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing), n.host
-            )
-            for n in cluster.nodes
-            if n.id not in retired
-        ],
-        total_bytes=max(sum(s.bytes for s in shares.values()) for shares in (before, after)),
+        nodes=node_forecasts(cluster.nodes, before, after),
+        total_bytes=max(sum(s.bytes for s in each.values()) for each in (before, after)),
         moved_bytes=moved,
         least_bytes=min(least, moved),  # Halving rounds sizes down.
         modulo_share=1 - min(old, new) / lcm(old, new) if old and new else 0.0,
@@ -38,7 +31,18 @@ def forecast(
     )
 
 
-def _shares(spans: Iterable[Span]) -> dict[StorageId, Share]:
+def node_forecasts(
+    nodes: Iterable[Node], before: Mapping[StorageId, Share], after: Mapping[StorageId, Share]
+) -> list[NodeForecast]:
+    nothing = Share(0, 0, 0, 0.0)
+    return [
+        NodeForecast(n.name, n.zone, before.get(n.id, nothing), after.get(n.id, nothing), n.host)
+        for n in nodes
+        if n.state != "retired"
+    ]
+
+
+def shares(spans: Iterable[Span]) -> dict[StorageId, Share]:
     held: defaultdict[StorageId, list[Span]] = defaultdict(list)
     for span in spans:
         for node in span.replicas:

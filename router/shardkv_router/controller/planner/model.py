@@ -8,16 +8,7 @@ from msgspec import Struct
 
 from shardkv_proto.plans import Measure
 from shardkv_proto.records import Node, Partition, StorageId, Table
-
-
-class Usage(NamedTuple):
-    bytes: int = 0
-    reads: float = 0.0  # A second.
-    writes: float = 0.0
-
-    @property
-    def load(self) -> float:
-        return self.reads + self.writes
+from shardkv_router.controller.partitions.statistics import Usage
 
 
 class DiskSpace(NamedTuple):

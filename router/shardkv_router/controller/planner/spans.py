@@ -8,7 +8,8 @@ from typing import NamedTuple
 from shardkv_proto.keys import END
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_router.controller.planner.model import ClusterModel, Usage
+from shardkv_router.controller.partitions.statistics import Usage
+from shardkv_router.controller.planner.model import ClusterModel
 
 
 class Part(NamedTuple):
@@ -34,6 +35,10 @@ class Span:
         replicas = max(parts, key=lambda part: part.usage.bytes).partition.replicas
         usage = Usage(*map(sum, zip(*(part.usage for part in parts), strict=True)))
         return cls(parts, usage, list(replicas), replicas[0])
+
+    @classmethod
+    def whole(cls, partition: Partition, usage: Usage) -> "Span":
+        return cls.of([Part(partition, partition.start, partition.end, usage)])
 
     @property
     def layout(self) -> int:

@@ -24,7 +24,7 @@ from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import ClusterModel, DiskSpace, Goal, Step, design
 from shardkv_router.controller.plans.colocation import ColocationCheck
 from shardkv_router.controller.plans.registry import Plan, PlanRegistry
-from shardkv_router.controller.plans.staleness import what_changed
+from shardkv_router.controller.plans.staleness import first_few, what_changed
 from shardkv_router.controller.plans.triggers import (
     CROWDED,
     UNEVEN,
@@ -35,13 +35,12 @@ from shardkv_router.controller.settings import Settings
 
 RETRY_S = 30.0  # Before planning again for a reason that no plan could help with.
 _RETRY_PARTITIONS_PER_S = 30  # A larger cluster takes longer to plan, so it is tried less often.
-PAUSE_AFTER_CANCEL = timedelta(hours=1)  # After an operator has cancelled a plan.
+CANCEL_PAUSE = timedelta(hours=1)  # For so long, an operator's cancel holds the controller back.
 _REASONS_NAMED_MAX = 4
 
 _Design: TypeAlias = tuple[Plan, list[Step]]
-RunInBackground: TypeAlias = Callable[
-    [Callable[[], _Design]], Future[_Design]
-]  # Like `Executor.submit`.
+# Like `Executor.submit`.
+RunInBackground: TypeAlias = Callable[[Callable[[], _Design]], Future[_Design]]
 
 
 def run_inline(work: Callable[[], _Design]) -> Future[_Design]:
@@ -101,8 +100,9 @@ class Proposals:
         if self._job is None:
             self.review_colocation()
             cluster = self._model()
-            causes = _joined([r for r in self._reasons(cluster) if r != UNEVEN])
-            reason = reason or causes or f"to even out {goal.by}, on request"
+            reason = reason or self._reason(cluster)
+            if reason in ("", UNEVEN):
+                reason = f"to even out {goal.by}, on request"
             self._begin(cluster, goal, reason, now, token, who)
         if self._job and self._job.token == token:
             self._collect(edit)
@@ -145,16 +145,14 @@ class Proposals:
         if edit.changes or self._registry.under_way or self._job:
             return
         cluster = self._model()
-        reason = _joined(self._reasons(cluster))
+        reason = self._reason(cluster)
         ran = [plan for plan in plans if plan.approved_at]
         if not reason or (reason == UNEVEN and ran and ran[-1].by == "load"):
             return  # Evening out the load may well leave the sizes uneven.
         cancelled = [
             plan
             for plan in plans
-            if plan.state == "cancelled"
-            and plan.ended_at
-            and now - plan.ended_at < PAUSE_AFTER_CANCEL
+            if plan.state == "cancelled" and plan.ended_at and now - plan.ended_at < CANCEL_PAUSE
         ]
         own = [plan for plan in plans if not plan.token and plan.reason == reason]
         if own and own[-1].state == "proposed":
@@ -183,8 +181,9 @@ class Proposals:
             approved = replace(plan, approved_by="the auto policy", approved_at=now)
             self._registry.put(edit, approved.become("running", now))
 
-    def _reasons(self, cluster: ClusterModel) -> list[str]:
-        return reasons_to_plan(cluster, is_crowded=bool(self.colocation.partitions))
+    def _reason(self, cluster: ClusterModel) -> str:
+        reasons = reasons_to_plan(cluster, is_crowded=bool(self.colocation.partitions))
+        return first_few(reasons, _REASONS_NAMED_MAX)
 
     def _model(self) -> ClusterModel:
         return ClusterModel(
@@ -223,8 +222,3 @@ def _make_plan(
         proposed_at=now,
     )
     return plan, steps
-
-
-def _joined(reasons: list[str]) -> str:
-    more = len(reasons) - _REASONS_NAMED_MAX
-    return "; ".join(reasons[:_REASONS_NAMED_MAX]) + (f"; and {more} more" if more > 0 else "")

@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from shardkv_proto.admin import PolicyInfo
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Forecast, Measure, PlanState, Policy
-from shardkv_proto.records import StorageId, encode_record, open_record
+from shardkv_proto.records import Partitioning, StorageId, encode_record, open_record
+from shardkv_proto.schema import Schema
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.planner import Step
-from shardkv_router.controller.plans.model import Rekey
 
 PLANS_KEPT_MAX = 50
 STEPS_KEPT_MAX = 40_000
@@ -30,6 +30,18 @@ _PAGE_STEPS = 10  # At most about 3 kB each, with the longest boundaries and the
 _POLICY_KEY = "policy"
 
 T = TypeVar("T")
+
+
+class Rekey(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The layout that a salt or a new key will give a table."""
+
+    layout: int  # That the table has now.
+    schema: Schema
+    partitioning: Partitioning
+    partitions: int
+    split_at: tuple[bytes, ...] = ()
+    salted: tuple[tuple[bytes, int], ...] = ()  # Each key's prefix, and its number of buckets.
+    whole: bytes = b""  # The hash of the key being salted, if an atomic batch on it fails the plan.
 
 
 class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):

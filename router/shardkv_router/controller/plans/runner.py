@@ -1,20 +1,24 @@
-"""Runs the plan that is under way, by comparing each of its steps with the map.
+"""The contract of a plan's runner, and the runner of plans that move copies.
 
-Nothing here needs remembering, so a new controller carries on wherever the last one stopped.
+A runner compares the plan with the map, and writes the next difference. It keeps nothing that it
+could not work out again, so a new controller carries on wherever the last one stopped.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.plans import PlanState
+from shardkv_proto.plans import MoveState, PlanState
 from shardkv_proto.records import Partition, StorageId
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness
-from shardkv_router.controller.partitions.split_merge import SplitMerge, preferring
+from shardkv_router.controller.partitions.split_merge import SplitMerge, are_alike, preferring
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step
 from shardkv_router.controller.plans import moves
@@ -23,8 +27,47 @@ from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 COPIES_MAX = 32
 COPIES_TO_A_NODE_MAX = 4
 _HANDOVERS_A_WRITE_MAX = 16
+_OUTCOME_CHARACTERS_MAX = 1_000
 
 _Copy = tuple[Partition, StorageId]  # And its target.
+
+
+class MoveStatus(NamedTuple):
+    state: MoveState
+    copied_bytes: int = 0
+    blocked: str = ""
+
+
+@dataclass
+class Runner(ABC):
+    _map: ClusterMap
+    _liveness: Liveness
+    _statistics: Statistics
+    _registry: PlanRegistry
+
+    @abstractmethod
+    def advance(self, edit: Edit, plan: Plan, now: datetime) -> None:
+        """Write the next change of a plan that is running or paused, if one is due."""
+
+    @abstractmethod
+    def observe(self, plan: Plan) -> Iterator[MoveStatus]:
+        """How far each move of such a plan has got, in the order of its steps."""
+
+    @abstractmethod
+    def _roll_back(self, edit: Edit, plan: Plan, reason: str) -> bytes:
+        """Undo what is half done. Returns `Plan.completed`."""
+
+    def other_obstacles(self, plan: Plan) -> Iterable[str]:
+        """What holds it up, besides its moves."""
+        return ()
+
+    def end(self, edit: Edit, plan: Plan, state: PlanState, now: datetime, outcome: str) -> None:
+        """Cancel or fail a plan, and undo its unfinished work in the same write."""
+        ended = plan.become(state, now, outcome[:_OUTCOME_CHARACTERS_MAX])
+        if plan.is_under_way:
+            completed = self._roll_back(edit, plan, f"plan {plan.id} is {state}")
+            ended = replace(ended, completed=completed)
+        self._registry.put(edit, ended)
 
 
 def partitions_in(cluster_map: ClusterMap, step: Step) -> list[Partition]:
@@ -44,23 +87,17 @@ def parents_to_replace(cluster_map: ClusterMap, step: Step) -> list[Partition]:
     return [partition] if step.split else []
 
 
-class MoveRunner:
-    def __init__(
-        self,
-        cluster_map: ClusterMap,
-        liveness: Liveness,
-        statistics: Statistics,
-        split_merge: SplitMerge,
-        registry: PlanRegistry,
-    ) -> None:
-        self._map = cluster_map
-        self._liveness = liveness
-        self._statistics = statistics
-        self._split_merge = split_merge
-        self._registry = registry
-        self._unfinished: tuple[int, list[Step]] = (0, [])  # Of which plan. It only saves time.
+@dataclass
+class MoveRunner(Runner):
+    _split_merge: SplitMerge
+    # These two only save time.
+    _unfinished: tuple[int, Sequence[Step]] = (0, ())  # Of which plan.
+    _idle_at: tuple[int, int] | None = None  # The revision and the poll that gave nothing to do.
 
     def advance(self, edit: Edit, plan: Plan, now: datetime) -> None:
+        moment = self._map.revision, self._statistics.polls
+        if self._idle_at == moment:
+            return
         known, steps = self._unfinished
         steps = steps if known == plan.id else self._registry.steps(plan)
         steps = [step for step in steps if not self._is_done(step)]
@@ -71,21 +108,48 @@ class MoveRunner:
             self._work(edit, plan, steps)
         elif plan.state == "running" and not self._still_deleting(plan):
             self._conclude(edit, plan, now)
+        self._idle_at = None if edit.changes else moment
 
-    def end(self, edit: Edit, plan: Plan, state: PlanState, now: datetime, outcome: str) -> None:
-        """End a plan and all its moves in one write."""
-        ended, completed = plan.become(state, now, outcome), []
-        for step in self._registry.steps(plan) if plan.is_under_way else ():
+    def observe(self, plan: Plan) -> Iterator[MoveStatus]:
+        return (self._status(s, move) for s in self._registry.steps(plan) for move in s.moves)
+
+    def other_obstacles(self, plan: Plan) -> Iterable[str]:
+        return map(self._obstacle_after_moves, self._registry.steps(plan))
+
+    def _status(self, step: Step, move: Move) -> MoveStatus:
+        """Over all the partitions that the step covers by now."""
+        states, copied, blocked = set(), 0, ""
+        for partition in partitions_in(self._map, step):
+            states.add(state := moves.state_of(partition, move))
+            copy = self._statistics.copies.get((move.target or "", partition.id))
+            copied += copy.bytes if copy and state != "waiting" else 0
+            if move == moves.current(partition, step):
+                blocked = blocked or moves.obstacle(self._liveness, partition, step, move)
+        overall: MoveState = "copying" if len(states) > 1 else next(iter(states), "done")
+        return MoveStatus(overall, copied, blocked)
+
+    def _obstacle_after_moves(self, step: Step) -> str:
+        parents = parents_to_replace(self._map, step)
+        if parents and are_alike(parents) and not any(parent.copy_rates for parent in parents):
+            return self._split_merge.obstacle(parents)
+        for partition in partitions_in(self._map, step):
+            if not moves.current(partition, step) and len(partition.in_sync) <= step.copies // 2:
+                return f"too few copies are in sync for a quorum of {step.copies}"
+        return ""
+
+    def _roll_back(self, edit: Edit, plan: Plan, reason: str) -> bytes:
+        completed = []
+        for step in self._registry.steps(plan):
             partitions = partitions_in(self._map, step)
             for index, old in enumerate(partitions):
                 if old.copy_rates and (move := moves.current(old, step)):
                     partitions[index] = moves.abandon(self._liveness, old, move)
-                    edit.revise(old, partitions[index], f"plan {plan.id} is {state}")
+                    edit.revise(old, partitions[index], reason)
             completed += [
                 all(moves.state_of(partition, move) == "done" for partition in partitions)
                 for move in step.moves
             ]
-        self._registry.put(edit, replace(ended, completed=bytes(completed)))
+        return bytes(completed)
 
     def _still_deleting(self, plan: Plan) -> list[StorageId]:
         """The drained nodes that are still deleting their rows. A retired one would stop."""

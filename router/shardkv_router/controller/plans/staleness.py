@@ -4,7 +4,6 @@ Load, splits, changes of primary and nodes that are briefly down do not count.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
@@ -25,9 +24,12 @@ def what_changed(
         is_gone = cluster_map.layout(plan.rekey.layout) is None
         return "the table was dropped, salted or rekeyed" if is_gone else "; ".join(changes[:1])
     changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, liveness, plan, steps)))
-    more = len(changes) - _CHANGES_NAMED_MAX
-    rest = f"; and {more:,} more" if more > 0 else ""
-    return "; ".join(islice(changes, _CHANGES_NAMED_MAX)) + rest
+    return first_few(changes, _CHANGES_NAMED_MAX)
+
+
+def first_few(clauses: Sequence[str], most: int) -> str:
+    more = len(clauses) - most
+    return "; ".join(clauses[:most]) + (f"; and {more:,} more" if more > 0 else "")
 
 
 def _node_changes(liveness: Liveness, plan: Plan) -> Iterator[str]:

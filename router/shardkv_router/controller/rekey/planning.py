@@ -6,15 +6,16 @@ from datetime import datetime
 from shardkv_proto.admin import CreateTable, RekeyTable, SaltKey
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, InvalidRequest
-from shardkv_proto.plans import Forecast, NodeForecast, Share
-from shardkv_proto.records import Node, Partition, Partitioning, StorageId, Table
+from shardkv_proto.plans import Forecast
+from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_proto.salts import BUCKETS_MAX, SALTED_KEYS_MAX
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step, Usage
-from shardkv_router.controller.plans.model import Rekey
-from shardkv_router.controller.plans.registry import Plan
+from shardkv_router.controller.planner.forecast import node_forecasts, shares
+from shardkv_router.controller.planner.spans import Span
+from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.rekey.shadow import Shadow, lay_out
 
 _DYNAMIC_PARTITIONS_MAX = 128  # To begin with. It splits as it fills.
@@ -194,28 +195,15 @@ def _forecast(
     cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, shadow: Shadow
 ) -> Forecast:
     """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice."""
-    old = [(p, statistics.usage.get(p.id, Usage())) for p in cluster_map.partitions_of(table)]
-    size, reads, writes = map(sum, zip(*(usage for _, usage in old), strict=True))
+    partitions = cluster_map.partitions_of(table)
+    old = [Span.whole(p, statistics.usage.get(p.id, Usage())) for p in partitions]
+    size, reads, writes = map(sum, zip(*(span.usage for span in old), strict=True))
     count = len(shadow.partitions)
-    new = [(p, Usage(size // count, reads / count, writes / count)) for p in shadow.partitions]
-    forecasts = [
-        NodeForecast(node.name, node.zone, _share(node.id, old), _share(node.id, new), node.host)
-        for node in nodes
-    ]
+    each = Usage(size // count, reads / count, writes / count)
+    new = [Span.whole(partition, each) for partition in shadow.partitions]
+    forecasts = node_forecasts(nodes, shares(old), shares(new))
     for node, forecast in zip(nodes, forecasts, strict=True):
         if (report := statistics.reports.get(node.id)) and report.free_bytes < forecast.after.bytes:
             raise InvalidRequest(f"{node.name} has too little disk for a second copy of the table")
     moved = size * table.replicas
     return Forecast(forecasts, moved, moved, moved, 0.0, 0, 0, 0)
-
-
-def _share(node: StorageId, placed: list[tuple[Partition, Usage]]) -> Share:
-    own = [
-        (partition.replicas[0] == node, u) for partition, u in placed if node in partition.replicas
-    ]
-    return Share(
-        replicas=len(own),
-        primaries=sum(leads for leads, _ in own),
-        bytes=sum(usage.bytes for _, usage in own),
-        load=round(sum(usage.load if leads else usage.writes for leads, usage in own), 1),
-    )

@@ -7,75 +7,59 @@ long is lifted, and the next has another number.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.clustermap import Layout
 from shardkv_proto.control import Copied
 from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.indexes import entries_name
-from shardkv_proto.plans import NEW_LAYOUT, MoveInfo, MoveState, PlanState
+from shardkv_proto.plans import MoveState
 from shardkv_proto.records import Heir, Legacy, Partition, Table
 from shardkv_proto.shell import command_line, key_options
 from shardkv_router.controller.edit import Edit
-from shardkv_router.controller.members.liveness import Liveness
-from shardkv_router.controller.partitions.statistics import Statistics
-from shardkv_router.controller.planner import Step
-from shardkv_router.controller.plans.model import Rekey
-from shardkv_router.controller.plans.registry import Plan, PlanRegistry
+from shardkv_router.controller.plans.registry import Plan, Rekey
+from shardkv_router.controller.plans.runner import MoveStatus, Runner
 from shardkv_router.controller.rekey.planning import obstacle_in
 from shardkv_router.controller.rekey.shadow import lay_out
 
 SEAL_S_MAX = 2.0
 BACK_OFF_S = 4.0
-_PROBLEM_CHARACTERS_MAX = 1_000
 
 
-class RekeyRunner:
-    def __init__(
-        self,
-        cluster_map: ClusterMap,
-        liveness: Liveness,
-        statistics: Statistics,
-        registry: PlanRegistry,
-        draw_ids: Callable[[Edit, int], int],
-    ) -> None:
-        self._map = cluster_map
-        self._liveness = liveness
-        self._statistics = statistics
-        self._registry = registry
-        self._draw_ids = draw_ids
-        self._heard: dict[tuple[int, int], Copied] = {}  # By heir and partition.
-        self._sealed_at = (0, 0.0)  # Which seal, and since when this controller knows of it.
-        self._rest_until = 0.0
+@dataclass
+class RekeyRunner(Runner):
+    _draw_ids: Callable[[Edit, int], int]
+    _heard: dict[tuple[int, int], Copied] = field(default_factory=dict)  # By shadow and partition.
+    _sealed_at: tuple[int, float] = (0, 0.0)  # Which seal, and since when we have known of it.
+    _rest_until: float = 0.0
 
     def hear(self, request: Copied) -> None:
         key = request.heir, request.partition
         kept = self._heard.get(key, request)
         self._heard[key] = max(request, kept, key=lambda each: (each.problem, each.seal))
 
-    def advance(self, edit: Edit, now: datetime) -> None:
-        plan = self._registry.under_way
-        if plan and plan.rekey:
-            self._run(edit, plan, plan.rekey, now)
-            return
+    def clean_up(self, edit: Edit) -> None:
+        """For when no rekey is under way. Rebuilt metadata has shadow tables, but no plans."""
         self._heard.clear()
-        for table in self._map.tables.values():  # Metadata that was rebuilt has no plans.
+        for table in self._map.tables.values():
             if table.heir:
-                self._drop_shadow(edit, table, "no plan needs this heir")
+                self._drop_shadow(edit, table, "no plan needs this shadow table")
 
-    def end(self, edit: Edit, plan: Plan, state: PlanState, now: datetime, outcome: str) -> None:
-        """Leave the table as it was."""
-        ended = plan.become(state, now, outcome[:_PROBLEM_CHARACTERS_MAX])
-        layout = self._map.layout(plan.rekey.layout) if plan.rekey else None
-        if plan.is_under_way and layout and layout.table.heir:
-            self._drop_shadow(edit, layout.table, f"plan {plan.id} is {state}")
-        self._registry.put(edit, ended)
+    def _roll_back(self, edit: Edit, plan: Plan, reason: str) -> bytes:
+        if (layout := self._source(plan)) and layout.table.heir:
+            self._drop_shadow(edit, layout.table, reason)
+        return b""
 
-    def _run(self, edit: Edit, plan: Plan, rekey: Rekey, now: datetime) -> None:
-        layout = self._map.layout(rekey.layout)
-        if layout is None:
+    def _source(self, plan: Plan) -> Layout | None:
+        """None once the table is dropped."""
+        return self._map.layout(plan.rekey.layout) if plan.rekey else None
+
+    def advance(self, edit: Edit, plan: Plan, now: datetime) -> None:
+        layout, rekey = self._source(plan), plan.rekey
+        if layout is None or rekey is None:
             self.end(edit, plan, "failed", now, "the table was dropped")
             return
         table, backfill = layout.table, layout.table.heir
@@ -88,20 +72,17 @@ class RekeyRunner:
             return
         heard = [self._heard.get((backfill.layout, p.id)) for p in layout.partitions]
         reports = [report for report in heard if report]
-        is_drained = backfill.seal and all(
-            report and report.seal == backfill.seal for report in heard
-        )
+        unfinished = len(heard) - len(reports)
+        is_drained = backfill.seal and all(r and r.seal == backfill.seal for r in heard)
         if loss := self._data_loss(table, backfill):
             self.end(edit, plan, "failed", now, f"{loss}; the table is as it was")
         elif problem := max((report.problem for report in reports), default=""):
-            outcome = f"{problem}; the table is as it was{_way_to_the_rest(table, rekey)}"
+            outcome = f"{problem}; the table is as it was{_how_to_list_conflicts(table, rekey)}"
             self.end(edit, plan, "failed", now, outcome)
         elif plan.state == "running" and is_drained:
             self._cut_over(edit, plan, table, reports)
             self._registry.put(edit, plan.become("done", now))
-        elif (
-            new := self._next_backfill(plan, table, backfill, len(heard) - len(reports))
-        ) != backfill:
+        elif (new := self._next_backfill(plan, table, backfill, unfinished)) != backfill:
             state = "sealed" if new.seal else f"copied at {new.rate:,} B/s a partition"
             edit.put(replace(table, heir=new), f"plan {plan.id}: table {table.name} is {state}")
 
@@ -177,9 +158,7 @@ class RekeyRunner:
             wiped = [node for node in partition.replicas if self._liveness.state(node) == "retired"]
             if wiped and len(partition.replicas) - len(wiped) < partition.quorum:
                 return f"{self._liveness.name(wiped[0])} came back without its data"
-            if partition.id > backfill.layout and any(
-                parent.trusted for parent in partition.parents
-            ):
+            if partition.id > backfill.layout and any(p.trusted for p in partition.parents):
                 return f"partition {partition.parents[0].id} was lost meanwhile"
         return ""
 
@@ -193,19 +172,16 @@ class RekeyRunner:
                 return f"partition {partition.id} has too few copies up"
         return ""
 
-    def moves(self, plan: Plan) -> Iterator[MoveInfo]:
-        """One for each partition that the table had."""
-        layout = self._map.layout(plan.rekey.layout) if plan.rekey else None
-        table = layout.table if layout and plan.is_under_way else None
-        blocked = self._blocker(table) if table else ""
+    def observe(self, plan: Plan) -> Iterator[MoveStatus]:
+        """It has one move for each partition that the table had."""
+        layout = self._source(plan)
+        blocked = self._blocker(layout.table) if layout else ""
         for step in self._registry.steps(plan):
-            state: MoveState = "cancelled" if plan.has_ended else "waiting"
-            share = 0.0
-            if plan.state == "done":
-                state, share = "done", 1.0
-            elif layout and table and table.heir:
-                state, share = self._observe(table.heir, layout.overlapping(step.start, step.end))
-            yield self._move(step, state, share, blocked)
+            if not layout or not (backfill := layout.table.heir):
+                yield MoveStatus("waiting", 0, blocked)
+                continue
+            state, share = self._progress(backfill, layout.overlapping(step.start, step.end))
+            yield MoveStatus(state, round(step.size * share), blocked)
 
     def _blocker(self, table: Table) -> str:
         up = sum(node.state == "up" for node in self._liveness.nodes())
@@ -213,27 +189,15 @@ class RekeyRunner:
             return f"the new layout needs {table.replicas} nodes, and {up} are up"
         return obstacle_in(table) or self._outage(table)
 
-    def _observe(self, backfill: Heir, partitions: Sequence[Partition]) -> tuple[MoveState, float]:
+    def _progress(self, backfill: Heir, partitions: Sequence[Partition]) -> tuple[MoveState, float]:
         if all((backfill.layout, partition.id) in self._heard for partition in partitions):
             return "switching", 1.0
         copies = [c for p in partitions if (c := self._statistics.copies.get((p.primary, p.id)))]
         copied = sum(r.rows_built for c in copies for r in c.indexes if r.index == backfill.layout)
         return "copying", min(copied / max(sum(copy.rows for copy in copies), 1), 1.0)
 
-    def _move(self, step: Step, state: MoveState, share: float, blocked: str) -> MoveInfo:
-        return MoveInfo(
-            table=step.table,
-            partition=step.partition,
-            source=self._liveness.name(step.leader),
-            target=NEW_LAYOUT,
-            bytes=step.size,
-            state=state,
-            copied_bytes=round(step.size * share),
-            blocked=blocked,
-        )
 
-
-def _way_to_the_rest(table: Table, rekey: Rekey) -> str:
+def _how_to_list_conflicts(table: Table, rekey: Rekey) -> str:
     if rekey.schema == table.schema:
         return ""
     check = command_line("table", "rekey", table.name, *key_options(rekey.schema), "--check")

@@ -16,7 +16,7 @@ from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.catalog.indexing import design_entries
 from shardkv_router.controller.edit import Edit
-from shardkv_router.controller.plans.model import Rekey
+from shardkv_router.controller.plans.registry import Rekey
 
 
 class Shadow(NamedTuple):
