@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
-from shardkv_proto.indexes import Index
+from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings
 from shardkv_router.controller.members.topology import Topology
@@ -197,6 +197,23 @@ def test_a_reboot_changes_neither_the_warning_nor_the_proposals(ids, is_crowded,
     assert (cluster.warnings(), cluster.plans()) == before
 
 
+def test_an_emptied_node_that_returns_first_from_a_reboot_raises_no_warning():
+    cluster = Machines(["a0", "a1", "a2", "a3"])
+    for id in list(cluster.streams):
+        cluster.close(id)
+    cluster.attach("fresh", name="a3", host="a-2")
+    assert cluster.warnings() == []
+
+
+def test_no_warning_comes_before_every_node_of_one_machine_has_named_its_host():
+    cluster = Cluster(["a0", "a1", "a2", "a3"])
+    cluster.elect()
+    for id in cluster.map.nodes:
+        cluster.attach(id, host="a")
+        cluster.poll()
+        assert cluster.order(admin.GetOutlook()).crowded_partitions == 0
+
+
 def test_a_plan_made_during_a_reboot_knows_the_host_by_its_nodes():
     cluster = Machines()
     cluster.run_plan(1)
@@ -252,7 +269,7 @@ def test_indexes_new_keys_and_recovered_partitions_are_spread():
     key = Schema.parse(hash="other:str")
     rekey = cluster.order(admin.RekeyTable("u", key, token="rekey"))
     cluster.steer(rekey, "approve")
-    index = Index(name="i", columns=key.hashed, scope="global", token="i")
+    index = Index(name="i", columns=parse_index_columns("other:str"), scope="global", token="i")
     cluster.order(admin.CreateIndex(cluster.map.table("t").id, index))
     hidden = [name for name, table in cluster.map.tables.items() if table.index_of]
     assert [hosts_of(cluster.groups(name)) for name in hidden] == [{3}, {3}]

@@ -98,3 +98,42 @@ def test_a_name_passes_to_a_new_disk_only_once_its_holder_is_down():
     assert all(set(p.in_sync) == {"b", "c"} and "a2" not in p.replicas for p in rig.partitions())
     rig.elect()
     assert "has been retired" in rig.attach("a").reason
+
+
+def test_a_second_process_on_a_cloned_directory_is_refused_while_the_first_runs():
+    rig = Rig()
+    rig.attach("a", incarnation=1)
+    rig.settle()
+    clone = {"incarnation": 2, "address": "clone:1"}
+    refusal = rig.attach("a", **clone)
+    assert refusal.reason == "node a is running at a:1 on a copy of this directory"
+    assert not refusal.final
+    rig.beat("a")
+    assert rig.settle() == []
+    rig.run(3.2, silent="a")
+    assert rig.attach("a", **clone) is None
+    assert "running at clone:1" in rig.attach("a", incarnation=1).reason
+
+
+@pytest.mark.parametrize("fields", [{"incarnation": 2}, {"incarnation": 1, "address": "new:1"}])
+def test_a_quick_restart_or_a_new_address_is_not_taken_for_a_clone(fields):
+    rig = Rig()
+    rig.attach("a", incarnation=1)
+    assert rig.attach("a", **fields) is None
+
+
+@pytest.mark.parametrize(
+    ("others", "host"), [("closed", "new"), ("silent", "new"), ("running", "old")]
+)
+def test_a_new_host_id_passes_to_the_hosts_other_nodes_unless_they_are_running(others, host):
+    rig = Rig()
+    for id in "ab":
+        rig.attach(id, host="old")
+    rig.attach("c", host="other")
+    if others == "closed":
+        rig.close("b")
+    elif others == "silent":  # A machine that loses its power closes no connection.
+        rig.run(3.2, silent="ab")
+    rig.attach("a", host="new")
+    rig.settle()
+    assert [rig.map.nodes[id].host for id in "abc"] == ["new", host, "other"]

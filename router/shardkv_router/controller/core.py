@@ -135,12 +135,8 @@ class Controller:
 
     def heartbeat(self, stream: int, beat: Heartbeat) -> Refusal | None:
         """A node's later streams must have higher numbers."""
-        member = self._liveness.members.get(beat.node.id)
-        old_host = member.node.host if member else beat.node.host
         if refusal := self._liveness.hear(stream, beat):
             return refusal
-        if old_host != beat.node.host:
-            self._clock.follow_reboot(old_host, beat.node)
         for request in beat.petitions:
             if isinstance(request, Sealed):
                 self._rebalancer.split_merge.hear(beat.node.id, request)

@@ -88,7 +88,6 @@ class Rebalancer:
 
     def advance(self, edit: Edit) -> None:
         """The work that nobody is waiting for."""
-        self._proposals.colocation.inherit()
         storing = self.registry.advance, self._proposals.advance
         for part in (*storing, self._run_plan, self._resize, self._review):
             if not edit.changes:

@@ -30,7 +30,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import NODE_SILENCE_MAX_S
 from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
 from shardkv_proto.limits import RESULT_RETENTION_MS
-from shardkv_proto.records import Node, Steps
+from shardkv_proto.records import Steps
 from shardkv_proto.text import did_you_mean
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness
@@ -328,15 +328,6 @@ class ClusterClock:
 
     def worst_skew_ms(self) -> int:
         return max((abs(self._skew_of(s) or 0) for s in self._samples.values()), default=0)
-
-    def follow_reboot(self, old_host: str, node: Node) -> None:
-        """A host gets a new id when it reboots. If its nodes that stay down kept the old one, the
-        machine would count twice, and might never again make a majority.
-        """
-        left = [m for m in self._liveness.members.values() if m.node.host == old_host]
-        if old_host and node.host and not any(member.attached for member in left):
-            for member in left:
-                member.node = replace(member.node, host=node.host)
 
     def _is_member(self, member: str) -> bool:
         return self._liveness.state(member) != "retired" or member in self._names()

@@ -71,10 +71,12 @@ class Liveness:
     def down_for(self, node: StorageId) -> float:
         return self.clock - self.members[node].heard_at if self.state(node) == "down" else 0.0
 
+    def all_nodes(self) -> list[Node]:
+        return sorted((m.node for m in self.members.values()), key=lambda n: (n.name, n.id))
+
     def nodes(self) -> list[Node]:
         """Every node that is not retired, by name."""
-        nodes = (member.node for member in self.members.values())
-        return sorted((n for n in nodes if n.state != "retired"), key=lambda n: (n.name, n.id))
+        return [node for node in self.all_nodes() if node.state != "retired"]
 
     def learn(self, node: Node) -> None:
         if node.id not in self.members or node.state == "retired":
@@ -133,8 +135,22 @@ class Liveness:
         member.heard_at = self.clock
         member.synced = max(member.synced, node.synced)
         self._slowness.hear(node.id, beat.delays, self.clock)
+        old_host = member.node.host
         self._record(member, replace(node, slow=member.node.slow))
+        if old_host and node.host not in ("", old_host):
+            self._follow_reboot(old_host, node.host)
         return None
+
+    def _follow_reboot(self, old_host: str, new_host: str) -> None:
+        """A host gets a new id when it reboots, and its first node to return speaks for the rest.
+
+        Otherwise one machine would count as two, both in votes on the time and as a place for
+        copies. If a node still runs under the old id, the one that reported has only moved.
+        """
+        left = [member for member in self.members.values() if member.node.host == old_host]
+        if not any(member.attached and member.node.is_running for member in left):
+            for member in left:
+                member.node = replace(member.node, host=new_host)
 
     def _record(self, member: Member, node: Node) -> None:
         if node.differs_from(member.node):

@@ -187,7 +187,7 @@ class Proposals:
 
     def _model(self) -> ClusterModel:
         return ClusterModel(
-            nodes=self.colocation.nodes(),
+            nodes=self._liveness.all_nodes(),
             tables=[
                 (table, tuple(self._map.partitions_of(table)))
                 for _, table in sorted(self._map.tables.items())
