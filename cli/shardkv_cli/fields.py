@@ -1,25 +1,20 @@
-"""A row's fields and filters, as they are typed on a command line."""
+"""A row's fields, as they are typed on a command line."""
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardkv_cli.values import field_value, load_json
+from shardkv_cli.values import dump_json, field_value, load_json
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.paths import Path as FieldPath
-from shardkv_proto.expressions.tree import Compare, Condition, Value
 from shardkv_proto.indexes import Index, IndexColumn
 from shardkv_proto.limits import ROW_BYTES_MAX
-from shardkv_proto.text import TYPE_NAMES, parse_text
 
 _JSON_OBJECT = re.compile(r"""\s*\{\s*["'}]""")
-# Spaces after the operator are dropped only if there are some before it.
-_FILTER = re.compile(
-    r"([^<>=!]*[^<>=!\s])(\s+)?(!=|<=|>=|==|=(?![<>])|<(?!>)|>)(?(2)\s*)(.*)", re.S
-)
+_URL = re.compile(r"[^=]*(://|\?[^=:]+=)")
+_BASE64 = re.compile(r"[\w+/-]+=+", re.ASCII)  # Or base32. Both are padded to fours.
+_NO_NAME = re.compile(r"""[/?&<>"'{}+;,*|\n]|^\s|\s$""")
 
 
 def is_json_object(word: str) -> bool:
@@ -40,34 +35,38 @@ def parse_fields(
 
     Text for a field that is indexed is read as the index's type.
     """
+    for word in words:
+        if _may_be_value(word, is_alone=len(words) == 1):
+            name = dump_json(word.partition("=")[0])
+            raise InvalidRequest(
+                f"{reprlib.repr(word)} may be a value, or name=text: put value= before it, "
+                f"or write the field as JSON, as in '{{{name[:50]}: \"\"}}'"
+            )
     typed = {column.name: column for column in indexed_columns(indexes)}
-    if len(words) == 1 and "=" not in words[0] and not is_json_object(words[0]):
-        words = [f"value={words[0]}"]
-    pairs = [pair for word in words for pair in _pairs(word, typed)]
-    return _once_each([*pairs, *map(_file_field, files)])
+    pairs = [pair for word in with_names(words) for pair in parse_word(word, typed.get)]
+    return once_each([*pairs, *map(file_field, files)])
 
 
-def parse_additions(words: Sequence[str]) -> dict[str, Any]:
-    return _once_each(map(_addition, words))
+def _may_be_value(word: str, *, is_alone: bool) -> bool:
+    """Whether its `=` looks like part of a URL, of base64 or, if it stands alone, of other text."""
+    name, equals, _ = word.partition("=")
+    if not equals or is_json_object(word) or name.endswith(":"):
+        return False
+    if _BASE64.fullmatch(word) and len(word) % 4 == 0:
+        is_wordlike = re.fullmatch(r"([a-z_-]+[0-9]*|[A-Z_]+|[A-Z]?([a-z]{2,}[A-Z]?)++)=", word)
+        return is_alone or not is_wordlike
+    return bool(_URL.match(word) or (is_alone and _NO_NAME.search(name)))
 
 
-def parse_filter(word: str) -> Condition:
-    match = _FILTER.fullmatch(word)
-    if not match:
-        raise InvalidRequest(
-            f"{reprlib.repr(word)} is not a filter: write a field, one of = != < <= > >=, "
-            "and a value, in quotes, such as 'price<50'"
-        )
-    name, operator, text = match[1].strip(), match[3].replace("==", "="), match[4]
-    readings = []
-    for kind in TYPE_NAMES.values():
-        with suppress(InvalidRequest):
-            readings.append(Value.of(parse_text(kind, text), name))
-    compare = Compare(operator.lstrip("!"), FieldPath.parse(name), tuple(readings))  # type: ignore[arg-type]
-    return ~compare if operator == "!=" else compare
+def with_names(words: Sequence[str]) -> Sequence[str]:
+    """A word that stands alone is the field `value`."""
+    is_value = len(words) == 1 and "=" not in words[0] and not is_json_object(words[0])
+    return [f"value={words[0]}"] if is_value else words
 
 
-def _pairs(word: str, typed: Mapping[str, IndexColumn]) -> Iterator[tuple[str, Any]]:
+def parse_word(
+    word: str, column_of: Callable[[str], IndexColumn | None]
+) -> Iterator[tuple[str, Any]]:
     if is_json_object(word):
         fields = load_json(word)
         if not isinstance(fields, dict):
@@ -76,9 +75,9 @@ def _pairs(word: str, typed: Mapping[str, IndexColumn]) -> Iterator[tuple[str, A
             )
         yield from fields.items()
         return
-    name, text = _split(word, "name=text, name:=json or a JSON object")
+    name, text = split_word(word, "name=text, name:=json or a JSON object")
     if not name.endswith(":"):
-        yield name, field_value(typed[name], text) if name in typed else text
+        yield name, field_value(column, text) if (column := column_of(name)) else text
         return
     try:
         yield name[:-1], load_json(text)
@@ -86,8 +85,8 @@ def _pairs(word: str, typed: Mapping[str, IndexColumn]) -> Iterator[tuple[str, A
         raise InvalidRequest(f"field {name[:-1]!r}: {error}") from None
 
 
-def _file_field(word: str) -> tuple[str, bytes]:
-    name, path = _split(word, "name=PATH")
+def file_field(word: str) -> tuple[str, bytes]:
+    name, path = split_word(word, "name=PATH")
     try:
         with Path(path).expanduser().open("rb") as file:
             content = file.read(ROW_BYTES_MAX + 1)
@@ -98,21 +97,14 @@ def _file_field(word: str) -> tuple[str, bytes]:
     return name, content
 
 
-def _addition(word: str) -> tuple[str, Any]:
-    name, text = _split(word, "name=number")
-    if not re.fullmatch(r"[+-]?([0-9]{1,30}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", text):
-        raise InvalidRequest(f"cannot add {reprlib.repr(text)} to {name!r}: it is not a number")
-    return name.removesuffix(":"), int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-def _split(word: str, form: str) -> tuple[str, str]:
+def split_word(word: str, form: str) -> tuple[str, str]:
     name, equals, text = word.partition("=")
     if not equals or name in ("", ":"):
         raise InvalidRequest(f"{reprlib.repr(word)} is not {form}")
     return name, text
 
 
-def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields = {}
     for name, value in pairs:
         if name in fields:

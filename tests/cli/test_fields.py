@@ -1,6 +1,6 @@
 import pytest
 
-from shardkv_cli.fields import parse_additions, parse_fields
+from shardkv_cli.fields import parse_fields
 from shardkv_proto.errors import InvalidRequest
 
 
@@ -23,7 +23,22 @@ def test_bad_fields(words):
         parse_fields(words)
 
 
-def test_additions_keep_their_type():
-    assert repr(parse_additions(["a=-1", "b=2.0"])) == "{'a': -1, 'b': 2.0}"
-    with pytest.raises(InvalidRequest):
-        parse_additions(["a=nan"])
+@pytest.mark.parametrize(
+    "word", ["aGVsbG8=", "YQ==", "MZXW6===", "a+b/cd8=", "http://x?a=b", "/search?q=1"]
+)
+def test_base64_and_urls_never_name_a_field(word):
+    for words in ([word], ["a=1", word]):
+        with pytest.raises(InvalidRequest, match="put value= before it"):
+            parse_fields(words)
+    assert parse_fields([f"value={word}"]) == {"value": word}
+
+
+@pytest.mark.parametrize("word", ["1+1=2", "x = y", "<a href=x>", '["a=b"]', "bio="])
+def test_a_word_alone_that_may_be_a_value_is_refused(word):
+    with pytest.raises(InvalidRequest, match="may be a value"):
+        parse_fields([word])
+
+
+def test_empty_text_needs_no_quotes_where_it_is_clear():
+    assert parse_fields(["name="]) == {"name": ""}
+    assert parse_fields(["bio=", "zipCode=", "ok?=1"]) == {"bio": "", "zipCode": "", "ok?": "1"}

@@ -35,7 +35,8 @@ def delete_range(
     from shardkv.internal.requests.erasure import plan_erasure
 
     table = session.db.table(name)
-    request = parse_scan(table.schema.columns, parse_prefix(table.schema, prefix), options)
+    start = parse_prefix(table.schema, prefix)
+    request = parse_scan(table.schema.columns, start, options, table.scan, deletes=True)
     plan_erasure(table.record, request, everything)  # type: ignore[arg-type]  # Refuse, then ask.
     deleted = 0
     if yes or _is_confirmed(name, table.count(**request)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -256,10 +257,11 @@ def query(
     if len(prefix) > len(columns):
         on = ", ".join(map(str, columns))
         raise InvalidRequest(f"the index is on ({on}), but {len(prefix)} values were given")
-    request = parse_scan(columns, tuple(map(field_value, columns, prefix)), options)
     if within:
         typed = tuple(map(key_value, table.schema.hashed, within))
-        request["within"] = (*typed, *within[len(typed) :])  # The client refuses any too many.
+        options["within"] = (*typed, *within[len(typed) :])  # The client refuses any too many.
+    read = None if explain else partial(table.query, index_name)
+    request = parse_scan(columns, tuple(map(field_value, columns, prefix)), options, read)
     if explain:
         print_reach(session, table.query_explain(index_name, **request))
     elif count:

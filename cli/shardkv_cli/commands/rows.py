@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardkv_cli.completion import table_argument
-from shardkv_cli.fields import is_json_object, parse_additions, parse_fields
+from shardkv_cli.fields import is_json_object, parse_fields
+from shardkv_cli.filters.checks import Check, Filter
+from shardkv_cli.filters.parsing import parse_filter
 from shardkv_cli.session import KeyCommand, Session, print_json, print_row, together, with_session
 from shardkv_cli.terminal import is_terminal, note, printable
 from shardkv_cli.values import (
     as_text,
     describe_key,
+    dump_json,
     key_value,
     parse_key,
     plain,
     row_for_json,
     tagged,
 )
-from shardkv_proto.errors import InvalidRequest, NotFound
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
+from shardkv_proto.expressions.paths import MISSING, Path
 from shardkv_proto.records import Table
+from shardkv_proto.schema import Schema
+from shardkv_proto.text import parse_text
 
 if TYPE_CHECKING:
     from shardkv import Row
+
+_SHOWN_CHARACTERS_MAX = 500  # Of a row, in an error.
+
+
+def _expiry_of(ctx: click.Context, param: click.Parameter, text: str | None) -> Any:
+    if text is None or not re.match(r"[0-9]{4}-", text):
+        return text
+    moment = parse_text("timestamp", text)
+    if moment <= datetime.now(UTC):
+        raise click.BadParameter(f"{as_text(moment)} has passed, so the row would be lost at once.")
+    return moment
+
 
 table_and_key = together(table_argument, click.argument("key", nargs=-1, metavar="KEY..."))
 stale_option = click.option(
@@ -34,10 +55,26 @@ stale_option = click.option(
 ttl_option = click.option(
     "--ttl", metavar="DURATION", help="Expire this long from now, as 90s, 12h or 30d, or never."
 )
+where_option = click.option(
+    "--where",
+    multiple=True,
+    metavar="FILTER",
+    help="Only rows that match, as 'price<50 and tags contains sale'. Repeat it for AND.",
+)
+_expiry_option = click.option(
+    "--ttl",
+    metavar="WHEN",
+    callback=_expiry_of,
+    help="Expire after 90s, 12h or 30d, at an ISO 8601 time, or never; or keep the row's expiry.",
+)
+_return_old_option = click.option(
+    "--return-old", is_flag=True, help="Print the row as it was before."
+)
 _file_option = click.option(
     "--file", "files", multiple=True, metavar="name=PATH", help="Store a file's bytes in a field."
 )
 _write_options = together(
+    where_option,
     click.option(
         "--if-version",
         type=int,
@@ -55,10 +92,18 @@ _write_options = together(
 @click.argument("words", nargs=-1, metavar="KEY... [name=text | name:=json | JSON]...")
 @_file_option
 @click.option("--if-absent", is_flag=True, help="Only if there is no such row yet.")
-@ttl_option
+@_expiry_option
+@_return_old_option
 @_write_options
 @with_session
-def put(session: Session, name: str, words: list[str], files: list[str], **options: Any) -> None:
+def put(
+    session: Session,
+    name: str,
+    words: list[str],
+    files: list[str],
+    where: list[str],
+    **options: Any,
+) -> None:
     """Store a row, replacing any with the same key.
 
     \b
@@ -70,12 +115,53 @@ def put(session: Session, name: str, words: list[str], files: list[str], **optio
     """
     table = session.db.table(name)
     row = _parse_row(table.record, words, files)
-    version = table.put(row, **options)
-    if session.rows_as_json:
-        print_json({"version": version})
+    with _conditions(session, table.schema, where) as conditions:
+        result = table.put(row, where=conditions, **options)
+    if options["return_old"]:
+        _print_old(session, table.schema, result)
+    elif session.rows_as_json:
+        print_json({"version": result})
     else:
         print_row(row)
-        note(f"stored as version {version}")
+        note(f"stored as version {result}")
+
+
+@contextmanager
+def _conditions(
+    session: Session, schema: Schema, texts: Sequence[str], checks: Sequence[Check] = ()
+) -> Iterator[Any]:
+    """Yields a write's `where`. If the write fails on it, says why and shows the row."""
+    parsed = parse_filter(texts)
+    where = Filter(parsed.conditions, (*parsed.checks, *checks))
+    try:
+        yield where.guarded or None
+    except ConditionFailed as failure:
+        row = failure.row
+        where.check_row(row or {})
+        if not texts:
+            raise
+        if session.json:
+            print_json(_described(schema, row) if row else {"row": None})
+        if not row:
+            raise
+        shown = dump_json(row_for_json(schema, row))
+        if len(shown) > _SHOWN_CHARACTERS_MAX:
+            shown = f"{shown[:_SHOWN_CHARACTERS_MAX]}... (--json prints it all)"
+        raise ConditionFailed(f"{failure}; it is {shown}") from None
+
+
+def _described(schema: Schema, row: Row) -> dict[str, Any]:
+    return {"row": row_for_json(schema, row), "version": row.version, **_expiry_for_json(row)}
+
+
+def _print_old(session: Session, schema: Schema, row: Row | None) -> None:
+    if session.rows_as_json:
+        print_json({"old": row and row_for_json(schema, row)})
+    elif row:
+        print_row(row)
+        note("done; this is the row as it was")
+    else:
+        note("done; there was no such row before")
 
 
 def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict[str, Any]:
@@ -96,7 +182,7 @@ def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict
 @table_and_key
 @stale_option
 @click.option("--with-version", is_flag=True, help="Print the row's version and expiry too.")
-@click.option("--field", metavar="NAME", help="Print only this field; text and bytes as they are.")
+@click.option("--field", metavar="PATH", help="Print only this field; text and bytes as they are.")
 @with_session
 def get(
     session: Session, name: str, key: list[str], stale: bool, with_version: bool, field: str | None
@@ -116,13 +202,12 @@ def get(
     if row is None:
         raise NotFound(f"there is no row ({describe_key(key)}) in table {name!r}")
     if field is not None:
-        if field not in row:
+        if (value := Path.parse(field).read(row)) is MISSING:
             raise NotFound(f"the row has no field {field!r}")
-        _print_field(session, row[field], is_key=field in table.schema.names)
+        _print_field(session, value, is_key=field in table.schema.names)
     elif session.rows_as_json:
-        fields = row_for_json(table.schema, row)
-        described = {"row": fields, "version": row.version, **_expiry_for_json(row)}
-        print_json(described if with_version else fields)
+        described = _described(table.schema, row)
+        print_json(described if with_version else described["row"])
     else:
         print_row(row)
         if with_version:
@@ -150,52 +235,52 @@ def _print_field(session: Session, value: Any, *, is_key: bool) -> None:
 
 @click.command(cls=KeyCommand)
 @table_and_key
-@click.option(
-    "--set", "sets", multiple=True, metavar="FIELD", help="name=text, name:=json or JSON."
-)
+@click.option("--set", multiple=True, metavar="FIELD", help="name=text, name:=json or JSON.")
 @_file_option
-@click.option("--add", multiple=True, metavar="name=number", help="Add to a number.")
+@click.option("--default", multiple=True, metavar="FIELD", help="As --set, if it is missing.")
+@click.option(
+    "--add", multiple=True, metavar="name=number", help='Add to a number; name:=["a"] to a set.'
+)
+@click.option("--append", multiple=True, metavar="FIELD", help="Put items at the end of a list.")
+@click.option("--discard", multiple=True, metavar="FIELD", help="Take elements out of a set.")
 @click.option("--remove", multiple=True, metavar="name", help="Take a field away.")
 @click.option("--upsert", is_flag=True, help="Make the row if there is none.")
-@ttl_option
+@_expiry_option
 @_write_options
 @with_session
 def update(
     session: Session,
     name: str,
     key: list[str],
-    sets: list[str],
-    files: list[str],
-    add: list[str],
-    remove: list[str],
+    where: list[str],
     **options: Any,
 ) -> None:
     """Change some fields of a row, atomically.
+
+    A name may be a path, such as attrs.colour or photos[0].
 
     \b
     Examples:
       shardkv update users ada --set city=London --remove nickname
       shardkv update counters visits --add n=1 --upsert
+      shardkv update products p1 --add stock=-1 --where 'stock>=1'
+      shardkv update products p1 --set attrs.colour=red --append photos=a.jpg
       shardkv update sessions 4f9a --ttl 30m
     """
-    if not (sets or files or add or remove or options["ttl"] is not None):
-        raise click.UsageError("Say what to change, with --set, --file, --add, --remove or --ttl.")
-    table = session.db.table(name)
-    row = table.update(
-        parse_key(table.schema, key),
-        set=parse_fields(sets, files, table.record.live_indexes),
-        add=parse_additions(add),
-        remove=remove,
-        **options,
-    )
-    if session.rows_as_json:
-        print_json(
-            {
-                "version": row.version,
-                "row": row_for_json(table.schema, row),
-                **_expiry_for_json(row),
-            }
+    from shardkv_cli.changes import OPTIONS, parse_changes
+
+    words = {option: options.pop(option) for option in OPTIONS}
+    if not any(words.values()) and options["ttl"] is None:
+        raise click.UsageError(
+            "Say what to change, with --set, --file, --default, --add, --append, --discard, "
+            "--remove or --ttl."
         )
+    table = session.db.table(name)
+    changes, checks = parse_changes(words, table.record.live_indexes)
+    with _conditions(session, table.schema, where, checks) as conditions:
+        row = table.update(parse_key(table.schema, key), where=conditions, **changes, **options)
+    if session.rows_as_json:
+        print_json({"version": row.version} | _described(table.schema, row))
     else:
         print_row(row)
         note(f"stored as version {row.version}{_expiry(row)}")
@@ -203,17 +288,22 @@ def update(
 
 @click.command(cls=KeyCommand)
 @table_and_key
+@_return_old_option
 @_write_options
 @with_session
-def delete(session: Session, name: str, key: list[str], **options: Any) -> None:
+def delete(session: Session, name: str, key: list[str], where: list[str], **options: Any) -> None:
     """Delete a row. Succeeds if there is none.
 
     \b
     Examples:
       shardkv delete users ada
       shardkv delete users ada --if-version 7
+      shardkv delete orders 17 --where status=cancelled --return-old
     """
     table = session.db.table(name)
-    table.delete(parse_key(table.schema, key), **options)
-    if session.json:
+    with _conditions(session, table.schema, where) as conditions:
+        old = table.delete(parse_key(table.schema, key), where=conditions, **options)
+    if options["return_old"]:
+        _print_old(session, table.schema, old)
+    elif session.json:
         print_json({"ok": True})

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardkv_cli.commands.rows import stale_option
+from shardkv_cli.commands.rows import where_option as where_option
 from shardkv_cli.completion import table_argument
-from shardkv_cli.fields import parse_filter
+from shardkv_cli.filters.checks import Read
+from shardkv_cli.filters.parsing import parse_filter
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note
 from shardkv_cli.values import field_value, parse_prefix
@@ -22,10 +25,8 @@ if TYPE_CHECKING:
     from shardkv import Explanation, Scan
 
 _BOUNDS = ("gt", "gte", "lt", "lte", "starts_with")
+_NARROWING = ("where", "fields", "limit", "cursor")
 
-where_option = click.option(
-    "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
-)
 fields_option = click.option("--fields", metavar="a,b", help="Only these fields or paths.")
 range_options = together(
     click.option("--gt", metavar="V", help="The column after PREFIX is above V."),
@@ -69,6 +70,7 @@ def scan(
       shardkv scan weather JFK --gte 2013-01-05 --lt 2013-01-06
       shardkv scan flights UA --where 'dep_delay>60' --fields dest,dep_delay
       shardkv scan planes --where manufacturer=BOEING --count
+      shardkv scan flights --where "dest in (SFO, LAX) and not carrier='UA'"
     """
     table = session.db.table(name)
     start = parse_prefix(table.schema, prefix)
@@ -99,7 +101,9 @@ def parse_scan(
     columns: Sequence[Column | IndexColumn],
     prefix: tuple[Any, ...],
     options: Mapping[str, Any],
-    read: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
+    read: Read | None = None,
+    *,
+    deletes: bool = False,
 ) -> dict[str, Any]:
     """The client's arguments for those of `scan_options` that were given.
 
@@ -108,7 +112,8 @@ def parse_scan(
     """
     request = {name: value for name, value in options.items() if value is not None}
     request["prefix"] = prefix
-    request["where"] = list(map(parse_filter, options["where"]))
+    where = parse_filter(options["where"])
+    request["where"] = where.conditions
     if "fields" in request:
         request["fields"] = [name.strip() for name in request["fields"].split(",")]
         if not all(request["fields"]):
@@ -117,4 +122,7 @@ def parse_scan(
         if len(prefix) == len(columns):
             raise InvalidRequest("the prefix is a whole key, which leaves no column to bound")
         request[bound] = field_value(columns[len(prefix)], request[bound])
+    if read:
+        whole_range = {name: value for name, value in request.items() if name not in _NARROWING}
+        where.check(partial(read, **whole_range), deletes=deletes)
     return request

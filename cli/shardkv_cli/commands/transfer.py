@@ -178,7 +178,7 @@ def export(
     if format == "parquet":
         require_pyarrow()
     table = session.db.table(name)
-    request = parse_scan(table.schema.columns, (), options)
+    request = parse_scan(table.schema.columns, (), options, table.scan)
     first = _first_columns(table, request.get("fields"))
     count = 0
 
