@@ -35,7 +35,7 @@ def compare(left: Subject, operator: Operator, right: Sequence[Side]) -> Conditi
     literals = [_readings(left, operator, side) for side in right if isinstance(side, Literal)]
     subject: Operand = left
     if operator == "=" and (fields or any("null" in readings for readings in literals)):
-        subject, *fields = (Default(f, NULL) if isinstance(f, Path) else f for f in (left, *fields))
+        subject, fields = _or_null(left), list(map(_or_null, fields))
 
     def without(*types: str) -> Compare:
         values = (v for readings in literals for name, v in readings.items() if name not in types)
@@ -74,6 +74,10 @@ def element_checks(path: Path, text: str, advice: str) -> Iterator[Check]:
 
 def path_of(subject: Subject) -> Path:
     return subject.path if isinstance(subject, Size) else subject
+
+
+def _or_null(operand: Operand) -> Operand:
+    return Default(operand, NULL) if isinstance(operand, Path) else operand
 
 
 def _values(values: Iterable[Any], path: Path) -> tuple[Value, ...]:
