@@ -64,7 +64,7 @@ def test_bad_input_writes_nothing(sh, tmp_path):
         "get T 1 s extra": "3 values were given",
         "put T 1 s n=2": "two different values",
         f"put T 1 {'s' * 500}": "key limit",
-        "put T 1 s v:=9223372036854775808": "64 bits",
+        f"put T 1 s v:={'9' * 39}": "38 digits",
         f"put T 1 s v:={'[' * 40}{']' * 40}": "nesting limit",
         "put T 1 s v=\udcff": "cannot be stored",
         f"put T 1 s --file v={tmp_path}/big": "row limit",

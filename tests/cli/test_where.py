@@ -114,3 +114,14 @@ def test_a_plain_filter_does_not_load_the_parser(kv):
         modules = {line.rpartition("|")[2].strip() for line in scan.stderr}
     assert "shardkv_cli.filters.parsing" in modules
     assert "lark" not in modules
+
+
+def test_text_is_read_as_the_type_of_an_index_on_a_path_or_on_elements(kv, db):
+    table = db.table(kv.table)
+    for name, on in {"a": "ns[]:int", "b": "attrs.kg:float", "c": "items[].n:int"}.items():
+        table.create_index(name, on=on, scope="local")
+    kv.run("""put T k '{"ns": [0], "attrs": {}, "items": [{}]}'""")
+    kv.run("update T k --append ns=7 --set attrs.kg=1.5 --set items[0].n=3")
+    kv.run("update T k --set ns[0]=6")
+    assert table.get("k") == {"id": "k", "ns": [6, 7], "attrs": {"kg": 1.5}, "items": [{"n": 3}]}
+    assert "not a whole number" in kv.error("update T k --append ns=x")
