@@ -108,7 +108,7 @@ def _read_tag(tag: str, value: Any) -> Any:
 def read_number(text: str) -> float | Decimal:
     """A float if the digits are a float's, printed at any length, and otherwise a decimal."""
     number = float(text)
-    if (len(text) < 16 and 1e-300 < abs(number) < math.inf) or repr(number) == text:
+    if (len(text) < 16 and "e" not in text.lower()) or repr(number) == text:
         return number
     written = Decimal(text)
     printed = f"{number:.{len(written.as_tuple().digits) - 1}e}", repr(number)
@@ -122,18 +122,19 @@ def _decoder(number: Callable[[str], Any]) -> json.JSONDecoder:
     def whole(text: str) -> Any:
         return n if len(text) <= 20 and INT_MIN <= (n := int(text)) <= INT_MAX else number(text)
 
-    return json.JSONDecoder(object_pairs_hook=_read_mapping, parse_float=number, parse_int=whole)
+    ints = int if number is float else whole
+    return json.JSONDecoder(object_pairs_hook=_read_mapping, parse_float=number, parse_int=ints)
 
 
 def load_json(text: str, number: Callable[[str], Any] = read_number) -> Any:
-    """`number` reads those that are no int. A value's limits are checked when it is encoded."""
+    """`number` reads numbers other than ints. A value's limits are checked when it is encoded."""
     try:
         return _decoder(number).decode(text)
     except json.JSONDecodeError as error:
         reason = error.msg.removesuffix(" at")
         raise InvalidRequest(f"not valid JSON: {reason} at column {error.pos + 1}") from None
-    except ArithmeticError:
-        raise InvalidRequest("a number's exponent is out of range") from None
+    except (ArithmeticError, ValueError):
+        raise InvalidRequest("a number is too long or too large") from None
     except RecursionError:
         raise InvalidRequest(f"the JSON is past the nesting limit of {NESTING_MAX}") from None
 
@@ -147,7 +148,7 @@ def as_type(type_name: str, value: Any) -> Any:
     if type_name == "float" and type(value) is Decimal:
         return float(parse_text("decimal", str(value)))  # In range, so neither 0 nor infinite.
     if TYPE_NAMES.get(type(value)) != type_name:
-        raise InvalidRequest(f"{reprlib.repr(tagged(value))} is not of type {type_name}")
+        raise InvalidRequest(f"{reprlib.repr(plain(value))} is not of type {type_name}")
     return value
 
 

@@ -1,3 +1,4 @@
+from decimal import Decimal
 from random import Random
 from string import ascii_lowercase
 
@@ -120,6 +121,13 @@ def test_rows_that_nothing_tells_apart_get_a_new_column():
     advice = ask([{"row_id": n % 7} for n in range(100)], "lookup row_id")
     assert advice.recommendation.sort == ["row_id_"]
     assert any("new column" in warning for warning in advice.warnings)
+
+
+def test_decimals_and_ints_are_one_column_in_which_equal_numbers_are_one_key():
+    prices = [*range(100), Decimal("0.5"), Decimal("1.00")]
+    advice = ask([{"n": n, "price": price} for n, price in enumerate(prices)], "lookup price")
+    assert (advice.columns[1].type, advice.columns[1].distinct) == ("decimal", 101)
+    assert (advice.recommendation.hash, advice.recommendation.sort) == (["price"], ["n"])
 
 
 @pytest.mark.parametrize("odd", [None, "", "x" * 500])

@@ -22,6 +22,7 @@ def read(tmp_path):
                 rows = list(staged.rows)
         assert staged.count == len(rows)
         read.notes, read.staged = "\n".join(reader.notes), staged
+        read.types = reader.types
         return rows
 
     return read

@@ -21,6 +21,7 @@ def utc(*parts):
         (["1", "2.50", "1e-05", "10.357019999999999"], [1.0, 2.5, 1e-05, 10.357019999999999]),
         (["1.234", ".5", "\u22122", "1.2345E+03"], [1.234, 0.5, -2.0, 1234.5]),
         (["1.234"], [1.234]),
+        (["-0", "1000000000000000"], [-0.0, 1e15]),
         (["1,234.5", "1,200"], [1234.5, 1200.0]),
         (["1.234,5", "1.200"], [1234.5, 1200.0]),
         (["9223372036854775807"], [2**63 - 1]),
@@ -62,6 +63,12 @@ def test_between_semicolons_decimals_may_have_commas(read, column):
 def test_a_comma_that_may_be_decimal_casts_doubt_on_the_points(read):
     assert read('id,a,b\n1,1.200,"0,5"\n') == [{"id": 1, "a": "1.200", "b": "0,5"}]
     assert read('id,a,b\n1,1.200,"0,5"\n', decimal=",") == [{"id": 1, "a": 1200, "b": 0.5}]
+
+
+def test_a_comma_that_is_surely_decimal_settles_the_others(read):
+    assert read("id\ta\tb\n1\t0,5\t1.234,5\n") == [{"id": 1, "a": 0.5, "b": 1234.5}]
+    assert read("id\ta\tb\n1\t0,5\t1,5\n", types={"b": "float"})[0]["a"] == 0.5
+    assert read("id\ta\tb\n1\t0,5\t1.5\n")[0]["a"] == "0,5"
 
 
 @pytest.mark.parametrize(
@@ -141,7 +148,7 @@ def test_a_typed_column_takes_the_usual_spellings(column, type, cell, value):
         ("timestamp", "10:30", "not a date"),
         ("timestamp", "30/02/2024", "not a date"),
         ("timestamp", "2024-13-01", "not a date"),
-        ("timestamp", "1 Jan 2024 10:00 IST", "zone IST"),
+        ("timestamp", "1 Jan 2024 10:00 IST", "zone IST that is not clear"),
         ("timestamp", "1 Jan 2024 10:00 EST+5", "zone that is not clear"),
         ("timestamp", "1 Jan 2024 10:00 UTC +5.5", "zone that is not clear|not a date"),
         ("timestamp", "1 Jan 2024 10:00 +02:75", "zone that is not clear"),
@@ -201,7 +208,7 @@ def test_a_given_order_holds_for_a_month_by_name(column):
 
 @pytest.mark.parametrize("day", ["2024-01-31", "31/01/2024", "Wed, 31 Jan 2024"])
 def test_an_offset_counts_as_written_whatever_names_stand_beside_it(column, day):
-    ahead = ["UTC +05:30", "GMT +0530", "UTC+5:30", "gmt+530", "IST+0530", "IST +05:30", "Z+0530"]
+    ahead = ["UTC +05:30", "GMT +0530", "UTC+5:30", "gmt+530", "IST+0530", "PMDT +05:30", "Z+0530"]
     ahead += ["+0530 IST", "+05:30 UTC", "+0530 (UTC)", "AM +05:30", "+05:30[Asia/Kolkata]"]
     behind = ["UTC -8", "GMT-08", "PST-0800", "\u221208:00", "am UTC-08:00"]
     for zones, moment in (ahead, utc(2024, 1, 31, 4, 30)), (behind, utc(2024, 1, 31, 18)):
@@ -209,10 +216,11 @@ def test_an_offset_counts_as_written_whatever_names_stand_beside_it(column, day)
         assert column(cells, "timestamp") == [moment] * len(zones)
 
 
-def test_a_zone_may_come_before_the_year(column):
+def test_a_zone_follows_the_time_wherever_that_is(column):
     cells = [
         "Wed Jan 31 10:00:00 +0200 2024",
         "Wed Jan 31 08:00:00 UTC 2024",
         "31 Jan 2024 9am +01",
     ]
-    assert column(cells, "timestamp") == [utc(2024, 1, 31, 8)] * 3
+    cells += ["08:00 UTC, 31 Jan 2024", "31 Jan 2024 9h00 +0100", "31 Jan 2024 1000 UTC +2"]
+    assert column(cells, "timestamp") == [utc(2024, 1, 31, 8)] * 6

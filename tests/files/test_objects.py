@@ -72,7 +72,7 @@ def test_one_long_number_makes_decimals_of_its_field_in_every_row(read):
             {"id": 3, "in": {"list": [Decimal(10**20 - 1)]}},
         ]
     )
-    assert "field 'a' is decimal: line 2" in read.notes
+    assert read.types == {"id": "int", "a": "decimal", "in.list[]": "decimal"}
 
 
 def test_a_given_type_decides_between_float_and_decimal(read):

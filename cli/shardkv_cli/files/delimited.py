@@ -68,10 +68,9 @@ class DelimitedReader:
         self._parsers = [_Memo(partial(self._parse, each), len(columns)) for each in columns]
         self.heading = self.text(layout.header)
         self.types = {column.name: column.type for column in columns if column.name}
-        remarks: dict[str, str] = {}  # They are about text, and one of each kind is enough.
-        for (name, kind), remark in self._remarks.items():
-            if self.types[name] == "str":
-                remarks.setdefault(kind, remark)
+        # They are about text, and the first of each kind is enough.
+        found = reversed(self._remarks.items())
+        remarks = {kind: remark for (name, kind), remark in found if self.types[name] == "str"}
         self.notes = [*layout.notes, *filter(None, advice), *remarks.values()]
 
     def records(self, activity: str = "") -> Records:
@@ -166,7 +165,7 @@ class DelimitedReader:
         column.survey(text.strip(EMPTY), self._line)
         if text != cell and not options.trim:
             self._remark(column, cell, "in text, spaces are kept; --trim removes them")
-        if layout.has_guards and unguard(cell, True) != cell:
+        if layout.has_guards and unguard(cell, True, column.name) != cell:
             self._remark(column, cell, "the ' was taken off; --verbatim keeps it")
         if cell == r"\N" and not (options.quoting in POSTGRES or layout.is_export):
             if layout.delimiter == "\t" and not options.quoting:  # Other cells may have escapes.
@@ -175,9 +174,8 @@ class DelimitedReader:
             self._remark(column, cell, r"it stays text; --null '\N' makes it null")
 
     def _remark(self, column: Column, cell: str, remark: str) -> None:
-        if (column.name, remark) not in self._remarks:
-            place = f"line {self._line}, column {column.name!r}"
-            self._remarks[column.name, remark] = f"{place} has {reprlib.repr(cell)}: {remark}"
+        place = f"line {self._line}, column {column.name!r} has {reprlib.repr(cell)}"
+        self._remarks.setdefault((column.name, remark), f"{place}: {remark}")
 
     def _parse(self, column: Column, cell: str) -> Any:
         is_text = column.type == "str"
@@ -188,11 +186,8 @@ class DelimitedReader:
             raise InvalidRequest(f"column {column.name!r}: {problem}")
         if null or not (text or is_text):
             return None
-        try:  # Only text can have a ' of its own.
-            text = unguard(text.strip(EMPTY), self._layout.has_guards if is_text else True)
-        except Ambiguous as error:
-            raise Ambiguous(f"column {column.name!r}: {error}") from None
-        return column.read(text)
+        has_guards = self._layout.has_guards if is_text else True  # No other type holds a '.
+        return column.read(unguard(text.strip(EMPTY), has_guards, column.name))
 
 
 def _is_footer(cells: list[str]) -> bool:

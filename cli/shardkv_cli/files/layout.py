@@ -95,7 +95,7 @@ class Layout:
 
     def _name_columns(self, body: list[Record]) -> list[str]:
         known, keys = self._options.known, self._options.keys
-        written = [unguard(cell.strip(), self.has_guards) for cell in self.header.cells]
+        written = [unguard(cell.strip(), self.has_guards, cell) for cell in self.header.cells]
         spelled = {folded(name): name for name in known if name not in written}
         names = [name if name in known else spelled.get(folded(name), name) for name in written]
         # A header whose `ID` stands for the table's `id` has had all its names capitalised.

@@ -14,14 +14,13 @@ from shardkv_cli.files.cells.columns import TypedFields
 from shardkv_cli.files.readers import ReadOptions, Records
 from shardkv_cli.files.source import LINE_CHARACTERS_MAX, TOO_LONG, Source
 from shardkv_cli.values import load_json, read_number
+from shardkv_proto.decimals import exact_decimal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX
-from shardkv_proto.text import parse_text
 
-_DECIMAL_FIELDS_MAX = 1_000
-_LONG_NUMBER = re.compile(r"[:,\[]\s*-?([0-9.]+[eE][-+]?[0-9]+|[0-9.]{16,})")
+_TYPED_PATHS_MAX = 1_000
+_LONG_NUMBER = re.compile(r"[:,\[][\s-]*+((?>\d+\.?\d*)(?:[eE][-+]?0*\d{1,4}|(?<=[\d.]{17})))")
 _FILLED = re.compile(r"[^\s,\[\]]")  # What is not between items.
-_LINE_BREAK = re.compile(r"[\r\n]\s*")
 _skim = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
 
 
@@ -35,12 +34,10 @@ class JsonLinesReader:
         self._fields = TypedFields(options, self._objects)
         self.types = options.known
         self.notes: list[str] = []
+        self._number: Callable[[str], Any] = float  # The fastest, while it loses nothing.
+        self._find_decimals()
         # Paths, such as order.total, at which every number with a fraction is a decimal.
-        self._decimals = {name for name, kind in options.known.items() if kind == "decimal"}
-        for place, record in self.records("reading"):
-            with suppress(InvalidRequest, ArithmeticError, ValueError):
-                if Decimal in map(type, map(read_number, _LONG_NUMBER.findall(record))):
-                    self._find_decimals(place, record)
+        self._decimals = {path for path, kind in self.types.items() if kind == "decimal"}
 
     def records(self, activity: str = "") -> Records:
         with self._source.lines(activity, self._piece_characters) as lines:
@@ -63,7 +60,7 @@ class JsonLinesReader:
         return row
 
     def text(self, record: str) -> str:
-        return _LINE_BREAK.sub(" ", record.strip()) + "\n"
+        return re.sub(r"[\r\n]\s*", " ", record.strip()) + "\n"
 
     def _split(self, lines: Iterator[str]) -> Records:
         return ((f"line {n}", line) for n, line in enumerate(lines, 1) if not line.isspace())
@@ -73,26 +70,28 @@ class JsonLinesReader:
             with suppress(InvalidRequest):
                 yield self._load(record)
 
-    def _find_decimals(self, place: str, record: str) -> None:
-        for path, *_ in _differences(self._load(record), self._load(record, float)):
-            is_new = path not in self._decimals and path not in self._options.known
-            if is_new and len(self._decimals) < _DECIMAL_FIELDS_MAX:
-                self._decimals.add(path)
-                why = f"{place} has a number that a float would round"
-                self.notes = self.notes or [f"field {path!r} is decimal: {why}"]
+    def _find_decimals(self) -> None:
+        """One number that a float would round gives its path a type for the whole file."""
+        for _, record in self.records("reading"):
+            if Decimal in map(type, map(read_number, _LONG_NUMBER.findall(record))):
+                self._number = read_number
+                with suppress(InvalidRequest):
+                    for path, *_ in _differences(self._load(record), self._load(record, float)):
+                        if len(self.types) < _TYPED_PATHS_MAX:
+                            self.types.setdefault(path, "decimal")
 
-    def _load(self, record: str, number: Callable[[str], Any] = read_number) -> dict[str, Any]:
+    def _load(self, record: str, number: Callable[[str], Any] | None = None) -> dict[str, Any]:
         start = record.lstrip()[:20].strip()
         if start.startswith(("//", "/*", "#", "```")):
             raise InvalidRequest("JSON has no comments or code fences: remove the line")
         if not start.startswith("{"):
             raise InvalidRequest(f"a row is a JSON object, but this starts with {start!r}")
-        row = load_json(record.rstrip().removesuffix(","), number)
+        row = load_json(record.rstrip().removesuffix(","), number or self._number)
         if not isinstance(row, dict):
             raise InvalidRequest("it holds one tagged value, not a row")
-        # Any other row has a key, and a key is never a mapping.
+        # An item from DynamoDB. Any other row has a key, and a key is never a mapping.
         if len(row) == 1 and isinstance(row.get("Item"), dict):
-            row = _item(row["Item"])
+            row = _attribute("Item", {"M": row["Item"]})
         return self._options.with_key_names(row)
 
 
@@ -106,13 +105,9 @@ def _differences(one: Any, other: Any, path: str = "") -> Iterator[tuple[str, An
             yield inner, one, name, other[name]
 
 
-def _item(attributes: dict[str, Any]) -> dict[str, Any]:
-    """One of DynamoDB's, in which each value is a mapping from the name of its type."""
-    return {name: _attribute(name, value) for name, value in attributes.items()}
-
-
 def _attribute(name: str, value: Any) -> Any:
-    with suppress(InvalidRequest, ValueError, AttributeError):
+    """One of DynamoDB's, which is a mapping from the name of its type."""
+    with suppress(ValueError, AttributeError, RecursionError):
         [pair] = value.items()
         match pair:
             case ("S", str(same)) | ("BOOL", bool(same)):
@@ -120,7 +115,7 @@ def _attribute(name: str, value: Any) -> Any:
             case "NULL", True:
                 return None
             case "N", str(text):
-                number = parse_text("decimal", text)
+                number = exact_decimal(text)
                 return int(number) if INT_MIN <= number == int(number) <= INT_MAX else number
             case "B", str(text):
                 return b64decode(text, validate=True)
@@ -129,7 +124,7 @@ def _attribute(name: str, value: Any) -> Any:
             case "L", list(items):
                 return [_attribute(name, item) for item in items]
             case "M", dict(items):
-                return _item(items)
+                return {name: _attribute(name, item) for name, item in items.items()}
     raise InvalidRequest(f"field {name!r}: {reprlib.repr(value)} is not a value of DynamoDB's")
 
 
@@ -165,6 +160,6 @@ class JsonStreamReader(JsonLinesReader):
                 yield f"line {line} (item {count})", record
                 line += record.count("\n")
             text = text[at:]
-            wanted = 2 * len(text)  # So that a long value is skimmed only a few times.
+            wanted = 2 * len(text) + self._piece_characters  # So that no value is skimmed often.
         if depth + text.count("[") != text.count("]"):
             raise self._source.problem(line + text.count("\n"), "the array is cut short")

@@ -42,10 +42,7 @@ file_options = together(
     ),
     click.option("--header-line", type=click.IntRange(1), metavar="N", help="Where the header is."),
     click.option(
-        "--footer-rows",
-        type=click.IntRange(0, 1000),
-        metavar="N",
-        help="Leave out the last N rows.",
+        "--footer-rows", type=click.IntRange(0, 1000), metavar="N", help="Skip the last N rows."
     ),
     click.option("--trim", is_flag=True, help="Remove spaces around text cells."),
     click.option(

@@ -44,11 +44,10 @@ class ReadOptions:
 
     def with_key_names(self, row: dict[str, Any]) -> dict[str, Any]:
         """Spell the key columns as the table does."""
-        for key in self.keys:
-            if key not in row:
-                alike = [n for n in row if folded(n) == folded(key) and n not in self.keys]
-                if len(alike) == 1:
-                    row = {key if name in alike else name: value for name, value in row.items()}
+        for key in self.keys.keys() - row.keys():
+            alike = [n for n in row if folded(n) == folded(key) and n not in self.keys]
+            if len(alike) == 1:
+                row = {key if name in alike else name: value for name, value in row.items()}
         return row
 
 

@@ -24,14 +24,15 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.text import parse_text
 
 _SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
-_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
+_SMALL_NUMBER = re.compile(r"-?(?!.{16})(0|[1-9][0-9]*)(\.[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _LIKE_A_NUMBER = re.compile(r"[-+(.$€£¥\u2212]{0,3}\d[\d\s,.'\uff0e]*( ?[-)%€]| [a-zA-Z]{1,3})?")
 _IDENTIFIER = re.compile(r"[+0][0-9]+")
 _NULL_MARKER = re.compile(r"\D{1,8}|#[A-Z/0]+!")  # Such as n/a or #DIV/0!
 _BOOLS = {"true": True, "t": True, "yes": True, "y": True, "1": True}
 _BOOLS |= {"false": False, "f": False, "no": False, "n": False, "0": False}
-_PREFERRED = ("int", "float", "str", "decimal")
+_DOUBT = "?"  # Between commas or tabs, 1,5 may be a list, so it casts doubt and settles nothing.
+_PREFERRED = ("int", "str", "float", "decimal")
 _LOOKS_MAX = 200  # The distinct cells that decide what a text column looks like.
 _EXACT_INT_MAX = 1 << 53
 
@@ -49,7 +50,7 @@ class Conventions:
     def settle(self, column: str, choices: Collection[str], usual: str = "") -> str | None:
         self._survey()
         shown = self.shown[column].intersection(choices)
-        shown = shown or {usual}.union(*self.shown.values()).intersection(choices)
+        shown = shown or set(usual).union(*self.shown.values()).intersection(choices)
         return shown.pop() if len(shown) == 1 else None
 
 
@@ -60,7 +61,7 @@ class Column:
         self.name = name
         self.type = conventions.options.known.get(name, "str")
         self._conventions = conventions
-        self._options = conventions.options
+        self._dates = conventions.options.dates
         self._mark = conventions.options.decimal
         self._shown = conventions.shown.setdefault(name, set())
 
@@ -84,8 +85,6 @@ class Column:
 
     def _convert(self, value: Any) -> Any:
         match self.type, value:
-            case _, None:
-                return None
             case _, bool():
                 pass
             case "int", float() if value.is_integer() and abs(value) < _EXACT_INT_MAX:
@@ -107,6 +106,8 @@ class Column:
             return parse_text("bytes", text.removeprefix("0x").removeprefix("\\x"))
         if not (text := text.strip()):
             return None
+        if self.type == "int" and _SMALL_INTEGER.fullmatch(text):
+            return int(text)
         if self.type in numbers.TYPES:
             return numbers.convert(self.type, self._number(text))
         if self.type == "bool" and text.lower() in _BOOLS:
@@ -115,7 +116,7 @@ class Column:
 
     def _number(self, text: str) -> str:
         """In Python's spelling."""
-        if _SMALL_INTEGER.fullmatch(text) or (self._mark == "." and _FRACTION.fullmatch(text)):
+        if (_SMALL_NUMBER if self._mark == "." else _SMALL_INTEGER).fullmatch(text):
             return text
         if not (found := numbers.readings(text)):
             if self.type == "float" and _NOT_FINITE.fullmatch(text):
@@ -135,23 +136,24 @@ class Column:
     def _find_mark(self, text: str) -> str | None:
         # 1.234 is usually a fraction, and in a column of integers 1,234 is usually not.
         usual = not self._conventions.semicolons and ("," in text) == (self.type == "int")
-        return self._conventions.settle(self.name, numbers.MARKS, "." if usual else "")
+        doubt = "," if any(_DOUBT in shown for shown in self._conventions.shown.values()) else ""
+        return self._conventions.settle(self.name, numbers.MARKS, f".{doubt}" if usual else "")
 
     def _time(self, text: str) -> datetime:
         try:
             found = dates.readings(text)
         except ValueError as error:
             raise ValueError(f"{error}{_if_null(text)}") from None
-        for way in (*self._options.dates, ""):
+        for way in (*self._dates, ""):
             if way in found:
                 return found[way]
         if dates.COUNT.fullmatch(text):
-            if "ymd" in found and not dates.COUNTS.keys() & self._options.dates:
+            if "ymd" in found and not dates.COUNTS.keys() & self._dates:
                 return found["ymd"]
             raise Ambiguous(f"{text!r} is a bare number: it is {_each(found)}")
         if text[:4].isdigit():
             return found["ymd"]
-        if given := [way for way in self._options.dates if way in dates.ORDERS]:
+        if given := [way for way in self._dates if way in dates.ORDERS]:
             raise ValueError(f"is not a date with --dates {given[0]}")
         if len(set(found.values())) == 1:
             return next(iter(found.values()))
@@ -184,7 +186,8 @@ class UntypedColumn(Column):
     def survey(self, text: str, line: int = 0) -> None:
         if len(self._first) < _LOOKS_MAX:
             self._first.append(text)
-        if not self._fits or _SMALL_INTEGER.fullmatch(text):
+        usual = _SMALL_NUMBER if self._sure and "," not in self._fits else _SMALL_INTEGER
+        if not self._fits or usual.fullmatch(text):  # It can change nothing.
             return
         found = numbers.readings(text) if numbers.PLAIN.fullmatch(text) else {}
         self._fits = {
@@ -206,9 +209,8 @@ class UntypedColumn(Column):
         if others or mark not in text:
             return
         self._sure |= mark == "." or self._conventions.semicolons or len(number) < len(text)
-        # Between commas or tabs, 1,5 may as well be a list, so it casts doubt and settles nothing.
         self._shown.clear()
-        self._shown.update(mark if self._sure else numbers.MARKS)
+        self._shown.update(mark if self._sure else _DOUBT)
 
     def choose(self) -> str:
         """Settle on a type, and return anything that the user should know."""
@@ -271,10 +273,8 @@ class TypedFields:
         if nulls := self._options.nulls:
             row = {n: None if isinstance(v, str) and v in nulls else v for n, v in row.items()}
         for column in self._columns:
-            if column.name not in row:
-                continue
-            value = row[column.name]
-            if not (type(value) is int and column.name in self._take_ints):
+            value = row.get(column.name)
+            if value is not None and not (type(value) is int and column.name in self._take_ints):
                 row[column.name] = column.read(value)
         return row
 

@@ -12,27 +12,27 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.text import parse_text
 
 ORDERS = ("dmy", "mdy", "ymd")
-# Each way to count time: its start, its unit, and the microseconds to which it is rounded.
+# Each way to count time: its start, and the microseconds in its unit and to which it is rounded.
 COUNTS = {
-    "unix": (datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1), 1),
-    "unix-ms": (datetime(1970, 1, 1, tzinfo=UTC), timedelta(milliseconds=1), 1),
-    "excel": (datetime(1899, 12, 30, tzinfo=UTC), timedelta(days=1), 1000),
+    "unix": (datetime(1970, 1, 1, tzinfo=UTC), 10**6, 1),
+    "unix-ms": (datetime(1970, 1, 1, tzinfo=UTC), 10**3, 1),
+    "excel": (datetime(1899, 12, 30, tzinfo=UTC), 86_400 * 10**6, 1000),
 }
+COUNT = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 
 _CHARACTERS_MAX = 100
-_MICROSECOND = timedelta(microseconds=1)
-COUNT = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 _ISO = re.compile(r"[0-9]{4}-?[0-9W]{2,3}-?[0-9]{1,2}([T ][0-9]{2}([:0-9Z+-].*)?)?")
 _NUMERIC = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:[T, ]+(.+))?")
 _YEAR_OR_DAY_FIRST = re.compile(r"[0-9]{2}([-/. ])[A-Za-z]{3,9}\1[0-9]{2}(?![0-9:])")  # 24-Feb-01
 # dateutil reverses the offset of GMT+1 and drops that of UTC +02:00, so it is never shown a zone.
 _ZONE = re.compile(
-    r"""(?P<clock>[0-9](:[0-9]{2})++([.,][0-9]+)?+(\ ?[ap]\.?m\.?)?+|[0-9]\ ?[ap]m)\ ?
+    r"""(?P<clock>[0-9]([:h][0-9]{2})++([.,][0-9]+)?+(\ ?[ap]\.?m\b\.?)?+
+               | [0-9]\ ?[ap]m | \ [0-9]{4}(?=\ (GMT|UTC)))\ ?
     ( (GMT|UTC?|Z|[a-z]{2,5}(?=\ ?[+-][0-9]{2}:?[0-9]{2}))?\ ?  # In EST+5, POSIX means behind.
       (?P<sign>[+-])(?P<hours>[01]?[0-9])(:?(?P<minutes>[0-5][0-9]))?
       (\ \(.*\)$|\ [a-z]{3,5}$|\[.*\]$)?
     | GMT|UTC?|Z
-    )(?=\ |$)""",
+    )(?=,?\ |$)""",
     re.VERBOSE | re.IGNORECASE,
 )
 # dateutil fills what is missing from a default, so two defaults show whether anything was.
@@ -85,9 +85,9 @@ def _iso(text: str, way: str) -> dict[str, datetime]:
 def _counted(text: str) -> dict[str, datetime]:
     found = _iso(text, "ymd") if len(text) == len("20240531") else {}
     for name, (start, unit, step) in COUNTS.items():
-        steps = round(Decimal(text.replace(",", ".")) * (unit // _MICROSECOND) / step)
+        steps = round(Decimal(text.replace(",", ".")) * unit / step)
         with suppress(OverflowError):
-            found[name] = start + steps * step * _MICROSECOND
+            found[name] = start + timedelta(microseconds=steps * step)
     return found
 
 
@@ -125,6 +125,5 @@ def _parse(text: str, default: datetime, year_first: bool = False) -> datetime:
 
 def _no_zone(name: str | None, offset_seconds: int | None) -> None:
     if name or offset_seconds is not None:
-        zone = f"the zone {name}, and such names are not unique"
-        zone = zone if offset_seconds is None else "a zone that is not clear"
-        raise ValueError(f"has {zone}: write an offset after the time, such as -05:00")
+        zone = f"the zone {name}" if offset_seconds is None else "a zone"
+        raise ValueError(f"has {zone} that is not clear: write an offset, such as 09:00 -05:00")

@@ -40,12 +40,12 @@ def is_signed(header: str) -> bool:
     return bool(_SIGNATURE.match(header))
 
 
-def unguard(cell: str, has_guards: bool | None) -> str:
+def unguard(cell: str, has_guards: bool | None, column: str) -> str:
     """A cell with an apostrophe at both ends is taken to be quoted, not guarded."""
     looks_guarded = cell.startswith("'") and not cell.endswith("'") and _AT_RISK.match(cell)
     if looks_guarded and has_guards is None:
         raise Ambiguous(
-            f"{reprlib.repr(cell)} starts with an apostrophe: give --verbatim if that is part of "
-            "the text, or --unguard if it is only there for a spreadsheet"
+            f"column {column!r}: {reprlib.repr(cell)} starts with an apostrophe: give --verbatim "
+            "if that is part of the text, or --unguard if it is only there for a spreadsheet"
         )
     return cell[1:] if looks_guarded and has_guards else cell

@@ -57,11 +57,10 @@ def readings(text: str) -> dict[str, str]:
 
 def exact_types(number: str) -> set[str]:
     """The types that would keep every digit of a reading. Past an int, digits alone are an id."""
-    if number.removeprefix("-").isdigit() and number != "-0":
-        if not INT_MIN <= (whole := int(number)) <= INT_MAX:
-            return {"str"} | exact_types(f"{number}.0") - {"float"}
-        return {"str", *TYPES} if float(whole) == whole else {"str", "int", "decimal"}
-    types = {"float"} if type(read_number(number)) is float else set()
+    whole = number.removeprefix("-").isdigit() and number != "-0"
+    types = {"float"} if type(read_number(f"{number}.0" if whole else number)) is float else set()
+    if whole:
+        types |= {"int", "str"} if INT_MIN <= int(number) <= INT_MAX else {"str"}
     with suppress(ValueError):
         exact_decimal(number)
         types.add("decimal")
