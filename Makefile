@@ -37,10 +37,10 @@ soak: zookeeper ## Run the long tests that `make test` leaves out
 	$(PYTEST) $(SIDE_BY_SIDE) -m soak --timeout 7200 $(ARGS)
 
 bench: .venv/has-bench ## Compare with etcd and Valkey; see ARGS=--help
-	@$(BIN)/python -m shardkv_deploy.bench.compare $(ARGS)
+	@$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-growth: .venv/has-runtime ## Measure what growth costs; see ARGS=--help
-	@$(BIN)/python -m shardkv_deploy.bench.growth $(ARGS)
+	@$(BIN)/python -m benchmarks.growth $(ARGS)
 
 # For the image's Python and C library (Debian 12), whatever this machine's are.
 wheels: | $(BIN)/pip ## Fetch what an offline build of the image needs
@@ -53,7 +53,7 @@ test-compose: .venv/has-dev ## Test the Compose cluster, on whichever Docker eng
 	$(PYTEST) -m compose --timeout 900 tests/compose $(ARGS)
 
 zookeeper: .venv/has-dev
-	$(BIN)/python -m shardkv_deploy.zookeeper
+	$(BIN)/python -m tests.zookeeper
 
 browser: .venv/has-dev
 	$(BIN)/python -m tests.dashboard.browser
@@ -69,10 +69,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/has-bench: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[bench]'
+.venv/has-bench: pyproject.toml benchmarks/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	@touch $@ .venv/has-runtime
 
-.venv/has-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@ .venv/has-runtime
+.venv/has-dev: pyproject.toml benchmarks/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]' --requirement benchmarks/requirements.txt
+	@touch $@ .venv/has-bench .venv/has-runtime

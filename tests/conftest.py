@@ -22,7 +22,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def zookeeper(tmp_path_factory):
-    from shardkv_deploy.zookeeper import ZooKeeper
+    from tests.zookeeper import ZooKeeper
 
     with ZooKeeper(tmp_path_factory.mktemp("zookeeper")) as server:
         yield server

@@ -1,17 +1,18 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import msgspec
 import pytest
 
-from shardkv_deploy.bench import report
+from benchmarks import report
+from benchmarks.growth.controller import controller
+from benchmarks.growth.findings import Scale
+from benchmarks.growth.sampling import sampling
+from benchmarks.results import Machine, Pass, Results
 from shardkv_deploy.bench.driver import Latency, Measurement
-from shardkv_deploy.bench.growth.controller import controller
-from shardkv_deploy.bench.growth.findings import Scale
-from shardkv_deploy.bench.growth.sampling import sampling
-from shardkv_deploy.bench.results import Machine, Pass, Results
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the comparison needs Linux")
 
@@ -53,7 +54,7 @@ def test_the_report_judges_medians_in_the_right_direction(tmp_path):
 
 SYNCS = """
 import lmdb, msgspec, os, sys
-from shardkv_deploy.bench.slow_sync import SlowSyncs
+from benchmarks.slow_sync import SlowSyncs
 os.chdir(sys.argv[1])
 environment = lmdb.open("lmdb", lib_version=0)
 plain = os.open("plain", os.O_CREAT | os.O_WRONLY)
@@ -69,7 +70,8 @@ slow.check([os.getpid()])
 
 
 def test_every_kind_of_sync_is_held_or_refused(tmp_path):
-    done = subprocess.run([sys.executable, "-c", SYNCS, tmp_path], capture_output=True, text=True)
+    command = [sys.executable, "-c", SYNCS, tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     if "cannot slow syncs" in done.stderr:
         pytest.skip("this kernel has no seccomp notifications")
     held = json.loads(done.stdout)

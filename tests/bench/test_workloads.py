@@ -7,7 +7,7 @@ import pytest
 from shardkv import aio
 from shardkv_deploy.bench.data import Dataset
 from shardkv_deploy.bench.driver import Driver, Latency
-from shardkv_deploy.bench.stores.ours import Shardkv
+from shardkv_deploy.bench.store import Shardkv
 from shardkv_deploy.bench.workloads import LOADS, WORKLOADS, WrongAnswer
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shardkv_deploy.zookeeper import ZooKeeper
+from tests.zookeeper import ZooKeeper
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from shardkv_deploy.debian import cache_lock, run
+from benchmarks.debian import cache_lock, run
 from shardkv_proto.errors import Error
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")

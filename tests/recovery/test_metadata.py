@@ -10,7 +10,6 @@ import pytest
 import shardkv
 from shardkv_deploy.processes import HOST, Ports
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_deploy.zookeeper import ZooKeeper
 from shardkv_proto.access import digest_of, new_secret
 from shardkv_proto.admin import CreateToken, SplitPartition
 from shardkv_proto.errors import Denied, Error, Unavailable
@@ -18,6 +17,7 @@ from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import REBUILDING_KEY, Snapshot
 from tests.cli.running import Shell
 from tests.waiting import wait_until
+from tests.zookeeper import ZooKeeper
 
 
 def ids(table):

@@ -5,8 +5,8 @@ import resource
 import psutil
 
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_deploy.zookeeper import ZooKeeper
 from tests.waiting import wait_until
+from tests.zookeeper import ZooKeeper
 
 
 def test_it_reconnects_once_it_has_some(tmp_path):

@@ -11,7 +11,6 @@ from kazoo.client import KazooClient
 
 import shardkv
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_deploy.zookeeper import ZooKeeper
 from shardkv_proto.control import Heartbeat
 from shardkv_proto.records import CLUSTER_KEY, decode_record
 from shardkv_proto.v1 import cluster_pb2 as pb
@@ -22,6 +21,7 @@ from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import Snapshot
 from tests.router.rig import node
 from tests.waiting import wait_until
+from tests.zookeeper import ZooKeeper
 
 DIRECT = [("grpc.enable_http_proxy", 0)]
 

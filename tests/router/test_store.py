@@ -8,7 +8,6 @@ import lmdb
 import pytest
 from kazoo.client import KazooClient
 
-from shardkv_deploy.zookeeper import ZooKeeper
 from shardkv_proto.errors import Error, InvalidRequest, UnknownFormat
 from shardkv_proto.records import Router
 from shardkv_router.controller import WRITE_BYTES_MAX
@@ -17,6 +16,7 @@ from shardkv_router.metadata.store import Conflict, Snapshot, StoreLost
 from shardkv_router.metadata.zookeeper import HISTORY_REVISIONS_MAX, ZooKeeperStore
 from tests.router.sessions import expire
 from tests.waiting import wait_until
+from tests.zookeeper import ZooKeeper
 
 ONE, TWO = (Router(address=f"r:{n}", peer_address=f"p:{n}", version="1") for n in (1, 2))
 FUTURE_HEAD = b'{"format":3,"record":{}}'

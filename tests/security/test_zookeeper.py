@@ -7,11 +7,11 @@ from kazoo.exceptions import NoAuthError
 
 from shardkv import Denied
 from shardkv_deploy import authority
-from shardkv_deploy.zookeeper import ZooKeeper
 from shardkv_proto.records import Router
 from shardkv_router.metadata.store import Snapshot, StoreLost
 from shardkv_router.metadata.zookeeper import ZooKeeperStore
 from tests.waiting import wait_until
+from tests.zookeeper import ZooKeeper
 
 ME = Router(address="a:1", peer_address="a:2", version="0")
 

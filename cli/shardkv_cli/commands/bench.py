@@ -60,10 +60,9 @@ def bench(
     import uvloop
 
     from shardkv import aio
-    from shardkv_deploy.bench.command import interrupt_on_sigterm
     from shardkv_deploy.bench.data import Dataset
-    from shardkv_deploy.bench.driver import Driver, Measurement
-    from shardkv_deploy.bench.stores.ours import Shardkv
+    from shardkv_deploy.bench.driver import Driver, Measurement, interrupt_on_sigterm
+    from shardkv_deploy.bench.store import Shardkv
     from shardkv_deploy.bench.workloads import LOADS, WORKLOADS
 
     known = [*LOADS, *WORKLOADS]

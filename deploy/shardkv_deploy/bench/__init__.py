@@ -1,1 +1,1 @@
-"""Benchmarks: of any cluster, beside etcd and Valkey, and as a cluster grows."""
+"""The workloads of `shardkv bench`, and the driver that runs them on any store."""

@@ -5,6 +5,7 @@ The loop is closed: each caller waits for an answer before it asks again.
 
 import asyncio
 import gc
+import signal
 import time
 from array import array
 from collections.abc import Callable, Coroutine, Iterable
@@ -16,7 +17,7 @@ import psutil
 from msgspec import Struct
 
 from shardkv_deploy.bench.data import Dataset, key_of, rows_of
-from shardkv_deploy.bench.stores.base import Store, Table
+from shardkv_deploy.bench.store import Store, Table
 from shardkv_deploy.bench.workloads import LOADS, WORKLOADS, Steps, Workload, WrongAnswer
 
 WARM_UP_SHARE = 0.15
@@ -154,6 +155,11 @@ class _Meter:
             client_cpu_us=1e6 * client / count,
             server_cpu_us=1e6 * servers / count if self._pids else None,
         )
+
+
+def interrupt_on_sigterm() -> None:
+    """So that it cleans up as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def lasting(seconds: float) -> Callable[[], bool]:

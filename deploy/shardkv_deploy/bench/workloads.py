@@ -10,7 +10,7 @@ from itertools import count, cycle
 from typing import TypeAlias
 
 from shardkv_deploy.bench.data import Dataset, key_of, row_of
-from shardkv_deploy.bench.stores.base import Table
+from shardkv_deploy.bench.store import Table
 from shardkv_proto.errors import Error
 
 BATCH_KEYS = 100

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import msgspec
 
+from benchmarks.debian import unpack
 from shardkv_deploy.bench.data import Row
-from shardkv_deploy.debian import unpack
 from shardkv_deploy.processes import Ports
 from shardkv_proto.errors import Error
 

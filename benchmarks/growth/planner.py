@@ -4,7 +4,7 @@ import time
 from random import Random
 from typing import NamedTuple
 
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_proto import __version__
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.clustermap import ClusterMap

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.stores import ours
 from shardkv_deploy.bench.data import ROW_BYTES, Dataset, row_of, rows_of
 from shardkv_deploy.bench.driver import Driver, Latency, lasting, read_back
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
-from shardkv_deploy.bench.stores import ours
 from shardkv_deploy.bench.workloads import WORKLOADS, WrongAnswer
 from shardkv_deploy.local import LocalCluster
 from shardkv_proto.admin import GetPlan, MakePlan, SteerPlan

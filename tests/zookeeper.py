@@ -1,8 +1,8 @@
-"""A real ZooKeeper on loopback, for tests and `shardkv chaos`.
+"""A real ZooKeeper on loopback, for tests.
 
 Its jars come from the folder named by SHARDKV_ZOOKEEPER_JARS, or from the system. Failing those,
 Debian's packages are unpacked into the user's cache, which needs no root.
-`python -m shardkv_deploy.zookeeper` does only that set-up.
+`python -m tests.zookeeper` does only that set-up.
 """
 
 import os
@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from shardkv_deploy.debian import cache_lock, run, unpack
+from benchmarks.debian import cache_lock, run, unpack
 from shardkv_proto.errors import Error, InvalidRequest
 
 READY_WITHIN_S = 90.0

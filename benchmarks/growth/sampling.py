@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_proto import records
 from shardkv_proto.admin import CreateTable

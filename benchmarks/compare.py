@@ -13,13 +13,14 @@ from pathlib import Path
 
 import msgspec
 
-from shardkv_deploy.bench import command, report
+from benchmarks import command, report
+from benchmarks.results import FAILOVER, Machine, Pass, Results
+from benchmarks.slow_sync import SlowSyncs
+from benchmarks.stores import ours
+from benchmarks.stores.contender import Contender
 from shardkv_deploy.bench.data import ROWS_MAX, Dataset, rows_of
 from shardkv_deploy.bench.driver import Driver, Measurement, read_back
-from shardkv_deploy.bench.results import FAILOVER, Machine, Pass, Results
-from shardkv_deploy.bench.slow_sync import SlowSyncs
-from shardkv_deploy.bench.stores import ours
-from shardkv_deploy.bench.stores.base import Contender, Store
+from shardkv_deploy.bench.store import Store
 from shardkv_deploy.bench.workloads import LOADS, WORKLOADS
 
 STORES = ("shardkv", "threads", "router", "etcd", "valkey")
@@ -40,7 +41,7 @@ async def open_stores(stack: AsyncExitStack, names: Sequence[str]) -> dict[str, 
         stores["router"] = ours.LocalShardkv(local.cluster, await stack.enter_async_context(routed))
     for name in names:
         if name not in stores:  # A peer's client is needed only if that peer is.
-            peer = import_module(f"shardkv_deploy.bench.stores.{name}")
+            peer = import_module(f"benchmarks.stores.{name}")
             stores[name] = await stack.enter_async_context(peer.start())
     return {name: stores[name] for name in names}
 

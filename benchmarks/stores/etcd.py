@@ -9,9 +9,8 @@ from typing import Any
 import grpc
 from aetcd import rpc
 
-from shardkv_deploy.bench.data import Row
-from shardkv_deploy.bench.stores.base import Contender, Table
-from shardkv_deploy.bench.stores.servers import (
+from benchmarks.stores.contender import Contender
+from benchmarks.stores.servers import (
     LOAD_BATCH_ROWS,
     Servers,
     decode,
@@ -20,6 +19,8 @@ from shardkv_deploy.bench.stores.servers import (
     program,
     temporary_servers,
 )
+from shardkv_deploy.bench.data import Row
+from shardkv_deploy.bench.store import Table
 from shardkv_deploy.processes import HOST
 
 MEMBERS = ("etcd1", "etcd2", "etcd3")

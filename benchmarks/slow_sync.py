@@ -57,7 +57,7 @@ class SlowSyncs:
     def __init__(self, delay_s: float) -> None:
         listener = _install_filter()
         self._timekeeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener), str(delay_s)],
+            [sys.executable, "-P", __file__, str(listener), str(delay_s)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_proto import __version__
 from shardkv_proto.admin import Command, CreateTable, MakePlan
 from shardkv_proto.clustermap import ClusterMap

@@ -10,8 +10,8 @@ from typing import Self
 import psutil
 from msgspec import Struct
 
+from benchmarks.slow_sync import Held
 from shardkv_deploy.bench.driver import Measurement
-from shardkv_deploy.bench.slow_sync import Held
 
 FAILOVER = "failover"
 

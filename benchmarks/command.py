@@ -8,6 +8,7 @@ from typing import Any
 
 import uvloop
 
+from shardkv_deploy.bench.driver import interrupt_on_sigterm
 from shardkv_proto.errors import Error
 
 
@@ -40,11 +41,6 @@ def add_names(
 
     choices = f"all, or some of {', '.join(known)}"
     parser.add_argument(flag, type=names, default=default, metavar="NAME[,...]", help=choices)
-
-
-def interrupt_on_sigterm() -> None:
-    """So that it cleans up as Ctrl-C does."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def run(work: Coroutine[Any, Any, None]) -> None:

@@ -1,6 +1,6 @@
 """Tables and a chart, made from a comparison's JSON alone.
 
-python -m shardkv_deploy.bench.report build/bench/comparison.json
+python -m benchmarks.report build/bench/comparison.json
 """
 
 import argparse
@@ -11,9 +11,9 @@ from statistics import median
 
 import msgspec
 
-from shardkv_deploy.bench import chart
+from benchmarks import chart
+from benchmarks.results import FAILOVER, Pass, Results
 from shardkv_deploy.bench.driver import Measurement
-from shardkv_deploy.bench.results import FAILOVER, Pass, Results
 
 # Reach and aim, as shardkv's figure over etcd's.
 TARGETS = {

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.stores import ours
 from shardkv import aio
 from shardkv_deploy.bench.driver import Latency, cpu_seconds
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
-from shardkv_deploy.bench.stores import ours
 from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_net.link import Sender
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from statistics import median
 
+from benchmarks.debian import run
+from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.stores import ours
 from shardkv_deploy.bench.data import Dataset
 from shardkv_deploy.bench.driver import Driver, Measurement, cpu_seconds, lasting
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
-from shardkv_deploy.bench.stores import ours
 from shardkv_deploy.bench.workloads import WORKLOADS
-from shardkv_deploy.debian import run
 
 TENFOLD_COST_MAX = 1.5
 IDLE_PERCENT_MAX = 3

@@ -17,9 +17,8 @@ from valkey.asyncio import Connection
 from valkey.crc import key_slot
 from valkey.exceptions import ValkeyError
 
-from shardkv_deploy.bench.data import Row
-from shardkv_deploy.bench.stores.base import Contender, Table
-from shardkv_deploy.bench.stores.servers import (
+from benchmarks.stores.contender import Contender
+from benchmarks.stores.servers import (
     Servers,
     decode,
     encode,
@@ -27,6 +26,8 @@ from shardkv_deploy.bench.stores.servers import (
     program,
     temporary_servers,
 )
+from shardkv_deploy.bench.data import Row
+from shardkv_deploy.bench.store import Table
 from shardkv_deploy.processes import HOST
 from shardkv_proto.errors import Error
 

@@ -1,32 +1,21 @@
-"""shardkv, through its public clients."""
+"""A local shardkv cluster, through each of its public clients."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, Unpack
+from contextlib import asynccontextmanager
+from typing import Any
 
 import shardkv
+from benchmarks.stores.contender import Contender
 from shardkv import aio
-from shardkv.values import TableOptions
 from shardkv_deploy.bench.data import Row
-from shardkv_deploy.bench.stores.base import Contender, Store, Table
+from shardkv_deploy.bench.store import Shardkv, Store, Table
 from shardkv_deploy.local import LocalCluster
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import __version__
 
 TIMEOUT_S = 60
 _HAND_BACK_S = 3.0  # Primaries spread out again after a failure.
-
-
-class AsyncTable:
-    def __init__(self, table: aio.Table) -> None:
-        self.table = table
-        self.get, self.get_many = table.get, table.get_many
-        self.put, self.put_many = table.put, table.put_many
-
-    async def scan(self, start: str, end: str) -> Sequence[Row]:
-        return [row async for row in self.table.scan(gte=start, lt=end)]
 
 
 class BlockingTable:
@@ -47,29 +36,6 @@ class BlockingTable:
 
     async def scan(self, start: str, end: str) -> Sequence[Row]:
         return list(self._table.scan(gte=start, lt=end))
-
-
-class Shardkv(Store):
-    """Any cluster. Its tables have default settings, unless `options` says otherwise."""
-
-    def __init__(self, db: aio.Database, **options: Unpack[TableOptions]) -> None:
-        self.db = db
-        self.options = options
-        self.tables: list[str] = []
-
-    async def create_table(self, ordered: bool) -> AsyncTable:
-        key: TableOptions = {"range": "key:str"} if ordered else {"hash": "key:str"}
-        self.tables.append(f"bench_{secrets.token_hex(6)}")  # First, in case of an interruption.
-        try:
-            return AsyncTable(await self.db.create_table(self.tables[-1], **(key | self.options)))
-        except (shardkv.Unavailable, shardkv.InvalidRequest, shardkv.ConditionFailed):
-            self.tables.pop()
-            raise
-
-    async def drop_tables(self) -> None:
-        while self.tables:
-            with suppress(shardkv.NotFound):
-                await self.db.drop_table(self.tables.pop())
 
 
 class LocalShardkv(Shardkv, Contender):

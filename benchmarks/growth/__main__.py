@@ -7,11 +7,11 @@ from statistics import median
 
 import msgspec
 
-from shardkv_deploy.bench import command
-from shardkv_deploy.bench.growth import bulk, controller, costs, indexes, planner, sampling
-from shardkv_deploy.bench.growth.findings import Finding, Findings, Scale
-from shardkv_deploy.bench.report import number, table
-from shardkv_deploy.bench.results import Machine
+from benchmarks import command
+from benchmarks.growth import bulk, controller, costs, indexes, planner, sampling
+from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.report import number, table
+from benchmarks.results import Machine
 from shardkv_deploy.chaos import failover
 
 

@@ -1,0 +1,1 @@
+"""Measures shardkv beside etcd and Valkey, and as a cluster grows. It is not in the wheel."""
