@@ -200,6 +200,14 @@ def test_no_number_is_rounded(text, stored, is_equal):
     assert matches(f"v={text}", rows=[{"v": stored}]) == "0" * is_equal
 
 
+@pytest.mark.parametrize("text", ["status!=", "status != ", "status>", "status>="])
+def test_a_value_that_was_left_out_deletes_nothing(text):
+    assert matches(text) == matches(f"{text}''", deletes=True) == "012"
+    with pytest.raises(InvalidRequest, match="is missing"):
+        matches(text, deletes=True)
+    assert matches("note!=", deletes=True) == "02"
+
+
 @given(st.floats(allow_nan=False))
 def test_a_float_is_found_by_its_prints(number):
     assert matches(f"v={number:.17g}", rows=[{"v": number}]) == "0"

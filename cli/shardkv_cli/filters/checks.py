@@ -6,9 +6,7 @@ from typing import Any, TypeAlias
 
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import compile_where, encode_where
-from shardkv_proto.expressions.paths import Path, quote
-from shardkv_proto.expressions.tree import And, Condition, Exists
-from shardkv_proto.text import did_you_mean
+from shardkv_proto.expressions.tree import And, Condition
 
 Row: TypeAlias = Mapping[str, Any]
 Read: TypeAlias = Callable[..., Iterable[Row]]  # A scan or a query, given `where` and `limit`.
@@ -45,13 +43,11 @@ class Check:
 class Filter:
     conditions: tuple[Condition, ...] = ()  # All must hold.
     checks: tuple[Check, ...] = ()
-    optional: tuple[Path, ...] = ()  # A row can match for lack of one of these, as with `!=`.
+    deletion_checks: tuple[Check, ...] = ()  # Against a slip that would spare no row.
 
     def check(self, read: Read, *, deletes: bool = False) -> None:
-        for check in self.checks:
+        for check in self.checks + (self.deletion_checks if deletes else ()):
             check.run(read)
-        for path in self.optional if deletes else ():
-            _spelling(path, And(self.conditions)).run(read)
 
     @property
     def guarded(self) -> list[Condition]:
@@ -72,14 +68,3 @@ def holds(condition: Condition, row: Row) -> bool:
 
 def _first(read: Read, condition: Condition) -> Row | None:
     return next(iter(read(where=condition, limit=1)), None)
-
-
-def _spelling(path: Path, matches: Condition) -> Check:
-    return Check(
-        matches,
-        Exists(path),
-        lambda row: (
-            f"no row in the range has the field {quote(path)}, so the test of it would spare "
-            f"none: correct it or leave it out{did_you_mean(path, row)}"
-        ),
-    )

@@ -15,6 +15,7 @@ from shardkv_proto.expressions.tree import (
     Or,
     Value,
 )
+from shardkv_proto.text import did_you_mean
 
 KEYWORD = re.compile(
     r"(?<!\S)(and|or|not|in|is|between|exists|contains|starts_with|like|where)(?!\S)", re.I
@@ -50,6 +51,24 @@ def name_checks(path: Path, advice: str = "") -> Iterator[Check]:
             f"found no field {quote(path)}: {advice}; if that name is meant, write field('...')"
         )
         yield Check(ANY_ROW, Exists(path), lambda row: message)
+
+
+def spelling_check(path: Path, matches: Condition) -> Check:
+    """For a field whose lack makes a row match, as with `!=`."""
+    return Check(
+        matches,
+        Exists(path),
+        lambda row: (
+            f"no row in the range has the field {quote(path)}, so the test of it would spare "
+            f"none: correct it or leave it out{did_you_mean(path, row)}"
+        ),
+    )
+
+
+def blank_check(path: Path, matches: Condition) -> Check:
+    """For `name!=` or `name>`, which is what a shell makes of a variable that was never set."""
+    message = f"the value for {quote(path)} is missing: if empty text is meant, write ''"
+    return Check(matches, Compare("=", path, (Value.of("", path),)), lambda row: message)
 
 
 def text_checks(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from shardkv_cli.filters.checks import Check, Filter, holds
 from shardkv_cli.filters.comparisons import NULL, Side, Subject, checks_of, compare, path_of
-from shardkv_cli.filters.mistakes import KEYWORD, name_checks
+from shardkv_cli.filters.mistakes import KEYWORD, blank_check, name_checks, spelling_check
 from shardkv_cli.filters.readings import NUMBER_TYPES, Literal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
@@ -55,10 +55,13 @@ def parse_filter(texts: Iterable[str]) -> Filter:
     """All of them must hold."""
     parts = list(map(_parse, texts))
     conditions = tuple(condition for condition, _ in parts)
-    encode_where(And(conditions))  # Past a limit, refuse before any row is read.
+    matches = And(conditions)
+    encode_where(matches)  # Past a limit, refuse before any row is read.
     checks = {(c.doubt, c.proof): c for _, compiler in parts for c in compiler.checks}
     optional = dict.fromkeys(path for _, compiler in parts for path in compiler.optional)
-    return Filter(conditions, tuple(checks.values()), tuple(optional))
+    deletion_checks = [spelling_check(path, matches) for path in optional]
+    deletion_checks += [blank_check(path, matches) for _, each in parts for path in each.blank]
+    return Filter(conditions, tuple(checks.values()), tuple(deletion_checks))
 
 
 def _parse(text: str) -> tuple[Condition, _Compiler]:
@@ -79,6 +82,8 @@ def _parse(text: str) -> tuple[Condition, _Compiler]:
         )
     path = Path.parse(plain[1].strip())  # All the rest is one value, as in title=War and Peace.
     compiler.checks += name_checks(path, problem)
+    if not plain[4].strip() and plain[3] in (*_NEGATIONS, ">", ">="):
+        compiler.blank.append(path)
     return compiler.comparison(path, plain[3], [Literal(plain[4])]), compiler
 
 
@@ -102,7 +107,8 @@ class _Compiler:
 
     def __init__(self) -> None:
         self.checks: list[Check] = []
-        self.optional: list[Path] = []
+        self.optional: list[Path] = []  # A row can match for lack of one of these.
+        self.blank: list[Path] = []  # These match any text, as no value was given.
 
     def condition(self, node: Any, negated: bool = False, depth: int = 1) -> Condition:
         """`negated` says whether an odd number of `not`s stand over it."""
