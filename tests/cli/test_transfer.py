@@ -153,7 +153,7 @@ def test_expiry_survives(sh, db, tmp_path, format):
         table.put({"id": id, "$expires_at": "mine", "$$expires_at": "too"}, ttl=ttl)
     path = tmp_path / f"rows.{format}"
     sh.run(f"export T {path}")
-    sh.run(f"import {copy.name} {path}")
+    assert "column '$expires_at'" not in sh.run(f"import {copy.name} {path}").stderr
     assert [(row, row.expires_at) for row in copy.scan()] == [
         (row, row.expires_at) for row in table.scan()
     ]
@@ -192,6 +192,14 @@ def test_an_expired_row_neither_comes_back_nor_takes_a_live_one_with_it(kv, db):
         assert "line 1: $expires_at is the row's expiry" in kv.error("import T -", input=line)
 
 
+def test_a_respelled_column_of_expiries_is_still_one(kv, db):
+    kv.run("import T -", input="ID,$Expires At\na, Never \nb,2100-01-01 09:00\n")
+    assert [(row, row.expires_at) for row in db.table(kv.table).scan()] == [
+        ({"id": "a"}, None),
+        ({"id": "b"}, datetime(2100, 1, 1, 9, tzinfo=UTC)),
+    ]
+
+
 def test_counters_take_no_expiry(sh, db):
     views = db.create_table(sh.table, counters="id:str")
     line = '{"id": "a", "n": 1, "$expires_at": "2100-01-01T00:00:00Z"}'
@@ -213,6 +221,15 @@ def test_an_export_filters_and_projects_as_a_scan_does(kv, db, tmp_path):
     header = next(csv.reader(io.StringIO(kv.run(f"export T {options} --format csv").stdout)))
     assert header == ["m", "id", "$expires_at"]
     assert kv.rows(f"export T {options} --no-expiry") == kv.rows(f"scan T {options}")
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_the_advisor_takes_no_expiry_for_a_column(sh, db, tmp_path, format):
+    table = db.create_table(sh.table, range="id:int", ttl="1d")
+    for id in range(10):
+        table.put({"id": id}, ttl=f"{id}h" if id else "never")
+    sh.run(f"export T {tmp_path}/rows.{format}")
+    assert "expires_at" not in sh.run(f"advise {tmp_path}/rows.{format}").output
 
 
 def test_a_refused_export_leaves_no_file(kv, db, tmp_path):

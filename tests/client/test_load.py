@@ -12,8 +12,10 @@ import pyarrow as pa
 import pytest
 
 from shardkv import InvalidRequest, aio
+from shardkv_proto.indexes import ROW_ELEMENTS_MAX
 
 NOON = datetime(2026, 12, 15, 12, tzinfo=UTC)
+MANY = list(range(ROW_ELEMENTS_MAX))  # Too many only for two indexes together.
 
 
 @pytest.fixture
@@ -27,12 +29,15 @@ def stored(table):
 
 def test_a_bad_row_is_named_and_nothing_is_written(db, table):
     db.table(table.name).create_index("by_n", on="n:int", scope="local")  # New to the handle.
+    for each in "ab":
+        table.create_index(f"by_{each}", on=f"{each}[]:int", scope="local")
     good = [{"id": n} for n in range(2500)]
     for bad, reason in [
         ({"id": "x"}, "id"),
         ({"id": -1, "v": object()}, "field 'v'"),
         ({"id": -1, "n": "x"}, "index 'by_n'"),
         ({"id": 7}, r'the key \(7\) is on row 8 too.*on_duplicate="last"'),
+        ({"id": -1, "a": MANY, "b": MANY}, "limit"),
         ([1], "a row is a mapping"),
     ]:
         with pytest.raises(InvalidRequest, match=f"nothing was loaded: row 2,501: .*{reason}"):
@@ -47,6 +52,7 @@ def test_a_bad_row_is_named_and_nothing_is_written(db, table):
     [
         ({"id": 1}, {}, "not one dict"),
         ("rows.csv", {}, "not one str"),
+        (pa.chunked_array([[1]]), {}, "is not a table"),
         ([], {"on_duplicate": "first"}, "on_duplicate"),
         ([], {"ttl": "soon"}, "time to live"),
         (pd.DataFrame([[1, 2]]), {}, "must be strings"),
@@ -83,6 +89,7 @@ def test_a_data_frame_gives_what_its_arrow_table_does(table):
         "naive": (pd.to_datetime(["2026-12-15 12:00:00.000000999", None]), NOON),
         "price": ([Decimal("19.90"), None], Decimal("19.90")),
         "span": (pd.to_timedelta(["90s", None]), 90.0),
+        "spans": ([np.array([90], "m8[s]"), None], [90.0]),
         "struct": ([{"on": date(2026, 12, 15)}, None], {"on": NOON.replace(hour=0)}),
         "text": (["a", None], "a"),
         "time": ([time(9, 30), None], "09:30:00"),
@@ -134,6 +141,18 @@ def test_anything_with_an_arrow_stream_loads_as_polars_does(table):
             {"id": 2, "kind": "a", "list": [], "text": None, "x": None},
         ]
     )
+
+
+def test_an_iterable_may_give_frames_and_numpys_scalars(table):
+    table.create_index("by_n", on="n:int", scope="local")
+    chunks = [
+        pd.DataFrame({"id": [1, 2]}),
+        pa.record_batch({"id": [3]}),
+        {"id": 4, "n": np.int8(1)},
+    ]
+    with pytest.raises(InvalidRequest, match=r"row 5: the key \(1\) is on row 1 too"):
+        table.load(chunks * 2)
+    assert table.load(iter(chunks)) == table.count() == 4
 
 
 def test_a_frame_of_an_export_keeps_its_expiry(table):

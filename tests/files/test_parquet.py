@@ -134,6 +134,13 @@ def test_a_damaged_file_is_refused(read):
             read(damaged, staging={"set_aside": io.StringIO()})
 
 
+def test_rows_are_not_lost_with_a_page_whose_type_is_damaged(read):
+    content = parquet({"use_dictionary": False, "data_page_version": "2.0"}, id=[1, 2])
+    assert content[4:6] == b"\x15\x06"  # The first page's type. 2 would be an index page.
+    with pytest.raises(InvalidRequest, match="footer counts more rows"):
+        read(content[:5] + b"\x02" + content[6:])
+
+
 def test_without_the_extra_the_message_says_what_to_install(read, monkeypatch):
     content = parquet(id=[1])
     monkeypatch.setitem(sys.modules, "pyarrow", None)

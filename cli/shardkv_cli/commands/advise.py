@@ -14,7 +14,7 @@ from typing import Any
 import click
 import msgspec
 
-from shardkv.internal.loading.expiry import own_fields
+from shardkv.internal.loading.expiry import FIELD, own_fields
 from shardkv_cli.advisor import recorded
 from shardkv_cli.advisor.advice import advise as design
 from shardkv_cli.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
@@ -156,7 +156,7 @@ def _likely_types(source: Source, options: ReadOptions, scanned: set[str]) -> di
         if kind == "float" and all(map(str.isdigit, texts)):  # Codes, such as 007, stay text.
             is_count = folded(name) in scanned and all(map(_COUNT.fullmatch, texts))
             kind = "int" if is_count else "str"
-        if kind not in ("str", "bool"):
+        if kind not in ("str", "bool") and name != FIELD:
             likely[name] = kind
     return likely
 

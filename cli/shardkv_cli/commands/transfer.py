@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TextIO, TypeVar, cast
 
@@ -11,7 +12,7 @@ from shardkv import Row, Table
 from shardkv.internal.loading import expiry
 from shardkv.internal.loading.staging import OnDuplicate, Stage, stage_options
 from shardkv_cli.commands.rows import stale_option, ttl_option
-from shardkv_cli.commands.scan import parse_scan
+from shardkv_cli.commands.scan import fields_option, parse_scan, where_option
 from shardkv_cli.completion import table_argument
 from shardkv_cli.fields import indexed_columns
 from shardkv_cli.files.formats import open_reader, require_pyarrow
@@ -115,6 +116,7 @@ def _apart(target: str, path: str) -> str:
 def _summarise(
     session: Session, name: str, reader: Reader, staged: Stage, skip_bad: str | None
 ) -> None:
+    types = {column: kind for column, kind in reader.types.items() if column != expiry.FIELD}
     for remark in reader.notes:
         note(f"note: {remark}")
     for reason in staged.reasons:
@@ -128,9 +130,9 @@ def _summarise(
         note(f"left out {expired} whose expiry has passed; --ttl gives every row a new one")
     if session.json:
         counts = {"rows": staged.count, "skipped": staged.skipped, "replaced": staged.replaced}
-        print_json({**counts, "expired": staged.expired, "types": reader.types})
+        print_json({**counts, "expired": staged.expired, "types": types})
     else:
-        chosen = ", ".join(f"{column}:{kind}" for column, kind in reader.types.items())
+        chosen = ", ".join(f"{column}:{kind}" for column, kind in types.items())
         note(f"imported {counted(staged.count, 'row')} into {name} ({chosen})")
 
 
@@ -142,10 +144,8 @@ def _summarise(
     type=click.Choice(["jsonl", "json", "csv", "tsv", "parquet"]),
     help="[default: by the file's name, or else jsonl]",
 )
-@click.option(
-    "--where", multiple=True, metavar="FILTER", help="Such as 'price<50'. Repeat it for AND."
-)
-@click.option("--fields", metavar="a,b", help="Only these fields.")
+@where_option
+@fields_option
 @click.option("--no-expiry", is_flag=True, help="Leave out $expires_at, the rows' expiry.")
 @click.option("--verbatim", is_flag=True, help="CSV for a program: put no ' before any text.")
 @stale_option
@@ -179,12 +179,14 @@ def export(
         require_pyarrow()
     table = session.db.table(name)
     request = parse_scan(table.schema.columns, (), options, table.scan)
-    first = _first_columns(table, request.get("fields"))
+    scan = table.scan(**request)
+    head = list(islice(scan, 1))
+    first = _first_columns(table, request.get("fields"), head)
     count = 0
 
     def exported(advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         nonlocal count
-        for row in _reporting(table.scan(**request), advance):
+        for row in _reporting(chain(head, scan), advance):
             count += 1
             fields = expiry.escape_names(row)
             if not no_expiry and (row.expiry_ms or table.record.ttl_ms):
@@ -210,11 +212,14 @@ def export(
         note(f"exported {counted(count, 'row')} to {path}")
 
 
-def _first_columns(table: Table, fields: list[str] | None) -> dict[str, list[type]]:
+def _first_columns(
+    table: Table, fields: list[str] | None, head: list[Row]
+) -> dict[str, list[type]]:
     """Those that a file has even if no row does, with the types of the key's."""
     types = {column.name: column.type for column in table.schema.columns}
     # With a dot or a bracket it may be a path, whose column is its outermost field.
-    names = [name for name in fields or types if name in types or not set(name) & set(".[")]
+    known = set(types).union(*head)
+    names = [name for name in fields or types if name in known or not set(name) & set(".[")]
     return {
         expiry.escaped(name): [kind for kind in TYPE_NAMES if TYPE_NAMES[kind] == types.get(name)]
         for name in names

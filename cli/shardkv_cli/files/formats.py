@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 
+from shardkv.internal.loading.expiry import FIELD
 from shardkv_cli.files.delimited import DelimitedReader
 from shardkv_cli.files.objects import JsonLinesReader, JsonStreamReader
 from shardkv_cli.files.readers import Reader, ReadOptions
@@ -39,7 +40,8 @@ def open_reader(source: Source, options: ReadOptions) -> Reader:
     if format in ("csv", "tsv"):
         if options.format == "tsv":
             options = replace(options, delimiter=options.delimiter or "\t")
-        return DelimitedReader(source, options)
+        # The expiry is known, so it has no type chosen for it, and its name may be respelled.
+        return DelimitedReader(source, replace(options, indexed={FIELD: "str", **options.indexed}))
     # Line by line where possible, since a line that is not JSON then spoils no other.
     if first.startswith("[") or (first.startswith("{") and second.startswith('"')):
         return JsonStreamReader(source, options)

@@ -41,7 +41,7 @@ class ParquetReader:
             rows = islice(self._rows(unpacked if is_packed else file), self._options.rows_max)
             try:
                 yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-            except (pa.ArrowException, OSError, ValueError) as error:
+            except (pa.ArrowException, OSError, ValueError, TypeError) as error:
                 problem = f"{self._source.name} is damaged, cut short or not Parquet"
                 raise InvalidRequest(f"{problem}: {' '.join(str(error).split())}") from None
 
@@ -65,9 +65,13 @@ class ParquetReader:
             if name not in rows.names and folded(name) not in map(folded, self._options.keys):
                 raise InvalidRequest(f"{self._source.name} has no column {name!r}")
         as_json = [field.name for field in parquet.schema_arrow if JSON in marks_of(field)]
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         width = max((group.total_byte_size // (group.num_rows + 1) for group in groups), default=0)
         batches = parquet.iter_batches(min(256, _BATCH_BYTES // (width + 1) + 1), use_threads=False)
+        unread = sum(group.num_rows for group in groups)
         for row in rows.read(batches):
+            unread -= 1
             yield row | {name: load_json(row[name]) for name in as_json if row.get(name)}
+        if unread > 0:  # A page whose header is damaged may be passed over.
+            raise ValueError("its footer counts more rows than it has")
         self.notes = [f"column {name!r} has times cut to microseconds" for name in sorted(rows.cut)]

@@ -39,10 +39,9 @@ def open_target(name: str) -> Iterator[IO[str]]:
     in_place = path.exists() and not path.is_file()  # A pipe or a device.
     path = path if in_place else path.resolve()
     draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}.part")
+    opener = gzip.open if name.lower().endswith(".gz") else open
     try:
-        file = (gzip.open if name.lower().endswith(".gz") else open)(
-            draft, "wt", encoding="utf-8", newline=""
-        )
+        file = opener(draft, "wt", encoding="utf-8", newline="")
     except OSError as error:
         raise InvalidRequest(f"cannot write {name}: {error.strerror}") from None
     if in_place:
@@ -118,7 +117,8 @@ class CsvWriter:
                 file.write(f"{line}{self.delimiter * (len(names) - max(width, 1))}\r\n")
 
     def _line(self, cells: Iterable[str]) -> str:
-        return self.delimiter.join(map(_quoted, cells))
+        quoted = ('"' + c.replace('"', '""') + '"' if _NEEDS_QUOTES.search(c) else c for c in cells)
+        return self.delimiter.join(quoted)
 
     def _cell(self, value: Any) -> str:
         if value is None:
@@ -133,7 +133,3 @@ class CsvWriter:
         safe = guard(text)
         self.guarded += safe != text
         return safe
-
-
-def _quoted(cell: str) -> str:
-    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell

@@ -43,7 +43,8 @@ def own_fields(row: dict[str, Any]) -> dict[str, Any]:
 def expiry_in(row: Mapping[str, Any]) -> datetime | str | None:
     """As the `ttl` of a write."""
     value = row.get(FIELD, "")
-    if value is None or value == NEVER:
+    value = value.strip() if isinstance(value, str) else value
+    if value is None or (isinstance(value, str) and value.lower() == NEVER):
         return NEVER
     if isinstance(value, datetime) or value == "":
         return value or None

@@ -14,14 +14,20 @@ _SLICE_CELLS = 1 << 14
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})
 
 
-def frame_rows(frame: Any) -> Iterator[dict[str, Any]] | None:
-    """None for anything that is not a frame. A row may hold an `Unreadable`."""
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(frame, pandas.DataFrame):
-        return _pandas_rows(frame)  # Not through Arrow, which wants one type for a column.
-    if pandas and isinstance(frame, pandas.Series):
-        return None  # Of mappings, like any other iterable.
-    return _arrow_rows(frame) if hasattr(frame, "__arrow_c_stream__") else None
+def is_frame(rows: object) -> bool:
+    if _is_pandas(rows, "Series"):  # Of mappings, like any other iterable.
+        return False
+    return _is_pandas(rows, "DataFrame") or hasattr(rows, "__arrow_c_stream__")
+
+
+def frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    """A row may hold an `Unreadable`."""
+    # Not all through Arrow, which pandas can do without, and which wants one type for a column.
+    return _pandas_rows(frame) if _is_pandas(frame, "DataFrame") else _arrow_rows(frame)
+
+
+def _is_pandas(value: object, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pandas"), kind, ()))
 
 
 def _arrow_rows(frame: Any) -> Iterator[dict[str, Any]]:
@@ -34,7 +40,10 @@ def _arrow_rows(frame: Any) -> Iterator[dict[str, Any]]:
     from shardkv.internal.loading.arrow import ArrowRows
 
     is_reader = isinstance(frame, pa.RecordBatchReader)  # Its errors then stay the caller's own.
-    batches = frame if is_reader else pa.RecordBatchReader.from_stream(frame)
+    try:
+        batches = frame if is_reader else pa.RecordBatchReader.from_stream(frame)
+    except pa.ArrowInvalid as error:
+        raise InvalidRequest(f"the {type(frame).__name__} is not a table: {error}") from None
     count = len(frame) if isinstance(frame, Sized) else None
     return ArrowRows(batches.schema, count).read(batches)
 
@@ -91,6 +100,8 @@ def _storable(value: Any, depth: int) -> Any:
             return value.isoformat()
         case timedelta():
             return value / timedelta(seconds=1)
+        case _ if type(value).__name__ == "timedelta64":  # numpy's, from an array in a cell.
+            return _storable(sys.modules["pandas"].Timedelta(value), depth)
         case list() | tuple():
             return [_storable(item, depth + 1) for item in value]
         case Mapping():

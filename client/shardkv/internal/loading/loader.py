@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from decimal import Decimal
+from itertools import repeat
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from shardkv.internal.loading.frames import frame_rows
+from shardkv.internal.loading.frames import frame_rows, is_frame
 from shardkv.internal.loading.staging import RepeatedKey, Stage
 from shardkv.internal.loading.unreadable import check_readable
 from shardkv_proto.errors import InvalidRequest
@@ -22,7 +23,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
-Loadable: TypeAlias = Iterable[T] | ArrowStream
+Loadable: TypeAlias = Iterable[T | ArrowStream] | ArrowStream
 
 
 class Loader:
@@ -30,16 +31,17 @@ class Loader:
         self, stage: Stage, table: Table, rows: Any, as_fields: Callable[[Any], Any]
     ) -> None:
         """`as_fields` turns one of the caller's rows into a mapping."""
-        framed = frame_rows(rows)
-        is_one = isinstance(rows, str | bytes | Mapping)
-        if framed is None and (is_one or not isinstance(rows, Iterable | AsyncIterable)):
+        if is_frame(rows):
+            rows = [rows]
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(
+            rows, Iterable | AsyncIterable
+        ):
             raise InvalidRequest(
                 "give an iterable of rows, a data frame or an Arrow table, "
                 f"not one {type(rows).__name__}"
             )
         self._stage = stage
-        self._rows = rows if framed is None else framed
-        self._is_frame = framed is not None
+        self._items = rows
         self._as_fields = as_fields
         self._number = 0
         self._ints = {column.name for column in table.schema.columns if column.type == "int"}
@@ -47,27 +49,29 @@ class Loader:
             self._ints |= {column.name for column in index.columns if column.type == "int"}
 
     def stage(self) -> None:
-        if not isinstance(self._rows, Iterable):
+        if not isinstance(self._items, Iterable):
             raise InvalidRequest("an async iterable needs the asyncio client, shardkv.aio")
-        for row in self._rows:
-            self._add(row)
+        for item in self._items:
+            for row, is_framed in _rows_of(item):
+                self._add(row, is_framed)
 
     async def stage_in_turns(self) -> None:
         """On the loop and not in a thread, since the caller's iterable may belong to this one."""
-        rows = self._rows if isinstance(self._rows, AsyncIterable) else _as_async(self._rows)
+        items = self._items if isinstance(self._items, AsyncIterable) else _as_async(self._items)
         turn_ends = time.monotonic() + _TURN_SECONDS
-        async for row in rows:
-            self._add(row)
-            if time.monotonic() > turn_ends:
-                await asyncio.sleep(0)
-                turn_ends = time.monotonic() + _TURN_SECONDS
+        async for item in items:
+            for row, is_framed in _rows_of(item):
+                self._add(row, is_framed)
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN_SECONDS
 
-    def _add(self, row: Any) -> None:
+    def _add(self, row: Any, is_framed: bool) -> None:
         self._number += 1
         place = f"row {self._number:,}"
         try:
             expiry = None
-            if self._is_frame:
+            if is_framed:
                 row, expiry = self._stage.parted(self._with_ints(check_readable(row)))
             self._stage.add(place, self._as_fields(row), expiry)
         except InvalidRequest as error:
@@ -84,6 +88,13 @@ class Loader:
                 case Decimal() if value.is_finite() and value == int(value):
                     row[name] = int(value)
         return row
+
+
+def _rows_of(item: Any) -> Iterable[tuple[Any, bool]]:
+    """An iterable may give whole frames, as a reader of a file in chunks does."""
+    if type(item) is not dict and is_frame(item):
+        return zip(frame_rows(item), repeat(True))
+    return [(item, False)]
 
 
 async def _as_async(rows: Iterable[T]) -> AsyncIterable[T]:

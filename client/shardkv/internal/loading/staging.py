@@ -12,6 +12,7 @@ from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
 from shardkv.internal.scratch import scratch_database
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import Expiry, expiry_of_write
+from shardkv_proto.indexes import check_row
 from shardkv_proto.records import Table
 from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.schema import Schema
@@ -34,7 +35,7 @@ def stage_options(table: Table, ttl: Expiry | None, on_duplicate: OnDuplicate) -
         raise InvalidRequest(f'on_duplicate is "refuse" or "last", not {on_duplicate!r}')
     if table.counters and ttl not in (None, NEVER):
         raise InvalidRequest(f"{table.name!r} is a counter table, whose rows do not expire")
-    checks: list[Check] = [index.values_of for index in table.live_indexes]
+    checks: list[Check] = [partial(check_row, table.live_indexes)] if table.live_indexes else []
     return {
         "checks": [partial(check_counter, table)] if table.counters else checks,
         "ttl": ttl,
@@ -70,6 +71,8 @@ class Stage:
     def add(self, place: str, row: Mapping[str, Any], expiry: datetime | str | None = None) -> None:
         """Raises InvalidRequest for a bad row, and is then as it was. `place` is like "row 7"."""
         position, body = encode_row(self._schema, row)
+        if self._checks:
+            row = decode_fields(body)  # As a node will see it, with no tuple or numpy scalar.
         for check in self._checks:
             check(row)
         is_live = True
