@@ -1,7 +1,6 @@
-"""One address that takes both wires and gRPC calls, told apart by a connection's first byte.
+"""A port: accepting connections, and handing each to the service that it asks for.
 
-gRPC cannot be handed an open connection, so it listens on loopback and its bytes are passed on
-unread. It does its own TLS behind the same gate, so that address lets in nobody whom this does not.
+A connection's first byte tells a wire from gRPC, which only a client port serves.
 """
 
 import asyncio
@@ -10,20 +9,22 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
-import grpc
 from msgspec.msgpack import decode
 
 from shardkv_gateway.accepted import PIECE_BYTES, AcceptedWire, SecuredWire
 from shardkv_gateway.budget import Account, Budget
-from shardkv_gateway.grpc.calls import Calls
-from shardkv_gateway.grpc.tunnel import Tunnel
+from shardkv_gateway.grpc.server import GrpcServer
+from shardkv_gateway.streams import Handler, Stream
 from shardkv_gateway.tokens import Gate
+from shardkv_net.addresses import split_address
 from shardkv_net.credentials import Credentials
-from shardkv_net.sockets import connect, hand_over
-from shardkv_net.transport import new_server, split_address
+from shardkv_net.sockets import hand_over
+from shardkv_net.streams import SILENCE_BEATS_MAX
 from shardkv_net.wire import BEAT_SECONDS, KNOCK, Broken, frame
+from shardkv_proto import protocol
 from shardkv_proto.errors import UNDECODABLE, Error
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Greeting, Hello
@@ -33,7 +34,8 @@ CALLER_SILENCE_BEATS_MAX = 30
 _PATIENCE_SECONDS = CALLER_SILENCE_BEATS_MAX * BEAT_SECONDS
 _ACCEPT_PAUSE_SECONDS = 0.1
 _BACKLOG = 4096
-_INNER_HOST = "127.0.0.1"
+_TLS_HANDSHAKE = b"\x16"  # The first byte of one. That of a hello is 0.
+_NEEDS_TLS = "it needs TLS: set SHARDKV_CA and SHARDKV_TOKEN, or give a member --tls"
 
 # What a connection costs, as measured, with what it may always hold. The others add to the first.
 _SOCKET_OVERHEAD_BYTES = 6 << 10
@@ -42,35 +44,32 @@ _TUNNEL_OVERHEAD_BYTES = 58 << 10
 _TLS_OVERHEAD_BYTES = 40 << 10
 
 # Greets a caller that the gate has let in, and then carries its frames.
-Service: TypeAlias = Callable[[AcceptedWire, Token | None], Awaitable[None]]
+WireHandler: TypeAlias = Callable[[AcceptedWire, Token | None], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
 
 class Port:
-    """Bound at once, where port 0 picks a free one. Add to `grpc` and `services`, then `start`."""
+    """Bound at once, where port 0 picks a free one. Add services, then `start`."""
 
     def __init__(self, address: str, credentials: Credentials, gate: Gate) -> None:
         self.gate = gate
-        self.services: dict[str, Service] = {}
+        self.services: dict[str, WireHandler] = {}
         self._listener = _bind(address)
         self.address = f"{split_address(address)[0]}:{self._listener.getsockname()[1]}"
         self.budget = Budget()
-        self._calls = Calls(gate, self.budget)
-        self.grpc = new_server(self._calls, members=gate.members)
+        self.grpc: GrpcServer | None = None
         self._tls = credentials.serving_members if gate.members else credentials.serving_clients
-        if identity := credentials.identity:
-            authority = credentials.authority if gate.members else None
-            tls = grpc.ssl_server_credentials([(identity, identity)], authority, gate.members)
-            self._inner_port = self.grpc.add_secure_port(f"{_INNER_HOST}:0", tls)
-        else:
-            self._inner_port = self.grpc.add_insecure_port(f"{_INNER_HOST}:0")
         self._quiet_until = 0.0
         self._accepting: asyncio.Task[None] | None = None
         self._connections: set[asyncio.Task[None]] = set()
 
+    def add_stream(self, service: protocol.Service, handler: Handler) -> None:
+        self.services[service] = partial(self._stream, handler)
+
     async def start(self) -> None:
-        await self.grpc.start()
+        if self.grpc:
+            await self.grpc.server.start()
         self._accepting = asyncio.create_task(self._accept())
 
     async def stop(self, grace_seconds: float | None) -> None:
@@ -79,7 +78,8 @@ class Port:
             self._accepting.cancel()
             await asyncio.wait([self._accepting])
         self._listener.close()
-        await asyncio.gather(self.grpc.stop(grace_seconds), self._hang_up(grace_seconds))
+        stopping = [self.grpc.server.stop(grace_seconds)] if self.grpc else []
+        await asyncio.gather(*stopping, self._hang_up(grace_seconds))
 
     async def _hang_up(self, grace_seconds: float | None) -> None:
         if self._connections and grace_seconds:
@@ -115,15 +115,14 @@ class Port:
                 self._charge(account, _SOCKET_OVERHEAD_BYTES)
                 # Or the kernel would hold megabytes for a slow reader, and hide its progress.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    first = await asyncio.get_running_loop().sock_recv(connection, len(KNOCK))
-                if first:
-                    overhead = _WIRE_OVERHEAD_BYTES if first == KNOCK else _TUNNEL_OVERHEAD_BYTES
-                    self._charge(account, overhead + (_TLS_OVERHEAD_BYTES if self._tls else 0))
-                    if first == KNOCK:
-                        await self._converse(connection, account)
-                    else:
-                        await self._pass_on(connection, account, first)
+                tls_bytes = _TLS_OVERHEAD_BYTES if self._tls else 0
+                if await _peek(connection) == KNOCK:
+                    connection.recv(len(KNOCK))
+                    self._charge(account, _WIRE_OVERHEAD_BYTES + tls_bytes)
+                    await self._converse(connection, account)
+                elif self.grpc:
+                    self._charge(account, _TUNNEL_OVERHEAD_BYTES + tls_bytes)
+                    await self._pass_on(self.grpc, connection, account)
         finally:
             account.close()
 
@@ -133,6 +132,10 @@ class Port:
             raise ConnectionRefusedError
 
     async def _converse(self, connection: socket.socket, account: Account) -> None:
+        if (await _peek(connection) == _TLS_HANDSHAKE) != bool(self._tls):
+            # In plain text either way, which is how a caller with TLS learns that we have none.
+            await _turn_away(connection, _NEEDS_TLS if self._tls else "it does not use TLS")
+            return
         wire = SecuredWire(account, self._tls) if self._tls else AcceptedWire(account)
         cancel = account.hang_up
         try:
@@ -150,33 +153,63 @@ class Port:
         try:
             hello = decode(message, type=Hello)
         except UNDECODABLE as error:
-            greeting = Greeting(refusal=f"the hello is malformed: {error}")
+            refused = _refusal(f"the hello is malformed: {error}")
         else:
             if refusal := await self.gate.judge(hello.service, hello.metadata):
-                code, reason = refusal
-                greeting = Greeting("", reason, code == grpc.StatusCode.UNAUTHENTICATED)
+                refused = _refusal(refusal.reason, is_denied=refusal.cause in ("release", "token"))
             elif service := self.services.get(hello.service):
                 await service(wire, self.gate.token_in(hello.metadata))
                 return
             else:
-                greeting = Greeting(refusal="this address has no such service")
-        wire.send(frame(greeting))
+                refused = _refusal("this address has no such service")
+        wire.send(refused)
         wire.close()
         await wire.carry(lambda _: None, 0, CALLER_SILENCE_BEATS_MAX)
 
-    async def _pass_on(self, connection: socket.socket, account: Account, first: bytes) -> None:
+    async def _stream(self, handler: Handler, wire: AcceptedWire, token: Token | None) -> None:
+        task = asyncio.current_task()
+        assert task
+        wire.on_broken = task.cancel
         try:
-            inner = await connect(_INNER_HOST, self._inner_port)
+            with wire.kept_alive(
+                SILENCE_BEATS_MAX if self.gate.members else CALLER_SILENCE_BEATS_MAX
+            ):
+                await Stream(wire, token).run(handler)
+        finally:
+            wire.on_broken = None
+
+    async def _pass_on(self, grpc: GrpcServer, connection: socket.socket, account: Account) -> None:
+        try:
+            await grpc.take(connection, account)
         except OSError as error:
             self._complain(error.strerror)
-            return
-        with inner, hand_over(connection) as outer:
-            source = inner.getsockname()[1]
-            self._calls.tunnels[source] = tunnel = Tunnel(account)
-            try:
-                await tunnel.run(outer, inner, first)
-            finally:
-                del self._calls.tunnels[source]
+
+
+def _refusal(reason: str, *, is_denied: bool = False) -> bytearray:
+    return frame(Greeting("", reason, is_denied, protocol.OURS))
+
+
+async def _turn_away(connection: socket.socket, reason: str) -> None:
+    """The caller hangs up first, or a reset might overtake the reason."""
+    connection.send(_refusal(reason, is_denied=True))
+    connection.shutdown(socket.SHUT_WR)
+    async with asyncio.timeout(_PATIENCE_SECONDS):
+        while await _peek(connection):
+            connection.recv(PIECE_BYTES)
+
+
+async def _peek(connection: socket.socket) -> bytes:
+    """The next byte, which is left to be read. Raises `OSError` if there will be none."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), readable.set)
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            await readable.wait()
+    finally:
+        loop.remove_reader(connection.fileno())
+    if not (byte := connection.recv(1, socket.MSG_PEEK)):
+        raise ConnectionResetError
+    return byte
 
 
 def _bind(address: str) -> socket.socket:

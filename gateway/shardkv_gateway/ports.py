@@ -12,21 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
 from shardkv_gateway.budget import ROUTER_OVERHEAD_BYTES_MAX
 from shardkv_gateway.gateway import Gateway
+from shardkv_gateway.grpc.kv import KvService
+from shardkv_gateway.grpc.server import GrpcServer
 from shardkv_gateway.listener import Port
 from shardkv_gateway.tokens import Gate
+from shardkv_net.addresses import WILDCARD_HOSTS, advertised, split_address
 from shardkv_net.credentials import PLAIN, Credentials
 from shardkv_net.feed import MapFeed
-from shardkv_net.transport import WILDCARD_HOSTS, advertised, split_address
 from shardkv_proto.errors import InvalidRequest
 
-_SERVICES = ("shardkv.v1.Kv", "shardkv.v1.Cluster")
 OPEN_FILES = 65_536
-METADATA_SERVICE = "metadata"  # For health checks: in touch with the metadata store.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +59,9 @@ class Ports:
         _allow_many_connections()
         self._feed = feed
         self._secured = bool(credentials.identity)
-        self._health = health.aio.HealthServicer()
         self.clients = Port(options.listen, credentials, Gate(feed, tokens=self._secured))
+        self._grpc = GrpcServer(credentials, self.clients.gate, self.clients.budget)
+        self.clients.grpc = self._grpc
         self.address = advertised(self.clients.address, options.advertise)
         peer_listen = options.peer_listen or f"{split_address(options.listen)[0]}:0"
         self.peers = Port(peer_listen, credentials, Gate(feed, members=True))
@@ -77,28 +75,23 @@ class Ports:
         if not gateway.node:
             self.clients.budget.overhead_bytes_max = ROUTER_OVERHEAD_BYTES_MAX
         gateway.add_to(self.clients, self.peer_address)
-        gateway.add_to(self.peers)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.clients.grpc)
-        names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self.clients.grpc)
+        gateway.add_to(self.peers, self.peer_address)
+        KvService(gateway.connection).add_to(self._grpc.server)
 
     async def report_health(self) -> NoReturn:
         """Until cancelled, and from then on the answer is NOT_SERVING."""
-        feed, answers = self._feed, health_pb2.HealthCheckResponse
-        reported: dict[str, bool] = {}
+        feed, reported = self._feed, None
         try:
             while True:
                 # A node serves from the map that it has, with or without the routers.
-                serving = bool(feed.map.cluster and (feed.map.tokens or not self._secured))
-                now = dict.fromkeys(("", *_SERVICES), serving)
-                now[METADATA_SERVICE] = serving and feed.live
-                if now == reported:
+                is_ready = bool(feed.map.cluster and (feed.map.tokens or not self._secured))
+                if (now := (is_ready, is_ready and feed.live)) == reported:
                     await feed.changed()
-                for name, well in now.items() - reported.items():
-                    await self._health.set(name, answers.SERVING if well else answers.NOT_SERVING)
-                reported = now
+                else:
+                    await self._grpc.report(*now)
+                    reported = now
         finally:
-            await self._health.enter_graceful_shutdown()
+            await self._grpc.health.enter_graceful_shutdown()
 
 
 def _allow_many_connections() -> None:

@@ -1,29 +1,30 @@
-"""Who gets in. A gate stands before every call and wire on a port, whichever service it is for."""
+"""Who gets in. A gate stands before every connection to a port, whichever service it is for."""
 
 import asyncio
 import hmac
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
-
-import grpc
+from typing import Literal, NamedTuple
 
 from shardkv_net import commands
 from shardkv_net.feed import MapFeed
 from shardkv_proto import access, admin, protocol
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.errors import Denied, InvalidRequest
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
 from shardkv_proto.requests import Flush, Request, Writes
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 # A token that was made a moment ago may be in a map that is still on its way here.
 UNKNOWN_TOKEN_WAIT_S = 0.5
 
 REVOKED = "the token has been revoked"
 
-_Refusal: TypeAlias = tuple[grpc.StatusCode, str]
-_Code = grpc.StatusCode
+
+class Refusal(NamedTuple):
+    """Each API has its own code for a cause. Only a `stale` server may soon say otherwise."""
+
+    cause: Literal["release", "token", "role", "stale"]
+    reason: str
 
 
 class Gate:
@@ -37,16 +38,6 @@ class Gate:
         self._feed = feed
         self._tokens = tokens
 
-    async def caller(self, context: "grpc.aio.ServicerContext[Any, Any]") -> Token | None:
-        """The token of a call that was let in. None on a port that asks for none."""
-        if not self._tokens:
-            return None
-        pairs: Iterable[Any] = context.invocation_metadata() or ()
-        token = self.token_in(dict(pairs))
-        if token is None or token.revoked_at:
-            await context.abort(_Code.UNAUTHENTICATED, REVOKED)
-        return token
-
     def token_in(self, metadata: Mapping[str, object]) -> Token | None:
         return self._find(_digest(metadata)) if self._tokens else None
 
@@ -56,23 +47,24 @@ class Gate:
         now = self._feed.map.tokens.get(token.id)
         return now is None or bool(now.revoked_at)
 
-    async def judge(self, method: str, metadata: Mapping[str, object]) -> _Refusal | None:
-        """Why a call is not let in, if it is not."""
-        if problem := protocol.mismatch(metadata, "member" if self.members else "client"):
-            return _Code.FAILED_PRECONDITION, problem
-        if not self._tokens or method in access.PUBLIC_CALLS:
+    async def judge(self, action: str, metadata: Mapping[str, object]) -> Refusal | None:
+        """Why a caller is not let in, if it is not."""
+        theirs = str(metadata.get(protocol.HEADER, protocol.OURS))
+        if problem := protocol.mismatch(theirs, protocol.OURS):
+            return Refusal("release", problem)
+        if not self._tokens or action in access.PUBLIC_CALLS:
             return None
         if not (digest := _digest(metadata)):
-            return _Code.UNAUTHENTICATED, "this cluster needs a token: set SHARDKV_TOKEN"
+            return Refusal("token", "this cluster needs a token: set SHARDKV_TOKEN")
         token = self._find(digest) or await self._await(digest)
         if token is None and not (self._feed.live and self._feed.map.tokens):
-            return _Code.UNAVAILABLE, "the token is unknown here, and this server's list may be old"
+            return Refusal("stale", "the token is unknown here, and this server's list may be old")
         if token is None:
-            return _Code.UNAUTHENTICATED, "the token is not one of this cluster's"
+            return Refusal("token", "the token is not one of this cluster's")
         if token.revoked_at:
-            return _Code.UNAUTHENTICATED, REVOKED
-        problem = objection(token, method)
-        return (_Code.PERMISSION_DENIED, problem) if problem else None
+            return Refusal("token", REVOKED)
+        problem = objection(token, action)
+        return Refusal("role", problem) if problem else None
 
     def _find(self, digest: str) -> Token | None:
         token = self._feed.map.tokens.get(access.id_of(digest))
@@ -103,10 +95,17 @@ def request_action(request: Request) -> str:
     return request.kind
 
 
-def command_action(command: pb.Command) -> str:
+def authorize(call: commands.Call, token: Token | None) -> commands.Call:
+    """A client's call, in the name of its token, whatever name it claimed. Raises `Denied`."""
+    if token and (problem := objection(token, _command_action(call))):
+        raise Denied(problem)
+    return commands.Call(call.json, call.cluster, token.name if token else "")
+
+
+def _command_action(call: commands.Call) -> str:
     """Decoded just as a router will decode it, so that the two cannot read it differently."""
     try:
-        decoded = commands.decode(command, admin.AnyCommand)
+        decoded = commands.decode(call, admin.AnyCommand)
     except InvalidRequest:
         return ""
     return "GetPolicy" if decoded == admin.SetPolicy(None) else type(decoded).__name__

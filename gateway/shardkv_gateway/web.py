@@ -11,7 +11,6 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
-import grpc
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
@@ -20,9 +19,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 from shardkv_gateway.metrics import render
 from shardkv_gateway.ports import ServingOptions
 from shardkv_gateway.tokens import Gate
+from shardkv_net.addresses import advertised, split_address
 from shardkv_net.credentials import IDENTITY_FILE, MEMBER_NAME
-from shardkv_net.transport import advertised, split_address
 from shardkv_proto.errors import Error
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Token
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ REQUESTS_MAX = 64  # Let in and not yet answered.
 HEAD_WITHIN_S = 10.0  # From a connection's start, or its last answer.
 BODY_WITHIN_S = 10.0
 _STOP_GRACE_S = 0.2
-_ADMITTED_AS = "/shardkv.v1.Cluster/Admin"  # Metrics tell no more than the status does.
+_ADMITTED_AS = Service.COMMAND  # Metrics tell no more than the status does.
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -45,9 +45,9 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_REFUSALS: dict[grpc.StatusCode, type[web.HTTPException]] = {
-    grpc.StatusCode.UNAUTHENTICATED: web.HTTPUnauthorized,
-    grpc.StatusCode.UNAVAILABLE: web.HTTPServiceUnavailable,
+_REFUSALS: dict[str, type[web.HTTPException]] = {
+    "token": web.HTTPUnauthorized,
+    "stale": web.HTTPServiceUnavailable,
 }
 
 
@@ -119,8 +119,8 @@ class WebPort:
         if not metadata["authorization"].isascii():
             raise web.HTTPBadRequest(text="the token is malformed")
         if refusal := await self._gate.judge(_ADMITTED_AS, metadata):
-            kind = _REFUSALS.get(refusal[0], web.HTTPForbidden)
-            raise kind(text=refusal[1], headers={"WWW-Authenticate": "Bearer"})
+            kind = _REFUSALS.get(refusal.cause, web.HTTPForbidden)
+            raise kind(text=refusal.reason, headers={"WWW-Authenticate": "Bearer"})
         if self._admitted >= REQUESTS_MAX:
             raise web.HTTPServiceUnavailable(text=f"{REQUESTS_MAX} requests are under way already")
         self._admitted += 1

@@ -1,87 +1,59 @@
-"""Commands and their answers as JSON, with errors carried by name."""
+"""Calls: a stream that carries one command and its answer. Both are JSON, as over HTTP."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
-import grpc
 import msgspec
 
 from shardkv_net.credentials import Credentials
-from shardkv_net.transport import describe, open_channel, refusal_in
-from shardkv_proto.errors import (
-    UNDECODABLE,
-    Denied,
-    Error,
-    InvalidRequest,
-    OutcomeUnknown,
-    Unavailable,
-    error_named,
-)
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
-
-T = TypeVar("T")
+from shardkv_net.streams import open_stream
+from shardkv_net.wire import Broken
+from shardkv_proto.errors import UNDECODABLE, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.protocol import Service
 
 # Far more than any command holds. One of empty lists would decode to thirty times its size.
 COMMAND_VALUES_MAX = 500_000
 
 
-def decode(command: pb.Command, type: Any) -> Any:
+class Call(msgspec.Struct, frozen=True):
+    json: bytes
+    cluster: str = ""  # The id of the cluster that it is meant for, if the sender knows one.
+    caller: str = ""  # The name of the client's token. The server that it first reaches sets it.
+
+
+async def send(
+    addresses: Iterable[str], credentials: Credentials, service: Service, call: Call, who: str = ""
+) -> bytes:
+    """The answer of the first server that can be reached, for as long as that shows life.
+
+    Raises what the server raised, `Unavailable` if none got the call, and `OutcomeUnknown` if one
+    may have. These name the server as `who`, if it is given.
+    """
+    failures = []
+    for address in dict.fromkeys(addresses):
+        is_sent = False
+        try:
+            async with open_stream(address, credentials, service) as stream:
+                stream.send(call)
+                is_sent = True
+                return await stream.receive(bytes)
+        except Broken as error:
+            if is_sent:
+                raise OutcomeUnknown(f"{who or address} did not answer: {error}") from None
+            failures.append(f"{who} at {address} ({error})" if who else f"{address} ({error})")
+    raise Unavailable(f"cannot reach {', '.join(failures) or 'a router'}")
+
+
+def decode(call: Call, type: Any) -> Any:
     """As one of the union `type`."""
-    text = command.json
-    if sum(map(text.count, b",[{")) > COMMAND_VALUES_MAX:
+    if sum(map(call.json.count, b",[{")) > COMMAND_VALUES_MAX:
         raise InvalidRequest(f"the command is past the limit of {COMMAND_VALUES_MAX:,} values")
     try:
-        return msgspec.json.decode(text, type=type)
+        return msgspec.json.decode(call.json, type=type)
     except UNDECODABLE as error:
         raise InvalidRequest(f"the command is malformed: {error}") from None
 
 
-async def answer(
-    command: pb.Command, type: Any, handler: Callable[[Any], Awaitable[object]]
-) -> pb.Answer:
+async def answer(type: Any, handler: Callable[[Any], Awaitable[object]], call: Call) -> bytes:
     """Decode a command as one of the union `type`, and encode what the handler makes of it."""
-    try:
-        return pb.Answer(json=msgspec.json.encode(await handler(decode(command, type))))
-    except Error as error:
-        return refusal(error)
-
-
-def refusal(error: Error) -> pb.Answer:
-    return pb.Answer(error=type(error).__name__, message=str(error))
-
-
-def read_answer(answer: pb.Answer, type: type[T]) -> T:
-    """Decode an answer, or raise the error that it names."""
-    if answer.error:
-        raise error_named(answer.error, answer.message)
-    return msgspec.json.decode(answer.json, type=type)
-
-
-async def send(
-    addresses: Iterable[str], command: pb.Command, credentials: Credentials
-) -> pb.Answer:
-    """Give an admin command to the first server that can be reached.
-
-    Trouble on the way is an answer too: Unavailable if no server got the command, and
-    OutcomeUnknown if one may have.
-    """
-    tried = list(dict.fromkeys(addresses))
-    for address in tried:
-        async with open_channel(address, credentials) as channel:
-            if await connects(channel):
-                try:
-                    return await ClusterStub(channel).Admin(command, metadata=credentials.metadata)
-                except grpc.aio.AioRpcError as error:
-                    if reason := refusal_in(error):
-                        return refusal(Denied(f"{address}: {reason}"))
-                    return refusal(OutcomeUnknown(f"{address}: {describe(error)}"))
-    return refusal(Unavailable(f"cannot reach {', '.join(tried) or 'a router'}"))
-
-
-async def connects(channel: grpc.aio.Channel) -> bool:
-    """Connecting first tells a call that was never sent from one that is in doubt."""
-    pending = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
-    while (state := channel.get_state(try_to_connect=True)) in pending:
-        await channel.wait_for_state_change(state)
-    return state == grpc.ChannelConnectivity.READY
+    return msgspec.json.encode(await handler(decode(call, type)))

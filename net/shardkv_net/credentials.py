@@ -29,7 +29,7 @@ class Credentials:
     authority: bytes | None = None
     identity: bytes | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
-    # The same in the form of Python's own TLS, for wires: to call, and for a member's two ports.
+    # The same as TLS contexts: to call, and for a member's two ports.
     calling: ssl.SSLContext | None = None
     serving_clients: ssl.SSLContext | None = None
     serving_members: ssl.SSLContext | None = None
@@ -66,9 +66,9 @@ class Credentials:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """To go with every call."""
+        """To go with every hello."""
         bearer = (("authorization", f"Bearer {self.token}"),) if self.token else ()
-        return (*protocol.METADATA, *bearer)
+        return ((protocol.HEADER, protocol.OURS), *bearer)
 
 
 PLAIN = Credentials()

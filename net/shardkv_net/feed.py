@@ -5,23 +5,38 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-import grpc
+from msgspec import Struct
 
 from shardkv_net.clock import SystemClock
 from shardkv_net.credentials import Credentials
-from shardkv_net.transport import describe, diagnose, open_channel
+from shardkv_net.dialing import Incompatible, Untrusted
+from shardkv_net.streams import open_stream
+from shardkv_net.wire import Broken
 from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.errors import Denied, Error
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 log = logging.getLogger(__name__)
 
-FIRST_UPDATE_SECONDS = 5.0
 PAUSE_SECONDS_MIN = 0.02
 PAUSE_SECONDS_MAX = 0.5
 
 Listener = Callable[[Mapping[str, bytes], list[Record]], None]
+
+
+class MapUpdate(Struct, frozen=True):
+    """The first of a stream holds the whole map, and the others its changes."""
+
+    revision: int
+    records: dict[str, bytes]  # See `shardkv_proto.records`. An empty value is a deletion.
+    clock_ms: int  # The cluster's time for request ids, or 0 if it is not known.
+    is_live: bool  # Otherwise it is the last, and the caller should look for a fresher source.
+
+
+class Introduction(Struct, frozen=True):
+    peer_address: str
+    from_router: bool
 
 
 class MapFeed:
@@ -83,9 +98,10 @@ async def follow(
 ) -> NoReturn:
     """Keep a feed current from whichever of `addresses`, or of those in its map, can do so.
 
-    All are client addresses. A member follows only routers, at the peer addresses that they give.
+    All are client addresses. A member follows only routers, at the peer addresses that they give,
+    and raises if it was started with a router whose release it cannot talk to.
     """
-    pause = PAUSE_SECONDS_MIN
+    pause, has_joined = PAUSE_SECONDS_MIN, False
     while True:
         for address in _sources(feed.map, addresses, as_member):
             source = address
@@ -93,18 +109,19 @@ async def follow(
                 if as_member:
                     source = await _peer_address(address, credentials)
                 await _watch(feed, source, credentials)
-            except grpc.aio.AioRpcError as error:
-                refusal = await diagnose(error, source, credentials)
-                if refusal and as_member:
-                    _warn_once(feed, source, refusal)
-                _give_up(feed, source, refusal or describe(error), refused=bool(refusal))
-            except TimeoutError:
-                _give_up(feed, source, "no answer")
+            except (Broken, Error) as error:
+                is_joining = as_member and not has_joined and address in addresses
+                if is_joining and isinstance(error, Incompatible):
+                    raise Error(f"cannot join the router at {address}: {error}") from None
+                is_refused = isinstance(error, Untrusted | Denied)
+                if as_member and is_refused:
+                    _warn_once(feed, source, str(error))
+                _give_up(feed, source, str(error), refused=is_refused)
             except _WrongSource as error:
                 _warn_once(feed, source, str(error))
                 _give_up(feed, source, str(error))
             if feed.live:
-                pause = PAUSE_SECONDS_MIN
+                pause, has_joined = PAUSE_SECONDS_MIN, True
                 feed.set_live(False)
         await asyncio.sleep(pause)
         pause = min(pause * 2, PAUSE_SECONDS_MAX)
@@ -134,16 +151,14 @@ def _give_up(feed: MapFeed, address: str, reason: str, *, refused: bool = False)
     feed.wake()
 
 
-async def introduce(address: str, credentials: Credentials) -> pb.Introduction:
-    """Ask a client address what serves it, and at which peer address."""
-    async with open_channel(address, credentials) as channel:
-        call = ClusterStub(channel).Introduce(pb.IntroduceRequest(), metadata=credentials.metadata)
-        return await call
+async def introduce(address: str, credentials: Credentials) -> Introduction:
+    """Ask a client address what serves it, and at which peer address. Raises `Broken`."""
+    async with open_stream(address, credentials, Service.INTRODUCTION) as stream:
+        return await stream.receive(Introduction)
 
 
 async def _peer_address(address: str, credentials: Credentials) -> str:
-    async with asyncio.timeout(FIRST_UPDATE_SECONDS):
-        introduction = await introduce(address, credentials)
+    introduction = await introduce(address, credentials)
     if not introduction.from_router:
         raise _WrongSource("it is a node, not a router")
     return introduction.peer_address
@@ -151,31 +166,29 @@ async def _peer_address(address: str, credentials: Credentials) -> str:
 
 async def _watch(feed: MapFeed, address: str, credentials: Credentials) -> None:
     """Follow one server for as long as it is of use."""
-    async with open_channel(address, credentials) as channel:
-        call = ClusterStub(channel).WatchMap(pb.WatchMapRequest(), metadata=credentials.metadata)
-        updates = aiter(call)
-        async with asyncio.timeout(FIRST_UPDATE_SECONDS):
-            first = await anext(updates, None)
-        if first is None:
-            raise TimeoutError
-        if not _take_whole(feed, address, first):
-            return
-        # Only a live server sends more than the whole map, and it does so at once.
-        async for update in updates:
-            if update.revision < feed.map.revision:  # Its store has been put back.
-                return
-            feed.set_clock(update.clock_ms)
-            if update.records or update.revision != feed.map.revision:
-                changes = dict(update.records)
-                if CLUSTER_KEY in changes and not _is_ours(feed.map, update):
-                    return
-                feed.publish(update.revision, changes)
+    async with open_stream(address, credentials, Service.MAP) as stream:
+        update = await stream.receive(MapUpdate)
+        is_usable = _take_whole(feed, address, update)
+        while is_usable and update.is_live:
             feed.set_live(True)
+            del update  # It may be large, and the next one long in coming.
+            update = await stream.receive(MapUpdate)
+            is_usable = _take_changes(feed, update)
 
 
-def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
+def _take_changes(feed: MapFeed, update: MapUpdate) -> bool:
+    if update.revision < feed.map.revision:  # Its store has been put back.
+        return False
+    if CLUSTER_KEY in update.records and not _is_ours(feed.map, update):
+        return False
+    feed.set_clock(update.clock_ms)
+    if update.records or update.revision != feed.map.revision:
+        feed.publish(update.revision, update.records)
+    return True
+
+
+def _take_whole(feed: MapFeed, address: str, update: MapUpdate) -> bool:
     """Adopt a server's map, unless it has none yet or is behind ours."""
-    records = dict(update.records)
     usable = _is_ours(feed.map, update)
     feed.source = address
     feed.failures.pop(address, None)
@@ -184,13 +197,13 @@ def _take_whole(feed: MapFeed, address: str, update: pb.MapUpdate) -> bool:
     if not usable or update.revision < feed.map.revision:
         return False
     feed.set_clock(update.clock_ms)
-    changes = feed.map.changes_to(records)
+    changes = feed.map.changes_to(update.records)
     if changes or update.revision != feed.map.revision:
         feed.publish(update.revision, changes)
     return True
 
 
-def _is_ours(map: ClusterMap, update: pb.MapUpdate) -> bool:
+def _is_ours(map: ClusterMap, update: MapUpdate) -> bool:
     """False for a map with no cluster record. Raises for another cluster's, or another past's."""
     record = update.records.get(CLUSTER_KEY)
     theirs = decode_record(CLUSTER_KEY, record) if record else None

@@ -9,15 +9,15 @@ from typing import NoReturn, Protocol, TypeAlias
 from msgspec.msgpack import Decoder
 
 from shardkv_net.credentials import Credentials
-from shardkv_net.dialing import dial
+from shardkv_net.dialing import Rejected, dial
 from shardkv_net.feed import MapFeed
 from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, Record, StorageId
 from shardkv_proto.requests import Reply, Request
 
-SERVICE = "session"
 FIRST_CONNECTION_SECONDS = 0.15
 PAUSE_SECONDS_MIN = 0.02
 PAUSE_SECONDS_MAX = 0.5
@@ -39,7 +39,7 @@ class Link:
     """A session with the first of some addresses whose server is the right one, remade as needed.
 
     What the link cannot deliver, it answers itself: with RETRY if the request never left, and with
-    IN_DOUBT if it may have. While the server turns its token away, DENIED stands for RETRY.
+    IN_DOUBT if it may have. While the server rejects the caller, DENIED stands for RETRY.
     """
 
     def __init__(
@@ -129,16 +129,15 @@ class Link:
     async def _converse(self, address: str) -> str:
         """Carry requests for as long as a server answers. Returns why that ended."""
         try:
-            async with dial(address, self._credentials, SERVICE) as (wire, greeting):
-                self._unsent = Status.DENIED if greeting.is_denied else Status.RETRY
-                if greeting.refusal or not self._accepts(greeting.node):
-                    return greeting.refusal or "another server than the one expected"
+            async with dial(address, self._credentials, Service.SESSION) as (wire, greeting):
+                if not self._accepts(greeting.node):
+                    raise Broken("another server than the one expected")
                 self.usable, self._wire, wire.on_drained = True, wire, self._write
                 self._patience.cancel()
                 self._write()
                 await wire.carry(self._receive, MESSAGE_BYTES_MAX, SERVER_SILENCE_BEATS_MAX)
         except Broken as error:
-            self._unsent = Status.RETRY
+            self._unsent = Status.DENIED if isinstance(error, Rejected) else Status.RETRY
             return str(error)
 
 

@@ -13,10 +13,13 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from threading import Thread
 from typing import Any
+from weakref import WeakSet
 
 RESOLVE_SECONDS = 5.0
 CONNECT_SECONDS = 2.0  # For each address of a name.
 _STEP_SECONDS = 0.1
+
+_sockets: WeakSet[socket.socket] = WeakSet()  # All that this module has made.
 
 
 async def connect(host: str, port: int) -> socket.socket:
@@ -32,9 +35,26 @@ async def connect(host: str, port: int) -> socket.socket:
 def hand_over(connection: socket.socket) -> socket.socket:
     """The same connection, for another to own. Closing the one given then does nothing."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    owned = socket.socket(fileno=connection.detach())
-    owned.setblocking(False)
-    return owned
+    return _track(socket.socket(fileno=connection.detach()))
+
+
+def drop_inherited() -> None:
+    """In a forked child, let go of the parent's connections without a word on any of them.
+
+    Each descriptor is pointed at a socket that was never connected. It stays taken, so whatever
+    the objects that the child inherited later write, shut down or close, they reach nothing.
+    """
+    with socket.socket() as unconnected:
+        for inherited in _sockets:
+            if inherited.fileno() >= 0:
+                os.dup2(unconnected.fileno(), inherited.fileno(), inheritable=False)
+    _sockets.clear()
+
+
+def _track(connection: socket.socket) -> socket.socket:
+    connection.setblocking(False)
+    _sockets.add(connection)
+    return connection
 
 
 @asynccontextmanager
@@ -72,8 +92,7 @@ async def _resolve(host: str, port: int) -> list[Any]:
 
 async def _connect(family: int, address: Any) -> socket.socket:
     loop, settled = asyncio.get_running_loop(), asyncio.Event()
-    with socket.socket(family) as connection:
-        connection.setblocking(False)
+    with _track(socket.socket(family)) as connection:
         if (code := connection.connect_ex(address)) == errno.EINPROGRESS:
             loop.add_writer(connection.fileno(), settled.set)
             try:

@@ -1,20 +1,19 @@
-"""A connection that carries framed messages: clients' sessions, and replication between nodes.
-
-Rows travel here and not in gRPC calls, since a gRPC message costs Python several times as much.
-"""
+"""A connection that carries frames: four bytes of length, and that much MessagePack."""
 
 import asyncio
 import socket
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn, cast
 
 from msgspec.msgpack import Encoder
 
-from shardkv_net.transport import REFUSED, UNRESOLVED
 from shardkv_proto.errors import UNDECODABLE
 
 KNOCK = b"S"  # A caller's first byte, before any TLS. No gRPC connection begins with it.
 FIRST_FRAME_BYTES_MAX = 16 << 10
+REFUSED = "connection refused"
 
 # At each beat, both ends send an empty frame. Silence is counted in beats, which a frozen process
 # does not get, so it never blames its peer for time that it spent not listening.
@@ -41,13 +40,14 @@ class Broken(Exception):
 
 
 class Wire(asyncio.Protocol):
-    """`read` the first frame, then `carry` the rest. Sending on a broken wire does nothing."""
+    """`read` frames one at a time, or `carry` them all. Sending on a broken wire does nothing."""
 
     _transport: asyncio.Transport
 
     def __init__(self) -> None:
         self.is_full = False  # The other end is behind, and what is sent now waits in memory.
         self.on_drained: Callable[[], None] | None = None
+        self.on_broken: Callable[[], object] | None = None
         self._unread: bytes | bytearray = b""
         self._dropping_bytes = 0  # What has yet to arrive of a frame that is not wanted.
         self._lacking_bytes = _LENGTH_BYTES  # Before the next frame can be whole.
@@ -68,7 +68,7 @@ class Wire(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(framed)
 
-    async def read(self) -> bytes:
+    async def read(self, frame_bytes_max: int = FIRST_FRAME_BYTES_MAX) -> bytes:
         first: list[bytes] = []
 
         def receive(message: memoryview) -> None:
@@ -76,7 +76,7 @@ class Wire(asyncio.Protocol):
             self._stirred.set()
             self.pause()
 
-        self._receive = receive
+        self._receive, self._frame_bytes_max = receive, frame_bytes_max
         self.resume()
         while not first:
             await self._stir()
@@ -87,11 +87,21 @@ class Wire(asyncio.Protocol):
     ) -> NoReturn:
         """Hand over each frame until the wire breaks, which one that cannot be decoded does."""
         self._receive, self._frame_bytes_max = receive, frame_bytes_max
-        beating = asyncio.create_task(self._beat(silence_beats_max))
-        try:
+        with self.kept_alive(silence_beats_max):
             self.resume()
             while True:
                 await self._stir()
+
+    def ignore(self) -> None:
+        """Go on reading, only to hear the other end's beats, and its hanging up."""
+        self._receive = lambda _: None
+        self.resume()
+
+    @contextmanager
+    def kept_alive(self, silence_beats_max: int) -> Iterator[None]:
+        beating = asyncio.create_task(self._beat(silence_beats_max))
+        try:
+            yield
         finally:
             beating.cancel()
 
@@ -150,6 +160,9 @@ class Wire(asyncio.Protocol):
         self._trouble = self._trouble or reason
         self._unread, self._receive, self.on_drained = b"", None, None
         self._stirred.set()
+        on_broken, self.on_broken = self.on_broken, None
+        if on_broken:
+            on_broken()
 
     async def _stir(self) -> None:
         if self._trouble:
@@ -221,7 +234,9 @@ def reason_for(error: Exception) -> str:
         case ConnectionRefusedError():
             return REFUSED
         case socket.gaierror() | UnicodeError():
-            return UNRESOLVED
+            return "the host name does not resolve"
+        case ssl.SSLError(reason="TLSV13_ALERT_CERTIFICATE_REQUIRED"):
+            return "it is a peer port, which takes only nodes and routers"
         case TimeoutError():
             return "no answer"
     return str(error) or type(error).__name__

@@ -7,6 +7,8 @@ import hashlib
 import secrets
 from typing import Literal, TypeAlias
 
+from shardkv_proto.protocol import Service
+
 Role: TypeAlias = Literal["read", "write", "admin"]
 
 _RANKS: dict[Role, int] = {"read": 0, "write": 1, "admin": 2}
@@ -14,7 +16,7 @@ _RANKS: dict[Role, int] = {"read": 0, "write": 1, "admin": 2}
 # Calls that need no token. They tell nothing of tables or rows.
 PUBLIC_CALLS = frozenset(
     {
-        "/shardkv.v1.Cluster/Introduce",
+        Service.INTRODUCTION,
         "/grpc.health.v1.Health/Check",
         "/grpc.health.v1.Health/Watch",
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
@@ -23,10 +25,10 @@ PUBLIC_CALLS = frozenset(
 )
 
 NEEDS: dict[str, Role] = {
-    # Calls. What goes through a session or Admin is then judged one by one, as below.
-    "session": "read",
-    "/shardkv.v1.Cluster/WatchMap": "read",
-    "/shardkv.v1.Cluster/Admin": "read",
+    # Services and gRPC calls. Each request of a session, and each command, is then judged as below.
+    Service.SESSION: "read",
+    Service.MAP: "read",
+    Service.COMMAND: "read",
     "/shardkv.v1.Kv/Get": "read",
     "/shardkv.v1.Kv/Scan": "read",
     "/shardkv.v1.Kv/Put": "write",

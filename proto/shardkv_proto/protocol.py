@@ -1,12 +1,12 @@
-"""Which releases can talk to each other.
+"""What a caller can ask for, and which releases can talk to each other.
 
-A caller names its release and the range of protocols that it speaks in each call's metadata. It is
-served if the server speaks one of them, or if it names none, as plain generated stubs do. An
-upgrade can roll only between releases that share one.
+A caller names its release and the range of protocols that it speaks when it connects. It is served
+if the server speaks one of them, or if it names none, as gRPC stubs do. An upgrade can roll only
+between releases that share one.
 """
 
 import re
-from collections.abc import Mapping
+from enum import StrEnum
 
 from shardkv_proto import __version__
 
@@ -14,20 +14,35 @@ OLDEST = 2
 NEWEST = 2
 
 HEADER = "shardkv-protocol"
-METADATA = ((HEADER, f"{OLDEST}-{NEWEST} {__version__}"),)
+OURS = f"{OLDEST}-{NEWEST} {__version__}"
 
 _VALUE = re.compile(r"([0-9]{1,9})-([0-9]{1,9}) ([\w.+!-]{1,40})", re.ASCII)
 
 
-def mismatch(metadata: Mapping[str, object], caller: str) -> str:
-    """Why a caller, "client" or "member", cannot be served. Empty if it can."""
-    if HEADER not in metadata:
-        return ""
-    if not (match := _VALUE.fullmatch(str(metadata[HEADER]))):
+class Service(StrEnum):
+    """A connection is for one of these."""
+
+    # On every port.
+    SESSION = "session"  # Reads and writes.
+    MAP = "map"
+    COMMAND = "command"
+    INTRODUCTION = "introduction"  # A node starts with client addresses, and needs peer addresses.
+    # On a node's peer port.
+    REPLICATION = "replication"
+    NODE = "node"  # A router's question.
+    # On a router's peer port, and refused unless it is the controller.
+    CONTROLLER = "controller"  # A command that another router passes on.
+    HEARTBEATS = "heartbeats"
+    CLOCK = "clock"
+
+
+def mismatch(caller: str, server: str) -> str:
+    """Why two releases cannot talk, as the caller is told it. Empty if they can."""
+    if not ((calls := _VALUE.fullmatch(caller)) and (serves := _VALUE.fullmatch(server))):
         return f"the {HEADER} header is malformed: it is OLDEST-NEWEST RELEASE"
-    theirs, ours = f"this {caller} (shardkv {match[3]})", f"the server (shardkv {__version__})"
-    if int(match[2]) < OLDEST:
-        return f"{theirs} is too old for {ours}: upgrade the {caller}"
-    if int(match[1]) > NEWEST:
-        return f"{theirs} is too new for {ours}: upgrade the server first"
+    this, that = f"this program (shardkv {calls[3]})", f"the server (shardkv {serves[3]})"
+    if int(calls[2]) < int(serves[1]):
+        return f"{this} is too old for {that}: upgrade it"
+    if int(calls[1]) > int(serves[2]):
+        return f"{this} is too new for {that}: upgrade the server first"
     return ""

@@ -27,12 +27,13 @@ class Hello(Struct, frozen=True):
     metadata: dict[str, str]
 
 
-class Greeting(Struct, frozen=True):
+class Greeting(Struct, frozen=True, omit_defaults=True):
     """The server's first message, and its last if it refuses."""
 
     node: StorageId = ""  # A router's is empty.
     refusal: str = ""
-    is_denied: bool = False  # The refusal is of the caller's token.
+    is_denied: bool = False  # The refusal is of the caller's credentials or release.
+    protocol: str = "1-1 0.1.0"  # The server's, with a refusal. The first release named none.
 
 
 class _Body(Struct, frozen=True, array_like=True, tag=str.lower, gc=False):

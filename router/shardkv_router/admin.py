@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardkv_net.commands import answer
+from shardkv_net.commands import Call, answer
 from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import (
     AnyCommand,
@@ -38,7 +38,6 @@ from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, Outcome
 from shardkv_proto.inquiries import Inspect, NodeReport
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
-from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.loop import ControllerLoop
 from shardkv_router.monitoring.heat import heat, sample, saw_batches, traffic
@@ -70,12 +69,12 @@ class Admin:
         self._feed = feed
         self._control = control
 
-    async def from_client(self, command: pb.Command) -> pb.Answer:
-        return await answer(command, AnyCommand, partial(self._handle, command.caller))
+    async def from_client(self, call: Call) -> bytes:
+        return await answer(AnyCommand, partial(self._handle, call.caller), call)
 
-    async def from_router(self, command: pb.Command) -> pb.Answer:
+    async def from_router(self, call: Call) -> bytes:
         """Never passed on again, so stale maps cannot send a command round in a circle."""
-        return await answer(command, ControllerCommand, self._control.execute)
+        return await answer(ControllerCommand, self._control.execute, call)
 
     async def _handle(self, caller: str, command: AnyCommand) -> object:
         if caller and hasattr(command, "who"):  # A token's name beats what the client claims.

@@ -4,33 +4,29 @@ import asyncio
 import logging
 import re
 import signal
-from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import grpc
-import msgspec
 import uvloop
 from msgspec.structs import replace
 
 from shardkv_gateway.gateway import Gateway
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions, is_loopback
+from shardkv_gateway.streams import Stream, answer_call
 from shardkv_gateway.timekeeping import keep_time
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed
 from shardkv_proto import __version__
 from shardkv_proto.clock import Reading, SteadyClock
 from shardkv_proto.control import Heartbeat
-from shardkv_proto.errors import UNDECODABLE, InvalidRequest
+from shardkv_proto.errors import Denied, InvalidRequest, Unavailable
 from shardkv_proto.limits import REPLICAS_MAX
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Router
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.peer_pb2 import Frame
-from shardkv_proto.v1.peer_pb2_grpc import RouterPeerServicer, add_RouterPeerServicer_to_server
 from shardkv_router.admin import Admin
 from shardkv_router.controller import Settings
 from shardkv_router.loop import CLOCK, ControllerLoop
@@ -41,6 +37,7 @@ from shardkv_router.seed import read_seed, record_seed
 log = logging.getLogger(__name__)
 
 _STOP_GRACE_S = 0.5
+_stream_ids = count()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +91,11 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
-        add_RouterPeerServicer_to_server(_PeerService(control, admin), ports.peers.grpc)
-        running.callback(asyncio.create_task(_keep_time(feed, me, credentials)).cancel)
+        ports.peers.add_stream(Service.CONTROLLER, partial(answer_call, admin.from_router))
+        ports.peers.add_stream(Service.HEARTBEATS, partial(_take_heartbeats, control))
+        ports.peers.add_stream(Service.CLOCK, partial(_take_readings, control))
+        timekeeping = asyncio.create_task(_keep_time(feed, me, credentials))
+        running.callback(timekeeping.cancel)
         health = asyncio.create_task(ports.report_health())
 
         await ports.peers.start()
@@ -113,14 +113,18 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
             running.callback(asyncio.create_task(record_seed(seed, feed, admin.submit)).cancel)
         log.info("router at %s, with metadata in %s", me.address, control.metadata)
 
-        # The steward stops before the ports close, or it would take the nodes for dead.
+        # The controller stops before the ports close, or it would take the nodes for dead.
         controlling = asyncio.create_task(control.run())
         signalled = asyncio.create_task(stopping.wait())
-        await asyncio.wait([controlling, signalled], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(
+            [controlling, timekeeping, signalled], return_when=asyncio.FIRST_COMPLETED
+        )
         signalled.cancel()
         controlling.cancel()
         with suppress(asyncio.CancelledError):
             await controlling
+        if timekeeping.done():
+            timekeeping.result()
     log.info("stopped")
 
 
@@ -146,44 +150,30 @@ def open_store(options: RouterOptions) -> MetadataStore:
     )
 
 
-class _PeerService(RouterPeerServicer):
-    def __init__(self, control: ControllerLoop, admin: Admin) -> None:
-        self._control = control
-        self._admin = admin
-        self._streams = count()
+async def _take_readings(control: ControllerLoop, stream: Stream) -> None:
+    while True:
+        reading = await stream.receive(Reading)
+        if not control.term:
+            raise Unavailable("not the controller")
+        stream.send(control.term.core.sync_clock(reading, CLOCK.now()))
+        await stream.drained()
 
-    async def Admin(self, request: pb.Command, context: Any) -> pb.Answer:
-        return await self._admin.from_router(request)
 
-    async def SyncClock(self, request: Frame, context: Any) -> Frame:
-        try:
-            reading = msgspec.msgpack.decode(request.body, type=Reading)
-        except UNDECODABLE as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad reading: {error}")
-        if not (term := self._control.term):
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "not the controller")
-        assert term
-        return Frame(body=msgspec.msgpack.encode(term.core.sync_clock(reading, CLOCK.now())))
-
-    async def Attach(self, frames: AsyncIterator[Frame], context: Any) -> None:  # type: ignore[override]
-        term, stream, node = self._control.term, next(self._streams), None
-        try:
-            async for frame in frames:
-                if term is None or term is not self._control.term:
-                    await context.abort(grpc.StatusCode.UNAVAILABLE, "not the controller")
-                    return
-                try:
-                    beat = msgspec.msgpack.decode(frame.body, type=Heartbeat)
-                except UNDECODABLE as error:
-                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad heartbeat: {error}")
-                if node not in (None, beat.node.id):
-                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "one node to a stream")
-                node = beat.node.id
-                if refusal := term.core.heartbeat(stream, beat):
-                    final, later = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE
-                    await context.abort(final if refusal.final else later, refusal.reason)
-                self._control.wake()
-        finally:
-            if term and node:
-                term.core.closed(node, stream, CLOCK.now())
-                self._control.wake()
+async def _take_heartbeats(control: ControllerLoop, stream: Stream) -> None:
+    """The stream's end says that the node has gone. `Denied` tells it that it may never join."""
+    term, id, node = control.term, next(_stream_ids), None
+    try:
+        while True:
+            beat = await stream.receive(Heartbeat)
+            if term is None or term is not control.term:
+                raise Unavailable("not the controller")
+            if node not in (None, beat.node.id):
+                raise InvalidRequest("one node to a stream")
+            node = beat.node.id
+            if refusal := term.core.heartbeat(id, beat):
+                raise (Denied if refusal.final else Unavailable)(refusal.reason)
+            control.wake()
+    finally:
+        if term and node:
+            term.core.closed(node, id, CLOCK.now())
+            control.wake()

@@ -4,21 +4,20 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import suppress
+from types import NoneType
 from typing import NoReturn
 
-import grpc
-import msgspec
 from msgspec.structs import replace
 
 from shardkv_gateway.timekeeping import keep_time
 from shardkv_net.credentials import Credentials
-from shardkv_net.transport import open_channel
+from shardkv_net.streams import open_stream
+from shardkv_net.wire import Broken
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
-from shardkv_proto.errors import Error
+from shardkv_proto.errors import Denied, Error
 from shardkv_proto.host import boot_id
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, NodeState
-from shardkv_proto.v1.peer_pb2 import Frame
-from shardkv_proto.v1.peer_pb2_grpc import RouterPeerStub
 from shardkv_server.driver import Driver
 
 RECONNECT_S = 0.1
@@ -55,9 +54,7 @@ class Attachment:
         complaint = None
         while True:
             if address := self._controller_address():
-                code, details = await self._attach(address)
-                if code == grpc.StatusCode.PERMISSION_DENIED:
-                    raise Error(details)
+                details = await self._attach(address)
                 if details != complaint:
                     log.info("not attached to the controller at %s: %s", address, details)
                 complaint = details
@@ -86,21 +83,30 @@ class Attachment:
         if self._attached_to != self._controller_address():
             self._driver.has_news.set()
 
-    async def _attach(self, address: str) -> tuple[grpc.StatusCode, str]:
+    async def _attach(self, address: str) -> str:
+        """Send heartbeats for as long as a router takes them. Returns why that ended."""
         news = self._driver.has_news
-        async with open_channel(address, self._credentials) as channel:
-            call = RouterPeerStub(channel).Attach(metadata=self._credentials.metadata)
-            call.add_done_callback(lambda _: news.set())
-            with suppress(grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
-                while not call.done() and address == self._controller_address():
-                    news.clear()
-                    await call.write(Frame(body=msgspec.msgpack.encode(self._heartbeat())))
-                    self._attached_to = address
-                    await _at_most(HEARTBEAT_INTERVAL_S, news.wait())
-            self._attached_to = None
-            if address != self._controller_address():
-                return grpc.StatusCode.CANCELLED, "another router has been elected"
-            return await call.code(), await call.details()
+        try:
+            async with open_stream(address, self._credentials, Service.HEARTBEATS) as stream:
+                # The controller answers through the map. Here it sends nothing but a refusal.
+                ending = asyncio.create_task(stream.receive(NoneType))
+                ending.add_done_callback(lambda _: news.set())
+                try:
+                    while not ending.done() and address == self._controller_address():
+                        news.clear()
+                        stream.send(self._heartbeat())
+                        self._attached_to = address
+                        await _at_most(HEARTBEAT_INTERVAL_S, news.wait())
+                finally:
+                    self._attached_to = None
+                    ended_by = None if ending.cancel() else ending.exception()
+                if ended_by:
+                    raise ended_by
+        except Denied as error:
+            raise Error(str(error)) from None
+        except (Broken, Error) as error:
+            return str(error)
+        return "another router has been elected"
 
     def _heartbeat(self) -> Heartbeat:
         fault = self._driver.fault

@@ -10,14 +10,14 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import NoReturn
 
-import grpc
 import uvloop
 
 from shardkv_gateway.gateway import Gateway
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_gateway.streams import answer_call
 from shardkv_net import commands
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import follow
@@ -26,11 +26,9 @@ from shardkv_proto.control import RETIRED
 from shardkv_proto.errors import Error
 from shardkv_proto.host import host_id
 from shardkv_proto.inquiries import Inquiry
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node
 from shardkv_proto.schema import check_name
-from shardkv_proto.v1.cluster_pb2 import Answer, Command
-from shardkv_proto.v1.peer_pb2_grpc import NodePeerServicer, add_NodePeerServicer_to_server
-from shardkv_server import peers
 from shardkv_server.attachment import Attachment
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement, retirement
@@ -133,8 +131,9 @@ async def _serve(
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)
-    add_NodePeerServicer_to_server(cast(NodePeerServicer, _PeerService(driver)), ports.peers.grpc)
-    ports.peers.services[peers.SERVICE] = driver.peers.serve
+    questions = partial(commands.answer, Inquiry, partial(answer_inquiry, driver))
+    ports.peers.add_stream(Service.NODE, partial(answer_call, questions))
+    ports.peers.services[Service.REPLICATION] = driver.peers.serve
     record = Node(
         id=directory.id,
         name=options.name,
@@ -185,13 +184,3 @@ def _metrics(
 
     port = WebPort(options, ports.clients.gate, ports.address, partial(measure, driver, meter))
     return port.serving("metrics")
-
-
-class _PeerService:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-
-    async def Inquire(
-        self, command: Command, context: "grpc.aio.ServicerContext[Command, Answer]"
-    ) -> Answer:
-        return await commands.answer(command, Inquiry, partial(answer_inquiry, self._driver))

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import NoReturn
 
 from msgspec.msgpack import Decoder
@@ -16,11 +15,11 @@ from shardkv_net.dialing import dial
 from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, StorageId, Token
 from shardkv_proto.requests import Greeting
 from shardkv_server.core.replication.messages import Message
 
-SERVICE = "replication"
 FRAME_BYTES = 4 << 20  # Messages that together are larger go one by one.
 QUEUE_BYTES_MAX = 32 << 20
 ARRIVING_BYTES_MAX = 2 * MESSAGE_BYTES_MAX + FRAME_BYTES  # So that the largest frame has room.
@@ -57,8 +56,7 @@ class Peers:
         if stream is None or stream.address != record.peer_address or stream.task.done():
             if stream:
                 stream.task.cancel()
-            greeted = partial(self._greeted, record)
-            stream = self._streams[node] = _Stream(record.peer_address, self._credentials, greeted)
+            stream = self._streams[node] = _Stream(record, self._credentials, self._report)
         framed = frame((self._id, messages))
         if len(framed) <= FRAME_BYTES:
             stream.send(framed)
@@ -81,28 +79,23 @@ class Peers:
             stream.task.cancel()
         await asyncio.gather(*(s.task for s in self._streams.values()), return_exceptions=True)
 
-    def _greeted(self, node: Node, greeting: Greeting) -> bool:
-        """Whether to send to whoever answered. Why not is logged once."""
-        refusal = greeting.refusal
-        # Storage ids are random, so this also keeps to the nodes of one cluster.
-        if not refusal and greeting.node != node.id:
-            refusal = "another node answers there"
+    def _report(self, node: Node, refusal: str) -> None:
+        """Why a node cannot be reached is logged once."""
         if refusal and refusal != self._refusals.get(node.id):
             log.warning("cannot replicate to %s at %s: %s", node.name, node.peer_address, refusal)
         self._refusals[node.id] = refusal
-        return not refusal
 
 
 class _Stream:
     """Lasts until its connection fails."""
 
     def __init__(
-        self, address: str, credentials: Credentials, greeted: Callable[[Greeting], bool]
+        self, node: Node, credentials: Credentials, report: Callable[[Node, str], None]
     ) -> None:
-        self.address = address
+        self.address = node.peer_address
         self._wire: Wire | None = None
         self._early = bytearray()  # What waits for the connection.
-        self.task = asyncio.create_task(self._run(credentials, greeted))
+        self.task = asyncio.create_task(self._run(node, credentials, report))
 
     def send(self, framed: bytearray) -> None:
         if self._wire is None:
@@ -111,15 +104,20 @@ class _Stream:
         elif self._wire.unsent_bytes < QUEUE_BYTES_MAX:
             self._wire.send(framed)
 
-    async def _run(self, credentials: Credentials, greeted: Callable[[Greeting], bool]) -> None:
+    async def _run(
+        self, node: Node, credentials: Credentials, report: Callable[[Node, str], None]
+    ) -> None:
         try:
-            async with dial(self.address, credentials, SERVICE) as (wire, greeting):
-                if greeted(greeting):
-                    wire.send(self._early)
-                    self._wire, self._early = wire, bytearray()
-                    await wire.carry(lambda _: None, 0, SERVER_SILENCE_BEATS_MAX)
+            async with dial(self.address, credentials, Service.REPLICATION) as (wire, greeting):
+                # Storage ids are random, so this also keeps to the nodes of one cluster.
+                if greeting.node != node.id:
+                    raise Broken("another node answers there")
+                report(node, "")
+                wire.send(self._early)
+                self._wire, self._early = wire, bytearray()
+                await wire.carry(lambda _: None, 0, SERVER_SILENCE_BEATS_MAX)
         except Broken as error:
             if self._wire is None:
-                greeted(Greeting(refusal=str(error)))
+                report(node, str(error))
         await asyncio.sleep(RECONNECT_S)
         self._early = bytearray()

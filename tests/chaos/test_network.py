@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from shardkv_deploy.chaos.network import CLIENTS, Network
-from shardkv_net.transport import split_address
+from shardkv_net.addresses import split_address
 
 CALLER = """
 import socket, sys

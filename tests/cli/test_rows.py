@@ -89,8 +89,8 @@ def test_keys_are_found_under_another_hash_seed(sh):
 def test_get_loads_only_what_it_needs(kv):
     with kv.spawn("get T k", {"PYTHONPROFILEIMPORTTIME": "1"}, stderr=PIPE, text=True) as get:
         modules = {line.rpartition("|")[2].strip() for line in get.stderr}
-    assert "grpc" in modules
-    assert not modules & {"lmdb", "kazoo", "rich", "psutil", "sqlite3", "shardkv_server"}
+    assert "shardkv_net.wire" in modules
+    assert not modules & {"grpc", "lmdb", "kazoo", "rich", "psutil", "sqlite3", "shardkv_server"}
 
 
 @pytest.mark.parametrize("command", ["get T k", "scan T", "export T --format csv"])

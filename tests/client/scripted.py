@@ -127,8 +127,8 @@ class ScriptedCluster:
     async def _serve(self, **options):
         return await self._stack.enter_async_context(serving(Gateway(self.feed, PLAIN, **options)))
 
-    async def _admin(self, command):
-        return await commands.answer(command, admin.AnyCommand, self.on_command)
+    async def _admin(self, call):
+        return await commands.answer(admin.AnyCommand, self.on_command, call)
 
     async def _revision(self, command):
         return admin.Revision(self.feed.map.revision)

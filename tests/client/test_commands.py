@@ -4,7 +4,6 @@ import pytest
 
 from shardkv import OutcomeUnknown, Unavailable
 from shardkv.internal.connection import Connection
-from shardkv_net import commands
 from shardkv_net.feed import MapFeed
 from shardkv_proto import admin
 
@@ -24,7 +23,7 @@ from shardkv_proto import admin
 )
 async def test_only_a_change_is_left_in_doubt(command, error):
     async def lose_the_answer(message):
-        return commands.refusal(OutcomeUnknown("the connection broke"))
+        raise OutcomeUnknown("the connection broke")
 
     with pytest.raises(error):
         await Connection(MapFeed(), None, lose_the_answer, timeout=0.01).admin(command)

@@ -4,7 +4,6 @@ import asyncio
 import socket
 import time
 
-import grpc
 import msgspec
 import pytest
 
@@ -14,11 +13,11 @@ from shardkv_deploy import authority
 from shardkv_gateway.budget import HELD_BYTES_MAX
 from shardkv_gateway.listener import Port
 from shardkv_gateway.tokens import Gate
-from shardkv_net import transport
+from shardkv_net.addresses import advertised, parse_addresses
 from shardkv_net.credentials import PLAIN, Credentials
-from shardkv_net.feed import MapFeed, follow
+from shardkv_net.dialing import Untrusted
+from shardkv_net.feed import MapFeed, follow, introduce
 from shardkv_net.link import Link
-from shardkv_net.transport import advertised, diagnose, parse_addresses
 from shardkv_proto import admin
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried
@@ -84,11 +83,9 @@ async def test_a_tls_server_is_recognised_without_the_loops_threads(tmp_path, mo
     await port.start()
     for threaded in ("getaddrinfo", "run_in_executor", "sock_connect"):
         monkeypatch.setattr(asyncio.get_running_loop(), threaded, None)
-    monkeypatch.setattr(transport, "_PROBE_SECONDS", 60)
-    hung_up = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, None, None, "Socket closed")
     try:
-        named = port.address.replace("127.0.0.1", "localhost")
-        assert "it needs TLS" in await diagnose(hung_up, named, PLAIN)
+        with pytest.raises(Untrusted, match="it needs TLS"):
+            await introduce(port.address.replace("127.0.0.1", "localhost"), PLAIN)
     finally:
         monkeypatch.undo()
         await port.stop(None)

@@ -50,10 +50,13 @@ def test_keys_are_found_whatever_the_hash_seed(run):
     assert run(script, PYTHONHASHSEED="2") == ["True"]
 
 
-def test_the_library_loads_nothing_of_the_servers_or_the_command_line(run):
+def test_the_library_loads_no_grpc_and_nothing_of_the_servers_or_the_command_line(run):
     script = """
-        shardkv.connect().table(table).get("ada")
-        print(sorted({"lmdb", "kazoo", "rich", "click"} & sys.modules.keys()))
+        db = shardkv.connect()
+        db.table(table).put({"id": "bob"})
+        assert db.status().nodes and len(list(db.table(table).scan())) == 2
+        unwanted = {"grpc", "google.protobuf", "shardkv_gateway", "lmdb", "kazoo", "rich", "click"}
+        print(sorted(unwanted & sys.modules.keys()))
     """
     assert run(script) == ["[]"]
 

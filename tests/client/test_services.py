@@ -10,16 +10,17 @@ import msgspec
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from shardkv_deploy.chaos.probes import BareSession
-from shardkv_net.transport import drain_events, split_address
+from shardkv import InvalidRequest
+from shardkv_deploy.chaos.probes import BareSession, read_map
+from shardkv_net.addresses import split_address
+from shardkv_net.commands import Call
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.operations import request_id as new_id
+from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Gets, Request, Scan, Writes
 from shardkv_proto.rows import encode_row
-from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1 import kv_pb2 as kv
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
 
 
@@ -124,9 +125,14 @@ def test_requests_far_past_the_row_limit_are_refused(channel, users):
         with pytest.raises(grpc.RpcError, match=details) as raised:
             put(put_of_list(users, items))
         assert raised.value.code().name == code
-    answer = ClusterStub(channel).Admin(pb.Command(json=b"[" + b"[]," * 2_000_000))
-    assert (answer.error, users.count()) == ("InvalidRequest", 0)
-    assert "past the limit" in answer.message
+    assert users.count() == 0
+
+
+def test_a_command_of_too_many_values_is_refused_before_it_is_decoded(entry):
+    with closing(BareSession(entry, 60, service=Service.COMMAND)) as stream:
+        stream.send(Call(b"[" + b"[]," * 2_000_000))
+        with pytest.raises(InvalidRequest, match="past the limit"):
+            stream.receive(bytes)
 
 
 @pytest.mark.soak
@@ -143,13 +149,12 @@ def test_the_densest_legal_rows_are_put_and_scanned(entry, users, item, value):
 
 def test_undecodable_requests_are_invalid(channel, users):
     named = kv.GetRequest(table=users.name).SerializeToString()
-    for method in ("Kv/Get", "Kv/Put", "Kv/Delete", "Kv/Scan", "Cluster/Admin", "Cluster/WatchMap"):
+    for method in ("Kv/Get", "Kv/Put", "Kv/Delete", "Kv/Scan"):
         path = f"/shardkv.v1.{method}"
         assert status_of(channel.unary_unary(path), b"\xff\xff") == "INVALID_ARGUMENT"
         assert status_of(channel.stream_unary(path), iter(())) == "INVALID_ARGUMENT"
-        if method.startswith("Kv"):
-            for data in (named + field(2, b"\xff"), field(1, b"\xff")):
-                assert status_of(channel.unary_unary(path), data) == "INVALID_ARGUMENT"
+        for data in (named + field(2, b"\xff"), field(1, b"\xff")):
+            assert status_of(channel.unary_unary(path), data) == "INVALID_ARGUMENT"
 
 
 def test_large_calls_on_one_channel_wait_for_room_and_for_no_stalled_call(channel, users):
@@ -182,10 +187,10 @@ async def test_a_large_put_gets_through_a_slow_link(cluster, users):
     links, row = [], {"id": number(1), "v": kv.Value(binary=bytes(1_000_000))}
     async with await asyncio.start_server(link, "127.0.0.1", 0) as server:
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-            reply = await KvStub(channel).Put(kv.PutRequest(table=users.name, fields=row))
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            put = kv.PutRequest(table=users.name, fields=row)
+            reply = await asyncio.to_thread(KvStub(channel).Put, put)
         await asyncio.gather(*links)
-    await drain_events()
     assert users.get(1).version == reply.version
 
 
@@ -194,10 +199,7 @@ def test_malformed_requests_write_nothing_and_harm_no_node(cluster, entry, chann
     # Nothing below is sent twice, so the primary must be serving, and the way to it open.
     KvStub(channel).Get(kv.GetRequest(table=users.name, key=[kv.Value(integer=1)]))
     primary = users.locate(1).primary
-    updates = ClusterStub(channel).WatchMap(pb.WatchMapRequest())
-    records = [msgspec.json.decode(data)["record"] for data in next(updates).records.values()]
-    updates.cancel()
-    node = next(record["id"] for record in records if record.get("name") == primary)
+    node = next(each.id for each in read_map(entry).nodes.values() if each.name == primary)
     pids = [cluster.pid(name) for name in cluster.names()]
 
     def writes(request_id=None, **changes):

@@ -16,15 +16,16 @@ from shardkv_gateway import session as sessions
 from shardkv_gateway.budget import HELD_BYTES_MAX, OVERDRAFT_BYTES_MAX, OVERLOADED
 from shardkv_gateway.session import SESSION_BYTES_MAX, SESSION_READS_MAX, Session
 from shardkv_gateway.tokens import Gate
-from shardkv_net import dialing, sockets, wire
+from shardkv_net import sockets, wire
+from shardkv_net.addresses import split_address
 from shardkv_net.credentials import PLAIN
 from shardkv_net.dialing import dial
 from shardkv_net.feed import MapFeed
-from shardkv_net.link import SERVICE, Link, decode_reply
-from shardkv_net.transport import split_address
+from shardkv_net.link import Link, decode_reply
 from shardkv_net.wire import KNOCK, Broken, Wire, frame
 from shardkv_proto.limits import BATCH_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
+from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Gets, Greeting, Hello, Query, Reply, Request, Scan, Writes
 
 READS = 100
@@ -39,7 +40,7 @@ class Server:
     def __init__(self, stack):
         self.sessions, self.taken = [], []
         self.port = ports.Port("127.0.0.1:0", PLAIN, Gate(MapFeed()))
-        self.port.services[SERVICE] = self._converse
+        self.port.services[Service.SESSION] = self._converse
         self.budget, self._stack = self.port.budget, stack
 
     def handle(self, request, respond):
@@ -65,7 +66,7 @@ class Server:
 
     async def ask(self, body):
         requests = (Request("node", 1, body, number) for number in range(READS))
-        reader, writer = await self.connect(Hello(SERVICE, {}), *requests)
+        reader, writer = await self.connect(Hello(Service.SESSION, {}), *requests)
         assert decode(await read(reader), type=Greeting) == Greeting("node")
         return reader, writer
 
@@ -127,7 +128,7 @@ def no_beats(monkeypatch):
 
 
 async def half_send(server, size_bytes):
-    reader, writer = await server.connect(Hello(SERVICE, {}))
+    reader, writer = await server.connect(Hello(Service.SESSION, {}))
     await read(reader)
     writer.write(size_bytes.to_bytes(4) + bytes(100))
     return writer
@@ -187,7 +188,7 @@ async def test_stalled_callers_make_way_for_one_that_is_refused(server, no_beats
 
 async def test_slow_callers_are_kept_however_short_the_room(server, no_beats):
     request, step = frame(Request("node", 1, Gets([bytes(BATCH_BYTES_MAX)]), 7)), 128 << 10
-    reader, writer = await server.connect(Hello(SERVICE, {}))
+    reader, writer = await server.connect(Hello(Service.SESSION, {}))
     await read(reader)
     (account,), received = server.budget.accounts, b""
 
@@ -214,7 +215,7 @@ async def test_requests_stay_charged_after_their_caller_has_gone(server, no_beat
     open_requests = []
     server.handle = lambda request, respond: open_requests.append(respond)
     request = Request("node", 1, Writes(bytes(1 << 20), []))
-    _, writer = await server.connect(Hello(SERVICE, {}), request, request)
+    _, writer = await server.connect(Hello(Service.SESSION, {}), request, request)
     await until(lambda: len(open_requests) == 2)
     writer.transport.abort()
     await until(lambda: not server.sessions)
@@ -226,15 +227,15 @@ async def test_requests_stay_charged_after_their_caller_has_gone(server, no_beat
 
 
 async def test_a_full_port_refuses_connections_until_some_fall_silent(server, no_beats):
-    silent, _ = await server.connect(Hello(SERVICE, {}))
+    silent, _ = await server.connect(Hello(Service.SESSION, {}))
     await read(silent)
     server.budget.overhead_bytes_max = server.budget.overhead_bytes
     with pytest.raises(Broken):
-        async with dial(server.port.address, PLAIN, SERVICE):
+        async with dial(server.port.address, PLAIN, Service.SESSION):
             pass
     for _ in range(budgets.STALL_BEATS_MAX_WHEN_SHORT + 2):
         server.budget._beat()
-    async with dial(server.port.address, PLAIN, SERVICE) as (_, greeting):
+    async with dial(server.port.address, PLAIN, Service.SESSION) as (_, greeting):
         assert greeting.node == "node"
     assert set(await silent.read()) <= {0}
 
@@ -277,7 +278,10 @@ async def test_a_request_past_the_limit_leaves_the_session_to_others(server):
     [
         ("hi", "the hello is malformed"),
         (Hello("other", {}), "no such service"),
-        (Hello(SERVICE, {"shardkv-protocol": "98-99 9.0"}), "client (shardkv 9.0) is too new"),
+        (
+            Hello(Service.SESSION, {"shardkv-protocol": "98-99 9.0"}),
+            "program (shardkv 9.0) is too new",
+        ),
     ],
 )
 async def test_a_caller_that_is_turned_away_is_told_why(server, hello, refusal):
@@ -294,7 +298,7 @@ async def test_a_stranger_cannot_make_a_server_hold_a_large_frame(server):
 
 async def test_a_silent_caller_is_dropped(server, monkeypatch):
     monkeypatch.setattr(wire, "BEAT_SECONDS", 0.001)
-    reader, _ = await server.connect(Hello(SERVICE, {}))
+    reader, _ = await server.connect(Hello(Service.SESSION, {}))
     await read(reader)
     assert set(await reader.read()) == {0}  # Its beats, and then the end.
 
@@ -328,7 +332,7 @@ async def test_a_name_is_reached_past_a_silent_address_and_a_busy_executor(serve
             loop.set_default_executor(pool)
             pool.submit((done := threading.Event()).wait)
             try:
-                async with dial("db.invalid:1", PLAIN, SERVICE) as (_, greeting):
+                async with dial("db.invalid:1", PLAIN, Service.SESSION) as (_, greeting):
                     assert greeting.node == "node"
             finally:
                 done.set()
@@ -342,8 +346,7 @@ async def test_a_sluggish_loop_gets_the_turns_that_connecting_takes(server, monk
     monkeypatch.setattr(sessions, "CALLER_SILENCE_BEATS_MAX", 10**9)
     monkeypatch.setattr(sockets, "CONNECT_SECONDS", 999)
     monkeypatch.setattr(sockets, "RESOLVE_SECONDS", 999)
-    monkeypatch.setattr(dialing, "GREETING_SECONDS", 999)
-    async with dial(server.port.address, PLAIN, SERVICE) as (_, greeting):
+    async with dial(server.port.address, PLAIN, Service.SESSION, 999) as (_, greeting):
         assert greeting.node == "node"
 
 

@@ -6,27 +6,26 @@ import socket
 from contextlib import closing, suppress
 from random import Random
 
-import grpc
 import msgspec
 import pytest
 
-from shardkv import F
+from shardkv import Error, F, InvalidRequest
 from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_gateway.listener import Port
 from shardkv_gateway.tokens import Gate
+from shardkv_net import commands
+from shardkv_net.addresses import split_address
 from shardkv_net.credentials import PLAIN
 from shardkv_net.feed import MapFeed
-from shardkv_net.transport import split_address
 from shardkv_net.wire import KNOCK, frame
 from shardkv_proto import inquiries
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Kind, Status, Write
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, encode_record, key_of
 from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub
 from shardkv_server import peers
 
 
@@ -73,13 +72,26 @@ def test_bad_frames_end_their_connection(cluster, table):
                 assert not session.greeting.refusal
 
 
-def test_bad_inquiries_are_answered_with_errors(cluster, table):
+async def test_bad_inquiries_are_answered_with_errors(cluster, table):
     node = next(iter(read_map(cluster.address_of("router1")).nodes.values()))
     asked = [inquiries.CheckCopy(-1), inquiries.Sift(1 << 70), inquiries.FindSplit(-1, "load")]
     texts = [b"", b"\xff", b"[" * 10_000, b'{"type":"Future"}', *map(msgspec.json.encode, asked)]
-    with grpc.insecure_channel(node.peer_address, [("grpc.enable_http_proxy", 0)]) as channel:
-        errors = [NodePeerStub(channel).Inquire(pb.Command(json=text)).error for text in texts]
+    errors = []
+    for text in texts:
+        with pytest.raises(Error) as raised:
+            await commands.send([node.peer_address], PLAIN, Service.NODE, commands.Call(text))
+        errors.append(raised.type.__name__)
     assert errors == ["InvalidRequest"] * 4 + ["Unavailable"] * 3
+
+
+@pytest.mark.parametrize("service", ["command", "controller", "heartbeats", "clock"])
+def test_a_bad_message_in_a_stream_is_answered_with_an_error(cluster, service):
+    address = read_map(cluster.address_of("router1")).controller.peer_address
+    for bad in BAD_FRAMES[:-1]:
+        with closing(BareSession(address, 60, service=service)) as stream:
+            stream.socket.sendall(bad)
+            with pytest.raises(InvalidRequest, match="malformed"):
+                stream.receive(bytes)
 
 
 def test_rows_and_filters_past_the_limit_are_refused_before_they_are_decoded(cluster, table):

@@ -11,11 +11,11 @@ import pytest
 
 from shardkv_deploy.chaos.probes import BareSession
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_net.addresses import split_address
 from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv_net.link import SERVICE
-from shardkv_net.transport import split_address
 from shardkv_net.wire import KNOCK, frame
 from shardkv_proto.keys import END
+from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Hello, Request, Scan
 from shardkv_proto.v1 import kv_pb2 as kv
 from tests.waiting import wait_until
@@ -59,13 +59,13 @@ class Crowd:
         self._stack, self._address = stack, address
         self._credentials, self._scan = credentials, scan
 
-    async def idle(self):
+    async def idle(self, service=Service.SESSION):
         reader, writer = await asyncio.open_connection(*split_address(self._address))
         self._stack.callback(lambda: writer.transport.abort())
         writer.write(KNOCK)
         if tls := self._credentials.calling:
             await writer.start_tls(tls, server_hostname=MEMBER_NAME)
-        writer.write(frame(Hello(SERVICE, dict(self._credentials.metadata))))
+        writer.write(frame(Hello(service, dict(self._credentials.metadata))))
         await reader.read(1)
         return writer
 
@@ -83,15 +83,21 @@ class Crowd:
     async def vanisher(self):
         (await self.writer()).close()
 
+    async def follower(self):
+        await self.idle(Service.MAP)
+
+    async def commander(self):
+        (await self.idle(Service.COMMAND)).write((4 * MB).to_bytes(4) + ROW)
+
     async def grpc_idle(self):
-        await self._call("Cluster/WatchMap").read()
+        await self._call("grpc.health.v1.Health/Watch").read()
 
     async def grpc_reader(self):
-        await self._call("Kv/Scan", kv.ScanRequest(table="t")).initial_metadata()
+        await self._call("shardkv.v1.Kv/Scan", kv.ScanRequest(table="t")).initial_metadata()
 
     async def grpc_getter(self):
         get = kv.GetRequest(table="t", key=[kv.Value(integer=1)])
-        await self._call("Kv/Get", get).initial_metadata()
+        await self._call("shardkv.v1.Kv/Get", get).initial_metadata()
 
     async def grpc_writer(self):
         """Its link goes dead in the midst of the request."""
@@ -110,7 +116,9 @@ class Crowd:
         server = await asyncio.start_server(relay, "127.0.0.1", 0)
         self._stack.callback(server.close)
         put = kv.PutRequest(table="t", fields={"v": kv.Value(binary=ROW)})
-        call = self._call("Kv/Put", put, f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        call = self._call(
+            "shardkv.v1.Kv/Put", put, f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        )
         call.add_done_callback(lambda _: stalled.set())
         await stalled.wait()
 
@@ -128,7 +136,7 @@ class Crowd:
             channel = grpc.aio.insecure_channel(address or self._address, options)
         self._stack.push_async_callback(channel.close)
         data = request.SerializeToString() if request else b""
-        start = channel.unary_stream(f"/shardkv.v1.{method}")
+        start = channel.unary_stream(f"/{method}")
         self._stack.callback((call := start(data, metadata=self._credentials.metadata)).cancel)
         return call
 
@@ -155,6 +163,8 @@ def soak(*values):
         soak("node1", "flooder", 100),
         soak("node1", "vanisher", 300),
         soak("node1", "idle", 3_000),
+        soak("router1", "follower", 2_000),
+        soak("router1", "commander", 150),
         soak("node1", "grpc_idle", 1_200),
         soak("node1", "grpc_reader", 150),
         soak("router1", "grpc_getter", 150),

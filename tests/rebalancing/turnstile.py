@@ -9,7 +9,7 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import msgspec
 
-from shardkv_net.transport import split_address
+from shardkv_net.addresses import split_address
 from shardkv_proto.records import Partition
 from tests.waiting import wait_until
 

@@ -4,26 +4,19 @@ import subprocess
 import sys
 from contextlib import closing
 
-import grpc
-import msgspec
 import pytest
 from kazoo.client import KazooClient
 
 import shardkv
+from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.control import Heartbeat
-from shardkv_proto.records import CLUSTER_KEY, decode_record
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
-from shardkv_proto.v1.peer_pb2 import Frame
-from shardkv_proto.v1.peer_pb2_grpc import RouterPeerStub
+from shardkv_proto.protocol import Service
 from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import Snapshot
 from tests.router.rig import node
 from tests.waiting import wait_until
 from tests.zookeeper import ZooKeeper
-
-DIRECT = [("grpc.enable_http_proxy", 0)]
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +37,6 @@ def own(ensemble):
 def status_at(cluster, router):
     with shardkv.connect(cluster.address_of(router), timeout=30) as db:
         return db.status()
-
-
-def cluster_record(cluster, router):
-    with grpc.insecure_channel(cluster.address_of(router), DIRECT) as channel:
-        whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=30))
-    return decode_record(CLUSTER_KEY, whole.records[CLUSTER_KEY])
 
 
 def controller_seen_by(cluster, router):
@@ -87,21 +74,20 @@ def test_every_router_takes_commands_for_the_one_controller(cluster, name):
 
 
 def test_only_the_controller_takes_heartbeats_and_only_from_its_own_cluster(cluster):
-    record = cluster_record(cluster, roles(cluster)[0])
-    stranger = msgspec.msgpack.encode(Heartbeat("another", node("stranger")))
+    record = read_map(cluster.address_of(roles(cluster)[0])).cluster
+    stranger = Heartbeat("another", node("stranger"))
 
-    def refusal(router, body):
-        with (
-            grpc.insecure_channel(router.peer_address, DIRECT) as channel,
-            pytest.raises(grpc.RpcError) as raised,
-        ):
-            list(RouterPeerStub(channel).Attach(iter([Frame(body=body)]), timeout=30))
-        return f"{raised.value.code().name}: {raised.value.details()}"
+    def refusal(router, message):
+        with closing(BareSession(router.peer_address, 30, service=Service.HEARTBEATS)) as stream:
+            stream.send(message)
+            with pytest.raises(shardkv.Error) as raised:
+                stream.receive(None)
+        return f"{raised.type.__name__}: {raised.value}"
 
     other, controller = sorted(record.routers, key=lambda router: router.controller)
-    assert refusal(other, stranger) == "UNAVAILABLE: not the controller"
-    assert refusal(controller, stranger).startswith("UNAVAILABLE: the data of node stranger")
-    assert refusal(controller, b"\xc1").startswith("INVALID_ARGUMENT")
+    assert refusal(other, stranger) == "Unavailable: not the controller"
+    assert refusal(controller, stranger).startswith("Unavailable: the data of node stranger")
+    assert refusal(controller, b"\xc1").startswith("InvalidRequest")
 
 
 @pytest.mark.parametrize("fate", ["stop", "kill", "freeze"])

@@ -2,12 +2,9 @@
 
 import grpc
 
-from shardkv_deploy.chaos.probes import BareSession
+from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_net.credentials import Credentials
 from shardkv_proto import access, admin
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 from tests.cli.running import Shell
 
 DIRECT = [("grpc.enable_http_proxy", 0)]
@@ -20,9 +17,7 @@ def bearer(token):
 def refusal(call, *arguments, **options):
     """The code and the details of a call that must fail."""
     try:
-        reply = call(*arguments, timeout=30, **options)
-        if hasattr(reply, "__next__"):
-            next(reply)
+        call(*arguments, timeout=30, **options)
     except grpc.RpcError as error:
         return error.code(), error.details()
     raise AssertionError("the call was served")
@@ -48,21 +43,13 @@ class Secured:
             SHARDKV_TOKEN=token,
         )
 
-    def channel(self, address, member=None):
-        """As a client in any language would open it. `member` is a folder with an identity."""
-        identity = member and (member / "identity.pem").read_bytes()
-        tls = grpc.ssl_channel_credentials(self.ca.read_bytes(), identity, identity)
+    def channel(self, address):
+        """As a client in any language would open it."""
+        tls = grpc.ssl_channel_credentials(self.ca.read_bytes())
         return grpc.secure_channel(address, tls, DIRECT)
 
-    def session(self, address, token):
-        return BareSession(address, 60, Credentials.of_client(token, self.ca))
-
-    def map_at(self, address, member=None, metadata=()):
-        with self.channel(address, member) as channel:
-            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), metadata=metadata))
-        found = ClusterMap()
-        found.apply(whole.revision, dict(whole.records))
-        return found
+    def session(self, address, token, service="session"):
+        return BareSession(address, 60, Credentials.of_client(token, self.ca), service)
 
     def client_map(self):
-        return self.map_at(self.cluster.address, metadata=bearer(self.tokens["admin"]))
+        return read_map(self.cluster.address, Credentials.of_client(self.tokens["admin"], self.ca))

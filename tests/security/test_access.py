@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import get_args
 
-import grpc
 import psutil
 import pytest
 from grpc import StatusCode
@@ -19,20 +18,19 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import shardkv
 from shardkv import Denied, InvalidRequest
 from shardkv_deploy import authority
-from shardkv_deploy.chaos.probes import BareSession
+from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
-from shardkv_net.feed import MapFeed
+from shardkv_net.feed import MapFeed, MapUpdate
 from shardkv_proto import access, admin, protocol
 from shardkv_proto.operations import Kind, Status, Write
+from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes
 from shardkv_proto.schema import Schema
-from shardkv_proto.v1 import cluster_pb2 as pb
 from shardkv_proto.v1 import kv_pb2 as kv
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
-from shardkv_proto.v1.peer_pb2_grpc import NodePeerStub, RouterPeerStub
-from tests.security.secured import DIRECT, bearer, refusal
+from tests.security.secured import bearer, refusal
 from tests.waiting import wait_until
 
 ENTRIES = ("router1", "node2")
@@ -89,20 +87,21 @@ def test_what_is_not_listed_needs_admin(secured):
     kinds = {body.__struct_config__.tag for body in get_args(Body)}
     calls = {
         f"/{service.full_name}/{method.name}"
-        for module in (pb, kv)
-        for service in module.DESCRIPTOR.services_by_name.values()
+        for service in kv.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     }
-    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", "session"}
+    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", *Service}
 
     load = Writes(bytes(16), [Write(0, b"p", Kind.LOAD, b"")])
     with closing(secured.session(secured.cluster.address, secured.tokens["write"])) as session:
         for body in (load, Audit(0), Flush(0, [], [(b"e", b"p")])):
             assert session.ask(Request("", 0, body)).status == Status.DENIED
-    with secured.channel(secured.cluster.address) as channel:
-        stub, writer = ClusterStub(channel), bearer(secured.tokens["write"])
-        for text in (b'{"type":"Future"}', b'{"type":"DropTable","table":1,"type":"GetStatus"}'):
-            assert stub.Admin(pb.Command(json=text), metadata=writer).error == "Denied"
+    address, writer = secured.cluster.address, secured.tokens["write"]
+    for text in (b'{"type":"Future"}', b'{"type":"DropTable","table":1,"type":"GetStatus"}'):
+        with closing(secured.session(address, writer, Service.COMMAND)) as stream:
+            stream.send(Call(text))
+            with pytest.raises(Denied, match="admin role"):
+                stream.receive(bytes)
 
 
 def test_each_refusal_is_one_clear_line(secured, tmp_path):
@@ -120,7 +119,7 @@ def test_each_refusal_is_one_clear_line(secured, tmp_path):
         assert "skv_" not in line
     assert "write role" in secured.shell(token).error("put t 1 x=y", exits=7)
 
-    # In a process of its own, where gRPC could add lines to stderr.
+    # In a process of its own, where a library could add lines to stderr.
     misled = secured.shell(token, ca=tmp_path / "ca.pem")
     with misled.spawn(command, stderr=subprocess.PIPE, text=True) as process:
         (line,) = process.stderr
@@ -174,19 +173,20 @@ def test_revoking_ends_open_streams_and_is_for_good(secured, token_name):
     address = secured.cluster.address_of("node1")
     with (
         connect(secured, token, timeout=200) as db,
-        secured.channel(address) as channel,
+        closing(secured.session(address, token, Service.MAP)) as updates,
+        closing(secured.session(address, token, Service.COMMAND)) as command,
         closing(secured.session(address, token)) as session,
     ):
         table = db.table("t")
         table.get_many(KEYS)
-        updates = ClusterStub(channel).WatchMap(
-            pb.WatchMapRequest(), metadata=bearer(token), timeout=60
-        )
-        next(updates)
         assert session.greeting.node
         shell.run(f"token revoke {token_name}")
-        with pytest.raises(grpc.RpcError, match="revoked"):
-            list(updates)
+        with pytest.raises(Denied, match="revoked"):
+            while True:
+                updates.receive(MapUpdate)
+        command.send(Call(b'{"type":"GetRevision"}'))
+        with pytest.raises(Denied, match="revoked"):
+            command.receive(bytes)
         with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe"):
             session.ask(Request(session.greeting.node, 0, Gets([b"p"])))
 
@@ -236,28 +236,12 @@ def test_a_plan_is_approved_in_the_name_of_the_token(secured, name):
         wait_until(lambda: db.admin(admin.GetPlan(plan.id)).state == "done")
 
 
-def test_only_members_reach_peer_services_and_hashes(secured, tmp_path):
-    known, token = secured.client_map(), bearer(secured.tokens["admin"])
+def test_only_members_get_the_hashes_of_tokens(secured):
+    known = secured.client_map()
     assert not known.tokens
-    node, router = next(iter(known.nodes.values())), known.controller
-    question = pb.Command(json=b'{"type":"GetRevision"}')
-    authority.create(tmp_path, ["stranger"])
-
-    for record, call in [
-        (node, lambda channel: NodePeerStub(channel).Inquire),
-        (router, lambda channel: RouterPeerStub(channel).Admin),
-    ]:
-        with secured.channel(record.address) as channel:
-            assert refusal(call(channel), question, metadata=token)[0] == StatusCode.UNIMPLEMENTED
-        for channel in (
-            secured.channel(record.peer_address),
-            secured.channel(record.peer_address, tmp_path / "members/stranger"),
-        ):
-            with channel:
-                assert refusal(call(channel), question, metadata=token)[0] == StatusCode.UNAVAILABLE
-        with grpc.insecure_channel(record.peer_address, DIRECT) as channel:
-            assert refusal(call(channel), question)[0] == StatusCode.UNAVAILABLE
-        assert secured.map_at(record.peer_address, secured.cluster.secrets / "members/node1").tokens
+    member = Credentials.of_member(secured.cluster.secrets / "members/node1")
+    for record in (next(iter(known.nodes.values())), known.controller):
+        assert read_map(record.peer_address, member).tokens
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -268,25 +252,34 @@ def test_a_session_wants_tls_and_a_token(secured, entry):
             assert (reason in session.greeting.refusal, session.greeting.is_denied) == (True, True)
             with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe"):
                 session.ask(Request("", 0, Gets([b"p"])))
-    with pytest.raises(ConnectionError):
-        BareSession(address, 60)
+    with closing(BareSession(address, 60)) as session:
+        assert "it needs TLS" in session.greeting.refusal
+        with pytest.raises(OSError, match=r"hung up|reset|pipe"):
+            session.ask(Request("", 0, Gets([b"p"])))
 
 
-@pytest.mark.parametrize("service", ["session", "replication"])
+@pytest.mark.parametrize("service", Service)
 def test_only_members_open_wires_to_a_peer_port(secured, tmp_path, service):
-    node, member = next(iter(secured.client_map().nodes.values())), secured.cluster.secrets
+    known, for_all = secured.client_map(), ("session", "map", "command", "introduction")
+    of_node = service in (*for_all, "replication", "node")
+    server = next(iter(known.nodes.values())) if of_node else known.controller
     client = Credentials.of_client(secured.tokens["admin"], secured.ca)
     authority.create(tmp_path, ["stranger"])
     stranger = Credentials.of_member(tmp_path / "members/stranger")
     stranger.calling.load_verify_locations(secured.ca)
-    for credentials in (Credentials(), client, stranger):
+    ours = Credentials.of_member(secured.cluster.secrets / "members/node1")
+
+    def refusal_at(address, credentials):
+        with closing(BareSession(address, 60, credentials, service)) as session:
+            return session.greeting.refusal
+
+    for credentials in (client, stranger):
         with pytest.raises(OSError, match=r"hung up|reset|EOF|pipe|alert"):
-            BareSession(node.peer_address, 60, credentials, service)
-    ours = Credentials.of_member(member / "members/node1")
-    with closing(BareSession(node.peer_address, 60, ours, service)) as session:
-        assert session.greeting.node == node.id
-    with closing(BareSession(node.address, 60, client, "replication")) as session:
-        assert "no such service" in session.greeting.refusal
+            refusal_at(server.peer_address, credentials)
+    assert "it needs TLS" in refusal_at(server.peer_address, Credentials())
+    assert not refusal_at(server.peer_address, ours)
+    expected = "" if service in for_all else "this address has no such service"
+    assert refusal_at(server.address, client) == expected
 
 
 def test_a_node_of_another_cluster_is_told_why_it_cannot_join(secured, tmp_path):
@@ -317,22 +310,18 @@ def test_health_and_reflection_need_no_token(secured, entry):
 
 
 def test_releases_that_cannot_talk_are_told_so_by_name(secured, monkeypatch):
-    def claiming(value):
-        return ((protocol.HEADER, value),)
-
     shell = secured.shell(secured.tokens["read"])
-    monkeypatch.setattr(protocol, "METADATA", claiming("0-0 0.0.1"))
-    assert "client (shardkv 0.0.1) is too old" in shell.error("status", exits=7)
-    monkeypatch.setattr(protocol, "METADATA", claiming("98-99 9.0"))
-    assert "client (shardkv 9.0) is too new" in shell.error("status", exits=7)
-    monkeypatch.setattr(protocol, "METADATA", claiming(f"{protocol.NEWEST}-99 9.0"))
+    monkeypatch.setattr(protocol, "OURS", "0-0 0.0.1")
+    assert "program (shardkv 0.0.1) is too old" in shell.error("status", exits=7)
+    monkeypatch.setattr(protocol, "OURS", f"{protocol.NEWEST}-99 9.0")
     assert shell.json("status")["nodes"]
+    peer_address = secured.client_map().controller.peer_address
+    monkeypatch.setattr(protocol, "OURS", "98-99 9.0")
+    assert "program (shardkv 9.0) is too new" in shell.error("status", exits=7)
 
-    member = secured.cluster.secrets / "members/node1"
-    with secured.channel(secured.client_map().controller.peer_address, member) as channel:
-        attach = RouterPeerStub(channel).Attach
-        _, details = refusal(attach, iter([]), metadata=claiming("98-99 9.0"))
-        assert "member (shardkv 9.0) is too new" in details
+    member = Credentials.of_member(secured.cluster.secrets / "members/node1")
+    with closing(BareSession(peer_address, 60, member, Service.HEARTBEATS)) as stream:
+        assert "program (shardkv 9.0) is too new" in stream.greeting.refusal
 
 
 def test_a_client_needs_only_stubs_generated_from_the_proto_files(secured, tmp_path):

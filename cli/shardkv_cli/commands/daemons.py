@@ -1,5 +1,6 @@
 """`router` and `node`: one process each, in the foreground."""
 
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,7 @@ def router(log_level: str, **options: Any) -> None:
     """
     if (options["zookeeper"] is None) == (options["data"] is None):
         raise click.UsageError("Give either --zookeeper or --data.")
+    _configure_grpc()
     from shardkv_router.daemon import RouterOptions, run
 
     settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
@@ -146,7 +148,8 @@ def node(log_level: str, routers: str, **options: Any) -> None:
       shardkv node --name n1 --data /var/lib/shardkv --zone a --tls /etc/shardkv/member \\
           --listen 10.0.0.5:7410 --routers 10.0.0.1:7400,10.0.0.2:7400
     """
-    from shardkv_net.transport import parse_addresses
+    _configure_grpc()
+    from shardkv_net.addresses import parse_addresses
     from shardkv_server.daemon import NodeOptions, run
     from shardkv_server.disk.retirement import Retired
 
@@ -155,3 +158,11 @@ def node(log_level: str, routers: str, **options: Any) -> None:
             run(NodeOptions(routers=parse_addresses(routers), **options))
     except Retired as farewell:  # With status 0, or a supervisor would start it again for ever.
         note(str(farewell))
+
+
+def _configure_grpc() -> None:
+    """It takes these settings only from the environment, and only before it is imported."""
+    # Otherwise it writes a plain line into the JSON log whenever a caller's handshake fails.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A daemon forks only to run another program, and these handlers can abort it in between.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -49,7 +49,7 @@ def metadata(nodes: str, without: tuple[str, ...], yes: bool, **flags: Any) -> N
     """
     if (flags["zookeeper"] is None) == (flags["data"] is None):
         raise click.UsageError("Give either --zookeeper or --data.")
-    from shardkv_net.transport import parse_addresses
+    from shardkv_net.addresses import parse_addresses
     from shardkv_router.daemon import RouterOptions, check_zookeeper, open_store
     from shardkv_router.recovery.metadata import recover as rebuild
 

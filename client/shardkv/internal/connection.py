@@ -19,14 +19,16 @@ from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.retry import pause_seconds
 from shardkv.values import Route
 from shardkv_net import commands
+from shardkv_net.addresses import parse_addresses
+from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed, follow
 from shardkv_net.link import Link, NodeLinks, Sender
-from shardkv_net.transport import REFUSED, drain_events, parse_addresses
+from shardkv_net.wire import REFUSED
 from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.v1 import cluster_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 CATCH_UP_SECONDS_MAX = 2.0
@@ -73,7 +75,7 @@ class Connection:
         self,
         feed: MapFeed,
         sender_for: Callable[[StorageId], Sender],
-        send_command: Callable[[pb.Command], Awaitable[pb.Answer]],
+        send_command: Callable[[Call], Awaitable[bytes]],
         timeout: float,
     ) -> None:
         self.feed = feed
@@ -162,9 +164,8 @@ class Connection:
 
     async def _ask(self, command: Command[T]) -> T:
         ours = self.feed.map.cluster.id if self.feed.map.cluster else ""
-        message = pb.Command(json=msgspec.json.encode(command), cluster=ours)
-        answer = await self._send_command(message)
-        return commands.read_answer(answer, command.answer_type())
+        answer = await self._send_command(Call(msgspec.json.encode(command), ours))
+        return msgspec.json.decode(answer, type=command.answer_type())
 
     async def _find_server(self, deadline: float) -> None:
         self._check()
@@ -208,7 +209,6 @@ class RemoteConnection(Connection):
             self._relay.close(str(error))
         await self._nodes.close()
         await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
-        await drain_events()
         forks.closed(self)
 
     def _follow(self) -> asyncio.Task[None]:
@@ -250,11 +250,11 @@ class RemoteConnection(Connection):
             if address in self.feed.refusers and not self.feed.source:
                 raise Denied(f"{address}: {self.feed.failures[address]}")
 
-    async def _send_to_source(self, command: pb.Command) -> pb.Answer:
+    async def _send_to_source(self, call: Call) -> bytes:
         # The source of the map is the one server known to be of this cluster.
         self._check_welcome()
         sources = [self.feed.source] if self.feed.source else []
-        return await commands.send(sources, command, self._settings.credentials)
+        return await commands.send(sources, self._settings.credentials, Service.COMMAND, call)
 
     def _sender_for(self, node: StorageId) -> Sender:
         route = self._settings.route

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 import psutil
 import uvloop
 
-from shardkv_net.transport import split_address
+from shardkv_net.addresses import split_address
 
 T = TypeVar("T")
 

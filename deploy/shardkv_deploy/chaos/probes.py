@@ -3,54 +3,55 @@
 import socket
 import time
 import weakref
+from contextlib import closing
 from itertools import count
+from typing import TypeVar
 
-import grpc
+from msgspec import Raw
 from msgspec.msgpack import decode
 
 from shardkv import Table
 from shardkv_deploy.chaos.row_model import Found, Missing
+from shardkv_net.addresses import split_address
 from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
-from shardkv_net.link import SERVICE, decode_reply
-from shardkv_net.transport import split_address
+from shardkv_net.feed import MapUpdate
+from shardkv_net.link import decode_reply
 from shardkv_net.wire import KNOCK, frame
 from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.errors import Unavailable
+from shardkv_proto.errors import Unavailable, error_named
 from shardkv_proto.operations import Status
+from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node
 from shardkv_proto.requests import Body, Gets, Greeting, Hello, Reply, Request
 from shardkv_proto.rows import fields_of, version_of
-from shardkv_proto.v1 import cluster_pb2 as pb
-from shardkv_proto.v1.cluster_pb2_grpc import ClusterStub
 
 TIMEOUT_SECONDS = 1.0
 MAP_SECONDS = 30.0
 
-_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-]
+T = TypeVar("T")
 
 
-def read_map(address: str) -> ClusterMap:
+def read_map(address: str, credentials: Credentials = PLAIN) -> ClusterMap:
     """The map as this process has it. During a cut, a new connection waits to be traced."""
-    with grpc.insecure_channel(address, _OPTIONS) as channel:
-        try:
-            whole = next(ClusterStub(channel).WatchMap(pb.WatchMapRequest(), timeout=MAP_SECONDS))
-        except (grpc.RpcError, StopIteration):
-            raise Unavailable(f"{address} sent no map") from None
+    try:
+        with closing(BareSession(address, MAP_SECONDS, credentials, Service.MAP)) as stream:
+            whole = stream.receive(MapUpdate)
+    except OSError:
+        raise Unavailable(f"{address} sent no map") from None
     map = ClusterMap()
     map.apply(whole.revision, whole.records)
     return map
 
 
 class BareSession:
-    """A blocking session that sends what it is told to. Raises `OSError`."""
+    """A blocking session, or stream, that sends what it is told to. Raises `OSError`."""
 
     def __init__(
-        self, address: str, seconds: float, credentials: Credentials = PLAIN, service: str = SERVICE
+        self,
+        address: str,
+        seconds: float,
+        credentials: Credentials = PLAIN,
+        service: str = Service.SESSION,
     ) -> None:
         self.socket = socket.create_connection(split_address(address), seconds)
         self._unread = b""
@@ -65,17 +66,34 @@ class BareSession:
             raise
 
     def ask(self, request: Request) -> Reply:
-        self.socket.sendall(frame(request))
-        deadline = time.monotonic() + (self.socket.timeout or 0)
-        while time.monotonic() < deadline:  # The server's beats alone would never time out.
-            if message := self._frame():
-                id, reply = decode_reply(message)
-                if id == request.id:
-                    return reply
-        raise TimeoutError
+        self.send(request)
+        deadline = self._deadline()
+        while True:
+            id, reply = decode_reply(self._message(deadline))
+            if id == request.id:
+                return reply
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(frame(message))
+
+    def receive(self, type: type[T]) -> T:
+        """A stream's next message. Raises the server's error too."""
+        error_name, message = decode(self._message(self._deadline()), type=tuple[str, Raw])
+        if error_name:
+            raise error_named(error_name, decode(message))
+        return decode(message, type=type)
 
     def close(self) -> None:
         self.socket.close()
+
+    def _deadline(self) -> float:
+        return time.monotonic() + (self.socket.timeout or 0)
+
+    def _message(self, deadline: float) -> bytes:
+        while time.monotonic() < deadline:  # The server's beats alone would never time out.
+            if message := self._frame():
+                return message
+        raise TimeoutError
 
     def _frame(self) -> bytes:
         """A timeout may come in the midst of one, so what has arrived is kept."""

@@ -23,6 +23,7 @@ from shardkv_gateway.budget import (
 )
 from shardkv_gateway.grpc.tunnel import COPIES, Context, Tunnel
 from shardkv_gateway.tokens import Gate
+from shardkv_proto import protocol
 from shardkv_proto.limits import BATCH_BYTES_MAX
 
 CALL_OVERHEAD_BYTES = 40 << 10  # A connection's own overhead covers its first call.
@@ -33,6 +34,12 @@ _READS = {"/shardkv.v1.Kv/Get": 0, "/shardkv.v1.Kv/Scan": 2 * BATCH_BYTES_MAX}
 
 _SMALL_BYTES = 4 << 10  # Of a request, which the call's overhead covers.
 _Code = grpc.StatusCode
+_REFUSALS = {
+    "release": _Code.FAILED_PRECONDITION,
+    "token": _Code.UNAUTHENTICATED,
+    "role": _Code.PERMISSION_DENIED,
+    "stale": _Code.UNAVAILABLE,
+}
 
 
 class Calls(grpc.aio.ServerInterceptor):
@@ -46,7 +53,9 @@ class Calls(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        if (handler := await continuation(details)) is None:
+        handler = await continuation(details)
+        # An unknown method may be one of an earlier protocol, whose caller is told to upgrade.
+        if handler is None and protocol.HEADER not in dict(details.invocation_metadata):
             return None
         return grpc.stream_stream_rpc_method_handler(
             partial(self._serve, details, handler), response_serializer=_encode
@@ -65,7 +74,9 @@ class Calls(grpc.aio.ServerInterceptor):
             if not is_admitted:
                 await context.abort(_Code.UNAVAILABLE, OVERLOADED)
             if refusal := await self._gate.judge(details.method, dict(details.invocation_metadata)):
-                await context.abort(*refusal)
+                await context.abort(_REFUSALS[refusal.cause], refusal.reason)
+            if handler is None:
+                await context.abort(_Code.UNIMPLEMENTED, "there is no such method")
             await _Call(details.method, handler, tunnel, context).run()
         except grpc.aio.InternalError:
             # The caller has gone. Any other ending would have gRPC log that it cannot be told.
@@ -163,7 +174,7 @@ class _Call:
 
 
 def _weight(reply: bytes) -> int:
-    """Capped, so that even the map of a very large cluster has room, if for few at a time."""
+    """Capped, so that even the largest reply has room."""
     return min(COPIES * len(reply), HELD_BYTES_MAX // 3)
 
 

@@ -35,9 +35,8 @@ class Tunnel:
         self._unread_bytes = 0
         self._unsent_bytes = 0
 
-    async def run(self, caller: socket.socket, server: socket.socket, first: bytes) -> None:
+    async def run(self, caller: socket.socket, server: socket.socket) -> None:
         """Until either end hangs up."""
-        server.send(first)
         inward = asyncio.create_task(self._copy(caller, server, is_inward=True))
         try:
             await self._copy(server, caller, is_inward=False)

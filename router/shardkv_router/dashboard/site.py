@@ -10,12 +10,11 @@ from aiohttp import web
 
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions
-from shardkv_gateway.tokens import command_action, objection
+from shardkv_gateway.tokens import authorize
 from shardkv_gateway.web import WebPort, read_body
-from shardkv_net.commands import refusal
+from shardkv_net.commands import Call
 from shardkv_net.feed import MapFeed
-from shardkv_proto.errors import Denied
-from shardkv_proto.v1 import cluster_pb2 as pb
+from shardkv_proto.errors import Error
 from shardkv_router.admin import Admin
 from shardkv_router.dashboard.metrics import measure
 from shardkv_router.monitoring.history import History
@@ -75,12 +74,9 @@ async def _command(port: WebPort, admin: Admin, request: web.Request) -> web.Res
     async with port.admitting(request) as token:
         if request.content_type != "application/json":  # Which no other site's form can send.
             raise web.HTTPUnsupportedMediaType(text="a command is application/json")
-        command = pb.Command(json=await read_body(request), caller=token.name if token else "")
-        if token and (problem := objection(token, command_action(command))):
-            answer = refusal(Denied(problem))
-        else:
-            answer = await admin.from_client(command)
-    if answer.error:
-        return web.Response(status=_STATUSES.get(answer.error, 500), text=answer.message)
+        try:
+            answer = await admin.from_client(authorize(Call(await read_body(request)), token))
+        except Error as error:
+            return web.Response(status=_STATUSES.get(type(error).__name__, 500), text=str(error))
     headers = {"Shardkv-Role": token.role} if token else {}
-    return web.Response(body=answer.json, content_type="application/json", headers=headers)
+    return web.Response(body=answer, content_type="application/json", headers=headers)

@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 
-import grpc
-
 from shardkv_net.credentials import Credentials
+from shardkv_net.dialing import Untrusted
 from shardkv_net.feed import introduce
-from shardkv_net.transport import describe, diagnose, drain_events
+from shardkv_net.wire import Broken
 from shardkv_proto import __version__
 from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
 from shardkv_proto.inquiries import Recollect
@@ -75,21 +74,18 @@ async def _gather(given: Sequence[str], credentials: Credentials) -> dict[Storag
             clusters[cluster.id], inventories[inventory.node] = address, inventory
 
     addresses = set(given)
-    try:
-        while addresses:
-            asked |= addresses
-            await asyncio.gather(*map(ask, addresses))
-            if not inventories:
-                raise Unavailable(f"no node with data answered: {', '.join(sorted(failures))}")
-            if len(clusters) > 1:
-                raise InvalidRequest(
-                    f"the nodes at {' and '.join(clusters.values())} belong to different clusters"
-                )
-            nodes = map_of(max(inventories.values(), key=lambda each: each.revision)).nodes.values()
-            unheard = (n for n in nodes if n.id not in inventories and n.state != "retired")
-            addresses = {node.address for node in unheard} - asked
-    finally:
-        await drain_events()
+    while addresses:
+        asked |= addresses
+        await asyncio.gather(*map(ask, addresses))
+        if not inventories:
+            raise Unavailable(f"no node with data answered: {', '.join(sorted(failures))}")
+        if len(clusters) > 1:
+            raise InvalidRequest(
+                f"the nodes at {' and '.join(clusters.values())} belong to different clusters"
+            )
+        nodes = map_of(max(inventories.values(), key=lambda each: each.revision)).nodes.values()
+        unheard = (n for n in nodes if n.id not in inventories and n.state != "retired")
+        addresses = {node.address for node in unheard} - asked
     return inventories
 
 
@@ -104,10 +100,10 @@ async def _ask(address: str, credentials: Credentials) -> Recollection:
                 id="", name=address, zone="", address=address, peer_address=peer, version=""
             )
             return await Peers(credentials).inquire(node, Recollect(), Recollection)
-    except grpc.aio.AioRpcError as error:
-        if refusal := await diagnose(error, address, credentials):
-            raise Denied(f"{address}: {refusal}") from None
-        raise Unavailable(describe(error)) from None
+    except Untrusted as error:
+        raise Denied(f"{address}: {error}") from None
+    except Broken as error:
+        raise Unavailable(str(error)) from None
     except TimeoutError:
         raise Unavailable("no answer") from None
 
