@@ -218,9 +218,15 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
         """Those of each entry, in order. Raises for a wrong type, or a row past a limit."""
         if self.on_elements:
             return self._values_of_each(row)
-        values = [c.read(row) if c.nested else row.get(c.name) for c in self.columns]
-        encoded = self.prefix(values)
-        return [] if values[0] is None else [encoded]
+        first = encoded = b""
+        for column in self.columns:
+            encoded += self.encode(
+                column, column.read(row) if column.nested else row.get(column.name)
+            )
+            first = first or encoded
+        if first == NULL:
+            return []
+        return [xxh3_64_digest(first) + encoded if self.by == "hash" else encoded]
 
     def _values_of_each(self, row: Mapping[str, Any]) -> list[bytes]:
         elements = self.elements(row) or [None]  # No element is as a missing field.

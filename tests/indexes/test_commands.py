@@ -63,5 +63,8 @@ def test_paths_and_elements_are_indexed(sh):
     assert [row["id"] for row in sh.rows("query T by_tag sale --lte 19.9")] == [2, 1]
     assert sh.json("query T by_tag --count") == 2
     assert sh.json("query T by_size 3 --count") == 1
+    sh.run("update T a 1 1 --set attrs.size=4")  # Text is read as the index's type here too,
+    sh.run("put T b 1 4 attrs.size=4")  # and in a top-level field of that name.
+    assert sh.json("query T by_size 4 --count") == 2
     assert sh.json("index verify T by_tag")["entries"] == 3
     assert "takes a list or set in field 'tags', not str" in sh.error("put T a 1 3 tags=red")

@@ -221,7 +221,7 @@ async def test_a_node_refuses_malformed_index_requests(cluster, name):
         table = await db.create_table(name, hash="id:int", partitions=1)
         index = await table.create_index("i", on="v:int", scope="local")
         await table.query_count("i")  # Nothing below is sent twice, so the node must be ready.
-        network = table._dispatcher().network
+        network = table._dispatcher(None).network
         node = network.feed.map.partitions_of(table.record)[0].primary
         whole, backwards = (b"", b"\xff"), (b"b", b"a")
         for body in [

@@ -25,6 +25,8 @@ def partitions_in_all(db):
 def test_a_new_key_keeps_rows_versions_and_indexes(sh, db, users):
     users.create_index("near", on="team:int", scope="local")
     users.create_index("far", on="team:int", scope="global", by="hash", asynchronous=True)
+    users.update(7, set={"roles": {"admin", "owner"}})
+    users.create_index("roles", on="roles[]:str", scope="global")
     before = {row["email"]: (row, row.version) for row in users.scan()}
     cursor = users.scan_page(limit=3).cursor
     carry_out(sh, "table rekey T --hash email:str --partitions 6")
@@ -32,6 +34,8 @@ def test_a_new_key_keeps_rows_versions_and_indexes(sh, db, users):
     shown, renewed = sh.json("table show T"), db.table(users.name)
     assert (shown["hash"], shown["partitions"], shown["rows"]) == (["email:str"], 6, ROWS)
     assert {row["email"]: (row, row.version) for row in renewed.scan()} == before
+    assert [row["id"] for row in renewed.query("roles")] == [7]
+    assert renewed.verify_index("roles").entries == 2
     assert renewed.put(renewed.get("u7")) > max(version for _, version in before.values())
     for index in ("near", "far"):
         assert renewed.query_count(index, prefix=2, wait=True) == ROWS // 5

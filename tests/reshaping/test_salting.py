@@ -13,7 +13,7 @@ USERS = {"hot": 400, "ho": 5, "hot2": 5} | {f"user{n}": 3 for n in range(20)}
 def posts(db, sh, name):
     table = db.create_table(name, hash="user:str", sort="n:int:desc")
     table.put_many(
-        {"user": user, "n": n, "tag": n % 3, "text": "x" * 100}
+        {"user": user, "n": n, "tag": n % 3, "tags": [n % 3, n % 5], "text": "x" * 100}
         for user, count in USERS.items()
         for n in range(count)
     )
@@ -22,7 +22,7 @@ def posts(db, sh, name):
 
 def with_indexes(table):
     table.create_index("near", on="tag:int", scope="local")
-    table.create_index("far", on="tag:int", scope="global")
+    table.create_index("far", on="tags[]:int", scope="global")
 
 
 def paged(read, **options):
