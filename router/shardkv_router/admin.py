@@ -1,6 +1,6 @@
 """Admin commands at any router.
 
-Orders go to the controller. Questions are answered here, from a map that the controller has just
+Changes go to the controller. Questions are answered here, from a map that the controller has just
 confirmed, so that they cost it nothing and still get an answer when there is none.
 """
 

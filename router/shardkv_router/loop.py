@@ -47,7 +47,7 @@ CLOCK = SystemClock()
 
 
 class ControllerTerm:
-    """This router's time as controller."""
+    """This router's time as controller, from its election on."""
 
     def __init__(
         self,
@@ -257,7 +257,7 @@ class ControllerLoop:
         self._release_callers(trouble)
 
     def _end_term(self) -> None:
-        self._release_callers("the controller lost its office")
+        self._release_callers("this router is no longer the controller")
         if self.term:
             self.term.polling.cancel()
             self.term.planner.shutdown(wait=False)

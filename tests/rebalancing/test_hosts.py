@@ -163,7 +163,7 @@ def test_a_crowded_cluster_is_warned_of_and_cured():
     assert status.healthy
     assert [(p.cause, p.advice) for p in status.problems] == [
         (
-            "18 partitions have copies that share a host or zone, and need not",
+            "18 partitions have copies that share a host or zone, and could be spread out",
             "`shardkv rebalance approve 1` spreads them",
         )
     ]

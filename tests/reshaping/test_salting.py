@@ -115,7 +115,7 @@ def test_what_cannot_be_salted_is_refused_with_the_reason(sh, db, posts):
     assert "lone row" in sh.error("salt lone a --buckets 2")
     assert "range table" in sh.error("salt ordered a --buckets 2")
     assert "hash key" in sh.error("salt T hot 1 --buckets 2")
-    assert "no salt" in sh.error("salt T hot --buckets 1", exits=4)
+    assert "is not salted" in sh.error("salt T hot --buckets 1", exits=4)
 
     id = sh.json("salt T hot --buckets 2")["id"]
     with posts.atomic() as batch:  # Too late for the proposal to know of.

@@ -142,8 +142,8 @@ def test_without_a_controller_nothing_is_safe_to_stop(rig):
     ("nodes", "dead", "verdict"),
     [
         ("", "", "Unavailable: no node has joined"),
-        ("abc", "abc", "Unavailable: no node is up, so new tables have no place"),
-        ("abc", "a", "Degraded: only 2 of 3 nodes are up, so new tables have no place"),
+        ("abc", "abc", "Unavailable: no node is up, so no table can be created"),
+        ("abc", "a", "Degraded: only 2 of 3 nodes are up, so no table can be created"),
         ("abcd", "a", "Healthy: no tables yet; a is down"),
         ("a", "", "Healthy: no tables yet"),
     ],

@@ -84,7 +84,7 @@ def _print_summary(summary: Summary, store: str) -> None:
     ]
     print_table(["table", "partitions", "lost"], rows)
     if any(table.lost for table in summary.tables):
-        print("\nA lost partition may have had writes that no whole copy here has.")
+        print("\nA lost partition may have had writes that no complete copy here has.")
         print("It stays unavailable until `shardkv recover partition` names a copy to trust.")
 
 

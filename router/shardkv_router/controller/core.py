@@ -1,6 +1,6 @@
 """The controller: events go in, and `decide` gives the next atomic write.
 
-One instance serves one term of office. Its driver repeats:
+One instance serves one term. Its driver repeats:
 
     decision = controller.decide()
     write decision.changes, if the store is at decision.revision and this term still runs
@@ -82,7 +82,7 @@ _OtherCommand: TypeAlias = (
     | ClockCommand
 )
 ControllerCommand: TypeAlias = GetRevision | _OtherCommand
-_Answer: TypeAlias = object  # The order's answer, or an `Error`.
+_Answer: TypeAlias = object  # The command's answer, or an `Error`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -125,7 +125,7 @@ class Controller:
         self._description: Cluster | None = None
         self._commands: dict[int, ControllerCommand] = {}
         self._tickets = 0
-        self._staging: tables.Blueprint | None = None  # For the first order in line.
+        self._staging: tables.Blueprint | None = None  # For the first command in line.
         self._unreviewed: set[int] = set()
         self.reload(revision, records)
 
@@ -166,7 +166,7 @@ class Controller:
 
     @property
     def poll_interval_s(self) -> float:
-        """A survey is `take_reports`, then `take_boundary` for its questions, then `end_poll`."""
+        """A poll is `take_reports`, then `take_boundary` for its questions, then `end_poll`."""
         return self._rebalancer.poll_interval_s
 
     def take_reports(
@@ -183,7 +183,7 @@ class Controller:
         self._rebalancer.end_poll()
 
     def submit(self, command: ControllerCommand) -> int:
-        """Returns the ticket that a later decision will answer. Raises for a malformed order."""
+        """Returns the ticket that a later decision will answer. Raises for a malformed command."""
         if isinstance(command, CreateTable):
             tables.check_request(command)
         elif isinstance(command, LayoutCommand):
@@ -296,7 +296,7 @@ class Controller:
                 edit.delete(partition, "no table has this partition")
 
     def _execute_commands(self, edit: Edit) -> dict[int, _Answer]:
-        """Work on the first order that can go on. Questions that wait together share an answer."""
+        """Work on the first command that can go on. Waiting `GetRevision`s share an answer."""
         if edit.full or _IDS_KEY in edit.changes:
             return {}
         for ticket, command in self._commands.items():
@@ -316,7 +316,7 @@ class Controller:
         return {}
 
     def _execute(self, command: _OtherCommand, edit: Edit) -> _Answer:
-        """An order that changes the map is answered by a later decision, which finds it done."""
+        """A command that changes the map is answered by a later decision, which finds it done."""
         match command:
             case DropTable():
                 table = self.map.table_with_id(command.table)
@@ -402,7 +402,7 @@ class Controller:
         return self._ids.next
 
     def _owns_ids(self, blueprint: tables.Blueprint) -> bool:
-        """False if it was drawn up from a stale reading of the store."""
+        """False if it was made from a stale reading of the store."""
         return self._ids.next == blueprint.table.id or self._ids == _ids_after(blueprint)
 
     def _abandon_staging(self) -> None:

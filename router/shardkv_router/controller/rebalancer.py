@@ -1,7 +1,7 @@
-"""Everything that changes the layout: its orders, and which of its parts gets the next write.
+"""Everything that changes the layout: its commands, and which of its parts gets the next write.
 
-It is only ever given an empty draft, and its parts take turns, so no two of them change one
-partition in the same write. As in the core, an order that changes something is answered by a later
+It is only ever given an empty edit, and its parts take turns, so no two of them change one
+partition in the same write. As in the core, a command that changes something is answered by a later
 decision, which finds it done.
 """
 

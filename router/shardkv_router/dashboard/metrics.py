@@ -44,25 +44,25 @@ def _cluster(status: ClusterStatus) -> Iterator[Metric]:
     controlled = any(router.controller for router in status.routers)
     yield gauge("healthy", "1 if `shardkv status` says Healthy.", status.healthy)
     yield gauge("controller_in_touch", "1 if a controller answers this router.", controlled)
-    yield gauge("tables", "Not counting global indexes.", status.tables)
-    yield gauge("partitions", "Of tables and global indexes.", status.partitions)
-    yield gauge("partitions_unavailable", "Those that are not serving.", affected[True])
-    yield gauge("partitions_short_of_copies", "Those that serve with too few.", affected[False])
+    yield gauge("tables", "Tables, not counting global indexes.", status.tables)
+    yield gauge("partitions", "Partitions of tables and global indexes.", status.partitions)
+    yield gauge("partitions_unavailable", "Partitions that are not serving.", affected[True])
+    yield gauge("partitions_short_of_copies", "Serving, with too few copies.", affected[False])
     yield _by_state("nodes", status.nodes, ("up", "stopping", "faulty", "down"))
     slow = sum(node.slow and node.state == "up" for node in status.nodes)
-    yield gauge("nodes_slow", "Up, but the others go on without them.", slow)
+    yield gauge("nodes_slow", "Nodes that are up, but too slow for writes to wait for.", slow)
     yield _by_state("plans", status.plans, ("proposed", "running", "paused"))
     yield _by_state("indexes", status.indexes, get_args(IndexState))
     lag_s = max((index.lag_s or 0 for index in status.indexes), default=0)
     pending = sum(index.pending or 0 for index in status.indexes)
-    yield gauge("index_lag_seconds", "Of the global index that is furthest behind.", lag_s)
-    yield gauge("index_pending_updates", "On their way to global indexes.", pending)
+    yield gauge("index_lag_seconds", "How far the slowest global index is behind.", lag_s)
+    yield gauge("index_pending_updates", "Updates that global indexes have yet to apply.", pending)
 
 
 def _outlook(outlook: Outlook) -> Iterator[Metric]:
     skew_s, crowded = outlook.clock_skew_ms / 1000, outlook.crowded_partitions
-    yield gauge("clock_skew_seconds", "Of the clock that is furthest from cluster time.", skew_s)
-    yield gauge("partitions_crowded", "Those whose copies needlessly share a place.", crowded)
+    yield gauge("clock_skew_seconds", "How far the worst clock is from cluster time.", skew_s)
+    yield gauge("partitions_crowded", "Partitions whose copies could be spread out.", crowded)
 
 
 def _by_state(
@@ -74,8 +74,10 @@ def _by_state(
 
 def _progress(plan: PlanInfo) -> Iterator[Metric]:
     progress = plan.progress
-    yield gauge("plan_moves", "In the plan under way.", len(plan.moves))
-    yield gauge("plan_moves_done", "Of those moves.", progress.moves_done)
-    yield gauge("plan_bytes", "That the plan copies in all.", plan.forecast.moved_bytes)
-    yield gauge("plan_copied_bytes", "So far.", progress.copied_bytes)
+    yield gauge("plan_moves", "Moves in the plan under way.", len(plan.moves))
+    yield gauge("plan_moves_done", "Moves that the plan has finished.", progress.moves_done)
+    yield gauge("plan_bytes", "Bytes that the plan copies in all.", plan.forecast.moved_bytes)
+    yield gauge(
+        "plan_copied_bytes", "Bytes that the plan has copied so far.", progress.copied_bytes
+    )
     yield gauge("plan_blocked", "1 while a move cannot go on.", bool(progress.blocked))

@@ -40,7 +40,7 @@ class Snapshot:
 @dataclass(frozen=True, slots=True)
 class Election:
     routers: tuple[Router, ...]  # All that are alive. The first is the controller.
-    term: str | None  # If that is the caller: a name for its time in office, never used again.
+    term: str | None  # If that is the caller: a name for its term, never used again.
 
 
 class MetadataStore(Protocol):

@@ -77,10 +77,10 @@ def find_hot_spots(
     spots: list[HotSpot] = []
     unexplained: list[_Draw] = []
     for (layout, writes), own in _group(draws, lambda d: (d.layout, d.operation in WRITES)).items():
-        survey = _Survey(layout.table, own, "writes" if writes else "reads", len(heard))
+        traffic = _TableTraffic(layout.table, own, "writes" if writes else "reads", len(heard))
         if not layout.table.index_of:
-            spots += survey.spots()
-        unexplained += survey.unexplained
+            spots += traffic.spots()
+        unexplained += traffic.unexplained
     spots += _bulky_keys(cluster_map, sizes, bulks)
     spots += _busy_nodes(unexplained, len(heard), _rate(draws))
     rates = _group(draws, lambda d: (d.node, d.operation in WRITES))
@@ -135,7 +135,7 @@ def _bulky_keys(
             )
 
 
-class _Survey:
+class _TableTraffic:
     """The reads of one table, or its writes."""
 
     def __init__(self, table: Table, draws: list[_Draw], of: Measure, nodes: int) -> None:

@@ -24,7 +24,7 @@ Reports = Mapping[StorageId, NodeReport]
 Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
 
 _WAIT = "wait; if it lasts, read the log of {name}"
-_TRUST = "`shardkv recover partition ID` shows what is left to go on from"
+_TRUST = "`shardkv recover partition ID` lists the copies that are left"
 _NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv recover metadata`"
 
 
@@ -63,16 +63,18 @@ class _Diagnosis:
     def remedy(self, name: str) -> str:
         for plan in self.outlook.plans:
             if name in plan.replaces:
-                return f"`{plan.next_command}` makes its copies anew"
+                return f"`{plan.next_command}` replaces its copies"
         return ""
 
     def disposal(self, node: Node, folders: str) -> str:
         """The refill may need their space, so they must not wait for it to end."""
-        if all(self.has_whole_copy(p) for p in self.partitions.values() if node.id in p.replicas):
-            return f"delete {folders} now, since every partition has a whole copy elsewhere"
-        return f"keep {folders} until every partition has a whole copy elsewhere"
+        if all(
+            self.has_complete_copy(p) for p in self.partitions.values() if node.id in p.replicas
+        ):
+            return f"delete {folders} now, since every partition has a complete copy elsewhere"
+        return f"keep {folders} until every partition has a complete copy elsewhere"
 
-    def has_whole_copy(self, partition: Partition) -> bool:
+    def has_complete_copy(self, partition: Partition) -> bool:
         copies = (self.copies.get((node, partition.id)) for node in partition.in_sync)
         return any(copy and copy.state == "whole" for copy in copies)
 
@@ -104,7 +106,7 @@ class _Diagnosis:
             case "retired":
                 return _Fault(
                     f"{name} came back without its data",
-                    self.remedy(name) or "run `shardkv rebalance plan` to make its copies anew",
+                    self.remedy(name) or "run `shardkv rebalance plan` to replace its copies",
                 )
         if node.id not in self.reports and not node.slow:
             return _Fault(
@@ -126,12 +128,12 @@ class _Diagnosis:
         if copy.state == "damaged":
             return _Fault(
                 f"the copy on {name} is damaged ({copy.problem})",
-                f"check the disk of {name}; it is copied afresh while a whole copy leads",
+                f"check the disk of {name}; the copy is replaced once a healthy one leads",
             )
         if copy.state == "old":
             return _Fault(
                 f"the copy on {name} is old ({copy.problem})",
-                "wait: it catches up while a whole copy leads",
+                "wait: it catches up once a healthy copy leads",
             )
         if copy.state == "copying":
             return _Fault(f"{name} is being sent a copy", wait)
@@ -171,7 +173,7 @@ class _Diagnosis:
         return sound, not serving or len(sound) < partition.quorum, fault
 
     def warnings(self, node: Node) -> Iterator[_Fault]:
-        """What is amiss on a node, even if all its copies are in service."""
+        """What is wrong on a node, even if all its copies are in service."""
         name, report = node.name, self.reports.get(node.id)
         if node.slow and node.is_running:
             yield _slowness(name)
@@ -183,7 +185,7 @@ class _Diagnosis:
         if report and report.damage:
             yield _Fault(
                 f"{name} has found old or damaged data within the last hour",
-                f"that mends itself where there are other copies, but check the disk of {name}. "
+                f"check the disk of {name}; the data is repaired from other copies, if any. "
                 f"The latest: {report.damage}",
             )
         for other in sorted({n for copy in report.copies for n in copy.disputed} if report else ()):
@@ -287,7 +289,7 @@ def _lack_of_nodes(
         return None
     count = f"only {up} of {len(nodes)} nodes {'is' if up == 1 else 'are'}" if up else "no node is"
     return Problem(
-        not up, None, [], f"{count} up, so new tables have no place", "bring the nodes back"
+        not up, None, [], f"{count} up, so no table can be created", "bring the nodes back"
     )
 
 
@@ -326,7 +328,7 @@ def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> 
 def describe_partitions(
     cluster_map: ClusterMap, table: Table, copies: Copies
 ) -> list[PartitionInfo]:
-    """Counts are the primary's, or else those of another whole copy in sync."""
+    """Counts are the primary's, or else those of another complete copy in sync."""
     names = {node.id: node.name for node in cluster_map.nodes.values()}
     infos = []
     for partition in cluster_map.partitions_of(table):

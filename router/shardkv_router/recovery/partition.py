@@ -98,7 +98,7 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
         raise NotFound(f"there is no partition {id}")
     if table.is_heir:
         raise InvalidRequest(
-            f"partition {id} belongs to a layout that a plan is still filling: "
+            f"partition {id} belongs to the shadow table of a salt or rekey: "
             "cancel the plan, which loses nothing"
         )
     if table.index_of:
@@ -126,10 +126,10 @@ def _check_lost(
         copies = reports[node.id].copies if node.id in reports else []
         state = next((copy.state for copy in copies if copy.partition == partition.id), None)
         if state is None:
-            raise Unavailable(f"{node.name} is in sync, and has not said what it holds")
+            raise Unavailable(f"{node.name} is in sync, and has not yet reported on its copy")
         if state == "whole":
             raise ConditionFailed(
-                f"partition {partition.id} is not lost: {node.name} has a whole copy that is in "
-                "sync; `shardkv status` says what it needs"
+                f"partition {partition.id} is not lost: {node.name} has a complete copy that is "
+                "in sync; `shardkv status` says what it needs"
             )
     return tuple(node.id for node in running)

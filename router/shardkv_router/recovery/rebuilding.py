@@ -98,8 +98,8 @@ def _check_inventories(
     if unwaived := sorted(missing.keys() - set(without)):
         listed = ", ".join(f"{name} (last at {missing[name].address})" for name in unwaived)
         raise Unavailable(
-            f"every node must answer with its data, unlike {listed}: start it, give its address "
-            "with --nodes, or name it with --without if its data is gone for good"
+            f"every node must answer with its data, and {listed} did not: start it, give its "
+            "address with --nodes, or name it with --without if its data is gone for good"
         )
     return {node.id for node in missing.values()}
 
@@ -149,6 +149,6 @@ def _holding(partition: Partition, inventory: Recollection) -> Holding | None:
 
 
 def _reach(holding: Holding) -> tuple[int, bool, int]:
-    """A primary is ahead of its backups, even if one of them was asked later and had more."""
+    """A primary is ahead of its followers, even if one of them was asked later and had more."""
     epoch = holding.promised if holding.leading else holding.last_epoch
     return epoch, holding.leading, holding.last_index

@@ -28,9 +28,9 @@ class Blueprint:
 
 
 def check_idempotency_token(token: str) -> None:
-    """The kind that tells a command's retry from another command."""
+    """It tells a command's retry from another command."""
     if not 1 <= len(token) <= _TOKEN_CHARACTERS_MAX:
-        raise InvalidRequest(f"a token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
+        raise InvalidRequest(f"an idempotency token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
 
 
 def check_request(command: CreateTable) -> None:

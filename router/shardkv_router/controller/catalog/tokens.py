@@ -23,7 +23,7 @@ REVOKED_KEPT_MAX = 1_000
 def execute(
     command: TokenCommand, map: ClusterMap, edit: Edit
 ) -> Revision | list[TokenInfo] | None:
-    """Draft the change, or answer if the map shows it done."""
+    """Add the change to the edit, or answer if the map shows it done."""
     if isinstance(command, CreateToken):
         return _create(command, map, edit)
     if isinstance(command, RevokeToken):

@@ -310,7 +310,7 @@ class ClusterClock:
                 [],
                 f"the clock of {', '.join(f'{m.role} {m.name}' for m in members)} "
                 f"is {describe_skew(skew_ms)} cluster time",
-                "correct that clock, which rows do not go by; or, if it is the right one, "
+                "correct that clock (no row expires by it); or, if it is the right one, "
                 f"step cluster time to it with `shardkv clock set {members[0].name}`",
             )
             for skew_ms, members in self._wrong_clocks()

@@ -1,7 +1,7 @@
 """Which nodes are alive, as far as this controller can tell.
 
 Silence is measured on a clock that only advances while the controller is running, so its own
-pauses are never held against a node. A new controller takes the map's word for each node, and
+pauses are never held against a node. A new controller trusts the map's record of each node, and
 starts counting from nothing.
 """
 

@@ -45,7 +45,7 @@ class Slowness:
         suspects = {node for node in nodes if blame.get(node, 0) >= SUSPECT_BLAME_S}
         if not _is_minority(suspects, nodes):
             suspects = set()
-        for node in slow:  # Perhaps by an earlier controller's word.
+        for node in slow:  # An earlier controller may have marked it.
             self._pauses.setdefault(node, _Pause(now + PAUSE_FIRST_S, PAUSE_FIRST_S))
         staying = {node for node in slow if node in suspects or now < self._pauses[node].until}
         new = {node for node in suspects if node not in slow and blame[node] >= SLOW_BLAME_S}

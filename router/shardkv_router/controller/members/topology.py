@@ -1,9 +1,9 @@
 """Which nodes fail together: those in one zone, and those on one host.
 
-The crowding of a partition counts the pairs of its copies that share a zone, and below those the
-pairs that share a host. Wherever copies are placed, the least crowding comes before evenness. So
-on hosts of 4, 1 and 1 nodes, each lone node holds a copy of everything. On a single host every
-choice is equally crowded, and evenness alone decides.
+A partition's colocation counts the pairs of its copies that share a zone, and below those the pairs
+that share a host. Wherever copies are placed, the least colocation comes before balance. So on
+hosts of 4, 1 and 1 nodes, each lone node holds a copy of everything. On a single host every choice
+scores the same, and balance alone decides. A partition is crowded if a move would lower its score.
 """
 
 from collections import defaultdict
@@ -23,10 +23,10 @@ class Topology:
         self.zone = _zones(nodes, self.host)
         self._targets = targets
         self._best: list[StorageId] = []
-        self._least = [0]  # The crowding of a well spread partition, by its number of copies.
+        self._least = [0]  # The colocation of a well spread partition, by number of copies.
 
     def colocation(self, node: StorageId, others: Iterable[StorageId]) -> int:
-        """What a copy on `node` adds to the crowding of copies on the `others`."""
+        """What a copy on `node` adds to the colocation of copies on the `others`."""
         zones, hosts = self.zone, self.host
         zone, host, total = zones[node], hosts[node], 0
         for other in others:
@@ -78,7 +78,7 @@ class Topology:
     def _improved(
         self, group: Sequence[StorageId], ranked: Sequence[StorageId]
     ) -> list[StorageId] | None:
-        """The group with one copy moved to a less crowded place, if there is one."""
+        """The group with one copy moved to a better place, if there is one."""
         for source in group:
             rest = [node for node in group if node != source]
             colocation = self.colocation(source, rest)

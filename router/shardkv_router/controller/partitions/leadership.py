@@ -1,6 +1,6 @@
 """Who leads each partition, and who is in its in-sync set.
 
-Safety rests on four rules, whatever the roster believes about who is alive:
+Safety rests on four rules, whatever `Liveness` believes about who is alive:
 
 - Only a member of the in-sync set becomes primary, and always under a higher epoch.
 - Only the primary's proposal, at the record's exact version, adds a member.
@@ -51,7 +51,7 @@ class Leadership:
         self._led: Counter[tuple[StorageId, int | None]] | None = None
 
     def hear(self, sender: StorageId, request: Petition) -> bool:
-        """Keep a petition until the record changes. Returns whether it is news."""
+        """Keep a primary's request until the record changes. Returns whether it is news."""
         partition = self._map.partitions.get(request.partition)
         if not partition or (partition.primary, partition.version) != (sender, request.version):
             return False

@@ -1,6 +1,6 @@
 """Splits and merges, which are one operation: seal the parents, then replace them.
 
-The children are written only on the primaries' `Sealed` petitions for the records' exact versions,
+The children are written only on the primaries' `Sealed` reports for the records' exact versions,
 in the same write that deletes the parents. So no write to a parent can come after its children.
 
 What a seal is for is not stored. A seal that this controller does not know of, or that takes too

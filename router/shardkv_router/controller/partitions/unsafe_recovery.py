@@ -1,4 +1,4 @@
-"""Replacing a partition that has lost its in-sync copies by one founded on a copy that is trusted.
+"""Replacing a partition that has lost its in-sync copies, from the copy that an operator trusts.
 
 The new partition has a new id, as after a split. So the other copies, which may have committed
 entries that the trusted one never saw, are given up and made afresh. Its in-sync set is the trusted
@@ -56,7 +56,8 @@ def recover(
         copy_rates={},
         version_floor=max(table.legacy.version, old.version_floor, command.version) + VERSION_GAP,
     )
-    reason = f"the copy of partition {old.id} on {cluster_map.nodes[command.node].name} is trusted"
+    name = cluster_map.nodes[command.node].name
+    reason = f"unsafe recovery of partition {old.id}, from its copy on {name}"
     edit.delete(old, reason)
     edit.put(new, reason)
     _fail_global_indexes(cluster_map, table, edit, reason)

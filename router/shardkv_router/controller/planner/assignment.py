@@ -1,4 +1,4 @@
-"""The placement in the making: which node has which piece, and what each then carries."""
+"""The placement in the making: which node has which span, and what each then carries."""
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ class NodeLoads:
         del held[held.index(span, bisect_left(held, span.weight, key=_weight))]
 
     def nearest(self, node: StorageId, weight: float, most: float) -> Iterator[Span]:
-        """A node's pieces of up to `most`, beginning with those that are nearest to `weight`."""
+        """A node's spans of up to `most`, beginning with those that are nearest to `weight`."""
         held = self.held[node]
         above = bisect_left(held, min(weight, most), key=_weight)
         below = above - 1
@@ -81,7 +81,7 @@ class Assignment:
             span.leader = target or span.replicas[0]
 
     def colocation(self, span: Span, node: StorageId, without: StorageId | None) -> int:
-        """How near a node is to the piece's copies, not counting one."""
+        """How near a node is to the span's copies, not counting one."""
         return self.topology.colocation(
             node, [other for other in span.replicas if other != without]
         )

@@ -1,4 +1,4 @@
-"""Evening out the copies: greedily, from the heaviest node to the lightest.
+"""Balancing the copies: greedily, from the heaviest node to the lightest.
 
 Every move narrows the gap between its two nodes by a good part, so the work ends, and nothing is
 moved for the sake of noise. Nodes are left alone until they are clearly uneven, and are then
@@ -15,7 +15,7 @@ from shardkv_router.controller.planner.spans import Span
 UNEVEN_FROM = 0.1  # A node's distance from the mean, as a share of it.
 EVEN_GAP = 0.06  # Between two nodes, as a share of the mean.
 EVEN_COUNT_GAP = 0.05
-_SPAN_GAP_MAX = 0.75  # A heavier piece would mostly just turn the gap around.
+_SPAN_GAP_MAX = 0.75  # A heavier span would mostly just turn the gap around.
 _NEGLIGIBLE = 0.005  # Of a node's weight.
 _CHOICES = 6
 
@@ -74,7 +74,7 @@ def _balance_weights(assignment: Assignment, loads: NodeLoads, allows: Allows) -
                     break
                 if (source, target) in stuck:
                     continue
-                # Pieces of this weight would bring it to its share of copies at the same time.
+                # Spans of this weight would bring it to its share of copies at the same time.
                 ideal = (mean - weight[target]) / max(mean_count - loads.count(target), 1)
                 ideal = ideal if 0 < ideal < gap / 2 else gap / 2
                 spans = loads.nearest(source, ideal, gap * _SPAN_GAP_MAX)
@@ -121,7 +121,7 @@ def _move_any(
 ) -> bool:
     """Of the first few, one whose copy is moving anyway, or else one that has moved least.
 
-    Otherwise new nodes would all get the same pieces, and have few to lead between them.
+    Otherwise new nodes would all get the same spans, and have few to lead between them.
     """
 
     def cost(span: Span) -> tuple[bool, int]:

@@ -1,4 +1,4 @@
-"""Draws up a plan: cut the tables into pieces, repair, even out, and write down the difference."""
+"""Designs a plan: cut the tables into spans, repair, balance, and write down the difference."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import zip_longest

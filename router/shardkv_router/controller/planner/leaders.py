@@ -1,4 +1,4 @@
-"""Evening out the preferred primaries, which copies no data."""
+"""Balancing the preferred primaries, which copies no data."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence

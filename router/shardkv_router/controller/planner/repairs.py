@@ -18,7 +18,7 @@ def restore_copies(
     dead: Collection[StorageId],
     replacements: Mapping[StorageId, StorageId],
 ) -> None:
-    """Give a piece its number of copies, off the `leaving` nodes and if possible off the `dead`."""
+    """Give a span its number of copies, off the `leaving` nodes and if possible off the `dead`."""
     loads, in_sync = assignment.tables[span.layout], span.parts[0].partition.in_sync
 
     def dispensable(node: StorageId) -> tuple[bool, bool, int, float, float]:

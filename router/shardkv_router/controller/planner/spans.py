@@ -1,4 +1,4 @@
-"""The partitions that a table will have, which are the pieces that the planner places."""
+"""Spans: the partitions that a table will have once the plan has split and merged it."""
 
 import heapq
 from collections.abc import Collection, Sequence
@@ -64,7 +64,7 @@ def cut(
     count: int,
     leaving: Collection[StorageId],
 ) -> list[Span]:
-    """The table as `count` pieces, or as near to that as there are boundaries to be found."""
+    """The table as `count` spans, or as near to that as there are boundaries to be found."""
     parts = [whole(cluster, partition) for partition in partitions]
     if count < len(parts):
         return _merged([Span.of([part]) for part in parts], count, leaving)

@@ -55,7 +55,7 @@ class ColocationCheck:
             return []
         cause = (
             f"{self.partitions:,} {'partition has' if self.partitions == 1 else 'partitions have'} "
-            "copies that share a host or zone, and need not"
+            "copies that share a host or zone, and could be spread out"
         )
         advice = "run `shardkv rebalance plan`, which spreads them as far as the disks have room"
         for plan in plans:

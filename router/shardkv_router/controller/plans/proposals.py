@@ -1,7 +1,7 @@
 """Making plans, on request or unasked, and the auto policy that approves the controller's own.
 
 A large plan takes seconds to design, and no failover may wait for that. So the driver designs it
-aside, from a snapshot. If the cluster changes meanwhile, the plan goes stale like any other.
+in the background, from a snapshot. If the cluster changes meanwhile, it goes stale like any other.
 """
 
 from collections.abc import Callable
@@ -96,7 +96,7 @@ class Proposals:
     def make(
         self, edit: Edit, goal: Goal, now: datetime, *, token: str, who: str, reason: str = ""
     ) -> None:
-        """To be called until the plan is in the archive. Plans are designed one at a time."""
+        """To be called until the plan is in the registry. Plans are designed one at a time."""
         if self._job is None:
             self.review_colocation()
             cluster = self._model()
@@ -148,7 +148,7 @@ class Proposals:
         reason = self._reason(cluster)
         ran = [plan for plan in plans if plan.approved_at]
         if not reason or (reason == UNEVEN and ran and ran[-1].by == "load"):
-            return  # Evening out the load may well leave the sizes uneven.
+            return  # Balancing the load may well leave the sizes uneven.
         cancelled = [
             plan
             for plan in plans

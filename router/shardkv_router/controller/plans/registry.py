@@ -147,7 +147,7 @@ class PlanRegistry:
         self.advance(edit)
 
     def put(self, edit: Edit, plan: Plan) -> None:
-        # This is logged, and a redesign's own words may quote a key or a row.
+        # This is logged, and a rekey's reason or outcome may quote a key or a row.
         why = "to salt or rekey a table" if plan.rekey else plan.outcome or plan.reason
         edit.put_private(f"plan-{plan.id}", plan, f"plan {plan.id} is {plan.state}: {why}")
 

@@ -87,7 +87,8 @@ def _salt(command: SaltKey, table: Table, partitions: int, nodes: int) -> Rekey:
     salted = {salt.prefix: len(salt.buckets) for salt in table.salts}
     was = salted.pop(command.prefix, 1)
     if was == command.buckets:
-        raise ConditionFailed(f"the key has {was} buckets already" if was > 1 else "it has no salt")
+        state = f"has {was} buckets already" if was > 1 else "is not salted"
+        raise ConditionFailed(f"the key {state}")
     if command.buckets > 1:
         salted[command.prefix] = command.buckets
     if len(salted) > SALTED_KEYS_MAX:
@@ -106,7 +107,7 @@ def _salt(command: SaltKey, table: Table, partitions: int, nodes: int) -> Rekey:
 
 
 def _hashed_count(table: Table, wanted: int, today: int, nodes: int) -> int:
-    """The number of partitions that a hashed heir begins with, under the table's policy."""
+    """The number of partitions that a hashed shadow table begins with, under the table's policy."""
     policy = table.partitioning
     if policy.policy == "dynamic":
         return max(tables.FIRST_PARTITIONS_PER_NODE * nodes, min(wanted, _DYNAMIC_PARTITIONS_MAX))

@@ -1,9 +1,4 @@
-"""Runs a plan that salts or rekeys: make the heir, let it fill, seal the table, and switch.
-
-The map says how far it has got, and the primaries repeat their petitions, so a new controller
-carries on. The switch needs every partition's word under the seal that stands. One that takes too
-long is lifted, and the next has another number.
-"""
+"""Runs a plan that salts or rekeys: create the shadow table, backfill, seal, and cut over."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -95,7 +90,7 @@ class RekeyRunner(Runner):
         rate = _share_of(plan, table, len(self._map.partitions_of(table)))
         backfill = Heir(layout=shadow.table.layout, rate=rate, whole=rekey.whole)
         for record in [*shadow.records, replace(table, heir=backfill)]:
-            edit.put(record, f"plan {plan.id}: table {table.name} gets an heir")
+            edit.put(record, f"plan {plan.id}: table {table.name} gets a shadow table")
 
     def _next_backfill(self, plan: Plan, table: Table, backfill: Heir, unfinished: int) -> Heir:
         clock, seal = self._liveness.clock, backfill.seal
@@ -142,7 +137,7 @@ class RekeyRunner(Runner):
         edit.put(replace(table, heir=None), reason)
 
     def _hidden(self, table: Table) -> list[Table]:
-        """The heir, and its global indexes."""
+        """The shadow table, and its global indexes."""
         target = table.heir.layout if table.heir else None
         return [each for each in self._map.tables.values() if target in (each.id, each.index_of)]
 

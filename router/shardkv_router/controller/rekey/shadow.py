@@ -1,4 +1,4 @@
-"""The records of an heir: its partitions, its buckets and its own copy of every index."""
+"""The records of a shadow table: its partitions, its buckets and its own copy of every index."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from shardkv_router.controller.plans.registry import Rekey
 
 class Shadow(NamedTuple):
     table: Table
-    partitions: list[Partition]  # The heir's own.
+    partitions: list[Partition]  # Not counting those of its indexes.
     records: list[Record]  # All of them.
     next_id: int
 
@@ -29,7 +29,7 @@ class Shadow(NamedTuple):
 def lay_out(
     rekey: Rekey, table: Table, cluster_map: ClusterMap, nodes: list[Node], first_id: int
 ) -> Shadow:
-    """The indexes are ready at once, since the heir is empty."""
+    """The indexes are ready at once, since the shadow table is empty."""
     create = CreateTable(
         name=f"{table.name}/+next",  # No index can have that name.
         schema=rekey.schema,
