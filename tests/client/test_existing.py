@@ -10,7 +10,7 @@ from tests.router.rig import Rig
 
 def ask(made, asked):
     rig, options = Rig(), {"hash": "id:int"} | asked
-    table = rig.order(create_command("t", {"hash": "id:int"} | made)).table
+    table = rig.execute(create_command("t", {"hash": "id:int"} | made)).table
     check_matches(table, len(rig.partitions()), create_command("t", options), options)
 
 

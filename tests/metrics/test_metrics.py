@@ -79,7 +79,7 @@ def test_a_sound_cluster_has_no_wrong_clock_and_no_crowded_partition(watched):
 
 
 def test_the_controller_counts_crowded_partitions():
-    assert Machines().order(admin.GetOutlook()).crowded_partitions == 18
+    assert Machines().execute(admin.GetOutlook()).crowded_partitions == 18
 
 
 def test_more_tables_make_no_more_series(watched):

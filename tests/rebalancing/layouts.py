@@ -19,7 +19,7 @@ def on_hosts(*sizes):
     return [node(f"{host}{i}", host=host) for host, size in hosts for i in range(size)]
 
 
-def census(old, new, usage=lambda: Usage(1_000_000), copies=3, **options):
+def model_of(old, new, usage=lambda: Usage(1_000_000), copies=3, **options):
     """One table, made on the `old` nodes, in a cluster that now has the `new`."""
     command = CreateTable("t", HASHED, "token", **options)
     made = tables.design(command, ClusterMap(), old, copies, first_id=1)
@@ -28,7 +28,7 @@ def census(old, new, usage=lambda: Usage(1_000_000), copies=3, **options):
 
 
 def after(before, steps):
-    """The census once a plan without splits or merges has run."""
+    """The cluster once a plan without splits or merges has run."""
     ((table, partitions),) = before.tables
     planned = {step.partition: step for step in steps}
 

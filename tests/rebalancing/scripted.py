@@ -60,19 +60,19 @@ class Cluster(Rig):
                 return
 
     def plan(self, **options):
-        return self.order(admin.MakePlan(next(TOKENS), **options))
+        return self.execute(admin.MakePlan(next(TOKENS), **options))
 
     def steer(self, plan, action, **options):
-        return self.order(admin.SteerPlan(plan.id, action, **options))
+        return self.execute(admin.SteerPlan(plan.id, action, **options))
 
     def plans(self):
-        return [(plan.state, plan.reason) for plan in self.order(admin.ListPlans())]
+        return [(plan.state, plan.reason) for plan in self.execute(admin.ListPlans())]
 
     def rates(self):
         return [rate for p in self.partitions() for rate in p.copy_rates.values()]
 
     def status(self):
-        return cluster_status(self.map, self.reports(), "", None, self.order(admin.GetOutlook()))
+        return cluster_status(self.map, self.reports(), "", None, self.execute(admin.GetOutlook()))
 
     def split(self, key):
         ticket = self.core.submit(admin.SplitPartition("t", RANGED.prefix([key])))

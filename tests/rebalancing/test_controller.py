@@ -30,7 +30,7 @@ def test_a_join_is_proposed_once_and_nothing_moves(grown):
 
 
 def test_a_cancelled_proposal_is_not_made_again(grown):
-    grown.order(admin.SteerPlan(1, "cancel"))
+    grown.execute(admin.SteerPlan(1, "cancel"))
     grown.poll(after_s=60)
     assert grown.plans() == [("cancelled", "d has joined")]
 
@@ -54,12 +54,12 @@ def test_a_dead_target_blocks_its_moves_until_it_returns(grown):
     plan = grown.steer(grown.plan(), "approve")
     grown.close("d")
     grown.serve()
-    assert grown.order(admin.GetPlan(plan.id)).progress.blocked == ["d is down"]
+    assert grown.execute(admin.GetPlan(plan.id)).progress.blocked == ["d is down"]
     grown.elect()
     for id in "abcd":
         grown.attach(id)
     grown.serve()
-    assert grown.order(admin.GetPlan(plan.id)).state == "done"
+    assert grown.execute(admin.GetPlan(plan.id)).state == "done"
 
 
 def test_a_plan_outlives_a_short_outage_but_not_another_plan(grown):
@@ -82,7 +82,7 @@ def test_a_dead_node_is_replaced_only_after_the_grace_period():
     assert "rebalance approve 1" in next(p.advice for p in cluster.status().problems if p.table)
     cluster.attach("d")
     with pytest.raises(ConditionFailed, match="stale: d is back"):
-        cluster.order(admin.SteerPlan(1, "approve"))
+        cluster.execute(admin.SteerPlan(1, "approve"))
 
 
 def test_a_partition_with_no_copy_left_holds_no_plan_up():
@@ -91,7 +91,7 @@ def test_a_partition_with_no_copy_left_holds_no_plan_up():
     cluster.close("c")
     cluster.attach("c2", name="c")
     cluster.poll()
-    cluster.order(admin.SteerPlan(1, "approve"))
+    cluster.execute(admin.SteerPlan(1, "approve"))
     cluster.serve()
     assert cluster.plans() == [("done", "c came back without its data")]
     assert [(p.table, p.cause) for p in cluster.status().problems] == [("t", "every copy is lost")]
@@ -109,7 +109,7 @@ def test_low_disk_and_uneven_growth_are_proposed():
 
 
 def test_the_auto_policy_waits_and_does_nothing_in_a_storm(grown):
-    grown.order(admin.SetPolicy("auto"))
+    grown.execute(admin.SetPolicy("auto"))
     grown.poll(after_s=SETTINGS.approve_after_s - 5)
     grown.close("a")
     grown.close("b")
@@ -117,7 +117,7 @@ def test_the_auto_policy_waits_and_does_nothing_in_a_storm(grown):
     assert grown.plans() == [("proposed", "d has joined")]
     grown.attach("a")
     grown.poll()
-    assert grown.order(admin.GetPlan(1)).approved_by == "the auto policy"
+    assert grown.execute(admin.GetPlan(1)).approved_by == "the auto policy"
 
 
 def test_a_drain_takes_account_of_new_tables():
@@ -143,8 +143,8 @@ def test_a_large_plan_is_staged_and_the_history_is_bounded():
     sizes = [sum(map(len, write.changes.values())) for write in cluster.writes[begun:]]
     assert len(sizes) > 1 and max(sizes) < WRITE_BYTES_MAX
     cluster.elect()
-    assert cluster.order(admin.GetPlan(plan.id)).moves == plan.moves
-    cluster.order(admin.DropTable(cluster.map.table("t").id))
+    assert cluster.execute(admin.GetPlan(plan.id)).moves == plan.moves
+    cluster.execute(admin.DropTable(cluster.map.table("t").id))
     for _ in range(PLANS_KEPT_MAX + 5):
         cluster.plan()
     assert len(cluster.plans()) == PLANS_KEPT_MAX
@@ -153,15 +153,15 @@ def test_a_large_plan_is_staged_and_the_history_is_bounded():
 
 def test_a_seal_is_lifted_when_it_is_slow_or_its_controller_is_gone():
     cluster = Cluster(schema=RANGED)
-    order = admin.SplitPartition("t", RANGED.prefix([5]))
-    ticket = cluster.core.submit(order)
+    command = admin.SplitPartition("t", RANGED.prefix([5]))
+    ticket = cluster.core.submit(command)
     cluster.run(0.5)
     assert cluster.partitions()[0].sealed
     cluster.run(1)
     assert not cluster.partitions()[0].sealed
     assert isinstance(cluster.answers[ticket], Unavailable)
     cluster.run(1)
-    cluster.core.submit(order)
+    cluster.core.submit(command)
     cluster.settle()
     assert cluster.partitions()[0].sealed
     cluster.elect()
@@ -178,13 +178,13 @@ def test_only_a_well_partition_of_a_dynamic_table_is_split():
 def test_a_planned_merge_outlives_a_split_of_a_part_that_is_ready():
     cluster = Cluster("abcd", schema=RANGED, split_at=(RANGED.prefix([10]),))
     with pytest.raises(ConditionFailed, match="different nodes"):
-        cluster.order(admin.MergePartition("t", cluster.partitions()[0].id, "token"))
-    cluster.order(admin.SteerPlan(1, "approve"))
-    cluster.order(admin.SteerPlan(1, "pause"))
+        cluster.execute(admin.MergePartition("t", cluster.partitions()[0].id, "token"))
+    cluster.execute(admin.SteerPlan(1, "approve"))
+    cluster.execute(admin.SteerPlan(1, "pause"))
     cluster.split(5)
-    cluster.order(admin.SteerPlan(1, "resume"))
+    cluster.execute(admin.SteerPlan(1, "resume"))
     cluster.serve()
-    assert cluster.order(admin.GetPlan(1)).state == "done"
+    assert cluster.execute(admin.GetPlan(1)).state == "done"
     assert [p.start for p in cluster.partitions()] == [b"", RANGED.prefix([5])]
 
 
@@ -231,8 +231,8 @@ class Designer:
 def test_failover_goes_on_while_a_plan_is_designed():
     cluster = Cluster("abcd")
     designer = Designer(cluster)
-    orders = [admin.MakePlan("1", drain=("d",)), admin.MakePlan("2", drain=("c", "d"))]
-    first, second = map(cluster.core.submit, orders)
+    commands = [admin.MakePlan("1", drain=("d",)), admin.MakePlan("2", drain=("c", "d"))]
+    first, second = map(cluster.core.submit, commands)
     cluster.settle()
     cluster.close("a")
     cluster.attach("e")
@@ -269,17 +269,17 @@ def test_no_split_holds_up_the_repair_of_a_proportional_table(fate):
     cluster.run(SETTINGS.dead_after_s + 1)
     plan = cluster.steer(cluster.plan(), "approve")
     cluster.serve()
-    assert cluster.order(admin.GetPlan(plan.id)).state == "done"
+    assert cluster.execute(admin.GetPlan(plan.id)).state == "done"
     assert all(len(p.in_sync) == 3 and "c" not in p.replicas for p in cluster.partitions())
 
 
 def test_the_auto_policy_approves_nothing_that_a_merge_is_about_to_upset():
     cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
-    cluster.order(admin.SetPolicy("auto"))
+    cluster.execute(admin.SetPolicy("auto"))
     cluster.attach("d")
     cluster.poll()
     cluster.run(SETTINGS.approve_after_s + 1)
-    moved = cluster.order(admin.GetPlan(1)).moves[0].partition
+    moved = cluster.execute(admin.GetPlan(1)).moves[0].partition
     cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
     cluster.settle()
     cluster.poll()
@@ -291,7 +291,7 @@ def test_an_approval_waits_for_a_merge_and_is_refused_if_that_upset_the_plan():
     cluster = Cluster(schema=RANGED, split_at=tuple(RANGED.prefix([key]) for key in range(1, 8)))
     cluster.attach("d")
     cluster.poll()
-    moved = cluster.order(admin.GetPlan(1)).moves[0].partition
+    moved = cluster.execute(admin.GetPlan(1)).moves[0].partition
     cluster.core.submit(admin.MergePartition("t", min(moved, cluster.partitions()[-2].id), "token"))
     cluster.settle()
     approval = cluster.core.submit(admin.SteerPlan(1, "approve"))
@@ -307,21 +307,21 @@ def test_an_approval_waits_for_a_merge_and_is_refused_if_that_upset_the_plan():
 
 def test_a_cancelled_change_of_copies_is_followed_by_a_proposal_to_restore_them():
     cluster = Cluster(partitions=40)
-    plan = cluster.order(admin.AlterTable("t", 1, "token"))
+    plan = cluster.execute(admin.AlterTable("t", 1, "token"))
     cluster.core.submit(admin.SteerPlan(plan.id, "approve"))
     while all(len(p.replicas) == 3 for p in cluster.partitions()):
         cluster.step()
     cluster.steer(plan, "cancel")
     cluster.poll()
     assert cluster.plans()[1] == ("proposed", "table t has the wrong number of copies")
-    cluster.order(admin.SteerPlan(2, "approve"))
+    cluster.execute(admin.SteerPlan(2, "approve"))
     cluster.serve()
     assert {(p.copies, len(p.in_sync)) for p in cluster.partitions()} == {(3, 3)}
 
 
 def test_a_change_of_copies_is_stale_once_it_leaves_partitions_out():
     cluster = Cluster()
-    same, fewer = (cluster.order(admin.AlterTable("t", n, f"to {n}")) for n in (3, 2))
+    same, fewer = (cluster.execute(admin.AlterTable("t", n, f"to {n}")) for n in (3, 2))
     cluster.steer(fewer, "approve")
     cluster.serve()
     with pytest.raises(ConditionFailed, match="stale: table t has partitions that the plan does"):

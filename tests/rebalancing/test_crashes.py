@@ -31,7 +31,7 @@ MOVE_CASES = list(
     product(MOVE_STEPS, ["source", "target", "primary", "controller"], ["resume", "cancel"])
 )
 SPLIT_CASES = list(
-    product(["asked", "sealing", "sealed", "replaced"], ["primary", "backup", "controller"])
+    product(["asked", "sealing", "sealed", "replaced"], ["primary", "follower", "controller"])
 )
 QUICK = {
     ("copying", "primary", "resume"),
@@ -296,9 +296,9 @@ def test_a_split(scene, step, role):
         now = scene.holder(3)
         assert (now.sealed, now.id != parent.id) == (step.startswith("seal"), step == "replaced")
 
-        # After the split, the backup to kill is the one that is to lead the upper half.
-        backup = now.primary if now.primary != parent.primary else parent.replicas[1]
-        node = {"primary": parent.primary, "backup": backup}.get(role)
+        # After the split, the follower to kill is the one that is to lead the upper half.
+        follower = now.primary if now.primary != parent.primary else parent.replicas[1]
+        node = {"primary": parent.primary, "follower": follower}.get(role)
         with scene.killed(scene.name(node) if node else scene.bed.controller()):
             pass
         halves = splitting.result().partitions

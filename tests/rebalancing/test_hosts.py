@@ -15,7 +15,7 @@ from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.partitions.placement import place
 from shardkv_router.controller.planner import Goal, Usage, design
 from tests.cli.running import Shell
-from tests.rebalancing.layouts import after, census, on_hosts
+from tests.rebalancing.layouts import after, model_of, on_hosts
 from tests.rebalancing.scripted import Cluster
 from tests.router.rig import node
 from tests.waiting import wait_until
@@ -42,7 +42,7 @@ def gap(counts):
 @pytest.mark.parametrize("partitions", [1, 7, 48])
 def test_a_new_table_uses_every_host_that_it_can_and_needs_no_plan(shape, copies, partitions):
     nodes = on_hosts(*shape)
-    made = census(nodes, nodes, copies=copies, partitions=partitions)
+    made = model_of(nodes, nodes, copies=copies, partitions=partitions)
     assert hosts_of(placed(made)) == {min(copies, len(shape))}
     held = Counter(id for group in placed(made) for id in group)
     for host in {n.host for n in nodes}:
@@ -78,7 +78,7 @@ def test_with_any_zones_and_hosts_nothing_new_or_planned_is_crowded(seed):
     topology, copies = Topology(nodes, [n.id for n in nodes]), random.choice([2, 3, 3, 5])
     assert not any(map(topology.is_crowded, place(30, copies, nodes, [])))
     unaware = [replace(n, zone="", host="") for n in nodes]
-    before = census(unaware, nodes, copies=copies, partitions=30)
+    before = model_of(unaware, nodes, copies=copies, partitions=30)
     assert not any(map(topology.is_crowded, placed(after(before, design(before, Goal())[0]))))
 
 
@@ -86,7 +86,9 @@ def test_with_any_zones_and_hosts_nothing_new_or_planned_is_crowded(seed):
 def test_a_table_placed_without_hosts_is_spread_by_one_plan(shape):
     nodes, random = on_hosts(*shape), Random(1)
     unaware = [replace(n, host="") for n in nodes]
-    before = census(unaware, nodes, lambda: Usage(random.randint(10**6, 2 * 10**6)), partitions=90)
+    before = model_of(
+        unaware, nodes, lambda: Usage(random.randint(10**6, 2 * 10**6)), partitions=90
+    )
     steps, forecast = design(before, Goal())
     spread = after(before, steps)
     assert forecast.moved_bytes <= 1.5 * forecast.least_bytes
@@ -114,7 +116,7 @@ def test_every_kind_of_plan_keeps_copies_apart(old, copies, goal, hosts):
     def usage():
         return Usage(10**6, writes=random.lognormvariate(5, 2))
 
-    before = census(on_hosts(*old), on_hosts(3, 3, 3), usage, copies, partitions=36)
+    before = model_of(on_hosts(*old), on_hosts(3, 3, 3), usage, copies, partitions=36)
     steps, _ = design(before, goal)
     assert any(step.moves for step in steps)
     assert hosts_of(placed(after(before, steps))) == {hosts}
@@ -123,9 +125,9 @@ def test_every_kind_of_plan_keeps_copies_apart(old, copies, goal, hosts):
 def test_merges_and_splits_keep_copies_apart():
     nodes = on_hosts(3, 3, 3)
     for before, goal in (
-        (census(nodes, nodes, partitions_per_node=4), Goal(drain=("a0",))),
-        (census(nodes[1:], nodes, partitions_per_node=4), Goal()),
-        (census([replace(n, host="") for n in nodes], nodes), Goal(merge=2)),
+        (model_of(nodes, nodes, partitions_per_node=4), Goal(drain=("a0",))),
+        (model_of(nodes[1:], nodes, partitions_per_node=4), Goal()),
+        (model_of([replace(n, host="") for n in nodes], nodes), Goal(merge=2)),
     ):
         steps, forecast = design(before, goal)
         assert forecast.merges or forecast.splits
@@ -152,7 +154,7 @@ class Machines(Cluster):
         return [partition.replicas for partition in self.partitions(name)]
 
     def run_plan(self, id):
-        self.order(admin.SteerPlan(id, "approve"))
+        self.execute(admin.SteerPlan(id, "approve"))
         self.serve()
         self.poll()
 
@@ -211,7 +213,7 @@ def test_no_warning_comes_before_every_node_of_one_machine_has_named_its_host():
     for id in cluster.map.nodes:
         cluster.attach(id, host="a")
         cluster.poll()
-        assert cluster.order(admin.GetOutlook()).crowded_partitions == 0
+        assert cluster.execute(admin.GetOutlook()).crowded_partitions == 0
 
 
 def test_a_plan_made_during_a_reboot_knows_the_host_by_its_nodes():
@@ -243,13 +245,13 @@ def test_a_dead_nodes_copies_stay_on_its_host():
     cluster.run_plan(1)
     cluster.close("a0")
     cluster.poll(after_s=Settings().dead_after_s + 1)
-    assert {move.target for move in cluster.order(admin.GetPlan(2)).moves} == {"a1", "a2"}
+    assert {move.target for move in cluster.execute(admin.GetPlan(2)).moves} == {"a1", "a2"}
 
 
 def test_hosts_of_unequal_size_are_not_taken_for_uneven_growth():
     cluster = Machines([n.id for n in on_hosts(4, 1, 1)])
     cluster.run_plan(1)
-    cluster.order(admin.DropTable(cluster.map.table("t").id))
+    cluster.execute(admin.DropTable(cluster.map.table("t").id))
     cluster.create(partitions=200, token="again")
     cluster.usage = lambda p: {"bytes": 115 * 10**5 if "a0" in p.replicas else 10**7}
     cluster.poll()
@@ -263,14 +265,14 @@ def test_indexes_new_keys_and_recovered_partitions_are_spread():
     cluster = Machines()
     lost = cluster.partitions()[0]
     assert hosts_of([lost.replicas]) == {1}
-    cluster.order(admin.UnsafeRecover(lost.id, lost.primary, lost.in_sync, 0))
+    cluster.execute(admin.UnsafeRecover(lost.id, lost.primary, lost.in_sync, 0))
     assert hosts_of(cluster.groups()[:1]) == {3}
     cluster.create("u", token="u")
     key = Schema.parse(hash="other:str")
-    rekey = cluster.order(admin.RekeyTable("u", key, token="rekey"))
+    rekey = cluster.execute(admin.RekeyTable("u", key, token="rekey"))
     cluster.steer(rekey, "approve")
     index = Index(name="i", columns=parse_index_columns("other:str"), scope="global", token="i")
-    cluster.order(admin.CreateIndex(cluster.map.table("t").id, index))
+    cluster.execute(admin.CreateIndex(cluster.map.table("t").id, index))
     hidden = [name for name, table in cluster.map.tables.items() if table.index_of]
     assert [hosts_of(cluster.groups(name)) for name in hidden] == [{3}, {3}]
 

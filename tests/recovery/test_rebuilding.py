@@ -39,13 +39,13 @@ def log(epoch, index, *, state="whole", leads=0):
     return Holding(state, leads or epoch, bool(leads), epoch, index)
 
 
-def witness(node, holding, partitions=(PARTITION,), revision=10):
+def inventory(node, holding, partitions=(PARTITION,), revision=10):
     records = {key_of(r): encode_record(r) for r in (*OTHER_RECORDS, *partitions)}
     return Recollection(node, False, revision, records, {p.id: holding for p in partitions}, 0)
 
 
-def rebuilt(*witnesses):
-    present = {each.node: each for each in witnesses}
+def rebuilt(*inventories):
+    present = {each.node: each for each in inventories}
     result = rebuild(present, without=set(ALL) - present.keys())
     cluster_map = ClusterMap()
     cluster_map.apply(result.revision, {k: v for k, v in result.records.items() if is_map_key(k)})
@@ -64,7 +64,7 @@ def rebuilt(*witnesses):
     ],
 )
 def test_the_furthest_copy_alone_is_in_sync(logs, best):
-    cluster_map, lost = rebuilt(*(witness(node, holding) for node, holding in logs.items()))
+    cluster_map, lost = rebuilt(*(inventory(node, holding) for node, holding in logs.items()))
     partition = cluster_map.partitions[2]
     assert (partition.primary, partition.in_sync, lost) == (best, (best,), [])
     assert partition.epoch > max(holding.promised for holding in logs.values())
@@ -75,7 +75,7 @@ def test_the_furthest_copy_alone_is_in_sync(logs, best):
     "logs", [{"a": log(3, 9)}, {"a": log(3, 9), "b": log(3, 9, state="damaged")}]
 )
 def test_no_copy_is_chosen_if_a_quorum_may_have_gone_on_without_it(logs):
-    cluster_map, lost = rebuilt(*(witness(node, holding) for node, holding in logs.items()))
+    cluster_map, lost = rebuilt(*(inventory(node, holding) for node, holding in logs.items()))
     assert (cluster_map.partitions[2].in_sync, lost) == (("b", "c"), [2])
 
 
@@ -84,9 +84,9 @@ def test_children_that_one_node_has_stored_replace_the_parent_that_the_others_ha
     children = [replace(child, id=3, end=b"m"), replace(child, id=4, start=b"m")]
     sealed = [replace(PARTITION, sealed=True)]
     cluster_map, lost = rebuilt(
-        witness("a", log(3, 50), sealed),
-        witness("b", log(1, 1), children, revision=11),
-        witness("c", log(3, 50), sealed),
+        inventory("a", log(3, 50), sealed),
+        inventory("b", log(1, 1), children, revision=11),
+        inventory("c", log(3, 50), sealed),
     )
     found = [(p.id, p.primary, p.founders) for p in cluster_map.partitions.values()]
     assert (found, lost) == ([(3, "b", ALL), (4, "b", ALL)], [])
@@ -96,7 +96,7 @@ def test_children_that_one_node_has_stored_replace_the_parent_that_the_others_ha
 def test_more_records_than_one_write_holds_replace_an_empty_cluster(zookeeper, name):
     records = {f"partition-{n}": b"x" * 1_000 for n in range(1_200)} | {"cluster": b"ours"}
     with closing(ZooKeeperStore(f"{zookeeper.hosts}/{name}")) as store:
-        term, empty = metadata._take_office(store)
+        term, empty = metadata._get_elected(store)
         foreign = store.write(term, empty, {"cluster": b"theirs", "token-1": b"theirs"})
         metadata._write(store, term, foreign, Rebuilt(None, 5_000, records))
         assert store.read(foreign) == Snapshot(5_000, records)

@@ -45,9 +45,9 @@ class Rig:
             self.streams[id] = stream, record
         return refusal
 
-    def beat(self, id, *petitions):
+    def beat(self, id, *requests):
         stream, record = self.streams[id]
-        assert self.core.heartbeat(stream, Heartbeat("ours", record, petitions)) is None
+        assert self.core.heartbeat(stream, Heartbeat("ours", record, requests)) is None
 
     def close(self, id):
         self.core.closed(id, self.streams.pop(id)[0], self.now)
@@ -83,15 +83,15 @@ class Rig:
                     self.beat(id)
             self.settle()
 
-    def order(self, order):
-        ticket = self.core.submit(order)
+    def execute(self, command):
+        ticket = self.core.submit(command)
         self.settle()
         if isinstance(answer := self.answers[ticket], Error):
             raise answer
         return answer
 
     def create(self, name="t", schema=HASHED, token="token", **options):
-        return self.order(CreateTable(name, schema, token, **options))
+        return self.execute(CreateTable(name, schema, token, **options))
 
     def partitions(self, name="t"):
         return self.map.partitions_of(self.map.table(name))

@@ -82,17 +82,17 @@ class Clocks(Rig):
 
     @property
     def time_ms(self):
-        return self.order(GetClock()).time_ms
+        return self.execute(GetClock()).time_ms
 
     @property
     def error_ms(self):
         return self.time_ms - START_MS - self.now * 1000
 
     def problems(self):
-        return [p for p in self.order(GetOutlook()).problems if "clock" in p.cause]
+        return [p for p in self.execute(GetOutlook()).problems if "clock" in p.cause]
 
     def set_clock(self, id):
-        return self.order(SetClock(id, self.members[id].wall_ms()))
+        return self.execute(SetClock(id, self.members[id].wall_ms()))
 
 
 def near(ms):
@@ -124,7 +124,7 @@ def test_a_host_gets_one_warning_though_its_nodes_round_differently():
     rig.sync()
     (problem,) = rig.problems()
     assert problem.cause == "the clock of node a, node b is 2 hours behind cluster time"
-    assert rig.order(GetOutlook()).clock_skew_ms == near(7_200_100)
+    assert rig.execute(GetOutlook()).clock_skew_ms == near(7_200_100)
 
 
 @pytest.mark.parametrize("error_ms", [YEAR_MS, -YEAR_MS, 6_000])
@@ -288,9 +288,9 @@ def test_an_operator_is_refused_a_clock_that_is_unknown_outvoted_or_has_jumped()
     rig.set(a=YEAR_MS)
     rig.sync()
     with pytest.raises(NotFound, match="no node or router 'q'"):
-        rig.order(SetClock("q", seen_ms))
+        rig.execute(SetClock("q", seen_ms))
     with pytest.raises(ConditionFailed, match="has jumped"):
-        rig.order(SetClock("a", seen_ms))
+        rig.execute(SetClock("a", seen_ms))
     with pytest.raises(ConditionFailed, match="2 hosts agree against"):
         rig.set_clock("a")
     assert rig.error_ms == near(0)
@@ -317,11 +317,11 @@ def test_a_member_with_a_wrong_count_is_outvoted_and_put_right():
 def test_a_step_moves_the_dates_of_plans_and_so_leaves_their_ages():
     rig = Clocks("xxxx")
     rig.create()
-    rig.order(MakePlan("token", drain=("d",)))
+    rig.execute(MakePlan("token", drain=("d",)))
     rig.set(**dict.fromkeys(rig.members, -YEAR_MS))
     rig.sync(10)
     rig.set_clock("a")
-    (plan,) = rig.order(ListPlans())
+    (plan,) = rig.execute(ListPlans())
     assert rig.time_ms - plan.proposed_at.timestamp() * 1000 == near(10_000)
 
 

@@ -22,7 +22,7 @@ def lead(rig):
     return partition.primary, partition.epoch, "".join(sorted(partition.in_sync))
 
 
-def petition(rig, kind, argument):
+def request(rig, kind, argument):
     rig.settle()
     (partition,) = rig.partitions()
     rig.beat(partition.primary, kind(partition.id, partition.version, argument))
@@ -76,7 +76,7 @@ def test_only_a_member_leads_and_the_set_keeps_its_quorum():
     assert lead(rig) == ("c", 3, "bc")
     rig.attach("b")
     assert lead(rig) == ("b", 4, "bc")
-    petition(rig, Propose, ("b", "a"))
+    request(rig, Propose, ("b", "a"))
     assert lead(rig) == ("a", 5, "ab")  # Swapped in, and handed its partition back.
 
 
@@ -90,7 +90,7 @@ def test_an_unsound_proposal_only_raises_the_version(proposed):
     if proposed == "abcde":
         rig.attach("e")
     version = rig.partitions()[0].version
-    petition(rig, Propose, tuple(proposed))
+    request(rig, Propose, tuple(proposed))
     assert lead(rig) == ("a", 1, "abc")
     assert rig.partitions()[0].version == version + 1
 
@@ -105,14 +105,14 @@ def test_a_petition_counts_only_from_the_primary_at_the_exact_version():
 
 def test_a_restarted_primary_gets_a_new_epoch():
     rig = one_partition()
-    petition(rig, Resign, "restarted")
+    request(rig, Resign, "restarted")
     assert lead(rig) == ("a", 2, "abc")
 
 
 @pytest.mark.parametrize("reason", ["incomplete", "isolated"])
 def test_a_primary_that_cannot_lead_leaves_the_set(reason):
     rig = one_partition()
-    petition(rig, Resign, reason)
+    request(rig, Resign, reason)
     assert lead(rig) == ("b", 2, "bc")
 
 
@@ -121,9 +121,9 @@ def test_with_nobody_else_up_an_isolated_primary_leads_on_and_an_incomplete_one_
     rig.close("b")
     rig.settle()
     rig.close("c")
-    petition(rig, Resign, "isolated")
+    request(rig, Resign, "isolated")
     assert lead(rig) == ("a", 2, "ac")
-    petition(rig, Resign, "incomplete")
+    request(rig, Resign, "incomplete")
     assert lead(rig) == ("a", 2, "ac")
     rig.attach("c")
     assert lead(rig) == ("c", 3, "ac")
@@ -133,7 +133,7 @@ def test_two_incomplete_members_do_not_spin():
     rig = one_partition()
     rig.close("c")
     for _ in range(100):
-        petition(rig, Resign, "incomplete")
+        request(rig, Resign, "incomplete")
         rig.run(0.1)
     assert 4 <= lead(rig)[1] <= 12
 
@@ -143,14 +143,14 @@ def test_a_partition_goes_back_to_its_preferred_primary_ever_more_warily():
     rig.close("a")
     rig.settle()
     rig.attach("a")
-    petition(rig, Propose, ("a", "b", "c"))
+    request(rig, Propose, ("a", "b", "c"))
     rig.run(1)
     assert lead(rig) == ("b", 2, "abc")
     rig.run(1)
     assert lead(rig) == ("a", 3, "abc")
     for back_off in (5, 10, 20):
-        petition(rig, Resign, "isolated")
-        petition(rig, Propose, ("a", "b", "c"))
+        request(rig, Resign, "isolated")
+        request(rig, Propose, ("a", "b", "c"))
         rig.run(back_off - 0.5)
         assert lead(rig)[0] != "a"
         rig.run(1)

@@ -92,32 +92,32 @@ def test_only_the_controller_takes_heartbeats_and_only_from_its_own_cluster(clus
 
 @pytest.mark.parametrize("fate", ["stop", "kill", "freeze"])
 def test_another_router_takes_over_from_the_controller(own, fate):
-    old, heir = roles(own)
-    logged = {name: own.log_path(name).stat().st_size for name in (old, heir)}
+    old, successor = roles(own)
+    logged = {name: own.log_path(name).stat().st_size for name in (old, successor)}
     getattr(own, fate)(old)
-    wait_until(lambda: controller_seen_by(own, heir) == heir)
-    with shardkv.connect(own.address_of(heir), timeout=60) as db:
+    wait_until(lambda: controller_seen_by(own, successor) == successor)
+    with shardkv.connect(own.address_of(successor), timeout=60) as db:
         db.create_table(f"after_{fate}", hash="id:int", partitions=3).put({"id": 1})
 
-    # A frozen controller wakes up still in office, as far as it knows, with every node gone.
+    # A frozen controller wakes up still elected, as far as it knows, with every node gone.
     (own.thaw if fate == "freeze" else own.start)(old)
-    assert roles(own) == (heir, old)
+    assert roles(own) == (successor, old)
     with shardkv.connect(own.address_of(old), timeout=60) as db:
         assert db.table(f"after_{fate}").get(1) == {"id": 1}
     news = {name: own.log_path(name).read_bytes()[size:] for name, size in logged.items()}
-    assert b"is down" not in news[old] + news[heir]
-    assert b"the routers are" in news[heir]
+    assert b"is down" not in news[old] + news[successor]
+    assert b"the routers are" in news[successor]
     assert b"the routers are" not in news[old]
 
 
 def test_a_controller_that_loses_its_place_steps_down_and_stands_again(own, ensemble):
-    old, heir = roles(own)
+    old, successor = roles(own)
     with closing(client := KazooClient(ensemble.hosts)):
         client.start()
         first = min(client.get_children("/own/routers"), key=lambda name: name[-10:])
         client.delete(f"/own/routers/{first}")
         client.stop()
-    wait_until(lambda: roles(own) == (heir, old))
+    wait_until(lambda: roles(own) == (successor, old))
     assert "no longer the controller" in own.log_path(old).read_text()
 
 

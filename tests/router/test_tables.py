@@ -99,19 +99,19 @@ def test_commands_can_be_sent_again_and_ids_are_never_reused():
     assert rig.create().table == first
     with pytest.raises(ConditionFailed, match="already exists"):
         rig.create(token="another")
-    rig.order(DropTable(first.id))
+    rig.execute(DropTable(first.id))
     assert (rig.map.tables, rig.map.partitions) == ({}, {})
     rig.elect()
     second = rig.create().table
     assert used.isdisjoint({second.id, second.layout, *rig.map.partitions})
-    assert rig.order(DropTable(first.id)) == rig.order(GetRevision())
+    assert rig.execute(DropTable(first.id)) == rig.execute(GetRevision())
     assert rig.map.tables == {"t": second}
 
 
 def floor_of_a_passing_table(rig, **options):
     table = rig.create(**options).table
     (floor,) = {partition.version_floor for partition in rig.partitions()}
-    rig.order(DropTable(table.id))
+    rig.execute(DropTable(table.id))
     return floor
 
 

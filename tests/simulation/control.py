@@ -53,7 +53,7 @@ class Metadata:
 
 
 class SimulatedController(Process):
-    """One term of office. It is never told that the term is over."""
+    """One term as controller. It is never told that the term is over."""
 
     def __init__(self, cluster):
         metadata = self.metadata = cluster.metadata
@@ -87,8 +87,8 @@ class SimulatedController(Process):
 
         self.world.send(node.name, ROUTERS, self.deliver, notice)
 
-    def submit(self, order, answered):
-        self.deliver(lambda: self._askers.update({self.core.submit(order): answered}))
+    def submit(self, command, answered):
+        self.deliver(lambda: self._askers.update({self.core.submit(command): answered}))
 
     def settle(self):
         if not self._writing and (decision := self.core.decide()):
