@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 
 from benchmarks import command
-from benchmarks.growth import bulk, controller, costs, indexes, planner, sampling
+from benchmarks.growth import bulk, conditions, controller, costs, indexes, planner, sampling
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.report import number, table
 from benchmarks.results import Machine
@@ -35,6 +35,7 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "planner": planner.planner,
     "failover": pauses,
     "indexes": indexes.indexes,
+    "conditions": conditions.conditions,
     "sampling": sampling.sampling,
 }
 
@@ -43,6 +44,8 @@ def cells(finding: Finding) -> list[str]:
     limit = ""
     if finding.limit is not None:
         limit = f"≤ {finding.limit:g}: {'met' if finding.value <= finding.limit else 'missed'}"
+    elif finding.least is not None:
+        limit = f"≥ {finding.least:g}: {'met' if finding.value >= finding.least else 'missed'}"
     return [finding.what, f"{number(finding.value)} {finding.unit}", limit]
 
 

@@ -21,7 +21,8 @@ class Finding(Struct, frozen=True):
     what: str
     value: float
     unit: str
-    limit: float | None = None
+    limit: float | None = None  # The most that meets the target,
+    least: float | None = None  # or the least.
 
 
 Findings: TypeAlias = AsyncIterator[Finding]

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from benchmarks import report
+from benchmarks.growth.conditions import conditions
 from benchmarks.growth.controller import controller
 from benchmarks.growth.findings import Scale
 from benchmarks.growth.sampling import sampling
@@ -82,6 +83,13 @@ def test_every_kind_of_sync_is_held_or_refused(tmp_path):
 async def test_the_simulated_controller_plans_and_fails_over():
     findings = {each.what: each.value async for each in controller(Scale(0.01, 1, 1))}
     assert findings["its metadata writes"] >= 1
+
+
+async def test_conditions_are_measured_beside_plain_calls():
+    """It raises if an add is lost, or a scan returns a wrong row."""
+    plain, guarded, share, *scans = [each async for each in conditions(Scale(0.002, 0.02, 1))]
+    assert share.value == pytest.approx(100 * guarded.value / plain.value)
+    assert [each.unit for each in scans] == ["rows/s", "rows read/s"]
 
 
 async def test_the_lone_core_serves_every_kind_of_request():
