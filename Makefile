@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
+ORDER = $(if $(SHUFFLE),--random-order-seed $(SHUFFLE) --no-loadscope-reorder)
 MACHINE := $(subst arm64,aarch64,$(shell uname -m))
 
 # Generates the code of the .proto files under the directory $(1).
@@ -17,8 +18,8 @@ help: ## List these targets
 demo: .venv/has-runtime ## Start a cluster on this machine, load real data and take a tour
 	@$(BIN)/shardkv demo $(ARGS)
 
-test: zookeeper browser ## Run the tests; ARGS go to pytest
-	$(PYTEST) $(SIDE_BY_SIDE) $(ARGS)
+test: zookeeper browser ## Run the tests; ARGS go to pytest, and SHUFFLE=N mixes their order
+	$(PYTEST) $(SIDE_BY_SIDE) $(ORDER) $(ARGS)
 
 lint: .venv/has-dev ## Check style, types, layers and generated code
 	$(BIN)/ruff check
@@ -34,7 +35,7 @@ proto: .venv/has-dev ## Regenerate code from the .proto files
 	$(call protoc,proto)
 
 soak: zookeeper ## Run the long tests that `make test` leaves out
-	$(PYTEST) $(SIDE_BY_SIDE) -m soak --timeout 7200 $(ARGS)
+	$(PYTEST) $(SIDE_BY_SIDE) $(ORDER) -m soak --timeout 7200 $(ARGS)
 
 bench: .venv/has-bench ## Compare with etcd and Valkey; see ARGS=--help
 	@$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -5,12 +5,15 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import omissions
+
 # A shell ignores Ctrl-C in what it starts in the background, and the commands under test would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    """A busy machine is not a failure, and only a soak draws new examples each time."""
+    config.pluginmanager.register(omissions)
+    # A busy machine is not a failure, and only a soak draws new examples each time.
     settings.register_profile(
         "shardkv",
         deadline=None,

@@ -14,7 +14,9 @@ import pytest
 from shardkv_deploy.chaos.linearizability import Operation, find_violation
 
 DATA = os.environ.get("SHARDKV_TEST_DATA")
-pytestmark = pytest.mark.skipif(not DATA, reason="SHARDKV_TEST_DATA is not set")
+pytestmark = pytest.mark.skipif(
+    not DATA, reason="it reads outside data: name its folder in SHARDKV_TEST_DATA"
+)
 
 EMPTY = 95
 LINEARIZABLE = {2, 5, 7, 18, 25, 31, 38, 45, 48, 49, 51, 53, 56, 67, 75, 76, 80, 87, 92}

@@ -71,7 +71,7 @@ def test_a_sample_is_the_start_of_the_file_in_its_order(tmp_path):
     assert [row["n"] for row in without_a_table(path, rows_max=3)] == [3, 1, 3]
 
 
-@pytest.mark.skipif(not DATA, reason="SHARDKV_TEST_DATA is not set")
+@pytest.mark.skipif(not DATA, reason="it reads outside data: name its folder in SHARDKV_TEST_DATA")
 def test_csv_spectrum():
     """The cases of max-mapper/csv-spectrum, which expects every cell as text."""
     paths = sorted(Path(DATA, "csv-spectrum/csvs").glob("*.csv"))
