@@ -5,9 +5,11 @@ These tests need a package index.
 
 import json
 import os
+import re
 import subprocess
 import sys
 import venv
+from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -50,6 +52,18 @@ def wheel(tmp_path_factory):
     return built
 
 
+def install(source, folder):
+    """Into a new environment. Returns the folder of its programs."""
+    venv.create(folder / "venv", symlinks=True)
+    pip("--python", folder / "venv/bin/python", "install", "--no-compile", source, cwd=folder)
+    return folder / "venv/bin"
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("installed"))
+
+
 @pytest.fixture
 def repository():
     return f"git+{ROOT.as_uri()}"
@@ -67,13 +81,24 @@ def test_the_wheel_holds_the_packages_whole_and_nothing_else(wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == source
 
 
+def test_the_wheel_fetches_nothing_and_knows_no_other_store(wheel):
+    outside = re.compile(r"apt-get|dpkg|aetcd|valkey|(import|from) (benchmarks|tests)\b")
+    with ZipFile(wheel) as archive:
+        code = [name for name in archive.namelist() if name.endswith(".py")]
+        assert [name for name in code if outside.search(archive.read(name).decode())] == []
+        (metadata,) = [name for name in archive.namelist() if name.endswith("/METADATA")]
+        fields = message_from_bytes(archive.read(metadata))
+    assert "bench" not in fields.get_all("Provides-Extra")
+    assert not outside.search(str(fields.get_all("Requires-Dist")))
+
+
 @pytest.mark.parametrize("source", ["wheel", "repository"])
 def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
-    venv.create(tmp_path / "venv", symlinks=True)
-    python, shardkv = tmp_path / "venv/bin/python", tmp_path / "venv/bin/shardkv"
-    pip(
-        "--python", python, "install", "--no-compile", request.getfixturevalue(source), cwd=tmp_path
-    )
+    if source == "wheel":
+        programs = request.getfixturevalue("installed")
+    else:
+        programs = install(request.getfixturevalue(source), tmp_path)
+    shardkv = programs / "shardkv"
     ports = Ports()
     port = ports.claim()
     address = f"127.0.0.1:{port}"
@@ -86,3 +111,31 @@ def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
     finally:
         run(shardkv, "down", "--dir", "cluster", cwd=tmp_path)
         ports.release()
+
+
+APP = """
+import json, subprocess, sys
+
+def test_bench(shardkv_db):
+    options = ["--workload", "load,a", "--rows", "20", "--seconds", "0.01", "--json"]
+    runs = subprocess.check_output([sys.executable, "-m", "shardkv_cli", "bench", *options])
+    assert [run["workload"] for run in json.loads(runs)] == ["load", "a"]
+"""
+
+
+def test_the_fixtures_and_bench_run_from_the_wheel(installed, tmp_path):
+    """pytest goes beside the environment, so that the other tests have only what is declared."""
+    pip("install", "--no-compile", "--target", "runner", "pytest", cwd=tmp_path)
+    (tmp_path / "runner/test_app.py").write_text(APP)
+    ran = run(installed / "python", "-m", "pytest", "test_app.py", cwd=tmp_path / "runner")
+    assert "1 passed" in ran
+
+
+def test_all_that_chaos_needs_is_in_the_wheel(installed, tmp_path):
+    run(installed / "python", "-c", "import shardkv_deploy.chaos.runner", cwd=tmp_path)
+
+
+@pytest.mark.soak
+def test_chaos_runs_from_the_wheel(installed, tmp_path):
+    options = ["--seconds", "10", "--seed", "1", "--faults", "kill"]
+    run(installed / "shardkv", "chaos", *options, cwd=tmp_path)
