@@ -1,4 +1,4 @@
-"""The tests share one cluster, and each leaves it healthy."""
+"""The tests share one cluster, and each leaves it healthy, with three nodes."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -122,7 +122,13 @@ def write_until(over, table):
     return rows
 
 
-def test_a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
+def test_a_fourth_node_joins_serves_and_is_drained(stack):
+    a_rebalance_outlives_a_killed_source_and_a_paused_target(stack)
+    new_tables_use_the_fourth_node(stack)
+    a_drained_node_stays_down_and_a_stopped_one_would_return_with_the_engine(stack)
+
+
+def a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
     padded = [{"id": number, "text": f"row {number} " * 50} for number in range(3_000)]
     address, over = f"127.0.0.1:{stack.ports['router1']}", Event()
     with (
@@ -162,8 +168,7 @@ def test_a_rebalance_outlives_a_killed_source_and_a_paused_target(stack):
     assert json.loads(stack.shardkv("verify", "--json"))["ok"]
 
 
-def test_new_tables_use_the_fourth_node(stack):
-    stack.grow()
+def new_tables_use_the_fourth_node(stack):
     stack.shardkv("table", "create", "wider", "--hash", "id:int", "--partitions", "8")
     partitions = json.loads(stack.shardkv("partitions", "wider", "--json"))
     assert {each["primary"] for each in partitions} == {"node1", "node2", "node3", "node4"}
@@ -171,8 +176,7 @@ def test_new_tables_use_the_fourth_node(stack):
     assert rows_in(stack.shardkv("scan", "wider")) == ROWS
 
 
-def test_a_drained_node_stays_down_and_a_stopped_one_would_return_with_the_engine(stack):
-    stack.grow()
+def a_drained_node_stays_down_and_a_stopped_one_would_return_with_the_engine(stack):
     plan = json.loads(stack.shardkv("rebalance", "plan", "--drain", "node4", "--json"))
     stack.shardkv("rebalance", "approve", str(plan["id"]), "--wait")
     wait_until(lambda: stack.containers()["node4"]["State"]["Status"] == "exited")

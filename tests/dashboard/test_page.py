@@ -34,12 +34,22 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
-@pytest.fixture(scope="module")
-def own():
+def start():
     with temporary_cluster(zones="abc", dashboards=True) as cluster, cluster.connect() as db:
         table = db.create_table("notes", range="id:str", split_at=[MARKUP, *"cegikmo"])
         table.put_many({"id": f"{c}{n}", "text": "x" * 500} for c in "acegikmo" for n in range(40))
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def own():
+    yield from start()
+
+
+@pytest.fixture
+def growing():
+    """For a test that adds a node."""
+    yield from start()
 
 
 @pytest.fixture
@@ -211,14 +221,14 @@ def test_a_port_that_is_exposed_or_taken_is_refused(tmp_path):
             assert f"error: cannot listen on 127.0.0.1:{port}" in process.stderr.read()
 
 
-def test_a_plan_is_approved_paused_and_cancelled_by_click(browser, own, site):
-    with visiting(browser, site.url) as page, own.connect() as db:
+def test_a_plan_is_approved_paused_and_cancelled_by_click(browser, growing):
+    with visiting(browser, Site(growing.state.dashboard).url) as page, growing.connect() as db:
         state = page.locator("#plan .badge")
 
         def click(name):
             page.get_by_role("button", name=name, exact=True).click()
 
-        own.add("d")
+        growing.add("d")
         expect(page.locator("#health")).to_contain_text("node4 has joined")
         expect(page.locator("#plan .change", has_text="node4").first).to_contain_text("0 B →")
         (first,) = db.status().plans

@@ -44,8 +44,7 @@ class Watched:
         return self.total(["router1"], name, **labels)
 
 
-@pytest.fixture(scope="module")
-def watched():
+def start():
     watched = Watched()
     with temporary_cluster(arguments=watched.arguments) as cluster, cluster.connect() as db:
         watched.cluster = cluster
@@ -53,6 +52,17 @@ def watched():
         table.put_many({"id": id, "text": "x" * 500} for id in range(600))
         yield watched
     watched.ports.release()
+
+
+@pytest.fixture(scope="module")
+def watched():
+    yield from start()
+
+
+@pytest.fixture
+def own():
+    """For a test that changes the nodes."""
+    yield from start()
 
 
 def test_requests_are_counted_and_timed(watched):
@@ -70,7 +80,7 @@ def test_requests_are_counted_and_timed(watched):
     assert watched.total(NODES, "request_seconds_bucket", kind="gets", le="+Inf") == gets
     assert watched.total(NODES, "request_seconds_sum", kind="gets") > 0
     assert watched.total(NODES, "sync_seconds_count", file="log") >= 3
-    assert watched.total(NODES, "copies", state="whole") == 18
+    wait_until(lambda: watched.total(NODES, "copies", state="whole") == 18)
 
 
 def test_a_sound_cluster_has_no_wrong_clock_and_no_crowded_partition(watched):
@@ -93,29 +103,29 @@ def test_more_tables_make_no_more_series(watched):
         db.drop_table("other")
 
 
-def test_a_dead_node_shows_as_lag_and_as_missing_copies(watched):
-    wait_until(lambda: watched.router("healthy"))
-    watched.cluster.kill("node3")
-    with watched.cluster.connect() as db:
+def test_a_dead_node_shows_as_lag_and_as_missing_copies(own):
+    wait_until(lambda: own.router("healthy"))
+    own.cluster.kill("node3")
+    with own.cluster.connect() as db:
         db.table("t").put_many({"id": -id} for id in range(2, 50))
-    wait_until(lambda: watched.router("partitions_short_of_copies") == 6)
-    assert watched.router("nodes", state="down") == 1
-    assert watched.router("partitions_unavailable") == watched.router("healthy") == 0
-    assert watched.total(NODES[:2], "replication_lag_entries", peer="node3") >= 6
-    watched.cluster.start("node3")
-    wait_until(lambda: watched.router("healthy"))
-    wait_until(lambda: watched.total(NODES, "replication_lag_entries") == 0)
+    wait_until(lambda: own.router("partitions_short_of_copies") == 6)
+    assert own.router("nodes", state="down") == 1
+    assert own.router("partitions_unavailable") == own.router("healthy") == 0
+    assert own.total(NODES[:2], "replication_lag_entries", peer="node3") >= 6
+    own.cluster.start("node3")
+    wait_until(lambda: own.router("healthy"))
+    wait_until(lambda: own.total(NODES, "replication_lag_entries") == 0)
 
 
-def test_every_metric_in_the_rules_and_the_manual_exists(watched):
-    watched.cluster.add()
-    with watched.cluster.connect() as db:
+def test_every_metric_in_the_rules_and_the_manual_exists(own):
+    own.cluster.add()
+    with own.cluster.connect() as db:
         plan = db.admin(admin.MakePlan("token"))
         db.admin(admin.SteerPlan(plan.id, "approve", rate=1000))  # Some exist only meanwhile.
-    assert watched.router("plans", state="running") == 1
-    assert watched.router("plan_bytes") == plan.forecast.moved_bytes > 0
+    assert own.router("plans", state="running") == 1
+    assert own.router("plan_bytes") == plan.forecast.moved_bytes > 0
 
-    samples = watched.samples("router1", "node1")
+    samples = own.samples("router1", "node1")
     (group,) = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
     for rule in group["rules"]:
         names = set(re.findall(r"shardkv_\w+", rule["expr"]))
@@ -127,5 +137,5 @@ def test_every_metric_in_the_rules_and_the_manual_exists(watched):
     manual = (ROOT / "docs/monitoring.md").read_text().partition("## Metrics")[2]
     listed = re.findall(r"`(\w+)", "".join(re.findall(r"(?m)^\| (`[a-z].*?) \|", manual)))
     assert {f"shardkv_{name}".removesuffix("_total") for name in listed} == {
-        family.name for family in watched.families("router1", "node1") if "shardkv" in family.name
+        family.name for family in own.families("router1", "node1") if "shardkv" in family.name
     }

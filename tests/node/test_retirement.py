@@ -51,7 +51,7 @@ def test_nothing_that_is_put_into_a_retired_directory_is_erased(tmp_path):
     assert names_in(tmp_path) == ["data", MARKER]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def own():
     with temporary_cluster(nodes=3) as cluster:
         with cluster.connect() as db:

@@ -188,9 +188,9 @@ def test_copies_are_altered_and_partitions_that_lie_apart_are_merged(own):
         db.drop_table("altered")
 
 
-def test_a_wiped_node_is_refilled_and_a_dead_one_drained(own):
-    sh = shell(own)
-    with own.connect() as db:
+def test_a_wiped_node_is_refilled_and_a_dead_one_drained():
+    with temporary_cluster() as own, own.connect() as db:
+        sh = shell(own)
         table = fill(db, "t", hash="id:int", partitions=6)
         own.kill("node3")
         shutil.rmtree(own.data_dir("node3"))

@@ -43,6 +43,7 @@ def damage(cluster, node, sound, broken):
 
 
 def test_a_stale_copy_is_trusted_though_another_has_committed_past_it(own):
+    own.wait_healthy()
     shell = Shell(SHARDKV_CLUSTER=own.address)
     with own.connect(timeout=60) as db:
         table = db.create_table("stale", hash="id:int", partitions=1)
@@ -126,3 +127,4 @@ def test_nodes_that_came_back_empty_are_filled_from_the_trusted_copy(own):
         own.wait_healthy()
         assert ids(table.scan()) == [*range(50)]
         assert db.verify().copies == 3
+        db.drop_table("wiped")
