@@ -4,7 +4,7 @@ The metadata store keeps each as JSON under its key. The map stream carries the 
 nodes keep a copy. Only the controller writes them.
 """
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -204,6 +204,7 @@ class Token(_Record, frozen=True):
     revoked_at: int = 0  # A revision.
 
 
+_T = TypeVar("_T")
 Record: TypeAlias = Cluster | Node | Table | Partition | Token
 
 CLUSTER_KEY = "cluster"
@@ -240,13 +241,13 @@ def encode_record(record: Struct) -> bytes:
     return msgspec.json.encode({"format": FORMAT, "record": record})
 
 
-def open_record(key: str, data: bytes) -> msgspec.Raw:
-    """The JSON of a record, once its format version is known to be ours."""
+def open_record(key: str, data: bytes, type: type[_T]) -> _T:
+    """Decode a record of the store, once its format version is known to be ours."""
     envelope = msgspec.json.decode(data, type=_Envelope)
     if not 1 <= envelope.format <= FORMAT:
         raise UnknownFormat(f"metadata record {key!r}", envelope.format, FORMAT)
-    return envelope.record
+    return msgspec.json.decode(envelope.record, type=type)
 
 
 def decode_record(key: str, data: bytes) -> Record:
-    return msgspec.json.decode(open_record(key, data), type=_TYPES[key.partition("-")[0]])
+    return open_record(key, data, _TYPES[key.partition("-")[0]])

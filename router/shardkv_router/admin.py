@@ -35,7 +35,7 @@ from shardkv_proto.admin import (
     Verify,
 )
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, OutcomeUnknown, Unavailable
-from shardkv_proto.inquiries import Inspect, NodeReport
+from shardkv_proto.inquiries import Inspect, NodeReport, copies_in
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of
 from shardkv_router.controller import ControllerCommand
@@ -85,14 +85,13 @@ class Admin:
                 return await self._ask(command)
             case GetStatus():
                 return await self.status()
-            case ListPartitions():
-                table = await self._table(command.table)
-                reports = await self._peers.inspect_nodes(cluster_map, table.layout)
-                return partition_infos(cluster_map, cluster_map.table(table.name), reports)
-            case ListIndexes():
-                table = await self._table(command.table)
-                reports = await self._peers.inspect_nodes(cluster_map, table.layout)
-                return index_infos(cluster_map, [cluster_map.table(table.name)], reports)
+            case ListPartitions() | ListIndexes():
+                layout = (await self._table(command.table)).layout
+                reports = await self._peers.inspect_nodes(cluster_map, layout)
+                table = cluster_map.table(command.table)  # It may have changed meanwhile.
+                if isinstance(command, ListIndexes):
+                    return index_infos(cluster_map, [table], reports)
+                return partition_infos(cluster_map, table, copies_in(reports))
             case GetHeat():
                 only = None if command.table is None else await self._table(command.table)
                 return await heat(self._peers, cluster_map, only)

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Problem
-from shardkv_proto.inquiries import CopyReport, NodeReport, SetAside
+from shardkv_proto.inquiries import CopyReport, NodeReport, SetAside, copies_in
 from shardkv_proto.records import encode_record, key_of
 from shardkv_router.monitoring.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
@@ -162,7 +162,8 @@ def test_without_tables_health_is_room_for_one(nodes, dead, verdict):
 
 def test_counts_come_from_the_primary_or_else_from_another_copy(rig):
     def rows(heard):
-        return {i.primary: i.rows for i in partition_infos(rig.map, rig.map.table("t"), heard)}
+        infos = partition_infos(rig.map, rig.map.table("t"), copies_in(heard))
+        return {i.primary: i.rows for i in infos}
 
     heard = reports(rig, a={"rows": 11})
     assert rows(heard) == {"a": 11, "b": 10, "c": 10}

@@ -235,7 +235,7 @@ class Controller:
 
     def _learn(self, revision: int, changes: Mapping[str, bytes]) -> None:
         if data := changes.get(_IDS_KEY):
-            self._ids = msgspec.json.decode(open_record(_IDS_KEY, data), type=_Ids)
+            self._ids = open_record(_IDS_KEY, data, _Ids)
         public = {key: data for key, data in sorted(changes.items()) if is_map_key(key)}
         if private := {key: data for key, data in changes.items() if key not in public}:
             self._private = {key: data for key, data in (self._private | private).items() if data}
@@ -301,9 +301,7 @@ class Controller:
             return {}
         for ticket, command in self._commands.items():
             if isinstance(command, GetRevision):
-                asking = (
-                    t for t, other in self._commands.items() if isinstance(other, GetRevision)
-                )
+                asking = (t for t, c in self._commands.items() if isinstance(c, GetRevision))
                 return dict.fromkeys(asking, Revision(self.map.revision))
             try:
                 outcome = self._execute(command, edit)

@@ -248,10 +248,8 @@ class Rebalancer:
 
     def _split(self, command: admin.SplitPartition, edit: Edit) -> admin.Reshaped | None:
         table = self._dynamic_table(command.table)
-        boundary, layout = (
-            table.schema.boundary_at(command.position),
-            self._map.layout(table.layout),
-        )
+        boundary = table.schema.boundary_at(command.position)
+        layout = self._map.layout(table.layout)
         if not layout or not b"" < boundary < END or len(boundary) > len(END):
             raise InvalidRequest("no partition can begin at that position")
         if table.schema.hashed and len(boundary) != HASH_BYTES:
@@ -276,9 +274,7 @@ class Rebalancer:
         else:
             raise NotFound(f"table {command.table} has no partition {command.partition}")
         if len(pair) < 2:
-            raise InvalidRequest(
-                f"partition {command.partition} is the last, so it has no next one"
-            )
+            raise InvalidRequest(f"partition {pair[0].id} is the last, so it has no next one")
         if any(plan.is_under_way for partition in pair for plan in self._plans_for(partition)):
             self._require_no_plan_under_way()
         if are_alike(pair):
@@ -293,11 +289,10 @@ class Rebalancer:
     def _split_or_merge(
         self, edit: Edit, parents: list[Partition], boundary: bytes | None, reason: str
     ) -> None:
-        if self.split_merge.is_ready(parents):
-            self.split_merge.begin(edit, parents, boundary, reason)
-        elif not any(p.sealed for p in parents) and (
-            obstacle := self.split_merge.obstacle(parents)
-        ):
+        split_merge = self.split_merge
+        if split_merge.is_ready(parents):
+            split_merge.begin(edit, parents, boundary, reason)
+        elif not any(p.sealed for p in parents) and (obstacle := split_merge.obstacle(parents)):
             raise Unavailable(f"partition {parents[0].id} cannot be changed now: {obstacle}")
 
 
@@ -305,10 +300,7 @@ def check_command(command: admin.LayoutCommand) -> None:
     """Refuse what would be wrong in any cluster."""
     if isinstance(command, _PlanCommand):
         check_idempotency_token(command.token)
-    if (
-        isinstance(command, _PlanCommand | admin.SteerPlan)
-        and len(command.who) > _TEXT_CHARACTERS_MAX
-    ):
+    if len(getattr(command, "who", "")) > _TEXT_CHARACTERS_MAX:
         raise InvalidRequest(f"an operator's name has at most {_TEXT_CHARACTERS_MAX} characters")
     if isinstance(command, admin.AlterTable) and not 1 <= command.replicas <= REPLICAS_MAX:
         raise InvalidRequest(f"the number of replicas must be 1 to {REPLICAS_MAX}")

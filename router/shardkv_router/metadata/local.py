@@ -103,7 +103,7 @@ class LocalStore:
 
 def _read_head(txn: lmdb.Transaction) -> _Head:
     if data := txn.get(_HEAD_KEY):
-        return msgspec.json.decode(open_record(_HEAD_KEY.decode(), bytes(data)), type=_Head)
+        return open_record(_HEAD_KEY.decode(), bytes(data), _Head)
     return _Head()
 
 

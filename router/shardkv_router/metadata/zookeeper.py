@@ -255,7 +255,7 @@ class ZooKeeperStore:
 
     def _read_head(self, at_least: int) -> _Head:
         data, stat = self._wait(self.client.get_async(f"{self._root}/revision", self._notify))
-        head = msgspec.json.decode(open_record("revision", data), type=_Head)
+        head = open_record("revision", data, _Head)
         if head.revision < at_least:
             raise StoreLost(
                 f"{self.description} has gone back from revision {at_least} to {head.revision}"
@@ -271,7 +271,7 @@ class ZooKeeperStore:
         data = self._data(self.client.get_async(self._router_path(name)))
         if not data:
             return None
-        return msgspec.json.decode(open_record(f"routers/{name}", data), type=Router)
+        return open_record(f"routers/{name}", data, Router)
 
     def _prepare(self) -> None:
         if not self._wait(self.client.exists_async(self._root)):

@@ -11,7 +11,7 @@ from shardkv_proto.inquiries import copies_in
 from shardkv_proto.keyspaces import KeySpace, Stretch, edge_text
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_router.monitoring.status import Reports, describe_partitions
+from shardkv_router.monitoring.status import Reports, partition_infos
 
 LABEL_CHARACTERS_MAX = 80
 LOAD_SPAN_S = 4.0
@@ -35,7 +35,7 @@ def key_spaces(
             partitions=[_stretch(table, info, len(infos), rates[info.id]) for info in infos],
         )
         for table in tables
-        for infos in [describe_partitions(cluster_map, table, copies)]
+        for infos in [partition_infos(cluster_map, table, copies)]
     ]
 
 

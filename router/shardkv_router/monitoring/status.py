@@ -321,13 +321,7 @@ def looks_well(cluster_map: ClusterMap) -> bool:
     )
 
 
-def partition_infos(cluster_map: ClusterMap, table: Table, reports: Reports) -> list[PartitionInfo]:
-    return describe_partitions(cluster_map, table, copies_in(reports))
-
-
-def describe_partitions(
-    cluster_map: ClusterMap, table: Table, copies: Copies
-) -> list[PartitionInfo]:
+def partition_infos(cluster_map: ClusterMap, table: Table, copies: Copies) -> list[PartitionInfo]:
     """Counts are the primary's, or else those of another complete copy in sync."""
     names = {node.id: node.name for node in cluster_map.nodes.values()}
     infos = []

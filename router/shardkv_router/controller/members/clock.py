@@ -254,11 +254,8 @@ class ClusterClock:
             raise NotFound(f"there is no node or router {name!r}{did_you_mean(name, members)}")
         if not (sample := self._samples.get(members[name])):
             raise Unavailable(f"{name} has not reported its clock")
-        if (
-            not -TOLERANCE_MS
-            <= sample.wall_ms + self._now * 1000 - command.seen_ms
-            <= CONFIRM_MS_MAX
-        ):
+        since_ms = sample.wall_ms + self._now * 1000 - command.seen_ms
+        if not -TOLERANCE_MS <= since_ms <= CONFIRM_MS_MAX:
             raise ConditionFailed(f"the clock of {name} has jumped since it was shown")
         if self._asking_since is not None:
             if not self._has_heard_everyone():

@@ -57,16 +57,16 @@ class Assignment:
         self.topology = Topology(cluster.nodes, self.active)
         self.disks = cluster.disks
         self.incoming: Counter[StorageId] = Counter()  # Bytes.
-        self.cluster = NodeLoads()
+        self.overall = NodeLoads()
         self.tables: defaultdict[int, NodeLoads] = defaultdict(NodeLoads)
         for span in spans:
             for node in span.replicas:
-                self.cluster.add(span, node)
+                self.overall.add(span, node)
                 self.tables[span.layout].add(span, node)
                 self.incoming[node] += _lacking(span, node)
 
     def move(self, span: Span, source: StorageId | None, target: StorageId | None) -> None:
-        affected = self.cluster, self.tables[span.layout]
+        affected = self.overall, self.tables[span.layout]
         if source:
             span.replicas.remove(source)
             self.incoming[source] -= _lacking(span, source)
@@ -82,9 +82,8 @@ class Assignment:
 
     def colocation(self, span: Span, node: StorageId, without: StorageId | None) -> int:
         """How near a node is to the span's copies, not counting one."""
-        return self.topology.colocation(
-            node, [other for other in span.replicas if other != without]
-        )
+        others = [other for other in span.replicas if other != without]
+        return self.topology.colocation(node, others)
 
     def room(self, node: StorageId, reserves: float) -> float:
         """Copies are made before others are dropped, so what a node gives up is no room."""

@@ -5,7 +5,8 @@ moved for the sake of noise. Nodes are left alone until they are clearly uneven,
 brought well within that, so a plan that has run leaves nothing for the next.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 
 from shardkv_proto.records import StorageId
@@ -20,15 +21,15 @@ _NEGLIGIBLE = 0.005  # Of a node's weight.
 _CHOICES = 6
 
 Allows = Callable[[Span, StorageId, StorageId], bool]
+_Option = tuple[StorageId, StorageId, Iterator[Span]]  # A source, a target, and what might move.
+_Pairs = set[tuple[StorageId, StorageId]]  # Between which nothing can move.
 
 
 def hand_out(assignment: Assignment, span: Span) -> None:
     """Give a copy of a new half to the node that has the least of its table."""
-    weight = assignment.tables[span.layout].weight
-    target = min(assignment.active, key=weight.__getitem__)
-    able = [
-        n for n in span.replicas if n in assignment.active and assignment.may_move(span, n, target)
-    ]
+    weight, active = assignment.tables[span.layout].weight, assignment.active
+    target = min(active, key=weight.__getitem__)
+    able = [n for n in span.replicas if n in active and assignment.may_move(span, n, target)]
     source = max(able, key=weight.__getitem__, default=None)
     if source and span.weight <= (weight[source] - weight[target]) * _SPAN_GAP_MAX:
         assignment.move(span, source, target)
@@ -37,9 +38,8 @@ def hand_out(assignment: Assignment, span: Span) -> None:
 def balance_table(assignment: Assignment, layout: int) -> bool:
     """Returns whether anything moved."""
     loads = assignment.tables[layout]
-    return _balance_weights(assignment, loads, assignment.may_move) | _balance_counts(
-        assignment, loads
-    )
+    moved = _balance_weights(assignment, loads, assignment.may_move)
+    return _balance_counts(assignment, loads) or moved
 
 
 def balance_cluster(assignment: Assignment) -> bool:
@@ -53,18 +53,17 @@ def balance_cluster(assignment: Assignment) -> bool:
             and assignment.may_move(span, source, target)
         )
 
-    return _balance_weights(assignment, assignment.cluster, allows)
+    return _balance_weights(assignment, assignment.overall, allows)
 
 
 def _balance_weights(assignment: Assignment, loads: NodeLoads, allows: Allows) -> bool:
-    nodes, weight, overall = assignment.active, loads.weight, assignment.cluster.weight
+    nodes, weight, overall = assignment.active, loads.weight, assignment.overall.weight
     mean = sum(weight[node] for node in nodes) / len(nodes)
     mean_count = sum(map(loads.count, nodes)) / len(nodes)
     if all(abs(weight[node] - mean) <= UNEVEN_FROM * mean for node in nodes):
         return False
-    stuck: set[tuple[StorageId, StorageId]] = set()
 
-    def move_one() -> bool:
+    def options(stuck: _Pairs) -> Iterator[_Option]:
         order = sorted(nodes, key=lambda node: (weight[node], overall[node]))
         for source in filter(loads.count, reversed(order)):
             gap_min = max(EVEN_GAP * mean, loads.held[source][0].weight / _SPAN_GAP_MAX)
@@ -77,13 +76,9 @@ def _balance_weights(assignment: Assignment, loads: NodeLoads, allows: Allows) -
                 # Spans of this weight would bring it to its share of copies at the same time.
                 ideal = (mean - weight[target]) / max(mean_count - loads.count(target), 1)
                 ideal = ideal if 0 < ideal < gap / 2 else gap / 2
-                spans = loads.nearest(source, ideal, gap * _SPAN_GAP_MAX)
-                if _move_any(assignment, spans, source, target, allows):
-                    return True
-                stuck.add((source, target))
-        return False
+                yield source, target, loads.nearest(source, ideal, gap * _SPAN_GAP_MAX)
 
-    return _repeat(move_one)
+    return _move_greedily(assignment, options, allows)
 
 
 def _balance_counts(assignment: Assignment, loads: NodeLoads) -> bool:
@@ -91,51 +86,43 @@ def _balance_counts(assignment: Assignment, loads: NodeLoads) -> bool:
     nodes, weight = assignment.active, loads.weight
     mean = sum(weight[node] for node in nodes) / len(nodes)
     tolerance = max(EVEN_COUNT_GAP * sum(map(loads.count, nodes)) / len(nodes), 1)
-    stuck: set[tuple[StorageId, StorageId]] = set()
 
-    def move_one() -> bool:
+    def options(stuck: _Pairs) -> Iterator[_Option]:
         order = sorted(nodes, key=lambda node: (loads.count(node), weight[node]))
         for source in reversed(order):
             for target in order:
                 if loads.count(source) - loads.count(target) <= tolerance:
                     break
-                if (source, target) in stuck:
-                    continue
-                gap = weight[source] - weight[target]
-                most = max(gap, _NEGLIGIBLE * mean)
-                spans = loads.nearest(source, gap / 2, most)
-                if _move_any(assignment, spans, source, target, assignment.may_move):
-                    return True
-                stuck.add((source, target))
-        return False
+                if (source, target) not in stuck:
+                    gap = weight[source] - weight[target]
+                    most = max(gap, _NEGLIGIBLE * mean)
+                    yield source, target, loads.nearest(source, gap / 2, most)
 
-    return _repeat(move_one)
+    return _move_greedily(assignment, options, assignment.may_move)
 
 
-def _move_any(
-    assignment: Assignment,
-    spans: Iterable[Span],
-    source: StorageId,
-    target: StorageId,
-    allows: Allows,
+def _move_greedily(
+    assignment: Assignment, options: Callable[[_Pairs], Iterator[_Option]], allows: Allows
 ) -> bool:
-    """Of the first few, one whose copy is moving anyway, or else one that has moved least.
+    """Make the first move that is allowed, and look again. Returns whether anything moved."""
+    stuck: _Pairs = set()
+    moved = False
+    while True:
+        for source, target, spans in options(stuck):
+            able = islice((span for span in spans if allows(span, source, target)), _CHOICES)
+            if span := min(able, key=partial(_cost, source), default=None):
+                assignment.move(span, source, target)
+                moved = True
+                break
+            stuck.add((source, target))
+        else:
+            return moved
+
+
+def _cost(source: StorageId, span: Span) -> tuple[bool, int]:
+    """Prefer a span whose copy is moving anyway, or else one that has moved least.
 
     Otherwise new nodes would all get the same spans, and have few to lead between them.
     """
-
-    def cost(span: Span) -> tuple[bool, int]:
-        before = span.parts[0].partition.replicas
-        return source in before, sum(node not in before for node in span.replicas)
-
-    able = islice((span for span in spans if allows(span, source, target)), _CHOICES)
-    if span := min(able, key=cost, default=None):
-        assignment.move(span, source, target)
-    return span is not None
-
-
-def _repeat(move_one: Callable[[], bool]) -> bool:
-    moved = False
-    while move_one():
-        moved = True
-    return moved
+    before = span.parts[0].partition.replicas
+    return source in before, sum(node not in before for node in span.replicas)

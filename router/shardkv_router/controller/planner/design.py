@@ -68,7 +68,7 @@ def _cut_tables(
         spans = cut(cluster, table, partitions, count, leaving)
         for index, partition in enumerate(partitions):
             if partition.id == goal.merge:
-                pair = [whole(cluster, p) for p in partitions[index : index + 2]]
+                pair = [whole(p, cluster.usage) for p in partitions[index : index + 2]]
                 spans[index : index + 2] = [Span.of(pair)]
         for span in spans:
             size, reads, writes = span.usage
@@ -104,9 +104,8 @@ def _balance(assignment: Assignment, tables: Tables) -> None:
         moved = [balancing.balance_table(assignment, table.layout) for table, _ in tables]
         moved.append(balancing.balance_cluster(assignment))
         # Where a host spans zones, a move may have opened a better place for another copy.
-        moved += [
-            repairs.spread(assignment, p) for _, spans in tables for p in spans if p.has_moved
-        ]
+        shifted = (span for _, spans in tables for span in spans if span.has_moved)
+        moved += [repairs.spread(assignment, span) for span in shifted]
         if not any(moved):
             return
 

@@ -14,7 +14,8 @@ from shardkv_router.controller.planner.spans import Span, whole
 def forecast(
     cluster: ClusterModel, topology: Topology, spans: Sequence[Span], steps: Sequence[Step]
 ) -> Forecast:
-    today = [Span.of([whole(cluster, p)]) for _, partitions in cluster.tables for p in partitions]
+    partitions = (partition for _, own in cluster.tables for partition in own)
+    today = [Span.of([whole(partition, cluster.usage)]) for partition in partitions]
     before, after = shares(today), shares(spans)
     moved = sum(step.size for step in steps for move in step.moves if move.target)
     least = max(_least_bytes(today, spans), _spreading_bytes(topology, steps))

@@ -23,16 +23,15 @@ def restore_copies(
 
     def dispensable(node: StorageId) -> tuple[bool, bool, int, float, float]:
         colocation = assignment.colocation(span, node, node)
-        weights = loads.weight[node], assignment.cluster.weight[node]
+        weights = loads.weight[node], assignment.overall.weight[node]
         return node in leaving, node not in in_sync, colocation, *weights
 
     while len(span.replicas) > table.replicas:
         assignment.move(span, max(span.replicas, key=dispensable), None)
     missing = [None] * (table.replicas - len(span.replicas))
     for source in [*(node for node in span.replicas if node in leaving), *missing]:
-        target = _best_target(
-            assignment, span, source, assignment.active, replacements.get(source or "")
-        )
+        refilled = replacements.get(source or "")
+        target = _best_target(assignment, span, source, assignment.active, refilled)
         target = target or _best_target(assignment, span, source, assignment.staying)
         if target is None:
             raise InvalidRequest(
@@ -55,9 +54,7 @@ def spread(assignment: Assignment, span: Span) -> bool:
     def move_one() -> bool:
         for source in sorted(span.replicas, key=urgency, reverse=True):
             colocation = assignment.colocation(span, source, source)
-            target = (
-                _best_target(assignment, span, source, assignment.active) if colocation else None
-            )
+            target = colocation and _best_target(assignment, span, source, assignment.active)
             if target and assignment.colocation(span, target, source) < colocation:
                 assignment.move(span, source, target)
                 return True
@@ -70,13 +67,11 @@ def spread(assignment: Assignment, span: Span) -> bool:
 
 
 def relieve_disk(assignment: Assignment, source: StorageId) -> None:
-    if (
-        source not in assignment.disks
-        or assignment.disks[source].free >= assignment.disks[source].reserve
-    ):
+    disk = assignment.disks.get(source)
+    if disk is None or disk.free >= disk.reserve:
         return
     wanted = -assignment.room(source, _RELIEF_RESERVES)
-    for span in sorted(assignment.cluster.held[source], key=lambda span: -span.usage.bytes):
+    for span in sorted(assignment.overall.held[source], key=lambda span: -span.usage.bytes):
         if wanted <= 0 or not span.usage.bytes:
             return
         able = [node for node in assignment.active if assignment.may_move(span, source, node)]
@@ -92,7 +87,7 @@ def _best_target(
     nodes: list[StorageId],
     replacement: StorageId | None = None,
 ) -> StorageId | None:
-    weight, overall = assignment.tables[span.layout].weight, assignment.cluster.weight
+    weight, overall = assignment.tables[span.layout].weight, assignment.overall.weight
     others = [node for node in span.replicas if node != source]
     holders = {node for part in span.parts for node in part.partition.replicas}
 

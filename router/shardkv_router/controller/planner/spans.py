@@ -1,7 +1,7 @@
 """Spans: the partitions that a table will have once the plan has split and merged it."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,10 +36,6 @@ class Span:
         usage = Usage(*map(sum, zip(*(part.usage for part in parts), strict=True)))
         return cls(parts, usage, list(replicas), replicas[0])
 
-    @classmethod
-    def whole(cls, partition: Partition, usage: Usage) -> "Span":
-        return cls.of([Part(partition, partition.start, partition.end, usage)])
-
     @property
     def layout(self) -> int:
         return self.parts[0].partition.layout
@@ -53,8 +49,8 @@ class Span:
         return self.parts[0].start != self.parts[0].partition.start
 
 
-def whole(cluster: ClusterModel, partition: Partition) -> Part:
-    return Part(partition, partition.start, partition.end, cluster.usage.get(partition.id, Usage()))
+def whole(partition: Partition, usage: Mapping[int, Usage]) -> Part:
+    return Part(partition, partition.start, partition.end, usage.get(partition.id, Usage()))
 
 
 def cut(
@@ -65,7 +61,7 @@ def cut(
     leaving: Collection[StorageId],
 ) -> list[Span]:
     """The table as `count` spans, or as near to that as there are boundaries to be found."""
-    parts = [whole(cluster, partition) for partition in partitions]
+    parts = [whole(partition, cluster.usage) for partition in partitions]
     if count < len(parts):
         return _merged([Span.of([part]) for part in parts], count, leaving)
     if count > len(parts):

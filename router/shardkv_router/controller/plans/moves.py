@@ -57,14 +57,9 @@ def switch(
     """The next record of a move that has nothing to copy and no obstacle, and the reason."""
     if partition.primary == move.source:
         sound = _sound(liveness, partition, without=move.source)
-        successor = min(sound, key=lambda node: (node != step.leader, node not in step.after))
-        handed = replace(
-            preferring(partition, successor), primary=successor, epoch=partition.epoch + 1
-        )
-        return (
-            handed,
-            f"{liveness.name(partition.primary)} hands over to {liveness.name(successor)}",
-        )
+        new = min(sound, key=lambda node: (node != step.leader, node not in step.after))
+        handed = replace(preferring(partition, new), primary=new, epoch=partition.epoch + 1)
+        return handed, f"{liveness.name(partition.primary)} hands over to {liveness.name(new)}"
     return _without(partition, move.source), describe(liveness, move)
 
 
@@ -103,11 +98,8 @@ def _without(partition: Partition, node: StorageId | None) -> Partition:
 
 
 def _sound(liveness: Liveness, partition: Partition, without: StorageId | None) -> list[StorageId]:
-    return [
-        n
-        for n in partition.replicas
-        if n != without and n in partition.in_sync and liveness.is_up(n)
-    ]
+    in_sync = (node for node in partition.replicas if node in partition.in_sync)
+    return [node for node in in_sync if node != without and liveness.is_up(node)]
 
 
 def _condition(liveness: Liveness, node: StorageId) -> str:

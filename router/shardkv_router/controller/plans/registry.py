@@ -9,7 +9,6 @@ How far a running plan has got is not stored. The partitions' records say that.
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -28,8 +27,6 @@ STEPS_KEPT_MAX = 40_000
 _NEWEST_KEPT = 3
 _PAGE_STEPS = 10  # At most about 3 kB each, with the longest boundaries and the most copies.
 _POLICY_KEY = "policy"
-
-T = TypeVar("T")
 
 
 class Rekey(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -107,7 +104,7 @@ class PlanRegistry:
 
     def steps(self, plan: Plan) -> list[Step]:
         if plan.id not in self._steps:
-            pages = (_decode(key, self._pages[key], _Page) for key in _page_keys(plan))
+            pages = (open_record(key, self._pages[key], _Page) for key in _page_keys(plan))
             self._steps[plan.id] = [step for page in pages for step in page.steps]
         return self._steps[plan.id]
 
@@ -115,13 +112,13 @@ class PlanRegistry:
         for key, data in changes.items():
             kind, _, id = key.partition("-")
             if key == _POLICY_KEY:
-                self.policy = _decode(key, data, PolicyInfo).policy
+                self.policy = open_record(key, data, PolicyInfo).policy
             elif kind == "steps" and data:
                 self._pages[key], self._untidy = data, True
             elif kind == "steps":
                 del self._pages[key]
             elif kind == "plan" and data:
-                self.plans[int(id)], self._untidy = _decode(key, data, Plan), True
+                self.plans[int(id)], self._untidy = open_record(key, data, Plan), True
                 self.plans = dict(sorted(self.plans.items()))
             elif kind == "plan":
                 del self.plans[int(id)]
@@ -182,7 +179,3 @@ class PlanRegistry:
 
 def _page_keys(plan: Plan) -> list[str]:
     return [f"steps-{plan.id}-{number}" for number in range(plan.pages)]
-
-
-def _decode(key: str, data: bytes, type: type[T]) -> T:
-    return msgspec.json.decode(open_record(key, data), type=type)

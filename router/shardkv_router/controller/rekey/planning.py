@@ -14,7 +14,7 @@ from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step, Usage
 from shardkv_router.controller.planner.forecast import node_forecasts, shares
-from shardkv_router.controller.planner.spans import Span
+from shardkv_router.controller.planner.spans import Span, whole
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.rekey.shadow import Shadow, lay_out
 
@@ -196,12 +196,11 @@ def _forecast(
     cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, shadow: Shadow
 ) -> Forecast:
     """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice."""
-    partitions = cluster_map.partitions_of(table)
-    old = [Span.whole(p, statistics.usage.get(p.id, Usage())) for p in partitions]
+    old = [Span.of([whole(p, statistics.usage)]) for p in cluster_map.partitions_of(table)]
     size, reads, writes = map(sum, zip(*(span.usage for span in old), strict=True))
     count = len(shadow.partitions)
     each = Usage(size // count, reads / count, writes / count)
-    new = [Span.whole(partition, each) for partition in shadow.partitions]
+    new = [Span.of([whole(p, {p.id: each})]) for p in shadow.partitions]
     forecasts = node_forecasts(nodes, shares(old), shares(new))
     for node, forecast in zip(nodes, forecasts, strict=True):
         if (report := statistics.reports.get(node.id)) and report.free_bytes < forecast.after.bytes:
