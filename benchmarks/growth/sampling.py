@@ -21,9 +21,9 @@ from shardkv_proto.requests import Reply
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog.tables import design
-from shardkv_server.core.context import TICK_S, ticks
 from shardkv_server.core.node import Node
-from shardkv_server.core.traffic import Traffic
+from shardkv_server.core.partition.traffic import Traffic
+from shardkv_server.core.runtime import TICK_S, ticks
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.directory import open_directory
 

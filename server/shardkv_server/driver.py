@@ -17,8 +17,8 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Record
-from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
+from shardkv_server.core.runtime import TICK_S
 from shardkv_server.disk.directory import Directory
 from shardkv_server.disk.examination import is_disk_full
 from shardkv_server.disk.retirement import Retired

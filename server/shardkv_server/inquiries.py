@@ -22,9 +22,10 @@ from shardkv_proto.inquiries import (
 )
 from shardkv_proto.records import StorageId
 from shardkv_proto.recovery import Remains
-from shardkv_server.core import salvage, survey
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.requests import inspection as survey
+from shardkv_server.core.requests import recovery as salvage
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement
 from shardkv_server.driver import Driver

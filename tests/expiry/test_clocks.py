@@ -13,11 +13,11 @@ from shardkv_proto.keys import END
 from shardkv_proto.operations import ABSENT, Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row, fields_of
 from shardkv_proto.schema import Schema
-from shardkv_server.core.clock import NodeClock
-from shardkv_server.core.expiry.reaper import Reaper
-from shardkv_server.core.requests.evaluation import Evaluation
+from shardkv_server.core.features.expiry.reaper import Reaper
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.requests.reads import Scan
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from tests.simulation.simulation import Simulation
 
 MINUTE_MS = 60_000

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from shardkv_server.core.expiry.schedule import Schedule
-from shardkv_server.core.expiry.screen import Screen
-from shardkv_server.core.requests.evaluation import Evaluation
-from shardkv_server.core.storage.results import Results
+from shardkv_server.core.features.expiry.filter import Screen
+from shardkv_server.core.features.expiry.schedule import Schedule
+from shardkv_server.core.partition.evaluation import Evaluation
+from shardkv_server.core.partition.idempotency import Results
 from tests.simulation import faults
 from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.world import SimulationFailure

@@ -15,7 +15,7 @@ from shardkv_proto.schema import Schema
 from shardkv_proto.shell import command_line
 from shardkv_router.controller.catalog.tables import design
 from shardkv_router.monitoring.hotspots import find_hot_spots, worth_weighing
-from shardkv_server.core.traffic import Traffic
+from shardkv_server.core.partition.traffic import Traffic
 
 HASH = Schema.parse(hash="id:int")
 COMPOUND = Schema.parse(hash="tenant:str", sort="n:int")

@@ -3,8 +3,13 @@ from random import Random
 
 import pytest
 
-from shardkv_server.core.load import SAMPLES_MAX, Load, Scale
-from shardkv_server.core.traffic import REQUEST_DRAWS_MAX, SLICE_DRAWS_MAX, SLICES_MAX, Traffic
+from shardkv_server.core.partition.load import SAMPLES_MAX, Load, Scale
+from shardkv_server.core.partition.traffic import (
+    REQUEST_DRAWS_MAX,
+    SLICE_DRAWS_MAX,
+    SLICES_MAX,
+    Traffic,
+)
 
 
 def note(traffic, now, positions, layout=1):

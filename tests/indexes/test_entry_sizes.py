@@ -15,13 +15,13 @@ from shardkv_proto.limits import ATOMIC_ELEMENTS_MAX, ATOMIC_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.schema import Schema
-from shardkv_server.core.expiry.reaper import Reaper
-from shardkv_server.core.indexes import outbox
-from shardkv_server.core.indexes.courier import Courier
-from shardkv_server.core.indexes.outbox import ENTRY_BYTES
+from shardkv_server.core.features.expiry.reaper import Reaper
+from shardkv_server.core.partition.evaluation import READ_BYTES
+from shardkv_server.core.partition.outbox import queue as outbox
+from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES
+from shardkv_server.core.partition.outbox.sender import Courier
 from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.requests.evaluation import READ_BYTES
-from shardkv_server.core.storage.keyspace import rows_prefix, section
+from shardkv_server.core.storage.sections import rows_prefix, section
 from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Store
 from tests.indexes.rig import Rig
 from tests.simulation.operations import ask

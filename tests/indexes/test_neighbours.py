@@ -7,12 +7,12 @@ import pytest
 
 from shardkv_proto.operations import Status
 from shardkv_proto.schema import Schema
-from shardkv_server.core.expiry.reaper import Reaper
-from shardkv_server.core.indexes import outbox
-from shardkv_server.core.indexes.messages import Deliver
+from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.node import Node
+from shardkv_server.core.partition.outbox import queue as outbox
+from shardkv_server.core.partition.outbox.messages import Deliver
+from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.replication.lease import LEASE_S
-from shardkv_server.core.requests.stragglers import Stragglers
 from tests.indexes.rig import Rig
 
 SOON_S = 0.1  # Simulated.

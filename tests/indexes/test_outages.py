@@ -12,9 +12,9 @@ import pytest
 from shardkv import OutcomeUnknown, PartialWrite, Unavailable
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.indexes import stored_entry
-from shardkv_server.core.indexes.outbox import PARTITION_OUTBOX_MAX
-from shardkv_server.core.indexes.upkeep import FLUSHES_MAX
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.partition.leader import FLUSHES_MAX
+from shardkv_server.core.partition.outbox.queue import PARTITION_OUTBOX_MAX
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Store
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment

@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from shardkv_server.core.indexes import intake
-from shardkv_server.core.indexes.local import LocalIndexes
-from shardkv_server.core.indexes.outbox import Outbox
-from shardkv_server.core.indexes.upkeep import Upkeep
-from shardkv_server.core.indexes.watermarks import Watermarks
+from shardkv_server.core.features.global_index.watermarks import Watermarks
+from shardkv_server.core.features.local_index.entries import LocalIndexes
+from shardkv_server.core.partition.leader import Upkeep
+from shardkv_server.core.partition.outbox import applier as intake
+from shardkv_server.core.partition.outbox.queue import Outbox
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
 from tests.simulation import faults

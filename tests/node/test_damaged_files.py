@@ -20,9 +20,9 @@ import pytest
 
 from shardkv_proto.errors import Error
 from shardkv_proto.lmdbpages import flaw_in
-from shardkv_server.core.storage import keyspace
-from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Damaged, Span
+from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk import crashes, replacement, retirement
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.directory import open_directory

@@ -10,7 +10,7 @@ import lmdb
 import pytest
 
 from shardkv_proto.errors import Error, UnknownFormat
-from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.disk.identity import IDENTITY_FILE, IDENTITY_KEY
 from shardkv_server.disk.worker import Worker

@@ -1,7 +1,7 @@
-from shardkv_server.core.storage import journal
+from shardkv_server.core.storage import wal as journal
 from shardkv_server.core.storage.entries import Entry
-from shardkv_server.core.storage.journal import Journal, Record
 from shardkv_server.core.storage.store import Store
+from shardkv_server.core.storage.wal import Journal, Record
 from tests.simulation.disks import MemoryDisk, MemoryLog
 
 

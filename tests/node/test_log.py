@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from shardkv_server.core.storage.journal import Journal, LogWrite, Record
 from shardkv_server.core.storage.store import Store
+from shardkv_server.core.storage.wal import Journal, LogWrite, Record
 from shardkv_server.disk import logfile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.disk.logfile import LogFile

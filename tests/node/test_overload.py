@@ -11,7 +11,7 @@ from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
-from shardkv_server.core.indexes.messages import Deliver, Update
+from shardkv_server.core.partition.outbox.messages import Deliver, Update
 from shardkv_server.core.replication.primary import (
     NODE_UNCOMMITTED_ROWS_MAX,
     PARTITION_UNCOMMITTED_BYTES_MAX,

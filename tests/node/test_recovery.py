@@ -11,7 +11,8 @@ import pytest
 
 from benchmarks.growth.bulk import log_bytes
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_server.core.storage import journal, keyspace
+from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import wal as journal
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 

@@ -4,8 +4,8 @@ import pytest
 
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Outcome, Status, request_id
-from shardkv_server.core.storage import results
-from shardkv_server.core.storage.results import RETENTION_MS_MIN, Group, Results
+from shardkv_server.core.partition import idempotency as results
+from shardkv_server.core.partition.idempotency import RETENTION_MS_MIN, Group, Results
 from shardkv_server.core.storage.store import Store
 from tests.simulation.disks import MemoryDisk
 

@@ -9,7 +9,7 @@ import pytest
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.rows import stored_row
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment

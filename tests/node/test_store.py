@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage.deletions import gaps
 from shardkv_server.core.storage.store import Damaged, Span, Store
-from shardkv_server.core.storage.sweeps import gaps
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
 from tests.simulation.disks import MemoryDisk

@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Span, Store
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.disks import MemoryDisk

@@ -3,8 +3,8 @@ from msgspec.msgpack import encode
 
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.rows import stored_row
-from shardkv_server.core.heirs.inheritance import is_mark
-from shardkv_server.core.indexes.messages import Update
+from shardkv_server.core.features.rekey.shadow import is_mark
+from shardkv_server.core.partition.outbox.messages import Update
 
 
 @pytest.mark.parametrize("version", [0, 1, INT_MAX])

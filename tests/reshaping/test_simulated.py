@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from shardkv_router.controller.rekey import runner
-from shardkv_server.core.heirs.bequest import Bequest
-from shardkv_server.core.heirs.inheritance import Inheritance
-from shardkv_server.core.heirs.witnesses import Witnesses
+from shardkv_server.core.features.rekey.outcomes import Witnesses
+from shardkv_server.core.features.rekey.shadow import Inheritance
+from shardkv_server.core.features.rekey.source import Bequest
 from tests.simulation import heirs
 from tests.simulation.heirs import HeirSimulation
 from tests.simulation.world import SimulationFailure

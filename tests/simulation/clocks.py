@@ -5,11 +5,12 @@ from unittest.mock import patch
 from shardkv_proto.admin import GetClock, SetClock
 from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of
+from shardkv_server.core.partition import idempotency as results
+from shardkv_server.core.partition.idempotency import Results
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.requests import horizon
-from shardkv_server.core.storage import keyspace, results
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.entries import decode_effect
-from shardkv_server.core.storage.results import Results
 from tests.simulation import faults
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import SimulatedController

@@ -9,7 +9,7 @@ from shardkv_proto.errors import Unavailable
 from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Cluster, Router, is_map_key
 from shardkv_router.controller import TICK_S, Controller
-from shardkv_server.core import survey
+from shardkv_server.core.requests import inspection as survey
 from tests.simulation.nodes import DriftingClock
 from tests.simulation.timekeeping import keep_time
 from tests.simulation.world import ROUTERS, Process

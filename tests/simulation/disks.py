@@ -2,7 +2,7 @@
 
 from sortedcontainers import SortedDict
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Damaged, fill_page
 from shardkv_server.core.storage.tallies import checksum_of
 

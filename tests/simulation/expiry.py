@@ -14,11 +14,11 @@ from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.rows import encode_row, fields_of, is_due
-from shardkv_server.core.expiry import reaper
-from shardkv_server.core.expiry.schedule import slot_of
-from shardkv_server.core.requests import evaluation
-from shardkv_server.core.storage import keyspace
-from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.features.expiry import reaper
+from shardkv_server.core.features.expiry.schedule import slot_of
+from shardkv_server.core.partition import evaluation
+from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
 from tests.simulation.indexes import TAGS, Indexes
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure

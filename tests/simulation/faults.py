@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from tests.simulation.control import ROUTERS, SimulatedController
 from tests.simulation.invariants import STEPS
 

@@ -20,8 +20,9 @@ from shardkv_proto.salts import salt_of
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core import node as node_core
-from shardkv_server.core.heirs import bequest
-from shardkv_server.core.indexes import courier, upkeep
+from shardkv_server.core.features.rekey import source as bequest
+from shardkv_server.core.partition import leader as upkeep
+from shardkv_server.core.partition.outbox import sender as courier
 from tests.simulation.faults import strike_at
 from tests.simulation.indexes import KINDS, Indexes, IndexSimulation
 from tests.simulation.operations import ask, run_plan, see_plans_through, token

@@ -14,9 +14,12 @@ from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_server.core import node as node_core
-from shardkv_server.core.indexes import courier, local, outbox, upkeep
+from shardkv_server.core.features.local_index import entries as local
+from shardkv_server.core.partition import leader as upkeep
+from shardkv_server.core.partition.outbox import queue as outbox
+from shardkv_server.core.partition.outbox import sender as courier
 from shardkv_server.core.requests.reads import Scan
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.clients import Call
 from tests.simulation.operations import ask, token

@@ -1,7 +1,7 @@
 """What must hold at every moment of a simulation, and what must hold once it has healed."""
 
 from shardkv_proto.keys import END
-from shardkv_server.core import survey
+from shardkv_server.core.requests import inspection as survey
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.world import SimulationFailure

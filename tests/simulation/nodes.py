@@ -7,9 +7,9 @@ from msgspec.msgpack import Decoder, encode
 from shardkv_proto import records
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
-from shardkv_server.core.context import TICK_S
 from shardkv_server.core.node import Node
 from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.runtime import TICK_S
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.disks import MemoryDisk, MemoryLog
 from tests.simulation.timekeeping import keep_time

@@ -8,13 +8,14 @@ from shardkv_proto.admin import CreateTable
 from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings
 from shardkv_router.controller.catalog import tables
-from shardkv_server.core import scrubber
 from shardkv_server.core.node import Node
-from shardkv_server.core.replication import transfer
+from shardkv_server.core.partition import idempotency as results
+from shardkv_server.core.partition import scrubber
+from shardkv_server.core.replication import learner as transfer
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import horizon
-from shardkv_server.core.storage import journal, results
+from shardkv_server.core.storage import wal as journal
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import Metadata, SimulatedController
 from tests.simulation.faults import FAULTS, ambush

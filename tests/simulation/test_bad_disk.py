@@ -13,19 +13,19 @@ from shardkv_proto import admin
 from shardkv_proto.rows import stored_row
 from shardkv_proto.schema import Schema
 from shardkv_server.core import node as node_core
-from shardkv_server.core import registration
-from shardkv_server.core.context import InvariantError
-from shardkv_server.core.indexes import upkeep
 from shardkv_server.core.node import Node
+from shardkv_server.core.partition import leader as upkeep
+from shardkv_server.core.partition.scrubber import Scrubber
+from shardkv_server.core.replication import registration
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.learner import Transfer
 from shardkv_server.core.replication.takeover import Takeover
-from shardkv_server.core.replication.transfer import Transfer
-from shardkv_server.core.scrubber import Scrubber
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.runtime import InvariantError
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.entries import EntryLog
-from shardkv_server.core.storage.journal import Journal
 from shardkv_server.core.storage.tallies import Tallies
+from shardkv_server.core.storage.wal import Journal
 from tests.simulation import faults
 from tests.simulation.control import SimulatedController
 from tests.simulation.operations import ask

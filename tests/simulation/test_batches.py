@@ -11,12 +11,12 @@ from shardkv_proto.operations import Kind, Status
 from shardkv_proto.rows import HEADER
 from shardkv_router.controller.catalog import tables
 from shardkv_server import serving
+from shardkv_server.core.partition.evaluation import Evaluation
+from shardkv_server.core.partition.idempotency import Results
+from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.requests import reads
-from shardkv_server.core.requests.evaluation import Evaluation
-from shardkv_server.core.scrubber import Scrubber
-from shardkv_server.core.storage.results import Results
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation import faults
 from tests.simulation.batches import BatchSimulation

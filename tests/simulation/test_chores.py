@@ -7,7 +7,9 @@ from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.operations import Kind, Write
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
-from shardkv_server.core.indexes import courier, outbox, upkeep
+from shardkv_server.core.partition import leader as upkeep
+from shardkv_server.core.partition.outbox import queue as outbox
+from shardkv_server.core.partition.outbox import sender as courier
 from tests.simulation.operations import ask, token
 from tests.simulation.simulation import Simulation
 

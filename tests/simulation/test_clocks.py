@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from shardkv_proto.clock import SteadyClock
 from shardkv_router.controller.members.clock import ClusterClock
-from shardkv_server.core.clock import NodeClock
-from shardkv_server.core.context import Context
+from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.requests import horizon
+from shardkv_server.core.runtime import Context
 from tests.simulation import faults
 from tests.simulation.clocks import (
     YEAR_MS,

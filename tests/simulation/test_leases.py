@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardkv_server.core.replication.backup import Backup
+from shardkv_server.core.replication.follower import Backup
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.requests.reads import Reads
 from tests.simulation.clients import SimulatedClient

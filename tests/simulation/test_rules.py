@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from shardkv_proto.control import Sealed
 from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.partitions.split_merge import SplitMerge
-from shardkv_server.core.context import InvariantError
+from shardkv_server.core.partition.idempotency import Results
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.membership import Membership
@@ -14,8 +14,8 @@ from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import horizon
+from shardkv_server.core.runtime import InvariantError
 from shardkv_server.core.storage.entries import EntryLog
-from shardkv_server.core.storage.results import Results
 from tests.simulation import faults, operations
 from tests.simulation.control import Metadata
 from tests.simulation.nodes import SimulatedNode

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from shardkv_router.controller.members import slowness
-from shardkv_server.core.delays import Delays
+from shardkv_server.core.replication.delays import Delays
 from tests.simulation.faults import stutter
 from tests.simulation.scripts import play
 from tests.simulation.world import SimulationFailure

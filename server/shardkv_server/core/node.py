@@ -19,11 +19,10 @@ from shardkv_proto import records
 from shardkv_proto.clock import Clock, Reading
 from shardkv_proto.control import Heartbeat, Petition
 from shardkv_proto.records import Record, StorageId
-from shardkv_server.core.context import TICK_S, Context, Effects, ticks
-from shardkv_server.core.expiry.reaper import Reaper
-from shardkv_server.core.holdings import Holdings
-from shardkv_server.core.indexes.intake import take_in
-from shardkv_server.core.indexes.messages import (
+from shardkv_server.core.features.expiry.reaper import Reaper
+from shardkv_server.core.partition.manager import Holdings
+from shardkv_server.core.partition.outbox.applier import take_in
+from shardkv_server.core.partition.outbox.messages import (
     AnyIndexMessage,
     AskOutcomes,
     AskWatermark,
@@ -33,18 +32,19 @@ from shardkv_server.core.indexes.messages import (
     Receipt,
     Watermark,
 )
-from shardkv_server.core.indexes.tombstones import Tombstones
-from shardkv_server.core.registration import Registration
+from shardkv_server.core.partition.outbox.tombstones import Tombstones
+from shardkv_server.core.partition.scrubber import Scrubber, check_own_records
 from shardkv_server.core.replication.lease import RENEW_EVERY_S
 from shardkv_server.core.replication.messages import Message
 from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.replication.registration import Registration
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
 from shardkv_server.core.requests.writes import Writes
-from shardkv_server.core.scrubber import Scrubber, check_own_records
-from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.runtime import TICK_S, Context, Effects, ticks
 from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk, Store
+from shardkv_server.core.storage.wal import LogWrite
 
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)

@@ -19,7 +19,7 @@ from typing import BinaryIO
 from xxhash import xxh3_64_digest
 
 from shardkv_proto.datadir import sync, sync_directory
-from shardkv_server.core.storage.journal import LogWrite
+from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, is_bad_read, with_checksum
 
 FILE_BYTES = 8 << 20  # The batch that crosses this is a file's last.

@@ -21,7 +21,7 @@ from shardkv_proto.datadir import sync, sync_directory, write_file
 from shardkv_proto.errors import Error
 from shardkv_proto.inquiries import PUT_BACK, SetAside
 from shardkv_proto.lmdbpages import remains_of
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.store import CHECKPOINT_BYTES, ITEM_OVERHEAD_BYTES, Item
 from shardkv_server.disk import crashes
 from shardkv_server.disk.environment import checked

@@ -12,14 +12,14 @@ from msgspec.msgpack import Decoder, encode
 from shardkv_proto.indexes import Index
 from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import Partition, StorageId
-from shardkv_server.core.context import Context, InvariantError
-from shardkv_server.core.indexes.local import ELEMENTS_A_ROW, cut
+from shardkv_server.core.features.local_index.entries import ELEMENTS_A_ROW, cut
 from shardkv_server.core.replication.messages import Digest, Sums
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.runtime import Context, InvariantError
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.entries import Entry, EntryLog, Walk, decode_effect
-from shardkv_server.core.storage.journal import Record
 from shardkv_server.core.storage.store import Damaged, Item, Page, Span
 from shardkv_server.core.storage.tallies import Tally
+from shardkv_server.core.storage.wal import Record
 
 OVERRULED = "its records differ from those of the other copies"
 

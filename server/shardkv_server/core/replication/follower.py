@@ -1,165 +1,172 @@
-"""What a primary knows of one other replica, and the appends that it sends there."""
+"""The role of a replica that follows, for one epoch. It need not be in sync, or have any rows."""
 
 from math import inf
 
-from shardkv_proto.inquiries import CopyState
+from shardkv_proto.control import Petition, Resign
 from shardkv_proto.records import StorageId
-from shardkv_server.core.context import ticks
-from shardkv_server.core.delays import Stopwatch
-from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
-from shardkv_server.core.replication.messages import Ack, Append, Overrule
+from shardkv_server.core.replication.copy import OVERRULED, Copy
+from shardkv_server.core.replication.learner import Transfer
+from shardkv_server.core.replication.lease import Grant
+from shardkv_server.core.replication.messages import (
+    Ack,
+    Append,
+    AskDigest,
+    Chunk,
+    Hello,
+    Overrule,
+    Prepare,
+    ReplicaMessage,
+)
+from shardkv_server.core.replication.takeover import promise
+from shardkv_server.core.runtime import ticks
 
-WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
-PROBE_TICKS = ticks(0.2)
-TELL_COMMITS_TICKS = ticks(0.1)
-LATE_TICKS = ticks(0.05)
-SILENCE_TICKS_MAX = ticks(3.0)
+HELLO_TICKS = ticks(1.0)
 
 
-class Follower:
-    def __init__(self, copy: Copy, node: StorageId) -> None:
-        self.node = node
-        self.synced = 0
-        self.state: CopyState | None = None  # Until it answers.
-        self.record_version = 0
-        self.granted_for = -inf
-        self._copy = copy
-        self._copy_id = 0
-        self._sent = self._window_start = copy.log.last_index
-        self._commit_sent = 0
-        self._asked_at = self._rewound_at = -inf
-        self._ticks = self._silent_ticks = 0
-        self._probe_due = True
-        self._stopwatch = Stopwatch(copy.context.delays, node)
+class Backup:
+    def __init__(self, copy: Copy, grant: Grant) -> None:
+        self.copy = copy
+        self.transfer = Transfer(copy)
+        self._grant = grant
+        self._primary: StorageId | None = None  # Once it has been heard from.
+        self._prepare: tuple[StorageId, Prepare] | None = None  # To be answered.
+        self._matched = 0  # The log is known to be the primary's through this index.
+        self._primary_commit = 0
+        self._asked_at = -inf
+        self._resend_after: int | None = None
+        self._last_ack: Ack | None = None
+        self._ack_due = False
+        self._ticks = 0
+
+    def on_record(self) -> None:
+        # Admission needs an ack under the current record.
+        self._ack_due |= self.copy.context.id not in self.copy.record.in_sync
+
+    def greet(self) -> None:
+        copy = self.copy
+        if copy.record.primary != copy.context.id:
+            copy.context.send(copy.record.primary, Hello(copy.record.id, copy.progress.epoch))
+
+    def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
+        match message:
+            case Append() if not self._sits_out(message):
+                self._primary = sender
+                self._grant.give(message.epoch, self.copy.context.clock.now())
+                self._asked_at = max(self._asked_at, message.asked_at)
+                self._primary_commit = max(self._primary_commit, message.commit)
+                # New entries are acknowledged once they are synced.
+                self._ack_due |= not self._take(message)
+            case Chunk():
+                self.transfer.receive(message)
+            case Prepare():
+                self._prepare = sender, message
+            case AskDigest():
+                self._tell_digest(sender, message.commit)
+            case Overrule() if message.copy == self.copy.progress.id:
+                self.copy.damage(OVERRULED)
+
+    def _tell_digest(self, primary: StorageId, commit: int) -> None:
+        copy = self.copy
+        if copy.is_whole and copy.progress.commit <= commit <= self._synced:
+            copy.commit_through(commit)
+            if digest := copy.digest_message():
+                copy.context.send(primary, digest)
 
     @property
-    def is_late(self) -> bool:
-        return self._silent_ticks >= LATE_TICKS
+    def _synced(self) -> int:
+        return min(self._matched, self.copy.synced_index)
 
-    @property
-    def is_silent(self) -> bool:
-        return self._silent_ticks > SILENCE_TICKS_MAX
+    def _take(self, append: Append) -> bool:
+        """Returns whether the append added to the log."""
+        copy = self.copy
+        if not (copy.is_whole and self._fits(append)):
+            if not self._has_a_log_for(append):
+                return False
+            if not self._fits(append):
+                self._resend_after = max(self._matched, copy.progress.commit)
+                return False
+        # What it has acknowledged stays. If that differs, the ack shows the primary to be old.
+        kept = max(self._matched, copy.progress.commit) - append.after_index
+        if kept > 0 and not all(map(copy.log.has, append.entries[:kept])):
+            return False
+        self._matched = max(self._matched, append.after_index + len(append.entries))
+        return copy.merge(append.entries)
 
-    @property
-    def is_incomplete(self) -> bool:
-        return self.state not in (None, "whole")
-
-    @property
-    def is_close(self) -> bool:
-        """Whether waiting for it would hold writes up for no more than a round trip or two."""
-        log, commit = self._copy.log, self._copy.progress.commit
-        return (
-            self.synced >= log.base_index and log.bytes_between(self.synced, commit) < WINDOW_BYTES
+    def _fits(self, append: Append) -> bool:
+        log, index = self.copy.log, append.after_index
+        return log.holds(index, append.after_epoch) and not log.contradicts(
+            index, append.after_checksum
         )
 
-    @property
-    def _is_timed(self) -> bool:
-        """One that is only catching up is not, unless it has to show that it is slow no longer."""
-        copy = self._copy
-        return self.node in copy.record.in_sync or (
-            self.state == "whole" and (self.is_close or copy.context.is_slow(self.node))
-        )
+    def _is_past_saving(self, append: Append) -> bool:
+        """Whether the log cannot bring this copy up to date."""
+        copy = self.copy
+        is_cut_off = copy.follows_log and append.oldest and not self._fits(append)
+        return is_cut_off or copy.progress.state == "damaged"
 
-    def probe(self) -> None:
-        """Send an append even if there are no entries for it."""
-        self._probe_due = True
-        self._copy.wake()
+    def _sits_out(self, append: Append) -> bool:
+        """A slow node that has fallen behind would only do so again after a fresh copy."""
+        context = self.copy.context
+        return context.is_slow(context.id) and self._is_past_saving(append) and self.copy.is_spare
 
-    def on_hello(self) -> None:
-        self._stopwatch.index = 0  # To have been restarted is not to be slow.
-        self.probe()
+    def _has_a_log_for(self, append: Append) -> bool:
+        """Begin afresh if need be."""
+        copy, context = self.copy, self.copy.context
+        if self._is_past_saving(append):
+            copy.discard()
+            self._matched = 0
+        if (
+            copy.progress.state == "absent"
+            and append.after_index <= append.commit
+            and not context.sweeps.overlap(copy.start, copy.end)
+            and not context.sweeps.overlap(*copy.notes)
+        ):
+            copy.begin_copying(append.after_index, append.after_epoch)
+        return copy.follows_log
 
-    def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
-        if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
-            self.probe()
+    def advance(self) -> Petition | None:
+        copy, record = self.copy, self.copy.record
+        # Waiting out our own lease too keeps a new primary with a fast clock from beginning early.
+        if self._prepare and self._grant.has_ended(copy.context.clock.now()):
+            (asker, prepare), self._prepare = self._prepare, None
+            copy.context.send(asker, promise(copy, prepare))
+        if self._primary:
+            synced = self._synced
+            if copy.follows_log:
+                self.transfer.commit_through(min(self._primary_commit, synced), synced)
+            self.transfer.fetch(self._primary)
+            self._acknowledge(self._primary, synced)
+        if record.primary == copy.context.id and record.epoch == copy.progress.epoch:
+            return Resign(record.id, record.version, "restarted" if copy.is_whole else "incomplete")
+        return None
 
-    def cover(self, moment: float) -> None:
-        """Ask for a lease that lasts until then, unless one is on its way."""
-        if moment > self._asked_at + TRUSTED_S:
-            self.probe()
-
-    def on_ack(self, ack: Ack) -> None:
-        if ack.granted_for < self.granted_for:
-            return  # Overtaken by a later one.
-        copy, last_index = self._copy, self._copy.log.last_index
-        if not copy.vouches_for(self.node, ack.commit, ack.commit_epoch):
-            if copy.is_whole:
-                copy.context.send(self.node, Overrule(ack.partition, ack.epoch, ack.copy))
-            return
-        if copy.log.contradicts(ack.synced, ack.checksum):
-            copy.prove_old(self.node)
-            return
-        if not (0 <= ack.synced <= last_index and 0 <= (ack.resend_after or 0) <= last_index):
-            return  # It cannot be true, and if that goes on, the follower counts as silent.
-        if ack.copy != self._copy_id:
-            self._copy_id, self.synced = ack.copy, 0
-        if ack.synced > self.synced or ack.synced == last_index:
-            self._silent_ticks = 0
-        if ack.synced == self.synced == last_index and ack.granted_for > self.granted_for:
-            copy.context.delays.note_round_trip(
-                self.node, copy.context.clock.now() - ack.granted_for
-            )
-        self.synced = max(self.synced, ack.synced)
-        self._window_start = max(self._window_start, self.synced)
-        self.granted_for, self.state = ack.granted_for, ack.state
-        self.record_version = ack.record_version
-        # Every append after a lost one is turned down too. One rewind answers them all.
-        if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
-            self._sent = self._window_start = ack.resend_after
-            self._rewound_at, self._probe_due = copy.context.clock.now(), True
-            self._stopwatch.index = 0
-        if 0 < self._stopwatch.index <= self.synced:
-            self._stopwatch.stop(copy.context.clock.now())
-
-    def send(self) -> None:
-        copy, log = self._copy, self._copy.log
-        if self._sent == log.last_index and not self._probe_due:
-            return
-        commit = copy.progress.commit
-        if self.state in ("absent", "damaged"):
-            after, entries = commit, []  # Offer it a place to begin.
-        else:
-            after = max(self._sent, log.base_index)
-            room = WINDOW_BYTES - log.bytes_between(min(self._window_start, after), after)
-            entries = log.following(after, room) if room > 0 else []
-        if not entries and not self._probe_due:
-            return
-        self._sent, self._commit_sent, self._probe_due = after + len(entries), commit, False
-        self._asked_at = copy.context.clock.now()
-        if entries and not self._stopwatch.index and self._is_timed:
-            self._stopwatch.start(self._sent, self._asked_at)
-        copy.context.send(
-            self.node,
-            Append(
+    def _acknowledge(self, primary: StorageId, synced: int) -> None:
+        copy, progress, last = self.copy, self.copy.progress, self._last_ack
+        news = last is None or synced != last.synced or progress.state != last.state
+        if (news or self._ack_due) and copy.is_durable:
+            self._last_ack = Ack(
                 copy.record.id,
-                copy.progress.epoch,
-                after,
-                log.epoch_at(after),
-                log.checksum_at(after),
-                entries,
-                commit,
-                after == log.base_index,
+                progress.epoch,
+                synced,
+                copy.log.checksum_at(synced),
+                self._resend_after,
                 self._asked_at,
-            ),
-        )
+                progress.id,
+                progress.state,
+                copy.record.version,
+                progress.commit,
+                progress.commit_epoch,
+            )
+            copy.context.send(primary, self._last_ack)
+            self._ack_due, self._resend_after = False, None
 
-    def tick(self, *, is_outside: bool) -> bool:
-        """Returns whether there is more to hear from it, as there is until it joins the set."""
-        copy = self._copy
-        owes = self.synced < copy.log.last_index or self.granted_for < self._asked_at
-        self._silent_ticks = self._silent_ticks + 1 if owes else 0
+    def tick(self) -> bool:
+        """Returns whether there is still something to wait for."""
         self._ticks += 1
-        overdue = (self._silent_ticks if owes else self._ticks) % PROBE_TICKS == 0
-        overdue &= owes or is_outside
-        lacks_commit = self._commit_sent < min(copy.progress.commit, self.synced)
-        if overdue or (lacks_commit and self._may_tell_commit()):
-            self.probe()
-        return owes or is_outside or lacks_commit
+        needs_primary = not self._primary or not self.copy.is_whole
+        if needs_primary and self._ticks % HELLO_TICKS == 0:
+            self.greet()
+        return needs_primary
 
-    def _may_tell_commit(self) -> bool:
-        """The next append tells it for free, so a busy node seldom sends one for that alone."""
-        context = self._copy.context
-        if context.ticks - context.commits_told_at >= TELL_COMMITS_TICKS:
-            context.commits_told_at = context.ticks
-        return context.commits_told_at == context.ticks
+    def stop(self) -> None:
+        """It has promised nobody an answer."""

@@ -7,7 +7,7 @@ the record's version rises, the primary waits for the old members and the propos
 from shardkv_proto.control import Propose, Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.follower import Follower
+from shardkv_server.core.replication.tracker import Follower
 
 
 class Membership:

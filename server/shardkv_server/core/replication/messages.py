@@ -5,8 +5,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from shardkv_proto.inquiries import CopyState
-from shardkv_server.core.indexes.messages import AnyIndexMessage
-from shardkv_server.core.indexes.watermarks import Steps
+from shardkv_server.core.features.global_index.watermarks import Steps
+from shardkv_server.core.partition.outbox.messages import AnyIndexMessage
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Item
 from shardkv_server.core.storage.tallies import Tally

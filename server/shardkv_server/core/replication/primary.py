@@ -16,9 +16,10 @@ from xxhash import xxh3_64_intdigest
 from shardkv_proto.control import Petition, Sealed
 from shardkv_proto.operations import Outcome
 from shardkv_proto.records import StorageId
-from shardkv_server.core.delays import Stopwatch
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.delays import Stopwatch
+from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import TRUSTED_S, Grant
 from shardkv_server.core.replication.membership import Membership
 from shardkv_server.core.replication.messages import (
@@ -31,7 +32,6 @@ from shardkv_server.core.replication.messages import (
     ReplicaMessage,
 )
 from shardkv_server.core.replication.takeover import Takeover
-from shardkv_server.core.replication.transfer import read_chunk
 from shardkv_server.core.storage.entries import Effect, Entry
 
 PARTITION_UNCOMMITTED_BYTES_MAX = 6 << 20  # Room for all that one `put_many` has in flight.

@@ -5,10 +5,10 @@ from traceback import format_exception
 
 from shardkv_proto.control import Petition
 from shardkv_proto.records import Partition, StorageId
-from shardkv_server.core.indexes.upkeep import Upkeep
-from shardkv_server.core.load import Load
-from shardkv_server.core.replication.backup import Backup
+from shardkv_server.core.partition.leader import Upkeep
+from shardkv_server.core.partition.load import Load
 from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.replication.follower import Backup
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.messages import Append, Prepare, Release, ReplicaMessage
 from shardkv_server.core.replication.primary import Primary

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from shardkv_proto.control import Resign
 from shardkv_proto.records import StorageId
-from shardkv_server.core.context import ticks
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.follower import PROBE_TICKS, SILENCE_TICKS_MAX, WINDOW_BYTES
 from shardkv_server.core.replication.messages import Prepare, Promise
+from shardkv_server.core.replication.tracker import PROBE_TICKS, SILENCE_TICKS_MAX, WINDOW_BYTES
+from shardkv_server.core.runtime import ticks
 from shardkv_server.core.storage.entries import Entry
 
 STRAGGLER_TICKS = ticks(0.5)  # For the other members, once one has answered.

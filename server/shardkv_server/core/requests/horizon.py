@@ -4,7 +4,7 @@ from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Status, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
-from shardkv_server.core.context import Context
+from shardkv_server.core.runtime import Context
 
 _NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
 _DAMAGED = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")

@@ -8,13 +8,13 @@ from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Interval, Reply
 from shardkv_proto.rows import fields_of
-from shardkv_server.core.context import Context
-from shardkv_server.core.indexes.local import STEP_ELEMENTS, cut
-from shardkv_server.core.indexes.outbox import Outbox
-from shardkv_server.core.indexes.upkeep import Upkeep
+from shardkv_server.core.features.local_index.entries import STEP_ELEMENTS, cut
+from shardkv_server.core.partition.leader import Upkeep
+from shardkv_server.core.partition.outbox.queue import Outbox
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.storage import keyspace
-from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.runtime import Context
+from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Span
 
 UNKNOWN_INDEX = Reply(Status.RETRY, "the node knows of no such index that is ready")

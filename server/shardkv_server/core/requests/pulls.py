@@ -11,7 +11,7 @@ from shardkv_proto.requests import Pull
 from shardkv_proto.schema import Schema
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.entries import decode_effect
-from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
 from shardkv_server.core.storage.store import PAGE_BYTES, Span
 
 

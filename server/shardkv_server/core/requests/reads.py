@@ -21,8 +21,8 @@ from shardkv_proto.records import Partition
 from shardkv_proto.requests import Interval, Pull, Reply
 from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_proto.salts import salt_of
-from shardkv_server.core.context import Context, ticks
-from shardkv_server.core.expiry.screen import Screen
+from shardkv_server.core.features.expiry.filter import Screen
+from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
@@ -34,8 +34,8 @@ from shardkv_server.core.requests.indexes import (
 )
 from shardkv_server.core.requests.pulls import read_page
 from shardkv_server.core.requests.shapes import MISPLACED
-from shardkv_server.core.requests.stragglers import Stragglers
-from shardkv_server.core.storage.keyspace import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
+from shardkv_server.core.runtime import Context, ticks
+from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES, entries_prefix, rows_prefix
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 LEASE_WAIT_TICKS = ticks(0.25)

@@ -11,8 +11,8 @@ from shardkv_proto.ranges import Erase
 from shardkv_proto.records import Table
 from shardkv_proto.salts import salt_of, salted, unsalted
 from shardkv_proto.schema import HASH_BYTES
-from shardkv_server.core.context import Context
-from shardkv_server.core.requests.validation import check_write
+from shardkv_server.core.requests.admission import check_write
+from shardkv_server.core.runtime import Context
 
 BATCHED_KEYS_MAX = 50_000
 MISPLACED = "the key is salted, and the position is not in its bucket"

@@ -22,20 +22,20 @@ from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, reque
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
 from shardkv_proto.schema import Schema
-from shardkv_server.core.context import Context
-from shardkv_server.core.heirs.witnesses import Witnesses
-from shardkv_server.core.indexes.outbox import Outbox, Writer
-from shardkv_server.core.indexes.upkeep import Upkeep
+from shardkv_server.core.features.rekey.outcomes import Witnesses
+from shardkv_server.core.partition.evaluation import Evaluation, Room, invalid
+from shardkv_server.core.partition.idempotency import Group
+from shardkv_server.core.partition.leader import Upkeep
+from shardkv_server.core.partition.outbox.queue import Outbox, Writer
+from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.requests import horizon
-from shardkv_server.core.requests.evaluation import Evaluation, Room, invalid
+from shardkv_server.core.requests.admission import check_request, check_write
 from shardkv_server.core.requests.reads import UNKNOWN_LAYOUT
 from shardkv_server.core.requests.shapes import admit, note_batch
-from shardkv_server.core.requests.stragglers import Stragglers
-from shardkv_server.core.requests.validation import check_request, check_write
+from shardkv_server.core.runtime import Context
 from shardkv_server.core.storage.entries import Effect
-from shardkv_server.core.storage.results import Group
 from shardkv_server.core.storage.store import Change, Damaged
 
 _ADD_BYTES_MAX = 1_000  # A longer update is not worth decoding for a sample.

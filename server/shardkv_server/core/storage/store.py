@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeAlias
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 from shardkv_server.core.storage.tallies import Tallies, checksum_of
 
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.

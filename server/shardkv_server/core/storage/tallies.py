@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 from xxhash import xxh3_64_intdigest
 
-from shardkv_server.core.storage import keyspace
+from shardkv_server.core.storage import sections as keyspace
 
 _MASK = (1 << 64) - 1
 

@@ -1,0 +1,115 @@
+"""Keeping due rows out of a read's answer, and holding that back until they are gone for good."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from shardkv_proto.clustermap import Layout
+from shardkv_proto.operations import Status
+from shardkv_proto.requests import Reply
+from shardkv_proto.rows import expiry_of, is_due
+from shardkv_server.core.features.expiry.reaper import evaluate_expiry, log_expiry
+from shardkv_server.core.partition.stragglers import Stragglers
+from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.runtime import Context
+from shardkv_server.core.storage.store import Damaged
+
+_NO_TIME = "a row may have expired, and the node does not know the time yet; see `shardkv status`"
+
+
+class Screen:
+    """For one attempt at one read, which `answer` must follow in the same step."""
+
+    def __init__(
+        self,
+        context: Context,
+        replicas: dict[int, Replica],
+        layout: Layout,
+        stale: bool,
+        stragglers: Stragglers,
+    ) -> None:
+        self.now_ms = context.time_ms()
+        self._context, self._replicas, self._layout, self._stale = context, replicas, layout, stale
+        self._hidden: list[bytes] = []
+        self._asked: Sequence[bytes] = ()  # By a get, whose items fail one by one.
+        self._doubts: dict[bytes, str] = {}  # By position: why it cannot be called there, or gone.
+        self._stragglers = stragglers
+        self._unsettled: dict[int, list[bytes]] = {}  # The hidden positions, by partition.
+
+    def hides(self, position: bytes, stored: bytes) -> bool:
+        if due := is_due(stored, self.now_ms):
+            self._hidden.append(position)
+        elif not self.now_ms and expiry_of(stored):
+            self._doubts[position] = _NO_TIME
+        return due
+
+    def blank(self, positions: Sequence[bytes], statuses: list[Status], rows: list[bytes]) -> None:
+        """Take the due rows out of the answer to a get."""
+        self._asked = positions
+        for slot, stored in enumerate(rows):
+            if stored and statuses[slot] == Status.OK and self.hides(positions[slot], stored):
+                rows[slot] = b""
+
+    def answer(self, token: object, answer: Reply) -> None:
+        if self._doubts and answer.status == Status.OK:
+            answer = self._amended(answer)
+        if self._stale or not self._hidden or answer.status != Status.OK:
+            self._context.answer(token, answer)
+            return
+        self._token, self._answer = token, answer
+        for partition, slots in self._layout.group(self._hidden):
+            self._unsettled[partition.id] = [self._hidden[slot] for slot in slots]
+        if len(self._asked) > 1:  # They may be those of several callers.
+            self._stragglers.wait(self._leave_the_rest, self._context.ticks)
+        for id, positions in list(self._unsettled.items()):
+            self._expire(id, positions)
+
+    def _leave_the_rest(self) -> None:
+        for partition, positions in list(self._unsettled.items()):
+            self._settle(partition, positions, "is deleting rows that have expired")
+
+    def _expire(self, partition: int, positions: list[bytes]) -> None:
+        """An entry is logged even if the deletions are under way, to learn that they commit."""
+        replica, settle = self._replicas[partition], partial(self._settle, partition)
+        refusal, upkeep = replica.write_refusal(), replica.upkeep()
+        if not refusal and upkeep and upkeep.outbox.is_full():
+            refusal = "is waiting for a global index to catch up"
+        if refusal:
+            settle(positions, refusal)
+            return
+
+        def done(committed: bool) -> None:
+            if committed:
+                settle(left, "was still writing or deleting rows that are due to expire")
+            else:
+                settle(positions, "changed its primary meanwhile")
+
+        evaluation = evaluate_expiry(replica, self.now_ms)
+        try:
+            # A write that is not yet committed may have found the row alive, and prolonged it.
+            # What the entry has no room for is left to the read's next attempt.
+            left = [
+                each for each in positions if evaluation.room.is_used_up or evaluation.read(each)
+            ]
+            log_expiry(replica, evaluation, done)
+        except Damaged:
+            settle(positions, "has a damaged copy here")
+
+    def _settle(self, partition: int, doubted: list[bytes], reason: str) -> None:
+        if self._unsettled.pop(partition, None) is None:
+            return
+        self._doubts |= dict.fromkeys(doubted, f"partition {partition} {reason}")
+        if not self._unsettled:
+            self._stragglers.forget(self._leave_the_rest)
+            answer = self._amended(self._answer) if self._doubts else self._answer
+            self._context.answer(self._token, answer)
+
+    def _amended(self, answer: Reply) -> Reply:
+        if not self._asked:
+            return Reply(Status.RETRY, next(iter(self._doubts.values())))
+        statuses, values = list(answer.statuses), list(answer.values)
+        for slot, position in enumerate(self._asked):
+            if reason := self._doubts.get(position):
+                statuses[slot], values[slot] = Status.RETRY, reason.encode()
+        return replace(answer, statuses=statuses, values=values)

@@ -1,0 +1,149 @@
+"""The outcomes of recent writes, by request id, so that a retry gets the first answer.
+
+Outcomes are kept for the node, not for a partition, so a split or merge leaves them alone. Ids
+begin with their time. The floor lies above every id that this node, or one that it copied from,
+has forgotten: below it, finding nothing proves nothing. That time is request time, which no step
+of the cluster's clock moves, so an id's age is the time that has elapsed.
+"""
+
+from collections import Counter
+
+from msgspec import Raw, Struct
+from msgspec.msgpack import Decoder, encode
+
+from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.operations import Outcome, request_id, request_time_ms
+from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage.store import Damaged, Item, Span, Store
+
+# An update's outcome holds the whole row, so a counter in a large row would soon fill the disk.
+# Past this size outcomes go early, though never before a call with the default timeout has ended.
+RESULTS_BYTES_MAX = 256 << 20
+RETENTION_MS_MIN = 15_000
+
+FORGET_BYTES = 16 << 20  # For each step: more than a node can write between two.
+
+
+class Group(Struct, frozen=True, array_like=True, gc=False):
+    """The outcomes of one request in one partition, and the row keys that they lie between."""
+
+    low: bytes
+    high: bytes
+    outcomes: dict[int, Outcome]  # By ordinal.
+
+    def encode(self) -> bytes:
+        return encode(self)
+
+
+class _Bounds(Struct, array_like=True, gc=False):
+    low: bytes
+    high: bytes
+
+
+_decode_raw = Decoder(list[Raw]).decode
+_decode_groups = Decoder(list[Group]).decode
+_decode_bounds = Decoder(_Bounds).decode
+
+
+class Results:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
+        self.has_gaps = bool(store.get(keyspace.RESULTS_GAPS))
+        self._forgotten_to = keyspace.RESULTS
+        self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
+
+    def outcomes(self, request: bytes) -> dict[int, Outcome]:
+        stored = self._get(keyspace.RESULTS + request)
+        groups = _decode_groups(stored) if stored else []
+        return {ordinal: outcome for group in groups for ordinal, outcome in group.outcomes.items()}
+
+    def add(self, request: bytes, group: bytes) -> None:
+        key = keyspace.RESULTS + request
+        stored = self._get(key)
+        groups = _decode_raw(stored) if stored else []
+        if (new := Raw(group)) not in groups:
+            self._store.put(key, encode([*groups, new]), is_new=not stored)
+            self._bytes_by_second[request_time_ms(request) // 1000] += len(group)
+
+    def newest_ms(self) -> int:
+        """No request that has ever had an outcome here is from a later time."""
+        start, end = keyspace.section(keyspace.RESULTS)
+        while start < end:
+            try:
+                items, end = self._store.page(Span(start, end, True, items_max=1))
+            except Damaged as damage:
+                if damage.is_structural:
+                    raise
+                items, end = [], damage.key
+            if items:
+                return max(request_time_ms(items[0][0][len(keyspace.RESULTS) :]), self.floor_ms)
+        return self.floor_ms
+
+    def note_gaps(self) -> None:
+        """Any outcome so far may be lost. The floor rises above all once the time is known."""
+        self.has_gaps = True
+        self._store.put(keyspace.RESULTS_GAPS, b"1")
+
+    def raise_floor(self, floor_ms: int) -> None:
+        if floor_ms > self.floor_ms:
+            self.floor_ms = floor_ms
+            self._store.put(keyspace.RESULTS_FLOOR, floor_ms.to_bytes(8))
+
+    def export(self, span: Span, low: bytes, high: bytes) -> tuple[list[Item], bytes]:
+        """A page of the groups that touch the row keys [low, high), and where to go on."""
+        try:
+            page = self._store.page(span)
+        except Damaged as damage:
+            self._store.put(damage.key, None)  # The time in that key may be what is damaged.
+            self.note_gaps()
+            self._store.hurry()
+            return [], span.start
+        groups = [
+            (key[len(keyspace.RESULTS) :], bytes(group))
+            for key, stored in page.items
+            for group in _decode_raw(stored)
+            if (bounds := _decode_bounds(group)).high >= low and bounds.low < high
+        ]
+        return groups, page.rest
+
+    def forget_old(self, now_ms: int) -> bool:
+        """Forget a page of old results. Returns whether more are left.
+
+        A follower that has not been told the time gives 0. It then goes by its newest id, which no
+        primary accepted more than a retention early.
+        """
+        if self.has_gaps and now_ms:
+            self.raise_floor(max(self.newest_ms(), now_ms) + 1)
+            self.has_gaps = False
+            self._store.put(keyspace.RESULTS_GAPS, None)
+        now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
+        end = keyspace.RESULTS + request_id(self._keep_from_ms(now_ms), b"")
+        span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
+        page = self._store.page(span)
+        for key, _ in page.items:
+            self._forget(key)
+        self._forgotten_to = page.rest if page.rest < end else keyspace.RESULTS
+        return page.rest < end
+
+    def _keep_from_ms(self, now_ms: int) -> int:
+        keep_from_ms, newer_bytes = max(now_ms - RESULT_RETENTION_MS, 0), 0
+        for second in sorted(self._bytes_by_second, reverse=True):
+            newer_bytes += self._bytes_by_second[second]
+            end_ms = (second + 1) * 1000
+            if end_ms < now_ms - RESULT_RETENTION_MS:
+                del self._bytes_by_second[second]
+            elif newer_bytes > RESULTS_BYTES_MAX:
+                keep_from_ms = max(keep_from_ms, min(end_ms, now_ms - RETENTION_MS_MIN))
+        return keep_from_ms
+
+    def _get(self, key: bytes) -> bytes | None:
+        try:
+            return self._store.get(key)
+        except Damaged:
+            self._forget(key)
+            return None
+
+    def _forget(self, key: bytes) -> None:
+        self.raise_floor(request_time_ms(key[len(keyspace.RESULTS) :]) + 1)
+        self._store.put(key, None)
