@@ -1,8 +1,4 @@
-"""The two ports of a router or a node.
-
-The client port takes TLS and tokens. The peer port takes only callers with a member's certificate,
-and trusts them with everything, so a request is judged once: where it enters the cluster.
-"""
+"""The two ports of a router or a node: one for clients, and one for other members."""
 
 import ipaddress
 import resource
