@@ -225,3 +225,15 @@ def test_a_local_store_has_one_router(opener):
     opener("local")
     with pytest.raises(Error, match="in use"):
         opener("local")
+
+
+def test_no_router_stands_beside_one_that_could_not_read_its_znode(opener, name):
+    other, store, routers = opener(), opener(), f"/stores/{name}/routers"
+    other.read(Snapshot())
+    record = b'{"format":1,"record":{"address":"r:0","peer_address":"p:0","version":"0.1.0"}}'
+    old = other.client.create(f"{routers}/old-", record, ephemeral=True, sequence=True)
+    with pytest.raises(StoreLost, match=r"r:0 runs shardkv 0\.1\.0"):
+        store.elect(ONE)
+    assert len(other.client.get_children(routers)) == 1
+    other.client.delete(old)
+    assert store.elect(ONE).term

@@ -37,7 +37,7 @@ from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from shardkv_net.credentials import read_authority, read_secret
 from shardkv_proto.errors import Denied, Error, InvalidRequest
-from shardkv_proto.records import Router, encode_record, open_record
+from shardkv_proto.records import FORMAT, Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
 
 SESSION_S = 4.0
@@ -93,6 +93,10 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
     def create_connection(self, *, hostname: str, **options: Any) -> Any:
         plain = super().create_connection(**options)
         return self._tls.wrap_socket(plain, server_hostname=hostname) if self._tls else plain
+
+
+class _Stored(msgspec.Struct):
+    format: int
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -178,6 +182,7 @@ class ZooKeeperStore:
         with self._connection():
             names = self._candidates()
             if not any(name.startswith(self._name) for name in names):
+                self._require_no_older(names)
                 path, data = self._router_path(f"{self._name}-"), encode_record(candidate)
                 self._wait(self.client.create_async(path, data, ephemeral=True, sequence=True))
                 names = self._candidates()
@@ -266,6 +271,20 @@ class ZooKeeperStore:
     def _candidates(self) -> list[str]:
         names = self._wait(self.client.get_children_async(f"{self._root}/routers", self._notify))
         return sorted(names, key=lambda name: name.partition("-")[2])
+
+    def _require_no_older(self, names: list[str]) -> None:
+        """A router that cannot read our znode would exit, and leave us to upgrade a live cluster.
+
+        This is no cause to exit: the znode of one that was killed goes within seconds.
+        """
+        for name in names:
+            data = self._data(self.client.get_async(self._router_path(name)))
+            is_older = data and msgspec.json.decode(data, type=_Stored).format < FORMAT
+            if is_older and (router := self._read_router(name)):
+                raise StoreLost(
+                    f"the router at {router.address} runs shardkv {router.version}, which is too "
+                    "old to share the metadata: stop it, and this one will start"
+                )
 
     def _read_router(self, name: str) -> Router | None:
         data = self._data(self.client.get_async(self._router_path(name)))
