@@ -2,7 +2,7 @@
 
 import reprlib
 import struct
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -99,12 +99,17 @@ def _packable(value: object, field: str, depth: int) -> object:
     )
 
 
+def fit_one_set(elements: Iterable[object]) -> bool:
+    kinds = set(map(type, elements))
+    return any(kinds <= kind for kind in _SET_KINDS)
+
+
 def _packable_set(given: Set[Any], field: str, depth: int) -> Ext:
     """In order, so that equal sets are equal bytes."""
     # Through bytes and back, each element is of a plain type and is what a reader will get.
     items = _decode_list(_encode(_packable_list(list(given), field, depth)))
-    kinds = set(map(type, items))
-    if not any(kinds <= kind for kind in _SET_KINDS) or any(item != item for item in items):
+    if not fit_one_set(items) or any(item != item for item in items):
+        kinds = set(map(type, items))
         raise InvalidRequest(
             f"field {field!r} holds a set of {' and '.join(sorted(k.__name__ for k in kinds))}; "
             "a set holds just one of str, bytes, datetime, UUID, Decimal and int, "

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from contextlib import closing, suppress
+from decimal import Decimal
 
 import grpc
 import msgspec
@@ -63,6 +64,89 @@ def test_kv_stores_and_returns_every_type(channel, users):
     assert stub.Get(kv.GetRequest(**key)).row == kv.Row(fields=fields, version=version)
     stub.Delete(kv.DeleteRequest(**key, if_version=version))
     assert not stub.Get(kv.GetRequest(**key)).HasField("row")
+
+
+def decimal(text):
+    return kv.Value(decimal=text)
+
+
+def set_of(*elements):
+    return kv.Value(set=kv.List(items=elements))
+
+
+def test_kv_passes_decimals_and_sets_exactly(channel, users):
+    stub, key = KvStub(channel), {"table": users.name, "key": [number(1)]}
+    texts = ["19.90", "-0.00", "1E-130", "9.9E+125", "0." + "123456789" * 4 + "01"]
+    fields = {text: decimal(text) for text in texts} | {"id": number(1), "none": set_of()}
+    sent = set_of(decimal("10.50"), number(9), decimal("-1"), number(9))
+    stub.Put(kv.PutRequest(table=users.name, fields=fields | {"set": sent}))
+    in_order = set_of(decimal("-1"), number(9), decimal("10.50"))
+    assert dict(stub.Get(kv.GetRequest(**key)).row.fields) == fields | {"set": in_order}
+    row = users.get(1)
+    assert [repr(row[text]) for text in texts] == [repr(Decimal(text)) for text in texts]
+    assert (row["none"], row["set"]) == (set(), {-1, 9, Decimal("10.5")})
+
+
+def test_kv_refuses_what_is_no_decimal_or_no_set(channel, users):
+    texts = ["", " 1", "1\n", "1_0", "1,5", "NaN", "Infinity", "\u0661", "1E+126", "1" * 39]
+    strangers = [kv.Value(boolean=True), kv.Value(), kv.Value(text="1"), set_of()]
+    sets = [set_of(number(1), each) for each in strangers]
+    sets += [set_of(decimal("1"), kv.Value(real=1)), set_of(kv.Value(real=float("nan")))]
+    for value in [*map(decimal, texts), *sets]:
+        request = kv.PutRequest(table=users.name, fields={"id": number(1), "v": value})
+        assert status_of(KvStub(channel).Put, request) == "INVALID_ARGUMENT"
+    assert users.count() == 0
+
+
+def test_kv_takes_decimals_as_keys_and_bounds(channel, make_table):
+    stub, table = KvStub(channel), make_table(range="price:decimal")
+    prices = ["-2", "1.5", "1.5" + "0" * 35 + "1", "10"]
+    for price in prices:
+        stub.Put(kv.PutRequest(table=table.name, fields={"price": decimal(price)}))
+
+    def scan(**bounds):
+        rows = stub.Scan(kv.ScanRequest(table=table.name, **bounds)).rows
+        return [row.fields["price"].decimal for row in rows]
+
+    assert scan(gt=decimal("1.50"), lte=number(10)) == prices[2:]
+    assert scan(prefix=[decimal("15e-1")]) == ["1.5"]
+    stub.Delete(kv.DeleteRequest(table=table.name, key=[decimal("1.500")]))
+    assert stub.Get(kv.GetRequest(table=table.name, key=[decimal("1E+1")])).HasField("row")
+    assert scan(lt=decimal("10")) == [prices[0], prices[2]]
+
+
+def test_kv_filters_on_paths_decimals_and_sets(channel, users):
+    users.put({"id": 1, "price": Decimal("19.90"), "tags": {"a", "b"}, "attrs": {"sizes": ["S"]}})
+    users.put({"id": 2, "price": Decimal("19.900000000000000001"), "tags": ["b"], "attrs": None})
+    users.put({"id": 3, "attrs.sizes[0]": "M"})
+    a, b, small, medium = (kv.Value(text=text) for text in "abSM")
+
+    def scan(field, operator, value):
+        where = kv.Where(field=field, operator=operator, value=value)
+        return KvStub(channel).Scan(kv.ScanRequest(table=users.name, where=[where]))
+
+    for *where, ids in [
+        ("price", "=", decimal("19.9"), {1}),
+        ("price", ">", decimal("19.9"), {2}),
+        ("tags", "=", set_of(b, a), {1}),
+        ("tags", "contains", b, {1, 2}),
+        ("attrs.sizes[0]", "!=", small, {2, 3}),
+        ("attrs.sizes[0]", "in", set_of(small, medium), {1, 3}),
+        ("attrs", "in", kv.Value(list=kv.List(items=[kv.Value()])), {2, 3}),
+        ("attrs", "exists", kv.Value(boolean=True), {1, 2}),
+        ("attrs", "exists", kv.Value(boolean=False), {3}),
+    ]:
+        assert {row.fields["id"].integer for row in scan(*where).rows} == ids, where
+    for where in [("tags", "in", a), ("tags", "exists", kv.Value()), ("tags", "<", set_of(a))]:
+        assert status_of(lambda where: scan(*where), where) == "INVALID_ARGUMENT"
+
+
+def test_kv_put_can_keep_an_expiry(channel, users):
+    def put(ttl):
+        KvStub(channel).Put(kv.PutRequest(table=users.name, fields={"id": number(1)}, ttl=ttl))
+        return users.get(1).expires_at
+
+    assert put("1h") == put("keep") != put("")
 
 
 def test_kv_errors_are_statuses(channel, users):

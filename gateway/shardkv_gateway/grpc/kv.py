@@ -1,8 +1,11 @@
 """The Kv service: one call for each operation, for languages with no client library."""
 
 import asyncio
+import re
+import reprlib
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
@@ -21,8 +24,10 @@ from shardkv.internal.scans.reader import ScanReader
 from shardkv.values import Row, ScanOptions
 from shardkv_gateway.grpc.tunnel import Context
 from shardkv_proto import errors
+from shardkv_proto.decimals import EXACT, exact_decimal
 from shardkv_proto.limits import BATCH_BYTES_MAX, CONDITIONS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Outcome
+from shardkv_proto.rows import fit_one_set
 from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import kv_pb2 as kv
 
@@ -30,6 +35,7 @@ M = TypeVar("M", bound=Message)
 
 _LARGE_BYTES = 64 << 10  # A message that may take long enough to convert for others to notice.
 _SLACK_BYTES = 1 << 10  # For what a request holds beside its row.
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([Ee][+-]?[0-9]+)?")
 
 _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -188,16 +194,38 @@ def _read(value: kv.Value) -> Any:
                 return value.timestamp.ToDatetime(UTC)
             case "uuid":
                 return UUID(value.uuid)
+            case "decimal":
+                return _read_decimal(value.decimal)
             case "list":
-                if len(value.list.items) > ROW_BYTES_MAX:
-                    raise errors.InvalidRequest("a list holds more than the row limit of 1 MiB")
-                return list(map(_read, value.list.items))
+                return _read_items(value.list, kind)
+            case "set":
+                return _read_set(value.set)
             case "mapping":
                 return _read_fields(value.mapping.fields)
             case _:
                 return getattr(value, kind)
     except (ValueError, OverflowError) as error:
         raise errors.InvalidRequest(f"a {kind} is malformed: {error}") from None
+
+
+def _read_decimal(text: str) -> Decimal:
+    if not _DECIMAL.fullmatch(text):
+        raise ValueError(f"{reprlib.repr(text)} is not a number such as 19.90 or -1.5E+30")
+    return exact_decimal(text)
+
+
+def _read_items(message: kv.List, kind: str) -> list[Any]:
+    if len(message.items) > ROW_BYTES_MAX:
+        raise errors.InvalidRequest(f"a {kind} holds more than the row limit of 1 MiB")
+    return list(map(_read, message.items))
+
+
+def _read_set(message: kv.List) -> set[Any]:
+    """The kinds are checked first, since Python would take true for a repeat of 1."""
+    elements = _read_items(message, "set")
+    if not fit_one_set(elements):
+        raise ValueError("its elements are not of one kind that a set can hold")
+    return set(elements)
 
 
 def _read_fields(fields: Mapping[str, kv.Value]) -> dict[str, Any]:
@@ -235,6 +263,12 @@ def _write(message: kv.Value, value: object) -> None:
             message.timestamp.FromDatetime(value)
         case UUID():
             message.uuid = str(value)
+        case Decimal():
+            message.decimal = EXACT.to_sci_string(value)
+        case set():
+            message.set.SetInParent()
+            for element in sorted(value):
+                _write(message.set.items.add(), element)
         case list():
             message.list.SetInParent()
             for item in value:

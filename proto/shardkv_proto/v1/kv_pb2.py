@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shardkv_proto/v1/kv.proto\x12\nshardkv.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf1\x01\n\x05Value\x12\x11\n\x07\x62oolean\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x03 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x04 \x01(\tH\x00\x12\x10\n\x06\x62inary\x18\x05 \x01(\x0cH\x00\x12/\n\ttimestamp\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12\x0e\n\x04uuid\x18\x07 \x01(\tH\x00\x12 \n\x04list\x18\x08 \x01(\x0b\x32\x10.shardkv.v1.ListH\x00\x12%\n\x07mapping\x18\t \x01(\x0b\x32\x12.shardkv.v1.FieldsH\x00\x42\x06\n\x04kind\"(\n\x04List\x12 \n\x05items\x18\x01 \x03(\x0b\x32\x11.shardkv.v1.Value\"z\n\x06\x46ields\x12.\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1e.shardkv.v1.Fields.FieldsEntry\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\"\xb5\x01\n\x03Row\x12+\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1b.shardkv.v1.Row.FieldsEntry\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\"J\n\nGetRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03key\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\r\n\x05stale\x18\x03 \x01(\x08\"(\n\x08GetReply\x12\x1c\n\x03row\x18\x01 \x01(\x0b\x32\x0f.shardkv.v1.Row\"\xd9\x01\n\nPutRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x32\n\x06\x66ields\x18\x02 \x03(\x0b\x32\".shardkv.v1.PutRequest.FieldsEntry\x12\x11\n\tif_absent\x18\x03 \x01(\x08\x12\x17\n\nif_version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x0b\n\x03ttl\x18\x05 \x01(\t\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\x42\r\n\x0b_if_version\"\x1b\n\x08PutReply\x12\x0f\n\x07version\x18\x01 \x01(\x04\"f\n\rDeleteRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03key\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\x17\n\nif_version\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_if_version\"J\n\x05Where\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12 \n\x05value\x18\x03 \x01(\x0b\x32\x11.shardkv.v1.Value\"\x8f\x02\n\x0bScanRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x06prefix\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\x1d\n\x02gt\x18\x03 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1e\n\x03gte\x18\x04 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1d\n\x02lt\x18\x05 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1e\n\x03lte\x18\x06 \x01(\x0b\x32\x11.shardkv.v1.Value\x12 \n\x05where\x18\x07 \x03(\x0b\x32\x11.shardkv.v1.Where\x12\x0f\n\x07reverse\x18\x08 \x01(\x08\x12\r\n\x05limit\x18\t \x01(\r\x12\x0e\n\x06\x63ursor\x18\n \x01(\t\":\n\tScanReply\x12\x1d\n\x04rows\x18\x01 \x03(\x0b\x32\x0f.shardkv.v1.Row\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t2\xe3\x01\n\x02Kv\x12\x33\n\x03Get\x12\x16.shardkv.v1.GetRequest\x1a\x14.shardkv.v1.GetReply\x12\x33\n\x03Put\x12\x16.shardkv.v1.PutRequest\x1a\x14.shardkv.v1.PutReply\x12;\n\x06\x44\x65lete\x12\x19.shardkv.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x36\n\x04Scan\x12\x17.shardkv.v1.ScanRequest\x1a\x15.shardkv.v1.ScanReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shardkv_proto/v1/kv.proto\x12\nshardkv.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa5\x02\n\x05Value\x12\x11\n\x07\x62oolean\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x03 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x04 \x01(\tH\x00\x12\x10\n\x06\x62inary\x18\x05 \x01(\x0cH\x00\x12/\n\ttimestamp\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12\x0e\n\x04uuid\x18\x07 \x01(\tH\x00\x12 \n\x04list\x18\x08 \x01(\x0b\x32\x10.shardkv.v1.ListH\x00\x12%\n\x07mapping\x18\t \x01(\x0b\x32\x12.shardkv.v1.FieldsH\x00\x12\x11\n\x07\x64\x65\x63imal\x18\n \x01(\tH\x00\x12\x1f\n\x03set\x18\x0b \x01(\x0b\x32\x10.shardkv.v1.ListH\x00\x42\x06\n\x04kind\"(\n\x04List\x12 \n\x05items\x18\x01 \x03(\x0b\x32\x11.shardkv.v1.Value\"z\n\x06\x46ields\x12.\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1e.shardkv.v1.Fields.FieldsEntry\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\"\xb5\x01\n\x03Row\x12+\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1b.shardkv.v1.Row.FieldsEntry\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12.\n\nexpires_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\"J\n\nGetRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03key\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\r\n\x05stale\x18\x03 \x01(\x08\"(\n\x08GetReply\x12\x1c\n\x03row\x18\x01 \x01(\x0b\x32\x0f.shardkv.v1.Row\"\xd9\x01\n\nPutRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x32\n\x06\x66ields\x18\x02 \x03(\x0b\x32\".shardkv.v1.PutRequest.FieldsEntry\x12\x11\n\tif_absent\x18\x03 \x01(\x08\x12\x17\n\nif_version\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x0b\n\x03ttl\x18\x05 \x01(\t\x1a@\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.shardkv.v1.Value:\x02\x38\x01\x42\r\n\x0b_if_version\"\x1b\n\x08PutReply\x12\x0f\n\x07version\x18\x01 \x01(\x04\"f\n\rDeleteRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x1e\n\x03key\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\x17\n\nif_version\x18\x03 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_if_version\"J\n\x05Where\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x10\n\x08operator\x18\x02 \x01(\t\x12 \n\x05value\x18\x03 \x01(\x0b\x32\x11.shardkv.v1.Value\"\x8f\x02\n\x0bScanRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x06prefix\x18\x02 \x03(\x0b\x32\x11.shardkv.v1.Value\x12\x1d\n\x02gt\x18\x03 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1e\n\x03gte\x18\x04 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1d\n\x02lt\x18\x05 \x01(\x0b\x32\x11.shardkv.v1.Value\x12\x1e\n\x03lte\x18\x06 \x01(\x0b\x32\x11.shardkv.v1.Value\x12 \n\x05where\x18\x07 \x03(\x0b\x32\x11.shardkv.v1.Where\x12\x0f\n\x07reverse\x18\x08 \x01(\x08\x12\r\n\x05limit\x18\t \x01(\r\x12\x0e\n\x06\x63ursor\x18\n \x01(\t\":\n\tScanReply\x12\x1d\n\x04rows\x18\x01 \x03(\x0b\x32\x0f.shardkv.v1.Row\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t2\xe3\x01\n\x02Kv\x12\x33\n\x03Get\x12\x16.shardkv.v1.GetRequest\x1a\x14.shardkv.v1.GetReply\x12\x33\n\x03Put\x12\x16.shardkv.v1.PutRequest\x1a\x14.shardkv.v1.PutReply\x12;\n\x06\x44\x65lete\x12\x19.shardkv.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x36\n\x04Scan\x12\x17.shardkv.v1.ScanRequest\x1a\x15.shardkv.v1.ScanReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,35 +40,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTREQUEST_FIELDSENTRY']._loaded_options = None
   _globals['_PUTREQUEST_FIELDSENTRY']._serialized_options = b'8\001'
   _globals['_VALUE']._serialized_start=104
-  _globals['_VALUE']._serialized_end=345
-  _globals['_LIST']._serialized_start=347
-  _globals['_LIST']._serialized_end=387
-  _globals['_FIELDS']._serialized_start=389
-  _globals['_FIELDS']._serialized_end=511
-  _globals['_FIELDS_FIELDSENTRY']._serialized_start=447
-  _globals['_FIELDS_FIELDSENTRY']._serialized_end=511
-  _globals['_ROW']._serialized_start=514
-  _globals['_ROW']._serialized_end=695
-  _globals['_ROW_FIELDSENTRY']._serialized_start=447
-  _globals['_ROW_FIELDSENTRY']._serialized_end=511
-  _globals['_GETREQUEST']._serialized_start=697
-  _globals['_GETREQUEST']._serialized_end=771
-  _globals['_GETREPLY']._serialized_start=773
-  _globals['_GETREPLY']._serialized_end=813
-  _globals['_PUTREQUEST']._serialized_start=816
-  _globals['_PUTREQUEST']._serialized_end=1033
-  _globals['_PUTREQUEST_FIELDSENTRY']._serialized_start=447
-  _globals['_PUTREQUEST_FIELDSENTRY']._serialized_end=511
-  _globals['_PUTREPLY']._serialized_start=1035
-  _globals['_PUTREPLY']._serialized_end=1062
-  _globals['_DELETEREQUEST']._serialized_start=1064
-  _globals['_DELETEREQUEST']._serialized_end=1166
-  _globals['_WHERE']._serialized_start=1168
-  _globals['_WHERE']._serialized_end=1242
-  _globals['_SCANREQUEST']._serialized_start=1245
-  _globals['_SCANREQUEST']._serialized_end=1516
-  _globals['_SCANREPLY']._serialized_start=1518
-  _globals['_SCANREPLY']._serialized_end=1576
-  _globals['_KV']._serialized_start=1579
-  _globals['_KV']._serialized_end=1806
+  _globals['_VALUE']._serialized_end=397
+  _globals['_LIST']._serialized_start=399
+  _globals['_LIST']._serialized_end=439
+  _globals['_FIELDS']._serialized_start=441
+  _globals['_FIELDS']._serialized_end=563
+  _globals['_FIELDS_FIELDSENTRY']._serialized_start=499
+  _globals['_FIELDS_FIELDSENTRY']._serialized_end=563
+  _globals['_ROW']._serialized_start=566
+  _globals['_ROW']._serialized_end=747
+  _globals['_ROW_FIELDSENTRY']._serialized_start=499
+  _globals['_ROW_FIELDSENTRY']._serialized_end=563
+  _globals['_GETREQUEST']._serialized_start=749
+  _globals['_GETREQUEST']._serialized_end=823
+  _globals['_GETREPLY']._serialized_start=825
+  _globals['_GETREPLY']._serialized_end=865
+  _globals['_PUTREQUEST']._serialized_start=868
+  _globals['_PUTREQUEST']._serialized_end=1085
+  _globals['_PUTREQUEST_FIELDSENTRY']._serialized_start=499
+  _globals['_PUTREQUEST_FIELDSENTRY']._serialized_end=563
+  _globals['_PUTREPLY']._serialized_start=1087
+  _globals['_PUTREPLY']._serialized_end=1114
+  _globals['_DELETEREQUEST']._serialized_start=1116
+  _globals['_DELETEREQUEST']._serialized_end=1218
+  _globals['_WHERE']._serialized_start=1220
+  _globals['_WHERE']._serialized_end=1294
+  _globals['_SCANREQUEST']._serialized_start=1297
+  _globals['_SCANREQUEST']._serialized_end=1568
+  _globals['_SCANREPLY']._serialized_start=1570
+  _globals['_SCANREPLY']._serialized_end=1628
+  _globals['_KV']._serialized_start=1631
+  _globals['_KV']._serialized_end=1858
 # @@protoc_insertion_point(module_scope)

@@ -46,18 +46,30 @@ class Value(_message.Message):
     UUID_FIELD_NUMBER: _builtins.int
     LIST_FIELD_NUMBER: _builtins.int
     MAPPING_FIELD_NUMBER: _builtins.int
+    DECIMAL_FIELD_NUMBER: _builtins.int
+    SET_FIELD_NUMBER: _builtins.int
     boolean: _builtins.bool
     integer: _builtins.int
     real: _builtins.float
     text: _builtins.str
     binary: _builtins.bytes
     uuid: _builtins.str
+    decimal: _builtins.str
+    """Such as "19.90" or "-1.5E+30", with no spaces. It keeps its trailing zeros. It has up to 38
+    digits, and is 0 or from 1E-130 to under 1E+126 in size.
+    """
     @_builtins.property
     def timestamp(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def list(self) -> Global___List: ...
     @_builtins.property
     def mapping(self) -> Global___Fields: ...
+    @_builtins.property
+    def set(self) -> Global___List:
+        """Of one kind: text, binary, timestamp, uuid, integer and decimal, or integer and real.
+        An element that is repeated counts once, and replies give them in order.
+        """
+
     def __init__(
         self,
         *,
@@ -70,12 +82,14 @@ class Value(_message.Message):
         uuid: _builtins.str = ...,
         list: Global___List | None = ...,
         mapping: Global___Fields | None = ...,
+        decimal: _builtins.str = ...,
+        set: Global___List | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "boolean", b"boolean", "integer", b"integer", "kind", b"kind", "list", b"list", "mapping", b"mapping", "real", b"real", "text", b"text", "timestamp", b"timestamp", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "boolean", b"boolean", "decimal", b"decimal", "integer", b"integer", "kind", b"kind", "list", b"list", "mapping", b"mapping", "real", b"real", "set", b"set", "text", b"text", "timestamp", b"timestamp", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "boolean", b"boolean", "integer", b"integer", "kind", b"kind", "list", b"list", "mapping", b"mapping", "real", b"real", "text", b"text", "timestamp", b"timestamp", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binary", b"binary", "boolean", b"boolean", "decimal", b"decimal", "integer", b"integer", "kind", b"kind", "list", b"list", "mapping", b"mapping", "real", b"real", "set", b"set", "text", b"text", "timestamp", b"timestamp", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["boolean", "integer", "real", "text", "binary", "timestamp", "uuid", "list", "mapping"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["boolean", "integer", "real", "text", "binary", "timestamp", "uuid", "list", "mapping", "decimal", "set"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -277,7 +291,9 @@ class PutRequest(_message.Message):
     if_absent: _builtins.bool
     if_version: _builtins.int
     ttl: _builtins.str
-    """Such as "90s", "30d" or "never". Empty for the table's."""
+    """Such as "90s", "30d" or "never", or "keep" for the expiry that the row has. Empty for the
+    table's, except that a put with if_version keeps an expiry that came from the row's own ttl.
+    """
     @_builtins.property
     def fields(self) -> _containers.MessageMap[_builtins.str, Global___Value]:
         """The whole row, key columns included."""
@@ -356,8 +372,11 @@ class Where(_message.Message):
     OPERATOR_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     field: _builtins.str
+    """A name, or a path such as "attrs.sizes[0]". A top-level field of exactly that name comes first."""
     operator: _builtins.str
-    """One of = != < <= > >="""
+    """One of = != < <= > >= starts_with contains, or `in` with a list or a set, or `exists` with a
+    boolean. A missing field equals null.
+    """
     @_builtins.property
     def value(self) -> Global___Value: ...
     def __init__(
