@@ -20,6 +20,7 @@ from shardkv_proto.operations import ABSENT, UNCONDITIONAL
 
 MODEL = RowModel()
 LOST = None
+TAKE = Add(-1, where=(">=", 1))
 
 
 def one_by_one(*steps):
@@ -43,20 +44,40 @@ BAD = {
     "lost add applied twice": [(Put(1), Done(1)), (Add(1), LOST), (Get(), Found(3, 3))],
     "two win one version": [(Put(1), Done(1)), (Put(2, 1), Done(2)), (Put(3, 1), Done(3))],
     "two create one row": [(Put(1, ABSENT), Done(1)), (Put(2, ABSENT), Done(2))],
-    "true condition refused": [(Put(1), Done(1)), (Delete(1), Refused())],
-    "no condition refused": [(Put(1), Refused())],
-    "refused write appears": [(Put(1, 7), Refused()), (Get(), Found(1, 1))],
+    "true condition refused": [(Put(1), Done(1)), (Delete(1), Refused(Found(1, 1)))],
+    "no condition refused": [(Put(1), Refused(Missing()))],
+    "refused write appears": [(Put(1, 7), Refused(Missing())), (Get(), Found(1, 1))],
     "lost write comes and goes": [(Put(1), LOST), (Get(), Found(1, 4)), (Get(), Missing())],
     "lost write has two versions": [(Put(1), LOST), (Get(), Found(1, 4)), (Get(), Found(1, 5))],
     "lost write keeps a version": [(Put(1), Done(3)), (Put(2), LOST), (Get(), Found(2, 3))],
     "lost write skips its condition": [(Put(1, 7), LOST), (Get(), Found(1, 8))],
+    "two take the last one": [(Put(1), Done(1)), (TAKE, Found(0, 2)), (TAKE, Found(-1, 3))],
+    "the last one is withheld": [(Put(1), Done(1)), (TAKE, Refused(Found(1, 1)))],
+    "lost add skips its guard": [(Put(0), Done(1)), (TAKE, LOST), (Get(), Found(-1, 2))],
+    "no row meets a guard": [(TAKE, Missing())],
+    "unequal value deleted": [(Put(1), Done(1)), (Delete(where=("=", 2)), Done())],
+    "equal value replaced": [(Put(1), Done(1)), (Put(2, where=("!=", 1)), Done(2))],
+    "failure gives a stale row": [
+        (Put(0), Done(1)),
+        (Put(0), Done(2)),
+        (TAKE, Refused(Found(0, 1))),
+    ],
+    "failure gives no row": [(Put(0), Done(1)), (TAKE, Refused(Missing()))],
+    "old row is the new one": [(Put(1, return_old=True), Done(1, Found(1, 1)))],
+    "old row is not given": [(Put(1), Done(1)), (Delete(return_old=True), Done(old=Missing()))],
 }
 
 GOOD = {
     "nothing": [],
     "lost write never happens": [(Put(1), LOST), (Get(), Missing())],
     "lost write happens late": [(Put(1), LOST), (Put(2), Done(1)), (Get(), Found(1, 9))],
-    "lost write fails a condition": [(Put(1), Done(1)), (Put(2), LOST), (Put(3, 1), Refused())],
+    "lost write fails a condition": [
+        (Put(1), Done(1)),
+        (Put(2), LOST),
+        (Put(3, 1), Refused(Found(2, 2))),
+    ],
+    "lost add takes the last one": [(Put(1), Done(1)), (TAKE, LOST), (TAKE, Refused(Found(0, 2)))],
+    "no row is unequal": [(Put(1, where=("!=", 1), return_old=True), Done(1, Missing()))],
     "equal lost adds": [(Add(1, True), LOST), (Add(1, True), LOST), (Get(), Found(2, 2))],
 }
 
@@ -83,11 +104,11 @@ def test_the_account_names_the_operations_involved():
     assert str(find_violation(MODEL, history)).splitlines() == [
         "no order explains [5..6] c Get() -> Found(value=1, version=1)",
         "  the best one reaches Row(value=2, version=2, newer=False) after",
-        "    [0..1] a Put(value=1, if_version=-1) -> Done(version=1)",
-        "    [2..9] a Put(value=2, if_version=-1) -> Done(version=2)",
+        "    [0..1] a Put(value=1) -> Done(version=1)",
+        "    [2..9] a Put(value=2) -> Done(version=2)",
         "    [3..4] b Get() -> Found(value=2, version=2)",
         "  and none of these 1 concurrent operations helps",
-        "    [4..] d Put(value=3, if_version=-1) -> ?",
+        "    [4..] d Put(value=3) -> ?",
     ]
 
 
@@ -97,24 +118,30 @@ def honest_history(random, length, *, spread, lost, values):
     for now in range(length):
         current = ABSENT if value is None else version
         condition = random.choice([UNCONDITIONAL, ABSENT, current, max(1, version - 1)])
-        put, add = Put(random.randrange(values), condition), Add(1, random.random() < 0.5)
-        call = random.choice([Get(), Get(), put, put, Delete(condition), add])
+        least = random.choice([None, None, value, (value or 0) + 1])
+        where, return_old = None if least is None else (">=", least), random.random() < 0.5
+        put = Put(random.randrange(values), condition, where, return_old)
+        add, delete = Add(1, random.random() < 0.5, where), Delete(condition, where, return_old)
+        call = random.choice([Get(), Get(), put, put, delete, add])
+        row = Missing() if value is None else Found(value, version)
         start, end = now - random.randint(0, spread), now + random.randint(0, spread)
         is_lost = random.random() < lost
         if is_lost and random.random() < 0.5:
             result = LOST
         elif isinstance(call, Get):
-            result = Missing() if value is None else Found(value, version)
+            result = row
+        elif where and (value is None or value < least):
+            result = Refused(row)
         elif isinstance(call, Add) and value is None and not call.upsert:
             result = Missing()
         elif isinstance(call, Add):
             value, version = (value or 0) + 1, version + random.randint(1, 2)
             result = Found(value, version)
         elif condition not in (UNCONDITIONAL, current):
-            result = Refused()
+            result = Refused(row)
         else:
             value, version = getattr(call, "value", None), version + random.randint(1, 2)
-            result = Done(version)
+            result = Done(version, row if return_old else None)
         history.append(
             Operation(call, LOST, start, None) if is_lost else Operation(call, result, start, end)
         )

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from shardkv import OutcomeUnknown, Unavailable
+from shardkv import ConditionFailed, OutcomeUnknown, Unavailable
 from shardkv_deploy.chaos.workloads import WORKLOADS, Caller
 
 STEPS = 60
@@ -28,8 +28,27 @@ class ReadsStale(Liar):
 
 
 class IgnoresConditions(Liar):
-    def put(self, row, **conditions):
-        return self.table.put(row)
+    def put(self, row, return_old=False, **conditions):
+        return self.table.put(row, return_old=return_old)
+
+
+class IgnoresGuards(Liar):
+    def update(self, key, where=None, **options):
+        return self.table.update(key, **options)
+
+
+class FailsWithoutTheRow(Liar):
+    def put(self, row, **options):
+        try:
+            return self.table.put(row, **options)
+        except ConditionFailed:
+            raise ConditionFailed("planted") from None
+
+
+class ReturnsTheNewRow(Liar):
+    def put(self, row, return_old=False, **conditions):
+        version = self.table.put(row, **conditions)
+        return self.table.get(row["key"]) if return_old else version
 
 
 class WritesThoughUnavailable(Liar):
@@ -107,6 +126,9 @@ def test_the_truth_passes(db, name, kind):
     [
         ("registers", ReadsStale, "not linearizable"),
         ("registers", IgnoresConditions, "not linearizable"),
+        ("registers", IgnoresGuards, "not linearizable"),
+        ("registers", FailsWithoutTheRow, "not linearizable"),
+        ("registers", ReturnsTheNewRow, "not linearizable"),
         ("registers", WritesThoughUnavailable, "not linearizable"),
         ("counters", AddsTwice, "before resending"),
         ("counters", ForgetsRequestIds, "after resending"),

@@ -51,6 +51,11 @@ def call(node, table, body):
     return Call(node, action)
 
 
+def outcome_in(reply, slot):
+    detail = (reply.details or {}).get(slot)
+    return Outcome(reply.statuses[slot], reply.versions[slot], reply.values[slot], detail=detail)
+
+
 class SimulatedClient(Process):
     def __init__(self, cluster, name):
         super().__init__(cluster.world, name)
@@ -168,7 +173,7 @@ class SimulatedClient(Process):
         verdicts = {}
         for slot, write in enumerate(writes):
             if answer.status == Status.OK:
-                outcome = Outcome(answer.statuses[slot], answer.versions[slot], answer.values[slot])
+                outcome = outcome_in(answer, slot)
                 was_in_doubt = retries.in_doubt(write)
                 verdict = retries.answered(write, outcome)
                 if was_in_doubt and isinstance(verdict, Outcome):

@@ -27,7 +27,7 @@ from tests.simulation.faults import strike_at
 from tests.simulation.indexes import KINDS, Indexes, IndexSimulation
 from tests.simulation.operations import ask, run_plan, see_plans_through, token
 from tests.simulation.simulation import Simulation
-from tests.simulation.workloads import Registers, found
+from tests.simulation.workloads import Registers, found, write_of
 from tests.simulation.world import SimulationFailure
 
 # With the chance of a crash at each.
@@ -102,20 +102,13 @@ class _Rows(_Changes, Registers):
         stored = yield from get(client, partial(self._place, key))
         if isinstance(stored, Unavailable):
             return False
-        self._record(client, key, model.Get(), found(stored) if stored else model.Missing(), start)
+        self._record(client, key, model.Get(), found(stored), start)
         return True
 
     def _send(self, client, calls):
         verdicts, schema = [], self._opened.schema
         for key, call in calls.items():
-            if isinstance(call, model.Put):
-                _, body = encode_row(schema, self._row(key) | {"value": call.value})
-                draft = Write(0, b"", Kind.PUT, body, call.if_version)
-            elif isinstance(call, model.Delete):
-                draft = Write(0, b"", Kind.DELETE, b"", call.if_version)
-            else:
-                change = update_of(add={"value": call.amount}, upsert=call.upsert)
-                draft = Write(0, b"", Kind.UPDATE, encode_update(schema, change))
+            draft = write_of(schema, self._row(key), call)
             verdicts.append((yield from write(client, draft, partial(self._place, key))))
         return verdicts
 

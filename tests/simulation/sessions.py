@@ -5,9 +5,9 @@ Each function is a generator for a `SimulatedClient` to run.
 
 from shardkv.internal.retry import Again, WriteRetries
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.operations import Outcome, Status
+from shardkv_proto.operations import Status
 from shardkv_proto.requests import Writes
-from tests.simulation.clients import call
+from tests.simulation.clients import call, outcome_in
 from tests.simulation.nodes import WALL_START_MS
 from tests.simulation.world import SimulationFailure
 
@@ -37,7 +37,7 @@ def write(client, table, writes):
             if len(set(reply.statuses)) > 1:
                 raise SimulationFailure(f"the writes of a batch have different fates: {reply}")
             if reply.status == Status.OK:
-                outcome = Outcome(reply.statuses[0], reply.versions[0], reply.values[0])
+                outcome = outcome_in(reply, 0)
                 verdict = retries.answered(first, outcome)
             else:
                 verdict = retries.refused(first, reply.status, reply.message)

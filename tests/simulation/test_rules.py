@@ -4,8 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.control import Sealed
+from shardkv_proto.expressions.conditions import compile_where, encode_where
+from shardkv_proto.expressions.tree import Or
+from shardkv_proto.operations import Detail, Status
+from shardkv_proto.rows import fields_of
 from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.partitions.split_merge import SplitMerge
+from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.idempotency import Results
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
@@ -91,6 +96,39 @@ def conditions_see_only_committed_rows(patch):
     patch(Primary, "latest_row", lambda self, position: self.copy.row(position))
 
 
+def conditions_on_values_alone_see_only_committed_rows(patch):
+    run = Evaluation.run
+
+    def judge_early(self, write):
+        if write.where:
+            stored = self._primary.copy.row(write.position)
+            holds = compile_where(write.where)(fields_of(stored) if stored else {})
+            write = replace(write, where=b"" if holds else encode_where(Or(())))
+        return run(self, write)
+
+    patch(Evaluation, "run", judge_early)
+
+
+def _showing_committed_rows(patch, status):
+    run = Evaluation.run
+
+    def show_committed(self, write):
+        outcome = run(self, write)
+        if outcome.status != status or not outcome.detail:
+            return outcome
+        return replace(outcome, detail=Detail(self._primary.copy.row(write.position) or b""))
+
+    patch(Evaluation, "run", show_committed)
+
+
+def a_failure_gives_the_committed_row(patch):
+    _showing_committed_rows(patch, Status.CONDITION_FAILED)
+
+
+def a_write_returns_the_committed_row(patch):
+    _showing_committed_rows(patch, Status.OK)
+
+
 def logs_are_not_cut_back(patch):
     patch(EntryLog, "holds", lambda self, index, epoch: index <= self.last_index)
 
@@ -146,6 +184,9 @@ BREAKAGES = [
     (5, a_restarted_primary_keeps_its_epoch, [faults.power_cut, faults.slow_disk]),
     (5, old_epochs_are_accepted, [faults.isolation, faults.bad_network]),
     (6, conditions_see_only_committed_rows, [faults.slow_disk]),
+    (6, conditions_on_values_alone_see_only_committed_rows, [faults.slow_disk]),
+    (6, a_failure_gives_the_committed_row, [faults.slow_disk]),
+    (6, a_write_returns_the_committed_row, [faults.slow_disk]),
     (6, logs_are_not_cut_back, FAILOVERS),
     (7, a_new_primary_serves_at_once, FAILOVERS),
     (7, a_replica_joins_before_it_has_caught_up, FAILOVERS),

@@ -2,19 +2,23 @@
 
 from itertools import count
 
-from shardkv.expressions import update_of
+from msgspec.structs import replace
+
+from shardkv.expressions import condition_of, update_of
 from shardkv_deploy.chaos import row_model as model
 from shardkv_deploy.chaos.linearizability import Operation, find_violation
 from shardkv_proto.errors import ConditionFailed, NotFound, OutcomeUnknown, Unavailable
+from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind, Outcome, Write
+from shardkv_proto.operations import ABSENT, Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of, version_of
 from tests.simulation.world import SimulationFailure
 
 
 class Registers:
-    """Gets, puts, conditional puts, deletes and adds on a few keys must be linearizable.
+    """Gets, puts, deletes and adds on a few keys must be linearizable.
 
+    So must their conditions on versions and values, and the rows that they give back.
     A write that ended in Unavailable is left out of the history, so it must not show.
     """
 
@@ -25,6 +29,7 @@ class Registers:
         self._cluster, self._world = cluster, cluster.world
         self._histories = {key: [] for key in self.KEYS}
         self._versions = dict.fromkeys(self.KEYS, ABSENT)
+        self._last_values = dict.fromkeys(self.KEYS, 0)
         self._values = count(1000, 1000)
 
     def activities(self):
@@ -49,13 +54,19 @@ class Registers:
                 raise SimulationFailure(f"key {key} is unavailable in a healed cluster")
 
     def _choose_write(self, key):
-        value, seen = next(self._values), self._versions[key]
+        value, version, seen = next(self._values), self._versions[key], self._last_values[key]
         return self._world.random.choice(
             [
                 model.Put(value),
-                model.Put(value, seen),
+                model.Put(value, return_old=True),
+                model.Put(value, version),
                 model.Put(value, ABSENT),
+                model.Put(value, where=("=", seen)),
+                model.Put(value, where=("!=", seen), return_old=True),
                 model.Delete(),
+                model.Delete(where=("=", seen), return_old=True),
+                model.Add(-1, where=(">=", seen)),  # Takes one from stock, if no one else has.
+                model.Add(-1, where=(">=", seen)),
                 model.Add(1),
                 model.Add(1, upsert=True),
                 model.Add(1, upsert=True),
@@ -67,7 +78,7 @@ class Registers:
         stored = yield from client.get(table, table.schema.position([key]))
         if isinstance(stored, Unavailable):
             return False
-        self._record(client, key, model.Get(), found(stored) if stored else model.Missing(), start)
+        self._record(client, key, model.Get(), found(stored), start)
         return True
 
     def _write(self, client, calls):
@@ -85,19 +96,19 @@ class Registers:
 
     def _encode(self, ordinal, key, call):
         schema = self._cluster.table.schema
-        position = schema.position([key])
-        if isinstance(call, model.Put):
-            _, body = encode_row(schema, {"key": key, "value": call.value})
-            return Write(ordinal, position, Kind.PUT, body, call.if_version)
-        if isinstance(call, model.Delete):
-            return Write(ordinal, position, Kind.DELETE, b"", call.if_version)
-        change = update_of(add={"value": call.amount}, upsert=call.upsert)
-        return Write(ordinal, position, Kind.UPDATE, encode_update(schema, change), UNCONDITIONAL)
+        write = write_of(schema, {"key": key}, call)
+        return replace(write, ordinal=ordinal, position=schema.position([key]))
 
     def _record(self, client, key, call, result, start):
         end = None if result is None else self._world.now
         self._histories[key].append(operation := Operation(call, result, start, end, client.name))
         self._versions[key] = getattr(result, "version", None) or self._versions[key]
+        if isinstance(result, model.Found):
+            self._last_values[key] = result.value
+        elif isinstance(result, model.Done) and isinstance(call, model.Put):
+            self._last_values[key] = call.value
+        if result and getattr(call, "where", None):
+            self._world.mark(f"where: {type(call).__name__} gave {type(result).__name__}")
         if self._world.trace:
             self._world.mark("operation", f"key {key}: {operation}")
 
@@ -108,7 +119,21 @@ class Registers:
 
 
 def found(stored):
+    if not stored:
+        return model.Missing()
     return model.Found(fields_of(stored)["value"], version_of(stored))
+
+
+def write_of(schema, key_columns, call):
+    """It has yet to get its ordinal and position."""
+    where = encode_where(condition_of([("value", *call.where)])) if call.where else b""
+    if isinstance(call, model.Add):
+        update = update_of(add={"value": call.amount}, upsert=call.upsert)
+        return Write(0, b"", Kind.UPDATE, encode_update(schema, update), where=where)
+    kind, body = Kind.DELETE, b""
+    if isinstance(call, model.Put):
+        kind, (_, body) = Kind.PUT, encode_row(schema, key_columns | {"value": call.value})
+    return Write(0, b"", kind, body, call.if_version, where=where, returns_old=call.return_old)
 
 
 def _result(call, verdict):
@@ -116,9 +141,12 @@ def _result(call, verdict):
         case Outcome() if isinstance(call, model.Add):
             return found(verdict.value)
         case Outcome():
-            return model.Done(verdict.version if isinstance(call, model.Put) else None)
-        case ConditionFailed():
-            return model.Refused()
+            old = found(verdict.detail and verdict.detail.old) if call.return_old else None
+            return model.Done(verdict.version if isinstance(call, model.Put) else None, old)
+        case ConditionFailed(row=None):
+            return model.Refused(model.Missing())
+        case ConditionFailed(row=row):
+            return model.Refused(model.Found(row["value"], row.version))
         case NotFound():
             return model.Missing()
         case OutcomeUnknown():

@@ -4,15 +4,18 @@ Versions only grow, across deletes too, but by any amount. So after a write whos
 the model knows only a lower bound for the version, until some later answer reveals it.
 """
 
-from typing import NamedTuple, TypeAlias, assert_never
+from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from msgspec import Struct
 
 from shardkv_deploy.chaos.linearizability import Operation
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL
 
+# A condition on the row's value. Only "!=" holds where there is no row.
+Where: TypeAlias = tuple[Literal["=", "!=", ">="], int]
 
-class _Value(Struct, frozen=True, tag=True):
+
+class _Value(Struct, frozen=True, tag=True, repr_omit_defaults=True):
     pass
 
 
@@ -25,19 +28,24 @@ class Put(_Value, frozen=True):
 
     value: int
     if_version: int = UNCONDITIONAL
+    where: Where | None = None
+    return_old: bool = False
 
 
 class Delete(_Value, frozen=True):
     """Gives Done or Refused."""
 
     if_version: int = UNCONDITIONAL
+    where: Where | None = None
+    return_old: bool = False
 
 
 class Add(_Value, frozen=True):
-    """Gives Found, with the row afterwards, or Missing."""
+    """Gives Found, with the row afterwards, or Missing or Refused."""
 
     amount: int
     upsert: bool = False
+    where: Where | None = None
 
 
 class Found(_Value, frozen=True):
@@ -51,10 +59,13 @@ class Missing(_Value, frozen=True):
 
 class Done(_Value, frozen=True):
     version: int | None = None  # A delete's is not checked.
+    old: Found | Missing | None = None  # With `return_old`.
 
 
 class Refused(_Value, frozen=True):
-    """The condition did not hold."""
+    """The condition did not hold of this row."""
+
+    row: Found | Missing
 
 
 Call: TypeAlias = Get | Put | Delete | Add
@@ -76,16 +87,18 @@ class RowModel:
 
     def step(self, state: Row, operation: RowOperation) -> Row | None:
         call, result = operation.call, operation.result
+        if isinstance(call, Get):
+            return _seen(state, result)
+        if isinstance(result, Refused):
+            seen = _seen(state, result.row)
+            return seen if seen and not _meeting(seen, call) else None
+        if (before := _meeting(state, call)) is None:
+            return None
         match call:
-            case Get() if isinstance(result, Found):
-                return _at_version(state, result.version) if state.value == result.value else None
-            case Get():
-                return state if state.value is None and isinstance(result, Missing) else None
-            case Put() | Delete() if isinstance(result, Refused):
-                return state if _may_fail(state, call.if_version) else None
             case Put() | Delete():
-                before = _at_version(state, call.if_version)
-                if before is None or not isinstance(result, Done | None):
+                if not isinstance(result, Done | None):
+                    return None
+                if result and call.return_old and not (before := _seen(before, result.old)):
                     return None
                 if isinstance(call, Delete):
                     return Row(None, before.version)
@@ -103,18 +116,33 @@ class RowModel:
                 assert_never(call)
 
 
+def _seen(row: Row, sight: Result | None) -> Row | None:
+    """The row, given that a caller was shown this, or None if it cannot have been."""
+    if isinstance(sight, Found):
+        return _at_version(row, sight.version) if row.value == sight.value else None
+    return row if row.value is None and isinstance(sight, Missing) else None
+
+
+def _meeting(row: Row, call: Put | Delete | Add) -> Row | None:
+    """The row, given that it meets the conditions of a write, or None if it cannot."""
+    match call.where:
+        case ("=", value) if row.value != value:
+            return None
+        case ("!=", value) if row.value == value:
+            return None
+        case (">=", value) if row.value is None or row.value < value:
+            return None
+    return row if isinstance(call, Add) else _at_version(row, call.if_version)
+
+
 def _at_version(row: Row, version: int) -> Row | None:
-    """The row, given that it meets this condition, or None if it cannot."""
+    """The row, given that it is at this version, or None if it cannot."""
     if version == UNCONDITIONAL:
         return row
     if row.value is None:
         return row if version == ABSENT else None
     possible = version > row.version if row.newer else version == row.version
     return Row(row.value, version) if possible else None
-
-
-def _may_fail(row: Row, version: int) -> bool:
-    return version != UNCONDITIONAL and (row.newer or _at_version(row, version) is None)
 
 
 def _written(row: Row, value: int, version: int | None) -> Row | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shardkv import ConditionFailed, Database, NotFound, Table
+from shardkv import ConditionFailed, Database, NotFound, Row, Table
 from shardkv_deploy.chaos.linearizability import Operation, Undecided, find_violation
 from shardkv_deploy.chaos.probes import Probe, read_map
 from shardkv_deploy.chaos.row_model import (
@@ -41,6 +41,7 @@ class Registers(Workload):
         self._keys = list(range(KEYS))
         self._open_writes: Counter[int] = Counter()
         self._versions: dict[int, int] = {}  # The last seen, which conditions quote.
+        self._values: dict[int, int] = {}
         nodes = read_map(db.status().routers[0].address).nodes.values()
         self._probes = [Probe(node) for node in nodes]
         return self.create_table(db)
@@ -61,6 +62,10 @@ class Registers(Workload):
         entry = self.attempt(caller.name, key, call, partial(_perform, caller.table, key, call))
         if isinstance(entry.result, Found | Done) and entry.result.version:
             self._versions[key] = entry.result.version
+        if isinstance(entry.result, Found):
+            self._values[key] = entry.result.value
+        elif isinstance(entry.result, Done) and isinstance(call, Put):
+            self._values[key] = call.value
         if entry.outcome == "unknown":
             self._open_writes[key] += 1
             if self._open_writes[key] == OPEN_WRITES_MAX:
@@ -68,14 +73,20 @@ class Registers(Workload):
 
     def _choose(self, caller: Caller, key: int) -> Call:
         value, version = next(self.serials) * VALUE_SPACING, self._versions.get(key, 1)
+        seen = self._values.get(key, 0)
         weights: dict[Call, int] = {
             Get(): 10,
-            Put(value): 3,
+            Put(value): 2,
+            Put(value, return_old=True): 1,
             Put(value, version): 3,
             Put(value, ABSENT): 1,
+            Put(value, where=("=", seen)): 1,
+            Put(value, where=("!=", seen), return_old=True): 1,
+            Add(-1, where=(">=", seen)): 3,  # Takes one from stock, if no one else has.
             Add(1): 2,
             Add(1, upsert=True): 1,
             Delete(): 1,
+            Delete(where=("=", seen), return_old=True): 1,
             Delete(version): 1,
         }
         return caller.random.choices(list(weights), list(weights.values()))[0]
@@ -106,23 +117,34 @@ def _perform(table: Table, key: int, call: Call) -> Result:
     try:
         match call:
             case Get():
-                row = table.get(key)
-                return Missing() if row is None else Found(row["value"], row.version)
+                return _sight(table.get(key))
             case Put():
-                return Done(table.put({"key": key, "value": call.value}, **_condition(call)))
+                row = {"key": key, "value": call.value}
+                if call.return_old:
+                    return Done(old=_sight(table.put(row, return_old=True, **_conditions(call))))
+                return Done(table.put(row, **_conditions(call)))
+            case Delete() if call.return_old:
+                return Done(old=_sight(table.delete(key, return_old=True, **_conditions(call))))
             case Delete():
-                table.delete(key, **_condition(call))
+                table.delete(key, **_conditions(call))
                 return Done()
             case Add():
-                row = table.update(key, add={"value": call.amount}, upsert=call.upsert)
-                return Found(row["value"], row.version)
-    except ConditionFailed:
-        return Refused()
+                add = {"value": call.amount}
+                return _sight(table.update(key, add=add, upsert=call.upsert, **_conditions(call)))
+    except ConditionFailed as failure:
+        return Refused(_sight(failure.row))
     except NotFound:
         return Missing()
 
 
-def _condition(call: Put | Delete) -> dict[str, Any]:
-    if call.if_version == UNCONDITIONAL:
-        return {}
-    return {"if_absent": True} if call.if_version == ABSENT else {"if_version": call.if_version}
+def _sight(row: Row | None) -> Found | Missing:
+    return Missing() if row is None else Found(row["value"], row.version)
+
+
+def _conditions(call: Put | Delete | Add) -> dict[str, Any]:
+    where = {"where": [("value", *call.where)]} if call.where else {}
+    if isinstance(call, Add) or call.if_version == UNCONDITIONAL:
+        return where
+    if call.if_version == ABSENT:
+        return where | {"if_absent": True}
+    return where | {"if_version": call.if_version}
