@@ -138,6 +138,8 @@ Where: TypeAlias = Condition | Iterable[Condition | tuple[Field, str, Any]]
 
 
 def _or_null(operand: Operand) -> Operand:
+    if isinstance(operand, Default):
+        return Default(operand.path, _or_null(operand.fallback), operand.for_null)
     return Default(operand, _NULL) if isinstance(operand, Path) else operand
 
 

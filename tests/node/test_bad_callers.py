@@ -24,9 +24,16 @@ from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.keys import END
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
+from shardkv_proto.ranges import Erase
 from shardkv_proto.records import Node, encode_record, key_of
 from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
+from shardkv_proto.rows import encode_row
 from shardkv_server import peers
+from tests.expressions.excesses import (
+    CONDITIONS_PAST_LIMITS,
+    PROJECTIONS_PAST_LIMITS,
+    UPDATES_PAST_LIMITS,
+)
 
 
 def raw_frame(body):
@@ -100,10 +107,28 @@ def test_rows_and_filters_past_the_limit_are_refused_before_they_are_decoded(clu
     with closing(BareSession(cluster.address_of("node1"), 60)) as session:
         for body, refusal in [
             (Writes(bytes(16), [write]), "a write is 4,000,008 bytes"),
-            (Scan(b"", END, where=dense), "the filter is 4,000,008 bytes"),
+            (Scan(b"", END, where=dense), "the expression is 4,000,008 bytes encoded"),
         ]:
             reply = session.ask(Request(session.greeting.node, table.record.layout, body))
             assert (reply.status, reply.message.partition(";")[0]) == (Status.INVALID, refusal)
+
+
+def test_a_node_holds_expressions_to_their_limits_itself(cluster, table):
+    position, row = encode_row(table.schema, {"id": 1, "n": 1})
+    before, bodies = table.get((1, 1)), []
+    for where in CONDITIONS_PAST_LIMITS.values():
+        erase = Erase(END, where).encode()
+        writes = [Write(0, position, Kind.PUT, row, where=where), Write(0, b"", Kind.ERASE, erase)]
+        bodies += [Scan(b"", END, where=where), *(Writes(bytes(16), [each]) for each in writes)]
+    for update in UPDATES_PAST_LIMITS.values():
+        bodies.append(Writes(bytes(16), [Write(0, position, Kind.UPDATE, update)]))
+    bodies += [Scan(b"", END, fields=fields) for fields in PROJECTIONS_PAST_LIMITS.values()]
+    with closing(BareSession(cluster.address_of("node1"), 60)) as session:
+        for body in bodies:
+            reply = session.ask(Request(session.greeting.node, table.record.layout, body))
+            assert reply.status == Status.INVALID
+            assert "limit" in reply.message or "too large" in reply.message
+    assert table.get((1, 1)).version == before.version
 
 
 def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):

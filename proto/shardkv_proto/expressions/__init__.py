@@ -12,7 +12,8 @@ becomes
 while the evaluator itself holds that a missing value equals nothing at all.
 
 - `tree` has the nodes, and `paths` finds a path's value in a row.
-- `operands` works out values, `comparisons` compares them, and `conditions` tests rows.
+- `operands` works out values, `comparisons` and `equality` compare them, and `conditions` tests
+  rows.
 - `updates` changes a row, and `projections` picks parts of one.
 
 A condition never fails on a row: values that cannot be compared do not match. An update does fail,

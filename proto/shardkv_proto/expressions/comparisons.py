@@ -6,13 +6,13 @@ have no order, however deeply they are nested: a bool is no number, and a list i
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeAlias
 
 from shardkv_proto.decimals import as_printed
-from shardkv_proto.expressions.paths import MISSING
+from shardkv_proto.expressions.equality import CONTAINERS, Spellings
 from shardkv_proto.expressions.tree import Operator
 from shardkv_proto.text import TYPE_NAMES
 
@@ -41,19 +41,24 @@ def is_comparable(comparison: Operator, value: object) -> bool:
     return type(value) in (TYPE_NAMES if comparison in _ORDERS else _NAMES)
 
 
-def tests(comparison: Operator, alternatives: Collection[Any]) -> dict[type, Test]:
+def tests(
+    comparison: Operator, alternatives: Collection[Any], spellings: Spellings
+) -> dict[type, Test]:
     """For each type of value that could match, whether one matches any of the alternatives.
 
     The types are sorted out once here, so that a scan mostly pays one call into C for a row.
     """
     if comparison == "contains":
-        return _containing(alternatives)
+        return _containing(alternatives, spellings)
     groups: dict[type, list[Any]] = defaultdict(list)
     for value in alternatives:
         if is_comparable(comparison, value) and not (type(value) is float and value != value):
             groups[int if type(value) in NUMBERS else type(value)].append(value)
     numbers = groups.pop(int, None)
-    found = {kind: _test(comparison, group) for kind, group in groups.items()}
+    found = {
+        kind: _equal_to(group, spellings) if kind in CONTAINERS else _test(comparison, group)
+        for kind, group in groups.items()
+    }
     if numbers:
         found[int] = found[Decimal] = exact = _test(comparison, list(map(as_printed, numbers)))
         if Decimal in map(type, numbers):
@@ -69,36 +74,24 @@ def _test(comparison: Operator, group: list[Any]) -> Test:
         return partial(compare, loosest(group))
     if comparison == "starts_with":
         return operator.methodcaller("startswith", tuple(group))
-    if type(group[0]) in (list, dict, set):
-        return lambda stored: any(_equal(stored, value) for value in group)
     return frozenset(group).__contains__
 
 
-def _containing(alternatives: Collection[Any]) -> dict[type, Test]:
-    equal = tests("=", alternatives)
+def _equal_to(group: list[Any], spellings: Spellings) -> Test:
+    sizes, wanted = set(map(len, group)), set(filter(None, map(spellings.of, group)))
+    return lambda stored: len(stored) in sizes and spellings.of(stored) in wanted
 
-    def has_element(stored: Iterable[Any]) -> bool:
-        return any((test := equal.get(type(each))) and test(each) for each in stored)
+
+def _containing(alternatives: Collection[Any], spellings: Spellings) -> dict[type, Test]:
+    wanted = {spellings.of(value) for value in alternatives if type(value) in _NAMES}
+
+    def has_element(stored: Any) -> bool:
+        return not wanted.isdisjoint(spellings.of_elements(stored))
 
     def has_part(stored: Any) -> bool:
         return any(type(part) is type(stored) and part in stored for part in alternatives)
 
     return {list: has_element, set: has_element, str: has_part, bytes: has_part}
-
-
-def _equal(left: Any, right: Any) -> bool:
-    kind = type(left)
-    if kind is not type(right):
-        return {kind, type(right)} <= NUMBERS and as_printed(left) == as_printed(right)
-    if kind not in (list, dict, set):
-        return bool(left == right)
-    if len(left) != len(right):
-        return False
-    if kind is dict:
-        return all(_equal(item, right.get(name, MISSING)) for name, item in left.items())
-    if kind is list:
-        return all(map(_equal, left, right))
-    return set(map(as_element, left)) == set(map(as_element, right))
 
 
 def as_element(value: Any) -> Any:

@@ -1,13 +1,15 @@
 """Testing rows. An absent row is tested as one with no fields."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Any, TypeAlias, assert_never
 
 from msgspec.msgpack import Decoder
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.comparisons import TYPES, is_comparable, tests
+from shardkv_proto.expressions.comparisons import NUMBERS, TYPES, is_comparable, tests
+from shardkv_proto.expressions.equality import Spellings
 from shardkv_proto.expressions.operands import reader
 from shardkv_proto.expressions.paths import MISSING, Path, Reader, quote
 from shardkv_proto.expressions.tree import (
@@ -15,7 +17,9 @@ from shardkv_proto.expressions.tree import (
     Append,
     Compare,
     Condition,
+    Default,
     Exists,
+    IsSetOf,
     IsType,
     Not,
     Operand,
@@ -53,7 +57,24 @@ def compile_where(encoded: bytes) -> Predicate | None:
         return None
     condition = decode_tree(_decoder, encoded)
     _check(condition)
-    return _compile(condition)
+    spellings = Spellings()
+    test = _compile(condition, spellings)
+
+    def test_and_forget(row: Mapping[str, Any]) -> bool:
+        try:
+            return test(row)
+        finally:
+            spellings.forget_row()
+
+    # Most conditions spell nothing, and a scan is spared a call for each row.
+    spells = spellings.has_constants or any(map(_may_spell, walk(condition)))
+    return test_and_forget if spells else test
+
+
+def _may_spell(node: Condition | Operand) -> bool:
+    return isinstance(node, Compare) and (
+        node.operator == "contains" or not all(type(each) is Value for each in node.right)
+    )
 
 
 def _check(condition: Condition) -> None:
@@ -65,9 +86,11 @@ def _check(condition: Condition) -> None:
                 constants = sum(type(each) is Value for each in right)
                 conditions += max(len(right) - constants, 1)
                 alternatives += constants
-                if comparison == "contains" and len(right) > len(TYPES):
-                    raise InvalidRequest("contains takes one value")
-            case Exists() | IsType() | Sum() | And(()) | Or(()):
+                if comparison == "contains" and constants > 1:
+                    conditions += max(_searches(right) - 1, 0)
+            case Exists() | IsType() | IsSetOf() | Sum() | Default(_, Default()) | Not(Not()):
+                conditions += 1
+            case And(parts) | Or(parts) if len(parts) < 2:  # Others count by their parts.
                 conditions += 1
             case Append():
                 raise InvalidRequest("a condition cannot append lists")
@@ -77,29 +100,48 @@ def _check(condition: Condition) -> None:
             raise _too_many("values", ALTERNATIVES_MAX)
 
 
+def _searches(alternatives: tuple[Operand, ...]) -> int:
+    """How often `contains` may have to go through one text."""
+    kinds = [type(each.decode()) for each in alternatives if isinstance(each, Value)]
+    return max(kinds.count(str), kinds.count(bytes))
+
+
 def _too_many(what: str, limit: int) -> InvalidRequest:
     return InvalidRequest(f"the filter has too many {what}; the limit is {limit:,}", "too_large")
 
 
-def _compile(condition: Condition) -> Predicate:
+def _compile(condition: Condition, spellings: Spellings) -> Predicate:
     match condition:
         case Compare():
-            return _compare(condition)
+            return _compare(condition, spellings)
         case Exists(path):
             read = path.reader()
             return lambda row: read(row) is not MISSING
         case IsType(path, names):
-            if unknown := set(names) - TYPES.keys():
-                known = ", ".join(TYPES)
-                raise InvalidRequest(f"{reprlib.repr(min(unknown))} is no type: use one of {known}")
-            read, kinds = path.reader(), {TYPES[name] for name in names}
+            read, kinds = path.reader(), _types(names)
             return lambda row: type(read(row)) in kinds
+        case IsSetOf(path, name):
+            read, kinds = path.reader(), _types((name,))
+            return partial(_is_set_of, read, NUMBERS if kinds <= NUMBERS else kinds)
         case Not(inner):
-            test = _compile(inner)
+            test = _compile(inner, spellings)
             return lambda row: not test(row)
         case And(parts) | Or(parts):
-            return _first(list(map(_compile, parts)), decisive=isinstance(condition, Or))
+            compiled = [_compile(part, spellings) for part in parts]
+            return _first(compiled, decisive=isinstance(condition, Or))
     assert_never(condition)
+
+
+def _types(names: tuple[str, ...]) -> set[type]:
+    if unknown := set(names) - TYPES.keys():
+        known = ", ".join(TYPES)
+        raise InvalidRequest(f"{reprlib.repr(min(unknown))} is no type: use one of {known}")
+    return {TYPES[name] for name in names}
+
+
+def _is_set_of(read: Reader, kinds: Container[type], row: Mapping[str, Any]) -> bool:
+    """A set is of one kind, so any element speaks for all."""
+    return type(value := read(row)) is set and bool(value) and type(next(iter(value))) in kinds
 
 
 def _first(parts: list[Predicate], decisive: bool) -> Predicate:
@@ -112,32 +154,33 @@ def _first(parts: list[Predicate], decisive: bool) -> Predicate:
     return test
 
 
-def _compare(compare: Compare) -> Predicate:
-    comparison, read = compare.operator, _lenient(compare.left)
-    constants = [each.decode() for each in compare.right if isinstance(each, Value)]
-    others = [_lenient(each) for each in compare.right if not isinstance(each, Value)]
+def _compare(compare: Compare, spellings: Spellings) -> Predicate:
+    comparison, read = compare.operator, _lenient(compare.left, spellings)
+    constants = [spellings.constant(each) for each in compare.right if isinstance(each, Value)]
+    others = [_lenient(each, spellings) for each in compare.right if not isinstance(each, Value)]
     for value in constants:
         if not is_comparable(comparison, value):
             field = next((quote(n) for n in walk(compare.left) if isinstance(n, Path)), "a value")
             raise InvalidRequest(
                 f"{comparison} cannot compare {field} with {reprlib.repr(value)}", "wrong_type"
             )
-    test_for = tests(comparison, constants).get
+    test_for = tests(comparison, constants, spellings).get
 
     def with_constants(row: Mapping[str, Any]) -> bool:
         test = test_for(type(stored := read(row)))
         return test is not None and test(stored)
 
     def with_others(row: Mapping[str, Any]) -> bool:
-        test = tests(comparison, [other(row) for other in others]).get(type(stored := read(row)))
+        alternatives = [other(row) for other in others]
+        test = tests(comparison, alternatives, spellings).get(type(stored := read(row)))
         return (test is not None and test(stored)) or with_constants(row)
 
     return with_others if others else with_constants
 
 
-def _lenient(operand: Operand) -> Reader:
+def _lenient(operand: Operand, spellings: Spellings) -> Reader:
     """A sum that cannot be made is missing, so that one odd row does not end a scan."""
-    read = reader(operand)
+    read = reader(operand, decode=spellings.constant)
 
     def attempt(row: Mapping[str, Any]) -> Any:
         try:

@@ -15,28 +15,32 @@ from shardkv_proto.limits import INT_MAX, INT_MIN
 _SIZED = (str, bytes, list, dict, set)
 
 
-def reader(operand: Operand, of_path: Callable[[Path], Reader] = Path.reader) -> Reader:
+def reader(
+    operand: Operand,
+    of_path: Callable[[Path], Reader] = Path.reader,
+    decode: Callable[[Value], Any] = Value.decode,
+) -> Reader:
     """It gives MISSING where there is no value, and raises where values cannot be combined."""
     match operand:
         case Path():
             return of_path(operand)
         case Value():
-            constant = operand.decode()
+            constant = decode(operand)
             return lambda row: constant
         case Size(path):
             read = path.reader()
             return lambda row: len(value) if type(value := read(row)) in _SIZED else MISSING
         case Default(path, fallback, for_null):
-            read, otherwise = of_path(path), reader(fallback, of_path)
+            read, otherwise = of_path(path), reader(fallback, of_path, decode)
             absent = None if for_null else MISSING
             return lambda row: (
                 otherwise(row) if (value := read(row)) is MISSING or value is absent else value
             )
         case Sum(left, right, subtracts):
-            first, second = reader(left, of_path), reader(right, of_path)
+            first, second = reader(left, of_path, decode), reader(right, of_path, decode)
             return lambda row: add(first(row), second(row), subtracts)
         case Append(left, right):
-            first, second = reader(left, of_path), reader(right, of_path)
+            first, second = reader(left, of_path, decode), reader(right, of_path, decode)
             return lambda row: _append(first(row), second(row))
     assert_never(operand)
 

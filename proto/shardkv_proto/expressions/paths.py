@@ -61,7 +61,8 @@ class Path(Struct, frozen=True, array_like=True, omit_defaults=True, tag="path",
         first, *rest = self.steps_in(row)
         value = row.get(str(first), MISSING)
         for step in rest:
-            value = child(value, step)
+            if (value := child(value, step)) is MISSING:
+                break
         return value
 
     def reader(self) -> Reader:

@@ -23,8 +23,8 @@ T = TypeVar("T")
 Operator: TypeAlias = Literal["=", "<", "<=", ">", ">=", "starts_with", "contains"]
 
 
-class _Node(Struct, frozen=True, array_like=True, omit_defaults=True, tag=str.lower, gc=False):
-    pass
+class _Node(Struct, frozen=True, array_like=True, omit_defaults=True, tag=str.lower):
+    """With `gc=False`, freeing a very deep tree would overflow the C stack."""
 
 
 class Value(_Node, frozen=True):
@@ -113,6 +113,13 @@ class IsType(_Condition, frozen=True):
     types: Annotated[tuple[str, ...], Meta(max_length=CONDITIONS_MAX)]  # See `comparisons.TYPES`.
 
 
+class IsSetOf(_Condition, frozen=True):
+    """A set with elements of this type. Ints, floats and decimals count as one."""
+
+    path: Path
+    element: str
+
+
 class And(_Condition, frozen=True):
     conditions: "Annotated[tuple[Condition, ...], Meta(max_length=CONDITIONS_MAX)]"
 
@@ -125,7 +132,7 @@ class Not(_Condition, frozen=True):
     condition: "Condition"
 
 
-Condition: TypeAlias = Compare | Exists | IsType | And | Or | Not
+Condition: TypeAlias = Compare | Exists | IsType | IsSetOf | And | Or | Not
 
 
 class Set(_Node, frozen=True):
@@ -163,7 +170,7 @@ class Update(_Node, frozen=True):
 
     actions: Annotated[tuple[Action, ...], Meta(max_length=ACTIONS_MAX)]
     upsert: bool = False
-    makes_parents: bool = True  # Or the mappings on the way to a path must be there already.
+    makes_parents: bool = True  # Or the parent of every path must be there, even for a removal.
 
 
 def walk(root: Condition | Operand) -> Iterator[Condition | Operand]:

@@ -8,7 +8,7 @@ from msgspec.msgpack import Decoder
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import NUMBERS, as_element, type_name
 from shardkv_proto.expressions.operands import add, can_add, mismatch, reader
-from shardkv_proto.expressions.paths import MISSING, Path, Reader, Steps, child, quote
+from shardkv_proto.expressions.paths import MISSING, Path, Reader, Step, Steps, child, quote
 from shardkv_proto.expressions.tree import (
     Action,
     Add,
@@ -23,7 +23,7 @@ from shardkv_proto.expressions.tree import (
     walk,
 )
 from shardkv_proto.limits import ACTIONS_MAX, ROW_BYTES_MAX
-from shardkv_proto.rows import decode_value, encode_value
+from shardkv_proto.rows import decode_value, encode_value, fit_one_set
 from shardkv_proto.schema import Schema
 
 # Without it, a short update could copy a large field thousands of times before the row is measured.
@@ -108,25 +108,40 @@ def apply_update(update: Update, row: dict[str, Any]) -> dict[str, Any]:
         _check_apart(steps for steps, _, _ in changes)
         _check_meant_apart(update, row, {steps for steps, _, _ in changes})
         changes.sort(key=lambda change: place if type(place := change[0][-1]) is int else -1)
-    # A place is that in the list as it was. So lists grow first, and then shrink from their ends.
+    if not update.makes_parents:
+        for steps, _, _ in changes:
+            _parent(row, steps, False)
+    # A place is that in the list as it was. So lists grow first, and then close their gaps.
     removals = [
         (_parent(row, steps, False), steps[-1])
         for steps, old, new in changes
         if new is MISSING and old is not MISSING
     ]
     stores = [
-        (_parent(row, steps, update.makes_parents), steps[-1], new)
-        for steps, _, new in changes
-        if new is not MISSING
+        (_parent(row, steps, True), steps, new) for steps, _, new in changes if new is not MISSING
     ]
-    for parent, step, new in stores:
+    for parent, steps, new in stores:
+        if type(step := steps[-1]) is int and step < 0:
+            before = f"field {quote(steps)} lies before the start of its list"
+            raise InvalidRequest(before, "no_parent")
         if type(step) is int and step >= len(parent):
             parent.append(new)
         else:
             parent[step] = new
-    for parent, step in reversed(removals):
-        del parent[step]
+    _remove(removals)
     return row
+
+
+def _remove(removals: list[tuple[Any, Step]]) -> None:
+    """A list is gone through once, however many of its items go."""
+    lists = {}
+    for parent, step in removals:
+        if type(step) is int:
+            parent[step], lists[id(parent)] = MISSING, parent
+        else:
+            del parent[step]
+    for items in lists.values():
+        items[:] = [item for item in items if item is not MISSING]
 
 
 def _check_meant_apart(update: Update, row: Mapping[str, Any], targets: set[Steps]) -> None:
@@ -149,19 +164,39 @@ def _new_value(action: Action, old: Any, row: Mapping[str, Any], copier: "_Copie
             if old is MISSING or old is None:
                 return amounts[0]
             if type(old) is set and type(amounts[0]) is set:
-                return old | amounts[0]
+                return _union(old, amounts[0])
             return add(old, next((each for each in amounts if can_add(old, each)), amounts[0]))
         case Discard(_, elements, keeps_empty):
             if old is MISSING or old is None:
                 return old
             if type(old) is not set:
                 raise mismatch("discard {} from {}", elements.decode(), old)
-            gone = set(map(as_element, elements.decode()))
+            given = elements.decode()
+            if old and given and _kind_of(old) != _kind_of(given):
+                raise _unlike("discard {} from {}", given, old)
+            gone = set(map(as_element, given))
             left = {element for element in old if as_element(element) not in gone}
             return left if left or keeps_empty else MISSING
         case Remove():
             return MISSING
     assert_never(action)
+
+
+def _union(old: set[Any], given: set[Any]) -> set[Any]:
+    if not fit_one_set([*old, *given]):
+        raise _unlike("add {} to {}", given, old)
+    return old | given
+
+
+def _kind_of(elements: set[Any]) -> type:
+    kind = type(next(iter(elements)))
+    return int if kind in NUMBERS else kind
+
+
+def _unlike(attempt: str, *sets: set[Any]) -> InvalidRequest:
+    names = [" and ".join(sorted(set(map(type_name, each)))) or "nothing" for each in sets]
+    attempt = attempt.format(*(f"a set of {name}" for name in names))
+    return InvalidRequest(f"cannot {attempt}", "wrong_type")
 
 
 def _parent(row: dict[str, Any], steps: Steps, makes: bool) -> Any:
@@ -175,11 +210,10 @@ def _parent(row: dict[str, Any], steps: Steps, makes: bool) -> Any:
         if type(inner) is not wanted:
             found = "is missing" if inner is MISSING else f"holds {type_name(inner)}"
             raise InvalidRequest(
-                f"field {quote(steps)} cannot be set: {quote(steps[:depth])} {found}", "no_parent"
+                f"field {quote(steps)} cannot be changed: {quote(steps[:depth])} {found}",
+                "no_parent",
             )
         parent = inner
-    if type(place := steps[-1]) is int and place < 0:
-        raise InvalidRequest(f"field {quote(steps)} lies before the start of its list", "no_parent")
     return parent
 
 
