@@ -90,6 +90,18 @@ def isolation(cluster):
     yield from _cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
 
 
+def partial_isolation(cluster):
+    """A primary is replaced, does not hear of it, and goes on writing to one of its backups."""
+    random = cluster.world.random
+    partition = random.choice(list(cluster.metadata.map.partitions.values()))
+    node = cluster.by_id[partition.primary]
+    node.drop_connection()
+    backup = cluster.by_id[random.choice([n for n in partition.replicas if n != partition.primary])]
+    others = [ROUTERS, *(peer.name for peer in cluster.nodes if peer not in (node, backup))]
+    links = [link for other in others for link in ((node.name, other), (other, node.name))]
+    yield from _cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
+
+
 def bad_network(cluster):
     world = cluster.world
     world.mark("bad network")

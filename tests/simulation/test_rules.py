@@ -15,6 +15,7 @@ from shardkv_server.core.partition.idempotency import Results
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.membership import Membership
+from shardkv_server.core.replication.messages import Append
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.replication.takeover import Takeover
@@ -88,6 +89,9 @@ def old_epochs_are_accepted(patch):
         receive(self, sender, message)
         if message.epoch < self.copy.progress.epoch and not isinstance(self.role, Primary):
             self.role.receive(sender, message)
+            # Rule 10 covers for this one once the backup has heard from the new primary.
+            if isinstance(message, Append) and self.copy.is_whole and self.role._fits(message):
+                self.copy.merge(message.entries)
 
     patch(Replica, "receive", receive_any)
 
@@ -182,7 +186,7 @@ BREAKAGES = [
     (3, any_replica_may_lead, FAILOVERS),
     (4, a_wiped_disk_keeps_its_id, [faults.wiped_disk]),
     (5, a_restarted_primary_keeps_its_epoch, [faults.power_cut, faults.slow_disk]),
-    (5, old_epochs_are_accepted, [faults.isolation, faults.bad_network]),
+    (5, old_epochs_are_accepted, [faults.partial_isolation]),
     (6, conditions_see_only_committed_rows, [faults.slow_disk]),
     (6, conditions_on_values_alone_see_only_committed_rows, [faults.slow_disk]),
     (6, a_failure_gives_the_committed_row, [faults.slow_disk]),
