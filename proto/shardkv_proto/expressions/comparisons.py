@@ -19,8 +19,14 @@ from shardkv_proto.text import TYPE_NAMES
 Test: TypeAlias = Callable[[Any], bool]
 
 NUMBERS = frozenset({int, float, Decimal})
-_NAMES = TYPE_NAMES | {type(None): "null", list: "list", dict: "mapping", set: "set"}
-TYPES = {name: kind for kind, name in _NAMES.items()}
+_NAMES: dict[type, str] = {
+    **TYPE_NAMES,
+    type(None): "null",
+    list: "list",
+    dict: "mapping",
+    set: "set",
+}
+TYPES: dict[str, type] = {name: kind for kind, name in _NAMES.items()}
 
 # For each order: the alternative that lets most through, and the test with its sides swapped.
 _ORDERS: dict[str, tuple[Callable[[list[Any]], Any], Callable[[Any, Any], bool]]] = {

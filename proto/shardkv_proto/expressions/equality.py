@@ -17,7 +17,7 @@ from shardkv_proto.rows import encode_value
 
 CONTAINERS = frozenset({list, dict, set})
 
-_MARKS = {list: b"[", dict: b"{", set: b"<"}
+_MARKS: dict[type, bytes] = {list: b"[", dict: b"{", set: b"<"}
 _EMPTY = {kind: mark + b"0:" for kind, mark in _MARKS.items()}
 _UNEQUAL = b""  # A NaN, or whatever holds one, equals nothing.
 _SMALL_BYTES = 200  # Quicker to spell again than to remember, in a row with many.
