@@ -13,6 +13,7 @@ from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
 from tests.simulation import faults
 from tests.simulation.indexes import IndexSimulation
+from tests.simulation.operations import OPERATIONS
 from tests.simulation.world import SimulationFailure
 
 SEEDS_A_TEST = 20
@@ -110,6 +111,8 @@ def sweeps_leave_local_entries(patch):
 def test_the_simulator_notices(mistake, fault, monkeypatch):
     mistake(monkeypatch.setattr)
     complaints = r"lacks key|is wrong at|found faults|slipped past|still has outboxes"
+    # It is moves that leave rows to sweep.
+    operations = OPERATIONS if mistake is sweeps_leave_local_entries else None
     with pytest.raises(SimulationFailure, match=complaints):
         for seed in range(SEEDS_MAX):
-            IndexSimulation(seed, faults=[fault]).run()
+            IndexSimulation(seed, faults=[fault], operations=operations).run()
