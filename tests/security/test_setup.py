@@ -119,8 +119,8 @@ def test_token_records_are_bounded_and_seeds_never_forgotten(monkeypatch):
     known = ClusterMap()
 
     def order(command):
-        tokens.follow(command, known, draft := Edit())
-        known.apply(known.revision + 1, draft.changes)
+        tokens.execute(command, known, edit := Edit())
+        known.apply(known.revision + 1, edit.changes)
 
     def create(name):
         order(admin.CreateToken(name, "read", access.digest_of(name), seed=name == "seed"))

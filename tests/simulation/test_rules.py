@@ -225,7 +225,7 @@ def test_a_check_fails_if_a_split_does_not_wait_for_its_seal(monkeypatch):
         Simulation(seed, [faults.isolation], operations=[operations.split]).run()
 
     def take_any_entry(self, job):
-        self._petitions |= {id: Sealed(id, 0, 0, 0) for id in job.parents}
+        self._requests |= {id: Sealed(id, 0, 0, 0) for id in job.parents}
         return True
 
     monkeypatch.setattr(SplitMerge, "_is_sealed", take_any_entry)

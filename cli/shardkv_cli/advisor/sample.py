@@ -25,7 +25,7 @@ from shardkv_proto.rows import HEADER, encode_fields
 
 COLUMNS_MAX = 1_000
 PICKED_ROWS_MAX = 20_000
-WITNESSES_MAX = 2_000
+EXAMPLES_MAX = 2_000
 _CHUNK_CELLS = 100_000
 _CHUNK_BYTES = 4 << 20
 _BUCKET_ROWS = 250_000  # Told apart in memory at once.
@@ -34,7 +34,7 @@ _SIZE = ""  # The name under which rows' sizes are kept. No column has it.
 
 class Repeats(NamedTuple):
     rows: int  # Those whose key an earlier row has.
-    witnesses: list[tuple[int, int]]  # The numbers of the first such rows, each with that earlier.
+    examples: list[tuple[int, int]]  # The numbers of the first such rows, each with that earlier.
 
 
 class _Chunk(NamedTuple):
@@ -87,13 +87,13 @@ class Sample:
         if any(known <= key and not found.rows for known, found in self._repeats.items()):
             return Repeats(0, [])
         if key not in self._repeats:
-            count, witnesses = 0, list[tuple[int, int]]()
+            count, examples = 0, list[tuple[int, int]]()
             for bucket in self._buckets(sorted(key)):
                 first: dict[int, int] = {}
                 later = ((n, m) for code, n in bucket if (m := first.setdefault(code, n)) != n)
-                witnesses = nsmallest(WITNESSES_MAX, chain(witnesses, later))
+                examples = nsmallest(EXAMPLES_MAX, chain(examples, later))
                 count += len(first)
-            self._repeats[key] = Repeats(self.rows - count, witnesses)
+            self._repeats[key] = Repeats(self.rows - count, examples)
         return self._repeats[key]
 
     def _buckets(self, names: list[str]) -> Iterator[Iterator[tuple[int, int]]]:

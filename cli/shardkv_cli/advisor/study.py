@@ -105,7 +105,7 @@ class Study:
     def _best_at_parting(self, key: list[str], names: list[str]) -> str | None:
         if not key:
             return max(names, key=lambda name: self.columns[name].distinct or 0, default=None)
-        pairs = self.data.repeats(key).witnesses
+        pairs = self.data.repeats(key).examples
         numbers = sorted({number for pair in pairs for number in pair})
         parted = {}
         for name in names:

@@ -96,10 +96,10 @@ class Decision:
 
 
 class _Ids(msgspec.Struct, frozen=True):
-    """Tables, layouts and partitions draw their ids from one counter, which never goes back."""
+    """Tables, layouts and partitions take their ids from one counter, which never goes back."""
 
     next: int = 1
-    token: str = ""  # Of the command that drew last.
+    token: str = ""  # Of the command that took some last.
 
 
 class Controller:
@@ -117,9 +117,9 @@ class Controller:
         self._clock = ClusterClock(self.map, self._liveness, now)
         self._leadership = Leadership(self.map, self._liveness)
         self._rebalancer = Rebalancer(
-            self.map, self._liveness, settings or Settings(), self._draw_ids, background
+            self.map, self._liveness, settings or Settings(), self._allocate_ids, background
         )
-        self._indexer = Indexer(self.map, self._draw_ids)
+        self._indexer = Indexer(self.map, self._allocate_ids)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
@@ -344,7 +344,9 @@ class Controller:
                 return restoring.finish(command, self.map, edit)
             case UnsafeRecover():
                 placeable = self._placeable_nodes()
-                return unsafe_recovery.recover(command, self.map, placeable, self._draw_ids, edit)
+                return unsafe_recovery.recover(
+                    command, self.map, placeable, self._allocate_ids, edit
+                )
             case CreateIndex():
                 return self._indexer.create(command, self._placeable_nodes(), edit)
             case DropIndex():
@@ -394,8 +396,8 @@ class Controller:
                 edit.put(partition, reason)
         edit.put(blueprint.table, reason)
 
-    def _draw_ids(self, edit: Edit, count: int) -> int:
-        """The first of some new ids. One write can draw only once."""
+    def _allocate_ids(self, edit: Edit, count: int) -> int:
+        """The first of some new ids. One write can allocate only once."""
         edit.put_private(_IDS_KEY, _Ids(self._ids.next + count), "new partitions need ids")
         return self._ids.next
 

@@ -1,5 +1,8 @@
 """One atomic write in the making."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -41,3 +44,6 @@ class Edit:
     def _change(self, key: str, data: bytes, reason: str) -> None:
         self.changes[key], self.reasons[key] = data, reason
         self._bytes += len(data) + _FRAMING_BYTES
+
+
+AllocateIds: TypeAlias = Callable[[Edit, int], int]  # Gives the first of so many new ids.

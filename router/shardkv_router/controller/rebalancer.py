@@ -5,7 +5,7 @@ partition in the same write. As in the core, a command that changes something is
 decision, which finds it done.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import assert_never
 
@@ -21,7 +21,7 @@ from shardkv_proto.plans import RATE_MIN, PlanInfo
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog.tables import check_idempotency_token
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.sizing import Sizing
 from shardkv_router.controller.partitions.split_merge import SplitMerge, are_alike
@@ -50,19 +50,19 @@ class Rebalancer:
         cluster_map: ClusterMap,
         liveness: Liveness,
         settings: Settings,
-        draw_ids: Callable[[Edit, int], int],
+        allocate_ids: AllocateIds,
         background: RunInBackground,
     ) -> None:
         self.now = datetime.fromtimestamp(0, UTC)
         self.registry = registry = PlanRegistry()
-        self.split_merge = split_merge = SplitMerge(cluster_map, liveness, draw_ids)
+        self.split_merge = split_merge = SplitMerge(cluster_map, liveness, allocate_ids)
         self._statistics = statistics = Statistics(cluster_map)
         self.sizing = sizing = Sizing(cluster_map, liveness, statistics, split_merge, settings)
         self._moves = MoveRunner(cluster_map, liveness, statistics, registry, split_merge)
         self._proposals = Proposals(
             cluster_map, liveness, statistics, sizing, registry, settings, background
         )
-        self.rekeys = RekeyRunner(cluster_map, liveness, statistics, registry, draw_ids)
+        self.rekeys = RekeyRunner(cluster_map, liveness, statistics, registry, allocate_ids)
         self._views = Views(liveness, registry, self._runner_of)
         self._map = cluster_map
         self._liveness = liveness

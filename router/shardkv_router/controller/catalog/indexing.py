@@ -1,11 +1,10 @@
 """Making and dropping indexes, and declaring their builds over.
 
-A primary's word that its partition is built rests on committed entries, and every later primary of
-those positions knows of the index. So the word stays true, whoever leads and whatever is split, and
-needs no record: the primaries repeat it until the index is no longer building.
+A primary's report that its partition is built rests on committed entries, and every later primary
+of those positions knows of the index. So the report stays true, whoever leads and whatever is
+split, and needs no record: the primaries repeat it until the index is no longer building.
 """
 
-from collections.abc import Callable
 from itertools import product
 
 from msgspec.structs import replace
@@ -18,48 +17,48 @@ from shardkv_proto.indexes import ENTRY_SCHEMA, INDEXES_MAX, Index, entries_name
 from shardkv_proto.records import Node, Record, Table
 from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 
 _FIRST_PARTITIONS_MAX = 256  # So that a new index fits one write.
 _PROBLEM_CHARACTERS_MAX = 600
 
 
 class Indexer:
-    """Except for `drop_table`, it is only ever given an empty draft."""
+    """Except for `drop_table`, it is only ever given an empty edit."""
 
-    def __init__(self, cluster_map: ClusterMap, draw_ids: Callable[[Edit, int], int]) -> None:
+    def __init__(self, cluster_map: ClusterMap, allocate_ids: AllocateIds) -> None:
         self._map = cluster_map
-        self._draw_ids = draw_ids
+        self._allocate_ids = allocate_ids
         self._ended: dict[int, dict[int, str]] = {}  # By index and partition: the problem, if any.
 
-    def hear(self, petition: Built) -> None:
-        for index, problem in petition.indexes.items():
-            self._ended.setdefault(index, {})[petition.partition] = problem
+    def hear(self, report: Built) -> None:
+        for index, problem in report.indexes.items():
+            self._ended.setdefault(index, {})[report.partition] = problem
 
-    def advance(self, draft: Edit) -> None:
+    def advance(self, edit: Edit) -> None:
         for id, ended in list(self._ended.items()):
             table, index = self._find(id)
             if not table or not index or index.state != "building":
                 del self._ended[id]
             elif problem := max(ended.values()):
                 failed = replace(index, state="failed", problem=problem[:_PROBLEM_CHARACTERS_MAX])
-                self._change(draft, table, index, failed, "has failed")
+                self._change(edit, table, index, failed, "has failed")
                 return
             elif all(partition.id in ended for partition in self._map.partitions_of(table)):
-                self._change(draft, table, index, replace(index, state="ready"), "is ready")
+                self._change(edit, table, index, replace(index, state="ready"), "is ready")
                 return
 
-    def create(self, order: CreateIndex, nodes: list[Node], draft: Edit) -> Revision | None:
-        table = self._map.table_with_id(order.table)
+    def create(self, command: CreateIndex, nodes: list[Node], edit: Edit) -> Revision | None:
+        table = self._map.table_with_id(command.table)
         if table is None or table.index_of:
             raise NotFound("there is no such table to index")
-        wanted = order.index
+        wanted = command.index
         wanted.check(table.schema)
         tables.check_idempotency_token(wanted.token)
         old = next((index for index in table.indexes if index.name == wanted.name), None)
         if old and old.token == wanted.token:
             return Revision(self._map.revision)
-        _require_no_heir(table)
+        _require_no_rekey(table)
         if table.counters:
             raise InvalidRequest(f"{table.name!r} is a counter table, which has no indexes")
         if old and old.state != "failed":
@@ -68,51 +67,51 @@ class Indexer:
             raise InvalidRequest(f"the limit is {INDEXES_MAX} indexes on one table")
         _check_types_agree(table, wanted)
         is_local = wanted.scope == "local"
-        id = self._draw_ids(draft, 1) if is_local else self._lay_out(draft, table, wanted, nodes)
+        id = self._allocate_ids(edit, 1) if is_local else self._lay_out(edit, table, wanted, nodes)
         hashed = table.schema.hashed if table.salts else ()
         new = replace(wanted, id=id, state="building", problem="", hashed=hashed)
-        self._change(draft, table, old, new, "is created")
+        self._change(edit, table, old, new, "is created")
         return None
 
-    def drop(self, order: DropIndex, draft: Edit) -> Revision | None:
-        table, index = self._find(order.index)
+    def drop(self, command: DropIndex, edit: Edit) -> Revision | None:
+        table, index = self._find(command.index)
         if not table or not index:
             return Revision(self._map.revision)
-        _require_no_heir(table)
-        self._change(draft, table, index, None, "is dropped")
+        _require_no_rekey(table)
+        self._change(edit, table, index, None, "is dropped")
         return None
 
-    def drop_table(self, table: Table, draft: Edit) -> None:
-        """Its global indexes and its heir go in the same write."""
+    def drop_table(self, table: Table, edit: Edit) -> None:
+        """Its global indexes and its shadow table go in the same write."""
         if table.is_heir:
-            raise InvalidRequest(f"{table.name} belongs to a plan: cancel that")
+            raise InvalidRequest(f"{table.name} is a shadow table: cancel its plan instead")
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
         owners = {table.id, table.heir.layout if table.heir else table.id}
         for each in self._map.tables.values():
             if each is table or each.index_of in owners:
-                draft.delete(each, f"table {table.name} is dropped")
+                edit.delete(each, f"table {table.name} is dropped")
 
     def _find(self, id: int) -> tuple[Table | None, Index | None]:
         pairs = ((t, index) for t in self._map.tables.values() for index in t.indexes)
         return next((pair for pair in pairs if pair[1].id == id), (None, None))
 
     def _change(
-        self, draft: Edit, table: Table, old: Index | None, new: Index | None, what: str
+        self, edit: Edit, table: Table, old: Index | None, new: Index | None, what: str
     ) -> None:
         reason = f"index {next(i.name for i in (new, old) if i)} of {table.name} {what}"
         indexes = [index for index in (*table.indexes, new) if index and index is not old]
-        draft.put(replace(table, indexes=tuple(sorted(indexes, key=lambda i: i.name))), reason)
+        edit.put(replace(table, indexes=tuple(sorted(indexes, key=lambda i: i.name))), reason)
         if old and (not new or new.state == "failed") and (entries := self._map.layout(old.id)):
-            draft.delete(entries.table, reason)
+            edit.delete(entries.table, reason)
 
-    def _lay_out(self, draft: Edit, table: Table, index: Index, nodes: list[Node]) -> int:
+    def _lay_out(self, edit: Edit, table: Table, index: Index, nodes: list[Node]) -> int:
         """Write a global index's hidden table, and return its layout."""
-        id = self._draw_ids(draft, _first_partitions(index, nodes) + 1)
+        id = self._allocate_ids(edit, _first_partitions(index, nodes) + 1)
         blueprint = design_entries(table, index, self._map, nodes, id)
         records: list[Record] = [*blueprint.partitions, blueprint.table]
         for record in records:
-            draft.put(record, f"index {index.name} of {table.name} is created")
+            edit.put(record, f"index {index.name} of {table.name} is created")
         return id
 
 
@@ -125,18 +124,18 @@ def design_entries(
     table: Table, index: Index, cluster_map: ClusterMap, nodes: list[Node], id: int
 ) -> tables.Blueprint:
     """A global index's hidden table."""
-    command = CreateTable(
+    create = CreateTable(
         name=entries_name(table.name, index.name),
         schema=ENTRY_SCHEMA,
         token=index.token,
         split_bytes=table.partitioning.split_bytes or None,
         split_at=tuple(tables.even_boundaries(_first_partitions(index, nodes), HASH_BYTES)),
     )
-    blueprint = tables.design(command, cluster_map, nodes, table.replicas, id)
+    blueprint = tables.design(create, cluster_map, nodes, table.replicas, id)
     return tables.Blueprint(replace(blueprint.table, index_of=table.id), blueprint.partitions)
 
 
-def _require_no_heir(table: Table) -> None:
+def _require_no_rekey(table: Table) -> None:
     if table.heir or table.is_heir:
         raise ConditionFailed(
             f"table {table.name!r} is being salted or rekeyed: wait for that plan, or cancel it"

@@ -8,7 +8,7 @@ long, is lifted, and whoever wanted it asks again.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.control import Sealed
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Parent, Partition, StorageId
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.members.liveness import Liveness
 
 SEAL_S_MAX = 1.0
@@ -37,11 +37,11 @@ class _Job:
 
 class SplitMerge:
     def __init__(
-        self, cluster_map: ClusterMap, liveness: Liveness, draw_ids: Callable[[Edit, int], int]
+        self, cluster_map: ClusterMap, liveness: Liveness, allocate_ids: AllocateIds
     ) -> None:
         self._map = cluster_map
         self._liveness = liveness
-        self._draw_ids = draw_ids
+        self._allocate_ids = allocate_ids
         self._jobs: list[_Job] = []
         self._sealed: set[int] = set()
         self._requests: dict[int, Sealed] = {}
@@ -123,7 +123,7 @@ class SplitMerge:
             partition = self._map.partitions[id]
             edit.revise(partition, replace(partition, sealed=False), "the seal is lifted")
         if ready:
-            next_id = self._draw_ids(edit, 2 * len(ready))
+            next_id = self._allocate_ids(edit, 2 * len(ready))
             led = Counter(
                 (partition.replicas[0], scope)
                 for partition in self._map.partitions.values()

@@ -6,7 +6,6 @@ copy alone, which commits nothing until enough others have joined.
 """
 
 from collections import Counter
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from shardkv_proto.backups import VERSION_GAP
 from shardkv_proto.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.records import Node, Parent, Partition, StorageId, Table
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.members.topology import Topology
 
 INDEX_PROBLEM = "a partition of its table that has lost writes"
@@ -30,7 +29,7 @@ def recover(
     command: UnsafeRecover,
     cluster_map: ClusterMap,
     nodes: list[Node],
-    draw_ids: Callable[[Edit, int], int],
+    allocate_ids: AllocateIds,
     edit: Edit,
 ) -> Revision | None:
     if (done := successor(cluster_map, command.partition)) and command.node in done.founders:
@@ -44,7 +43,7 @@ def recover(
         raise ConditionFailed(f"an in-sync copy of partition {old.id} has come back")
     new = replace(
         old,
-        id=draw_ids(edit, 1),
+        id=allocate_ids(edit, 1),
         version=1,
         epoch=1,
         primary=command.node,

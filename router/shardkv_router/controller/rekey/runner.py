@@ -1,6 +1,6 @@
 """Runs a plan that salts or rekeys: create the shadow table, backfill, seal, and cut over."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,7 +14,7 @@ from shardkv_proto.indexes import entries_name
 from shardkv_proto.plans import MoveState
 from shardkv_proto.records import Heir, Legacy, Partition, Table
 from shardkv_proto.shell import command_line, key_options
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.plans.runner import MoveStatus, Runner
 from shardkv_router.controller.rekey.planning import obstacle_in
@@ -26,7 +26,7 @@ BACK_OFF_S = 4.0
 
 @dataclass
 class RekeyRunner(Runner):
-    _draw_ids: Callable[[Edit, int], int]
+    _allocate_ids: AllocateIds
     _heard: dict[tuple[int, int], Copied] = field(default_factory=dict)  # By shadow and partition.
     _sealed_at: tuple[int, float] = (0, 0.0)  # Which seal, and since when we have known of it.
     _rest_until: float = 0.0
@@ -86,7 +86,7 @@ class RekeyRunner(Runner):
             return
         nodes = self._liveness.nodes()
         count = lay_out(rekey, table, self._map, nodes, 0).next_id
-        shadow = lay_out(rekey, table, self._map, nodes, self._draw_ids(edit, count))
+        shadow = lay_out(rekey, table, self._map, nodes, self._allocate_ids(edit, count))
         rate = _share_of(plan, table, len(self._map.partitions_of(table)))
         backfill = Heir(layout=shadow.table.layout, rate=rate, whole=rekey.whole)
         for record in [*shadow.records, replace(table, heir=backfill)]:
@@ -147,7 +147,7 @@ class RekeyRunner(Runner):
 
     def _data_loss(self, table: Table, backfill: Heir) -> str:
         """A partition that needs a refill must have it, and plans run one at a time. And after a
-        recovery from one copy, the table and its heir may not agree.
+        recovery from one copy, the table and its shadow may not agree.
         """
         for partition in self._involved(table):
             wiped = [node for node in partition.replicas if self._liveness.state(node) == "retired"]
