@@ -135,6 +135,37 @@ def test_what_does_not_fit_the_model_is_named(db, name, model):
     assert mismatch.value.row == db.table(name).get("a") == {"sku": "a", "stock": 1}
 
 
+@models
+def test_defaults_are_stored_however_the_instance_was_made(db, name, model):
+    table, plain = db.create_table(name, hash="sku:str", model=model), db.table(name)
+    table.put(model(sku="a", price=Decimal(1)))
+    whole = plain.get("a")
+    assert (whole["stock"], whole["state"]) == (0, "new")
+    table.put({"sku": "a", "price": 1})
+    assert plain.get("a") == whole
+    plain.put({"sku": "a", "price": 1})
+    table.put(table.get("a"))
+    assert plain.get("a") == whole
+
+
+def test_the_defaults_of_nested_dataclasses_are_stored(db, name):
+    @dataclass(frozen=True)
+    class Size:
+        name: str
+        codes: frozenset[int] = frozenset({1})
+
+    @dataclass
+    class Shirt:
+        sku: str
+        usual: Size
+        others: set[Size]
+
+    table = db.create_table(name, hash="sku:str", model=Shirt)
+    table.put({"sku": "a", "usual": {"name": "M"}, "others": [{"name": "M"}]})
+    size = {"name": "M", "codes": {1}}
+    assert db.table(name).get("a") == {"sku": "a", "usual": size, "others": [size]}
+
+
 def test_stored_names_are_those_that_the_library_writes(db, name):
     class Renamed(msgspec.Struct, rename="camel"):
         the_key: int

@@ -72,7 +72,7 @@ class _Msgspec(Model[R]):
     def _fields(self, given: Any) -> Mapping[str, Any]:
         # Making an instance checks nothing, and what is stored must be read back as the model.
         valid = self._validate(_builtins(given))
-        fields: Mapping[str, Any] = _with_sets(valid, _builtins(valid))
+        fields: Mapping[str, Any] = _restored(valid, _builtins(valid))
         return fields
 
 
@@ -86,12 +86,11 @@ def _scalar(value: object) -> object:
     return plain
 
 
-def _with_sets(original: Any, built: Any) -> Any:
-    """msgspec makes every set a list, so the original shows which they were."""
-    if isinstance(original, set | frozenset):
-        return _as_set(built)
-    if isinstance(original, list | tuple):
-        return list(map(_with_sets, original, built))
+def _restored(original: Any, built: Any) -> Any:
+    """Put back what msgspec loses: it makes sets lists, and leaves out a dataclass's defaults."""
+    if isinstance(original, list | tuple | set | frozenset):
+        items = list(map(_restored, original, built))
+        return _as_set(items) if isinstance(original, set | frozenset) else items
     if type(built) is not dict:
         return built
     if isinstance(original, Mapping):
@@ -100,13 +99,18 @@ def _with_sets(original: Any, built: Any) -> Any:
         names = zip(original.__struct_encode_fields__, original.__struct_fields__, strict=True)
         parts = {stored: getattr(original, name) for stored, name in names}
     else:
+        for field in dataclasses.fields(original) if dataclasses.is_dataclass(original) else ():
+            default = getattr(original, field.name, msgspec.UNSET)
+            if field.name not in built and default is not msgspec.UNSET:
+                built[field.name] = _builtins(default)
         parts = {name: getattr(original, name, None) for name in built}
-    return {name: _with_sets(parts.get(name), value) for name, value in built.items()}
+    return {name: _restored(parts.get(name), value) for name, value in built.items()}
 
 
 def _as_set(items: Any) -> Any:
-    """A set of tuples or of models is stored as a list, which its library makes a set again."""
-    return items if any(isinstance(item, list | tuple | dict) for item in items) else set(items)
+    """A set of containers or of models is stored as a list, which its library makes a set again."""
+    is_nested = any(isinstance(item, list | tuple | dict | set) for item in items)
+    return items if is_nested else set(items)
 
 
 class _Pydantic(Model[R]):
