@@ -208,3 +208,11 @@ async def test_the_loop_runs_while_rows_are_checked(cluster, table):
 def test_the_client_imports_no_library_of_frames():
     code = "import sys, shardkv; assert not {'pandas', 'pyarrow', 'numpy'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_frames_floats_are_decimals_where_the_key_or_an_index_wants_them(db, name):
+    table = db.create_table(name, hash="size:decimal")
+    table.create_index("by_price", on="price:decimal", scope="local")
+    table.load(pd.DataFrame({"size": [0.1], "price": [19.9], "weight": [0.3]}))
+    row = {"size": Decimal("0.1"), "price": Decimal("19.9"), "weight": 0.3}
+    assert repr(list(table.query("by_price"))) == repr([row])

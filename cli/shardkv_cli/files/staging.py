@@ -20,7 +20,7 @@ def stage(
         with closing(reader.records("checking")) as records:
             for place, record in records:
                 try:
-                    staged.add(place, *staged.parted(reader.row(record)))
+                    staged.add(place, *staged.split_expiry(reader.row(record)))
                 except Ambiguous as error:
                     raise source.problem(place, error) from None
                 except RepeatedKey as error:

@@ -44,43 +44,47 @@ class Loader:
         self._items = rows
         self._as_fields = as_fields
         self._number = 0
-        self._ints = {column.name for column in table.schema.columns if column.type == "int"}
-        for index in table.live_indexes:
-            self._ints |= {column.name for column in index.columns if column.type == "int"}
+        types: list[tuple[str, str]] = [(c.name, c.type) for c in table.schema.columns]
+        types += [(c.name, c.type) for index in table.live_indexes for c in index.columns]
+        self._ints = {name for name, kind in types if kind == "int"}
+        self._decimals = {name for name, kind in types if kind == "decimal"} - self._ints
 
     def stage(self) -> None:
         if not isinstance(self._items, Iterable):
             raise InvalidRequest("an async iterable needs the asyncio client, shardkv.aio")
         for item in self._items:
-            for row, is_framed in _rows_of(item):
-                self._add(row, is_framed)
+            for row, from_frame in _rows_of(item):
+                self._add(row, from_frame)
 
     async def stage_in_turns(self) -> None:
         """On the loop and not in a thread, since the caller's iterable may belong to this one."""
         items = self._items if isinstance(self._items, AsyncIterable) else _as_async(self._items)
         turn_ends = time.monotonic() + _TURN_SECONDS
         async for item in items:
-            for row, is_framed in _rows_of(item):
-                self._add(row, is_framed)
+            for row, from_frame in _rows_of(item):
+                self._add(row, from_frame)
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS
 
-    def _add(self, row: Any, is_framed: bool) -> None:
+    def _add(self, row: Any, from_frame: bool) -> None:
         self._number += 1
         place = f"row {self._number:,}"
         try:
             expiry = None
-            if is_framed:
-                row, expiry = self._stage.parted(self._with_ints(check_readable(row)))
+            if from_frame:
+                row, expiry = self._stage.split_expiry(self._fit_numbers(check_readable(row)))
             self._stage.add(place, self._as_fields(row), expiry)
         except InvalidRequest as error:
             hint = '; give on_duplicate="last" to keep the later one'
             reason = f"{error}{hint if isinstance(error, RepeatedKey) else ''}"
             raise InvalidRequest(f"nothing was loaded: {place}: {reason}") from None
 
-    def _with_ints(self, row: dict[str, Any]) -> dict[str, Any]:
-        """pandas makes floats of a column of ints if one is missing, and SQL gives decimals."""
+    def _fit_numbers(self, row: dict[str, Any]) -> dict[str, Any]:
+        """To the key and the indexes. pandas reads prices, and ints with gaps, as floats."""
+        for name in self._decimals:
+            if type(row.get(name)) is float:
+                row[name] = Decimal(repr(row[name]))
         for name in self._ints:
             match value := row.get(name):
                 case float() if value.is_integer() and abs(value) < _EXACT_INT_MAX:

@@ -1,11 +1,12 @@
 """The checked rows of a load, which wait on disk until the last has been checked."""
 
-import sqlite3
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from shardkv.internal.loading.counters import check_counter
 from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
@@ -17,6 +18,9 @@ from shardkv_proto.records import Table
 from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.schema import Schema
 from shardkv_proto.shell import plain
+
+if TYPE_CHECKING:
+    import sqlite3
 
 OnDuplicate: TypeAlias = Literal["refuse", "last"]
 Check: TypeAlias = Callable[[Mapping[str, Any]], object]  # Raises InvalidRequest for a bad row.
@@ -83,13 +87,13 @@ class Stage:
         entry = (position, place, body, expiry, is_live)
         try:
             self._store.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entry)
-        except sqlite3.IntegrityError:
-            self._give_way(position)
+        except self._store.IntegrityError:
+            self._count_repeat(position)
             self._store.execute("REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", entry)
         self.count += is_live
         self.expired += not is_live
 
-    def parted(self, row: dict[str, Any]) -> tuple[dict[str, Any], datetime | str | None]:
+    def split_expiry(self, row: dict[str, Any]) -> tuple[dict[str, Any], datetime | str | None]:
         """For `add`, the fields and the expiry of a row from a file or a frame."""
         return own_fields(row), expiry_in(row) if self._ttl is None else None
 
@@ -108,7 +112,7 @@ class Stage:
             is_time = expiry not in (None, NEVER)
             yield EncodedRow(position, body, datetime.fromisoformat(expiry) if is_time else expiry)
 
-    def _give_way(self, position: bytes) -> None:
+    def _count_repeat(self, position: bytes) -> None:
         query = "SELECT place, is_live FROM rows WHERE position = ?"
         ((earlier, was_live),) = self._store.execute(query, [position])
         if not self._keep_last:
