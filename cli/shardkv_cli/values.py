@@ -11,7 +11,7 @@ import re
 import reprlib
 from base64 import b64decode
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -137,6 +137,19 @@ def load_json(text: str, number: Callable[[str], Any] = read_number) -> Any:
         raise InvalidRequest("a number is too long or too large") from None
     except RecursionError:
         raise InvalidRequest(f"the JSON is past the nesting limit of {NESTING_MAX}") from None
+
+
+def bare_numbers(value: Any, written: Any, path: str = "") -> Iterator[tuple[str, Any, Any, str]]:
+    """The untagged numbers in a list or mapping. `written` is the same JSON, loaded with `str`.
+
+    Each comes as its path, such as `items[].price`, its container, its place there and its digits.
+    """
+    for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+        inner = f"{path}[]" if isinstance(place, int) else f"{path}.{place}" if path else place
+        if isinstance(item, dict | list):
+            yield from bare_numbers(item, written[place], inner)
+        elif type(item) in (int, float, Decimal) and type(written[place]) in (int, str):
+            yield inner, value, place, str(written[place])
 
 
 def as_type(type_name: str, value: Any) -> Any:

@@ -75,6 +75,18 @@ def test_one_long_number_makes_decimals_of_its_field_in_every_row(read):
     assert read.types == {"id": "int", "a": "decimal", "in.list[]": "decimal"}
 
 
+@pytest.mark.parametrize("number", ["1e-400", "-1E+400", "0." + "123" * 13, "9" * 50])
+def test_a_number_that_no_decimal_holds_makes_text_of_its_field_as_in_csv(read, number):
+    long = "12345678901234567.89"
+    numbers = [long, number, "5", "1.10", long]
+    rows = read("".join(f'{{"id": {n}, "a": {long}, "v": {v}}}\n' for n, v in enumerate(numbers)))
+    assert rows == [{"id": n, "a": Decimal(long), "v": v} for n, v in enumerate(numbers)]
+    assert read.types == {"id": "int", "a": "decimal", "v": "str"}
+    assert read.notes.startswith("line 2, field 'v'")
+    with pytest.raises(InvalidRequest, match=r"line 1: .*'v'"):
+        read(f'{{"id": 1, "v": {number}}}', types={"v": "decimal"})
+
+
 def test_a_given_type_decides_between_float_and_decimal(read):
     row = '{"id": 1, "a": 19.90, "b": 5, "c": "$1,200.00", "d": 0.1%s, "e": %s}'
     types = dict.fromkeys("abc", "decimal") | {"d": "float", "e": "str"}
@@ -123,8 +135,6 @@ def test_our_own_export_is_not_taken_for_another_programs(read):
         ('{"id": true}\n', "line 1: column 'id'"),
         ('{"id": 99999999999999999999}\n', "line 1: column 'id'.* 64 bits"),
         ('{"id": 1e999999999}\n', "line 1: column 'id'.* 64 bits"),
-        ('{"id": 1, "v": 1e-400}\n', "line 1: field 'v' .* from 1E-130"),
-        ('{"id": 1, "v": 0.%s}\n' % ("123" * 13), "line 1: field 'v' .* 38 digits"),
         ('{"Item": {"id": {"N": "1"}, "v": {"N": "x"}}}', "line 1: field 'v'.* DynamoDB"),
         ('{"id": 1}\n// Note\n', "line 2: JSON has no comments"),
         ('{"data": [{"id": 1}]}', "rows are in its field 'data'"),

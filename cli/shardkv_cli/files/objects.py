@@ -13,7 +13,7 @@ from typing import Any
 from shardkv_cli.files.cells.columns import TypedFields
 from shardkv_cli.files.readers import ReadOptions, Records
 from shardkv_cli.files.source import LINE_CHARACTERS_MAX, TOO_LONG, Source
-from shardkv_cli.values import load_json, read_number
+from shardkv_cli.values import bare_numbers, load_json, read_number
 from shardkv_proto.decimals import exact_decimal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX
@@ -32,12 +32,13 @@ class JsonLinesReader:
         self._source = source
         self._options = options
         self._fields = TypedFields(options, self._objects)
-        self.types = options.known
         self.notes: list[str] = []
         self._number: Callable[[str], Any] = float  # The fastest, while it loses nothing.
-        self._find_decimals()
-        # Paths, such as order.total, at which every number with a fraction is a decimal.
+        found = self._find_long_numbers()
+        self.types = options.known | found
+        # Paths, such as order.total, at which floats become decimals, or all numbers text.
         self._decimals = {path for path, kind in self.types.items() if kind == "decimal"}
+        self._texts = found.keys() - self._decimals
 
     def records(self, activity: str = "") -> Records:
         with self._source.lines(activity, self._piece_characters) as lines:
@@ -45,10 +46,12 @@ class JsonLinesReader:
 
     def row(self, record: str) -> dict[str, Any]:
         row = self._load(record)
-        if self._decimals:
-            for path, holder, name, exact in _differences(row, self._load(record, Decimal)):
-                if path in self._decimals:
-                    holder[name] = exact
+        if self._decimals or self._texts:
+            for path, holder, name, digits in bare_numbers(row, self._load(record, str)):
+                if path in self._texts:
+                    holder[name] = digits
+                elif path in self._decimals and type(holder[name]) is float:
+                    holder[name] = Decimal(digits)
         row = self._fields.apply(row)
         if not row.keys() >= self._options.keys.keys():
             for name, value in row.items():
@@ -70,15 +73,25 @@ class JsonLinesReader:
             with suppress(InvalidRequest):
                 yield self._load(record)
 
-    def _find_decimals(self) -> None:
+    def _find_long_numbers(self) -> dict[str, str]:
         """One number that a float would round gives its path a type for the whole file."""
-        for _, record in self.records("reading"):
-            if Decimal in map(type, map(read_number, _LONG_NUMBER.findall(record))):
-                self._number = read_number
-                with suppress(InvalidRequest):
-                    for path, *_ in _differences(self._load(record), self._load(record, float)):
-                        if len(self.types) < _TYPED_PATHS_MAX:
-                            self.types.setdefault(path, "decimal")
+        found: dict[str, str] = {}
+        for place, record in self.records("reading"):
+            if Decimal not in map(type, map(read_number, _LONG_NUMBER.findall(record))):
+                continue
+            self._number = read_number
+            with suppress(InvalidRequest):
+                row = self._load(record)
+                for path, holder, name, digits in bare_numbers(row, self._load(record, str)):
+                    is_open = path not in self._options.known and found.get(path) != "str"
+                    if type(holder[name]) is Decimal and is_open and len(found) < _TYPED_PATHS_MAX:
+                        found[path] = _type_for(digits)
+                        if found[path] == "str":
+                            self.notes.append(
+                                f"{place}, field {path!r} has {reprlib.repr(digits)}, which no "
+                                "float or decimal holds: the field's numbers are kept as text"
+                            )
+        return found
 
     def _load(self, record: str, number: Callable[[str], Any] | None = None) -> dict[str, Any]:
         start = record.lstrip()[:20].strip()
@@ -95,14 +108,13 @@ class JsonLinesReader:
         return self._options.with_key_names(row)
 
 
-def _differences(one: Any, other: Any, path: str = "") -> Iterator[tuple[str, Any, Any, Any]]:
-    """Where two readings of one text differ in type: the path, the place in one, and the other."""
-    for name, value in one.items() if isinstance(one, dict) else enumerate(one):
-        inner = f"{path}[]" if isinstance(name, int) else f"{path}.{name}" if path else name
-        if isinstance(value, dict | list):
-            yield from _differences(value, other[name], inner)
-        elif type(value) is not type(other[name]):
-            yield inner, one, name, other[name]
+def _type_for(digits: str) -> str:
+    """Of a number that neither a float nor an int holds."""
+    try:
+        exact_decimal(digits)
+    except ValueError:
+        return "str"
+    return "decimal"
 
 
 def _attribute(name: str, value: Any) -> Any:
