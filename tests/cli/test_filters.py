@@ -179,6 +179,11 @@ def test_a_field_that_no_row_has_may_be_scanned_for_but_deletes_nothing(text):
         matches(text, deletes=True)
 
 
+def test_a_misspelt_path_is_told_the_nearest():
+    [check] = parse_filter(["attrs.color!=red"]).deletion_checks
+    assert "did you mean 'attrs.colour'" in check.explain({"attrs": {"colour": "red"}})
+
+
 @pytest.mark.parametrize(
     ("text", "stored", "is_equal"),
     [

@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 
-from shardkv_cli.filters.checks import ANY_ROW, Check
+from shardkv_cli.filters.checks import ANY_ROW, Check, Row
 from shardkv_proto.expressions.paths import Path, quote
 from shardkv_proto.expressions.tree import (
     Compare,
@@ -60,9 +60,16 @@ def spelling_check(path: Path, matches: Condition) -> Check:
         Exists(path),
         lambda row: (
             f"no row in the range has the field {quote(path)}, so the test of it would spare "
-            f"none: correct it or leave it out{did_you_mean(path, row)}"
+            f"none: correct it or leave it out{did_you_mean(path, _paths_in(row))}"
         ),
     )
+
+
+def _paths_in(mapping: Row, start: str = "") -> Iterator[str]:
+    for name, value in mapping.items():
+        yield start + name
+        if isinstance(value, dict):
+            yield from _paths_in(value, f"{start}{name}.")
 
 
 def blank_check(path: Path, matches: Condition) -> Check:
