@@ -70,16 +70,24 @@ class _Reader:
         """An index on `items[].price` covers `items[0].price`."""
         return self._columns.get(name) or self._columns.get(_PLACE.sub("[]", name))
 
-    def values(self, words: Iterable[str], suffix: str = "") -> Iterator[tuple[Path, Any]]:
+    def _item_column(self, name: str) -> IndexColumn | None:
+        """One item may come with or without its list, so `items.price` is `items[].price` too."""
+        if column := self._column(f"{name}[]"):
+            return column
+        bare = _PLACE.sub("", name).replace("[]", "")
+        over_lists = [column for column in self._columns.values() if "[]" in column.name]
+        return next((c for c in over_lists if c.name.replace("[]", "") == bare), None)
+
+    def values(self, words: Iterable[str], of_items: bool = False) -> Iterator[tuple[Path, Any]]:
         """The names in a JSON object are exact, and others may be paths."""
         for word in words:
-            for name, value in parse_word(word, lambda name: self._column(name + suffix)):
+            for name, value in parse_word(word, self._item_column if of_items else self._column):
                 yield Path((name,)) if is_json_object(word) else Path.parse(name), value
 
     def items(self, words: Iterable[str]) -> dict[Path, list[Any]]:
         """Each word gives one, or a JSON list of them."""
         found: dict[Path, list[Any]] = defaultdict(list)
-        for path, value in self.values(words, "[]"):
+        for path, value in self.values(words, of_items=True):
             is_several = isinstance(value, list | set)
             found[path] += (
                 (sorted(value) if type(value) is set else value) if is_several else [value]

@@ -3,10 +3,11 @@
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from shardkv_cli.values import dump_json, field_value, load_json
+from shardkv_cli.values import bare_numbers, dump_json, field_value, load_json
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.indexes import Index, IndexColumn
 from shardkv_proto.limits import ROW_BYTES_MAX
@@ -73,16 +74,28 @@ def parse_word(
             raise InvalidRequest(
                 f"{reprlib.repr(word)} is one value: give it a name, as name:=json"
             )
-        yield from fields.items()
+        yield from _with_decimals(fields, load_json(word, str), column_of).items()
         return
     name, text = split_word(word, "name=text, name:=json or a JSON object")
     if not name.endswith(":"):
         yield name, field_value(column, text) if (column := column_of(name)) else text
         return
     try:
-        yield name[:-1], load_json(text)
+        fields, written = {name[:-1]: load_json(text)}, {name[:-1]: load_json(text, str)}
     except InvalidRequest as error:
         raise InvalidRequest(f"field {name[:-1]!r}: {error}") from None
+    yield from _with_decimals(fields, written, column_of).items()
+
+
+def _with_decimals(
+    fields: dict[str, Any], written: dict[str, Any], column_of: Callable[[str], IndexColumn | None]
+) -> dict[str, Any]:
+    """As on import, JSON's 19.90 is a decimal where an index wants one."""
+    for path, holder, place, digits in bare_numbers(fields, written):
+        column = column_of(path) if type(holder[place]) is float else None
+        if column and column.type == "decimal":
+            holder[place] = Decimal(digits)
+    return fields
 
 
 def file_field(word: str) -> tuple[str, bytes]:

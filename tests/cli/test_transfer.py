@@ -208,6 +208,32 @@ def test_counters_take_no_expiry(sh, db):
     assert views.get("a") == {"id": "a", "n": 1}
 
 
+def test_a_path_is_a_column_of_its_own_in_csv(kv, db):
+    table = db.table(kv.table)
+    table.put({"id": "a", "attrs": {"size": "M", "fit": "slim"}, "photos": ["p", "q"], "n": 1})
+    table.put({"id": "b", "attrs.size": "S"})
+    header, *lines = kv.run(
+        "export T --format csv --fields id,attrs.size,photos[1],n"
+    ).stdout.split()
+    assert (header, sorted(lines)) == ("id,attrs.size,photos[1],n", ["a,M,q,1", "b,S,,"])
+
+
+def test_json_numbers_are_decimals_under_an_index_for_put_as_for_import(kv, db):
+    table = db.table(kv.table)
+    table.create_index("by_price", on="price:decimal,parts[].cost:decimal", scope="local")
+    line = '{"id": "a", "price": 19.90, "parts": [{"cost": 0.10}, {"cost": 2}], "kg": 0.5}'
+    parts = [{"cost": Decimal("0.10")}, {"cost": 2}]
+    row = {"id": "a", "price": Decimal("19.90"), "parts": parts, "kg": 0.5}
+    for command in ("import T -", f"put T '{line}'"):
+        table.delete("a")
+        kv.run(command, input=line)
+        assert repr(table.get("a")) == repr(row)
+    kv.run("update T a --set price:=7.10 --append 'parts:=[{\"cost\": 1.50}]'")
+    kv.run("update T a --append 'parts:={\"cost\": 1.50}'")
+    row |= {"price": Decimal("7.10"), "parts": parts + [{"cost": Decimal("1.50")}] * 2}
+    assert repr(table.get("a")) == repr(row)
+
+
 def test_an_export_filters_and_projects_as_a_scan_does(kv, db, tmp_path):
     table = db.table(kv.table)
     table.put_many({"id": str(n), "n": n, "m": -n} for n in range(4))

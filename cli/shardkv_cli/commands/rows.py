@@ -167,7 +167,7 @@ def _print_old(session: Session, schema: Schema, row: Row | None) -> None:
 def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict[str, Any]:
     schema = table.schema
     if len(words) == 1 and is_json_object(words[0]):  # A whole row, as `get` prints it.
-        fields = parse_fields(words, files)
+        fields = parse_fields(words, files, table.live_indexes)
         key = tuple(map(key_value, schema.columns, schema.key_of(fields)))
     else:
         key = parse_key(schema, words[: len(schema.columns)])

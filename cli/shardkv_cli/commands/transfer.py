@@ -9,6 +9,7 @@ from typing import IO, Any, TextIO, TypeVar, cast
 import click
 
 from shardkv import Row, Table
+from shardkv.expressions import F
 from shardkv.internal.loading import expiry
 from shardkv.internal.loading.staging import OnDuplicate, Stage, stage_options
 from shardkv_cli.commands.rows import stale_option, ttl_option
@@ -24,6 +25,8 @@ from shardkv_cli.files.writers import CsvWriter, Rows, open_target, write_json
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.errors import InvalidRequest, PartialWrite
+from shardkv_proto.expressions.paths import MISSING
+from shardkv_proto.expressions.paths import Path as RowPath
 from shardkv_proto.paths import local_path
 from shardkv_proto.shell import plain
 from shardkv_proto.text import TYPE_NAMES
@@ -179,16 +182,22 @@ def export(
         require_pyarrow()
     table = session.db.table(name)
     request = parse_scan(table.schema.columns, (), options, table.scan)
+    wanted = request.get("fields") or []
+    is_flat = format in ("csv", "tsv")
+    # In CSV a path is a column of its own. It is read here, from its whole outermost field.
+    paths = [RowPath.parse(field) for field in wanted] if is_flat else []
+    if nested := [path for path in paths if path.name]:
+        request["fields"] = [*wanted, *(F(str(path.steps[0])) for path in nested)]
     scan = table.scan(**request)
     head = list(islice(scan, 1))
-    first = _first_columns(table, request.get("fields"), head)
+    first = _first_columns(table, wanted, head)
     count = 0
 
     def exported(advance: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         nonlocal count
         for row in _reporting(chain(head, scan), advance):
             count += 1
-            fields = expiry.escape_names(row)
+            fields = expiry.escape_names(_cells(paths, row) if nested else row)
             if not no_expiry and (row.expiry_ms or table.record.ttl_ms):
                 fields[expiry.FIELD] = _expiry_of(row, format)
             yield fields
@@ -196,9 +205,9 @@ def export(
     with open_target(path) as file, progress(f"exporting {name}", None, show=path != "-") as bar:
         if format == "parquet":
             notes = _export_parquet(file, exported(bar), first)
-        elif format in ("csv", "tsv"):
+        elif is_flat:
             csv = CsvWriter("\t" if format == "tsv" else ",", verbatim, may_mark=path != "-")
-            csv.write(file, exported(bar), first)
+            csv.write(file, exported(bar), map(expiry.escaped, wanted) if wanted else first)
             notes = list(_losses(csv))
         else:
             write_json(file, table.schema, exported(bar), array=format == "json")
@@ -212,9 +221,7 @@ def export(
         note(f"exported {counted(count, 'row')} to {path}")
 
 
-def _first_columns(
-    table: Table, fields: list[str] | None, head: list[Row]
-) -> dict[str, list[type]]:
+def _first_columns(table: Table, fields: list[str], head: list[Row]) -> dict[str, list[type]]:
     """Those that a file has even if no row does, with the types of the key's."""
     types = {column.name: column.type for column in table.schema.columns}
     # With a dot or a bracket it may be a path, whose column is its outermost field.
@@ -224,6 +231,10 @@ def _first_columns(
         expiry.escaped(name): [kind for kind in TYPE_NAMES if TYPE_NAMES[kind] == types.get(name)]
         for name in names
     }
+
+
+def _cells(paths: list[RowPath], row: Row) -> dict[str, Any]:
+    return {str(path): value for path in paths if (value := path.read(row)) is not MISSING}
 
 
 def _expiry_of(row: Row, format: str) -> object:
