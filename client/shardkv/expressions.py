@@ -6,11 +6,13 @@ from itertools import islice
 from operator import index
 from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
+from shardkv_proto.elements import EACH, is_path
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions import tree
 from shardkv_proto.expressions.paths import Path, quote
 from shardkv_proto.expressions.tree import Compare, Condition, Default, Operand, Operator, Value
 from shardkv_proto.limits import ACTIONS_MAX, ALTERNATIVES_MAX, CONDITIONS_MAX
+from shardkv_proto.scalars import native
 
 _NULL, _NO_ITEMS = Value.of(None, ""), Value.of([], "")
 _OPERATORS = "= != < <= > >= starts_with in contains exists"
@@ -50,9 +52,9 @@ class Term:
 
     def is_in(self, values: Iterable[object]) -> Condition:
         """Equal to one of the values. As with `==`, a missing field equals None."""
-        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        if not _is_flat(values):
             raise InvalidRequest(f"`in` takes a list of values for {quote(self._path)}")
-        given = list(map(self._operand_of, islice(values, ALTERNATIVES_MAX + 1)))
+        given = list(map(self._compared, islice(values, ALTERNATIVES_MAX + 1)))
         if isinstance(values, Set):  # Another process must repeat a write with the same bytes.
             given.sort(key=repr)
         right = tuple(map(_or_null, given))
@@ -88,7 +90,16 @@ class Term:
     __and__ = __rand__ = __or__ = __ror__ = _misused
 
     def _compare(self, operator: Operator, other: object) -> Condition:
-        return Compare(operator, self._operand, (self._operand_of(other),))
+        return Compare(operator, self._operand, (self._compared(other),))
+
+    def _compared(self, other: object) -> Operand:
+        if isinstance(number := native(other), float) and number != number:
+            raise InvalidRequest(
+                f"cannot compare {quote(self._path)} with NaN, which equals nothing: "
+                "for a missing value, give None",
+                "wrong_type",
+            )
+        return self._operand_of(other)
 
     def _operand_of(self, other: object) -> Operand:
         return other._operand if isinstance(other, Term) else Value.of(other, self._path)
@@ -137,6 +148,21 @@ Changes: TypeAlias = Mapping[str, Any] | Mapping[F, Any] | Mapping[Field, Any]
 Where: TypeAlias = Condition | Iterable[Condition | tuple[Field, str, Any]]
 
 
+def _is_flat(values: object) -> bool:
+    """Whether going through it gives its values, and not its letters, keys or column names."""
+    is_whole = isinstance(values, str | bytes | bytearray | Mapping)
+    return isinstance(values, Iterable) and not is_whole and getattr(values, "ndim", 1) == 1
+
+
+def _refuse_iterator(given: object, role: str) -> None:
+    """A filter is read by each call that is given it, and an empty one lets every row through."""
+    if isinstance(given, Iterator):
+        raise InvalidRequest(
+            f"{role} is a {type(given).__name__}, which is empty once it has been read: "
+            "make it a list"
+        )
+
+
 def _or_null(operand: Operand) -> Operand:
     if isinstance(operand, Default):
         return Default(operand.path, _or_null(operand.fallback), operand.for_null)
@@ -153,7 +179,7 @@ def path_of(field: object) -> Path:
 
 def several(fields: Field | Iterable[Field], limit: int) -> list[Path]:
     """Up to one more than the limit, so that the caller can tell when it is passed."""
-    is_one = isinstance(fields, str | Term) or not isinstance(fields, Iterable)
+    is_one = isinstance(fields, Term) or not _is_flat(fields)
     return list(map(path_of, [fields] if is_one else islice(fields, limit + 1)))
 
 
@@ -166,6 +192,7 @@ def condition_of(where: Where | None, *more: Condition) -> Condition | None:
             f"or a list of (field, operator, value), unlike {reprlib.repr(where)}"
         )
     else:
+        _refuse_iterator(where, "`where`")
         parts = list(map(_condition, islice(where, CONDITIONS_MAX + 1)))
     parts += more
     return tree.And(tuple(parts)) if len(parts) > 1 else next(iter(parts), None)
@@ -176,8 +203,21 @@ def _condition(item: object) -> Condition:
         return item
     match item:
         case (str() | F() as field, str(operator), value):
+            if isinstance(field, str):
+                _refuse_elements(field)
             return comparison(F(path_of(field)), operator, value)
     raise InvalidRequest(f"a filter is (field, operator, value), unlike {reprlib.repr(item)}")
+
+
+def _refuse_elements(text: str) -> None:
+    """As the name of a field it would be missing, so that `!=` would match every row."""
+    column = text.replace("[*]", EACH)
+    if EACH in column and is_path(column):
+        shown = reprlib.repr(text)
+        raise InvalidRequest(
+            f"{shown} names each element, which only an index does: use `contains`, "
+            f"or a place such as [0]; for the field of that name, write F({shown})"
+        )
 
 
 def comparison(field: F, operator: str, value: object) -> Condition:
@@ -187,6 +227,7 @@ def comparison(field: F, operator: str, value: object) -> Condition:
         case "!=":
             return field != value
         case "in":
+            _refuse_iterator(value, f"the value of `in` for {quote(field._path)}")
             return field.is_in(value)  # type: ignore[arg-type]  # It checks.
         case "exists":
             if not isinstance(value, bool):
@@ -228,6 +269,11 @@ def update_of(
         actions.append(tree.Discard(path, Value.of(value, path)))
     for path, value in _pairs("default", default):
         actions.append(tree.Set(path, F(path).default(value)._operand))
+    if isinstance(remove, Mapping):
+        raise InvalidRequest(
+            "`remove` is a list of fields, which go whole: to take elements out of a set, "
+            "give `discard`"
+        )
     if remove is not None:
         actions += map(tree.Remove, several(remove, ACTIONS_MAX))
     return tree.Update(tuple(actions), bool(upsert))
@@ -236,9 +282,7 @@ def update_of(
 def _pairs(option: str, changes: Changes | None) -> Iterator[tuple[Path, Any]]:
     if changes is None:
         return
-    try:
-        given = dict(changes)
-    except (TypeError, ValueError):
-        raise InvalidRequest(f"`{option}` is a mapping of fields to values") from None
-    for field, value in islice(given.items(), ACTIONS_MAX + 1):
+    if not hasattr(changes, "items"):  # `dict` would read ["id"] as {"i": "d"}.
+        raise InvalidRequest(f"`{option}` is a mapping of fields to values")
+    for field, value in islice(changes.items(), ACTIONS_MAX + 1):
         yield path_of(field), value

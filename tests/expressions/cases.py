@@ -11,7 +11,7 @@ from functools import reduce
 from uuid import UUID
 
 from shardkv import F
-from shardkv.expressions import path_of, update_of
+from shardkv.expressions import Term, path_of, update_of
 from shardkv_proto.expressions import tree
 from shardkv_proto.rows import decode_fields, encode_fields
 from tests.expressions import model
@@ -183,6 +183,8 @@ def _f(field):
 
 def term_of(operand):
     match operand:
+        case ("value", float(value)) if value != value:  # Other APIs may send what F refuses.
+            return Term(tree.Value.of(value, ""), path_of("NaN"))
         case ("value", value):
             return deepcopy(value)
         case ("field", field):

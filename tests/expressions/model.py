@@ -142,7 +142,7 @@ def as_decimal(number):
     return Decimal(f"{scaled}E-200")
 
 
-def value_of(operand, row):
+def value_of(operand, row, is_compared=False):
     match operand:
         case ("value", value):
             return value
@@ -153,15 +153,20 @@ def value_of(operand, row):
             return len(value) if hasattr(value, "__len__") else ABSENT
         case ("default", field, fallback):
             value = read(field, row)
-            return value_of(fallback, row) if value is ABSENT else value
+            return value_of(fallback, row, is_compared) if value is ABSENT else value
         case ("+" | "-" as sign, left, right):
-            return total(value_of(left, row), value_of(right, row), int(sign + "1"))
+            a, b = value_of(left, row, is_compared), value_of(right, row, is_compared)
+            is_mixed = is_compared and {type(a), type(b)} == {float, Decimal}
+            if is_mixed and math.isfinite(a) and math.isfinite(b):
+                a, b = as_numbers(a, b)
+                return as_decimal(a + int(sign + "1") * b)
+            return total(a, b, int(sign + "1"))
     raise AssertionError(operand)
 
 
 def _side(operand, row):
     try:
-        return value_of(operand, row)
+        return value_of(operand, row, is_compared=True)
     except Refused:
         return ABSENT
 
@@ -232,7 +237,7 @@ def new_value(action, row, keeps_empty):
             if not (isinstance(items, list) and (is_empty or isinstance(old, list))):
                 raise Refused("wrong_type")
             return items if is_empty else old + items
-        case "add" if not (is_number(given) or isinstance(given, set)):
+        case "add" if not (is_number(given) or isinstance(given, set)) or given != given:
             raise Refused("wrong_type")
         case "add" if is_empty:
             return given

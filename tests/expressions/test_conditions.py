@@ -3,6 +3,8 @@ from datetime import datetime
 from decimal import Decimal
 from uuid import UUID
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,9 +63,9 @@ def test_equality_is_the_same_wherever_it_is_asked(stored, operand):
         (None, "!=", 2, True),
         (NAN, "<=", 1, False),
         (NAN, ">", Decimal(1), False),
-        (NAN, "=", NAN, False),
+        (NAN, "=", F("v"), False),
         ([NAN], "=", [NAN], False),
-        ([NAN, 1], "contains", NAN, False),
+        ([NAN, 1], "contains", F("v")[0], False),
         ([1, {"a": 2}], "=", (1.0, {"a": 2}), True),
         ([1], "=", [1, 2], False),
         ([1, 2], "=", [2, 1], False),
@@ -116,10 +118,25 @@ def test_a_dotted_string_is_the_field_of_that_name_or_else_the_path():
     assert [holds(F("a")["b"] == 1, row) for row in rows] == [False, True, True, True]
 
 
-@pytest.mark.parametrize("name", ["", ".", "a.", ".a", "a..b", "a[", "a[]", "a[x]", "[0]", "a[0]b"])
+@pytest.mark.parametrize("name", ["", ".", "a.", ".a", "a..b", "a[", "a[x]", "[0]", "a[0]b"])
 def test_text_that_is_no_path_is_a_name(name):
     assert holds([(name, "=", 1)], {name: 1})
     assert not holds([(name, "exists", True)], {"a": {"b": 1, "": {"b": 1}}})
+
+
+def test_a_field_that_is_named_like_elements_is_given_as_an_f():
+    assert holds([(F("tags[]"), "=", 1)], {"tags[]": 1})
+
+
+def test_a_filter_that_a_first_call_would_use_up_is_refused():
+    with pytest.raises(InvalidRequest, match="`where` is a generator"):
+        condition_of((name, "=", 1) for name in "ab")
+
+
+def test_a_sum_that_is_compared_may_mix_floats_and_decimals():
+    row = {"price": Decimal("0.30"), "off": 0.1}
+    assert holds(F("price") - 0.1 == Decimal("0.2"), row)
+    assert holds(F("none").default(F("price") - F("off")) == 0.2, row)
 
 
 def test_sets_are_told_apart_by_their_elements():
@@ -139,6 +156,16 @@ def test_sets_are_told_apart_by_their_elements():
         (("a", "=", Decimal("NaN")), "field 'a' holds"),
         (("a", "in", "abc"), "takes a list"),
         (("a", "in", 1), "takes a list"),
+        (("a", "in", pd.DataFrame({"a": [1]})), "takes a list"),
+        (("a", "in", np.array([[1], [2]])), "takes a list"),
+        (("a", "in", iter([1])), "`in` for 'a' is a list_iterator"),
+        (("a", "!=", NAN), "cannot compare 'a' with NaN"),
+        (("a", "<", np.float32("nan")), "cannot compare 'a' with NaN"),
+        (("a", "in", pd.Series([1, None])), "cannot compare 'a' with NaN"),
+        (("tags[]", "!=", "x"), "names each element"),
+        (("items[*].sku", "exists", False), "names each element"),
+        (F("a") + "b" != "ab", "the sum with 'a' takes numbers, not str"),
+        (F("b") > None - F("a"), "the sum with 'a' takes numbers, not null"),
         (("a", "exists", "false"), "True or False"),
         (F("a").is_type("integer"), "'integer' is no type"),
         (("a", "="), "a filter is"),

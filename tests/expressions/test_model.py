@@ -61,6 +61,10 @@ def test_conditions(seed):
                 assert answers == expected, (condition, rows)
 
 
+def sent(update):
+    return decode_update(SCHEMA, encode_update(SCHEMA, update))
+
+
 def check_update(cases):
     """Returns the code that it was refused with, or else ""."""
     row, actions = cases.row, [cases.action() for _ in range(cases.pick([1, 1, 2, 3, 5]))]
@@ -68,8 +72,7 @@ def check_update(cases):
     faults = model.faults(actions, row, **options)
     try:
         with localcontext(SMALL):
-            encoded = encode_update(SCHEMA, update_with(actions, **options))
-            after = stored(apply_update(decode_update(SCHEMA, encoded), stored(row)))
+            after = stored(apply_update(sent(update_with(actions, **options)), stored(row)))
     except InvalidRequest as error:
         refusal = error
     else:
@@ -133,7 +136,7 @@ def test_any_two_numbers_compare_and_add(a, b):
             assert test(row) is model.holds(condition, row)
     actions = [("add", ["a"], b)]
     try:
-        outcome = exactly(apply_update(update_with(actions), dict(row)))
+        outcome = exactly(apply_update(sent(update_with(actions)), dict(row)))
     except InvalidRequest as error:
         outcome = [(error.code, ["a"])]
     assert outcome == (

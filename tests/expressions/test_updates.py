@@ -134,7 +134,10 @@ def test_rows_share_nothing_with_an_update_that_is_used_again():
         ({"add": {"n": True}}, "cannot add bool"),
         ({"append": {"n": "ab"}}, "takes a list"),
         ({"discard": {"n": "a"}}, "give a set"),
+        ({"add": {"n": float("nan")}}, "cannot add NaN to 'n'"),
         ({"set": ["n"]}, "is a mapping"),
+        ({"default": ["id"]}, "is a mapping"),
+        ({"remove": {"tags": {"sale"}}}, "give `discard`"),
         ({"remove": [1]}, "a field is a string"),
     ],
 )

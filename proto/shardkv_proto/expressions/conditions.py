@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, assert_never
 from msgspec.msgpack import Decoder
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.comparisons import NUMBERS, TYPES, is_comparable, tests
+from shardkv_proto.expressions.comparisons import NUMBERS, TYPES, is_comparable, tests, type_name
 from shardkv_proto.expressions.equality import Spellings
 from shardkv_proto.expressions.operands import reader
 from shardkv_proto.expressions.paths import MISSING, Path, Reader, quote
@@ -88,7 +88,10 @@ def _check(condition: Condition) -> None:
                 alternatives += constants
                 if comparison == "contains" and constants > 1:
                     conditions += max(_searches(right) - 1, 0)
-            case Exists() | IsType() | IsSetOf() | Sum() | Default(_, Default()) | Not(Not()):
+            case Sum():
+                _check_sum(node)
+                conditions += 1
+            case Exists() | IsType() | IsSetOf() | Default(_, Default()) | Not(Not()):
                 conditions += 1
             case And(parts) | Or(parts) if len(parts) < 2:  # Others count by their parts.
                 conditions += 1
@@ -160,7 +163,7 @@ def _compare(compare: Compare, spellings: Spellings) -> Predicate:
     others = [_lenient(each, spellings) for each in compare.right if not isinstance(each, Value)]
     for value in constants:
         if not is_comparable(comparison, value):
-            field = next((quote(n) for n in walk(compare.left) if isinstance(n, Path)), "a value")
+            field = _field_in(compare.left)
             raise InvalidRequest(
                 f"{comparison} cannot compare {field} with {reprlib.repr(value)}", "wrong_type"
             )
@@ -178,9 +181,23 @@ def _compare(compare: Compare, spellings: Spellings) -> Predicate:
     return with_others if others else with_constants
 
 
+def _field_in(operand: Operand) -> str:
+    return next((quote(node) for node in walk(operand) if isinstance(node, Path)), "a value")
+
+
+def _check_sum(total: Sum) -> None:
+    """Or it would be missing in every row, and so unequal to anything."""
+    for side in total.left, total.right:
+        if isinstance(side, Value) and type(value := side.decode()) not in NUMBERS:
+            raise InvalidRequest(
+                f"the sum with {_field_in(total)} takes numbers, not {type_name(value)}",
+                "wrong_type",
+            )
+
+
 def _lenient(operand: Operand, spellings: Spellings) -> Reader:
     """A sum that cannot be made is missing, so that one odd row does not end a scan."""
-    read = reader(operand, decode=spellings.constant)
+    read = reader(operand, decode=spellings.constant, is_compared=True)
 
     def attempt(row: Mapping[str, Any]) -> Any:
         try:

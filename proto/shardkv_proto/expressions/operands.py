@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from decimal import Decimal, DecimalException
+from functools import partial
 from typing import Any, assert_never
 
-from shardkv_proto.decimals import EXACT, LIMITS
+from shardkv_proto.decimals import EXACT, LIMITS, as_printed
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import NUMBERS, type_name
 from shardkv_proto.expressions.paths import MISSING, Path, Reader
@@ -19,8 +20,13 @@ def reader(
     operand: Operand,
     of_path: Callable[[Path], Reader] = Path.reader,
     decode: Callable[[Value], Any] = Value.decode,
+    is_compared: bool = False,
 ) -> Reader:
-    """It gives MISSING where there is no value, and raises where values cannot be combined."""
+    """It gives MISSING where there is no value, and raises where values cannot be combined.
+
+    A sum that `is_compared` is never stored, so it may mix a float with a decimal.
+    """
+    inner = partial(reader, of_path=of_path, decode=decode, is_compared=is_compared)
     match operand:
         case Path():
             return of_path(operand)
@@ -31,16 +37,16 @@ def reader(
             read = path.reader()
             return lambda row: len(value) if type(value := read(row)) in _SIZED else MISSING
         case Default(path, fallback, for_null):
-            read, otherwise = of_path(path), reader(fallback, of_path, decode)
+            read, otherwise = of_path(path), inner(fallback)
             absent = None if for_null else MISSING
             return lambda row: (
                 otherwise(row) if (value := read(row)) is MISSING or value is absent else value
             )
         case Sum(left, right, subtracts):
-            first, second = reader(left, of_path, decode), reader(right, of_path, decode)
-            return lambda row: add(first(row), second(row), subtracts)
+            first, second, total = inner(left), inner(right), _add_mixed if is_compared else add
+            return lambda row: total(first(row), second(row), subtracts)
         case Append(left, right):
-            first, second = reader(left, of_path, decode), reader(right, of_path, decode)
+            first, second = inner(left), inner(right)
             return lambda row: _append(first(row), second(row))
     assert_never(operand)
 
@@ -65,6 +71,13 @@ def add(left: Any, right: Any, subtracts: bool = False) -> Any:
     if math.isinf(total) and math.isfinite(left) and math.isfinite(right):
         raise InvalidRequest("the sum overflows a float", "out_of_range")
     return total
+
+
+def _add_mixed(left: Any, right: Any, subtracts: bool = False) -> Any:
+    """Beside a decimal a float is what it prints as, just as when the two are compared."""
+    if {type(left), type(right)} == {float, Decimal} and all(map(math.isfinite, (left, right))):
+        left, right = as_printed(left), as_printed(right)
+    return add(left, right, subtracts)
 
 
 def _append(left: Any, right: Any) -> Any:

@@ -68,6 +68,8 @@ def _check(update: Update) -> None:
                 for amount in map(Value.decode, amounts):
                     if type(amount) not in NUMBERS and type(amount) is not set:
                         raise _unfit("add {} to", amount, path, "a number or a set")
+                    if amount != amount:  # Most likely a missing value. No later add could undo it.
+                        raise InvalidRequest(f"cannot add NaN to {quote(path)}", "wrong_type")
             case Discard(path, elements) if type(given := elements.decode()) is not set:
                 raise _unfit("discard {} from", given, path, "a set")
         if count > ACTIONS_MAX:
