@@ -9,6 +9,7 @@ from math import ceil
 from typing import TypeAlias
 
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.scalars import native
 
 # Seconds, a timedelta, text such as "30d" or "1h30m", or "never".
 Ttl: TypeAlias = int | float | timedelta | str
@@ -33,8 +34,10 @@ def expiry_of_write(ttl: Expiry | None) -> tuple[int, int]:
     """A write's `ttl_ms` and `expires_ms`."""
     if ttl is None:
         return DEFAULT_TTL, 0
+    if isinstance(moment := native(ttl), datetime):
+        ttl = moment
     if not isinstance(ttl, datetime):
-        return KEEP if ttl == "keep" else ttl_ms_of(ttl), 0
+        return KEEP if isinstance(ttl, str) and ttl == "keep" else ttl_ms_of(ttl), 0
     if ttl.tzinfo is None:
         raise InvalidRequest(f"the time to expire at, {ttl}, has no time zone")
     since_epoch_ms = (ttl - _EPOCH) // timedelta(milliseconds=1)
@@ -44,10 +47,10 @@ def expiry_of_write(ttl: Expiry | None) -> tuple[int, int]:
 def ttl_ms_of(ttl: Ttl | None) -> int:
     if ttl is None:
         return DEFAULT_TTL
-    if ttl == "never":
+    if isinstance(ttl, str) and ttl == "never":
         return NEVER
     with suppress(ArithmeticError, ValueError):
-        if 0 < (ms := ceil(_milliseconds(ttl))) <= TTL_MS_MAX:
+        if 0 < (ms := ceil(_milliseconds(native(ttl)))) <= TTL_MS_MAX:
             return ms
     raise InvalidRequest(
         f"{reprlib.repr(ttl)} is not a time to live: give one above 0 and up to 100 years, "
@@ -58,7 +61,7 @@ def ttl_ms_of(ttl: Ttl | None) -> int:
 def _milliseconds(ttl: object) -> Decimal:
     if isinstance(ttl, timedelta):
         ttl = ttl.total_seconds()
-    if isinstance(ttl, int | float):
+    if isinstance(ttl, int | float | Decimal):
         return Decimal(str(ttl)) * 1000  # A bool fails here, as it should.
     if isinstance(ttl, str) and re.fullmatch(f"(?:{_TERM})+", ttl):
         return Decimal(sum(Decimal(n) * _UNITS_MS[unit] for n, unit in re.findall(_TERM, ttl)))

@@ -23,6 +23,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.paths import MISSING, Path
 from shardkv_proto.keys import ENCODERS, END, KeyType, invert
 from shardkv_proto.rows import fields_of, stored_row
+from shardkv_proto.scalars import native
 from shardkv_proto.schema import (
     HASH_BYTES,
     Column,
@@ -199,6 +200,9 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
         try:
             encoded = _ENCODERS[column.type](value)
         except TypeError:
+            # pd.NA stays refused, since as a bound null would let every row through.
+            if (plain := native(value)) is not None and type(plain) is not type(value):
+                return self.encode(column, plain)
             raise InvalidRequest(
                 f"index {self.name!r} takes {column.type} in field {column.name!r}, "
                 f"not {type(value).__name__} ({reprlib.repr(value)})"

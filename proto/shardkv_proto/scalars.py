@@ -1,7 +1,7 @@
 """The values of numpy and pandas, as Python's own. Neither library is imported for it."""
 
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 
@@ -14,9 +14,15 @@ def native(value: Any) -> Any:
         return value
     if value.ndim:
         return list(value)
+    if (masks := sys.modules.get("numpy.ma")) and value is masks.masked:
+        return None
     if value.dtype.kind == "M":  # It cannot have a zone, and counts from 1970 in UTC.
-        moment = value.astype("datetime64[us]").item()
+        # A cast to a finer unit would wrap around, and make another time of one out of range.
+        is_finer = numpy.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as")
+        moment = (value.astype("datetime64[us]") if is_finer else value).item()
         if isinstance(moment, datetime):
             return moment.replace(tzinfo=UTC)
+        if isinstance(moment, date):
+            return datetime.combine(moment, time(), UTC)
         return None if moment is None else value
     return value if value.dtype.kind in "mV" else value.item()
