@@ -137,7 +137,7 @@ def test_an_update_reaches_into_a_row(products):
         ({"add": {"price": 0.1}}, "'price'.*float to decimal", "wrong_type"),
         ({"set": {"attrs": {}, "attrs.size": "L"}}, "'attrs' and 'attrs.size'", "overlap"),
         ({"append": {"tags": ["a"]}}, "'tags'.*list to set", "wrong_type"),
-        ({"add": {"tags": {1}}}, "'tags' holds a set of int and str", ""),
+        ({"add": {"tags": {1}}}, "'tags'.*set of int to a set of str", "wrong_type"),
     ],
 )
 def test_a_refused_update_names_the_field_and_writes_nothing(products, changes, message, code):
