@@ -4,6 +4,7 @@ No node sees a total, so each of N stripes is held to one Nth of a row's limits.
 them is a row that can be read, exported and stored again.
 """
 
+import math
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,8 @@ from shardkv_proto.records import Table
 from shardkv_proto.rows import decode_fields, encode_fields, fields_of, stored_row, version_of
 from shardkv_proto.salts import salt_of, unsalted
 from shardkv_proto.schema import Schema
+
+_FLOAT_MAX = 1e308  # Short of the largest, so that rounding cannot make a total infinite.
 
 
 def amounts_of(schema: Schema, fields: dict[str, Any]) -> dict[str, Any]:
@@ -49,12 +52,14 @@ def check_stripe(table: Table, position: bytes, body: bytes) -> None:
     if not salt:
         return
     count = len(salt.buckets)
-    bytes_max, int_max = ROW_BYTES_MAX // count, INT_MAX // count
+    bytes_max, int_max, float_max = ROW_BYTES_MAX // count, INT_MAX // count, _FLOAT_MAX / count
     if len(body) > bytes_max:
         raise _overfull(table, position, count, f"{bytes_max:,} bytes")
     for name, amount in amounts_of(table.schema, decode_fields(body)).items():
         if type(amount) is int and abs(amount) > int_max:
             raise _overfull(table, position, count, f"±{int_max:,} in {reprlib.repr(name)}")
+        if type(amount) is float and float_max < abs(amount) < math.inf:
+            raise _overfull(table, position, count, f"±{float_max:g} in {reprlib.repr(name)}")
 
 
 def _overfull(table: Table, position: bytes, count: int, limit: str) -> InvalidRequest:

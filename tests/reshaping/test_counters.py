@@ -120,6 +120,8 @@ def test_no_total_outgrows_a_row(sh, views):
                 accepted += 1
         assert accepted in (1, 2)
         assert views.get("a")[str(sign)] == sign * share * accepted
+    with pytest.raises(InvalidRequest, match=r"holds at most ±5e\+307 in 'f'"):
+        views.update("a", add={"f": 1e308})  # In each of two stripes, the total would be infinite.
     with pytest.raises(InvalidRequest, match=r"counter \(a\) holds at most 524,288 bytes"):
         views.update("a", add={"x" * 600_000: 1})
     before = views.get("a")
