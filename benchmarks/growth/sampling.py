@@ -71,7 +71,7 @@ class _Rig:
         self._node = node = Node("a", disk, [], self, Random(0))
         me, cluster_map = (
             node.heartbeat(records.Node("a", "a", "", "", "", "")).node,
-            node.context.map,
+            node.runtime.map,
         )
         made = design(CreateTable("t", _SCHEMA, "-"), cluster_map, [me], 1, _LAYOUT)
         news: list[list[records.Record]] = [
@@ -81,7 +81,7 @@ class _Rig:
         for revision, known in enumerate(news, 1):
             changes = {records.key_of(record): records.encode_record(record) for record in known}
             node.on_map(changes, cluster_map.apply(revision, changes))
-        node.context.steady.take(TimeAnswer(0.0, self.wall_ms(), True), self.now())
+        node.clock.take(TimeAnswer(0.0, self.wall_ms(), True), self.now())
 
     def now(self) -> float:
         return time.process_time() + self._skipped_s
@@ -92,7 +92,7 @@ class _Rig:
     def put(self, rows: _Rows) -> None:
         self._sent += 1
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
-        name = request_id(self._node.context.request_ms(), self._sent.to_bytes(8))
+        name = request_id(self._node.clock.request_ms(), self._sent.to_bytes(8))
         self._node.writes.write(0, _LAYOUT, name, writes, False)
 
     def get(self, rows: _Rows) -> None:
@@ -108,7 +108,7 @@ class _Rig:
     async def cpu_s(
         self, traffic: Traffic, send: Callable[[_Rows], None], batches: list[_Rows]
     ) -> float:
-        self._node.context.traffic = traffic
+        self._node.reads._traffic = self._node.writes._traffic = traffic
         began = time.process_time()
         for batch in batches:
             send(batch)

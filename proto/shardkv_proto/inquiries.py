@@ -1,7 +1,7 @@
 """What a router may ask a node, and the answers. Both travel as JSON."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Final, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ CopyState: TypeAlias = Literal[
     "old",  # It has lost entries that it had acknowledged, and is whole again once it catches up.
     "damaged",
 ]
+COMPLETE: Final = "whole"  # As it is stored, and as `status` and the metrics spell it.
 
 PUT_BACK = "put-back"  # What an operator renames a folder that was set aside to.
 

@@ -47,8 +47,8 @@ class Attachment:
 
     async def _keep_time(self) -> NoReturn:
         node = self._driver.node
-        node.context.steady.recall(boot_id())
-        await keep_time(self._driver.feed, node.context.steady, node.read_clocks, self._credentials)
+        node.clock.recall(boot_id())
+        await keep_time(self._driver.feed, node.clock, node.read_clocks, self._credentials)
 
     async def _stay_attached(self) -> NoReturn:
         complaint = None
@@ -70,10 +70,10 @@ class Attachment:
                     await _at_most(RECONNECT_S, self._driver.feed.changed())
 
     def _has_duties(self) -> bool:
-        me, context = self._record.id, self._driver.node.context
-        records = (replica.copy.record for replica in self._driver.node.replicas.values())
-        return context.is_up(me) or any(
-            record.primary == me and any(map(context.is_up, record.in_sync)) for record in records
+        me, runtime = self._record.id, self._driver.node.runtime
+        records = (replica.copy.record for replica in self._driver.node.partitions.values())
+        return runtime.is_up(me) or any(
+            record.primary == me and any(map(runtime.is_up, record.in_sync)) for record in records
         )
 
     def _controller_address(self) -> str | None:

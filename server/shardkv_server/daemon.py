@@ -37,7 +37,6 @@ from shardkv_server.disk.identity import Identity
 from shardkv_server.disk.retirement import Retired
 from shardkv_server.driver import Driver
 from shardkv_server.inquiries import answer_inquiry
-from shardkv_server.serving import serve
 
 DRAIN_S = 0.2  # For the last answers and lease releases to leave.
 GC_ALLOCATIONS = 20_000  # Between collections: a batch of rows comes and goes within this.
@@ -97,12 +96,12 @@ def _retire(driver: Driver, name: str) -> NoReturn:
 
 def _holds_nothing(driver: Driver, name: str) -> bool:
     """Being retired does not prove it: so is a directory that was only thought to be lost."""
-    context = driver.node.context
-    if not context.map.nodes[context.id].drained:
+    runtime = driver.node.runtime
+    if not runtime.map.nodes[runtime.id].drained:
         return False
     # The directory may still keep half of an earlier storage id of this name.
-    namesakes = {node.id for node in context.map.nodes.values() if node.name == name}
-    partitions = filter(context.map.table_of, context.map.partitions.values())
+    namesakes = {node.id for node in runtime.map.nodes.values() if node.name == name}
+    partitions = filter(runtime.map.table_of, runtime.map.partitions.values())
     return all(namesakes.isdisjoint(partition.replicas) for partition in partitions)
 
 
@@ -127,7 +126,7 @@ async def _serve(
 ) -> None:
     feed, directory = driver.feed, driver.directory
     meter = RequestMeter()
-    answer = meter.around(partial(serve, driver)) if options.http else partial(serve, driver)
+    answer = meter.around(driver.serve) if options.http else driver.serve
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)

@@ -17,6 +17,7 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Record
+from shardkv_proto.requests import Reply, Request
 from shardkv_server.core.node import Node
 from shardkv_server.core.runtime import TICK_S
 from shardkv_server.disk.directory import Directory
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Driver:
-    """Events reach `node` through `step`. Its tokens are callbacks that take the answer."""
+    """Events reach `node` through `step`. Its callers are callbacks that take the answer."""
 
     def __init__(self, directory: Directory, credentials: Credentials) -> None:
         self.directory = directory
@@ -43,7 +44,7 @@ class Driver:
             )
         except OSError as error:
             raise Error(f"cannot read the log in {directory.path}: {error}") from error
-        self.feed = MapFeed(self.node.context.map)
+        self.feed = MapFeed(self.node.runtime.map)
         self.feed.listeners.append(partial(self.step, self._on_map))
         self.peers = Peers(
             directory.id, self.feed.map, credentials, partial(self.step, self.node.receive)
@@ -81,6 +82,9 @@ class Driver:
         self._guarded(event, *arguments)
         self._flush_soon()
 
+    def serve(self, request: Request, respond: Callable[[Reply], None]) -> None:
+        self.step(self.node.serve, respond, request)
+
     def _on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         own = self.feed.map.nodes.get(self.directory.id)
         if own and own.state == "retired":
@@ -112,8 +116,8 @@ class Driver:
             self._sync_is_due.set()
         if self.node.checkpoint_is_due:
             self._checkpoint_is_due.set()
-        for token, answer in effects.answers:
-            cast("Callable[[object], None]", token)(answer)
+        for caller, answer in effects.answers:
+            cast("Callable[[object], None]", caller)(answer)
         for notice in effects.notices:
             log.info("%s", notice)
         for warning in effects.warnings:

@@ -22,10 +22,8 @@ from shardkv_proto.inquiries import (
 )
 from shardkv_proto.records import StorageId
 from shardkv_proto.recovery import Remains
-from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests import inspection as survey
-from shardkv_server.core.requests import recovery as salvage
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.requests import inspection, recovery
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement
 from shardkv_server.driver import Driver
@@ -50,28 +48,30 @@ async def _answer(driver: Driver, inquiry: Inquiry) -> object:
         await _catch_up(driver, inquiry.revision)
         return _inspect(driver, inquiry.layout)
     if isinstance(inquiry, FindBatches):
-        return (inquiry.table, inquiry.hash) in driver.node.context.batched
+        return (inquiry.table, inquiry.hash) in driver.node.rekey.batched
     if isinstance(inquiry, SampleTraffic):
-        context = driver.node.context
-        return context.traffic.touches(context.clock.now(), inquiry.layout, inquiry.within_s)
+        runtime = driver.node.runtime
+        return driver.node.traffic.touches(runtime.clock.now(), inquiry.layout, inquiry.within_s)
     if isinstance(inquiry, CheckNode):
         return await _between_requests(driver.node.scrubber.check_shared())
     if isinstance(inquiry, Recollect):
         node = driver.node
-        return salvage.recollect(node.context, node.replicas, in_touch=driver.feed.live)
-    replica = driver.node.replicas.get(inquiry.partition)
-    if isinstance(inquiry, Sift) and replica:
-        return await _sift(driver, replica, inquiry.drop)
-    if isinstance(inquiry, CheckCopy) and replica:
-        return await _between_requests(survey.check(driver.node.scrubber, replica.copy))
-    if replica is None or not replica.copy.is_whole:
-        raise Unavailable(f"the node has no whole copy of partition {inquiry.partition}")
+        return recovery.recollect(
+            node.runtime, node.deletions, node.partitions, in_touch=driver.feed.live
+        )
+    hosted = driver.node.partitions.get(inquiry.partition)
+    if isinstance(inquiry, Sift) and hosted:
+        return await _sift(driver, hosted, inquiry.drop)
+    if isinstance(inquiry, CheckCopy) and hosted:
+        return await _between_requests(inspection.check(driver.node.scrubber, hosted.copy))
+    if hosted is None or not hosted.copy.is_complete:
+        raise Unavailable(f"the node has no complete copy of partition {inquiry.partition}")
     if isinstance(inquiry, FindSplit):
-        return await _between_requests(survey.find_split(replica, inquiry))
+        return await _between_requests(inspection.find_split(driver.node.traffic, hosted, inquiry))
     if isinstance(inquiry, Weigh):
-        return await _between_requests(survey.weigh(replica))
+        return await _between_requests(inspection.weigh(hosted))
     assert isinstance(inquiry, CompareCopies)
-    return await _compare(driver, replica, inquiry.trust_primary)
+    return await _compare(driver, hosted, inquiry.trust_primary)
 
 
 async def _catch_up(driver: Driver, revision: int) -> None:
@@ -83,32 +83,34 @@ async def _catch_up(driver: Driver, revision: int) -> None:
 
 
 def _inspect(driver: Driver, layout: int | None) -> NodeReport:
-    node, context = driver.node, driver.node.context
+    node, runtime = driver.node, driver.node.runtime
     used, reusable = driver.directory.data.sizes()
     disk = shutil.disk_usage(driver.directory.path / "data")
-    replicas = [r for r in node.replicas.values() if layout in (None, r.copy.record.layout)]
-    now, scrubbed_at = context.clock.now(), node.scrubber.finished_at
-    damaged_at, damage = context.damage
+    hosted = [r for r in node.partitions.values() if layout in (None, r.copy.record.layout)]
+    now, scrubbed_at = runtime.clock.now(), node.scrubber.finished_at
+    damaged_at, damage = runtime.damage
     return NodeReport(
-        revision=context.map.revision,
+        revision=runtime.map.revision,
         used_bytes=used,
         free_bytes=disk.free + reusable,
         disk_bytes=disk.total,
-        sweeps=len(context.sweeps.pending),
-        orphan_rows=node.holdings.has_orphan_rows(),
-        copies=list(map(survey.report, replicas)),
-        cluster=context.map.cluster,
+        sweeps=len(node.deletions.pending),
+        orphan_rows=node.manager.has_orphan_rows(),
+        copies=list(map(inspection.report, hosted)),
+        cluster=runtime.map.cluster,
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),
         damage=damage if now - damaged_at < DAMAGE_SHOWN_S else "",
         set_aside=replacement.folders_set_aside(driver.directory.path),
     )
 
 
-async def _compare(driver: Driver, replica: Replica, trust_primary: bool) -> dict[StorageId, str]:
-    if not isinstance(replica.role, Primary) or not replica.role.has_taken_over:
-        raise Unavailable(f"the node does not lead partition {replica.copy.record.id}")
+async def _compare(
+    driver: Driver, hosted: HostedPartition, trust_primary: bool
+) -> dict[StorageId, str]:
+    if (leader := hosted.leader) is None:
+        raise Unavailable(f"the node does not lead partition {hosted.copy.record.id}")
     findings: asyncio.Queue[dict[StorageId, str]] = asyncio.Queue()
-    driver.step(replica.role.comparison.request, findings.put_nowait, trust_primary)
+    driver.step(leader.primary.comparison.request, findings.put_nowait, trust_primary)
     try:
         async with asyncio.timeout(COMPARE_S_MAX):
             return await findings.get()
@@ -116,21 +118,21 @@ async def _compare(driver: Driver, replica: Replica, trust_primary: bool) -> dic
         raise Unavailable("the other copies did not answer its primary") from None
 
 
-async def _sift(driver: Driver, replica: Replica, drop: bool) -> Remains:
+async def _sift(driver: Driver, hosted: HostedPartition, drop: bool) -> Remains:
     """The damage is on disk, so it is looked for there, and is gone only when it is gone there."""
     await _checkpoint(driver)
-    remains = await _between_requests(salvage.sift(replica, drop=drop))
+    remains = await _between_requests(recovery.sift(driver.node.manager.rows, hosted, drop=drop))
     await _checkpoint(driver)
     return remains
 
 
 async def _checkpoint(driver: Driver) -> None:
     stored = asyncio.Event()
-    driver.step(driver.node.context.store.after_checkpoint, stored.set)
+    driver.step(driver.node.store.after_checkpoint, stored.set)
     await stored.wait()
 
 
-async def _between_requests(pages: survey.Paged[T]) -> T:
+async def _between_requests(pages: inspection.Paged[T]) -> T:
     while True:
         try:
             next(pages)

@@ -42,13 +42,13 @@ def _disk(driver: Driver) -> Iterator[Metric]:
 
 
 def _replication(driver: Driver) -> Iterator[Metric]:
-    context, replicas = driver.node.context, driver.node.replicas.values()
+    runtime, replicas = driver.node.runtime, driver.node.manager.replicas.values()
     states = Counter(replica.copy.progress.state for replica in replicas)
     primaries = [replica.role for replica in replicas if isinstance(replica.role, Primary)]
     lags: Counter[str] = Counter()
     for primary in primaries:
         for node, entries in primary.lags().items():
-            lags[context.name_of(node)] += entries
+            lags[runtime.name_of(node)] += entries
     copies: dict[str, float] = {state: states[state] for state in get_args(CopyState)}
     yield gauges("copies", "Copies of partitions on this node.", "state", copies)
     yield gauge("primaries", "Partitions that it leads.", len(primaries))
@@ -58,14 +58,18 @@ def _replication(driver: Driver) -> Iterator[Metric]:
         "peer",
         lags,
     )
-    yield gauge("uncommitted_bytes", "Logged, and not yet committed.", context.uncommitted_bytes)
+    yield gauge(
+        "uncommitted_bytes",
+        "Logged, and not yet committed.",
+        driver.node.manager.backlog.uncommitted_bytes,
+    )
 
 
 def _scrubbing(driver: Driver) -> Iterator[Metric]:
-    context, scrubber = driver.node.context, driver.node.scrubber
+    runtime, scrubber = driver.node.runtime, driver.node.scrubber
     since = scrubber.started_at if scrubber.finished_at is None else scrubber.finished_at
-    age_s = context.clock.now() - since
+    age_s = runtime.clock.now() - since
     yield gauge("scrub_age_seconds", "Since the last whole pass, or else the start.", age_s)
     yield counter("scrub_passes", "Over all of the node's data.", scrubber.passes)
-    yield counter("damage_found", "Old or damaged copies and records.", context.damage_count)
-    yield gauge("slow", "1 while the others go on without it.", context.is_slow(context.id))
+    yield counter("damage_found", "Old or damaged copies and records.", runtime.damage_count)
+    yield gauge("slow", "1 while the others go on without it.", runtime.is_slow(runtime.id))

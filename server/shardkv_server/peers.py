@@ -18,7 +18,8 @@ from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, StorageId, Token
 from shardkv_proto.requests import Greeting
-from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.node import Message
+from shardkv_server.core.runtime import PeerMessage
 
 FRAME_BYTES = 4 << 20  # Messages that together are larger go one by one.
 QUEUE_BYTES_MAX = 32 << 20
@@ -48,7 +49,7 @@ class Peers:
         self._budget = Budget(ARRIVING_BYTES_MAX)  # Apart, so that no request crowds it out.
         self._refusals: dict[StorageId, str] = {}
 
-    def send(self, node: StorageId, messages: list[Message]) -> None:
+    def send(self, node: StorageId, messages: list[PeerMessage]) -> None:
         record = self._map.nodes.get(node)
         if record is None:
             return

@@ -116,8 +116,8 @@ HARMS = {
         d / "manifest.json", lambda data: data.replace(b'"int"', b'"str"')
     ),
     "truncated": lambda d: edit(d / "manifest.json", lambda data: data[:200]),
-    "format version 2": lambda d: edit(
-        d / "manifest.json", lambda data: data.replace(b'"format":1', b'"format":2')
+    "format version 3": lambda d: edit(
+        d / "manifest.json", lambda data: data.replace(b'"format":2', b'"format":3')
     ),
 }
 
@@ -197,7 +197,7 @@ def test_the_commands(cluster, db, name, tmp_path):
     shell = Shell(name, SHARDKV_CLUSTER=cluster.address)
     source, other = filled(db, name, 20), filled(db, f"{name}_b", 1)
     assert shell.json(f"backup {tmp_path} T {other.name}")[0]["rows"] == 20
-    assert json.loads((tmp_path / "manifest.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "manifest.json").read_text())["format"] == 2
     assert name in Shell(SHARDKV_CLUSTER="127.0.0.1:0").run(f"restore {tmp_path} --check").stdout
     assert "already exists" in shell.error(f"restore {tmp_path}", exits=4)
     assert "one table" in shell.error(f"restore {tmp_path} --as x")

@@ -16,8 +16,8 @@ from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.requests.reads import Scan
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.requests.admission import CompiledScan
+from shardkv_server.core.storage import sections
 from tests.simulation.simulation import Simulation
 
 MINUTE_MS = 60_000
@@ -33,8 +33,8 @@ class Rig:
         self.table, self._names = cluster.table, count()
         partition = cluster.metadata.map.layout(self.table.layout).partitions[0]
         self.primary = cluster.by_id[partition.primary]
-        self.backup = cluster.by_id[partition.replicas[1]]
-        self.replica = self.primary.core.replicas[partition.id]
+        self.follower = cluster.by_id[partition.replicas[1]]
+        self.replica = self.primary.core.partitions[partition.id]
 
     def run(self, seconds):
         self.cluster.world.run_until(self.cluster.world.now + seconds)
@@ -42,7 +42,7 @@ class Rig:
     def hurry(self, *nodes):
         """Put their counts of cluster time a minute ahead, and let nobody put them right."""
         for node in nodes:
-            steady = node.core.context.steady
+            steady = node.core.clock
             steady.origin_ms += MINUTE_MS
             steady.take = lambda answer, asked_at: None
             steady.reading = SteadyClock(node.clock).reading
@@ -70,8 +70,8 @@ class Rig:
         positions, asked = list(map(self.position, keys)), node or self.primary
         return self.send(asked, asked.core.reads.get, positions, node is not None)
 
-    def stored(self, node, section=keyspace.ROWS):
-        return list(node.core.context.store.items(*keyspace.section(section)))
+    def stored(self, node, section=sections.ROWS.prefix):
+        return list(node.core.store.items(*sections.under(section)))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def rig():
 
 @pytest.fixture
 def no_reaper(monkeypatch):
-    monkeypatch.setattr(Reaper, "begin_round", lambda self: None)
+    monkeypatch.setattr(Reaper, "begin_round", lambda self, now_ms: None)
 
 
 @pytest.mark.usefixtures("no_reaper")
@@ -92,7 +92,7 @@ def test_a_read_is_answered_only_once_the_deletion_has_committed(rig):
     assert not answers
     rig.run(0.3)
     assert (answers[0].statuses, answers[0].values) == ([Status.OK], [b""])
-    assert rig.stored(rig.backup) == []
+    assert rig.stored(rig.follower) == []
 
 
 @pytest.mark.usefixtures("no_reaper")
@@ -119,15 +119,15 @@ def test_a_failed_condition_commits_the_expiry_that_it_rests_on(rig):
     )
     rig.run(0.3)
     assert answers[0].statuses == [Status.CONDITION_FAILED, Status.OK]
-    assert rig.stored(rig.backup) == []
+    assert rig.stored(rig.follower) == []
 
 
 def test_a_backups_count_hides_rows_from_stale_reads_and_deletes_nothing(rig):
     rig.put([1], MINUTE_MS)
-    rig.hurry(rig.backup)
+    rig.hurry(rig.follower)
     rig.run(3)
-    assert rig.get([1], rig.backup)[0].values == [b""]
-    assert len(rig.stored(rig.backup)) == len(rig.stored(rig.primary)) == 1
+    assert rig.get([1], rig.follower)[0].values == [b""]
+    assert len(rig.stored(rig.follower)) == len(rig.stored(rig.primary)) == 1
 
 
 @pytest.mark.parametrize("stale", [False, True])
@@ -138,9 +138,9 @@ def test_a_node_that_lacks_the_time_refuses_only_rows_that_have_an_expiry(rig, s
     for node in rig.cluster.nodes:
         node.clock.leap(6)
     rig.run(1)
-    node = rig.backup if stale else rig.primary
+    node = rig.follower if stale else rig.primary
     got = rig.get([1, 2, 3], node if stale else None)
-    scans = [Scan(b"", end, stale=stale) for end in (rig.position(2), END)]
+    scans = [CompiledScan(b"", end, stale=stale) for end in (rig.position(2), END)]
     pages = [rig.send(node, node.core.reads.scan, scan) for scan in scans]
     rig.run(0.3)
     assert got[0].statuses == [Status.OK, Status.RETRY, Status.OK]
@@ -173,10 +173,10 @@ def test_a_new_primary_reaps_what_it_passed_over_as_a_backup(rig):
     rig.put([1], MINUTE_MS)
     rig.hurry(*(node for node in rig.cluster.nodes if node is not rig.primary))
     rig.run(2)
-    assert len(rig.stored(rig.backup)) == 1
+    assert len(rig.stored(rig.follower)) == 1
     rig.primary.crash(noticed=True)
     rig.run(4)
-    assert rig.stored(rig.backup) == rig.stored(rig.backup, keyspace.SCHEDULE) == []
+    assert rig.stored(rig.follower) == rig.stored(rig.follower, sections.SCHEDULE.prefix) == []
 
 
 def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
@@ -189,7 +189,7 @@ def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
     assert copy.log.last_index == last_index
     copy.record = record
     rig.run(2)
-    assert rig.stored(rig.backup) == []
+    assert rig.stored(rig.follower) == []
 
 
 @pytest.mark.usefixtures("no_reaper")
@@ -197,7 +197,7 @@ def test_a_small_limit_crosses_many_due_rows_in_one_page(rig):
     rig.put(range(-300, 0), MINUTE_MS)
     rig.put([1, 2], 0)
     rig.hurry(rig.primary)
-    answers = rig.send(rig.primary, rig.primary.core.reads.scan, Scan(b"", END, limit=1))
+    answers = rig.send(rig.primary, rig.primary.core.reads.scan, CompiledScan(b"", END, limit=1))
     rig.run(0.3)
     assert list(map(fields_of, answers[0].values)) == [{"key": 1}]
     assert answers[0].resume == rig.position(1) + b"\0"
@@ -211,7 +211,11 @@ def test_the_reaper_reads_due_rows_only_and_then_rests(rig, monkeypatch):
     rig.hurry(rig.primary)
     rig.run(3)
     assert looked_at == list(map(rig.position, [1, 2, 3]))
-    assert len(rig.stored(rig.backup)) == len(rig.stored(rig.backup, keyspace.SCHEDULE)) == 1_500
+    assert (
+        len(rig.stored(rig.follower))
+        == len(rig.stored(rig.follower, sections.SCHEDULE.prefix))
+        == 1_500
+    )
     monkeypatch.setattr(Reaper, "_step", lambda self, walk: pytest.fail("nothing is due"))
     rig.run(3)
 
@@ -220,11 +224,11 @@ def test_a_dropped_table_leaves_nothing_behind(rig):
     rig.put(range(30), MINUTE_MS)
     rig.cluster.controller.submit(DropTable(rig.table.id), lambda answer: None)
     rig.run(4)
-    assert rig.stored(rig.backup, keyspace.SCHEDULE) == []
-    assert rig.backup.core.context.local_indexes.schedule.cursors == {}
+    assert rig.stored(rig.follower, sections.SCHEDULE.prefix) == []
+    assert rig.follower.core.expiry.schedule.cursors == {}
 
 
 def test_rows_that_never_expire_have_no_schedule(rig):
     rig.put([1], 0)
-    assert rig.stored(rig.primary, keyspace.SCHEDULE) == []
-    assert rig.primary.core.context.local_indexes.schedule.cursors == {}
+    assert rig.stored(rig.primary, sections.SCHEDULE.prefix) == []
+    assert rig.primary.core.expiry.schedule.cursors == {}

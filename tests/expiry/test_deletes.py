@@ -94,7 +94,7 @@ async def test_asyncio_deletes_and_nodes_refuse_malformed_steps(cluster, name):
             [(*put, -2)],
             [(*put, 1 << 62)],
         ]:
-            results = await table._dispatcher().write_many(table.record, drafts)
+            results = await table._dispatcher(None).write_many(table.record, drafts)
             assert {type(result) for result in results} == {InvalidRequest}
         assert await table.delete_many(keys()) == 1
         assert await table.delete_range(lt=3) == 2

@@ -4,10 +4,11 @@ from collections import Counter
 
 import pytest
 
-from shardkv_server.core.features.expiry.filter import Screen
+from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.features.expiry.schedule import Schedule
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.partition.idempotency import Results
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.rows import RowChange
 from tests.simulation import faults
 from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.world import SimulationFailure
@@ -40,7 +41,7 @@ def test_expired_rows_stay_gone_for_many_more_seeds(first):
 
 
 def reads_trust_their_own_clock(patch):
-    patch(Screen, "answer", lambda self, token, answer: self._context.answer(token, answer))
+    patch(ExpiryFilter, "answer", lambda self, caller, answer: self._runtime.answer(caller, answer))
 
 
 def writes_trust_their_own_clock(patch):
@@ -49,7 +50,7 @@ def writes_trust_their_own_clock(patch):
     def unlogged(self, write):
         outcome = run(self, write)
         if outcome.status:
-            del self.rows[-1:]
+            del self.proposal.rows[-1:]
         return outcome
 
     patch(Evaluation, "run", unlogged)
@@ -57,11 +58,15 @@ def writes_trust_their_own_clock(patch):
 
 def a_row_leaves_its_slot_behind(patch):
     move = Schedule.move
-    patch(Schedule, "move", lambda self, key, old, new: move(self, key, None, new))
+
+    def only_add(self, layout, change, part=None):
+        move(self, layout, RowChange(change.position, None, change.new))
+
+    patch(Schedule, "move", only_add)
 
 
 def steps_are_run_again(patch):
-    patch(Results, "outcomes", lambda self, request: {})
+    patch(IdempotencyRecords, "outcomes", lambda self, request: {})
 
 
 @pytest.mark.parametrize(

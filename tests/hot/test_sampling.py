@@ -1,15 +1,19 @@
 from collections import Counter
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
-from shardkv_server.core.partition.load import SAMPLES_MAX, Load, Scale
+from shardkv_proto.keys import END
+from shardkv_proto.schema import Schema
+from shardkv_server.core.partition.load import Scale
 from shardkv_server.core.partition.traffic import (
     REQUEST_DRAWS_MAX,
     SLICE_DRAWS_MAX,
     SLICES_MAX,
     Traffic,
 )
+from shardkv_server.core.requests.inspection import _load_boundary
 
 
 def note(traffic, now, positions, layout=1):
@@ -34,10 +38,15 @@ def test_neither_the_size_of_a_batch_nor_a_place_in_it_biases_the_sample():
 
 
 def test_sorted_batches_are_split_by_load_in_their_middle():
-    busy, batch = Load(), [bytes([n]) for n in range(100)]
-    for _ in range(SAMPLES_MAX):
-        busy.samples.append(batch[busy.pick(len(batch))])
-    assert busy.middle()[0] == pytest.approx(50, abs=2)
+    traffic, schema = Traffic(Random(1)), Schema.parse(range="n:int")
+    batch = [schema.position([n]) for n in range(100)]
+    cluster_map = SimpleNamespace(table_of=lambda record: SimpleNamespace(schema=schema))
+    runtime = SimpleNamespace(map=cluster_map, clock=SimpleNamespace(now=lambda: 10))
+    copy = SimpleNamespace(record=SimpleNamespace(layout=1, start=b"", end=END), runtime=runtime)
+    assert _load_boundary(traffic, copy) is None
+    for step in range(1000):
+        note(traffic, step / 100, batch)
+    assert schema.decode(_load_boundary(traffic, copy))[0] == pytest.approx(50, abs=5)
 
 
 def test_a_request_costs_few_draws_however_many_rows_it_has():

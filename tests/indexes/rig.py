@@ -34,16 +34,16 @@ class Rig(Simulation):
         self.controller.submit(CreateIndex(self.table.id, index), lambda answer: None)
         self.until(lambda: any((i.name, i.state) == (name, "ready") for i in self.table.indexes))
         self.until(
-            lambda: all(node.core.context.map.tables["t"] == self.table for node in self.nodes)
+            lambda: all(node.core.runtime.map.tables["t"] == self.table for node in self.nodes)
         )
-        self.until(lambda: not self.replica_at(b"").write_refusal())
+        self.until(lambda: not isinstance(self.replica_at(b"").admit(), str))
 
     def partition_at(self, position):
         return self.metadata.map.layout(self.table.layout).at(position)
 
     def replica_at(self, position):
         partition = self.partition_at(position)
-        return self.by_id[partition.primary].core.replicas[partition.id]
+        return self.by_id[partition.primary].core.partitions[partition.id]
 
     def puts(self, rows, **options):
         encoded = (encode_row(self.table.schema, row) for row in rows)
@@ -67,7 +67,7 @@ class Rig(Simulation):
         """One attempt."""
 
         def write(core, token):
-            name = request_id(core.context.time_ms(), next(self._names).to_bytes(8))
+            name = request_id(core.clock.time_ms(), next(self._names).to_bytes(8))
             core.writes.write(token, self.table.layout, name, writes, atomic, shared)
 
         return self.ask(writes[0].position, write)

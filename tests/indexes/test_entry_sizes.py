@@ -14,14 +14,17 @@ from shardkv_proto.keys import END
 from shardkv_proto.limits import ATOMIC_ELEMENTS_MAX, ATOMIC_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.ranges import Erase, Erased
+from shardkv_proto.requests import Flush
 from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
-from shardkv_server.core.partition.evaluation import READ_BYTES
-from shardkv_server.core.partition.outbox import queue as outbox
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.outbox import queue
 from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES
-from shardkv_server.core.partition.outbox.sender import Courier
+from shardkv_server.core.partition.outbox.sender import Sender
+from shardkv_server.core.partition.proposal import READ_BYTES
 from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.storage.sections import rows_prefix, section
+from shardkv_server.core.storage.sections import OUTBOX, under
+from shardkv_server.core.storage.sections import ROWS as ROW_KEYS
 from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Store
 from tests.indexes.rig import Rig
 from tests.simulation.operations import ask
@@ -34,13 +37,13 @@ SCHEMA = Schema.parse(hash="group:int", sort="id:str")
 @pytest.fixture
 def sizes(monkeypatch):
     """Of all the entries that are logged."""
-    log, seen = Primary.log, []
+    log, seen = Primary.append, []
 
-    def measured(primary, effect, *rest):
-        seen.append(len(effect.encode()))
-        log(primary, effect, *rest)
+    def measured(primary, payload, *rest):
+        seen.append(len(payload))
+        log(primary, payload, *rest)
 
-    monkeypatch.setattr(Primary, "log", measured)
+    monkeypatch.setattr(Primary, "append", measured)
     return seen
 
 
@@ -62,18 +65,18 @@ def rows(tag, count=ROWS):
 
 def counts(rig):
     """Of the table's rows and of each index's entries, as a set, once nothing is owed."""
-    rig.until(lambda: not any(node.core.context.outbox_size for node in rig.nodes))
-    stores = [node.core.context.store for node in rig.nodes]  # There is one copy of each.
-    sections = [section(rows_prefix(table.layout)) for table in rig.metadata.map.tables.values()]
+    rig.until(lambda: not any(node.core.manager.backlog.outbox_size for node in rig.nodes))
+    stores = [node.core.store for node in rig.nodes]  # There is one copy of each.
+    sections = [under(ROW_KEYS.of(table.layout)) for table in rig.metadata.map.tables.values()]
     return {sum(len(list(store.items(*keys))) for store in stores) for keys in sections}
 
 
 @contextmanager
 def indexes_down():
-    """With an outbox that takes any number of updates, so that notes grow long."""
+    """With an outbox that takes any number of updates, so that its records grow long."""
     with (
-        patch.object(Courier, "send", lambda courier: None),
-        patch.object(outbox, "PARTITION_OUTBOX_MAX", 10**6),
+        patch.object(Sender, "send", lambda sender: None),
+        patch.object(queue, "PARTITION_OUTBOX_MAX", 10**6),
     ):
         yield
 
@@ -94,7 +97,7 @@ def test_puts_and_a_range_deletion_land_in_several_entries(rig, sizes):
 def test_rows_expire_in_several_entries(rig, sizes, found_by):
     rig.write(writes := rig.puts(rows("a"), ttl_ms=60_000))
     assert counts(rig) == {ROWS}
-    with patch.object(rig.replica_at(b"").copy.context, "time_ms", lambda: 1 << 42):
+    with patch.object(NodeClock, "time_ms", lambda clock: 1 << 42):
         if found_by == "a get":
             answer = rig.get([write.position for write in writes])
             assert set(answer.statuses) == {Status.OK, Status.RETRY}
@@ -102,32 +105,32 @@ def test_rows_expire_in_several_entries(rig, sizes, found_by):
     assert max(sizes) < CUT_BYTES_MAX
 
 
-def test_long_notes_are_counted_by_whatever_logs_them_again(rig, sizes):
+def test_long_outbox_records_are_counted_by_whatever_logs_them_again(rig, sizes):
     index, layout = rig.table.indexes[0], rig.table.layout
     with indexes_down():
         for tag in "abcd":
             rig.write(writes := rig.puts(rows(tag, 50)))
-        assert b"to catch up" in rig.send(writes, atomic=True).values[0]
+        assert b"updates behind" in rig.send(rig.puts(rows("e", 50)), atomic=True).values[0]
         repair = [
             (index.entries(write.position, {"v": "ghost"})[0], write.position) for write in writes
         ]
         answers, node = [], rig.by_id[rig.partition_at(b"").primary]
         node.deliver(
-            node.core.indexes.flush, answers.append, layout, index.id, [(b"", END)], repair
+            node.core.indexes.flush, answers.append, layout, Flush(index.id, [(b"", END)], repair)
         )
-    send = Courier.send
+    send = Sender.send
 
-    def send_for_a_new_index(courier):
-        held = {target: courier._routes.pop(target) for target in old if target in courier._routes}
-        send(courier)
-        courier._routes |= held
+    def send_for_a_new_index(sender):
+        held = {target: sender._routes.pop(target) for target in old if target in sender._routes}
+        send(sender)
+        sender._routes |= held
 
-    # A build logs every note again, and so does the clearing of what it has delivered.
+    # A build logs every record again, and so does the clearing of what it has delivered.
     old = [partition.id for partition in rig.metadata.map.partitions.values()]
-    with patch.object(Courier, "send", send_for_a_new_index):
+    with patch.object(Sender, "send", send_for_a_new_index):
         rig.controller.submit(admin.DropIndex(rig.table.indexes[-1].id), lambda answer: None)
         rig.index("late", "v:str", scope="global")
-        rig.until(lambda: not rig.replica_at(b"").upkeep().outbox.has_clears)
+        rig.until(lambda: not rig.replica_at(b"").leader.outbox.outdated)
     assert counts(rig) == {50}
     assert [answer.status for answer in answers] == [Status.OK]
     assert max(sizes) < CUT_BYTES_MAX
@@ -158,7 +161,7 @@ def test_the_largest_atomic_batch_is_one_entry_within_8_mib(rig, sizes):
         writes := rig.puts(row | {"fill": bytes(20_000)} for row in rows("a", ATOMIC_WRITES_MAX))
     )
     counts(rig)
-    rig.until(lambda: not any(rig.replica_at(b"").copy.all_notes()))
+    rig.until(lambda: not any(rig.replica_at(b"").copy.items(OUTBOX)))
     del sizes[:]
     answer = rig.send(updates(rig, writes, set={"v": "b" * 400}), atomic=True)
     assert answer.statuses == [Status.OK] * ATOMIC_WRITES_MAX
@@ -182,8 +185,8 @@ def test_large_rows_that_are_replaced_are_not_all_held_at_once(plain):
     conditional = plain.puts(rows("b", count), if_version=count + 1)  # Each failure shows its row.
     assert plain.send(conditional).statuses[2:4] == [Status.CONDITION_FAILED, Status.NO_ROOM]
     copy = plain.replica_at(b"").copy
-    row = copy.row
-    with patch.object(copy, "row", lambda at: bytes(bytearray(row(at)))):  # As from a real disk.
+    get = copy.get
+    with patch.object(copy, "get", lambda key: bytes(bytearray(get(key)))):  # As from a real disk.
         tracemalloc.start()
         answer = plain.send(small, atomic=True)
         _, peak_bytes = tracemalloc.get_traced_memory()
@@ -226,14 +229,16 @@ def test_rows_at_the_limit_of_elements_land_among_many_indexes(plain, sizes):
 def test_only_the_entries_that_change_are_sent(plain):
     plain.index("i", "tags[]:int", scope="global")
     plain.write(plain.puts([{"group": 0, "id": "a", "tags": [1, 2, 3]}]))
-    with patch.object(Courier, "take", autospec=True, side_effect=Courier.take) as take:
+    with patch.object(Sender, "take", autospec=True, side_effect=Sender.take) as take:
         plain.write(plain.puts([{"group": 0, "id": "a", "tags": [4, 3, 1, 1]}]))
-    sent = [(u.entry[8], u.present) for call in take.call_args_list for u in call.args[1]]
+    sent = [(u.key[8], u.present) for call in take.call_args_list for u in call.args[1]]
     assert sent == [(2, False), (4, True)]
 
 
 @pytest.mark.parametrize("scope", ["local", "global"])
-def test_no_chore_takes_the_elements_of_a_whole_page_at_once(plain, sizes, scope, monkeypatch):
+def test_no_background_job_takes_the_elements_of_a_whole_page_at_once(
+    plain, sizes, scope, monkeypatch
+):
     begin, checkpoints = Store.begin_checkpoint, []
 
     def measured(store):
@@ -244,7 +249,7 @@ def test_no_chore_takes_the_elements_of_a_whole_page_at_once(plain, sizes, scope
     tags = list(range(ROW_ELEMENTS_MAX))
     plain.write(plain.puts((row | {"tags": tags} for row in rows("a", 16)), ttl_ms=600_000))
     plain.index("i", "tags[]:int", scope=scope)
-    with patch.object(plain.replica_at(b"").copy.context, "time_ms", lambda: 1 << 42):
+    with patch.object(NodeClock, "time_ms", lambda clock: 1 << 42):
         plain.until(lambda: not plain.replica_at(b"").copy.size.count)
     assert counts(plain) == {0}
     assert max(sizes) < CUT_BYTES_MAX
@@ -258,8 +263,8 @@ def test_an_atomic_batch_has_a_limit_on_elements_which_expired_rows_do_not_use_u
     assert b"limit of 10,000 indexed elements" in plain.send(large, atomic=True).values[0]
     assert counts(plain) == {0}
     plain.write(large)
-    context, small = plain.replica_at(b"").copy.context, plain.puts(rows("b", count))
-    later = context.time_ms() + 61_000
-    with patch.object(context, "time_ms", lambda: later), patch.object(Reaper, "tick"):
+    small = plain.puts(rows("b", count))
+    later = plain.nodes[0].core.clock.time_ms() + 61_000
+    with patch.object(NodeClock, "time_ms", lambda clock: later), patch.object(Reaper, "tick"):
         assert plain.send(small, atomic=True).statuses == [Status.RETRY] * count
         assert plain.send(small, atomic=True).statuses == [Status.OK] * count

@@ -9,8 +9,8 @@ from shardkv_proto.operations import Status
 from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.node import Node
-from shardkv_server.core.partition.outbox import queue as outbox
-from shardkv_server.core.partition.outbox.messages import Deliver
+from shardkv_server.core.partition.outbox import queue
+from shardkv_server.core.partition.outbox.messages import Batch
 from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.replication.lease import LEASE_S
 from tests.indexes.rig import Rig
@@ -64,11 +64,11 @@ def test_a_write_does_not_wait_for_anothers_followers(rig):
 
 
 def test_the_slowest_get_as_long_again_as_the_first_took():
-    context, answered_at = SimpleNamespace(ticks=40), []
-    stragglers = Stragglers(context)
-    stragglers.wait(lambda: answered_at.append(context.ticks), arrived_tick=10)
-    while context.ticks < 100:
-        context.ticks += 1
+    runtime, answered_at = SimpleNamespace(ticks=40), []
+    stragglers = Stragglers(runtime)
+    stragglers.wait(lambda: answered_at.append(runtime.ticks), arrived_tick=10)
+    while runtime.ticks < 100:
+        runtime.ticks += 1
         stragglers.tick()
     assert answered_at == [70]
 
@@ -79,11 +79,11 @@ def test_a_write_does_not_wait_for_the_index_of_another_in_its_partition(monkeyp
         rig.index(name, f"{name}:int", scope="global")
     down = rig.table.indexes[0].id
     writes = rig.puts([{"id": 0, "down": 1}, {"id": 1, "up": 1}, {"id": 2}])
-    with losing(lambda message: type(message) is Deliver and message.updates[0].index == down):
+    with losing(lambda message: type(message) is Batch and message.items[0].layout == down):
         for ending in (Status.IN_DOUBT, Status.RETRY):  # Then its row's outbox is full.
             statuses = statuses_soon(rig, lambda: rig.send(writes, shared=True))
             assert statuses == [ending, Status.OK, Status.OK]
-            monkeypatch.setattr(outbox, "ROW_OUTBOX_MAX", 1)
+            monkeypatch.setattr(queue, "ROW_OUTBOX_MAX", 1)
 
 
 def test_a_get_does_not_wait_for_anothers_lease(rig):

@@ -12,9 +12,9 @@ import pytest
 from shardkv import OutcomeUnknown, PartialWrite, Unavailable
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.indexes import stored_entry
-from shardkv_server.core.partition.leader import FLUSHES_MAX
+from shardkv_server.core.features.global_index.trigger import FLUSHES_MAX
 from shardkv_server.core.partition.outbox.queue import PARTITION_OUTBOX_MAX
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Store
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
@@ -45,7 +45,7 @@ def home_of(db, table, index=None):
 
 
 def prefix_of(index):
-    return (keyspace.rows_prefix if index.scope == "global" else keyspace.entries_prefix)(index.id)
+    return (sections.ROWS if index.scope == "global" else sections.ENTRIES).of(index.id)
 
 
 def keys_on_disk(cluster, node, prefix):
@@ -185,8 +185,8 @@ def test_dropping_an_index_frees_its_space(cluster, db, table, kind):
     node, prefix = home_of(db, table, index), prefix_of(index)
     wait_until(lambda: len(keys_on_disk(cluster, node, prefix)) == 300)
     for each in cluster.names("node"):  # Outboxes and tombstones go by themselves.
-        wait_until(lambda each=each: not keys_on_disk(cluster, each, keyspace.NOTES))
+        wait_until(lambda each=each: not keys_on_disk(cluster, each, sections.OUTBOX.prefix))
     table.drop_index("i")
     wait_until(lambda: not keys_on_disk(cluster, node, prefix))
-    assert not keys_on_disk(cluster, node, keyspace.WATERMARKS + index.id.to_bytes(4))
+    assert not keys_on_disk(cluster, node, sections.WATERMARKS.prefix + index.id.to_bytes(4))
     assert db.verify(table.name).ok

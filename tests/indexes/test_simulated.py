@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 
+from shardkv_server.core.features import global_index
 from shardkv_server.core.features.global_index.watermarks import Watermarks
-from shardkv_server.core.features.local_index.entries import LocalIndexes
-from shardkv_server.core.partition.leader import Upkeep
-from shardkv_server.core.partition.outbox import applier as intake
+from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.outbox.queue import Outbox
+from shardkv_server.core.partition.rows import Rows
+from shardkv_server.core.partition.uncommitted import Uncommitted
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.primary import Primary
 from tests.simulation import faults
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.operations import OPERATIONS
@@ -65,35 +65,35 @@ def writes_do_not_wait_for_the_index(patch):
 
 
 def a_new_primary_forgets_the_outbox(patch):
-    patch(Copy, "all_notes", lambda self: iter(()))
+    patch(Copy, "items", lambda self, section: iter(()))
 
 
 def a_build_reads_only_committed_rows(patch):
     """It reads a row that is being deleted, and then gives it an entry."""
-    patch(Primary, "uncommitted_rows", lambda self, start, end: {})
+    patch(Uncommitted, "rows_between", lambda self, start, end: {})
 
 
 def late_updates_are_accepted(patch):
-    patch(intake, "version_of", lambda stored: 0)
+    patch(global_index, "version_of", lambda stored: 0)
 
 
 def the_watermark_ignores_the_outbox(patch):
-    patch(Upkeep, "watermark", lambda self, index: self._copy.progress.version)
+    patch(Leader, "watermark", lambda self, index: self.copy.progress.version)
 
 
 def updates_below_the_watermark_are_accepted(patch):
-    effect = intake._effect
+    apply = global_index.GlobalIndexes._apply
 
-    def heedless(primary, updates):
+    def heedless(*arguments):
         with pytest.MonkeyPatch.context() as inner:
             inner.setattr(Watermarks, "at", lambda self, index, position: 0)
-            return effect(primary, updates)
+            apply(*arguments)
 
-    patch(intake, "_effect", heedless)
+    patch(global_index.GlobalIndexes, "_apply", heedless)
 
 
-def sweeps_leave_local_entries(patch):
-    patch(LocalIndexes, "sweep", lambda self, key: self._store.put(key, None) or 0)
+def range_deletions_leave_local_entries(patch):
+    patch(Rows, "delete", lambda self, key: self._store.put(key, None) or 0)
 
 
 @pytest.mark.parametrize(
@@ -105,14 +105,14 @@ def sweeps_leave_local_entries(patch):
         (late_updates_are_accepted, faults.wrong_clock),
         (the_watermark_ignores_the_outbox, faults.bad_network),
         (updates_below_the_watermark_are_accepted, faults.wrong_clock),
-        (sweeps_leave_local_entries, faults.damaged_log),
+        (range_deletions_leave_local_entries, faults.damaged_log),
     ],
 )
 def test_the_simulator_notices(mistake, fault, monkeypatch):
     mistake(monkeypatch.setattr)
     complaints = r"lacks key|is wrong at|found faults|slipped past|still has outboxes"
     # It is moves that leave rows to sweep.
-    operations = OPERATIONS if mistake is sweeps_leave_local_entries else None
+    operations = OPERATIONS if mistake is range_deletions_leave_local_entries else None
     with pytest.raises(SimulationFailure, match=complaints):
         for seed in range(SEEDS_MAX):
             IndexSimulation(seed, faults=[fault], operations=operations).run()

@@ -20,7 +20,7 @@ import pytest
 
 from shardkv_proto.errors import Error
 from shardkv_proto.lmdbpages import flaw_in
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Span
 from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk import crashes, replacement, retirement
@@ -68,7 +68,7 @@ def edit_leaves(path, text, offset, replaced):
 def assert_replaced(path, id, damaged):
     with open_directory(path, "node1") as directory:
         assert directory.id == id
-        assert directory.data.get(keyspace.GENERATION) == (-1).to_bytes(8, signed=True)
+        assert directory.data.get(sections.GENERATION) == (-1).to_bytes(8, signed=True)
         assert directory.data.get(ROWS[0][0]) is None
         assert list(directory.log.batches()) == []
     assert sorted(each.name for each in path.iterdir()) == ["damaged-1", "data", "lock", "log"]

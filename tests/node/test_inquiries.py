@@ -39,7 +39,7 @@ async def test_a_node_that_gets_no_map_still_reports(driver, monkeypatch, live, 
 
 @pytest.mark.parametrize("file", ["log", "data"])
 async def test_a_write_that_hangs_is_a_fault_until_it_ends(driver, monkeypatch, file):
-    may_end, context = threading.Event(), driver.node.context
+    may_end = threading.Event()
     monkeypatch.setitem(STALL_S, file, 0.01)
     if file == "log":
         monkeypatch.setattr(driver.directory.log, "write", lambda _: may_end.wait())
@@ -48,7 +48,7 @@ async def test_a_write_that_hangs_is_a_fault_until_it_ends(driver, monkeypatch, 
         )
     else:
         monkeypatch.setattr(datafile, "_commit", lambda _: may_end.wait())
-        driver.step(context.store.hurry)
+        driver.step(driver.node.store.hurry)
     running = asyncio.create_task(driver.run())
     try:
         async with asyncio.timeout(30):

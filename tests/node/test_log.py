@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from shardkv_server.core.storage.store import Store
-from shardkv_server.core.storage.wal import Journal, LogWrite, Record
+from shardkv_server.core.storage.wal import LogRecord, LogWrite, WriteAheadLog
 from shardkv_server.disk import logfile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.disk.logfile import LogFile
@@ -220,16 +220,16 @@ def test_a_file_that_cannot_be_read_is_damage_until_it_is_trimmed_away(folder, m
 async def test_damage_is_shed_at_the_next_checkpoint_even_if_nothing_more_is_logged(tmp_path):
     with open_directory(tmp_path, "node1") as directory:
         (tmp_path / "log/mark").write_bytes(b"junk")
-        journal = Journal(store := Store(directory.data))
-        assert journal.recover(directory.log.batches()) is None
-        journal.append(Record(1, 1, 1, []))
+        wal = WriteAheadLog(store := Store(directory.data))
+        assert wal.recover(directory.log.batches()) is None
+        wal.append(LogRecord(1, 1, 1, []))
         for _ in range(2):
-            assert journal.has_work
-            directory.log.write(journal.begin_sync({}))
-            journal.finish_sync({})
+            assert wal.has_work
+            directory.log.write(wal.begin_sync({}))
+            wal.finish_sync({})
             await directory.data.commit(store.begin_checkpoint())
             store.finish_checkpoint()
-        assert not journal.has_work
+        assert not wal.has_work
     with open_directory(tmp_path, "node1") as directory:
-        found = Journal(Store(directory.data)).recover(directory.log.batches())
-    assert found == [Record(1, 1, 1, [])]
+        found = WriteAheadLog(Store(directory.data)).recover(directory.log.batches())
+    assert found == [LogRecord(1, 1, 1, [])]

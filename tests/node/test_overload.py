@@ -11,9 +11,9 @@ from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.rows import encode_row
-from shardkv_server.core.partition.outbox.messages import Deliver, Update
-from shardkv_server.core.replication.primary import (
-    NODE_UNCOMMITTED_ROWS_MAX,
+from shardkv_server.core.partition.outbox.messages import Batch, OutboxItem
+from shardkv_server.core.partition.uncommitted import (
+    NODE_UNCOMMITTED_ITEMS_MAX,
     PARTITION_UNCOMMITTED_BYTES_MAX,
 )
 from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
@@ -130,15 +130,15 @@ def test_an_index_takes_its_updates_while_writers_are_let_in(cluster):
     (partition,) = cluster.metadata.map.layout(index.id).partitions
     core, position = cluster.by_id[partition.primary].core, cluster.table.schema.position([1])
     for number in range(CHECKPOINT_ITEMS):
-        core.context.store.put(b"%d" % number, None)
-    assert core.context.store.is_backlogged
-    update = Update(index.id, index.entries(position, {"tag": 1})[0], position, 1 << 40, True)
-    core.receive(partition.primary, [Deliver(partition.id, 0, 0, [update])])
-    assert core.replicas[partition.id].role.latest_row(update.entry)
+        core.store.put(b"%d" % number, None)
+    assert core.store.is_backlogged
+    update = OutboxItem(index.id, index.entries(position, {"tag": 1})[0], position, 1 << 40, True)
+    core.receive(partition.primary, [Batch(partition.id, 0, 0, [update])])
+    assert core.partitions[partition.id].leader.log.row(update.key)
 
 
 def test_small_rows_that_wait_are_bounded_since_they_will_commit_together(cluster):
     for node in cluster.nodes:
         node.sync_s = 1e6
-    answers = flood_with_small_rows(cluster, NODE_UNCOMMITTED_ROWS_MAX + 4 * BATCH_ROWS)
+    answers = flood_with_small_rows(cluster, NODE_UNCOMMITTED_ITEMS_MAX + 4 * BATCH_ROWS)
     assert sum(b"overloaded" in answer.values[0] for answer in answers) == 3

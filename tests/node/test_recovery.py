@@ -11,8 +11,7 @@ import pytest
 
 from benchmarks.growth.bulk import log_bytes
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage import wal as journal
+from shardkv_server.core.storage import sections, wal
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 
@@ -81,7 +80,7 @@ def test_a_node_too_far_behind_for_the_log_is_copied_afresh(cluster, db, name):
     fill(table, 300)
     cluster.kill("node2")
     table.delete(299)
-    retained = journal.SEGMENT_BYTES * (journal.SEGMENTS_MAX + 1)
+    retained = wal.SEGMENT_BYTES * (wal.SEGMENTS_MAX + 1)
     for _ in range(retained // (200 * 100_000) + 1):
         fill(table, 200, text="y" * 100_000)
     fill(table, 299)
@@ -116,9 +115,7 @@ def test_a_missing_row_is_noticed_at_the_start_and_copied_again(cluster, db, nam
         lmdb.open(str(data), map_size=1 << 40) as environment,
         environment.begin(write=True) as writing,
     ):
-        assert writing.delete(
-            keyspace.rows_prefix(table.record.layout) + table.schema.position([7])
-        )
+        assert writing.delete(sections.ROWS.of(table.record.layout) + table.schema.position([7]))
     cluster.wait_healthy()
     assert "do not add up to their running sum" in cluster.log_path(backup).read_text()
     verification = db.verify(name)

@@ -9,7 +9,7 @@ import pytest
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.rows import stored_row
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
@@ -112,7 +112,7 @@ async def test_of_two_copies_that_differ_the_operator_chooses(cluster, db, name)
     store_everything(db, name)
     primary, backup = table.partitions()[0].replicas
     cluster.down()
-    key = keyspace.rows_prefix(table.record.layout) + table.schema.position([2])
+    key = sections.ROWS.of(table.record.layout) + table.schema.position([2])
     await rewrite(cluster.data_dir(backup) / "data", key, stored_row(1, b"\x81\xa2id\x02"))
     cluster.up()
     wait_until(lambda: table.locate(1).primary == primary)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import gaps
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.disk.datafile import DataFile
@@ -70,7 +70,7 @@ def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_di
                     store.put(key, value)
             elif isinstance(step, Span):
                 inside = [(k, v) for k, v in model.items() if v and step.start <= k < step.end]
-                found = [i for i in read_all(store, step) if not i[0].startswith(keyspace.TALLIES)]
+                found = [i for i in read_all(store, step) if not i[0].startswith(sections.TALLIES)]
                 assert found == sorted(inside, reverse=step.reverse)
             elif applying is None:
                 applying = store.begin_checkpoint()

@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Span, Store
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.disks import MemoryDisk
@@ -23,7 +23,7 @@ steps = st.one_of(
 class Rig:
     def __init__(self):
         self.disk, self.model, self.bounds = MemoryDisk(), {}, []
-        self.store, self.cursors = Store(self.disk), [keyspace.FIRST] * 2
+        self.store, self.cursors = Store(self.disk), [sections.FIRST] * 2
         self.blamed = []
         self.walk()
 
@@ -47,12 +47,12 @@ class Rig:
             items, end = self.store.page(Span(start, end, items_max=2))
             if (since := self.store.tallies.settle(start, end, Tally.of(items))) is not None:
                 self.blamed.append((since, end))
-        self.cursors[walker] = end if end < keyspace.END else keyspace.FIRST
+        self.cursors[walker] = end if end < sections.END else sections.FIRST
 
     def walk(self):
-        self.cursors[0] = keyspace.FIRST
+        self.cursors[0] = sections.FIRST
         self.step(0)
-        while self.cursors[0] != keyspace.FIRST:
+        while self.cursors[0] != sections.FIRST:
             self.step(0)
 
     def checkpoint(self, _=None):
@@ -65,7 +65,7 @@ class Rig:
         self.store.tallies.track(*self.bounds)
 
     def totals(self):
-        edges = sorted({keyspace.FIRST, *self.bounds, keyspace.END})
+        edges = sorted({sections.FIRST, *self.bounds, sections.END})
         for start, end in pairwise(edges):
             held = [item for item in self.model.items() if start <= item[0] < end]
             yield self.store.tallies.total(start, end), Tally.of(held)

@@ -17,9 +17,9 @@ from tests.waiting import wait_until
 ROWS = 600
 HOLD_SWEEPS = """
 import os
-from shardkv_server.core.storage.deletions import Sweeps
-step = Sweeps.step
-Sweeps.step = lambda *args: 0 if os.path.exists({flag!r}) else step(*args)
+from shardkv_server.core.storage.deletions import RangeDeletions
+step = RangeDeletions.step
+RangeDeletions.step = lambda *args: 0 if os.path.exists({flag!r}) else step(*args)
 """
 
 

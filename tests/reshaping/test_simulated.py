@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from shardkv_router.controller.rekey import runner
-from shardkv_server.core.features.rekey.outcomes import Witnesses
-from shardkv_server.core.features.rekey.shadow import Inheritance
-from shardkv_server.core.features.rekey.source import Bequest
+from shardkv_server.core.features.rekey import shadow
+from shardkv_server.core.features.rekey.outcomes import EarlierOutcomes
+from shardkv_server.core.features.rekey.source import ShadowTrigger
+from shardkv_server.core.partition.outbox.queue import Outbox
 from tests.simulation import heirs
 from tests.simulation.heirs import HeirSimulation
 from tests.simulation.world import SimulationFailure
@@ -40,23 +41,22 @@ def test_tables_are_switched_for_many_more_seeds(first):
 
 
 def the_outbox_is_not_drained(patch):
-    petition = Bequest.petition
-    patch(Bequest, "petition", lambda self, is_copied, pending: petition(self, is_copied, 0))
+    patch(Outbox, "pending", lambda self, layout: 0)
     return heirs.Counters
 
 
-def the_witnesses_are_not_asked(patch):
-    patch(Witnesses, "ask", lambda self, witnesses, request_id, verdict: verdict({}))
+def the_earlier_layout_is_not_asked(patch):
+    patch(EarlierOutcomes, "ask", lambda self, nodes, request_id, found: found({}))
     return heirs.Counters
 
 
-def a_row_that_leaves_is_not_marked(patch):
-    patch(Inheritance, "_mark", lambda self, place, origin: b"")
+def a_row_leaves_no_tombstone(patch):
+    patch(shadow, "_tombstone", lambda proposal, place, origin: b"")
     return heirs.Aliases
 
 
 def a_freed_key_is_not_waited_for(patch):
-    patch(Bequest, "is_awaited", lambda self, update: False)
+    patch(ShadowTrigger, "is_awaited", lambda self, update: False)
     return heirs.Aliases
 
 
@@ -71,8 +71,8 @@ def versions_start_from_the_rows_that_are_left(patch):
     "mistake",
     [
         the_outbox_is_not_drained,
-        the_witnesses_are_not_asked,
-        a_row_that_leaves_is_not_marked,
+        the_earlier_layout_is_not_asked,
+        a_row_leaves_no_tombstone,
         a_freed_key_is_not_waited_for,
         versions_start_from_the_rows_that_are_left,
     ],

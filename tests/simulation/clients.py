@@ -4,7 +4,6 @@ A client runs generators. They yield a number to sleep, or a `Call` to get a nod
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from msgspec.msgpack import Decoder, encode
@@ -16,7 +15,6 @@ from shardkv_proto.keys import END
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Outcome, Status, request_id
 from shardkv_proto.requests import Gets, Reply, Request, Scan, Writes
-from shardkv_server.serving import serve
 from tests.simulation.nodes import WALL_START_MS
 from tests.simulation.world import Process, SimulationFailure
 
@@ -45,8 +43,7 @@ def call(node, table, body):
         def respond(reply):
             token(_decode_reply(_encode(reply, MESSAGE_BYTES_MAX)))
 
-        driver = SimpleNamespace(node=core, step=lambda event, *arguments: event(*arguments))
-        serve(driver, _decode_request(request), respond)
+        core.serve(respond, _decode_request(request))
 
     return Call(node, action)
 

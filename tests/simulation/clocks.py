@@ -5,12 +5,12 @@ from unittest.mock import patch
 from shardkv_proto.admin import GetClock, SetClock
 from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.rows import encode_row, fields_of
-from shardkv_server.core.partition import idempotency as results
-from shardkv_server.core.partition.idempotency import Results
+from shardkv_server.core.partition import idempotency
+from shardkv_server.core.partition.effects import decode_effect
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.requests import horizon
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.entries import decode_effect
+from shardkv_server.core.requests import admission
+from shardkv_server.core.storage import sections
 from tests.simulation import faults
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import SimulatedController
@@ -41,7 +41,7 @@ def clock_jump(cluster):
 
 def controller_leap(cluster):
     """Its clock of elapsed time, as when a virtual machine is resumed."""
-    is_calm = all(node.running and node.core.context.steady.is_told for node in cluster.nodes)
+    is_calm = all(node.running and node.core.clock.is_told for node in cluster.nodes)
     if cluster.hosts == "each" and cluster.controller.running and is_calm:
         cluster.world.mark("controller leap")
         cluster.controller.clock.leap(_jump_ms(cluster.world) / 1000)
@@ -135,7 +135,7 @@ class Lifetimes:
 
     def check(self):
         for node in self._cluster.nodes:
-            rows = node.core.context.store.items(*keyspace.section(keyspace.ROWS))
+            rows = node.core.store.items(*sections.ROWS.keys)
             if late := self._short & {fields_of(stored)["key"] for _, stored in rows}:
                 raise SimulationFailure(f"rows outlived their time on {node.name}: {late}")
 
@@ -182,7 +182,7 @@ class ClockSimulation(Simulation):
         with self._instrumented():
             self.world.run_until(self.world.now + RETENTION_S + 2 * MARGIN_S)
         for node in self.nodes:
-            if kept := list(node.core.context.store.items(*keyspace.section(keyspace.RESULTS))):
+            if kept := list(node.core.store.items(*sections.IDEMPOTENCY.keys)):
                 raise SimulationFailure(f"{node.name} keeps {len(kept)} records past their time")
         if self.metadata.map.cluster.steps.time_ms:
             marks["time was stepped"] += 1
@@ -190,14 +190,16 @@ class ClockSimulation(Simulation):
 
     def _instrumented(self):
         stack, world, made_at = super()._instrumented(), self.world, {}
-        commit_through, forget = Copy.commit_through, Results._forget
+        commit_through, forget = Copy.commit_through, IdempotencyRecords._forget
         new_request_id = SimulatedClient.new_request_id
 
         def watched_commit(copy, index):
             entries = copy.log.between(copy.progress.commit, max(index, copy.progress.commit))
             commit_through(copy, index)
             for entry in entries:
-                for position, stored, _ in decode_effect(entry.effect).rows if entry.effect else ():
+                for position, stored, _ in (
+                    decode_effect(entry.payload).rows if entry.payload else ()
+                ):
                     if stored is None:
                         self.on_deletion(position)
 
@@ -206,7 +208,7 @@ class ClockSimulation(Simulation):
             return request_id
 
         def watched_forget(kept, key):
-            age_s = world.now - made_at.get(key[len(keyspace.RESULTS) :], -RETENTION_S)
+            age_s = world.now - made_at.get(key[len(sections.IDEMPOTENCY.prefix) :], -RETENTION_S)
             if age_s < RETENTION_S - MARGIN_S:
                 raise SimulationFailure(f"a record went before its time, after {age_s:.1f} s")
             forget(kept, key)
@@ -214,9 +216,9 @@ class ClockSimulation(Simulation):
         for owner, name, value in [
             (Copy, "commit_through", watched_commit),
             (SimulatedClient, "new_request_id", dated_request_id),
-            (Results, "_forget", watched_forget),
-            (results, "RESULT_RETENTION_MS", RETENTION_S * 1000),
-            (horizon, "RESULT_RETENTION_MS", RETENTION_S * 1000),
+            (IdempotencyRecords, "_forget", watched_forget),
+            (idempotency, "RESULT_RETENTION_MS", RETENTION_S * 1000),
+            (admission, "RESULT_RETENTION_MS", RETENTION_S * 1000),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack

@@ -9,7 +9,7 @@ from shardkv_proto.errors import Unavailable
 from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Cluster, Router, is_map_key
 from shardkv_router.controller import TICK_S, Controller
-from shardkv_server.core.requests import inspection as survey
+from shardkv_server.core.requests import inspection
 from tests.simulation.nodes import DriftingClock
 from tests.simulation.timekeeping import keep_time
 from tests.simulation.world import ROUTERS, Process
@@ -130,10 +130,12 @@ class SimulatedController(Process):
     def _take_reports(self, reports):
         for storage_id, question in self.core.take_reports(reports):
             node = self.cluster.by_id[storage_id]
-            replica = self._reaches(node) and node.core.replicas.get(question.partition)
-            if replica and replica.copy.is_whole:
+            replica = self._reaches(node) and node.core.partitions.get(question.partition)
+            if replica and replica.copy.is_complete:
                 with suppress(Unavailable):
-                    boundary = _result(survey.find_split(replica, question)).boundary
+                    boundary = _result(
+                        inspection.find_split(node.core.traffic, replica, question)
+                    ).boundary
                     self.later(self.world.latency(), self.core.take_boundary, question, boundary)
         self.core.end_poll()
         self.later(self.core.poll_interval_s, self._poll)
@@ -143,9 +145,9 @@ class SimulatedController(Process):
 
 
 def _report(core):
-    copies = list(map(survey.report, core.replicas.values()))
-    sweeps = len(core.context.sweeps.pending)
-    return NodeReport(core.context.map.revision, 0, 1 << 40, 1 << 40, sweeps, False, copies)
+    copies = list(map(inspection.report, core.partitions.values()))
+    sweeps = len(core.deletions.pending)
+    return NodeReport(core.runtime.map.revision, 0, 1 << 40, 1 << 40, sweeps, False, copies)
 
 
 def _result(pages):

@@ -2,7 +2,7 @@
 
 from sortedcontainers import SortedDict
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, fill_page
 from shardkv_server.core.storage.tallies import checksum_of
 
@@ -15,7 +15,7 @@ class MemoryDisk:
     @classmethod
     def replacement(cls):
         disk = cls()
-        disk.records[keyspace.GENERATION] = (-1).to_bytes(8, signed=True)
+        disk.records[sections.GENERATION] = sections.NO_GENERATION
         return disk
 
     def get(self, key):

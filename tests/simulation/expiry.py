@@ -17,8 +17,8 @@ from shardkv_proto.rows import encode_row, fields_of, is_due
 from shardkv_server.core.features.expiry import reaper
 from shardkv_server.core.features.expiry.schedule import slot_of
 from shardkv_server.core.partition import evaluation
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
+from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.sections import PREFIX_BYTES
 from tests.simulation.indexes import TAGS, Indexes
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure
@@ -55,7 +55,7 @@ class Expiry:
         random = self._world.random
         while self._cluster.is_working:
             node = random.choice(self._cluster.nodes)
-            if node.running and (steady := node.core.context.steady).is_told:
+            if node.running and (steady := node.core.clock).is_told:
                 steady.origin_ms += random.randint(-500, 500)  # Until it is next told the time.
             yield random.expovariate(1 / 0.1)
 
@@ -134,10 +134,10 @@ class Expiry:
             due = [
                 (node.name, fields_of(stored))
                 for node in self._nodes()
-                for _, stored in _section(node, keyspace.ROWS)
+                for _, stored in _section(node, sections.ROWS.prefix)
                 if is_due(stored, node.clock.wall_ms() - TOLERANCE_MS)
             ]
-            if not due and not any(node.core.context.outbox_size for node in self._nodes()):
+            if not due and not any(node.core.manager.backlog.outbox_size for node in self._nodes()):
                 return
         raise SimulationFailure(f"due rows were never reaped: {due}")
 
@@ -147,10 +147,10 @@ class Expiry:
     def check(self):
         keys = set()
         for node in self._nodes():
-            rows = _section(node, keyspace.ROWS)
+            rows = _section(node, sections.ROWS.prefix)
             keys |= {fields_of(stored).get("key") for _, stored in rows}
             wanted = {slot for row in rows if (slot := slot_of(*row))}
-            found = {slot for slot, _ in _section(node, keyspace.SCHEDULE)}
+            found = {slot for slot, _ in _section(node, sections.SCHEDULE.prefix)}
             if found != wanted:
                 raise SimulationFailure(f"the schedule of {node.name} is wrong: {found ^ wanted}")
         if lost := self._lasting - keys:
@@ -158,8 +158,8 @@ class Expiry:
 
 
 def _section(node, prefix):
-    items = node.core.context.store.items(*keyspace.section(prefix))
-    return [(key[ROW_PREFIX_BYTES:], value) for key, value in items]
+    items = node.core.store.items(*sections.under(prefix))
+    return [(key[PREFIX_BYTES:], value) for key, value in items]
 
 
 class Erasures:

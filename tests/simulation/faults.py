@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from tests.simulation.control import ROUTERS, SimulatedController
 from tests.simulation.invariants import STEPS
 
@@ -174,7 +174,11 @@ def wiped_disk(cluster):
 
 def damaged_record(cluster):
     node = _victim(cluster)
-    keys = [key for key in node.disk.records if key[:1] in (keyspace.ROWS, keyspace.RESULTS)]
+    keys = [
+        key
+        for key in node.disk.records
+        if key[:1] in (sections.ROWS.prefix, sections.IDEMPOTENCY.prefix)
+    ]
     if keys and cluster.spend_a_disk():
         cluster.world.mark("damaged record", node.name)
         node.disk.damaged.update(cluster.world.random.choices(keys, k=5))

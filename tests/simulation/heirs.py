@@ -19,10 +19,10 @@ from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_proto.salts import salt_of
 from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
-from shardkv_server.core import node as node_core
-from shardkv_server.core.features.rekey import source as bequest
-from shardkv_server.core.partition import leader as upkeep
-from shardkv_server.core.partition.outbox import sender as courier
+from shardkv_server.core.features.rekey import source
+from shardkv_server.core.partition import backfill
+from shardkv_server.core.partition.outbox import sender
+from shardkv_server.core.partition.outbox.applier import Applier
 from tests.simulation.faults import strike_at
 from tests.simulation.indexes import KINDS, Indexes, IndexSimulation
 from tests.simulation.operations import ask, run_plan, see_plans_through, token
@@ -265,7 +265,7 @@ WORKLOADS = [Salting, Methods, Counters, Aliases]
 
 
 class HeirSimulation(Simulation):
-    _take_in_and_echo, _echo = IndexSimulation._take_in_and_echo, IndexSimulation._echo
+    _echoing, _echo = IndexSimulation._echoing, IndexSimulation._echo
 
     def __init__(self, seed, workload=None, **options):
         super().__init__(seed, workloads=[workload or WORKLOADS[seed % len(WORKLOADS)]], **options)
@@ -298,11 +298,11 @@ class HeirSimulation(Simulation):
     def _instrumented(self):
         stack, random = super()._instrumented(), self.world.random
         for owner, name, values in [
-            (node_core, "take_in", [partial(self._take_in_and_echo, node_core.take_in)]),
+            (Applier, "receive", [self._echoing(Applier.receive)]),
             (tables, "FIRST_PARTITIONS_PER_NODE", [1]),
-            (upkeep, "STEP_ROWS", [1, 250]),
-            (courier, "PARCEL_UPDATES_MAX", [2, 2_000]),
-            (bequest, "PARCEL_BYTES_MAX", [1, 1 << 20]),
+            (backfill, "STEP_ROWS", [1, 250]),
+            (sender, "BATCH_ITEMS_MAX", [2, 2_000]),
+            (source, "BATCH_BYTES_MAX", [1, 1 << 20]),
         ]:
             stack.enter_context(patch.object(owner, name, random.choice(values)))
         return stack

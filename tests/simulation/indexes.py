@@ -12,14 +12,14 @@ from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 from shardkv_proto.indexes import Bounds, Index, entries_name, parse_index_columns, position_in
 from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
+from shardkv_proto.requests import Audit, Flush
 from shardkv_proto.rows import encode_row, fields_of, version_of
-from shardkv_server.core import node as node_core
-from shardkv_server.core.features.local_index import entries as local
-from shardkv_server.core.partition import leader as upkeep
-from shardkv_server.core.partition.outbox import queue as outbox
-from shardkv_server.core.partition.outbox import sender as courier
-from shardkv_server.core.requests.reads import Scan
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.partition import backfill
+from shardkv_server.core.partition import rows as stored_rows
+from shardkv_server.core.partition.outbox import queue, sender
+from shardkv_server.core.partition.outbox.applier import Applier
+from shardkv_server.core.requests.admission import CompiledScan
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.clients import Call
 from tests.simulation.operations import ask, token
@@ -134,9 +134,9 @@ class Indexes:
         bounds, limit = Bounds(start, end), random.choice([0, 3])
         while start < end:
 
-            def query(core, token, intervals, start=start):
-                scan = Scan(start, end, limit=limit)
-                core.reads.query(token, table.layout, index.id, intervals, scan, bounds)
+            def query(core, caller, intervals, start=start):
+                scan = CompiledScan(start, end, limit=limit)
+                core.reads.query(caller, table.layout, index.id, intervals, scan, bounds)
 
             if not (answer := (yield from self._ask_primary(client, position, query))):
                 return None
@@ -151,8 +151,10 @@ class Indexes:
         return [table.schema.position([row["key"]]) for row in found]
 
     def _flush(self, client, index, position, doubted):
-        def flush(core, token, intervals):
-            core.indexes.flush(token, self._cluster.table.layout, index.id, intervals, doubted)
+        def flush(core, caller, intervals):
+            core.indexes.flush(
+                caller, self._cluster.table.layout, Flush(index.id, intervals, doubted)
+            )
 
         return (yield from self._ask_primary(client, position, flush))
 
@@ -237,10 +239,12 @@ class Indexes:
 
     def _audit(self, node, index):
         cursor, layout = b"", self._cluster.table.layout
-        while node.running and node.core.replicas:
+        while node.running and node.core.partitions:
             answer = yield Call(
                 node.id,
-                lambda core, token, c=cursor: core.indexes.audit(token, layout, index.id, c, False),
+                lambda core, caller, c=cursor: core.indexes.audit(
+                    caller, layout, Audit(index.id, c)
+                ),
             )
             if answer.status != Status.OK:
                 yield 0.1
@@ -252,7 +256,7 @@ class Indexes:
     def _stores(self):
         nodes = self._cluster.metadata.map.nodes
         return [
-            (node, node.core.context.store)
+            (node, node.core.store)
             for node in self._cluster.nodes
             if node.running and node.id in nodes and nodes[node.id].state != "retired"
         ]
@@ -260,11 +264,14 @@ class Indexes:
     def leftovers(self):
         for node, store in self._stores():
             try:
-                notes = list(store.items(*keyspace.section(keyspace.NOTES)))
+                records = [
+                    *store.items(*sections.OUTBOX.keys),
+                    *store.items(*sections.TOMBSTONES.keys),
+                ]
             except Damaged as damage:
-                notes = [damage]
-            if notes or node.core.context.outbox_size:
-                return f"{node.name} still has outboxes or tombstones: {notes}"
+                records = [damage]
+            if records or node.core.manager.backlog.outbox_size:
+                return f"{node.name} still has outboxes or tombstones: {records}"
         return ""
 
     def check(self):
@@ -293,14 +300,14 @@ class Indexes:
     def _contents(self, layout):
         """From the primaries. The invariants compare the other copies with them."""
         for partition in self._cluster.metadata.map.layout(layout).partitions:
-            copy = self._cluster.by_id[partition.primary].core.holdings.copies[partition.id]
-            yield from _under(copy.context.store, copy.prefix, partition.start, partition.end)
+            copy = self._cluster.by_id[partition.primary].core.manager.copies[partition.id]
+            yield from _under(copy.store, copy.prefix, partition.start, partition.end)
 
     def _check_local(self, table, index):
         for node, store in self._stores():
-            rows = _under(store, keyspace.rows_prefix(table.layout))
+            rows = _under(store, sections.ROWS.of(table.layout))
             wanted = _entries(index, ((p, fields_of(stored)) for p, stored in rows))
-            found = dict(_under(store, keyspace.entries_prefix(index.id)))
+            found = dict(_under(store, sections.ENTRIES.of(index.id)))
             if found != wanted:
                 raise SimulationFailure(f"{node.name} is wrong at {found.items() ^ wanted.items()}")
 
@@ -315,7 +322,11 @@ def _under(store, prefix, start=b"", end=END):
 
 def damaged_index(cluster):
     node = cluster.world.random.choice(cluster.nodes)
-    keys = [key for key in node.disk.records if key[:1] in (keyspace.ENTRIES, keyspace.NOTES)]
+    keys = [
+        key
+        for key in node.disk.records
+        if key[:1] in (sections.ENTRIES.prefix, sections.OUTBOX.prefix, sections.TOMBSTONES.prefix)
+    ]
     if keys and cluster.spend_a_disk():
         cluster.world.mark("damaged index", node.name)
         node.disk.damaged.update(cluster.world.random.choices(keys, k=3))
@@ -328,25 +339,30 @@ class IndexSimulation(Simulation):
         if "faults" not in options and self.world.chance(0.2):
             self.faults.append(damaged_index)
 
-    def _take_in_and_echo(self, take_in, context, replica, sender, parcel):
-        """Some parcels come again much later than the network would bring them."""
-        take_in(context, replica, sender, parcel)
-        if self.is_working and self.world.chance(0.2):
-            self.world.after(self.world.random.expovariate(1 / 2), self._echo, sender, parcel)
+    def _echoing(self, receive):
+        """Some batches come again much later than the network would bring them."""
 
-    def _echo(self, sender, parcel):
-        if partition := self.metadata.map.partitions.get(parcel.partition):
+        def receive_and_echo(applier, hosted, source, batch):
+            receive(applier, hosted, source, batch)
+            if self.is_working and self.world.chance(0.2):
+                self.world.after(self.world.random.expovariate(1 / 2), self._echo, source, batch)
+
+        return receive_and_echo
+
+    def _echo(self, source, batch):
+        if partition := self.metadata.map.partitions.get(batch.partition):
             node = self.by_id[partition.primary]
-            node.deliver(node.receive, partition.primary, sender, [encode(parcel)])
+            node.deliver(node.receive, partition.primary, source, [encode(batch)])
 
     def _instrumented(self):
         stack, random = super()._instrumented(), self.world.random
         for owner, name, values in [
-            (node_core, "take_in", [partial(self._take_in_and_echo, node_core.take_in)]),
-            (upkeep, "STEP_ROWS", [1, 3, 250]),
-            (local, "STEP_ELEMENTS", [2, 2_000]),
-            (courier, "PARCEL_UPDATES_MAX", [2, 2_000]),
-            (outbox, "PARTITION_OUTBOX_MAX", [20, 10_000]),
+            (Applier, "receive", [self._echoing(Applier.receive)]),
+            (backfill, "STEP_ROWS", [1, 3, 250]),
+            (backfill, "STEP_WEIGHT", [2, 2_000]),
+            (stored_rows, "STEP_WEIGHT", [2, 2_000]),
+            (sender, "BATCH_ITEMS_MAX", [2, 2_000]),
+            (queue, "PARTITION_OUTBOX_MAX", [20, 10_000]),
         ]:
             stack.enter_context(patch.object(owner, name, random.choice(values)))
         return stack

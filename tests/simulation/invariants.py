@@ -1,7 +1,7 @@
 """What must hold at every moment of a simulation, and what must hold once it has healed."""
 
 from shardkv_proto.keys import END
-from shardkv_server.core.requests import inspection as survey
+from shardkv_server.core.requests import inspection
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.world import SimulationFailure
@@ -76,7 +76,10 @@ class Invariants:
         entry = self._highest.get(partition)
         for node in record.in_sync if record and entry else ():
             copy = self._copy(node, partition)
-            if not (copy and copy.is_whole and copy.is_durable) or node in self._cluster.forgetful:
+            if (
+                not (copy and copy.is_complete and copy.is_durable)
+                or node in self._cluster.forgetful
+            ):
                 continue
             if copy.synced_index < entry.index or not copy.log.holds(entry.index, entry.epoch):
                 raise SimulationFailure(
@@ -87,7 +90,7 @@ class Invariants:
     def _copy(self, storage_id, partition):
         node = self._cluster.by_id[storage_id]
         is_there = node.running and node.id == storage_id
-        return node.core.holdings.copies.get(partition) if is_there else None
+        return node.core.manager.copies.get(partition) if is_there else None
 
     def unsettled(self):
         """What a healed cluster has yet to put right, if anything."""
@@ -98,10 +101,10 @@ class Invariants:
                 return f"a split or a move is unfinished: {partition}"
             if set(partition.replicas) != set(partition.in_sync) or not all(copies):
                 return f"not every replica is in sync: {partition}"
-            if not all(copy.is_whole and copy.is_counted for copy in copies):
+            if not all(copy.is_complete and copy.is_counted for copy in copies):
                 return f"a copy is not whole: {[copy.progress for copy in copies]}"
-            if not survey.report(
-                cluster.by_id[partition.primary].core.replicas[partition.id]
+            if not inspection.report(
+                cluster.by_id[partition.primary].core.partitions[partition.id]
             ).serving:
                 return f"the primary is not serving: {partition}"
             if len({copy.progress.commit for copy in copies}) > 1:
@@ -112,14 +115,14 @@ class Invariants:
             except Damaged as damage:
                 return f"the scrubber has yet to find that {damage}"
         for node in cluster.nodes:
-            if node.running and node.core.context.sweeps.pending:
+            if node.running and node.core.deletions.pending:
                 return f"{node.name} is still sweeping"
-            if node.running and node.core.holdings.has_orphan_rows():
+            if node.running and node.core.manager.has_orphan_rows():
                 raise SimulationFailure(f"{node.name} holds rows of no partition")
         return ""
 
     def _compare(self, copies):
-        contents = [list(copy.context.store.items(copy.start, copy.end)) for copy in copies]
+        contents = [list(copy.store.items(copy.start, copy.end)) for copy in copies]
         for copy, items in zip(copies, contents, strict=True):
             if items != contents[0]:
                 return self._until_scrubbed(f"the copies of partition {copy.record.id} differ")

@@ -7,8 +7,7 @@ from msgspec.msgpack import Decoder, encode
 from shardkv_proto import records
 from shardkv_proto.control import HEARTBEAT_INTERVAL_S
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
-from shardkv_server.core.node import Node
-from shardkv_server.core.replication.messages import Message
+from shardkv_server.core.node import Message, Node
 from shardkv_server.core.runtime import TICK_S
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation.disks import MemoryDisk, MemoryLog
@@ -76,11 +75,11 @@ class SimulatedNode(Process):
         self._stream = self._attached_to = None
         self.later(world.random.uniform(0, TICK_S), self._tick)
         self.later(0, self._beat)
-        self.core.context.steady.recall(self.clock.boot)
-        keep_time(self, self.core.context.steady, self.core.read_clocks, self._controller)
+        self.core.clock.recall(self.clock.boot)
+        keep_time(self, self.core.clock, self.core.read_clocks, self._controller)
 
     def _controller(self):
-        router = self.core.context.map.controller
+        router = self.core.runtime.map.controller
         return router and self.cluster.controllers[router.address]
 
     def _start_over(self):
@@ -108,7 +107,7 @@ class SimulatedNode(Process):
             self._attached_to = None
 
     def take_map(self, revision, whole):
-        cluster_map = self.core.context.map
+        cluster_map = self.core.runtime.map
         if revision >= cluster_map.revision:
             changes = cluster_map.changes_to(whole)
             self.core.on_map(changes, cluster_map.apply(revision, changes))
@@ -124,13 +123,13 @@ class SimulatedNode(Process):
     @property
     def is_at_rest(self):
         is_writing = self._syncing or self._checkpointing or self._flush_is_due
-        return not is_writing and self.core.context.store.is_clean
+        return not is_writing and self.core.store.is_clean
 
     @property
     def _is_idle(self):
-        core, effects = self.core, self.core.context.effects
+        core, effects = self.core, self.core.runtime.effects
         return not (
-            core.context.woken
+            core.runtime.woken
             or effects.messages
             or effects.answers
             or effects.warnings
@@ -148,8 +147,8 @@ class SimulatedNode(Process):
                 if max(map(len, encoded)) > MESSAGE_BYTES_MAX:
                     raise SimulationFailure(f"{self.name} made a message too large to send")
                 world.send(self.name, peer.name, peer.deliver, peer.receive, node, self.id, encoded)
-        for token, answer in effects.answers:
-            token(answer)
+        for caller, answer in effects.answers:
+            caller(answer)
         for warning in effects.warnings:
             world.mark("copy out of service", f"{self.name}: {warning}")
         if effects.petitioned:
@@ -198,7 +197,7 @@ class SimulatedNode(Process):
         self.later(HEARTBEAT_INTERVAL_S, self._beat)
 
     def send_heartbeat(self):
-        cluster_map = self.core.context.map
+        cluster_map = self.core.runtime.map
         if not cluster_map.controller:
             return
         controller = self.cluster.controllers[cluster_map.controller.address]

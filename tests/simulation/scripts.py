@@ -35,7 +35,7 @@ class Stage:
         return [self.cluster.by_id[id] for id in ids]
 
     def copy_on(self, node):
-        return node.core.holdings.copies[self.partition.id]
+        return node.core.manager.copies[self.partition.id]
 
     def record_of(self, node):
         return self.cluster.metadata.map.nodes[node.id]

@@ -9,13 +9,12 @@ from shardkv_proto.schema import Schema
 from shardkv_router.controller import Settings
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.node import Node
-from shardkv_server.core.partition import idempotency as results
-from shardkv_server.core.partition import scrubber
-from shardkv_server.core.replication import learner as transfer
+from shardkv_server.core.partition import idempotency, scrubber
+from shardkv_server.core.replication import learner
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.takeover import Takeover
-from shardkv_server.core.requests import horizon
-from shardkv_server.core.storage import wal as journal
+from shardkv_server.core.requests import admission
+from shardkv_server.core.storage import wal
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import Metadata, SimulatedController
 from tests.simulation.faults import FAULTS, ambush
@@ -100,13 +99,17 @@ class Simulation:
             invariants.on_commit(copy, entries)
 
         def watched_copying(copy, *start):
-            world.mark("copied afresh", f"partition {copy.record.id} to {copy.context.id}")
+            world.mark("copied afresh", f"partition {copy.record.id} to {copy.runtime.id}")
             begin_copying(copy, *start)
 
         def watched_promise(takeover, node, promise):
             copy = takeover._copy
-            members = [n for n in copy.record.in_sync if n != copy.context.id]
-            if copy.context.id in self.forgetful and not promise.is_whole and node not in members:
+            members = [n for n in copy.record.in_sync if n != copy.runtime.id]
+            if (
+                copy.runtime.id in self.forgetful
+                and not promise.is_complete
+                and node not in members
+            ):
                 return  # All that could vouch for it have failed too, which no promise covers.
             on_promise(takeover, node, promise)
 
@@ -121,11 +124,11 @@ class Simulation:
             (Takeover, "on_promise", watched_promise),
             (Node, "_contain", break_down),
             (tables, "SPLIT_BYTES_MIN", 1),
-            (journal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
+            (wal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (scrubber, "STEP_ITEMS", random.choice([3, 250])),
-            (transfer, "PAGE_BYTES", random.choice([60, 1 << 20])),
-            (results, "RESULT_RETENTION_MS", retention_ms),
-            (horizon, "RESULT_RETENTION_MS", retention_ms),
+            (learner, "PAGE_BYTES", random.choice([60, 1 << 20])),
+            (idempotency, "RESULT_RETENTION_MS", retention_ms),
+            (admission, "RESULT_RETENTION_MS", retention_ms),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack
@@ -137,7 +140,7 @@ class Simulation:
             node.start()
         nodes = self.metadata.map.nodes
         self._wait(lambda: "" if len(nodes) == len(self.nodes) else "a node has not joined")
-        steadies = [node.core.context.steady for node in self.nodes]
+        steadies = [node.core.clock for node in self.nodes]
         self._wait(lambda: "" if all(s.is_told for s in steadies) else "a node lacks the time")
         self.controller.submit(self._table_order(), lambda answer: None)
         self._wait(lambda: "" if self.metadata.map.tables else "there is no table", step_s=0.005)

@@ -14,18 +14,19 @@ from shardkv_proto.rows import stored_row
 from shardkv_proto.schema import Schema
 from shardkv_server.core import node as node_core
 from shardkv_server.core.node import Node
-from shardkv_server.core.partition import leader as upkeep
+from shardkv_server.core.partition import backfill
 from shardkv_server.core.partition.scrubber import Scrubber
+from shardkv_server.core.partition.state import PartitionState
 from shardkv_server.core.replication import registration
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.learner import Transfer
+from shardkv_server.core.replication.learner import Learner
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.runtime import InvariantError
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.entries import EntryLog
 from shardkv_server.core.storage.tallies import Tallies
-from shardkv_server.core.storage.wal import Journal
+from shardkv_server.core.storage.wal import WriteAheadLog
 from tests.simulation import faults
 from tests.simulation.control import SimulatedController
 from tests.simulation.operations import ask
@@ -174,7 +175,7 @@ def the_primary_is_put_back_with_its_memory(stage):
 
 
 def a_data_file_may_be_older_than_its_log(swap):
-    swap(Journal, "count_checkpoint", lambda self: None)
+    swap(WriteAheadLog, "count_checkpoint", lambda self: None)
 
 
 def entries_have_no_checksums(swap):
@@ -249,7 +250,7 @@ def the_primary_stores_a_wrong_row_with_the_right_sums(stage):
     tamper(stage)
     primary = stage.nodes[0]
     key = row_keys(stage, primary)[3]
-    primary.deliver(primary.core.context.store.put, key, stored_row(1, b"\x80"))
+    primary.deliver(primary.core.store.put, key, stored_row(1, b"\x80"))
     yield from stage.put("kept", KEYS[:1])
     yield from stage.settle()
     yield from stage.expect("kept")
@@ -265,7 +266,7 @@ def a_copy_is_made_from_a_primary_that_has_lost_a_row(stage):
     learner.deliver(stage.copy_on(learner).damage, "for the test")
     for _ in range(100):
         yield 0.02
-        if stage.copy_on(learner).is_whole and stage.copy_on(learner).size.count < len(KEYS):
+        if stage.copy_on(learner).is_complete and stage.copy_on(learner).size.count < len(KEYS):
             raise SimulationFailure("the loss was passed on")
     del primary.core.scrubber.tick
     yield from stage.settle()
@@ -303,7 +304,7 @@ def a_table_that_has_lost_a_row_gets_a_new_key(stage, scrubbed_after_s=10, rate=
 
 
 def the_loss_is_found_while_the_rows_get_their_new_key(stage):
-    with patch.object(upkeep, "STEP_ROWS", 1):
+    with patch.object(backfill, "STEP_ROWS", 1):
         yield from a_table_that_has_lost_a_row_gets_a_new_key(stage, 0.6, rate=1_000)
 
 
@@ -318,7 +319,9 @@ def the_outcome_of_a_write_is_hidden(stage):
     yield from stage.put("kept")
     yield from stage.settle()
     tamper(stage)
-    stage.nodes[0].disk.records.pop(keyspace.RESULTS + name, None)  # Some runs forget it sooner.
+    stage.nodes[0].disk.records.pop(
+        sections.IDEMPOTENCY.prefix + name, None
+    )  # Some runs forget it sooner.
     yield 4
     client.timeout_s = 0.5
     yield from put_under_that_name()
@@ -345,12 +348,17 @@ def a_split_is_counted_only_up_to_its_boundary(swap):
     swap(Tallies, "settle", settle_and_forget)
 
 
-def a_walk_is_not_followed_by_a_scrub(swap):
-    swap(Copy, "rescrub_from", property(lambda self: b"", lambda self, key: None), raising=False)
+def a_backfill_is_not_followed_by_a_scrub(swap):
+    swap(
+        PartitionState,
+        "rescrub_from",
+        property(lambda self: b"", lambda self, key: None),
+        raising=False,
+    )
 
 
-def backups_believe_each_step_of_a_walk(swap):
-    swap(Copy, "_bears_out", lambda self, walk: True)
+def followers_believe_each_step_of_a_backfill(swap):
+    swap(PartitionState, "_bears_out", lambda self, walk: True)
 
 
 def copies_are_not_compared(swap):
@@ -358,14 +366,14 @@ def copies_are_not_compared(swap):
 
 
 def a_fresh_copy_is_not_compared(swap):
-    take = Transfer._take
+    take = Learner._take
 
     def take_on_trust(self, chunk):
         take(self, chunk)
         if self._copy.progress.state == "damaged":
             self._copy.become("whole")
 
-    swap(Transfer, "_take", take_on_trust)
+    swap(Learner, "_take", take_on_trust)
 
 
 STORIES = [
@@ -378,8 +386,8 @@ STORIES = [
         a_partition_that_has_lost_a_row_is_split_and_copied,
         a_split_is_counted_only_up_to_its_boundary,
     ),
-    (a_table_that_has_lost_a_row_gets_a_new_key, a_walk_is_not_followed_by_a_scrub),
-    (the_loss_is_found_while_the_rows_get_their_new_key, backups_believe_each_step_of_a_walk),
+    (a_table_that_has_lost_a_row_gets_a_new_key, a_backfill_is_not_followed_by_a_scrub),
+    (the_loss_is_found_while_the_rows_get_their_new_key, followers_believe_each_step_of_a_backfill),
     (rows_are_hidden_while_the_primary_is_down, nothing_is_scrubbed_at_the_start),
     (rows_are_hidden_on_the_running_primary, nothing_is_scrubbed_later),
     (a_deleted_row_comes_back_on_a_backup, nothing_is_scrubbed_later),
@@ -468,10 +476,10 @@ def test_lost_outcomes_are_not_forgotten_about_at_a_restart():
         node = stage.nodes[0]
         crash_everything(stage)
         tamper(stage)
-        node.disk.records[keyspace.RESULTS + bytes(16)] = b"\x90"
+        node.disk.records[sections.IDEMPOTENCY.prefix + bytes(16)] = b"\x90"
         for _ in range(2):
             node.start()
-            assert node.core.context.results.has_gaps
+            assert node.core.idempotency.has_gaps
             yield 1
             node.crash()
         restart_everything(stage)

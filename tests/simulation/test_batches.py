@@ -10,13 +10,11 @@ from msgspec.structs import replace
 from shardkv_proto.operations import Kind, Status
 from shardkv_proto.rows import HEADER
 from shardkv_router.controller.catalog import tables
-from shardkv_server import serving
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.partition.idempotency import Results
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.requests import reads
+from shardkv_server.core.requests import admission, reads
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation import faults
 from tests.simulation.batches import BatchSimulation
@@ -65,7 +63,7 @@ def a_failed_batch_keeps_its_first_writes(patch):
 
 
 def a_retry_is_applied_again(patch):
-    patch(Results, "outcomes", lambda self, request: {})
+    patch(IdempotencyRecords, "outcomes", lambda self, request: {})
 
 
 def a_backup_is_not_brought_up_to_date(patch):
@@ -80,22 +78,22 @@ def gets_see_the_end_of_the_log(patch):
         reply = get(self, layout, positions, stale, read)
         for slot, status in enumerate(reply.statuses if reply else ()):
             if status == Status.OK:
-                role = self._replicas[self._context.map.layout(layout).at(positions[slot]).id].role
-                if isinstance(role, Primary):
-                    reply.values[slot] = role.latest_row(positions[slot])
+                partition = self._runtime.map.layout(layout).at(positions[slot])
+                if leader := self._partitions[partition.id].leader:
+                    reply.values[slot] = leader.log.row(positions[slot])
         return reply
 
     patch(reads.Reads, "_get", uncommitted)
 
 
 def a_damaged_row_is_absent(patch):
-    row = Copy.row
+    row = Copy.get
 
     def row_or_none(self, position):
         with suppress(Damaged):
             return row(self, position)
 
-    patch(Copy, "row", row_or_none)
+    patch(Copy, "get", row_or_none)
 
 
 def a_node_serves_before_it_has_scrubbed(patch):
@@ -107,14 +105,14 @@ def any_copy_serves_stale_reads(patch):
     refusal = reads.Reads._refusal
 
     def lenient(self, partition, stale, read):
-        is_here = partition.id in self._replicas
+        is_here = partition.id in self._partitions
         return "" if stale and is_here else refusal(self, partition, stale, read)
 
     patch(reads.Reads, "_refusal", lenient)
 
 
 def a_table_serves_while_it_is_restored(patch):
-    patch(serving, "_restore_refusal", lambda layout, body: None)
+    patch(admission, "refusal", lambda layout, body: None)
 
 
 def loaded_rows_get_new_versions(patch):

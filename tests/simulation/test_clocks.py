@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from shardkv_proto.clock import SteadyClock
 from shardkv_router.controller.members.clock import ClusterClock
 from shardkv_server.core.partition.clock import NodeClock
-from shardkv_server.core.requests import horizon
-from shardkv_server.core.runtime import Context
+from shardkv_server.core.requests import admission
 from tests.simulation import faults
 from tests.simulation.clocks import (
     YEAR_MS,
@@ -68,7 +67,7 @@ def test_a_leap_of_the_only_node_that_is_up_moves_nobodys_time(is_new):
             cluster.reboots = int(node is not bad)
             node.start()
             yield 7
-            assert node.core.context.time_ms() < others[0].clock.wall_ms() + 5_000
+            assert node.core.clock.time_ms() < others[0].clock.wall_ms() + 5_000
         assert (yield from stage.put("written"))
 
     play(script)
@@ -82,7 +81,7 @@ def test_many_more_seeds(kind, first):
 
 
 def nodes_go_by_their_own_clocks(patch):
-    patch(Context, "time_ms", lambda self: self.clock.wall_ms())
+    patch(NodeClock, "time_ms", lambda self: self.clock.wall_ms())
 
 
 def one_host_may_step(patch):
@@ -115,17 +114,21 @@ def a_node_trusts_its_own_count(patch):
 
 
 def untold_nodes_take_writes(patch):
-    refusal = horizon.refusal
-    patch(horizon, "refusal", lambda c, *rest: refusal(c, *rest) if c.steady.is_told else None)
+    refusal = admission.id_refusal
+
+    def refuse_only_if_told(records, now_ms, *rest):
+        return refusal(records, now_ms, *rest) if now_ms else None
+
+    patch(admission, "id_refusal", refuse_only_if_told)
 
 
 def untold_nodes_go_by_their_own_clocks(patch):
-    time_ms = Context.time_ms
-    patch(Context, "time_ms", lambda self: time_ms(self) or self.clock.wall_ms())
+    time_ms = NodeClock.time_ms
+    patch(NodeClock, "time_ms", lambda self: time_ms(self) or self.clock.wall_ms())
 
 
 def steps_move_request_ids(patch):
-    patch(Context, "request_ms", Context.time_ms)
+    patch(NodeClock, "request_ms", NodeClock.time_ms)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardkv_server.core.replication.follower import Backup
+from shardkv_server.core.replication.follower import Follower
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.requests.reads import Reads
 from tests.simulation.clients import SimulatedClient
@@ -15,7 +15,7 @@ def reader_left_behind(stage):
     """A client that goes on asking the primary of now."""
     client = SimulatedClient(stage.cluster, "reader")
     client.take_map(stage.client.map.revision, stage.client.map.encoded)
-    client.skew_ms = stage.nodes[0].core.context.request_ms() - client.clock_ms()
+    client.skew_ms = stage.nodes[0].core.clock.request_ms() - client.clock_ms()
     stage.world.cuts.add((ROUTERS, "reader"))
     reader = Stage(stage.cluster, client)
     client.timeout_s = 0.3
@@ -60,7 +60,7 @@ def callers_clocks_are_ignored(patch):
 
 
 def backups_answer_before_their_leases_end(patch):
-    advance = Backup.advance
+    advance = Follower.advance
 
     def advance_unbound(self):
         grant, self._grant = self._grant, Grant()
@@ -68,7 +68,7 @@ def backups_answer_before_their_leases_end(patch):
         self._grant = grant
         return petition
 
-    patch(Backup, "advance", advance_unbound)
+    patch(Follower, "advance", advance_unbound)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from shardkv_proto.rows import fields_of
 from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.partitions.split_merge import SplitMerge
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.partition.idempotency import Results
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.uncommitted import Uncommitted
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.membership import Membership
@@ -19,7 +20,7 @@ from shardkv_server.core.replication.messages import Append
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.replication.takeover import Takeover
-from shardkv_server.core.requests import horizon
+from shardkv_server.core.requests import admission
 from shardkv_server.core.runtime import InvariantError
 from shardkv_server.core.storage.entries import EntryLog
 from tests.simulation import faults, operations
@@ -35,7 +36,7 @@ def any_controller_may_write(patch):
     patch(Metadata, "accepts", lambda self, term, revision: True)
 
 
-def one_backup_is_enough(patch):
+def one_follower_is_enough(patch):
     def await_one(self, joining):
         self._joining, self.required = joining, self._members[:1]
 
@@ -70,13 +71,13 @@ def a_restarted_primary_keeps_its_epoch(patch):
 
     def lead_on(self, record):
         copy = self.copy
-        was_leading = record.primary == copy.context.id and record.epoch == copy.progress.epoch
-        if was_leading and copy.is_whole and not isinstance(self.role, Primary):
+        was_leading = record.primary == copy.runtime.id and record.epoch == copy.progress.epoch
+        if was_leading and copy.is_complete and not isinstance(self.role, Primary):
             self._enter(record.epoch, leading=True)
         on_record(self, record)
 
     patch(Replica, "on_record", lead_on)
-    # Rule 10 covers for this one wherever the backup that has the lost entries answers.
+    # Rule 10 covers for this one wherever the follower that has the lost entries answers.
     patch(Takeover, "is_over", True)
     patch(Takeover, "on_promise", lambda self, node, promise: None)
     patch(EntryLog, "checksum_at", lambda self, index: 0)
@@ -89,15 +90,15 @@ def old_epochs_are_accepted(patch):
         receive(self, sender, message)
         if message.epoch < self.copy.progress.epoch and not isinstance(self.role, Primary):
             self.role.receive(sender, message)
-            # Rule 10 covers for this one once the backup has heard from the new primary.
-            if isinstance(message, Append) and self.copy.is_whole and self.role._fits(message):
+            # Rule 10 covers for this one once the follower has heard from the new primary.
+            if isinstance(message, Append) and self.copy.is_complete and self.role._fits(message):
                 self.copy.merge(message.entries)
 
     patch(Replica, "receive", receive_any)
 
 
 def conditions_see_only_committed_rows(patch):
-    patch(Primary, "latest_row", lambda self, position: self.copy.row(position))
+    patch(Uncommitted, "row", lambda self, position: self._copy.machine.row(position))
 
 
 def conditions_on_values_alone_see_only_committed_rows(patch):
@@ -105,7 +106,7 @@ def conditions_on_values_alone_see_only_committed_rows(patch):
 
     def judge_early(self, write):
         if write.where:
-            stored = self._primary.copy.row(write.position)
+            stored = self._leader.state.row(write.position)
             holds = compile_where(write.where)(fields_of(stored) if stored else {})
             write = replace(write, where=b"" if holds else encode_where(Or(())))
         return run(self, write)
@@ -120,7 +121,7 @@ def _showing_committed_rows(patch, status):
         outcome = run(self, write)
         if outcome.status != status or not outcome.detail:
             return outcome
-        return replace(outcome, detail=Detail(self._primary.copy.row(write.position) or b""))
+        return replace(outcome, detail=Detail(self._leader.state.row(write.position) or b""))
 
     patch(Evaluation, "run", show_committed)
 
@@ -138,7 +139,10 @@ def logs_are_not_cut_back(patch):
 
 
 def a_new_primary_serves_at_once(patch):
-    patch(Primary, "is_serving", property(lambda self: self._first_index and self.copy.is_whole))
+    def has_begun(self):
+        return self._first_index and self.copy.is_complete and not self._has_stopped
+
+    patch(Primary, "has_taken_over", property(has_begun))
 
 
 def a_replica_joins_before_it_has_caught_up(patch):
@@ -157,12 +161,12 @@ def leases_are_not_waited_out(patch):
     patch(Grant, "has_ended", lambda self, now: True)
 
 
-def results_are_not_remembered(patch):
-    patch(Results, "outcomes", lambda self, request: {})
+def outcomes_are_not_remembered(patch):
+    patch(IdempotencyRecords, "outcomes", lambda self, request: {})
 
 
-def results_have_no_floor(patch):
-    patch(horizon, "refusal", lambda context, table, request_id: None)
+def outcomes_have_no_horizon(patch):
+    patch(admission, "id_refusal", lambda *arguments: None)
 
 
 def entries_count_before_they_are_synced(patch):
@@ -180,7 +184,7 @@ FAILOVERS = [faults.crash, faults.isolation, faults.bad_network]
 # The number of the rule in docs/architecture.md, how it is broken, and the faults that show it.
 BREAKAGES = [
     (1, any_controller_may_write, [faults.controller_change, faults.crash]),
-    (2, one_backup_is_enough, FAILOVERS),
+    (2, one_follower_is_enough, FAILOVERS),
     (2, a_proposed_member_is_not_waited_for, FAILOVERS),
     (2, entries_count_before_they_are_synced, [faults.power_cut, faults.slow_disk]),
     (3, any_replica_may_lead, FAILOVERS),
@@ -196,8 +200,8 @@ BREAKAGES = [
     (7, a_replica_joins_before_it_has_caught_up, FAILOVERS),
     (8, reads_need_no_lease, [faults.isolation]),
     (8, leases_are_not_waited_out, [faults.isolation]),
-    (9, results_are_not_remembered, FAILOVERS),
-    (9, results_have_no_floor, [faults.bad_network, faults.wrong_clock]),
+    (9, outcomes_are_not_remembered, FAILOVERS),
+    (9, outcomes_have_no_horizon, [faults.bad_network, faults.wrong_clock]),
 ]
 
 

@@ -134,7 +134,7 @@ def test_a_distant_node_is_not_slow():
             stage.world.after(delay_s, partial(send, source, target, *arguments, **options))
 
         stage.world.send = send_far
-        stage.nodes[0].core.context.delays._distances_s.clear()
+        stage.nodes[0].core.shared.delays._distances_s.clear()
         yield from writes_a_second(stage, 1)
         yield from stage.settle()
         yield from writes_a_second(stage, 12)

@@ -10,49 +10,52 @@ If `Damaged` comes out of any method, the data file is beyond repair.
 """
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from random import Random
+from typing import TypeAlias, cast
 
 from msgspec.structs import replace
 
 from shardkv_proto import records
 from shardkv_proto.clock import Clock, Reading
 from shardkv_proto.control import Heartbeat, Petition
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId
-from shardkv_server.core.features.expiry.reaper import Reaper
-from shardkv_server.core.partition.manager import Holdings
-from shardkv_server.core.partition.outbox.applier import take_in
-from shardkv_server.core.partition.outbox.messages import (
-    AnyIndexMessage,
-    AskOutcomes,
-    AskWatermark,
-    Deliver,
-    IndexMessage,
-    Outcomes,
-    Receipt,
-    Watermark,
-)
-from shardkv_server.core.partition.outbox.tombstones import Tombstones
+from shardkv_proto.requests import Audit, Flush, Gets, Pull, Query, Reply, Request, Scan, Writes
+from shardkv_server.core.features.expiry import Expiry
+from shardkv_server.core.features.global_index import AskWatermark, GlobalIndexes, Watermark
+from shardkv_server.core.features.local_index import LocalIndexes
+from shardkv_server.core.features.rekey import Rekey
+from shardkv_server.core.features.rekey.outcomes import AskOutcomes, Outcomes
+from shardkv_server.core.partition.background import BackgroundJobs
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.manager import PartitionManager
+from shardkv_server.core.partition.outbox.applier import Applier
+from shardkv_server.core.partition.outbox.messages import Batch, BatchAck
+from shardkv_server.core.partition.outbox.tombstones import TombstoneCollector
 from shardkv_server.core.partition.scrubber import Scrubber, check_own_records
-from shardkv_server.core.replication.lease import RENEW_EVERY_S
-from shardkv_server.core.replication.messages import Message
-from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.partition.traffic import Traffic
+from shardkv_server.core.replication.messages import ReplicaMessage
 from shardkv_server.core.replication.registration import Registration
-from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.replication.shared import Shared
+from shardkv_server.core.replication.timers import Timers
+from shardkv_server.core.requests import admission
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
-from shardkv_server.core.requests.writes import Writes
-from shardkv_server.core.runtime import TICK_S, Context, Effects, ticks
-from shardkv_server.core.storage.store import PAGE_ITEMS, Change, Damaged, Disk, Store
-from shardkv_server.core.storage.wal import LogWrite
+from shardkv_server.core.requests.writes import WriteRequests
+from shardkv_server.core.runtime import Effects, PeerMessage, Runtime, ticks
+from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.store import Damaged, Disk, Mutation, Store
+from shardkv_server.core.storage.wal import LogWrite, WriteAheadLog
 
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
-REAP_TICKS = ticks(1.0)
-STALL_TICKS = ticks(1.0)
-COMPARE_TICKS = ticks(3.0)
-_CHORE_STEP_ROWS = 20  # What a step costs beside its rows.
-_INDEX_ROW_COST = 4  # Of indexing a row, against counting one. It is what throttles a build.
+
+Message: TypeAlias = (
+    ReplicaMessage | Batch | BatchAck | AskWatermark | Watermark | AskOutcomes | Outcomes
+)
 
 
 class Node:
@@ -65,45 +68,73 @@ class Node:
         random: Random,
     ) -> None:
         """Recover from the data file, and from the log's batches, where None is a damaged one."""
-        store = Store(disk)
+        self.runtime = runtime = Runtime(id, clock, random)
+        self.store = store = Store(disk)
         check_own_records(store)
-        self.context = context = Context(id, store, clock, random)
-        self.holdings = Holdings(context, log)
-        self.registration = Registration(context)
-        self.replicas = self.holdings.replicas
-        self.reads = Reads(context, self.replicas)
-        self.writes = Writes(context, self.replicas)
-        self.indexes = IndexRequests(context, self.replicas)
+        self.wal = WriteAheadLog(store)
+        self.deletions = deletions = RangeDeletions(store)
+        self.shared = shared = Shared(runtime, store, self.wal, deletions)
+
+        self.partitions: dict[int, HostedPartition] = {}
+        partitions = self.partitions
+        self.clock = NodeClock(runtime, store)
+        self.idempotency = idempotency = IdempotencyRecords(store)
+        self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
+
+        self.local_indexes = LocalIndexes(runtime, store, deletions)
+        self.global_indexes = GlobalIndexes(runtime, store, partitions)
+        self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
+        self.rekey = Rekey(runtime, self.clock, idempotency)
+        self._features = features = [
+            self.local_indexes,
+            self.global_indexes,
+            self.expiry,
+            self.rekey,
+        ]
+        self._receivers = {kind: feature for feature in features for kind in feature.messages}
+
+        self.manager = manager = PartitionManager(shared, idempotency, features, partitions)
+        manager.recover(log)
+        self.registration = Registration(shared, manager.replicas, idempotency.note_gaps)
+        self._timers = Timers(shared, manager.replicas)
+        self._applier = Applier(runtime, self.traffic, features)
+        self._tombstones = TombstoneCollector(runtime, store, manager.copies, features)
+        self.scrubber = Scrubber(runtime, store, manager.rows, idempotency, partitions)
+        self._jobs = BackgroundJobs(store, deletions, manager.rows, self.scrubber)
+
+        self.indexes = IndexRequests(runtime, self.local_indexes.entries, partitions)
+        self.reads = Reads(runtime, self.clock, self.traffic, self.expiry, self.indexes, partitions)
+        self.writes = WriteRequests(
+            runtime, self.clock, idempotency, self.traffic, self.rekey, partitions
+        )
+
         self.petitions: dict[int, Petition] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._forgetting = False
-        self._renew_at = 0.0
-        self._waiting_for = 0, 0  # The sync after this one, since this tick.
-        self._tombstones = Tombstones(context, self.holdings.copies)
-        self._reaper = Reaper(context, self.replicas)
-        self.scrubber = Scrubber(context, self.holdings.copies)
         self.scrubber.start()
-        switches = (table.legacy.until_ms for table in context.map.tables.values())
-        self._found_request_ms = max([context.results.newest_ms(), *switches])
+        cutovers = (table.legacy.until_ms for table in runtime.map.tables.values())
+        self._found_request_ms = max([idempotency.newest_ms(), *cutovers])
+
+    # With the controller.
 
     def read_clocks(self) -> Reading:
-        """For the controller, whose answer goes to `context.steady`."""
-        context, cluster = self.context, self.context.map.cluster
-        request_ms = max(self._found_request_ms, context.results.floor_ms)
-        return context.steady.reading(cluster.id if cluster else "", context.id, request_ms)
+        """For the controller, whose answer goes to `clock`."""
+        cluster = self.runtime.map.cluster
+        request_ms = max(self._found_request_ms, self.idempotency.horizon_ms)
+        return self.clock.reading(cluster.id if cluster else "", self.runtime.id, request_ms)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
-        self.holdings.on_map(changes, touched)
-        self.registration.on_map(self.replicas.values())
-        nodes = self.context.map.nodes
+        self.manager.on_map(changes, touched)
+        self.registration.on_map()
+        nodes = self.runtime.map.nodes
         if any(isinstance(r, records.Node) and r.differs_from(nodes.get(r.id)) for r in touched):
-            self.context.woken.update(dict.fromkeys(self.replicas))
+            self.runtime.woken.update(dict.fromkeys(self.partitions))
 
     def heartbeat(self, record: records.Node) -> Heartbeat:
         """`record` is what the driver knows of the node."""
-        context, registration = self.context, self.registration
+        cluster, registration = self.runtime.map.cluster, self.registration
         return Heartbeat(
-            context.map.cluster.id if context.map.cluster else "",
+            cluster.id if cluster else "",
             replace(
                 record,
                 incarnation=registration.incarnation,
@@ -111,154 +142,113 @@ class Node:
                 unscrubbed=not self.scrubber.passes,
             ),
             tuple(self.petitions.values()),
-            context.delays.report(),
+            self.shared.delays.report(),
         )
 
-    def receive(self, sender: StorageId, messages: Iterable[Message]) -> None:
-        for message in messages if self.registration.is_complete else ():
-            replica = self.replicas.get(message.partition)
-            try:
-                if isinstance(message, IndexMessage):
-                    self._receive_for_index(replica, sender, message)
-                elif replica:
-                    replica.receive(sender, message)
-            except Exception as error:  # noqa: BLE001 - What a peer sends never ends the process.
-                self._contain(replica, error)
+    # With clients and peers.
 
-    def _contain(self, replica: Replica | None, error: Exception) -> None:
+    def serve(self, caller: object, request: Request) -> None:
+        """The answer comes among the effects, with `caller`."""
+        layout, body = request.layout, request.body
+        try:
+            if refusal := admission.refusal(self.runtime.map.layout(layout), body):
+                self.runtime.answer(caller, refusal)
+                return
+            scan = body.scan if isinstance(body, Query) else body
+            compiled = admission.compile_scan(scan) if isinstance(scan, Scan) else None
+        except InvalidRequest as error:
+            self.runtime.answer(caller, Reply(Status.INVALID, str(error)))
+            return
+        self.reads.hear_time(request.sent_ms)
+        match body:
+            case Gets(positions, stale):
+                self.reads.get(caller, layout, positions, stale)
+            case Writes(id, writes, atomic, shared):
+                self.writes.write(caller, layout, id, writes, atomic, shared)
+            case Scan() if compiled:
+                self.reads.scan(caller, layout, compiled)
+            case Query() if compiled:
+                self.reads.query(caller, layout, body.index, body.intervals, compiled, body.bounds)
+            case Pull():
+                self.reads.pull(caller, layout, body)
+            case Flush():
+                self.indexes.flush(caller, layout, body)
+            case Audit():
+                self.indexes.audit(caller, layout, body)
+
+    def receive(self, sender: StorageId, messages: Iterable[PeerMessage]) -> None:
+        for message in messages if self.registration.is_complete else ():
+            hosted = self.partitions.get(message.partition)
+            try:
+                if feature := self._receivers.get(type(message)):
+                    feature.receive(sender, message)
+                elif type(message) is Batch:
+                    self._applier.receive(hosted, sender, message)
+                elif type(message) is BatchAck:
+                    if hosted and (leader := hosted.leader):
+                        leader.on_ack(message)
+                elif hosted:
+                    hosted.replica.receive(sender, cast(ReplicaMessage, message))
+            except Exception as error:  # noqa: BLE001 - What a peer sends never ends the process.
+                self._contain(hosted, error)
+
+    def _contain(self, hosted: HostedPartition | None, error: Exception) -> None:
         if isinstance(error, Damaged):
             raise error
-        if replica:
-            replica.break_down(error)
+        if hosted:
+            hosted.break_down(error)
         else:
-            self.context.effects.warnings.append(f"a peer's message was dropped: {error!r}")
+            self.runtime.effects.warnings.append(f"a peer's message was dropped: {error!r}")
 
-    def _receive_for_index(
-        self, replica: Replica | None, sender: StorageId, message: AnyIndexMessage
-    ) -> None:
-        context = self.context
-        upkeep = replica.upkeep() if replica else None
-        match message:
-            case Deliver():
-                take_in(context, replica, sender, message)
-            case Receipt() if upkeep:
-                upkeep.on_receipt(message)
-            case AskWatermark() if upkeep:
-                upkeep.tell_watermark(sender, message.index)
-            case AskOutcomes():
-                self.writes.witnesses.testify(sender, message)
-            case Outcomes():
-                self.writes.witnesses.hear(sender, message)
-            case Watermark() if context.map.layout(message.index):
-                context.watermarks.lift(message.index, message.start, message.end, message.version)
+    # With time.
 
     def tick(self, starved_s: float = 0.0) -> None:
         """`starved_s` is for how long since the last tick the node could not run at all."""
-        context = self.context
-        context.ticks += 1
-        context.delays.tick(context.clock.now(), TICK_S, starved_s or self._stalled_s())
-        if context.is_slow(context.id):
-            context.slow_at = context.clock.now()
-        budget_rows = PAGE_ITEMS  # For chores, which must not hold requests up.
+        self.runtime.ticks += 1
+        now = self.runtime.ticks
+        self._timers.tick(starved_s, is_logging=self.registration.is_complete)
+        self._jobs.begin_tick()
         active, self._active = self._active, {}
-        for partition in active:
-            if replica := self.replicas.get(partition):
-                budget_rows -= self._tick_replica(replica, has_budget=budget_rows > 0)
-        while budget_rows > 0 and context.sweeps.pending and not context.store.is_backlogged:
-            budget_rows -= context.sweeps.step(context.local_indexes.sweep) + _CHORE_STEP_ROWS
-        if context.ticks % FORGET_TICKS == 0 and not self._tombstones.is_busy:
-            self._tombstones.begin_round()
-        if self._tombstones.is_busy:  # Outside the budget, since writes make them without pause.
-            self._tombstones.step()
-        if context.ticks % REAP_TICKS == 0:
-            self._reaper.begin_round()
-        self._reaper.tick()  # Likewise.
-        if self._forgetting or context.ticks % FORGET_TICKS == 0:
-            self._forgetting = context.results.forget_old(context.request_ms())
-        context.steady.tick()
-        if context.ticks % CHECKPOINT_TICKS == 0 and not context.store.is_clean:
-            context.store.hurry()
+        for hosted in filter(None, map(self.partitions.get, active)):
+            try:
+                if hosted.tick() | self._jobs.work_on(hosted):
+                    hosted.copy.wake()
+            except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
+                self._contain(hosted, error)
+        self._jobs.delete_ranges()
+        # These have no budget in common, since writes make work for them without pause.
+        for feature in self._features:
+            feature.tick()
+        self._tombstones.tick()
+        if self._forgetting or now % FORGET_TICKS == 0:
+            self._forgetting = self.idempotency.forget_old(self.clock.request_ms())
+        self.clock.tick()
+        if now % CHECKPOINT_TICKS == 0 and not self.store.is_clean:
+            self.store.hurry()
         self.scrubber.tick()
-        self._compare_copies()
         self.writes.tick()
-        self._renew_leases()
         self.reads.retry_waiting(ticks_passed=1)
-
-    def _stalled_s(self) -> float:
-        """A disk that holds the log up for long stops writes just as not running does."""
-        journal = self.context.journal
-        is_waiting = self.registration.is_complete and not journal.is_synced
-        if not is_waiting or self._waiting_for[0] != journal.synced_sequence:
-            self._waiting_for = journal.synced_sequence, self.context.ticks
-        return TICK_S if self.context.ticks - self._waiting_for[1] > STALL_TICKS else 0.0
-
-    def _tick_replica(self, replica: Replica, has_budget: bool) -> int:
-        """Returns the cost of its chore, in rows."""
-        try:
-            copy = replica.copy
-            uncounted = copy.unsettled if copy.follows_log else None
-            if replica.tick() or uncounted or copy.rescrub_from or copy.underived:
-                copy.wake()
-            if not has_budget:
-                return 0
-            if uncounted:
-                return self.scrubber.step(uncounted)[1] + _CHORE_STEP_ROWS
-            if copy.rescrub_from:
-                cursor, rows = self.scrubber.step(copy.rescrub_from)
-                copy.rescrub_from = cursor if cursor < copy.end else b""
-                return rows + _CHORE_STEP_ROWS
-            return self._chore(replica)
-        except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
-            self._contain(replica, error)
-            return 0
-
-    def _renew_leases(self) -> None:
-        context, now = self.context, self.context.clock.now()
-        if context.leases_in_use and now >= self._renew_at:
-            partitions, context.leases_in_use = context.leases_in_use, {}
-            self._renew_at = now + RENEW_EVERY_S
-            for replica in map(self.replicas.get, partitions):
-                if replica and isinstance(replica.role, Primary):
-                    replica.role.renew_leases(now)
-
-    def _compare_copies(self) -> None:
-        if self.context.ticks % COMPARE_TICKS == 0:
-            for replica in self.replicas.values():
-                if isinstance(replica.role, Primary) and replica.role.has_taken_over:
-                    replica.role.comparison.renew()
-
-    def _chore(self, replica: Replica) -> int:
-        """Take a step of whatever must read all of a copy. Returns its cost, in rows."""
-        copy = replica.copy
-        if self.context.store.is_backlogged:
-            return 0
-        with suppress(Damaged):  # The copy has left service.
-            if index := copy.underived:
-                return copy.derive(index, PAGE_ITEMS // 2) * 2 + _CHORE_STEP_ROWS
-            if upkeep := replica.upkeep():
-                return upkeep.build() * _INDEX_ROW_COST
-        return 0
 
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
-        context = self.context
+        runtime = self.runtime
         self.reads.begin_turn()
-        while context.woken or context.id in context.effects.messages:
-            if to_itself := context.effects.messages.pop(context.id, None):
-                self.receive(context.id, to_itself)
-            woken, context.woken = context.woken, {}
+        while runtime.woken or runtime.id in runtime.effects.messages:
+            if to_itself := runtime.effects.messages.pop(runtime.id, None):
+                self.receive(runtime.id, to_itself)
+            woken, runtime.woken = runtime.woken, {}
             self._active.update(woken)
             for partition in woken:
-                self._petition(partition, self._advance(self.replicas.get(partition)))
+                self._petition(partition, self._advance(self.partitions.get(partition)))
             self.reads.retry_waiting()
-        effects, context.effects = context.effects, Effects()
+        effects, runtime.effects = runtime.effects, Effects()
         return effects
 
-    def _advance(self, replica: Replica | None) -> Petition | None:
+    def _advance(self, hosted: HostedPartition | None) -> Petition | None:
         try:
-            return replica.advance() if replica and self.registration.is_complete else None
+            return hosted.advance() if hosted and self.registration.is_complete else None
         except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
-            self._contain(replica, error)
+            self._contain(hosted, error)
             return None
 
     def _petition(self, partition: int, petition: Petition | None) -> None:
@@ -266,28 +256,30 @@ class Node:
             self.petitions.pop(partition, None)
         elif petition != self.petitions.get(partition):
             self.petitions[partition] = petition
-            self.context.effects.petitioned = True
+            self.runtime.effects.petitioned = True
+
+    # With the disk.
 
     @property
     def sync_is_due(self) -> bool:
-        return self.context.journal.has_work and self.registration.is_complete
+        return self.wal.has_work and self.registration.is_complete
 
     def begin_sync(self) -> LogWrite:
-        return self.context.journal.begin_sync(self.holdings.copies)
+        return self.wal.begin_sync(self.manager.copies)
 
     def finish_sync(self) -> None:
-        self.context.journal.finish_sync(self.holdings.copies)
+        self.wal.finish_sync(self.manager.copies)
 
     @property
     def checkpoint_is_due(self) -> bool:
-        return self.context.store.checkpoint_is_due
+        return self.store.checkpoint_is_due
 
-    def begin_checkpoint(self) -> list[Change]:
-        for copy in self.holdings.copies.values():
+    def begin_checkpoint(self) -> list[Mutation]:
+        for copy in self.manager.copies.values():
             if copy.changed:
                 copy.store_progress()
-        self.context.journal.count_checkpoint()
-        return self.context.store.begin_checkpoint()
+        self.wal.count_checkpoint()
+        return self.store.begin_checkpoint()
 
     def finish_checkpoint(self) -> None:
-        self.context.store.finish_checkpoint()
+        self.store.finish_checkpoint()

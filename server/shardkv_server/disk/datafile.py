@@ -13,9 +13,9 @@ import lmdb
 from shardkv_proto.lmdbfile import reopen
 from shardkv_server.core.storage.store import (
     ITEM_OVERHEAD_BYTES,
-    Change,
     Damaged,
     Item,
+    Mutation,
     Page,
     Span,
     fill_page,
@@ -121,7 +121,7 @@ class DataFile:
         spent.abort()
         self._checked, self._checked_bytes = {}, 0
 
-    async def commit(self, changes: list[Change]) -> None:
+    async def commit(self, changes: list[Mutation]) -> None:
         """Write and sync the changes in one transaction. Unless it is `Damaged`, try it again."""
         while True:
             try:
@@ -140,7 +140,7 @@ class DataFile:
         self._examination.end()
         self._renew_reader()
 
-    async def _write(self, changes: list[Change]) -> None:
+    async def _write(self, changes: list[Mutation]) -> None:
         # py-lmdb gives up the GIL for every row, and beside a busy event loop would wait long to
         # get it back. So the loop stands still while the thread writes a slice, and runs between
         # slices and during the commit.
@@ -170,7 +170,7 @@ def _commit(transaction: lmdb.Transaction) -> None:
     transaction.commit()  # From this module, by which `crashes` knows a crash inside LMDB.
 
 
-def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Change]) -> bool:
+def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Mutation]) -> bool:
     """Returns whether more are left."""
     deadline, cursor = perf_counter() + SLICE_S, transaction.cursor()
     while run := list(islice(changes, _RUN_CHANGES)):

@@ -19,6 +19,7 @@ from shardkv_server.disk.environment import Unreadable, open_environment
 from shardkv_server.disk.identity import FORMAT, Blank, Identity
 from shardkv_server.disk.logfile import LogFile
 from shardkv_server.disk.parts import PARTS, make_folder, move_files
+from shardkv_server.disk.upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
                 stack.enter_context(crashes.watching(path))
             storage_id = _existing_id(path, name, crashed) or _create(path, name)
             data = stack.enter_context(open_environment(path / "data"))
+            upgrade(data)
             data_file = stack.enter_context(closing(DataFile(data)))
             log_file = stack.enter_context(closing(LogFile(path / "log")))
         except (lmdb.Error, OSError) as error:

@@ -22,7 +22,7 @@ from shardkv_server.disk.environment import (
 )
 from shardkv_server.disk.logfile import MARK_FILE, LogFile
 
-FORMAT = 2  # Its data file has running sums, which the release of format 1 would not keep up.
+FORMAT = 2  # It has running sums, and a section for tombstones. See `upgrade`.
 IDENTITY_KEY = b"!identity"  # Sorts before every other key of the data file.
 IDENTITY_FILE = "identity.json"  # In the log's folder.
 _RECORDS_SAMPLED = 100  # To tell a node's file from another program's.

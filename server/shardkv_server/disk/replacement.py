@@ -21,7 +21,7 @@ from shardkv_proto.datadir import sync, sync_directory, write_file
 from shardkv_proto.errors import Error
 from shardkv_proto.inquiries import PUT_BACK, SetAside
 from shardkv_proto.lmdbpages import remains_of
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import CHECKPOINT_BYTES, ITEM_OVERHEAD_BYTES, Item
 from shardkv_server.disk import crashes
 from shardkv_server.disk.environment import checked
@@ -33,7 +33,7 @@ ASIDE_MAX = 20  # A disk that spoils every file must not be filled with them.
 _DRAFT, _DECIDED, _CAUSE = "replacing.new", "replacing", "cause.txt"
 _FRESH, _ENTERING = "fresh", "entering"  # The fresh pair, before and after the old one has left.
 _WAS_PUT_BACK = "was-put-back"  # In a folder that was, and in the one that made way for it.
-_OLD_DIRECTORY = (keyspace.GENERATION, (-1).to_bytes(8, signed=True))
+_OLD_DIRECTORY = (sections.GENERATION, sections.NO_GENERATION)
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from shardkv_proto.clock import TOLERANCE_MS, Clock, SteadyClock
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_proto.clock import TOLERANCE_MS, SteadyClock
+from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Store
 
 SAVE_EVERY_S = 60.0
@@ -21,23 +22,33 @@ class _Saved(Struct, frozen=True, array_like=True):
 class NodeClock(SteadyClock):
     """What it recalls goes only to the controller. The node itself waits to be told."""
 
-    def __init__(self, clock: Clock, store: Store) -> None:
-        super().__init__(clock)
-        self._store = store
+    def __init__(self, runtime: Runtime, store: Store) -> None:
+        super().__init__(runtime.clock)
+        self._map, self._store = runtime.map, store
         self._boot = ""
         self._saved: _Saved | None = None  # Since the node started.
-        self._ticked_at = clock.now()
+        self._ticked_at = self.clock.now()
 
     def recall(self, boot: str) -> None:
         """`boot` names this run of the machine, and so of its elapsed time. It may be empty."""
         self._boot, now = boot, self.clock.now()
         with suppress(Damaged):
-            if stored := self._store.get(keyspace.CLOCK):
+            if stored := self._store.get(sections.CLOCK):
                 saved = decode(stored, type=_Saved)
                 self.is_counting = bool(boot) and boot == saved.boot and now >= saved.elapsed_s
                 since = saved.elapsed_s if self.is_counting else now
                 self.origin_ms = saved.steady_ms - since * 1000
                 self.sure_ms = saved.steady_ms
+
+    def time_ms(self) -> int:
+        """Cluster time, by which rows expire. Until the node is told it, 0: nothing is due."""
+        cluster, steady_ms = self._map.cluster, self.trusted_ms()
+        return max(steady_ms + cluster.steps.time_ms, 0) if steady_ms and cluster else 0
+
+    def request_ms(self) -> int:
+        """The time by which request ids are dated. Likewise 0 at first."""
+        cluster, steady_ms = self._map.cluster, self.trusted_ms()
+        return steady_ms + cluster.steps.request_ms if steady_ms and cluster else 0
 
     def trusted_ms(self) -> int:
         """0 unless it has been told the time, and has been running ever since.
@@ -62,4 +73,4 @@ class NodeClock(SteadyClock):
             or abs(now_ms - saved.steady_ms - passed_s * 1000) > TOLERANCE_MS
         ):
             self._saved = _Saved(self._boot, now, now_ms)
-            self._store.put(keyspace.CLOCK, encode(self._saved))
+            self._store.put(sections.CLOCK, encode(self._saved))

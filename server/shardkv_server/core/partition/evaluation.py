@@ -1,15 +1,9 @@
-"""Deciding what writes do, against the end of a primary's log.
+"""Deciding what a client's writes do, against the end of a primary's log.
 
 A due row is deleted by whichever evaluation meets it, in the same entry as the outcomes that take
 it for absent.
-
-A write costs the log more than it brings: an update logs the whole row, and a row with global
-indexes logs its whole outbox note. So an evaluation takes what it reads and will log from its
-`Room`, and whoever runs it stops once that is used up. The rest goes in another entry.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from shardkv_proto.counters import check_stripe
@@ -17,10 +11,8 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import DEFAULT_TTL, KEEP
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.updates import apply_update, decode_update
-from shardkv_proto.indexes import Index, check_row, count_elements
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Detail, Kind, Outcome, Status, Write
 from shardkv_proto.ranges import Erase, Erased
-from shardkv_proto.records import Table
 from shardkv_proto.rows import (
     HEADER,
     encode_fields,
@@ -31,15 +23,13 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
-from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES, note_growth
-from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Span
+from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.proposal import Room
+from shardkv_server.core.storage.sections import PREFIX_BYTES
+from shardkv_server.core.storage.store import Span
 
 ERASE_ROWS = 1_000  # Looked at in one step of a range deletion.
-READ_BYTES = 16 << 20  # Of the rows that are replaced, during which the node does nothing else.
 REASON_BYTES_MAX = 1_000  # It may quote a name of any length, and is logged for each write.
-_ROW_FRAMING_BYTES = 40  # Its outcome's included.
 
 _OK, _PUT, _UPDATE, _ERASE = int(Status.OK), int(Kind.PUT), int(Kind.UPDATE), int(Kind.ERASE)
 _NO_ROW = "does not exist, so it does not meet the condition"
@@ -51,79 +41,22 @@ def invalid(error: InvalidRequest) -> Outcome:
     return Outcome(Status.INVALID, 0, reason, 0, Detail(code=error.code) if error.code else None)
 
 
-@dataclass(slots=True)
-class Room:
-    """What one step may still do, in all the partitions that it writes to."""
-
-    entry_bytes: int = ENTRY_BYTES  # Less the values of outcomes.
-    read_bytes: int = READ_BYTES
-    items: int = CHECKPOINT_ITEMS  # Rows, their entries in local indexes, and indexed elements.
-
-    @property
-    def is_used_up(self) -> bool:
-        return self.entry_bytes <= 0 or self.read_bytes <= 0 or self.items <= 0
-
-
-class _Changes(Mapping[bytes, tuple[bytes | None, bytes | None]]):
-    """The old rows are read again one by one, since together they may not fit in memory."""
-
-    def __init__(self, primary: Primary, rows: dict[bytes, bytes | None]) -> None:
-        self._primary, self._rows = primary, rows
-
-    def __getitem__(self, position: bytes) -> tuple[bytes | None, bytes | None]:
-        return self._primary.latest_row(position), self._rows[position]
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-
 class Evaluation:
     """The writes of one request to one partition. Each sees those before it."""
 
-    def __init__(
-        self,
-        table: Table,
-        indexes: Sequence[Index],
-        primary: Primary,
-        now_ms: int,
-        room: Room | None = None,
-    ) -> None:
-        self.room = room or Room()
-        self.version = primary.version
-        self.rows: list[tuple[bytes, bytes | None, int]] = []
+    def __init__(self, leader: Leader, now_ms: int, room: Room | None = None) -> None:
+        self.proposal = leader.begin(room)
         self.size_bytes = 0
         self.decoded_bytes = 0  # Of stored rows, for conditions and updates, met or not.
-        self.owed_bytes = 0  # Of the notes from earlier writes, which are logged again.
-        self.expired_bytes = 0  # What deleting due rows has read, and will log.
-        self.elements = 0  # That indexes take from the rows, as they were and as they are.
-        self.expired_elements = 0  # Those of due rows.
-        self._table = table
-        self._indexes = indexes
-        self._locals = [index.scope for index in indexes].count("local")
-        self._followers = len(indexes) - self._locals + bool(table.heir)  # Through the outbox.
-        self._on_elements = [index for index in indexes if index.on_elements]
-        self._primary = primary
-        self._now_ms = now_ms
-        self._expired: list[tuple[bytes, bytes | None, int]] = []
-        self._written: dict[bytes, bytes | None] = {}
+        self.expired: list[bytes] = []
+        self._leader, self._table, self._now_ms = leader, leader.table, now_ms
 
     def read(self, position: bytes) -> bytes | None:
         """The row, unless it is due. Raises `Damaged`."""
-        if position in self._written:
-            return self._written[position]
-        stored = self._primary.latest_row(position)
-        if not stored:
-            return None
-        self.room.read_bytes -= len(stored)
-        if is_due(stored, self._now_ms):
-            room_before, elements_before = self.room.entry_bytes, self.elements
+        stored = self.proposal.row(position)
+        if stored and is_due(stored, self._now_ms) and position not in self.proposal.written:
             self._delete(position, stored)
-            self.expired_elements += self.elements - elements_before
-            self._expired.append(self.rows[-1])
-            self.expired_bytes += len(stored) + room_before - self.room.entry_bytes
+            self.expired.append(position)
             return None
         return stored
 
@@ -137,36 +70,32 @@ class Evaluation:
         fields = self._fields(old) if write.where or write.kind == _UPDATE else {}
         if write.where and (where := compile_where(write.where)) and not where(fields):
             return _failed("the row " + ("does not meet the condition" if old else _NO_ROW), old)
-        version = self.version + 1
+        proposal = self.proposal
+        version = proposal.version + 1
         new, shown = None, b""
-        if write.kind == _PUT:
-            new = stored_row(version, write.body, *self._expiry(write, old))
-        elif write.kind == Kind.LOAD:
-            new, version = write.body or None, max(version, version_of(write.body))
-        elif write.kind == _UPDATE:
-            try:
-                body = self._update(write, fields)
-                if body and self._table.counters:
+        try:
+            if write.kind == _PUT:
+                new = stored_row(version, write.body, *self._expiry(write, old))
+            elif write.kind == Kind.LOAD:
+                new, version = write.body or None, max(version, version_of(write.body))
+            elif write.kind == _UPDATE:
+                if (body := self._update(write, fields)) is None:
+                    return _NOT_FOUND
+                if self._table.counters:
                     check_stripe(self._table, position, body)
-            except InvalidRequest as error:
-                return invalid(error)
-            if body is None:
-                return _NOT_FOUND
-            new = shown = stored_row(version, body, *self._expiry(write, old))
-        if self._indexes and (refusal := self._check_indexes(new)):
-            return refusal
-        self.version = version
-        self._write(position, old, new)
+                new = shown = stored_row(version, body, *self._expiry(write, old))
+            proposal.put_row(position, old, new, checked=True)
+        except InvalidRequest as error:
+            return invalid(error)
+        proposal.version = version
         self.size_bytes += len(new) - HEADER.size if new else 0
         return Outcome(_OK, version, shown, 0, Detail(old) if old and write.returns_old else None)
 
     def abort(self) -> None:
         """No write takes effect. The due rows still go, since the failure may rest on that."""
-        self.rows, self.elements = self._expired, self.expired_elements
-
-    def changes(self) -> Mapping[bytes, tuple[bytes | None, bytes | None]]:
-        """Each row that was written, as it was and as it is now, until the entry is logged."""
-        return _Changes(self._primary, {position: new for position, new, _ in self.rows})
+        self.proposal = self._leader.begin(self.proposal.room)
+        for position in self.expired:
+            self._delete(position, self.proposal.row(position))
 
     def _fields(self, stored: bytes | None) -> dict[str, Any]:
         self.decoded_bytes += len(stored or b"")
@@ -189,48 +118,22 @@ class Evaluation:
 
     def _erase(self, start: bytes, erase: Erase) -> Outcome:
         """A page, within the partition. Rows that are not yet committed may be passed over."""
-        copy, where, count = self._primary.copy, compile_where(erase.where), 0
+        copy, where, count = self._leader.copy, compile_where(erase.where), 0
         end = min(copy.prefix + erase.end, copy.end)
         items, rest = copy.page(Span(copy.prefix + start, end, items_max=ERASE_ROWS))
         for key, _ in items:
-            if self.room.is_used_up:
+            if self.proposal.room.is_used_up:
                 rest = key
                 break
-            stored = self.read(position := key[ROW_PREFIX_BYTES:])
+            stored = self.read(position := key[PREFIX_BYTES:])
             if stored and (where is None or where(fields_of(stored))):
                 self._delete(position, stored)
                 count += 1
-        return Outcome(_OK, value=Erased(count, rest[ROW_PREFIX_BYTES:]).encode())
+        return Outcome(_OK, value=Erased(count, rest[PREFIX_BYTES:]).encode())
 
-    def _delete(self, position: bytes, old: bytes) -> None:
-        self.version += 1  # So that a global index can tell that this came later.
-        self._write(position, old, None)
-
-    def _write(self, position: bytes, old: bytes | None, new: bytes | None) -> None:
-        room, entries = self.room, (old is not None) + (new is not None)  # In each index.
-        room.entry_bytes -= _ROW_FRAMING_BYTES + len(position) + (len(new) if new else 0)
-        room.items -= 1 + self._locals * entries
-        elements = (
-            sum(count_elements(self._on_elements, row) for row in (old, new))
-            if self._on_elements
-            else 0
-        )
-        room.items -= elements
-        self.elements += elements
-        if self._followers:
-            owed = None if position in self._written else self._primary.latest_note(position)
-            self.owed_bytes += len(owed or b"")
-            updates = self._followers * entries + elements
-            room.entry_bytes -= len(owed or b"") + note_growth(position, updates)
-        self._written[position] = new
-        self.rows.append((position, new, len(old) if old else 0))
-
-    def _check_indexes(self, stored: bytes | None) -> Outcome | None:
-        try:
-            check_row(self._indexes, fields_of(stored) if stored else {})
-        except InvalidRequest as error:
-            return invalid(error)
-        return None
+    def _delete(self, position: bytes, old: bytes | None) -> None:
+        self.proposal.version += 1
+        self.proposal.put_row(position, old, None)
 
     def _update(self, write: Write, fields: dict[str, Any]) -> bytes | None:
         schema = self._table.schema

@@ -1,9 +1,9 @@
-"""The outcomes of recent writes, by request id, so that a retry gets the first answer.
+"""Idempotency records: recent writes' outcomes by request id, so a retry gets the first answer.
 
-Outcomes are kept for the node, not for a partition, so a split or merge leaves them alone. Ids
-begin with their time. The floor lies above every id that this node, or one that it copied from,
-has forgotten: below it, finding nothing proves nothing. That time is request time, which no step
-of the cluster's clock moves, so an id's age is the time that has elapsed.
+They are kept for the node, not for a partition, so a split or merge leaves them alone. Ids begin
+with their time. The horizon lies above every id that this node, or one that it copied from, has
+forgotten: below it, finding nothing proves nothing. That time is request time, which no step of the
+cluster's clock moves, so an id's age is the time that has elapsed.
 """
 
 from collections import Counter
@@ -13,12 +13,14 @@ from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Outcome, request_id, request_time_ms
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.partition.copiers import Copier, SectionPage
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Item, Span, Store
 
 # An update's outcome holds the whole row, so a counter in a large row would soon fill the disk.
 # Past this size outcomes go early, though never before a call with the default timeout has ended.
-RESULTS_BYTES_MAX = 256 << 20
+RECORDS_BYTES_MAX = 256 << 20
 RETENTION_MS_MIN = 15_000
 
 FORGET_BYTES = 16 << 20  # For each step: more than a node can write between two.
@@ -40,26 +42,27 @@ class _Bounds(Struct, array_like=True, gc=False):
     high: bytes
 
 
+_PREFIX = sections.IDEMPOTENCY.prefix
 _decode_raw = Decoder(list[Raw]).decode
 _decode_groups = Decoder(list[Group]).decode
 _decode_bounds = Decoder(_Bounds).decode
 
 
-class Results:
+class IdempotencyRecords:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.floor_ms = int.from_bytes(store.get(keyspace.RESULTS_FLOOR) or b"")
-        self.has_gaps = bool(store.get(keyspace.RESULTS_GAPS))
-        self._forgotten_to = keyspace.RESULTS
+        self.horizon_ms = int.from_bytes(store.get(sections.HORIZON) or b"")
+        self.has_gaps = bool(store.get(sections.HORIZON_IS_DUE))
+        self._forgotten_to = _PREFIX
         self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
 
     def outcomes(self, request: bytes) -> dict[int, Outcome]:
-        stored = self._get(keyspace.RESULTS + request)
+        stored = self._get(_PREFIX + request)
         groups = _decode_groups(stored) if stored else []
         return {ordinal: outcome for group in groups for ordinal, outcome in group.outcomes.items()}
 
     def add(self, request: bytes, group: bytes) -> None:
-        key = keyspace.RESULTS + request
+        key = _PREFIX + request
         stored = self._get(key)
         groups = _decode_raw(stored) if stored else []
         if (new := Raw(group)) not in groups:
@@ -68,7 +71,7 @@ class Results:
 
     def newest_ms(self) -> int:
         """No request that has ever had an outcome here is from a later time."""
-        start, end = keyspace.section(keyspace.RESULTS)
+        start, end = sections.IDEMPOTENCY.keys
         while start < end:
             try:
                 items, end = self._store.page(Span(start, end, True, items_max=1))
@@ -77,18 +80,18 @@ class Results:
                     raise
                 items, end = [], damage.key
             if items:
-                return max(request_time_ms(items[0][0][len(keyspace.RESULTS) :]), self.floor_ms)
-        return self.floor_ms
+                return max(request_time_ms(items[0][0][len(_PREFIX) :]), self.horizon_ms)
+        return self.horizon_ms
 
     def note_gaps(self) -> None:
-        """Any outcome so far may be lost. The floor rises above all once the time is known."""
+        """Any outcome so far may be lost. The horizon rises above all once the time is known."""
         self.has_gaps = True
-        self._store.put(keyspace.RESULTS_GAPS, b"1")
+        self._store.put(sections.HORIZON_IS_DUE, b"1")
 
-    def raise_floor(self, floor_ms: int) -> None:
-        if floor_ms > self.floor_ms:
-            self.floor_ms = floor_ms
-            self._store.put(keyspace.RESULTS_FLOOR, floor_ms.to_bytes(8))
+    def raise_horizon(self, horizon_ms: int) -> None:
+        if horizon_ms > self.horizon_ms:
+            self.horizon_ms = horizon_ms
+            self._store.put(sections.HORIZON, horizon_ms.to_bytes(8))
 
     def export(self, span: Span, low: bytes, high: bytes) -> tuple[list[Item], bytes]:
         """A page of the groups that touch the row keys [low, high), and where to go on."""
@@ -100,7 +103,7 @@ class Results:
             self._store.hurry()
             return [], span.start
         groups = [
-            (key[len(keyspace.RESULTS) :], bytes(group))
+            (key[len(_PREFIX) :], bytes(group))
             for key, stored in page.items
             for group in _decode_raw(stored)
             if (bounds := _decode_bounds(group)).high >= low and bounds.low < high
@@ -108,22 +111,22 @@ class Results:
         return groups, page.rest
 
     def forget_old(self, now_ms: int) -> bool:
-        """Forget a page of old results. Returns whether more are left.
+        """Forget a page of old records. Returns whether more are left.
 
         A follower that has not been told the time gives 0. It then goes by its newest id, which no
         primary accepted more than a retention early.
         """
         if self.has_gaps and now_ms:
-            self.raise_floor(max(self.newest_ms(), now_ms) + 1)
+            self.raise_horizon(max(self.newest_ms(), now_ms) + 1)
             self.has_gaps = False
-            self._store.put(keyspace.RESULTS_GAPS, None)
+            self._store.put(sections.HORIZON_IS_DUE, None)
         now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
-        end = keyspace.RESULTS + request_id(self._keep_from_ms(now_ms), b"")
+        end = _PREFIX + request_id(self._keep_from_ms(now_ms), b"")
         span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
         page = self._store.page(span)
         for key, _ in page.items:
             self._forget(key)
-        self._forgotten_to = page.rest if page.rest < end else keyspace.RESULTS
+        self._forgotten_to = page.rest if page.rest < end else _PREFIX
         return page.rest < end
 
     def _keep_from_ms(self, now_ms: int) -> int:
@@ -133,7 +136,7 @@ class Results:
             end_ms = (second + 1) * 1000
             if end_ms < now_ms - RESULT_RETENTION_MS:
                 del self._bytes_by_second[second]
-            elif newer_bytes > RESULTS_BYTES_MAX:
+            elif newer_bytes > RECORDS_BYTES_MAX:
                 keep_from_ms = max(keep_from_ms, min(end_ms, now_ms - RETENTION_MS_MIN))
         return keep_from_ms
 
@@ -145,5 +148,26 @@ class Results:
             return None
 
     def _forget(self, key: bytes) -> None:
-        self.raise_floor(request_time_ms(key[len(keyspace.RESULTS) :]) + 1)
+        self.raise_horizon(request_time_ms(key[len(_PREFIX) :]) + 1)
         self._store.put(key, None)
+
+
+class IdempotencyCopier(Copier):
+    def __init__(self, records: IdempotencyRecords) -> None:
+        super().__init__(sections.IDEMPOTENCY)
+        self._records = records
+
+    def keys(self, copy: Copy) -> sections.KeyRange:
+        return self.section.keys
+
+    def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes] | None:
+        records = self._records
+        groups, rest = records.export(Span(span.start, span.end), copy.start, copy.end)
+        if records.has_gaps:  # Its horizon does not yet stand for them.
+            return None
+        return SectionPage(_PREFIX, groups, records.horizon_ms.to_bytes(8)), rest
+
+    def write(self, copy: Copy, page: SectionPage) -> None:
+        self._records.raise_horizon(int.from_bytes(page.forgotten))
+        for request, group in page.items:
+            self._records.add(request, group)

@@ -1,14 +1,11 @@
-"""How busy a partition is, where in it the requests fall, and which of its keys is largest."""
+"""How busy a partition is, and which of its keys is largest."""
 
-from collections import deque
 from math import exp
 
 from shardkv_proto.heat import Bulk
 from shardkv_proto.schema import HASH_BYTES
 
 MEAN_LIFE_S = 20.0
-SAMPLES_MAX = 256
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class _Rate:
@@ -30,21 +27,7 @@ class Load:
     def __init__(self) -> None:
         self.reads = _Rate()
         self.writes = _Rate()
-        self.samples: deque[bytes] = deque(maxlen=SAMPLES_MAX)  # One position a request.
         self.scale: Scale | None = None
-        self._turn = 0.0
-
-    def pick(self, rows: int) -> int:
-        """Which of a request's rows to sample. Batches are often sorted, so none is favoured."""
-        self._turn = (self._turn + _GOLDEN_RATIO) % 1
-        return int(self._turn * rows)
-
-    def middle(self) -> bytes | None:
-        """The median of the sampled positions, once there are enough of them."""
-        return sorted(self.samples)[SAMPLES_MAX // 2] if len(self.samples) == SAMPLES_MAX else None
-
-    def share_before(self, boundary: bytes) -> float:
-        return sum(position < boundary for position in self.samples) / len(self.samples)
 
 
 class Scale:

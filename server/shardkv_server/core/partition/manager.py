@@ -1,143 +1,184 @@
-"""The replicas that a node holds, kept in step with the map.
+"""The partitions that a node hosts, kept in step with the map.
 
 The map is stored with the data, in the same transactions, and its revision never goes back. So a
 copy exists exactly when the stored map assigns it here, and nothing is deleted on old news.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
+from shardkv_proto.inquiries import COMPLETE
 from shardkv_proto.records import Partition, Record, Table
-from shardkv_server.core.replication.copy import Copy, Progress, decode_progress
+from shardkv_server.core.partition.copiers import Copier, RowCopier
+from shardkv_server.core.partition.feature import Feature
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.idempotency import IdempotencyCopier, IdempotencyRecords
+from shardkv_server.core.partition.rows import Rows
+from shardkv_server.core.partition.state import Cursors, PartitionState, decode_cursors
+from shardkv_server.core.partition.uncommitted import Backlog
+from shardkv_server.core.replication.copy import Copy, CopyProgress, decode_progress, progress_key
 from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests.recovery import adopt
-from shardkv_server.core.runtime import Context
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage import wal as journal
+from shardkv_server.core.replication.shared import Shared
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import gaps
 from shardkv_server.core.storage.store import Damaged, Span
+from shardkv_server.core.storage.wal import LogRecord
 
 
-class Holdings:
-    def __init__(self, context: Context, log: Iterable[tuple[int, bytes | None]]) -> None:
-        """Recover from the data file and the log."""
-        self.replicas: dict[int, Replica] = {}
+class PartitionManager:
+    def __init__(
+        self,
+        shared: Shared,
+        idempotency: IdempotencyRecords,
+        features: Sequence[Feature],
+        partitions: dict[int, HostedPartition],
+    ) -> None:
+        """It alone changes `partitions`."""
+        self.rows = Rows(shared.store, [each for f in features for each in f.derived])
+        self.backlog = Backlog()
         self.copies: dict[int, Copy] = {}
-        self._context = context
-        store = context.store
-        records = store.items(*keyspace.section(keyspace.MAP))
-        context.map.apply(
-            int.from_bytes(store.get(keyspace.MAP_REVISION) or b""),
-            {key[len(keyspace.MAP) :].decode(): data for key, data in records},
+        self.replicas: dict[int, Replica] = {}
+        self._partitions, self._features = partitions, features
+        self._shared, self._runtime, self._store = shared, shared.runtime, shared.store
+        copiers = [*map(Copier, sections.PARTITIONED), RowCopier(self.rows)]
+        copiers += [IdempotencyCopier(idempotency), *(c for f in features for c in f.copiers)]
+        by_prefix = dict(sorted({copier.section.prefix: copier for copier in copiers}.items()))
+        self._state = partial(PartitionState, shared, self.rows, idempotency, by_prefix)
+
+    def recover(self, log: Iterable[tuple[int, bytes | None]]) -> None:
+        """From the data file, and from the log's batches, where None is a damaged one."""
+        store, cluster_map = self._store, self._runtime.map
+        cluster_map.apply(
+            int.from_bytes(store.get(sections.MAP_REVISION) or b""),
+            {key[1:].decode(): data for key, data in store.items(*sections.MAP.keys)},
         )
-        context.local_indexes.follow(context.map)
-        logged = context.journal.recover(log)
-        by_partition: dict[int, list[journal.Record]] = {}
+        for feature in self._features:
+            feature.on_tables(list(cluster_map.tables.values()))
+        logged = self._shared.wal.recover(log)
+        by_partition: dict[int, list[LogRecord]] = {}
         for record in logged or ():
             by_partition.setdefault(record.partition, []).append(record)
-        for key, data in store.items(*keyspace.section(keyspace.COPIES)):
-            partition = context.map.partitions[int.from_bytes(key[len(keyspace.COPIES) :])]
-            copy = Copy(context, partition, decode_progress(data))
-            copy.replay(by_partition.get(partition.id, ()))
+        for key, data in store.items(*sections.COPIES.keys):
+            partition = cluster_map.partitions[int.from_bytes(key[1:])]
+            state = self._state(partition, decode_progress(data), decode_cursors(data))
+            state.copy.replay(by_partition.get(partition.id, ()))
             if logged is None:
-                copy.damage("a part of the node's log is damaged or missing")
-            self._hold(copy, restarted=True)
+                state.copy.damage("a part of the node's log is damaged or missing")
+            self._host(state, restarted=True)
 
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         """Follow changes that have just been applied to the map."""
-        context = self._context
+        runtime = self._runtime
         if not changes:
             return
         for key, data in changes.items():
-            context.store.put(keyspace.MAP + key.encode(), data or None)
-        context.store.put(keyspace.MAP_REVISION, context.map.revision.to_bytes(8))
-        if tables := {r.layout: r for r in touched if isinstance(r, Table)}:
+            self._store.put(sections.MAP.prefix + key.encode(), data or None)
+        self._store.put(sections.MAP_REVISION, runtime.map.revision.to_bytes(8))
+        if tables := [record for record in touched if isinstance(record, Table)]:
             self._on_tables(tables)
 
-        partitions = dict.fromkeys(r.id for r in touched if isinstance(r, Partition))
-        founded, gone = [], []
-        for partition in partitions:
-            record, replica = context.map.partitions.get(partition), self.replicas.get(partition)
-            if record is None or context.id not in record.replicas:
-                if replica:
-                    gone.append(replica)
-            elif replica:
-                replica.on_record(record)
+        founded: list[sections.KeyRange] = []
+        gone = []
+        for id in dict.fromkeys(r.id for r in touched if isinstance(r, Partition)):
+            record, hosted = runtime.map.partitions.get(id), self._partitions.get(id)
+            if record is None or runtime.id not in record.replicas:
+                if hosted:
+                    gone.append(hosted)
+            elif hosted:
+                hosted.replica.on_record(record)
             else:
-                copy = self._found(record)
-                self._hold(copy, restarted=False)
-                if copy.is_whole and record.parents:
-                    founded.append((copy.start, copy.end))
-        for replica in gone:
-            self._give_up(replica, inherited=founded)
+                state = self._found(record)
+                self._host(state, restarted=False)
+                if state.copy.is_complete and record.parents:
+                    founded += state.copy.ranges.values()
+        for hosted in gone:
+            self._give_up(hosted, inherited=founded)
 
-    def _on_tables(self, tables: dict[int, Table]) -> None:
-        context = self._context
-        context.local_indexes.follow(context.map)
-        for layout, table in tables.items():
-            if table.is_index and context.map.layout(layout) is None:
-                context.watermarks.forget(layout)
-        for replica in self.replicas.values():
-            if replica.copy.record.layout in tables:
-                replica.on_table()
+    def _on_tables(self, tables: list[Table]) -> None:
+        for feature in self._features:
+            feature.on_tables(tables)
+        layouts = {table.layout for table in tables}
+        for hosted in self._partitions.values():
+            if hosted.state.layout in layouts:
+                hosted.on_table()
 
-    def _hold(self, copy: Copy, *, restarted: bool) -> None:
-        self._context.store.tallies.track(copy.start, copy.end, *copy.notes)
-        self.copies[copy.record.id] = copy
-        self.replicas[copy.record.id] = Replica(copy, restarted=restarted)
+    def _host(self, state: PartitionState, *, restarted: bool) -> None:
+        copy, id = state.copy, state.copy.record.id
+        self._store.tallies.track(*chain(*copy.ranges.values()))
+        hosted = HostedPartition(state, self._features, self.backlog, restarted=restarted)
+        self._partitions[id], self.replicas[id], self.copies[id] = hosted, hosted.replica, copy
 
-    def _found(self, record: Partition) -> Copy:
+    def _found(self, record: Partition) -> PartitionState:
         """A new copy: empty for a new table, its parents' rows where they lie, or else absent."""
-        context = self._context
-        copy = Copy(context, record, Progress(context.random.getrandbits(63), "absent"))
-        if context.id in record.founders and record.parents and record.parents[0].trusted:
-            adopt(copy, self.copies.get(record.parents[0].id))
-            return copy
+        progress = CopyProgress(self._runtime.random.getrandbits(63), "absent")
+        state = self._state(record, progress, Cursors())
+        if self._runtime.id not in record.founders:
+            is_complete = False
+        elif record.parents and record.parents[0].trusted:
+            is_complete = _adopt(state.copy, self.copies.get(record.parents[0].id))
+        else:
+            is_complete = self._inherit(state)
+        state.copy.become(COMPLETE if is_complete else "absent")
+        return state
+
+    def _inherit(self, state: PartitionState) -> bool:
+        """Returns whether all of its sealed parents are here, to their last entries."""
+        progress, sealed = state.copy.progress, state.copy.record.parents
         parents = [
             held
-            for parent in record.parents
+            for parent in sealed
             if (held := self.copies.get(parent.id))
-            and held.is_whole
+            and held.is_complete
             and held.synced_index >= parent.index
             and held.log.holds(parent.index, parent.epoch)
         ]
-        if context.id not in record.founders or len(parents) < len(record.parents):
-            copy.become("absent")
-            return copy
-        for held, parent in zip(parents, record.parents, strict=True):
+        if len(parents) < len(sealed):
+            return False
+        for held, parent in zip(parents, sealed, strict=True):
             held.commit_through(parent.index)
-        copy.progress.version = max((held.progress.version for held in parents), default=0)
-        copy.inherit_indexes(parents)
+        progress.version = max((held.progress.version for held in parents), default=0)
+        state.inherit_cursors(self._partitions[parent.id].state for parent in sealed)
         share = 2 if len(parents) == 1 else 1
-        copy.progress.rows = sum(held.size.count for held in parents) // share
-        copy.progress.size_bytes = sum(held.size.size_bytes for held in parents) // share
-        copy.become("whole")
-        return copy
+        progress.rows = sum(held.size.count for held in parents) // share
+        progress.size_bytes = sum(held.size.size_bytes for held in parents) // share
+        return True
 
-    def _give_up(self, replica: Replica, inherited: list[tuple[bytes, bytes]]) -> None:
-        copy = replica.copy
-        replica.stop()
-        del self.replicas[copy.record.id], self.copies[copy.record.id]
-        self._context.store.tallies.untrack(copy.start, copy.end, *copy.notes)
-        self._context.store.put(keyspace.copy_key(copy.record.id), None)
+    def _give_up(self, hosted: HostedPartition, inherited: list[sections.KeyRange]) -> None:
+        copy, id = hosted.copy, hosted.copy.record.id
+        hosted.stop()
+        del self._partitions[id], self.replicas[id], self.copies[id]
+        self._store.tallies.untrack(*chain(*copy.ranges.values()))
+        self._store.put(progress_key(id), None)
         copy.wake()  # So that its petition is withdrawn.
-        if copy.progress.state == "damaged":
-            self._context.local_indexes.purge_all(copy.prefix)
-        if copy.progress.state != "absent":
-            for start, end in gaps(copy.start, copy.end, inherited):
-                self._context.sweeps.add_rows(start, end)
+        hosted.state.reset()
+        for keys in copy.ranges.values() if copy.progress.state != "absent" else ():
+            for start, end in gaps(*keys, inherited):
+                self._shared.deletions.add(start, end)
 
     def has_orphan_rows(self) -> bool:
-        held = [(c.start, c.end) for c in self.copies.values() if c.progress.state != "absent"]
-        notes = [keyspace.notes_beside(*interval) for interval in held]
-        entries = self._context.local_indexes.sections()
-        owned = [*held, *notes, *entries, *self._context.sweeps.pending.items()]
-        sections = map(keyspace.section, (keyspace.ROWS, keyspace.NOTES, keyspace.ENTRIES))
-        strays = [gap for section in sections for gap in gaps(*section, owned)]
-        for start, end in strays:
-            with suppress(Damaged):  # The scrubber will see to it.
-                while start < end:  # Unchecked: a damaged row may be deleted but still on disk.
-                    items, start = self._context.store.page(Span(start, end, checked=False))
-                    if items:
-                        return True
+        held = [copy for copy in self.copies.values() if copy.progress.state != "absent"]
+        owned = [keys for copy in held for keys in copy.ranges.values()]
+        owned += self._shared.deletions.pending.items()
+        for table in self._runtime.map.tables.values():
+            parts = (each.parts(table.layout).values() for each in self.rows.derived)
+            owned += [keys for _, keys in chain(*parts)]
+        for section in *sections.PARTITIONED, sections.ENTRIES:
+            for start, end in gaps(*section.keys, owned):
+                with suppress(Damaged):  # The scrubber will see to it.
+                    while start < end:  # Unchecked: a damaged row may be deleted but still on disk.
+                        items, start = self._store.page(Span(start, end, checked=False))
+                        if items:
+                            return True
         return False
+
+
+def _adopt(copy: Copy, remains: Copy | None) -> bool:
+    """In an unsafe recovery a copy is founded on whatever is left of its parent, even nothing."""
+    if copy.awaits_deletion:
+        return False
+    if remains and remains.progress.state != "absent":
+        remains.commit_through(remains.synced_index)
+        copy.progress.version = remains.progress.version
+    return True

@@ -6,11 +6,15 @@ whole file is replaced.
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.runtime import TICK_S, Context
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.runtime import TICK_S, Runtime
+from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.sections import KeyRange, Kind
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.core.storage.tallies import Tally
 
@@ -30,40 +34,46 @@ PERIOD_S_MIN, PERIOD_S_MAX = 3.0, 30.0
 
 STRIKES_MAX = 3  # A copy that is found damaged so often in a row is let down by the file itself.
 
-_DERIVED = (keyspace.ENTRIES, keyspace.RESULTS, keyspace.SCHEDULE)  # And kept for the whole node.
+_NODE_WIDE = [section for section in sections.ALL if section.kind is not Kind.PARTITIONED]
 _MISCOUNTED = "the records do not add up to their running sum"
 
 
 def check_own_records(store: Store) -> None:
     """Before a node believes what it has stored about itself. Raises `Damaged`."""
-    for prefix in keyspace.OWN:
-        expected = store.tallies.total(*keyspace.section(prefix))
-        if expected and expected != Tally.of([*store.items(*keyspace.section(prefix))]):
-            raise Damaged(prefix, _MISCOUNTED)
+    for section in sections.OWN:
+        expected = store.tallies.total(*section.keys)
+        if expected and expected != Tally.of([*store.items(*section.keys)]):
+            raise Damaged(section.prefix, _MISCOUNTED)
 
 
 class Scrubber:
-    def __init__(self, context: Context, copies: dict[int, Copy]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        rows: Rows,
+        idempotency: IdempotencyRecords,
+        partitions: Mapping[int, HostedPartition],
+    ) -> None:
         self.finished_at: float | None = None  # The last whole pass.
         self.passes = 0
-        self._context = context
-        self._copies = copies
-        self._cursor = keyspace.FIRST
-        self.started_at = self._begins_at = context.clock.now()
+        self._runtime, self._store, self._partitions = runtime, store, partitions
+        self._rows, self._idempotency = rows, idempotency
+        self._cursor = sections.FIRST
+        self.started_at = self._begins_at = runtime.clock.now()
         self._spent_s = 0.0  # On this pass.
         self._credit_s = 0.0
         self._strikes: Counter[int] = Counter()  # By partition.
         self._struck: set[int] = set()  # In this pass.
-        self._is_rescheduling = False  # In this pass.
-        for prefix in (*keyspace.OWN, *_DERIVED):
-            context.store.tallies.track(*keyspace.section(prefix))
+        for section in _NODE_WIDE:
+            store.tallies.track(*section.keys)
 
     def start(self) -> None:
         while not self.passes and self._spent_s < START_S_MAX:
             self._go_on()
 
     def tick(self) -> None:
-        if self._context.clock.now() < self._begins_at:
+        if self._runtime.clock.now() < self._begins_at:
             return
         self._credit_s = min(self._credit_s, 0) + TICK_S * (
             SHARE if self.passes else FIRST_PASS_SHARE
@@ -72,43 +82,39 @@ class Scrubber:
         while self._credit_s > 0 and passes == self.passes:
             self._credit_s -= self._go_on()
 
-    def check(self, intervals: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
+    def check(self, ranges: Iterable[KeyRange]) -> Iterator[None]:
         """Walk some keys now, a step at a time."""
-        for start, end in intervals:
-            cursor = self._context.store.tallies.start_of(start)
+        for start, end in ranges:
+            cursor = self._store.tallies.start_of(start)
             while cursor < end:
                 cursor, _ = self.step(cursor)
                 yield
 
     def check_shared(self) -> Generator[None, None, str]:
         """Walk all that belongs to no one copy. Returns what was wrong, if anything."""
-        context, found_before = self._context, self._context.damage_count
-        yield from self.check(map(keyspace.section, (*keyspace.OWN, *_DERIVED)))
-        return context.damage[1] if context.damage_count > found_before else ""
+        runtime, found_before = self._runtime, self._runtime.damage_count
+        yield from self.check(section.keys for section in _NODE_WIDE)
+        return runtime.damage[1] if runtime.damage_count > found_before else ""
 
     def _go_on(self) -> float:
         """Take a step of the pass. Returns its cost."""
-        clock = self._context.clock
-        began, store = clock.now(), self._context.store
-        if self._cursor == keyspace.FIRST:
-            self._is_rescheduling = bool(store.get(keyspace.SCHEDULE_GAPS))
+        clock = self._runtime.clock
+        began = clock.now()
         self._cursor, _ = self.step(self._cursor)
         cost_s = min(max(clock.now() - began, _STEP_S_MIN), _STEP_S_MAX)
         self._spent_s += cost_s
-        if self._cursor >= keyspace.END:
+        if self._cursor >= sections.END:
             self.finished_at, self.passes = clock.now(), self.passes + 1
-            if self._is_rescheduling:
-                store.put(keyspace.SCHEDULE_GAPS, None)
             self._begins_at += min(max(REST_FACTOR * self._spent_s, PERIOD_S_MIN), PERIOD_S_MAX)
             self._begins_at = max(self._begins_at, self.finished_at)
-            self._cursor, self._spent_s = keyspace.FIRST, 0.0
+            self._cursor, self._spent_s = sections.FIRST, 0.0
             self._strikes = Counter({id: self._strikes[id] for id in self._struck})
             self._struck = set()
         return cost_s
 
     def step(self, cursor: bytes) -> tuple[bytes, int]:
         """Walk a page. Returns where to go on, and how many records that was."""
-        store = self._context.store
+        store = self._store
         start, end = store.tallies.stretch(cursor)
         if start == end:
             return end, 0
@@ -120,46 +126,41 @@ class Scrubber:
             return end, 0
         if (since := store.tallies.settle(start, rest, Tally.of(items))) is not None:
             self._mend(since, rest, Damaged(b"", _MISCOUNTED))
-        if self._is_rescheduling and start.startswith(keyspace.ROWS):
-            for key, stored in items:
-                self._context.local_indexes.schedule.move(key, None, stored)
         return rest, len(items)
 
     def _mend(self, start: bytes, end: bytes, damage: Damaged) -> None:
         """Something in the keys [start, end) is wrong."""
-        context = self._context
 
-        def touches(low: bytes, high: bytes) -> bool:
-            return low < end and start < high
+        def touches(keys: KeyRange) -> bool:
+            return keys[0] < end and start < keys[1]
 
-        if any(touches(*keyspace.section(prefix)) for prefix in keyspace.OWN):
+        if any(touches(section.keys) for section in sections.OWN):
             raise damage
-        for copy in self._copies.values():
-            if any(touches(*interval) for interval in copy.intervals):
-                self._replace(copy, damage)
-        if not any(touches(*keyspace.section(prefix)) for prefix in _DERIVED):
+        for hosted in self._partitions.values():
+            if any(map(touches, hosted.copy.ranges.values())):
+                self._replace(hosted.copy, damage)
+        if not any(touches(section.keys) for section in _NODE_WIDE):
             return
         if damage.is_structural:
             raise damage
         if damage.key:
-            context.store.put(damage.key, None)
-            context.store.hurry()
+            self._store.put(damage.key, None)
+            self._store.hurry()
         wrong = []
-        for copy in self._copies.values():
-            for index in context.local_indexes.of(copy.prefix):
-                if touches(*keyspace.section(keyspace.entries_prefix(index.id))):
-                    wrong.append(f"index {index.name}")
-                    context.local_indexes.purge(index)
-                    copy.derive_afresh(index)
-        if touches(*keyspace.section(keyspace.RESULTS)):
+        for state in (hosted.state for hosted in self._partitions.values()):
+            for derived in self._rows.derived:
+                for part, (name, keys) in derived.parts(state.layout).items():
+                    if touches(keys):
+                        wrong.append(name)
+                        derived.purge(state.layout, part)
+                        state.derive_afresh(part, name)
+        if touches(sections.IDEMPOTENCY.keys):
             wrong.append("the outcomes of writes")
-            context.results.note_gaps()
-        if touches(*keyspace.section(keyspace.SCHEDULE)):
-            wrong.append("the schedule of expiry")
-            context.store.put(keyspace.SCHEDULE_GAPS, b"1")
-            self._is_rescheduling = False  # The next pass does it all.
+            self._idempotency.note_gaps()
         if wrong:
-            context.report_damage(f"{' and '.join(dict.fromkeys(wrong))} had damage: {damage}")
+            self._runtime.report_damage(
+                f"{' and '.join(dict.fromkeys(wrong))} had damage: {damage}"
+            )
 
     def _replace(self, copy: Copy, damage: Damaged) -> None:
         # Until a fresh copy's beginning is stored, the disk still shows the one before it.

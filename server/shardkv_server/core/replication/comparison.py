@@ -52,30 +52,30 @@ class Comparison:
         return all(node in self._digests for node in self._copy.record.in_sync)
 
     def _begin(self) -> None:
-        copy, context = self._copy, self._copy.context
+        copy, runtime = self._copy, self._copy.runtime
         own = copy.digest_message()
-        if own is None or not copy.is_whole:
+        if own is None or not copy.is_complete:
             return
-        self._commit, self._digests = own.commit, {context.id: own}
+        self._commit, self._digests = own.commit, {runtime.id: own}
         for node in copy.record.in_sync:
-            if node != context.id:
-                context.send(node, AskDigest(own.partition, own.epoch, own.commit))
+            if node != runtime.id:
+                runtime.send(node, AskDigest(own.partition, own.epoch, own.commit))
         if self._has_all:
             self._judge()
 
     def _judge(self) -> None:
-        copy, context, digests = self._copy, self._copy.context, self._digests
+        copy, runtime, digests = self._copy, self._copy.runtime, self._digests
         right, votes = Counter(digest.sums for digest in digests.values()).most_common(1)[0]
         has_majority = 2 * votes > len(digests)
         if not has_majority:
-            right = digests[context.id].sums
+            right = digests[runtime.id].sums
         wrong = [node for node, digest in digests.items() if digest.sums != right]
         is_decided = has_majority or (self._trusts_primary and len(digests) >= copy.record.copies)
         for node in wrong if is_decided else ():
-            if node == context.id:
+            if node == runtime.id:
                 copy.damage(OVERRULED)
             else:
-                context.send(
+                runtime.send(
                     node, Overrule(copy.record.id, copy.progress.epoch, digests[node].copy)
                 )
         if wrong or self._has_all:

@@ -5,7 +5,7 @@ from math import inf
 from shardkv_proto.control import Petition, Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import OVERRULED, Copy
-from shardkv_server.core.replication.learner import Transfer
+from shardkv_server.core.replication.learner import Learner
 from shardkv_server.core.replication.lease import Grant
 from shardkv_server.core.replication.messages import (
     Ack,
@@ -23,10 +23,10 @@ from shardkv_server.core.runtime import ticks
 HELLO_TICKS = ticks(1.0)
 
 
-class Backup:
+class Follower:
     def __init__(self, copy: Copy, grant: Grant) -> None:
         self.copy = copy
-        self.transfer = Transfer(copy)
+        self.learner = Learner(copy)
         self._grant = grant
         self._primary: StorageId | None = None  # Once it has been heard from.
         self._prepare: tuple[StorageId, Prepare] | None = None  # To be answered.
@@ -40,24 +40,24 @@ class Backup:
 
     def on_record(self) -> None:
         # Admission needs an ack under the current record.
-        self._ack_due |= self.copy.context.id not in self.copy.record.in_sync
+        self._ack_due |= self.copy.runtime.id not in self.copy.record.in_sync
 
     def greet(self) -> None:
         copy = self.copy
-        if copy.record.primary != copy.context.id:
-            copy.context.send(copy.record.primary, Hello(copy.record.id, copy.progress.epoch))
+        if copy.record.primary != copy.runtime.id:
+            copy.runtime.send(copy.record.primary, Hello(copy.record.id, copy.progress.epoch))
 
     def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
         match message:
             case Append() if not self._sits_out(message):
                 self._primary = sender
-                self._grant.give(message.epoch, self.copy.context.clock.now())
+                self._grant.give(message.epoch, self.copy.runtime.clock.now())
                 self._asked_at = max(self._asked_at, message.asked_at)
                 self._primary_commit = max(self._primary_commit, message.commit)
                 # New entries are acknowledged once they are synced.
                 self._ack_due |= not self._take(message)
             case Chunk():
-                self.transfer.receive(message)
+                self.learner.receive(message)
             case Prepare():
                 self._prepare = sender, message
             case AskDigest():
@@ -67,10 +67,10 @@ class Backup:
 
     def _tell_digest(self, primary: StorageId, commit: int) -> None:
         copy = self.copy
-        if copy.is_whole and copy.progress.commit <= commit <= self._synced:
+        if copy.is_complete and copy.progress.commit <= commit <= self._synced:
             copy.commit_through(commit)
             if digest := copy.digest_message():
-                copy.context.send(primary, digest)
+                copy.runtime.send(primary, digest)
 
     @property
     def _synced(self) -> int:
@@ -79,7 +79,7 @@ class Backup:
     def _take(self, append: Append) -> bool:
         """Returns whether the append added to the log."""
         copy = self.copy
-        if not (copy.is_whole and self._fits(append)):
+        if not (copy.is_complete and self._fits(append)):
             if not self._has_a_log_for(append):
                 return False
             if not self._fits(append):
@@ -106,20 +106,19 @@ class Backup:
 
     def _sits_out(self, append: Append) -> bool:
         """A slow node that has fallen behind would only do so again after a fresh copy."""
-        context = self.copy.context
-        return context.is_slow(context.id) and self._is_past_saving(append) and self.copy.is_spare
+        runtime = self.copy.runtime
+        return runtime.is_slow(runtime.id) and self._is_past_saving(append) and self.copy.is_spare
 
     def _has_a_log_for(self, append: Append) -> bool:
         """Begin afresh if need be."""
-        copy, context = self.copy, self.copy.context
+        copy = self.copy
         if self._is_past_saving(append):
             copy.discard()
             self._matched = 0
         if (
             copy.progress.state == "absent"
             and append.after_index <= append.commit
-            and not context.sweeps.overlap(copy.start, copy.end)
-            and not context.sweeps.overlap(*copy.notes)
+            and not copy.awaits_deletion
         ):
             copy.begin_copying(append.after_index, append.after_epoch)
         return copy.follows_log
@@ -127,17 +126,19 @@ class Backup:
     def advance(self) -> Petition | None:
         copy, record = self.copy, self.copy.record
         # Waiting out our own lease too keeps a new primary with a fast clock from beginning early.
-        if self._prepare and self._grant.has_ended(copy.context.clock.now()):
+        if self._prepare and self._grant.has_ended(copy.runtime.clock.now()):
             (asker, prepare), self._prepare = self._prepare, None
-            copy.context.send(asker, promise(copy, prepare))
+            copy.runtime.send(asker, promise(copy, prepare))
         if self._primary:
             synced = self._synced
             if copy.follows_log:
-                self.transfer.commit_through(min(self._primary_commit, synced), synced)
-            self.transfer.fetch(self._primary)
+                self.learner.commit_through(min(self._primary_commit, synced), synced)
+            self.learner.fetch(self._primary)
             self._acknowledge(self._primary, synced)
-        if record.primary == copy.context.id and record.epoch == copy.progress.epoch:
-            return Resign(record.id, record.version, "restarted" if copy.is_whole else "incomplete")
+        if record.primary == copy.runtime.id and record.epoch == copy.progress.epoch:
+            return Resign(
+                record.id, record.version, "restarted" if copy.is_complete else "incomplete"
+            )
         return None
 
     def _acknowledge(self, primary: StorageId, synced: int) -> None:
@@ -157,13 +158,13 @@ class Backup:
                 progress.commit,
                 progress.commit_epoch,
             )
-            copy.context.send(primary, self._last_ack)
+            copy.runtime.send(primary, self._last_ack)
             self._ack_due, self._resend_after = False, None
 
     def tick(self) -> bool:
         """Returns whether there is still something to wait for."""
         self._ticks += 1
-        needs_primary = not self._primary or not self.copy.is_whole
+        needs_primary = not self._primary or not self.copy.is_complete
         if needs_primary and self._ticks % HELLO_TICKS == 0:
             self.greet()
         return needs_primary

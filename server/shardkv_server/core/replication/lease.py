@@ -1,13 +1,13 @@
 """Leases let a primary read without asking anyone whether it still is one.
 
-Every in-sync backup promises not to take over for `LEASE_S` after each append. Only an in-sync
+Every in-sync follower promises not to take over for `LEASE_S` after each append. Only an in-sync
 copy can be appointed, so while the primary holds all their promises, no successor is serving.
 """
 
 from math import inf
 
 LEASE_S = 0.4
-TRUSTED_S = LEASE_S * 0.9  # The primary's clock may run a tenth slower than a backup's.
+TRUSTED_S = LEASE_S * 0.9  # The primary's clock may run a tenth slower than a follower's.
 
 # A node renews the leases of all the partitions being read together, so that they share messages.
 # One that this has missed is renewed by the read that finds it about to lapse.

@@ -5,18 +5,19 @@ the record's version rises, the primary waits for the old members and the propos
 """
 
 from shardkv_proto.control import Propose, Resign
+from shardkv_proto.inquiries import COMPLETE
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.replication.tracker import Follower
+from shardkv_server.core.replication.tracker import Tracker
 
 
 class Membership:
     def __init__(self, copy: Copy) -> None:
-        self.followers: dict[StorageId, Follower] = {}
-        self.required: list[Follower] = []  # Every commit and every lease needs all of these.
+        self.followers: dict[StorageId, Tracker] = {}
+        self.required: list[Tracker] = []  # Every commit and every lease needs all of these.
         self._copy = copy
-        self._members: list[Follower] = []
-        self._joining: Follower | None = None
+        self._members: list[Tracker] = []
+        self._joining: Tracker | None = None
         self._proposal: Propose | None = None
         self.on_record()
 
@@ -25,27 +26,27 @@ class Membership:
         if self._proposal and self._proposal.version == record.version:
             return
         self.followers = {
-            node: self.followers.get(node) or Follower(copy, node)
+            node: self.followers.get(node) or Tracker(copy, node)
             for node in record.replicas
-            if node != copy.context.id
+            if node != copy.runtime.id
         }
         self._members = [f for f in self.followers.values() if f.node in record.in_sync]
         self._proposal = None
         self._await(None)
 
-    def _await(self, joining: Follower | None) -> None:
+    def _await(self, joining: Tracker | None) -> None:
         self._joining = joining
         self.required = [*self._members, joining] if joining else self._members
 
-    def reachable(self) -> list[Follower]:
+    def reachable(self) -> list[Tracker]:
         """Those worth sending to."""
         if len(self.required) == len(self.followers):
             return self.required
-        is_up = self._copy.context.is_up
+        is_up = self._copy.runtime.is_up
         return [f for f in self.followers.values() if f in self.required or is_up(f.node)]
 
-    def is_failing(self, follower: Follower) -> bool:
-        up = self._copy.context.is_up(follower.node)
+    def is_failing(self, follower: Tracker) -> bool:
+        up = self._copy.runtime.is_up(follower.node)
         return follower.is_silent or follower.is_incomplete or not up
 
     def petition(self, first_index: int) -> Propose | Resign | None:
@@ -57,18 +58,18 @@ class Membership:
         newcomer = self._newcomer(first_index)
         if not failing and not newcomer:
             return None
-        kept = [self._copy.context.id, *(m.node for m in self._members if m not in failing)]
+        kept = [self._copy.runtime.id, *(m.node for m in self._members if m not in failing)]
         if newcomer:
             kept.append(newcomer.node)
         elif len(kept) < record.quorum:
-            is_up = self._copy.context.is_up
+            is_up = self._copy.runtime.is_up
             cut_off = any(m.is_silent and is_up(m.node) and not m.is_incomplete for m in failing)
             return Resign(record.id, record.version, "isolated") if cut_off else None
         kept += [member.node for member in failing[: max(record.quorum - len(kept), 0)]]
         self._proposal = Propose(record.id, record.version, tuple(kept))
         return self._proposal
 
-    def _newcomer(self, first_index: int) -> Follower | None:
+    def _newcomer(self, first_index: int) -> Tracker | None:
         """A replica that holds everything committed, if there is one outside the set.
 
         Under steady writes it would always be a little behind, so commits wait for it first.
@@ -84,14 +85,14 @@ class Membership:
         needed = max(self._copy.progress.commit, first_index)
         return joining if joining and joining.synced >= needed else None
 
-    def _may_join(self, follower: Follower) -> bool:
+    def _may_join(self, follower: Tracker) -> bool:
         return (
-            follower.state == "whole"
+            follower.state == COMPLETE
             # Under an older record it may yet learn that it was removed, and delete its copy.
             and follower.record_version == self._copy.record.version
             and follower.is_close
             and not self.is_failing(follower)
-            and not (self._copy.context.is_slow(follower.node) and self._has_a_quorum)
+            and not (self._copy.runtime.is_slow(follower.node) and self._has_a_quorum)
         )
 
     @property

@@ -1,21 +1,16 @@
-"""What replicas say to each other. Any message may be lost, late, repeated or out of order."""
+"""What the replicas of a partition say to each other."""
 
 from typing import TypeAlias
 
-from msgspec import Struct
-
 from shardkv_proto.inquiries import CopyState
-from shardkv_server.core.features.global_index.watermarks import Steps
-from shardkv_server.core.partition.outbox.messages import AnyIndexMessage
+from shardkv_server.core.runtime import PeerMessage
 from shardkv_server.core.storage.entries import Entry
-from shardkv_server.core.storage.store import Item
 from shardkv_server.core.storage.tallies import Tally
 
-Sums: TypeAlias = tuple[Tally, Tally]  # Of a copy's rows, and of its notes.
+Sums: TypeAlias = tuple[Tally, ...]  # Of a copy's digested sections.
 
 
-class _Message(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    partition: int
+class _Message(PeerMessage, frozen=True):
     epoch: int
 
 
@@ -27,7 +22,7 @@ class Prepare(_Message, frozen=True):
 
 
 class Promise(_Message, frozen=True):
-    is_whole: bool
+    is_complete: bool
     commit: int
     commit_epoch: int
     last: tuple[int, int]
@@ -37,7 +32,7 @@ class Promise(_Message, frozen=True):
 
 
 class Append(_Message, frozen=True):
-    """From the primary: entries that follow one the backup should hold. It asks for a lease too."""
+    """From the primary: entries after one that the follower should hold, asking for a lease."""
 
     after_index: int
     after_epoch: int
@@ -49,7 +44,7 @@ class Append(_Message, frozen=True):
 
 
 class Ack(_Message, frozen=True):
-    synced: int  # The backup's log is the primary's through this index, and is on disk.
+    synced: int  # The follower's log is the primary's through this index, and is on disk.
     checksum: int  # Of that entry.
     resend_after: int | None  # An append did not fit its log.
     granted_for: float  # The latest `asked_at` that it has seen.
@@ -61,7 +56,7 @@ class Ack(_Message, frozen=True):
 
 
 class Hello(_Message, frozen=True):
-    """From a backup that has heard nothing, or has no whole copy: send an append."""
+    """From a follower that has heard nothing, or has no complete copy: send an append."""
 
 
 class Release(_Message, frozen=True):
@@ -69,7 +64,7 @@ class Release(_Message, frozen=True):
 
 
 class Fetch(_Message, frozen=True):
-    """From a backup: the next page of committed state."""
+    """From a follower: the next page of committed state."""
 
     copy: int
     commit: int
@@ -85,11 +80,9 @@ class Chunk(_Message, frozen=True):
     commit: int
     last_index: int
     version: int
-    results_floor_ms: int
-    items: list[Item]
-    sums: Sums | None  # Of the whole copy, once it knows them.
-    notes: list[Item]
-    watermarks: Steps  # With the notes of a global index: what stands for its dropped tombstones.
+    page: bytes  # The state machine's.
+    size_bytes: int  # Of its values, by which the copy is throttled.
+    sums: Sums | None  # Of all of the copy, once it knows them.
 
 
 class AskDigest(_Message, frozen=True):
@@ -121,4 +114,3 @@ ReplicaMessage: TypeAlias = (
     | Digest
     | Overrule
 )
-Message: TypeAlias = ReplicaMessage | AnyIndexMessage

@@ -19,13 +19,13 @@ STRAGGLER_TICKS = ticks(0.5)  # For the other members, once one has answered.
 
 
 def promise(copy: Copy, prepare: Prepare) -> Promise:
-    """A backup's side."""
+    """A follower's side."""
     log, progress = copy.log, copy.progress
     after = min(max(prepare.after_index, progress.commit), log.last_index)
     return Promise(
         copy.record.id,
         progress.epoch,
-        copy.is_whole,
+        copy.is_complete,
         progress.commit,
         progress.commit_epoch,
         log.last,
@@ -47,13 +47,16 @@ class Takeover:
     def ask(self, node: StorageId) -> None:
         copy = self._copy
         after = max(self._matched.get(node, 0), copy.progress.commit)
-        copy.context.send(node, Prepare(copy.record.id, copy.progress.epoch, copy.log.last, after))
+        copy.runtime.send(node, Prepare(copy.record.id, copy.progress.epoch, copy.log.last, after))
 
     def on_promise(self, node: StorageId, promise: Promise) -> None:
         copy = self._copy
-        if not copy.vouches_for(node, promise.commit, promise.commit_epoch) and not copy.is_whole:
+        if (
+            not copy.vouches_for(node, promise.commit, promise.commit_epoch)
+            and not copy.is_complete
+        ):
             return
-        if not promise.is_whole or any(map(self._is_twin, promise.entries)):
+        if not promise.is_complete or any(map(self._is_twin, promise.entries)):
             promise = replace(promise, last=(0, 0))  # It may be the one that went back in time.
         self._promises[node], self._heard_at[node] = promise, self._ticks
         if node != self._further():
@@ -68,17 +71,17 @@ class Takeover:
 
     @property
     def is_over(self) -> bool:
-        record, is_up = self._copy.record, self._copy.context.is_up
+        record, is_up = self._copy.record, self._copy.runtime.is_up
         if self._further() or (record.quorum > 1 and not self._promises):
             return False
-        has_witness = any(self._promises[n].is_whole for n in self._members if n in self._promises)
-        patience = STRAGGLER_TICKS if has_witness else SILENCE_TICKS_MAX
+        has_heard = any(self._promises[n].is_complete for n in self._members if n in self._promises)
+        patience = STRAGGLER_TICKS if has_heard else SILENCE_TICKS_MAX
         return self._ticks > patience or all(
             node in self._promises or not is_up(node) for node in self._members
         )
 
     def petition(self) -> Resign | None:
-        record, is_up = self._copy.record, self._copy.context.is_up
+        record, is_up = self._copy.record, self._copy.runtime.is_up
         is_cut_off = not self._promises and self._ticks > SILENCE_TICKS_MAX
         if is_cut_off and any(map(is_up, self._members)):
             return Resign(record.id, record.version, "isolated")
@@ -91,7 +94,7 @@ class Takeover:
 
     @property
     def _members(self) -> list[StorageId]:
-        return [node for node in self._copy.record.in_sync if node != self._copy.context.id]
+        return [node for node in self._copy.record.in_sync if node != self._copy.runtime.id]
 
     def _is_twin(self, entry: Entry) -> bool:
         """Whether our log has another entry under the same index and epoch."""
@@ -100,7 +103,7 @@ class Takeover:
     def _ask_all(self) -> None:
         copy, further = self._copy, self._further()
         for node in copy.record.replicas:
-            if node != copy.context.id and (node not in self._promises or node == further):
+            if node != copy.runtime.id and (node not in self._promises or node == further):
                 self.ask(node)
 
     def _further(self) -> StorageId | None:

@@ -1,8 +1,8 @@
-"""What a primary knows of one other replica, and the appends that it sends there."""
+"""What a primary knows of one follower, and the appends that it sends there."""
 
 from math import inf
 
-from shardkv_proto.inquiries import CopyState
+from shardkv_proto.inquiries import COMPLETE, CopyState
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.delays import Stopwatch
@@ -17,7 +17,7 @@ LATE_TICKS = ticks(0.05)
 SILENCE_TICKS_MAX = ticks(3.0)
 
 
-class Follower:
+class Tracker:
     def __init__(self, copy: Copy, node: StorageId) -> None:
         self.node = node
         self.synced = 0
@@ -31,7 +31,7 @@ class Follower:
         self._asked_at = self._rewound_at = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
-        self._stopwatch = Stopwatch(copy.context.delays, node)
+        self._stopwatch = Stopwatch(copy.shared.delays, node)
 
     @property
     def is_late(self) -> bool:
@@ -43,7 +43,7 @@ class Follower:
 
     @property
     def is_incomplete(self) -> bool:
-        return self.state not in (None, "whole")
+        return self.state not in (None, COMPLETE)
 
     @property
     def is_close(self) -> bool:
@@ -58,7 +58,7 @@ class Follower:
         """One that is only catching up is not, unless it has to show that it is slow no longer."""
         copy = self._copy
         return self.node in copy.record.in_sync or (
-            self.state == "whole" and (self.is_close or copy.context.is_slow(self.node))
+            self.state == COMPLETE and (self.is_close or copy.runtime.is_slow(self.node))
         )
 
     def probe(self) -> None:
@@ -84,8 +84,8 @@ class Follower:
             return  # Overtaken by a later one.
         copy, last_index = self._copy, self._copy.log.last_index
         if not copy.vouches_for(self.node, ack.commit, ack.commit_epoch):
-            if copy.is_whole:
-                copy.context.send(self.node, Overrule(ack.partition, ack.epoch, ack.copy))
+            if copy.is_complete:
+                copy.runtime.send(self.node, Overrule(ack.partition, ack.epoch, ack.copy))
             return
         if copy.log.contradicts(ack.synced, ack.checksum):
             copy.prove_old(self.node)
@@ -97,8 +97,8 @@ class Follower:
         if ack.synced > self.synced or ack.synced == last_index:
             self._silent_ticks = 0
         if ack.synced == self.synced == last_index and ack.granted_for > self.granted_for:
-            copy.context.delays.note_round_trip(
-                self.node, copy.context.clock.now() - ack.granted_for
+            copy.shared.delays.note_round_trip(
+                self.node, copy.runtime.clock.now() - ack.granted_for
             )
         self.synced = max(self.synced, ack.synced)
         self._window_start = max(self._window_start, self.synced)
@@ -107,10 +107,10 @@ class Follower:
         # Every append after a lost one is turned down too. One rewind answers them all.
         if ack.resend_after is not None and ack.granted_for >= self._rewound_at:
             self._sent = self._window_start = ack.resend_after
-            self._rewound_at, self._probe_due = copy.context.clock.now(), True
+            self._rewound_at, self._probe_due = copy.runtime.clock.now(), True
             self._stopwatch.index = 0
         if 0 < self._stopwatch.index <= self.synced:
-            self._stopwatch.stop(copy.context.clock.now())
+            self._stopwatch.stop(copy.runtime.clock.now())
 
     def send(self) -> None:
         copy, log = self._copy, self._copy.log
@@ -126,10 +126,10 @@ class Follower:
         if not entries and not self._probe_due:
             return
         self._sent, self._commit_sent, self._probe_due = after + len(entries), commit, False
-        self._asked_at = copy.context.clock.now()
+        self._asked_at = copy.runtime.clock.now()
         if entries and not self._stopwatch.index and self._is_timed:
             self._stopwatch.start(self._sent, self._asked_at)
-        copy.context.send(
+        copy.runtime.send(
             self.node,
             Append(
                 copy.record.id,
@@ -159,7 +159,7 @@ class Follower:
 
     def _may_tell_commit(self) -> bool:
         """The next append tells it for free, so a busy node seldom sends one for that alone."""
-        context = self._copy.context
-        if context.ticks - context.commits_told_at >= TELL_COMMITS_TICKS:
-            context.commits_told_at = context.ticks
-        return context.commits_told_at == context.ticks
+        shared, now = self._copy.shared, self._copy.runtime.ticks
+        if now - shared.commits_told_at >= TELL_COMMITS_TICKS:
+            shared.commits_told_at = now
+        return shared.commits_told_at == now

@@ -1,20 +1,56 @@
-"""Checking writes. Any program can call a node, and a malformed row must not reach the log."""
+"""Admission: all that is checked before a request touches a partition.
+
+Any program can call a node, and a malformed row must not reach the log. What is at fault raises
+`InvalidRequest`, and what may pass another time gets a reply that says so.
+"""
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardkv_proto.clustermap import Layout
+from shardkv_proto.counters import only_counts
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expiry import EXPIRY_MS_MAX, KEEP, TTL_MS_MAX
-from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.conditions import Predicate, compile_where
+from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.projections import decode_projection
+from shardkv_proto.expressions.tree import encode_tree
 from shardkv_proto.expressions.updates import decode_update
+from shardkv_proto.keys import END
 from shardkv_proto.limits import (
     ATOMIC_BYTES_MAX,
     ATOMIC_WRITES_MAX,
     BATCH_BYTES_MAX,
     BATCH_ITEMS_MAX,
     INT_MAX,
+    RESULT_RETENTION_MS,
+    ROW_BYTES_MAX,
 )
-from shardkv_proto.operations import REQUEST_ID_BYTES, UNCONDITIONAL, Kind, Write
+from shardkv_proto.operations import (
+    REQUEST_ID_BYTES,
+    UNCONDITIONAL,
+    Kind,
+    Outcome,
+    Status,
+    Write,
+    request_time_ms,
+)
 from shardkv_proto.ranges import Erase
+from shardkv_proto.records import Table
+from shardkv_proto.requests import (
+    Audit,
+    Body,
+    Flush,
+    Gets,
+    Interval,
+    Pull,
+    Query,
+    Reply,
+    Scan,
+    Writes,
+)
 from shardkv_proto.rows import (
     HEADER,
     decode_fields,
@@ -24,13 +60,136 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
+from shardkv_proto.salts import salt_of, salted, unsalted
 from shardkv_proto.schema import Schema
+from shardkv_server.core.partition.evaluation import invalid
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
 
+UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
+_NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
+_LOST_OUTCOMES = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
+_TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
+_MISPLACED = "the key is salted, and the position is not in its bucket"
+
+# Beside a row, a load holds its header, and a range deletion the end of its range.
+_BODY_BYTES_MAX = ROW_BYTES_MAX + 2 * len(END)
 _PUT, _ERASE = int(Kind.PUT), int(Kind.ERASE)
 
 
-def check_request(schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool) -> None:
-    """What is asked of the writes together. Each must pass `check_write` too."""
+class CompiledScan(Struct, frozen=True):
+    start: bytes
+    end: bytes
+    reverse: bool = False
+    limit: int = 0
+    where: Predicate | None = None
+    fields: Sequence[Path] = ()
+    count_only: bool = False
+    stale: bool = False
+
+
+def refusal(layout: Layout | None, body: Body) -> Reply | None:
+    """For a request of any kind. Its writes are then admitted one by one."""
+    if layout is None:
+        return UNKNOWN_LAYOUT
+    table = layout.table
+    if table.is_heir:  # The cutover may be on its way to this node.
+        return Reply(Status.RETRY, "it is being filled by a plan")
+    kinds = {write.kind for write in body.writes} if type(body) is Writes else set()
+    if table.restoring and kinds != {Kind.LOAD}:
+        return Reply(Status.RETRY, "it is being restored")
+    if Kind.LOAD in kinds and not table.restoring:
+        raise InvalidRequest("rows are loaded only into a table that is being restored")
+    match body:
+        case Gets(positions):
+            if not 1 <= len(positions) <= BATCH_ITEMS_MAX or max(map(len, positions)) > len(END):
+                raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} positions of keys")
+            if table.salts and any(salt_of(table.salts, each) for each in positions):
+                raise InvalidRequest(_MISPLACED)
+        case Query():
+            _check_intervals(body.intervals)
+        case Pull():
+            _check_interval("a pull", body.start, body.end)
+            if len(body.mark) not in (0, 3):
+                raise InvalidRequest("the pull's mark is malformed")
+        case Flush():
+            _check_intervals(body.intervals)
+            if not all(0 < len(key) < len(END) for pair in body.doubted for key in pair):
+                raise InvalidRequest("a flush names entries, each with its row")
+        case Audit() if len(body.cursor) > len(END) or body.cursor[1:] >= END:
+            raise InvalidRequest("the audit's cursor is malformed")
+    return None
+
+
+def compile_scan(scan: Scan) -> CompiledScan:
+    _check_interval("a scan", scan.start, scan.end)
+    where, fields = compile_where(scan.where), decode_projection(scan.fields)
+    return CompiledScan(
+        scan.start, scan.end, scan.reverse, scan.limit, where, fields, scan.count_only, scan.stale
+    )
+
+
+def _check_interval(what: str, start: bytes, end: bytes) -> None:
+    if not start < end <= END or max(len(start), len(end)) > len(END):
+        raise InvalidRequest(f"{what}'s start and end are not an interval of positions")
+
+
+def _check_intervals(intervals: list[Interval]) -> None:
+    edges = [edge for interval in intervals for edge in interval]
+    if not edges or edges != sorted(edges) or edges[-1] > END or any(a == b for a, b in intervals):
+        raise InvalidRequest("a request names intervals of positions, in order and apart")
+
+
+# Request ids.
+
+
+def id_refusal(
+    records: IdempotencyRecords, now_ms: int, table: Table, request_id: bytes
+) -> Reply | None:
+    """A node answers only for those whose outcomes it would still have."""
+    if not now_ms:  # It could neither date the id nor set an expiry.
+        return _NO_TIME
+    if records.has_gaps:
+        return _LOST_OUTCOMES
+    horizon_ms = max(records.horizon_ms, table.legacy.since_ms, now_ms - RESULT_RETENTION_MS)
+    latest_ms = max(now_ms, horizon_ms, table.legacy.until_ms) + RESULT_RETENTION_MS
+    if horizon_ms <= request_time_ms(request_id) <= latest_ms:
+        return None
+    return too_old(records, now_ms, table)
+
+
+def too_old(records: IdempotencyRecords, now_ms: int, table: Table) -> Reply:
+    clock_ms = max(now_ms, records.horizon_ms, table.legacy.until_ms)
+    return Reply(Status.EXPIRED, _TOO_OLD, clock_ms=clock_ms)
+
+
+# Writes.
+
+
+def admit_writes(
+    table: Table, request_id: bytes, writes: Sequence[Write], atomic: bool
+) -> tuple[list[Write], dict[int, Outcome]]:
+    """The writes to evaluate, and by slot the faults of those that fail alone."""
+    if table.index_of:
+        raise InvalidRequest("an index changes only with its table")
+    _check_request(table.schema, request_id, writes, atomic)
+    admitted, faults, is_plain = list(writes), {}, not (table.salts or table.counters)
+    for slot, write in enumerate(writes):
+        try:
+            if is_plain:
+                _check_write(table.schema, write)
+            else:
+                admitted[slot] = _admit_to_special(table, write, atomic)
+        except InvalidRequest as error:
+            if atomic or len(writes) == 1:
+                raise
+            faults[slot] = invalid(error)
+    return admitted, faults
+
+
+def _check_request(
+    schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool
+) -> None:
+    """What is asked of the writes together. Each must pass `_check_write` too."""
     if len(request_id) != REQUEST_ID_BYTES:
         raise InvalidRequest(f"a request id is {REQUEST_ID_BYTES} bytes long")
     size = sum(write.size_bytes for write in writes)
@@ -51,7 +210,10 @@ def check_request(schema: Schema, request_id: bytes, writes: Sequence[Write], at
             raise InvalidRequest("the writes of an atomic batch must share one hash key")
 
 
-def check_write(schema: Schema, write: Write) -> None:
+def _check_write(schema: Schema, write: Write) -> None:
+    # A body is measured before it is decoded, which costs time and memory for each value.
+    if len(write.body) > _BODY_BYTES_MAX:
+        raise InvalidRequest(f"a write is {len(write.body):,} bytes; the row limit is 1 MiB")
     if write.if_version < UNCONDITIONAL:
         raise InvalidRequest(f"{write.if_version} is not a version")
     if not KEEP <= write.ttl_ms <= TTL_MS_MAX:
@@ -93,3 +255,37 @@ def _position_of(schema: Schema, body: bytes) -> bytes:
     if canonical != body:
         raise InvalidRequest("the row is not in the canonical encoding")
     return position
+
+
+def _admit_to_special(table: Table, write: Write, atomic: bool) -> Write:
+    """For a table with salts or counters. An add makes its counter if need be."""
+    if write.kind == Kind.ERASE:
+        _check_write(table.schema, write)
+        if table.counters and Erase.decode(write.position, write.body).where:
+            raise InvalidRequest("counters are deleted by key, since a stripe holds no total")
+        return write
+    plain = unsalted(table.salts, write.position)
+    _check_write(table.schema, replace(write, position=plain))
+    if atomic and table.counters:
+        raise InvalidRequest(f"{table.name!r} is a counter table, which takes no atomic batch")
+    if salt_of(table.salts, plain):
+        if atomic:
+            raise InvalidRequest("an atomic batch needs one owner, which a salted key lacks")
+        is_stripe = table.counters and write.position != plain
+        if not is_stripe and write.position != salted(table.salts, plain):
+            raise InvalidRequest(_MISPLACED)
+    return _for_counter(table, write) if table.counters else write
+
+
+def _for_counter(table: Table, write: Write) -> Write:
+    is_plain = write == Write(write.ordinal, write.position, write.kind, write.body, UNCONDITIONAL)
+    if is_plain and write.kind in (Kind.DELETE, Kind.LOAD):
+        return write
+    if is_plain and write.kind == Kind.UPDATE:
+        update = decode_update(table.schema, write.body)
+        if only_counts(update):
+            return replace(write, body=encode_tree(replace(update, upsert=True)))
+    raise InvalidRequest(
+        f"{table.name!r} is a counter table: its only writes are adds and deletes, "
+        "with no condition, expiry or old row, and it adds ints and floats to top-level fields"
+    )

@@ -9,9 +9,9 @@ from shardkv_proto.backups import Pulled
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.requests import Pull
 from shardkv_proto.schema import Schema
+from shardkv_server.core.partition.effects import decode_effect
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.storage.entries import decode_effect
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
+from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import PAGE_BYTES, Span
 
 
@@ -26,7 +26,9 @@ def read_page(copy: Copy, schema: Schema, pull: Pull) -> Pulled:
             return Pulled([], 0, edge, (), version)
         for entry in copy.log.following(index, PAGE_BYTES)[: commit - index]:
             index = entry.index
-            for position, stored, old_size in decode_effect(entry.effect).rows:
+            for position, stored, old_size in (
+                decode_effect(entry.payload).rows if entry.payload else ()
+            ):
                 if edge <= position < pull.start:
                     changes[position] = stored or b""
                     added += bool(stored) - bool(old_size)
@@ -35,8 +37,8 @@ def read_page(copy: Copy, schema: Schema, pull: Pull) -> Pulled:
 
     end, size = min(copy.prefix + pull.end, copy.end), min(pull.bytes_max, PAGE_BYTES)
     items, rest = copy.page(Span(copy.prefix + pull.start, end, False, BATCH_ITEMS_MAX, size))
-    rows = [(key[ROW_PREFIX_BYTES:], stored) for key, stored in items]
-    resume, mark = rest[ROW_PREFIX_BYTES:], _mark(copy, commit)
+    rows = [(key[PREFIX_BYTES:], stored) for key, stored in items]
+    resume, mark = rest[PREFIX_BYTES:], _mark(copy, commit)
     if rest >= end or schema.method != "compound":
         mark = ()
     elif (edge := schema.boundary_at(resume)) > pull.start:

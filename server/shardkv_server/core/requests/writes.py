@@ -7,7 +7,7 @@ Each write has a fate of its own, unless it is in an atomic batch. One that is m
 alone, and those that the entries have no room for are sent again at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -22,25 +22,23 @@ from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, reque
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply
 from shardkv_proto.schema import Schema
-from shardkv_server.core.features.rekey.outcomes import Witnesses
-from shardkv_server.core.partition.evaluation import Evaluation, Room, invalid
-from shardkv_server.core.partition.idempotency import Group
-from shardkv_server.core.partition.leader import Upkeep
-from shardkv_server.core.partition.outbox.queue import Outbox, Writer
+from shardkv_server.core.features.rekey import Rekey
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.evaluation import Evaluation
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.idempotency import Group, IdempotencyRecords
+from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.outbox.queue import Writer
+from shardkv_server.core.partition.proposal import Proposal, Room
 from shardkv_server.core.partition.stragglers import Stragglers
-from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.requests import horizon
-from shardkv_server.core.requests.admission import check_request, check_write
-from shardkv_server.core.requests.reads import UNKNOWN_LAYOUT
-from shardkv_server.core.requests.shapes import admit, note_batch
-from shardkv_server.core.runtime import Context
-from shardkv_server.core.storage.entries import Effect
-from shardkv_server.core.storage.store import Change, Damaged
+from shardkv_server.core.partition.traffic import Traffic
+from shardkv_server.core.requests import admission
+from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.storage.store import Damaged
 
 _ADD_BYTES_MAX = 1_000  # A longer update is not worth decoding for a sample.
-# An atomic batch is one entry, however full. Its own limits bound all of that but the notes that
-# its rows have already, so it waits until those are below this.
+# An atomic batch is one entry, however full. Its own limits bound all of that but what its
+# rows owe already, so it waits until that is below this.
 ATOMIC_OWED_BYTES_MAX = 1 << 20
 
 _KINDS = len(Kind)
@@ -58,7 +56,6 @@ _EXPIRING = Outcome(Status.RETRY, value=b"the batch's rows have expired, and are
 _REUSED = Outcome(
     Status.INVALID, value=b"the request id is that of another write: it only repeats the same call"
 )
-_INDEX_IS_BEHIND = "is waiting for a global index to catch up"
 
 
 class _Request:
@@ -66,20 +63,20 @@ class _Request:
 
     def __init__(
         self,
-        context: Context,
-        token: object,
+        runtime: Runtime,
+        caller: object,
         id: bytes,
         writes: Sequence[Write],
         atomic: bool,
         stragglers: Stragglers | None,
     ) -> None:
         self.id, self.writes, self.atomic, self.stragglers = id, writes, atomic, stragglers
-        self.known = context.results.outcomes(id)
+        self.known: dict[int, Outcome] = {}  # By ordinal, from its idempotency record.
         self.outcomes = [_NO_ROOM] * len(writes)
         self.room = Room()
         self.reply_bytes = BATCH_BYTES_MAX  # For the rows that are decoded, or shown in the answer.
-        self._context, self._token = context, token
-        self._arrived_tick = context.ticks
+        self._runtime, self._caller = runtime, caller
+        self._arrived_tick = runtime.ticks
         self._unsettled = set(range(len(writes)))
 
     def refuse(self, slots: list[int], outcome: Outcome) -> None:
@@ -114,139 +111,116 @@ class _Request:
             versions=[outcome.version for outcome in self.outcomes],
             details={slot: o.detail for slot, o in enumerate(self.outcomes) if o.detail} or None,
         )
-        self._context.answer(self._token, answer)
+        self._runtime.answer(self._caller, answer)
 
 
-class Writes:
-    def __init__(self, context: Context, replicas: dict[int, Replica]) -> None:
-        self._context = context
-        self._replicas = replicas
-        self._stragglers = Stragglers(context)
-        self.witnesses = Witnesses(context)
+class WriteRequests:
+    def __init__(
+        self,
+        runtime: Runtime,
+        clock: NodeClock,
+        idempotency: IdempotencyRecords,
+        traffic: Traffic,
+        rekey: Rekey,
+        partitions: Mapping[int, HostedPartition],
+    ) -> None:
+        self._runtime, self._clock, self._idempotency = runtime, clock, idempotency
+        self._traffic, self._rekey, self._partitions = traffic, rekey, partitions
+        self._stragglers = Stragglers(runtime)
 
     def tick(self) -> None:
         self._stragglers.tick()
-        self.witnesses.tick()
 
     def write(
         self,
-        token: object,
+        caller: object,
         layout_id: int,
         request_id: bytes,
         writes: Sequence[Write],
         atomic: bool,
         shared: bool = False,
-        inherited: dict[int, Outcome] | None = None,
+        earlier: dict[int, Outcome] | None = None,
     ) -> None:
-        """`inherited` are the request's outcomes in earlier layouts, once those are known."""
-        context = self._context
-        layout = context.map.layout(layout_id)
-        if layout is None or layout.table.is_heir:  # The switch has yet to reach this node.
-            context.answer(token, UNKNOWN_LAYOUT)
+        """`earlier` are the request's outcomes in earlier layouts, once those are known."""
+        runtime, records = self._runtime, self._idempotency
+        layout = runtime.map.layout(layout_id)
+        if layout is None:
+            runtime.answer(caller, admission.UNKNOWN_LAYOUT)
             return
         table = layout.table
         try:
-            writes, faults = _admit(table, request_id, writes, atomic)
+            writes, faults = admission.admit_writes(table, request_id, writes, atomic)
         except InvalidRequest as error:
-            context.answer(token, Reply(Status.INVALID, str(error)))
+            runtime.answer(caller, Reply(Status.INVALID, str(error)))
             return
         if atomic:
-            note_batch(context, table, writes[0].position)
+            self._rekey.note_batch(table, writes[0].position)
         stragglers = self._stragglers if shared and not atomic else None
-        request = _Request(context, token, request_id, writes, atomic, stragglers)
-        # After the lookup, which may raise the floor.
-        if expired := horizon.refusal(context, table, request_id):
-            context.answer(token, expired)
+        request = _Request(runtime, caller, request_id, writes, atomic, stragglers)
+        request.known = records.outcomes(request_id)  # First, since it may raise the horizon.
+        if refusal := admission.id_refusal(records, self._clock.request_ms(), table, request_id):
+            runtime.answer(caller, refusal)
             return
-        if inherited is not None:
-            request.known |= inherited
+        if earlier is not None:
+            request.known |= earlier
         elif request_time_ms(request_id) < table.legacy.until_ms:
-            self._ask_witnesses(token, table, request)
+            self._ask_earlier_layout(caller, table, request)
             return
         for slot, fault in faults.items():
             request.refuse([slot], fault)
         for partition, slots in layout.group([write.position for write in writes]):
             if sound := [slot for slot in slots if slot not in faults] if faults else slots:
-                self._submit(partition.id, table, request, sound)
+                self._submit(partition.id, request, sound)
 
-    def _ask_witnesses(self, token: object, table: Table, request: _Request) -> None:
-        def verdict(known: dict[int, Outcome] | None) -> None:
+    def _ask_earlier_layout(self, caller: object, table: Table, request: _Request) -> None:
+        def found(known: dict[int, Outcome] | None) -> None:
             if known is None:
-                self._context.answer(token, horizon.expired(self._context, table))
+                now_ms = self._clock.request_ms()
+                self._runtime.answer(caller, admission.too_old(self._idempotency, now_ms, table))
             else:
                 writes, atomic, shared = request.writes, request.atomic, bool(request.stragglers)
-                self.write(token, table.layout, request.id, writes, atomic, shared, known)
+                self.write(caller, table.layout, request.id, writes, atomic, shared, known)
 
+        lookups = self._rekey.earlier_outcomes
         if table.counters and any(write.kind == Kind.DELETE for write in request.writes):
-            verdict(None)  # Its ordinals stood for the stripes of another layout.
-        elif self.witnesses.is_full:
-            self._context.answer(token, Reply(Status.RETRY, "the node is overloaded"))
+            found(None)  # Its ordinals stood for the stripes of another layout.
+        elif lookups.is_full:
+            self._runtime.answer(caller, Reply(Status.RETRY, "the node is overloaded"))
         else:
-            self.witnesses.ask(table.legacy.witnesses, request.id, verdict)
+            lookups.ask(table.legacy.witnesses, request.id, found)
 
-    def _submit(self, partition: int, table: Table, request: _Request, slots: list[int]) -> None:
-        """Log as many of the writes to one partition as fit an entry, and refuse the others."""
-        replica = self._replicas.get(partition)
-        if refusal := replica.write_refusal() if replica else "is not on this node":
-            request.defer(slots, partition, refusal)
+    def _submit(self, partition: int, request: _Request, slots: list[int]) -> None:
+        """Propose as many of the writes to one partition as fit an entry, and refuse the others."""
+        hosted = self._partitions.get(partition)
+        leader = hosted.admit() if hosted else "is not on this node"
+        if isinstance(leader, str):
+            request.defer(slots, partition, leader)
             return
-        assert replica
-        primary, upkeep = replica.role, replica.upkeep()
-        assert isinstance(primary, Primary)
-        if upkeep and (held := _held_back(upkeep.outbox, request, slots)):
-            request.defer(sorted(held), partition, _INDEX_IS_BEHIND)
+        outbox, writes = leader.outbox, request.writes
+        if outbox.size and (held := {s for s in slots if outbox.is_full_at(writes[s].position)}):
+            held = set(slots) if request.atomic else held
+            request.defer(sorted(held), partition, outbox.describe_lag())
             slots = [slot for slot in slots if slot not in held]
-        if upkeep:
-            request.room.entry_bytes = min(request.room.entry_bytes, upkeep.outbox.entry_bytes_max)
-        indexes = upkeep.indexes if upkeep else ()
-        evaluation = Evaluation(table, indexes, primary, self._context.time_ms(), request.room)
-        known = request.known | primary.uncommitted_outcomes(request.id)
+        evaluation = Evaluation(leader, self._clock.time_ms(), request.room)
+        known = request.known | leader.log.outcomes(request.id)
         try:
-            count, fresh = _evaluate(evaluation, table, request, slots, known)
-            if request.atomic and evaluation.owed_bytes > ATOMIC_OWED_BYTES_MAX:
-                request.defer(slots, partition, _INDEX_IS_BEHIND)
-                return
-            if count:
-                _log(replica, evaluation, request, slots[:count], fresh)
-                self._count(replica, table, request, slots[:count])
+            count, fresh = _evaluate(evaluation, leader.table, request, slots, known)
         except Damaged:
             request.defer(slots, partition, "has a damaged copy here")
-        else:
-            request.refuse(slots[count:], _NO_ROOM)
+            return
+        if request.atomic and evaluation.proposal.relogged_bytes > ATOMIC_OWED_BYTES_MAX:
+            request.defer(slots, partition, outbox.describe_lag())
+            return
+        if count:
+            _propose(leader, evaluation.proposal, request, slots[:count], fresh)
+            self._count(partition, leader.table, request, slots[:count])
+        request.refuse(slots[count:], _NO_ROOM)
 
-    def _count(self, replica: Replica, table: Table, request: _Request, slots: list[int]) -> None:
-        now, traffic = self._context.clock.now(), self._context.traffic
-        replica.load.writes.add(len(slots), now)
-        replica.load.samples.append(request.writes[slots[replica.load.pick(len(slots))]].position)
+    def _count(self, partition: int, table: Table, request: _Request, slots: list[int]) -> None:
+        now, traffic = self._runtime.clock.now(), self._traffic
+        self._partitions[partition].load.writes.add(len(slots), now)
         if traffic.count(now, table.layout, len(slots)):
             traffic.draw(now, table.layout, slots, partial(_describe, table.schema, request))
-
-
-def _admit(
-    table: Table, request_id: bytes, writes: Sequence[Write], atomic: bool
-) -> tuple[list[Write], dict[int, Outcome]]:
-    """The writes to evaluate, and by slot the faults of those that fail alone."""
-    if table.index_of:
-        raise InvalidRequest("an index changes only with its table")
-    check_request(table.schema, request_id, writes, atomic)
-    admitted, faults, is_plain = list(writes), {}, not (table.salts or table.counters)
-    for slot, write in enumerate(writes):
-        try:
-            if is_plain:
-                check_write(table.schema, write)
-            else:
-                admitted[slot] = admit(table, write, atomic)
-        except InvalidRequest as error:
-            if atomic or len(writes) == 1:
-                raise
-            faults[slot] = invalid(error)
-    return admitted, faults
-
-
-def _held_back(outbox: Outbox, request: _Request, slots: list[int]) -> set[int]:
-    """The writes for which the outbox has no room."""
-    held = {slot for slot in slots if outbox.is_full_at(request.writes[slot].position)}
-    return set(slots) if outbox.is_full() or (held and request.atomic) else held
 
 
 def _evaluate(
@@ -271,8 +245,8 @@ def _evaluate(
             outcome = _REUSED
         if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
             outcome = _TOO_LARGE
-        if request.atomic and evaluation.elements > ATOMIC_ELEMENTS_MAX:
-            if evaluation.expired_elements:  # They go alone, and the batch may then fit.
+        if request.atomic and evaluation.proposal.weight > ATOMIC_ELEMENTS_MAX:
+            if evaluation.expired:  # They go alone, and the batch may then fit.
                 evaluation.abort()
                 request.outcomes = [_EXPIRING] * len(slots)
                 return len(slots), {}
@@ -297,42 +271,29 @@ def _failures(outcome: Outcome, slot: int, count: int) -> list[Outcome]:
     return [replace(failure, detail=detail), *[failure] * (count - 1)]
 
 
-def _log(
-    replica: Replica,
-    evaluation: Evaluation,
+def _propose(
+    leader: Leader,
+    proposal: Proposal,
     request: _Request,
     slots: list[int],
     fresh: dict[int, Outcome],
 ) -> None:
-    """Raises `Damaged`, and has then logged nothing."""
-    primary, upkeep, prefix = replica.role, replica.upkeep(), replica.copy.prefix
-    assert isinstance(primary, Primary)
-    positions = [request.writes[slot].position for slot in slots]
-    group = Group(prefix + min(positions), prefix + max(positions), fresh)
-    primary.version = evaluation.version
-    notes: list[Change] = []
-    done: Callable[[bool], None] = partial(request.settle, slots)
-    if upkeep and upkeep.follows_writes:
-        changes = evaluation.changes()
-        updates = upkeep.stage(changes)
-        if request.stragglers and len(slots) > 1 and upkeep.may_keep_writers:
-            each = partial(_wait_apart, upkeep, request, slots, primary.version)
-            notes, done = upkeep.post(updates, (), Writer(each, overdue=lambda: None))
-        else:  # The changes of a range deletion lie beyond its position.
-            notes, done = upkeep.post(updates, [*positions, *changes], _writer(request, slots))
-    effect = Effect(evaluation.rows, request.id, group.encode() if fresh else b"", notes)
-    primary.log(effect, fresh, done, evaluation.elements)
+    positions, prefix = [request.writes[slot].position for slot in slots], leader.copy.prefix
+    if fresh:
+        proposal.request_id = request.id
+        proposal.outcomes = Group(prefix + min(positions), prefix + max(positions), fresh)
 
+    def done(committed: bool) -> None:
+        if not (committed and leader.outbox.size and leader.keeps_writers):
+            request.settle(slots, committed)
+        elif request.stragglers and len(slots) > 1:  # Each caller waits only for its own row.
+            for slot, position in zip(slots, positions, strict=True):
+                leader.await_delivery([position], proposal.version, _writer(request, [slot]))
+        else:  # The rows of a range deletion lie beyond its position.
+            touched = [*positions, *proposal.written]
+            leader.await_delivery(touched, proposal.version, _writer(request, slots))
 
-def _wait_apart(
-    upkeep: Upkeep, request: _Request, slots: list[int], version: int, committed: bool
-) -> None:
-    """Each caller waits only for the parts of the indexes that its own row needs."""
-    if not committed:
-        request.settle(slots, False)
-        return
-    for slot in slots:
-        upkeep.wait([request.writes[slot].position], version, _writer(request, [slot]))
+    leader.propose(proposal, done)
 
 
 def _writer(request: _Request, slots: list[int]) -> Writer:

@@ -4,36 +4,8 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from msgspec import Struct
-from msgspec.msgpack import Decoder, encode
 
 _ENTRY_OVERHEAD_BYTES = 200  # What Python spends on holding one.
-
-
-class Walk(Struct, frozen=True, array_like=True, gc=False):
-    """How far the build of an index has got in a partition."""
-
-    index: int
-    cursor: bytes  # The next store key.
-    rows: int
-    start: bytes = b""  # Of the last step,
-    found: int = 0  # and how many rows that saw, as of its own entry.
-
-
-class Effect(Struct, frozen=True, array_like=True, gc=False):
-    """What a request did to a partition. Replaying it decides nothing again."""
-
-    # Position, the stored row after or None if deleted, and the size of the row before or 0.
-    rows: list[tuple[bytes, bytes | None, int]]
-    request_id: bytes = b""
-    outcomes: bytes = b""  # An encoded `results.Group`.
-    notes: list[tuple[bytes, bytes | None]] = []  # Position, and the note after or None.
-    walk: Walk | None = None
-
-    def encode(self) -> bytes:
-        return bytes(memoryview(encode(self)))  # Without msgspec's spare room, since it is kept.
-
-
-decode_effect = Decoder(Effect).decode
 
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
@@ -42,14 +14,14 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     index: int
     epoch: int
     version: int  # The highest row version given out so far.
-    effect: bytes  # Stays encoded until it commits.
-    # Of this effect and those before it, or 0 if unknown. It is what tells two entries apart if a
+    payload: bytes  # Empty in the first entry of an epoch.
+    # Of this payload and those before it, or 0 if unknown. It is what tells two entries apart if a
     # primary is put back in time with its memory, and so uses an index and epoch again.
     checksum: int = 0
 
     @property
     def size_bytes(self) -> int:
-        return len(self.effect) + _ENTRY_OVERHEAD_BYTES
+        return len(self.payload) + _ENTRY_OVERHEAD_BYTES
 
 
 class EntryLog:

@@ -1,56 +1,87 @@
-"""The keys of the data file. It is one ordered space, so one transaction covers everything."""
+"""The keys of the data file. It is one ordered space, so one transaction covers everything.
+
+A key's first byte names its section. To add a section, declare it here: its kind says all that
+replication, scrubbing and range deletion need to know of it.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
 
 from shardkv_proto.keys import after_prefix
 
-TALLIES = b"#"  # + first key: the running sums of a segment of all that follows.
-COPIES = b"c"  # + partition id: the state of a copy.
-ENTRIES = b"e"  # + local index + entry: the position of its row.
-MAP = b"m"  # + record key: the node's copy of the map.
+KeyRange: TypeAlias = tuple[bytes, bytes]  # [start, end)
+
+FIRST, END = b"a", b"z"
+PREFIX_BYTES = 5  # A section's byte, and the id of a layout or an index.
+
+
+class Kind(Enum):
+    # By layout and position. The log writes it, and it is copied and deleted with its partition.
+    PARTITIONED = auto()
+    # The log writes it, and a learner is sent its partition's part, but the node keeps it as one.
+    SHARED = auto()
+    # Each node works it out from its rows. It is never copied, and after damage is made again.
+    DERIVED = auto()
+    # What the node knows of itself. Nothing can make it again.
+    OWN = auto()
+
+
+class Section(NamedTuple):
+    prefix: bytes
+    kind: Kind
+    is_digested: bool = False  # All copies have the same records at one commit index.
+
+    @property
+    def keys(self) -> KeyRange:
+        return under(self.prefix)
+
+    def of(self, id: int) -> bytes:
+        """What the keys of one layout or index start with."""
+        return self.prefix + id.to_bytes(PREFIX_BYTES - 1)
+
+    def between(self, layout: int, start: bytes, end: bytes) -> KeyRange:
+        return self.of(layout) + start, self.of(layout) + end
+
+
+def under(prefix: bytes) -> KeyRange:
+    return prefix, after_prefix(prefix)
+
+
+def id_in(key: bytes) -> int:
+    return int.from_bytes(key[1:PREFIX_BYTES])
+
+
+# A stored row. A rekey backfills these, and follows their changes.
+ROWS = Section(b"r", Kind.PARTITIONED, is_digested=True)
+# What a row owes to other tables. A rekey waits until the shadow table's part is delivered.
+OUTBOX = Section(b"o", Kind.PARTITIONED, is_digested=True)
+# The version at which a delivered record was deleted. Each node drops them in its own time.
+TOMBSTONES = Section(b"t", Kind.PARTITIONED)
+# + request id: the outcomes of its writes. After a rekey they are asked for where they are.
+IDEMPOTENCY = Section(b"q", Kind.SHARED)
+
+ENTRIES = Section(b"e", Kind.DERIVED)  # + local index + entry: the position of its row.
+SCHEDULE = Section(b"x", Kind.DERIVED)  # + layout + expiry + position: nothing.
+
+COPIES = Section(b"c", Kind.OWN)  # + partition id: how far a copy has got.
+MAP = Section(b"m", Kind.OWN)  # + record key: the node's copy of the map.
+NODE = Section(b"n", Kind.OWN)  # The keys below.
+DELETIONS = Section(b"s", Kind.OWN)  # + first key: the end of a range that is being deleted.
+WATERMARKS = Section(b"w", Kind.OWN)  # + global index: how far it has caught up.
+
+ALL = sorted(
+    (each for each in list(globals().values()) if isinstance(each, Section)),
+    key=lambda section: section.prefix,
+)
+PARTITIONED = [section for section in ALL if section.kind is Kind.PARTITIONED]
+OWN = [section for section in ALL if section.kind is Kind.OWN]
+
+TALLIES = b"#"  # + first key: the running sums of a segment of all the sections.
+
 MAP_REVISION = b"n:revision"
 CHECKPOINTS = b"n:checkpoints"  # How many the file has had.
 CLOCK = b"n:clock"
 GENERATION = b"n:generation"  # How often the controller has let the node start.
-RESULTS_FLOOR = b"n:floor"
-RESULTS_GAPS = b"n:gaps"  # Some are lost, and the floor has yet to rise above them.
-SCHEDULE_GAPS = b"n:slots"  # Some are lost, and have yet to be derived again.
-NOTES = b"o"  # + layout + position: a row's outbox, or the tombstone of a global index's entry.
-RESULTS = b"q"  # + request id: the outcomes of its writes.
-ROWS = b"r"  # + layout + position: a stored row.
-SWEEPS = b"s"  # + first key: the end of an interval that is being deleted.
-WATERMARKS = b"w"  # + global index: how far it has caught up.
-SCHEDULE = b"x"  # + layout + expiry + position: nothing.
-
-FIRST, END = b"a", b"z"
-OWN = (COPIES, MAP, b"n", SWEEPS, WATERMARKS)  # What the node knows of itself.
-
-ROW_PREFIX_BYTES = len(ROWS) + 4  # Entries and notes have prefixes as long.
-
-
-def rows_prefix(layout: int) -> bytes:
-    return ROWS + layout.to_bytes(4)
-
-
-def notes_prefix(layout: int) -> bytes:
-    return NOTES + layout.to_bytes(4)
-
-
-def entries_prefix(index: int) -> bytes:
-    return ENTRIES + index.to_bytes(4)
-
-
-def notes_beside(start: bytes, end: bytes) -> tuple[bytes, bytes]:
-    """The interval of the notes that belong to an interval of one layout's rows."""
-    return NOTES + start[len(ROWS) :], NOTES + end[len(ROWS) :]
-
-
-def slots_beside(rows_prefix: bytes) -> bytes:
-    return SCHEDULE + rows_prefix[len(ROWS) :]
-
-
-def copy_key(partition: int) -> bytes:
-    return COPIES + partition.to_bytes(8)
-
-
-def section(prefix: bytes) -> tuple[bytes, bytes]:
-    """The interval of all keys that start with a prefix."""
-    return prefix, after_prefix(prefix)
+NO_GENERATION = (-1).to_bytes(8, signed=True)  # Of a data file that the node did not last have.
+HORIZON = b"n:floor"  # Of idempotency records.
+HORIZON_IS_DUE = b"n:gaps"  # Some are lost, and the horizon has yet to rise above them.

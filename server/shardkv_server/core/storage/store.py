@@ -1,16 +1,10 @@
-"""The node's committed state: the data file, under an overlay of writes not yet applied to it.
+"""The node's committed state: the data file, under the writes that are not yet applied to it."""
 
-Writes gather in memory and reach the disk later, in one large sorted transaction: a checkpoint.
-A checkpoint is taken between steps of the core, so the disk always shows a state that the core
-was once in. The log holds whatever must survive a crash before then.
-"""
-
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import NamedTuple, Protocol, TypeAlias
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.memtable import Memtable
 from shardkv_server.core.storage.tallies import Tallies, checksum_of
 
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
@@ -24,7 +18,7 @@ PAGE_ITEMS = 1_000
 PAGE_BYTES = 512 << 10
 
 Item: TypeAlias = tuple[bytes, bytes]
-Change: TypeAlias = tuple[bytes, bytes | None]
+Mutation: TypeAlias = tuple[bytes, bytes | None]  # None deletes the key.
 
 
 class Damaged(Exception):
@@ -88,38 +82,15 @@ def _up_to(span: Span, rest: bytes) -> Span:
     return span._replace(start=rest) if span.reverse else span._replace(end=rest)
 
 
-class _Layer:
-    """Writes in memory. Only a scan or a checkpoint pays for sorting them."""
-
-    def __init__(self) -> None:
-        self.values: dict[bytes, bytes | None] = {}
-        self.size_bytes = 0
-        self.callbacks: list[Callable[[], None]] = []
-        self._sorted: list[bytes] = []
-
-    def sorted_keys(self) -> list[bytes]:
-        if added := len(self.values) - len(self._sorted):
-            self._sorted += islice(reversed(self.values), added)
-            self._sorted.sort()
-        return self._sorted
-
-    def first_keys(self, span: Span) -> list[bytes]:
-        keys = self.sorted_keys()
-        low, high = bisect_left(keys, span.start), bisect_left(keys, span.end)
-        if span.reverse:
-            return keys[max(low, high - span.items_max) : high]
-        return keys[low : min(high, low + span.items_max)]
-
-
 class Store:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._fresh = _Layer()
-        self._applying = _Layer()
+        self._fresh = Memtable()
+        self._applying = Memtable()
         self._urgent = False
-        self.tallies = Tallies(self.items(*keyspace.section(keyspace.TALLIES)))
+        self.tallies = Tallies(self.items(*sections.under(sections.TALLIES)))
         if not self.tallies.is_unbroken:
-            raise Damaged(keyspace.TALLIES, "some of its running sums are missing")
+            raise Damaged(sections.TALLIES, "some of its running sums are missing")
 
     def get(self, key: bytes) -> bytes | None:
         if key in self._fresh.values:
@@ -144,12 +115,12 @@ class Store:
         """The next items of a span. Among recent deletions there may be none before `rest`."""
         page = self._disk.page(span)
         span = _up_to(span, page.rest)
-        recent = {*self._fresh.first_keys(span), *self._applying.first_keys(span)}
+        recent = {*self._fresh.first_keys(*span[:4]), *self._applying.first_keys(*span[:4])}
         if not recent:
             return page
         on_disk = dict(page.items)
         keys = sorted(recent.union(on_disk), reverse=span.reverse)
-        if len(keys) >= span.items_max:  # The layers may hold more beyond these.
+        if len(keys) >= span.items_max:  # The memtables may hold more beyond these.
             del keys[span.items_max :]
             span = _up_to(span, _past(span, keys[-1]))
         items = ((key, self.get(key) if key in recent else on_disk[key]) for key in keys)
@@ -185,14 +156,14 @@ class Store:
     def _is_crowded(self) -> bool:
         return len(self._fresh.values) >= CHECKPOINT_ITEMS
 
-    def begin_checkpoint(self) -> list[Change]:
+    def begin_checkpoint(self) -> list[Mutation]:
         """The changes to write in one transaction, before `finish_checkpoint`."""
         self._fresh.values.update(self.tallies.changes())
-        self._applying, self._fresh, self._urgent = self._fresh, _Layer(), False
+        self._applying, self._fresh, self._urgent = self._fresh, Memtable(), False
         values = self._applying.values
         return [(key, values[key]) for key in self._applying.sorted_keys()]
 
     def finish_checkpoint(self) -> None:
-        applied, self._applying = self._applying, _Layer()
+        applied, self._applying = self._applying, Memtable()
         for callback in applied.callbacks:
             callback()

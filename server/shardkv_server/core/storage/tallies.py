@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 from xxhash import xxh3_64_intdigest
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 
 _MASK = (1 << 64) - 1
 
@@ -59,24 +59,24 @@ _decode_segment = Decoder(_Segment).decode
 
 class Tallies:
     def __init__(self, stored: Iterable[tuple[bytes, bytes]]) -> None:
-        self._stored = {key[len(keyspace.TALLIES) :]: data for key, data in stored}
-        self._starts = [*self._stored] or [keyspace.FIRST]
+        self._stored = {key[len(sections.TALLIES) :]: data for key, data in stored}
+        self._starts = [*self._stored] or [sections.FIRST]
         self._segments = [*map(_decode_segment, self._stored.values())] or [
-            _Segment(keyspace.END, keyspace.FIRST, is_known=False)
+            _Segment(sections.END, sections.FIRST, is_known=False)
         ]
         self._remainders = {
             start: segment
             for start, segment in zip(self._starts, self._segments, strict=True)
             if segment.since < start
         }
-        self._bounds = [keyspace.END]  # Where a cut is wanted, in order.
+        self._bounds = [sections.END]  # Where a cut is wanted, in order.
         self._wanted = Counter(self._bounds)
 
     @property
     def is_unbroken(self) -> bool:
         """Whether no segment is missing."""
         ends = [segment.end for segment in self._segments]
-        return [keyspace.FIRST, *ends] == [*self._starts, keyspace.END]
+        return [sections.FIRST, *ends] == [*self._starts, sections.END]
 
     def replace(self, key: bytes, old: tuple[int, int] | None, new: bytes | None) -> None:
         """Follow a write. `old` is the size and the checksum of the value that it replaces."""
@@ -148,7 +148,7 @@ class Tallies:
         """What a walk reads next. It leaves out whatever another has just been over."""
         index = bisect_left(self._starts, cursor)
         if index == len(self._starts):
-            return keyspace.END, keyspace.END
+            return sections.END, sections.END
         start = self._starts[index]
         return start, min(
             self._segments[index].end, self._bounds[bisect_right(self._bounds, start)]
@@ -183,7 +183,7 @@ class Tallies:
         self._stored = dict(zip(self._starts, map(encode, self._segments), strict=True))
         gone = dict.fromkeys(start for start in before if start not in self._stored)
         changed = {s: data for s, data in self._stored.items() if before.get(s) != data}
-        return {keyspace.TALLIES + start: data for start, data in (gone | changed).items()}
+        return {sections.TALLIES + start: data for start, data in (gone | changed).items()}
 
     def _overlapping(self, start: bytes, end: bytes) -> range:
         return range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, end))

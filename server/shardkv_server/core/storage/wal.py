@@ -1,4 +1,4 @@
-"""The log on disk, which all partitions share so that one sync serves them all.
+"""The write-ahead log, which all partitions share so that one sync serves them all.
 
 Records queue while a batch is being synced, and go together in the next. Batches form segments.
 A segment begins by repeating every uncommitted entry, so once the data file has caught up with
@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 from msgspec.structs import replace
 
-from shardkv_server.core.storage import sections as keyspace
+from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.store import Store
 
@@ -24,7 +24,7 @@ SEGMENT_BYTES = 8 << 20
 SEGMENTS_MAX = 5
 
 
-class Record(Struct, frozen=True, array_like=True, gc=False):
+class LogRecord(Struct, frozen=True, array_like=True, gc=False):
     """A promise to refuse older epochs, and entries that replace all from their index on."""
 
     partition: int
@@ -34,7 +34,7 @@ class Record(Struct, frozen=True, array_like=True, gc=False):
 
 
 class _Batch(Struct, array_like=True):
-    records: list[Record]
+    records: list[LogRecord]
     size_bytes: int  # Of the new entries, in memory.
     commits: dict[int, int] | None  # On the first of a segment: each partition's commit index.
     checkpoints: int = 0  # That the data file had had by then.
@@ -51,13 +51,13 @@ class LogWrite(NamedTuple):
     keep_from: int  # Batches before this one are deleted.
 
 
-class Journaled(Protocol):
-    def uncommitted(self) -> tuple[int, Record]:
+class Logged(Protocol):
+    def uncommitted(self) -> tuple[int, LogRecord]:
         """The commit index, and a record of the entries after it."""
 
     def forget_through(self, index: int) -> None: ...
 
-    def on_synced(self, record: Record) -> None: ...
+    def on_synced(self, record: LogRecord) -> None: ...
 
 
 @dataclass(slots=True)
@@ -68,20 +68,20 @@ class _Segment:
     stands_alone: bool = False  # With the data file and later segments, it needs none before it.
 
 
-class Journal:
+class WriteAheadLog:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._segments: deque[_Segment] = deque()
         self._sequence = self.synced_sequence = 0
         self.outlived_data = False  # The data file has been put back in time, and the log has not.
-        self._checkpoints = int.from_bytes(store.get(keyspace.CHECKPOINTS) or b"")
-        self._queued: list[Record] = []
-        self._syncing: list[Record] = []
+        self._checkpoints = int.from_bytes(store.get(sections.CHECKPOINTS) or b"")
+        self._queued: list[LogRecord] = []
+        self._syncing: list[LogRecord] = []
         # A restart forgets recent commits, so entries that earlier segments left out count again.
         self._needs_segment = True
         self._holds_damage = False  # On disk, where each restart would find it again.
 
-    def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[Record] | None:
+    def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[LogRecord] | None:
         """The records on disk. None if a batch is damaged, and then all of them are given up."""
         records, whole = [], True
         for self._sequence, data in batches:
@@ -102,10 +102,10 @@ class Journal:
     def count_checkpoint(self) -> None:
         """Just before one begins."""
         count = self._checkpoints + 1
-        self._store.put(keyspace.CHECKPOINTS, count.to_bytes(8))
+        self._store.put(sections.CHECKPOINTS, count.to_bytes(8))
         self._store.after_checkpoint(lambda: setattr(self, "_checkpoints", count))
 
-    def append(self, record: Record) -> None:
+    def append(self, record: LogRecord) -> None:
         self._queued.append(record)
 
     @property
@@ -118,7 +118,7 @@ class Journal:
         # Holding acks back while the data file is behind is what slows the writers down.
         return bool(self._queued or can_shed_damage) and not self._store.is_backlogged
 
-    def begin_sync(self, copies: Mapping[int, Journaled]) -> LogWrite:
+    def begin_sync(self, copies: Mapping[int, Logged]) -> LogWrite:
         """The next batch, to be written and synced before `finish_sync`."""
         self._syncing, self._queued = self._queued, []
         self._sequence += 1
@@ -139,7 +139,7 @@ class Journal:
             self._sequence, encode(batch), oldest.sequence if oldest.stands_alone else 0
         )
 
-    def finish_sync(self, copies: Mapping[int, Journaled]) -> None:
+    def finish_sync(self, copies: Mapping[int, Logged]) -> None:
         for record in self._syncing:
             if copy := copies.get(record.partition):
                 copy.on_synced(record)
@@ -155,7 +155,7 @@ class Journal:
         if self._segments:
             self._segments[-1].size_bytes += batch.size_bytes
 
-    def _trim(self, copies: Mapping[int, Journaled]) -> None:
+    def _trim(self, copies: Mapping[int, Logged]) -> None:
         segments = self._segments
         while (
             len(segments) > 1
@@ -168,7 +168,7 @@ class Journal:
                     copy.forget_through(index)
 
 
-def _beside_tails(record: Record, commits: dict[int, int]) -> Record:
+def _beside_tails(record: LogRecord, commits: dict[int, int]) -> LogRecord:
     """Less its entries, if the uncommitted tail that follows in the batch stands for them."""
     commit = commits.get(record.partition)
     is_repeated = commit is not None and record.entries and record.entries[0].index > commit

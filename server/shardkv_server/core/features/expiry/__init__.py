@@ -4,4 +4,58 @@ A row is *due* once cluster time, as the node that looks at it counts it, has re
 Counts differ a little, and the time may be stepped back, so that proves nothing to the next
 primary. A row has *expired* once its deletion has committed, and only stale reads say that a row is
 gone before then.
+
+`schedule` keeps rows in order of expiry, `reaper` deletes the due ones, and `filter` keeps those
+that it has yet to reach out of reads.
 """
+
+from collections.abc import Mapping
+
+from shardkv_proto.clustermap import Layout
+from shardkv_server.core.features.expiry.filter import ExpiryFilter
+from shardkv_server.core.features.expiry.reaper import Reaper
+from shardkv_server.core.features.expiry.schedule import Schedule
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.feature import Feature
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.stragglers import Stragglers
+from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.store import Store
+
+REAP_TICKS = ticks(1.0)
+
+
+class Expiry(Feature):
+    def __init__(
+        self,
+        runtime: Runtime,
+        clock: NodeClock,
+        store: Store,
+        deletions: RangeDeletions,
+        partitions: Mapping[int, HostedPartition],
+    ) -> None:
+        self.schedule = Schedule(store, deletions)
+        self.derived = [self.schedule]
+        self.reaper = Reaper(runtime, store, self.schedule, partitions)
+        self._runtime, self._clock, self._partitions = runtime, clock, partitions
+        self._stragglers = Stragglers(runtime)
+
+    def filter(self, layout: Layout, stale: bool) -> ExpiryFilter | None:
+        """For one attempt at a read, unless none of the layout's rows here can expire."""
+        if layout.table.layout not in self.schedule.cursors:
+            return None
+        now_ms = self._clock.time_ms()
+        return ExpiryFilter(
+            self._runtime, self._partitions, self._stragglers, layout, now_ms, stale
+        )
+
+    def on_leading(self, leader: Leader) -> None:
+        self.schedule.rewind(leader.state.layout)
+
+    def tick(self) -> None:
+        if self._runtime.ticks % REAP_TICKS == 0:
+            self.reaper.begin_round(self._clock.time_ms())
+        self.reaper.tick()
+        self._stragglers.tick()

@@ -1,6 +1,6 @@
 """Keeping due rows out of a read's answer, and holding that back until they are gone for good."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -9,28 +9,30 @@ from shardkv_proto.clustermap import Layout
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
 from shardkv_proto.rows import expiry_of, is_due
-from shardkv_server.core.features.expiry.reaper import evaluate_expiry, log_expiry
+from shardkv_server.core.partition.evaluation import Evaluation
+from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.stragglers import Stragglers
-from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.runtime import Context
+from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage.store import Damaged
 
 _NO_TIME = "a row may have expired, and the node does not know the time yet; see `shardkv status`"
 
 
-class Screen:
+class ExpiryFilter:
     """For one attempt at one read, which `answer` must follow in the same step."""
 
     def __init__(
         self,
-        context: Context,
-        replicas: dict[int, Replica],
-        layout: Layout,
-        stale: bool,
+        runtime: Runtime,
+        partitions: Mapping[int, HostedPartition],
         stragglers: Stragglers,
+        layout: Layout,
+        now_ms: int,
+        stale: bool,
     ) -> None:
-        self.now_ms = context.time_ms()
-        self._context, self._replicas, self._layout, self._stale = context, replicas, layout, stale
+        self.now_ms = now_ms
+        self._runtime, self._partitions = runtime, partitions
+        self._layout, self._stale = layout, stale
         self._hidden: list[bytes] = []
         self._asked: Sequence[bytes] = ()  # By a get, whose items fail one by one.
         self._doubts: dict[bytes, str] = {}  # By position: why it cannot be called there, or gone.
@@ -51,17 +53,17 @@ class Screen:
             if stored and statuses[slot] == Status.OK and self.hides(positions[slot], stored):
                 rows[slot] = b""
 
-    def answer(self, token: object, answer: Reply) -> None:
+    def answer(self, caller: object, answer: Reply) -> None:
         if self._doubts and answer.status == Status.OK:
             answer = self._amended(answer)
         if self._stale or not self._hidden or answer.status != Status.OK:
-            self._context.answer(token, answer)
+            self._runtime.answer(caller, answer)
             return
-        self._token, self._answer = token, answer
+        self._caller, self._answer = caller, answer
         for partition, slots in self._layout.group(self._hidden):
             self._unsettled[partition.id] = [self._hidden[slot] for slot in slots]
         if len(self._asked) > 1:  # They may be those of several callers.
-            self._stragglers.wait(self._leave_the_rest, self._context.ticks)
+            self._stragglers.wait(self._leave_the_rest, self._runtime.ticks)
         for id, positions in list(self._unsettled.items()):
             self._expire(id, positions)
 
@@ -71,12 +73,9 @@ class Screen:
 
     def _expire(self, partition: int, positions: list[bytes]) -> None:
         """An entry is logged even if the deletions are under way, to learn that they commit."""
-        replica, settle = self._replicas[partition], partial(self._settle, partition)
-        refusal, upkeep = replica.write_refusal(), replica.upkeep()
-        if not refusal and upkeep and upkeep.outbox.is_full():
-            refusal = "is waiting for a global index to catch up"
-        if refusal:
-            settle(positions, refusal)
+        leader, settle = self._partitions[partition].admit(), partial(self._settle, partition)
+        if isinstance(leader, str):
+            settle(positions, leader)
             return
 
         def done(committed: bool) -> None:
@@ -85,16 +84,16 @@ class Screen:
             else:
                 settle(positions, "changed its primary meanwhile")
 
-        evaluation = evaluate_expiry(replica, self.now_ms)
+        evaluation = Evaluation(leader, self.now_ms)
+        room = evaluation.proposal.room
         try:
             # A write that is not yet committed may have found the row alive, and prolonged it.
             # What the entry has no room for is left to the read's next attempt.
-            left = [
-                each for each in positions if evaluation.room.is_used_up or evaluation.read(each)
-            ]
-            log_expiry(replica, evaluation, done)
+            left = [each for each in positions if room.is_used_up or evaluation.read(each)]
         except Damaged:
             settle(positions, "has a damaged copy here")
+        else:  # It does not wait for global indexes, since a query checks each entry's row.
+            leader.propose(evaluation.proposal, done)
 
     def _settle(self, partition: int, doubted: list[bytes], reason: str) -> None:
         if self._unsettled.pop(partition, None) is None:
@@ -103,7 +102,7 @@ class Screen:
         if not self._unsettled:
             self._stragglers.forget(self._leave_the_rest)
             answer = self._amended(self._answer) if self._doubts else self._answer
-            self._context.answer(self._token, answer)
+            self._runtime.answer(self._caller, answer)
 
     def _amended(self, answer: Reply) -> Reply:
         if not self._asked:

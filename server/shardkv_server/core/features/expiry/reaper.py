@@ -1,60 +1,31 @@
 """Deleting due rows through the log, whether or not anyone asks for them."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 
 from shardkv_proto.clustermap import Layout
 from shardkv_proto.limits import BATCH_BYTES_MAX
-from shardkv_server.core.features.expiry.schedule import AFTER_ALL_SLOTS, SLOT_TIME_BYTES
-from shardkv_server.core.features.local_index.entries import STEP_ELEMENTS
+from shardkv_server.core.features.expiry.schedule import AFTER_ALL_SLOTS, SLOT_TIME_BYTES, Schedule
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.partition.outbox.queue import Writer
-from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.replication.replica import Replica
-from shardkv_server.core.runtime import Context
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.entries import Effect
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import Change, Damaged, Span
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.leader import Leader, Work
+from shardkv_server.core.partition.proposal import Room
+from shardkv_server.core.partition.rows import STEP_WEIGHT
+from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.storage.sections import PREFIX_BYTES, SCHEDULE
+from shardkv_server.core.storage.store import Damaged, Span, Store
 
 STEP_SLOTS = 1_000  # For each tick, those of partitions that are led elsewhere included.
 _STEP_COST_SLOTS = 20
 
 
-def evaluate_expiry(replica: Replica, now_ms: int) -> Evaluation:
-    """For a replica that takes writes. Reading a due row through it deletes the row."""
-    primary, upkeep = replica.role, replica.upkeep()
-    table = replica.copy.context.map.table_of(replica.copy.record)
-    assert isinstance(primary, Primary)
-    assert table
-    return Evaluation(table, upkeep.indexes if upkeep else (), primary, now_ms)
+class _Pass(Struct):
+    """Over the slots of one layout that were due when it began."""
 
-
-def log_expiry(
-    replica: Replica,
-    evaluation: Evaluation,
-    done: Callable[[bool], None],
-    *,
-    is_chore: bool = False,
-) -> None:
-    """`done` does not wait for global indexes, since a query checks each entry against its row."""
-    primary, upkeep = replica.role, replica.upkeep()
-    assert isinstance(primary, Primary)
-    primary.version = evaluation.version
-    notes: list[Change] = []
-    if upkeep and upkeep.follows_writes:
-        writer = Writer(done, overdue=lambda: None)
-        notes, done = upkeep.post(upkeep.stage(evaluation.changes()), (), writer, is_chore)
-    primary.log(Effect(evaluation.rows, notes=notes), {}, done, evaluation.elements)
-
-
-class _Walk(Struct):
-    """A pass over the slots of one layout that were due when it began."""
-
-    prefix: bytes  # Of its rows.
+    layout: int
     cursor: bytes
     now_ms: int
 
@@ -64,87 +35,82 @@ class Reaper:
     the node has since begun to lead. So a layout with nothing due costs one comparison a round.
     """
 
-    def __init__(self, context: Context, replicas: dict[int, Replica]) -> None:
-        self._context = context
-        self._replicas = replicas
-        self._schedule = context.local_indexes.schedule
-        self._walks: deque[_Walk] = deque()
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        schedule: Schedule,
+        partitions: Mapping[int, HostedPartition],
+    ) -> None:
+        self._map, self._store = runtime.map, store
+        self._schedule, self._partitions = schedule, partitions
+        self._passes: deque[_Pass] = deque()
 
-    def begin_round(self) -> None:
-        now_ms, cursors = self._context.time_ms(), self._schedule.cursors
-        horizon, walking = _after(now_ms), {walk.prefix for walk in self._walks}
-        for prefix, cursor in list(cursors.items()):
-            if self._layout(prefix) is None:
+    def begin_round(self, now_ms: int) -> None:
+        cursors, under_way = self._schedule.cursors, {each.layout for each in self._passes}
+        for layout, cursor in list(cursors.items()):
+            if self._map.layout(layout) is None:
                 with suppress(Damaged):
-                    self._schedule.forget(prefix)
-            elif cursor < horizon and prefix not in walking:
-                self._walks.append(_Walk(prefix, cursor, now_ms))
-                cursors[prefix] = AFTER_ALL_SLOTS
+                    self._schedule.forget(layout)
+            elif cursor < _after(now_ms) and layout not in under_way:
+                self._passes.append(_Pass(layout, cursor, now_ms))
+                cursors[layout] = AFTER_ALL_SLOTS
 
     def tick(self) -> None:
         budget = STEP_SLOTS
-        while self._walks and budget > 0 and not self._context.store.is_backlogged:
+        while self._passes and budget > 0 and not self._store.is_backlogged:
             with suppress(Damaged):  # The file's structure is. Reads still delete what is due.
-                budget -= self._step(self._walks.popleft()) + _STEP_COST_SLOTS
+                budget -= self._step(self._passes.popleft()) + _STEP_COST_SLOTS
 
-    def _layout(self, prefix: bytes) -> Layout | None:
-        return self._context.map.layout(int.from_bytes(prefix[len(keyspace.ROWS) :]))
-
-    def _step(self, walk: _Walk) -> int:
+    def _step(self, due: _Pass) -> int:
         """Returns its cost, in slots."""
-        store, base = self._context.store, keyspace.slots_beside(walk.prefix)
-        layout = self._layout(walk.prefix)
+        store, base, layout = self._store, SCHEDULE.of(due.layout), self._map.layout(due.layout)
         if layout is None:
             return 0
         if layout.table.restoring or layout.table.is_heir:  # It still follows another's rows.
-            self._schedule.revisit(walk.prefix, walk.cursor)
+            self._schedule.revisit(due.layout, due.cursor)
             return 0
-        end = base + _after(walk.now_ms)
-        items, rest = store.page(Span(base + walk.cursor, end, False, STEP_SLOTS, checked=False))
-        slots = [key[ROW_PREFIX_BYTES:] for key, _ in items]
-        walk.cursor = self._reap(layout, walk, slots) or rest[ROW_PREFIX_BYTES:]
-        if base + walk.cursor < end:
-            self._walks.append(walk)
+        end = base + _after(due.now_ms)
+        items, rest = store.page(Span(base + due.cursor, end, False, STEP_SLOTS, checked=False))
+        slots = [key[PREFIX_BYTES:] for key, _ in items]
+        due.cursor = self._reap(layout, due, slots) or rest[PREFIX_BYTES:]
+        if base + due.cursor < end:
+            self._passes.append(due)
             return STEP_SLOTS
         items, rest = store.page(Span(end, base + AFTER_ALL_SLOTS, items_max=1, checked=False))
-        self._schedule.revisit(walk.prefix, (items[0][0] if items else rest)[ROW_PREFIX_BYTES:])
+        self._schedule.revisit(due.layout, (items[0][0] if items else rest)[PREFIX_BYTES:])
         return len(slots)
 
-    def _reap(self, layout: Layout, walk: _Walk, slots: Sequence[bytes]) -> bytes | None:
+    def _reap(self, layout: Layout, due: _Pass, slots: Sequence[bytes]) -> bytes | None:
         """Returns the first slot that there was no room for, if the rows are large."""
-        evaluations: dict[int, Evaluation | None] = {}
-        room, elements, unseen = BATCH_BYTES_MAX, 0, None
+        room, unseen = Room(BATCH_BYTES_MAX, BATCH_BYTES_MAX, STEP_SLOTS + STEP_WEIGHT), None
+        led: dict[int, tuple[Leader, Evaluation] | None] = {}
         for slot in slots:
-            if room <= 0 or elements >= STEP_ELEMENTS:
+            if room.is_used_up:
                 unseen = slot
                 break
             position = slot[SLOT_TIME_BYTES:]
-            partition = layout.at(position).id
-            if partition not in evaluations:
-                evaluations[partition] = self._begin(partition, walk, slot)
-            if evaluation := evaluations[partition]:
-                room, elements = room + evaluation.expired_bytes, elements - evaluation.elements
+            id = layout.at(position).id
+            if id not in led:
+                leader = self._leader(id, slot)
+                led[id] = (leader, Evaluation(leader, due.now_ms, room)) if leader else None
+            if begun := led[id]:
                 try:
-                    evaluation.read(position)
+                    begun[1].read(position)
                 except Damaged:  # It leads no longer.
-                    evaluations[partition] = None
-                room, elements = room - evaluation.expired_bytes, elements + evaluation.elements
-        for partition, evaluation in evaluations.items():
-            if evaluation and evaluation.rows:
-                log_expiry(
-                    self._replicas[partition], evaluation, lambda committed: None, is_chore=True
-                )
+                    led[id] = None
+        for leader, evaluation in filter(None, led.values()):
+            if evaluation.expired:
+                leader.propose(evaluation.proposal, in_background=True)
         return unseen
 
-    def _begin(self, partition: int, walk: _Walk, slot: bytes) -> Evaluation | None:
-        replica = self._replicas.get(partition)
-        if not replica or not isinstance(replica.role, Primary):
+    def _leader(self, partition: int, slot: bytes) -> Leader | None:
+        hosted = self._partitions.get(partition)
+        leader = hosted.leader if hosted else None
+        if leader and leader.refusal(Work.BACKGROUND):
+            self._schedule.revisit(leader.state.layout, slot)
             return None
-        upkeep = replica.upkeep()
-        if replica.write_refusal() or (upkeep and not upkeep.outbox.has_room_for_chores()):
-            self._schedule.revisit(walk.prefix, slot)
-            return None
-        return evaluate_expiry(replica, walk.now_ms)
+        return leader
 
 
 def _after(now_ms: int) -> bytes:

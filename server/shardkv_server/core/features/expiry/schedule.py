@@ -1,20 +1,25 @@
 """The node's rows in order of expiry, so that finding the due ones reads no others.
 
-It is derived like a local index: stored with the rows, and kept for the node, not for a partition.
 A row that never expires has no slot, and a layout with no such slots is not looked after at all.
 """
 
-from collections.abc import Iterable
-
 from shardkv_proto.keys import after_prefix
 from shardkv_proto.rows import EXPIRY, NO_EXPIRY
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.deletions import Sweeps
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
+from shardkv_server.core.partition.rows import Derived, RowChange, StoredRows
+from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.sections import (
+    PREFIX_BYTES,
+    ROWS,
+    SCHEDULE,
+    KeyRange,
+    id_in,
+    under,
+)
 from shardkv_server.core.storage.store import Span, Store
 
 SLOT_TIME_BYTES = len(NO_EXPIRY)
 AFTER_ALL_SLOTS = b"\xff" * (SLOT_TIME_BYTES + 1)
+_PARTS = {0: ("the schedule of expiry", SCHEDULE.keys)}
 
 
 def slot_of(position: bytes, stored: bytes | None) -> bytes | None:
@@ -22,58 +27,55 @@ def slot_of(position: bytes, stored: bytes | None) -> bytes | None:
     return stored[EXPIRY] + position if stored and stored[EXPIRY] != NO_EXPIRY else None
 
 
-class Schedule:
-    def __init__(self, store: Store, sweeps: Sweeps) -> None:
-        self._store = store
-        self._sweeps = sweeps
-        # For each layout that may have slots, by the prefix of its rows: the first slot that the
-        # reaper has yet to see to.
-        self.cursors: dict[bytes, bytes] = {}
-        start, end = keyspace.section(keyspace.SCHEDULE)
+class Schedule(Derived):
+    section = SCHEDULE
+
+    def __init__(self, store: Store, deletions: RangeDeletions) -> None:
+        self._store, self._deletions = store, deletions
+        # For each layout that may have slots: the first that the reaper has yet to see to.
+        self.cursors: dict[int, bytes] = {}
+        start, end = SCHEDULE.keys
         while start < end:
             items, start = store.page(Span(start, end, items_max=1, checked=False))
             for key, _ in items:
-                self.cursors[keyspace.ROWS + key[1:ROW_PREFIX_BYTES]] = b""
-                start = after_prefix(key[:ROW_PREFIX_BYTES])
+                self.cursors[id_in(key)] = b""
+                start = after_prefix(key[:PREFIX_BYTES])
 
-    def concerns(self, prefix: bytes, rows: Iterable[tuple[bytes, bytes | None, int]]) -> bool:
-        """Whether storing the rows of a log entry could change a slot."""
-        return prefix in self.cursors or any(
-            stored[EXPIRY] != NO_EXPIRY for _, stored, _ in rows if stored
+    def follows(self, layout: int, rows: StoredRows) -> bool:
+        return layout in self.cursors or any(
+            stored[EXPIRY] != NO_EXPIRY for row in rows if (stored := row[1])
         )
 
-    def move(self, key: bytes, old: bytes | None, new: bytes | None) -> None:
-        """Follow a row that goes from one stored value to another."""
-        prefix, position = key[:ROW_PREFIX_BYTES], key[ROW_PREFIX_BYTES:]
-        was, now = slot_of(position, old), slot_of(position, new)
+    def move(self, layout: int, change: RowChange, part: int | None = None) -> None:
+        was, now = slot_of(change.position, change.old), slot_of(change.position, change.new)
         if was and was != now:
-            self._store.put(keyspace.slots_beside(prefix) + was, None)
+            self._store.put(SCHEDULE.of(layout) + was, None)
         if now and now != was:
-            self._store.put(keyspace.slots_beside(prefix) + now, b"")
-            self.revisit(prefix, now)
+            self._store.put(SCHEDULE.of(layout) + now, b"")
+            self.revisit(layout, now)
 
-    def revisit(self, prefix: bytes, slot: bytes) -> None:
-        self.cursors[prefix] = min(slot, self.cursors.get(prefix, slot))
+    def parts(self, layout: int) -> dict[int, tuple[str, KeyRange]]:
+        return _PARTS
 
-    def rewind(self, prefix: bytes) -> None:
-        """The node begins to lead rows whose slots the reaper may have passed over."""
-        if prefix in self.cursors:
-            self.cursors[prefix] = b""
-
-    def forget(self, prefix: bytes) -> None:
-        """Stop looking after a dropped layout, once the sweeps have taken its last slot."""
-        start, end = keyspace.section(keyspace.slots_beside(prefix))
-        if self._store.page(Span(start, end, items_max=1, checked=False)) == ([], end):
-            del self.cursors[prefix]
-
-    def purge(self, prefix: bytes) -> None:
-        """Have a sweep take out the slots that no row bears out."""
-        if prefix in self.cursors:
-            self._sweeps.add(*keyspace.section(keyspace.slots_beside(prefix)))
-
-    def is_borne_out(self, key: bytes) -> bool:
-        """Raises `Damaged`."""
-        slot = key[ROW_PREFIX_BYTES:]
+    def is_borne_out(self, key: bytes) -> tuple[bool, int]:
+        slot = key[PREFIX_BYTES:]
         position = slot[SLOT_TIME_BYTES:]
-        stored = self._store.get(keyspace.ROWS + key[1:ROW_PREFIX_BYTES] + position)
-        return slot_of(position, stored) == slot
+        return slot_of(position, self._store.get(ROWS.of(id_in(key)) + position)) == slot, 0
+
+    def purge(self, layout: int, part: int | None = None) -> None:
+        if layout in self.cursors:
+            self._deletions.add(*under(SCHEDULE.of(layout)))
+
+    def revisit(self, layout: int, slot: bytes) -> None:
+        self.cursors[layout] = min(slot, self.cursors.get(layout, slot))
+
+    def rewind(self, layout: int) -> None:
+        """The node begins to lead rows whose slots the reaper may have passed over."""
+        if layout in self.cursors:
+            self.cursors[layout] = b""
+
+    def forget(self, layout: int) -> None:
+        """Stop looking after a dropped layout, once its last slot has been deleted."""
+        start, end = under(SCHEDULE.of(layout))
+        if self._store.page(Span(start, end, items_max=1, checked=False)) == ([], end):
+            del self.cursors[layout]

@@ -11,8 +11,10 @@ from typing import TypeAlias
 from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.keys import END
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.store import Store
+from shardkv_server.core.partition.copiers import Copier, SectionPage
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.store import Span, Store
 
 # Positions in order, from the empty one, each with the version that holds until the next.
 Steps: TypeAlias = list[tuple[bytes, int]]
@@ -29,8 +31,8 @@ class Watermarks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._steps: dict[int, Steps] = {
-            int.from_bytes(key[len(keyspace.WATERMARKS) :]): _decode_steps(data)
-            for key, data in store.items(*keyspace.section(keyspace.WATERMARKS))
+            sections.id_in(key): _decode_steps(data)
+            for key, data in store.items(*sections.WATERMARKS.keys)
         }
 
     def of(self, index: int) -> Steps:
@@ -60,8 +62,26 @@ class Watermarks:
         self.save(index)
 
     def save(self, index: int) -> None:
-        self._store.put(keyspace.WATERMARKS + index.to_bytes(4), encode(self.of(index)))
+        self._store.put(sections.WATERMARKS.of(index), encode(self.of(index)))
 
     def forget(self, index: int) -> None:
         self._steps.pop(index, None)
-        self._store.put(keyspace.WATERMARKS + index.to_bytes(4), None)
+        self._store.put(sections.WATERMARKS.of(index), None)
+
+
+class TombstoneCopier(Copier):
+    """Each page comes with the watermarks that stand for what its sender has dropped."""
+
+    def __init__(self, watermarks: Watermarks) -> None:
+        super().__init__(sections.TOMBSTONES)
+        self._watermarks = watermarks
+
+    def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes]:
+        (items, rest), steps = copy.page(span), self._watermarks.of(copy.record.layout)
+        forgotten = b"" if steps == _NONE else encode(steps)
+        return SectionPage(self.section.prefix, items, forgotten), rest
+
+    def write(self, copy: Copy, page: SectionPage) -> None:
+        super().write(copy, page)
+        if page.forgotten:
+            self._watermarks.adopt(copy.record.layout, _decode_steps(page.forgotten))

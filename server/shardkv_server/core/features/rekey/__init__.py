@@ -1,4 +1,69 @@
-"""Filling a table's heir: the hidden table, with other salts or another key, that will replace it.
+"""Giving a table other salts or another key, online. See `docs/reshaping.md`.
 
-The rows travel as the entries of a global index do, through the outbox of each source partition.
+The controller makes a hidden *shadow table* with the new layout. Each of the table's leaders
+backfills it and follows every write, through the outbox (`source`), and the shadow's partitions
+apply the rows (`shadow`). Then the table is sealed, the outboxes drain, and one write to the
+metadata gives the table the shadow's layout: the *cutover*. Idempotency records stay where they
+were, so a write that was first sent before it asks there (`outcomes`).
 """
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from shardkv_proto.records import StorageId, Table
+from shardkv_proto.schema import HASH_BYTES
+from shardkv_server.core.features.rekey.outcomes import AskOutcomes, EarlierOutcomes, Outcomes
+from shardkv_server.core.features.rekey.shadow import ShadowApplier
+from shardkv_server.core.features.rekey.source import ShadowTrigger
+from shardkv_server.core.partition.clock import NodeClock
+from shardkv_server.core.partition.feature import ApplyItem, Feature
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.leader import Leader, TriggerMakers
+from shardkv_server.core.runtime import PeerMessage, Runtime
+
+BATCHED_KEYS_MAX = 50_000
+
+
+class Rekey(Feature):
+    messages = AskOutcomes, Outcomes
+
+    def __init__(self, runtime: Runtime, clock: NodeClock, idempotency: IdempotencyRecords) -> None:
+        self.earlier_outcomes = EarlierOutcomes(runtime, idempotency)
+        # The latest keys that had atomic batches, which salting them would break: table and hash.
+        self.batched: OrderedDict[tuple[int, bytes], None] = OrderedDict()
+        self._map, self._clock, self._idempotency = runtime.map, clock, idempotency
+
+    def note_batch(self, table: Table, position: bytes) -> None:
+        key = table.id, position[:HASH_BYTES]
+        self.batched[key] = None
+        self.batched.move_to_end(key)
+        if len(self.batched) > BATCHED_KEYS_MAX:
+            self.batched.popitem(last=False)
+
+    def triggers(self, table: Table) -> TriggerMakers:
+        if not (table.heir and (shadow := self._map.layout(table.heir.layout))):
+            return {}
+        make = partial(ShadowTrigger, shadow.table, self._idempotency, self.batched)
+        return {shadow.table.layout: make}
+
+    def applier(self, leader: Leader) -> ApplyItem | None:
+        """After the cutover it takes no more."""
+        shadow = leader.table
+        if not shadow.is_heir:
+            return None
+        source = next(table for table in self._map.tables.values() if table.id == shadow.index_of)
+        return ShadowApplier(source, shadow, self._clock.time_ms()).apply
+
+    def spent_tombstones(self, table: Table) -> Callable[[bytes], bool] | None:
+        return None if table.index_of else lambda tombstone: True
+
+    def receive(self, sender: StorageId, message: PeerMessage) -> None:
+        match message:
+            case AskOutcomes():
+                self.earlier_outcomes.tell(sender, message)
+            case Outcomes():
+                self.earlier_outcomes.hear(sender, message)
+
+    def tick(self) -> None:
+        self.earlier_outcomes.tick()

@@ -1,10 +1,10 @@
-"""What a primary owes its table's heir.
+"""What a table's leader does for its shadow table.
 
-An update names a row and its place in the heir, and holds no fields. The row is read when the
-parcel leaves, so the outbox stays small, and the last update of a row always brings its last state.
+An item names a row and its key in the shadow, and holds no fields. The row is read when the batch
+leaves, so the outbox stays small, and the last item of a row always brings its last state.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container
 from functools import partial
 from math import inf
 
@@ -12,125 +12,131 @@ from msgspec.structs import replace
 
 from shardkv_proto.control import Copied
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.records import Heir, Table
+from shardkv_proto.inquiries import IndexReport
+from shardkv_proto.records import Table
 from shardkv_proto.rows import fields_of
 from shardkv_proto.salts import salted, unsalted
-from shardkv_server.core.partition.outbox.messages import Update
-from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.partition.backfill import Backfill, name_row
+from shardkv_server.core.partition.idempotency import IdempotencyRecords
+from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.outbox.messages import OutboxItem
+from shardkv_server.core.partition.rows import RowChange
+from shardkv_server.core.partition.triggers import Trigger
 from shardkv_server.core.storage.store import PAGE_BYTES
 
-PARCEL_BYTES_MAX = 1 << 20
+BATCH_BYTES_MAX = 1 << 20
 _NOWHERE = b""  # The place of a row that lacks the new key.
-_NAME_CHARACTERS_MAX = 200
 
 
-def name_row(table: Table, position: bytes) -> str:
-    key = table.schema.decode(position)
-    values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
-    return f"({', '.join(values)[:_NAME_CHARACTERS_MAX]})"
-
-
-class Bequest:
-    def __init__(self, primary: Primary, table: Table, terms: Heir, heir: Table) -> None:
-        self.layout = heir.layout
-        self.terms = terms
-        self.problem = ""
-        self._primary, self._table, self._heir = primary, table, heir
-        self._is_rekey = heir.schema != table.schema
-        self._stepped_at, self._stepped_bytes = -inf, 0
+class ShadowTrigger(Trigger):
+    def __init__(
+        self,
+        shadow: Table,
+        idempotency: IdempotencyRecords,
+        batched: Container[tuple[int, bytes]],
+        leader: Leader,
+    ) -> None:
+        super().__init__(shadow.layout)
+        self._shadow, self._table, self._leader = shadow, leader.table, leader
+        self._idempotency, self._batched = idempotency, batched
+        self._is_rekey = self.keeps_writers = shadow.schema != leader.table.schema
+        self._backfill = Backfill(leader, self)
+        self._stepped_at = -inf
+        self._problem = ""
         self._seal = 0  # The last that it has drained under.
         self._sealed: Copied | None = None
 
-    def stage(self, changes: Mapping[bytes, tuple[bytes | None, bytes | None]]) -> list[Update]:
-        """The updates for a write. Places are vacated first, so that rows can exchange them."""
-        version, gone, come = self._primary.version, [], []
-        for position, (old, new) in changes.items():
-            now = self._place(position, new) if new else None
-            if old and (was := self._place(position, old)) and was != now:
-                gone.append(Update(self.layout, was, position, version, False))
-            if now is not None:
-                come.append(Update(self.layout, now, position, version, True))
-        return gone + come
+    def on_table(self, table: Table) -> None:
+        assert table.heir
+        self._terms = table.heir
 
-    def is_awaited(self, update: Update) -> bool:
-        """A write that frees a new key waits for the heir. So the next row to take that key, in
-        whichever partition, is not mistaken for a collision.
-        """
-        return self._is_rekey and update.index == self.layout and not update.present
+    def fire(self, change: RowChange) -> list[tuple[bytes, bool]]:
+        was = self._place(change.position, change.old) if change.old else None
+        now = self._place(change.position, change.new) if change.new else None
+        gone = [(was, False)] if was and was != now else []
+        return gone if now is None else [*gone, (now, True)]
 
-    @property
-    def step_bytes(self) -> int:
-        """How much the walk may read now."""
-        rate, waited_s = self.terms.rate, self._primary.copy.context.clock.now() - self._stepped_at
-        is_due = rate and not self.problem and waited_s >= self._stepped_bytes / rate
-        return min(PAGE_BYTES, rate // 8 + 1) if is_due else 0
+    def is_awaited(self, item: OutboxItem) -> bool:
+        """If one row gives up a new key and another then takes it, that must be no collision."""
+        return self._is_rekey and not item.present
 
-    def step(self, rows: Mapping[bytes, bytes | None]) -> list[Update]:
-        """The updates for a page of the walk."""
-        self._stepped_at = self._primary.copy.context.clock.now()
-        self._stepped_bytes = sum(len(stored or b"") for stored in rows.values())
-        version = self._primary.version + 1
-        return [
-            Update(self.layout, self._place(position, stored), position, version, True)
-            for position, stored in rows.items()
-            if stored
-        ]
-
-    def pack(self, updates: list[Update]) -> list[Update]:
-        """The first updates that fit a parcel, with their committed rows. Raises `Damaged`.
-
-        A row that has left its place since goes as nothing: a later update says where it went.
-        """
-        packed, room = [], PARCEL_BYTES_MAX
-        for update in updates:
-            stored = self._primary.copy.row(update.position) if update.present else None
-            if stored and update.entry == _NOWHERE:
-                self._note_misfit(update.position, stored)
-            elif stored and self._place(update.position, stored) == update.entry:
-                update, room = replace(update, row=stored), room - len(stored)
-            packed.append(update)
+    def pack(self, items: list[OutboxItem]) -> list[OutboxItem]:
+        """A row that has left its place since goes as nothing: a later item says where it went."""
+        packed, room = [], BATCH_BYTES_MAX
+        for item in items:
+            stored = self._leader.state.row(item.position) if item.present else None
+            if stored and item.key == _NOWHERE:
+                self._note_misfit(item.position, stored)
+            elif stored and self._place(item.position, stored) == item.key:
+                item, room = replace(item, row=stored), room - len(stored)
+            packed.append(item)
             if room <= 0:
                 break
-        return [] if self.problem else packed
+        return [] if self._problem else packed
 
-    def petition(self, is_copied: bool, pending: int) -> Copied | None:
-        primary, copy, terms = self._primary, self._primary.copy, self.terms
-        if terms.whole and (self._table.id, terms.whole) in copy.context.batched:
-            self.problem = "the key is written by atomic batches, which needs --break-atomic"
-        copied = Copied(copy.record.id, copy.record.version, self.layout, self.problem)
-        if self.problem or not is_copied:
-            return copied if self.problem else None
-        if not terms.seal or pending or copy.progress.commit < copy.log.last_index:
+    def on_refusal(self, problem: str) -> None:
+        self._problem = problem
+
+    @property
+    def is_busy(self) -> bool:
+        return not self._backfill.has_ended
+
+    def work(self) -> int:
+        rate, now = self._terms.rate, self._leader.copy.runtime.clock.now()
+        if (
+            not rate
+            or self._problem
+            or now - self._stepped_at < self._backfill.stepped_bytes / rate
+        ):
+            return 0
+        if cost := self._backfill.step(min(PAGE_BYTES, rate // 8 + 1)):
+            self._stepped_at = now
+        return cost
+
+    def advance(self) -> Copied | None:
+        leader, copy, terms = self._leader, self._leader.copy, self._terms
+        if terms.whole and (self._table.id, terms.whole) in self._batched:
+            self._problem = "the key is written by atomic batches, which needs --break-atomic"
+        copied = Copied(copy.record.id, copy.record.version, self.id, self._problem)
+        if self._problem or not self._backfill.is_delivered():
+            return copied if self._problem else None
+        is_drained = (
+            not leader.outbox.pending(self.id) and copy.progress.commit == copy.log.last_index
+        )
+        if not (terms.seal and is_drained):
             return copied
         if self._seal != terms.seal:
-            context, self._seal, self._sealed = copy.context, terms.seal, None
+            self._seal, self._sealed = terms.seal, None
             sealed = replace(
                 copied,
                 seal=terms.seal,
-                row_version=primary.version,
-                request_ms=context.results.newest_ms(),
-                witness=context.id,
+                row_version=leader.primary.version,
+                request_ms=self._idempotency.newest_ms(),
+                witness=copy.runtime.id,
             )
-            # Otherwise a restart after the switch would drop the log, and the last outcomes in it.
-            context.store.after_checkpoint(partial(self._on_stored, sealed))
+            # Otherwise a restart after the cutover would drop the log, and the last outcomes in it.
+            copy.store.after_checkpoint(partial(self._on_stored, sealed))
         return self._sealed or copied
+
+    def report(self) -> IndexReport:
+        return self._backfill.report()
 
     def _on_stored(self, sealed: Copied) -> None:
         self._sealed = sealed
-        self._primary.copy.wake()
+        self._leader.copy.wake()
 
     def _place(self, position: bytes, stored: bytes) -> bytes:
-        heir = self._heir
+        shadow = self._shadow
         if not self._is_rekey:
-            return salted(heir.salts, unsalted(self._table.salts, position))
+            return salted(shadow.salts, unsalted(self._table.salts, position))
         try:
-            return heir.schema.position(heir.schema.key_of(fields_of(stored)))
+            return shadow.schema.position(shadow.schema.key_of(fields_of(stored)))
         except InvalidRequest:
             return _NOWHERE
 
     def _note_misfit(self, position: bytes, stored: bytes) -> None:
-        schema = self._heir.schema
+        schema = self._shadow.schema
         try:
             schema.position(schema.key_of(fields_of(stored)))
         except InvalidRequest as error:
-            self.problem = f"row {name_row(self._table, position)} has no new key: {error}"
+            self._problem = f"row {name_row(self._table, position)} has no new key: {error}"

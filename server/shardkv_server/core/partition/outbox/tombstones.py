@@ -1,68 +1,52 @@
-"""Dropping the tombstones of global indexes, which each node does for itself, outside the log.
+"""Dropping spent tombstones, which each node does for itself, outside the log, and never by age."""
 
-A tombstone goes once the watermark at its row covers it, and never by age. A node that holds one
-asks the row's primary for that watermark, so nothing is sent for an index that is at rest.
-"""
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
-from shardkv_proto.indexes import position_in
-from shardkv_proto.records import Partition, Table
-from shardkv_proto.rows import version_of
-from shardkv_server.core.partition.outbox.messages import AskWatermark
+from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.runtime import Context
-from shardkv_server.core.storage import sections as keyspace
-from shardkv_server.core.storage.sections import ROW_PREFIX_BYTES
-from shardkv_server.core.storage.store import Damaged, Span
+from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.storage.sections import PREFIX_BYTES, TOMBSTONES, id_in, under
+from shardkv_server.core.storage.store import Damaged, Span, Store
+
+ROUND_TICKS = ticks(1.0)
 
 
-class Tombstones:
-    def __init__(self, context: Context, copies: dict[int, Copy]) -> None:
-        self._context = context
-        self._copies = copies
-        self._cursors: dict[int, bytes] = {}  # By index, while this round has yet to finish it.
-        self._asked: set[tuple[int, int]] = set()  # Index and partition, in this round.
+class TombstoneCollector:
+    def __init__(
+        self,
+        runtime: Runtime,
+        store: Store,
+        copies: Mapping[int, Copy],
+        features: Sequence[Feature],
+    ) -> None:
+        self._runtime, self._store, self._copies, self._features = runtime, store, copies, features
+        self._cursor = self._end = TOMBSTONES.keys[1]
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._cursors)
+    def tick(self) -> None:
+        if self._cursor >= self._end and self._runtime.ticks % ROUND_TICKS == 0:
+            self._cursor = TOMBSTONES.prefix
+        if self._cursor < self._end:
+            self._step()
 
-    def begin_round(self) -> None:
-        tables = self._context.map.tables.values()
-        self._cursors = {t.layout: keyspace.notes_prefix(t.layout) for t in tables if t.is_index}
-        self._asked.clear()
-
-    def step(self) -> None:
-        """Look at a page of one index's tombstones."""
-        context = self._context
-        index = next(iter(self._cursors))
-        start, end = self._cursors.pop(index), keyspace.section(keyspace.notes_prefix(index))[1]
-        layout = context.map.layout(index)
-        if layout is None:
-            return
+    def _step(self) -> None:
+        """Look at a page of one layout's."""
         try:
-            items, rest = context.store.page(Span(start, end))
-        except Damaged as error:
-            items, rest = [], error.key + b"\0"
-            if copy := self._copies.get(layout.at(error.key[ROW_PREFIX_BYTES:]).id):
-                copy.damage(str(error))
-        table = next(t for t in context.map.tables.values() if t.id == layout.table.index_of)
-        covered = [key for key, tombstone in items if self._is_covered(index, table, tombstone)]
-        if covered:
-            context.watermarks.save(index)
-        for key in covered:
-            context.store.put(key, None)
-        if rest < end:
-            self._cursors[index] = rest
-
-    def _is_covered(self, index: int, table: Table, tombstone: bytes) -> bool:
-        context, position = self._context, position_in(tombstone)
-        if version_of(tombstone) <= context.watermarks.at(index, position):
-            return True
-        if rows := context.map.layout(table.layout):
-            self._ask(index, rows.at(position))
-        return False
-
-    def _ask(self, index: int, source: Partition) -> None:
-        if (index, source.id) not in self._asked:
-            self._asked.add((index, source.id))
-            self._context.send(source.primary, AskWatermark(source.id, index))
+            items, self._cursor = self._store.page(Span(self._cursor, self._end))
+        except Damaged as damage:
+            self._cursor = max(self._cursor, damage.key) + b"\0"
+            for copy in self._copies.values():
+                start, end = copy.ranges[TOMBSTONES]
+                if start <= damage.key < end:
+                    copy.damage(str(damage))
+            return
+        if not items:
+            return
+        _, end = under(items[0][0][:PREFIX_BYTES])
+        layout = self._runtime.map.layout(id_in(items[0][0]))
+        rules = (f.spent_tombstones(layout.table) for f in self._features if layout)
+        is_spent = next(filter(None, rules), None)
+        self._cursor = min(self._cursor, end) if is_spent else end
+        for key, tombstone in takewhile(lambda item: item[0] < end, items if is_spent else ()):
+            if is_spent and is_spent(tombstone):
+                self._store.put(key, None)

@@ -1,4 +1,4 @@
-"""Builds, copies to an heir and reaping go on, however full writers keep the outbox."""
+"""Builds, copies to a shadow table and reaping go on, however full writers keep the outbox."""
 
 import pytest
 
@@ -7,9 +7,8 @@ from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.operations import Kind, Write
 from shardkv_proto.rows import encode_row
 from shardkv_proto.schema import Schema
-from shardkv_server.core.partition import leader as upkeep
-from shardkv_server.core.partition.outbox import queue as outbox
-from shardkv_server.core.partition.outbox import sender as courier
+from shardkv_server.core.partition import backfill
+from shardkv_server.core.partition.outbox import queue, sender
 from tests.simulation.operations import ask, token
 from tests.simulation.simulation import Simulation
 
@@ -19,10 +18,10 @@ QUIET_KEYS = range(10, 30)
 
 
 class UnderWrites:
-    """Writers outrun an asynchronous index until `chore` has ended, which it must while they do."""
+    """Writers outrun an asynchronous index until `job` has ended, which it must while they do."""
 
-    def __init__(self, cluster, chore):
-        self._cluster, self._chore = cluster, chore
+    def __init__(self, cluster, job):
+        self._cluster, self._job = cluster, job
         self._is_writing = self._ended_in_time = False
 
     def activities(self):
@@ -32,9 +31,9 @@ class UnderWrites:
         yield from put(self._cluster, client, QUIET_KEYS)
         yield from build(self._cluster, client, "busy", "tag:int")
         self._is_writing = True
-        while primary(self._cluster).upkeep().outbox.size < OUTBOX_MAX:
+        while primary(self._cluster).leader.outbox.size < OUTBOX_MAX:
             yield 0.01
-        yield from self._chore(self._cluster, client)
+        yield from self._job(self._cluster, client)
         self._is_writing, self._ended_in_time = False, self._cluster.is_working
 
     def _write(self, client):
@@ -47,12 +46,12 @@ class UnderWrites:
         yield 0
 
     def check(self):
-        assert self._ended_in_time, "the chore waited for the writes to stop"
+        assert self._ended_in_time, "the job waited for the writes to stop"
 
 
 def primary(cluster):
     partition = cluster.metadata.map.partitions_of(cluster.table)[0]
-    return cluster.by_id[partition.primary].core.replicas[partition.id]
+    return cluster.by_id[partition.primary].core.partitions[partition.id]
 
 
 def put(cluster, client, keys, ttl_ms=0):
@@ -94,11 +93,11 @@ def no_fault(cluster):
     yield 0
 
 
-@pytest.mark.parametrize("chore", [build, rekey, reap])
+@pytest.mark.parametrize("job", [build, rekey, reap])
 @pytest.mark.parametrize("limit", ["PARTITION_OUTBOX_MAX", "NODE_OUTBOX_MAX"])
-def test_steady_writes_starve_no_chore(chore, limit, monkeypatch):
-    monkeypatch.setattr(outbox, limit, OUTBOX_MAX)
-    monkeypatch.setattr(outbox, "_SMALL_OUTBOX", OUTBOX_MAX)
-    monkeypatch.setattr(courier, "PARCEL_UPDATES_MAX", 5)
-    monkeypatch.setattr(upkeep, "STEP_ROWS", 5)
-    Simulation(1, [no_fault], [lambda cluster: UnderWrites(cluster, chore)]).run()
+def test_steady_writes_starve_no_job(job, limit, monkeypatch):
+    monkeypatch.setattr(queue, limit, OUTBOX_MAX)
+    monkeypatch.setattr(queue, "_SMALL_OUTBOX", OUTBOX_MAX)
+    monkeypatch.setattr(sender, "BATCH_ITEMS_MAX", 5)
+    monkeypatch.setattr(backfill, "STEP_ROWS", 5)
+    Simulation(1, [no_fault], [lambda cluster: UnderWrites(cluster, job)]).run()

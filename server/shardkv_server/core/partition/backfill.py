@@ -1,0 +1,100 @@
+"""Showing a trigger the rows that were there before it, in logged steps.
+
+A step reads a page of rows at the end of the log, and fires the trigger as if each were new, under
+a version of its own. So it is ordered with every write, and the next primary carries on from the
+last step.
+"""
+
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.inquiries import IndexReport
+from shardkv_proto.records import Table
+from shardkv_server.core.partition.effects import BackfillStep
+from shardkv_server.core.partition.leader import Leader, Work
+from shardkv_server.core.partition.rows import STEP_WEIGHT, WEIGHT_OF_A_ROW, RowChange
+from shardkv_server.core.partition.triggers import Trigger
+from shardkv_server.core.storage.sections import PREFIX_BYTES
+from shardkv_server.core.storage.store import PAGE_BYTES, Span
+
+STEP_ROWS = 250
+_NAME_CHARACTERS_MAX = 200
+
+
+def name_row(table: Table, position: bytes) -> str:
+    key = table.schema.decode(position)
+    values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
+    return f"({', '.join(values)[:_NAME_CHARACTERS_MAX]})"
+
+
+class Backfill:
+    def __init__(self, leader: Leader, trigger: Trigger) -> None:
+        self.problem = ""  # The row that the trigger refused, once that is known to be committed.
+        self.stepped_bytes = 0  # In the last step.
+        self._leader, self._trigger = leader, trigger
+        self._is_stepping = False
+        self._ended_by: int | None = None  # A version at or after its last step.
+
+    @property
+    def has_ended(self) -> bool:
+        leader = self._leader
+        return (
+            bool(self.problem) or leader.state.backfill(self._trigger.id).cursor >= leader.copy.end
+        )
+
+    def is_delivered(self) -> bool:
+        """A row that a damaged page hid from it would be left out for good, so scrub them first."""
+        state, copy = self._leader.state, self._leader.copy
+        if not self.has_ended:
+            return False
+        if self._ended_by is None:
+            self._ended_by, state.rescrub_from = copy.progress.version, copy.start
+        is_scrubbed = not state.rescrub_from and copy.is_counted
+        return is_scrubbed and self._leader.watermark(self._trigger.id) >= self._ended_by
+
+    def step(self, bytes_max: int = PAGE_BYTES) -> int:
+        """Take a step, if one may be taken. Returns its cost, in rows. Raises `Damaged`."""
+        leader, trigger, copy = self._leader, self._trigger, self._leader.copy
+        if self._is_stepping or self.has_ended or leader.refusal(Work.BACKGROUND, trigger.id):
+            return 0
+        last = leader.state.backfill(trigger.id)
+        items, rest = copy.page(Span(last.cursor, copy.end, False, STEP_ROWS, bytes_max))
+        start, end = last.cursor[PREFIX_BYTES:], rest[PREFIX_BYTES:]
+        rows = {key[PREFIX_BYTES:]: stored for key, stored in items}
+        latest = rows | leader.log.rows_between(start, end)
+        proposal, found, weight, problem = leader.begin(), 0, 0, ""
+        self.stepped_bytes = 0
+        for position, stored in sorted(latest.items()):
+            if proposal.room.is_used_up or weight >= STEP_WEIGHT:
+                end = position
+                break
+            if stored is None:
+                continue
+            change = RowChange(position, None, stored)
+            try:
+                trigger.check(change)
+            except InvalidRequest as error:
+                proposal, problem = (
+                    leader.begin(),
+                    f"row {name_row(leader.table, position)}: {error}",
+                )
+                break
+            if owed := [(trigger.id, *item) for item in trigger.fire(change)]:
+                proposal.owe(position, owed)
+            found, weight = found + 1, weight + trigger.weigh(change)
+            self.stepped_bytes += len(stored)
+        if not problem:
+            walked = last.rows + sum(position < end for position in rows)
+            proposal.step = BackfillStep(trigger.id, copy.prefix + end, walked, last.cursor, found)
+
+        def done(committed: bool) -> None:
+            self._is_stepping, self.problem = False, problem if committed else ""
+
+        self._is_stepping = True
+        leader.propose(proposal, done, in_background=True)
+        return max(found, 1) + weight // WEIGHT_OF_A_ROW
+
+    def report(self) -> IndexReport:
+        leader, id, copy = self._leader, self._trigger.id, self._leader.copy
+        oldest, step = leader.outbox.oldest(id), leader.state.backfill(id)
+        rows = copy.size.count if step.cursor >= copy.end else step.rows
+        lag_s = round(copy.runtime.clock.now() - oldest[1], 3) if oldest else 0.0
+        return IndexReport(id, rows, leader.outbox.pending(id), lag_s)

@@ -1,0 +1,47 @@
+"""Background jobs: whatever must read all of a partition or a range, a page at a time.
+
+They share one budget of rows for each tick, so that together they hold no request up.
+"""
+
+from shardkv_server.core.partition.hosted import HostedPartition
+from shardkv_server.core.partition.rows import Rows
+from shardkv_server.core.partition.scrubber import Scrubber
+from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.store import PAGE_ITEMS, Store
+
+_STEP_ROWS = 20  # What a step costs beside its rows.
+
+
+class BackgroundJobs:
+    def __init__(
+        self, store: Store, deletions: RangeDeletions, rows: Rows, scrubber: Scrubber
+    ) -> None:
+        self._store, self._deletions, self._rows, self._scrubber = store, deletions, rows, scrubber
+        self._budget_rows = 0
+
+    def begin_tick(self) -> None:
+        self._budget_rows = PAGE_ITEMS
+
+    def work_on(self, hosted: HostedPartition) -> bool:
+        """Take a step of a partition's most urgent job. Returns whether it had one."""
+        copy, state = hosted.copy, hosted.state
+        uncounted = copy.unsettled if copy.follows_log else None
+        has_job = bool(uncounted or state.rescrub_from or not state.is_ready)
+        if self._budget_rows <= 0:
+            return has_job
+        if uncounted:
+            self._spend(self._scrubber.step(uncounted)[1])
+        elif state.rescrub_from:
+            cursor, rows = self._scrubber.step(state.rescrub_from)
+            state.rescrub_from = cursor if cursor < copy.end else b""
+            self._spend(rows)
+        elif not self._store.is_backlogged and (rows := hosted.work()):
+            self._spend(rows)
+        return has_job
+
+    def delete_ranges(self) -> None:
+        while self._budget_rows > 0 and self._deletions.pending and not self._store.is_backlogged:
+            self._spend(self._deletions.step(self._rows.delete))
+
+    def _spend(self, rows: int) -> None:
+        self._budget_rows -= rows + _STEP_ROWS

@@ -1,0 +1,57 @@
+"""How each section gets to a learner."""
+
+from functools import partial
+
+from msgspec import Struct
+
+from shardkv_server.core.partition.rows import Rows, cut
+from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.runtime import InvariantError
+from shardkv_server.core.storage.sections import PREFIX_BYTES, ROWS, KeyRange, Section
+from shardkv_server.core.storage.store import Item, Span
+
+
+class SectionPage(Struct, array_like=True, gc=False):
+    section: bytes  # Its prefix.
+    items: list[Item]
+    forgotten: bytes = b""  # What stands for the records that the sender has dropped.
+
+
+class Copier:
+    """Copies a partitioned section key for key. One that needs more has a subclass."""
+
+    def __init__(self, section: Section) -> None:
+        self.section = section
+
+    def keys(self, copy: Copy) -> KeyRange:
+        return copy.ranges[self.section]
+
+    def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes] | None:
+        """A page and where to go on, unless there is none to give yet. Raises `Damaged`."""
+        items, rest = copy.page(span)
+        return SectionPage(self.section.prefix, items), rest
+
+    def write(self, copy: Copy, page: SectionPage) -> None:
+        for key, value in self._checked(copy, page.items):
+            copy.store.put(key, value)
+
+    def _checked(self, copy: Copy, items: list[Item]) -> list[Item]:
+        """A stray key would harm more than this copy."""
+        start, end = self.keys(copy)
+        if items and not start <= min(items)[0] <= max(items)[0] < end:
+            raise InvariantError("a page of the copy holds another partition's keys")
+        return items
+
+
+class RowCopier(Copier):
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(ROWS)
+        self._rows = rows
+
+    def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes]:
+        (items, rest), _ = cut(copy.page(span), partial(self._rows.weigh, copy.record.layout))
+        return SectionPage(ROWS.prefix, items), rest
+
+    def write(self, copy: Copy, page: SectionPage) -> None:
+        rows = [(key[PREFIX_BYTES:], stored) for key, stored in self._checked(copy, page.items)]
+        self._rows.put(copy.record.layout, rows)

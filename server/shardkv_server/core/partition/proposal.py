@@ -1,0 +1,121 @@
+"""A log entry that is being drawn up.
+
+A write costs the log more than it brings: an update logs the whole row, and a row that owes
+anything logs its whole outbox record. So a proposal takes what it reads and will log from its
+`Room`, and whoever fills it stops once that is used up. The rest goes in another entry.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shardkv_server.core.partition.effects import BackfillStep
+from shardkv_server.core.partition.idempotency import Group
+from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES, Outbox, logged_bytes
+from shardkv_server.core.partition.rows import RowChange
+from shardkv_server.core.partition.triggers import Trigger
+from shardkv_server.core.partition.uncommitted import Uncommitted
+from shardkv_server.core.storage.sections import Section
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS
+
+READ_BYTES = 16 << 20  # Of the rows that are replaced, during which the node does nothing else.
+_FRAMING_BYTES = 40  # Of a row or a record, its outcome's included.
+
+
+@dataclass(slots=True)
+class Room:
+    """What one step may still do, in all the partitions that it writes to."""
+
+    entry_bytes: int = ENTRY_BYTES  # Less the values of outcomes.
+    read_bytes: int = READ_BYTES
+    items: int = CHECKPOINT_ITEMS  # Keys that a checkpoint may have to write, and weight.
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.entry_bytes <= 0 or self.read_bytes <= 0 or self.items <= 0
+
+
+class Proposal:
+    """It sees the end of the log, and its own writes. Until it is proposed, it changes nothing."""
+
+    def __init__(
+        self,
+        log: Uncommitted,
+        outbox: Outbox,
+        triggers: Sequence[Trigger],
+        version: int,
+        room: Room,
+    ) -> None:
+        self.room = room
+        self.version = version  # The highest given out.
+        self.rows: list[tuple[bytes, bytes | None, int]] = []  # As in `Effect`.
+        self.written: dict[bytes, bytes | None] = {}  # The last of each.
+        self.records: dict[Section, dict[bytes, bytes | None]] = {}
+        # By position: each item's layout, key and presence.
+        self.owed: dict[bytes, list[tuple[int, bytes, bool]]] = {}
+        self.request_id = b""
+        self.outcomes: Group | None = None
+        self.step: BackfillStep | None = None
+        self.weight = 0
+        self.items = 0  # What it has taken of the room's.
+        self.relogged_bytes = 0  # Of what its rows owed before.
+        self._log, self._outbox, self._triggers = log, outbox, triggers
+
+    def row(self, position: bytes) -> bytes | None:
+        """Raises `Damaged`."""
+        if position in self.written:
+            return self.written[position]
+        if stored := self._log.row(position):
+            self.room.read_bytes -= len(stored)
+        return stored
+
+    def record(self, section: Section, position: bytes) -> bytes | None:
+        """Raises `Damaged`."""
+        own = self.records.get(section, {})
+        return own[position] if position in own else self._log.record(section, position)
+
+    def put_row(
+        self, position: bytes, old: bytes | None, new: bytes | None, *, checked: bool = False
+    ) -> None:
+        """`old` is what `row` gave. If it is `checked`, a trigger may raise `InvalidRequest`."""
+        items = 1
+        if self._triggers:
+            items += self._fire(position, old, new, checked)
+        self.items += items
+        room = self.room
+        room.items -= items
+        room.entry_bytes -= _FRAMING_BYTES + len(position) + (len(new) if new else 0)
+        self.written[position] = new
+        self.rows.append((position, new, len(old) if old else 0))
+
+    def _fire(self, position: bytes, old: bytes | None, new: bytes | None, checked: bool) -> int:
+        """Triggers see a row as it was before the entry, so only the net change is delivered."""
+        is_repeat, triggers = position in self.written, self._triggers
+        change = RowChange(position, self._log.row(position) if is_repeat else old, new)
+        for trigger in triggers if checked and new else ():
+            trigger.check(change)
+        owed = [(each.id, *item) for each in triggers for item in each.fire(change)]
+        if owed or position in self.owed:
+            self.owed.get(position, []).clear()
+            self.owe(position, owed)
+        weight = sum([each.weigh(change) for each in triggers])
+        self.weight += weight
+        return weight + sum([each.derives for each in triggers]) * (bool(old) + bool(new))
+
+    def put(self, section: Section, position: bytes, value: bytes | None) -> None:
+        self.records.setdefault(section, {})[position] = value
+        self._take(len(position) + len(value or b""))
+
+    def owe(self, position: bytes, items: Iterable[tuple[int, bytes, bool]]) -> None:
+        """Log a row's outbox record again, with these items and without the delivered ones."""
+        if position not in self.owed:
+            self.owed[position] = []
+            self.relogged_bytes += (size_bytes := self._outbox.bytes_at(position))
+            self._take(len(position) + size_bytes)
+        for item in items:
+            self.owed[position].append(item)
+            self.room.entry_bytes -= logged_bytes(item[1], position)
+
+    def _take(self, size_bytes: int) -> None:
+        self.items += 1
+        self.room.items -= 1
+        self.room.entry_bytes -= _FRAMING_BYTES + size_bytes
