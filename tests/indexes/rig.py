@@ -6,6 +6,7 @@ from shardkv_proto.admin import CreateIndex, CreateTable
 from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.operations import Kind, Write, request_id
 from shardkv_proto.rows import encode_row
+from shardkv_server.core.partition.leader import Work
 from tests.simulation.simulation import Simulation
 
 
@@ -36,7 +37,7 @@ class Rig(Simulation):
         self.until(
             lambda: all(node.core.runtime.map.tables["t"] == self.table for node in self.nodes)
         )
-        self.until(lambda: not isinstance(self.replica_at(b"").admit(), str))
+        self.until(lambda: not isinstance(self.replica_at(b"").admit(Work.BARRIER), str))
 
     def partition_at(self, position):
         return self.metadata.map.layout(self.table.layout).at(position)
