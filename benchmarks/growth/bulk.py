@@ -16,8 +16,8 @@ from shardkv_deploy.bench.driver import Driver, Latency, lasting, read_back
 from shardkv_deploy.bench.workloads import WORKLOADS, WrongAnswer
 from shardkv_deploy.local import LocalCluster
 from shardkv_proto.admin import GetPlan, MakePlan, SteerPlan
+from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import Error
-from shardkv_proto.plans import PlanInfo
 
 MEMORY_MB_MAX = 300
 P99_RISE_MAX = 2

@@ -10,12 +10,12 @@ import msgspec
 from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_proto import __version__
 from shardkv_proto.admin import Command, CreateTable, MakePlan
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import Error
-from shardkv_proto.inquiries import CopyReport, NodeReport
 from shardkv_proto.records import Cluster, Node, is_map_key
-from shardkv_proto.schema import Schema
+from shardkv_proto.reports.queries import CopyReport, NodeReport
 from shardkv_router.controller import Controller
 from shardkv_router.controller.members.liveness import TICK_S
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_proto import __version__
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.records import Node
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.planner import ClusterModel, Goal, Usage, design
 

@@ -15,11 +15,11 @@ from benchmarks.growth.findings import Finding, Findings, Scale
 from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_proto import records
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clock import TimeAnswer
+from shardkv_proto.cluster.clock import TimeAnswer
+from shardkv_proto.encoding.rows import encode_row
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.requests import Reply
-from shardkv_proto.rows import encode_row
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog.tables import design
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition.traffic import Traffic

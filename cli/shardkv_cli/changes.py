@@ -21,10 +21,10 @@ from shardkv_cli.fields import (
 from shardkv_cli.filters.checks import Check
 from shardkv_cli.filters.comparisons import element_checks
 from shardkv_cli.values import read_number
-from shardkv_proto.decimals import exact_decimal
+from shardkv_proto.encoding.decimals import exact_decimal
+from shardkv_proto.encoding.indexes import Index, IndexColumn
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.paths import Path
-from shardkv_proto.indexes import Index, IndexColumn
 
 OPTIONS = ("set", "files", "default", "add", "append", "discard", "remove")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardkv_cli.values import bare_numbers, dump_json, field_value, load_json
+from shardkv_proto.encoding.indexes import Index, IndexColumn
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import Index, IndexColumn
 from shardkv_proto.limits import ROW_BYTES_MAX
 
 _JSON_OBJECT = re.compile(r"""\s*\{\s*["'}]""")

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardkv.internal.scratch import scratch_database
+from shardkv_proto.encoding.keys import KeyValue
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.keys import KeyValue
-from shardkv_proto.schema import Schema
 
 _SHARING = """
     SELECT old, new, sharers FROM places

@@ -15,7 +15,7 @@ import click
 
 from shardkv_cli.terminal import Number, counted, is_terminal, note, print_fields, print_table
 from shardkv_cli.values import as_text, dump_json, row_for_json
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
 
 if TYPE_CHECKING:
     from shardkv import Database

@@ -19,12 +19,12 @@ from functools import cache, partial
 from typing import Any
 from uuid import UUID
 
+from shardkv_proto.encoding.indexes import IndexColumn
+from shardkv_proto.encoding.schema import Column, Schema
+from shardkv_proto.encoding.shell import plain as plain
+from shardkv_proto.encoding.text import TYPE_NAMES, parse_text
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import IndexColumn
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX
-from shardkv_proto.schema import Column, Schema
-from shardkv_proto.shell import plain as plain
-from shardkv_proto.text import TYPE_NAMES, parse_text
 
 _NATIVE = frozenset({str, int, bool, type(None)})
 # The tags that hold text, each with the type that it is read as: ours, and then MongoDB's.

@@ -24,6 +24,7 @@ from shardkv.values import (
     TableOptions,
 )
 from shardkv_proto import __version__
+from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import (
     ConditionFailed,
     Denied,
@@ -35,7 +36,6 @@ from shardkv_proto.errors import (
     PartialWrite,
     Unavailable,
 )
-from shardkv_proto.expiry import Expiry, Ttl
 
 __all__ = [
     "Batch",

@@ -44,12 +44,12 @@ from shardkv.values import (
 from shardkv_net.credentials import Credentials
 from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
+from shardkv_proto.encoding.expiry import Expiry
+from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
+from shardkv_proto.encoding.rows import EncodedRow
+from shardkv_proto.encoding.salts import salted
 from shardkv_proto.errors import ConditionFailed, Error
-from shardkv_proto.expiry import Expiry
-from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
-from shardkv_proto.rows import EncodedRow
-from shardkv_proto.salts import salted
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 

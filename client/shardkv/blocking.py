@@ -42,11 +42,11 @@ from shardkv.values import (
     UpdateOptions,
 )
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
+from shardkv_proto.encoding.expiry import Expiry
+from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
+from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.errors import Error
-from shardkv_proto.expiry import Expiry
-from shardkv_proto.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.operations import Outcome
-from shardkv_proto.rows import EncodedRow
 
 T = TypeVar("T")
 

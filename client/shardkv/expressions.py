@@ -6,13 +6,13 @@ from itertools import islice
 from operator import index
 from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
-from shardkv_proto.elements import EACH, is_path
+from shardkv_proto.encoding.elements import EACH, is_path
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions import tree
 from shardkv_proto.expressions.paths import Path, quote
 from shardkv_proto.expressions.tree import Compare, Condition, Default, Operand, Operator, Value
 from shardkv_proto.limits import ACTIONS_MAX, ALTERNATIVES_MAX, CONDITIONS_MAX
-from shardkv_proto.scalars import native
 
 _NULL, _NO_ITEMS = Value.of(None, ""), Value.of([], "")
 _OPERATORS = "= != < <= > >= starts_with in contains exists"

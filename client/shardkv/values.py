@@ -8,9 +8,9 @@ from typing import Any, Generic, Literal, TypeAlias, TypedDict
 from typing_extensions import TypeVar
 
 from shardkv.expressions import Changes, Field, Where
-from shardkv_proto.expiry import Expiry, Ttl
-from shardkv_proto.keys import KeyValue
-from shardkv_proto.rows import decode_stored
+from shardkv_proto.encoding.expiry import Expiry, Ttl
+from shardkv_proto.encoding.keys import KeyValue
+from shardkv_proto.encoding.rows import decode_stored
 
 Route: TypeAlias = Literal["direct", "router", "any"]
 

@@ -30,8 +30,8 @@ from shardkv_net.credentials import (
     read_secret,
 )
 from shardkv_proto import access
+from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
-from shardkv_proto.schema import check_name
 
 KEY_FILE = "ca.key"
 TOKEN_FILE = "admin.token"

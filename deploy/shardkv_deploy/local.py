@@ -23,7 +23,7 @@ from msgspec import Struct
 import shardkv
 from shardkv_deploy.processes import HOST, POLL_SECONDS, Identity, Ports, end, is_free, spawn
 from shardkv_proto.admin import ClusterStatus
-from shardkv_proto.control import RETIRED
+from shardkv_proto.cluster.control import RETIRED
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
 
 FORMAT = 1

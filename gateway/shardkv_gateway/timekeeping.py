@@ -1,4 +1,4 @@
-"""How a node or a router keeps its count of the cluster's time (`shardkv_proto.clock`)."""
+"""How a node or a router keeps its count of the cluster's time (`shardkv_proto.cluster.clock`)."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from shardkv_net.dialing import Incompatible
 from shardkv_net.feed import MapFeed
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
-from shardkv_proto.clock import DELAY_S_MAX, Reading, SteadyClock, TimeAnswer
+from shardkv_proto.cluster.clock import DELAY_S_MAX, Reading, SteadyClock, TimeAnswer
 from shardkv_proto.errors import Error
 from shardkv_proto.protocol import Service
 

@@ -12,7 +12,7 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.dialing import Incompatible, Untrusted
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Denied, Error
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record

@@ -8,14 +8,14 @@ from typing import Generic, Literal, TypeAlias, TypeVar, get_args
 from msgspec import Struct
 
 from shardkv_proto.access import Role
-from shardkv_proto.backups import Origin
-from shardkv_proto.heat import Heat, Touch
-from shardkv_proto.indexes import Index, IndexInfo
-from shardkv_proto.keyspaces import HeatMap, KeySpace
-from shardkv_proto.plans import Measure, PlanBrief, PlanInfo, Policy
+from shardkv_proto.cluster.backups import Origin
+from shardkv_proto.cluster.plans import Measure, PlanBrief, PlanInfo, Policy
+from shardkv_proto.cluster.recovery import Candidates, Trusted
+from shardkv_proto.encoding.indexes import Index, IndexInfo
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.records import NodeState, Table
-from shardkv_proto.recovery import Candidates, Trusted
-from shardkv_proto.schema import Schema
+from shardkv_proto.reports.heat import Heat, Touch
+from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
 
 AnswerT = TypeVar("AnswerT")
 

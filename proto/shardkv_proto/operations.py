@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from shardkv_proto.expiry import DEFAULT_TTL
+from shardkv_proto.encoding.expiry import DEFAULT_TTL
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 
@@ -21,7 +21,7 @@ class Kind(IntEnum):
     DELETE = 1
     UPDATE = 2
     LOAD = 3  # For a restore: the body is a stored row to keep as it is, or empty for none.
-    ERASE = 4  # A step of a range deletion: see `shardkv_proto.ranges`.
+    ERASE = 4  # A step of a range deletion: see `shardkv_proto.encoding.ranges`.
 
 
 class Status(IntEnum):

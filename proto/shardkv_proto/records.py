@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from shardkv_proto.access import Role
+from shardkv_proto.encoding.indexes import Index
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.salts import Salt
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import UnknownFormat
-from shardkv_proto.indexes import Index
-from shardkv_proto.keys import END
-from shardkv_proto.salts import Salt
-from shardkv_proto.schema import Schema
 
 FORMAT = 2  # It only adds fields to format 1, so both are read alike.
 TERMS_MAX = 256
@@ -44,7 +44,7 @@ class Router(_Record, frozen=True):
 
 
 class Steps(_Record, frozen=True):
-    """What is added to steady time, as `shardkv_proto.clock` explains."""
+    """What is added to steady time, as `shardkv_proto.cluster.clock` explains."""
 
     time_ms: int = 0
     request_ms: int = 0  # It only rises, past ids that nodes hold from a clock that was ahead.

@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from shardkv_proto.indexes import Bounds
+from shardkv_proto.encoding.indexes import Bounds
 from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX
 from shardkv_proto.operations import Count, Detail, Status, Write
 from shardkv_proto.records import StorageId
@@ -78,7 +78,7 @@ class Query(_Body, frozen=True):
     """Reads a local index, for the rows in some intervals, all of which the node must serve.
 
     The scan's `start` and `end`, and the reply's `positions` and `resume`, are keys of entries
-    (`shardkv_proto.indexes`). The values are rows. In an index on elements, a row comes only at its
+    (`shardkv_proto.encoding.indexes`). The values are rows. In an index on elements, a row comes only at its
     first entry within `bounds`.
     """
 
@@ -141,7 +141,7 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
     message: str = ""
 
     # One item for each get or write, or for each row of a scan. A value is a stored row
-    # (`shardkv_proto.rows`) for a get, a scan and an update, and is empty for an absent row, a put
+    # (`shardkv_proto.encoding.rows`) for a get, a scan and an update, and is empty for an absent row, a put
     # and a delete. Where an item's status is not OK, its value says why, in UTF-8.
     statuses: Sequence[int] = ()  # Gets and writes.
     values: Sequence[bytes] = ()

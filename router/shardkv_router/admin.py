@@ -34,10 +34,10 @@ from shardkv_proto.admin import (
     TrustCopy,
     Verify,
 )
+from shardkv_proto.encoding.salts import salt_of
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, OutcomeUnknown, Unavailable
-from shardkv_proto.inquiries import Inspect, NodeReport, copies_in
 from shardkv_proto.records import Table
-from shardkv_proto.salts import salt_of
+from shardkv_proto.reports.queries import Inspect, NodeReport, copies_in
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.loop import ControllerLoop
 from shardkv_router.monitoring.heat import heat, sample, saw_batches, traffic

@@ -21,8 +21,8 @@ from shardkv_gateway.timekeeping import keep_time
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed
 from shardkv_proto import __version__
-from shardkv_proto.clock import Reading, SteadyClock
-from shardkv_proto.control import Heartbeat
+from shardkv_proto.cluster.clock import Reading, SteadyClock
+from shardkv_proto.cluster.control import Heartbeat
 from shardkv_proto.errors import Denied, InvalidRequest, Unavailable
 from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_proto.protocol import Service

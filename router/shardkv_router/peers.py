@@ -10,11 +10,11 @@ import msgspec
 from shardkv_net import commands
 from shardkv_net.credentials import Credentials
 from shardkv_proto.admin import Command
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
-from shardkv_proto.inquiries import Inquiry, Inspect, NodeReport
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, Router, StorageId
+from shardkv_proto.reports.queries import Inquiry, Inspect, NodeReport
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from shardkv_gateway.timekeeping import keep_time
 from shardkv_net.credentials import Credentials
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
-from shardkv_proto.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.cluster.control import HEARTBEAT_INTERVAL_S, Heartbeat
+from shardkv_proto.cluster.host import boot_id
 from shardkv_proto.errors import Denied, Error
-from shardkv_proto.host import boot_id
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, NodeState
 from shardkv_server.driver import Driver

@@ -22,13 +22,13 @@ from shardkv_net import commands
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import follow
 from shardkv_proto import __version__
-from shardkv_proto.control import RETIRED
+from shardkv_proto.cluster.control import RETIRED
+from shardkv_proto.cluster.host import host_id
+from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import Error
-from shardkv_proto.host import host_id
-from shardkv_proto.inquiries import Inquiry
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node
-from shardkv_proto.schema import check_name
+from shardkv_proto.reports.queries import Inquiry
 from shardkv_server.attachment import Attachment
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement, retirement
@@ -36,7 +36,7 @@ from shardkv_server.disk.directory import Directory, open_directory
 from shardkv_server.disk.identity import Identity
 from shardkv_server.disk.retirement import Retired
 from shardkv_server.driver import Driver
-from shardkv_server.inquiries import answer_inquiry
+from shardkv_server.queries import answer_inquiry
 
 DRAIN_S = 0.2  # For the last answers and lease releases to leave.
 GC_ALLOCATIONS = 20_000  # Between collections: a batch of rows comes and goes within this.

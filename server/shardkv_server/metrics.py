@@ -16,7 +16,7 @@ from shardkv_gateway.metrics import (
     member_metrics,
     request_metrics,
 )
-from shardkv_proto.inquiries import CopyState
+from shardkv_proto.reports.queries import CopyState
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.driver import Driver
 

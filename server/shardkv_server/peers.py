@@ -13,7 +13,7 @@ from shardkv_gateway.listener import CALLER_SILENCE_BEATS_MAX
 from shardkv_net.credentials import Credentials
 from shardkv_net.dialing import dial
 from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, StorageId, Token

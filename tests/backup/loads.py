@@ -1,5 +1,5 @@
+from shardkv_proto.encoding.rows import encode_row, stored_row
 from shardkv_proto.operations import UNCONDITIONAL, Kind
-from shardkv_proto.rows import encode_row, stored_row
 
 
 def load_a_row(db, table, record=None):

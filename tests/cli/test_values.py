@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from shardkv_cli.terminal import printable
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import as_text, as_type, dump_json, load_json, tagged
+from shardkv_proto.encoding.rows import encode_fields
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.rows import encode_fields
 
 TAGS = "bytes $bytes float uuid timestamp decimal set $set oid date numberLong binary other"
 names = st.sampled_from(["a", *(f"${tag}" for tag in TAGS.split())])

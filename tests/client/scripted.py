@@ -14,9 +14,9 @@ from shardkv_net import commands
 from shardkv_net.credentials import PLAIN
 from shardkv_net.feed import MapFeed
 from shardkv_proto import admin, records
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
-from shardkv_proto.schema import Schema
 
 TABLE = records.Table(
     id=1,

@@ -16,10 +16,10 @@ from shardkv import (
 from shardkv.internal.requests import calls, gathering
 from shardkv.internal.retry import parse_name
 from shardkv_net.link import FIRST_CONNECTION_SECONDS
+from shardkv_proto.encoding.rows import encode_fields, stored_row
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status, request_time_ms
 from shardkv_proto.requests import Reply
-from shardkv_proto.rows import encode_fields, stored_row
 from tests.client.scripted import position, refused, written
 from tests.deadlines import giving_up, hurried
 

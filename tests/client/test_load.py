@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from shardkv import InvalidRequest, aio
-from shardkv_proto.indexes import ROW_ELEMENTS_MAX
+from shardkv_proto.encoding.indexes import ROW_ELEMENTS_MAX
 
 NOON = datetime(2026, 12, 15, 12, tzinfo=UTC)
 MANY = list(range(ROW_ELEMENTS_MAX))  # Too many only for two indexes together.

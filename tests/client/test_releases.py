@@ -14,7 +14,7 @@ from shardkv_gateway.timekeeping import keep_time
 from shardkv_net.addresses import split_address
 from shardkv_net.clock import SystemClock
 from shardkv_net.credentials import PLAIN
-from shardkv_proto.clock import SteadyClock
+from shardkv_proto.cluster.clock import SteadyClock
 
 HEADER = ("shardkv-protocol", "1-1 0.1.0")
 HELLO = b"S\0\0\x006\x82\xa7service\xa7session\xa8metadata\x81\xb0shardkv-protocol\xa91-1 0.1.0"

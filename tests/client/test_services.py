@@ -15,12 +15,12 @@ from shardkv import InvalidRequest
 from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_net.addresses import split_address
 from shardkv_net.commands import Call
+from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.operations import request_id as new_id
 from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Gets, Request, Scan, Writes
-from shardkv_proto.rows import encode_row
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.heat import Touch
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.records import Node, Partition, Partitioning, Table, encode_record, key_of
-from shardkv_proto.schema import Schema
+from shardkv_proto.reports.heat import Touch
 from shardkv_router.monitoring.history import BANDS, FRAMES_MAX, History
 from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
 

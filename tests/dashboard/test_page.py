@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import access, admin
-from shardkv_proto.indexes import IndexInfo
+from shardkv_proto.encoding.indexes import IndexInfo
 from tests.cli.running import Shell
 from tests.dashboard.browser import FLAGS, MISSING, chromium
 from tests.dashboard.sites import Site

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from shardkv.expressions import update_of
 from shardkv_proto.admin import DropTable, GetPlan, RekeyTable, SteerPlan
-from shardkv_proto.clock import SteadyClock
+from shardkv_proto.cluster.clock import SteadyClock
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.rows import encode_row, fields_of
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.keys import END
 from shardkv_proto.operations import ABSENT, Kind, Status, Write, request_id
-from shardkv_proto.rows import encode_row, fields_of
-from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.evaluation import Evaluation

@@ -4,10 +4,10 @@ import pytest
 
 import shardkv
 from shardkv import InvalidRequest, PartialWrite
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase
+from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind
-from shardkv_proto.ranges import Erase
-from shardkv_proto.rows import encode_row
 
 ROWS = [{"a": a, "n": n, "odd": n % 2} for a in ("x", "xy", "z") for n in range(6)]
 

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from shardkv import ConditionFailed, InvalidRequest, NotFound
-from shardkv_proto.expiry import format_ttl, ttl_ms_of
+from shardkv_proto.encoding.expiry import format_ttl, ttl_ms_of
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
 from tests.waiting import wait_until

@@ -12,8 +12,8 @@ from uuid import UUID
 
 from shardkv import F
 from shardkv.expressions import Term, path_of, update_of
+from shardkv_proto.encoding.rows import decode_fields, encode_fields
 from shardkv_proto.expressions import tree
-from shardkv_proto.rows import decode_fields, encode_fields
 from tests.expressions import model
 from tests.expressions.model import Dotted
 

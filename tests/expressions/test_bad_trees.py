@@ -11,6 +11,8 @@ from msgspec.msgpack import Ext, decode, encode
 
 from shardkv import F
 from shardkv.expressions import condition_of, several, update_of
+from shardkv_proto.encoding.rows import encode_fields, encode_value
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions import equality
 from shardkv_proto.expressions.conditions import compile_where, encode_where
@@ -24,8 +26,6 @@ from shardkv_proto.limits import (
     PATH_STEPS_MAX,
     SCAN_FIELDS_MAX,
 )
-from shardkv_proto.rows import encode_fields, encode_value
-from shardkv_proto.schema import Schema
 from tests.expressions import excesses
 from tests.expressions.cases import Cases, condition_with_f, field_of, stored, update_with
 

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkv.expressions import condition_of, several
+from shardkv_proto.encoding.rows import encode_fields
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import compile_where, encode_where
 from shardkv_proto.expressions.projections import decode_projection, encode_projection, project
 from shardkv_proto.expressions.updates import apply_update, decode_update, encode_update
-from shardkv_proto.rows import encode_fields
-from shardkv_proto.schema import Schema
 from tests.expressions import model
 from tests.expressions.cases import (
     Cases,

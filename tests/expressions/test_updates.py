@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from shardkv import F
 from shardkv.expressions import Amount, update_of
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import apply_update, decode_update, encode_update
-from shardkv_proto.schema import Schema
 from tests.expressions.cases import stored
 from tests.proto.strategies import nest, rows
 

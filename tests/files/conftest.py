@@ -4,7 +4,7 @@ from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
 from shardkv_cli.files.staging import stage
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from decimal import Decimal
 import pytest
 
 from shardkv_cli.values import dump_json, row_for_json
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.schema import Schema
 
 ROWS = [{"id": 1, "name": "Zoë"}, {"id": 2, "tags": [{"a": "]"}]}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)

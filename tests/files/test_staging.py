@@ -4,8 +4,8 @@ import io
 
 import pytest
 
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import Index, parse_index_columns
 
 
 def test_two_rows_with_one_key_are_refused_unless_the_last_is_to_win(read):

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from shardkv_cli.files.writers import CsvWriter, open_target, write_json
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
 
 SCHEMA = Schema.parse(hash="id:int")
 AT_RISK = ["=1+1", " @x", "+44 20", "-x", "\t=1", "\0=1", "\uff1d1", "007", "1.10", "12E3", "'=1"]

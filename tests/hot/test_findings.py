@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.heat import Bulk
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.salts import Salt
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import command_line
 from shardkv_proto.records import Node, encode_record, key_of
-from shardkv_proto.salts import Salt
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import command_line
+from shardkv_proto.reports.heat import Bulk
 from shardkv_router.controller.catalog.tables import design
 from shardkv_router.monitoring.hotspots import find_hot_spots, worth_weighing
 from shardkv_server.core.partition.traffic import Traffic

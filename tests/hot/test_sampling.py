@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardkv_proto.keys import END
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import Schema
 from shardkv_server.core.partition.load import Scale
 from shardkv_server.core.partition.traffic import (
     REQUEST_DRAWS_MAX,

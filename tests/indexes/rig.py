@@ -3,9 +3,9 @@
 from itertools import count
 
 from shardkv_proto.admin import CreateIndex, CreateTable
-from shardkv_proto.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.operations import Kind, Write, request_id
-from shardkv_proto.rows import encode_row
 from shardkv_server.core.partition.leader import Work
 from tests.simulation.simulation import Simulation
 

@@ -8,14 +8,14 @@ import pytest
 
 from shardkv.expressions import update_of
 from shardkv_proto import admin
+from shardkv_proto.encoding.indexes import INDEXES_MAX, ROW_ELEMENTS_MAX
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase, Erased
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.indexes import INDEXES_MAX, ROW_ELEMENTS_MAX
-from shardkv_proto.keys import END
 from shardkv_proto.limits import ATOMIC_ELEMENTS_MAX, ATOMIC_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
-from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.requests import Flush
-from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.outbox import queue

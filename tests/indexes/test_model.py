@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardkv_proto.indexes import parse_index_columns
+from shardkv_proto.encoding.indexes import parse_index_columns
 from tests.indexes.kinds import KINDS, pages
 
 # Few values, so that they meet, and around the length at which entries are shortened.

@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Status
-from shardkv_proto.schema import Schema
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition.outbox import queue

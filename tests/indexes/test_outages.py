@@ -11,7 +11,7 @@ import pytest
 
 from shardkv import OutcomeUnknown, PartialWrite, Unavailable
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.indexes import stored_entry
+from shardkv_proto.encoding.indexes import stored_entry
 from shardkv_server.core.features.global_index.trigger import FLUSHES_MAX
 from shardkv_server.core.partition.outbox.queue import PARTITION_OUTBOX_MAX
 from shardkv_server.core.storage import sections

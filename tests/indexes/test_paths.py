@@ -7,8 +7,8 @@ import pytest
 
 from shardkv import ConditionFailed, InvalidRequest
 from shardkv_proto.admin import CreateIndex
-from shardkv_proto.indexes import ROW_ELEMENTS_MAX, Index, parse_index_columns
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.indexes import ROW_ELEMENTS_MAX, Index, parse_index_columns
+from shardkv_proto.encoding.schema import Schema
 from tests.indexes.kinds import KINDS, ids, pages
 
 SCOPES = ["local", "global"]

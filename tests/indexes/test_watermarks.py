@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
 from shardkv_server.core.features.global_index.watermarks import Watermarks
 from shardkv_server.core.storage.store import Store
 from tests.simulation.disks import MemoryDisk

@@ -18,16 +18,16 @@ from shardkv_net.addresses import split_address
 from shardkv_net.credentials import PLAIN
 from shardkv_net.feed import MapFeed
 from shardkv_net.wire import KNOCK, frame
-from shardkv_proto import inquiries
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase
+from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.expressions.conditions import encode_where
-from shardkv_proto.keys import END
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
-from shardkv_proto.ranges import Erase
 from shardkv_proto.records import Node, encode_record, key_of
+from shardkv_proto.reports import queries as inquiries
 from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
-from shardkv_proto.rows import encode_row
 from shardkv_server import peers
 from tests.expressions.excesses import (
     CONDITIONS_PAST_LIMITS,

@@ -14,7 +14,7 @@ from shardkv_deploy.testing import temporary_cluster
 from shardkv_net.addresses import split_address
 from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
 from shardkv_net.wire import KNOCK, frame
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
 from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Hello, Request, Scan
 from shardkv_proto.v1 import kv_pb2 as kv

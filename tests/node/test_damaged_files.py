@@ -19,7 +19,7 @@ import lmdb
 import pytest
 
 from shardkv_proto.errors import Error
-from shardkv_proto.lmdbpages import flaw_in
+from shardkv_proto.files.lmdbpages import flaw_in
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Span
 from shardkv_server.core.storage.wal import LogWrite

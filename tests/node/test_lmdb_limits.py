@@ -13,8 +13,8 @@ import lmdb
 import psutil
 import pytest
 
-from shardkv_proto import lmdbfile
 from shardkv_proto.errors import Error
+from shardkv_proto.files import lmdbfile
 from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import Snapshot, StoreLost
 from shardkv_server.core.storage.store import Span

@@ -6,11 +6,11 @@ import pytest
 
 from shardkv.expressions import update_of
 from shardkv_proto.admin import CreateIndex
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write, request_id
-from shardkv_proto.rows import encode_row
 from shardkv_server.core.partition.outbox.messages import Batch, OutboxItem
 from shardkv_server.core.partition.uncommitted import (
     NODE_UNCOMMITTED_ITEMS_MAX,

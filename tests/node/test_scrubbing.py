@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.rows import stored_row
+from shardkv_proto.encoding.rows import stored_row
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.disk.datafile import DataFile

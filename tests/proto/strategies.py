@@ -5,8 +5,8 @@ from decimal import Decimal
 
 from hypothesis import strategies as st
 
+from shardkv_proto.encoding.schema import Column
 from shardkv_proto.limits import INT_MAX, INT_MIN
-from shardkv_proto.schema import Column
 
 _ZONES = st.sampled_from([UTC, timezone(timedelta(hours=5.75)), timezone(timedelta(hours=-12))])
 

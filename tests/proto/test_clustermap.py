@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.cluster.clustermap import ClusterMap, Layout
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import NotFound, UnknownFormat
-from shardkv_proto.keys import END
 from shardkv_proto.records import (
     Cluster,
     Node,
@@ -21,7 +22,6 @@ from shardkv_proto.records import (
     is_map_key,
     key_of,
 )
-from shardkv_proto.schema import Schema
 
 ROUTERS = (
     Router(address="r:1", peer_address="r:2", version="1"),

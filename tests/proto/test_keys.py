@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardkv_proto.encoding.keys import ENCODERS, END, after_prefix, escape
+from shardkv_proto.encoding.schema import Column, Schema, check_name
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.keys import ENCODERS, END, after_prefix, escape
-from shardkv_proto.schema import Column, Schema, check_name
 from tests.proto.strategies import VALUES, columns_and_two_keys
 
 

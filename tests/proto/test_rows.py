@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 
-from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.rows import (
+from shardkv_proto.encoding.rows import (
     decode_fields,
     encode_fields,
     encode_row,
@@ -19,7 +18,8 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.errors import InvalidRequest
 from tests.proto.strategies import damaged, nest, rows, sets
 
 Colour = StrEnum("Colour", ["red"])

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from shardkv_proto.encoding.expiry import expiry_of_write
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import decode_value, encode_value
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import expiry_of_write
-from shardkv_proto.indexes import Index, parse_index_columns
-from shardkv_proto.rows import decode_value, encode_value
 
 NEW_YEAR = datetime(2030, 1, 1, tzinfo=UTC)
 

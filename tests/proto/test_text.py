@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.text import parse_text
 
 NEW_YEAR = datetime(2024, 1, 1, tzinfo=UTC)
 

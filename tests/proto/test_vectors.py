@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from shardkv_proto.indexes import Index, parse_index_columns
-from shardkv_proto.rows import decode_fields, encode_fields
-from shardkv_proto.schema import Column, Schema
-from shardkv_proto.text import parse_text
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import decode_fields, encode_fields
+from shardkv_proto.encoding.schema import Column, Schema
+from shardkv_proto.encoding.text import parse_text
 
 SPECIFICATION = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
 
@@ -55,7 +55,7 @@ def test_row(kind, value, body):
 
 def test_a_process_with_another_hash_seed_finds_the_same_position():
     program = (
-        "from shardkv_proto.schema import Schema\n"
+        "from shardkv_proto.encoding.schema import Schema\n"
         "print(Schema.parse(hash='id:str').position(['größe']).hex())"
     )
     environment = os.environ | {"PYTHONHASHSEED": "12345"}

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.planner import ClusterModel, Usage
 from tests.router.rig import HASHED, node

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 from itertools import count
 
 from shardkv_proto import admin
-from shardkv_proto.control import Propose, Sealed
-from shardkv_proto.inquiries import CopyReport, NodeReport
-from shardkv_proto.schema import Schema
+from shardkv_proto.cluster.control import Propose, Sealed
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.reports.queries import CopyReport, NodeReport
 from shardkv_router.monitoring.status import cluster_status
 from tests.router.rig import Rig
 

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.indexes import entries_name
+from shardkv_proto.encoding.indexes import entries_name
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 

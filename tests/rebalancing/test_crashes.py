@@ -17,8 +17,8 @@ from shardkv_deploy.chaos.runner import ROUTES
 from shardkv_deploy.chaos.testbed import open_testbed
 from shardkv_deploy.chaos.workloads import Caller, Registers
 from shardkv_proto import admin
-from shardkv_proto.keys import END
-from shardkv_proto.plans import RATE_DEFAULT, RATE_MIN
+from shardkv_proto.cluster.plans import RATE_DEFAULT, RATE_MIN
+from shardkv_proto.encoding.keys import END
 from tests.rebalancing.turnstile import Turnstile
 from tests.waiting import wait_until
 

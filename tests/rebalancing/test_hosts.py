@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
-from shardkv_proto.indexes import Index, parse_index_columns
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.schema import Schema
 from shardkv_router.controller import Settings
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.partitions.placement import place

@@ -5,7 +5,9 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.recovery import Holding, Recollection
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.records import (
     Cluster,
     Node,
@@ -17,8 +19,6 @@ from shardkv_proto.records import (
     is_map_key,
     key_of,
 )
-from shardkv_proto.recovery import Holding, Recollection
-from shardkv_proto.schema import Schema
 from shardkv_router.metadata.store import Snapshot
 from shardkv_router.metadata.zookeeper import ZooKeeperStore
 from shardkv_router.recovery import metadata

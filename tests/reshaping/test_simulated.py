@@ -9,8 +9,8 @@ from shardkv_server.core.features.rekey import shadow
 from shardkv_server.core.features.rekey.outcomes import EarlierOutcomes
 from shardkv_server.core.features.rekey.source import ShadowTrigger
 from shardkv_server.core.partition.outbox.queue import Outbox
-from tests.simulation import heirs
-from tests.simulation.heirs import HeirSimulation
+from tests.simulation import rekeys as heirs
+from tests.simulation.rekeys import HeirSimulation
 from tests.simulation.world import SimulationFailure
 
 SEEDS_A_TEST = 32

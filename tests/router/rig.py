@@ -3,10 +3,10 @@
 from itertools import count
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.control import Heartbeat
+from shardkv_proto.cluster.control import Heartbeat
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Cluster, Node
-from shardkv_proto.schema import Schema
 from shardkv_router.controller import TICK_S, Controller
 
 HASHED = Schema.parse(hash="id:str")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from shardkv_proto.admin import GetClock, GetOutlook, ListPlans, MakePlan, SetClock
-from shardkv_proto.clock import SteadyClock
+from shardkv_proto.cluster.clock import SteadyClock
 from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
 from shardkv_proto.records import Steps
 from tests.router.rig import Rig

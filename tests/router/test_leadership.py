@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from shardkv_proto.control import Propose, Resign
+from shardkv_proto.cluster.control import Propose, Resign
 from shardkv_router.controller import WRITE_BYTES_MAX
 from shardkv_router.controller.partitions.leadership import Leadership
 from tests.router.rig import Rig

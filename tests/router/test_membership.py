@@ -1,6 +1,6 @@
 import pytest
 
-from shardkv_proto.control import Heartbeat
+from shardkv_proto.cluster.control import Heartbeat
 from tests.router.rig import Rig, node
 
 ALL_UP = {"a": "up", "b": "up", "c": "up"}

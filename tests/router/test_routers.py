@@ -10,7 +10,7 @@ from kazoo.client import KazooClient
 import shardkv
 from shardkv_deploy.chaos.probes import BareSession, read_map
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.control import Heartbeat
+from shardkv_proto.cluster.control import Heartbeat
 from shardkv_proto.protocol import Service
 from shardkv_router.metadata.local import LocalStore
 from shardkv_router.metadata.store import Snapshot

@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Problem
-from shardkv_proto.inquiries import CopyReport, NodeReport, SetAside, copies_in
 from shardkv_proto.records import encode_record, key_of
+from shardkv_proto.reports.queries import CopyReport, NodeReport, SetAside, copies_in
 from shardkv_router.monitoring.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
 

@@ -4,10 +4,10 @@ from uuid import UUID
 import pytest
 
 from shardkv_proto.admin import CreateTable, DropTable, GetRevision
-from shardkv_proto.backups import VERSION_GAP, Origin
+from shardkv_proto.cluster.backups import VERSION_GAP, Origin
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
-from shardkv_proto.keys import END
-from shardkv_proto.schema import Schema
 from shardkv_router.controller import Controller
 from shardkv_router.controller.core import ids_record
 from shardkv_router.recovery.rebuilding import MARGIN

@@ -24,10 +24,10 @@ from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed, MapUpdate
 from shardkv_proto import access, admin, protocol
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes
-from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
 from tests.security.secured import bearer, refusal

@@ -13,7 +13,7 @@ from shardkv_cli.logs import JsonLines
 from shardkv_gateway.ports import ServingOptions
 from shardkv_net.credentials import PLAIN
 from shardkv_proto import access, admin
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_router.controller.catalog import tokens
 from shardkv_router.controller.edit import Edit
 from shardkv_router.daemon import RouterOptions, check_zookeeper

@@ -10,8 +10,8 @@ from collections import Counter
 from tests.simulation.batches import BatchSimulation
 from tests.simulation.clocks import ClockSimulation, StepSimulation
 from tests.simulation.expiry import ExpirySimulation
-from tests.simulation.heirs import HeirSimulation
 from tests.simulation.indexes import IndexSimulation
+from tests.simulation.rekeys import HeirSimulation
 from tests.simulation.simulation import Simulation
 
 

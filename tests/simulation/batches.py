@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from shardkv.expressions import update_of
 from shardkv_proto.admin import Created, CreateTable, FinishRestore, Revision
-from shardkv_proto.backups import Origin, Pulled
+from shardkv_proto.cluster.backups import Origin, Pulled
+from shardkv_proto.encoding.keys import END, after_prefix
+from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, OutcomeUnknown, Unavailable
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.requests import Gets, Pull, Scan, Writes
-from shardkv_proto.rows import encode_row, fields_of, version_of
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
 from tests.simulation import sessions
 from tests.simulation.clients import call

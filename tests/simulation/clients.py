@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec.msgpack import Decoder, encode
 
 from shardkv.internal.retry import Again, WriteRetries, pause_seconds
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.keys import END
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
 from shardkv_proto.operations import Outcome, Status, request_id
 from shardkv_proto.requests import Gets, Reply, Request, Scan, Writes

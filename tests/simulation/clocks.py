@@ -3,8 +3,8 @@
 from unittest.mock import patch
 
 from shardkv_proto.admin import GetClock, SetClock
+from shardkv_proto.encoding.rows import encode_row, fields_of
 from shardkv_proto.operations import Kind, Outcome, Write
-from shardkv_proto.rows import encode_row, fields_of
 from shardkv_server.core.partition import idempotency
 from shardkv_server.core.partition.effects import decode_effect
 from shardkv_server.core.partition.idempotency import IdempotencyRecords

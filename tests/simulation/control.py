@@ -3,11 +3,11 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from shardkv_proto.clock import SteadyClock
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clock import SteadyClock
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.inquiries import NodeReport
 from shardkv_proto.records import Cluster, Router, is_map_key
+from shardkv_proto.reports.queries import NodeReport
 from shardkv_router.controller import TICK_S, Controller
 from shardkv_server.core.requests import inspection
 from tests.simulation.nodes import DriftingClock

@@ -6,14 +6,14 @@ from unittest.mock import patch
 
 from shardkv import F
 from shardkv.expressions import update_of
-from shardkv_proto.clock import TOLERANCE_MS
+from shardkv_proto.cluster.clock import TOLERANCE_MS
+from shardkv_proto.encoding.expiry import NEVER
+from shardkv_proto.encoding.ranges import Erase, Erased
+from shardkv_proto.encoding.rows import encode_row, fields_of, is_due
 from shardkv_proto.errors import NotFound, Unavailable
-from shardkv_proto.expiry import NEVER
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import Kind, Outcome, Write
-from shardkv_proto.ranges import Erase, Erased
-from shardkv_proto.rows import encode_row, fields_of, is_due
 from shardkv_server.core.features.expiry import reaper
 from shardkv_server.core.features.expiry.schedule import slot_of
 from shardkv_server.core.partition import evaluation

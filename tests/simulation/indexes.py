@@ -8,12 +8,18 @@ from unittest.mock import patch
 from msgspec.msgpack import encode
 
 from shardkv_proto import admin, requests
+from shardkv_proto.encoding.indexes import (
+    Bounds,
+    Index,
+    entries_name,
+    parse_index_columns,
+    position_in,
+)
+from shardkv_proto.encoding.keys import END, after_prefix
+from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
-from shardkv_proto.indexes import Bounds, Index, entries_name, parse_index_columns, position_in
-from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.requests import Audit, Flush
-from shardkv_proto.rows import encode_row, fields_of, version_of
 from shardkv_server.core.partition import backfill
 from shardkv_server.core.partition import rows as stored_rows
 from shardkv_server.core.partition.outbox import queue, sender

@@ -1,6 +1,6 @@
 """What must hold at every moment of a simulation, and what must hold once it has healed."""
 
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
 from shardkv_server.core.requests import inspection
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.core.storage.tallies import Tally

@@ -5,7 +5,7 @@ from random import Random
 from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto import records
-from shardkv_proto.control import HEARTBEAT_INTERVAL_S
+from shardkv_proto.cluster.control import HEARTBEAT_INTERVAL_S
 from shardkv_proto.limits import MESSAGE_BYTES_MAX
 from shardkv_server.core.node import Message, Node
 from shardkv_server.core.runtime import TICK_S

@@ -1,8 +1,8 @@
 """What an operator does. Like faults, each is a generator that yields how long to sleep."""
 
 from shardkv_proto import admin
+from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import Error
-from shardkv_proto.plans import PlanInfo
 from tests.simulation.nodes import SimulatedNode
 
 NODES_MAX = 5

@@ -1,8 +1,8 @@
 """Simulations that tell one story, where chance would seldom come upon it."""
 
+from shardkv_proto.encoding.rows import encode_row, fields_of
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.operations import Kind, Outcome, Write
-from shardkv_proto.rows import encode_row, fields_of
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure
 

@@ -5,7 +5,7 @@ from itertools import count
 from unittest.mock import patch
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
 from shardkv_router.controller import Settings
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.node import Node

@@ -3,10 +3,10 @@
 import pytest
 
 from shardkv_proto import admin
-from shardkv_proto.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import encode_row
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Kind, Write
-from shardkv_proto.rows import encode_row
-from shardkv_proto.schema import Schema
 from shardkv_server.core.partition import backfill
 from shardkv_server.core.partition.outbox import queue, sender
 from tests.simulation.operations import ask, token

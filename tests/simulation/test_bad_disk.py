@@ -10,8 +10,8 @@ from msgspec.msgpack import decode, encode
 from msgspec.structs import fields, replace
 
 from shardkv_proto import admin
-from shardkv_proto.rows import stored_row
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.rows import stored_row
+from shardkv_proto.encoding.schema import Schema
 from shardkv_server.core import node as node_core
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition import backfill

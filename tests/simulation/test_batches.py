@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
+from shardkv_proto.encoding.rows import HEADER
 from shardkv_proto.operations import Kind, Status
-from shardkv_proto.rows import HEADER
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.idempotency import IdempotencyRecords

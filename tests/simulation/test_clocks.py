@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from shardkv_proto.clock import SteadyClock
+from shardkv_proto.cluster.clock import SteadyClock
 from shardkv_router.controller.members.clock import ClusterClock
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.requests import admission

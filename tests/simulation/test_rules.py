@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from shardkv_proto.control import Sealed
+from shardkv_proto.cluster.control import Sealed
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.expressions.conditions import compile_where, encode_where
 from shardkv_proto.expressions.tree import Or
 from shardkv_proto.operations import Detail, Status
-from shardkv_proto.rows import fields_of
 from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.partitions.split_merge import SplitMerge
 from shardkv_server.core.partition.evaluation import Evaluation

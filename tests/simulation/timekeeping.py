@@ -1,6 +1,6 @@
 """The simulator's driver for a member's count of steady time."""
 
-from shardkv_proto.clock import DELAY_S_MAX
+from shardkv_proto.cluster.clock import DELAY_S_MAX
 from tests.simulation.world import ROUTERS
 
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from shardkv.expressions import condition_of, update_of
 from shardkv_deploy.chaos import row_model as model
 from shardkv_deploy.chaos.linearizability import Operation, find_violation
+from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
 from shardkv_proto.errors import ConditionFailed, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import ABSENT, Kind, Outcome, Write
-from shardkv_proto.rows import encode_row, fields_of, version_of
 from tests.simulation.world import SimulationFailure
 
 

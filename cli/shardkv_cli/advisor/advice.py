@@ -17,8 +17,8 @@ from shardkv_cli.advisor.model import (
 from shardkv_cli.advisor.replay import SALT_AT_NODE_SHARES, replay
 from shardkv_cli.advisor.sample import Sample
 from shardkv_cli.advisor.study import NODE_BYTES, NODE_RATE_PER_S, Study
+from shardkv_proto.encoding.schema import Schema, check_name
 from shardkv_proto.records import Table
-from shardkv_proto.schema import Schema, check_name
 
 SAMPLE_ROWS_MIN = 1_000
 KEEP_WITHIN_COST = 0.15  # A live table keeps its key unless another is better by more.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from shardkv_cli.advisor.model import IndexAdvice, Pattern
 from shardkv_cli.advisor.study import Study
-from shardkv_proto.schema import Column, Schema
+from shardkv_proto.encoding.schema import Column, Schema
 
 SELECTIVE_VALUES_MIN = {"lookup": 25, "scan": 25, "filter": 100}
 SELECTIVE_SHARE_MAX = 0.25

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from shardkv_cli.advisor.model import ColumnProfile, Heavy
 from shardkv_cli.advisor.sample import Sample
-from shardkv_proto.keys import ENCODERS, KeyType
+from shardkv_proto.encoding.keys import ENCODERS, KeyType
+from shardkv_proto.encoding.shell import plain
+from shardkv_proto.encoding.text import TYPE_NAMES
 from shardkv_proto.limits import KEY_BYTES_MAX, NAME_CHARACTERS_MAX
-from shardkv_proto.shell import plain
-from shardkv_proto.text import TYPE_NAMES
 from shardkv_router.monitoring.ranks import rank_correlation
 
 MONOTONIC_MIN = 0.9

@@ -6,10 +6,10 @@ import re
 
 from shardkv_cli.advisor.model import CandidateKey, Partitions, Plain
 from shardkv_cli.advisor.study import COPIES, Study
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import command_line, key_options, plain
 from shardkv_proto.limits import NAME_CHARACTERS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import command_line, key_options, plain
 from shardkv_router.controller.catalog.tables import SPLIT_BYTES_DEFAULT
 
 

@@ -6,8 +6,8 @@ from typing import Literal, Self, TypeAlias
 
 from msgspec import Struct
 
+from shardkv_proto.encoding.indexes import By, Scope
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import By, Scope
 
 Access: TypeAlias = Literal["lookup", "scan", "filter"]
 Clients: TypeAlias = Literal["python", "remote", "other"]

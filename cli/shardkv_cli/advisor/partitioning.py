@@ -7,10 +7,10 @@ from typing import Any
 from shardkv_cli.advisor.model import Partitions
 from shardkv_cli.advisor.study import COPIES, Study
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.cluster.clustermap import ClusterMap, Layout
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import plain
 from shardkv_proto.records import Node
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import plain
 from shardkv_router.controller.catalog.tables import (
     FIRST_PARTITIONS_PER_NODE,
     SPLIT_BYTES_DEFAULT,

@@ -7,10 +7,10 @@ from itertools import accumulate
 from random import Random
 
 from shardkv_cli.advisor.model import Pattern
+from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.heat import WRITES, Touch
-from shardkv_proto.keys import KeyValue
 from shardkv_proto.records import Table
+from shardkv_proto.reports.heat import WRITES, Touch
 
 WRITES_REPLAYED = 4_000
 WRITES_MIN = 30

@@ -15,10 +15,10 @@ from shardkv_cli.advisor.model import CandidateKey, IndexAdvice, Pattern, Reach,
 from shardkv_cli.advisor.partitioning import lay_out
 from shardkv_cli.advisor.sample import Sample
 from shardkv_cli.advisor.study import MEASURES, Study
-from shardkv_proto.clustermap import Layout
-from shardkv_proto.salts import BUCKETS_MAX, salted
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import key_options, plain
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.salts import BUCKETS_MAX, salted
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import key_options, plain
 from shardkv_router.controller.catalog.tables import SPLIT_BYTES_DEFAULT
 from shardkv_router.controller.rekey.shadow import choose_buckets
 

@@ -18,10 +18,10 @@ from itertools import chain
 from random import Random
 from typing import IO, Any, NamedTuple
 
-from shardkv_proto.decimals import normal_decimal
+from shardkv_proto.encoding.decimals import normal_decimal
+from shardkv_proto.encoding.rows import HEADER, encode_fields
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import KEY_BYTES_MAX
-from shardkv_proto.rows import HEADER, encode_fields
 
 COLUMNS_MAX = 1_000
 PICKED_ROWS_MAX = 20_000

@@ -11,10 +11,10 @@ from uuid import UUID
 from shardkv_cli.advisor.columns import is_nameable, profile
 from shardkv_cli.advisor.model import NODES_MAX, ColumnProfile, Pattern, Workload
 from shardkv_cli.advisor.sample import Sample
+from shardkv_proto.encoding.indexes import INDEX_COLUMNS_MAX, INDEXES_MAX
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import INDEX_COLUMNS_MAX, INDEXES_MAX
 from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX
-from shardkv_proto.text import did_you_mean
 
 # What one node is planned to carry. It leaves room for the log, indexes and failovers.
 NODE_BYTES = 200 * 10**9

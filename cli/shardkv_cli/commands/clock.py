@@ -9,9 +9,9 @@ from shardkv_cli.plans.following import operator
 from shardkv_cli.session import Session, print_json, with_session, yes_option
 from shardkv_cli.terminal import confirm, note, print_table
 from shardkv_proto.admin import ClockInfo, GetClock, SetClock
-from shardkv_proto.clock import describe_skew
+from shardkv_proto.cluster.clock import describe_skew
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import NotFound, Unavailable
-from shardkv_proto.text import did_you_mean
 
 
 @click.group()

@@ -23,9 +23,9 @@ from shardkv_cli.files.source import open_source
 from shardkv_cli.files.staging import stage
 from shardkv_cli.terminal import printable, styled
 from shardkv_proto.admin import ListPlans
+from shardkv_proto.cluster.plans import CONTROLLER
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed
-from shardkv_proto.plans import CONTROLLER
-from shardkv_proto.schema import Schema
 
 if TYPE_CHECKING:
     from shardkv import Database

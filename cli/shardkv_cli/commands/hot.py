@@ -8,7 +8,7 @@ from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, note, print_table, printable, styled
 from shardkv_cli.values import describe_key
 from shardkv_proto.admin import GetHeat
-from shardkv_proto.heat import HotSpot
+from shardkv_proto.reports.heat import HotSpot
 
 
 @click.command()

@@ -16,8 +16,8 @@ from shardkv_cli.completion import index_names, table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
 from shardkv_cli.values import describe_key, field_value, key_value, plain
+from shardkv_proto.encoding.indexes import By, Index, IndexInfo
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
-from shardkv_proto.indexes import By, Index, IndexInfo
 
 if TYPE_CHECKING:
     from shardkv import IndexVerification, Table

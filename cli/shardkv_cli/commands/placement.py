@@ -13,8 +13,8 @@ from shardkv_cli.terminal import Number, print_table
 from shardkv_cli.units import format_size
 from shardkv_cli.values import parse_key
 from shardkv_proto.admin import PartitionInfo
-from shardkv_proto.keyspaces import edge_text, edge_value
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.reports.keyspaces import edge_text, edge_value
 
 
 @click.command()

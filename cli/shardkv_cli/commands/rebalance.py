@@ -11,7 +11,7 @@ from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import note
 from shardkv_cli.units import Rate, format_size
 from shardkv_proto import admin
-from shardkv_proto.plans import RATE_DEFAULT, Measure, Policy
+from shardkv_proto.cluster.plans import RATE_DEFAULT, Measure, Policy
 
 plan_argument = click.argument("id", metavar="PLAN", type=click.IntRange(0, 1 << 62))
 

@@ -11,7 +11,7 @@ import msgspec
 from shardkv_cli.session import Session, print_json, with_session, yes_option
 from shardkv_cli.terminal import Number, confirm, counted, note, print_fields, print_table
 from shardkv_proto.admin import ListCandidates, TrustCopy
-from shardkv_proto.recovery import Candidates
+from shardkv_proto.cluster.recovery import Candidates
 
 if TYPE_CHECKING:
     from shardkv_router.recovery.rebuilding import Summary

@@ -27,11 +27,11 @@ from shardkv_cli.values import (
     row_for_json,
     tagged,
 )
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.expressions.paths import MISSING, Path
 from shardkv_proto.records import Table
-from shardkv_proto.schema import Schema
-from shardkv_proto.text import parse_text
 
 if TYPE_CHECKING:
     from shardkv import Row

@@ -13,8 +13,8 @@ from shardkv_cli.plans.following import (
 from shardkv_cli.session import KeyCommand, Session, with_session
 from shardkv_cli.values import parse_prefix
 from shardkv_proto.admin import SaltKey
+from shardkv_proto.encoding.salts import BUCKETS_MAX
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.salts import BUCKETS_MAX
 
 
 @click.command(cls=KeyCommand)

@@ -17,9 +17,9 @@ from shardkv_cli.filters.parsing import parse_filter
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note
 from shardkv_cli.values import field_value, parse_prefix
+from shardkv_proto.encoding.indexes import IndexColumn
+from shardkv_proto.encoding.schema import Column, Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import IndexColumn
-from shardkv_proto.schema import Column, Schema
 
 if TYPE_CHECKING:
     from shardkv import Explanation, Scan

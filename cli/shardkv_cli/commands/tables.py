@@ -31,13 +31,13 @@ from shardkv_cli.terminal import (
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
 from shardkv_proto.admin import AlterTable, RekeyTable
+from shardkv_proto.encoding.expiry import format_ttl
+from shardkv_proto.encoding.indexes import Index
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import key_options, plain
 from shardkv_proto.errors import Error
-from shardkv_proto.expiry import format_ttl
-from shardkv_proto.indexes import Index
 from shardkv_proto.limits import PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import key_options, plain
 
 _COUNT = click.IntRange(1, PARTITIONS_MAX)
 

@@ -24,12 +24,12 @@ from shardkv_cli.files.staging import stage
 from shardkv_cli.files.writers import CsvWriter, Rows, open_target, write_json
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
+from shardkv_proto.encoding.shell import plain
+from shardkv_proto.encoding.text import TYPE_NAMES
 from shardkv_proto.errors import InvalidRequest, PartialWrite
 from shardkv_proto.expressions.paths import MISSING
 from shardkv_proto.expressions.paths import Path as RowPath
-from shardkv_proto.paths import local_path
-from shardkv_proto.shell import plain
-from shardkv_proto.text import TYPE_NAMES
+from shardkv_proto.files.paths import local_path
 
 T = TypeVar("T")
 

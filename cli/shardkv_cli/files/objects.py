@@ -14,7 +14,7 @@ from shardkv_cli.files.cells.columns import TypedFields
 from shardkv_cli.files.readers import ReadOptions, Records
 from shardkv_cli.files.source import LINE_CHARACTERS_MAX, TOO_LONG, Source
 from shardkv_cli.values import bare_numbers, load_json, read_number
-from shardkv_proto.decimals import exact_decimal
+from shardkv_proto.encoding.decimals import exact_decimal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX
 

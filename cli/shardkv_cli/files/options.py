@@ -10,8 +10,8 @@ from shardkv_cli.files.dialects import QUOTINGS
 from shardkv_cli.files.formats import FORMATS
 from shardkv_cli.files.readers import ReadOptions, folded
 from shardkv_cli.session import together
+from shardkv_proto.encoding.text import TYPE_NAMES
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.text import TYPE_NAMES
 
 
 def _one_character(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:

@@ -7,8 +7,8 @@ from typing import IO, Any
 from shardkv.internal.loading.staging import RepeatedKey, Stage, open_stage
 from shardkv_cli.files.readers import Ambiguous, Reader
 from shardkv_cli.files.source import Source
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.schema import Schema
 
 
 @contextmanager

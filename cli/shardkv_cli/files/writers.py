@@ -18,8 +18,8 @@ from typing import IO, Any
 from shardkv_cli.files.cells.guard import guard, sign
 from shardkv_cli.terminal import printable
 from shardkv_cli.values import as_text, dump_json, row_for_json
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.schema import Schema
 
 Rows = Iterable[Mapping[str, Any]]
 

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterator
 
 from shardkv_cli.filters.checks import ANY_ROW, Check, Row
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.expressions.paths import Path, quote
 from shardkv_proto.expressions.tree import (
     Compare,
@@ -15,7 +16,6 @@ from shardkv_proto.expressions.tree import (
     Or,
     Value,
 )
-from shardkv_proto.text import did_you_mean
 
 KEYWORD = re.compile(
     r"(?<!\S)(and|or|not|in|is|between|exists|contains|starts_with|like|where)(?!\S)", re.I

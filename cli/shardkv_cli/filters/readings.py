@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from shardkv_cli.values import read_number
-from shardkv_proto.decimals import as_printed
+from shardkv_proto.encoding.decimals import as_printed
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX, INT_MIN
-from shardkv_proto.text import parse_text
 
 NUMBER_TYPES = ("int", "float", "decimal")
 _QUOTED_TYPES = ("str", "bytes", "timestamp", "uuid")  # Those that JSON puts in quotes too.

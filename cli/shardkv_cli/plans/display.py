@@ -6,7 +6,14 @@ from datetime import datetime
 
 from shardkv_cli.terminal import Number, counted, print_fields, print_table, styled
 from shardkv_cli.units import format_size
-from shardkv_proto.plans import NEW_LAYOUT, Forecast, MoveInfo, NodeForecast, PlanInfo, Share
+from shardkv_proto.cluster.plans import (
+    NEW_LAYOUT,
+    Forecast,
+    MoveInfo,
+    NodeForecast,
+    PlanInfo,
+    Share,
+)
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "paused": "yellow"}
 _BAR_CELLS = 12

@@ -17,8 +17,8 @@ from shardkv_cli.session import Session, print_json
 from shardkv_cli.terminal import note, printable
 from shardkv_cli.units import format_size
 from shardkv_proto import admin
+from shardkv_proto.cluster.plans import NEXT_STATES, PlanInfo
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
-from shardkv_proto.plans import NEXT_STATES, PlanInfo
 
 _POLL_SECONDS = 0.2
 _MOVES_A_POLL_SECOND = 2_000  # A large plan is asked after less often.

@@ -2,8 +2,8 @@
 
 from shardkv.values import TableOptions
 from shardkv_proto.admin import CreateTable
+from shardkv_proto.encoding.expiry import format_ttl
 from shardkv_proto.errors import ConditionFailed
-from shardkv_proto.expiry import format_ttl
 from shardkv_proto.records import Table
 
 

@@ -12,9 +12,9 @@ from uuid import UUID
 import msgspec
 
 from shardkv.values import R, Row
+from shardkv_proto.encoding.scalars import native
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest, ModelMismatch
-from shardkv_proto.scalars import native
-from shardkv_proto.schema import Schema
 
 _KEPT = (bytes, bytearray, datetime, Decimal, UUID)  # Which would otherwise become text.
 

@@ -8,8 +8,8 @@ from random import Random
 
 from shardkv import ConditionFailed, Database, Error, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto import admin
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.plans import RATE_DEFAULT, PlanInfo
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import RATE_DEFAULT, PlanInfo
 from shardkv_proto.records import Partition, Table
 
 WHO = "chaos"

@@ -17,13 +17,13 @@ from shardkv_net.credentials import MEMBER_NAME, PLAIN, Credentials
 from shardkv_net.feed import MapUpdate
 from shardkv_net.link import decode_reply
 from shardkv_net.wire import KNOCK, frame
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.rows import fields_of, version_of
 from shardkv_proto.errors import Unavailable, error_named
 from shardkv_proto.operations import Status
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node
 from shardkv_proto.requests import Body, Gets, Greeting, Hello, Reply, Request
-from shardkv_proto.rows import fields_of, version_of
 
 TIMEOUT_SECONDS = 1.0
 MAP_SECONDS = 30.0

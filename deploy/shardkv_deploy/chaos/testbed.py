@@ -19,7 +19,7 @@ from shardkv_deploy.local import Role
 from shardkv_deploy.processes import HOST, Ports
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_net.addresses import parse_addresses
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Unavailable
 
 ZOOKEEPER = "zookeeper"  # The network's name for all its members.

@@ -24,11 +24,11 @@ from shardkv.internal.scans.reader import ScanReader
 from shardkv.values import Row, ScanOptions
 from shardkv_gateway.grpc.tunnel import Context
 from shardkv_proto import errors
-from shardkv_proto.decimals import EXACT, exact_decimal
+from shardkv_proto.encoding.decimals import EXACT, exact_decimal
+from shardkv_proto.encoding.rows import fit_one_set
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.limits import BATCH_BYTES_MAX, CONDITIONS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Outcome
-from shardkv_proto.rows import fit_one_set
-from shardkv_proto.schema import Schema
 from shardkv_proto.v1 import kv_pb2 as kv
 
 M = TypeVar("M", bound=Message)

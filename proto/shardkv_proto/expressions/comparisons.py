@@ -11,10 +11,10 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, TypeAlias
 
-from shardkv_proto.decimals import as_printed
+from shardkv_proto.encoding.decimals import as_printed
+from shardkv_proto.encoding.text import TYPE_NAMES
 from shardkv_proto.expressions.equality import CONTAINERS, Spellings
 from shardkv_proto.expressions.tree import Operator
-from shardkv_proto.text import TYPE_NAMES
 
 Test: TypeAlias = Callable[[Any], bool]
 

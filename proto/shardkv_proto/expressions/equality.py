@@ -11,9 +11,9 @@ from uuid import UUID
 
 from msgspec.msgpack import encode
 
-from shardkv_proto.decimals import as_printed
+from shardkv_proto.encoding.decimals import as_printed
+from shardkv_proto.encoding.rows import encode_value
 from shardkv_proto.expressions.tree import Value
-from shardkv_proto.rows import encode_value
 
 CONTAINERS = frozenset({list, dict, set})
 

@@ -6,7 +6,7 @@ from decimal import Decimal, DecimalException
 from functools import partial
 from typing import Any, assert_never
 
-from shardkv_proto.decimals import EXACT, LIMITS, as_printed
+from shardkv_proto.encoding.decimals import EXACT, LIMITS, as_printed
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import NUMBERS, type_name
 from shardkv_proto.expressions.paths import MISSING, Path, Reader

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NoReturn, Self, TypeAlias, TypeVar, 
 from msgspec import Meta, Struct
 from msgspec.msgpack import Decoder, encode
 
+from shardkv_proto.encoding.rows import decode_value, encode_value
 from shardkv_proto.errors import UNDECODABLE, InvalidRequest
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.limits import (
@@ -16,7 +17,6 @@ from shardkv_proto.limits import (
     EXPRESSION_BYTES_MAX,
     EXPRESSION_DEPTH_MAX,
 )
-from shardkv_proto.rows import decode_value, encode_value
 
 T = TypeVar("T")
 

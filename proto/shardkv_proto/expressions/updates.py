@@ -5,6 +5,8 @@ from typing import Any, assert_never
 
 from msgspec.msgpack import Decoder
 
+from shardkv_proto.encoding.rows import decode_value, encode_value, fit_one_set
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import NUMBERS, as_element, type_name
 from shardkv_proto.expressions.operands import add, can_add, mismatch, reader
@@ -23,8 +25,6 @@ from shardkv_proto.expressions.tree import (
     walk,
 )
 from shardkv_proto.limits import ACTIONS_MAX, ROW_BYTES_MAX
-from shardkv_proto.rows import decode_value, encode_value, fit_one_set
-from shardkv_proto.schema import Schema
 
 # Without it, a short update could copy a large field thousands of times before the row is measured.
 _COPIED_BYTES_MAX = 2 * ROW_BYTES_MAX

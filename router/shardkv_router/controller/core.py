@@ -40,12 +40,11 @@ from shardkv_proto.admin import (
     TokenCommand,
     UnsafeRecover,
 )
-from shardkv_proto.clock import Reading, TimeAnswer
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Built, Copied, Heartbeat, Sealed
+from shardkv_proto.cluster.clock import Reading, TimeAnswer
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import Built, Copied, Heartbeat, Sealed
+from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
-from shardkv_proto.inquiries import FindSplit, NodeReport
-from shardkv_proto.plans import PlanInfo
 from shardkv_proto.records import (
     Cluster,
     Node,
@@ -56,6 +55,7 @@ from shardkv_proto.records import (
     is_map_key,
     open_record,
 )
+from shardkv_proto.reports.queries import FindSplit, NodeReport
 from shardkv_router.controller.catalog import restoring, tables, tokens
 from shardkv_router.controller.catalog.indexing import Indexer
 from shardkv_router.controller.edit import Edit

@@ -12,14 +12,14 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from shardkv_proto import admin
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import RATE_MIN, PlanInfo
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, Unavailable
-from shardkv_proto.inquiries import NodeReport
-from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX, REPLICAS_MAX
-from shardkv_proto.plans import RATE_MIN, PlanInfo
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_proto.schema import HASH_BYTES
+from shardkv_proto.reports.queries import NodeReport
 from shardkv_router.controller.catalog.tables import check_idempotency_token
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.members.liveness import Liveness

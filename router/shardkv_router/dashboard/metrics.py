@@ -12,9 +12,9 @@ from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.metrics import gauge, gauges, member_metrics, request_metrics
 from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import ClusterStatus, GetOutlook, GetPlan, NodeStatus, Outlook
+from shardkv_proto.cluster.plans import PlanBrief, PlanInfo
+from shardkv_proto.encoding.indexes import IndexInfo, IndexState
 from shardkv_proto.errors import Error
-from shardkv_proto.indexes import IndexInfo, IndexState
-from shardkv_proto.plans import PlanBrief, PlanInfo
 from shardkv_router.admin import CONFIRM_WITHIN_S, Admin
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import lmdb
 import msgspec
 
-from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error
-from shardkv_proto.lmdbfile import open_file, reopen
-from shardkv_proto.lmdbpages import flaw_in
+from shardkv_proto.files.datadir import lock_directory, sync_directory
+from shardkv_proto.files.lmdbfile import open_file, reopen
+from shardkv_proto.files.lmdbpages import flaw_in
 from shardkv_proto.records import Router, encode_record, open_record
 from shardkv_router.metadata.store import Conflict, Election, Snapshot, StoreLost
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.heat import Bulk, Heat, Touch
-from shardkv_proto.inquiries import FindBatches, SampleTraffic, Weigh
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.schema import HASH_BYTES
+from shardkv_proto.reports.heat import Bulk, Heat, Touch
+from shardkv_proto.reports.queries import FindBatches, SampleTraffic, Weigh
 from shardkv_router.monitoring.hotspots import find_hot_spots, worth_weighing
 from shardkv_router.peers import Peers, for_all_nodes
 

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from math import ceil
 from typing import NamedTuple, NoReturn
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.heat import WRITES, Touch
-from shardkv_proto.keyspaces import HeatMap, Moment
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Table
+from shardkv_proto.reports.heat import WRITES, Touch
+from shardkv_proto.reports.keyspaces import HeatMap, Moment
 from shardkv_router.monitoring.heat import sample
 from shardkv_router.monitoring.keyspaces import label
 from shardkv_router.peers import Peers

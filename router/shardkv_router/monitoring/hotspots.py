@@ -12,9 +12,15 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.cluster.clustermap import ClusterMap, Layout
+from shardkv_proto.encoding.keys import KeyValue
+from shardkv_proto.encoding.salts import BUCKETS_MAX, salt_of, unsalted
+from shardkv_proto.encoding.schema import HASH_BYTES, Column, Schema
+from shardkv_proto.encoding.shell import command_line, key_options, plain
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.heat import (
+from shardkv_proto.limits import NAME_CHARACTERS_MAX, REPLICAS_MAX
+from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.reports.heat import (
     WRITES,
     Bulk,
     Heat,
@@ -25,12 +31,6 @@ from shardkv_proto.heat import (
     Touch,
     Trouble,
 )
-from shardkv_proto.keys import KeyValue
-from shardkv_proto.limits import NAME_CHARACTERS_MAX, REPLICAS_MAX
-from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_proto.salts import BUCKETS_MAX, salt_of, unsalted
-from shardkv_proto.schema import HASH_BYTES, Column, Schema
-from shardkv_proto.shell import command_line, key_options, plain
 from shardkv_router.monitoring.ranks import rank_correlation
 
 K = TypeVar("K", bound=Hashable)

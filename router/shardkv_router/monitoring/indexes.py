@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.indexes import Index, IndexInfo
-from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.indexes import Index, IndexInfo
 from shardkv_proto.records import StorageId, Table
+from shardkv_proto.reports.queries import CopyReport, NodeReport, copies_in
 
 
 def index_infos(

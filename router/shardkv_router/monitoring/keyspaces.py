@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from itertools import chain
 
 from shardkv_proto.admin import PartitionInfo
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.heat import Touch
-from shardkv_proto.inquiries import copies_in
-from shardkv_proto.keyspaces import KeySpace, Stretch, edge_text
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.schema import HASH_BYTES
+from shardkv_proto.reports.heat import Touch
+from shardkv_proto.reports.keyspaces import KeySpace, Stretch, edge_text
+from shardkv_proto.reports.queries import copies_in
 from shardkv_router.monitoring.status import Reports, partition_infos
 
 LABEL_CHARACTERS_MAX = 80

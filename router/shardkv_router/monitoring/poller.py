@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from shardkv_proto.errors import Error
-from shardkv_proto.inquiries import FindSplit, SplitReport
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import FindSplit, SplitReport
 from shardkv_router.controller import Controller
 from shardkv_router.peers import Peers
 

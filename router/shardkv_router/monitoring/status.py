@@ -15,9 +15,9 @@ from shardkv_proto.admin import (
     Problem,
     RouterStatus,
 )
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import PUT_BACK, CopyReport, NodeReport, copies_in
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Node, Partition, StorageId, Table
+from shardkv_proto.reports.queries import PUT_BACK, CopyReport, NodeReport, copies_in
 from shardkv_router.monitoring.indexes import index_infos
 
 Reports = Mapping[StorageId, NodeReport]

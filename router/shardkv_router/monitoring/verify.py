@@ -9,10 +9,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Finding, Verification
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
-from shardkv_proto.inquiries import CheckCopy, CheckNode, CheckReport, CompareCopies
 from shardkv_proto.records import Node, Partition, StorageId, Table
+from shardkv_proto.reports.queries import CheckCopy, CheckNode, CheckReport, CompareCopies
 from shardkv_router.peers import Peers
 
 PARTITIONS_AT_ONCE_MAX = 4

@@ -9,10 +9,10 @@ from shardkv_net.dialing import Untrusted
 from shardkv_net.feed import introduce
 from shardkv_net.wire import Broken
 from shardkv_proto import __version__
+from shardkv_proto.cluster.recovery import Recollection
 from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
-from shardkv_proto.inquiries import Recollect
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
-from shardkv_proto.recovery import Recollection
+from shardkv_proto.reports.queries import Recollect
 from shardkv_router.controller.edit import WRITE_BYTES_MAX
 from shardkv_router.metadata.store import REBUILDING_KEY, MetadataStore, Snapshot, StoreLost
 from shardkv_router.peers import Peers

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import CreateIndex, Revision, TrustCopy, UnsafeRecover
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.recovery import Candidate, Candidates, Remains, Trusted
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
-from shardkv_proto.inquiries import Sift
 from shardkv_proto.records import Node, Partition, StorageId, Table
-from shardkv_proto.recovery import Candidate, Candidates, Remains, Trusted
+from shardkv_proto.reports.queries import Sift
 from shardkv_router.controller.partitions.unsafe_recovery import INDEX_PROBLEM, successor
 from shardkv_router.monitoring.status import Reports, put_back_advice
 from shardkv_router.peers import Peers

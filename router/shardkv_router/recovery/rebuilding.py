@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.recovery import Holding, Recollection
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.records import Partition, Record, StorageId, encode_record, key_of
-from shardkv_proto.recovery import Holding, Recollection
 from shardkv_router.controller.core import ids_record
 
 # Revisions, epochs, versions of records and ids go on from this far above all that were seen, since

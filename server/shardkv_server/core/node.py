@@ -16,8 +16,8 @@ from typing import TypeAlias, cast
 from msgspec.structs import replace
 
 from shardkv_proto import records
-from shardkv_proto.clock import Clock, Reading
-from shardkv_proto.control import Heartbeat, Petition
+from shardkv_proto.cluster.clock import Clock, Reading
+from shardkv_proto.cluster.control import Heartbeat, Petition
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId

@@ -6,8 +6,8 @@ from random import Random
 
 from msgspec import Struct
 
-from shardkv_proto.clock import Clock
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clock import Clock
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
 
 # Patience is counted in ticks, which a paused or starved node does not get. So a node never

@@ -10,7 +10,7 @@ from time import perf_counter
 
 import lmdb
 
-from shardkv_proto.lmdbfile import reopen
+from shardkv_proto.files.lmdbfile import reopen
 from shardkv_server.core.storage.store import (
     ITEM_OVERHEAD_BYTES,
     Damaged,

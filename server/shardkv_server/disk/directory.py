@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import lmdb
 
-from shardkv_proto.datadir import lock_directory, sync_directory
 from shardkv_proto.errors import Error
-from shardkv_proto.inquiries import PUT_BACK
+from shardkv_proto.files.datadir import lock_directory, sync_directory
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import PUT_BACK
 from shardkv_server.disk import crashes, identity, replacement, retirement
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import Unreadable, open_environment

@@ -6,7 +6,7 @@ from pathlib import Path
 import lmdb
 from xxhash import xxh3_64_digest
 
-from shardkv_proto.lmdbfile import open_file
+from shardkv_proto.files.lmdbfile import open_file
 from shardkv_server.core.storage.store import Damaged
 
 CHECKSUM_BYTES = 8

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from shardkv_proto.datadir import sync_directory, write_file
 from shardkv_proto.errors import Error, UnknownFormat
-from shardkv_proto.lmdbpages import flaw_in
+from shardkv_proto.files.datadir import sync_directory, write_file
+from shardkv_proto.files.lmdbpages import flaw_in
 from shardkv_proto.records import StorageId
 from shardkv_server.core.storage.store import Item
 from shardkv_server.disk.environment import (

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from xxhash import xxh3_64_digest
 
-from shardkv_proto.datadir import sync, sync_directory
+from shardkv_proto.files.datadir import sync, sync_directory
 from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, is_bad_read, with_checksum
 

@@ -7,7 +7,7 @@ import errno
 import os
 from pathlib import Path
 
-from shardkv_proto.datadir import sync_directory
+from shardkv_proto.files.datadir import sync_directory
 
 PARTS = ("data", "log")
 _PROBE = "moving"

@@ -17,10 +17,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from shardkv_proto.datadir import sync, sync_directory, write_file
 from shardkv_proto.errors import Error
-from shardkv_proto.inquiries import PUT_BACK, SetAside
-from shardkv_proto.lmdbpages import remains_of
+from shardkv_proto.files.datadir import sync, sync_directory, write_file
+from shardkv_proto.files.lmdbpages import remains_of
+from shardkv_proto.reports.queries import PUT_BACK, SetAside
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import CHECKPOINT_BYTES, ITEM_OVERHEAD_BYTES, Item
 from shardkv_server.disk import crashes

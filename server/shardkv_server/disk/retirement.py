@@ -4,9 +4,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from shardkv_proto.datadir import LOCK_FILE, sync_directory, write_file
 from shardkv_proto.errors import Error
-from shardkv_proto.inquiries import PUT_BACK
+from shardkv_proto.files.datadir import LOCK_FILE, sync_directory, write_file
+from shardkv_proto.reports.queries import PUT_BACK
 from shardkv_server.disk import crashes
 from shardkv_server.disk.parts import PARTS, files_in
 from shardkv_server.disk.replacement import ASIDE_PREFIX

@@ -20,8 +20,8 @@ from uuid import UUID
 from shardkv_cli.files.cells import dates, numbers
 from shardkv_cli.files.readers import Ambiguous, ReadOptions
 from shardkv_cli.values import as_type
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.text import parse_text
 
 _SMALL_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _SMALL_NUMBER = re.compile(r"-?(?!.{16})(0|[1-9][0-9]*)(\.[0-9]+)?")

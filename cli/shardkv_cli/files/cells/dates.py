@@ -8,8 +8,8 @@ from functools import lru_cache
 
 from dateutil import parser
 
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.text import parse_text
 
 ORDERS = ("dmy", "mdy", "ymd")
 # Each way to count time: its start, and the microseconds in its unit and to which it is rounded.

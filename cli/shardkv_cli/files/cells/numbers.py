@@ -7,9 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 from shardkv_cli.values import read_number
-from shardkv_proto.decimals import exact_decimal
+from shardkv_proto.encoding.decimals import exact_decimal
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.limits import INT_MAX, INT_MIN
-from shardkv_proto.text import parse_text
 
 TYPES = ("int", "float", "decimal")
 MARKS = (".", ",")

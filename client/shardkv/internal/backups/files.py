@@ -15,10 +15,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from shardkv_proto.backups import Origin, Rows
-from shardkv_proto.datadir import sync_directory
+from shardkv_proto.cluster.backups import Origin, Rows
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, UnknownFormat
-from shardkv_proto.paths import local_path
+from shardkv_proto.files.datadir import sync_directory
+from shardkv_proto.files.paths import local_path
 
 FORMAT = 2  # Its rows may hold what those of format 1 cannot, so both are read alike.
 MANIFEST = "manifest.json"

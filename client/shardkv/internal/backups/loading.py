@@ -19,10 +19,10 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv_proto.admin import CreateTable, DropTable, FinishRestore
+from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Table
-from shardkv_proto.schema import check_name
 
 
 @dataclass(frozen=True, slots=True)

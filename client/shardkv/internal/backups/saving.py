@@ -26,12 +26,12 @@ from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
 from shardkv_proto import __version__
-from shardkv_proto.backups import Origin, Pulled
-from shardkv_proto.clustermap import ClusterMap, Layout
-from shardkv_proto.counters import striped
+from shardkv_proto.cluster.backups import Origin, Pulled
+from shardkv_proto.cluster.clustermap import ClusterMap, Layout
+from shardkv_proto.encoding.counters import striped
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
+from shardkv_proto.files.paths import local_path
 from shardkv_proto.limits import BATCH_BYTES_MAX
-from shardkv_proto.paths import local_path
 from shardkv_proto.records import Partition, Table
 from shardkv_proto.requests import Body, Pull, Reply
 

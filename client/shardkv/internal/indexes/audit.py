@@ -19,14 +19,14 @@ from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.values import IndexFault, IndexVerification
 from shardkv_net.link import is_serving
-from shardkv_proto.entry_cache import EntryCache
-from shardkv_proto.indexes import Index, position_in
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.entry_cache import EntryCache
+from shardkv_proto.encoding.indexes import Index, position_in
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
 from shardkv_proto.requests import Audit, Scan
-from shardkv_proto.rows import fields_of
 
 FAULTS_LISTED_MAX = 1_000
 REPAIR_ROWS_MAX = 20  # In one request, if each may cost its node a whole list.

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.placing import Resalted, layout_of
 from shardkv_proto import admin
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.indexes import By, Index, Scope, entries_name, parse_index_columns
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
-from shardkv_proto.indexes import By, Index, Scope, entries_name, parse_index_columns
 from shardkv_proto.records import Table
-from shardkv_proto.text import did_you_mean
 
 
 def define(name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool) -> Index:

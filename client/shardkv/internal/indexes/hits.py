@@ -15,15 +15,15 @@ from shardkv.internal.indexes.shares import Share, Target
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.scans.buckets import stored_intervals
 from shardkv.values import Row, row_of
+from shardkv_proto.encoding.indexes import position_in
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.salts import unsalted
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection, encode_projection
-from shardkv_proto.indexes import position_in
-from shardkv_proto.keys import END
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Query, Scan
-from shardkv_proto.salts import unsalted
 
 FIRST_GETS = 128  # Until the size of the rows is known.
 ROWS_REMEMBERED_MAX = 50_000  # By a query of elements, so that it need not get them again.

@@ -11,10 +11,7 @@ from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
 from shardkv.internal.scans.plan import bounds_of, limit_of, narrow, paths_of
 from shardkv.values import Key, QueryOptions
-from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import encode_where
-from shardkv_proto.expressions.projections import encode_projection
-from shardkv_proto.indexes import (
+from shardkv_proto.encoding.indexes import (
     POSITION_BYTES_KEPT,
     PRESENT,
     VALUES_BYTES_KEPT,
@@ -22,7 +19,10 @@ from shardkv_proto.indexes import (
     Index,
     shorten,
 )
-from shardkv_proto.keys import END, after_prefix
+from shardkv_proto.encoding.keys import END, after_prefix
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.records import Table
 

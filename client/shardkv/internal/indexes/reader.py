@@ -20,9 +20,9 @@ from shardkv.internal.requests.placing import Resalted, across_salting, layout_o
 from shardkv.internal.scans.plan import page_limit
 from shardkv.internal.scans.reader import explain_interval
 from shardkv.values import Explanation, QueryOptions, Row
+from shardkv_proto.encoding.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection, project
-from shardkv_proto.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.records import Table
 
 RUN_BYTES_MAX = 16 << 20

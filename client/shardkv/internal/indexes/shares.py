@@ -11,10 +11,10 @@ from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
 from shardkv.internal.requests.placing import layout_of
 from shardkv_net.link import is_serving
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.indexes import Index
+from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import Error
-from shardkv_proto.indexes import Index
-from shardkv_proto.keys import END
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.requests import Body, Flush, Interval, Reply
 

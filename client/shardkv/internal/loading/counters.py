@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardkv.expressions import update_of
-from shardkv_proto.counters import amounts_of, check_stripe, only_counts
+from shardkv_proto.encoding.counters import amounts_of, check_stripe, only_counts
+from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.errors import Denied, Error, InvalidRequest, PartialWrite
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 
 if TYPE_CHECKING:
     from shardkv import aio

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.text import parse_text
 
 FIELD = "$expires_at"
 NEVER = "never"  # For CSV, which has no null.

@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 from shardkv.internal.loading.unreadable import Unreadable
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import NESTING_MAX
-from shardkv_proto.scalars import native
 
 _SLICE_CELLS = 1 << 14
 _PLAIN = frozenset({str, int, bool, bytes, type(None)})

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 from shardkv.internal.loading.counters import check_counter
 from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
 from shardkv.internal.scratch import scratch_database
+from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
+from shardkv_proto.encoding.indexes import check_row
+from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.shell import plain
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import Expiry, expiry_of_write
-from shardkv_proto.indexes import check_row
 from shardkv_proto.records import Table
-from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
-from shardkv_proto.schema import Schema
-from shardkv_proto.shell import plain
 
 if TYPE_CHECKING:
     import sqlite3

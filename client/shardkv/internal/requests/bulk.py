@@ -8,12 +8,12 @@ from typing import Any
 from shardkv.internal.models import Model
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import BATCHES_IN_FLIGHT_MAX, Dispatcher, Draft
+from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
+from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
-from shardkv_proto.expiry import Expiry, expiry_of_write
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import UNCONDITIONAL, Kind, Outcome
 from shardkv_proto.records import Table
-from shardkv_proto.rows import EncodedRow, decode_fields, encode_row
 
 
 @dataclass(slots=True)

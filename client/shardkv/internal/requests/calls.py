@@ -22,7 +22,7 @@ from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_s
 from shardkv_net.feed import MapFeed
 from shardkv_net.link import Sender, is_serving
 from shardkv_proto import operations
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Kind, Outcome, Status, Write

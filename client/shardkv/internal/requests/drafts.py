@@ -7,14 +7,14 @@ from shardkv.expressions import Where, condition_of, update_of
 from shardkv.internal.requests.dispatcher import Draft
 from shardkv.internal.retry import Name, parse_name
 from shardkv.values import Key
+from shardkv_proto.encoding.expiry import DEFAULT_TTL, Expiry, expiry_of_write
+from shardkv_proto.encoding.rows import encode_row
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import DEFAULT_TTL, Expiry, expiry_of_write
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind
-from shardkv_proto.rows import encode_row
-from shardkv_proto.schema import Schema
 
 
 def key_values(key: Key) -> tuple[object, ...] | list[Any]:

@@ -13,12 +13,12 @@ from shardkv.internal.requests.placing import Resalted, layout_of
 from shardkv.internal.scans.buckets import stretches
 from shardkv.internal.scans.plan import ScanPlan, plan_scan
 from shardkv.values import RangeOptions, ScanOptions
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase, Erased
+from shardkv_proto.encoding.salts import Salt
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
-from shardkv_proto.keys import END
 from shardkv_proto.operations import Kind
-from shardkv_proto.ranges import Erase, Erased
 from shardkv_proto.records import Table
-from shardkv_proto.salts import Salt
 
 STEPS_IN_FLIGHT_MAX = 4
 

@@ -13,13 +13,13 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 from xxhash import xxh32_hexdigest
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.rows import decode_fields
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.operations import Kind, Write
 from shardkv_proto.records import Table
-from shardkv_proto.rows import decode_fields
-from shardkv_proto.schema import Schema
 
 _PART_CHARACTERS = 8
 

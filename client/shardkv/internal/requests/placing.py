@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from shardkv_proto.clustermap import ClusterMap, Layout
+from shardkv_proto.cluster.clustermap import ClusterMap, Layout
+from shardkv_proto.encoding.salts import salted
 from shardkv_proto.errors import InvalidRequest, NotFound, Unavailable
 from shardkv_proto.records import Table
-from shardkv_proto.salts import salted
 
 T = TypeVar("T")
 

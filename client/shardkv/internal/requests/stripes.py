@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, WriteCall
 from shardkv.internal.requests.placing import Resalted, layout_of
-from shardkv_proto.counters import total_of
+from shardkv_proto.encoding.counters import total_of
+from shardkv_proto.encoding.rows import encode_fields, stored_row
+from shardkv_proto.encoding.salts import salt_of
 from shardkv_proto.errors import Error, OutcomeUnknown
 from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_proto.records import Table
-from shardkv_proto.rows import encode_fields, stored_row
-from shardkv_proto.salts import salt_of
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ import os
 from shardkv.internal.requests import drafts
 from shardkv.values import TableOptions
 from shardkv_proto.admin import CreateTable
+from shardkv_proto.encoding.expiry import ttl_ms_of
+from shardkv_proto.encoding.schema import Schema, check_name
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import ttl_ms_of
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.schema import Schema, check_name
 
 
 def create_command(name: str, options: TableOptions) -> CreateTable:

@@ -11,17 +11,17 @@ from msgspec.structs import replace
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import across_salting, layout_of
-from shardkv_proto.counters import total_of
+from shardkv_proto.encoding.counters import total_of
+from shardkv_proto.encoding.keys import after_prefix
+from shardkv_proto.encoding.rows import encode_fields, fields_of, stored_row, version_of
+from shardkv_proto.encoding.salts import Salt
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import Error
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection, encode_projection, project
-from shardkv_proto.keys import after_prefix
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Reply, Scan
-from shardkv_proto.rows import encode_fields, fields_of, stored_row, version_of
-from shardkv_proto.salts import Salt
-from shardkv_proto.schema import HASH_BYTES
 
 
 class Stretch(NamedTuple):

@@ -10,10 +10,10 @@ from contextlib import suppress
 import msgspec
 from xxhash import xxh3_64_digest
 
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import KEY_BYTES_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.schema import HASH_BYTES
 
 _FORMAT = b"\x01"  # Also keeps the text from starting with "-", as a command-line option does.
 _HEADER_BYTES = len(_FORMAT) + 8

@@ -8,14 +8,14 @@ from shardkv.expressions import F, Field, comparison, condition_of, several
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
 from shardkv.values import ScanOptions
+from shardkv_proto.encoding.keys import END, after_prefix
+from shardkv_proto.encoding.schema import HASH_BYTES, Column, Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import encode_projection
-from shardkv_proto.keys import END, after_prefix
 from shardkv_proto.limits import KEY_BYTES_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.schema import HASH_BYTES, Column, Schema
 
 PAGE_ROWS_DEFAULT = 100
 

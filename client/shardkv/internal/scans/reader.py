@@ -16,7 +16,7 @@ from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Partition
 from shardkv_proto.requests import Reply, Scan

@@ -12,7 +12,7 @@ from typing import Any
 from shardkv import ConditionFailed, Database, NotFound, Table
 from shardkv_deploy.chaos.workloads.base import Caller, Workload, complain
 from shardkv_proto import admin
-from shardkv_proto.indexes import entries_name
+from shardkv_proto.encoding.indexes import entries_name
 
 KEYS = 120
 TAGS = 8

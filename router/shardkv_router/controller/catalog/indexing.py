@@ -10,12 +10,12 @@ from itertools import product
 from msgspec.structs import replace
 
 from shardkv_proto.admin import CreateIndex, CreateTable, DropIndex, Revision
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Built
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import Built
+from shardkv_proto.encoding.indexes import ENTRY_SCHEMA, INDEXES_MAX, Index, entries_name
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
-from shardkv_proto.indexes import ENTRY_SCHEMA, INDEXES_MAX, Index, entries_name
 from shardkv_proto.records import Node, Record, Table
-from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.edit import AllocateIds, Edit
 

@@ -3,13 +3,13 @@
 from msgspec.structs import replace
 
 from shardkv_proto.admin import FinishRestore, Revision
-from shardkv_proto.backups import Origin
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.backups import Origin
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest, NotFound
-from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Legacy, Partition, Table
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.edit import Edit
 
 

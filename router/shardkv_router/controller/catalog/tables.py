@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.expiry import TTL_MS_MAX
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import HASH_BYTES, Schema, check_name
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.expiry import TTL_MS_MAX
-from shardkv_proto.keys import END
 from shardkv_proto.limits import INT_MAX, PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Node, Partition, Partitioning, Table
-from shardkv_proto.schema import HASH_BYTES, Schema, check_name
 from shardkv_router.controller.catalog import restoring
 from shardkv_router.controller.catalog.versions import version_floor
 from shardkv_router.controller.partitions.placement import place

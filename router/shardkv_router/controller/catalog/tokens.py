@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from shardkv_proto.access import id_of
 from shardkv_proto.admin import CreateToken, Revision, RevokeToken, TokenCommand, TokenInfo
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import ConditionFailed, InvalidRequest
 from shardkv_proto.records import Token
-from shardkv_proto.schema import check_name
 from shardkv_router.controller.edit import Edit
 
 TOKENS_MAX = 1_000

@@ -10,8 +10,8 @@ the span, divided by D, from each other. Other clusters count from other offsets
 
 from xxhash import xxh3_64_intdigest
 
-from shardkv_proto.backups import VERSION_GAP, Origin
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.backups import VERSION_GAP, Origin
+from shardkv_proto.cluster.clustermap import ClusterMap
 
 # It leaves room for recoveries below the microseconds since 1970, and so below 2**53, which a
 # reader of JSON can hold.

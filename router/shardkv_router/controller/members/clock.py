@@ -1,4 +1,4 @@
-"""How cluster time (`shardkv_proto.clock`) starts, slews and steps.
+"""How cluster time (`shardkv_proto.cluster.clock`) starts, slews and steps.
 
 - **A new controller carries on** the steady time that its members count. It asks them again after
   a pause, or if one is far from its own count: its own machine may be the one that is wrong.
@@ -25,13 +25,19 @@ from typing import Literal
 from msgspec.structs import replace
 
 from shardkv_proto.admin import ClockInfo, MemberClock, Problem, SetClock
-from shardkv_proto.clock import DELAY_S_MAX, TOLERANCE_MS, Reading, TimeAnswer, describe_skew
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import NODE_SILENCE_MAX_S
+from shardkv_proto.cluster.clock import (
+    DELAY_S_MAX,
+    TOLERANCE_MS,
+    Reading,
+    TimeAnswer,
+    describe_skew,
+)
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import NODE_SILENCE_MAX_S
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.records import Steps
-from shardkv_proto.text import did_you_mean
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness
 

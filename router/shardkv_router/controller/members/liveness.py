@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import NODE_SILENCE_MAX_S, RETIRED, Heartbeat
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import NODE_SILENCE_MAX_S, RETIRED, Heartbeat
+from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Node, NodeState, StorageId, encode_record
-from shardkv_proto.schema import check_name
 from shardkv_router.controller.members.slowness import Slowness
 
 TICK_S = 0.1

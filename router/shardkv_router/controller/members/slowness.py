@@ -8,7 +8,7 @@ for a pause that doubles each time, and then until it is blamed no longer.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from shardkv_proto.control import DELAYS_WINDOW_S, NODE_SILENCE_MAX_S
+from shardkv_proto.cluster.control import DELAYS_WINDOW_S, NODE_SILENCE_MAX_S
 from shardkv_proto.records import StorageId
 
 SLOW_BLAME_S = 0.55 * DELAYS_WINDOW_S

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Petition, Propose, Resign
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import Petition, Propose, Resign
 from shardkv_proto.records import Partition, StorageId
 from shardkv_router.controller.members.liveness import Liveness
 

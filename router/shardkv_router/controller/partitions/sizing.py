@@ -7,9 +7,9 @@ size, and carries at most a tenth of what splits by load.
 from collections.abc import Callable
 from itertools import pairwise
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import FindSplit
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Partition, StorageId, Table
+from shardkv_proto.reports.queries import FindSplit
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.split_merge import SEALS_MAX, SplitMerge

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.control import Sealed
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.control import Sealed
 from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Parent, Partition, StorageId
 from shardkv_router.controller.edit import AllocateIds, Edit

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.inquiries import CopyReport, NodeReport, copies_in
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import CopyReport, NodeReport, copies_in
 
 
 class Usage(NamedTuple):

@@ -10,8 +10,8 @@ from collections import Counter
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Revision, UnsafeRecover
-from shardkv_proto.backups import VERSION_GAP
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.backups import VERSION_GAP
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.records import Node, Parent, Partition, StorageId, Table
 from shardkv_router.controller.edit import AllocateIds, Edit

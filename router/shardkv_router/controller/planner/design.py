@@ -5,9 +5,9 @@ from itertools import zip_longest
 
 from msgspec.structs import replace
 
+from shardkv_proto.cluster.plans import Forecast
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import PARTITIONS_MAX
-from shardkv_proto.plans import Forecast
 from shardkv_proto.records import StorageId, Table
 from shardkv_router.controller.planner import balancing, leaders, repairs
 from shardkv_router.controller.planner.assignment import Assignment

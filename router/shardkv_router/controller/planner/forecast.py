@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import lcm
 
-from shardkv_proto.plans import Forecast, NodeForecast, Share
+from shardkv_proto.cluster.plans import Forecast, NodeForecast, Share
 from shardkv_proto.records import Node, StorageId
 from shardkv_router.controller.members.topology import Topology
 from shardkv_router.controller.planner.model import ClusterModel, Step

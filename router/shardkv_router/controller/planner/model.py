@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from shardkv_proto.plans import Measure
+from shardkv_proto.cluster.plans import Measure
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_router.controller.partitions.statistics import Usage
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import Partition, StorageId, Table
-from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.partitions.statistics import Usage
 from shardkv_router.controller.planner.model import ClusterModel
 

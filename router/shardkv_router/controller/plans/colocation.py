@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from shardkv_proto.admin import Problem
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.plans import PlanBrief
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import PlanBrief
 from shardkv_proto.records import Node, StorageId
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.members.topology import Topology

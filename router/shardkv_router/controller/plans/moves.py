@@ -10,7 +10,7 @@ A source leaves only once its target is in sync, and only if a quorum stays that
 
 from msgspec.structs import replace
 
-from shardkv_proto.plans import MoveState
+from shardkv_proto.cluster.plans import MoveState
 from shardkv_proto.records import Partition, StorageId
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.split_merge import preferring

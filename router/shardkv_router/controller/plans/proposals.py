@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import CONTROLLER
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.plans import CONTROLLER
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness

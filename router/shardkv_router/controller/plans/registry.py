@@ -15,10 +15,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shardkv_proto.admin import PolicyInfo
+from shardkv_proto.cluster.plans import (
+    NEXT_STATES,
+    RATE_DEFAULT,
+    Forecast,
+    Measure,
+    PlanState,
+    Policy,
+)
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, NotFound
-from shardkv_proto.plans import NEXT_STATES, RATE_DEFAULT, Forecast, Measure, PlanState, Policy
 from shardkv_proto.records import Partitioning, StorageId, encode_record, open_record
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.planner import Step
 

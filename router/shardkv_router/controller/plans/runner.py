@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import ClusterMap
-from shardkv_proto.plans import MoveState, PlanState
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import MoveState, PlanState
 from shardkv_proto.records import Partition, StorageId
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness

@@ -5,7 +5,7 @@ Load, splits, changes of primary and nodes that are briefly down do not count.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.planner import Step

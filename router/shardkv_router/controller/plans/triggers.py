@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from shardkv_proto.plans import Forecast
+from shardkv_proto.cluster.plans import Forecast
 from shardkv_proto.records import StorageId
 from shardkv_router.controller.planner import ClusterModel, Usage
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, repeat
 
-from shardkv_proto.plans import NEW_LAYOUT, MoveInfo, PlanBrief, PlanInfo, PlanProgress
+from shardkv_proto.cluster.plans import NEW_LAYOUT, MoveInfo, PlanBrief, PlanInfo, PlanProgress
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 from shardkv_router.controller.plans.runner import (

@@ -4,12 +4,12 @@ import reprlib
 from datetime import datetime
 
 from shardkv_proto.admin import CreateTable, RekeyTable, SaltKey
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.cluster.plans import Forecast
+from shardkv_proto.encoding.salts import BUCKETS_MAX, SALTED_KEYS_MAX
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import ConditionFailed, InvalidRequest
-from shardkv_proto.plans import Forecast
 from shardkv_proto.records import Node, Partition, Partitioning, Table
-from shardkv_proto.salts import BUCKETS_MAX, SALTED_KEYS_MAX
-from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.partitions.statistics import Statistics
 from shardkv_router.controller.planner import Move, Step, Usage

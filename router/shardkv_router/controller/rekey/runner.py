@@ -7,13 +7,13 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import Layout
-from shardkv_proto.control import Copied
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.cluster.control import Copied
+from shardkv_proto.cluster.plans import MoveState
+from shardkv_proto.encoding.indexes import entries_name
+from shardkv_proto.encoding.shell import command_line, key_options
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.indexes import entries_name
-from shardkv_proto.plans import MoveState
 from shardkv_proto.records import Heir, Legacy, Partition, Table
-from shardkv_proto.shell import command_line, key_options
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.plans.runner import MoveStatus, Runner

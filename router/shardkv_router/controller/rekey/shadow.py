@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.clustermap import ClusterMap
+from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.salts import Salt
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Node, Partition, Record, StorageId, Table
-from shardkv_proto.salts import Salt
-from shardkv_proto.schema import HASH_BYTES
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.catalog.indexing import design_entries
 from shardkv_router.controller.edit import Edit

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shardkv_proto.control import Built
+from shardkv_proto.cluster.control import Built
+from shardkv_proto.encoding.indexes import Index, Scope, count_elements
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import Index, Scope, count_elements
-from shardkv_proto.inquiries import IndexReport
 from shardkv_proto.records import Table
+from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.backfill import Backfill
 from shardkv_server.core.partition.leader import Leader, TriggerMakers
 from shardkv_server.core.partition.rows import RowChange

@@ -6,8 +6,8 @@ last step.
 """
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.inquiries import IndexReport
 from shardkv_proto.records import Table
+from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.effects import BackfillStep
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.rows import STEP_WEIGHT, WEIGHT_OF_A_ROW, RowChange

@@ -1,11 +1,11 @@
-"""A node's count of steady time (`shardkv_proto.clock`), and what it recalls of it on a restart."""
+"""A node's count of steady time (`shardkv_proto.cluster.clock`), and what it recalls of it on a restart."""
 
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from shardkv_proto.clock import TOLERANCE_MS, SteadyClock
+from shardkv_proto.cluster.clock import TOLERANCE_MS, SteadyClock
 from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Store

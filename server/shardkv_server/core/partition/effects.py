@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
-from shardkv_proto.rows import HEADER_START
+from shardkv_proto.encoding.rows import HEADER_START
 from shardkv_server.core.storage.sections import OUTBOX, TOMBSTONES, Section
 from shardkv_server.core.storage.store import Mutation
 

@@ -6,14 +6,10 @@ it for absent.
 
 from typing import Any
 
-from shardkv_proto.counters import check_stripe
-from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import DEFAULT_TTL, KEEP
-from shardkv_proto.expressions.conditions import compile_where
-from shardkv_proto.expressions.updates import apply_update, decode_update
-from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Detail, Kind, Outcome, Status, Write
-from shardkv_proto.ranges import Erase, Erased
-from shardkv_proto.rows import (
+from shardkv_proto.encoding.counters import check_stripe
+from shardkv_proto.encoding.expiry import DEFAULT_TTL, KEEP
+from shardkv_proto.encoding.ranges import Erase, Erased
+from shardkv_proto.encoding.rows import (
     HEADER,
     encode_fields,
     expiry_of,
@@ -23,6 +19,10 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.updates import apply_update, decode_update
+from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Detail, Kind, Outcome, Status, Write
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.proposal import Room
 from shardkv_server.core.storage.sections import PREFIX_BYTES

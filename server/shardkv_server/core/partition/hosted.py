@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from shardkv_proto.control import Petition
+from shardkv_proto.cluster.control import Petition
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.partition.leader import NOT_READY, Leader, TriggerMakers, Work
 from shardkv_server.core.partition.load import Load

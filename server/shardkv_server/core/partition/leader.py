@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from shardkv_proto.control import Built, Petition
+from shardkv_proto.cluster.control import Built, Petition
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.effects import Effect
 from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem

@@ -2,8 +2,8 @@
 
 from math import exp
 
-from shardkv_proto.heat import Bulk
-from shardkv_proto.schema import HASH_BYTES
+from shardkv_proto.encoding.schema import HASH_BYTES
+from shardkv_proto.reports.heat import Bulk
 
 MEAN_LIFE_S = 20.0
 

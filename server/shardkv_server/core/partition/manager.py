@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
-from shardkv_proto.inquiries import COMPLETE
 from shardkv_proto.records import Partition, Record, Table
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.partition.copiers import Copier, RowCopier
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.partition.hosted import HostedPartition

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardkv_proto.rows import fields_of
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_server.core.storage.sections import PREFIX_BYTES, ROWS, KeyRange, Section, id_in
 from shardkv_server.core.storage.store import Damaged, Page, Store
 

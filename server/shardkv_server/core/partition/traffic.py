@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from math import inf, log, log1p
 from random import Random
 
-from shardkv_proto.heat import Operation, Touch
+from shardkv_proto.reports.heat import Operation, Touch
 
 SLICE_S = 2.0
 SLICES_MAX = 15

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from shardkv_proto.control import Petition
-from shardkv_proto.inquiries import IndexReport
+from shardkv_proto.cluster.control import Petition
 from shardkv_proto.records import Table
+from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.rows import RowChange
 

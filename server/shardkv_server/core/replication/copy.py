@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct, to_builtins
 from msgspec.msgpack import Decoder, encode
 
-from shardkv_proto.inquiries import COMPLETE, CopyState
 from shardkv_proto.records import Partition, StorageId
+from shardkv_proto.reports.queries import COMPLETE, CopyState
 from shardkv_server.core.replication.messages import Digest, Sums
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.runtime import InvariantError

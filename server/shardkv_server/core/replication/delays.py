@@ -8,7 +8,7 @@ run. The controller adds up what all the nodes say, and decides.
 from collections import deque
 from statistics import median_high
 
-from shardkv_proto.control import DELAYS_WINDOW_S, NODE_SILENCE_MAX_S
+from shardkv_proto.cluster.control import DELAYS_WINDOW_S, NODE_SILENCE_MAX_S
 from shardkv_proto.records import StorageId
 
 PERIOD_S = 1.0

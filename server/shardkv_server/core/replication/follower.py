@@ -2,7 +2,7 @@
 
 from math import inf
 
-from shardkv_proto.control import Petition, Resign
+from shardkv_proto.cluster.control import Petition, Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import OVERRULED, Copy
 from shardkv_server.core.replication.learner import Learner

@@ -10,9 +10,9 @@ rows from passing the loss on.
 
 from math import inf
 
-from shardkv_proto.inquiries import COMPLETE
-from shardkv_proto.plans import RATE_DEFAULT
+from shardkv_proto.cluster.plans import RATE_DEFAULT
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.messages import Chunk, Fetch
 from shardkv_server.core.storage.sections import END

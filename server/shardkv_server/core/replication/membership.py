@@ -4,9 +4,9 @@ The controller may have accepted a proposal that the primary has not heard back 
 the record's version rises, the primary waits for the old members and the proposed ones alike.
 """
 
-from shardkv_proto.control import Propose, Resign
-from shardkv_proto.inquiries import COMPLETE
+from shardkv_proto.cluster.control import Propose, Resign
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.tracker import Tracker
 

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from shardkv_proto.inquiries import CopyState
+from shardkv_proto.reports.queries import CopyState
 from shardkv_server.core.runtime import PeerMessage
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.tallies import Tally

@@ -12,9 +12,9 @@ from math import inf
 
 from xxhash import xxh3_64_intdigest
 
-from shardkv_proto.control import Petition, Sealed
-from shardkv_proto.inquiries import COMPLETE
+from shardkv_proto.cluster.control import Petition, Sealed
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.delays import Stopwatch

@@ -2,7 +2,7 @@
 
 from traceback import format_exception
 
-from shardkv_proto.control import Petition
+from shardkv_proto.cluster.control import Petition
 from shardkv_proto.records import Partition, StorageId
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.follower import Follower

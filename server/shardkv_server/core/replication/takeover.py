@@ -7,7 +7,7 @@ proposer does in Paxos. Such a log holds every committed entry that its own does
 
 from msgspec.structs import replace
 
-from shardkv_proto.control import Resign
+from shardkv_proto.cluster.control import Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.messages import Prepare, Promise

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from shardkv_proto.inquiries import COMPLETE, CopyState
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import COMPLETE, CopyState
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.delays import Stopwatch
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S

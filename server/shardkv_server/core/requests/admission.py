@@ -9,16 +9,28 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import Layout
-from shardkv_proto.counters import only_counts
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.counters import only_counts
+from shardkv_proto.encoding.expiry import EXPIRY_MS_MAX, KEEP, TTL_MS_MAX
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase
+from shardkv_proto.encoding.rows import (
+    HEADER,
+    decode_fields,
+    encode_row,
+    expiry_of,
+    has_own_expiry,
+    stored_row,
+    version_of,
+)
+from shardkv_proto.encoding.salts import salt_of, salted, unsalted
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import EXPIRY_MS_MAX, KEEP, TTL_MS_MAX
 from shardkv_proto.expressions.conditions import Predicate, compile_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection
 from shardkv_proto.expressions.tree import encode_tree
 from shardkv_proto.expressions.updates import decode_update
-from shardkv_proto.keys import END
 from shardkv_proto.limits import (
     ATOMIC_BYTES_MAX,
     ATOMIC_WRITES_MAX,
@@ -37,7 +49,6 @@ from shardkv_proto.operations import (
     Write,
     request_time_ms,
 )
-from shardkv_proto.ranges import Erase
 from shardkv_proto.records import Table
 from shardkv_proto.requests import (
     Audit,
@@ -51,17 +62,6 @@ from shardkv_proto.requests import (
     Scan,
     Writes,
 )
-from shardkv_proto.rows import (
-    HEADER,
-    decode_fields,
-    encode_row,
-    expiry_of,
-    has_own_expiry,
-    stored_row,
-    version_of,
-)
-from shardkv_proto.salts import salt_of, salted, unsalted
-from shardkv_proto.schema import Schema
 from shardkv_server.core.partition.evaluation import invalid
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from shardkv_proto.clustermap import Layout
-from shardkv_proto.indexes import Index
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Audit, Flush, Reply
 from shardkv_server.core.features.global_index.trigger import GlobalIndexTrigger

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import TypeAlias, TypeVar
 
-from shardkv_proto.counters import striped
+from shardkv_proto.encoding.counters import striped
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.heat import Bulk
-from shardkv_proto.inquiries import CheckReport, CopyReport, FindSplit, SplitReport
+from shardkv_proto.reports.heat import Bulk
+from shardkv_proto.reports.queries import CheckReport, CopyReport, FindSplit, SplitReport
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.load import Scale
 from shardkv_server.core.partition.scrubber import Scrubber

@@ -5,10 +5,10 @@ marks the point of the log that it is as of. The next page then also brings the 
 key which were copied already up to its own point, from the log.
 """
 
-from shardkv_proto.backups import Pulled
+from shardkv_proto.cluster.backups import Pulled
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.requests import Pull
-from shardkv_proto.schema import Schema
 from shardkv_server.core.partition.effects import decode_effect
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.sections import PREFIX_BYTES

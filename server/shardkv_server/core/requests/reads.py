@@ -8,16 +8,16 @@ from math import inf
 from msgspec import Struct
 from msgspec.msgpack import encode
 
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.indexes import Bounds
+from shardkv_proto.encoding.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
-from shardkv_proto.heat import Operation
-from shardkv_proto.indexes import Bounds
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
+from shardkv_proto.reports.heat import Operation
 from shardkv_proto.requests import Interval, Pull, Reply
-from shardkv_proto.rows import HEADER, encode_fields, fields_of, is_due
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.partition.clock import NodeClock

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from shardkv_proto.cluster.recovery import Holding, Recollection, Remains
 from shardkv_proto.errors import Error, Unavailable
-from shardkv_proto.recovery import Holding, Recollection, Remains
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.replication.copy import Copy

@@ -13,15 +13,15 @@ from functools import partial
 from msgspec.structs import replace
 from xxhash import xxh32_intdigest
 
-from shardkv_proto.counters import only_counts
+from shardkv_proto.encoding.counters import only_counts
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
-from shardkv_proto.heat import Operation
 from shardkv_proto.limits import ATOMIC_BYTES_MAX, ATOMIC_ELEMENTS_MAX, BATCH_BYTES_MAX
 from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
+from shardkv_proto.reports.heat import Operation
 from shardkv_proto.requests import Reply
-from shardkv_proto.schema import Schema
 from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.evaluation import Evaluation

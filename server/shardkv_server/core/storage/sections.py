@@ -7,7 +7,7 @@ replication, scrubbing and range deletion need to know of it.
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from shardkv_proto.keys import after_prefix
+from shardkv_proto.encoding.keys import after_prefix
 
 KeyRange: TypeAlias = tuple[bytes, bytes]  # [start, end)
 

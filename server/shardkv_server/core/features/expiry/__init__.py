@@ -11,7 +11,7 @@ that it has yet to reach out of reads.
 
 from collections.abc import Mapping
 
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.features.expiry.reaper import Reaper
 from shardkv_server.core.features.expiry.schedule import Schedule

@@ -5,10 +5,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.rows import expiry_of, is_due
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
-from shardkv_proto.rows import expiry_of, is_due
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.stragglers import Stragglers

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_server.core.features.expiry.schedule import AFTER_ALL_SLOTS, SLOT_TIME_BYTES, Schedule
 from shardkv_server.core.partition.evaluation import Evaluation

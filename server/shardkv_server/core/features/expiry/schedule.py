@@ -3,8 +3,8 @@
 A row that never expires has no slot, and a layout with no such slots is not looked after at all.
 """
 
-from shardkv_proto.keys import after_prefix
-from shardkv_proto.rows import EXPIRY, NO_EXPIRY
+from shardkv_proto.encoding.keys import after_prefix
+from shardkv_proto.encoding.rows import EXPIRY, NO_EXPIRY
 from shardkv_server.core.partition.rows import Derived, RowChange, StoredRows
 from shardkv_server.core.storage.deletions import RangeDeletions
 from shardkv_server.core.storage.sections import (

@@ -8,9 +8,9 @@ watermark, so nothing is sent for an index that is at rest.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from shardkv_proto.indexes import position_in, stored_entry
+from shardkv_proto.encoding.indexes import position_in, stored_entry
+from shardkv_proto.encoding.rows import version_of
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.rows import version_of
 from shardkv_server.core.features.global_index.trigger import GlobalIndexTrigger
 from shardkv_server.core.features.global_index.watermarks import TombstoneCopier, Watermarks
 from shardkv_server.core.partition.feature import ApplyItem, Feature

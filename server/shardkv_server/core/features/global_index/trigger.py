@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from shardkv_proto.control import Built
-from shardkv_proto.entry_cache import EntryCache
-from shardkv_proto.indexes import Index
+from shardkv_proto.cluster.control import Built
+from shardkv_proto.encoding.entry_cache import EntryCache
+from shardkv_proto.encoding.indexes import Index
 from shardkv_server.core.features.indexes import IndexTrigger
 from shardkv_server.core.partition.leader import Done, Leader
 from shardkv_server.core.partition.rows import RowChange

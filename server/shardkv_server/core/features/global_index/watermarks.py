@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from msgspec.msgpack import Decoder, encode
 
-from shardkv_proto.keys import END
+from shardkv_proto.encoding.keys import END
 from shardkv_server.core.partition.copiers import Copier, SectionPage
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage import sections

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from shardkv_proto.entry_cache import EntryCache
-from shardkv_proto.indexes import Index, count_elements
+from shardkv_proto.encoding.entry_cache import EntryCache
+from shardkv_proto.encoding.indexes import Index, count_elements
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.rows import Derived, RowChange, StoredRows
 from shardkv_server.core.storage.deletions import RangeDeletions

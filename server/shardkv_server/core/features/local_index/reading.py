@@ -3,13 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from shardkv_proto.clustermap import Layout
+from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.encoding.indexes import Bounds, Index, count_elements
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.expressions.conditions import Predicate
-from shardkv_proto.indexes import Bounds, Index, count_elements
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import StorageId
 from shardkv_proto.requests import Interval
-from shardkv_proto.rows import fields_of
 from shardkv_server.core.features.local_index.entries import Entries, keys_of
 from shardkv_server.core.partition.rows import STEP_WEIGHT, cut
 from shardkv_server.core.replication.copy import Copy

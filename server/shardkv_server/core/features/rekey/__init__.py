@@ -11,8 +11,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
+from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.schema import HASH_BYTES
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, EarlierOutcomes, Outcomes
 from shardkv_server.core.features.rekey.shadow import ShadowApplier
 from shardkv_server.core.features.rekey.source import ShadowTrigger

@@ -7,10 +7,8 @@ each stripe's tombstone holds its latest state. All are dropped after the cutove
 
 from xxhash import xxh3_128_digest
 
-from shardkv_proto.counters import check_stripe, total_of
-from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.records import Table
-from shardkv_proto.rows import (
+from shardkv_proto.encoding.counters import check_stripe, total_of
+from shardkv_proto.encoding.rows import (
     HEADER,
     encode_row,
     expiry_of,
@@ -19,7 +17,9 @@ from shardkv_proto.rows import (
     stored_row,
     version_of,
 )
-from shardkv_proto.salts import salt_of, salted, unsalted
+from shardkv_proto.encoding.salts import salt_of, salted, unsalted
+from shardkv_proto.errors import InvalidRequest, Unavailable
+from shardkv_proto.records import Table
 from shardkv_server.core.partition.backfill import name_row
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.proposal import Proposal

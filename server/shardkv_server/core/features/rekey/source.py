@@ -10,12 +10,12 @@ from math import inf
 
 from msgspec.structs import replace
 
-from shardkv_proto.control import Copied
+from shardkv_proto.cluster.control import Copied
+from shardkv_proto.encoding.rows import fields_of
+from shardkv_proto.encoding.salts import salted, unsalted
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.inquiries import IndexReport
 from shardkv_proto.records import Table
-from shardkv_proto.rows import fields_of
-from shardkv_proto.salts import salted, unsalted
+from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.backfill import Backfill, name_row
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.leader import Leader

@@ -8,10 +8,10 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from xxhash import xxh3_64_digest
 
+from shardkv_proto.encoding.keys import ENCODERS, KeyType, KeyValue, decode_value, invert
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.keys import ENCODERS, KeyType, KeyValue, decode_value, invert
 from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX, NAME_CHARACTERS_MAX
-from shardkv_proto.scalars import native
 
 HASH_BYTES = 8
 

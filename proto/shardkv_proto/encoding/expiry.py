@@ -8,8 +8,8 @@ from decimal import Decimal
 from math import ceil
 from typing import TypeAlias
 
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.scalars import native
 
 # Seconds, a timedelta, text such as "30d" or "1h30m", or "never".
 Ttl: TypeAlias = int | float | timedelta | str

@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
 
-from shardkv_proto.decimals import EXACT, EXPONENT_MIN, exact_decimal, normal_decimal
+from shardkv_proto.encoding.decimals import EXACT, EXPONENT_MIN, exact_decimal, normal_decimal
 from shardkv_proto.limits import INT_MAX, INT_MIN
 
 KeyType: TypeAlias = Literal["str", "int", "float", "decimal", "bytes", "timestamp", "uuid"]

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from shardkv_proto.inquiries import CopyState
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import CopyState
 
 
 class Holding(Struct, frozen=True):

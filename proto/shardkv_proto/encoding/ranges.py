@@ -5,9 +5,9 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
+from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import compile_where
-from shardkv_proto.keys import END
 
 
 class Erase(Struct, frozen=True, array_like=True):

@@ -18,13 +18,11 @@ from msgspec import Struct
 from msgspec.msgpack import encode
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from shardkv_proto.elements import ElementPath, NotAList, is_path, may_meet
-from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.paths import MISSING, Path
-from shardkv_proto.keys import ENCODERS, END, KeyType, invert
-from shardkv_proto.rows import fields_of, stored_row
-from shardkv_proto.scalars import native
-from shardkv_proto.schema import (
+from shardkv_proto.encoding.elements import ElementPath, NotAList, is_path, may_meet
+from shardkv_proto.encoding.keys import ENCODERS, END, KeyType, invert
+from shardkv_proto.encoding.rows import fields_of, stored_row
+from shardkv_proto.encoding.scalars import native
+from shardkv_proto.encoding.schema import (
     HASH_BYTES,
     Column,
     Schema,
@@ -32,6 +30,8 @@ from shardkv_proto.schema import (
     check_name,
     read_column,
 )
+from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.expressions.paths import MISSING, Path
 
 INDEXES_MAX = 16  # Of one table.
 INDEX_COLUMNS_MAX = 8

@@ -5,8 +5,10 @@ import shutil
 from contextlib import suppress
 from typing import TypeVar, cast
 
+from shardkv_proto.cluster.recovery import Remains
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.inquiries import (
+from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import (
     CheckCopy,
     CheckNode,
     CompareCopies,
@@ -20,8 +22,6 @@ from shardkv_proto.inquiries import (
     Sift,
     Weigh,
 )
-from shardkv_proto.records import StorageId
-from shardkv_proto.recovery import Remains
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.requests import inspection, recovery
 from shardkv_server.core.storage.store import Damaged

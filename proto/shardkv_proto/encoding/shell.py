@@ -8,8 +8,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from shardkv_proto.decimals import DIGITS_MAX
-from shardkv_proto.schema import Schema
+from shardkv_proto.encoding.decimals import DIGITS_MAX
+from shardkv_proto.encoding.schema import Schema
 
 
 def plain(value: Any) -> Any:

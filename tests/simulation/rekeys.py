@@ -10,14 +10,14 @@ from shardkv.internal.requests.placing import place
 from shardkv.internal.retry import WriteRetries
 from shardkv_deploy.chaos import row_model as model
 from shardkv_proto import admin
-from shardkv_proto.counters import total_of
+from shardkv_proto.encoding.counters import total_of
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
+from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
+from shardkv_proto.encoding.salts import salt_of
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import OutcomeUnknown, Unavailable
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.indexes import Index, parse_index_columns
 from shardkv_proto.operations import Kind, Outcome, Write
-from shardkv_proto.rows import encode_row, fields_of, version_of
-from shardkv_proto.salts import salt_of
-from shardkv_proto.schema import Schema
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.features.rekey import source
 from shardkv_server.core.partition import backfill

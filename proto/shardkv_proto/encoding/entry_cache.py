@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from shardkv_proto.indexes import Bounds, Index, count_elements
-from shardkv_proto.rows import fields_of
+from shardkv_proto.encoding.indexes import Bounds, Index, count_elements
+from shardkv_proto.encoding.rows import fields_of
 
 CACHE_BYTES_MAX = 8 << 20
 _ITEM_OVERHEAD_BYTES = 250  # What Python spends on holding one.

@@ -11,12 +11,12 @@ from uuid import UUID
 import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
-from shardkv_proto.decimals import EXACT, LIMITS, exact_decimal, normal_decimal
+from shardkv_proto.encoding.decimals import EXACT, LIMITS, exact_decimal, normal_decimal
+from shardkv_proto.encoding.expiry import Expiry
+from shardkv_proto.encoding.scalars import native
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expiry import Expiry
 from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
-from shardkv_proto.scalars import native
-from shardkv_proto.schema import Schema
 
 # A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never,
 # and its fields. The numbers are always written in full, so that they can be read without decoding.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from shardkv_proto.schema import HASH_BYTES
+from shardkv_proto.encoding.schema import HASH_BYTES
 
 BUCKETS_MAX = 64
 SALTED_KEYS_MAX = 16  # Of one table.

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 
+from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import NotFound
 from shardkv_proto.records import (
     Cluster,
@@ -15,7 +16,6 @@ from shardkv_proto.records import (
     Token,
     decode_record,
 )
-from shardkv_proto.text import did_you_mean
 
 
 class Layout:

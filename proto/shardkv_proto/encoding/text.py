@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 from uuid import UUID
 
-from shardkv_proto.decimals import DIGITS_MAX, exact_decimal
+from shardkv_proto.encoding.decimals import DIGITS_MAX, exact_decimal
 from shardkv_proto.errors import InvalidRequest
 
 

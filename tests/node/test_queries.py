@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from shardkv_net.credentials import PLAIN
-from shardkv_proto.inquiries import Inspect
-from shardkv_server import inquiries
+from shardkv_proto.reports.queries import Inspect
+from shardkv_server import queries as inquiries
 from shardkv_server.disk import datafile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.driver import STALL_S, Driver

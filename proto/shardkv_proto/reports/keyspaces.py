@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from shardkv_proto.encoding.indexes import ENTRY_SCHEMA
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.schema import HASH_BYTES, Schema
+from shardkv_proto.encoding.shell import plain
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.indexes import ENTRY_SCHEMA
-from shardkv_proto.keys import END
-from shardkv_proto.schema import HASH_BYTES, Schema
-from shardkv_proto.shell import plain
 
 
 def edge_value(schema: Schema, position: bytes) -> list[Any] | str | None:

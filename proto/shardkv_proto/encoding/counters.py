@@ -9,13 +9,19 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+from shardkv_proto.encoding.rows import (
+    decode_fields,
+    encode_fields,
+    fields_of,
+    stored_row,
+    version_of,
+)
+from shardkv_proto.encoding.salts import salt_of, unsalted
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.tree import Add, Update
 from shardkv_proto.limits import INT_MAX, ROW_BYTES_MAX
 from shardkv_proto.records import Table
-from shardkv_proto.rows import decode_fields, encode_fields, fields_of, stored_row, version_of
-from shardkv_proto.salts import salt_of, unsalted
-from shardkv_proto.schema import Schema
 
 _FLOAT_MAX = 1e308  # Short of the largest, so that rounding cannot make a total infinite.
 

@@ -1,0 +1,1 @@
+"""Local files, as nodes, routers and the client all handle them."""
