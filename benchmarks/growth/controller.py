@@ -70,7 +70,7 @@ class Simulation:
         assert isinstance(command, CreateTable | MakePlan)
         ticket = self.core.submit(command)
         if ticket not in (answers := self.settle()):  # A plan waits for fresh statistics.
-            self.survey(self.reports())
+            self.poll(self.reports())
             answers = self.settle()
         if not isinstance(answer := answers.get(ticket), kind := command.answer_type()):
             raise Error(f"the controller gave no {kind.__name__}, but {answer!r}")
@@ -89,7 +89,7 @@ class Simulation:
             for node, held in copies.items()
         }
 
-    def survey(self, reports: dict[str, bytes]) -> None:
+    def poll(self, reports: dict[str, bytes]) -> None:
         decode = partial(msgspec.json.decode, type=NodeReport)
         self.core.take_reports({node: decode(report) for node, report in reports.items()})
         self.core.end_poll()
@@ -118,8 +118,8 @@ async def controller(scale: Scale) -> Findings:
 
     idle_ms = _cpu_ms(partial(world.idle, _IDLE_S))
     yield Finding("heartbeats and ticks", idle_ms / _IDLE_S / 10, "% of a core")
-    survey_ms = _cpu_ms(partial(world.survey, world.reports())) + _cpu_ms(world.settle)
-    yield Finding(f"a survey, due every {world.core.poll_interval_s:g} s", survey_ms, "ms")
+    poll_ms = _cpu_ms(partial(world.poll, world.reports())) + _cpu_ms(world.settle)
+    yield Finding(f"a poll, due every {world.core.poll_interval_s:g} s", poll_ms, "ms")
 
     public = {key: data for key, data in world.records.items() if is_map_key(key)}
     yield Finding("the whole map", sum(map(len, public.values())) / 1e6, "MB")

@@ -43,7 +43,7 @@ class Status(IntEnum):
     DENIED = 8
 
 
-class Write(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Write(Struct, frozen=True, array_like=True, gc=False):
     ordinal: Count
     position: bytes
     kind: int
@@ -59,7 +59,7 @@ class Write(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
         return len(self.body) + len(self.where)
 
 
-class Detail(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Detail(Struct, frozen=True, array_like=True, gc=False):
     """What only some outcomes have."""
 
     old: bytes = b""  # The stored row that the write found, if it asked or its condition failed.
@@ -67,7 +67,7 @@ class Detail(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     index: int | None = None  # The write that failed an atomic batch.
 
 
-class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Outcome(Struct, frozen=True, array_like=True, gc=False):
     status: int
     version: int = 0
     value: bytes = b""  # The stored row after an update, or why the status is not OK.

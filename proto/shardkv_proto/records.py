@@ -7,7 +7,7 @@ nodes keep a copy. Only the controller writes them.
 from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shardkv_proto.access import Role
 from shardkv_proto.encoding.indexes import Index
@@ -16,7 +16,7 @@ from shardkv_proto.encoding.salts import Salt
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import UnknownFormat
 
-FORMAT = 2  # It only adds fields to format 1, so both are read alike.
+FORMAT = 2  # It only adds fields to format 1, so both are read alike. Hence each `name=`.
 TERMS_MAX = 256
 
 # The random id that a node keeps with its data. A name outlives a disk; this does not.
@@ -107,21 +107,21 @@ class Partitioning(_Record, frozen=True):
     per_node: int = 0  # Proportional.
 
 
-class Heir(_Record, frozen=True):
-    """What a table's primaries are to do for the hidden table that will replace it."""
+class Rekeying(_Record, frozen=True):
+    """What a table's primaries are to do for the shadow table that will replace it."""
 
     layout: int
-    rate: int  # Bytes a second for the walk of each partition; 0 pauses it.
+    rate: int  # Bytes a second for the backfill of each partition; 0 pauses it.
     seal: int = 0  # Unless it is 0, the table serves nothing. No number is used twice.
     whole: bytes = b""  # The hash of a key that is being salted, if no atomic batch may need it.
 
 
-class Legacy(_Record, frozen=True):
+class Cutover(_Record, frozen=True):
     """What a table keeps of the writes to its earlier layouts. Times are those of request ids."""
 
     version: int = 0  # New row versions lie above this.
     until_ms: int = 0  # A write from before then may have taken effect there.
-    witnesses: tuple[StorageId, ...] = ()  # They know whether it did,
+    primaries: tuple[StorageId, ...] = field(default=(), name="witnesses")  # They know if it did,
     since_ms: int = 0  # unless it is from before this.
 
 
@@ -134,18 +134,20 @@ class Table(_Record, frozen=True):
     layout: int  # Names the space of positions that the rows are kept in. Never reused.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
-    index_of: int = 0  # If it is a global index or an heir: the id of the table that fills it.
+    index_of: int = (
+        0  # If it is a global index or a shadow table: the id of the table that fills it.
+    )
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
     restoring: bool = False  # It is being filled from a backup, and serves nobody else.
     counters: bool = False  # Its rows take only adds and deletes.
     salts: tuple[Salt, ...] = ()
-    heir: Heir | None = None
-    is_heir: bool = False
-    legacy: Legacy = Legacy()
+    rekeying: Rekeying | None = field(default=None, name="heir")
+    is_shadow: bool = field(default=False, name="is_heir")
+    cutover: Cutover = field(default=Cutover(), name="legacy")
 
     @property
     def is_index(self) -> bool:
-        return bool(self.index_of) and not self.is_heir
+        return bool(self.index_of) and not self.is_shadow
 
     @property
     def live_indexes(self) -> list[Index]:

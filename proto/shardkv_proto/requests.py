@@ -78,8 +78,8 @@ class Query(_Body, frozen=True):
     """Reads a local index, for the rows in some intervals, all of which the node must serve.
 
     The scan's `start` and `end`, and the reply's `positions` and `resume`, are keys of entries
-    (`shardkv_proto.encoding.indexes`). The values are rows. In an index on elements, a row comes only at its
-    first entry within `bounds`.
+    (`shardkv_proto.encoding.indexes`). The values are rows. In an index on elements, a row comes
+    only at its first entry within `bounds`.
     """
 
     index: Count
@@ -141,8 +141,8 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
     message: str = ""
 
     # One item for each get or write, or for each row of a scan. A value is a stored row
-    # (`shardkv_proto.encoding.rows`) for a get, a scan and an update, and is empty for an absent row, a put
-    # and a delete. Where an item's status is not OK, its value says why, in UTF-8.
+    # (`shardkv_proto.encoding.rows`) for a get, a scan and an update, and is empty for an absent
+    # row, a put and a delete. Where an item's status is not OK, its value says why, in UTF-8.
     statuses: Sequence[int] = ()  # Gets and writes.
     values: Sequence[bytes] = ()
     versions: Sequence[int] = ()  # Writes.

@@ -163,7 +163,7 @@ class Admin:
             down = {
                 n.id: (n, Inspect(None)) for n in cluster_map.nodes.values() if n.state == "down"
             }
-            heard = await self._peers.inquire_each(down, NodeReport, _DOWN_NODE_WITHIN_S)
+            heard = await self._peers.query_each(down, NodeReport, _DOWN_NODE_WITHIN_S)
             reports = {**reports, **heard}
         # A node may also have heard of an election before we did. Confirming the map settles that.
         is_confirmed = nodes_ahead(cluster_map, reports) and not await self._confirm_map()

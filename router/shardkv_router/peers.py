@@ -14,7 +14,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, Router, StorageId
-from shardkv_proto.reports.queries import Inquiry, Inspect, NodeReport
+from shardkv_proto.reports.queries import Inspect, NodeQuery, NodeReport
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -26,17 +26,17 @@ class Peers:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
 
-    async def inquire(self, node: Node, inquiry: Inquiry, answer_type: type[T]) -> T:
+    async def query(self, node: Node, query: NodeQuery, answer_type: type[T]) -> T:
         """Takes as long as the node does, unless it freezes or goes away."""
         who = f"node {node.name}"
         try:
-            return await self._call(who, node.peer_address, Service.NODE, inquiry, answer_type)
+            return await self._call(who, node.peer_address, Service.NODE, query, answer_type)
         except OutcomeUnknown as error:  # A question leaves nothing in doubt.
             raise Unavailable(str(error)) from None
 
-    async def inquire_each(
+    async def query_each(
         self,
-        questions: Mapping[K, tuple[Node, Inquiry]],
+        questions: Mapping[K, tuple[Node, NodeQuery]],
         answer_type: type[T],
         within_s: float = ANSWER_WITHIN_S,
     ) -> dict[K, T]:
@@ -46,7 +46,7 @@ class Peers:
         async def ask(key: K) -> None:
             with suppress(Error, TimeoutError):
                 async with asyncio.timeout(within_s):
-                    answers[key] = await self.inquire(*questions[key], answer_type)
+                    answers[key] = await self.query(*questions[key], answer_type)
 
         await asyncio.gather(*map(ask, questions))
         return answers
@@ -55,7 +55,7 @@ class Peers:
         self, cluster_map: ClusterMap, layout: int | None = None, within_s: float = ANSWER_WITHIN_S
     ) -> dict[StorageId, NodeReport]:
         questions = for_all_nodes(cluster_map, Inspect(layout, cluster_map.revision))
-        return await self.inquire_each(questions, NodeReport, within_s)
+        return await self.query_each(questions, NodeReport, within_s)
 
     async def pass_on(self, controller: Router, command: Command[Any]) -> object:
         who, address = f"the controller ({controller.address})", controller.peer_address
@@ -70,6 +70,6 @@ class Peers:
 
 
 def for_all_nodes(
-    cluster_map: ClusterMap, inquiry: Inquiry
-) -> dict[StorageId, tuple[Node, Inquiry]]:
-    return {node.id: (node, inquiry) for node in cluster_map.running_nodes()}
+    cluster_map: ClusterMap, query: NodeQuery
+) -> dict[StorageId, tuple[Node, NodeQuery]]:
+    return {node.id: (node, query) for node in cluster_map.running_nodes()}

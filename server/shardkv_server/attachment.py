@@ -1,4 +1,4 @@
-"""What a node sends to whichever router is the controller: heartbeats, petitions and its clocks."""
+"""What a node sends to whichever router is the controller: heartbeats, requests and its clocks."""
 
 import asyncio
 import logging

@@ -28,7 +28,7 @@ from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import Error
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node
-from shardkv_proto.reports.queries import Inquiry
+from shardkv_proto.reports.queries import NodeQuery
 from shardkv_server.attachment import Attachment
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement, retirement
@@ -36,7 +36,7 @@ from shardkv_server.disk.directory import Directory, open_directory
 from shardkv_server.disk.identity import Identity
 from shardkv_server.disk.retirement import Retired
 from shardkv_server.driver import Driver
-from shardkv_server.queries import answer_inquiry
+from shardkv_server.queries import answer_query
 
 DRAIN_S = 0.2  # For the last answers and lease releases to leave.
 GC_ALLOCATIONS = 20_000  # Between collections: a batch of rows comes and goes within this.
@@ -130,7 +130,7 @@ async def _serve(
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)
-    questions = partial(commands.answer, Inquiry, partial(answer_inquiry, driver))
+    questions = partial(commands.answer, NodeQuery, partial(answer_query, driver))
     ports.peers.add_stream(Service.NODE, partial(answer_call, questions))
     ports.peers.services[Service.REPLICATION] = driver.peers.serve
     record = Node(

@@ -122,7 +122,7 @@ class Driver:
             log.info("%s", notice)
         for warning in effects.warnings:
             log.error("%s", warning)
-        if effects.petitioned:
+        if effects.has_new_request:
             self.has_news.set()
 
     async def _tick(self) -> NoReturn:

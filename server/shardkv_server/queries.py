@@ -14,8 +14,8 @@ from shardkv_proto.reports.queries import (
     CompareCopies,
     FindBatches,
     FindSplit,
-    Inquiry,
     Inspect,
+    NodeQuery,
     NodeReport,
     Recollect,
     SampleTraffic,
@@ -35,43 +35,43 @@ COMPARE_S_MAX = 1.0
 DAMAGE_SHOWN_S = 3_600.0  # It is soon mended, but the disk that caused it is not.
 
 
-async def answer_inquiry(driver: Driver, inquiry: Inquiry) -> object:
+async def answer_query(driver: Driver, query: NodeQuery) -> object:
     try:
-        return await _answer(driver, inquiry)
+        return await _answer(driver, query)
     except Damaged as damage:
         driver.step(_fail, damage)
         raise Unavailable(f"the node's data file is being replaced: {damage}") from damage
 
 
-async def _answer(driver: Driver, inquiry: Inquiry) -> object:
-    if isinstance(inquiry, Inspect):
-        await _catch_up(driver, inquiry.revision)
-        return _inspect(driver, inquiry.layout)
-    if isinstance(inquiry, FindBatches):
-        return (inquiry.table, inquiry.hash) in driver.node.rekey.batched
-    if isinstance(inquiry, SampleTraffic):
+async def _answer(driver: Driver, query: NodeQuery) -> object:
+    if isinstance(query, Inspect):
+        await _catch_up(driver, query.revision)
+        return _inspect(driver, query.layout)
+    if isinstance(query, FindBatches):
+        return (query.table, query.hash) in driver.node.rekey.batched
+    if isinstance(query, SampleTraffic):
         runtime = driver.node.runtime
-        return driver.node.traffic.touches(runtime.clock.now(), inquiry.layout, inquiry.within_s)
-    if isinstance(inquiry, CheckNode):
+        return driver.node.traffic.touches(runtime.clock.now(), query.layout, query.within_s)
+    if isinstance(query, CheckNode):
         return await _between_requests(driver.node.scrubber.check_shared())
-    if isinstance(inquiry, Recollect):
+    if isinstance(query, Recollect):
         node = driver.node
         return recovery.recollect(
             node.runtime, node.deletions, node.partitions, in_touch=driver.feed.live
         )
-    hosted = driver.node.partitions.get(inquiry.partition)
-    if isinstance(inquiry, Sift) and hosted:
-        return await _sift(driver, hosted, inquiry.drop)
-    if isinstance(inquiry, CheckCopy) and hosted:
+    hosted = driver.node.partitions.get(query.partition)
+    if isinstance(query, Sift) and hosted:
+        return await _sift(driver, hosted, query.drop)
+    if isinstance(query, CheckCopy) and hosted:
         return await _between_requests(inspection.check(driver.node.scrubber, hosted.copy))
     if hosted is None or not hosted.copy.is_complete:
-        raise Unavailable(f"the node has no complete copy of partition {inquiry.partition}")
-    if isinstance(inquiry, FindSplit):
-        return await _between_requests(inspection.find_split(driver.node.traffic, hosted, inquiry))
-    if isinstance(inquiry, Weigh):
+        raise Unavailable(f"the node has no complete copy of partition {query.partition}")
+    if isinstance(query, FindSplit):
+        return await _between_requests(inspection.find_split(driver.node.traffic, hosted, query))
+    if isinstance(query, Weigh):
         return await _between_requests(inspection.weigh(hosted))
-    assert isinstance(inquiry, CompareCopies)
-    return await _compare(driver, hosted, inquiry.trust_primary)
+    assert isinstance(query, CompareCopies)
+    return await _compare(driver, hosted, query.trust_primary)
 
 
 async def _catch_up(driver: Driver, revision: int) -> None:
@@ -94,7 +94,7 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         used_bytes=used,
         free_bytes=disk.free + reusable,
         disk_bytes=disk.total,
-        sweeps=len(node.deletions.pending),
+        deletions=len(node.deletions.pending),
         orphan_rows=node.manager.has_orphan_rows(),
         copies=list(map(inspection.report, hosted)),
         cluster=runtime.map.cluster,

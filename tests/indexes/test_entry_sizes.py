@@ -1,4 +1,4 @@
-"""No request or chore makes a log entry that is too large, however its rows multiply in indexes."""
+"""Nothing makes a log entry that is too large, however its rows multiply in indexes."""
 
 import tracemalloc
 from contextlib import contextmanager

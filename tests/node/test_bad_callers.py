@@ -26,7 +26,7 @@ from shardkv_proto.expressions.conditions import encode_where
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, encode_record, key_of
-from shardkv_proto.reports import queries as inquiries
+from shardkv_proto.reports import queries as queries
 from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
 from shardkv_server import peers
 from tests.expressions.excesses import (
@@ -79,9 +79,9 @@ def test_bad_frames_end_their_connection(cluster, table):
                 assert not session.greeting.refusal
 
 
-async def test_bad_inquiries_are_answered_with_errors(cluster, table):
+async def test_bad_queries_are_answered_with_errors(cluster, table):
     node = next(iter(read_map(cluster.address_of("router1")).nodes.values()))
-    asked = [inquiries.CheckCopy(-1), inquiries.Sift(1 << 70), inquiries.FindSplit(-1, "load")]
+    asked = [queries.CheckCopy(-1), queries.Sift(1 << 70), queries.FindSplit(-1, "load")]
     texts = [b"", b"\xff", b"[" * 10_000, b'{"type":"Future"}', *map(msgspec.json.encode, asked)]
     errors = []
     for text in texts:

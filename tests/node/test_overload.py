@@ -55,7 +55,7 @@ def test_writes_are_refused_while_the_log_cannot_keep_up(cluster):
     }
 
 
-def test_the_overlay_stops_growing_while_the_data_file_cannot_keep_up(cluster):
+def test_the_memtable_stops_growing_while_the_data_file_cannot_keep_up(cluster):
     for node in cluster.nodes:
         node.checkpoint_s = 1e6
     statuses = [answer.statuses[0] for answer in flood(cluster, 130)]
@@ -114,7 +114,7 @@ def flood_with_small_rows(cluster, count):
     return answers
 
 
-def test_small_rows_hold_the_overlay_back_too_since_each_may_dirty_a_page(cluster):
+def test_small_rows_hold_the_memtable_back_too_since_each_may_dirty_a_page(cluster):
     for node in cluster.nodes:
         node.checkpoint_s = 1e6
     answers = flood_with_small_rows(cluster, 4 * CHECKPOINT_ITEMS)

@@ -7,7 +7,7 @@ import pytest
 
 from shardkv_net.credentials import PLAIN
 from shardkv_proto.reports.queries import Inspect
-from shardkv_server import queries as inquiries
+from shardkv_server import queries as queries
 from shardkv_server.disk import datafile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.driver import STALL_S, Driver
@@ -22,8 +22,8 @@ async def driver(tmp_path):
 
 
 async def test_a_report_waits_for_the_askers_map(driver, monkeypatch):
-    monkeypatch.setattr(inquiries, "CATCH_UP_S_MAX", 60)
-    asking = asyncio.create_task(inquiries.answer_inquiry(driver, Inspect(revision=2)))
+    monkeypatch.setattr(queries, "CATCH_UP_S_MAX", 60)
+    asking = asyncio.create_task(queries.answer_query(driver, Inspect(revision=2)))
     for revision in (1, 2):
         await asyncio.sleep(0)
         driver.feed.publish(revision, {})
@@ -32,9 +32,9 @@ async def test_a_report_waits_for_the_askers_map(driver, monkeypatch):
 
 @pytest.mark.parametrize(("live", "patience_s"), [(True, 0.01), (False, 3600)])
 async def test_a_node_that_gets_no_map_still_reports(driver, monkeypatch, live, patience_s):
-    monkeypatch.setattr(inquiries, "CATCH_UP_S_MAX", patience_s)
+    monkeypatch.setattr(queries, "CATCH_UP_S_MAX", patience_s)
     driver.feed.set_live(live)
-    assert (await inquiries.answer_inquiry(driver, Inspect(revision=2))).revision == 0
+    assert (await queries.answer_query(driver, Inspect(revision=2))).revision == 0
 
 
 @pytest.mark.parametrize("file", ["log", "data"])

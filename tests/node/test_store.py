@@ -1,4 +1,4 @@
-"""The overlay against a plain dict, over LMDB and over the simulator's stand-in for it."""
+"""The memtable against a plain dict, over LMDB and over the simulator's stand-in for it."""
 
 import asyncio
 import tempfile

@@ -15,7 +15,7 @@ from tests.cli.running import Shell
 from tests.waiting import wait_until
 
 ROWS = 600
-HOLD_SWEEPS = """
+HOLD_DELETIONS = """
 import os
 from shardkv_server.core.storage.deletions import RangeDeletions
 step = RangeDeletions.step
@@ -104,7 +104,7 @@ def test_bad_requests_are_refused_by_kind(cluster, db, name):
 
 def test_growing_and_shrinking_a_cluster(tmp_path, monkeypatch):
     hold = tmp_path / "hold"
-    (tmp_path / "sitecustomize.py").write_text(HOLD_SWEEPS.format(flag=str(hold)))
+    (tmp_path / "sitecustomize.py").write_text(HOLD_DELETIONS.format(flag=str(hold)))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with temporary_cluster() as cluster, cluster.connect() as db:
         sh, table = shell(cluster), fill(db, "t", hash="id:int", partitions=12)

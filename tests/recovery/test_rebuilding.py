@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.cluster.recovery import Holding, Recollection
+from shardkv_proto.cluster.recovery import CopyStatus, Recollection
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.records import (
     Cluster,
@@ -36,12 +36,12 @@ OTHER_RECORDS = [
 
 
 def log(epoch, index, *, state="whole", leads=0):
-    return Holding(state, leads or epoch, bool(leads), epoch, index)
+    return CopyStatus(state, leads or epoch, bool(leads), epoch, index)
 
 
-def inventory(node, holding, partitions=(PARTITION,), revision=10):
+def inventory(node, status, partitions=(PARTITION,), revision=10):
     records = {key_of(r): encode_record(r) for r in (*OTHER_RECORDS, *partitions)}
-    return Recollection(node, False, revision, records, {p.id: holding for p in partitions}, 0)
+    return Recollection(node, False, revision, records, {p.id: status for p in partitions}, 0)
 
 
 def rebuilt(*inventories):
@@ -64,10 +64,10 @@ def rebuilt(*inventories):
     ],
 )
 def test_the_furthest_copy_alone_is_in_sync(logs, best):
-    cluster_map, lost = rebuilt(*(inventory(node, holding) for node, holding in logs.items()))
+    cluster_map, lost = rebuilt(*(inventory(node, status) for node, status in logs.items()))
     partition = cluster_map.partitions[2]
     assert (partition.primary, partition.in_sync, lost) == (best, (best,), [])
-    assert partition.epoch > max(holding.promised for holding in logs.values())
+    assert partition.epoch > max(status.promised for status in logs.values())
     assert partition.replicas == ALL
 
 
@@ -75,7 +75,7 @@ def test_the_furthest_copy_alone_is_in_sync(logs, best):
     "logs", [{"a": log(3, 9)}, {"a": log(3, 9), "b": log(3, 9, state="damaged")}]
 )
 def test_no_copy_is_chosen_if_a_quorum_may_have_gone_on_without_it(logs):
-    cluster_map, lost = rebuilt(*(inventory(node, holding) for node, holding in logs.items()))
+    cluster_map, lost = rebuilt(*(inventory(node, status) for node, status in logs.items()))
     assert (cluster_map.partitions[2].in_sync, lost) == (("b", "c"), [2])
 
 

@@ -1,4 +1,4 @@
-"""The simulator's workloads of heirs, and that they notice when a safeguard is taken away."""
+"""The simulator's workloads of rekeys, and that they notice when a safeguard is taken away."""
 
 from collections import Counter
 
@@ -9,8 +9,8 @@ from shardkv_server.core.features.rekey import shadow
 from shardkv_server.core.features.rekey.outcomes import EarlierOutcomes
 from shardkv_server.core.features.rekey.source import ShadowTrigger
 from shardkv_server.core.partition.outbox.queue import Outbox
-from tests.simulation import rekeys as heirs
-from tests.simulation.rekeys import HeirSimulation
+from tests.simulation import rekeys
+from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.world import SimulationFailure
 
 SEEDS_A_TEST = 32
@@ -21,49 +21,49 @@ def run_seeds(first):
     marks = Counter()
     for seed in range(first, first + SEEDS_A_TEST):
         try:
-            marks += HeirSimulation(seed).run()
+            marks += RekeySimulation(seed).run()
         except Exception as error:
-            error.add_note(f"replay it with: python -m tests.simulation heirs {seed}")
+            error.add_note(f"replay it with: python -m tests.simulation rekeys {seed}")
             raise
     return marks
 
 
-def test_tables_are_switched_with_a_crash_at_every_step():
+def test_tables_are_cut_over_with_a_crash_at_every_step():
     marks = run_seeds(0)
-    hard_cases = ["step: heir dropped", *(f"crash at the step: {step}" for step in heirs.STEPS)]
+    hard_cases = ["step: shadow dropped", *(f"crash at the step: {step}" for step in rekeys.STEPS)]
     assert [case for case in hard_cases if not marks[case]] == []
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(SEEDS_A_TEST, 4_000, SEEDS_A_TEST))
-def test_tables_are_switched_for_many_more_seeds(first):
-    assert run_seeds(first)["step: switched"] > 0
+def test_tables_are_cut_over_for_many_more_seeds(first):
+    assert run_seeds(first)["step: cut over"] > 0
 
 
 def the_outbox_is_not_drained(patch):
     patch(Outbox, "pending", lambda self, layout: 0)
-    return heirs.Counters
+    return rekeys.Counters
 
 
 def the_earlier_layout_is_not_asked(patch):
     patch(EarlierOutcomes, "ask", lambda self, nodes, request_id, found: found({}))
-    return heirs.Counters
+    return rekeys.Counters
 
 
 def a_row_leaves_no_tombstone(patch):
     patch(shadow, "_tombstone", lambda proposal, place, origin: b"")
-    return heirs.Aliases
+    return rekeys.Aliases
 
 
 def a_freed_key_is_not_waited_for(patch):
     patch(ShadowTrigger, "is_awaited", lambda self, update: False)
-    return heirs.Aliases
+    return rekeys.Aliases
 
 
 def versions_start_from_the_rows_that_are_left(patch):
-    legacy = runner.Legacy
-    patch(runner, "Legacy", lambda version, **rest: legacy(**rest))
-    return heirs.Methods
+    cutover = runner.Cutover
+    patch(runner, "Cutover", lambda version, **rest: cutover(**rest))
+    return rekeys.Methods
 
 
 @pytest.mark.soak
@@ -81,4 +81,4 @@ def test_a_missing_safeguard_is_noticed(monkeypatch, mistake):
     workload = mistake(monkeypatch.setattr)
     with pytest.raises(SimulationFailure):
         for seed in range(SEEDS_MAX):
-            HeirSimulation(seed, workload).run()
+            RekeySimulation(seed, workload).run()

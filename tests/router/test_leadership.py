@@ -95,7 +95,7 @@ def test_an_unsound_proposal_only_raises_the_version(proposed):
     assert rig.partitions()[0].version == version + 1
 
 
-def test_a_petition_counts_only_from_the_primary_at_the_exact_version():
+def test_a_request_counts_only_from_the_primary_at_the_exact_version():
     rig = one_partition()
     id = rig.partitions()[0].id
     rig.beat("b", Propose(id, 1, ("a", "b")), Resign(id, 1, "isolated"))

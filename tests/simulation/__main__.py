@@ -1,6 +1,6 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry`, `heirs`, `batches`, `clocks` or `steps` before them chooses that
+The word `indexes`, `expiry`, `rekeys`, `batches`, `clocks` or `steps` before them chooses that
 workload.
 """
 
@@ -11,7 +11,7 @@ from tests.simulation.batches import BatchSimulation
 from tests.simulation.clocks import ClockSimulation, StepSimulation
 from tests.simulation.expiry import ExpirySimulation
 from tests.simulation.indexes import IndexSimulation
-from tests.simulation.rekeys import HeirSimulation
+from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.simulation import Simulation
 
 
@@ -35,7 +35,7 @@ def main(simulation, first, last=None):
 NAMED = {
     "indexes": IndexSimulation,
     "expiry": ExpirySimulation,
-    "heirs": HeirSimulation,
+    "rekeys": RekeySimulation,
     "batches": BatchSimulation,
     "clocks": ClockSimulation,
     "steps": StepSimulation,

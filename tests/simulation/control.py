@@ -146,8 +146,8 @@ class SimulatedController(Process):
 
 def _report(core):
     copies = list(map(inspection.report, core.partitions.values()))
-    sweeps = len(core.deletions.pending)
-    return NodeReport(core.runtime.map.revision, 0, 1 << 40, 1 << 40, sweeps, False, copies)
+    deletions = len(core.deletions.pending)
+    return NodeReport(core.runtime.map.revision, 0, 1 << 40, 1 << 40, deletions, False, copies)
 
 
 def _result(pages):

@@ -151,7 +151,7 @@ class SimulatedNode(Process):
             caller(answer)
         for warning in effects.warnings:
             world.mark("copy out of service", f"{self.name}: {warning}")
-        if effects.petitioned:
+        if effects.has_new_request:
             self.send_heartbeat()
         if core.sync_is_due and not self._syncing:
             self._syncing = True

@@ -31,7 +31,7 @@ from tests.simulation.workloads import Registers, found, write_of
 from tests.simulation.world import SimulationFailure
 
 # With the chance of a crash at each.
-STEPS = {"heir made": 0.2, "partly copied": 0.1, "table sealed": 0.45, "switched": 0.35}
+STEPS = {"shadow made": 0.2, "partly copied": 0.1, "table sealed": 0.45, "cut over": 0.35}
 BUCKETS = [1, 2, 3, 5]
 
 
@@ -264,7 +264,7 @@ class Aliases(_Changes):
 WORKLOADS = [Salting, Methods, Counters, Aliases]
 
 
-class HeirSimulation(Simulation):
+class RekeySimulation(Simulation):
     _echoing, _echo = IndexSimulation._echoing, IndexSimulation._echo
 
     def __init__(self, seed, workload=None, **options):
@@ -310,11 +310,11 @@ class HeirSimulation(Simulation):
 
 def _step(old, new):
     if new.layout != old.layout:
-        return "switched"
-    if new.heir == old.heir:
+        return "cut over"
+    if new.rekeying == old.rekeying:
         return None
-    if not old.heir or not new.heir:
-        return "heir made" if new.heir else "heir dropped"
-    if new.heir.seal != old.heir.seal:
-        return "table sealed" if new.heir.seal else "table unsealed"
+    if not old.rekeying or not new.rekeying:
+        return "shadow made" if new.rekeying else "shadow dropped"
+    if new.rekeying.seal != old.rekeying.seal:
+        return "table sealed" if new.rekeying.seal else "table unsealed"
     return "partly copied"

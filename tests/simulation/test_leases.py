@@ -64,9 +64,9 @@ def backups_answer_before_their_leases_end(patch):
 
     def advance_unbound(self):
         grant, self._grant = self._grant, Grant()
-        petition = advance(self)
+        request = advance(self)
         self._grant = grant
-        return petition
+        return request
 
     patch(Follower, "advance", advance_unbound)
 

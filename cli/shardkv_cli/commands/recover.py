@@ -132,7 +132,7 @@ def _print_candidates(found: Candidates) -> None:
     for copy in found.copies:
         figures = ["", "", ""]
         if (remains := copy.remains) and copy.state != "absent":
-            reach = f"{remains.holding.last_epoch}/{remains.holding.last_index}"
+            reach = f"{remains.status.last_epoch}/{remains.status.last_index}"
             figures = [Number(f"{remains.rows:,}"), Number(f"{remains.damaged_rows:,}"), reach]
         rows.append([copy.node, copy.state, "yes" if copy.in_sync else "no", *figures])
     print_table(["node", "state", "in sync", "sound rows", "damaged rows", "epoch/entry"], rows)

@@ -139,7 +139,9 @@ class Connection:
         if not self.feed.map.cluster:
             await self._find_map()
         known = self.feed.map.tables.get(name)
-        if known is None or (known.heir and known.heir.seal):  # It may have a new key by now.
+        if known is None or (
+            known.rekeying and known.rekeying.seal
+        ):  # It may have a new key by now.
             await self.catch_up()
         return self.feed.map.table(name)
 

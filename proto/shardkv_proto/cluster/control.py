@@ -1,6 +1,6 @@
 """What a node tells the controller. The controller answers only by changing the map.
 
-Each petition quotes the version of the partition's record that it was decided on. The controller
+Each request quotes the version of the partition's record that it was decided on. The controller
 ignores it at any other version, and the node repeats it until it sees a higher one.
 """
 
@@ -16,12 +16,12 @@ DELAYS_WINDOW_S = 10.0
 RETIRED = "has been retired; start the node on an empty one"
 
 
-class _Petition(Struct, frozen=True, tag=True):
+class _ControlRequest(Struct, frozen=True, tag=True):
     partition: int
     version: int
 
 
-class Propose(_Petition, frozen=True):
+class Propose(_ControlRequest, frozen=True):
     """The primary asks for another in-sync set, with at most one new member.
 
     Until the version rises it waits for the members of both sets, so the controller raises the
@@ -31,7 +31,7 @@ class Propose(_Petition, frozen=True):
     in_sync: tuple[StorageId, ...]
 
 
-class Resign(_Petition, frozen=True):
+class Resign(_ControlRequest, frozen=True):
     """The appointed primary cannot lead under this epoch.
 
     - restarted: it may have led under this epoch. Any member may have the next, itself included.
@@ -44,14 +44,14 @@ class Resign(_Petition, frozen=True):
     reason: Literal["restarted", "incomplete", "isolated"]
 
 
-class Sealed(_Petition, frozen=True):
+class Sealed(_ControlRequest, frozen=True):
     """The primary has stopped serving, and every in-sync copy has its whole log, to this entry."""
 
     index: int
     epoch: int
 
 
-class Built(_Petition, frozen=True):
+class Built(_ControlRequest, frozen=True):
     """The builds that have ended in this partition, by index id, each with its problem or none.
 
     It rests on committed entries alone, so unlike the others it holds at any version.
@@ -60,26 +60,26 @@ class Built(_Petition, frozen=True):
     indexes: dict[int, str]
 
 
-class Copied(_Petition, frozen=True):
-    """The table's heir has had every row of this partition, or cannot take one.
+class Copied(_ControlRequest, frozen=True):
+    """The shadow table has had every row of this partition, or cannot take one.
 
     With a seal it also has every write, and no primary can commit another under that seal. Like
     `Built`, it holds at any version.
     """
 
-    heir: int
+    shadow: int  # Its layout.
     problem: str = ""
     seal: int = 0
     row_version: int = 0  # The highest given out.
     request_ms: int = 0  # No request id that was logged here is from a later time.
-    witness: StorageId = ""  # The primary, which has all their outcomes on disk.
+    primary: StorageId = ""  # Which has all their outcomes on disk.
 
 
-Petition: TypeAlias = Propose | Resign | Sealed | Built | Copied
+ControlRequest: TypeAlias = Propose | Resign | Sealed | Built | Copied
 
 
 class Heartbeat(Struct, frozen=True):
     cluster: str
     node: Node  # As it would have itself recorded: up, stopping or faulty.
-    petitions: tuple[Petition, ...] = ()
+    requests: tuple[ControlRequest, ...] = ()
     delays: dict[StorageId, float] = {}  # Who kept its writes waiting, for how much of the window.

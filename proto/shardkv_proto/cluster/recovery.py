@@ -6,7 +6,7 @@ from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import CopyState
 
 
-class Holding(Struct, frozen=True):
+class CopyStatus(Struct, frozen=True):
     """How far a node's copy of a partition has got."""
 
     state: CopyState
@@ -23,14 +23,14 @@ class Recollection(Struct, frozen=True):
     in_touch: bool  # A router that has the metadata is sending it the map.
     revision: int
     records: dict[str, bytes]
-    holdings: dict[int, Holding]
-    swept_id: int  # The highest id of a table or index that it is still deleting.
+    copies: dict[int, CopyStatus]
+    deleting_id: int  # The highest id of a table or index that it is still deleting.
 
 
 class Remains(Struct, frozen=True):
     """What trusting a copy would keep."""
 
-    holding: Holding
+    status: CopyStatus
     version: int  # The highest row version that it knows of.
     rows: int
     damaged_rows: int

@@ -22,7 +22,7 @@ _STEP = re.compile(rf"\.?({_NAME})|\[(-?[0-9]{{1,9}})\]")
 _NESTED = re.compile(rf"{_NAME}(?:\.{_NAME}|\[-?[0-9]{{1,9}}\])+")
 
 
-class Path(Struct, frozen=True, array_like=True, omit_defaults=True, tag="path", gc=False):
+class Path(Struct, frozen=True, array_like=True, tag="path", gc=False):
     """With a `name`, it is that top-level field, unless only the steps lead into the row.
 
     So the text `a.b` serves both a row with the field "a.b" and a row with the mapping `a`.

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Operator: TypeAlias = Literal["=", "<", "<=", ">", ">=", "starts_with", "contains"]
 
 
-class _Node(Struct, frozen=True, array_like=True, omit_defaults=True, tag=str.lower):
+class _Node(Struct, frozen=True, array_like=True, tag=str.lower):
     """With `gc=False`, freeing a very deep tree would overflow the C stack."""
 
 

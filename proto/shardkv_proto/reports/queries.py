@@ -19,11 +19,11 @@ COMPLETE: Final = "whole"  # As it is stored, and as `status` and the metrics sp
 PUT_BACK = "put-back"  # What an operator renames a folder that was set aside to.
 
 
-class _Inquiry(Struct, frozen=True, tag=True):
+class _NodeQuery(Struct, frozen=True, tag=True):
     pass
 
 
-class Inspect(_Inquiry, frozen=True):
+class Inspect(_NodeQuery, frozen=True):
     """Answered with a `NodeReport`, of one layout's copies or of all."""
 
     layout: int | None = None
@@ -70,7 +70,7 @@ class NodeReport(Struct, frozen=True):
     used_bytes: int  # Pages in use in the data file.
     free_bytes: int  # On the disk, and reusable within the data file.
     disk_bytes: int
-    sweeps: int  # Intervals given up whose rows are still being deleted.
+    deletions: int  # Intervals given up whose rows are still being deleted.
     orphan_rows: bool  # It holds rows outside every copy and sweep, which is a bug.
     copies: list[CopyReport]
     cluster: Cluster | None = None  # As its map has it.
@@ -84,7 +84,7 @@ def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyRe
     return {(node, c.partition): c for node, report in reports.items() for c in report.copies}
 
 
-class CheckCopy(_Inquiry, frozen=True):
+class CheckCopy(_NodeQuery, frozen=True):
     """Scrub a copy now. Answered with a `CheckReport`.
 
     A copy that fails takes itself out of service. Raises `Unavailable` if there is none to read.
@@ -93,11 +93,11 @@ class CheckCopy(_Inquiry, frozen=True):
     partition: int
 
 
-class CheckNode(_Inquiry, frozen=True):
+class CheckNode(_NodeQuery, frozen=True):
     """Scrub what belongs to no one copy, such as local indexes. Answered with what was wrong."""
 
 
-class CompareCopies(_Inquiry, frozen=True):
+class CompareCopies(_NodeQuery, frozen=True):
     """For the primary. Answered with what is wrong with which copies, by storage id."""
 
     partition: int
@@ -110,7 +110,7 @@ class CheckReport(Struct, frozen=True):
     stripes: tuple[bytes, ...] = ()  # The counter of each row that is a stripe.
 
 
-class FindSplit(_Inquiry, frozen=True):
+class FindSplit(_NodeQuery, frozen=True):
     """Ask the primary for a boundary that halves a partition. Answered with a `SplitReport`."""
 
     partition: int
@@ -121,38 +121,38 @@ class SplitReport(Struct, frozen=True):
     boundary: bytes | None  # None if no boundary divides it evenly enough to help.
 
 
-class SampleTraffic(_Inquiry, frozen=True):
+class SampleTraffic(_NodeQuery, frozen=True):
     """Answered with a list of `heat.Touch`, of one layout or of all."""
 
     layout: int | None = None
     within_s: float | None = None  # By default, all that the node remembers.
 
 
-class Weigh(_Inquiry, frozen=True):
+class Weigh(_NodeQuery, frozen=True):
     """Answered with a `heat.Bulk`. A large partition is read a little further at each asking."""
 
     partition: int
 
 
-class Recollect(_Inquiry, frozen=True):
+class Recollect(_NodeQuery, frozen=True):
     """Answered with a `recovery.Recollection`."""
 
 
-class Sift(_Inquiry, frozen=True):
+class Sift(_NodeQuery, frozen=True):
     """Read a copy in whatever state. Answered with its `recovery.Remains`."""
 
     partition: int
     drop: bool = False  # Delete the rows that fail their checksums.
 
 
-class FindBatches(_Inquiry, frozen=True):
+class FindBatches(_NodeQuery, frozen=True):
     """Answered with whether the node remembers an atomic batch on a hash key."""
 
     table: int
     hash: bytes
 
 
-Inquiry: TypeAlias = (
+NodeQuery: TypeAlias = (
     Recollect
     | Sift
     | FindBatches

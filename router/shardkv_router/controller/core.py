@@ -137,7 +137,7 @@ class Controller:
         """A node's later streams must have higher numbers."""
         if refusal := self._liveness.hear(stream, beat):
             return refusal
-        for request in beat.petitions:
+        for request in beat.requests:
             if isinstance(request, Sealed):
                 self._rebalancer.split_merge.hear(beat.node.id, request)
             elif isinstance(request, Copied):

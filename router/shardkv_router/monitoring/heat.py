@@ -24,7 +24,7 @@ async def heat(peers: Peers, cluster_map: ClusterMap, only: Table | None) -> Hea
     large = [p for p in worth_weighing(cluster_map, sizes) if not only or p.layout == only.layout]
     large.sort(key=lambda partition: -sizes[partition.id])
     questions = {p.id: (cluster_map.nodes[p.primary], Weigh(p.id)) for p in large[:WEIGHINGS_MAX]}
-    bulks = await peers.inquire_each(questions, Bulk)
+    bulks = await peers.query_each(questions, Bulk)
     return find_hot_spots(cluster_map, touches, sizes, bulks, only.name if only else None)
 
 
@@ -35,12 +35,12 @@ async def traffic(peers: Peers, cluster_map: ClusterMap, table: Table) -> list[T
 
 async def saw_batches(peers: Peers, cluster_map: ClusterMap, table: Table, prefix: bytes) -> bool:
     """Whether any node remembers an atomic batch on a hash key."""
-    inquiry = FindBatches(table.id, prefix[:HASH_BYTES])
-    return any((await peers.inquire_each(for_all_nodes(cluster_map, inquiry), bool)).values())
+    query = FindBatches(table.id, prefix[:HASH_BYTES])
+    return any((await peers.query_each(for_all_nodes(cluster_map, query), bool)).values())
 
 
 async def sample(
     peers: Peers, cluster_map: ClusterMap, layout: int | None, within_s: float | None = None
 ) -> dict[StorageId, list[Touch]]:
-    inquiry = SampleTraffic(layout, within_s)
-    return await peers.inquire_each(for_all_nodes(cluster_map, inquiry), list[Touch])
+    query = SampleTraffic(layout, within_s)
+    return await peers.query_each(for_all_nodes(cluster_map, query), list[Touch])

@@ -26,7 +26,7 @@ def key_spaces(
         if layout := cluster_map.layout(touch.layout):
             rates[layout.at(touch.position).id] += touch.weight / LOAD_SPAN_S
     copies = copies_in(reports)
-    tables = [table for _, table in sorted(cluster_map.tables.items()) if not table.is_heir]
+    tables = [table for _, table in sorted(cluster_map.tables.items()) if not table.is_shadow]
     return [
         KeySpace(
             table=table.name,

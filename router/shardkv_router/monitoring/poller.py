@@ -45,9 +45,7 @@ class Poller:
     async def _ask(self, node: StorageId, question: FindSplit) -> None:
         try:
             with suppress(Error):  # The core asks again if it still wants to know.
-                report = await self._peers.inquire(
-                    self._core.map.nodes[node], question, SplitReport
-                )
+                report = await self._peers.query(self._core.map.nodes[node], question, SplitReport)
                 self._core.take_boundary(question, report.boundary)
                 self._wake()
         finally:

@@ -111,7 +111,7 @@ class _Audit:
                 raise Error("the copy is gone")
             if not node.is_running:
                 raise Error(f"the node is {node.state}")
-            report = await self._peers.inquire(node, CheckCopy(partition_id), CheckReport)
+            report = await self._peers.query(node, CheckCopy(partition_id), CheckReport)
             if not report.problem and node_id not in partition.in_sync:
                 raise Unavailable("the copy is not in sync")
             return report
@@ -129,7 +129,7 @@ class _Audit:
                 return {}
             question = CompareCopies(partition_id, self._repair)
             primary = self._map.nodes[partition.primary]
-            return await self._peers.inquire(primary, question, dict[StorageId, str])
+            return await self._peers.query(primary, question, dict[StorageId, str])
 
         found = await self._insist(partition_id, _ANY_PRIMARY, ask)
         if not isinstance(found, Error):
@@ -158,7 +158,7 @@ class _Audit:
 
     async def _check_node(self, node: Node) -> None:
         with suppress(Unavailable):  # The search for orphans reports that.
-            if problem := await self._peers.inquire(node, CheckNode(), str):
+            if problem := await self._peers.query(node, CheckNode(), str):
                 self._findings.append(Finding(None, None, node.name, problem))
 
     async def _find_orphans(self, only: Table | None) -> None:

@@ -99,7 +99,7 @@ async def _ask(address: str, credentials: Credentials) -> Recollection:
             node = Node(
                 id="", name=address, zone="", address=address, peer_address=peer, version=""
             )
-            return await Peers(credentials).inquire(node, Recollect(), Recollection)
+            return await Peers(credentials).query(node, Recollect(), Recollection)
     except Untrusted as error:
         raise Denied(f"{address}: {error}") from None
     except Broken as error:

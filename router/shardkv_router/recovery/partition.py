@@ -31,15 +31,15 @@ async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Can
         if node.state == "up":
             state = "unreadable"
             with suppress(Error):
-                remains = await peers.inquire(node, Sift(id), Remains)
-                state = remains.holding.state
+                remains = await peers.query(node, Sift(id), Remains)
+                state = remains.status.state
         return Candidate(node.name, state, node.id in partition.in_sync, remains)
 
     def reach(copy: Candidate) -> tuple[bool, int, int]:
         if not copy.remains:
             return False, -1, -1
-        holding = copy.remains.holding
-        return holding.state in ("whole", "old", "damaged"), holding.last_epoch, holding.last_index
+        status = copy.remains.status
+        return status.state in ("whole", "old", "damaged"), status.last_epoch, status.last_index
 
     copies = await asyncio.gather(*(candidate(cluster_map.nodes[n]) for n in partition.replicas))
     indexes = [index.name for index in table.live_indexes if index.scope == "global"]
@@ -59,8 +59,8 @@ async def recover_partition(
         unsound = _check_lost(cluster_map, reports, partition)
         remains = None
         if node.id in partition.replicas:
-            remains = await peers.inquire(node, Sift(partition.id, drop=True), Remains)
-        if not command.empty and (remains is None or remains.holding.state == "absent"):
+            remains = await peers.query(node, Sift(partition.id, drop=True), Remains)
+        if not command.empty and (remains is None or remains.status.state == "absent"):
             raise ConditionFailed(
                 f"{node.name} has no copy of partition {partition.id}; "
                 "--empty would go on without any of its rows"
@@ -96,7 +96,7 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
     table = cluster_map.table_of(partition) if partition else None
     if partition is None or table is None:
         raise NotFound(f"there is no partition {id}")
-    if table.is_heir:
+    if table.is_shadow:
         raise InvalidRequest(
             f"partition {id} belongs to the shadow table of a salt or rekey: "
             "cancel the plan, which loses nothing"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.cluster.recovery import Holding, Recollection
+from shardkv_proto.cluster.recovery import CopyStatus, Recollection
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.records import Partition, Record, StorageId, encode_record, key_of
 from shardkv_router.controller.core import ids_record
@@ -21,7 +21,7 @@ from shardkv_router.controller.core import ids_record
 # a client, or a node that is gone, may have seen later ones.
 MARGIN = 1_000_000
 
-_UNFOUNDED = Holding("whole", promised=0, leading=False, last_epoch=0, last_index=0)
+_UNFOUNDED = CopyStatus("whole", promised=0, leading=False, last_epoch=0, last_index=0)
 
 Inventories = Mapping[StorageId, Recollection]
 
@@ -70,7 +70,7 @@ def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
         outcomes.append(TableOutcome(name, len(decided), [p.id for p, lost in decided if lost]))
     records += [*newest.tables.values(), replace(newest.cluster, routers=(), terms=())]
 
-    ids = [*newest.partitions, *(inventory.swept_id for inventory in inventories.values())]
+    ids = [*newest.partitions, *(inventory.deleting_id for inventory in inventories.values())]
     ids += [index.id for table in newest.tables.values() for index in table.indexes]
     summary = Summary(
         cluster=newest.cluster.id,
@@ -109,11 +109,11 @@ def _decide(
 ) -> tuple[Partition, bool]:
     """A partition's new record, and whether it must wait for an operator to trust a copy."""
     held = {
-        node: holding
+        node: status
         for node in old.replicas
-        if node in inventories and (holding := _holding(old, inventories[node]))
+        if node in inventories and (status := _status(old, inventories[node]))
     }
-    whole = [node for node, holding in held.items() if holding.state == "whole"]
+    whole = [node for node, status in held.items() if status.state == "whole"]
     # Every write is on a quorum. If these could be one, the others may have missed some.
     doubtful = tuple(
         node
@@ -130,7 +130,7 @@ def _decide(
     new = replace(
         old,
         version=old.version + MARGIN,
-        epoch=max([old.epoch, *(holding.promised for holding in held.values())]) + MARGIN,
+        epoch=max([old.epoch, *(status.promised for status in held.values())]) + MARGIN,
         primary=in_sync[0],
         in_sync=in_sync,
         sealed=False,
@@ -139,16 +139,16 @@ def _decide(
     return new, lost
 
 
-def _holding(partition: Partition, inventory: Recollection) -> Holding | None:
+def _status(partition: Partition, inventory: Recollection) -> CopyStatus | None:
     """A founder that has not heard of the partition will make its copy when it does."""
-    if holding := inventory.holdings.get(partition.id):
-        return holding
-    parents = [inventory.holdings.get(p.id) for p in partition.parents if not p.trusted]
+    if status := inventory.copies.get(partition.id):
+        return status
+    parents = [inventory.copies.get(p.id) for p in partition.parents if not p.trusted]
     can_found = all(parent and parent.state == "whole" for parent in parents)
     return _UNFOUNDED if can_found and inventory.node in partition.founders else None
 
 
-def _reach(holding: Holding) -> tuple[int, bool, int]:
+def _reach(status: CopyStatus) -> tuple[int, bool, int]:
     """A primary is ahead of its followers, even if one of them was asked later and had more."""
-    epoch = holding.promised if holding.leading else holding.last_epoch
-    return epoch, holding.leading, holding.last_index
+    epoch = status.promised if status.leading else status.last_epoch
+    return epoch, status.leading, status.last_index

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from shardkv_proto import records
 from shardkv_proto.cluster.clock import Clock, Reading
-from shardkv_proto.cluster.control import Heartbeat, Petition
+from shardkv_proto.cluster.control import ControlRequest, Heartbeat
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId
@@ -108,11 +108,11 @@ class Node:
             runtime, self.clock, idempotency, self.traffic, self.rekey, partitions
         )
 
-        self.petitions: dict[int, Petition] = {}
+        self.requests: dict[int, ControlRequest] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
         self._forgetting = False
         self.scrubber.start()
-        cutovers = (table.legacy.until_ms for table in runtime.map.tables.values())
+        cutovers = (table.cutover.until_ms for table in runtime.map.tables.values())
         self._found_request_ms = max([idempotency.newest_ms(), *cutovers])
 
     # With the controller.
@@ -141,7 +141,7 @@ class Node:
                 synced=registration.position,
                 unscrubbed=not self.scrubber.passes,
             ),
-            tuple(self.petitions.values()),
+            tuple(self.requests.values()),
             self.shared.delays.report(),
         )
 
@@ -239,24 +239,24 @@ class Node:
             woken, runtime.woken = runtime.woken, {}
             self._active.update(woken)
             for partition in woken:
-                self._petition(partition, self._advance(self.partitions.get(partition)))
+                self._request(partition, self._advance(self.partitions.get(partition)))
             self.reads.retry_waiting()
         effects, runtime.effects = runtime.effects, Effects()
         return effects
 
-    def _advance(self, hosted: HostedPartition | None) -> Petition | None:
+    def _advance(self, hosted: HostedPartition | None) -> ControlRequest | None:
         try:
             return hosted.advance() if hosted and self.registration.is_complete else None
         except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
             self._contain(hosted, error)
             return None
 
-    def _petition(self, partition: int, petition: Petition | None) -> None:
-        if petition is None:
-            self.petitions.pop(partition, None)
-        elif petition != self.petitions.get(partition):
-            self.petitions[partition] = petition
-            self.runtime.effects.petitioned = True
+    def _request(self, partition: int, request: ControlRequest | None) -> None:
+        if request is None:
+            self.requests.pop(partition, None)
+        elif request != self.requests.get(partition):
+            self.requests[partition] = request
+            self.runtime.effects.has_new_request = True
 
     # With the disk.
 

@@ -35,7 +35,7 @@ class Effects:
     answers: list[tuple[object, object]] = field(default_factory=list)  # Each with its caller.
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    petitioned: bool = False  # There is a new petition for the controller.
+    has_new_request: bool = False  # There is a new request for the controller.
 
 
 class Runtime:

@@ -83,11 +83,11 @@ class Indexer:
 
     def drop_table(self, table: Table, edit: Edit) -> None:
         """Its global indexes and its shadow table go in the same write."""
-        if table.is_heir:
+        if table.is_shadow:
             raise InvalidRequest(f"{table.name} is a shadow table: cancel its plan instead")
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
-        owners = {table.id, table.heir.layout if table.heir else table.id}
+        owners = {table.id, table.rekeying.layout if table.rekeying else table.id}
         for each in self._map.tables.values():
             if each is table or each.index_of in owners:
                 edit.delete(each, f"table {table.name} is dropped")
@@ -136,7 +136,7 @@ def design_entries(
 
 
 def _require_no_rekey(table: Table) -> None:
-    if table.heir or table.is_heir:
+    if table.rekeying or table.is_shadow:
         raise ConditionFailed(
             f"table {table.name!r} is being salted or rekeyed: wait for that plan, or cancel it"
         )

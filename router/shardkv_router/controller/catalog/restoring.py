@@ -9,7 +9,7 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.records import Legacy, Partition, Table
+from shardkv_proto.records import Cutover, Partition, Table
 from shardkv_router.controller.edit import Edit
 
 
@@ -37,8 +37,8 @@ def as_restored(
         layout=table.layout,
         token=table.token,
         indexes=(),
-        heir=None,
-        legacy=Legacy(),
+        rekeying=None,
+        cutover=Cutover(),
         restoring=True,
     )
     mergeable = set(origin.mergeable)

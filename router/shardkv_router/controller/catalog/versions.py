@@ -26,5 +26,5 @@ def version_floor(cluster_map: ClusterMap, table_id: int, origin: Origin | None)
     share = (offset + table_id * _GOLDEN) % (1 << 64)
     if origin is None:
         return share * VERSION_SPAN >> 64
-    highest = max(origin.version, origin.table.legacy.version)
+    highest = max(origin.version, origin.table.cutover.version)
     return highest + VERSION_GAP + (share * VERSION_GAP >> 64)

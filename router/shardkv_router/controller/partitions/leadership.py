@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.cluster.control import Petition, Propose, Resign
+from shardkv_proto.cluster.control import ControlRequest, Propose, Resign
 from shardkv_proto.records import Partition, StorageId
 from shardkv_router.controller.members.liveness import Liveness
 
@@ -44,13 +44,13 @@ class Leadership:
     def __init__(self, cluster_map: ClusterMap, liveness: Liveness) -> None:
         self._map = cluster_map
         self._liveness = liveness
-        self._requests: dict[int, Petition] = {}
+        self._requests: dict[int, ControlRequest] = {}
         self._resignations: dict[int, dict[StorageId, _Resignation]] = {}
         self._alarms: dict[int, float] = {}
         self._next_alarm = float("inf")
         self._led: Counter[tuple[StorageId, int | None]] | None = None
 
-    def hear(self, sender: StorageId, request: Petition) -> bool:
+    def hear(self, sender: StorageId, request: ControlRequest) -> bool:
         """Keep a primary's request until the record changes. Returns whether it is news."""
         partition = self._map.partitions.get(request.partition)
         if not partition or (partition.primary, partition.version) != (sender, request.version):

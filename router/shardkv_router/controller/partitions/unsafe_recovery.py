@@ -53,7 +53,7 @@ def recover(
         parents=(Parent(old.id, 0, 0, trusted=True),),
         sealed=False,
         copy_rates={},
-        version_floor=max(table.legacy.version, old.version_floor, command.version) + VERSION_GAP,
+        version_floor=max(table.cutover.version, old.version_floor, command.version) + VERSION_GAP,
     )
     name = cluster_map.nodes[command.node].name
     reason = f"unsafe recovery of partition {old.id}, from its copy on {name}"

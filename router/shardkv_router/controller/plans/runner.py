@@ -157,7 +157,7 @@ class MoveRunner(Runner):
         return [
             node
             for node in filter(self._liveness.is_up, plan.drain)
-            if node not in reports or reports[node].copies or reports[node].sweeps
+            if node not in reports or reports[node].copies or reports[node].deletions
         ]
 
     def _is_done(self, step: Step) -> bool:

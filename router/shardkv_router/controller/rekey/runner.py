@@ -13,7 +13,7 @@ from shardkv_proto.cluster.plans import MoveState
 from shardkv_proto.encoding.indexes import entries_name
 from shardkv_proto.encoding.shell import command_line, key_options
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.records import Heir, Legacy, Partition, Table
+from shardkv_proto.records import Cutover, Partition, Rekeying, Table
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.plans.runner import MoveStatus, Runner
@@ -32,7 +32,7 @@ class RekeyRunner(Runner):
     _rest_until: float = 0.0
 
     def hear(self, request: Copied) -> None:
-        key = request.heir, request.partition
+        key = request.shadow, request.partition
         kept = self._heard.get(key, request)
         self._heard[key] = max(request, kept, key=lambda each: (each.problem, each.seal))
 
@@ -40,11 +40,11 @@ class RekeyRunner(Runner):
         """For when no rekey is under way. Rebuilt metadata has shadow tables, but no plans."""
         self._heard.clear()
         for table in self._map.tables.values():
-            if table.heir:
+            if table.rekeying:
                 self._drop_shadow(edit, table, "no plan needs this shadow table")
 
     def _roll_back(self, edit: Edit, plan: Plan, reason: str) -> bytes:
-        if (layout := self._source(plan)) and layout.table.heir:
+        if (layout := self._source(plan)) and layout.table.rekeying:
             self._drop_shadow(edit, layout.table, reason)
         return b""
 
@@ -57,7 +57,7 @@ class RekeyRunner(Runner):
         if layout is None or rekey is None:
             self.end(edit, plan, "failed", now, "the table was dropped")
             return
-        table, backfill = layout.table, layout.table.heir
+        table, backfill = layout.table, layout.table.rekeying
         if backfill is None:
             try:
                 with suppress(Unavailable):  # Until enough nodes are up.
@@ -79,7 +79,7 @@ class RekeyRunner(Runner):
             self._registry.put(edit, plan.become("done", now))
         elif (new := self._next_backfill(plan, table, backfill, unfinished)) != backfill:
             state = "sealed" if new.seal else f"copied at {new.rate:,} B/s a partition"
-            edit.put(replace(table, heir=new), f"plan {plan.id}: table {table.name} is {state}")
+            edit.put(replace(table, rekeying=new), f"plan {plan.id}: table {table.name} is {state}")
 
     def _begin(self, edit: Edit, plan: Plan, rekey: Rekey, table: Table) -> None:
         if obstacle_in(table) or plan.state != "running":
@@ -88,11 +88,13 @@ class RekeyRunner(Runner):
         count = lay_out(rekey, table, self._map, nodes, 0).next_id
         shadow = lay_out(rekey, table, self._map, nodes, self._allocate_ids(edit, count))
         rate = _share_of(plan, table, len(self._map.partitions_of(table)))
-        backfill = Heir(layout=shadow.table.layout, rate=rate, whole=rekey.whole)
-        for record in [*shadow.records, replace(table, heir=backfill)]:
+        backfill = Rekeying(layout=shadow.table.layout, rate=rate, whole=rekey.whole)
+        for record in [*shadow.records, replace(table, rekeying=backfill)]:
             edit.put(record, f"plan {plan.id}: table {table.name} gets a shadow table")
 
-    def _next_backfill(self, plan: Plan, table: Table, backfill: Heir, unfinished: int) -> Heir:
+    def _next_backfill(
+        self, plan: Plan, table: Table, backfill: Rekeying, unfinished: int
+    ) -> Rekeying:
         clock, seal = self._liveness.clock, backfill.seal
         if seal and self._sealed_at[0] != seal:
             self._sealed_at = seal, clock
@@ -105,7 +107,7 @@ class RekeyRunner(Runner):
 
     def _cut_over(self, edit: Edit, plan: Plan, table: Table, reports: Sequence[Copied]) -> None:
         reason = f"plan {plan.id}: table {table.name} has its new layout"
-        target = next(each for each in self._hidden(table) if each.is_heir)
+        target = next(each for each in self._hidden(table) if each.is_shadow)
         for hidden in self._map.tables.values():
             if hidden.index_of == table.id:
                 edit.delete(hidden, reason)
@@ -121,12 +123,14 @@ class RekeyRunner(Runner):
             salts=target.salts,
             partitioning=target.partitioning,
             indexes=tuple(renewed.get(index.name, index) for index in table.indexes),
-            heir=None,
-            legacy=Legacy(
+            rekeying=None,
+            cutover=Cutover(
                 version=max(report.row_version for report in reports),
-                until_ms=max(table.legacy.until_ms, *(report.request_ms + 1 for report in reports)),
-                witnesses=tuple(sorted({report.witness for report in reports})),
-                since_ms=table.legacy.until_ms,
+                until_ms=max(
+                    table.cutover.until_ms, *(report.request_ms + 1 for report in reports)
+                ),
+                primaries=tuple(sorted({report.primary for report in reports})),
+                since_ms=table.cutover.until_ms,
             ),
         )
         edit.put(switched, reason)
@@ -134,18 +138,18 @@ class RekeyRunner(Runner):
     def _drop_shadow(self, edit: Edit, table: Table, reason: str) -> None:
         for hidden in self._hidden(table):
             edit.delete(hidden, reason)
-        edit.put(replace(table, heir=None), reason)
+        edit.put(replace(table, rekeying=None), reason)
 
     def _hidden(self, table: Table) -> list[Table]:
         """The shadow table, and its global indexes."""
-        target = table.heir.layout if table.heir else None
+        target = table.rekeying.layout if table.rekeying else None
         return [each for each in self._map.tables.values() if target in (each.id, each.index_of)]
 
     def _involved(self, table: Table) -> Iterator[Partition]:
         for each in (table, *self._hidden(table)):
             yield from self._map.partitions_of(each)
 
-    def _data_loss(self, table: Table, backfill: Heir) -> str:
+    def _data_loss(self, table: Table, backfill: Rekeying) -> str:
         """A partition that needs a refill must have it, and plans run one at a time. And after a
         recovery from one copy, the table and its shadow may not agree.
         """
@@ -172,7 +176,7 @@ class RekeyRunner(Runner):
         layout = self._source(plan)
         blocked = self._blocker(layout.table) if layout else ""
         for step in self._registry.steps(plan):
-            if not layout or not (backfill := layout.table.heir):
+            if not layout or not (backfill := layout.table.rekeying):
                 yield MoveStatus("waiting", 0, blocked)
                 continue
             state, share = self._progress(backfill, layout.overlapping(step.start, step.end))
@@ -180,11 +184,13 @@ class RekeyRunner(Runner):
 
     def _blocker(self, table: Table) -> str:
         up = sum(node.state == "up" for node in self._liveness.nodes())
-        if not table.heir and up < table.replicas:
+        if not table.rekeying and up < table.replicas:
             return f"the new layout needs {table.replicas} nodes, and {up} are up"
         return obstacle_in(table) or self._outage(table)
 
-    def _progress(self, backfill: Heir, partitions: Sequence[Partition]) -> tuple[MoveState, float]:
+    def _progress(
+        self, backfill: Rekeying, partitions: Sequence[Partition]
+    ) -> tuple[MoveState, float]:
         if all((backfill.layout, partition.id) in self._heard for partition in partitions):
             return "switching", 1.0
         copies = [c for p in partitions if (c := self._statistics.copies.get((p.primary, p.id)))]

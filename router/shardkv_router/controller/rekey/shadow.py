@@ -45,7 +45,7 @@ def lay_out(
         counters=table.counters,
         salts=salts,
         index_of=table.id,
-        is_heir=True,
+        is_shadow=True,
     )
     records: list[Record] = [*blueprint.partitions]
     indexes, next_id = [], blueprint.partitions[-1].id + 1

@@ -1,4 +1,4 @@
-"""A node's count of steady time (`shardkv_proto.cluster.clock`), and what it recalls of it on a restart."""
+"""A node's count of steady time (`cluster.clock`), and what it recalls of it on a restart."""
 
 from contextlib import suppress
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from shardkv_proto.cluster.control import Petition
+from shardkv_proto.cluster.control import ControlRequest
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.partition.leader import NOT_READY, Leader, TriggerMakers, Work
 from shardkv_server.core.partition.load import Load
@@ -65,18 +65,18 @@ class HostedPartition:
             leader.on_table(table or leader.table, wanted)
             leader.is_table_stored = not self._table_changes_unstored
             primary = leader.primary
-            primary.version = max(primary.version, leader.table.legacy.version)
+            primary.version = max(primary.version, leader.table.cutover.version)
         return wanted
 
-    def advance(self) -> Petition | None:
-        petition, role = self.replica.advance(), self.replica.role
+    def advance(self) -> ControlRequest | None:
+        request, role = self.replica.advance(), self.replica.role
         if self._leader and self._leader.primary is not role:
             self._stop_leading()
         if not self._leader and isinstance(role, Primary) and role.has_taken_over:
             with suppress(Damaged):  # The copy has left service.
                 self._lead(role)
         built = self._leader.advance() if self._leader else None
-        return petition or built
+        return request or built
 
     def _lead(self, primary: Primary) -> None:
         if table := self.copy.runtime.map.table_of(self.copy.record):

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from shardkv_proto.cluster.control import Built, Petition
+from shardkv_proto.cluster.control import Built, ControlRequest
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.effects import Effect
 from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem
@@ -68,8 +68,8 @@ class Leader:
     @property
     def is_sealed(self) -> bool:
         """By itself for a split or merge, or with its table for a cutover."""
-        heir = self.table.heir
-        return self.copy.record.sealed or bool(heir and heir.seal)
+        rekeying = self.table.rekeying
+        return self.copy.record.sealed or bool(rekeying and rekeying.seal)
 
     @property
     def is_serving(self) -> bool:
@@ -177,15 +177,15 @@ class Leader:
 
     # The role.
 
-    def advance(self) -> Petition | None:
+    def advance(self) -> ControlRequest | None:
         self.sender.send()
-        petition: Petition | None = None
+        request: ControlRequest | None = None
         for trigger in self.triggers.values():
             own = trigger.advance()
-            if isinstance(own, Built) and isinstance(petition, Built):  # One says it for all.
-                own = replace(own, indexes=petition.indexes | own.indexes)
-            petition = own or petition
-        return petition
+            if isinstance(own, Built) and isinstance(request, Built):  # One says it for all.
+                own = replace(own, indexes=request.indexes | own.indexes)
+            request = own or request
+        return request
 
     def work(self) -> int:
         """Take one step in the background. Returns its cost, in rows. Raises `Damaged`."""

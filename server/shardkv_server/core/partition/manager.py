@@ -151,7 +151,7 @@ class PartitionManager:
         del self._partitions[id], self.replicas[id], self.copies[id]
         self._store.tallies.untrack(*chain(*copy.ranges.values()))
         self._store.put(progress_key(id), None)
-        copy.wake()  # So that its petition is withdrawn.
+        copy.wake()  # So that its request is withdrawn.
         hosted.state.reset()
         for keys in copy.ranges.values() if copy.progress.state != "absent" else ():
             for start, end in gaps(*keys, inherited):

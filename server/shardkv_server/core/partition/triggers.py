@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from shardkv_proto.cluster.control import Petition
+from shardkv_proto.cluster.control import ControlRequest
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.outbox.messages import OutboxItem
@@ -51,7 +51,7 @@ class Trigger:
         """Take a step in the background. Returns its cost, in rows. Raises `Damaged`."""
         return 0
 
-    def advance(self) -> Petition | None:
+    def advance(self) -> ControlRequest | None:
         return None
 
     def report(self) -> IndexReport | None:

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from shardkv_proto.cluster.control import Petition, Resign
+from shardkv_proto.cluster.control import ControlRequest, Resign
 from shardkv_proto.records import StorageId
 from shardkv_server.core.replication.copy import OVERRULED, Copy
 from shardkv_server.core.replication.learner import Learner
@@ -123,7 +123,7 @@ class Follower:
             copy.begin_copying(append.after_index, append.after_epoch)
         return copy.follows_log
 
-    def advance(self) -> Petition | None:
+    def advance(self) -> ControlRequest | None:
         copy, record = self.copy, self.copy.record
         # Waiting out our own lease too keeps a new primary with a fast clock from beginning early.
         if self._prepare and self._grant.has_ended(copy.runtime.clock.now()):

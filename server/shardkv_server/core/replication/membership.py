@@ -49,7 +49,7 @@ class Membership:
         up = self._copy.runtime.is_up(follower.node)
         return follower.is_silent or follower.is_incomplete or not up
 
-    def petition(self, first_index: int) -> Propose | Resign | None:
+    def request(self, first_index: int) -> Propose | Resign | None:
         """What to ask of the controller. `first_index` is the primary's first entry."""
         if self._proposal:
             return self._proposal

@@ -12,7 +12,7 @@ from math import inf
 
 from xxhash import xxh3_64_intdigest
 
-from shardkv_proto.cluster.control import Petition, Sealed
+from shardkv_proto.cluster.control import ControlRequest, Sealed
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.comparison import Comparison
@@ -134,16 +134,16 @@ class Primary:
                 if chunk := read_chunk(self.copy, message):
                     self.copy.runtime.send(sender, chunk)
 
-    def advance(self) -> Petition | None:
+    def advance(self) -> ControlRequest | None:
         copy, record = self.copy, self.copy.record
         if not self._first_index and not self._begin():
-            return self._takeover.petition()
+            return self._takeover.request()
         self._commit()
         for follower in self._membership.reachable():
             follower.send()
         if record.sealed and copy.progress.commit == copy.log.last_index:
             return Sealed(record.id, record.version, copy.progress.commit, self._epoch)
-        return self._membership.petition(self._first_index)
+        return self._membership.request(self._first_index)
 
     def tick(self) -> bool:
         """Returns whether there is still something to wait for."""

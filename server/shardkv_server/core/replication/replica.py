@@ -2,7 +2,7 @@
 
 from traceback import format_exception
 
-from shardkv_proto.cluster.control import Petition
+from shardkv_proto.cluster.control import ControlRequest
 from shardkv_proto.records import Partition, StorageId
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.follower import Follower
@@ -47,7 +47,7 @@ class Replica:
                 self.role.receive(sender, message)
         self.copy.wake()
 
-    def advance(self) -> Petition | None:
+    def advance(self) -> ControlRequest | None:
         if not self.copy.is_complete and isinstance(self.role, Primary):
             self._step_down()
         return self.role.advance()

@@ -80,7 +80,7 @@ class Takeover:
             node in self._promises or not is_up(node) for node in self._members
         )
 
-    def petition(self) -> Resign | None:
+    def request(self) -> Resign | None:
         record, is_up = self._copy.record, self._copy.runtime.is_up
         is_cut_off = not self._promises and self._ticks > SILENCE_TICKS_MAX
         if is_cut_off and any(map(is_up, self._members)):

@@ -92,7 +92,7 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
     if layout is None:
         return UNKNOWN_LAYOUT
     table = layout.table
-    if table.is_heir:  # The cutover may be on its way to this node.
+    if table.is_shadow:  # The cutover may be on its way to this node.
         return Reply(Status.RETRY, "it is being filled by a plan")
     kinds = {write.kind for write in body.writes} if type(body) is Writes else set()
     if table.restoring and kinds != {Kind.LOAD}:
@@ -150,15 +150,15 @@ def id_refusal(
         return _NO_TIME
     if records.has_gaps:
         return _LOST_OUTCOMES
-    horizon_ms = max(records.horizon_ms, table.legacy.since_ms, now_ms - RESULT_RETENTION_MS)
-    latest_ms = max(now_ms, horizon_ms, table.legacy.until_ms) + RESULT_RETENTION_MS
+    horizon_ms = max(records.horizon_ms, table.cutover.since_ms, now_ms - RESULT_RETENTION_MS)
+    latest_ms = max(now_ms, horizon_ms, table.cutover.until_ms) + RESULT_RETENTION_MS
     if horizon_ms <= request_time_ms(request_id) <= latest_ms:
         return None
     return too_old(records, now_ms, table)
 
 
 def too_old(records: IdempotencyRecords, now_ms: int, table: Table) -> Reply:
-    clock_ms = max(now_ms, records.horizon_ms, table.legacy.until_ms)
+    clock_ms = max(now_ms, records.horizon_ms, table.cutover.until_ms)
     return Reply(Status.EXPIRED, _TOO_OLD, clock_ms=clock_ms)
 
 

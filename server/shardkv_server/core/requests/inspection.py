@@ -65,8 +65,8 @@ def check(scrubber: Scrubber, copy: Copy) -> Paged[CheckReport]:
     return CheckReport(copy.size.count, copy.progress.problem, tuple(stripes))
 
 
-def find_split(traffic: Traffic, hosted: HostedPartition, inquiry: FindSplit) -> Paged[SplitReport]:
-    if inquiry.by == "load":
+def find_split(traffic: Traffic, hosted: HostedPartition, query: FindSplit) -> Paged[SplitReport]:
+    if query.by == "load":
         return SplitReport(_load_boundary(traffic, hosted.copy))
     try:
         return SplitReport((yield from _size_boundary(hosted.copy)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardkv_proto.cluster.recovery import Holding, Recollection, Remains
+from shardkv_proto.cluster.recovery import CopyStatus, Recollection, Remains
 from shardkv_proto.errors import Error, Unavailable
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
@@ -27,15 +27,15 @@ def recollect(
         in_touch=in_touch,
         revision=runtime.map.revision,
         records=dict(runtime.map.encoded),
-        holdings={partition: _holding(hosted) for partition, hosted in partitions.items()},
-        swept_id=max(map(id_in, deletions.pending), default=0),
+        copies={partition: _status(hosted) for partition, hosted in partitions.items()},
+        deleting_id=max(map(id_in, deletions.pending), default=0),
     )
 
 
-def _holding(hosted: HostedPartition) -> Holding:
+def _status(hosted: HostedPartition) -> CopyStatus:
     progress, log = hosted.copy.progress, hosted.copy.log
     leading = isinstance(hosted.replica.role, Primary)
-    return Holding(progress.state, progress.epoch, leading, *log.last)
+    return CopyStatus(progress.state, progress.epoch, leading, *log.last)
 
 
 def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Paged[Remains]:
@@ -47,7 +47,7 @@ def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Paged[Remains]
             rows, damaged_rows = counts
     logged = copy.log.between(copy.progress.commit, copy.log.last_index)
     version = max([copy.progress.version, *(entry.version for entry in logged)])
-    return Remains(_holding(hosted), version, rows, damaged_rows)
+    return Remains(_status(hosted), version, rows, damaged_rows)
 
 
 def _sift(

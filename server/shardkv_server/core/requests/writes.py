@@ -163,7 +163,7 @@ class WriteRequests:
             return
         if earlier is not None:
             request.known |= earlier
-        elif request_time_ms(request_id) < table.legacy.until_ms:
+        elif request_time_ms(request_id) < table.cutover.until_ms:
             self._ask_earlier_layout(caller, table, request)
             return
         for slot, fault in faults.items():
@@ -187,7 +187,7 @@ class WriteRequests:
         elif lookups.is_full:
             self._runtime.answer(caller, Reply(Status.RETRY, "the node is overloaded"))
         else:
-            lookups.ask(table.legacy.witnesses, request.id, found)
+            lookups.ask(table.cutover.primaries, request.id, found)
 
     def _submit(self, partition: int, request: _Request, slots: list[int]) -> None:
         """Propose as many of the writes to one partition as fit an entry, and refuse the others."""
@@ -232,7 +232,7 @@ def _evaluate(
 ) -> tuple[int, dict[int, Outcome]]:
     """Fill in outcomes while there is room. Returns how many, and by ordinal those decided now."""
     count, fresh = 0, {}
-    may_have_moved = request_time_ms(request.id) < table.legacy.until_ms  # To this layout.
+    may_have_moved = request_time_ms(request.id) < table.cutover.until_ms  # To this layout.
     for slot in slots:
         if not request.atomic and (request.reply_bytes <= 0 or request.room.is_used_up):
             break

@@ -67,7 +67,7 @@ class Reaper:
         store, base, layout = self._store, SCHEDULE.of(due.layout), self._map.layout(due.layout)
         if layout is None:
             return 0
-        if layout.table.restoring or layout.table.is_heir:  # It still follows another's rows.
+        if layout.table.restoring or layout.table.is_shadow:  # It still follows another's rows.
             self._schedule.revisit(due.layout, due.cursor)
             return 0
         end = base + _after(due.now_ms)

@@ -42,7 +42,7 @@ class Rekey(Feature):
             self.batched.popitem(last=False)
 
     def triggers(self, table: Table) -> TriggerMakers:
-        if not (table.heir and (shadow := self._map.layout(table.heir.layout))):
+        if not (table.rekeying and (shadow := self._map.layout(table.rekeying.layout))):
             return {}
         make = partial(ShadowTrigger, shadow.table, self._idempotency, self.batched)
         return {shadow.table.layout: make}
@@ -50,7 +50,7 @@ class Rekey(Feature):
     def applier(self, leader: Leader) -> ApplyItem | None:
         """After the cutover it takes no more."""
         shadow = leader.table
-        if not shadow.is_heir:
+        if not shadow.is_shadow:
             return None
         source = next(table for table in self._map.tables.values() if table.id == shadow.index_of)
         return ShadowApplier(source, shadow, self._clock.time_ms()).apply

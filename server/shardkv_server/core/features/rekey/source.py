@@ -47,8 +47,8 @@ class ShadowTrigger(Trigger):
         self._sealed: Copied | None = None
 
     def on_table(self, table: Table) -> None:
-        assert table.heir
-        self._terms = table.heir
+        assert table.rekeying
+        self._terms = table.rekeying
 
     def fire(self, change: RowChange) -> list[tuple[bytes, bool]]:
         was = self._place(change.position, change.old) if change.old else None
@@ -112,7 +112,7 @@ class ShadowTrigger(Trigger):
                 seal=terms.seal,
                 row_version=leader.primary.version,
                 request_ms=self._idempotency.newest_ms(),
-                witness=copy.runtime.id,
+                primary=copy.runtime.id,
             )
             # Otherwise a restart after the cutover would drop the log, and the last outcomes in it.
             copy.store.after_checkpoint(partial(self._on_stored, sealed))
