@@ -1,6 +1,6 @@
 """What is said in a recovery: of lost metadata, or of a partition with no in-sync copy left."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import CopyState
@@ -30,7 +30,7 @@ class Recollection(Struct, frozen=True):
 class Remains(Struct, frozen=True):
     """What trusting a copy would keep."""
 
-    status: CopyStatus
+    status: CopyStatus = field(name="holding")  # As `recover --json` prints it.
     version: int  # The highest row version that it knows of.
     rows: int
     damaged_rows: int
