@@ -1,6 +1,7 @@
 """Crowds of callers that stall, vanish or idle, against the memory of real processes."""
 
 import asyncio
+import gc
 import resource
 import sys
 from contextlib import AsyncExitStack, closing, suppress
@@ -195,6 +196,8 @@ async def test_memory_is_bounded_and_comes_back_and_others_are_served(target, en
             failures = {type(each) for each in joined if isinstance(each, Exception)}
             assert all(issubclass(each, OSError | grpc.RpcError) for each in failures)
             await asyncio.to_thread(behave, table)
+    del joined
+    gc.collect()  # A closed gRPC channel stays connected for as long as one of its calls is kept.
     assert max(peaks) < min(MEMORY_BYTES_MAX, before + GROWTH_BYTES_MAX + count * 100_000)
     await asyncio.to_thread(wait_until, lambda: memory(pid) < before + KEPT_BYTES_MAX)
     assert cluster.pid(entry) == pid
