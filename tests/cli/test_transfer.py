@@ -17,7 +17,7 @@ def test_a_field_of_every_type_is_kept_exactly(sh, db, tmp_path, file):
     moment = datetime(2024, 5, 31, 9, 0, 0, 1, tzinfo=UTC)
     values = ["a\nb", "\0", "\\", '""', "NULL", "", "\u2028", None, 2**63 - 1, 1.0, -0.0, math.nan]
     values += [b"\xff", moment, UUID(int=1), {"$bytes": "00"}, [{"x": -math.inf}]]
-    values += [Decimal("19.90"), Decimal("1E-130"), Decimal("9" * 38), {1, 2}, {b"a"}, set()]
+    values += [Decimal("19.90"), Decimal("1E-999"), Decimal("9" * 38), {1, 2}, {b"a"}, set()]
     rows = [{"at": moment, "n": n, "v": value} for n, value in enumerate(values)]
     rows[0]["absent_from_others"] = 1
     db.create_table(sh.table, range="at:timestamp,n:int").put_many(rows)

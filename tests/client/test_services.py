@@ -76,7 +76,7 @@ def set_of(*elements):
 
 def test_kv_passes_decimals_and_sets_exactly(channel, users):
     stub, key = KvStub(channel), {"table": users.name, "key": [number(1)]}
-    texts = ["19.90", "-0.00", "1E-130", "9.9E+125", "0." + "123456789" * 4 + "01"]
+    texts = ["19.90", "-0.00", "1E-999", "9.9E+999", "0." + "123456789" * 4 + "01"]
     fields = {text: decimal(text) for text in texts} | {"id": number(1), "none": set_of()}
     sent = set_of(decimal("10.50"), number(9), decimal("-1"), number(9))
     stub.Put(kv.PutRequest(table=users.name, fields=fields | {"set": sent}))
@@ -88,7 +88,7 @@ def test_kv_passes_decimals_and_sets_exactly(channel, users):
 
 
 def test_kv_refuses_what_is_no_decimal_or_no_set(channel, users):
-    texts = ["", " 1", "1\n", "1_0", "1,5", "NaN", "Infinity", "\u0661", "1E+126", "1" * 39]
+    texts = ["", " 1", "1\n", "1_0", "1,5", "NaN", "Infinity", "\u0661", "1E+1000", "1" * 39]
     strangers = [kv.Value(boolean=True), kv.Value(), kv.Value(text="1"), set_of()]
     sets = [set_of(number(1), each) for each in strangers]
     sets += [set_of(decimal("1"), kv.Value(real=1)), set_of(kv.Value(real=float("nan")))]

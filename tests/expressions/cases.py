@@ -20,7 +20,7 @@ from tests.expressions.model import Dotted
 NEW_YEAR = datetime(2024, 1, 1, tzinfo=UTC)
 INTS = [0, 1, 2, -1, 2**53 + 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 1.0, 0.1, 0.5, 2.0**53, 2.0**62, 1e23, 1.7e308, float("inf"), -float("inf")]
-DECIMALS = ["0", "-0.0", "1.00", "0.1", "0.50", "1E+23", "9E+125", "1E-130", "-1.1E-130", "9" * 38]
+DECIMALS = ["0", "-0.0", "1.00", "0.1", "0.50", "1E+23", "9E+999", "1E-999", "-1.1E-999", "9" * 38]
 DECIMALS = [
     *map(Decimal, DECIMALS),
     Decimal(2**62),

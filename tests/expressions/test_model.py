@@ -121,7 +121,7 @@ def test_many_more(check):
 decimals = st.builds(
     lambda digits, exponent: Decimal(f"{digits}E{exponent}"),
     st.integers(-99, 99) | st.integers(1 - 10**38, 10**38 - 1),
-    st.integers(-3, 3) | st.integers(-130, 88),
+    st.integers(-3, 3) | st.integers(-999, 962),
 )
 numbers = st.integers(-(2**63), 2**63 - 1) | st.floats() | decimals
 

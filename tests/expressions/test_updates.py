@@ -90,7 +90,7 @@ def test_what_an_update_makes_of_a_row(row, changes, expected):
         (2**63 - 1, {"add": {"v": 1}}, "out_of_range", "'v': .* 64 bits"),
         (1.7e308, {"add": {"v": 1.7e308}}, "out_of_range", "'v': the sum overflows"),
         (Decimal("1E+38"), {"add": {"v": 1}}, "out_of_range", "'v': the sum would be inexact"),
-        (Decimal("9E+125"), {"set": {"v": F("v") + F("v")}}, "out_of_range", "'v': the sum"),
+        (Decimal("9E+999"), {"set": {"v": F("v") + F("v")}}, "out_of_range", "'v': the sum"),
         (1, {"set": {"v": F("w")}}, "missing", "'v': 'w' gives no value"),
         (1, {"set": {F("v")["a"]: 1}}, "no_parent", "'v.a' cannot be changed: 'v' holds int"),
         ([1], {"set": {"v[-2]": 1}}, "no_parent", "before the start"),

@@ -75,7 +75,7 @@ def test_one_long_number_makes_decimals_of_its_field_in_every_row(read):
     assert read.types == {"id": "int", "a": "decimal", "in.list[]": "decimal"}
 
 
-@pytest.mark.parametrize("number", ["1e-400", "-1E+400", "0." + "123" * 13, "9" * 50])
+@pytest.mark.parametrize("number", ["1e-1000", "-1E+1000", "0." + "123" * 13, "9" * 50])
 def test_a_number_that_no_decimal_holds_makes_text_of_its_field_as_in_csv(read, number):
     long = "12345678901234567.89"
     numbers = [long, number, "5", "1.10", long]

@@ -14,7 +14,7 @@ _ZONES = st.sampled_from([UTC, timezone(timedelta(hours=5.75)), timezone(timedel
 @st.composite
 def _decimals(draw):
     digits = draw(st.integers(0, 1001) | st.integers(0, 10**38 - 1))
-    first = draw(st.integers(-2, 2) | st.sampled_from([-130, 125]) | st.integers(-130, 125))
+    first = draw(st.integers(-2, 2) | st.sampled_from([-999, 999]) | st.integers(-999, 999))
     return Decimal(f"{draw(st.sampled_from('+-'))}{digits}E{first - len(str(digits)) + 1}")
 
 

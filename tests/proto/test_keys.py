@@ -88,7 +88,7 @@ def test_any_bytes_decode_or_are_invalid(case, position):
     [
         ("str", 123, "takes str, not int"),
         ("str", b"a", "takes str, not bytes"),
-        ("str", None, "takes str, not NoneType"),
+        ("str", None, "takes str, not null"),
         ("str", "\ud800", "surrogates"),
         ("bytes", "a", "takes bytes, not str"),
         ("int", "1", "takes int, not str"),

@@ -11,11 +11,8 @@ from decimal import (
 )
 
 DIGITS_MAX = 38
-EXPONENT_MIN, EXPONENT_MAX = (
-    -130,
-    125,
-)  # Of the first digit. A key gives it one byte.
-LIMITS = f"a decimal has up to {DIGITS_MAX} digits, and is 0 or from 1E-130 to under 1E+126 in size"
+EXPONENT_MIN, EXPONENT_MAX = -999, 999  # Of the first digit.
+LIMITS = f"a decimal has up to {DIGITS_MAX} digits, and an exponent within ±{EXPONENT_MAX}"
 
 EXACT = Context(
     prec=DIGITS_MAX,

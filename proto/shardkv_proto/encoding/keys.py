@@ -87,7 +87,7 @@ def _encode_decimal(value: object) -> bytes:
     pairs = (
         1 + 10 * high + low for high, low in zip(digits[::2], (*digits[1::2], 0), strict=False)
     )
-    size = bytes([number.adjusted() - EXPONENT_MIN, *pairs, 0])
+    size = (number.adjusted() - EXPONENT_MIN).to_bytes(2) + bytes([*pairs, 0])
     return _NEGATIVE + invert(size) if number.is_signed() else _POSITIVE + size
 
 
@@ -95,9 +95,10 @@ def _decode_decimal(data: bytes) -> tuple[Decimal, int]:
     if data.startswith(_ZERO):
         return Decimal(0), 1
     sign, size = ("-", invert(data[1:])) if data.startswith(_NEGATIVE) else ("", data[1:])
-    end = size.index(0, 1)
-    digits = "".join(f"{pair - 1:02}" for pair in size[1:end])
-    return normal_decimal(f"{sign}0.{digits}E{size[0] + EXPONENT_MIN + 1}"), end + 2
+    end = size.index(0, 2)
+    digits = "".join(f"{pair - 1:02}" for pair in size[2:end])
+    exponent = int.from_bytes(size[:2]) + EXPONENT_MIN + 1
+    return normal_decimal(f"{sign}0.{digits}E{exponent}"), end + 2
 
 
 def _encode_timestamp(value: object) -> bytes:

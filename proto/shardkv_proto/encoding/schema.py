@@ -66,8 +66,9 @@ class Column(Struct, frozen=True, omit_defaults=True):
         except TypeError:
             if type(plain := native(value)) is not type(value):
                 return self.encode(plain)
+            given = "null" if value is None else type(value).__name__
             raise InvalidRequest(
-                f"key column {self.name!r} takes {self.type}, not {type(value).__name__}"
+                f"key column {self.name!r} takes {self.type}, not {given}"
             ) from None
         except (ValueError, OverflowError) as error:
             raise InvalidRequest(f"key column {self.name!r} refuses the value: {error}") from None

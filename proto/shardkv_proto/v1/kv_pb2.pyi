@@ -56,7 +56,7 @@ class Value(_message.Message):
     uuid: _builtins.str
     decimal: _builtins.str
     """Such as "19.90" or "-1.5E+30", with no spaces. It keeps its trailing zeros. It has up to 38
-    digits, and is 0 or from 1E-130 to under 1E+126 in size.
+    digits, and is 0 or from 1E-999 to under 1E+1000 in size.
     """
     @_builtins.property
     def timestamp(self) -> _timestamp_pb2.Timestamp: ...
