@@ -51,6 +51,8 @@ NEEDS: dict[str, Role] = {
     "GetPlan": "read",
     "ListPlans": "read",
     "GetPolicy": "read",
+    "PutHold": "read",  # A long snapshot needs one.
+    "ReleaseHold": "read",
     "GetHeat": "read",  # These show keys, as a scan does.
     "GetTraffic": "read",
     "ListKeySpaces": "read",

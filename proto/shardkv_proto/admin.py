@@ -13,7 +13,7 @@ from shardkv_proto.cluster.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.cluster.recovery import Candidates, Trusted
 from shardkv_proto.encoding.indexes import Index, IndexInfo
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.records import NodeState, Table
+from shardkv_proto.records import Hold, NodeState, Table
 from shardkv_proto.reports.heat import Heat, Touch
 from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
 
@@ -68,6 +68,8 @@ class CreateTable(Command[Created], frozen=True):
     ttl_ms: int | None = None
     counters: bool = False
     origin: Origin | None = None  # For a restore. The table is then as that one, but empty.
+    history_ms: int | None = None
+    hold: str = ""  # For a clone: it is dropped if this hold ends before `FinishRestore`.
 
 
 class FinishRestore(Command[Revision], frozen=True):
@@ -80,6 +82,31 @@ class DropTable(Command[Revision], frozen=True):
     """By id, so that a late retry cannot drop a newer table of the same name."""
 
     table: int
+
+
+class SetHistory(Command[Revision], frozen=True):
+    table: int
+    history_ms: int
+
+
+class RenameTable(Command[Revision], frozen=True):
+    """Answered once no primary takes a request that was addressed by the old names."""
+
+    table: int
+    name: str
+    token: str  # Random, and the same on every retry.
+    revision: int  # Of the caller's map. It fails if either table has been renamed since.
+    swap: bool = False  # The table that has the name takes this one's.
+
+
+class PutHold(Command[Revision], frozen=True):
+    """Make a hold, or renew it for its `lease_s`. Renewing it as it is writes nothing."""
+
+    hold: Hold  # Its id is random: 1 to 64 letters and digits.
+
+
+class ReleaseHold(Command[Revision], frozen=True):
+    id: str
 
 
 class CreateIndex(Command[Revision], frozen=True):
@@ -108,6 +135,7 @@ class PartitionInfo(Struct, frozen=True):
     in_sync: list[str]
     rows: int | None  # None if no copy answered.
     bytes: int | None
+    history_bytes: int | None = None
 
 
 class ListPartitions(Question[list[PartitionInfo]], frozen=True):
@@ -129,6 +157,7 @@ class NodeStatus(Struct, frozen=True):
     host: str = ""
     slow: bool = False
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
+    history_bytes: int = 0  # Of old rows and retired layouts, which `bytes` leaves out.
 
 
 class RouterStatus(Struct, frozen=True):
@@ -390,12 +419,16 @@ PlanCommand: TypeAlias = (
     MakePlan | AlterTable | SaltKey | RekeyTable | SteerPlan | GetPlan | ListPlans | SetPolicy
 )
 LayoutCommand: TypeAlias = GetOutlook | PlanCommand | SplitPartition | MergePartition
+HoldCommand: TypeAlias = PutHold | ReleaseHold
 ClockCommand: TypeAlias = GetClock | SetClock
 IndexCommand: TypeAlias = CreateIndex | DropIndex | ListIndexes
 AnyCommand: TypeAlias = (
     GetRevision
     | CreateTable
     | DropTable
+    | SetHistory
+    | RenameTable
+    | HoldCommand
     | ListPartitions
     | GetStatus
     | Verify

@@ -34,4 +34,13 @@ MESSAGE_BYTES_MAX = 32 << 20
 # How long nodes remember the result of a write, and so how long a retry takes effect once.
 RESULT_RETENTION_MS = 120_000
 
+# How long a table keeps its old rows.
+HISTORY_MS_DEFAULT = 600_000
+HISTORY_MS_MIN = 1_000
+HISTORY_MS_MAX = 365 * 86_400_000
+
+HOLDS_MAX = 256  # In a cluster.
+HOLD_TABLES_MAX = 1_000
+HOLD_S_MAX = 300.0  # Between two renewals.
+
 assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < REQUEST_BYTES_MAX < MESSAGE_BYTES_MAX

@@ -15,6 +15,7 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.salts import Salt
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import UnknownFormat
+from shardkv_proto.limits import HISTORY_MS_DEFAULT
 
 FORMAT = 2  # It only adds fields to format 1, so both are read alike. Hence each `name=`.
 TERMS_MAX = 256
@@ -58,6 +59,7 @@ class Cluster(_Record, frozen=True):
     # The latest controllers, oldest first: the revision that each found, and a random name for it.
     terms: tuple[tuple[int, str], ...] = ()
     steps: Steps = Steps()
+    version_floor: int = 0  # New tables start above this, and so above all that were dropped.
 
     def with_term(self, revision: int, name: str) -> "Cluster":
         if self.terms and self.terms[-1][1] == name:
@@ -119,10 +121,24 @@ class Rekeying(_Record, frozen=True):
 class Cutover(_Record, frozen=True):
     """What a table keeps of the writes to its earlier layouts. Times are those of request ids."""
 
-    version: int = 0  # New row versions lie above this.
+    version: int = 0  # The last ceiling there. This layout answers for the times after it.
     until_ms: int = 0  # A write from before then may have taken effect there.
     primaries: tuple[StorageId, ...] = field(default=(), name="witnesses")  # They know if it did,
     since_ms: int = 0  # unless it is from before this.
+
+
+class Retirement(_Record, frozen=True):
+    """Of a layout that a salt or rekey has replaced. It is sealed for good, and stays to answer for
+    the times above its own `cutover.version`, through `ceiling`.
+    """
+
+    ceiling: int  # The highest of its partitions' ceilings. It holds for them all.
+    steady_ms: int  # When.
+
+
+class Renaming(_Record, frozen=True):
+    revision: int = 0  # A client whose map is older may mean another table, and is refused.
+    token: str = ""  # Of the command.
 
 
 class Table(_Record, frozen=True):
@@ -134,20 +150,24 @@ class Table(_Record, frozen=True):
     layout: int  # Names the space of positions that the rows are kept in. Never reused.
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
-    index_of: int = (
-        0  # If it is a global index or a shadow table: the id of the table that fills it.
-    )
+    index_of: int = 0  # The owner's id, if it is a global index, shadow table or retired layout.
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
-    restoring: bool = False  # It is being filled from a backup, and serves nobody else.
+    restoring: bool = False  # It is being filled from a backup or a snapshot, and serves nobody.
+    hold: str = ""  # An unfinished clone is dropped when this hold ends.
     counters: bool = False  # Its rows take only adds and deletes.
     salts: tuple[Salt, ...] = ()
     rekeying: Rekeying | None = field(default=None, name="heir")
     is_shadow: bool = field(default=False, name="is_heir")
     cutover: Cutover = field(default=Cutover(), name="legacy")
+    history_ms: int = HISTORY_MS_DEFAULT
+    created: int = 0  # A version. Its history begins there.
+    retired_layouts: tuple[int, ...] = ()  # Oldest first. Each has a hidden table, with its key.
+    retired: Retirement | None = None  # If it is such a hidden table.
+    renamed: Renaming = Renaming()  # The last time.
 
     @property
     def is_index(self) -> bool:
-        return bool(self.index_of) and not self.is_shadow
+        return bool(self.index_of) and not self.is_shadow and not self.retired
 
     @property
     def live_indexes(self) -> list[Index]:
@@ -187,7 +207,7 @@ class Partition(_Record, frozen=True, kw_only=True):
     sealed: bool = False  # About to be split or merged, and serving nothing.
     copy_rates: dict[StorageId, int] = {}  # Bytes a second for a learner; 0 pauses it.
     mergeable: bool = False  # The controller chose its start, and so may merge it away again.
-    version_floor: int = 0  # New row versions lie above this, after a restore or a loss.
+    version_floor: int = 0  # New versions lie above this, and no earlier time is answered.
 
     @property
     def quorum(self) -> int:
@@ -206,8 +226,23 @@ class Token(_Record, frozen=True):
     revoked_at: int = 0  # A revision.
 
 
+class Hold(_Record, frozen=True):
+    """Keeps some tables readable as of a version, however short their history is.
+
+    The controller deletes it once its client stops renewing it. Clients are never sent holds.
+    """
+
+    id: str
+    tables: tuple[int, ...]  # Empty for all.
+    version: int
+    lease_s: float
+
+    def covers(self, table: Table) -> bool:
+        return not self.tables or (table.index_of or table.id) in self.tables
+
+
 _T = TypeVar("_T")
-Record: TypeAlias = Cluster | Node | Table | Partition | Token
+Record: TypeAlias = Cluster | Node | Table | Partition | Token | Hold
 
 CLUSTER_KEY = "cluster"
 _TYPES: dict[str, type[Record]] = {
@@ -216,6 +251,7 @@ _TYPES: dict[str, type[Record]] = {
     "table": Table,
     "partition": Partition,
     "token": Token,
+    "hold": Hold,
 }
 
 
@@ -236,7 +272,7 @@ def is_map_key(key: str) -> bool:
 
 
 def is_for_clients(key: str) -> bool:
-    return not key.startswith("token-")
+    return not key.startswith(("token-", "hold-"))
 
 
 def encode_record(record: Struct) -> bytes:

@@ -7,6 +7,7 @@ from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import NotFound
 from shardkv_proto.records import (
     Cluster,
+    Hold,
     Node,
     Partition,
     Record,
@@ -67,6 +68,7 @@ class ClusterMap:
         self.tables: dict[str, Table] = {}
         self.partitions: dict[int, Partition] = {}
         self.tokens: dict[str, Token] = {}
+        self.holds: dict[str, Hold] = {}
         self._records: dict[str, Record] = {}
         self._tables_by_layout: dict[int, Table] = {}
         self._partitions_by_layout: dict[int, dict[int, Partition]] = {}
@@ -113,6 +115,14 @@ class ClusterMap:
         layout = self.layout(table.layout)
         return layout.partitions if layout else []
 
+    def layouts_of(self, table: Table) -> list[Layout]:
+        """Those that hold its history, oldest first. The last is the one that it has now."""
+        return [each for each in map(self.layout, (*table.retired_layouts, table.layout)) if each]
+
+    def held_version(self, table: Table) -> int | None:
+        """The oldest version at which a hold keeps it readable."""
+        return min((h.version for h in self.holds.values() if h.covers(table)), default=None)
+
     def running_nodes(self) -> list[Node]:
         return [node for node in self.nodes.values() if node.is_running]
 
@@ -129,6 +139,8 @@ class ClusterMap:
                 self.nodes[record.id] = record
             case Token():
                 self.tokens[record.id] = record
+            case Hold():
+                self.holds[record.id] = record
             case Table():
                 self.tables[record.name] = self._tables_by_layout[record.layout] = record
             case Partition():
@@ -144,6 +156,8 @@ class ClusterMap:
                 del self.nodes[record.id]
             case Token():
                 del self.tokens[record.id]
+            case Hold():
+                del self.holds[record.id]
             case Table():
                 del self.tables[record.name], self._tables_by_layout[record.layout]
                 self._layouts.pop(record.layout, None)
