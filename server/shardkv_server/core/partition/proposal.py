@@ -62,8 +62,9 @@ class Proposal:
 
     def row(self, position: bytes) -> bytes | None:
         """Raises `Damaged`."""
-        if position in self.written:
-            return self.written[position]
+        return self.written[position] if position in self.written else self._read(position)
+
+    def _read(self, position: bytes) -> bytes | None:
         if stored := self._log.row(position):
             self.room.read_bytes -= len(stored)
         return stored
@@ -88,12 +89,14 @@ class Proposal:
         self.rows.append((position, new, len(old) if old else 0))
 
     def _fire(self, position: bytes, old: bytes | None, new: bytes | None, checked: bool) -> int:
-        """Triggers see a row as it was before the entry, so only the net change is delivered."""
-        is_repeat, triggers = position in self.written, self._triggers
-        change = RowChange(position, self._log.row(position) if is_repeat else old, new)
+        """Only a row's net change in the entry is delivered, but each copy stores every step."""
+        change = net = RowChange(position, old, new)
+        triggers = self._triggers
+        if position in self.written:
+            net = RowChange(position, self._read(position), new)
         for trigger in triggers if checked and new else ():
             trigger.check(change)
-        owed = [(each.id, *item) for each in triggers for item in each.fire(change)]
+        owed = [(each.id, *item) for each in triggers for item in each.fire(net)]
         if owed or position in self.owed:
             self.owed.get(position, []).clear()
             self.owe(position, owed)
