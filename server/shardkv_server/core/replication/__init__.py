@@ -16,8 +16,8 @@ falls below a majority of the copies.
     b and c sync it                             Ack: a commits 7, and answers its caller
     a appends 8@1. It reaches b, and a dies
     the controller appoints c, in epoch 2
-    c asks how far the others' logs are         Prepare, Promise: b has 8@1, so c takes it too
-    c waits until its lease to a has run out
+    c asks how far the others' logs are         Prepare
+    b and c wait out their leases to a          Promise: b has 8@1, so c takes it too
     c appends 9@2, which is empty               once that commits, so has 8, and c has taken over
 
 Entry 8 commits although its caller never heard. That is why a write can be in doubt, and why the
