@@ -10,7 +10,7 @@ protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/shardkv_proto/v1/*.proto
 
-.PHONY: help demo test lint proto soak bench bench-growth wheels test-compose zookeeper browser
+.PHONY: help demo test lint proto blocking soak bench bench-growth wheels test-compose zookeeper browser
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -30,6 +30,12 @@ lint: .venv/has-dev ## Check style, types, layers and generated code
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
 	diff -rq -x '*.proto' -x '__*' "$$fresh/shardkv_proto/v1" proto/shardkv_proto/v1 || \
 	{ echo "Generated code is out of date: run 'make proto'." >&2; exit 1; }
+	@$(BIN)/python client/generate_blocking.py | cmp -s - client/shardkv/blocking.py || \
+	{ echo "The blocking client is out of date: run 'make blocking'." >&2; exit 1; }
+
+blocking: .venv/has-dev ## Regenerate the blocking client from client/shardkv/aio.py
+	fresh=$$($(BIN)/python client/generate_blocking.py) && \
+	printf '%s\n' "$$fresh" > client/shardkv/blocking.py
 
 proto: .venv/has-dev ## Regenerate code from the .proto files
 	$(call protoc,proto)

@@ -28,7 +28,7 @@ def giving_up(reason="", *, refusals=1):
 @contextmanager
 def hurried(db, seconds):
     """For calls that get no answer: a short timeout, on a client that has connected already."""
-    connection = getattr(db, "_db", db)._connection
+    connection = db._driver.connection()
     with (
         patch.object(connection, "_timeout", seconds),
         patch.object(connection.dispatcher.network, "timeout", seconds),

@@ -75,7 +75,7 @@ class _Meter:
         self._scale = scale
         self._pids = [pid for node in store.cluster.state.having("node") if (pid := node.pid)]
         self._requests = 0
-        network = store.db._connect().dispatcher.network
+        network = store.db._driver.connection().dispatcher.network
         sender_for = network.sender_for
 
         def counting(node: str) -> Sender:

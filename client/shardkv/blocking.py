@@ -1,31 +1,28 @@
-"""The blocking client: the asyncio one, run on a background thread.
+"""The blocking client. Generated from aio.py by `make blocking`: edit that file."""
 
-Rows are encoded and decoded, and callers' iterables read, in the calling thread.
-"""
-
-import asyncio
-import threading
-import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from shardkv import aio
-from shardkv.internal import background, forks
-from shardkv.internal.background import Parked
+from shardkv.internal.backups import loading, saving
 from shardkv.internal.backups.files import Manifest
-from shardkv.internal.backups.loading import Restored
-from shardkv.internal.backups.saving import RATE_DEFAULT
+from shardkv.internal.connection import Connection, RemoteConnection, Settings
+from shardkv.internal.drivers.blocking import Driver, Source
+from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
-from shardkv.internal.indexes.reader import QueryReader
-from shardkv.internal.loading.loader import Loadable, Loader
+from shardkv.internal.indexes import audit, catalog
+from shardkv.internal.indexes import reader as queries
+from shardkv.internal.loading.counters import set_counters
+from shardkv.internal.loading.loader import ArrowStream, Loader
 from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
-from shardkv.internal.models import Model
-from shardkv.internal.requests import atomic, drafts
+from shardkv.internal.models import Model, model_of
+from shardkv.internal.requests import atomic, drafts, erasure
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
-from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
-from shardkv.internal.scans.plan import plan_page, plan_scan
-from shardkv.internal.scans.reader import ScanReader
+from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.requests.tables import create_command
+from shardkv.internal.scans import reader as scans
+from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.values import (
     DeleteOptions,
     Explanation,
@@ -41,12 +38,17 @@ from shardkv.values import (
     TableOptions,
     UpdateOptions,
 )
+from shardkv_net.credentials import Credentials
+from shardkv_proto import admin, records
 from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
-from shardkv_proto.errors import Error
-from shardkv_proto.operations import Outcome
+from shardkv_proto.encoding.salts import salted
+from shardkv_proto.errors import ConditionFailed
+
+__all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 
 T = TypeVar("T")
 
@@ -59,7 +61,10 @@ def connect(
     token: str | None = None,
     ca: str | PathLike[str] | None = None,
 ) -> "Database":
-    """A client that any number of threads may share. It connects when first used.
+    """A client, which connects when first used, and again in a forked child.
+
+    Any number of threads may share a blocking client. An asyncio client belongs to the event loop
+    on which it is first used.
 
     `addresses` are those of any routers or nodes; the default is SHARDKV_CLUSTER, and then
     127.0.0.1:7400. `timeout`, in seconds, covers all the retries of one request, batch or page.
@@ -67,13 +72,13 @@ def connect(
     A secured cluster needs a `token`, and in `ca` the path of its authority's certificate. The
     defaults are SHARDKV_TOKEN and SHARDKV_CA, and an empty string stands for none.
     """
-    return Database(aio.connect(addresses, timeout=timeout, route=route, token=token, ca=ca))
+    settings = Settings.of(addresses, timeout, route, Credentials.of_client(token, ca))
+    return Database(lambda: RemoteConnection(settings))
 
 
 class Database:
-    def __init__(self, db: aio.Database) -> None:
-        self._db = db
-        self._used = False
+    def __init__(self, open_connection: Callable[[], Connection]) -> None:
+        self._driver = Driver(open_connection)
 
     def __enter__(self) -> Self:
         return self
@@ -82,11 +87,8 @@ class Database:
         self.close()
 
     def close(self) -> None:
-        """Calls that are still waiting in other threads fail."""
-        if self._used and not forks.inherited():
-            self._run(self._db.close())
-        else:
-            self._db._closed = True
+        """Calls that are still waiting fail."""
+        self._driver.close()
 
     @overload
     def create_table(
@@ -107,8 +109,21 @@ class Database:
         **options: Unpack[TableOptions],
     ) -> "Table[Any]":
         """With `exist_ok`, a table of this name is returned if it has this key and options."""
-        creating = self._db.create_table(name, model=model, exist_ok=exist_ok, **options)  # type: ignore[arg-type]
-        return Table(self, self._run(creating))
+        command = create_command(name, options)
+        converter = model_of(model, command.schema)
+        connection, run = self._driver.connection(), self._driver.run
+        try:
+            created = self.admin(command)
+        except ConditionFailed:
+            if not exist_ok:
+                raise
+            run(connection.catch_up())
+            record = run(connection.table(name))
+            layout = run(connection.layout(record))
+            check_matches(record, len(layout.partitions), command, options)
+            return Table(self, record, [], converter)
+        run(connection.see(created.revision))
+        return Table(self, created.table, list(created.warnings), converter)
 
     @overload
     def table(self, name: str) -> "Table": ...
@@ -118,31 +133,39 @@ class Database:
 
     def table(self, name: str, *, model: type[Any] | None = None) -> "Table[Any]":
         """With a dataclass, a msgspec Struct or a pydantic `model`, rows are instances of it."""
-        return Table(self, self._run(self._db.table(name, model=model)))  # type: ignore[arg-type]
+        record = self._driver.run(self._driver.connection().table(name))
+        return Table(self, record, [], model_of(model, record.schema))
 
     def tables(self) -> list["Table"]:
-        return [Table(self, table) for table in self._run(self._db.tables())]
+        records = self._driver.run(self._driver.connection().tables())
+        return [Table(self, record, [], None) for record in records]
 
     def drop_table(self, name: str) -> None:
-        self._run(self._db.drop_table(name))
+        connection, run = self._driver.connection(), self._driver.run
+        run(connection.catch_up())
+        record = run(connection.table(name))
+        dropped = self.admin(admin.DropTable(record.id))
+        run(connection.see(dropped.revision))
 
     def status(self) -> ClusterStatus:
-        return self._run(self._db.status())
+        return self.admin(admin.GetStatus())
 
     def verify(self, table: str | None = None, *, repair: bool = False) -> Verification:
         """Read and compare the copies of every partition, however long that takes."""
-        return self._run(self._db.verify(table, repair=repair))
+        return self.admin(admin.Verify(table, repair=repair))
 
     def backup(
         self,
         directory: str | PathLike[str],
         tables: Iterable[str] | None = None,
         *,
-        rate: int = RATE_DEFAULT,
+        rate: int = saving.RATE_DEFAULT,
         progress: Callable[[int], None] | None = None,
     ) -> Manifest:
         """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
-        return self._run(self._db.backup(directory, tables, rate=rate, progress=progress))
+        return self._driver.run(
+            saving.save(self._driver.connection(), Path(directory), tables, rate, progress)
+        )
 
     def restore(
         self,
@@ -151,45 +174,27 @@ class Database:
         *,
         replicas: int | None = None,
         progress: Callable[[int], None] | None = None,
-    ) -> list[Restored]:
+    ) -> list[loading.Restored]:
         """Make tables from a backup. A mapping gives each a new name. None may exist already."""
-        return self._run(self._db.restore(directory, tables, replicas=replicas, progress=progress))
+        return self._driver.run(
+            loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
+        )
 
     def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""
-        return self._run(self._db.admin(command))
-
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if forks.inherited():
-            coroutine.close()
-            forks.check()
-        if not self._used:
-            self._used = True
-            weakref.finalize(self, _close_forgotten, self._db)
-        return background.shared().run(coroutine)
-
-
-def _close_forgotten(db: aio.Database) -> None:
-    """Close a client that was dropped, or is still open at exit."""
-    if db._connection and not forks.inherited():
-        loop = db._connection.dispatcher.network.loop
-        closing = asyncio.run_coroutine_threadsafe(db.close(), loop)
-        if not threading.current_thread().is_alive():  # The main one, at exit.
-            closing.result()
+        return self._driver.run(self._driver.connection().admin(command))
 
 
 class Table(Handle[R]):
-    def __init__(self, db: Database, table: aio.Table[R]) -> None:
-        super().__init__(table.record, table.warnings, table._model)
-        self._db = db
-        self._table = table
-        self._post = background.shared().post
+    def __init__(
+        self, db: Database, record: records.Table, warnings: list[str], model: Model[R] | None
+    ) -> None:
+        super().__init__(record, warnings, model)
+        self._db, self._driver = db, db._driver
 
     def get(self, key: Key, *, stale: bool = False, timeout: float | None = None) -> R | None:
         position = drafts.position(self.schema, key)
-        result: Parked[bytes] = Parked()
-        self._post(self._dispatcher(timeout).get, self.record, position, bool(stale), result)
-        stored = unwrap(result.wait())
+        stored = unwrap(self._driver.get(self.record, position, bool(stale), timeout))
         return self._row(stored) if stored else None
 
     def get_many(
@@ -197,7 +202,7 @@ class Table(Handle[R]):
     ) -> list[R | None]:
         """The rows in the order of their keys, with None for each that is absent."""
         positions = drafts.positions(self.schema, keys)
-        values = self._db._run(
+        values = self._driver.run(
             self._dispatcher(timeout).get_many(self.record, positions, bool(stale))
         )
         return [self._row(stored) if stored else None for stored in values]
@@ -235,7 +240,8 @@ class Table(Handle[R]):
     ) -> R | int | None:
         """Store a whole row. Returns its version, or with `return_old` the row that it replaced."""
         draft = drafts.put(self.schema, self._fields(row), return_old, **options)
-        outcome = self._outcome(self._write(draft, request_id, timeout))
+        result = self._driver.write(self.record, draft, drafts.name(request_id), timeout)
+        outcome = self._outcome(result)
         return self._old_row(outcome) if return_old else outcome.version
 
     def update(
@@ -248,7 +254,8 @@ class Table(Handle[R]):
     ) -> R:
         """Change a row atomically, and return the row after. Only `ttl` moves its expiry."""
         draft = drafts.update(self.schema, key, **options)
-        return self._row(self._outcome(self._write(draft, request_id, timeout)).value)
+        result = self._driver.write(self.record, draft, drafts.name(request_id), timeout)
+        return self._row(self._outcome(result).value)
 
     @overload
     def delete(
@@ -283,11 +290,12 @@ class Table(Handle[R]):
     ) -> R | None:
         """With `return_old`, it returns the row that it deleted, if there was one."""
         draft = drafts.delete(self.schema, key, return_old, **options)
-        return self._old_row(self._outcome(self._write(draft, request_id, timeout)))
+        result = self._driver.write(self.record, draft, drafts.name(request_id), timeout)
+        return self._old_row(self._outcome(result))
 
     def put_many(
         self,
-        rows: Iterable[R | Mapping[str, Any] | EncodedRow],
+        rows: Source[R | Mapping[str, Any]],
         *,
         ttl: Expiry | None = None,
         timeout: float | None = None,
@@ -299,16 +307,16 @@ class Table(Handle[R]):
 
     def load(
         self,
-        rows: Loadable[R | Mapping[str, Any]],
+        rows: Source[R | Mapping[str, Any] | ArrowStream] | ArrowStream,
         *,
         ttl: Expiry | None = None,
         on_duplicate: OnDuplicate = "refuse",
         timeout: float | None = None,
     ) -> int:
         """Check every row of an iterable or a data frame, then store them, and return how many."""
-        record = self._db._run(self._table._current())
+        record = (self._layout()).table
         with open_stage(self.schema, **stage_options(record, ttl, on_duplicate)) as stage:
-            Loader(stage, record, rows, self._fields).stage()
+            self._driver.stage(Loader(stage, record, rows, self._fields))
             self._write_staged(stage, ttl, timeout)
         return stage.count
 
@@ -316,13 +324,13 @@ class Table(Handle[R]):
         self, rows: Iterable[EncodedRow], ttl: Expiry | None, timeout: float | None
     ) -> None:
         if self.record.counters:
-            self._db._run(self._table._write_staged(rows, ttl, timeout))
+            self._driver.run(set_counters(self._dispatcher(timeout), self.record, rows))
         else:
-            self.put_many(rows, ttl=ttl, timeout=timeout)
+            self._feed(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
 
-    def delete_many(self, keys: Iterable[Key], *, timeout: float | None = None) -> int:
+    def delete_many(self, keys: Source[Key], *, timeout: float | None = None) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""
-        keys = drafts.several(keys)
+        drafts.check_several(keys, self._driver.SOURCES)
         return self._feed(BulkDeleter(self._dispatcher(timeout), self.record), keys)
 
     def delete_range(
@@ -333,41 +341,37 @@ class Table(Handle[R]):
         **options: Unpack[RangeOptions],
     ) -> int:
         """Delete the rows that a scan would return, not atomically, and return how many."""
-        return self._db._run(
-            self._table.delete_range(everything=everything, timeout=timeout, **options)
-        )
+        plan = erasure.plan_erasure(self.record, options, everything)
+        return self._driver.run(erasure.erase(self._dispatcher(timeout), plan))
 
-    def _feed(self, writer: BulkWriter, rows: Iterable[Any]) -> int:
+    def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
         input_error = None
         try:
-            for row in rows:
-                if writer.add(row) and not self._db._run(writer.flush()):
-                    break
+            self._driver.feed(writer, rows)
         except Exception as error:  # noqa: BLE001 - `finish` raises it, or says how far it got.
             input_error = error
-        return self._db._run(writer.finish(input_error))
+        return self._driver.run(writer.finish(input_error))
 
     def atomic(self, *, request_id: str | None = None, timeout: float | None = None) -> "Batch[R]":
         return Batch(self, request_id, timeout)
 
     def scan(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> "Scan[R]":
-        self._whole_rows(options)
-        reader = ScanReader(self._dispatcher(timeout), plan_scan(self.record, options))
-        return Scan(self._db, reader, self._model)
+        return self._scan(plan_scan, options, timeout)
 
     def scan_page(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        self._whole_rows(options)
-        reader = ScanReader(self._dispatcher(timeout), plan_page(self.record, options))
-        scan = Scan(self._db, reader, self._model)
+        scan = self._scan(plan_page, options, timeout)
         return Page(list(scan), scan.cursor)
 
     def count(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> int:
         """How many rows a scan would return, counted on the nodes."""
-        return self._db._run(self._table.count(timeout=timeout, **options))
+        return self._driver.run(
+            scans.count(self._dispatcher(timeout), plan_scan(self.record, options))
+        )
 
     def explain(self, **options: Unpack[ScanOptions]) -> Explanation:
-        return self._db._run(self._table.explain(**options))
+        plan = plan_scan(self.record, options)
+        return self._driver.run(scans.explain(self._dispatcher(None), plan))
 
     def create_index(
         self,
@@ -381,103 +385,119 @@ class Table(Handle[R]):
         wait: bool = True,
     ) -> Index:
         """Index the columns "name:type[:desc],...", and by default return once it is built."""
-        return self._db._run(
-            self._table.create_index(
-                name,
-                on=on,
-                scope=scope,
-                by=by,
-                asynchronous=asynchronous,
-                exist_ok=exist_ok,
-                wait=wait,
-            )
-        )
+        connection = self._driver.connection()
+        index = catalog.define(name, on, scope, by, asynchronous)
+        index = self._driver.run(catalog.create(connection, self.record, index, exist_ok))
+        if wait:
+            index = self._driver.run(catalog.until_built(connection, self.record, index))
+        return index
 
     def drop_index(self, name: str) -> None:
-        self._db._run(self._table.drop_index(name))
+        self._driver.run(catalog.drop(self._driver.connection(), self.record, name))
 
     def index(self, name: str) -> Index:
         """An index's definition and state."""
-        return self._db._run(self._table.index(name))
+        return self._driver.run(catalog.find(self._driver.connection(), self.record, name))
 
     def indexes(self) -> list[IndexInfo]:
         """Every index, with the progress of its build and its lag."""
-        return self._db._run(self._table.indexes())
+        self._layout()
+        return self._db.admin(admin.ListIndexes(self.name))
 
     def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
         """Look for missing and ghost entries, however long that takes."""
-        return self._db._run(self._table.verify_index(name, repair=repair))
+        return self._driver.run(
+            audit.verify(self._driver.connection(), self.record, name, bool(repair))
+        )
 
     def query(
         self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
     ) -> "Scan[R]":
-        async def begin() -> QueryReader:
-            reader = self._table._query(index, options, timeout, page=False)
-            await reader.open()
-            return reader
-
-        return Scan(self._db, self._db._run(begin()), self._model)
+        return self._query(index, options, timeout, page=False)
 
     def query_page(
         self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
     ) -> Page[R]:
         """The first `limit` rows, 100 by default, and the cursor of the next page."""
-        return self._db._run(self._table.query_page(index, timeout=timeout, **options))
+        scan = self._query(index, options, timeout, page=True)
+        return Page(list(scan), scan.cursor)
 
     def query_count(
         self, index: str, *, timeout: float | None = None, **options: Unpack[QueryOptions]
     ) -> int:
-        return self._db._run(self._table.query_count(index, timeout=timeout, **options))
+        return self._driver.run(
+            queries.count(self._driver.connection(timeout), self.record, index, options)
+        )
 
     def query_explain(self, index: str, **options: Unpack[QueryOptions]) -> Explanation:
         """For a global index, these are the index's partitions."""
-        return self._db._run(self._table.query_explain(index, **options))
+        return self._driver.run(
+            queries.explain(self._driver.connection(), self.record, index, options)
+        )
 
     def partitions(self) -> list[PartitionInfo]:
-        return self._db._run(self._table.partitions())
+        self._layout()  # The name may be another table's now.
+        return self._db.admin(admin.ListPartitions(self.name))
 
     def locate(self, key: Key) -> PartitionInfo:
         """The partition of a key, or the first one of a prefix that covers the hashed columns."""
-        return self._db._run(self._table.locate(key))
+        salts = (self._layout()).table.salts
+        position = salted(salts, drafts.boundary(self.schema, key))
+        return next(each for each in self.partitions() if each.start <= position < each.end)
+
+    def _layout(self) -> Layout:
+        return self._driver.run(self._driver.connection().layout(self.record))
+
+    def _scan(
+        self,
+        plan: Callable[[records.Table, ScanOptions], ScanPlan],
+        options: ScanOptions,
+        timeout: float | None,
+    ) -> "Scan[R]":
+        self._whole_rows(options)
+        self._dispatcher(timeout)  # A closed client or a bad timeout is refused at once.
+        reader = scans.ScanReader(plan(self.record, options))
+        return Scan(self, reader, lambda: reader.fetch(self._dispatcher(timeout)))
+
+    def _query(
+        self, index: str, options: QueryOptions, timeout: float | None, *, page: bool
+    ) -> "Scan[R]":
+        self._whole_rows(options)
+        connection = self._driver.connection(timeout)
+        reader = queries.QueryReader(self.record, index, options, page=page)
+        self._driver.begin(lambda: reader.open(connection))
+        return Scan(self, reader, lambda: reader.fetch(self._driver.connection(timeout)))
 
     def _dispatcher(self, timeout: float | None) -> Dispatcher:
-        forks.check()
-        connection = self._db._db._connection
-        if connection is None:
-            raise Error("the client is closed")
-        return connection.within(timeout).dispatcher
-
-    def _write(
-        self, draft: Draft, request_id: str | None, timeout: float | None
-    ) -> Outcome | Error:
-        name = drafts.name(request_id)
-        result: Parked[Outcome] = Parked()
-        self._post(self._dispatcher(timeout).write, self.record, draft, name, result)
-        return result.wait()
+        return self._driver.connection(timeout).dispatcher
 
 
 class Batch(atomic.Batch[R]):
+    """Use in `with`. Its writes are only collected, and are sent as the block ends."""
+
     def __init__(self, table: Table[R], request_id: str | None, timeout: float | None) -> None:
         super().__init__(table, request_id)
-        self._handle, self._timeout = table, timeout
+        self._driver, self._timeout = table._driver, timeout
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        dispatcher = self._handle._dispatcher(self._timeout)
-        self._handle._db._run(self._end(dispatcher, commit=kind is None))
+        dispatcher = self._driver.connection(self._timeout).dispatcher
+        self._driver.run(self._end(dispatcher, commit=kind is None))
 
 
 class Scan(Generic[R]):
     """Rows in the order of a table or an index, read a page at a time."""
 
     def __init__(
-        self, db: Database, reader: ScanReader | QueryReader, model: Model[R] | None
+        self,
+        table: Table[R],
+        reader: scans.ScanReader | queries.QueryReader,
+        fetch: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
-        self._model = model
-        self._db = db
-        self._reader = reader
+        self._driver, self._model = table._driver, table._model
+        self._reader, self._fetch = reader, fetch
 
     @property
     def cursor(self) -> str | None:
@@ -491,5 +511,5 @@ class Scan(Generic[R]):
         while (row := next(self._reader.rows, None)) is None:
             if self._reader.ended:
                 raise StopIteration
-            self._db._run(self._reader.fetch())
+            self._driver.run(self._fetch())
         return self._model.load(row) if self._model else row  # type: ignore[return-value]

@@ -31,8 +31,8 @@ What holds throughout:
    is noticed by its silence, since both ends send an empty frame every second. Silence is counted
    in the listener's own beats, so a process that was itself paused blames nobody.
 3. Each frame's size is checked before it is buffered.
-4. There is no native thread and no state outside Python. A forked child need only let go of the
-   sockets that it inherited (`sockets.drop_inherited`).
+4. There is no native thread and no state outside Python. A forked child lets go of the sockets
+   that it inherited at once, and without a word on them (`sockets`).
 
 What is left out: a call has no deadline but its caller's `asyncio.timeout`, and is never retried
 here. Calls share no connection: they are rare, and one each needs no ids and no flow control beyond

@@ -38,17 +38,22 @@ def hand_over(connection: socket.socket) -> socket.socket:
     return _track(socket.socket(fileno=connection.detach()))
 
 
-def drop_inherited() -> None:
+def _drop_inherited() -> None:
     """In a forked child, let go of the parent's connections without a word on any of them.
 
     Each descriptor is pointed at a socket that was never connected. It stays taken, so whatever
     the objects that the child inherited later write, shut down or close, they reach nothing.
     """
+    if not _sockets:
+        return
     with socket.socket() as unconnected:
         for inherited in _sockets:
             if inherited.fileno() >= 0:
                 os.dup2(unconnected.fileno(), inherited.fileno(), inheritable=False)
     _sockets.clear()
+
+
+os.register_at_fork(after_in_child=_drop_inherited)
 
 
 def _track(connection: socket.socket) -> socket.socket:

@@ -6,8 +6,10 @@ def load_a_row(db, table, record=None):
     """Send what a restore would. Returns the outcome, or the error."""
     position, body = encode_row(table.schema, {"id": 0})
 
+    dispatcher = db._driver.connection().dispatcher
+
     async def load():
         draft = (position, Kind.LOAD, stored_row(99, body), UNCONDITIONAL)
-        return await db._db._connect().dispatcher.write_many(record or table.record, [draft])
+        return await dispatcher.write_many(record or table.record, [draft])
 
-    return db._run(load())[0]
+    return db._driver.run(load())[0]

@@ -95,7 +95,7 @@ def test_a_batch_says_which_write_failed(make_table):
 def test_a_repeat_gets_the_row_that_the_first_attempt_found(db, make_table):
     table = make_table(hash="order:int", sort="line:int")
     table.put({"order": 1, "line": 0, "n": 1})
-    clock_ms = db._db._connection.feed.clock_ms()
+    clock_ms = db._driver.connection().feed.clock_ms()
     deletion, batched = (f"{clock_ms:016x}{n:016x}-0" for n in (1, 2))
     for _ in range(2):
         with pytest.raises(ConditionFailed) as failure, table.atomic(request_id=batched) as batch:

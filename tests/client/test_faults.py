@@ -116,7 +116,7 @@ async def test_a_write_that_never_left_is_unavailable(scripted):
 
 async def test_an_expired_id_is_replaced_by_one_from_the_nodes_clock(scripted):
     table = await scripted.table()
-    feed = table._dispatcher().network.feed
+    feed = table._dispatcher(None).network.feed
     while not feed.live:  # The update that shows this sets the clock too.
         await feed.changed()
     put = asyncio.create_task(table.put({"id": 1}))

@@ -19,7 +19,6 @@ async def main():
     (dropped, tell), (wait, parent_alive) = os.pipe(), os.pipe()
     if not os.fork():
         os.close(parent_alive)
-        sockets.drop_inherited()
         try:
             os.write(descriptor, b"child")
         except OSError:

@@ -1,4 +1,4 @@
-"""What only shows in a fresh interpreter: forks, imports, hash seeds and exits."""
+"""What only shows in a fresh interpreter: imports, hash seeds and exits."""
 
 import os
 import subprocess
@@ -10,15 +10,6 @@ import pytest
 PRELUDE = """
 import os, sys, shardkv
 table = sys.argv[1]
-
-def in_child(action):
-    if not os.fork():
-        try:
-            print(action())
-        except shardkv.Error as error:
-            print(error)
-        sys.exit()
-    assert os.wait()[1] == 0
 """
 
 
@@ -59,64 +50,6 @@ def test_the_library_loads_no_grpc_and_nothing_of_the_servers_or_the_command_lin
         print(sorted(unwanted & sys.modules.keys()))
     """
     assert run(script) == ["[]"]
-
-
-def test_a_client_made_before_a_fork_works_on_both_sides(run):
-    script = """
-        db = shardkv.connect()
-        in_child(lambda: db.table(table).get("ada"))
-        print(db.table(table).get("ada"))
-    """
-    assert run(script) == ["{'id': 'ada'}"] * 2
-
-
-def test_a_client_used_before_a_fork_refuses_the_child_and_serves_the_parent(run):
-    script = """
-        db = shardkv.connect()
-        users = db.table(table)
-        users.get("ada")
-        in_child(lambda: users.get("ada"))
-        in_child(lambda: list(users.scan()))
-        in_child(lambda: shardkv.connect().tables())
-        print(users.get("ada"))
-    """
-    *refusals, row = run(script)
-    assert ["when this process was forked" in line for line in refusals] == [True] * 3
-    assert row == "{'id': 'ada'}"
-
-
-def test_a_child_can_connect_once_the_parent_has_closed_its_clients(run):
-    script = """
-        with shardkv.connect() as db:
-            db.table(table).get("ada")
-        in_child(lambda: shardkv.connect().table(table).get("ada"))
-    """
-    assert run(script) == ["{'id': 'ada'}"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists native threads")
-def test_a_fork_waits_for_the_threads_that_outlive_a_closed_client(run):
-    script = """
-        from pathlib import Path
-        from contextlib import suppress
-
-        left = set()
-
-        def look():
-            for task in Path("/proc/self/task").iterdir():
-                with suppress(OSError):
-                    left.add((task / "comm").read_text().strip())
-
-        os.register_at_fork(after_in_parent=look)
-        for _ in range(40):
-            with shardkv.connect() as db:
-                db.table(table).get("ada")
-            if not os.fork():
-                os._exit(0)
-            os.wait()
-        print(left & {"event_engine", "lifeguard"})
-    """
-    assert run(script) == ["set()"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists native threads")

@@ -13,9 +13,9 @@ from typing import Self, TypeVar, get_args
 
 import msgspec
 
-from shardkv.internal import forks
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
+from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.retry import pause_seconds
 from shardkv.values import Route
 from shardkv_net import commands
@@ -26,6 +26,7 @@ from shardkv_net.feed import MapFeed, follow
 from shardkv_net.link import Link, NodeLinks, Sender
 from shardkv_net.wire import REFUSED
 from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
+from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import StorageId, Table
@@ -82,6 +83,7 @@ class Connection:
         self.dispatcher = Dispatcher(Network(feed, sender_for, timeout))
         self._send_command = send_command
         self._timeout = timeout
+        self._has_old_map = False  # Another process's, until a server has been tried.
         self._views = lru_cache(maxsize=16)(self._view)  # Calls with one timeout travel together.
         feed.listeners.append(self.dispatcher.map_changed)
 
@@ -97,6 +99,12 @@ class Connection:
         view._timeout = timeout
         view.dispatcher = Dispatcher(replace(self.dispatcher.network, timeout=timeout))
         return view
+
+    def continue_from(self, inherited: "Connection") -> None:
+        """Start from what the parent process knew, so that its tables' handles work at once."""
+        self._has_old_map = True
+        self.feed.set_clock(inherited.feed.clock_ms())
+        self.feed.publish(inherited.feed.map.revision, inherited.feed.map.encoded)
 
     async def close(self, error: Error) -> None:
         """Calls that are waiting, and all later ones, end with this error."""
@@ -136,7 +144,7 @@ class Connection:
     async def table(self, name: str) -> Table:
         if not isinstance(name, str):
             raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
-        if not self.feed.map.cluster:
+        if self._has_old_map or not self.feed.map.cluster:
             await self._find_map()
         known = self.feed.map.tables.get(name)
         if known is None or (
@@ -144,6 +152,17 @@ class Connection:
         ):  # It may have a new key by now.
             await self.catch_up()
         return self.feed.map.table(name)
+
+    async def tables(self) -> list[Table]:
+        """By name, and without those that hold an index."""
+        await self.catch_up()
+        return [table for _, table in sorted(self.feed.map.tables.items()) if not table.index_of]
+
+    async def layout(self, table: Table) -> Layout:
+        """As it is now, with the indexes and salts that it has got since it was opened."""
+        if self._has_old_map:
+            await self._find_map()
+        return layout_of(self.feed.map, table)
 
     async def catch_up(self) -> None:
         """Let the map show all that has been done so far. With no controller it stays as it is."""
@@ -202,7 +221,6 @@ class RemoteConnection(Connection):
         self._found = False  # Once it has been, a cluster that is gone is taken to be restarting.
         super().__init__(feed, self._sender_for, self._send_to_source, settings.timeout)
         self._follower = self._follow()
-        forks.opened(self)
 
     async def close(self, error: Error) -> None:
         await super().close(error)
@@ -211,7 +229,6 @@ class RemoteConnection(Connection):
             self._relay.close(str(error))
         await self._nodes.close()
         await asyncio.wait([self._follower, *([self._relay.task] if self._relay else [])])
-        forks.closed(self)
 
     def _follow(self) -> asyncio.Task[None]:
         settings = self._settings
@@ -238,7 +255,12 @@ class RemoteConnection(Connection):
             feed.failures.clear()
             feed.refusers.clear()
             self._follower = self._follow()
-        await self._wait_for(lambda: feed.source or feed.map.cluster or all_failed(), deadline)
+
+        def has_heard() -> bool:
+            return bool(feed.source or (feed.map.cluster and not self._has_old_map))
+
+        await self._wait_for(lambda: has_heard() or all_failed(), deadline)
+        self._has_old_map = False
         self._found = bool(feed.source or feed.map.cluster)
         if not self._found:
             self._check_welcome()

@@ -20,7 +20,6 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv.internal.scans.plan import plan_page
-from shardkv.internal.scans.reader import ScanReader
 from shardkv.values import Row, ScanOptions
 from shardkv_gateway.grpc.tunnel import Context
 from shardkv_proto import errors
@@ -108,8 +107,8 @@ class KvService:
 
     async def _scan(self, table: aio.Table, data: bytes) -> bytes:
         """Encoded replies, one after another, read as one reply with all of their fields."""
-        plan = plan_page(table.record, _scan_options(_decode(kv.ScanRequest, data)))
-        scan, page, cursor = aio.Scan(ScanReader(self._dispatcher, plan), None), bytearray(), None
+        options = _scan_options(_decode(kv.ScanRequest, data))
+        scan, page, cursor = table._scan(plan_page, options, None), bytearray(), None
         async for row in scan:
             encoded = _encode_row(row)
             del row

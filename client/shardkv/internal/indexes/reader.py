@@ -133,16 +133,15 @@ async def _catch_up(dispatcher: Dispatcher, plan: QueryPlan) -> None:
 class QueryReader:
     """As `ScanReader`. The index is looked up by `open`, or else by the first `fetch`."""
 
-    def __init__(
-        self, connection: Connection, table: Table, name: str, options: QueryOptions, *, page: bool
-    ) -> None:
+    def __init__(self, table: Table, name: str, options: QueryOptions, *, page: bool) -> None:
         check_options(options)
         self.rows: Iterator[Row] = iter(())
         self.ended = False
-        self._connection, self._table, self._name = connection, table, name
+        self._table, self._name = table, name
         self._options, self._is_page = options, page
         self._plan: QueryPlan | None = None
         self._batches: AsyncGenerator[list[Found], None] | None = None
+        self._loop: object = None  # The one that the batches belong to.
         self._taken = 0
         self._last: Mark | None = None
 
@@ -152,26 +151,28 @@ class QueryReader:
             return self._options.get("cursor")
         return None if self._last is None else self._plan.cursors.encode(self._last.encode())
 
-    async def open(self) -> QueryPlan:
+    async def open(self, connection: Connection) -> QueryPlan:
         if self._plan is None:
-            self._plan = await across_salting(self._make_plan)
+            self._plan = await across_salting(partial(self._make_plan, connection))
             self._last = self._plan.after or Mark(b"", b"")
         return self._plan
 
-    async def _make_plan(self) -> QueryPlan:
-        plan = await _plan(self._connection, self._table, self._name, self._options)
-        await _catch_up(self._connection.dispatcher, plan)
+    async def _make_plan(self, connection: Connection) -> QueryPlan:
+        plan = await _plan(connection, self._table, self._name, self._options)
+        await _catch_up(connection.dispatcher, plan)
         return replace(plan, limit=page_limit(plan.limit)) if self._is_page else plan
 
-    async def fetch(self) -> None:
-        plan = await self.open()
+    async def fetch(self, connection: Connection) -> None:
+        plan = await self.open(connection)
+        if self._loop is not connection.dispatcher.network.loop:  # As in a forked child.
+            self._loop, self._batches = connection.dispatcher.network.loop, None
         # A generator that has raised is spent, so after a failure the next fetch begins anew.
-        batches = self._batches or _ordered(self._connection.dispatcher, plan, self._last)
+        batches = self._batches or _ordered(connection.dispatcher, plan, self._last)
         self._batches = None
         try:
             batch = await anext(batches, None)
         except Resalted:  # The index has been made anew, with the same entries.
-            self._plan = await across_salting(self._make_plan)
+            self._plan = await across_salting(partial(self._make_plan, connection))
             return
         if batch is None:
             self.ended, self._last = True, None

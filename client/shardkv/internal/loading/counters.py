@@ -1,19 +1,18 @@
 """Loading into a counter table, which takes no puts: a counter is deleted, and then added to."""
 
-import asyncio
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardkv.expressions import update_of
+from shardkv.internal.requests import drafts
+from shardkv.internal.requests.bulk import BulkDeleter
+from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv_proto.encoding.counters import amounts_of, check_stripe, only_counts
 from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.errors import Denied, Error, InvalidRequest, PartialWrite
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.records import Table
-
-if TYPE_CHECKING:
-    from shardkv import aio
 
 
 def check_counter(table: Table, row: Mapping[str, Any]) -> None:
@@ -27,18 +26,17 @@ def check_counter(table: Table, row: Mapping[str, Any]) -> None:
     check_stripe(table, *encode_row(table.schema, row))
 
 
-async def set_counters(
-    table: "aio.Table[Any]", rows: Iterable[EncodedRow], timeout: float | None
-) -> None:
+async def set_counters(dispatcher: Dispatcher, table: Table, rows: Iterable[EncodedRow]) -> None:
     for batch in _batches(rows):
-        keys = [table.schema.decode(row.position) for row in batch]
-        amounts = [_amounts(table.record, decode_fields(row.body)) for row in batch]
-        adds = zip(keys, amounts, strict=True)
+        deleter, adds = BulkDeleter(dispatcher, table), []
+        for row in batch:
+            deleter.add(key := table.schema.decode(row.position))
+            amounts = _amounts(table, decode_fields(row.body))
+            adds.append(drafts.update(table.schema, key, add=amounts))
         try:
-            await table.delete_many(keys, timeout=timeout)
-            await asyncio.gather(
-                *(table.update(key, add=add, timeout=timeout) for key, add in adds)
-            )
+            await deleter.finish(None)
+            for result in await dispatcher.write_many(table, adds):
+                unwrap(result)
         except Denied:
             raise
         except Error as error:

@@ -26,13 +26,13 @@ def position(schema: Schema, key: Key) -> bytes:
 
 
 def positions(schema: Schema, keys: Iterable[Key]) -> list[bytes]:
-    return list(map(schema.position, map(key_values, several(keys))))
+    check_several(keys)
+    return list(map(schema.position, map(key_values, keys)))
 
 
-def several(keys: Iterable[Key]) -> Iterable[Key]:
-    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+def check_several(keys: object, kinds: tuple[type, ...] = (Iterable,)) -> None:
+    if isinstance(keys, str | bytes) or not isinstance(keys, kinds):
         raise InvalidRequest(f"give a list of keys, not one {type(keys).__name__}")
-    return keys
 
 
 def boundary(schema: Schema, prefix: Key) -> bytes:

@@ -27,7 +27,7 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
     schema = Schema.parse(
         counters or options.get("hash"), options.get("sort"), options.get("range")
     )
-    keys = drafts.several(options.get("split_at") or ())
+    drafts.check_several(keys := options.get("split_at") or ())
     boundaries = {schema.boundary_at(drafts.boundary(schema, key)) for key in keys}
     return CreateTable(
         name=name,

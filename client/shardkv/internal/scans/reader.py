@@ -73,10 +73,10 @@ class ScanReader:
     scan can be dropped at any point.
     """
 
-    def __init__(self, dispatcher: Dispatcher, plan: ScanPlan) -> None:
+    def __init__(self, plan: ScanPlan) -> None:
         self.rows: Iterator[Row] = iter(())
         self.ended = False
-        self._dispatcher = dispatcher
+        self._loop: object = None  # The one that the pages under way belong to.
         self._plan = plan
         self._unread: Iterator[_Piece] | None = None
         self._window: deque[_Piece] = deque()
@@ -92,8 +92,12 @@ class ScanReader:
         last = self._last_taken()
         return None if last is None else self._plan.cursors.encode(last)
 
-    async def fetch(self) -> None:
-        self._prefetch()
+    async def fetch(self, dispatcher: Dispatcher) -> None:
+        if self._loop is not dispatcher.network.loop:  # As in a forked child.
+            self._loop = dispatcher.network.loop
+            for piece in self._window:
+                piece.page = None
+        self._prefetch(dispatcher)
         if not self._window:
             self.ended, self._before, self._positions = True, None, ()
             return
@@ -111,16 +115,16 @@ class ScanReader:
             self._window.popleft()
             self._width = min(self._width * 2, PIECES_IN_FLIGHT_MAX)
         if not self.ended:
-            self._prefetch()
+            self._prefetch(dispatcher)
 
     def _last_taken(self) -> bytes | None:
         taken = len(self._positions) - length_hint(self._untaken)
         return self._positions[taken - 1] if taken else self._before
 
-    def _prefetch(self) -> None:
+    def _prefetch(self, dispatcher: Dispatcher) -> None:
         plan = self._plan
         if self._unread is None:
-            self._unread = _pieces(self._dispatcher, plan)
+            self._unread = _pieces(dispatcher, plan)
         self._window.extend(islice(self._unread, self._width - len(self._window)))
         limit = 0 if plan.limit is None else plan.limit + 1 - self._fetched
         for piece in self._window:
@@ -128,7 +132,7 @@ class ScanReader:
             # A page that failed while nobody was waiting for it gets another chance.
             if not page or page.cancelled() or (page.done() and isinstance(page.result(), Error)):
                 request = _request(plan, piece, limit=limit)
-                piece.page = asyncio.create_task(read_page(self._dispatcher, plan.table, request))
+                piece.page = asyncio.create_task(read_page(dispatcher, plan.table, request))
 
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
@@ -154,10 +158,9 @@ async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
     return total if plan.limit is None else min(total, plan.limit)
 
 
-def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
-    return explain_interval(
-        layout_of(dispatcher.network.feed.map, plan.table), plan.start, plan.end
-    )
+async def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
+    layout = layout_of(dispatcher.network.feed.map, plan.table)
+    return explain_interval(layout, plan.start, plan.end)
 
 
 def explain_interval(layout: Layout, start: bytes, end: bytes) -> Explanation:

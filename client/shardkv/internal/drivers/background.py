@@ -1,6 +1,7 @@
 """The thread whose event loop does the work of every blocking client in the process."""
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -9,6 +10,8 @@ from typing import Any, Generic, TypeVar
 import uvloop
 
 from shardkv_proto.errors import Error
+
+PAUSE_SECONDS_MAX = 2.0  # A fork waits no longer for the loop, which may be in a caller's callback.
 
 T = TypeVar("T")
 
@@ -43,7 +46,9 @@ class Background:
         self.loop = uvloop.new_event_loop()
         self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False
-        threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True).start()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True)
+        self._resumed = threading.Event()
+        self._thread.start()
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
         """Call a function on the loop. Threads that post at about one time share a wake-up."""
@@ -59,6 +64,16 @@ class Background:
         finally:
             future.cancel()  # After Ctrl-C, the work stops too.
 
+    def pause(self) -> None:
+        """Hold the loop between two callbacks, where it has no lock of OpenSSL's, for one."""
+        if threading.current_thread() is not self._thread:
+            paused, self._resumed = threading.Event(), threading.Event()
+            self.loop.call_soon_threadsafe(_hold, paused, self._resumed)
+            paused.wait(PAUSE_SECONDS_MAX)
+
+    def resume(self) -> None:
+        self._resumed.set()
+
     def _drain(self) -> None:
         self._woken = False  # First, so that whatever is posted too late wakes the loop again.
         for _ in range(len(self._inbox)):
@@ -66,22 +81,41 @@ class Background:
             function(*arguments)
 
 
+def _hold(paused: threading.Event, resumed: threading.Event) -> None:
+    paused.set()
+    resumed.wait()
+
+
+# A fork waits for it. An import that one cut short would hang the child that tried it again.
+no_fork = threading.RLock()
 _shared: Background | None = None
-_starting = threading.Lock()
-
-
-def is_started() -> bool:
-    return _shared is not None
 
 
 def shared() -> Background:
     global _shared
-    with _starting:
-        _shared = _shared or Background()
-        return _shared
+    if _shared is None:
+        with no_fork:
+            _shared = _shared or Background()
+    return _shared
 
 
-def forget() -> None:
-    """Threads do not survive a fork."""
-    global _shared, _starting
-    _shared, _starting = None, threading.Lock()
+def _before_fork() -> None:
+    no_fork.acquire()
+    if _shared:
+        _shared.pause()
+
+
+def _in_parent() -> None:
+    if _shared:
+        _shared.resume()
+    no_fork.release()
+
+
+def _in_child() -> None:
+    """The thread is gone. Its loop is never touched again, since the parent shares its poller."""
+    global _shared
+    _shared = None
+    no_fork.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
