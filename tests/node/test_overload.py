@@ -77,16 +77,16 @@ def test_slow_reads_take_turns_and_past_the_queue_are_refused(cluster, monkeypat
     readings = itertools.count(node.clock.now(), 2 * TURN_S)
     monkeypatch.setattr(node.clock, "now", lambda: next(readings))
     reads, layout = node.core.reads, cluster.table.layout
-    for token in range(WAITING_READS_MAX + 2):
-        reads.get(token, layout, [position], stale=True)
+    for caller in range(WAITING_READS_MAX + 2):
+        reads.get(caller, layout, [position], stale=True)
 
     def answered():
-        return [(token, answer.status) for token, answer in node.core.flush().answers]
+        return [(caller, answer.status) for caller, answer in node.core.flush().answers]
 
     assert answered() == [(0, Status.OK), (WAITING_READS_MAX + 1, Status.RETRY), (1, Status.OK)]
-    for token in range(2, WAITING_READS_MAX + 1):
+    for caller in range(2, WAITING_READS_MAX + 1):
         assert reads.is_behind
-        assert answered() == [(token, Status.OK)]
+        assert answered() == [(caller, Status.OK)]
     assert not reads.is_behind
 
 

@@ -109,18 +109,18 @@ def test_a_damaged_row_is_never_returned_and_its_copy_is_made_again(cluster, db,
 
 def test_a_missing_row_is_noticed_at_the_start_and_copied_again(cluster, db, name):
     table = db.create_table(name, hash="id:int", partitions=1)
-    backup = table.partitions()[0].replicas[1]
+    follower = table.partitions()[0].replicas[1]
     with (
-        stopped_with_rows_on_disk(cluster, db, table, backup) as data,
+        stopped_with_rows_on_disk(cluster, db, table, follower) as data,
         lmdb.open(str(data), map_size=1 << 40) as environment,
         environment.begin(write=True) as writing,
     ):
         assert writing.delete(sections.ROWS.of(table.record.layout) + table.schema.position([7]))
     cluster.wait_healthy()
-    assert "do not add up to their running sum" in cluster.log_path(backup).read_text()
+    assert "do not add up to their running sum" in cluster.log_path(follower).read_text()
     verification = db.verify(name)
     assert (verification.ok, verification.rows, verification.copies) == (True, 500, 3)
-    assert f"{backup} has found old or damaged data" in db.status().verdict
+    assert f"{follower} has found old or damaged data" in db.status().verdict
 
 
 def test_a_damaged_log_takes_the_nodes_copies_out_until_they_are_made_again(cluster, db, name):

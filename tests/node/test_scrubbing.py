@@ -110,18 +110,18 @@ async def test_of_two_copies_that_differ_the_operator_chooses(cluster, db, name)
     table = db.create_table(name, hash="id:int", partitions=1, replicas=2)
     table.put({"id": 1})
     store_everything(db, name)
-    primary, backup = table.partitions()[0].replicas
+    primary, follower = table.partitions()[0].replicas
     cluster.down()
     key = sections.ROWS.of(table.record.layout) + table.schema.position([2])
-    await rewrite(cluster.data_dir(backup) / "data", key, stored_row(1, b"\x81\xa2id\x02"))
+    await rewrite(cluster.data_dir(follower) / "data", key, stored_row(1, b"\x81\xa2id\x02"))
     cluster.up()
     wait_until(lambda: table.locate(1).primary == primary)
 
     (finding,) = db.verify(name).findings
-    assert (finding.node, "no third copy" in finding.problem) == (backup, True)
+    assert (finding.node, "no third copy" in finding.problem) == (follower, True)
     assert any("verify --repair" in problem.advice for problem in db.status().problems)
     shown = Shell(name, SHARDKV_CLUSTER=cluster.address).run("verify T --repair").stdout
-    assert backup in shown
+    assert follower in shown
     assert "ok: 1 row" in shown
     assert list(table.scan(stale=True)) == [{"id": 1}]
 

@@ -26,7 +26,7 @@ _decode_request, _decode_reply = Decoder(Request).decode, Decoder(Reply).decode
 
 class Call(NamedTuple):
     node: str
-    action: Callable  # Given the node's core and a token.
+    action: Callable  # Given the node's core, and the caller to answer.
 
 
 def _encode(message, bytes_max):
@@ -39,9 +39,9 @@ def call(node, table, body):
     """As a session carries it: encoded, within the size limits, and checked on arrival."""
     request = _encode(Request(node, table.layout, body), REQUEST_BYTES_MAX)
 
-    def action(core, token):
+    def action(core, caller):
         def respond(reply):
-            token(_decode_reply(_encode(reply, MESSAGE_BYTES_MAX)))
+            caller(_decode_reply(_encode(reply, MESSAGE_BYTES_MAX)))
 
         core.serve(respond, _decode_request(request))
 

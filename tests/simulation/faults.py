@@ -91,13 +91,14 @@ def isolation(cluster):
 
 
 def partial_isolation(cluster):
-    """A primary is replaced, does not hear of it, and goes on writing to one of its backups."""
+    """A primary is replaced, does not hear of it, and goes on writing to one follower."""
     random = cluster.world.random
     partition = random.choice(list(cluster.metadata.map.partitions.values()))
     node = cluster.by_id[partition.primary]
     node.drop_connection()
-    backup = cluster.by_id[random.choice([n for n in partition.replicas if n != partition.primary])]
-    others = [ROUTERS, *(peer.name for peer in cluster.nodes if peer not in (node, backup))]
+    followers = [id for id in partition.replicas if id != partition.primary]
+    follower = cluster.by_id[random.choice(followers)]
+    others = [ROUTERS, *(peer.name for peer in cluster.nodes if peer not in (node, follower))]
     links = [link for other in others for link in ((node.name, other), (other, node.name))]
     yield from _cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
 

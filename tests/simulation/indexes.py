@@ -122,7 +122,7 @@ class Indexes:
         return True
 
     def _ask_primary(self, client, position, request):
-        """`request` takes a node's core, a token and the intervals of the position's partition."""
+        """`request` takes a node's core, a caller and the intervals of the position's partition."""
         for pause in client.attempts():
             partition = client.map.layout(self._cluster.table.layout).at(position)
             intervals = [(partition.start, partition.end)]

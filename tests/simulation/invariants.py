@@ -71,7 +71,7 @@ class Invariants:
                 raise SimulationFailure(f"positions of {table.name} have two owners, or none")
 
     def _check_members(self, partition):
-        """Any whole copy that is recorded as in sync could lead, so it must hold every commit."""
+        """Any complete copy recorded as in sync could lead, so it must hold every commit."""
         record = self._cluster.metadata.map.partitions.get(partition)
         entry = self._highest.get(partition)
         for node in record.in_sync if record and entry else ():
@@ -102,7 +102,7 @@ class Invariants:
             if set(partition.replicas) != set(partition.in_sync) or not all(copies):
                 return f"not every replica is in sync: {partition}"
             if not all(copy.is_complete and copy.is_counted for copy in copies):
-                return f"a copy is not whole: {[copy.progress for copy in copies]}"
+                return f"a copy is not complete: {[copy.progress for copy in copies]}"
             if not inspection.report(
                 cluster.by_id[partition.primary].core.partitions[partition.id]
             ).serving:
@@ -116,7 +116,7 @@ class Invariants:
                 return f"the scrubber has yet to find that {damage}"
         for node in cluster.nodes:
             if node.running and node.core.deletions.pending:
-                return f"{node.name} is still sweeping"
+                return f"{node.name} is still deleting a range"
             if node.running and node.core.manager.has_orphan_rows():
                 raise SimulationFailure(f"{node.name} holds rows of no partition")
         return ""

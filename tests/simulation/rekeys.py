@@ -77,7 +77,7 @@ class _Changes:
 
 
 class _Rows(_Changes, Registers):
-    """The registers stay linearizable, versions and all, and the indexes whole."""
+    """The registers stay linearizable, versions and all, and the indexes complete."""
 
     def activities(self):
         self._opened = self._cluster.table

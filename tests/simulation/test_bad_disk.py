@@ -12,6 +12,7 @@ from msgspec.structs import fields, replace
 from shardkv_proto import admin
 from shardkv_proto.encoding.rows import stored_row
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core import node as node_core
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition import backfill
@@ -358,7 +359,7 @@ def a_backfill_is_not_followed_by_a_scrub(swap):
 
 
 def followers_believe_each_step_of_a_backfill(swap):
-    swap(PartitionState, "_bears_out", lambda self, walk: True)
+    swap(PartitionState, "_bears_out", lambda self, step: True)
 
 
 def copies_are_not_compared(swap):
@@ -371,7 +372,7 @@ def a_fresh_copy_is_not_compared(swap):
     def take_on_trust(self, chunk):
         take(self, chunk)
         if self._copy.progress.state == "damaged":
-            self._copy.become("whole")
+            self._copy.become(COMPLETE)
 
     swap(Learner, "_take", take_on_trust)
 

@@ -72,18 +72,16 @@ class Backfill:
             try:
                 trigger.check(change)
             except InvalidRequest as error:
-                proposal, problem = (
-                    leader.begin(),
-                    f"row {name_row(leader.table, position)}: {error}",
-                )
+                problem = f"row {name_row(leader.table, position)}: {error}"
+                proposal = leader.begin()
                 break
             if owed := [(trigger.id, *item) for item in trigger.fire(change)]:
                 proposal.owe(position, owed)
             found, weight = found + 1, weight + trigger.weigh(change)
             self.stepped_bytes += len(stored)
         if not problem:
-            walked = last.rows + sum(position < end for position in rows)
-            proposal.step = BackfillStep(trigger.id, copy.prefix + end, walked, last.cursor, found)
+            total = last.rows + sum(position < end for position in rows)
+            proposal.step = BackfillStep(trigger.id, copy.prefix + end, total, last.cursor, found)
 
         def done(committed: bool) -> None:
             self._is_stepping, self.problem = False, problem if committed else ""

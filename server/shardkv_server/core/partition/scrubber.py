@@ -55,7 +55,7 @@ class Scrubber:
         idempotency: IdempotencyRecords,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
-        self.finished_at: float | None = None  # The last whole pass.
+        self.finished_at: float | None = None  # The last complete pass.
         self.passes = 0
         self._runtime, self._store, self._partitions = runtime, store, partitions
         self._rows, self._idempotency = rows, idempotency

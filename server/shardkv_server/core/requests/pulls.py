@@ -26,9 +26,8 @@ def read_page(copy: Copy, schema: Schema, pull: Pull) -> Pulled:
             return Pulled([], 0, edge, (), version)
         for entry in copy.log.following(index, PAGE_BYTES)[: commit - index]:
             index = entry.index
-            for position, stored, old_size in (
-                decode_effect(entry.payload).rows if entry.payload else ()
-            ):
+            written = decode_effect(entry.payload).rows if entry.payload else []
+            for position, stored, old_size in written:
                 if edge <= position < pull.start:
                     changes[position] = stored or b""
                     added += bool(stored) - bool(old_size)

@@ -165,7 +165,7 @@ class Reads:
             return UNKNOWN_LAYOUT
         groups = layout.group(positions)
         refusals = [self._refusal(partition, stale, read) for partition, _ in groups]
-        if read.patience_ticks > 0 and _NO_LEASE in refusals:
+        if _waits(read, refusals):
             return None
         statuses, values = [Status.OK] * len(positions), [b""] * len(positions)
         room = BATCH_BYTES_MAX
@@ -173,7 +173,7 @@ class Reads:
             if not refusal:
                 hosted = self._partitions[partition.id]
                 copy = hosted.copy
-                self._note(hosted, read, "stale get" if stale else "get", positions, slots)
+                self._count(hosted, read, "stale get" if stale else "get", positions, slots)
                 try:
                     for slot in slots:
                         if room <= 0:
@@ -196,11 +196,8 @@ class Reads:
         if layout is None:
             return UNKNOWN_LAYOUT
         partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
-        refusal = self._refusal(partition, scan.stale, read)
-        if read.patience_ticks > 0 and refusal == _NO_LEASE:
-            return None
-        if refusal:
-            return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
+        if refusal := self._refusal(partition, scan.stale, read):
+            return None if _waits(read, [refusal]) else _retry(partition, refusal)
         hosted = self._partitions[partition.id]
         copy = hosted.copy
         start, end = (
@@ -216,9 +213,9 @@ class Reads:
             if expiry and span != wide and any(is_due(row, expiry.now_ms) for _, row in items):
                 items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
-            return Reply(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+            return _retry(partition, _DAMAGED)
         first = (items[0][0] if items else start)[PREFIX_BYTES:]
-        self._note(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
+        self._count(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
             items = [item for item in items if where(fields_of(item[1]))]
         if expiry:
@@ -233,15 +230,12 @@ class Reads:
         if layout is None:
             return UNKNOWN_LAYOUT
         partition = layout.at(pull.start)
-        refusal = self._refusal(partition, False, read)
-        if read.patience_ticks > 0 and refusal == _NO_LEASE:
-            return None
-        if refusal:
-            return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
+        if refusal := self._refusal(partition, False, read):
+            return None if _waits(read, [refusal]) else _retry(partition, refusal)
         try:
             page = read_page(self._partitions[partition.id].copy, layout.table.schema, pull)
         except Damaged:
-            return Reply(Status.RETRY, f"partition {partition.id} {_DAMAGED}")
+            return _retry(partition, _DAMAGED)
         return Reply(values=[encode(page)])
 
     def _query(
@@ -259,12 +253,11 @@ class Reads:
             return UNKNOWN_INDEX
         partitions = [each for interval in intervals for each in layout.overlapping(*interval)]
         refusals = [self._refusal(partition, scan.stale, read) for partition in partitions]
-        if read.patience_ticks > 0 and _NO_LEASE in refusals:
+        if _waits(read, refusals):
             return None
         for partition, refusal in zip(partitions, refusals, strict=True):
             if refusal or not self._partitions[partition.id].state.has_derived(index.id):
-                refusal = refusal or "is building the index here"
-                return Reply(Status.RETRY, f"partition {partition.id} {refusal}")
+                return _retry(partition, refusal or "is building the index here")
         expiry = self._filter(layout, scan.stale, read)
         limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
         span = Span(scan.start, scan.end, scan.reverse, limit)
@@ -276,7 +269,7 @@ class Reads:
             return self._indexes.heal(layout, index, damage)
         return _page(scan, items, rest[PREFIX_BYTES:])
 
-    def _note(
+    def _count(
         self,
         hosted: HostedPartition,
         read: _Read,
@@ -288,6 +281,14 @@ class Reads:
         hosted.load.reads.add(len(slots), now)
         if self._traffic.count(now, layout, len(slots)):
             self._traffic.draw(now, layout, slots, partial(_describe, positions, kind))
+
+
+def _waits(read: _Read, refusals: list[str]) -> bool:
+    return read.patience_ticks > 0 and _NO_LEASE in refusals
+
+
+def _retry(partition: Partition, reason: str) -> Reply:
+    return Reply(Status.RETRY, f"partition {partition.id} {reason}")
 
 
 def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[bytes, Operation]:

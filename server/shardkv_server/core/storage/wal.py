@@ -83,10 +83,10 @@ class WriteAheadLog:
 
     def recover(self, batches: Iterable[tuple[int, bytes | None]]) -> list[LogRecord] | None:
         """The records on disk. None if a batch is damaged, and then all of them are given up."""
-        records, whole = [], True
+        records, is_sound = [], True
         for self._sequence, data in batches:
             if data is None:
-                whole = False
+                is_sound = False
             else:
                 batch = _decode_batch(data)
                 self._account(batch)
@@ -94,10 +94,10 @@ class WriteAheadLog:
                 if batch.checkpoints > self._checkpoints:
                     self._checkpoints, self.outlived_data = batch.checkpoints, True
         self.synced_sequence = self._sequence
-        if not whole:
+        if not is_sound:
             self._segments.clear()
             self._holds_damage = True
-        return records if whole else None
+        return records if is_sound else None
 
     def count_checkpoint(self) -> None:
         """Just before one begins."""

@@ -40,13 +40,10 @@ class Applier:
             return
 
         def done(committed: bool) -> None:
-            if (
-                committed and leader.keeps_writers
-            ):  # So a shadow table's indexes are right at cutover.
+            if committed and leader.keeps_writers:  # So a shadow's indexes are right at cutover.
+                keys = [item.key for item in items[:taken]]
                 writer = Writer(acknowledge, partial(acknowledge, False))
-                leader.await_delivery(
-                    [item.key for item in items[:taken]], proposal.version, writer
-                )
+                leader.await_delivery(keys, proposal.version, writer)
             else:
                 acknowledge(committed)
 

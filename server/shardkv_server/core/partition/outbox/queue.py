@@ -90,10 +90,8 @@ class Outbox:
         for item in items:
             self._by_row.setdefault(item.position, {})[item] = None
             if item.layout not in self._by_layout:
-                self._by_layout[item.layout], self._in_background[item.layout] = (
-                    OrderedDict(),
-                    set(),
-                )
+                self._by_layout[item.layout] = OrderedDict()
+                self._in_background[item.layout] = set()
             self._by_layout[item.layout][item] = now
             if in_background:
                 self._in_background[item.layout].add(item)
