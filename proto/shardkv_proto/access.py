@@ -39,6 +39,8 @@ NEEDS: dict[str, Role] = {
     "scan": "read",
     "query": "read",
     "flush": "read",
+    "now": "read",
+    "changes": "read",
     "writes": "write",
     "pull": "read",  # For a backup, which shows no more than a scan does.
     # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from shardkv_proto.encoding.expiry import DEFAULT_TTL
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
+# Microseconds of cluster time, or more: see "Time" in `docs/architecture.md`.
+Version: TypeAlias = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 REQUEST_ID_BYTES = 16
 
@@ -42,6 +44,17 @@ class Status(IntEnum):
     # The caller may not do this. The attempt had no effect, and another would have none.
     DENIED = 8
 
+    # The request names a version that cannot be served. It had no effect.
+    GONE = 9  # It lies before the history. The reply's `version` is the earliest that is left.
+    FUTURE = 10  # No node's clock has reached it. The reply's `version` is the present.
+
+
+class ChangeKind(IntEnum):
+    INSERT = 0
+    UPDATE = 1
+    DELETE = 2
+    EXPIRE = 3
+
 
 class Write(Struct, frozen=True, array_like=True, gc=False):
     ordinal: Count
@@ -73,6 +86,16 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     value: bytes = b""  # The stored row after an update, or why the status is not OK.
     target: int = 0  # In the log: a hash of the write's layout, position and kind, if it is known.
     detail: Detail | None = None
+
+
+class RowChanged(Struct, frozen=True, array_like=True, gc=False):
+    """A committed change. The rows are as they are stored, and empty where there is none."""
+
+    version: int
+    position: bytes
+    kind: int
+    old: bytes
+    new: bytes
 
 
 def request_id(clock_ms: int, entropy: bytes) -> bytes:

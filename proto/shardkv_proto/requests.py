@@ -9,8 +9,9 @@ from typing import Annotated, TypeAlias
 from msgspec import Meta, Struct
 
 from shardkv_proto.encoding.indexes import Bounds
+from shardkv_proto.encoding.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX
-from shardkv_proto.operations import Count, Detail, Status, Write
+from shardkv_proto.operations import Count, Detail, RowChanged, Status, Version, Write
 from shardkv_proto.records import StorageId
 
 Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
@@ -43,6 +44,7 @@ class _Body(Struct, frozen=True, array_like=True, tag=str.lower, gc=False):
 class Gets(_Body, frozen=True):
     positions: Annotated[list[bytes], _BATCH]
     stale: bool = False
+    at: Version = 0  # Unless it is 0, the rows as of this version. Only a primary has them.
 
 
 class Writes(_Body, frozen=True):
@@ -59,6 +61,7 @@ class Writes(_Body, frozen=True):
     writes: Annotated[list[Write], _BATCH]
     atomic: bool = False
     shared: bool = False
+    seen: Version = 0  # The highest that the client knows of. The writes get higher ones.
 
 
 class Scan(_Body, frozen=True):
@@ -72,6 +75,7 @@ class Scan(_Body, frozen=True):
     fields: bytes = b""  # Likewise. Empty for all.
     count_only: bool = False
     stale: bool = False
+    at: Version = 0  # As for `Gets`.
 
 
 class Query(_Body, frozen=True):
@@ -120,7 +124,34 @@ class Pull(_Body, frozen=True):
     mark: Annotated[tuple[int, ...], Meta(max_length=3)] = ()  # That of the page before.
 
 
-Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Pull
+class Now(_Body, frozen=True):
+    """Asks for a `version` at or above every write to the intervals that has been acknowledged."""
+
+    intervals: _Intervals
+
+
+class Changes(_Body, frozen=True):
+    """A page of the changes to some intervals, in order of version and then of position.
+
+    A *place* in that order is a version and a position, where `END` stands for the whole version.
+    The page begins after one place, and the reply's `version` and `resume` are another: the page
+    has every change up to it, and no other will ever commit there. A full page ends early, and may
+    even be empty.
+
+    Unless the page is full, it reaches `through`, and every change that had committed when it was
+    asked for. If there is none, and `through` is 0, the node waits up to `wait_ms` for one.
+    """
+
+    intervals: _Intervals
+    after: Version
+    after_position: bytes = END
+    through: Version = 0
+    until: Version = 0  # Unless it is 0, the page ends with this version at the latest.
+    wait_ms: Count = 0
+    bytes_max: Count = 0  # 0 for as many as fit a page. The change that crosses it still goes.
+
+
+Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Pull | Now | Changes
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -154,3 +185,6 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
 
     clock_ms: int = 0  # With EXPIRED: a time that the node accepts in a request id.
     details: dict[int, Detail] | None = None  # Writes, by item. A failed batch has one, its first.
+
+    version: int = 0  # For `Now` and `Changes`, and with GONE and FUTURE.
+    changes: Sequence[RowChanged] = ()

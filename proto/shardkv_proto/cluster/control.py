@@ -70,7 +70,7 @@ class Copied(_ControlRequest, frozen=True):
     shadow: int  # Its layout.
     problem: str = ""
     seal: int = 0
-    row_version: int = 0  # The highest given out.
+    row_version: int = 0  # The highest given out, or promised by a ceiling.
     request_ms: int = 0  # No request id that was logged here is from a later time.
     primary: StorageId = ""  # Which has all their outcomes on disk.
 

@@ -51,6 +51,8 @@ class CopyReport(Struct, frozen=True, omit_defaults=True):
     indexes: tuple[IndexReport, ...] = ()
     problem: str = ""
     disputed: tuple[str, ...] = ()  # From a primary: the nodes whose copies differ from its own.
+    history_bytes: int = 0  # Beside `bytes`. An estimate just after a split.
+    horizon: int = 0  # The earliest version that it can be read at.
 
 
 class SetAside(Struct, frozen=True):
@@ -77,6 +79,8 @@ class NodeReport(Struct, frozen=True):
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
     damage: str = ""  # The latest that it has found, if that was lately.
     set_aside: tuple[SetAside, ...] = ()
+    history_bytes: int = 0  # Of all its copies.
+    version: int = 0  # At or above its clock, and every stamp and ceiling that it knows of.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
