@@ -93,6 +93,12 @@ groups:
         annotations:
           summary: "{{ $value }} nodes are slow. `shardkv status` names them."
 
+      - alert: ShardkvHistoryCut
+        expr: max by (job) (shardkv_nodes_low_disk) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "History has given way to a low disk on {{ $value }} nodes. `shardkv status` names them."
+
       - alert: ShardkvPartitionsCrowded
         expr: max by (job) (shardkv_partitions_crowded) > 0
         for: 1h

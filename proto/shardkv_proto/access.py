@@ -47,6 +47,7 @@ NEEDS: dict[str, Role] = {
     "GetRevision": "read",
     "GetStatus": "read",
     "ListPartitions": "read",
+    "GetHistory": "read",
     "ListIndexes": "read",
     "GetOutlook": "read",
     "GetClock": "read",

@@ -135,10 +135,19 @@ class PartitionInfo(Struct, frozen=True):
     in_sync: list[str]
     rows: int | None  # None if no copy answered.
     bytes: int | None
-    history_bytes: int | None = None
 
 
 class ListPartitions(Question[list[PartitionInfo]], frozen=True):
+    table: str
+
+
+class HistoryInfo(Struct, frozen=True):
+    bytes: int | None  # In one copy, retired layouts included. None if some partition is silent.
+    retired_layouts: int
+    holds: int
+
+
+class GetHistory(Question[HistoryInfo], frozen=True):
     table: str
 
 
@@ -158,6 +167,7 @@ class NodeStatus(Struct, frozen=True):
     slow: bool = False
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
     history_bytes: int = 0  # Of old rows and retired layouts, which `bytes` leaves out.
+    low_disk: bool = False  # So its partitions keep less history than their tables ask.
 
 
 class RouterStatus(Struct, frozen=True):
@@ -430,6 +440,7 @@ AnyCommand: TypeAlias = (
     | RenameTable
     | HoldCommand
     | ListPartitions
+    | GetHistory
     | GetStatus
     | Verify
     | GetHeat

@@ -90,6 +90,7 @@ class Node(_Record, frozen=True):
     unscrubbed: bool = False  # It has yet to walk all of its data since it started.
     drained: bool = False  # It was retired only after all its copies had been made elsewhere.
     slow: bool = False  # The others go on without it where they can.
+    low_disk: bool = False  # History gives way in all its partitions.
 
     def differs_from(self, other: "Node | None") -> bool:
         """In more than `synced`, which moves all the time and calls for nothing."""
@@ -153,7 +154,7 @@ class Table(_Record, frozen=True):
     index_of: int = 0  # The owner's id, if it is a global index, shadow table or retired layout.
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
     restoring: bool = False  # It is being filled from a backup or a snapshot, and serves nobody.
-    hold: str = ""  # An unfinished clone is dropped when this hold ends.
+    hold: str = ""  # An unfinished clone is dropped when the hold with this digest ends.
     counters: bool = False  # Its rows take only adds and deletes.
     salts: tuple[Salt, ...] = ()
     rekeying: Rekeying | None = field(default=None, name="heir")

@@ -19,6 +19,7 @@ from shardkv_proto.admin import (
     CreateToken,
     GetHeat,
     GetHeatMap,
+    GetHistory,
     GetOutlook,
     GetRevision,
     GetStatus,
@@ -29,6 +30,7 @@ from shardkv_proto.admin import (
     ListPartitions,
     Outlook,
     Problem,
+    RenameTable,
     Revision,
     SaltKey,
     TrustCopy,
@@ -47,6 +49,7 @@ from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
 from shardkv_router.monitoring.status import (
     Reports,
     cluster_status,
+    history_info,
     looks_well,
     nodes_ahead,
     outdated_status,
@@ -55,6 +58,7 @@ from shardkv_router.monitoring.status import (
 from shardkv_router.monitoring.verify import verify
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.partition import list_candidates, recover_partition
+from shardkv_router.renaming import until_primaries_know
 
 CONFIRM_WITHIN_S = 2.0
 HANDOVER_WITHIN_S = 0.6
@@ -92,6 +96,10 @@ class Admin:
                 if isinstance(command, ListIndexes):
                     return index_infos(cluster_map, [table], reports)
                 return partition_infos(cluster_map, table, copies_in(reports))
+            case GetHistory():
+                await self._table(command.table)
+                copies = copies_in(await self._peers.inspect_nodes(cluster_map))
+                return history_info(cluster_map, cluster_map.table(command.table), copies)
             case GetHeat():
                 only = None if command.table is None else await self._table(command.table)
                 return await heat(self._peers, cluster_map, only)
@@ -117,6 +125,12 @@ class Admin:
             case SaltKey() if command.buckets > 1 and not command.break_atomic:
                 await self._require_no_batches(command)
                 return await self.submit(command)
+            case RenameTable():
+                done = await self.submit(command)
+                assert isinstance(done, Revision)
+                await self._feed.reached(done.revision)
+                await until_primaries_know(self._peers, cluster_map, command.token)
+                return done
             case Verify():
                 only = None if command.table is None else await self._table(command.table)
                 if only is None and (outage := await self._confirm_map()):

@@ -19,7 +19,16 @@ from msgspec.structs import replace
 
 from shardkv_net.clock import SystemClock
 from shardkv_net.feed import MapFeed
-from shardkv_proto.admin import AlterTable, MakePlan, MergePartition, RekeyTable, SaltKey
+from shardkv_proto.admin import (
+    AlterTable,
+    CreateTable,
+    DropTable,
+    MakePlan,
+    MergePartition,
+    RekeyTable,
+    SaltKey,
+    UnsafeRecover,
+)
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
 from shardkv_router.controller import TICK_S, Controller, ControllerCommand, Decision, Settings
@@ -116,6 +125,8 @@ class ControllerLoop:
         plans = isinstance(command, MakePlan | AlterTable | MergePartition | SaltKey | RekeyTable)
         if self.term and plans:
             await self.term.poller.poll()  # A plan should rest on the sizes of this moment.
+        elif self.term and isinstance(command, CreateTable | DropTable | UnsafeRecover):
+            await self.term.poller.poll_versions()
         term = self.term
         if term is None or self.trouble:
             raise Unavailable(self.trouble or f"router {self.me.address} is not the controller")

@@ -1,16 +1,12 @@
-from itertools import pairwise
 from uuid import UUID
 
 import pytest
 
 from shardkv_proto.admin import CreateTable, DropTable, GetRevision
-from shardkv_proto.cluster.backups import VERSION_GAP, Origin
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_router.controller import Controller
-from shardkv_router.controller.core import ids_record
-from shardkv_router.recovery.rebuilding import MARGIN
 from tests.router.rig import HASHED, Rig
 
 RANGED = Schema.parse(range="n:int,s:str")
@@ -106,35 +102,6 @@ def test_commands_can_be_sent_again_and_ids_are_never_reused():
     assert used.isdisjoint({second.id, second.layout, *rig.map.partitions})
     assert rig.execute(DropTable(first.id)) == rig.execute(GetRevision())
     assert rig.map.tables == {"t": second}
-
-
-def floor_of_a_passing_table(rig, **options):
-    table = rig.create(**options).table
-    (floor,) = {partition.version_floor for partition in rig.partitions()}
-    rig.execute(DropTable(table.id))
-    return floor
-
-
-def closest(floors):
-    return min(higher - lower for lower, higher in pairwise(sorted(floors)))
-
-
-def test_the_tables_that_a_name_has_meant_keep_their_versions_apart():
-    rig, floors = Rig(), [0]  # Where those of format 1 began.
-    for recoveries in range(1, 4):
-        floors += [floor_of_a_passing_table(rig, partitions=2) for _ in range(100)]
-        rig.records |= ids_record(recoveries * MARGIN)
-        rig.elect()
-    assert closest(floors) > 10**10
-    assert max(floors) < 10**15
-
-
-def test_restores_of_one_backup_keep_their_versions_apart_and_above_it():
-    rig = Rig()
-    origin = Origin(rig.create("source", partitions=1).table, (), (), version=7 * 10**14)
-    floors = [floor_of_a_passing_table(rig, origin=origin) for _ in range(20)]
-    assert closest(floors) > 10**10
-    assert {(floor - origin.version) // VERSION_GAP for floor in floors} == {1}
 
 
 def test_a_large_table_is_seen_whole_or_not_at_all_whichever_writes_are_lost():

@@ -127,7 +127,14 @@ def loaded_rows_get_new_versions(patch):
 
 
 def a_restored_table_counts_from_its_rows(patch):
-    patch(tables, "version_floor", lambda cluster_map, table, origin: 0)
+    design = tables.design
+
+    def from_nothing(*args):
+        made = design(*args)
+        partitions = [replace(partition, version_floor=0) for partition in made.partitions]
+        return tables.Blueprint(replace(made.table, created=0), partitions)
+
+    patch(tables, "design", from_nothing)
 
 
 MISTAKES = [

@@ -6,10 +6,6 @@ from msgspec import Struct
 
 from shardkv_proto.records import Table
 
-# Where writes may have been lost, versions go on from this far above the highest that is known. So
-# a version that a caller still holds is never given to another write.
-VERSION_GAP = 10**12
-
 # Positions, each once, with the stored row there, or with empty bytes where a row has gone.
 Rows: TypeAlias = list[tuple[bytes, bytes]]
 

@@ -81,6 +81,7 @@ class NodeReport(Struct, frozen=True):
     set_aside: tuple[SetAside, ...] = ()
     history_bytes: int = 0  # Of all its copies.
     version: int = 0  # At or above its clock, and every stamp and ceiling that it knows of.
+    stamp: int = 0  # The highest that it has given out or seen, which leaves ceilings out.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:

@@ -35,7 +35,7 @@ comparison then finds the change made, or decides it again.
     rekey/        salts and new keys, by way of a shadow table
     plans/        proposing, storing and running plans
     planner/      a pure function from the cluster to a plan's steps
-    catalog/      tables, indexes and tokens
+    catalog/      tables, their history and indexes, and tokens
     partitions/   primaries, in-sync sets, placement, splits and merges
     members/      liveness, slow nodes, zones and hosts, and cluster time
     edit          the write in the making

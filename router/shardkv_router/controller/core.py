@@ -31,12 +31,17 @@ from shardkv_proto.admin import (
     FinishRestore,
     GetClock,
     GetRevision,
+    HoldCommand,
     LayoutCommand,
     ListTokens,
     Outlook,
+    PutHold,
+    ReleaseHold,
+    RenameTable,
     Revision,
     RevokeToken,
     SetClock,
+    SetHistory,
     TokenCommand,
     UnsafeRecover,
 )
@@ -46,6 +51,7 @@ from shardkv_proto.cluster.control import Built, Copied, Heartbeat, Sealed
 from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.records import (
+    CLUSTER_KEY,
     Cluster,
     Node,
     Partition,
@@ -56,8 +62,10 @@ from shardkv_proto.records import (
     open_record,
 )
 from shardkv_proto.reports.queries import FindSplit, NodeReport
-from shardkv_router.controller.catalog import restoring, tables, tokens
+from shardkv_router.controller.catalog import renaming, restoring, tables, tokens
+from shardkv_router.controller.catalog.history import Retention
 from shardkv_router.controller.catalog.indexing import Indexer
+from shardkv_router.controller.catalog.versions import Versions
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.clock import ClusterClock
 from shardkv_router.controller.members.liveness import Liveness, Refusal
@@ -75,6 +83,9 @@ _OtherCommand: TypeAlias = (
     | UnsafeRecover
     | CreateTable
     | DropTable
+    | SetHistory
+    | RenameTable
+    | HoldCommand
     | CreateIndex
     | DropIndex
     | LayoutCommand
@@ -120,6 +131,8 @@ class Controller:
             self.map, self._liveness, settings or Settings(), self._allocate_ids, background
         )
         self._indexer = Indexer(self.map, self._allocate_ids)
+        self._versions = Versions(self.map, self._clock)
+        self._retention = Retention(self.map, self._liveness, self._clock)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
@@ -130,7 +143,7 @@ class Controller:
         self.reload(revision, records)
 
     def describe(self, cluster: Cluster) -> None:
-        """Say what the cluster's record should hold. Its id and steps count only if it is new."""
+        """Say what the cluster's record should hold. Its id counts only if it is new."""
         self._description = cluster
 
     def heartbeat(self, stream: int, beat: Heartbeat) -> Refusal | None:
@@ -173,8 +186,13 @@ class Controller:
         self, reports: Mapping[StorageId, NodeReport]
     ) -> list[tuple[StorageId, FindSplit]]:
         """Returns the questions that they raise, each with the node to ask."""
+        self.take_versions(reports)
         self._rebalancer.take_reports(reports)
         return self._rebalancer.sizing.questions
+
+    def take_versions(self, reports: Mapping[StorageId, NodeReport]) -> None:
+        """Due just before a table is created or dropped. The reports need name no copies."""
+        self._versions.hear(reports)
 
     def take_boundary(self, question: FindSplit, boundary: bytes | None) -> None:
         self._rebalancer.sizing.answered(question, boundary)
@@ -223,6 +241,8 @@ class Controller:
         answers = self._execute_commands(edit)
         if not edit.changes:
             self._indexer.advance(edit)
+        if not edit.changes:
+            self._retention.advance(edit)
         self._rebalancer.advance(edit)
         if not edit.changes and not answers:
             return None
@@ -260,7 +280,9 @@ class Controller:
         if wanted and not recorded:
             edit.put(wanted, "a new cluster")
         elif wanted and recorded:
-            wanted = replace(wanted, id=recorded.id, steps=recorded.steps)
+            wanted = replace(
+                wanted, id=recorded.id, steps=recorded.steps, version_floor=recorded.version_floor
+            )
             if wanted != recorded:
                 addresses = ", ".join(router.address for router in wanted.routers)
                 edit.put(wanted, f"the routers are {addresses}")
@@ -320,7 +342,9 @@ class Controller:
                 table = self.map.table_with_id(command.table)
                 if table is None:
                     return Revision(self.map.revision)
-                self._indexer.drop_table(table, edit)
+                if CLUSTER_KEY not in edit.changes:
+                    self._indexer.drop_table(table, edit)
+                    self._versions.record(edit)
                 return None
             case CreateTable():
                 table = self.map.tables.get(command.name)
@@ -342,10 +366,19 @@ class Controller:
                 return self._clock.set(command, edit)
             case FinishRestore():
                 return restoring.finish(command, self.map, edit)
+            case SetHistory():
+                return self._retention.set_history(command, edit)
+            case PutHold() | ReleaseHold():
+                return self._retention.hold(command, edit)
+            case RenameTable():
+                return renaming.rename(command, self.map, edit)
             case UnsafeRecover():
-                placeable = self._placeable_nodes()
+                placeable, floor = (
+                    self._placeable_nodes(),
+                    self._versions.after_loss(command.version),
+                )
                 return unsafe_recovery.recover(
-                    command, self.map, placeable, self._allocate_ids, edit
+                    command, self.map, placeable, floor, self._allocate_ids, edit
                 )
             case CreateIndex():
                 return self._indexer.create(command, self._placeable_nodes(), edit)
@@ -385,7 +418,8 @@ class Controller:
             if command.origin:
                 usual = max(min(command.origin.table.replicas, len(nodes)), 1)
             copies = command.replicas or usual
-            blueprint = tables.design(command, self.map, nodes, copies, self._ids.next)
+            floor = self._versions.for_new_table()
+            blueprint = tables.design(command, self.map, nodes, copies, self._ids.next, floor)
             self._staging = blueprint
         reason = f"table {command.name} is created"
         edit.put_private(_IDS_KEY, _ids_after(blueprint), reason)

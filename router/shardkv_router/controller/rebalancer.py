@@ -20,7 +20,7 @@ from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, Unav
 from shardkv_proto.limits import INT_MAX, REPLICAS_MAX
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.reports.queries import NodeReport
-from shardkv_router.controller.catalog.tables import check_idempotency_token
+from shardkv_router.controller.catalog.tables import check_idempotency_token, require_visible
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.partitions.sizing import Sizing
@@ -185,8 +185,7 @@ class Rebalancer:
             return Goal(merge=command.partition), reason
         if isinstance(command, admin.AlterTable):
             table = self._map.table(command.table)
-            if table.index_of:
-                raise InvalidRequest(f"{table.name} is hidden, and changes only with its table")
+            require_visible(table)
             reason = (
                 f"to change the copies of {table.name} from {table.replicas} to {command.replicas}"
             )
@@ -239,6 +238,8 @@ class Rebalancer:
 
     def _dynamic_table(self, name: str) -> Table:
         table = self._map.table(name)
+        if table.retired:
+            raise InvalidRequest(f"{name} is a retired layout, which is never split or merged")
         if (policy := table.partitioning.policy) != "dynamic":
             raise InvalidRequest(
                 f"table {name} has a {policy} number of partitions; "

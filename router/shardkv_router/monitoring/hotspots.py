@@ -96,7 +96,7 @@ def worth_weighing(cluster_map: ClusterMap, sizes: Mapping[int, int]) -> list[Pa
     return [
         partition
         for table in cluster_map.tables.values()
-        if table.schema.method == "compound"
+        if table.schema.method == "compound" and not table.retired
         for limit in [_bulk_limit(cluster_map, table, sizes)]
         for partition in cluster_map.partitions_of(table)
         if sizes.get(partition.id, 0) > limit

@@ -26,7 +26,11 @@ def key_spaces(
         if layout := cluster_map.layout(touch.layout):
             rates[layout.at(touch.position).id] += touch.weight / LOAD_SPAN_S
     copies = copies_in(reports)
-    tables = [table for _, table in sorted(cluster_map.tables.items()) if not table.is_shadow]
+    tables = [
+        table
+        for _, table in sorted(cluster_map.tables.items())
+        if not (table.is_shadow or table.retired)
+    ]
     return [
         KeySpace(
             table=table.name,

@@ -12,6 +12,8 @@ from shardkv_router.controller import Controller
 from shardkv_router.peers import Peers
 
 BOUNDARIES_AWAITED_S = 2.0  # A slower answer still counts, whenever it comes.
+VERSIONS_AWAITED_S = 0.5
+_NO_LAYOUT = 0
 
 
 class Poller:
@@ -41,6 +43,10 @@ class Poller:
             await asyncio.wait(self._asking.values(), timeout=BOUNDARIES_AWAITED_S)
         self._core.end_poll()
         self._wake()
+
+    async def poll_versions(self) -> None:
+        reports = await self._peers.inspect_nodes(self._core.map, _NO_LAYOUT, VERSIONS_AWAITED_S)
+        self._core.take_versions(reports)
 
     async def _ask(self, node: StorageId, question: FindSplit) -> None:
         try:

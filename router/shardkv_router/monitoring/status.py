@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.admin import (
     ClusterStatus,
+    HistoryInfo,
     NodeStatus,
     Outlook,
     PartitionInfo,
@@ -39,6 +40,13 @@ def _slowness(name: str) -> _Fault:
         f"check the disk, load and network of {name}; writes go on without it where they can, "
         "and it rejoins by itself once it keeps up",
     )
+
+
+def _unfinished(table: Table) -> _Fault:
+    if table.hold:
+        advice = "wait; if its command has stopped, it is dropped within a minute"
+        return _Fault(f"table {table.name} is an unfinished clone", advice)
+    return _Fault(f"table {table.name} is being restored", "wait, or else drop the table")
 
 
 def put_back_advice(nodes: Mapping[StorageId, Node], reports: Reports, partition: Partition) -> str:
@@ -141,7 +149,9 @@ class _Diagnosis:
             return _Fault(f"{name} is catching up", wait)
         return None
 
-    def diagnose(self, partition: Partition) -> tuple[list[StorageId], bool, _Fault | None]:
+    def diagnose(
+        self, table: Table, partition: Partition
+    ) -> tuple[list[StorageId], bool, _Fault | None]:
         """The sound copies, whether the partition is unavailable, and what is wrong with it."""
         if all(self.nodes[node].state == "retired" for node in partition.replicas):
             advice = (
@@ -156,7 +166,9 @@ class _Diagnosis:
         faults = sorted(a for node, a in found.items() if a and node not in learners)
         leader = self.copies.get((partition.primary, partition.id))
         # A seal lasts for milliseconds, and the controller lifts any that takes a second.
-        serving = leader is not None and (leader.serving or partition.sealed)
+        # A retired layout is sealed for good, and needs only its copies.
+        is_sealed = partition.sealed or (table.retired is not None and partition.primary in sound)
+        serving = leader is not None and (leader.serving or is_sealed)
         if not serving and partition.primary in sound and len(sound) >= partition.quorum:
             name = self.nodes[partition.primary].name
             faults.insert(0, _Fault(f"{name} is not leading yet", _WAIT.format(name=name)))
@@ -181,6 +193,13 @@ class _Diagnosis:
             yield _Fault(
                 f"{name} has set aside {PurePath(folder.path).name} ({folder.cause})",
                 f"check the disk of {name}, and {self.disposal(node, str(folder))}",
+            )
+        if node.low_disk and node.is_running:
+            yield _Fault(
+                f"history has given way to a low disk on {name}",
+                f"free space on the disk of {name}, add a node and run `shardkv rebalance plan`, "
+                "or keep less with `shardkv table alter TABLE --history`; until then snapshots, "
+                "backups and feeds may fail with HistoryGone",
             )
         if report and report.damage:
             yield _Fault(
@@ -215,7 +234,7 @@ def cluster_status(
     for name, table in sorted(cluster_map.tables.items()):
         for partition in cluster_map.partitions_of(table):
             partitions.append(partition)
-            sound, unavailable, fault = diagnosis.diagnose(partition)
+            sound, unavailable, fault = diagnosis.diagnose(table, partition)
             if fault:
                 affected.setdefault((unavailable, name, fault), []).append(partition.id)
             needed.update(
@@ -229,6 +248,9 @@ def cluster_status(
 
     replicas = Counter(node for partition in partitions for node in partition.replicas)
     primaries = Counter(partition.primary for partition in partitions)
+    retired = {
+        p.id for t in cluster_map.tables.values() if t.retired for p in cluster_map.partitions_of(t)
+    }
     nodes = sorted(
         (node for node in cluster_map.nodes.values() if node.state != "retired"),
         key=lambda node: node.name,
@@ -239,8 +261,8 @@ def cluster_status(
         if not replicas[node.id] and (fault := diagnosis.node_fault(node))
     ]
     warnings += [
-        Problem(False, None, [], f"table {name} is being restored", "wait, or else drop the table")
-        for name, table in sorted(cluster_map.tables.items())
+        Problem(False, None, [], *_unfinished(table))
+        for _, table in sorted(cluster_map.tables.items())
         if table.restoring
     ]
     warnings += [Problem(False, None, [], *each) for n in nodes for each in diagnosis.warnings(n)]
@@ -262,6 +284,7 @@ def cluster_status(
                 reports.get(node.id),
                 replicas[node.id],
                 primaries[node.id],
+                retired,
                 # Without a controller nothing fails over, so every copy is needed.
                 safe_to_stop=not replicas[node.id] if outage else node.id not in needed,
             )
@@ -321,13 +344,30 @@ def looks_well(cluster_map: ClusterMap) -> bool:
     )
 
 
+def _best_copy(partition: Partition, copies: Copies) -> CopyReport | None:
+    """The primary's, or else another that is complete and in sync."""
+    known = (copies.get((n, partition.id)) for n in (partition.primary, *partition.in_sync))
+    return next((copy for copy in known if copy and copy.state == "whole"), None)
+
+
+def history_info(cluster_map: ClusterMap, table: Table, copies: Copies) -> HistoryInfo:
+    sizes = [
+        copy.history_bytes + copy.bytes * bool(layout.table.retired) if copy else None
+        for layout in cluster_map.layouts_of(table)
+        for copy in (_best_copy(partition, copies) for partition in layout.partitions)
+    ]
+    return HistoryInfo(
+        bytes=None if None in sizes else sum(filter(None, sizes)),
+        retired_layouts=len(table.retired_layouts),
+        holds=sum(hold.covers(table) for hold in cluster_map.holds.values()),
+    )
+
+
 def partition_infos(cluster_map: ClusterMap, table: Table, copies: Copies) -> list[PartitionInfo]:
-    """Counts are the primary's, or else those of another complete copy in sync."""
     names = {node.id: node.name for node in cluster_map.nodes.values()}
     infos = []
     for partition in cluster_map.partitions_of(table):
-        known = (copies.get((n, partition.id)) for n in (partition.primary, *partition.in_sync))
-        copy = next((copy for copy in known if copy and copy.state == "whole"), None)
+        copy = _best_copy(partition, copies)
         infos.append(
             PartitionInfo(
                 id=partition.id,
@@ -344,8 +384,16 @@ def partition_infos(cluster_map: ClusterMap, table: Table, copies: Copies) -> li
 
 
 def _node_status(
-    node: Node, report: NodeReport | None, replicas: int, primaries: int, *, safe_to_stop: bool
+    node: Node,
+    report: NodeReport | None,
+    replicas: int,
+    primaries: int,
+    retired: set[int],
+    *,
+    safe_to_stop: bool,
 ) -> NodeStatus:
+    """All that is in the `retired` partitions is history."""
+    copies = report.copies if report else []
     return NodeStatus(
         name=node.name,
         address=node.address,
@@ -354,7 +402,9 @@ def _node_status(
         state=node.state,
         replicas=replicas,
         primaries=primaries,
-        bytes=sum(copy.bytes for copy in report.copies) if report else 0,
+        bytes=sum(copy.bytes for copy in copies if copy.partition not in retired),
+        history_bytes=sum(c.history_bytes + c.bytes * (c.partition in retired) for c in copies),
+        low_disk=node.low_disk and node.is_running,
         used_bytes=report.used_bytes if report else 0,
         free_bytes=report.free_bytes if report else 0,
         safe_to_stop=safe_to_stop,

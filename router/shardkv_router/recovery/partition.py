@@ -101,7 +101,7 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
             f"partition {id} belongs to the shadow table of a salt or rekey: "
             "cancel the plan, which loses nothing"
         )
-    if table.index_of:
+    if table.is_index:
         raise InvalidRequest(
             f"partition {id} belongs to the index {table.name}: "
             "drop the index and create it again, which loses nothing"

@@ -59,7 +59,7 @@ def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
     newest = map_of(max(inventories.values(), key=lambda inventory: inventory.revision))
     assert newest.cluster
     waived = _check_inventories(newest, inventories, without)
-    records: list[Record] = [*newest.tokens.values()]
+    records: list[Record] = [*newest.tokens.values(), *newest.holds.values()]
     for node in newest.nodes.values():
         is_gone = node.id in waived or node.state == "retired"
         records.append(replace(node, state="retired" if is_gone else "up", fault=""))
@@ -67,7 +67,9 @@ def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
     for name, table in sorted(newest.tables.items()):
         decided = [_decide(old, inventories, waived) for old in newest.partitions_of(table)]
         records += [partition for partition, _ in decided]
-        outcomes.append(TableOutcome(name, len(decided), [p.id for p, lost in decided if lost]))
+        lost = [partition.id for partition, is_lost in decided if is_lost]
+        if not table.retired:
+            outcomes.append(TableOutcome(name, len(decided), lost))
     records += [*newest.tables.values(), replace(newest.cluster, routers=(), terms=())]
 
     ids = [*newest.partitions, *(inventory.deleting_id for inventory in inventories.values())]

@@ -58,7 +58,7 @@ class Indexer:
         old = next((index for index in table.indexes if index.name == wanted.name), None)
         if old and old.token == wanted.token:
             return Revision(self._map.revision)
-        _require_no_rekey(table)
+        tables.require_no_rekey(table)
         if table.counters:
             raise InvalidRequest(f"{table.name!r} is a counter table, which has no indexes")
         if old and old.state != "failed":
@@ -77,20 +77,20 @@ class Indexer:
         table, index = self._find(command.index)
         if not table or not index:
             return Revision(self._map.revision)
-        _require_no_rekey(table)
+        tables.require_no_rekey(table)
         self._change(edit, table, index, None, "is dropped")
         return None
 
     def drop_table(self, table: Table, edit: Edit) -> None:
-        """Its global indexes and its shadow table go in the same write."""
+        """Its hidden tables go in the same write."""
         if table.is_shadow:
             raise InvalidRequest(f"{table.name} is a shadow table: cancel its plan instead")
+        if table.retired:
+            raise InvalidRequest(f"{table.name} is a retired layout: shorten its table's history")
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
-        owners = {table.id, table.rekeying.layout if table.rekeying else table.id}
-        for each in self._map.tables.values():
-            if each is table or each.index_of in owners:
-                edit.delete(each, f"table {table.name} is dropped")
+        for each in tables.with_hidden(self._map, table):
+            edit.delete(each, f"table {table.name} is dropped")
 
     def _find(self, id: int) -> tuple[Table | None, Index | None]:
         pairs = ((t, index) for t in self._map.tables.values() for index in t.indexes)
@@ -133,13 +133,6 @@ def design_entries(
     )
     blueprint = tables.design(create, cluster_map, nodes, table.replicas, id)
     return tables.Blueprint(replace(blueprint.table, index_of=table.id), blueprint.partitions)
-
-
-def _require_no_rekey(table: Table) -> None:
-    if table.rekeying or table.is_shadow:
-        raise ConditionFailed(
-            f"table {table.name!r} is being salted or rekeyed: wait for that plan, or cancel it"
-        )
 
 
 def _check_types_agree(table: Table, wanted: Index) -> None:

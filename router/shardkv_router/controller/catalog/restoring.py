@@ -9,7 +9,7 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.records import Cutover, Partition, Table
+from shardkv_proto.records import Cutover, Partition, Renaming, Table
 from shardkv_router.controller.edit import Edit
 
 
@@ -40,6 +40,11 @@ def as_restored(
         rekeying=None,
         cutover=Cutover(),
         restoring=True,
+        hold=table.hold,
+        created=table.created,
+        retired_layouts=(),
+        retired=None,
+        renamed=Renaming(),
     )
     mergeable = set(origin.mergeable)
     return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]
@@ -51,5 +56,5 @@ def finish(command: FinishRestore, cluster_map: ClusterMap, edit: Edit) -> Revis
         raise NotFound("the table was dropped while it was being restored")
     if not table.restoring:
         return Revision(cluster_map.revision)
-    edit.put(replace(table, restoring=False), f"table {table.name} is restored")
+    edit.put(replace(table, restoring=False, hold=""), f"table {table.name} is restored")
     return None

@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass
 
+from shardkv_proto.access import digest_of
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.encoding.expiry import TTL_MS_MAX
+from shardkv_proto.encoding.expiry import TTL_MS_MAX, format_ttl
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema, check_name
-from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.limits import INT_MAX, PARTITIONS_MAX, REPLICAS_MAX
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
+from shardkv_proto.limits import (
+    HISTORY_MS_DEFAULT,
+    HISTORY_MS_MAX,
+    HISTORY_MS_MIN,
+    INT_MAX,
+    PARTITIONS_MAX,
+    REPLICAS_MAX,
+)
 from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_router.controller.catalog import restoring
-from shardkv_router.controller.catalog.versions import version_floor
 from shardkv_router.controller.partitions.placement import place
 
 SPLIT_BYTES_DEFAULT = 64_000_000
@@ -33,12 +40,41 @@ def check_idempotency_token(token: str) -> None:
         raise InvalidRequest(f"an idempotency token has 1 to {_TOKEN_CHARACTERS_MAX} characters")
 
 
+def check_history(history_ms: int) -> None:
+    if not HISTORY_MS_MIN <= history_ms <= HISTORY_MS_MAX:
+        least, most = format_ttl(HISTORY_MS_MIN), format_ttl(HISTORY_MS_MAX)
+        raise InvalidRequest(f"a table's history is from {least} to {most}")
+
+
+def require_visible(table: Table) -> None:
+    if table.index_of:
+        raise InvalidRequest(f"{table.name} is hidden, and changes only with its table")
+
+
+def require_no_rekey(table: Table) -> None:
+    if table.rekeying or table.is_shadow:
+        raise ConditionFailed(
+            f"table {table.name!r} is being salted or rekeyed: wait for that plan, or cancel it"
+        )
+
+
+def with_hidden(cluster_map: ClusterMap, table: Table) -> list[Table]:
+    """A table, its global indexes and retired layouts, and its shadow table with its indexes."""
+    owners = {table.id, table.rekeying.layout if table.rekeying else table.id}
+    return [table, *(each for each in cluster_map.tables.values() if each.index_of in owners)]
+
+
 def check_request(command: CreateTable) -> None:
     """Refuse what would be wrong in any cluster."""
     check_name("table", command.name)
     command.schema.check()
     if command.origin:
         restoring.check_origin(command.origin, command.schema)
+        check_history(command.origin.table.history_ms)
+    elif command.hold:
+        raise InvalidRequest("only a clone rests on a hold")
+    if command.history_ms is not None:
+        check_history(command.history_ms)
     check_idempotency_token(command.token)
     for what, value, least, most in (
         ("the number of replicas", command.replicas, 1, REPLICAS_MAX),
@@ -67,9 +103,19 @@ def check_request(command: CreateTable) -> None:
 
 
 def design(
-    command: CreateTable, cluster_map: ClusterMap, nodes: list[Node], copies: int, first_id: int
+    command: CreateTable,
+    cluster_map: ClusterMap,
+    nodes: list[Node],
+    copies: int,
+    first_id: int,
+    floor: int = 0,
 ) -> Blueprint:
-    """The table takes `first_id`, as does its first layout. Its partitions take those after it."""
+    """The table takes `first_id`, as does its first layout. Its partitions take those after it.
+
+    Its versions begin above `floor`, and above those of its origin.
+    """
+    if origin := command.origin:
+        floor = max(floor, origin.version, origin.table.cutover.version)
     up = [node for node in nodes if node.state == "up"]
     if copies > len(nodes):
         raise InvalidRequest(
@@ -98,8 +144,11 @@ def design(
         token=command.token,
         counters=command.counters,
         ttl_ms=command.ttl_ms or 0,
+        history_ms=command.history_ms or HISTORY_MS_DEFAULT,
+        created=floor,
+        # Every client sees this record, and whoever has a hold's id can release it.
+        hold=digest_of(command.hold) if command.hold else "",
     )
-    floor = version_floor(cluster_map, table.id, command.origin)
     partitions = [
         Partition(
             id=first_id + 1 + index,

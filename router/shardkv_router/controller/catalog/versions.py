@@ -1,30 +1,54 @@
-"""Where a new table's row versions begin.
+"""Where versions begin in a table that is new or restored, and in a partition that is recovered.
 
-A caller may hold a version from an earlier table of the same name, which must match no row of the
-new one. Nothing remembers how far a dropped table got, and a backup brings versions from anywhere.
-So each table gets a stretch of numbers of its own, chosen by its id, which is never used twice.
-
-Fibonacci hashing keeps the stretches apart: tables whose ids differ by D begin at least a third of
-the span, divided by D, from each other. Other clusters count from other offsets.
+A caller may hold a version from an earlier table of the same name, or from a write that was lost,
+and it must match no later row. Versions are microseconds of cluster time, so usually it is enough
+to begin now. But they run ahead of a clock that was put back, and after a restore from a cluster
+whose clock was fast. So nodes report how far they have got, and a drop records it.
 """
 
-from xxhash import xxh3_64_intdigest
+from collections.abc import Mapping
 
-from shardkv_proto.cluster.backups import VERSION_GAP, Origin
+from msgspec.structs import replace
+
 from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.records import StorageId
+from shardkv_proto.reports.queries import NodeReport
+from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.members.clock import ClusterClock
 
-# It leaves room for recoveries below the microseconds since 1970, and so below 2**53, which a
-# reader of JSON can hold.
-VERSION_SPAN = 10**15
-
-_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio.
+# For what a node did after its last report: more entries than it could have logged, and as far
+# ahead of time as it reserves a ceiling.
+UNREPORTED_US = 1_000_000
 
 
-def version_floor(cluster_map: ClusterMap, table_id: int, origin: Origin | None) -> int:
-    """A restored table goes on above its source, and apart from other restores of that backup."""
-    offset = xxh3_64_intdigest(cluster_map.cluster.id.encode()) if cluster_map.cluster else 0
-    share = (offset + table_id * _GOLDEN) % (1 << 64)
-    if origin is None:
-        return share * VERSION_SPAN >> 64
-    highest = max(origin.version, origin.table.cutover.version)
-    return highest + VERSION_GAP + (share * VERSION_GAP >> 64)
+class Versions:
+    def __init__(self, cluster_map: ClusterMap, clock: ClusterClock) -> None:
+        self._map, self._clock = cluster_map, clock
+        self._stamp = self._ceiling = 0
+        self._has_heard_all = False
+
+    def hear(self, reports: Mapping[StorageId, NodeReport]) -> None:
+        self._stamp = max([self._stamp, *(report.stamp for report in reports.values())])
+        self._ceiling = max([self._ceiling, *(report.version for report in reports.values())])
+        nodes = self._map.nodes.values()
+        self._has_heard_all = all(n.id in reports for n in nodes if n.state != "retired")
+
+    def for_new_table(self) -> int:
+        """Above every version given out. Other tables' ceilings promise nothing about this one,
+        and to begin above them would date its first writes in the future.
+        """
+        dropped = self._map.cluster.version_floor if self._map.cluster else 0
+        highest = max([self._stamp, dropped, *(t.created for t in self._map.tables.values())])
+        now = (self._clock.time_ms() or 0) * 1000
+        if highest > now + UNREPORTED_US and not self._has_heard_all:
+            return highest + UNREPORTED_US
+        return max(highest, now)
+
+    def after_loss(self, *known: int) -> int:
+        """Above all that a lost primary may have given out or promised."""
+        return max(self.for_new_table(), self._ceiling, *known) + UNREPORTED_US
+
+    def record(self, edit: Edit) -> None:
+        """For a drop, after which no partition remembers how far the table got."""
+        assert self._map.cluster
+        edit.put(replace(self._map.cluster, version_floor=self.for_new_table()), "")

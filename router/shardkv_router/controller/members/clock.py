@@ -90,6 +90,16 @@ class ClusterClock:
             return time_of_day - self.step
         return datetime.fromtimestamp(self._origin_ms / 1000 + self._now, UTC)
 
+    def steady_ms(self) -> int | None:
+        """None while it is unknown or in doubt."""
+        if self._origin_ms is None or self._asking_since is not None:
+            return None
+        return int(self._origin_ms + self._now * 1000)
+
+    def time_ms(self) -> int | None:
+        steady_ms = self.steady_ms()
+        return None if steady_ms is None else steady_ms + self._steps.time_ms
+
     def hear(self, reading: Reading, now: float) -> TimeAnswer:
         self._notice_gap(now)
         if not self._map.cluster or reading.cluster != self._map.cluster.id:

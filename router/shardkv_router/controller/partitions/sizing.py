@@ -81,8 +81,8 @@ class Sizing:
         if boundary is None or not partition.start < boundary < partition.end:
             if question.by == "load":
                 self._hot_since.pop(partition.id, None)
-            elif usage := self._statistics.usage.get(partition.id):
-                self._indivisible[partition.id] = usage.bytes
+            elif size := self._statistics.row_bytes.get(partition.id):
+                self._indivisible[partition.id] = size
         elif table.partitioning.policy == "dynamic":
             cause = "too large" if question.by == "size" else "too busy"
             self._splits[partition.id] = boundary, f"partition {partition.id} is {cause}"
@@ -105,7 +105,7 @@ class Sizing:
                 split_merge.begin(edit, pair, None, reason)
 
     def _to_halve(self, partitions: list[Partition], limit: int) -> list[FindSplit]:
-        sizes = {p.id: self._statistics.usage[p.id].bytes for p in partitions}
+        sizes = {p.id: self._statistics.row_bytes[p.id] for p in partitions}
         return [
             FindSplit(id, "size")
             for id in sorted(sizes, key=sizes.__getitem__, reverse=True)
@@ -119,7 +119,7 @@ class Sizing:
         return [id for id, load in loads.items() if load > limit]
 
     def _cold(self, table: Table, partitions: list[Partition]) -> list[tuple[int, int]]:
-        usage = self._statistics.usage
+        usage, sizes = self._statistics.usage, self._statistics.row_bytes
         bytes_max = table.partitioning.split_bytes * MERGED_SIZE_SHARE_MAX
         load_max = self._settings.split_load * MERGED_LOAD_SHARE_MAX
         return [
@@ -127,6 +127,6 @@ class Sizing:
             for left, right in pairwise(partitions)
             if right.mergeable
             and left.end == right.start
-            and usage[left.id].bytes + usage[right.id].bytes <= bytes_max
+            and sizes[left.id] + sizes[right.id] <= bytes_max
             and usage[left.id].load + usage[right.id].load <= load_max
         ]

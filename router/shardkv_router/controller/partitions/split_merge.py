@@ -77,6 +77,8 @@ class SplitMerge:
         """Why one partition cannot be split now, or two be merged."""
         if len(parents) == 1 and len(self._map.partitions) + len(self._jobs) >= PARTITIONS_MAX:
             return f"the cluster is at its limit of {PARTITIONS_MAX:,} partitions"
+        if not self._is_in_use(parents[0]):
+            return "its layout has been replaced"
         for parent in parents:
             if parent.copy_rates:
                 return f"partition {parent.id} is being moved"
@@ -137,9 +139,13 @@ class SplitMerge:
         requests = [self._requests.get(id) for id in job.parents]
         return (
             all(s and s.version == p.version for s, p in zip(requests, parents, strict=True))
-            and self._map.table_of(parents[0]) is not None
+            and self._is_in_use(parents[0])
             and sum(map(self._liveness.is_up, _founders(parents))) >= parents[0].quorum
         )
+
+    def _is_in_use(self, partition: Partition) -> bool:
+        table = self._map.table_of(partition)
+        return table is not None and not table.retired
 
     def _give_up(self, job: _Job) -> None:
         self._jobs.remove(job)

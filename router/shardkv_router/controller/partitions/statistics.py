@@ -9,7 +9,7 @@ from shardkv_proto.reports.queries import CopyReport, NodeReport, copies_in
 
 
 class Usage(NamedTuple):
-    bytes: int = 0
+    bytes: int = 0  # Of rows and their history: what a copy takes, and a move sends.
     reads: float = 0.0  # A second.
     writes: float = 0.0
 
@@ -23,6 +23,7 @@ class Statistics:
         self.reports: Mapping[StorageId, NodeReport] = {}
         self.copies: dict[tuple[StorageId, int], CopyReport] = {}
         self.usage: dict[int, Usage] = {}  # A partition that no copy reported keeps its last.
+        self.row_bytes: dict[int, int] = {}  # Likewise. Splits and rekeys go by these.
         self.counted: set[int] = set()  # Those whose size is fresh, and no estimate.
         self.polls = 0
         self._map = cluster_map
@@ -32,6 +33,7 @@ class Statistics:
         self.reports = reports
         self.copies = copies_in(reports)
         known, self.usage, self.counted = self.usage, {}, set()
+        known_rows, self.row_bytes = self.row_bytes, {}
         for id, partition in self._map.partitions.items():
             found = (self.copies.get((node, id)) for node in partition.in_sync)
             if whole := [copy for copy in found if copy and copy.state == "whole"]:
@@ -39,8 +41,9 @@ class Statistics:
                 # A former primary's rates fade as fast as its successor's grow.
                 reads = sum(copy.reads_per_s for copy in whole)
                 writes = sum(copy.writes_per_s for copy in whole)
-                self.usage[id] = Usage(best.bytes, reads, writes)
+                self.usage[id] = Usage(best.bytes + best.history_bytes, reads, writes)
+                self.row_bytes[id] = best.bytes
                 if best.counted:
                     self.counted.add(id)
             elif id in known:
-                self.usage[id] = known[id]
+                self.usage[id], self.row_bytes[id] = known[id], known_rows[id]

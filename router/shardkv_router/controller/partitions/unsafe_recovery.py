@@ -10,7 +10,6 @@ from collections import Counter
 from msgspec.structs import replace
 
 from shardkv_proto.admin import Revision, UnsafeRecover
-from shardkv_proto.cluster.backups import VERSION_GAP
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_proto.records import Node, Parent, Partition, StorageId, Table
@@ -29,9 +28,11 @@ def recover(
     command: UnsafeRecover,
     cluster_map: ClusterMap,
     nodes: list[Node],
+    floor: int,
     allocate_ids: AllocateIds,
     edit: Edit,
 ) -> Revision | None:
+    """Versions go on above `floor`. The past is refused below it, since it may have lost writes."""
     if (done := successor(cluster_map, command.partition)) and command.node in done.founders:
         return Revision(cluster_map.revision)
     old = cluster_map.partitions.get(command.partition)
@@ -53,7 +54,7 @@ def recover(
         parents=(Parent(old.id, 0, 0, trusted=True),),
         sealed=False,
         copy_rates={},
-        version_floor=max(table.cutover.version, old.version_floor, command.version) + VERSION_GAP,
+        version_floor=max(table.cutover.version, old.version_floor, floor),
     )
     name = cluster_map.nodes[command.node].name
     reason = f"unsafe recovery of partition {old.id}, from its copy on {name}"

@@ -149,4 +149,5 @@ def _steps(table: Table, span: Span, lost: Mapping[StorageId, int]) -> Iterator[
                 split=split,
                 merge=merge,
                 is_part=len(span.parts) > 1,
+                is_retired=table.retired is not None,
             )

@@ -61,6 +61,7 @@ class Step(Struct, frozen=True, omit_defaults=True, kw_only=True):
     split: bool = False  # First, a partition is made to begin at `start`.
     merge: bool = False  # Last, the partition that begins at `start` joins the one before.
     is_part: bool = False  # It ends up within a merged partition, on either side of a merge.
+    is_retired: bool = False  # Its layout may go at any time, and then the step is done.
 
     @property
     def after(self) -> set[StorageId]:

@@ -122,7 +122,7 @@ class MoveRunner(Runner):
         for partition in partitions_in(self._map, step):
             states.add(state := moves.state_of(partition, move))
             copy = self._statistics.copies.get((move.target or "", partition.id))
-            copied += copy.bytes if copy and state != "waiting" else 0
+            copied += copy.bytes + copy.history_bytes if copy and state != "waiting" else 0
             if move == moves.current(partition, step):
                 blocked = blocked or moves.obstacle(self._liveness, partition, step, move)
         overall: MoveState = "copying" if len(states) > 1 else next(iter(states), "done")

@@ -21,7 +21,7 @@ def what_changed(
     """Empty if the plan still holds."""
     changes = list(_node_changes(liveness, plan))
     if plan.rekey:
-        is_gone = cluster_map.layout(plan.rekey.layout) is None
+        is_gone = _is_replaced(cluster_map, plan.rekey.layout)
         return "the table was dropped, salted or rekeyed" if is_gone else "; ".join(changes[:1])
     changes = changes or list(dict.fromkeys(_placement_changes(cluster_map, liveness, plan, steps)))
     return first_few(changes, _CHANGES_NAMED_MAX)
@@ -30,6 +30,11 @@ def what_changed(
 def first_few(clauses: Sequence[str], most: int) -> str:
     more = len(clauses) - most
     return "; ".join(clauses[:most]) + (f"; and {more:,} more" if more > 0 else "")
+
+
+def _is_replaced(cluster_map: ClusterMap, layout_id: int) -> bool:
+    layout = cluster_map.layout(layout_id)
+    return layout is None or layout.table.retired is not None
 
 
 def _node_changes(liveness: Liveness, plan: Plan) -> Iterator[str]:
@@ -55,7 +60,7 @@ def _placement_changes(
     for step in steps:
         partitions = partitions_in(cluster_map, step)
         what = f"partition {step.partition} of {step.table}"
-        if not partitions:
+        if not step.is_retired and _is_replaced(cluster_map, step.layout):
             yield f"table {step.table} was dropped, or has a new layout"
         for partition in partitions:
             is_wider = partition.start < step.start or partition.end > step.end

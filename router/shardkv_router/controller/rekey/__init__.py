@@ -11,7 +11,8 @@ plan, `shadow` lays out the new records, and `runner` runs the plan.
     heartbeats   `Copied` from the primaries of 2 and 3: their backfills are done
     write 2      t is sealed, under the number 57. Clients wait and retry
     heartbeats   `Copied` with seal 57 from both: the shadow table has every write
-    write 3      t takes the shadow table's layout and indexes, and the plan is done
+    write 3      t takes the shadow table's layout and indexes, and the plan is done. Its old
+                 layout is *retired*: it stays, sealed, in a hidden table, to answer for the past
 
 If the second heartbeats take over 2 s, the seal is lifted, and the next has another number.
 
@@ -19,7 +20,7 @@ If the second heartbeats take over 2 s, the seal is lifted, and the next has ano
 
 - The cutover needs a report from every partition, under the seal that stands.
 - Until then the table is untouched, so a failure or a cancel only drops the shadow table.
-- The table keeps its id and name. Its row versions go on from above all that it gave out.
+- The table keeps its id and name. Its versions go on from above the old layout's ceiling.
 - The map says how far it has got, and primaries repeat their reports, so any controller carries on.
 
 **Left out.** This seal is not that of a split. A split's is a flag on one or two partitions: it

@@ -38,8 +38,7 @@ def plan_rekey(
     else:
         rekey = _rekey(command, table, len(partitions), cluster_map, nodes)
     shadow = lay_out(rekey, table, cluster_map, nodes, 1)
-    usage = [statistics.usage.get(partition.id, Usage()) for partition in partitions]
-    steps = [_step(table, p, used.bytes) for p, used in zip(partitions, usage, strict=True)]
+    steps = [_step(table, p, statistics.row_bytes.get(p.id, 0)) for p in partitions]
     plan = Plan(
         id=id,
         token=command.token,
@@ -195,9 +194,14 @@ def _step(table: Table, partition: Partition, size: int) -> Step:
 def _forecast(
     cluster_map: ClusterMap, nodes: list[Node], statistics: Statistics, table: Table, shadow: Shadow
 ) -> Forecast:
-    """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice."""
-    old = [Span.of([whole(p, statistics.usage)]) for p in cluster_map.partitions_of(table)]
-    size, reads, writes = map(sum, zip(*(span.usage for span in old), strict=True))
+    """Of this table alone, if it comes to lie evenly. Raises if a disk cannot hold it twice.
+
+    Only its rows are copied. Its history stays in the old layout, until that goes.
+    """
+    partitions = cluster_map.partitions_of(table)
+    old = [Span.of([whole(p, statistics.usage)]) for p in partitions]
+    _, reads, writes = map(sum, zip(*(span.usage for span in old), strict=True))
+    size = sum(statistics.row_bytes.get(p.id, 0) for p in partitions)
     count = len(shadow.partitions)
     each = Usage(size // count, reads / count, writes / count)
     new = [Span.of([whole(p, {p.id: each})]) for p in shadow.partitions]

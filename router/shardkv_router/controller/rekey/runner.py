@@ -13,7 +13,7 @@ from shardkv_proto.cluster.plans import MoveState
 from shardkv_proto.encoding.indexes import entries_name
 from shardkv_proto.encoding.shell import command_line, key_options
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.records import Cutover, Partition, Rekeying, Table
+from shardkv_proto.records import Cutover, Partition, Partitioning, Rekeying, Retirement, Table
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.plans.runner import MoveStatus, Runner
@@ -50,7 +50,8 @@ class RekeyRunner(Runner):
 
     def _source(self, plan: Plan) -> Layout | None:
         """None once the table is dropped."""
-        return self._map.layout(plan.rekey.layout) if plan.rekey else None
+        layout = self._map.layout(plan.rekey.layout) if plan.rekey else None
+        return None if layout and layout.table.retired else layout
 
     def advance(self, edit: Edit, plan: Plan, now: datetime) -> None:
         layout, rekey = self._source(plan), plan.rekey
@@ -75,7 +76,7 @@ class RekeyRunner(Runner):
             outcome = f"{problem}; the table is as it was{_how_to_list_conflicts(table, rekey)}"
             self.end(edit, plan, "failed", now, outcome)
         elif plan.state == "running" and is_drained:
-            self._cut_over(edit, plan, table, reports)
+            self._cut_over(edit, plan, table, reports, now)
             self._registry.put(edit, plan.become("done", now))
         elif (new := self._next_backfill(plan, table, backfill, unfinished)) != backfill:
             state = "sealed" if new.seal else f"copied at {new.rate:,} B/s a partition"
@@ -105,16 +106,22 @@ class RekeyRunner(Runner):
             seal = self._map.revision + 1 if is_ready else 0
         return replace(backfill, seal=seal, rate=_share_of(plan, table, unfinished))
 
-    def _cut_over(self, edit: Edit, plan: Plan, table: Table, reports: Sequence[Copied]) -> None:
+    def _cut_over(
+        self, edit: Edit, plan: Plan, table: Table, reports: Sequence[Copied], now: datetime
+    ) -> None:
         reason = f"plan {plan.id}: table {table.name} has its new layout"
         target = next(each for each in self._hidden(table) if each.is_shadow)
         for hidden in self._map.tables.values():
-            if hidden.index_of == table.id:
+            if hidden.index_of == table.id and hidden.is_index:
                 edit.delete(hidden, reason)
         for index in target.indexes:
             if entries := self._map.layout(index.id):
                 name = entries_name(table.name, index.name)
                 edit.put(replace(entries.table, name=name, index_of=table.id), reason)
+        ceiling = max(report.row_version for report in reports)
+        edit.put(
+            _retired(table, target.id, Retirement(ceiling, int(now.timestamp() * 1000))), reason
+        )
         renewed = {index.name: index for index in target.indexes}
         switched = replace(
             table,
@@ -124,8 +131,9 @@ class RekeyRunner(Runner):
             partitioning=target.partitioning,
             indexes=tuple(renewed.get(index.name, index) for index in table.indexes),
             rekeying=None,
+            retired_layouts=(*table.retired_layouts, table.layout),
             cutover=Cutover(
-                version=max(report.row_version for report in reports),
+                version=ceiling,
                 until_ms=max(
                     table.cutover.until_ms, *(report.request_ms + 1 for report in reports)
                 ),
@@ -196,6 +204,21 @@ class RekeyRunner(Runner):
         copies = [c for p in partitions if (c := self._statistics.copies.get((p.primary, p.id)))]
         copied = sum(r.rows_built for c in copies for r in c.indexes if r.index == backfill.layout)
         return "copying", min(copied / max(sum(copy.rows for copy in copies), 1), 1.0)
+
+
+def _retired(table: Table, id: int, retirement: Retirement) -> Table:
+    """The hidden table that keeps the old layout, in the record that the shadow table had."""
+    return replace(
+        table,
+        id=id,
+        name=f"{table.name}/+history-{table.layout}",
+        index_of=table.id,
+        partitioning=Partitioning(policy="fixed"),
+        indexes=(),
+        rekeying=None,
+        retired_layouts=(),
+        retired=retirement,
+    )
 
 
 def _how_to_list_conflicts(table: Table, rekey: Rekey) -> str:

@@ -67,9 +67,9 @@ class Leader:
 
     @property
     def is_sealed(self) -> bool:
-        """By itself for a split or merge, or with its table for a cutover."""
+        """By itself for a split or merge, or with its table for a cutover and ever after."""
         rekeying = self.table.rekeying
-        return self.copy.record.sealed or bool(rekeying and rekeying.seal)
+        return self.copy.record.sealed or bool(self.table.retired or (rekeying and rekeying.seal))
 
     @property
     def is_serving(self) -> bool:
