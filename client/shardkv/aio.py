@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from shardkv.internal import undo
 from shardkv.internal.backups import loading, saving
 from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
@@ -150,6 +151,13 @@ class Database:
         record = await run(connection.table(name))
         dropped = await self.admin(admin.DropTable(record.id))
         await run(connection.see(dropped.revision))
+
+    async def rename_table(self, name: str, new: str, *, swap: bool = False) -> None:
+        """With `swap`, the table called `new` takes this one's name in the same instant.
+
+        Once it returns, every client's handles mean the tables that now have their names.
+        """
+        await self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
 
     async def status(self) -> ClusterStatus:
         return await self.admin(admin.GetStatus())

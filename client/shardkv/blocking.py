@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from shardkv.internal import undo
 from shardkv.internal.backups import loading, saving
 from shardkv.internal.backups.files import Manifest
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
@@ -146,6 +147,13 @@ class Database:
         record = run(connection.table(name))
         dropped = self.admin(admin.DropTable(record.id))
         run(connection.see(dropped.revision))
+
+    def rename_table(self, name: str, new: str, *, swap: bool = False) -> None:
+        """With `swap`, the table called `new` takes this one's name in the same instant.
+
+        Once it returns, every client's handles mean the tables that now have their names.
+        """
+        self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
 
     def status(self) -> ClusterStatus:
         return self.admin(admin.GetStatus())

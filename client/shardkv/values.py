@@ -139,3 +139,4 @@ class TableOptions(TypedDict, total=False):
     split_size: int | None  # In bytes, for a count that follows the data.
     split_at: Iterable[Key] | None  # Keys or key prefixes at which partitions begin.
     ttl: Ttl | None  # For rows that are written without one.
+    history: Ttl | None  # How far back it can be read.

@@ -160,6 +160,7 @@ class Request(Struct, array_like=True, gc=False):
     body: Body
     id: int = 0  # Set by whoever sends it. The answer is the pair of this and a `Reply`.
     sent_ms: int = 0  # By the client's count of the map's clock, against which leases are held.
+    renamed: int = 0  # The revision at which the table was last renamed, by the client's map.
 
     @property
     def kind(self) -> str:

@@ -173,6 +173,7 @@ def _print_members(found: ClusterStatus) -> None:
             "copies": Number(f"{node.replicas:,}"),
             "primaries": Number(f"{node.primaries:,}"),
             "data": Number(format_size(node.bytes) if node.used_bytes else "?"),
+            "history": Number(format_size(node.history_bytes) if node.used_bytes else "?"),
             "scrubbed": _ago(node.scrubbed_s_ago) if node.used_bytes else "?",
             "version": node.version,
             "safe to stop": "yes" if node.safe_to_stop else "no",

@@ -1,4 +1,4 @@
-"""`table create`, `list`, `show`, `rekey` and `drop`."""
+"""`table create`, `list`, `show`, `alter`, `rekey`, `clone`, `rename` and `drop`."""
 
 import csv
 import shlex
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shardkv.internal.requests.drafts import boundary
-from shardkv_cli.completion import table_argument
+from shardkv_cli.completion import table_argument, table_names
 from shardkv_cli.misfits import find_misfits
 from shardkv_cli.plans.following import (
     approve_option,
@@ -30,8 +30,8 @@ from shardkv_cli.terminal import (
 )
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
-from shardkv_proto.admin import AlterTable, RekeyTable
-from shardkv_proto.encoding.expiry import format_ttl
+from shardkv_proto.admin import AlterTable, GetHistory, HistoryInfo, RekeyTable, SetHistory
+from shardkv_proto.encoding.expiry import format_ttl, history_ms_of
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.encoding.shell import key_options, plain
@@ -40,6 +40,7 @@ from shardkv_proto.limits import PARTITIONS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Table
 
 _COUNT = click.IntRange(1, PARTITIONS_MAX)
+_HISTORY = "How far back it can be read, as 24h."
 
 _key_options = together(
     click.option("--hash", metavar="COLUMNS", help="Place rows by a hash of these columns."),
@@ -63,7 +64,7 @@ _partition_options = together(
 
 @click.group()
 def table() -> None:
-    """Create, list, show, alter, rekey and drop tables."""
+    """Create, list, show, alter, rekey, clone, rename and drop tables."""
 
 
 @table.command()
@@ -73,6 +74,7 @@ def table() -> None:
 @click.option("--replicas", type=_COUNT, metavar="N", help="Copies of each row.  [default: 3]")
 @_partition_options
 @click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, as 30d.")
+@click.option("--history", metavar="DURATION", help=f"{_HISTORY}  [default: 10m]")
 @click.option(
     "--if-absent", "exist_ok", is_flag=True, help="Succeed if it exists, with these options."
 )
@@ -108,16 +110,42 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     "--replicas",
     type=click.IntRange(1, REPLICAS_MAX),
     metavar="N",
-    required=True,
     help="Copies of each row.",
 )
+@click.option("--history", metavar="DURATION", help=_HISTORY)
 @brief_option
 @with_session
-def alter(session: Session, name: str, replicas: int, brief: bool) -> None:
-    """Make a plan that changes a table's number of copies."""
+def alter(
+    session: Session, name: str, replicas: int | None, history: str | None, brief: bool
+) -> None:
+    """Change a table's history, or make a plan that changes its number of copies.
+
+    A shorter history deletes the older past at once, and a longer one brings none back.
+
+    \b
+    Examples:
+      shardkv table alter orders --history 24h
+      shardkv table alter orders --replicas 5
+    """
+    if (replicas is None) == (history is None):
+        raise click.UsageError("Give either --replicas or --history.")
+    if history is not None:
+        if brief:
+            raise click.UsageError("--history makes no plan, so there is none to show --brief.")
+        _set_history(session, name, history_ms_of(history))
+        return
+    assert replicas
     show_plan(session, session.db.admin(AlterTable(name, replicas, new_token(), operator())), brief)
     if replicas < 3:
         note("warning: with fewer than three copies, a table cannot take writes through a failure")
+
+
+def _set_history(session: Session, name: str, history_ms: int) -> None:
+    session.db.admin(SetHistory(session.db.table(name).record.id, history_ms))
+    if session.json:
+        print_json({"name": name, "history": format_ttl(history_ms)})
+    else:
+        note(f"table {name} keeps {format_ttl(history_ms)} of history")
 
 
 @table.command()
@@ -220,15 +248,17 @@ def list_(session: Session) -> None:
 @table_argument
 @with_session
 def show(session: Session, name: str) -> None:
-    """Show a table's key, partitioning and size."""
+    """Show a table's key, partitioning, size and history."""
     found = session.db.table(name)
     record, partitions = found.record, found.partitions()
     rows = _total([partition.rows for partition in partitions])
     if rows and record.counters and record.salts:  # A partition counts each stripe.
         rows = found.count()
     size = _total([partition.bytes for partition in partitions])
+    history = session.db.admin(GetHistory(name))
     if session.json:
-        print_json(_for_json(record) | {"partitions": len(partitions), "rows": rows, "bytes": size})
+        sizes = {"rows": rows, "bytes": size, "history_bytes": history.bytes}
+        print_json(_for_json(record) | {"partitions": len(partitions)} | sizes)
         return
     print_fields(
         {
@@ -241,6 +271,7 @@ def show(session: Session, name: str) -> None:
             **_ttl(record),
             "rows": "unknown" if rows is None else f"{rows:,}",
             "size": "unknown" if size is None else format_size(size),
+            "history": _history(record, history),
             **({"counters": "rows take only adds and deletes"} if record.counters else {}),
             **{
                 f"salted {shlex.join(map(str, salt['key']))}": f"{salt['buckets']} buckets"
@@ -249,6 +280,28 @@ def show(session: Session, name: str) -> None:
             **{f"index {index.name}": _describe(index) for index in record.indexes},
         }
     )
+
+
+@table.command()
+@table_argument
+@click.argument("new", shell_complete=table_names)
+@click.option("--swap", is_flag=True, help="NEW exists, and takes this table's name.")
+@with_session
+def rename(session: Session, name: str, new: str, swap: bool) -> None:
+    """Give a table another name, or swap the names of two.
+
+    A swap is one instant, and running programs go on with the table that now has the name.
+
+    \b
+    Examples:
+      shardkv table rename orders purchases
+      shardkv table rename orders_before orders --swap
+    """
+    session.db.rename_table(name, new, swap=swap)
+    if session.json:
+        print_json({"ok": True})
+    else:
+        note(f"swapped tables {name} and {new}" if swap else f"renamed table {name} to {new}")
 
 
 @table.command()
@@ -269,6 +322,16 @@ def drop(session: Session, name: str, yes: bool) -> None:
 
 def _describe(index: Index) -> str:
     return f"{','.join(map(str, index.columns))}; {index.scope}; {index.state}; {index.policy}"
+
+
+def _history(record: Table, found: HistoryInfo) -> str:
+    facts = [format_ttl(record.history_ms)]
+    facts.append("size unknown" if found.bytes is None else format_size(found.bytes))
+    if found.retired_layouts:
+        facts.append(f"with {counted(found.retired_layouts, 'retired layout')}")
+    if found.holds:
+        facts.append(f"held by {counted(found.holds, 'snapshot')}")
+    return ", ".join(facts)
 
 
 def _ttl(record: Table) -> dict[str, str]:
@@ -316,5 +379,6 @@ def _for_json(record: Table) -> dict[str, Any]:
         "partitioning": record.partitioning.policy,
         "split_size": record.partitioning.split_bytes or None,
         "partitions_per_node": record.partitioning.per_node or None,
+        "history": format_ttl(record.history_ms),
         **_ttl(record),
     }

@@ -17,6 +17,8 @@ def check_matches(
     found = []
     if options.get("ttl") is not None and table.ttl_ms != (command.ttl_ms or 0):
         found.append(f"its time to live is {_ttl(table.ttl_ms)}, not {_ttl(command.ttl_ms)}")
+    if command.history_ms not in (None, table.history_ms):
+        found.append(f"its history is {_ttl(table.history_ms)}, not {_ttl(command.history_ms)}")
     if command.replicas not in (None, table.replicas):
         found.append(f"its number of replicas is {table.replicas}, not {command.replicas}")
     policy = table.partitioning

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.limits import HISTORY_MS_MAX, HISTORY_MS_MIN
 
 # Seconds, a timedelta, text such as "30d" or "1h30m", or "never".
 Ttl: TypeAlias = int | float | timedelta | str
@@ -55,6 +56,17 @@ def ttl_ms_of(ttl: Ttl | None) -> int:
     raise InvalidRequest(
         f"{reprlib.repr(ttl)} is not a time to live: give one above 0 and up to 100 years, "
         "such as 90s, 15m, 12h or 30d, or else never"
+    )
+
+
+def history_ms_of(history: Ttl) -> int:
+    """How long a table keeps its past, which is written as a time to live is."""
+    with suppress(ArithmeticError, ValueError):
+        if HISTORY_MS_MIN <= (ms := ceil(_milliseconds(native(history)))) <= HISTORY_MS_MAX:
+            return ms
+    raise InvalidRequest(
+        f"{reprlib.repr(history)} is not a length of history: give one from "
+        f"{format_ttl(HISTORY_MS_MIN)} to {format_ttl(HISTORY_MS_MAX)}, such as 10m or 24h"
     )
 
 

@@ -151,7 +151,8 @@ class Node:
         """The answer comes among the effects, with `caller`."""
         layout, body = request.layout, request.body
         try:
-            if refusal := admission.refusal(self.runtime.map.layout(layout), body):
+            found = self.runtime.map.layout(layout)
+            if refusal := admission.old_name(found, request) or admission.refusal(found, body):
                 self.runtime.answer(caller, refusal)
                 return
             scan = body.scan if isinstance(body, Query) else body

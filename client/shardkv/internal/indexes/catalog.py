@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from shardkv.internal.connection import Connection
-from shardkv.internal.requests.placing import Resalted, layout_of
+from shardkv.internal.requests.placing import Resalted, layout_of, renamed_at
 from shardkv_proto import admin
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.indexes import By, Index, Scope, entries_name, parse_index_columns
@@ -58,7 +58,13 @@ async def create(connection: Connection, table: Table, index: Index, exist_ok: b
 
 async def until_built(connection: Connection, table: Table, index: Index) -> Index:
     """Takes as long as the build does."""
-    while (index := current(connection.feed.map, table, index)).state == "building":
+
+    def now() -> Index:
+        tables = connection.feed.map.tables.values()  # Its table may be renamed meanwhile.
+        owner = next((t for t in tables if any(i.id == index.id for i in t.indexes)), table)
+        return current(connection.feed.map, owner, index)
+
+    while (index := now()).state == "building":
         await connection.map_changed()
     if index.state == "failed":
         raise InvalidRequest(index.failure)
@@ -97,6 +103,10 @@ def current(cluster_map: ClusterMap, table: Table, index: Index) -> Index:
             return each
         if (each.name, each.token) == (index.name, index.token):
             raise Resalted
+    if renamed_at(cluster_map, table) != table.renamed.revision and any(
+        each.name == index.name for each in cluster_map.table(table.name).indexes
+    ):
+        raise Resalted  # The table that now has the name has an index of its own.
     raise NotFound(f"index {index.name!r} has been dropped")
 
 

@@ -16,7 +16,14 @@ from shardkv.internal.indexes.hits import count_on_nodes, read_hits
 from shardkv.internal.indexes.plan import Mark, QueryPlan, check_options, plan_query
 from shardkv.internal.indexes.shares import Target, flush
 from shardkv.internal.requests.dispatcher import Dispatcher
-from shardkv.internal.requests.placing import Resalted, across_salting, layout_of
+from shardkv.internal.requests.placing import (
+    Resalted,
+    Swapped,
+    across_salting,
+    layout_of,
+    of_one_table,
+    renamed_at,
+)
 from shardkv.internal.scans.plan import page_limit
 from shardkv.internal.scans.reader import explain_interval
 from shardkv.values import Explanation, QueryOptions, Row
@@ -171,10 +178,15 @@ class QueryReader:
         self._batches = None
         try:
             batch = await anext(batches, None)
+            is_outdated = False
         except Resalted:  # The index has been made anew, with the same entries.
+            batch, is_outdated = None, True
+        is_swapped = renamed_at(connection.feed.map, plan.table) != plan.table.renamed.revision
+        if is_swapped and self._taken:
+            raise Swapped(plan.table.name)
+        if is_outdated or is_swapped:
             self._plan = await across_salting(partial(self._make_plan, connection))
-            return
-        if batch is None:
+        elif batch is None:
             self.ended, self._last = True, None
         else:
             self._batches, self.rows = batches, self._take(plan, batch)
@@ -198,7 +210,8 @@ def _project(row: Row, paths: list[Path]) -> Row:
 
 async def count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:
     check_options(options)
-    return await across_salting(partial(_count, connection, table, name, options))
+    attempt = partial(across_salting, partial(_count, connection, table, name, options))
+    return await of_one_table(connection.feed.map, table, attempt)
 
 
 async def _count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:

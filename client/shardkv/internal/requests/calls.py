@@ -17,7 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec.structs import replace
 
 from shardkv.internal.requests.fingerprints import Fingerprints
-from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
+from shardkv.internal.requests.placing import Resalted, Swapped, any_layout_of, layout_of, place
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_net.feed import MapFeed
 from shardkv_net.link import Sender, is_serving
@@ -105,6 +105,7 @@ class Call(ABC, Generic[T]):
         self._is_pausing = False
         self._pauses = 0
         self._reason = ""
+        self._landing: Request | None = None  # The one whose answer is being judged.
 
     def start(self) -> None:
         network = self._network
@@ -171,9 +172,10 @@ class Call(ABC, Generic[T]):
         self._send_in(layout, items)
 
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
+        table, now_ms = layout.table, self._network.feed.clock_ms()
         for node, share in self._route(layout, items).items():
             for body, part in self._requests(share):
-                request = Request(node, layout.table.layout, body, 0, self._network.feed.clock_ms())
+                request = Request(node, table.layout, body, 0, now_ms, table.renamed.revision)
                 flight = _Flight(node, self._network.sender_for(node), request, part)
                 self._flights.add(flight)
                 flight.sender.send(request, partial(self._land, flight))
@@ -185,6 +187,8 @@ class Call(ABC, Generic[T]):
         now = layout.table
         if self._is_stored:
             if self._is_pinned and now.id != self._table.id:
+                if now.renamed.revision > self._table.renamed.revision:
+                    raise Swapped(now.name)
                 raise NotFound(f"table {now.name!r} has been dropped")
             if now.salts != self._table.salts:
                 raise Resalted
@@ -216,6 +220,7 @@ class Call(ABC, Generic[T]):
         if flight not in self._flights:
             return
         self._flights.remove(flight)
+        self._landing = flight.request
         if reply.status == Status.OK:
             self._answered(flight.items, reply)
         else:
@@ -351,15 +356,21 @@ class WriteCall(Call[Outcome]):
         self._shared = shared
         self._stragglers: set[int] = set()  # Left in doubt by their last answer.
         self._expired: list[Write] = []
+        self._doubted: dict[int, int] = {}  # By item: `renamed` of the request that left it so.
+        self._fingerprints = Fingerprints(network.feed.map, table, writes if atomic else ())
         self._retries = WriteRetries(
             resent_as or network.new_request_id(),
             resent=bool(resent_as),
-            fingerprint=Fingerprints(network.feed.map, table, writes if atomic else ()).of,
+            fingerprint=self._fingerprints.of,
         )
 
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
         """Writes that are likely to wait go in requests of their own."""
         self._layout, network = layout, self._network
+        if self._doubted:
+            items = self._without_strays(layout.table, items)
+        else:
+            self._fingerprints.table_id = layout.table.id
         if not (self._shared and (network.stalled or self._stragglers)):
             super()._send_in(layout, items)
             return
@@ -372,6 +383,15 @@ class WriteCall(Call[Outcome]):
         self._stragglers.difference_update(items)
         for group in groups.values():
             super()._send_in(layout, group)
+
+    def _without_strays(self, now: Table, items: Sequence[int]) -> list[int]:
+        """A write that one table may have taken is not sent to the next that has its name. That one
+        may be a clone which has the write already, and it knows none of the first one's outcomes.
+        """
+        renamed = now.renamed.revision
+        strays = {item for item in items if self._doubted.get(item, renamed) != renamed}
+        self._fail(sorted(strays), Swapped(now.name))
+        return [item for item in items if item not in strays]
 
     def _note_straggler(self, item: int) -> None:
         self._stragglers.add(item)
@@ -431,6 +451,8 @@ class WriteCall(Call[Outcome]):
         if not isinstance(verdict, Again):
             self._settle(item, verdict)
             return
+        if self._landing and self._retries.in_doubt(self._writes[item]):
+            self._doubted.setdefault(item, self._landing.renamed)
         if verdict is Again.RENAMED:
             self._network.feed.set_clock(reply.clock_ms)
             self._expired.append(self._writes[item])

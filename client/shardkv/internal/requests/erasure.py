@@ -9,7 +9,7 @@ from collections import Counter
 from typing import cast
 
 from shardkv.internal.requests.dispatcher import Dispatcher
-from shardkv.internal.requests.placing import Resalted, layout_of
+from shardkv.internal.requests.placing import Resalted, Swapped, layout_of
 from shardkv.internal.scans.buckets import stretches
 from shardkv.internal.scans.plan import ScanPlan, plan_scan
 from shardkv.values import RangeOptions, ScanOptions
@@ -41,9 +41,15 @@ def plan_erasure(table: Table, options: RangeOptions, everything: bool) -> ScanP
 
 
 async def erase(dispatcher: Dispatcher, plan: ScanPlan) -> int:
-    """After an error no step begins, and those under way end, so that the count is right."""
+    """After an error no step begins, and those under way end, so that the count is right.
+
+    Once it has deleted a row, it does not go on in another table that is given the name.
+    """
     deleted, errors = await _erase(dispatcher, plan)
-    while errors and all(isinstance(error, Resalted) for error in errors):
+    while errors and all(
+        isinstance(error, Resalted) or (isinstance(error, Swapped) and not deleted)
+        for error in errors
+    ):
         rest, errors = await _erase(dispatcher, plan)
         deleted += rest
     if not errors:

@@ -36,7 +36,7 @@ class Fingerprints:
 
     def __init__(self, map: ClusterMap, table: Table, batch: Sequence[Write]) -> None:
         """The writes of an atomic `batch` all have the fingerprint of the whole."""
-        self._table_id = map.tables.get(table.name, table).id  # A handle follows its name.
+        self.table_id = map.tables.get(table.name, table).id  # A handle follows its name.
         self._schema = table.schema
         self._batch = batch
 
@@ -72,7 +72,7 @@ class Fingerprints:
             for write in writes
             if write.kind != Kind.ERASE
         ]
-        parts = (self._table_id, content, columns, keys)
+        parts = (self.table_id, content, columns, keys)
         return _Parts(*(xxh32_hexdigest(encode(part, order="sorted")) for part in parts))
 
 

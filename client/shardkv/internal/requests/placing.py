@@ -1,4 +1,4 @@
-"""A caller's table, as the map has it now. It may have been salted or rekeyed since it was opened.
+"""A caller's table, as the map has it now. It may have been salted, rekeyed or swapped since.
 
 Callers encode plain positions, and a call turns those into stored ones each time that it is sent.
 """
@@ -22,16 +22,38 @@ class Resalted(Unavailable):
         super().__init__(message)
 
 
+class Swapped(Unavailable):
+    """Another table took the name part-way through a job that is of one table, such as a scan."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"another table was renamed to {name!r} meanwhile")
+
+
 def any_layout_of(map: ClusterMap, table: Table) -> Layout:
-    """A table's partitions now. One made again with the same name and key counts as the same."""
+    """A table's partitions now. A handle follows its name, to a table that was made again with the
+    same key, or that was given the name.
+    """
     now = map.tables.get(table.name)
-    is_same = now and (
-        now.id == table.id or (now.schema, now.counters) == (table.schema, table.counters)
+    is_same = (
+        now
+        and now.counters == table.counters
+        and (
+            now.id == table.id
+            or now.schema == table.schema
+            or now.renamed.revision > table.renamed.revision
+        )
     )
     layout = map.layout(now.layout) if now and is_same else None
     if layout is None:
-        raise NotFound(f"table {table.name!r} has been dropped")
+        moved = map.table_with_id(table.id)
+        fate = f"renamed to {moved.name!r}" if moved else "dropped"
+        raise NotFound(f"table {table.name!r} has been {fate}")
     return layout
+
+
+def renamed_at(map: ClusterMap, table: Table) -> int:
+    """While this stays the same, no rename has given the name to another table."""
+    return map.tables.get(table.name, table).renamed.revision
 
 
 def layout_of(map: ClusterMap, table: Table) -> Layout:
@@ -57,6 +79,14 @@ async def across_salting(attempt: Callable[[], Awaitable[T]]) -> T:
     while True:
         with suppress(Resalted):
             return await attempt()
+
+
+async def of_one_table(map: ClusterMap, table: Table, attempt: Callable[[], Awaitable[T]]) -> T:
+    """Begin again if another table was given the name meanwhile."""
+    while True:
+        before, result = renamed_at(map, table), await attempt()
+        if renamed_at(map, table) == before:
+            return result
 
 
 def _rekeyed(table: Table) -> InvalidRequest:

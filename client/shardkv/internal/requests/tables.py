@@ -5,7 +5,7 @@ import os
 from shardkv.internal.requests import drafts
 from shardkv.values import TableOptions
 from shardkv_proto.admin import CreateTable
-from shardkv_proto.encoding.expiry import ttl_ms_of
+from shardkv_proto.encoding.expiry import history_ms_of, ttl_ms_of
 from shardkv_proto.encoding.schema import Schema, check_name
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX
@@ -29,6 +29,7 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
     )
     drafts.check_several(keys := options.get("split_at") or ())
     boundaries = {schema.boundary_at(drafts.boundary(schema, key)) for key in keys}
+    history = options.get("history")
     return CreateTable(
         name=name,
         schema=schema,
@@ -40,4 +41,5 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
         split_at=tuple(sorted(boundaries)),
         counters=bool(counters),
         ttl_ms=max(ttl_ms_of(options.get("ttl")), 0) or None,
+        history_ms=None if history is None else history_ms_of(history),
     )

@@ -8,11 +8,12 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from operator import length_hint
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
-from shardkv.internal.requests.placing import layout_of
+from shardkv.internal.requests.placing import Swapped, layout_of, of_one_table, renamed_at
 from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
@@ -83,6 +84,7 @@ class ScanReader:
         # A limited scan widens only as it finds pieces that fall short of its limit.
         self._width = PIECES_IN_FLIGHT_MAX if plan.limit is None else 1
         self._fetched = 0
+        self._renamed_at = 0
         self._before: bytes | None = plan.after  # The last position of the pages before.
         self._positions: Sequence[bytes] = ()
         self._untaken: Iterator[bytes] = iter(())  # What is left of the page gives the cursor.
@@ -103,7 +105,11 @@ class ScanReader:
             return
         piece, limit = self._window[0], self._plan.limit
         assert piece.page
-        reply = unwrap(await piece.page)
+        answer = await piece.page
+        if renamed_at(dispatcher.network.feed.map, self._plan.table) != self._renamed_at:
+            self._follow_name()
+            return
+        reply = unwrap(answer)
         self._before, self._positions = self._last_taken(), reply.positions
         if limit is not None and self._fetched + len(self._positions) > limit:
             self.ended = True  # A row past the limit shows that there is more.
@@ -117,6 +123,13 @@ class ScanReader:
         if not self.ended:
             self._prefetch(dispatcher)
 
+    def _follow_name(self) -> None:
+        """One scan gives the rows of one table, so it can only begin again if it has given none."""
+        if self._fetched:
+            raise Swapped(self._plan.table.name)
+        self._unread = None
+        self._window.clear()
+
     def _last_taken(self) -> bytes | None:
         taken = len(self._positions) - length_hint(self._untaken)
         return self._positions[taken - 1] if taken else self._before
@@ -125,6 +138,7 @@ class ScanReader:
         plan = self._plan
         if self._unread is None:
             self._unread = _pieces(dispatcher, plan)
+            self._renamed_at = renamed_at(dispatcher.network.feed.map, plan.table)
         self._window.extend(islice(self._unread, self._width - len(self._window)))
         limit = 0 if plan.limit is None else plan.limit + 1 - self._fetched
         for piece in self._window:
@@ -136,6 +150,11 @@ class ScanReader:
 
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
+    map = dispatcher.network.feed.map
+    return await of_one_table(map, plan.table, partial(_count, dispatcher, plan))
+
+
+async def _count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
     pieces = _pieces(dispatcher, plan)
     total = 0
 

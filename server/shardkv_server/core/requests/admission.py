@@ -59,6 +59,7 @@ from shardkv_proto.requests import (
     Pull,
     Query,
     Reply,
+    Request,
     Scan,
     Writes,
 )
@@ -85,6 +86,13 @@ class CompiledScan(Struct, frozen=True):
     fields: Sequence[Path] = ()
     count_only: bool = False
     stale: bool = False
+
+
+def old_name(layout: Layout | None, request: Request) -> Reply | None:
+    """A client that has not heard of a rename may mean the table that has the name now."""
+    if layout and request.renamed < layout.table.renamed.revision:
+        return Reply(Status.RETRY, "it has been renamed, which this client has not heard yet")
+    return None
 
 
 def refusal(layout: Layout | None, body: Body) -> Reply | None:
