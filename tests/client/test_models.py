@@ -6,15 +6,19 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 import msgspec
 import numpy as np
+import pandas as pd
 import pydantic
 import pytest
 from mypy import api
 
 from shardkv import ConditionFailed, F, InvalidRequest, ModelMismatch
+from shardkv.internal.models import model_of
+from shardkv_proto.encoding.schema import Schema
 
 
 class State(enum.Enum):
@@ -179,6 +183,44 @@ def test_stored_names_are_those_that_the_library_writes(db, name):
     aliased = db.table(name, model=Aliased)
     aliased.put(aliased.get(1))
     assert db.table(name).get(1) == {"theKey": 1, "allTags": {"a"}}
+
+
+def dump(model, row):
+    return model_of(model, Schema.parse(hash="sku:str")).dump(row)
+
+
+@models
+def test_a_field_that_the_model_lacks_is_refused_and_not_dropped(model):
+    subclass = type("Sub", (model,), {"__annotations__": {"extra": int}, "extra": 0})
+    subclass = dataclass(subclass) if model is AsDataclass else subclass
+    row, maker = {"sku": "a", "price": Decimal(1)}, {"id": UUID(int=1), "sizes": [], "extra": 1}
+    for given in row | {"extra": 1}, row | {"makers": [maker]}, subclass(**row, extra=1):
+        with pytest.raises(InvalidRequest, match="has no field 'extra'"):
+            dump(model, given)
+
+
+def test_a_model_may_have_its_own_names_and_its_own_rule_for_others():
+    class Tagged(msgspec.Struct, tag=True, rename="upper", omit_defaults=True):
+        stock: int = 0
+
+    class Aliased(pydantic.BaseModel):
+        stock: int = pydantic.Field(alias="STOCK")
+
+    class Lenient(pydantic.BaseModel, extra="ignore"):
+        stock: int
+
+    assert dump(Tagged, {"STOCK": 0}) == dump(Tagged, Tagged()) == {"type": "Tagged"}
+    assert dump(Aliased, {"stock": 1}) == dump(Aliased, {"STOCK": 1}) == {"STOCK": 1}
+    assert dump(Lenient, {"stock": 1, "extra": 2}) == {"stock": 1}
+
+
+def test_a_field_of_any_type_keeps_its_sets_and_takes_the_times_of_pandas():
+    @dataclass
+    class Loose:
+        value: Any
+
+    given = {"tags": {1}, "at": pd.Timestamp(NOON), "none": pd.NaT}
+    assert repr(dump(Loose, Loose(given))["value"]) == repr({"tags": {1}, "at": NOON, "none": None})
 
 
 def test_a_model_that_would_lose_data_is_refused(db, name):

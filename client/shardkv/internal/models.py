@@ -3,9 +3,10 @@
 import dataclasses
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Generic
 from uuid import UUID
 
@@ -71,7 +72,8 @@ class _Msgspec(Model[R]):
 
     def _fields(self, given: Any) -> Mapping[str, Any]:
         # Making an instance checks nothing, and what is stored must be read back as the model.
-        valid = self._validate(_builtins(given))
+        valid = self._validate(plain := _restored(given, _builtins(given)))
+        _check_kept(plain, valid)
         fields: Mapping[str, Any] = _restored(valid, _builtins(valid))
         return fields
 
@@ -80,7 +82,56 @@ def _builtins(value: object) -> Any:
     return msgspec.to_builtins(value, builtin_types=_KEPT, str_keys=True, enc_hook=_scalar)
 
 
+def _check_kept(given: Any, valid: Any) -> None:
+    """Each library passes over the names that a class lacks, and a write would lose them."""
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if isinstance(given, list | tuple) and isinstance(valid, list | tuple):
+        pairs = zip(given, valid, strict=False)
+    elif isinstance(given, Mapping) and isinstance(valid, Mapping):
+        pairs = (
+            zip(given.values(), valid.values(), strict=False) if len(given) == len(valid) else ()
+        )
+    elif isinstance(given, Mapping) and (attributes := _attributes(valid.__class__)) is not None:
+        _check_names(given, attributes, type(valid))
+        pairs = ((part, getattr(valid, attributes[name], None)) for name, part in given.items())
+    for pair in pairs:
+        if isinstance(pair[0], list | tuple | Mapping):
+            _check_kept(*pair)
+
+
+def _check_names(given: Iterable[str], known: Container[str], kind: type) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{kind.__name__} has no field {name!r}, so its value would be lost")
+
+
+@lru_cache(maxsize=256)
+def _attributes(kind: Any) -> dict[str, str] | None:
+    """For each name that a model takes, its attribute. None if it has its own rule for names."""
+    if issubclass(kind, msgspec.Struct):
+        tag = kind.__struct_config__.tag_field
+        names = zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True)
+        return dict(names) | ({tag: ""} if tag else {})
+    if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
+        config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
+        hooks = kind.__pydantic_decorators__
+        aliases = [(field.validation_alias or name, name) for name, field in fields.items()]
+        if (
+            config.get("extra")
+            or getattr(kind, "__pydantic_root_model__", False)
+            or any(each.info.mode != "after" for each in hooks.model_validators.values())
+            or not all(isinstance(alias, str) for alias, _ in aliases)
+        ):
+            return None
+        return dict.fromkeys(hooks.computed_fields, "") | {n: n for n in fields} | dict(aliases)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.name for field in dataclasses.fields(kind)}
+    return None
+
+
 def _scalar(value: object) -> object:
+    if isinstance(value, datetime) and native(value) is not None:  # A subclass, such as pandas'.
+        return datetime.combine(value.date(), value.timetz())
     if type(plain := native(value)) is type(value):
         raise TypeError(f"it holds a {type(value).__name__}")
     return plain
@@ -131,7 +182,11 @@ class _Pydantic(Model[R]):
         return self._adapter.validate_python(dict(fields), strict=False, by_name=True)
 
     def _fields(self, given: Any) -> Mapping[str, Any]:
-        valid = given if isinstance(given, self._kind) else self._validate(given)
+        if isinstance(given, self._kind):  # A subclass is written as its base.
+            valid, base = given, getattr(self._kind, "__pydantic_fields__", {})
+            _check_names(getattr(given, "__pydantic_fields__", ()), base, self._kind)
+        else:
+            _check_kept(given, valid := self._validate(given))
         dumped = self._adapter.dump_python(valid, by_alias=True, round_trip=True, warnings="error")
         fields: Mapping[str, Any] = self._storable(dumped)
         return fields
