@@ -115,7 +115,7 @@ MISTAKES = {
         *("status=a or b", "status!=active and closed", "status=active,closed", "status!=[new]"),
         *("status!=('new', 'x')", "status!=active|new", "status not in (active new)"),
         *("status!=active)", "status!=active'", "status!=active;", "status=not active"),
-        "status in active",
+        *("status in active", "status not in (active;closed)"),
     ],
     "close each quote": ["status!='active", "status='a' or 'b'", "status!='a' 'b'", 'status="a'],
     "plain ' or": ["status!=\u2018active\u2019", "status!=\u201cactive\u201d", r"status!=\"a\""],
@@ -132,6 +132,8 @@ MISTAKES = {
     "leave out the quotes": ["age='18'", "ok!='true'", "sizes not contains '5'"],
     "tags contains a": ["tags!=sale", "tags=[]"],
     "attrs.name": ["attrs!=red", "attrs contains colour"],
+    "no comment": ["status!=active -- keep", "status!=active # keep", "status!=active limit 1"],
+    "write field(title)": ["status!=title", "status<title"],
     "field(cost)": ["price>cost"],
     "field(name)": ["status!=`title`", "status!=$STATUS"],
     "ISO 8601": ["at>yesterday", "at!='01/02/2024'"],
@@ -177,6 +179,16 @@ def test_a_field_that_no_row_has_may_be_scanned_for_but_deletes_nothing(text):
     assert matches(text) == "012"
     with pytest.raises(InvalidRequest, match="did you mean 'status'"):
         matches(text, deletes=True)
+
+
+@pytest.mark.parametrize("value", ["today", "now()", "3/1/2024", "2024-3-1", "{cutoff}", "9"])
+def test_dates_and_numbers_in_text_are_not_deleted_by_the_order_of_letters(value):
+    rows = [{"day": "2024-03-05"}]
+    assert matches(f"day<{value}", rows=rows) == "0"
+    with pytest.raises(InvalidRequest, match="letter by letter"):
+        matches(f"day<{value}", rows=rows, deletes=True)
+    for meant in f"day<'{value}'", "day<2024-04-01":
+        assert matches(meant, rows=rows, deletes=True) == "0"
 
 
 def test_a_misspelt_path_is_told_the_nearest():

@@ -16,6 +16,7 @@ from shardkv_proto.expressions.tree import (
     Or,
     Value,
 )
+from shardkv_proto.limits import NAME_CHARACTERS_MAX
 
 KEYWORD = re.compile(
     r"(?<!\S)(and|or|not|in|is|between|exists|contains|starts_with|like|where)(?!\S)", re.I
@@ -37,6 +38,7 @@ _ADVICE = {
     r"\sor\s": _LIST,
     r"^\s*(?-i:NULL|Null|None|nil)\s*$|^\s*not\s+null\s*$": "write name=null or name!=null",
     r"^\*|\*$": _PATTERN,
+    r"\s(--|#)\s|\s(limit\s+[0-9]+|order\s+by\s.*)$": "a filter has no comment, limit or order",
 }
 # What may part or wrap several values. Real text has these too, as in Smith, John.
 _SEPARATOR = re.compile(r"\s(?:and|&)\s|[,;|]|^not\s", re.I)
@@ -78,6 +80,19 @@ def blank_check(path: Path, matches: Condition) -> Check:
     return Check(matches, Compare("=", path, (Value.of("", path),)), lambda row: message)
 
 
+def order_check(path: Path, text: str, matches: Condition) -> Check:
+    """For `day<today` or `version<9`, where dates or numbers are stored as text."""
+    zero, past_nine = (Value.of("0", path),), (Value.of(":", path),)
+    return Check(
+        matches & Compare(">=", path, zero) & Compare("<", path, past_nine),
+        Or(()),
+        lambda row: (
+            f"{quote(path)} holds text such as {reprlib.repr(path.read(row))}, which is compared "
+            f"with {reprlib.repr(text)} letter by letter: if that is meant, put it in quotes"
+        ),
+    )
+
+
 def text_checks(
     path: Path, operator: Operator, text: str, *, negated: bool, in_list: bool
 ) -> Iterator[Check]:
@@ -99,6 +114,8 @@ def _doubts(
             yield None, advice
             return
     is_order = operator[0] in "<>"
+    if (is_order or negated) and _NAME.fullmatch(text) and len(text) <= NAME_CHARACTERS_MAX:
+        yield IsType(path, ("str",)) & Exists(Path.parse(text)), f"write field({text})"
     if is_order and re.search(r"[<>=]|\sand\s|^null$", text, re.I):
         yield None, "null has no order" if text == "null" else _JOIN
     elif text != text.strip():  # Other types are read without the spaces.
@@ -111,7 +128,7 @@ def _doubts(
             yield Or(tuple(Exists(Path.parse(name)) for name in names)), _JOIN
         if others and not negated:  # As in War and Peace. No field equals two values.
             return
-        pieces = text.split() if in_list else _SEPARATOR.split(text)
+        pieces = re.split(r"[\s;|]+", text) if in_list else _SEPARATOR.split(text)
         parts = [part for piece in pieces[:_PARTS_MAX] if (part := piece.strip(_WRAPPING))]
         if parts and parts != [text]:
             yield Compare(operator, path, tuple(Value.of(part, path) for part in parts)), _LIST

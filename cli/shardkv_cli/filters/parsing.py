@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from shardkv_cli.filters.checks import Check, Filter, holds
 from shardkv_cli.filters.comparisons import NULL, Side, Subject, checks_of, compare, path_of
-from shardkv_cli.filters.mistakes import KEYWORD, blank_check, name_checks, spelling_check
+from shardkv_cli.filters.mistakes import (
+    KEYWORD,
+    blank_check,
+    name_checks,
+    order_check,
+    spelling_check,
+)
 from shardkv_cli.filters.readings import NUMBER_TYPES, Literal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
@@ -61,6 +67,7 @@ def parse_filter(texts: Iterable[str]) -> Filter:
     optional = dict.fromkeys(path for _, compiler in parts for path in compiler.optional)
     deletion_checks = [spelling_check(path, matches) for path in optional]
     deletion_checks += [blank_check(path, matches) for _, each in parts for path in each.blank]
+    deletion_checks += [order_check(*pair, matches) for _, each in parts for pair in each.ordered]
     return Filter(conditions, tuple(checks.values()), tuple(deletion_checks))
 
 
@@ -109,6 +116,7 @@ class _Compiler:
         self.checks: list[Check] = []
         self.optional: list[Path] = []  # A row can match for lack of one of these.
         self.blank: list[Path] = []  # These match any text, as no value was given.
+        self.ordered: list[tuple[Path, str]] = []  # By unquoted text that is no time.
 
     def condition(self, node: Any, negated: bool = False, depth: int = 1) -> Condition:
         """`negated` says whether an odd number of `not`s stand over it."""
@@ -158,6 +166,9 @@ class _Compiler:
         others = [side for side in right if not isinstance(side, Literal)]
         if holds(test, {}) != negated or (others and negated):
             self.optional += map(path_of, [left, *others])
+        if operator[0] in "<>" and isinstance(left, Path) and isinstance(side := right[0], Literal):
+            is_iso = "timestamp" in side.readings
+            self.ordered += [] if side.is_quoted or is_iso else [(left, side.text)]
         self.checks += checks_of(left, operator, right, negated, in_list=written == "in")
         return test
 
