@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import shutil
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from random import Random
 from typing import Any, NoReturn, cast
@@ -28,6 +29,9 @@ from shardkv_server.peers import Peers
 
 DISK_RETRY_S = 1.0
 STALL_S = {"log": 5.0, "data": 10.0}  # One write to each file. A checkpoint is the larger.
+# A disk is low with less than this share free, up to a size. It stays so until 1.5 times that.
+LOW_DISK_SHARE, LOW_DISK_BYTES_MAX = 0.1, 1 << 30
+DISK_WATCH_S = 0.5
 STARVED_FACTOR = 8  # A tick is so many times later than the node's own work explains.
 
 log = logging.getLogger(__name__)
@@ -75,6 +79,7 @@ class Driver:
             tasks.create_task(self._tick())
             tasks.create_task(self._sync())
             tasks.create_task(self._checkpoint())
+            tasks.create_task(self._watch_disk())
             await self._failure
 
     def step(self, event: Callable[..., None], *arguments: Any) -> None:
@@ -133,6 +138,18 @@ class Driver:
             # To be busy is not to be starved.
             is_starved = late_s > STARVED_FACTOR * (time.thread_time() - cpu_before) + TICK_S
             self.step(self.node.tick, late_s if is_starved else 0.0)
+
+    async def _watch_disk(self) -> NoReturn:
+        while True:
+            with suppress(OSError, lmdb.Error):  # Then writes fail too, and say why.
+                disk, node = shutil.disk_usage(self.directory.path / "data"), self.node
+                needed = min(disk.total * LOW_DISK_SHARE, LOW_DISK_BYTES_MAX)
+                needed *= 1.5 if node.has_low_disk else 1
+                is_low = disk.free < needed and disk.free + self.directory.data.sizes()[1] < needed
+                if is_low and not node.has_low_disk:
+                    log.warning("the disk is low, so tables with copies here lose their history")
+                node.has_low_disk = is_low
+            await asyncio.sleep(DISK_WATCH_S)
 
     async def _sync(self) -> NoReturn:
         write = self.directory.log.write

@@ -28,6 +28,7 @@ async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
         *_disk(driver),
         *_replication(driver),
         *_scrubbing(driver),
+        *_history(driver),
     ]
 
 
@@ -73,3 +74,12 @@ def _scrubbing(driver: Driver) -> Iterator[Metric]:
     yield counter("scrub_passes", "Over all of the node's data.", scrubber.passes)
     yield counter("damage_found", "Old or damaged copies and records.", runtime.damage_count)
     yield gauge("slow", "1 while the others go on without it.", runtime.is_slow(runtime.id))
+
+
+def _history(driver: Driver) -> Iterator[Metric]:
+    node = driver.node
+    size_bytes = sum(hosted.state.history.size_bytes for hosted in node.partitions.values())
+    yield gauge("history_bytes", "Of all the copies on this node.", size_bytes)
+    yield gauge("disk_low", "1 while history is cut short to spare the disk.", node.has_low_disk)
+    yield gauge("feed_lag_seconds", "Age of the oldest change read lately.", node.feeds.lag_s)
+    yield gauge("feed_waiting_requests", "Readers that wait for a change.", node.feeds.waiting)

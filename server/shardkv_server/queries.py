@@ -63,7 +63,7 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
     if isinstance(query, Sift) and hosted:
         return await _sift(driver, hosted, query.drop)
     if isinstance(query, CheckCopy) and hosted:
-        return await _between_requests(inspection.check(driver.node.scrubber, hosted.copy))
+        return await _between_requests(inspection.check(driver.node.scrubber, hosted))
     if hosted is None or not hosted.copy.is_complete:
         raise Unavailable(f"the node has no complete copy of partition {query.partition}")
     if isinstance(query, FindSplit):
@@ -101,6 +101,9 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),
         damage=damage if now - damaged_at < DAMAGE_SHOWN_S else "",
         set_aside=replacement.folders_set_aside(driver.directory.path),
+        history_bytes=sum(each.state.history.size_bytes for each in node.partitions.values()),
+        stamp=node.stamps.now(),
+        version=node.highest_version,
     )
 
 

@@ -1,7 +1,6 @@
 """What must hold at every moment of a simulation, and what must hold once it has healed."""
 
 from shardkv_proto.encoding.keys import END
-from shardkv_server.core.requests import inspection
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation.world import SimulationFailure
@@ -103,9 +102,8 @@ class Invariants:
                 return f"not every replica is in sync: {partition}"
             if not all(copy.is_complete and copy.is_counted for copy in copies):
                 return f"a copy is not complete: {[copy.progress for copy in copies]}"
-            if not inspection.report(
-                cluster.by_id[partition.primary].core.partitions[partition.id]
-            ).serving:
+            leader = cluster.by_id[partition.primary].core.partitions[partition.id].leader
+            if not (leader and (leader.is_serving or leader.table.retired)):
                 return f"the primary is not serving: {partition}"
             if len({copy.progress.commit for copy in copies}) > 1:
                 return f"the copies have not caught up: {[copy.progress for copy in copies]}"

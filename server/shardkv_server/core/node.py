@@ -10,6 +10,7 @@ If `Damaged` comes out of any method, the data file is beyond repair.
 """
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from random import Random
 from typing import TypeAlias, cast
 
@@ -21,9 +22,23 @@ from shardkv_proto.cluster.control import ControlRequest, Heartbeat
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId
-from shardkv_proto.requests import Audit, Flush, Gets, Pull, Query, Reply, Request, Scan, Writes
+from shardkv_proto.requests import (
+    Audit,
+    Changes,
+    Flush,
+    Gets,
+    Now,
+    Pull,
+    Query,
+    Reply,
+    Request,
+    Scan,
+    Writes,
+)
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.global_index import AskWatermark, GlobalIndexes, Watermark
+from shardkv_server.core.features.history import History
+from shardkv_server.core.features.history.peers import AskClock, TellClock
 from shardkv_server.core.features.local_index import LocalIndexes
 from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, Outcomes
@@ -36,14 +51,17 @@ from shardkv_server.core.partition.outbox.applier import Applier
 from shardkv_server.core.partition.outbox.messages import Batch, BatchAck
 from shardkv_server.core.partition.outbox.tombstones import TombstoneCollector
 from shardkv_server.core.partition.scrubber import Scrubber, check_own_records
+from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.partition.traffic import Traffic
 from shardkv_server.core.replication.messages import ReplicaMessage
 from shardkv_server.core.replication.registration import Registration
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.replication.timers import Timers
 from shardkv_server.core.requests import admission
+from shardkv_server.core.requests.feeds import Feeds
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
+from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.requests.writes import WriteRequests
 from shardkv_server.core.runtime import Effects, PeerMessage, Runtime, ticks
 from shardkv_server.core.storage.deletions import RangeDeletions
@@ -54,7 +72,15 @@ CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
 
 Message: TypeAlias = (
-    ReplicaMessage | Batch | BatchAck | AskWatermark | Watermark | AskOutcomes | Outcomes
+    ReplicaMessage
+    | Batch
+    | BatchAck
+    | AskWatermark
+    | Watermark
+    | AskOutcomes
+    | Outcomes
+    | AskClock
+    | TellClock
 )
 
 
@@ -78,6 +104,8 @@ class Node:
         self.partitions: dict[int, HostedPartition] = {}
         partitions = self.partitions
         self.clock = NodeClock(runtime, store)
+        self.stamps = stamps = Stamps(self.clock)
+        self.has_low_disk = False  # The driver says.
         self.idempotency = idempotency = IdempotencyRecords(store)
         self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
 
@@ -85,15 +113,17 @@ class Node:
         self.global_indexes = GlobalIndexes(runtime, store, partitions)
         self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
         self.rekey = Rekey(runtime, self.clock, idempotency)
+        self.history = History(runtime, stamps, store, partitions)
         self._features = features = [
             self.local_indexes,
             self.global_indexes,
             self.expiry,
             self.rekey,
+            self.history,
         ]
         self._receivers = {kind: feature for feature in features for kind in feature.messages}
 
-        self.manager = manager = PartitionManager(shared, idempotency, features, partitions)
+        self.manager = manager = PartitionManager(shared, idempotency, stamps, features, partitions)
         manager.recover(log)
         self.registration = Registration(shared, manager.replicas, idempotency.note_gaps)
         self._timers = Timers(shared, manager.replicas)
@@ -104,6 +134,8 @@ class Node:
 
         self.indexes = IndexRequests(runtime, self.local_indexes.entries, partitions)
         self.reads = Reads(runtime, self.clock, self.traffic, self.expiry, self.indexes, partitions)
+        self.snapshots = SnapshotReads(runtime, stamps, self.reads, partitions)
+        self.feeds = Feeds(runtime, stamps, self.history, self.reads, partitions)
         self.writes = WriteRequests(
             runtime, self.clock, idempotency, self.traffic, self.rekey, partitions
         )
@@ -123,6 +155,11 @@ class Node:
         request_ms = max(self._found_request_ms, self.idempotency.horizon_ms)
         return self.clock.reading(cluster.id if cluster else "", self.runtime.id, request_ms)
 
+    @property
+    def highest_version(self) -> int:
+        """At or above its clock, and every stamp and ceiling that it knows of."""
+        return max([self.stamps.now(), *(copy.promised for copy in self.manager.copies.values())])
+
     def on_map(self, changes: Mapping[str, bytes], touched: list[Record]) -> None:
         self.manager.on_map(changes, touched)
         self.registration.on_map()
@@ -140,6 +177,7 @@ class Node:
                 incarnation=registration.incarnation,
                 synced=registration.position,
                 unscrubbed=not self.scrubber.passes,
+                low_disk=self.has_low_disk,
             ),
             tuple(self.requests.values()),
             self.shared.delays.report(),
@@ -161,13 +199,24 @@ class Node:
             self.runtime.answer(caller, Reply(Status.INVALID, str(error)))
             return
         self.reads.hear_time(request.sent_ms)
+        if (version := admission.version_in(body)) and not self.history.peers.accept(version):
+            self.history.peers.ask(caller, version, partial(self.serve, caller, request))
+            return
         match body:
-            case Gets(positions, stale):
+            case Gets(positions, stale, 0):
                 self.reads.get(caller, layout, positions, stale)
             case Writes(id, writes, atomic, shared):
                 self.writes.write(caller, layout, id, writes, atomic, shared)
-            case Scan() if compiled:
+            case Scan(at=0) if compiled:
                 self.reads.scan(caller, layout, compiled)
+            case Gets(positions):
+                self.snapshots.get(caller, layout, positions, version)
+            case Scan() if compiled:
+                self.snapshots.scan(caller, layout, compiled, version)
+            case Now(intervals):
+                self.snapshots.now(caller, layout, intervals)
+            case Changes():
+                self.feeds.serve(caller, layout, body)
             case Query() if compiled:
                 self.reads.query(caller, layout, body.index, body.intervals, compiled, body.bounds)
             case Pull():
@@ -217,6 +266,7 @@ class Node:
             except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
                 self._contain(hosted, error)
         self._jobs.delete_ranges()
+        self._jobs.recount(self.manager.recounts)
         # These have no budget in common, since writes make work for them without pause.
         for feature in self._features:
             feature.tick()
@@ -228,6 +278,7 @@ class Node:
             self.store.hurry()
         self.scrubber.tick()
         self.writes.tick()
+        self.feeds.tick()
         self.reads.retry_waiting(ticks_passed=1)
 
     def flush(self) -> Effects:
@@ -242,6 +293,7 @@ class Node:
             for partition in woken:
                 self._request(partition, self._advance(self.partitions.get(partition)))
             self.reads.retry_waiting()
+            self.feeds.wake()
         effects, runtime.effects = runtime.effects, Effects()
         return effects
 

@@ -3,6 +3,7 @@
 They share one budget of rows for each tick, so that together they hold no request up.
 """
 
+from shardkv_server.core.partition.history import Recounts
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.partition.scrubber import Scrubber
@@ -42,6 +43,10 @@ class BackgroundJobs:
     def delete_ranges(self) -> None:
         while self._budget_rows > 0 and self._deletions.pending and not self._store.is_backlogged:
             self._spend(self._deletions.step(self._rows.delete))
+
+    def recount(self, recounts: Recounts) -> None:
+        if self._budget_rows > 0 and recounts.pending:
+            self._spend(recounts.step())
 
     def _spend(self, rows: int) -> None:
         self._budget_rows -= rows + _STEP_ROWS

@@ -45,6 +45,14 @@ class NodeClock(SteadyClock):
         cluster, steady_ms = self._map.cluster, self.trusted_ms()
         return max(steady_ms + cluster.steps.time_ms, 0) if steady_ms and cluster else 0
 
+    def time_us(self) -> int:
+        """The same, for stamps."""
+        cluster = self._map.cluster
+        if not (cluster and self.trusted_ms()):
+            return 0
+        time_ms = (self.origin_ms or 0) + self.clock.now() * 1000 + cluster.steps.time_ms
+        return max(int(time_ms * 1000), 0)
+
     def request_ms(self) -> int:
         """The time by which request ids are dated. Likewise 0 at first."""
         cluster, steady_ms = self._map.cluster, self.trusted_ms()

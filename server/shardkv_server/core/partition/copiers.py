@@ -1,13 +1,23 @@
 """How each section gets to a learner."""
 
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import Struct
 
+from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.rows import Rows, cut
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.runtime import InvariantError
-from shardkv_server.core.storage.sections import PREFIX_BYTES, ROWS, KeyRange, Section
+from shardkv_server.core.storage.sections import (
+    HISTORY,
+    PREFIX_BYTES,
+    ROWS,
+    VERSION_BYTES,
+    KeyRange,
+    Section,
+    under,
+)
 from shardkv_server.core.storage.store import Item, Span
 
 
@@ -55,3 +65,26 @@ class RowCopier(Copier):
     def write(self, copy: Copy, page: SectionPage) -> None:
         rows = [(key[PREFIX_BYTES:], stored) for key, stored in self._checked(copy, page.items)]
         self._rows.put(copy.record.layout, rows)
+
+
+class HistoryCopier(Copier):
+    def __init__(self, history_of: Callable[[Copy], CopyHistory]) -> None:
+        super().__init__(HISTORY)
+        self._history_of = history_of
+
+    def keys(self, copy: Copy) -> KeyRange:
+        return under(HISTORY.of(copy.record.layout))
+
+    def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes] | None:
+        history = self._history_of(copy)
+        if history.is_suspect:
+            return None
+        items, cursor = history.read_page(span.start[PREFIX_BYTES:], span.bytes_max)
+        page = SectionPage(HISTORY.prefix, items, history.progress.horizon.to_bytes(VERSION_BYTES))
+        return page, history.prefix + cursor if cursor else span.end
+
+    def write(self, copy: Copy, page: SectionPage) -> None:
+        history = self._history_of(copy)
+        if not all(history.owns(key) for key, _ in self._checked(copy, page.items)):
+            raise InvariantError("a page of the copy holds another partition's history")
+        history.write_page(page.items, int.from_bytes(page.forgotten))

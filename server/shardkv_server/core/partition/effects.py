@@ -1,11 +1,16 @@
 """What a log entry holds."""
 
+from typing import TypeAlias
+
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.encoding.rows import HEADER_START
 from shardkv_server.core.storage.sections import OUTBOX, TOMBSTONES, Section
 from shardkv_server.core.storage.store import Mutation
+
+# A row's part in the history: its version, that of the change before or 0, and a `ChangeKind`.
+Change: TypeAlias = tuple[int, int, int]
 
 
 class BackfillStep(Struct, frozen=True, array_like=True, gc=False):
@@ -26,6 +31,11 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     # By the prefix of a partitioned section, and then by position. In format 1, a list.
     records: dict[bytes, list[Mutation]] | list[Mutation] = {}
     step: BackfillStep | None = None
+    # If the table keeps history: one for each row, or None where an absent row was deleted.
+    changes: list[Change | None] = []
+    steady_ms: int = 0  # When those were made.
+    trimmed: list[bytes] = []  # The records to delete, each a version and a position.
+    horizon: int = 0
 
     def encode(self) -> bytes:
         return bytes(memoryview(encode(self)))  # Without msgspec's spare room, since it is kept.

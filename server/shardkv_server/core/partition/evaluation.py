@@ -44,8 +44,12 @@ def invalid(error: InvalidRequest) -> Outcome:
 class Evaluation:
     """The writes of one request to one partition. Each sees those before it."""
 
-    def __init__(self, leader: Leader, now_ms: int, room: Room | None = None) -> None:
+    def __init__(
+        self, leader: Leader, now_ms: int, room: Room | None = None, atomic: bool = False
+    ) -> None:
         self.proposal = leader.begin(room)
+        # The writes of an atomic batch share a version, and the due rows go just before them.
+        self._batch_version = self.proposal.floor + 2 if atomic else 0
         self.size_bytes = 0
         self.decoded_bytes = 0  # Of stored rows, for conditions and updates, met or not.
         self.expired: list[bytes] = []
@@ -55,7 +59,7 @@ class Evaluation:
         """The row, unless it is due. Raises `Damaged`."""
         stored = self.proposal.row(position)
         if stored and is_due(stored, self._now_ms) and position not in self.proposal.written:
-            self._delete(position, stored)
+            self._expire(position, stored)
             self.expired.append(position)
             return None
         return stored
@@ -71,7 +75,7 @@ class Evaluation:
         if write.where and (where := compile_where(write.where)) and not where(fields):
             return _failed("the row " + ("does not meet the condition" if old else _NO_ROW), old)
         proposal = self.proposal
-        version = proposal.version + 1
+        version = self._batch_version or proposal.version + 1
         new, shown = None, b""
         try:
             if write.kind == _PUT:
@@ -84,18 +88,27 @@ class Evaluation:
                 if self._table.counters:
                     check_stripe(self._table, position, body)
                 new = shown = stored_row(version, body, *self._expiry(write, old))
-            proposal.put_row(position, old, new, checked=True)
+            proposal.put_row(position, old, new, version, checked=True)
         except InvalidRequest as error:
             return invalid(error)
-        proposal.version = version
         self.size_bytes += len(new) - HEADER.size if new else 0
         return Outcome(_OK, version, shown, 0, Detail(old) if old and write.returns_old else None)
 
     def abort(self) -> None:
         """No write takes effect. The due rows still go, since the failure may rest on that."""
-        self.proposal = self._leader.begin(self.proposal.room)
+        self.proposal = self._leader.begin(self.proposal.room, self.proposal.floor)
         for position in self.expired:
-            self._delete(position, self.proposal.row(position))
+            self._expire(position, self.proposal.row(position))
+
+    def end_batch(self) -> None:
+        """A row changes once in a version, so one that was written twice gets its net change."""
+        written = self.proposal.written
+        if len(written) < len(self.proposal.rows):
+            self.abort()
+            self.proposal.version = self._batch_version
+            for position, new in written.items():
+                if (old := self.proposal.row(position)) or new:
+                    self.proposal.put_row(position, old, new, self._batch_version)
 
     def _fields(self, stored: bytes | None) -> dict[str, Any]:
         self.decoded_bytes += len(stored or b"")
@@ -127,13 +140,13 @@ class Evaluation:
                 break
             stored = self.read(position := key[PREFIX_BYTES:])
             if stored and (where is None or where(fields_of(stored))):
-                self._delete(position, stored)
+                self.proposal.put_row(position, stored, None, self.proposal.version + 1)
                 count += 1
         return Outcome(_OK, value=Erased(count, rest[PREFIX_BYTES:]).encode())
 
-    def _delete(self, position: bytes, old: bytes | None) -> None:
-        self.proposal.version += 1
-        self.proposal.put_row(position, old, None)
+    def _expire(self, position: bytes, old: bytes | None) -> None:
+        version = self._batch_version - 1 if self._batch_version else self.proposal.version + 1
+        self.proposal.put_row(position, old, None, version, expired=True)
 
     def _update(self, write: Write, fields: dict[str, Any]) -> bytes | None:
         schema = self._table.schema

@@ -15,6 +15,7 @@ from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem
 from shardkv_server.core.partition.outbox.queue import Outbox, Writer, decode_record
 from shardkv_server.core.partition.outbox.sender import Sender
 from shardkv_server.core.partition.proposal import Proposal, Room
+from shardkv_server.core.partition.stamps import FIRST_STAMP
 from shardkv_server.core.partition.state import PartitionState
 from shardkv_server.core.partition.triggers import Trigger
 from shardkv_server.core.partition.uncommitted import Backlog, Uncommitted
@@ -56,6 +57,9 @@ class Leader:
         self.sender = Sender(copy.runtime, copy.record.id, self._pack, self.outbox.remove)
         self.sender.take(owed)
         self.is_table_stored = True
+        self.stamps = state.stamps
+        self.on_settled: Callable[[], None] | None = None  # After each entry's `done`.
+        self._has_history = False
 
     def on_table(self, table: Table, wanted: TriggerMakers) -> None:
         self.table = table
@@ -70,6 +74,15 @@ class Leader:
         """By itself for a split or merge, or with its table for a cutover and ever after."""
         rekeying = self.table.rekeying
         return self.copy.record.sealed or bool(self.table.retired or (rekeying and rekeying.seal))
+
+    @property
+    def awaits_history(self) -> bool:
+        """Its table is from 0.1.0, and no entry has yet said where the history begins."""
+        if not self._has_history:
+            self._has_history = (
+                bool(self.table.index_of) or self.state.history.horizon >= FIRST_STAMP
+            )
+        return not self._has_history
 
     @property
     def is_serving(self) -> bool:
@@ -95,20 +108,22 @@ class Leader:
             is_full = work is not Work.BARRIER and self.outbox.is_full()
         return self.outbox.describe_lag() if is_full else ""
 
-    def begin(self, room: Room | None = None) -> Proposal:
+    def begin(self, room: Room | None = None, floor: int = 0) -> Proposal:
+        """A `floor` is that of a proposal which this one replaces, in the same step."""
         room = room or Room()
         if self.triggers:
             room.entry_bytes = min(room.entry_bytes, self.outbox.entry_bytes_max)
         triggers = list(self.triggers.values())
-        return Proposal(self.log, self.outbox, triggers, self.primary.version, room)
+        floor = floor or max(self.primary.version, self.stamps.now())
+        keeps_history = not (self.table.index_of or self.table.restoring)
+        return Proposal(self.log, self.outbox, triggers, floor, room, keeps_history)
 
     def propose(
         self, proposal: Proposal, done: Done | None = None, *, in_background: bool = False
     ) -> None:
         """Log it, in the step in which it was begun. Its `version` is then that of the entry."""
         primary, outcomes, items = self.primary, proposal.outcomes, []
-        version = max(proposal.version, primary.version + any(proposal.owed.values()))
-        primary.version = proposal.version = version
+        version = self._stamp(proposal)
         records = {section.prefix: [*own.items()] for section, own in proposal.records.items()}
         if proposal.owed:
             items = [
@@ -120,9 +135,34 @@ class Leader:
             self.outbox.add(items, in_background=in_background)
             records[OUTBOX.prefix] = self.outbox.records(proposal.owed)
         encoded = outcomes.encode() if outcomes else b""
-        effect = Effect(proposal.rows, proposal.request_id, encoded, records, proposal.step)
-        primary.append(effect.encode(), partial(self._settle, items, done))
-        self.log.push(effect, outcomes.outcomes if outcomes else {}, proposal.items)
+        effect = Effect(
+            proposal.rows,
+            proposal.request_id,
+            encoded,
+            records,
+            proposal.step,
+            proposal.changes,
+            self.stamps.clock.now_ms() if proposal.changes else 0,
+            proposal.trimmed,
+            proposal.horizon,
+        )
+        primary.append(effect.encode(), partial(self._settle, items, done), proposal.history_bytes)
+        known = outcomes.outcomes if outcomes else {}
+        self.log.push(effect, known, proposal.items, proposal.floor, proposal.history_bytes)
+
+    def _stamp(self, proposal: Proposal) -> int:
+        """Give the entry its stamp, its ceiling and any horizon that it calls for."""
+        primary, stamps = self.primary, self.stamps
+        version = max(proposal.version, max(proposal.floor, primary.version) + 1)
+        primary.version = proposal.version = version
+        stamps.observe(version)
+        if proposal.keeps_history:
+            primary.ceiling = max(primary.ceiling, stamps.ceiling(proposal.reserve_us))
+            if self.awaits_history and stamps.clock.time_us():
+                proposal.horizon = proposal.floor
+        elif self.table.restoring and proposal.rows:
+            proposal.horizon = version
+        return version
 
     def _settle(self, items: list[OutboxItem], done: Done | None, committed: bool) -> None:
         self.log.pop()
@@ -130,6 +170,8 @@ class Leader:
             self.sender.take(items)
         if done:
             done(committed)
+        if self.on_settled:
+            self.on_settled()
 
     # The outbox.
 

@@ -11,11 +11,13 @@ from itertools import chain
 
 from shardkv_proto.records import Partition, Record, Table
 from shardkv_proto.reports.queries import COMPLETE
-from shardkv_server.core.partition.copiers import Copier, RowCopier
+from shardkv_server.core.partition.copiers import Copier, HistoryCopier, RowCopier
 from shardkv_server.core.partition.feature import Feature
+from shardkv_server.core.partition.history import Recounts
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.idempotency import IdempotencyCopier, IdempotencyRecords
 from shardkv_server.core.partition.rows import Rows
+from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.partition.state import Cursors, PartitionState, decode_cursors
 from shardkv_server.core.partition.uncommitted import Backlog
 from shardkv_server.core.replication.copy import Copy, CopyProgress, decode_progress, progress_key
@@ -23,6 +25,7 @@ from shardkv_server.core.replication.replica import Replica
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import gaps
+from shardkv_server.core.storage.sections import under
 from shardkv_server.core.storage.store import Damaged, Span
 from shardkv_server.core.storage.wal import LogRecord
 
@@ -32,20 +35,25 @@ class PartitionManager:
         self,
         shared: Shared,
         idempotency: IdempotencyRecords,
+        stamps: Stamps,
         features: Sequence[Feature],
         partitions: dict[int, HostedPartition],
     ) -> None:
         """It alone changes `partitions`."""
         self.rows = Rows(shared.store, [each for f in features for each in f.derived])
         self.backlog = Backlog()
+        self.recounts = Recounts(lambda: [hosted.state.history for hosted in partitions.values()])
         self.copies: dict[int, Copy] = {}
         self.replicas: dict[int, Replica] = {}
         self._partitions, self._features = partitions, features
         self._shared, self._runtime, self._store = shared, shared.runtime, shared.store
         copiers = [*map(Copier, sections.PARTITIONED), RowCopier(self.rows)]
         copiers += [IdempotencyCopier(idempotency), *(c for f in features for c in f.copiers)]
+        copiers.append(HistoryCopier(lambda copy: partitions[copy.record.id].state.history))
         by_prefix = dict(sorted({copier.section.prefix: copier for copier in copiers}.items()))
-        self._state = partial(PartitionState, shared, self.rows, idempotency, by_prefix)
+        self._state = partial(
+            PartitionState, shared, self.rows, idempotency, by_prefix, stamps, self.recounts
+        )
 
     def recover(self, log: Iterable[tuple[int, bytes | None]]) -> None:
         """From the data file, and from the log's batches, where None is a damaged one."""
@@ -106,7 +114,7 @@ class PartitionManager:
 
     def _host(self, state: PartitionState, *, restarted: bool) -> None:
         copy, id = state.copy, state.copy.record.id
-        self._store.tallies.track(*chain(*copy.ranges.values()))
+        self._store.tallies.track(*chain(*copy.ranges.values()), *under(state.history.prefix))
         hosted = HostedPartition(state, self._features, self.backlog, restarted=restarted)
         self._partitions[id], self.replicas[id], self.copies[id] = hosted, hosted.replica, copy
 
@@ -117,7 +125,7 @@ class PartitionManager:
         if self._runtime.id not in record.founders:
             is_complete = False
         elif record.parents and record.parents[0].trusted:
-            is_complete = _adopt(state.copy, self.copies.get(record.parents[0].id))
+            is_complete = _adopt(state, self._partitions.get(record.parents[0].id))
         else:
             is_complete = self._inherit(state)
         state.copy.become(COMPLETE if is_complete else "absent")
@@ -139,7 +147,10 @@ class PartitionManager:
         for held, parent in zip(parents, sealed, strict=True):
             held.commit_through(parent.index)
         progress.version = max((held.progress.version for held in parents), default=0)
-        state.inherit_cursors(self._partitions[parent.id].state for parent in sealed)
+        progress.ceiling = max((held.progress.ceiling for held in parents), default=0)
+        states = [self._partitions[parent.id].state for parent in sealed]
+        state.inherit_cursors(states)
+        state.history.inherit([each.history for each in states])
         share = 2 if len(parents) == 1 else 1
         progress.rows = sum(held.size.count for held in parents) // share
         progress.size_bytes = sum(held.size.size_bytes for held in parents) // share
@@ -149,7 +160,9 @@ class PartitionManager:
         copy, id = hosted.copy, hosted.copy.record.id
         hosted.stop()
         del self._partitions[id], self.replicas[id], self.copies[id]
-        self._store.tallies.untrack(*chain(*copy.ranges.values()))
+        self._store.tallies.untrack(
+            *chain(*copy.ranges.values()), *under(hosted.state.history.prefix)
+        )
         self._store.put(progress_key(id), None)
         copy.wake()  # So that its request is withdrawn.
         hosted.state.reset()
@@ -174,11 +187,14 @@ class PartitionManager:
         return False
 
 
-def _adopt(copy: Copy, remains: Copy | None) -> bool:
+def _adopt(state: PartitionState, parent: HostedPartition | None) -> bool:
     """In an unsafe recovery a copy is founded on whatever is left of its parent, even nothing."""
+    copy = state.copy
     if copy.awaits_deletion:
         return False
-    if remains and remains.progress.state != "absent":
+    if parent and (remains := parent.copy).progress.state != "absent":
         remains.commit_through(remains.synced_index)
         copy.progress.version = remains.progress.version
+        copy.progress.ceiling = remains.progress.ceiling
+        state.history.inherit([parent.state.history])
     return True

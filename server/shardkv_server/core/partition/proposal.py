@@ -8,17 +8,22 @@ anything logs its whole outbox record. So a proposal takes what it reads and wil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from shardkv_server.core.partition.effects import BackfillStep
+from shardkv_proto.encoding.rows import version_of
+from shardkv_proto.operations import ChangeKind
+from shardkv_server.core.partition.effects import BackfillStep, Change
 from shardkv_server.core.partition.idempotency import Group
 from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES, Outbox, logged_bytes
 from shardkv_server.core.partition.rows import RowChange
+from shardkv_server.core.partition.stamps import RESERVE_US
 from shardkv_server.core.partition.triggers import Trigger
 from shardkv_server.core.partition.uncommitted import Uncommitted
-from shardkv_server.core.storage.sections import Section
+from shardkv_server.core.storage.sections import MARKERS, VERSION_BYTES, Section
 from shardkv_server.core.storage.store import CHECKPOINT_ITEMS
 
 READ_BYTES = 16 << 20  # Of the rows that are replaced, during which the node does nothing else.
+HISTORY_BYTES = 4 << 20  # Of the rows that each copy will put into its history.
 _FRAMING_BYTES = 40  # Of a row or a record, its outcome's included.
+_INSERT, _UPDATE, _DELETE, _EXPIRE = map(int, ChangeKind)
 
 
 @dataclass(slots=True)
@@ -28,10 +33,16 @@ class Room:
     entry_bytes: int = ENTRY_BYTES  # Less the values of outcomes.
     read_bytes: int = READ_BYTES
     items: int = CHECKPOINT_ITEMS  # Keys that a checkpoint may have to write, and weight.
+    history_bytes: int = HISTORY_BYTES
 
     @property
     def is_used_up(self) -> bool:
-        return self.entry_bytes <= 0 or self.read_bytes <= 0 or self.items <= 0
+        return (
+            self.entry_bytes <= 0
+            or self.read_bytes <= 0
+            or self.items <= 0
+            or self.history_bytes <= 0
+        )
 
 
 class Proposal:
@@ -44,9 +55,17 @@ class Proposal:
         triggers: Sequence[Trigger],
         version: int,
         room: Room,
+        keeps_history: bool,
     ) -> None:
         self.room = room
+        self.floor = version  # Its rows' versions lie above this.
         self.version = version  # The highest given out.
+        self.keeps_history = keeps_history
+        self.changes: list[Change | None] = []  # As in `Effect`.
+        self.trimmed: list[bytes] = []
+        self.horizon = 0
+        self.history_bytes = 0
+        self.reserve_us = RESERVE_US  # How far ahead of the time its ceiling is to lie.
         self.rows: list[tuple[bytes, bytes | None, int]] = []  # As in `Effect`.
         self.written: dict[bytes, bytes | None] = {}  # The last of each.
         self.records: dict[Section, dict[bytes, bytes | None]] = {}
@@ -75,18 +94,53 @@ class Proposal:
         return own[position] if position in own else self._log.record(section, position)
 
     def put_row(
-        self, position: bytes, old: bytes | None, new: bytes | None, *, checked: bool = False
+        self,
+        position: bytes,
+        old: bytes | None,
+        new: bytes | None,
+        version: int = 0,
+        *,
+        checked: bool = False,
+        expired: bool = False,
     ) -> None:
-        """`old` is what `row` gave. If it is `checked`, a trigger may raise `InvalidRequest`."""
+        """`old` is what `row` gave. If it is `checked`, a trigger may raise `InvalidRequest`.
+
+        A table that keeps history needs the change's `version`, and then this raises `Damaged`.
+        """
         items = 1
         if self._triggers:
             items += self._fire(position, old, new, checked)
+        if self.keeps_history:
+            self.changes.append(self._change(position, old, new, version, expired))
+        if version > self.version:
+            self.version = version
         self.items += items
         room = self.room
         room.items -= items
         room.entry_bytes -= _FRAMING_BYTES + len(position) + (len(new) if new else 0)
         self.written[position] = new
         self.rows.append((position, new, len(old) if old else 0))
+
+    def _change(
+        self, position: bytes, old: bytes | None, new: bytes | None, version: int, expired: bool
+    ) -> Change | None:
+        if old:
+            previous, kind = version_of(old), _UPDATE if new else _EXPIRE if expired else _DELETE
+            if not new:
+                self.put(MARKERS, position, version.to_bytes(VERSION_BYTES))
+        elif not new:
+            return None
+        elif (
+            marker := self.record(MARKERS, position) if self.records else self._log.marker(position)
+        ):
+            previous, kind = int.from_bytes(marker), _INSERT
+            self.put(MARKERS, position, None)
+        else:
+            return version, 0, _INSERT
+        size_bytes = len(old or b"") + len(new or b"")
+        self.history_bytes += size_bytes
+        self.room.history_bytes -= size_bytes
+        return version, previous, kind
 
     def _fire(self, position: bytes, old: bytes | None, new: bytes | None, checked: bool) -> int:
         """Only a row's net change in the entry is delivered, but each copy stores every step."""

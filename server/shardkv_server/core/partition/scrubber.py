@@ -154,6 +154,9 @@ class Scrubber:
                         wrong.append(name)
                         derived.purge(state.layout, part)
                         state.derive_afresh(part, name)
+            if touches(sections.under(state.history.prefix)):
+                wrong.append("the history")
+                state.history.doubt()
         if touches(sections.IDEMPOTENCY.keys):
             wrong.append("the outcomes of writes")
             self._idempotency.note_gaps()

@@ -9,14 +9,17 @@ from msgspec.msgpack import Decoder, encode
 from shardkv_proto.records import Partition
 from shardkv_server.core.partition.copiers import Copier, SectionPage
 from shardkv_server.core.partition.effects import BackfillStep, decode_effect, records_of
+from shardkv_server.core.partition.history import CopyHistory, HistoryProgress, Recounts
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.rows import WEIGHT_OF_A_ROW, RowChange, Rows, cut
+from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.replication.copy import Copy, CopyProgress, StatePage
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.entries import Entry
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Span
+from shardkv_server.core.storage.tallies import Tally
 
 
 class Cursors(Struct, omit_defaults=True):
@@ -24,6 +27,7 @@ class Cursors(Struct, omit_defaults=True):
     backfills: dict[int, BackfillStep] = field(default_factory=dict, name="walks")
     # By part of a derived section: the rows before this key have their records here.
     derived_to: dict[int, bytes] = {}
+    history: HistoryProgress = field(default_factory=HistoryProgress)
 
 
 decode_cursors = Decoder(Cursors).decode
@@ -37,6 +41,8 @@ class PartitionState:
         rows: Rows,
         idempotency: IdempotencyRecords,
         copiers: Mapping[bytes, Copier],
+        stamps: Stamps,
+        recounts: Recounts,
         record: Partition,
         progress: CopyProgress,
         cursors: Cursors,
@@ -44,6 +50,9 @@ class PartitionState:
         self.copy = Copy(shared, record, progress, self)
         self.layout = record.layout
         self.cursors = cursors
+        self.history = CopyHistory(self.copy, cursors.history, recounts)
+        self.stamps = stamps
+        stamps.observe(progress.version)
         self.rescrub_from = b""  # Where a scrub of its rows that is wanted now has got to.
         self._rows, self._idempotency, self._copiers = rows, idempotency, copiers
         self._prefixes = {each.prefix: each.of(record.layout) for each in sections.PARTITIONED}
@@ -56,7 +65,9 @@ class PartitionState:
     # What replication asks of it.
 
     def apply(self, entries: list[Entry]) -> None:
+        self.stamps.observe(entries[-1].version)
         for effect in (decode_effect(entry.payload) for entry in entries if entry.payload):
+            self.history.apply(effect)
             self._rows.put(self.layout, effect.rows)
             for section, mutations in records_of(effect).items():
                 for position, value in mutations:
@@ -98,6 +109,11 @@ class PartitionState:
         if self.copy.progress.state == "damaged":
             self._rows.purge(self.layout)
         self.cursors = Cursors()
+        self.history.close()
+        self.history.progress = self.cursors.history
+
+    def digest(self) -> Tally | None:
+        return self.history.digest
 
     def progress(self) -> Cursors:
         return self.cursors

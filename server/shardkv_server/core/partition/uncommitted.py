@@ -4,10 +4,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Outcome
 from shardkv_server.core.partition.effects import Effect, records_of
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.storage.sections import Section
+from shardkv_server.core.storage.sections import MARKERS, Section
 
 PARTITION_UNCOMMITTED_BYTES_MAX = 6 << 20  # Room for all that one `put_many` has in flight.
 NODE_UNCOMMITTED_BYTES_MAX = 12 << 20
@@ -27,8 +28,9 @@ class _Pending(NamedTuple):
     log_index: int
     effect: Effect
     outcomes: dict[int, Outcome]
-    size_bytes: int
+    size_bytes: int  # With what it adds to the history.
     items: int  # The most that it adds to a checkpoint.
+    floor: int  # The versions of its rows lie above this.
 
 
 class Uncommitted:
@@ -38,6 +40,15 @@ class Uncommitted:
         # Each value with the index of the entry that wrote it.
         self._rows: dict[bytes, tuple[int, bytes | None]] = {}
         self._records: dict[tuple[bytes, bytes], tuple[int, bytes | None]] = {}
+        self._markers = MARKERS.of(copy.record.layout)
+
+    @property
+    def changes_above(self) -> int:
+        """A version that lies below every change which has yet to commit."""
+        for pending in self._pending:
+            if pending.effect.rows:
+                return pending.floor
+        return INT_MAX
 
     @property
     def is_overloaded(self) -> bool:
@@ -61,6 +72,12 @@ class Uncommitted:
             return latest[1]
         return self._copy.get(section.of(self._copy.record.layout) + position)
 
+    def marker(self, position: bytes) -> bytes | None:
+        """As `record`, but quick, since every insert asks."""
+        if self._records:
+            return self.record(MARKERS, position)
+        return self._copy.get(self._markers + position)
+
     def rows_between(self, start: bytes, end: bytes) -> dict[bytes, bytes | None]:
         """Only those that have yet to commit."""
         return {p: stored for p, (_, stored) in self._rows.items() if start <= p < end}
@@ -74,7 +91,14 @@ class Uncommitted:
             for ordinal, outcome in pending.outcomes.items()
         }
 
-    def push(self, effect: Effect, outcomes: dict[int, Outcome], items: int) -> None:
+    def push(
+        self,
+        effect: Effect,
+        outcomes: dict[int, Outcome],
+        items: int,
+        floor: int,
+        history_bytes: int,
+    ) -> None:
         """It has just been appended to the log."""
         log, backlog = self._copy.log, self._backlog
         index = log.last_index
@@ -83,14 +107,14 @@ class Uncommitted:
         for section, mutations in records_of(effect).items():
             for position, value in mutations:
                 self._records[section, position] = index, value
-        size_bytes = log.bytes_between(index - 1, index)
-        self._pending.append(_Pending(index, effect, outcomes, size_bytes, items))
+        size_bytes = log.bytes_between(index - 1, index) + history_bytes
+        self._pending.append(_Pending(index, effect, outcomes, size_bytes, items, floor))
         backlog.uncommitted_bytes += size_bytes
         backlog.uncommitted_items += items
 
     def pop(self) -> None:
         """The oldest has committed, or its fate is no longer this primary's."""
-        index, effect, _, size_bytes, items = self._pending.popleft()
+        index, effect, _, size_bytes, items, _ = self._pending.popleft()
         for position, _, _ in effect.rows:
             if (latest := self._rows.get(position)) and latest[0] == index:
                 del self._rows[position]

@@ -45,6 +45,9 @@ class StateMachine(Protocol):
     def is_ready(self) -> bool:
         """Whether it has worked out all that it derives from the keys so far."""
 
+    def digest(self) -> Tally | None:
+        """Of what it stores outside the copy's ranges, once that is known."""
+
     def reset(self) -> None:
         """The copy is about to begin afresh."""
 
@@ -61,6 +64,7 @@ class CopyProgress(Struct, omit_defaults=True):
     commit: int = 0
     commit_epoch: int = 0
     version: int = 0
+    ceiling: int = 0
     cursor: bytes = b""  # While copying: the next key to fetch.
     problem: str = ""
 
@@ -117,6 +121,14 @@ class Copy:
         return in_sync and (self.progress.commit > 0 or self.shared.is_registered)
 
     @property
+    def promised(self) -> int:
+        """The highest version or ceiling that it knows of, committed or not."""
+        progress = self.progress
+        logged = self.log.between(progress.commit, self.log.last_index)
+        known = (max(each.version, each.ceiling) for each in logged)
+        return max(self.record.version_floor, progress.version, progress.ceiling, *known)
+
+    @property
     def is_durable(self) -> bool:
         """Whether a restart would find this epoch and state, so that others may rely on them."""
         return self.synced_epoch == self.progress.epoch and not self._states_unstored
@@ -148,7 +160,8 @@ class Copy:
         """What every copy has at this commit index, once that is known."""
         digested = [keys for section, keys in self.ranges.items() if section.is_digested]
         totals = [total for keys in digested if (total := self.store.tallies.total(*keys))]
-        return tuple(totals) if len(totals) == len(digested) else None
+        beyond = self.machine.digest()
+        return (*totals, beyond) if beyond and len(totals) == len(digested) else None
 
     def digest_message(self) -> Digest | None:
         progress, sums = self.progress, self.sums()
@@ -249,6 +262,7 @@ class Copy:
         entries = self.log.between(progress.commit, index)
         self.machine.apply(entries)
         progress.version = max(progress.version, *(entry.version for entry in entries))
+        progress.ceiling = max(progress.ceiling, entries[-1].ceiling)
         progress.commit, progress.commit_epoch = index, self.log.epoch_at(index)
         self.changed = True
 

@@ -42,6 +42,7 @@ def read_chunk(copy: Copy, fetch: Fetch) -> Chunk | None:
         progress.commit,
         copy.log.last_index,
         progress.version,
+        progress.ceiling,
         page.data,
         page.size_bytes,
         sums,
@@ -112,6 +113,7 @@ class Learner:
         self._taken_at, self._taken_bytes = copy.runtime.clock.now(), chunk.size_bytes
         copy.machine.write_page(chunk.page)
         progress.version = max(progress.version, chunk.version)
+        progress.ceiling = max(progress.ceiling, chunk.ceiling)
         progress.cursor, copy.changed = chunk.rest, True
         if chunk.rest < END or not copy.machine.is_ready or not (chunk.sums and copy.sums()):
             return

@@ -80,6 +80,7 @@ class Chunk(_Message, frozen=True):
     commit: int
     last_index: int
     version: int
+    ceiling: int
     page: bytes  # The state machine's.
     size_bytes: int  # Of its values, by which the copy is throttled.
     sums: Sums | None  # Of all of the copy, once it knows them.

@@ -37,7 +37,8 @@ from shardkv_server.core.storage.entries import Entry
 class Primary:
     def __init__(self, copy: Copy, grant: Grant) -> None:
         self.copy = copy
-        self.version = 0  # The highest row version given out.
+        self.version = 0  # The highest stamp given out.
+        self.ceiling = 0  # Each entry carries it.
         self._grant = grant
         self._epoch = copy.progress.epoch
         self.comparison = Comparison(copy)
@@ -97,11 +98,14 @@ class Primary:
         log, followers = self.copy.log, self._membership.followers.values()
         return {f.node: log.last_index - max(f.synced, log.base_index) for f in followers}
 
-    def append(self, payload: bytes, done: Callable[[bool], None]) -> None:
+    def append(self, payload: bytes, done: Callable[[bool], None], stored_bytes: int = 0) -> None:
         """`done` learns whether the entry committed, or its fate is now unknown."""
         copy, last_index = self.copy, self.copy.log.last_index
         checksum = xxh3_64_intdigest(payload, copy.log.checksum_at(last_index))
-        copy.append([Entry(last_index + 1, self._epoch, self.version, payload, checksum)])
+        entry = Entry(
+            last_index + 1, self._epoch, self.version, payload, checksum, self.ceiling, stored_bytes
+        )
+        copy.append([entry])
         if not self._stopwatch.index:
             self._stopwatch.start(last_index + 1, copy.runtime.clock.now())
         self._pending.append((last_index + 1, done))
@@ -169,11 +173,7 @@ class Primary:
         if not self._takeover.is_over:
             return False
         self._membership = Membership(copy)  # The log may have changed.
-        inherited = copy.log.between(copy.progress.commit, copy.log.last_index)
-        versions = (entry.version for entry in inherited)
-        self.version = max(
-            self.version, copy.record.version_floor, copy.progress.version, *versions
-        )
+        self.version = max(self.version, copy.promised)
         self.append(b"", lambda committed: None)
         self._first_index = copy.log.last_index
         return True

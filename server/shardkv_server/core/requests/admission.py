@@ -53,9 +53,11 @@ from shardkv_proto.records import Table
 from shardkv_proto.requests import (
     Audit,
     Body,
+    Changes,
     Flush,
     Gets,
     Interval,
+    Now,
     Pull,
     Query,
     Reply,
@@ -67,9 +69,10 @@ from shardkv_server.core.partition.evaluation import invalid
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 
 UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
-_NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
+NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
 _LOST_OUTCOMES = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
 _TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
+_NO_HISTORY = "an index keeps no history: scan its table at that version instead"
 _MISPLACED = "the key is salted, and the position is not in its bucket"
 
 # Beside a row, a load holds its header, and a range deletion the end of its range.
@@ -107,13 +110,27 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         return Reply(Status.RETRY, "it is being restored")
     if Kind.LOAD in kinds and not table.restoring:
         raise InvalidRequest("rows are loaded only into a table that is being restored")
+    if table.retired and type(body) not in (Gets, Scan, Changes):
+        return Reply(Status.RETRY, "its layout has been replaced")
     match body:
+        case Gets(at=at, stale=stale) | Scan(at=at, stale=stale) if at and (
+            stale or table.is_index
+        ):
+            raise InvalidRequest(
+                _NO_HISTORY if table.is_index else "a read at a version is not stale"
+            )
+        case Now() | Changes():
+            if table.is_index:
+                raise InvalidRequest(_NO_HISTORY)
+            _check_intervals(body.intervals)
         case Gets(positions):
             if not 1 <= len(positions) <= BATCH_ITEMS_MAX or max(map(len, positions)) > len(END):
                 raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} positions of keys")
             if table.salts and any(salt_of(table.salts, each) for each in positions):
                 raise InvalidRequest(_MISPLACED)
         case Query():
+            if body.scan.at:
+                raise InvalidRequest(_NO_HISTORY)
             _check_intervals(body.intervals)
         case Pull():
             _check_interval("a pull", body.start, body.end)
@@ -126,6 +143,15 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         case Audit() if len(body.cursor) > len(END) or body.cursor[1:] >= END:
             raise InvalidRequest("the audit's cursor is malformed")
     return None
+
+
+def version_in(body: Body) -> int:
+    """The version that all of the node's later stamps must lie above, or 0."""
+    if type(body) is Gets or type(body) is Scan:
+        return body.at
+    if type(body) is Writes:
+        return body.seen
+    return max(body.after, body.through) if type(body) is Changes else 0
 
 
 def compile_scan(scan: Scan) -> CompiledScan:
@@ -155,7 +181,7 @@ def id_refusal(
 ) -> Reply | None:
     """A node answers only for those whose outcomes it would still have."""
     if not now_ms:  # It could neither date the id nor set an expiry.
-        return _NO_TIME
+        return NO_TIME
     if records.has_gaps:
         return _LOST_OUTCOMES
     horizon_ms = max(records.horizon_ms, table.cutover.since_ms, now_ms - RESULT_RETENTION_MS)

@@ -48,11 +48,16 @@ def report(hosted: HostedPartition) -> CopyReport:
         else (),
         problem=progress.problem,
         disputed=tuple(primary.comparison.disputed) if primary else (),
+        history_bytes=hosted.state.history.size_bytes,
+        horizon=hosted.state.history.horizon,
     )
 
 
-def check(scrubber: Scrubber, copy: Copy) -> Paged[CheckReport]:
+def check(scrubber: Scrubber, hosted: HostedPartition) -> Paged[CheckReport]:
+    copy, history = hosted.copy, hosted.state.history
     yield from scrubber.check(copy.ranges.values() if copy.is_complete else ())
+    while copy.is_complete and history.progress.recount_to and history.recount():
+        yield
     table = copy.runtime.map.table_of(copy.record)
     stripes: list[bytes] = []
     with suppress(Damaged):

@@ -1,9 +1,10 @@
 """Gets, scans and queries. They see committed rows only, in partitions that the node serves."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from math import inf
+from typing import TypeAlias
 
 from msgspec import Struct
 from msgspec.msgpack import encode
@@ -22,7 +23,7 @@ from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.hosted import HostedPartition
-from shardkv_server.core.partition.leader import NOT_READY
+from shardkv_server.core.partition.leader import NOT_READY, Leader
 from shardkv_server.core.partition.traffic import Traffic
 from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.requests.admission import UNKNOWN_LAYOUT, CompiledScan
@@ -39,17 +40,23 @@ TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still h
 _NO_LEASE = "has a primary that is renewing its leases"
 # A read does not wait for these, since it would hold up all who share its request or its session.
 _LATE_FOLLOWERS = "has a primary that cannot reach its followers"
+CLOSING = "is waiting for the writes up to that version"
 _DAMAGED = "has a damaged copy here"
-_OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
+OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
+PARKED = Reply(Status.RETRY, "parked")  # No answer: whoever made the attempt will start another.
+
+# An answer, the steps that lead to one, or None while it waits for a lease or a commit.
+Attempted: TypeAlias = Reply | Generator[None, None, Reply] | None
 
 
-class _Read(Struct):
+class Read(Struct):
     caller: object
-    attempt: Callable[["_Read"], Reply | None]  # None while it waits for a lease.
+    attempt: Callable[["Read"], Attempted]
     arrived_at: float
     lease_for: float  # The moment that a lease must cover.
     patience_ticks: int
     expiry: ExpiryFilter | None = None  # Once it has read rows that may expire.
+    steps: Generator[None, None, Reply] | None = None  # One is taken in each turn.
 
 
 class Reads:
@@ -64,8 +71,8 @@ class Reads:
     ) -> None:
         self._runtime, self._clock, self._traffic = runtime, clock, traffic
         self._expiry, self._indexes, self._partitions = expiry, indexes, partitions
-        self._waiting: list[_Read] = []
-        self._queued: deque[_Read] = deque()
+        self._waiting: list[Read] = []
+        self._queued: deque[Read] = deque()
         self._spent_s = 0.0
         self._latest_now = -inf  # What this node's clock should show, going by its callers'.
 
@@ -85,17 +92,19 @@ class Reads:
 
     def begin_turn(self) -> None:
         self._spent_s = 0.0
-        while self._queued and self._spent_s < TURN_S:
+        for _ in range(len(self._queued)):
+            if self._spent_s >= TURN_S:
+                break
             self._attempt(self._queued.popleft())
 
     def get(self, caller: object, layout: int, positions: Sequence[bytes], stale: bool) -> None:
-        self._start(caller, partial(self._get, layout, positions, stale))
+        self.start(caller, partial(self._get, layout, positions, stale))
 
     def scan(self, caller: object, layout: int, scan: CompiledScan) -> None:
-        self._start(caller, partial(self._scan, layout, scan))
+        self.start(caller, partial(self._scan, layout, scan))
 
     def pull(self, caller: object, layout: int, pull: Pull) -> None:
-        self._start(caller, partial(self._pull, layout, pull))
+        self.start(caller, partial(self._pull, layout, pull))
 
     def query(
         self,
@@ -108,7 +117,7 @@ class Reads:
     ) -> None:
         """A page of a local index. The intervals are in order, and apart."""
         bounds = bounds or Bounds(scan.start, scan.end, scan.reverse)
-        self._start(caller, partial(self._query, layout, index, intervals, scan, bounds))
+        self.start(caller, partial(self._query, layout, index, intervals, scan, bounds))
 
     def retry_waiting(self, ticks_passed: int = 0) -> None:
         waiting, self._waiting = self._waiting, []
@@ -116,26 +125,38 @@ class Reads:
             read.patience_ticks -= ticks_passed
             self._attempt(read)
 
-    def _start(self, caller: object, attempt: Callable[[_Read], Reply | None]) -> None:
+    def start(self, caller: object, attempt: Callable[[Read], Attempted]) -> None:
         patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
         now = self._runtime.clock.now()
-        self._attempt(_Read(caller, attempt, now, max(now, self._latest_now), patience))
+        self._attempt(Read(caller, attempt, now, max(now, self._latest_now), patience))
 
-    def _attempt(self, read: _Read) -> None:
+    def _attempt(self, read: Read) -> None:
         if self._spent_s >= TURN_S:
             if len(self._queued) < WAITING_READS_MAX:
                 self._queued.append(read)
             else:
-                self._runtime.answer(read.caller, _OVERLOADED)
+                self._runtime.answer(read.caller, OVERLOADED)
             return
         began = self._runtime.clock.now()
-        if answer := read.attempt(read):
-            (read.expiry or self._runtime).answer(read.caller, answer)
-        else:
+        answer = read.steps or read.attempt(read)
+        if answer is None:
             self._waiting.append(read)
+        elif not isinstance(answer, Reply):
+            self._step(read, answer)
+        elif answer is not PARKED:
+            (read.expiry or self._runtime).answer(read.caller, answer)
         self._spent_s += self._runtime.clock.now() - began
 
-    def _refusal(self, partition: Partition, stale: bool, read: _Read) -> str:
+    def _step(self, read: Read, steps: Generator[None, None, Reply]) -> None:
+        try:
+            next(steps)
+        except StopIteration as end:
+            self._runtime.answer(read.caller, end.value)
+        else:
+            read.steps = steps
+            self._queued.append(read)
+
+    def refusal(self, partition: Partition, stale: bool, read: Read) -> str:
         """Why the partition cannot be read here, if it cannot.
 
         A lease that covers the read's arrival is enough, however long the node then paused: what
@@ -144,28 +165,30 @@ class Reads:
         hosted = self._partitions.get(partition.id)
         if hosted is None:
             return "is not on this node"
-        if stale:
+        if stale and not self._is_retired(partition):
             return "" if hosted.copy.may_answer_stale else "has no in-sync copy here"
         leader = hosted.leader
         if leader is None or leader.is_sealed:
             return NOT_READY
-        if leader.primary.was_primary_at(read.lease_for):
-            return ""
-        return _NO_LEASE if leader.primary.expects_leases else _LATE_FOLLOWERS
+        return lease_refusal(leader, read)
 
-    def _filter(self, layout: Layout, stale: bool, read: _Read) -> ExpiryFilter | None:
+    def _is_retired(self, partition: Partition) -> bool:
+        table = self._runtime.map.table_of(partition)
+        return bool(table and table.retired)
+
+    def _filter(self, layout: Layout, stale: bool, read: Read) -> ExpiryFilter | None:
         read.expiry = self._expiry.filter(layout, stale)
         return read.expiry
 
     def _get(
-        self, layout_id: int, positions: Sequence[bytes], stale: bool, read: _Read
+        self, layout_id: int, positions: Sequence[bytes], stale: bool, read: Read
     ) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
         groups = layout.group(positions)
-        refusals = [self._refusal(partition, stale, read) for partition, _ in groups]
-        if _waits(read, refusals):
+        refusals = [self.refusal(partition, stale, read) for partition, _ in groups]
+        if waits(read, refusals):
             return None
         statuses, values = [Status.OK] * len(positions), [b""] * len(positions)
         room = BATCH_BYTES_MAX
@@ -173,7 +196,7 @@ class Reads:
             if not refusal:
                 hosted = self._partitions[partition.id]
                 copy = hosted.copy
-                self._count(hosted, read, "stale get" if stale else "get", positions, slots)
+                self.count(hosted, read, "stale get" if stale else "get", positions, slots)
                 try:
                     for slot in slots:
                         if room <= 0:
@@ -191,13 +214,13 @@ class Reads:
             expiry.blank(positions, statuses, values)
         return Reply(statuses=statuses, values=values)
 
-    def _scan(self, layout_id: int, scan: CompiledScan, read: _Read) -> Reply | None:
+    def _scan(self, layout_id: int, scan: CompiledScan, read: Read) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
         partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
-        if refusal := self._refusal(partition, scan.stale, read):
-            return None if _waits(read, [refusal]) else _retry(partition, refusal)
+        if refusal := self.refusal(partition, scan.stale, read):
+            return None if waits(read, [refusal]) else retry(partition, refusal)
         hosted = self._partitions[partition.id]
         copy = hosted.copy
         start, end = (
@@ -213,9 +236,9 @@ class Reads:
             if expiry and span != wide and any(is_due(row, expiry.now_ms) for _, row in items):
                 items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
-            return _retry(partition, _DAMAGED)
+            return retry(partition, _DAMAGED)
         first = (items[0][0] if items else start)[PREFIX_BYTES:]
-        self._count(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
+        self.count(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
             items = [item for item in items if where(fields_of(item[1]))]
         if expiry:
@@ -223,19 +246,19 @@ class Reads:
         if len(items) > limit:
             del items[limit:]
             rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
-        return _page(scan, items, rest[PREFIX_BYTES:])
+        return page_reply(scan, items, rest[PREFIX_BYTES:])
 
-    def _pull(self, layout_id: int, pull: Pull, read: _Read) -> Reply | None:
+    def _pull(self, layout_id: int, pull: Pull, read: Read) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
         if layout is None:
             return UNKNOWN_LAYOUT
         partition = layout.at(pull.start)
-        if refusal := self._refusal(partition, False, read):
-            return None if _waits(read, [refusal]) else _retry(partition, refusal)
+        if refusal := self.refusal(partition, False, read):
+            return None if waits(read, [refusal]) else retry(partition, refusal)
         try:
             page = read_page(self._partitions[partition.id].copy, layout.table.schema, pull)
         except Damaged:
-            return _retry(partition, _DAMAGED)
+            return retry(partition, _DAMAGED)
         return Reply(values=[encode(page)])
 
     def _query(
@@ -245,19 +268,19 @@ class Reads:
         intervals: Sequence[Interval],
         scan: CompiledScan,
         bounds: Bounds,
-        read: _Read,
+        read: Read,
     ) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
         index = ready_index(layout, index_id, "local")
         if layout is None or index is None:
             return UNKNOWN_INDEX
         partitions = [each for interval in intervals for each in layout.overlapping(*interval)]
-        refusals = [self._refusal(partition, scan.stale, read) for partition in partitions]
-        if _waits(read, refusals):
+        refusals = [self.refusal(partition, scan.stale, read) for partition in partitions]
+        if waits(read, refusals):
             return None
         for partition, refusal in zip(partitions, refusals, strict=True):
             if refusal or not self._partitions[partition.id].state.has_derived(index.id):
-                return _retry(partition, refusal or "is building the index here")
+                return retry(partition, refusal or "is building the index here")
         expiry = self._filter(layout, scan.stale, read)
         limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
         span = Span(scan.start, scan.end, scan.reverse, limit)
@@ -267,12 +290,12 @@ class Reads:
             items, rest = reader.query(span, bounds, intervals, scan.where, hides)
         except Damaged as damage:
             return self._indexes.heal(layout, index, damage)
-        return _page(scan, items, rest[PREFIX_BYTES:])
+        return page_reply(scan, items, rest[PREFIX_BYTES:])
 
-    def _count(
+    def count(
         self,
         hosted: HostedPartition,
-        read: _Read,
+        read: Read,
         kind: Operation,
         positions: Sequence[bytes],
         slots: list[int],
@@ -283,11 +306,17 @@ class Reads:
             self._traffic.draw(now, layout, slots, partial(_describe, positions, kind))
 
 
-def _waits(read: _Read, refusals: list[str]) -> bool:
-    return read.patience_ticks > 0 and _NO_LEASE in refusals
+def lease_refusal(leader: Leader, read: Read) -> str:
+    if leader.primary.was_primary_at(read.lease_for):
+        return ""
+    return _NO_LEASE if leader.primary.expects_leases else _LATE_FOLLOWERS
 
 
-def _retry(partition: Partition, reason: str) -> Reply:
+def waits(read: Read, refusals: list[str]) -> bool:
+    return read.patience_ticks > 0 and (_NO_LEASE in refusals or CLOSING in refusals)
+
+
+def retry(partition: Partition, reason: str) -> Reply:
     return Reply(Status.RETRY, f"partition {partition.id} {reason}")
 
 
@@ -295,7 +324,7 @@ def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[b
     return positions[slot], kind
 
 
-def _page(scan: CompiledScan, items: list[Item], resume: bytes) -> Reply:
+def page_reply(scan: CompiledScan, items: list[Item], resume: bytes) -> Reply:
     if scan.count_only:
         return Reply(count=len(items), resume=resume)
     return Reply(

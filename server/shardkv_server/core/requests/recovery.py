@@ -45,9 +45,7 @@ def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Paged[Remains]
         counts = yield from _sift(stored, copy, *keys, drop)
         if section == ROWS:
             rows, damaged_rows = counts
-    logged = copy.log.between(copy.progress.commit, copy.log.last_index)
-    version = max([copy.progress.version, *(entry.version for entry in logged)])
-    return Remains(_status(hosted), version, rows, damaged_rows)
+    return Remains(_status(hosted), copy.promised, rows, damaged_rows)
 
 
 def _sift(

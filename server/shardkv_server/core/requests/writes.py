@@ -201,7 +201,7 @@ class WriteRequests:
             held = set(slots) if request.atomic else held
             request.defer(sorted(held), partition, outbox.describe_lag())
             slots = [slot for slot in slots if slot not in held]
-        evaluation = Evaluation(leader, self._clock.time_ms(), request.room)
+        evaluation = Evaluation(leader, self._clock.time_ms(), request.room, request.atomic)
         known = request.known | leader.log.outcomes(request.id)
         try:
             count, fresh = _evaluate(evaluation, leader.table, request, slots, known)
@@ -260,6 +260,8 @@ def _evaluate(
         shown_bytes = len(outcome.value) + (len(outcome.detail.old) if outcome.detail else 0)
         request.reply_bytes -= max(shown_bytes, evaluation.decoded_bytes - decoded_before)
         count += 1
+    if request.atomic:
+        evaluation.end_batch()
     return count, fresh
 
 

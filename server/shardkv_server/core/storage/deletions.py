@@ -2,12 +2,16 @@
 
 A deletion is stored with the change that caused it, so it survives a crash. No copy may begin in a
 range until it is over.
+
+An interval's history has no range of its own. It goes first when the interval's markers do, by a
+walk over the layout's records that serves all the intervals which are leaving.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 
 from shardkv_server.core.storage import sections
-from shardkv_server.core.storage.sections import KeyRange
+from shardkv_server.core.storage.sections import HISTORY, MARKERS, PREFIX_BYTES, KeyRange
 from shardkv_server.core.storage.store import PAGE_ITEMS, Span, Store
 
 STEP_COST_MAX = 3 * PAGE_ITEMS
@@ -28,10 +32,12 @@ class RangeDeletions:
         self._store = store
         stored = store.items(*sections.DELETIONS.keys)
         self.pending = {key[len(sections.DELETIONS.prefix) :]: end for key, end in stored}
+        self._swept_to: dict[bytes, bytes] = {}  # In the history, by the start of some markers.
 
     def add(self, start: bytes, end: bytes) -> None:
         end = max(end, self.pending.get(start, end))
         self.pending[start] = end
+        self._swept_to.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, end)
 
     def overlap(self, *ranges: KeyRange) -> bool:
@@ -42,6 +48,12 @@ class RangeDeletions:
         """Delete a page of one range. Returns its cost in rows, with what `delete` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
+        if start.startswith(MARKERS.prefix):
+            first, last = sections.under(HISTORY.of(sections.id_in(start)))
+            if (cursor := self._swept_to.get(start, first)) < last:
+                self.pending[start] = end
+                return self._sweep_history(start[:PREFIX_BYTES], cursor, last)
+        swept_to = self._swept_to.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, None)
         span = Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
         (items, rest), cost = self._store.page(span), 0
@@ -51,5 +63,25 @@ class RangeDeletions:
                 break
             cost += 1 + delete(key)
         if rest < end:
+            is_alone = rest not in self.pending
             self.add(rest, end)
+            if swept_to and is_alone:
+                self._swept_to[rest] = swept_to
         return cost
+
+    def _sweep_history(self, markers: bytes, cursor: bytes, end: bytes) -> int:
+        leaving = [each for each in self.pending.items() if each[0].startswith(markers)]
+        staying = [edge for gap in gaps(*sections.under(markers), leaving) for edge in gap]
+        span = Span(cursor, end, bytes_max=4 << 20, checked=False, thorough=True)
+        items, rest = self._store.page(span)
+        self._store.delete_run(
+            [
+                key
+                for key, _ in items
+                if bisect_right(staying, markers + sections.position_in_history(key)) % 2 == 0
+            ]
+        )
+        for start, _ in leaving:
+            if cursor <= self._swept_to.get(start, cursor[:PREFIX_BYTES]) < rest:
+                self._swept_to[start] = rest
+        return len(items)

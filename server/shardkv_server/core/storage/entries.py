@@ -13,15 +13,19 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 
     index: int
     epoch: int
-    version: int  # The highest row version given out so far.
+    version: int  # Its stamp. No row so far has a higher version.
     payload: bytes  # Empty in the first entry of an epoch.
     # Of this payload and those before it, or 0 if unknown. It is what tells two entries apart if a
     # primary is put back in time with its memory, and so uses an index and epoch again.
     checksum: int = 0
+    ceiling: int = 0  # Once it has committed, every later primary starts above this.
+    # What applying it stores beyond its payload. A few bytes can put a large row into the history,
+    # and a follower must not be sent more at once than it can apply.
+    stored_bytes: int = 0
 
     @property
     def size_bytes(self) -> int:
-        return len(self.payload) + _ENTRY_OVERHEAD_BYTES
+        return max(len(self.payload), self.stored_bytes // 2) + _ENTRY_OVERHEAD_BYTES
 
 
 class EntryLog:

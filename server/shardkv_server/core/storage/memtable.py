@@ -9,6 +9,7 @@ class Memtable:
     def __init__(self) -> None:
         self.values: dict[bytes, bytes | None] = {}
         self.size_bytes = 0
+        self.in_runs = 0  # Of the keys: those that lie beside each other, and so share pages.
         self.callbacks: list[Callable[[], None]] = []
         self._sorted: list[bytes] = []
 

@@ -13,6 +13,7 @@ KeyRange: TypeAlias = tuple[bytes, bytes]  # [start, end)
 
 FIRST, END = b"a", b"z"
 PREFIX_BYTES = 5  # A section's byte, and the id of a layout or an index.
+VERSION_BYTES = 8
 
 
 class Kind(Enum):
@@ -20,6 +21,8 @@ class Kind(Enum):
     PARTITIONED = auto()
     # The log writes it, and a learner is sent its partition's part, but the node keeps it as one.
     SHARED = auto()
+    # By layout, version and position. It is copied and deleted with its partition, by a walk.
+    BY_VERSION = auto()
     # Each node works it out from its rows. It is never copied, and after damage is made again.
     DERIVED = auto()
     # What the node knows of itself. Nothing can make it again.
@@ -51,12 +54,20 @@ def id_in(key: bytes) -> int:
     return int.from_bytes(key[1:PREFIX_BYTES])
 
 
+def position_in_history(key: bytes) -> bytes:
+    return key[PREFIX_BYTES + VERSION_BYTES :]
+
+
 # A stored row. A rekey backfills these, and follows their changes.
 ROWS = Section(b"r", Kind.PARTITIONED, is_digested=True)
 # What a row owes to other tables. A rekey waits until the shadow table's part is delivered.
 OUTBOX = Section(b"o", Kind.PARTITIONED, is_digested=True)
 # The version at which a delivered record was deleted. Each node drops them in its own time.
 TOMBSTONES = Section(b"t", Kind.PARTITIONED)
+# The version at which a row was deleted, until the record of that is trimmed.
+MARKERS = Section(b"d", Kind.PARTITIONED, is_digested=True)
+# A record of a change. It sorts after the rows, since a learner must have those first.
+HISTORY = Section(b"v", Kind.BY_VERSION)
 # + request id: the outcomes of its writes. After a rekey they are asked for where they are.
 IDEMPOTENCY = Section(b"q", Kind.SHARED)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.memtable import Memtable
-from shardkv_server.core.storage.tallies import Tallies, checksum_of
+from shardkv_server.core.storage.tallies import Tallies, Tally, checksum_of
 
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
 BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk catches up.
@@ -13,6 +13,7 @@ BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk
 # this many a checkpoint is due, and the node takes no more until it has begun.
 CHECKPOINT_ITEMS = 6_500
 ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
+_PAGE_SHARE_BYTES = 2_000  # A larger value has pages of its own, which deleting it does not write.
 
 PAGE_ITEMS = 1_000
 PAGE_BYTES = 512 << 10
@@ -111,6 +112,32 @@ class Store:
         fresh.values[key] = value
         fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
+    def put_run(self, items: list[Item]) -> Tally:
+        """Write keys that are new, and lie close together. Returns their tally."""
+        fresh, tally = self._fresh, self.tallies.add_run(items)
+        fresh.values.update(items)
+        fresh.in_runs += len(items)
+        fresh.size_bytes += tally.size_bytes + len(items) * (ITEM_OVERHEAD_BYTES + len(items[0][0]))
+        return tally
+
+    def delete_run(self, keys: list[bytes]) -> Tally:
+        """Delete keys that lie close together, and may be absent. Returns what they held."""
+        fresh, count, size_bytes, checksum = self._fresh, 0, 0, 0
+        for key in keys:
+            recent = fresh.values if key in fresh.values else self._applying.values
+            if key not in recent:
+                old = self._disk.measure(key)
+            else:
+                old = None if (was := recent[key]) is None else (len(was), checksum_of(key + was))
+            if old:
+                self.tallies.replace(key, old, None)
+                fresh.in_runs += key not in fresh.values
+                fresh.values[key] = None
+                # LMDB holds the page that it was on until the commit.
+                fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + min(old[0], _PAGE_SHARE_BYTES)
+                count, size_bytes, checksum = count + 1, size_bytes + old[0], checksum + old[1]
+        return Tally() + Tally(count, size_bytes, checksum)
+
     def page(self, span: Span) -> Page:
         """The next items of a span. Among recent deletions there may be none before `rest`."""
         page = self._disk.page(span)
@@ -154,7 +181,7 @@ class Store:
 
     @property
     def _is_crowded(self) -> bool:
-        return len(self._fresh.values) >= CHECKPOINT_ITEMS
+        return len(self._fresh.values) - self._fresh.in_runs >= CHECKPOINT_ITEMS
 
     def begin_checkpoint(self) -> list[Mutation]:
         """The changes to write in one transaction, before `finish_checkpoint`."""

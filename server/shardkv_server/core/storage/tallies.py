@@ -35,6 +35,13 @@ class Tally(Struct, frozen=True, array_like=True, gc=False):
         checksum = sum([checksum_of(key + value) for key, value in items])
         return cls(len(items), sum([len(value) for _, value in items]), checksum & _MASK)
 
+    def __add__(self, other: "Tally") -> "Tally":
+        checksum = (self.checksum + other.checksum) & _MASK
+        return Tally(self.count + other.count, self.size_bytes + other.size_bytes, checksum)
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        return self + Tally(-other.count, -other.size_bytes, -other.checksum)
+
 
 class _Segment(Struct, array_like=True, gc=False):
     end: bytes
@@ -91,6 +98,17 @@ class Tallies:
             segment.size_bytes += len(new)
             checksum += checksum_of(key + new)
         segment.checksum = checksum & _MASK
+
+    def add_run(self, items: Sequence[tuple[bytes, bytes]]) -> Tally:
+        """Follow the writing of keys that are new. Returns their tally."""
+        tally = Tally.of(items)
+        segment = self._segments[bisect_right(self._starts, min(items)[0]) - 1]
+        if max(items)[0] < segment.end:
+            segment.add(tally)
+        else:
+            for key, value in items:
+                self.replace(key, None, value)
+        return tally
 
     def total(self, start: bytes, end: bytes) -> Tally | None:
         """None until a walk has been over `unsettled`."""

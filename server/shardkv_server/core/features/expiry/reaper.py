@@ -65,7 +65,7 @@ class Reaper:
     def _step(self, due: _Pass) -> int:
         """Returns its cost, in slots."""
         store, base, layout = self._store, SCHEDULE.of(due.layout), self._map.layout(due.layout)
-        if layout is None:
+        if layout is None or layout.table.retired:
             return 0
         if layout.table.restoring or layout.table.is_shadow:  # It still follows another's rows.
             self._schedule.revisit(due.layout, due.cursor)

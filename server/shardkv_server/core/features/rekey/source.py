@@ -110,7 +110,7 @@ class ShadowTrigger(Trigger):
             sealed = replace(
                 copied,
                 seal=terms.seal,
-                row_version=leader.primary.version,
+                row_version=copy.promised,
                 request_ms=self._idempotency.newest_ms(),
                 primary=copy.runtime.id,
             )

@@ -1,0 +1,28 @@
+"""Stamps: the numbers that order a node's entries, and that rows take as their versions."""
+
+from shardkv_server.core.partition.clock import NodeClock
+
+# Early in 2001. The versions that 0.1.0 counted out lie below it, whatever the clock says.
+FIRST_STAMP = 10**15
+RESERVE_US = 1_000_000
+
+
+class Stamps:
+    """A hybrid logical clock: microseconds of cluster time, unless it has seen a higher number."""
+
+    def __init__(self, clock: NodeClock) -> None:
+        self.clock = clock
+        self.highest = FIRST_STAMP  # Given out or seen.
+
+    def observe(self, version: int) -> None:
+        if version > self.highest:
+            self.highest = version
+
+    def now(self) -> int:
+        """Every stamp that the node gives out from now on lies above this."""
+        self.observe(self.clock.time_us())
+        return self.highest
+
+    def ceiling(self, reserve_us: int) -> int:
+        """Ahead of the time and not of the stamps, or each handover would push them further."""
+        return self.clock.time_us() + reserve_us
