@@ -6,10 +6,11 @@ Only when every table has its rows and its indexes are they opened.
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
 from shardkv_proto.admin import CreateTable, DropTable, FinishRestore
+from shardkv_proto.cluster.backups import Origin, Rows
 from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound
 from shardkv_proto.operations import Kind
@@ -56,81 +58,100 @@ async def restore(
     names = [tables[table.name] if isinstance(tables, Mapping) else table.name for table in saved]
     await connection.catch_up()
     for name in names:
-        _check_vacant(name, connection.feed.map.tables.get(name))
+        check_vacant(name, connection.feed.map.tables.get(name))
         if names.count(name) > 1:
             raise InvalidRequest(f"two tables cannot both be restored as {name!r}")
-    loader = _Loader(connection, directory, replicas, progress)
-    try:
-        restored = [await loader.load(*pair) for pair in zip(saved, names, strict=True)]
-        while loader.unfinished:
-            await connection.see((await connection.admin(FinishRestore(loader.take()))).revision)
-    except Exception:
-        with suppress(Error):  # Whatever is left stays closed, and `status` names it.
-            while loader.unfinished:
-                await connection.admin(DropTable(loader.take()))
-        raise
+    restored = []
+    async with Restorer(connection, replicas, progress) as restorer:
+        for table, name in zip(saved, names, strict=True):
+            pieces = [_read(directory, piece) for piece in table.pieces]
+            _, indexes, warnings = await restorer.load(table.origin, name, pieces)
+            restored.append(Restored(name, table.rows, indexes, warnings))
     return restored
 
 
-def _check_vacant(name: str, holder: Table | None) -> None:
+async def _read(directory: Path, piece: Piece) -> AsyncIterator[Rows]:
+    blocks = piece.blocks(directory)
+    while rows := await asyncio.to_thread(next, blocks, None):
+        yield rows
+
+
+def check_vacant(name: str, holder: Table | None) -> None:
     check_name("table", name)
     if holder and holder.restoring:
+        job = "clone" if holder.hold else "restore"
         raise ConditionFailed(
-            f"table {name!r} is being restored; if that restore has stopped, drop the table first"
+            f"table {name!r} is being {job}d; if that {job} has stopped, drop the table first"
         )
     if holder:
-        raise ConditionFailed(f"table {name!r} already exists; restore it under another name")
+        raise ConditionFailed(f"table {name!r} already exists; give the new one another name")
 
 
-class _Loader:
+class Restorer:
+    """Makes tables from stored rows. They are opened as its block ends, or dropped if it fails."""
+
     def __init__(
         self,
         connection: Connection,
-        directory: Path,
         replicas: int | None,
         progress: Progress | None,
+        hold: str = "",
     ) -> None:
-        self.unfinished: list[int] = []  # The ids of the tables that it has made.
         self._connection = connection
-        self._directory = directory
         self._replicas = replicas
         self._progress = progress
+        self._hold = hold
+        self._unfinished: list[int] = []  # The ids of the tables that it has made.
         self._rows = 0
 
-    def take(self) -> int:
-        return self.unfinished.pop(0)
+    async def __aenter__(self) -> Self:
+        return self
 
-    async def load(self, saved: SavedTable, name: str) -> Restored:
-        connection, source = self._connection, saved.origin.table
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        connection = self._connection
+        try:
+            while self._unfinished and error is None:
+                finished = await connection.admin(FinishRestore(self._unfinished.pop(0)))
+                await connection.see(finished.revision)
+        finally:
+            with suppress(Error):  # Whatever is left stays closed, and `status` names it.
+                while self._unfinished and isinstance(error, Exception | None):
+                    await connection.admin(DropTable(self._unfinished.pop(0)))
+
+    async def load(
+        self, origin: Origin, name: str, pieces: Sequence[AsyncIterator[Rows]]
+    ) -> tuple[Table, list[str], list[str]]:
+        """Returns the table, the names of its indexes, and warnings."""
+        connection, source = self._connection, origin.table
         command = CreateTable(
             name=name,
             schema=source.schema,
             token=os.urandom(8).hex(),
             replicas=self._replicas,
-            origin=saved.origin,
+            origin=origin,
+            hold=self._hold,
         )
         created = await connection.admin(command)
         table, warnings = created.table, created.warnings
-        self.unfinished.append(table.id)
+        self._unfinished.append(table.id)
         await connection.see(created.revision)
         if self._replicas is None and table.replicas < source.replicas:
             warnings.append(
                 f"it had {source.replicas} copies, and this cluster has nodes for {table.replicas}"
             )
-        await each(lambda piece: self._load_piece(table, piece), saved.pieces)
+        await each(lambda piece: self._load_piece(table, piece), pieces)
         built = []
         for index in source.live_indexes:
             wanted = replace(index, id=0, state="building", token=command.token)
-            begun = await catalog.create(connection, table, wanted, exist_ok=False)
             try:
+                begun = await catalog.create(connection, table, wanted, exist_ok=False)
                 built.append((await catalog.until_built(connection, table, begun)).name)
-            except InvalidRequest as error:  # As its build in the source may have been about to.
+            except InvalidRequest as error:  # The index may be newer than these rows or this key.
                 warnings.append(str(error))
-        return Restored(name, saved.rows, built, warnings)
+        return table, built, warnings
 
-    async def _load_piece(self, table: Table, piece: Piece) -> None:
-        blocks = piece.blocks(self._directory)
-        while rows := await asyncio.to_thread(next, blocks, None):
+    async def _load_piece(self, table: Table, piece: AsyncIterator[Rows]) -> None:
+        async for rows in piece:
             drafts: list[Draft] = [(at, Kind.LOAD, stored) for at, stored in rows]
             for outcome in await self._connection.dispatcher.write_many(table, drafts):
                 unwrap(outcome)
