@@ -54,6 +54,8 @@ class Sizing:
         cold: list[tuple[int, int]] = []
         nodes = len(self._liveness.nodes())
         for _, table in sorted(self._map.tables.items()):
+            if table.retired:
+                continue
             all_partitions = self._map.partitions_of(table)
             partitions = [p for p in all_partitions if p.id in self._statistics.counted]
             policy = table.partitioning

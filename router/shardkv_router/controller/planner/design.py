@@ -62,7 +62,7 @@ def _cut_tables(
                 f"be {nodes}: add a node first, or keep fewer copies"
             )
         count = len(partitions)
-        if table.partitioning.per_node and not goal.alter and goal.merge is None:
+        if table.partitioning.per_node and not (goal.alter or table.retired) and goal.merge is None:
             count = min(table.partitioning.per_node * nodes, count + spare)
             spare -= max(count - len(partitions), 0)
         spans = cut(cluster, table, partitions, count, leaving)

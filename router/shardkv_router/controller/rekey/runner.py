@@ -13,7 +13,7 @@ from shardkv_proto.cluster.plans import MoveState
 from shardkv_proto.encoding.indexes import entries_name
 from shardkv_proto.encoding.shell import command_line, key_options
 from shardkv_proto.errors import InvalidRequest, Unavailable
-from shardkv_proto.records import Cutover, Partition, Partitioning, Rekeying, Retirement, Table
+from shardkv_proto.records import Cutover, Partition, Rekeying, Retirement, Table
 from shardkv_router.controller.edit import AllocateIds, Edit
 from shardkv_router.controller.plans.registry import Plan, Rekey
 from shardkv_router.controller.plans.runner import MoveStatus, Runner
@@ -213,7 +213,6 @@ def _retired(table: Table, id: int, retirement: Retirement) -> Table:
         id=id,
         name=f"{table.name}/+history-{table.layout}",
         index_of=table.id,
-        partitioning=Partitioning(policy="fixed"),
         indexes=(),
         rekeying=None,
         retired_layouts=(),
