@@ -50,7 +50,7 @@ def writes_trust_their_own_clock(patch):
     def unlogged(self, write):
         outcome = run(self, write)
         if outcome.status:
-            del self.proposal.rows[-1:]
+            del self.proposal.rows[-1:], self.proposal.changes[-1:]
         return outcome
 
     patch(Evaluation, "run", unlogged)

@@ -59,6 +59,9 @@ class Dictionary:
         for key, value in decode(data):
             self._store.put(key, value)
 
+    def digest(self):
+        return Tally()
+
     def reset(self):
         """It keeps nothing but its keys."""
 

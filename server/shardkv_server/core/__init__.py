@@ -3,7 +3,7 @@
 `node.Node` is the way in. Each layer imports only from those below it, and opens with a lesson.
 
     requests      admits what clients and routers ask, and answers it
-    features      local and global indexes, expiry and rekeying
+    features      local and global indexes, expiry, rekeying and history
     partition     what entries mean: proposing, applying, the outbox and idempotency records
     replication   keeps the copies of a partition alike. Entries and keys are opaque to it
     storage       sections of keys, the memtable, the write-ahead log and range deletion

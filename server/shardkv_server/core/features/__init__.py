@@ -15,6 +15,8 @@
 | `expiry`       | schedule |                                |                                   |
 | `rekey`        |          | sends rows                     | the shadow table                  |
 
+`history` needs none of these, since every copy records its changes as it applies them.
+
 **An example.** To keep a count of rows by city in another table, give a trigger whose `fire` yields
 the old city as gone and the new one as present, a `Backfill` for it, and an applier. Then add the
 feature to the list in `node.py`. Failover, moves, splits and flow control come with the outbox.

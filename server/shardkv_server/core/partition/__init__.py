@@ -25,14 +25,14 @@ If the client sends the write again, its idempotency record gives the first answ
 `state` is replication's state machine, and stores through `rows`, `idempotency` and `copiers`.
 `feature` is all that the layer above can hook into, and `backfill` shows a trigger the rows that
 came before it. `scrubber` looks for damage, `clock` tells the cluster's time, and `load` and
-`traffic` count requests.
+`traffic` count requests. `stamps` numbers entries and rows, and `history` keeps what rows were.
 
 **Invariants.**
 
 - Nothing is logged but by `Leader.propose`, and nothing is proposed that `Leader.refusal` is
   against.
 - An entry's size is bounded by its proposal's `Room`. Whoever fills one stops once that is used up.
-- Versions only rise along a log, and an entry with outbox items has a version of its own.
+- Every proposal gets a fresh stamp, so versions only rise along a log.
 - No answer rests on a state that might not commit. So a failed condition is logged too.
 
 **Left out.** No entry spans two partitions. The outbox is eventually consistent, which is enough

@@ -47,11 +47,10 @@ class NodeClock(SteadyClock):
 
     def time_us(self) -> int:
         """The same, for stamps."""
-        cluster = self._map.cluster
-        if not (cluster and self.trusted_ms()):
+        cluster, now = self._map.cluster, self.clock.now()
+        if not (cluster and self.is_told) or (now - self._ticked_at) * 1000 > TOLERANCE_MS:
             return 0
-        time_ms = (self.origin_ms or 0) + self.clock.now() * 1000 + cluster.steps.time_ms
-        return max(int(time_ms * 1000), 0)
+        return int(((self.origin_ms or 0) + now * 1000 + cluster.steps.time_ms) * 1000)
 
     def request_ms(self) -> int:
         """The time by which request ids are dated. Likewise 0 at first."""

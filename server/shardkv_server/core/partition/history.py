@@ -7,39 +7,27 @@ which is its size and its digest, and which a *recount* renews after a split or 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 
 from msgspec import Struct
-from msgspec.msgpack import Decoder, encode
+from msgspec.msgpack import encode
 
 from shardkv_proto.encoding.keys import invert
 from shardkv_proto.operations import ChangeKind
 from shardkv_server.core.partition.effects import Effect
+from shardkv_server.core.partition.history_records import Record, decode_record, record_of
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.sections import (
     HISTORY,
     PREFIX_BYTES,
     VERSION_BYTES,
     position_in_history,
+    version_in_history,
 )
 from shardkv_server.core.storage.store import Damaged, Item, Page, Span
 from shardkv_server.core.storage.tallies import Tally
 
 _KEY_BYTES = 50  # What a record usually takes on disk beside its value.
 _INSERT = int(ChangeKind.INSERT)
-
-
-class Record(Struct, frozen=True, array_like=True, gc=False):
-    """Its key has the change's version and position."""
-
-    kind: int
-    previous: int  # The version of the position's change before, or 0 if that has left no trace.
-    steady_ms: int  # When, by the clock that no step moves.
-    old: bytes
-    new: bytes  # Left out if there is no `previous`, so that a load writes no row twice.
-
-
-decode_record = Decoder(Record).decode
 
 
 class HistoryProgress(Struct, omit_defaults=True):
@@ -115,37 +103,49 @@ class CopyHistory:
     def apply(self, effect: Effect) -> None:
         """Before the effect's rows are stored."""
         progress, copy = self.progress, self.copy
-        progress.horizon = max(progress.horizon, effect.horizon)
+        if effect.horizon > progress.horizon:
+            progress.horizon = effect.horizon
         if effect.trimmed:
             self._remove([self.prefix + key for key in effect.trimmed])
         # A learner that lacks rows could not say what they were. It is sent these records later.
-        has_rows = copy.progress.state != "copying" or copy.progress.cursor >= self.prefix
-        if effect.changes and has_rows:
-            with suppress(Damaged):  # The copy has left service.
-                self._add(self._records_of(effect))
+        if effect.changes and (
+            copy.progress.state != "copying" or copy.progress.cursor >= self.prefix
+        ):
+            try:
+                items = self._records_of(effect)
+            except Damaged:  # The copy has left service.
+                return
+            self._add(items)
 
     def _records_of(self, effect: Effect) -> list[Item]:
         copy, prefix, steady_ms = self.copy, self.prefix, effect.steady_ms
+        first_insert = encode(Record(_INSERT, 0, steady_ms, b"", b""))
         items: list[Item] = []
         written: dict[bytes, bytes | None] = {}
         for (position, new, _), change in zip(effect.rows, effect.changes, strict=True):
-            if change:
-                version, previous, kind = change
-                if kind == _INSERT:
-                    old = None
-                else:
-                    old = written.get(position) or copy.get(copy.prefix + position)
-                record = Record(kind, previous, steady_ms, old or b"", (previous and new) or b"")
-                items.append((prefix + version.to_bytes(VERSION_BYTES) + position, encode(record)))
-                written[position] = new
+            if not change:
+                continue
+            version, previous, kind = change
+            value = first_insert
+            if previous:
+                old = (
+                    None
+                    if kind == _INSERT
+                    else written.get(position) or copy.get(copy.prefix + position)
+                )
+                value = encode(record_of(kind, previous, steady_ms, old or b"", new or b""))
+            items.append((prefix + version.to_bytes(VERSION_BYTES) + position, value))
+            written[position] = new
         return items
 
     def _add(self, items: list[Item]) -> None:
         if not items:
             return
-        progress, added = self.progress, self.copy.store.put_run(items)
-        newest = int.from_bytes(max(items)[0][PREFIX_BYTES : PREFIX_BYTES + VERSION_BYTES])
-        progress.newest, progress.tally = max(progress.newest, newest), progress.tally + added
+        progress = self.progress
+        items.sort()
+        progress.tally += self.copy.store.put_run(items)
+        if (newest := version_in_history(items[-1][0])) > progress.newest:
+            progress.newest = newest
         if progress.recount_to:
             progress.found += Tally.of([each for each in items if each[0] >= progress.recount_to])
 

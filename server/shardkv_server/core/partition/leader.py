@@ -153,12 +153,12 @@ class Leader:
     def _stamp(self, proposal: Proposal) -> int:
         """Give the entry its stamp, its ceiling and any horizon that it calls for."""
         primary, stamps = self.primary, self.stamps
-        version = max(proposal.version, max(proposal.floor, primary.version) + 1)
+        version = max(proposal.version, proposal.floor + 1, primary.version + 1)
         primary.version = proposal.version = version
         stamps.observe(version)
         if proposal.keeps_history:
             primary.ceiling = max(primary.ceiling, stamps.ceiling(proposal.reserve_us))
-            if self.awaits_history and stamps.clock.time_us():
+            if self.awaits_history and stamps.time_us:
                 proposal.horizon = proposal.floor
         elif self.table.restoring and proposal.rows:
             proposal.horizon = version

@@ -13,6 +13,7 @@ class Stamps:
     def __init__(self, clock: NodeClock) -> None:
         self.clock = clock
         self.highest = FIRST_STAMP  # Given out or seen.
+        self.time_us = 0  # As `now` last read it, or 0 if the node did not know it.
 
     def observe(self, version: int) -> None:
         if version > self.highest:
@@ -20,9 +21,11 @@ class Stamps:
 
     def now(self) -> int:
         """Every stamp that the node gives out from now on lies above this."""
-        self.observe(self.clock.time_us())
+        self.time_us = self.clock.time_us()
+        if self.time_us > self.highest:
+            self.highest = self.time_us
         return self.highest
 
     def ceiling(self, reserve_us: int) -> int:
         """Ahead of the time and not of the stamps, or each handover would push them further."""
-        return self.clock.time_us() + reserve_us
+        return self.time_us + reserve_us

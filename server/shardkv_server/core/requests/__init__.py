@@ -7,6 +7,7 @@ answer.
 
 - `reads` answers gets, scans and queries from committed rows, under a lease. `pulls` are a
   backup's.
+- `snapshots` answers them as of a version, and `feeds` with the changes since one.
 - `writes` makes one proposal in each partition that a request touches.
 - `indexes` flushes a global index, and audits a local one.
 - `inspection` and `recovery` answer a router's questions.

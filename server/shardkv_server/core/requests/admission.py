@@ -112,22 +112,21 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         raise InvalidRequest("rows are loaded only into a table that is being restored")
     if table.retired and type(body) not in (Gets, Scan, Changes):
         return Reply(Status.RETRY, "its layout has been replaced")
+    if type(body) is Writes:
+        return None
     match body:
-        case Gets(at=at, stale=stale) | Scan(at=at, stale=stale) if at and (
-            stale or table.is_index
-        ):
-            raise InvalidRequest(
-                _NO_HISTORY if table.is_index else "a read at a version is not stale"
-            )
-        case Now() | Changes():
-            if table.is_index:
-                raise InvalidRequest(_NO_HISTORY)
-            _check_intervals(body.intervals)
         case Gets(positions):
             if not 1 <= len(positions) <= BATCH_ITEMS_MAX or max(map(len, positions)) > len(END):
                 raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} positions of keys")
             if table.salts and any(salt_of(table.salts, each) for each in positions):
                 raise InvalidRequest(_MISPLACED)
+            if body.at:
+                _check_history(table, body.stale)
+        case Scan() if body.at:
+            _check_history(table, body.stale)
+        case Now() | Changes():
+            _check_history(table)
+            _check_intervals(body.intervals)
         case Query():
             if body.scan.at:
                 raise InvalidRequest(_NO_HISTORY)
@@ -143,6 +142,13 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         case Audit() if len(body.cursor) > len(END) or body.cursor[1:] >= END:
             raise InvalidRequest("the audit's cursor is malformed")
     return None
+
+
+def _check_history(table: Table, stale: bool = False) -> None:
+    if table.is_index:
+        raise InvalidRequest(_NO_HISTORY)
+    if stale:
+        raise InvalidRequest("only a primary reads at a version, so such a read cannot be stale")
 
 
 def version_in(body: Body) -> int:

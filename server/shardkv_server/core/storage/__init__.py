@@ -22,5 +22,6 @@ write-ahead log, which all partitions share, so that one sync serves them all.
 - Every value that is returned has passed its checksum, unless the reader asked otherwise.
 
 **Left out.** There is no I/O here: the driver writes what `begin_sync` and `begin_checkpoint` give
-it. There are no levels to compact, since LMDB updates in place, and no snapshots.
+it. There are no levels to compact, since LMDB updates in place, and no snapshots: the
+past is kept in keys of its own.
 """

@@ -54,6 +54,10 @@ def id_in(key: bytes) -> int:
     return int.from_bytes(key[1:PREFIX_BYTES])
 
 
+def version_in_history(key: bytes) -> int:
+    return int.from_bytes(key[PREFIX_BYTES : PREFIX_BYTES + VERSION_BYTES])
+
+
 def position_in_history(key: bytes) -> bytes:
     return key[PREFIX_BYTES + VERSION_BYTES :]
 

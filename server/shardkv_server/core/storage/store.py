@@ -113,7 +113,7 @@ class Store:
         fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
     def put_run(self, items: list[Item]) -> Tally:
-        """Write keys that are new, and lie close together. Returns their tally."""
+        """Write keys that are new, in order, and close together. Returns their tally."""
         fresh, tally = self._fresh, self.tallies.add_run(items)
         fresh.values.update(items)
         fresh.in_runs += len(items)

@@ -100,10 +100,14 @@ class Tallies:
         segment.checksum = checksum & _MASK
 
     def add_run(self, items: Sequence[tuple[bytes, bytes]]) -> Tally:
-        """Follow the writing of keys that are new. Returns their tally."""
-        tally = Tally.of(items)
-        segment = self._segments[bisect_right(self._starts, min(items)[0]) - 1]
-        if max(items)[0] < segment.end:
+        """Follow the writing of keys that are new, and in order. Returns their tally."""
+        size_bytes = checksum = 0
+        for key, value in items:
+            size_bytes += len(value)
+            checksum += checksum_of(key + value)
+        tally = Tally(len(items), size_bytes, checksum & _MASK)
+        segment = self._segments[bisect_right(self._starts, items[0][0]) - 1]
+        if items[-1][0] < segment.end:
             segment.add(tally)
         else:
             for key, value in items:

@@ -9,13 +9,17 @@ from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import ChangeKind, RowChanged
 from shardkv_proto.requests import Interval
 from shardkv_server.core.features.history.past import Past, Steps
-from shardkv_server.core.partition.history import CopyHistory, decode_record
-from shardkv_server.core.storage.sections import PREFIX_BYTES, VERSION_BYTES
+from shardkv_server.core.partition.history import CopyHistory
+from shardkv_server.core.partition.history_records import decode_record
+from shardkv_server.core.storage.sections import (
+    VERSION_BYTES,
+    position_in_history,
+    version_in_history,
+)
 from shardkv_server.core.storage.store import Span
 
 STEP_RECORDS = 500
 STEPS_MAX = 16  # For one page, however few of the records are wanted.
-_POSITION_AT = PREFIX_BYTES + VERSION_BYTES
 _POSITION_BYTES_MAX = len(END) - VERSION_BYTES  # More than any has, and little enough for a key.
 
 Place: TypeAlias = tuple[int, bytes]  # A version, and a position or `END`.
@@ -46,10 +50,10 @@ def read_changes(
     while cursor < end:
         items, cursor = any_history.page(Span(cursor, end, items_max=STEP_RECORDS))
         for key, stored in items:
-            position = key[_POSITION_AT:]
+            position = position_in_history(key)
             if bisect_right(edges, position) % 2 == 0:
                 continue
-            version, record = int.from_bytes(key[PREFIX_BYTES:_POSITION_AT]), decode_record(stored)
+            version, record = version_in_history(key), decode_record(stored)
             new, first_ms = record.new, first_ms or record.steady_ms
             if not new and record.kind == ChangeKind.INSERT:
                 new = yield from past.row(history_at(position), position, version)
@@ -60,7 +64,7 @@ def read_changes(
         past.steps += 1
         if cursor < end and items and past.steps >= STEPS_MAX:
             key = items[-1][0]
-            place = int.from_bytes(key[PREFIX_BYTES:_POSITION_AT]), key[_POSITION_AT:]
+            place = version_in_history(key), position_in_history(key)
             return ChangePage(changes, place, first_ms)
         if cursor < end:
             yield

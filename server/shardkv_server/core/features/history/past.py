@@ -8,7 +8,8 @@ from collections.abc import Generator
 from typing import TypeAlias, TypeVar
 
 from shardkv_proto.encoding.rows import version_of
-from shardkv_server.core.partition.history import CopyHistory, decode_record
+from shardkv_server.core.partition.history import CopyHistory
+from shardkv_server.core.partition.history_records import decode_record
 from shardkv_server.core.storage.sections import MARKERS, PREFIX_BYTES, position_in_history
 from shardkv_server.core.storage.store import Item, Page, Span
 
@@ -75,7 +76,7 @@ class Past:
         ahead, has_paused = history.key(at + 1), False
         while True:
             record = history.record(version, position)
-            self._records += 1 + (len(record.old) + len(record.new)) // _RECORD_BYTES
+            self._records += 1 + (len(record.old) + len(record.differing)) // _RECORD_BYTES
             is_step_over = self._records >= STEP_RECORDS
             if is_step_over:
                 self.steps, self._records = self.steps + 1, 0

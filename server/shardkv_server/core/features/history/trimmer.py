@@ -14,7 +14,7 @@ from msgspec import Struct
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.operations import ChangeKind
 from shardkv_server.core.partition.clock import NodeClock
-from shardkv_server.core.partition.history import Record, decode_record
+from shardkv_server.core.partition.history_records import Record, decode_record
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.proposal import Proposal

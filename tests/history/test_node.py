@@ -1,0 +1,243 @@
+"""What one node does with its history, on a simulated cluster whose requests are made by hand."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from shardkv_proto import admin, records
+from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.rows import fields_of, stored_row, version_of
+from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.operations import ChangeKind, Kind, Status, Write, request_id
+from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Writes
+from shardkv_server.core.features.history import past
+from shardkv_server.core.partition.history import CopyHistory
+from shardkv_server.core.partition.history_records import record_of
+from shardkv_server.core.storage import sections
+from tests.indexes.rig import Rig
+from tests.simulation.operations import ask
+
+SCHEMA = Schema.parse(hash="g:int", sort="n:int")
+ALL = [(b"", END)]
+SECOND = 1_000_000
+
+
+class History(Rig):
+    """Its table has one partition."""
+
+    def __init__(self, schema=SCHEMA, **options):
+        super().__init__(schema, partitions=1 if schema.hashed else None, **options)
+
+    def request(self, body):
+        request = Request("", self.table.layout, body)
+        return self.ask(b"", lambda core, caller: core.serve(caller, request))
+
+    def now(self):
+        return self.request(Now(ALL)).version
+
+    def position(self, n):
+        return self.table.schema.position([0, n])
+
+    def put(self, n, value, **options):
+        return self.write(self.puts([{"g": 0, "n": n, "v": value}], **options))[0].version
+
+    def delete(self, n):
+        return self.write([Write(0, self.position(n), Kind.DELETE, b"")])[0].version
+
+    def value_at(self, n, at):
+        reply = self.request(Gets([self.position(n)], at=at))
+        assert (reply.status, reply.statuses) == (Status.OK, [Status.OK]), reply
+        return value_of(reply.values[0])
+
+    def changes(self, after):
+        reply = self.request(Changes(ALL, after))
+        assert reply.status == Status.OK, reply
+        return [(ChangeKind(c.kind).name, value_of(c.old), value_of(c.new)) for c in reply.changes]
+
+    def sleep(self, seconds):
+        self.world.run_until(self.world.now + seconds)
+
+    @property
+    def primary(self):
+        return self.by_id[self.partition_at(b"").primary]
+
+    def kept(self):
+        """The records and markers on all the nodes."""
+        stores = [node.core.store for node in self.nodes]
+        both = sections.HISTORY, sections.MARKERS
+        return [item for store in stores for each in both for item in store.items(*each.keys)]
+
+
+def value_of(stored):
+    return fields_of(stored)["v"] if stored else None
+
+
+def test_each_state_of_a_row_is_read_at_its_version():
+    rig = History()
+    start = rig.now()
+    versions = [rig.put(1, "a"), rig.delete(1), rig.put(1, "b"), rig.put(1, "c"), rig.delete(1)]
+    assert [rig.value_at(1, at) for at in versions] == ["a", None, "b", "c", None]
+    assert [rig.value_at(1, at - 1) for at in versions] == [None, "a", None, "b", "c"]
+    assert rig.changes(start) == [
+        ("INSERT", None, "a"),
+        ("DELETE", "a", None),
+        ("INSERT", None, "b"),
+        ("UPDATE", "b", "c"),
+        ("DELETE", "c", None),
+    ]
+
+
+def test_a_batch_gives_each_row_one_change_after_any_expiry():
+    rig = History()
+    rig.put(1, "old")
+    start = rig.put(2, "due", ttl_ms=1)
+    rows = [(1, "x"), (1, "y"), (2, "new"), (3, "brief")]
+    writes = rig.puts([{"g": 0, "n": n, "v": value} for n, value in rows])
+    reply = rig.send([*writes, Write(4, rig.position(3), Kind.DELETE, b"")], atomic=True)
+    assert len(set(reply.versions)) == 1
+    assert rig.changes(start) == [
+        ("EXPIRE", "due", None),
+        ("UPDATE", "old", "y"),
+        ("INSERT", None, "new"),
+    ]
+
+
+def test_a_load_stores_no_row_twice():
+    rig = History()
+    rig.write(rig.puts([{"g": 0, "n": n, "v": "x" * 1_000} for n in range(100)]))
+    assert rig.replica_at(b"").state.history.size_bytes < 100 * 100
+
+
+PARTS = st.lists(st.sampled_from([b"a", b"b" * 20, b"a" * 150, bytes(range(200))]), max_size=8)
+
+
+@given(PARTS, PARTS, PARTS, PARTS)
+def test_a_record_gives_back_the_new_row_from_the_part_that_differs(first, was, now, last):
+    old, new = (b"".join([*first, *middle, *last]) for middle in (was, now))
+    record = record_of(ChangeKind.UPDATE, 1, 0, stored_row(1, old), stored_row(2, new))
+    assert record.new == stored_row(2, new)
+    assert len(record.differing) < len(b"".join(now)) + 300
+
+
+def test_the_past_of_a_hot_row_is_found_in_a_few_steps(monkeypatch):
+    rig, read = History(replicas=1), []
+    first = rig.put(1, "first")
+    for _ in range(3):
+        rig.send(rig.puts([{"g": 0, "n": 1, "v": n} for n in range(2_000)]))
+    record = CopyHistory.record
+    monkeypatch.setattr(CopyHistory, "record", lambda *a: read.append(a) or record(*a))
+    request = Request("", rig.table.layout, Gets([rig.position(1)], at=first))
+    rig.primary.core.serve(lambda reply: None, request)
+    assert len(read) == past.STEP_RECORDS  # And then it lets others have a turn.
+    rig.until(lambda: not rig.primary.core.reads.is_behind)
+    assert len(read) == 2 * past.STEP_RECORDS
+    assert rig.value_at(1, first) == "first"
+
+
+def test_large_old_rows_take_room_in_an_entry_and_in_a_page():
+    rig = History(replicas=1)
+    at = max(rig.put(n, "x" * 1_000_000) for n in range(8))
+    reply = rig.send([Write(n, rig.position(n), Kind.DELETE, b"") for n in range(8)])
+    assert reply.statuses == [Status.OK] * 5 + [Status.NO_ROOM] * 3
+    assert len(rig.request(Scan(b"", END, at=at)).values) == 3
+    assert len(rig.request(Changes(ALL, at)).changes) == 3
+
+
+def test_trimming_refuses_what_it_took_and_no_more():
+    rig = History(history_ms=2_000)
+    first, last = rig.put(1, "a"), rig.delete(1)
+    rig.until(lambda: not rig.kept())
+    for body in Gets([rig.position(1)], at=first), Scan(b"", END, at=first), Changes(ALL, first):
+        reply = rig.request(body)
+        assert (reply.status, reply.version) == (Status.GONE, last)
+    assert rig.request(Changes(ALL, last, rig.position(0))).status == Status.GONE
+    rig.sleep(10)
+    rig.put(1, "b")
+    assert rig.changes(last) == [("INSERT", None, "b")]
+
+
+def test_a_hold_keeps_history_until_a_followers_disk_is_low():
+    rig = History(history_ms=1_000)
+    at = rig.put(1, "a")
+    rig.finish(
+        ask(rig, admin.PutHold(records.Hold(id="a" * 32, tables=(), version=at, lease_s=300)))
+    )
+    rig.put(1, "b")
+    rig.sleep(4)
+    assert rig.value_at(1, at) == "a"
+    partition = rig.partition_at(b"")
+    rig.by_id[
+        next(n for n in partition.replicas if n != partition.primary)
+    ].core.has_low_disk = True
+    rig.until(lambda: not rig.kept())
+    assert rig.request(Gets([rig.position(1)], at=at)).status == Status.GONE
+
+
+def test_a_version_that_no_node_has_reached_is_refused_and_moves_no_clock():
+    rig = History()
+    far = rig.now() + 60 * SECOND
+    name = request_id(rig.primary.core.clock.request_ms(), bytes(8))
+    write = Writes(name, rig.puts([{"g": 0, "n": 1, "v": "a"}]), seen=far)
+    for body in Gets([rig.position(1)], at=far), Changes(ALL, far), write:
+        assert rig.request(body).status == Status.FUTURE
+    assert rig.put(2, "b") < far
+    next(node for node in rig.nodes if node is not rig.primary).core.stamps.observe(far)
+    assert rig.request(write).versions[0] > far
+
+
+def test_indexes_and_stale_reads_have_no_past():
+    rig = History()
+    rig.index("by_v", "v:str", scope="local")
+    scan = Scan(b"", END, at=rig.now())
+    for body in Query(rig.table.indexes[0].id, ALL, scan), replace(scan, stale=True):
+        assert rig.request(body).status == Status.INVALID
+
+
+def test_an_idle_partition_logs_only_for_a_reader_whom_a_commit_wakes():
+    rig, answers = History(), []
+    start, log = rig.now(), rig.replica_at(b"").copy.log
+    idle = log.last_index
+    rig.sleep(3)
+    assert log.last_index == idle
+    request = Request("", rig.table.layout, Changes(ALL, start, wait_ms=10_000))
+    rig.primary.deliver(rig.primary.core.serve, answers.append, request)
+    rig.sleep(3)
+    assert not answers and idle < log.last_index <= idle + 8
+    (version,) = rig.send(rig.puts([{"g": 0, "n": 1, "v": "a"}])).versions
+    assert [change.version for change in answers[0].changes] == [version]
+
+
+def test_splits_in_a_row_leave_versions_within_a_second_of_the_time():
+    rig = History(Schema.parse(range="g:int,n:int"))
+    for n in range(8, 0, -1):
+        rig.put(0, n)
+        rig.finish(ask(rig, admin.SplitPartition("t", rig.position(n))))
+    assert len(rig.metadata.map.partitions) == 9
+    assert rig.put(0, "last") < rig.primary.core.clock.time_us() + 1.1 * SECOND
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
+    rig = History(replicas=replicas)
+    at, last = rig.put(1, "a"), rig.put(1, "b")
+    node = rig.primary
+    rig.until(lambda: node.is_at_rest)
+    node.disk.damaged.add(rig.replica_at(b"").state.history.key(last, rig.position(1)))
+    assert rig.request(Changes(ALL, at)).status == Status.RETRY
+    rig.sleep(1)
+    rig.settle()
+    assert version_of(rig.get([rig.position(1)]).values[0]) == last
+    if replicas == 3:
+        assert rig.value_at(1, at) == "a"
+    else:
+        assert rig.request(Changes(ALL, at)).status == Status.GONE
+
+
+def test_a_dropped_table_takes_its_history_along():
+    rig = History()
+    rig.put(1, "a")
+    rig.delete(1)
+    assert rig.kept()
+    rig.finish(ask(rig, admin.DropTable(rig.table.id)))
+    rig.until(lambda: not rig.kept())
