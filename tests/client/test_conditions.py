@@ -1,9 +1,11 @@
 """Conditions, paths, decimals and sets, as a caller meets them on a real cluster."""
 
 import asyncio
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from shardkv import ConditionFailed, F, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
@@ -166,6 +168,28 @@ def test_decimal_keys_sort_by_value_and_pass_through_a_backup(db, make_table, tm
     assert list(table.scan(gt=Decimal("-10.0"), lte=2)) == rows[1:5]
     with pytest.raises(InvalidRequest, match="takes decimal, not float"):
         table.get(2.0)
+
+
+def test_a_data_frame_is_not_taken_for_the_names_of_its_columns(products):
+    frame = pd.DataFrame({"mug": ["cup"]})
+    with pytest.raises(InvalidRequest, match="data frame"):
+        products.delete_many(frame)
+    assert products.get_many(frame["mug"]) == [None]
+    row = next(products.scan(limit=np.int64(1)))
+    products.delete("mug", if_version=np.int64(row.version))
+    assert products.count() == 0
+
+
+def test_a_row_that_a_batch_has_expired_is_absent_for_the_rest_of_it(products):
+    past = datetime(2000, 1, 1, tzinfo=UTC)
+    with pytest.raises(NotFound), products.atomic() as batch:
+        batch.put({"sku": "mug", "stock": 5}, ttl=past)
+        batch.update("mug", add={"stock": 1})
+    assert products.get("mug") == MUG
+    with products.atomic() as batch:
+        batch.put({"sku": "mug", "stock": 5}, ttl=past)
+        batch.update("mug", add={"stock": 1}, upsert=True)
+    assert products.get("mug") == {"sku": "mug", "stock": 1}
 
 
 def test_a_counter_takes_no_condition_and_no_decimal(make_table):

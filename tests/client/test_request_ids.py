@@ -1,6 +1,7 @@
 """A request id repeats the call that it came from, and no other."""
 
 from contextlib import contextmanager
+from decimal import Decimal
 from unittest.mock import patch
 
 import pytest
@@ -102,15 +103,15 @@ def test_a_retry_outlives_a_new_key_and_the_command_line_refuses_misuse(cluster,
         db.create_table(name, hash="id:int", partitions=1),
         Shell(name, SHARDKV_CLUSTER=cluster.address),
     )
-    row = {"id": 0, "score": 5}
+    row = {"id": 0, "score": 5, "price": Decimal("0.50")}
     with answer_lost() as put:
         table.put(row)
     with answer_lost() as add:
         table.update(0, add={"n": 1})
     misuse = f"update T 1 --add n=1 --request-id {add.value.request_id}"
     assert "another row" in sh.error(misuse)
-    carry_out(sh, "table rekey T --range score:float")
+    carry_out(sh, "table rekey T --range score:float,price:decimal")
     table = db.table(name)
     table.put(row, request_id=put.value.request_id)
-    sh.run(f"update T 5 --add n=1 --request-id {add.value.request_id}")
+    sh.run(f"update T 5 0.5 --add n=1 --request-id {add.value.request_id}")
     assert list(table.scan()) == [row | {"n": 1}]

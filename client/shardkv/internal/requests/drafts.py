@@ -9,6 +9,7 @@ from shardkv.internal.retry import Name, parse_name
 from shardkv.values import Key
 from shardkv_proto.encoding.expiry import DEFAULT_TTL, Expiry, expiry_of_write
 from shardkv_proto.encoding.rows import encode_row
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
@@ -33,6 +34,8 @@ def positions(schema: Schema, keys: Iterable[Key]) -> list[bytes]:
 def check_several(keys: object, kinds: tuple[type, ...] = (Iterable,)) -> None:
     if isinstance(keys, str | bytes) or not isinstance(keys, kinds):
         raise InvalidRequest(f"give a list of keys, not one {type(keys).__name__}")
+    if hasattr(keys, "columns"):  # It would give the names of those.
+        raise InvalidRequest("give a list of keys, such as one column, not a whole data frame")
 
 
 def boundary(schema: Schema, prefix: Key) -> bytes:
@@ -105,6 +108,6 @@ def _where(where: Where | None) -> bytes:
 def _version(if_version: int | None) -> int:
     if if_version is None:
         return UNCONDITIONAL
-    if type(if_version) is not int or not 0 <= if_version <= INT_MAX:
+    if type(if_version := native(if_version)) is not int or not 0 <= if_version <= INT_MAX:
         raise InvalidRequest(f"{if_version!r} is not a version")
     return if_version

@@ -6,6 +6,7 @@ columns and the key. None rests on positions, which a salt or a rekey changes.
 """
 
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,10 +15,12 @@ from msgspec.structs import replace
 from xxhash import xxh32_hexdigest
 
 from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.decimals import normal_decimal
 from shardkv_proto.encoding.rows import decode_fields
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Kind, Write
 from shardkv_proto.records import Table
 
@@ -77,7 +80,7 @@ class Fingerprints:
 
 
 def _values(schema: Schema, write: Write) -> object:
-    if write.kind == Kind.PUT:  # An int becomes a float if a rekey makes its field a float column.
+    if write.kind == Kind.PUT:
         fields = decode_fields(write.body).items()
         return {name: _number(value) for name, value in fields}
     if write.kind == Kind.UPDATE:
@@ -87,4 +90,11 @@ def _values(schema: Schema, write: Write) -> object:
 
 
 def _number(value: object) -> object:
+    """A rekey can make a number a float or a decimal key, and so change its spelling."""
+    if type(value) is Decimal:
+        value = (
+            int(value)
+            if value == int(value) and value.copy_abs() <= INT_MAX
+            else normal_decimal(value)
+        )
     return float(value) if type(value) is int and float(value) == value else value

@@ -9,6 +9,7 @@ from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
 from shardkv.values import ScanOptions
 from shardkv_proto.encoding.keys import END, after_prefix
+from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import HASH_BYTES, Column, Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
@@ -151,6 +152,6 @@ def paths_of(fields: Iterable[Field] | None) -> list[Path]:
 
 
 def limit_of(limit: int | None) -> int | None:
-    if limit is not None and (type(limit) is not int or limit < 0):
+    if limit is not None and (type(limit := native(limit)) is not int or limit < 0):
         raise InvalidRequest(f"a limit is a whole number, 0 or more, unlike {limit!r}")
     return limit

@@ -54,9 +54,10 @@ class Evaluation:
     def read(self, position: bytes) -> bytes | None:
         """The row, unless it is due. Raises `Damaged`."""
         stored = self.proposal.row(position)
-        if stored and is_due(stored, self._now_ms) and position not in self.proposal.written:
+        if stored and is_due(stored, self._now_ms):
+            if position not in self.proposal.written:  # Or an earlier write gave it a past time.
+                self.expired.append(position)
             self._delete(position, stored)
-            self.expired.append(position)
             return None
         return stored
 
