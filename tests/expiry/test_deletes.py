@@ -91,7 +91,7 @@ async def test_asyncio_deletes_and_nodes_refuse_malformed_steps(cluster, name):
             [(b"", Kind.ERASE, whole, ABSENT)],
             [(b"", Kind.ERASE, whole, UNCONDITIONAL), put],
             [put, (b"", Kind.ERASE, whole, UNCONDITIONAL)],
-            [(*put, -2)],
+            [(*put, -3)],
             [(*put, 1 << 62)],
         ]:
             results = await table._dispatcher(None).write_many(table.record, drafts)

@@ -24,7 +24,7 @@ from tests.indexes.kinds import KINDS, ids
 from tests.waiting import wait_until
 
 SCOPES = [KINDS["local"], KINDS["range"]]
-WAITING = "waiting for a global index"
+WAITING = "is waiting for index .*, which is .* updates behind"
 
 
 @pytest.fixture(scope="module")

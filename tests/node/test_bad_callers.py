@@ -137,7 +137,7 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
     pick, counts = Random(1).choice, [0, 1, (1 << 32) - 1]
     real = table.schema.position([1, 1])
     edges = [b"", b"\0", real[:3], real[:8], real, real + b"\0", END[:-1], END, bytes(len(END))]
-    operands = [None, float("nan"), [[]], {"": {}}, b"", "", True]
+    operands = [None, float("inf"), [[]], {"": {}}, b"", "", True]
     filters = [b"", b"\x80", *(encode_where(F("v") != each) for each in operands)]
 
     def interval():
