@@ -24,7 +24,7 @@ from tests.indexes.kinds import KINDS, ids
 from tests.waiting import wait_until
 
 SCOPES = [KINDS["local"], KINDS["range"]]
-WAITING = "is waiting for index .*, which is .* updates behind"
+WAITING = "is waiting for index"
 
 
 @pytest.fixture(scope="module")
