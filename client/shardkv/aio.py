@@ -21,12 +21,13 @@ from shardkv.internal.loading.counters import set_counters
 from shardkv.internal.loading.loader import ArrowStream, Loader
 from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
 from shardkv.internal.models import Model, model_of
-from shardkv.internal.requests import atomic, drafts, erasure
+from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
-from shardkv.internal.requests.tables import create_command
+from shardkv.internal.scans import deletion
 from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
+from shardkv.internal.tables import create_command
 from shardkv.values import (
     DeleteOptions,
     Explanation,
@@ -345,8 +346,8 @@ class Table(Handle[R]):
         **options: Unpack[RangeOptions],
     ) -> int:
         """Delete the rows that a scan would return, not atomically, and return how many."""
-        plan = erasure.plan_erasure(self.record, options, everything)
-        return await self._driver.run(erasure.erase(self._dispatcher(timeout), plan))
+        plan = deletion.plan_erasure(self.record, options, everything)
+        return await self._driver.run(deletion.erase(self._dispatcher(timeout), plan))
 
     async def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
         input_error = None

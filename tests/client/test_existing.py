@@ -4,7 +4,7 @@ import pytest
 
 from shardkv import ConditionFailed
 from shardkv.internal.existing import check_matches
-from shardkv.internal.requests.tables import create_command
+from shardkv.internal.tables import create_command
 from tests.router.rig import Rig
 
 

@@ -32,7 +32,7 @@ def delete_range(
       shardkv delete-range flights --where carrier=OO --yes
       shardkv delete-range scratch --all
     """
-    from shardkv.internal.requests.erasure import plan_erasure
+    from shardkv.internal.scans.deletion import plan_erasure
 
     table = session.db.table(name)
     start = parse_prefix(table.schema, prefix)
