@@ -14,9 +14,9 @@ from typing import Any
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.stores import ours
 from shardkv import aio
+from shardkv.internal.requests.runtime import Sender
 from shardkv_deploy.bench.driver import Latency, cpu_seconds
 from shardkv_deploy.bench.workloads import WrongAnswer
-from shardkv_net.link import Sender
 
 _KINDS: dict[str, dict[str, Any]] = {
     "no index": {},

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from shardkv.internal.connection import Connection
+from shardkv.internal.requests.runtime import Sender
 from shardkv_gateway.accepted import AcceptedWire
 from shardkv_gateway.listener import Port
 from shardkv_gateway.meters import RequestMeter
@@ -16,7 +17,7 @@ from shardkv_net import commands
 from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import Introduction, MapFeed, MapUpdate
-from shardkv_net.link import NodeLinks, Respond, Sender
+from shardkv_net.link import NodeLinks, Respond
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.protocol import Service

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import NoReturn, Protocol, TypeAlias
+from typing import NoReturn, TypeAlias
 
 from msgspec.msgpack import Decoder
 
@@ -25,14 +25,6 @@ PAUSE_SECONDS_MAX = 0.5
 Respond: TypeAlias = Callable[[Reply], None]
 
 decode_reply = Decoder(tuple[int, Reply]).decode
-
-
-class Sender(Protocol):
-    def send(self, request: Request, respond: Respond) -> None:
-        """Have `respond` called once, now or later. May change the request's id."""
-
-    def withdraw(self, request: Request) -> bool:
-        """Lose interest in a reply. True if the request is certain never to be sent."""
 
 
 class Link:
@@ -68,6 +60,7 @@ class Link:
         self.task = loop.create_task(self._stay_connected())
 
     def send(self, request: Request, respond: Respond) -> None:
+        """`respond` is called once, now or later. The request is given an id."""
         if not self.usable:
             respond(Reply(self._unsent, self._trouble))
             return
@@ -81,6 +74,7 @@ class Link:
         self._write()
 
     def withdraw(self, request: Request) -> bool:
+        """Lose interest in a reply. True if the request is certain never to be sent."""
         self._waiting.pop(request.id, None)
         self._places.pop(request.id, None)
         return self._outbox.pop(request.id, None) is not None
@@ -177,10 +171,6 @@ class NodeLinks:
                 now = self._feed.map.nodes.get(record.id)
                 # One that is not connected is replaced too: the node may just have returned.
                 stays = now and self._address_of(now) == self._address_of(record)
-                if not (now and stays and is_serving(now) and link.usable):
+                if not (now and stays and now.is_serving and link.usable):
                     del self._links[record.id]
                     link.close(f"{record.name} is {now.state if now else 'gone'}")
-
-
-def is_serving(node: Node) -> bool:
-    return node.state in ("up", "stopping")

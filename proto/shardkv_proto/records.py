@@ -98,6 +98,11 @@ class Node(_Record, frozen=True):
         """It may answer a question, even if it is stopping or its disk has failed."""
         return self.state not in ("down", "retired")
 
+    @property
+    def is_serving(self) -> bool:
+        """It may answer a read or a write."""
+        return self.state in ("up", "stopping")
+
 
 class Partitioning(_Record, frozen=True):
     """The policy for where a table's boundaries lie."""

@@ -18,7 +18,6 @@ from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.requests import Gets, Pull, Scan, Writes
 from shardkv_router.controller.catalog import tables
-from tests.simulation import sessions
 from tests.simulation.clients import call
 from tests.simulation.operations import ask
 from tests.simulation.simulation import Simulation
@@ -38,6 +37,11 @@ def _put(group, key):
 def _add(group, key, amount, serial):
     change = update_of(set={"serial": serial}, add={"count": amount}, upsert=True)
     return Write(0, SCHEMA.position([group, key]), Kind.UPDATE, encode_update(SCHEMA, change))
+
+
+def _commit(client, table, writes):
+    """The first write's Outcome, or an Error."""
+    return (yield from client.write(table, writes, atomic=len(writes) > 1))[0]
 
 
 def _batch(*writes):
@@ -78,7 +82,7 @@ class Batches:
         for group in GROUPS:
             writes = _batch(_add(group, FIRST, 0, 0), _add(group, LAST, 0, 0))
             while not isinstance(
-                (yield from sessions.write(client, self._cluster.table, writes)), Outcome
+                (yield from _commit(client, self._cluster.table, writes)), Outcome
             ):
                 yield 0.1
         yield 1.5
@@ -99,7 +103,7 @@ class Batches:
         if self._world.chance(0.3):  # If it fails, two writes have already been evaluated.
             last = replace(last, if_version=self._versions[group])
         writes = _batch(_add(group, FIRST, 1, serial), _put(group, serial), last)
-        verdict = yield from sessions.write(client, self._cluster.table, writes)
+        verdict = yield from _commit(client, self._cluster.table, writes)
         self._world.mark(f"batch: {type(verdict).__name__}")
         if isinstance(verdict, Outcome):
             self._acknowledged[group].add(serial)
@@ -110,7 +114,7 @@ class Batches:
 
     def _scan(self, client, group):
         scan, due = _scan_of(group, reverse=self._world.chance(0.5)), set(self._acknowledged[group])
-        reply = yield from sessions.read(client, self._cluster.table, scan.start, scan)
+        reply = yield from client.read(self._cluster.table, scan.start, scan)
         if isinstance(reply, Unavailable):
             return None
         rows = self._judge("a scan", group, reply.values, due)
@@ -122,7 +126,7 @@ class Batches:
         table, node = self._cluster.table, self._world.random.choice(self._cluster.nodes).id
         if self._world.chance(0.5):
             reply = yield call(node, table, _scan_of(group, stale=True))
-            if sessions.is_served(reply):
+            if reply.status == Status.OK and not any(reply.statuses):
                 self._judge("a stale scan", group, reply.values)
             return
         counters = list(product(GROUPS, (FIRST, LAST)))
@@ -147,7 +151,7 @@ class Batches:
         due = {group: set(serials) for group, serials in self._acknowledged.items()}
         pull, rows, version = Pull(b"", END, self._world.random.choice([1, 200])), {}, 0
         while pull.start < END:
-            reply = yield from sessions.read(client, self._cluster.table, pull.start, pull)
+            reply = yield from client.read(self._cluster.table, pull.start, pull)
             if isinstance(reply, Unavailable):
                 return None
             page = decode(reply.values[0], type=Pulled)
@@ -233,7 +237,7 @@ class Restore:
                 self._table = answer.table
         elif self._unloaded:
             load = Write(0, position := self._unloaded[-1], Kind.LOAD, self._rows[position])
-            verdict = yield from sessions.write(client, self._table, [load])
+            verdict = yield from _commit(client, self._table, [load])
             self._world.mark(f"load: {type(verdict).__name__}")
             if isinstance(verdict, Outcome):
                 self._unloaded.pop()
@@ -279,7 +283,7 @@ class Restore:
             yield 0.01
         found, start = {}, b""
         while start < END:
-            reply = yield from sessions.read(client, self._table, start, Scan(start, END))
+            reply = yield from client.read(self._table, start, Scan(start, END))
             if isinstance(reply, Unavailable):
                 raise SimulationFailure("the restored table is unavailable in a healed cluster")
             found.update(zip(reply.positions, reply.values, strict=True))
@@ -288,7 +292,7 @@ class Restore:
             rows = [(fields_of(stored), version_of(stored)) for _, stored in sorted(differing)]
             raise SimulationFailure(f"the restored table differs from its backup in {rows}")
         for group in GROUPS:
-            verdict = yield from sessions.write(client, self._table, [_put(group, FIRST)])
+            verdict = yield from _commit(client, self._table, [_put(group, FIRST)])
             if not isinstance(verdict, Outcome) or verdict.version <= self._origin.version:
                 raise SimulationFailure(f"a write after the restore ended in {verdict!r}")
 

@@ -8,10 +8,8 @@ from shardkv import F
 from shardkv.expressions import update_of
 from shardkv_proto.cluster.clock import TOLERANCE_MS
 from shardkv_proto.encoding.expiry import NEVER
-from shardkv_proto.encoding.ranges import Erase, Erased
 from shardkv_proto.encoding.rows import encode_row, fields_of, is_due
-from shardkv_proto.errors import NotFound, Unavailable
-from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.errors import Error, NotFound, Unavailable
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import Kind, Outcome, Write
 from shardkv_server.core.features.expiry import reaper
@@ -201,16 +199,9 @@ class Erasures:
             self._world.mark("range deleted")
 
     def _erase(self, client, low, high):
-        table, deleted = self._cluster.table, 0
-        start, end = table.schema.prefix([low]), table.schema.prefix([high])
-        body = Erase(end, encode_where(F("chaff").is_in([True]))).encode()
-        while start < end:
-            (verdict,) = yield from client.write(table, [Write(0, start, Kind.ERASE, body)])
-            if not isinstance(verdict, Outcome):
-                return None
-            erased = Erased.decode(verdict.value)
-            deleted, start = deleted + erased.count, erased.resume
-        return deleted
+        chaff = F("chaff").is_in([True])
+        deleted = yield from client.delete_range(self._cluster.table, gte=low, lt=high, where=chaff)
+        return None if isinstance(deleted, Error) else deleted
 
     def final_activity(self, client):
         yield 0

@@ -7,6 +7,8 @@ from unittest.mock import patch
 
 from msgspec.msgpack import encode
 
+from shardkv.internal.indexes.shares import Share, Target
+from shardkv.internal.requests.placing import layout_of
 from shardkv_proto import admin, requests
 from shardkv_proto.encoding.indexes import (
     Bounds,
@@ -24,10 +26,9 @@ from shardkv_server.core.partition import backfill
 from shardkv_server.core.partition import rows as stored_rows
 from shardkv_server.core.partition.outbox import queue, sender
 from shardkv_server.core.partition.outbox.applier import Applier
-from shardkv_server.core.requests.admission import CompiledScan
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged
-from tests.simulation.clients import Call
+from tests.simulation.clients import call
 from tests.simulation.operations import ask, token
 from tests.simulation.simulation import Simulation
 from tests.simulation.world import SimulationFailure
@@ -121,16 +122,19 @@ class Indexes:
                 raise SimulationFailure(f"index {index.name} lacks key {key} at version {version}")
         return True
 
-    def _ask_primary(self, client, position, request):
-        """`request` takes a node's core, a caller and the intervals of the position's partition."""
-        for pause in client.attempts():
-            partition = client.map.layout(self._cluster.table.layout).at(position)
-            intervals = [(partition.start, partition.end)]
-            answer = yield Call(partition.primary, partial(request, intervals=intervals))
-            if answer.status == Status.OK:
-                return answer
-            yield pause
-        return None
+    def _ask_primary(self, client, index, position, request_for):
+        """`request_for` takes the intervals of the position's partition. None if that fails."""
+        table, answer = self._cluster.table, None
+
+        async def ask_once():
+            partition = layout_of(client.map, table).at(position)
+            share = Share(partition.primary, [(partition.start, partition.end)])
+            target = Target(client.network, table, index)
+            return await target.send(share, request_for(share.intervals))
+
+        while answer is None:  # The partition has been split.
+            answer = yield from client.wait_for(table, ask_once)
+        return None if isinstance(answer, Error) else answer
 
     def _query(self, client, index, tag, position):
         """For the tag alone, or for those from it on, a few rows at a time."""
@@ -139,12 +143,9 @@ class Indexes:
         stored, end = [], after_prefix(index.prefix([last]))
         bounds, limit = Bounds(start, end), random.choice([0, 3])
         while start < end:
-
-            def query(core, caller, intervals, start=start):
-                scan = CompiledScan(start, end, limit=limit)
-                core.reads.query(caller, table.layout, index.id, intervals, scan, bounds)
-
-            if not (answer := (yield from self._ask_primary(client, position, query))):
+            scan = requests.Scan(start, end, limit=limit)
+            query = partial(requests.Query, index.id, scan=scan, bounds=bounds)
+            if not (answer := (yield from self._ask_primary(client, index, position, query))):
                 return None
             stored += answer.values
             start = answer.resume
@@ -157,12 +158,8 @@ class Indexes:
         return [table.schema.position([row["key"]]) for row in found]
 
     def _flush(self, client, index, position, doubted):
-        def flush(core, caller, intervals):
-            core.indexes.flush(
-                caller, self._cluster.table.layout, Flush(index.id, intervals, doubted)
-            )
-
-        return (yield from self._ask_primary(client, position, flush))
+        flush = partial(Flush, index.id, doubted=doubted)
+        return (yield from self._ask_primary(client, index, position, flush))
 
     def _scan_entries(self, client, index, tag):
         if not (layout := client.map.layout(index.id)):
@@ -244,14 +241,9 @@ class Indexes:
         raise SimulationFailure(left)
 
     def _audit(self, node, index):
-        cursor, layout = b"", self._cluster.table.layout
+        cursor, table = b"", self._cluster.table
         while node.running and node.core.partitions:
-            answer = yield Call(
-                node.id,
-                lambda core, caller, c=cursor: core.indexes.audit(
-                    caller, layout, Audit(index.id, c)
-                ),
-            )
+            answer = yield call(node.id, table, Audit(index.id, cursor))
             if answer.status != Status.OK:
                 yield 0.1
             elif answer.positions:

@@ -1,19 +1,14 @@
 """A table is salted, striped or rekeyed again and again, with a crash at each step of that."""
 
-from functools import partial
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
 from shardkv.expressions import update_of
-from shardkv.internal.requests.placing import place
-from shardkv.internal.retry import WriteRetries
 from shardkv_deploy.chaos import row_model as model
 from shardkv_proto import admin
-from shardkv_proto.encoding.counters import total_of
 from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
-from shardkv_proto.encoding.salts import salt_of
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import OutcomeUnknown, Unavailable
 from shardkv_proto.expressions.updates import encode_update
@@ -33,38 +28,6 @@ from tests.simulation.world import SimulationFailure
 # With the chance of a crash at each.
 STEPS = {"shadow made": 0.2, "partly copied": 0.1, "table sealed": 0.45, "cut over": 0.35}
 BUCKETS = [1, 2, 3, 5]
-
-
-def get(client, position_in):
-    """Like the client's own, but each attempt is placed by the map that it has then."""
-    patience_s, deadline = client.timeout_s, client.world.now + client.timeout_s
-    stored = Unavailable("timed out")
-    while isinstance(stored, Unavailable) and client.world.now < deadline:
-        if now := client.map.tables.get("t"):
-            client.timeout_s = 0.001
-            stored = yield from client.get(now, position_in(now))
-            client.timeout_s = patience_s
-        else:
-            yield 0.05
-    return stored
-
-
-def write(client, draft, position_in):
-    """`position_in` takes the table and the request id. None means that it cannot be sent."""
-    retries, layouts = WriteRetries(client.new_request_id()), set()
-    for pause in client.attempts():
-        now, name = client.map.tables.get("t"), retries.request_id(draft)
-        if now and (position := position_in(now, name)):
-            primary = client.map.layout(now.layout).at(position).primary
-            crosses = retries.in_doubt(draft) and layouts - {now.layout}
-            layouts.add(now.layout)
-            placed = [replace(draft, position=position)]
-            if verdicts := (yield from client.attempt(now, primary, name, placed, retries)):
-                if crosses:
-                    client.world.mark(f"doubt across a switch: {type(verdicts[0]).__name__}")
-                return verdicts[0]
-        yield pause
-    return retries.give_up(draft, Unavailable("timed out"))
 
 
 class _Changes:
@@ -93,24 +56,26 @@ class _Rows(_Changes, Registers):
     def _row(self, key):
         return {"group": key // 90, "key": key}
 
-    def _place(self, key, now, name=None):
+    def _position(self, key):
         schema = self._opened.schema
-        return place(self._opened, now, schema.position(schema.key_of(self._row(key))))
+        return schema.position(schema.key_of(self._row(key)))
 
     def _get(self, client, key):
         start = self._world.now
-        stored = yield from get(client, partial(self._place, key))
+        stored = yield from client.get(self._opened, self._position(key))
         if isinstance(stored, Unavailable):
             return False
         self._record(client, key, model.Get(), found(stored), start)
         return True
 
     def _send(self, client, calls):
-        verdicts, schema = [], self._opened.schema
-        for key, call in calls.items():
-            draft = write_of(schema, self._row(key), call)
-            verdicts.append((yield from write(client, draft, partial(self._place, key))))
-        return verdicts
+        writes = [
+            replace(
+                write_of(self._opened.schema, self._row(key), call), position=self._position(key)
+            )
+            for key, call in calls.items()
+        ]
+        return (yield from client.write(self._opened, writes))
 
     def final_activity(self, client):
         yield from super().final_activity(client)
@@ -166,17 +131,13 @@ class Counters(_Changes):
         buckets = self._world.random.choice(BUCKETS)
         return admin.SaltKey("t", self.PLAIN, buckets, token(self._cluster))
 
-    def _stripe(self, now, name):
-        salt = salt_of(now.salts, self.PLAIN)
-        return salt.pick(self.PLAIN, name) if salt else self.PLAIN
-
     def _work(self, client):
         draft = Write(
-            0, b"", Kind.UPDATE, encode_update(self.CREATE.schema, update_of(add={"n": 1}))
+            0, self.PLAIN, Kind.UPDATE, encode_update(self.CREATE.schema, update_of(add={"n": 1}))
         )
         while self._cluster.is_working:
             self._possible += 1
-            verdict = yield from write(client, draft, self._stripe)
+            (verdict,) = yield from client.write(self._cluster.table, [draft])
             self._acknowledged += isinstance(verdict, Outcome)
             self._possible -= not isinstance(verdict, Outcome | OutcomeUnknown)
             if self._world.chance(0.3):
@@ -184,14 +145,11 @@ class Counters(_Changes):
             yield self._world.random.expovariate(1 / 0.1)
 
     def _read(self, client):
-        least, stripes, now = self._acknowledged, [], client.map.tables.get("t")
-        if not now:
+        least = self._acknowledged
+        stored = yield from client.get(self._cluster.table, self.PLAIN)
+        if isinstance(stored, Unavailable):
             return False
-        for position in now.salts[0].spread(self.PLAIN) if now.salts else [self.PLAIN]:
-            stripes.append((yield from client.get(now, position)))
-            if isinstance(stripes[-1], Unavailable):
-                return False
-        total = fields_of(stored)["n"] if (stored := total_of(now.schema, stripes)) else 0
+        total = fields_of(stored)["n"] if stored else 0
         if not least <= total <= self._possible:
             raise SimulationFailure(f"the total is {total}, not {least} to {self._possible}")
         return True
@@ -221,14 +179,12 @@ class Aliases(_Changes):
         self._doubted = None
 
     def activities(self):
+        self._opened = self._cluster.table
         return [self._work, self.changing]
 
     def _order(self):
         schema = self.BY_ALIAS if self._cluster.table.schema == self.BY_KEY else self.BY_KEY
         return admin.RekeyTable("t", schema, token(self._cluster))
-
-    def _place(self, position, now, name):
-        return position if now.schema == self.BY_KEY else None
 
     def _work(self, client):
         random, client.timeout_s = self._world.random, 10
@@ -237,9 +193,8 @@ class Aliases(_Changes):
             key, alias = random.randrange(6), random.choice(free)
             position, body = encode_row(self.BY_KEY, {"key": key, "alias": alias})
             kind, body = (Kind.DELETE, b"") if self._world.chance(0.2) else (Kind.PUT, body)
-            verdict = yield from write(
-                client, Write(0, b"", kind, body), partial(self._place, position)
-            )
+            # While the alias is the key, the client refuses these.
+            (verdict,) = yield from client.write(self._opened, [Write(0, position, kind, body)])
             if isinstance(verdict, OutcomeUnknown):
                 self._doubted = key
             elif isinstance(verdict, Outcome) and body:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from itertools import count
 from unittest.mock import patch
 
+from shardkv.internal import retry
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.encoding.schema import Schema
 from shardkv_router.controller import Settings
@@ -124,6 +125,8 @@ class Simulation:
             (Takeover, "on_promise", watched_promise),
             (Node, "_contain", break_down),
             (tables, "SPLIT_BYTES_MIN", 1),
+            (retry, "PAUSE_SECONDS_MIN", 0.008),  # Shorter ones would only make runs take longer.
+            (retry, "PAUSE_SECONDS_MAX", 0.16),
             (wal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (scrubber, "STEP_ITEMS", random.choice([3, 250])),
             (learner, "PAGE_BYTES", random.choice([60, 1 << 20])),

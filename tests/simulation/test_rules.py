@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from shardkv.internal.requests.calls import WriteCall
+from shardkv.internal.retry import WriteRetries
 from shardkv_proto.cluster.control import Sealed
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.expressions.conditions import compile_where, encode_where
@@ -169,6 +171,20 @@ def outcomes_have_no_horizon(patch):
     patch(admission, "id_refusal", lambda *arguments: None)
 
 
+def a_client_gives_a_write_in_doubt_a_new_id(patch):
+    send = WriteCall._send
+
+    def send_renamed(self, items):
+        self._expired += filter(self._retries.in_doubt, self._writes)
+        send(self, items)
+
+    patch(WriteCall, "_send", send_renamed)
+
+
+def a_client_calls_a_write_in_doubt_unavailable(patch):
+    patch(WriteRetries, "give_up", lambda self, write, error: error)
+
+
 def entries_count_before_they_are_synced(patch):
     append = Copy.append
 
@@ -201,6 +217,8 @@ BREAKAGES = [
     (8, reads_need_no_lease, [faults.isolation]),
     (8, leases_are_not_waited_out, [faults.isolation]),
     (9, outcomes_are_not_remembered, FAILOVERS),
+    (9, a_client_gives_a_write_in_doubt_a_new_id, FAILOVERS),
+    (9, a_client_calls_a_write_in_doubt_unavailable, FAILOVERS),
     (9, outcomes_have_no_horizon, [faults.bad_network, faults.wrong_clock]),
 ]
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from random import SystemRandom
 from typing import Self, TypeVar, get_args
 
 import msgspec
@@ -16,6 +17,7 @@ import msgspec
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import layout_of
+from shardkv.internal.requests.runtime import Sender
 from shardkv.internal.retry import pause_seconds
 from shardkv.values import Route
 from shardkv_net import commands
@@ -23,7 +25,7 @@ from shardkv_net.addresses import parse_addresses
 from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed, follow
-from shardkv_net.link import Link, NodeLinks, Sender
+from shardkv_net.link import Link, NodeLinks
 from shardkv_net.wire import REFUSED
 from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
 from shardkv_proto.cluster.clustermap import Layout
@@ -80,7 +82,9 @@ class Connection:
         timeout: float,
     ) -> None:
         self.feed = feed
-        self.dispatcher = Dispatcher(Network(feed, sender_for, timeout))
+        # The system's generator has no state for a fork to copy, so no request id repeats.
+        loop, random = asyncio.get_running_loop(), SystemRandom()
+        self.dispatcher = Dispatcher(Network(feed, sender_for, timeout, loop, random))
         self._send_command = send_command
         self._timeout = timeout
         self._has_old_map = False  # Another process's, until a server has been tried.

@@ -21,10 +21,16 @@ from shardkv_proto.errors import (
     NotFound,
     OutcomeUnknown,
 )
+from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Detail, Outcome, Status, Write
 
 PAUSE_SECONDS_MIN = 0.002
 PAUSE_SECONDS_MAX = 0.040
+
+_TOO_OLD = (
+    f"this request id is over {RESULT_RETENTION_MS // 60_000} minutes old, so its outcome is no "
+    "longer known: read the row to find out"
+)
 
 ERRORS: dict[int, type[Error]] = {
     Status.NOT_FOUND: NotFound,
@@ -96,7 +102,7 @@ class WriteRetries:
             return Again.AT_ONCE
         if status == Status.EXPIRED:
             if self.in_doubt(write):
-                return self.unknown(write, "its request id is older than the nodes remember")
+                return self.unknown(write, _TOO_OLD)
             return Again.RENAMED
         if status != Status.RETRY:
             self._in_doubt.add(write.ordinal)

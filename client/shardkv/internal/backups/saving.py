@@ -25,6 +25,7 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
+from shardkv.internal.requests.runtime import Future
 from shardkv_proto import __version__
 from shardkv_proto.cluster.backups import Origin, Pulled
 from shardkv_proto.cluster.clustermap import ClusterMap, Layout
@@ -81,7 +82,7 @@ def _choose(cluster_map: ClusterMap, names: Iterable[str] | None) -> list[Layout
 
 class _PullCall(Call[Pulled]):
     def __init__(self, network: Network, table: Table, pull: Pull) -> None:
-        self.page: asyncio.Future[Pulled | Error] = network.loop.create_future()
+        self.page: Future[Pulled | Error] = network.loop.create_future()
         super().__init__(network, table, [pull.start], Each[Pulled]([self.page]))
         self._pull = pull
 

@@ -18,7 +18,6 @@ from shardkv.internal.indexes.shares import Share, Target, flush
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.values import IndexFault, IndexVerification
-from shardkv_net.link import is_serving
 from shardkv_proto.encoding.entry_cache import EntryCache
 from shardkv_proto.encoding.indexes import Index, position_in
 from shardkv_proto.encoding.keys import END
@@ -82,7 +81,7 @@ class _Audit:
             self._faults.append(IndexFault(kind, self._table.schema.decode(position), node))
 
     async def _check_node(self, node: Node) -> None:
-        if not is_serving(node):
+        if not node.is_serving:
             self._unchecked.append(node.name)
             return
         cursor = b""

@@ -1,7 +1,5 @@
 """Requests that go to each node once, for its share of a table's positions."""
 
-import asyncio
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +8,7 @@ from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
 from shardkv.internal.requests.placing import layout_of
-from shardkv_net.link import is_serving
+from shardkv.internal.requests.runtime import Future
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.keys import END
@@ -19,7 +17,7 @@ from shardkv_proto.records import StorageId, Table
 from shardkv_proto.requests import Body, Flush, Interval, Reply
 
 # None if the share is no longer one node's, and has to be divided again.
-Pending: TypeAlias = asyncio.Future[Reply | Error | None]
+Pending: TypeAlias = Future[Reply | Error | None]
 
 
 class Share(NamedTuple):
@@ -38,7 +36,7 @@ class Target:
         layout = layout_of(cluster_map, self.table)
         # For stale reads, one random order of preference keeps the number of nodes low.
         nodes = cluster_map.nodes.values() if self.stale else ()
-        rank = {node.id: (node.state != "up", random.random()) for node in nodes}
+        rank = {node.id: (node.state != "up", self.network.random.randbytes(4)) for node in nodes}
         shares: dict[StorageId, list[Interval]] = {}
         for start, end in intervals:
             for each in layout.overlapping(start, end):
@@ -76,7 +74,7 @@ class _ShareCall(Call[Reply | None]):
             return
         node = self._network.feed.map.nodes.get(self._share.node)
         holders = [] if self._target.stale else self._target.divide(self._share.intervals)
-        if not (node and is_serving(node)) or any(each.node != node.id for each in holders):
+        if not (node and node.is_serving) or any(each.node != node.id for each in holders):
             for flight in list(self._flights):
                 self._abandon(flight)
 

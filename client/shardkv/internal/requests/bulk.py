@@ -1,6 +1,5 @@
 """Writing or deleting any number of rows in bounded memory."""
 
-import asyncio
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from shardkv.internal.models import Model
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import BATCHES_IN_FLIGHT_MAX, Dispatcher, Draft
+from shardkv.internal.requests.runtime import Future, next_turn
 from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
 from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, PartialWrite
@@ -20,7 +20,7 @@ from shardkv_proto.records import Table
 class _Batch:
     rows: list[Draft]  # As given.
     latest: dict[bytes, Draft]  # What was sent: the last for each position.
-    results: asyncio.Future[list[Outcome | Error]]
+    results: Future[list[Outcome | Error]]
 
 
 class BulkWriter:
@@ -75,7 +75,8 @@ class BulkWriter:
         elif rows:
             results = self._dispatcher.write_many(self._table, list(latest.values()))
             self._in_flight.append(_Batch(rows, latest, results))
-            await asyncio.sleep(0)  # Let the batch leave while the next is encoded.
+            # Let the batch leave while the next is encoded.
+            await next_turn(self._dispatcher.network.loop)
         return not self._write_error
 
     async def finish(self, input_error: Exception | None) -> int:

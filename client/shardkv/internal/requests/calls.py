@@ -3,9 +3,6 @@
 A call is driven by replies and timers alone, so a batch costs no task, and an item no timer.
 """
 
-import asyncio
-import os
-import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +15,8 @@ from msgspec.structs import replace
 
 from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.placing import Resalted, any_layout_of, layout_of, place
+from shardkv.internal.requests.runtime import Feed, Loop, Randomness, Sender, Timer
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
-from shardkv_net.feed import MapFeed
-from shardkv_net.link import Sender, is_serving
 from shardkv_proto import operations
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
@@ -46,8 +42,8 @@ class Receiver(Protocol[T_contra]):
     def wants(self, item: int) -> bool: ...
 
 
-class Calls(set["Call[Any]"]):
-    """Those that are under way."""
+class Calls(dict["Call[Any]", None]):
+    """Those that are under way, oldest first. The order of a set would not replay."""
 
     closed: Error | None = None
 
@@ -56,15 +52,16 @@ class Calls(set["Call[Any]"]):
 class Network:
     """What the calls of one client share. One with another timeout shares all the rest."""
 
-    feed: MapFeed
+    feed: Feed
     sender_for: Callable[[StorageId], Sender]
     timeout: float
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    loop: Loop
+    random: Randomness
     calls: Calls = field(default_factory=Calls)
     stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
 
     def new_request_id(self) -> bytes:
-        return operations.request_id(self.feed.clock_ms(), os.urandom(8))
+        return operations.request_id(self.feed.clock_ms(), self.random.randbytes(8))
 
 
 @dataclass(slots=True, eq=False)
@@ -99,9 +96,9 @@ class Call(ABC, Generic[T]):
         self._receiver = receiver
         self._stale = stale
         self._unsettled = set(range(len(positions)))
-        self._flights: set[_Flight] = set()
+        self._flights: dict[_Flight, None] = {}
         self._resting: list[int] = []
-        self._rest: asyncio.TimerHandle | None = None
+        self._rest: Timer | None = None
         self._is_pausing = False
         self._pauses = 0
         self._reason = ""
@@ -109,7 +106,7 @@ class Call(ABC, Generic[T]):
     def start(self) -> None:
         network = self._network
         self._set_deadline()
-        network.calls.add(self)
+        network.calls[self] = None
         if network.calls.closed:
             self.fail(network.calls.closed)
         else:
@@ -136,11 +133,11 @@ class Call(ABC, Generic[T]):
             return
         for flight in list(self._flights):
             node = map.nodes.get(flight.node)
-            # After a switch the old primary's answer is worth waiting for: nobody else has it.
-            is_switched = flight.request.layout != layout.table.layout
+            # After a cutover the old primary's answer is worth waiting for: nobody else has it.
+            is_cut_over = flight.request.layout != layout.table.layout
             primaries = {each.primary for each in self._partitions(layout, flight.items)}
-            leads = self._stale or is_switched or primaries == {flight.node}
-            if not (node and is_serving(node) and leads):
+            leads = self._stale or is_cut_over or primaries == {flight.node}
+            if not (node and node.is_serving and leads):
                 self._abandon(flight)
 
     @abstractmethod
@@ -175,7 +172,7 @@ class Call(ABC, Generic[T]):
             for body, part in self._requests(share):
                 request = Request(node, layout.table.layout, body, 0, self._network.feed.clock_ms())
                 flight = _Flight(node, self._network.sender_for(node), request, part)
-                self._flights.add(flight)
+                self._flights[flight] = None
                 flight.sender.send(request, partial(self._land, flight))
 
     def _locate(self, items: Sequence[int]) -> Layout:
@@ -209,13 +206,13 @@ class Call(ABC, Generic[T]):
         if partition.id not in chosen:
             nodes = self._network.feed.map.nodes
             up = [copy for copy in partition.in_sync if nodes[copy].state == "up"]
-            chosen[partition.id] = random.choice(up or partition.in_sync)
+            chosen[partition.id] = self._network.random.choice(up or partition.in_sync)
         return chosen[partition.id]
 
     def _land(self, flight: _Flight, reply: Reply) -> None:
         if flight not in self._flights:
             return
-        self._flights.remove(flight)
+        del self._flights[flight]
         if reply.status == Status.OK:
             self._answered(flight.items, reply)
         else:
@@ -276,7 +273,7 @@ class Call(ABC, Generic[T]):
         self._unsettled.difference_update(items)
         self._receiver.deliver(items, results)
         if not self._unsettled:
-            self._network.calls.discard(self)
+            self._network.calls.pop(self, None)
             self._deadline.cancel()
             if self._rest:
                 self._rest.cancel()

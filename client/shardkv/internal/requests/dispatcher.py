@@ -1,6 +1,5 @@
 """Starts the calls of one client, and tells them when the map changes or the client closes."""
 
-import asyncio
 from collections.abc import Mapping
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -9,6 +8,7 @@ from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
 from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.gathering import Each, Gatherer, Results, Runs, Waiter
+from shardkv.internal.requests.runtime import Future
 from shardkv.internal.retry import Name
 from shardkv_proto.errors import Error
 from shardkv_proto.limits import BATCH_ITEMS_MAX
@@ -70,8 +70,8 @@ class Dispatcher:
         self._start_writes(table, drafts, Runs([len(drafts)], [results]), atomic=atomic, name=name)
         return results
 
-    def read_page(self, table: Table, scan: Scan) -> asyncio.Future[Reply | Error]:
-        page: asyncio.Future[Reply | Error] = self.network.loop.create_future()
+    def read_page(self, table: Table, scan: Scan) -> Future[Reply | Error]:
+        page: Future[Reply | Error] = self.network.loop.create_future()
         ScanCall(self.network, table, scan, Each[Reply]([page])).start()
         return page
 

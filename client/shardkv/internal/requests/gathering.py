@@ -9,13 +9,13 @@ A crowd that stays unanswered is waiting for a stalled partition or node, as the
 Until it has its answers, nobody waits for anybody.
 """
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, chain, count, repeat
 from typing import Generic, Protocol, TypeAlias, TypeVar, cast
 
 from shardkv.internal.requests.calls import Receiver
+from shardkv.internal.requests.runtime import Future, Loop, Timer
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
 
-Results: TypeAlias = asyncio.Future[list[T | Error]]
+Results: TypeAlias = Future[list[T | Error]]
 
 
 class Waiter(Protocol[T_contra]):
@@ -103,7 +103,7 @@ class _Wave:
 class Gatherer(Generic[Item, T]):
     def __init__(
         self,
-        loop: asyncio.AbstractEventLoop,
+        loop: Loop,
         start: Callable[[Table, list[Item], Receiver[T]], None],
     ) -> None:
         self._loop = loop
@@ -112,7 +112,7 @@ class Gatherer(Generic[Item, T]):
         self._batches: dict[int, tuple[Table, list[list[Item]], list[Results[T]]]] = {}
         self._wave = _Wave()
         self._overdue: dict[_Wave, float] = {}  # Since when, oldest first.
-        self._hold: asyncio.TimerHandle | None = None
+        self._hold: Timer | None = None
 
     def add(self, table: Table, item: Item, waiter: Waiter[T]) -> None:
         gathered = self._singles.get(table.layout)

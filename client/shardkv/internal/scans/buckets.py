@@ -1,6 +1,5 @@
 """Reading plain positions in order from a table whose salted keys lie elsewhere, in buckets."""
 
-import asyncio
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -90,8 +89,8 @@ async def _merge(
     elif scan.count_only:
         each = replace(each, fields=encode_projection([Path((table.schema.names[0],))]))
     parts = [replace(each, start=start, end=end) for start, end in stretch.stored()]
-    pages = await asyncio.gather(*(dispatcher.read_page(table, part) for part in parts))
-    replies, home = [unwrap(page) for page in pages], salt.prefix[:HASH_BYTES]
+    pages = [dispatcher.read_page(table, part) for part in parts]
+    replies, home = [unwrap(await page) for page in pages], salt.prefix[:HASH_BYTES]
     stops = [
         stretch.end if reply.resume == part.end else home + reply.resume[HASH_BYTES:]
         for part, reply in zip(parts, replies, strict=True)

@@ -4,12 +4,12 @@ Each step goes to whoever owns its first position now, so splits, merges, moves 
 change nothing.
 """
 
-import asyncio
 from collections import Counter
 from typing import cast
 
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import Resalted, layout_of
+from shardkv.internal.requests.runtime import side_by_side
 from shardkv.internal.scans.buckets import stretches
 from shardkv.internal.scans.plan import ScanPlan, plan_scan
 from shardkv.values import RangeOptions, ScanOptions
@@ -84,6 +84,6 @@ async def _erase(dispatcher: Dispatcher, plan: ScanPlan) -> tuple[int, list[Erro
                     counts[salt] += erased.count
                     start = erased.resume
 
-    await asyncio.gather(*(erase_pieces() for _ in range(STEPS_IN_FLIGHT_MAX)))
+    await side_by_side(dispatcher.network.loop, erase_pieces, STEPS_IN_FLIGHT_MAX)
     # The stripes of a counter are one row.
     return sum(min(n, 1) if salt and table.counters else n for salt, n in counts.items()), errors

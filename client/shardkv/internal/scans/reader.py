@@ -4,7 +4,6 @@ The interval is cut where the map's partitions meet, but only to read in paralle
 whoever owns its next position now, so splits, merges, moves and failovers change nothing.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from operator import length_hint
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
+from shardkv.internal.requests.runtime import Future, side_by_side
 from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
@@ -29,7 +29,7 @@ _PAGE_LIMIT_MAX = (1 << 32) - 1
 class _Piece:
     start: bytes
     end: bytes
-    page: asyncio.Future[Reply | Error] | None = None
+    page: Future[Reply | Error] | None = None
 
     def advance(self, reply: Reply, reverse: bool) -> bool:
         """Leave out what a page covered. True while some of the piece is left."""
@@ -85,7 +85,7 @@ class ScanReader:
         self._fetched = 0
         self._before: bytes | None = plan.after  # The last position of the pages before.
         self._positions: Sequence[bytes] = ()
-        self._untaken: Iterator[bytes] = iter(())  # What is left of the page gives the cursor.
+        self._untaken: Iterator[bytes] = iter(())  # `rows`, as stored. It gives the cursor.
 
     @property
     def cursor(self) -> str | None:
@@ -132,7 +132,8 @@ class ScanReader:
             # A page that failed while nobody was waiting for it gets another chance.
             if not page or page.cancelled() or (page.done() and isinstance(page.result(), Error)):
                 request = _request(plan, piece, limit=limit)
-                piece.page = asyncio.create_task(read_page(dispatcher, plan.table, request))
+                reading = read_page(dispatcher, plan.table, request)
+                piece.page = dispatcher.network.loop.create_task(reading)
 
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
@@ -149,12 +150,7 @@ async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
                 if not piece.advance(reply, plan.reverse):
                     break
 
-    counters = [asyncio.create_task(count_pieces()) for _ in range(PIECES_IN_FLIGHT_MAX)]
-    try:
-        await asyncio.gather(*counters)
-    finally:
-        for counter in counters:
-            counter.cancel()
+    await side_by_side(dispatcher.network.loop, count_pieces, PIECES_IN_FLIGHT_MAX)
     return total if plan.limit is None else min(total, plan.limit)
 
 
