@@ -8,9 +8,11 @@ with shardkv.connect("127.0.0.1:7400") as db:
 `shardkv.aio` has the same calls for asyncio.
 """
 
-from shardkv import aio
-from shardkv.blocking import Batch, Database, Scan, Table, connect
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from shardkv.expressions import F, Where
+from shardkv.internal import forks
 from shardkv.values import (
     Explanation,
     IndexVerification,
@@ -69,3 +71,21 @@ __all__ = [
     "aio",
     "connect",
 ]
+
+# The clients bring in asyncio and TLS, which a program should pay for only once it uses one.
+if TYPE_CHECKING:
+    from shardkv import aio
+    from shardkv.blocking import Batch, Database, Scan, Table, connect
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'shardkv' has no attribute {name!r}")
+        with forks.held_off:
+            if name == "aio":
+                return import_module("shardkv.aio")
+            found = globals()[name] = getattr(import_module("shardkv.blocking"), name)
+        return found
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

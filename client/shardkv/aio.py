@@ -7,19 +7,15 @@ So a call is written here, once. It awaits only other calls of this file and its
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from shardkv.internal.backups import loading, saving
-from shardkv.internal.backups.files import Manifest
+from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.asynchronous import Driver, Source
 from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
-from shardkv.internal.indexes import audit, catalog
+from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes import reader as queries
-from shardkv.internal.loading.counters import set_counters
-from shardkv.internal.loading.loader import ArrowStream, Loader
-from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
 from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
@@ -29,10 +25,13 @@ from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
 from shardkv.values import (
+    BACKUP_RATE_DEFAULT,
+    ArrowStream,
     DeleteOptions,
     Explanation,
     IndexVerification,
     Key,
+    OnDuplicate,
     Page,
     PutOptions,
     QueryOptions,
@@ -52,6 +51,10 @@ from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
 from shardkv_proto.errors import ConditionFailed
+
+if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
+    from shardkv.internal.backups.files import Manifest
+    from shardkv.internal.backups.loading import Restored
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 
@@ -164,10 +167,13 @@ class Database:
         directory: str | PathLike[str],
         tables: Iterable[str] | None = None,
         *,
-        rate: int = saving.RATE_DEFAULT,
+        rate: int = BACKUP_RATE_DEFAULT,
         progress: Callable[[int], None] | None = None,
-    ) -> Manifest:
+    ) -> "Manifest":
         """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
+        with forks.held_off:
+            from shardkv.internal.backups import saving
+
         return await self._driver.run(
             saving.save(self._driver.connection(), Path(directory), tables, rate, progress)
         )
@@ -179,8 +185,11 @@ class Database:
         *,
         replicas: int | None = None,
         progress: Callable[[int], None] | None = None,
-    ) -> list[loading.Restored]:
+    ) -> list["Restored"]:
         """Make tables from a backup. A mapping gives each a new name. None may exist already."""
+        with forks.held_off:
+            from shardkv.internal.backups import loading
+
         return await self._driver.run(
             loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
         )
@@ -319,6 +328,10 @@ class Table(Handle[R]):
         timeout: float | None = None,
     ) -> int:
         """Check every row of an iterable or a data frame, then store them, and return how many."""
+        with forks.held_off:
+            from shardkv.internal.loading.loader import Loader
+            from shardkv.internal.loading.staging import open_stage, stage_options
+
         record = (await self._layout()).table
         with open_stage(self.schema, **stage_options(record, ttl, on_duplicate)) as stage:
             await self._driver.stage(Loader(stage, record, rows, self._fields))
@@ -328,6 +341,9 @@ class Table(Handle[R]):
     async def _write_staged(
         self, rows: Iterable[EncodedRow], ttl: Expiry | None, timeout: float | None
     ) -> None:
+        with forks.held_off:
+            from shardkv.internal.loading.counters import set_counters
+
         if self.record.counters:
             await self._driver.run(set_counters(self._dispatcher(timeout), self.record, rows))
         else:
@@ -413,6 +429,9 @@ class Table(Handle[R]):
 
     async def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
         """Look for missing and ghost entries, however long that takes."""
+        with forks.held_off:
+            from shardkv.internal.indexes import audit
+
         return await self._driver.run(
             audit.verify(self._driver.connection(), self.record, name, bool(repair))
         )

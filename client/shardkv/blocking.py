@@ -3,19 +3,15 @@
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from shardkv.internal.backups import loading, saving
-from shardkv.internal.backups.files import Manifest
+from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.blocking import Driver, Source
 from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
-from shardkv.internal.indexes import audit, catalog
+from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes import reader as queries
-from shardkv.internal.loading.counters import set_counters
-from shardkv.internal.loading.loader import ArrowStream, Loader
-from shardkv.internal.loading.staging import OnDuplicate, open_stage, stage_options
 from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import atomic, drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
@@ -25,10 +21,13 @@ from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
 from shardkv.values import (
+    BACKUP_RATE_DEFAULT,
+    ArrowStream,
     DeleteOptions,
     Explanation,
     IndexVerification,
     Key,
+    OnDuplicate,
     Page,
     PutOptions,
     QueryOptions,
@@ -48,6 +47,10 @@ from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
 from shardkv_proto.errors import ConditionFailed
+
+if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
+    from shardkv.internal.backups.files import Manifest
+    from shardkv.internal.backups.loading import Restored
 
 __all__ = ["Batch", "Database", "Scan", "Table", "connect"]
 
@@ -160,10 +163,13 @@ class Database:
         directory: str | PathLike[str],
         tables: Iterable[str] | None = None,
         *,
-        rate: int = saving.RATE_DEFAULT,
+        rate: int = BACKUP_RATE_DEFAULT,
         progress: Callable[[int], None] | None = None,
-    ) -> Manifest:
+    ) -> "Manifest":
         """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
+        with forks.held_off:
+            from shardkv.internal.backups import saving
+
         return self._driver.run(
             saving.save(self._driver.connection(), Path(directory), tables, rate, progress)
         )
@@ -175,8 +181,11 @@ class Database:
         *,
         replicas: int | None = None,
         progress: Callable[[int], None] | None = None,
-    ) -> list[loading.Restored]:
+    ) -> list["Restored"]:
         """Make tables from a backup. A mapping gives each a new name. None may exist already."""
+        with forks.held_off:
+            from shardkv.internal.backups import loading
+
         return self._driver.run(
             loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
         )
@@ -315,6 +324,10 @@ class Table(Handle[R]):
         timeout: float | None = None,
     ) -> int:
         """Check every row of an iterable or a data frame, then store them, and return how many."""
+        with forks.held_off:
+            from shardkv.internal.loading.loader import Loader
+            from shardkv.internal.loading.staging import open_stage, stage_options
+
         record = (self._layout()).table
         with open_stage(self.schema, **stage_options(record, ttl, on_duplicate)) as stage:
             self._driver.stage(Loader(stage, record, rows, self._fields))
@@ -324,6 +337,9 @@ class Table(Handle[R]):
     def _write_staged(
         self, rows: Iterable[EncodedRow], ttl: Expiry | None, timeout: float | None
     ) -> None:
+        with forks.held_off:
+            from shardkv.internal.loading.counters import set_counters
+
         if self.record.counters:
             self._driver.run(set_counters(self._dispatcher(timeout), self.record, rows))
         else:
@@ -407,6 +423,9 @@ class Table(Handle[R]):
 
     def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
         """Look for missing and ghost entries, however long that takes."""
+        with forks.held_off:
+            from shardkv.internal.indexes import audit
+
         return self._driver.run(
             audit.verify(self._driver.connection(), self.record, name, bool(repair))
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Generic, Literal, TypeAlias, TypedDict
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict
 
 from typing_extensions import TypeVar
 
@@ -13,6 +13,9 @@ from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.encoding.rows import decode_stored
 
 Route: TypeAlias = Literal["direct", "router", "any"]
+OnDuplicate: TypeAlias = Literal["refuse", "last"]
+
+BACKUP_RATE_DEFAULT = 32_000_000  # Bytes a second.
 
 # A value for each key column, or for the leading ones. A single value needs no tuple.
 Key: TypeAlias = KeyValue | tuple[KeyValue, ...] | list[Any]
@@ -139,3 +142,7 @@ class TableOptions(TypedDict, total=False):
     split_size: int | None  # In bytes, for a count that follows the data.
     split_at: Iterable[Key] | None  # Keys or key prefixes at which partitions begin.
     ttl: Ttl | None  # For rows that are written without one.
+
+
+class ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...

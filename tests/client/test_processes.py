@@ -8,7 +8,9 @@ import textwrap
 import pytest
 
 PRELUDE = """
-import os, sys, shardkv
+import os, sys
+environment = dict(os.environ)
+import shardkv
 table = sys.argv[1]
 """
 
@@ -39,6 +41,17 @@ def test_keys_are_found_whatever_the_hash_seed(run):
     )
     script = "print(all(shardkv.connect().table(table).get_many(['123', 'größe'])))"
     assert run(script, PYTHONHASHSEED="2") == ["True"]
+
+
+def test_importing_the_library_loads_no_client_and_changes_no_variable(run):
+    script = """
+        print(sorted({"asyncio", "ssl", "uvloop", "shardkv.aio"} & sys.modules.keys()))
+        print(set(shardkv.__all__) - set(dir(shardkv)), hasattr(shardkv, "conect"))
+        shardkv.connect().table(table).get("ada")
+        print([name for name in sys.modules if "internal.backups" in name or ".loading" in name])
+        print(dict(os.environ) == environment)
+    """
+    assert run(script) == ["[]", "set() False", "[]", "True"]
 
 
 def test_the_library_loads_no_grpc_and_nothing_of_the_servers_or_the_command_line(run):

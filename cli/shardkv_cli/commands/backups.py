@@ -8,7 +8,7 @@ import click
 
 from shardkv.internal.backups import loading
 from shardkv.internal.backups.files import SavedTable, read_manifest
-from shardkv.internal.backups.saving import RATE_DEFAULT
+from shardkv.values import BACKUP_RATE_DEFAULT
 from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
@@ -25,7 +25,7 @@ _tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete
 @click.option(
     "--rate",
     type=Rate(),
-    default=f"{RATE_DEFAULT // 10**6}MB/s",
+    default=f"{BACKUP_RATE_DEFAULT // 10**6}MB/s",
     show_default=True,
     help="The most that is read from the cluster.",
 )

@@ -11,7 +11,8 @@ import click
 from shardkv import Row, Table
 from shardkv.expressions import F
 from shardkv.internal.loading import expiry
-from shardkv.internal.loading.staging import OnDuplicate, Stage, stage_options
+from shardkv.internal.loading.staging import Stage, stage_options
+from shardkv.values import OnDuplicate
 from shardkv_cli.commands.rows import stale_option, ttl_option
 from shardkv_cli.commands.scan import fields_option, parse_scan, where_option
 from shardkv_cli.completion import table_argument

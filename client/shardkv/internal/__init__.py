@@ -5,13 +5,13 @@ names. The copy may be old and any message may be lost, so most of the work is i
 
     aio.py, blocking.py      the calls, written once
     drivers/                 how a call waits: on the caller's loop, or for a background thread's
-    indexes/ backups/ loading/   longer jobs, made of many requests
+    indexes/, backups/, ...  longer jobs, made of many requests
     connection.py            follows the map, keeps links to the nodes, and runs admin commands
-    scans/                   paging: scans, counts and range deletion           } the core
-    requests/, retry.py      routing, batching and retries                      }
+    scans/                   paging: scans, counts and range deletion
+    requests/, retry.py      routing, batching and retries
 
-The core has no I/O, clock or randomness but what `requests.runtime` describes. So the simulator
-runs this very code against the nodes' own, and one seed replays one run.
+The last two rows are the core. It has no I/O, clock or randomness but what `requests.runtime`
+describes. So the simulator runs this very code against the nodes', and one seed replays one run.
 
 **One write.** `users.put({"id": "ada"})` goes like this.
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shardkv.internal.backups.files import Piece, SavedTable, read_manifest
-from shardkv.internal.backups.workers import Progress, each
+from shardkv.internal.backups.workers import OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
@@ -50,7 +50,7 @@ async def restore(
     directory: Path,
     tables: Iterable[str] | Mapping[str, str] | None,
     replicas: int | None,
-    progress: Progress | None,
+    progress: OnProgress | None,
 ) -> list[Restored]:
     saved = await check(directory, [tables] if isinstance(tables, str) else tables)
     names = [tables[table.name] if isinstance(tables, Mapping) else table.name for table in saved]
@@ -88,7 +88,7 @@ class _Loader:
         connection: Connection,
         directory: Path,
         replicas: int | None,
-        progress: Progress | None,
+        progress: OnProgress | None,
     ) -> None:
         self.unfinished: list[int] = []  # The ids of the tables that it has made.
         self._connection = connection

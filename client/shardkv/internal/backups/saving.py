@@ -20,7 +20,7 @@ from shardkv.internal.backups.files import (
     SavedTable,
     piece_path,
 )
-from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX, Progress, each
+from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX, OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
@@ -36,7 +36,6 @@ from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Partition, Table
 from shardkv_proto.requests import Body, Pull, Reply
 
-RATE_DEFAULT = 32_000_000  # Bytes a second.
 RESTARTS_MAX = 10  # Of one hash key.
 
 
@@ -45,7 +44,7 @@ async def save(
     directory: Path,
     names: Iterable[str] | None,
     rate: int,
-    progress: Progress | None,
+    progress: OnProgress | None,
 ) -> Manifest:
     directory = local_path(directory)
     if type(rate) is not int or rate < 1:
@@ -95,7 +94,7 @@ class _PullCall(Call[Pulled]):
 
 class _Copier:
     def __init__(
-        self, network: Network, destination: Destination, rate: int, progress: Progress | None
+        self, network: Network, destination: Destination, rate: int, progress: OnProgress | None
     ) -> None:
         self._network = network
         self._destination = destination

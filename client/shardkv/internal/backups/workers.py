@@ -6,7 +6,7 @@ from typing import TypeAlias, TypeVar
 
 PIECES_IN_FLIGHT_MAX = 8
 
-Progress: TypeAlias = Callable[[int], None]  # Is told the number of rows so far.
+OnProgress: TypeAlias = Callable[[int], None]  # Is told the number of rows so far.
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
+from shardkv.internal import forks
 from shardkv_proto.errors import Error
 
 PAUSE_SECONDS_MAX = 2.0  # A fork waits no longer for the loop, which may be in a caller's callback.
@@ -49,6 +50,7 @@ class Background:
         self._thread = threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True)
         self._resumed = threading.Event()
         self._thread.start()
+        forks.threads.append(self)
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
         """Call a function on the loop. Threads that post at about one time share a wake-up."""
@@ -65,7 +67,7 @@ class Background:
             future.cancel()  # After Ctrl-C, the work stops too.
 
     def pause(self) -> None:
-        """Hold the loop between two callbacks, where it has no lock of OpenSSL's, for one."""
+        """Hold the loop between two callbacks, where it has no lock and no work half done."""
         if threading.current_thread() is not self._thread:
             paused, self._resumed = threading.Event(), threading.Event()
             self.loop.call_soon_threadsafe(_hold, paused, self._resumed)
@@ -86,36 +88,21 @@ def _hold(paused: threading.Event, resumed: threading.Event) -> None:
     resumed.wait()
 
 
-# A fork waits for it. An import that one cut short would hang the child that tried it again.
-no_fork = threading.RLock()
 _shared: Background | None = None
 
 
 def shared() -> Background:
     global _shared
     if _shared is None:
-        with no_fork:
+        with forks.held_off:
             _shared = _shared or Background()
     return _shared
 
 
-def _before_fork() -> None:
-    no_fork.acquire()
-    if _shared:
-        _shared.pause()
-
-
-def _in_parent() -> None:
-    if _shared:
-        _shared.resume()
-    no_fork.release()
-
-
-def _in_child() -> None:
+def _forget() -> None:
     """The thread is gone. Its loop is never touched again, since the parent shares its poller."""
     global _shared
     _shared = None
-    no_fork.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+os.register_at_fork(after_in_child=_forget)

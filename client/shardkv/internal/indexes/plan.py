@@ -29,8 +29,8 @@ from shardkv_proto.records import Table
 _CURSOR_BYTES_MAX = 3 * ROW_BYTES_MAX  # It holds long values in full, and escaped.
 
 
-class Mark(NamedTuple):
-    """A place in an index's order. Among entries that were shortened alike, marks sort rightly."""
+class SortKey(NamedTuple):
+    """A place in an index's order. Among entries that were shortened alike, these sort rightly."""
 
     values: bytes  # In full, if the entry has them shortened. Otherwise empty.
     entry: bytes
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
         return len(self.entry).to_bytes(2) + self.entry + self.values
 
     @classmethod
-    def decode(cls, data: bytes) -> "Mark":
+    def decode(cls, data: bytes) -> "SortKey":
         end = 2 + min(int.from_bytes(data[:2]), len(END) - 1)
         return cls(data[end:], data[2:end])
 
@@ -65,7 +65,7 @@ class QueryPlan:
     stale: bool
     wait: bool
     cursors: Cursors
-    after: Mark | None  # What the caller's cursor named.
+    after: SortKey | None  # What the caller's cursor named.
 
     @property
     def is_exact(self) -> bool:
@@ -74,8 +74,8 @@ class QueryPlan:
         short = max(len(low), len(high) if high != END else 0) <= VALUES_BYTES_KEPT
         return self.one_value or (short and not (self.after and self.after.values))
 
-    def rest(self, after: Mark | None) -> tuple[bytes, bytes]:
-        """The entries to read for all that follows a mark."""
+    def rest(self, after: SortKey | None) -> tuple[bytes, bytes]:
+        """The entries to read for all that follows a sort key."""
         if after is None or not after.entry:
             return self.start, self.end
         if after.run and not self.one_value:
@@ -131,7 +131,7 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         stale=bool(options.get("stale")),
         wait=bool(options.get("wait")),
         cursors=cursors,
-        after=None if cursor is None else Mark.decode(cursors.decode(cursor)),
+        after=None if cursor is None else SortKey.decode(cursors.decode(cursor)),
     )
 
 

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.hits import count_on_nodes, read_hits
-from shardkv.internal.indexes.plan import Mark, QueryPlan, check_options, plan_query
+from shardkv.internal.indexes.plan import QueryPlan, SortKey, check_options, plan_query
 from shardkv.internal.indexes.shares import Target, flush
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import Resalted, across_salting, layout_of
@@ -27,7 +27,7 @@ from shardkv_proto.records import Table
 
 RUN_BYTES_MAX = 16 << 20
 
-Found: TypeAlias = tuple[Mark, Row, int]
+Found: TypeAlias = tuple[SortKey, Row, int]
 
 
 class _Run:
@@ -35,7 +35,7 @@ class _Run:
 
     def __init__(self, prefix: bytes, reverse: bool) -> None:
         self.prefix = prefix
-        self.cut_at: Mark | None = None  # If it did not all fit: the first that was left out.
+        self.cut_at: SortKey | None = None  # If it did not all fit: the first that was left out.
         self._reverse = reverse
         self._found: list[Found] = []
         self._bytes = 0
@@ -80,35 +80,35 @@ class _Sorter:
         return ready
 
 
-def _precedes(one: Mark, other: Mark, reverse: bool) -> bool:
+def _precedes(one: SortKey, other: SortKey, reverse: bool) -> bool:
     return one > other if reverse else one < other
 
 
-async def _marked(
-    dispatcher: Dispatcher, plan: QueryPlan, after: Mark | None
+async def _keyed(
+    dispatcher: Dispatcher, plan: QueryPlan, after: SortKey | None
 ) -> AsyncGenerator[list[Found], None]:
-    """The rows that were asked for and follow a mark, in the order of their entries."""
+    """The rows that were asked for and follow a sort key, in the order of their entries."""
     async for hits in read_hits(dispatcher, plan, *plan.rest(after)):
         batch = []
         for entry, row, size in hits:
-            mark = Mark(b"", entry)
+            key = SortKey(b"", entry)
             if len(entry) > VALUES_BYTES_KEPT:
                 if not (values := plan.bounds.first(plan.index.values_of(row))):
                     continue
-                mark = Mark(values if len(values) > VALUES_BYTES_KEPT else b"", entry)
-            is_in_run = mark.values and after and after.run == mark.run
-            if after and is_in_run and not _precedes(after, mark, plan.reverse):
+                key = SortKey(values if len(values) > VALUES_BYTES_KEPT else b"", entry)
+            is_in_run = key.values and after and after.run == key.run
+            if after and is_in_run and not _precedes(after, key, plan.reverse):
                 continue
-            batch.append((mark, row, size + len(mark.values)))
+            batch.append((key, row, size + len(key.values)))
         yield batch
 
 
 async def _ordered(
-    dispatcher: Dispatcher, plan: QueryPlan, after: Mark | None
+    dispatcher: Dispatcher, plan: QueryPlan, after: SortKey | None
 ) -> AsyncGenerator[list[Found], None]:
     while True:
         sorter = _Sorter(plan.reverse)
-        async for batch in _marked(dispatcher, plan, after):
+        async for batch in _keyed(dispatcher, plan, after):
             yield batch if plan.one_value else sorter.feed(batch)
             if sorter.is_stuck:
                 break
@@ -143,7 +143,7 @@ class QueryReader:
         self._batches: AsyncGenerator[list[Found], None] | None = None
         self._loop: object = None  # The one that the batches belong to.
         self._taken = 0
-        self._last: Mark | None = None
+        self._last: SortKey | None = None
 
     @property
     def cursor(self) -> str | None:
@@ -154,7 +154,7 @@ class QueryReader:
     async def open(self, connection: Connection) -> QueryPlan:
         if self._plan is None:
             self._plan = await across_salting(partial(self._make_plan, connection))
-            self._last = self._plan.after or Mark(b"", b"")
+            self._last = self._plan.after or SortKey(b"", b"")
         return self._plan
 
     async def _make_plan(self, connection: Connection) -> QueryPlan:
@@ -181,12 +181,12 @@ class QueryReader:
 
     def _take(self, plan: QueryPlan, batch: list[Found]) -> Iterator[Row]:
         paths = decode_projection(plan.fields)
-        for mark, row, _ in batch:
+        for key, row, _ in batch:
             if self._taken == plan.limit:  # A row past the limit shows that there is more.
                 self.ended, self._batches = True, None
                 return
             self._taken += 1
-            self._last = mark
+            self._last = key
             yield _project(row, paths) if paths else row
 
 
@@ -208,7 +208,7 @@ async def _count(connection: Connection, table: Table, name: str, options: Query
         total = await count_on_nodes(dispatcher, plan)
     else:  # Only the row can show that an entry counts.
         total = 0
-        async for batch in _marked(dispatcher, plan, plan.after):
+        async for batch in _keyed(dispatcher, plan, plan.after):
             total += len(batch)
             if plan.limit is not None and total >= plan.limit:
                 break

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from decimal import Decimal
 from itertools import repeat
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from shardkv.internal.loading.frames import frame_rows, is_frame
 from shardkv.internal.loading.staging import RepeatedKey, Stage
@@ -17,10 +17,6 @@ T = TypeVar("T")
 
 _TURN_SECONDS = 0.005  # Then the event loop's other tasks have theirs.
 _EXACT_INT_MAX = 1 << 53
-
-
-class ArrowStream(Protocol):
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 class Loader:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from shardkv.internal.loading.counters import check_counter
 from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
 from shardkv.internal.scratch import scratch_database
+from shardkv.values import OnDuplicate
 from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
 from shardkv_proto.encoding.indexes import check_row
 from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
@@ -22,7 +23,6 @@ from shardkv_proto.records import Table
 if TYPE_CHECKING:
     import sqlite3
 
-OnDuplicate: TypeAlias = Literal["refuse", "last"]
 Check: TypeAlias = Callable[[Mapping[str, Any]], object]  # Raises InvalidRequest for a bad row.
 
 _REASONS_MAX = 10
