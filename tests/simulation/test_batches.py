@@ -97,7 +97,9 @@ def a_damaged_row_is_absent(patch):
 
 
 def a_node_serves_before_it_has_scrubbed(patch):
-    patch(Scrubber, "start", lambda self: None)
+    start = Scrubber.start
+    # A new node still does, or it would have no sums to check even its own records against.
+    patch(Scrubber, "start", lambda self: None if self._partitions else start(self))
     patch(Scrubber, "tick", lambda self: None)
 
 
