@@ -15,7 +15,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from shardkv.internal.backups.files import Piece, SavedTable, read_manifest
-from shardkv.internal.backups.workers import Progress, each
+from shardkv.internal.backups.workers import OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
@@ -52,7 +52,7 @@ async def restore(
     directory: Path,
     tables: Iterable[str] | Mapping[str, str] | None,
     replicas: int | None,
-    progress: Progress | None,
+    progress: OnProgress | None,
 ) -> list[Restored]:
     saved = await check(directory, [tables] if isinstance(tables, str) else tables)
     names = [tables[table.name] if isinstance(tables, Mapping) else table.name for table in saved]
@@ -94,7 +94,7 @@ class Restorer:
         self,
         connection: Connection,
         replicas: int | None,
-        progress: Progress | None,
+        progress: OnProgress | None,
         hold: str = "",
     ) -> None:
         self._connection = connection

@@ -20,11 +20,12 @@ from shardkv.internal.backups.files import (
     SavedTable,
     piece_path,
 )
-from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX, Progress, each
+from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX, OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.calls import Call, Network
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.requests.gathering import Each
+from shardkv.internal.requests.runtime import Future
 from shardkv_proto import __version__
 from shardkv_proto.cluster.backups import Origin, Pulled
 from shardkv_proto.cluster.clustermap import ClusterMap, Layout
@@ -35,7 +36,6 @@ from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Partition, Table
 from shardkv_proto.requests import Body, Pull, Reply
 
-RATE_DEFAULT = 32_000_000  # Bytes a second.
 RESTARTS_MAX = 10  # Of one hash key.
 
 
@@ -44,7 +44,7 @@ async def save(
     directory: Path,
     names: Iterable[str] | None,
     rate: int,
-    progress: Progress | None,
+    progress: OnProgress | None,
 ) -> Manifest:
     directory = local_path(directory)
     if type(rate) is not int or rate < 1:
@@ -81,7 +81,7 @@ def _choose(cluster_map: ClusterMap, names: Iterable[str] | None) -> list[Layout
 
 class _PullCall(Call[Pulled]):
     def __init__(self, network: Network, table: Table, pull: Pull) -> None:
-        self.page: asyncio.Future[Pulled | Error] = network.loop.create_future()
+        self.page: Future[Pulled | Error] = network.loop.create_future()
         super().__init__(network, table, [pull.start], Each[Pulled]([self.page]))
         self._pull = pull
 
@@ -94,7 +94,7 @@ class _PullCall(Call[Pulled]):
 
 class _Copier:
     def __init__(
-        self, network: Network, destination: Destination, rate: int, progress: Progress | None
+        self, network: Network, destination: Destination, rate: int, progress: OnProgress | None
     ) -> None:
         self._network = network
         self._destination = destination
