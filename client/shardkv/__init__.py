@@ -31,6 +31,7 @@ from shardkv_proto.errors import (
     ConditionFailed,
     Denied,
     Error,
+    HistoryGone,
     InvalidRequest,
     ModelMismatch,
     NotFound,
@@ -41,6 +42,7 @@ from shardkv_proto.errors import (
 
 __all__ = [
     "Batch",
+    "Change",
     "ConditionFailed",
     "Database",
     "Denied",
@@ -48,6 +50,8 @@ __all__ = [
     "Expiry",
     "Explanation",
     "F",
+    "Feed",
+    "HistoryGone",
     "IndexVerification",
     "InvalidRequest",
     "Key",
@@ -62,6 +66,7 @@ __all__ = [
     "Row",
     "Scan",
     "ScanOptions",
+    "Snapshot",
     "Table",
     "TableOptions",
     "Ttl",
@@ -75,7 +80,8 @@ __all__ = [
 # The clients bring in asyncio and TLS, which a program should pay for only once it uses one.
 if TYPE_CHECKING:
     from shardkv import aio
-    from shardkv.blocking import Batch, Database, Scan, Table, connect
+    from shardkv.blocking import Batch, Database, Feed, Scan, Snapshot, Table, connect
+    from shardkv.internal.history.changes import Change
 else:
 
     def __getattr__(name):

@@ -4,16 +4,21 @@ So a call is written here, once. It awaits only other calls of this file and its
 `run` it hands every coroutine of `internal`.
 """
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv.internal import forks, undo
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
-from shardkv.internal.drivers.asynchronous import Driver, Source
+from shardkv.internal.drivers.asynchronous import Driver, Opens, Source
 from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
+from shardkv.internal.history import snapshots
+from shardkv.internal.history.changes import Change
+from shardkv.internal.history.feed import FeedReader, Since, check_wait
+from shardkv.internal.history.instants import At
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.models import Model, model_of
@@ -41,6 +46,7 @@ from shardkv.values import (
     ScanOptions,
     TableOptions,
     UpdateOptions,
+    row_of,
 )
 from shardkv_net.credentials import Credentials
 from shardkv_proto import admin, records
@@ -56,7 +62,7 @@ if TYPE_CHECKING:  # What few programs use is imported by the call that needs it
     from shardkv.internal.backups.files import Manifest
     from shardkv.internal.backups.loading import Restored
 
-__all__ = ["Batch", "Database", "Scan", "Table", "connect"]
+__all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "connect"]
 
 T = TypeVar("T")
 
@@ -162,6 +168,16 @@ class Database:
         """
         await self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
 
+    def snapshot(self, *tables: "str | Table[Any]", at: At | None = None) -> "Snapshot":
+        """One instant across some tables, or all, for `at=`. By default it is the present."""
+        return Snapshot(self._driver, tables, at)
+
+    def changes(
+        self, *tables: "str | Table[Any]", since: Since = None, follow: bool = True
+    ) -> "Feed[Any]":
+        """Every change after `since`, once and in order. With `follow` it waits for more."""
+        return Feed(self._driver, tables, since, follow)
+
     async def status(self) -> ClusterStatus:
         return await self.admin(admin.GetStatus())
 
@@ -174,15 +190,16 @@ class Database:
         directory: str | PathLike[str],
         tables: Iterable[str] | None = None,
         *,
+        at: At | None = None,
         rate: int = BACKUP_RATE_DEFAULT,
         progress: Callable[[int], None] | None = None,
     ) -> "Manifest":
-        """Copy tables, or all, into a new directory, at up to `rate` bytes of rows a second."""
+        """Copy one instant of tables, or all, into a new directory, at `rate` bytes a second."""
         with forks.held_off:
             from shardkv.internal.backups import saving
 
         return await self._driver.run(
-            saving.save(self._driver.connection(), Path(directory), tables, rate, progress)
+            saving.save(self._driver.connection(), Path(directory), tables, at, rate, progress)
         )
 
     async def restore(
@@ -213,18 +230,30 @@ class Table(Handle[R]):
         super().__init__(record, warnings, model)
         self._db, self._driver = db, db._driver
 
-    async def get(self, key: Key, *, stale: bool = False, timeout: float | None = None) -> R | None:
+    async def get(
+        self, key: Key, *, stale: bool = False, at: At | None = None, timeout: float | None = None
+    ) -> R | None:
+        if at is not None:
+            return (await self.get_many([key], stale=stale, at=at, timeout=timeout))[0]
         position = drafts.position(self.schema, key)
         stored = unwrap(await self._driver.get(self.record, position, bool(stale), timeout))
         return self._row(stored) if stored else None
 
     async def get_many(
-        self, keys: Iterable[Key], *, stale: bool = False, timeout: float | None = None
+        self,
+        keys: Iterable[Key],
+        *,
+        stale: bool = False,
+        at: At | None = None,
+        timeout: float | None = None,
     ) -> list[R | None]:
         """The rows in the order of their keys, with None for each that is absent."""
         positions = drafts.positions(self.schema, keys)
+        connection = self._driver.connection(timeout)
         values = await self._driver.run(
-            self._dispatcher(timeout).get_many(self.record, positions, bool(stale))
+            connection.dispatcher.get_many(self.record, positions, bool(stale))
+            if at is None
+            else snapshots.get_many(connection, self.record, positions, stale, at)
         )
         return [self._row(stored) if stored else None for stored in values]
 
@@ -403,6 +432,10 @@ class Table(Handle[R]):
         plan = plan_scan(self.record, options)
         return await self._driver.run(scans.explain(self._dispatcher(None), plan))
 
+    def changes(self, *, since: Since = None, follow: bool = True) -> "Feed[R]":
+        """As `Database.changes`, for this table."""
+        return Feed(self._driver, [self], since, follow)
+
     async def create_index(
         self,
         name: str,
@@ -546,3 +579,83 @@ class Scan(Generic[R]):
                 raise StopAsyncIteration
             await self._driver.run(self._fetch())
         return self._model.load(row) if self._model else row  # type: ignore[return-value]
+
+
+class Snapshot(snapshots.OpenSnapshot, Opens):
+    """Use in `async with`. Until it ends, the nodes keep what it needs."""
+
+    def __init__(self, driver: Driver, tables: Iterable[str | Table[Any]], at: At | None) -> None:
+        super().__init__(_records(tables), at)
+        self._driver = driver
+        driver.begin(partial(self._take, driver.connection()))
+
+    async def __aenter__(self) -> Self:
+        await self._driver.run(self._take(self._driver.connection()))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._driver.run(self._end())
+
+
+class Feed(Opens, Generic[R]):
+    """The changes to some tables. After an error or a cancelled wait, it goes on where it was."""
+
+    def __init__(
+        self, driver: Driver, tables: Sequence[str | Table[Any]], since: Since, follow: bool
+    ) -> None:
+        self._driver, connection = driver, driver.connection()
+        self._reader = FeedReader(_records(tables), since, bool(follow))
+        self._decoders = {each.name: each._row for each in tables if isinstance(each, Table)}
+        driver.begin(partial(self._reader.open, connection))
+        driver.if_not_awaited(partial(self._reader.note_delay, connection.dispatcher.network))
+
+    @property
+    def cursor(self) -> str:
+        """Resumes after the last change returned. It also moves on while nothing changes."""
+        return self._reader.cursor
+
+    @property
+    def ended(self) -> bool:
+        return self._reader.ended
+
+    async def poll(self, wait: float = 0) -> list[Change[R]]:
+        """The next changes, or none if `wait` seconds pass without any, or the feed has ended."""
+        check_wait(wait)
+        if not (self._reader.unread or self.ended):
+            await self._driver.run(self._reader.fetch(self._driver.connection(), wait))
+        return [] if self.ended else [self._take() for _ in range(len(self._reader.unread))]
+
+    async def close(self) -> None:
+        """It ends for whoever is waiting on it, too."""
+        self._reader.is_closed = True
+        if self._driver.is_open:
+            await self._driver.run(self._reader.stop_waiting(self._driver.connection()))
+
+    async def __aenter__(self) -> Self:
+        await self._driver.run(self._reader.open(self._driver.connection()))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Change[R]:
+        while not self.ended:
+            if self._reader.unread:
+                return self._take()
+            await self._driver.run(self._reader.fetch(self._driver.connection()))
+        raise StopAsyncIteration
+
+    def _take(self) -> Change[Any]:
+        merged = self._reader.take()
+        decode = self._decoders.get(merged.share.table.name, row_of)
+        return Change(merged, self._reader.cursors, decode)
+
+
+def _records(tables: Iterable[str | Table[Any]]) -> list[str | records.Table]:
+    return [each.record if isinstance(each, Table) else each for each in tables]

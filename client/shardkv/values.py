@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict
 from typing_extensions import TypeVar
 
 from shardkv.expressions import Changes, Field, Where
+from shardkv.internal.history.instants import At
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.encoding.rows import decode_stored
@@ -102,6 +103,7 @@ class ScanOptions(RangeOptions, total=False):
     limit: int | None
     cursor: str | None
     stale: bool  # Any in-sync copy may answer.
+    at: At | None  # A snapshot, a time, so long ago, or a version.
 
 
 class QueryOptions(ScanOptions, total=False):

@@ -14,14 +14,14 @@ from shardkv_net.link import Respond
 from shardkv_net.wire import frame
 from shardkv_proto.limits import REQUEST_BYTES_MAX
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Body, Gets, Greeting, Pull, Query, Reply, Request, Scan
+from shardkv_proto.requests import Body, Changes, Gets, Greeting, Now, Query, Reply, Request, Scan
 
 # Past either a session is not read, which slows its client. A read is small, but its reply may be a
 # full batch.
 SESSION_BYTES_MAX = 12 << 20  # Unanswered or unsent.
 SESSION_READS_MAX = 12
 
-_READS = (Gets, Scan, Query, Pull)
+_READS = (Gets, Scan, Query, Now, Changes)
 _REQUEST_OVERHEAD_BYTES = 2 << 10
 _SMALL_REPLY_BYTES = 1 << 10  # Hardly more than its refusal would be.
 _FILTER_GROWTH = 72  # One byte of a filter may decode to an empty mapping.
@@ -86,8 +86,10 @@ class Session:
             self._refuse(request.id, self._refusal or _NO_ROOM)
             return
         self._open_bytes += size_bytes
-        self._open_reads += is_read
-        self._handle(request, partial(self._respond, request.id, size_bytes, is_read))
+        # A feed may wait for seconds, and must not keep its client's other calls waiting too.
+        is_counted = is_read and not (type(request.body) is Changes and request.body.wait_ms)
+        self._open_reads += is_counted
+        self._handle(request, partial(self._respond, request.id, size_bytes, is_read, is_counted))
         if self._open_reads >= SESSION_READS_MAX or self._account.held_bytes >= SESSION_BYTES_MAX:
             self._pace()
 
@@ -100,10 +102,12 @@ class Session:
         self._wire.send(frame((request_id, refusal)))
         self._pace()
 
-    def _respond(self, request_id: int, size_bytes: int, is_read: bool, reply: Reply) -> None:
+    def _respond(
+        self, request_id: int, size_bytes: int, is_read: bool, is_counted: bool, reply: Reply
+    ) -> None:
         self._account.release(size_bytes)
         self._open_bytes -= size_bytes
-        self._open_reads -= is_read
+        self._open_reads -= is_counted
         framed = frame((request_id, reply))
         if len(framed) > _SMALL_REPLY_BYTES and not self._account.has_room(len(framed)):
             framed = frame((request_id, _NO_ROOM if is_read else _NO_ROOM_TO_TELL))
@@ -132,4 +136,6 @@ def _decoded_bytes(body: Body) -> int:
     """What a read may grow to while it waits for its turn."""
     if isinstance(body, Query):
         return _INTERVAL_BYTES * len(body.intervals) + _decoded_bytes(body.scan)
+    if isinstance(body, Now | Changes):
+        return _INTERVAL_BYTES * len(body.intervals)
     return _FILTER_GROWTH * (len(body.where) + len(body.fields)) if isinstance(body, Scan) else 0

@@ -1,9 +1,12 @@
 """The errors that callers see. Each says what the caller may do next."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import msgspec
+
+from shardkv_proto.encoding.versions import time_of
 
 # What msgspec raises for bytes that are not the message that it was asked to decode.
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -87,6 +90,20 @@ class PartialWrite(Error):
         self.applied = applied
         self.failed = list(failed)
         self.in_doubt = list(in_doubt)
+
+
+class HistoryGone(Error):
+    """The time that was asked for lies before a table's history. Nothing of it was returned."""
+
+    exit_code = 9
+
+    def __init__(self, message: str, version: int = 0) -> None:
+        super().__init__(message)
+        self.version = version  # The earliest that is left.
+
+    @property
+    def earliest(self) -> datetime:
+        return time_of(self.version)
 
 
 class ModelMismatch(Error):

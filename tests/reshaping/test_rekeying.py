@@ -1,8 +1,11 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
-from shardkv import InvalidRequest, NotFound, OutcomeUnknown
+from shardkv import InvalidRequest, OutcomeUnknown
+from shardkv.internal.backups.files import PieceWriter
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 from tests.waiting import wait_until
 
@@ -83,15 +86,26 @@ def test_an_index_that_is_newer_than_the_plan_must_fit_the_new_key_too(sh, users
     assert users.query_count("near", prefix=2) == ROWS // 5 + 1
 
 
-def test_a_backup_that_overlaps_the_switch_fails_and_leaves_nothing(sh, db, users, tmp_path):
-    path, copied = tmp_path / "backup", []
-    with ThreadPoolExecutor() as pool:
-        backup = pool.submit(db.backup, path, [users.name], rate=1000, progress=copied.append)
-        wait_until(lambda: copied)
-        assert sh.json("table rekey T --hash id:int --approve")["state"] == "done"
-        with pytest.raises(NotFound, match="rekeyed during the backup"):
-            backup.result()
-    assert not list(path.glob("*"))
+def test_a_backup_that_overlaps_the_cutover_holds_the_table_as_it_was(sh, db, users, tmp_path):
+    before, reached, resume = list(users.scan()), threading.Event(), threading.Event()
+    append = PieceWriter.append
+
+    def pause(writer, rows, added):
+        reached.set()
+        resume.wait()
+        append(writer, rows, added)
+
+    with patch.object(PieceWriter, "append", pause), ThreadPoolExecutor() as pool:
+        backup = pool.submit(db.backup, tmp_path, [users.name])
+        try:
+            assert reached.wait(60)
+            assert sh.json("table rekey T --hash email:str --approve")["state"] == "done"
+            db.table(users.name).delete("u399")
+        finally:
+            resume.set()
+        backup.result()
+    db.restore(tmp_path, {users.name: "restored"})
+    assert list(db.table("restored").scan()) == before
 
 
 def test_cancelling_or_dropping_leaves_nothing_behind(sh, db, users):

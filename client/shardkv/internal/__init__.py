@@ -6,6 +6,7 @@ names. The copy may be old and any message may be lost, so most of the work is i
     aio.py, blocking.py      the calls, written once
     drivers/                 how a call waits: on the caller's loop, or for a background thread's
     indexes/, backups/, ...  longer jobs, made of many requests
+    history/                 snapshots and the change feed
     connection.py            follows the map, keeps links to the nodes, and runs admin commands
     scans/                   paging: scans, counts and range deletion
     requests/, retry.py      routing, batching and retries

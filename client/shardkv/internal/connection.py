@@ -85,6 +85,9 @@ class Connection:
         # The system's generator has no state for a fork to copy, so no request id repeats.
         loop, random = asyncio.get_running_loop(), SystemRandom()
         self.dispatcher = Dispatcher(Network(feed, sender_for, timeout, loop, random))
+        self.closers: dict[
+            object, Callable[[], Awaitable[None]]
+        ] = {}  # Run while it is still open.
         self._send_command = send_command
         self._timeout = timeout
         self._has_old_map = False  # Another process's, until a server has been tried.
@@ -112,6 +115,7 @@ class Connection:
 
     async def close(self, error: Error) -> None:
         """Calls that are waiting, and all later ones, end with this error."""
+        await asyncio.gather(*(close() for close in self.closers.values()))
         self.feed.listeners.remove(self.dispatcher.map_changed)
         self.dispatcher.close(error)
         self.feed.wake()

@@ -104,7 +104,7 @@ class WriteRetries:
             if self.in_doubt(write):
                 return self.unknown(write, _TOO_OLD)
             return Again.RENAMED
-        if status != Status.RETRY:
+        if status not in (Status.RETRY, Status.FUTURE):  # A node that is down may know `seen`.
             self._in_doubt.add(write.ordinal)
         return Again.AFTER_PAUSE
 

@@ -42,7 +42,7 @@ class Piece(Struct, frozen=True):
                 raise InvalidRequest(f"the backup is damaged: {path} fails its checksum")
 
     def blocks(self, directory: Path) -> Iterator[Rows]:
-        """In order: a later block may change or remove the rows of an earlier one."""
+        """In order: in format 1, a later block may change or remove the rows of an earlier one."""
         with piece_path(directory, self.number).open("rb") as file:
             while length := int.from_bytes(file.read(_LENGTH_BYTES)):
                 yield msgspec.msgpack.decode(zlib.decompress(file.read(length)), type=Rows)
@@ -71,6 +71,7 @@ class Manifest(Struct, frozen=True):
     began_at: datetime
     ended_at: datetime
     tables: list[SavedTable]
+    version: int = 0  # The instant that it holds. One of format 1 holds no single instant.
 
 
 class _Envelope(Struct):
@@ -87,21 +88,11 @@ class PieceWriter:
     def __init__(self, file: BufferedRandom) -> None:
         self._file = file
         self._rows = 0
-        self._kept = (0, 0)  # Bytes and rows.
 
     def append(self, rows: Rows, added: int) -> None:
-        if rows:
-            block = zlib.compress(msgspec.msgpack.encode(rows), level=1)
-            self._file.write(len(block).to_bytes(_LENGTH_BYTES) + block)
+        block = zlib.compress(msgspec.msgpack.encode(rows), level=1)
+        self._file.write(len(block).to_bytes(_LENGTH_BYTES) + block)
         self._rows += added
-
-    def keep(self) -> None:
-        self._kept = (self._file.tell(), self._rows)
-
-    def rewind(self) -> None:
-        """Forget all that came after the last `keep`."""
-        size, self._rows = self._kept
-        self._file.truncate(self._file.seek(size))
 
     def finish(self, number: int) -> Piece:
         file, size = self._file, self._file.tell()

@@ -1,6 +1,6 @@
 """How a call waits, which is all that the two clients differ in.
 
-`asynchronous` and `blocking` each have a `Driver` and a `Source`, with the same names in them.
+`asynchronous` and `blocking` each have a `Driver`, a `Source` and an `Opens`, with the same names.
 Where the first returns something to await, the second waits and returns the result. So `aio.py`,
 less its `async` and `await`, is `blocking.py`.
 

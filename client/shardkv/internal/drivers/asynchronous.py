@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
 from shardkv.internal.connection import Connection
@@ -22,6 +22,16 @@ T = TypeVar("T")
 Source: TypeAlias = Iterable[T] | AsyncIterable[T]
 
 
+class Opens:
+    """What a call returns without waiting, and `await` or `async with` then opens."""
+
+    async def __aenter__(self) -> Self:
+        raise NotImplementedError
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+
 class Driver:
     SOURCES = (Iterable, AsyncIterable)
 
@@ -30,6 +40,11 @@ class Driver:
         self.is_closed = False
         self._open_connection = open_connection
         self._inherited: Connection | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """It has a connection in this process."""
+        return self.opened is not None
 
     def connection(self, timeout: float | None = None) -> Connection:
         connection = self.opened or self._open()
@@ -47,6 +62,10 @@ class Driver:
 
     def begin(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         """A call that is not awaited cannot wait, so this work is left to the first that is."""
+
+    def if_not_awaited(self, note: Callable[[], None]) -> None:
+        """Call this once the caller has let other work run."""
+        asyncio.get_running_loop().call_soon(note)
 
     def get(
         self, table: Table, position: bytes, stale: bool, timeout: float | None

@@ -27,12 +27,20 @@ T = TypeVar("T")
 Source: TypeAlias = Iterable[T]
 
 
+class Opens:
+    """What is open by the time that its call returns."""
+
+
 class Driver:
     SOURCES = (Iterable,)
 
     def __init__(self, open_connection: Callable[[], Connection]) -> None:
         self._on_loop = asynchronous.Driver(open_connection)
         self._is_used = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._on_loop.is_open
 
     def connection(self, timeout: float | None = None) -> Connection:
         """Its coroutines are for `run`. Nothing else of it is safe in the calling thread."""
@@ -48,6 +56,9 @@ class Driver:
 
     def begin(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         self.run(work())
+
+    def if_not_awaited(self, note: Callable[[], None]) -> None:
+        """Every call is waited for."""
 
     def get(
         self, table: Table, position: bytes, stale: bool, timeout: float | None

@@ -90,6 +90,8 @@ class QueryPlan:
 def check_options(options: QueryOptions) -> None:
     if unknown := options.keys() - QueryOptions.__annotations__.keys():
         raise TypeError(f"a query has no option {min(unknown)!r}")
+    if options.get("at") is not None:
+        raise InvalidRequest("indexes have no history: to read at an instant, scan with `where`")
 
 
 def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
@@ -131,7 +133,7 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         stale=bool(options.get("stale")),
         wait=bool(options.get("wait")),
         cursors=cursors,
-        after=None if cursor is None else SortKey.decode(cursors.decode(cursor)),
+        after=None if cursor is None else SortKey.decode(cursors.decode(cursor)[0]),
     )
 
 

@@ -14,12 +14,21 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec.structs import replace
 
 from shardkv.internal.requests.fingerprints import Fingerprints
-from shardkv.internal.requests.placing import Resalted, Swapped, any_layout_of, layout_of, place
+from shardkv.internal.requests.placing import (
+    Resalted,
+    Swapped,
+    any_layout_of,
+    history_gone,
+    layout_of,
+    place,
+)
 from shardkv.internal.requests.runtime import Feed, Loop, Randomness, Sender, Timer
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
 from shardkv_proto.cluster.clustermap import Layout
-from shardkv_proto.errors import Error, NotFound, OutcomeUnknown, Unavailable
+from shardkv_proto.encoding.rows import version_of
+from shardkv_proto.encoding.versions import describe_version
+from shardkv_proto.errors import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Kind, Outcome, Status, Write
 from shardkv_proto.records import Partition, StorageId, Table
@@ -29,6 +38,7 @@ from shardkv_proto.requests import Body, Gets, Reply, Request, Scan, Writes
 LAST_ATTEMPT_SHARE = 0.1
 LAST_ATTEMPT_SECONDS_MAX = 0.25
 STALLED_SECONDS = 3.0  # For this long, writes to a partition that fell behind travel apart.
+FUTURE_MICROSECONDS_MAX = 1_000_000  # A caller's clock may be ahead, so such a time is waited for.
 
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -46,6 +56,13 @@ class Calls(dict["Call[Any]", None]):
     """Those that are under way, oldest first. The order of a set would not replay."""
 
     closed: Error | None = None
+    seen = 0  # The highest version that any call has met. Writes are to get higher ones.
+
+    def see(self, version: int) -> None:
+        self.seen = max(self.seen, version)
+
+    def see_rows(self, stored: Sequence[bytes]) -> None:
+        self.see(version_of(max(stored, default=b"")))  # Rows sort by version, which comes first.
 
 
 @dataclass(slots=True)
@@ -76,6 +93,7 @@ class Call(ABC, Generic[T]):
     """Items are numbered as `positions` are. Each is in one flight, resting, or settled.
 
     Positions are `stored` ones, which hold only while the table's salts do, or else plain ones.
+    Unless `at` is 0, the call reads at that version.
     """
 
     def __init__(
@@ -87,6 +105,7 @@ class Call(ABC, Generic[T]):
         *,
         stale: bool = False,
         stored: bool = True,
+        at: int = 0,
     ) -> None:
         self._network = network
         self._table = table
@@ -95,6 +114,7 @@ class Call(ABC, Generic[T]):
         self._is_pinned = False  # A step of a longer job, which no later table of its name wants.
         self._receiver = receiver
         self._stale = stale
+        self._at = at
         self._unsettled = set(range(len(positions)))
         self._flights: dict[_Flight, None] = {}
         self._resting: list[int] = []
@@ -128,8 +148,8 @@ class Call(ABC, Generic[T]):
         """Stop waiting for nodes that can no longer answer."""
         map = self._network.feed.map
         try:
-            layout = any_layout_of(map, self._table)
-        except NotFound as error:
+            layout = any_layout_of(map, self._table, self._at)
+        except Error as error:
             self.fail(error)
             return
         for flight in list(self._flights):
@@ -150,8 +170,17 @@ class Call(ABC, Generic[T]):
         """Settle or repeat each item of a request that the node took."""
 
     def _refused(self, items: list[int], reply: Reply) -> None:
-        for item in items:
-            self._read_failed(item, reply.status, reply.message)
+        if reply.status == Status.GONE:
+            self._fail(items, history_gone(self._table, reply.version))
+        elif reply.status == Status.FUTURE and self._is_far_ahead_of(reply.version):
+            now = describe_version(reply.version)
+            self._fail(items, InvalidRequest(f"that time is in the future: it is now {now}"))
+        else:
+            for item in items:
+                self._read_failed(item, reply.status, reply.message)
+
+    def _is_far_ahead_of(self, present: int) -> bool:
+        return self._at > present + FUTURE_MICROSECONDS_MAX
 
     def _give_up(self, item: int, error: Error) -> Error:
         return error
@@ -179,10 +208,13 @@ class Call(ABC, Generic[T]):
 
     def _locate(self, items: Sequence[int]) -> Layout:
         """The table's layout now, with the items' positions in it."""
-        find = layout_of if self._is_stored else any_layout_of
-        layout = find(self._network.feed.map, self._table)
+        find = layout_of if self._is_stored and not self._at else any_layout_of
+        layout = find(self._network.feed.map, self._table, self._at)
         now = layout.table
-        if self._is_stored:
+        if self._is_stored and self._at:
+            if now.layout != self._table.layout:
+                raise Resalted
+        elif self._is_stored:
             if self._is_pinned and now.id != self._table.id:
                 if now.renamed.revision > self._table.renamed.revision:
                     raise Swapped(now.name)
@@ -290,17 +322,19 @@ class GetCall(Call[bytes]):
     def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         for first in range(0, len(items), BATCH_ITEMS_MAX):
             part = items[first : first + BATCH_ITEMS_MAX]
-            yield Gets([self._positions[item] for item in part], self._stale), part
+            yield Gets([self._positions[item] for item in part], self._stale, self._at), part
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses, values = reply.statuses, reply.values
         if statuses.count(Status.OK) == len(items):
+            self._network.calls.see_rows(values)
             self._settle_all(items, values)
             return
         for item, status, value in zip(items, statuses, values, strict=True):
             if status:
                 self._read_failed(item, status, value.decode(errors="replace"))
             else:
+                self._network.calls.see_rows([value])
                 self._settle(item, value)
 
 
@@ -310,7 +344,7 @@ class ScanCall(Call[Reply]):
     def __init__(
         self, network: Network, table: Table, scan: Scan, receiver: Receiver[Reply]
     ) -> None:
-        super().__init__(network, table, [scan.start], receiver, stale=scan.stale)
+        super().__init__(network, table, [scan.start], receiver, stale=scan.stale, at=scan.at)
         self._scan = scan
 
     def _partitions(self, layout: Layout, items: Sequence[int]) -> list[Partition]:
@@ -321,6 +355,8 @@ class ScanCall(Call[Reply]):
         yield self._scan, items
 
     def _answered(self, items: list[int], reply: Reply) -> None:
+        if not self._table.is_index:  # Its values are no rows.
+            self._network.calls.see_rows(reply.values)
         self._settle(items[0], reply)
 
 
@@ -415,10 +451,11 @@ class WriteCall(Call[Outcome]):
         if self._positions is not self._given:
             placed = (self._positions[item] for item in items)
             writes = [replace(write, position=at) for write, at in zip(writes, placed, strict=True)]
-        return Writes(request_id, writes, self._atomic, self._shared)
+        return Writes(request_id, writes, self._atomic, self._shared, self._network.calls.seen)
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses = reply.statuses
+        self._network.calls.see(max(reply.versions, default=0))
         outcomes = list(map(Outcome, statuses, reply.versions, reply.values))
         for slot, detail in (reply.details or {}).items():
             outcomes[slot] = replace(outcomes[slot], detail=detail)

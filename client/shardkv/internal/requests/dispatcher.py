@@ -50,7 +50,9 @@ class Dispatcher:
         else:
             self._writes.add(table, draft, waiter)
 
-    async def get_many(self, table: Table, positions: list[bytes], stale: bool) -> list[bytes]:
+    async def get_many(
+        self, table: Table, positions: list[bytes], stale: bool, at: int = 0
+    ) -> list[bytes]:
         """Each batch has a timeout of its own, so any number of keys can be read."""
         values: list[bytes] = []
         batches: list[Results[bytes]] = []
@@ -58,7 +60,12 @@ class Dispatcher:
         for first in range(0, len(positions), BATCH_ITEMS_MAX):
             if len(batches) == BATCHES_IN_FLIGHT_MAX:
                 values += map(unwrap, await batches.pop(0))
-            batches.append(gatherer.add_batch(table, positions[first : first + BATCH_ITEMS_MAX]))
+            batch = positions[first : first + BATCH_ITEMS_MAX]
+            if at:  # Callers seldom share a version, so there is nothing to gather.
+                batches.append(results := self.network.loop.create_future())
+                self._start_gets(table, batch, Runs([len(batch)], [results]), at=at)
+            else:
+                batches.append(gatherer.add_batch(table, batch))
         while batches:
             values += map(unwrap, await batches.pop(0))
         return values
@@ -89,12 +96,15 @@ class Dispatcher:
         receiver: Receiver[bytes],
         *,
         stale: bool = False,
+        at: int = 0,
     ) -> None:
         if table.counters:
-            totals = stripes.Totals(self.network, table, positions, receiver, stale)
+            totals = stripes.Totals(self.network, table, positions, receiver, stale, at)
             totals.start(range(len(positions)))
         else:
-            GetCall(self.network, table, positions, receiver, stale=stale, stored=False).start()
+            GetCall(
+                self.network, table, positions, receiver, stale=stale, stored=False, at=at
+            ).start()
 
     def _start_writes(
         self,

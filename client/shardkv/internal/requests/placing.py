@@ -1,15 +1,20 @@
 """A caller's table, as the map has it now. It may have been salted, rekeyed or swapped since.
 
 Callers encode plain positions, and a call turns those into stored ones each time that it is sent.
+
+With `at`, it is the table with that id, whatever its name is now, as laid out at that version.
 """
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from shardkv_proto.cluster.clustermap import ClusterMap, Layout
 from shardkv_proto.encoding.salts import salted
-from shardkv_proto.errors import InvalidRequest, NotFound, Unavailable
+from shardkv_proto.encoding.versions import describe_version
+from shardkv_proto.errors import HistoryGone, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.records import Table
 
 T = TypeVar("T")
@@ -29,10 +34,12 @@ class Swapped(Unavailable):
         super().__init__(f"another table was renamed to {name!r} meanwhile")
 
 
-def any_layout_of(map: ClusterMap, table: Table) -> Layout:
+def any_layout_of(map: ClusterMap, table: Table, at: int = 0) -> Layout:
     """A table's partitions now. A handle follows its name, to a table that was made again with the
     same key, or that was given the name.
     """
+    if at:
+        return _layout_at(map, table, at)
     now = map.tables.get(table.name)
     is_same = (
         now
@@ -51,16 +58,53 @@ def any_layout_of(map: ClusterMap, table: Table) -> Layout:
     return layout
 
 
+def _layout_at(map: ClusterMap, table: Table, at: int) -> Layout:
+    layouts = map.layouts_of(_owner(map, table))
+    if at < (earliest := layouts[0].table.cutover.version):
+        raise history_gone(table, earliest)
+    return next(e for e in layouts if not e.table.retired or at <= e.table.retired.ceiling)
+
+
+def _owner(map: ClusterMap, table: Table) -> Table:
+    named = map.tables.get(table.name)
+    if owner := named if named and named.id == table.id else map.table_with_id(table.id):
+        return owner
+    raise NotFound(f"table {table.name!r} has been dropped")
+
+
+def as_of(map: ClusterMap, table: Table, at: int) -> Table:
+    """The table's record, with the key and salts that it had at a version, or has now."""
+    then = any_layout_of(map, table, at).table
+    if not at:
+        return then
+    return replace(
+        _owner(map, table),
+        name=table.name,
+        layout=then.layout,
+        schema=then.schema,
+        salts=then.salts,
+        partitioning=then.partitioning,
+    )
+
+
+def history_gone(table: Table, earliest: int) -> HistoryGone:
+    return HistoryGone(
+        f"the history of table {table.name!r} does not go back that far: "
+        f"the earliest time left is {describe_version(earliest)}",
+        earliest,
+    )
+
+
 def renamed_at(map: ClusterMap, table: Table) -> int:
     """While this stays the same, no rename has given the name to another table."""
     return map.tables.get(table.name, table).renamed.revision
 
 
-def layout_of(map: ClusterMap, table: Table) -> Layout:
+def layout_of(map: ClusterMap, table: Table, at: int = 0) -> Layout:
     """Likewise, if its key is still the same."""
-    layout = any_layout_of(map, table)
+    layout = any_layout_of(map, table, at)
     if layout.table.schema != table.schema:
-        raise _rekeyed(layout.table)
+        raise _rekeyed(table, layout.table)
     return layout
 
 
@@ -69,7 +113,7 @@ def place(opened: Table, now: Table, plain: bytes) -> bytes:
     old, new = opened.schema, now.schema
     if old != new:
         if {(c.name, c.type) for c in old.columns} != {(c.name, c.type) for c in new.columns}:
-            raise _rekeyed(now)
+            raise _rekeyed(opened, now)
         plain = new.position(new.key_of(dict(zip(old.names, old.decode(plain), strict=True))))
     return salted(now.salts, plain)
 
@@ -89,9 +133,14 @@ async def of_one_table(map: ClusterMap, table: Table, attempt: Callable[[], Awai
             return result
 
 
-def _rekeyed(table: Table) -> InvalidRequest:
+def _rekeyed(opened: Table, table: Table) -> InvalidRequest:
     columns = ", ".join(map(str, table.schema.columns))
+    if table.retired:
+        return InvalidRequest(
+            f"at that time, table {opened.name!r} had the {table.schema.method} key ({columns}): "
+            "find its rows by a scan with a filter, and no prefix or bound"
+        )
     return InvalidRequest(
-        f"table {table.name!r} now has the {table.schema.method} key ({columns}): "
+        f"table {opened.name!r} now has the {table.schema.method} key ({columns}): "
         "open it again with db.table()"
     )

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar, cast
 from msgspec.structs import replace
 
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, WriteCall
-from shardkv.internal.requests.placing import Resalted, layout_of
+from shardkv.internal.requests.placing import Resalted, as_of, layout_of
 from shardkv_proto.encoding.counters import total_of
 from shardkv_proto.encoding.rows import encode_fields, stored_row
 from shardkv_proto.encoding.salts import salt_of
@@ -72,15 +72,22 @@ class _AtEveryStripe(ABC, Generic[T]):
     """Gives one result for each counter, from those of all its stripes."""
 
     def __init__(
-        self, network: Network, table: Table, plain: Sequence[bytes], receiver: Receiver[T]
+        self,
+        network: Network,
+        table: Table,
+        plain: Sequence[bytes],
+        receiver: Receiver[T],
+        at: int = 0,
     ) -> None:
+        self._at = at
         self._network, self._table, self._plain, self._receiver = network, table, plain, receiver
         self._counts: dict[int, int] = {}
         self._results: dict[int, list[T | Error]] = {}
 
     def start(self, items: Sequence[int]) -> None:
         try:
-            now = layout_of(self._network.feed.map, self._table).table
+            layout_of(map := self._network.feed.map, self._table, self._at)
+            now = as_of(map, self._table, self._at)
         except Error as error:
             self._receiver.deliver(items, [error] * len(items))
             return
@@ -126,13 +133,14 @@ class Totals(_AtEveryStripe[bytes]):
         plain: Sequence[bytes],
         receiver: Receiver[bytes],
         stale: bool,
+        at: int,
     ) -> None:
-        super().__init__(network, table, plain, receiver)
+        super().__init__(network, table, plain, receiver, at)
         self._stale = stale
 
     def _send(self, now: Table, stripes: list[tuple[int, int, bytes]], to: Receiver[bytes]) -> None:
         positions = [position for _, _, position in stripes]
-        GetCall(self._network, now, positions, to, stale=self._stale, stored=True).start()
+        GetCall(self._network, now, positions, to, stale=self._stale, at=self._at).start()
 
     def _combine(
         self, item: int, results: list[bytes | Error], errors: list[Error]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
-from shardkv.internal.requests.placing import across_salting, layout_of
+from shardkv.internal.requests.placing import across_salting, as_of, layout_of
 from shardkv_proto.encoding.counters import total_of
 from shardkv_proto.encoding.keys import after_prefix
 from shardkv_proto.encoding.rows import encode_fields, fields_of, stored_row, version_of
@@ -57,16 +57,23 @@ def stored_intervals(salts: Sequence[Salt], start: bytes, end: bytes) -> list[tu
     return sorted(each for stretch in stretches(salts, start, end) for each in stretch.stored())
 
 
-async def read_page(dispatcher: Dispatcher, table: Table, scan: Scan) -> Reply | Error:
-    """As the dispatcher's, but in plain positions. It may hold more rows than the limit."""
+async def read_page(
+    dispatcher: Dispatcher, table: Table, scan: Scan, *, any_key: bool = False
+) -> Reply | Error:
+    """As the dispatcher's, but in plain positions. It may hold more rows than the limit.
+
+    With `any_key`, the positions need not be of the key that `table` has.
+    """
     try:
-        return await across_salting(partial(_read_page, dispatcher, table, scan))
+        return await across_salting(partial(_read_page, dispatcher, table, scan, any_key))
     except Error as error:
         return error
 
 
-async def _read_page(dispatcher: Dispatcher, table: Table, scan: Scan) -> Reply:
-    table = layout_of(dispatcher.network.feed.map, table).table
+async def _read_page(dispatcher: Dispatcher, table: Table, scan: Scan, any_key: bool) -> Reply:
+    if not any_key:
+        layout_of(dispatcher.network.feed.map, table, scan.at)
+    table = as_of(dispatcher.network.feed.map, table, scan.at)
     if not table.salts:
         return unwrap(await dispatcher.read_page(table, scan))
     left = stretches(table.salts, scan.start, scan.end)

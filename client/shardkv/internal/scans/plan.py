@@ -4,9 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
 from shardkv.expressions import F, Field, comparison, condition_of, several
+from shardkv.internal.history.instants import At, Instant, check_at, fixed_version, resolve
 from shardkv.internal.requests.drafts import key_values
-from shardkv.internal.scans.cursor import Cursors
+from shardkv.internal.requests.runtime import Feed
+from shardkv.internal.scans.cursor import Cursors, Past
 from shardkv.values import ScanOptions
 from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.scalars import native
@@ -39,6 +43,23 @@ class ScanPlan:
     stale: bool
     cursors: Cursors
     after: bytes  # The position that the caller's cursor named, if any.
+    at: At | None  # As the caller gave it.
+    past: Past | None  # From the cursor, or else from `at` once the plan is `pinned`.
+    is_whole: bool  # It has no prefix or bound, and so makes sense under any key.
+
+    @property
+    def version(self) -> int:
+        return self.past.version if self.past else 0
+
+    def pinned(self, feed: Feed) -> "ScanPlan":
+        """With the version and the table that it reads, if it is of the past."""
+        table, past = self.table, self.past
+        if isinstance(self.at, Instant) or (self.at is not None and not past):
+            table, version = resolve(feed, table, self.at)
+            past = past or Past(version, table.id)
+        if not past or (past == self.past and past.table == self.table.id):
+            return self
+        return replace(self, table=msgspec.structs.replace(table, id=past.table), past=past)
 
 
 def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
@@ -62,7 +83,8 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
     reverse = bool(options.get("reverse"))
     cursors = Cursors(table, encoded_prefix, reverse)
     cursor = options.get("cursor")
-    after = b"" if cursor is None else cursors.decode(cursor)
+    after, past = (b"", None) if cursor is None else cursors.decode(cursor)
+    _check_instant(options, after, past)
     if after and reverse:
         end = min(end, after)
     elif after:
@@ -79,7 +101,19 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         stale=bool(options.get("stale")),
         cursors=cursors,
         after=after,
+        at=options.get("at"),
+        past=past,
+        is_whole=not (prefix or bounds),
     )
+
+
+def _check_instant(options: ScanOptions, after: bytes, past: Past | None) -> None:
+    at = options.get("at")
+    if at is not None or past:
+        check_at(past.version if past and at is None else at, stale=options.get("stale"))
+    # A time ago is another instant each time that it is given, so it yields to the cursor.
+    if at is not None and (fixed_version(at) not in (None, past.version) if past else after):
+        raise InvalidRequest("the cursor is from a scan of another instant")
 
 
 def plan_page(table: Table, options: ScanOptions) -> ScanPlan:

@@ -5,14 +5,21 @@ whoever owns its next position now, so splits, merges, moves and failovers chang
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from operator import length_hint
+from typing import Any
 
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
-from shardkv.internal.requests.placing import Swapped, layout_of, of_one_table, renamed_at
+from shardkv.internal.requests.placing import (
+    Swapped,
+    any_layout_of,
+    layout_of,
+    of_one_table,
+    renamed_at,
+)
 from shardkv.internal.requests.runtime import Future, side_by_side
 from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
@@ -42,8 +49,13 @@ class _Piece:
         return self.start < self.end
 
 
+def _layout(dispatcher: Dispatcher, plan: ScanPlan) -> Layout:
+    find = any_layout_of if plan.past and plan.is_whole else layout_of
+    return find(dispatcher.network.feed.map, plan.table, plan.version)
+
+
 def _partitions(dispatcher: Dispatcher, plan: ScanPlan) -> list[Partition]:
-    return layout_of(dispatcher.network.feed.map, plan.table).overlapping(plan.start, plan.end)
+    return _layout(dispatcher, plan).overlapping(plan.start, plan.end)
 
 
 def _pieces(dispatcher: Dispatcher, plan: ScanPlan) -> Iterator[_Piece]:
@@ -54,8 +66,15 @@ def _pieces(dispatcher: Dispatcher, plan: ScanPlan) -> Iterator[_Piece]:
     )
 
 
-def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool = False) -> Scan:
-    return Scan(
+def _read(
+    dispatcher: Dispatcher,
+    plan: ScanPlan,
+    piece: _Piece,
+    *,
+    limit: int = 0,
+    count_only: bool = False,
+) -> Coroutine[Any, Any, Reply | Error]:
+    scan = Scan(
         start=piece.start,
         end=piece.end,
         reverse=plan.reverse,
@@ -64,7 +83,9 @@ def _request(plan: ScanPlan, piece: _Piece, *, limit: int = 0, count_only: bool 
         fields=plan.fields,
         count_only=count_only,
         stale=plan.stale,
+        at=plan.version,
     )
+    return read_page(dispatcher, plan.table, scan, any_key=bool(plan.past) and plan.is_whole)
 
 
 class ScanReader:
@@ -92,13 +113,14 @@ class ScanReader:
     @property
     def cursor(self) -> str | None:
         last = self._last_taken()
-        return None if last is None else self._plan.cursors.encode(last)
+        return None if last is None else self._plan.cursors.encode(last, self._plan.past)
 
     async def fetch(self, dispatcher: Dispatcher) -> None:
         if self._loop is not dispatcher.network.loop:  # As in a forked child.
             self._loop = dispatcher.network.loop
             for piece in self._window:
                 piece.page = None
+        plan = self._plan = self._plan.pinned(dispatcher.network.feed)
         self._prefetch(dispatcher)
         if not self._window:
             self.ended, self._before, self._positions = True, None, ()
@@ -106,7 +128,10 @@ class ScanReader:
         piece, limit = self._window[0], self._plan.limit
         assert piece.page
         answer = await piece.page
-        if renamed_at(dispatcher.network.feed.map, self._plan.table) != self._renamed_at:
+        if (
+            not plan.past
+            and renamed_at(dispatcher.network.feed.map, plan.table) != self._renamed_at
+        ):
             self._follow_name()
             return
         reply = unwrap(answer)
@@ -145,13 +170,12 @@ class ScanReader:
             page = piece.page
             # A page that failed while nobody was waiting for it gets another chance.
             if not page or page.cancelled() or (page.done() and isinstance(page.result(), Error)):
-                request = _request(plan, piece, limit=limit)
-                reading = read_page(dispatcher, plan.table, request)
+                reading = _read(dispatcher, plan, piece, limit=limit)
                 piece.page = dispatcher.network.loop.create_task(reading)
 
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
-    map = dispatcher.network.feed.map
+    map, plan = dispatcher.network.feed.map, plan.pinned(dispatcher.network.feed)
     return await of_one_table(map, plan.table, partial(_count, dispatcher, plan))
 
 
@@ -163,8 +187,7 @@ async def _count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
         nonlocal total
         for piece in pieces:
             while plan.limit is None or total < plan.limit:
-                request = _request(plan, piece, count_only=True)
-                reply = unwrap(await read_page(dispatcher, plan.table, request))
+                reply = unwrap(await _read(dispatcher, plan, piece, count_only=True))
                 total += reply.count
                 if not piece.advance(reply, plan.reverse):
                     break
@@ -174,7 +197,7 @@ async def _count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
 
 
 async def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
-    layout = layout_of(dispatcher.network.feed.map, plan.table)
+    layout = _layout(dispatcher, plan.pinned(dispatcher.network.feed))
     return explain_interval(layout, plan.start, plan.end)
 
 
