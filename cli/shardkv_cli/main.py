@@ -30,6 +30,7 @@ SECTIONS = {
         "delete": "rows:delete",
         "delete-range": "delete_range:delete_range",
         "scan": "scan:scan",
+        "changes": "feed:changes",
         "import": "transfer:import_",
         "export": "transfer:export",
     },

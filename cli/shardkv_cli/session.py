@@ -18,7 +18,8 @@ from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.encoding.schema import Schema
 
 if TYPE_CHECKING:
-    from shardkv import Database
+    from shardkv import Database, Snapshot
+    from shardkv_cli.moments import Moment
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -79,6 +80,10 @@ class Session:
 
         client = shardkv.connect(self.cluster, **self.settings)
         return click.get_current_context().with_resource(client)
+
+    def snapshot(self, table: str, at: Moment | None) -> Snapshot:
+        """It lasts until the command ends."""
+        return click.get_current_context().with_resource(self.db.snapshot(table, at=at))
 
     @property
     def settings(self) -> dict[str, Any]:

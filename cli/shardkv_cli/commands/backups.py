@@ -10,9 +10,11 @@ from shardkv.internal.backups import loading
 from shardkv.internal.backups.files import SavedTable, read_manifest
 from shardkv.values import BACKUP_RATE_DEFAULT
 from shardkv_cli.completion import table_names
+from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, counted, note, print_table, progress
 from shardkv_cli.units import Rate, format_size
+from shardkv_proto.encoding.versions import describe_version
 from shardkv_proto.limits import REPLICAS_MAX
 
 _directory = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
@@ -29,21 +31,25 @@ _tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete
     show_default=True,
     help="The most that is read from the cluster.",
 )
+@at_option
 @with_session
-def backup(session: Session, directory: Path, names: tuple[str, ...], rate: int) -> None:
+def backup(
+    session: Session, directory: Path, names: tuple[str, ...], rate: int, at: Moment | None
+) -> None:
     """Copy tables, or all, into a new directory.
 
-    The cluster goes on serving. The backup holds every write that was acknowledged before it began,
-    and never half of an atomic batch, but it is not one instant across keys.
+    The cluster goes on serving. The backup is one instant across all its tables, and holds every
+    write that was acknowledged before it began.
 
     \b
     Example:
       shardkv backup ./backups/monday flights planes
     """
     with progress("backing up", None) as advance:
-        manifest = session.db.backup(directory, names or None, rate=rate, progress=advance)
+        manifest = session.db.backup(directory, names or None, at=at, rate=rate, progress=advance)
     _print_tables(session, manifest.tables)
-    note(f"backed up {counted(len(manifest.tables), 'table')} in {directory}")
+    tables, time = counted(len(manifest.tables), "table"), describe_version(manifest.version)
+    note(f"backed up {tables} in {directory}, as of {time}")
 
 
 @click.command()

@@ -15,6 +15,7 @@ from shardkv_cli.completion import table_argument
 from shardkv_cli.fields import is_json_object, parse_fields
 from shardkv_cli.filters.checks import Check, Filter
 from shardkv_cli.filters.parsing import parse_filter
+from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.session import KeyCommand, Session, print_json, print_row, together, with_session
 from shardkv_cli.terminal import is_terminal, note, printable
 from shardkv_cli.values import (
@@ -181,11 +182,18 @@ def _parse_row(table: Table, words: Sequence[str], files: Sequence[str]) -> dict
 @click.command(cls=KeyCommand)
 @table_and_key
 @stale_option
+@at_option
 @click.option("--with-version", is_flag=True, help="Print the row's version and expiry too.")
 @click.option("--field", metavar="PATH", help="Print only this field; text and bytes as they are.")
 @with_session
 def get(
-    session: Session, name: str, key: list[str], stale: bool, with_version: bool, field: str | None
+    session: Session,
+    name: str,
+    key: list[str],
+    stale: bool,
+    at: Moment | None,
+    with_version: bool,
+    field: str | None,
 ) -> None:
     """Print a row. Exits with 3 if there is none.
 
@@ -193,14 +201,16 @@ def get(
     Examples:
       shardkv get users ada
       shardkv get weather JFK 2013-01-01T06:00Z --json
+      shardkv get users ada --at 5m
       shardkv get users ada --field photo > ada.jpg
     """
     if with_version and field is not None:
         raise click.UsageError("Give --field or --with-version, not both.")
     table = session.db.table(name)
-    row = table.get(parse_key(table.schema, key), stale=stale)
+    row = table.get(parse_key(table.schema, key), stale=stale, at=at)
     if row is None:
-        raise NotFound(f"there is no row ({describe_key(key)}) in table {name!r}")
+        verb = "is" if at is None else "was"
+        raise NotFound(f"there {verb} no row ({describe_key(key)}) in table {name!r}")
     if field is not None:
         if (value := Path.parse(field).read(row)) is MISSING:
             raise NotFound(f"the row has no field {field!r}")

@@ -14,6 +14,7 @@ from shardkv_cli.commands.rows import where_option as where_option
 from shardkv_cli.completion import table_argument
 from shardkv_cli.filters.checks import Read
 from shardkv_cli.filters.parsing import parse_filter
+from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
 from shardkv_cli.terminal import counted, note
 from shardkv_cli.values import field_value, parse_prefix
@@ -57,9 +58,16 @@ scan_options = together(
 @table_argument
 @click.argument("prefix", nargs=-1)
 @scan_options
+@at_option
 @with_session
 def scan(
-    session: Session, name: str, prefix: list[str], count: bool, explain: bool, **options: Any
+    session: Session,
+    name: str,
+    prefix: list[str],
+    count: bool,
+    explain: bool,
+    at: Moment | None,
+    **options: Any,
 ) -> None:
     """Print the rows whose key starts with PREFIX.
 
@@ -69,11 +77,14 @@ def scan(
     Examples:
       shardkv scan weather JFK --gte 2013-01-05 --lt 2013-01-06
       shardkv scan flights UA --where 'dep_delay>60' --fields dest,dep_delay
+      shardkv scan planes --at 5m --count
       shardkv scan planes --where manufacturer=BOEING --count
       shardkv scan flights --where "dest in (SFO, LAX) and not carrier='UA'"
     """
     table = session.db.table(name)
     start = parse_prefix(table.schema, prefix)
+    # A cursor has its own instant. Otherwise a snapshot keeps the history while the scan lasts.
+    options["at"] = at if at is None or options["cursor"] else session.snapshot(name, at)
     request = parse_scan(table.schema.columns, start, options, None if explain else table.scan)
     if explain:
         print_reach(session, table.explain(**request))

@@ -23,6 +23,7 @@ from shardkv_cli.files.readers import Reader
 from shardkv_cli.files.source import open_source, suffix_of
 from shardkv_cli.files.staging import stage
 from shardkv_cli.files.writers import CsvWriter, Rows, open_target, write_json
+from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note, progress
 from shardkv_proto.encoding.shell import plain
@@ -153,6 +154,7 @@ def _summarise(
 @click.option("--no-expiry", is_flag=True, help="Leave out $expires_at, the rows' expiry.")
 @click.option("--verbatim", is_flag=True, help="CSV for a program: put no ' before any text.")
 @stale_option
+@at_option
 @with_session
 def export(
     session: Session,
@@ -161,18 +163,20 @@ def export(
     format: str | None,
     no_expiry: bool,
     verbatim: bool,
+    at: Moment | None,
     **options: Any,
 ) -> None:
     """Write a table's rows as JSON Lines, CSV or Parquet.
 
     JSON Lines keeps every value exactly. Parquet is for data frames and warehouses. CSV is for
     spreadsheets: text that one would run or change, such as =A1 or 007, gains a leading '. A name
-    that ends in .gz is compressed. A row that expires has the field $expires_at.
+    that ends in .gz is compressed. A row that expires has the field $expires_at. The rows are
+    those of one instant, unless --stale is given.
 
     \b
     Examples:
       shardkv export users users.jsonl.gz
-      shardkv export users users.csv
+      shardkv export users users.csv --at 5m
       shardkv export flights late.parquet --where 'dep_delay>60' --fields dest,dep_delay
     """
     local_path(path)
@@ -182,6 +186,8 @@ def export(
     if format == "parquet":
         require_pyarrow()
     table = session.db.table(name)
+    if at is not None or not options["stale"]:
+        options["at"] = session.snapshot(name, at)
     request = parse_scan(table.schema.columns, (), options, table.scan)
     wanted = request.get("fields") or []
     is_flat = format in ("csv", "tsv")
@@ -189,7 +195,9 @@ def export(
     paths = [RowPath.parse(field) for field in wanted] if is_flat else []
     if nested := [path for path in paths if path.name]:
         request["fields"] = [*wanted, *(F(str(path.steps[0])) for path in nested)]
-    scan = table.scan(**request)
+    scan: Iterator[Row] = table.scan(**request)
+    if snapshot := options.get("at"):  # It shows a row until its expiry has been logged.
+        scan = (row for row in scan if not 0 < 1000 * row.expiry_ms <= snapshot.version)
     head = list(islice(scan, 1))
     first = _first_columns(table, wanted, head)
     count = 0
