@@ -46,7 +46,7 @@ soak: zookeeper ## Run the long tests that `make test` leaves out
 bench: .venv/has-bench ## Compare with etcd and Valkey; see ARGS=--help
 	@$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-growth: .venv/has-runtime ## Measure what growth costs; see ARGS=--help
+bench-growth: .venv/has-bench ## Measure what growth costs; see ARGS=--help
 	@$(BIN)/python -m benchmarks.growth $(ARGS)
 
 # For the image's Python and C library (Debian 12), whatever this machine's are.

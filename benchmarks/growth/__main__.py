@@ -8,7 +8,17 @@ from statistics import median
 import msgspec
 
 from benchmarks import command
-from benchmarks.growth import bulk, conditions, controller, costs, indexes, planner, sampling
+from benchmarks.growth import (
+    bulk,
+    conditions,
+    controller,
+    costs,
+    feed,
+    history,
+    indexes,
+    planner,
+    sampling,
+)
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.report import number, table
 from benchmarks.results import Machine
@@ -37,6 +47,11 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "indexes": indexes.indexes,
     "conditions": conditions.conditions,
     "sampling": sampling.sampling,
+    "history": history.cost,
+    "history-disk": history.disk,
+    "past": history.past,
+    "feed": feed.feed,
+    "idle-feed": feed.idle_feed,
 }
 
 
@@ -50,7 +65,8 @@ def cells(finding: Finding) -> list[str]:
 
 
 async def measure(options: argparse.Namespace) -> None:
-    scale, machine = Scale(options.scale, options.seconds, options.rounds), Machine.here()
+    scale = Scale(options.scale, options.seconds, options.rounds, options.before)
+    machine = Machine.here()
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[list[str]] = []
     for part in options.parts:
@@ -72,6 +88,9 @@ def main() -> None:
     command.add_number(parser, "--scale", 1.0, 1)
     command.add_number(parser, "--seconds", 2.0, 600)
     command.add_number(parser, "--rounds", 3, 100)
+    parser.add_argument(
+        "--before", default="", metavar="PYTHON", help="that of a checkout with no history"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), metavar="DIR")
     command.run(measure(parser.parse_args()))
 

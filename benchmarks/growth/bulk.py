@@ -31,7 +31,7 @@ async def memory(scale: Scale) -> Findings:
     async with ours.start() as store:
         table = await store.create_table(ordered=False)
         logs, began = [], time.monotonic()
-        with _watching_memory(store.cluster) as samples:
+        with watching_memory(store.cluster) as samples:
             for quarter in range(1, 5):
                 done = count * quarter // 4
                 await table.put_many(rows_of(range(count * (quarter - 1) // 4, done)))
@@ -41,7 +41,7 @@ async def memory(scale: Scale) -> Findings:
         for finding in logs:
             yield finding
         seen = bytearray(count)
-        with _watching_memory(store.cluster) as samples:
+        with watching_memory(store.cluster) as samples:
             async for row in table.table.scan():
                 number = int(row["key"].removeprefix("user"))
                 if row != row_of(number) or seen[number]:
@@ -60,7 +60,7 @@ async def move(scale: Scale) -> Findings:
         await table.put_many(rows_of(range(count)))
         await asyncio.to_thread(store.cluster.add)
         plan = await _propose(store, drain=(await store.leader(),))
-        with _watching_memory(store.cluster) as samples:
+        with watching_memory(store.cluster) as samples:
             seconds = await _carry_out(store, plan)
         await read_back(table, count)
     title = f"moving a partition of {plan.forecast.moved_bytes / 1e6:,.0f} MB"
@@ -128,7 +128,7 @@ def log_bytes(folder: Path) -> int:
 
 
 @contextmanager
-def _watching_memory(cluster: LocalCluster) -> Iterator[list[float]]:
+def watching_memory(cluster: LocalCluster) -> Iterator[list[float]]:
     """Samples of each node's RssAnon in MB, which leaves out mapped pages."""
     files = [Path(f"/proc/{cluster.pid(name)}/status") for name in cluster.names("node")]
     samples: list[float] = []

@@ -12,6 +12,7 @@ class Scale:
     share: float  # Of the full numbers of rows and partitions.
     seconds: float
     rounds: int
+    before: str = ""  # The Python of a checkout to compare with.
 
     def of(self, full: int, least: int = 1) -> int:
         return max(least, round(full * self.share))

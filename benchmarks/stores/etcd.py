@@ -24,7 +24,7 @@ from shardkv_deploy.bench.store import Table
 from shardkv_deploy.processes import HOST
 
 MEMBERS = ("etcd1", "etcd2", "etcd3")
-_CHANNEL_OPTIONS = [
+CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -37,16 +37,16 @@ _ATTEMPT_S = 0.1
 class EtcdTable:
     def __init__(self, store: "Etcd", prefix: bytes) -> None:
         self._store = store
-        self._prefix = prefix
+        self.prefix = prefix
 
     async def get(self, key: str) -> Any:
-        found = (await self._store.kv.Range(rpc.RangeRequest(key=self._prefix + key.encode()))).kvs
+        found = (await self._store.kv.Range(rpc.RangeRequest(key=self.prefix + key.encode()))).kvs
         return decode(found[0].value) if found else None
 
     async def get_many(self, keys: list[str]) -> list[Row | None]:
         request = rpc.TxnRequest()
         for key in keys:
-            request.success.add().request_range.key = self._prefix + key.encode()
+            request.success.add().request_range.key = self.prefix + key.encode()
         answers = (await self._store.kv.Txn(request)).responses
         return [
             decode(found[0].value) if (found := answer.response_range.kvs) else None
@@ -54,7 +54,7 @@ class EtcdTable:
         ]
 
     async def put(self, row: Row) -> None:
-        key = self._prefix + row["key"].encode()
+        key = self.prefix + row["key"].encode()
         await self._store.kv.Put(rpc.PutRequest(key=key, value=encode(row)))
 
     async def put_many(self, rows: Iterable[Row]) -> None:
@@ -62,7 +62,7 @@ class EtcdTable:
 
     async def scan(self, start: str, end: str) -> list[Row]:
         request = rpc.RangeRequest(
-            key=self._prefix + start.encode(), range_end=self._prefix + end.encode()
+            key=self.prefix + start.encode(), range_end=self.prefix + end.encode()
         )
         return [decode(each.value) for each in (await self._store.kv.Range(request)).kvs]
 
@@ -70,18 +70,21 @@ class EtcdTable:
         request = rpc.TxnRequest()
         for row in rows:
             put = request.success.add().request_put
-            put.key, put.value = self._prefix + row["key"].encode(), encode(row)
+            put.key, put.value = self.prefix + row["key"].encode(), encode(row)
         return request
 
 
 class Etcd(Contender):
-    def __init__(self, servers: Servers, channels: dict[str, grpc.aio.Channel]) -> None:
+    def __init__(
+        self, servers: Servers, addresses: dict[str, str], channels: dict[str, grpc.aio.Channel]
+    ) -> None:
+        self.addresses = addresses
         self.kv: Any = None  # The leader's.
         self._servers = servers
         self._channels = channels
         self._tables = count()
 
-    async def create_table(self, ordered: bool) -> Table:
+    async def create_table(self, ordered: bool) -> EtcdTable:
         return EtcdTable(self, b"%d/" % next(self._tables))
 
     def pids(self) -> list[int]:
@@ -124,9 +127,9 @@ async def start() -> AsyncIterator[Etcd]:
         if platform.machine() == "aarch64":
             servers.environment["ETCD_UNSUPPORTED_ARCH"] = "arm64"
         peers = {name: f"http://{HOST}:{servers.ports.claim()}" for name in MEMBERS}
-        channels = {}
+        addresses, channels = {}, {}
         for name, peer in peers.items():
-            address = f"{HOST}:{servers.ports.claim()}"
+            address = addresses[name] = f"{HOST}:{servers.ports.claim()}"
             servers.commands[name] = [
                 str(binary),
                 f"--name={name}",
@@ -141,8 +144,8 @@ async def start() -> AsyncIterator[Etcd]:
                 "--log-level=error",
             ]
             servers.start(name)
-            channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+            channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
             channels[name] = await stack.enter_async_context(channel)
-        store = Etcd(servers, channels)
+        store = Etcd(servers, addresses, channels)
         await store.leader()
         yield store
