@@ -63,6 +63,8 @@ class Leader:
 
     def on_table(self, table: Table, wanted: TriggerMakers) -> None:
         self.table = table
+        if table.retired:  # The new layout had it all before the cutover, and takes no more.
+            self.sender.give_up()
         for id in self.triggers.keys() - wanted.keys():
             self.triggers.pop(id).stop()
         self.triggers = {id: self.triggers.get(id) or make(self) for id, make in wanted.items()}
@@ -238,7 +240,8 @@ class Leader:
         self.sender.tick()
         self.outbox.dismiss_overdue()
         # A sealed partition's log must not grow. Its children will deliver the items again.
-        may_clear = bool(self.outbox.outdated) and self.is_serving
+        may_log = self.is_serving or self.table.retired is not None
+        may_clear = bool(self.outbox.outdated) and may_log
         if may_clear and self.copy.runtime.ticks % CLEAR_TICKS == 0:
             self._clear_delivered()
         is_busy = any(trigger.is_busy for trigger in self.triggers.values())

@@ -50,6 +50,11 @@ class Sender:
                 self._routes[target] = _Route()
             self._routes[target].items.append(item)
 
+    def give_up(self) -> None:
+        """Count every item as delivered."""
+        while self._routes:
+            self._delivered(self._routes.popitem()[1].items)
+
     def send(self) -> None:
         runtime, cluster_map = self._runtime, self._runtime.map
         for target in list(self._routes):
