@@ -105,10 +105,33 @@ class TrustsEntries(Liar):
         return [*self.table.query(index, **options), {"key": -1, "tag": -1}]
 
 
+class ScansThePresent(Liar):
+    def scan(self, at=None, **options):
+        if at:
+            self.table.delete_range(everything=True)  # As another caller might, just then.
+        return self.table.scan(**options)
+
+
+class HidesDeletes(Liar):
+    def changes(self, **options):
+        return (change for change in self.table.changes(**options) if change.new)
+
+
+class RepeatsAChange(Liar):
+    def changes(self, **options):
+        changes = list(self.table.changes(**options))
+        return changes + changes[-1:]
+
+
+class EndsFeedsEarly(Liar):
+    def changes(self, **options):
+        return list(self.table.changes(**options))[:-1]
+
+
 def problems(db, name, kind, wrap):
     workload = WORKLOADS[kind](db, name)
     workload.table = wrap(workload.table)
-    caller = Caller("caller", workload.table, Random(1))
+    caller = Caller("caller", db, workload.table, Random(1))
     for _ in range(STEPS):
         workload.step(caller)
     found = "\n".join(workload.check())
@@ -139,6 +162,10 @@ def test_the_truth_passes(db, name, kind):
         ("scans", RepeatsARow, "repeated rows"),
         ("indexes", LagsBehind, "acknowledged writes not found"),
         ("indexes", TrustsEntries, "rows that do not match"),
+        ("history", ScansThePresent, "snapshots that differ"),
+        ("history", HidesDeletes, "writes missing from the feed"),
+        ("history", RepeatsAChange, "repeated or out of order"),
+        ("history", EndsFeedsEarly, "reads that lack an earlier write"),
     ],
 )
 def test_a_lie_is_caught(db, name, kind, liar, complaint):

@@ -117,7 +117,7 @@ class Scene:
 
         def work(route):
             with self.bed.connect(route, timeout=PATIENCE_SECONDS) as db:
-                caller = Caller(route, db.table(self.table.name), Random(route))
+                caller = Caller(route, db, db.table(self.table.name), Random(route))
                 while not over.wait(0.01):
                     self.registers.step(caller)
                     key = next(new_keys)

@@ -113,7 +113,7 @@ class _Run:
                     for number in range(workload.threads_per_client):
                         name = f"{route}/{temper}/{number}"
                         random = Random(f"{self._report.seed} {workload.name} {name}")
-                        arguments = workload, Caller(name, table, random)
+                        arguments = workload, Caller(name, db, table, random)
                         threads.append(
                             threading.Thread(target=self._work, args=arguments, daemon=True)
                         )

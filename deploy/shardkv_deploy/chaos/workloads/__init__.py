@@ -3,6 +3,7 @@
 from shardkv_deploy.chaos.workloads.base import Caller, Workload
 from shardkv_deploy.chaos.workloads.batches import Batches
 from shardkv_deploy.chaos.workloads.counters import Counters
+from shardkv_deploy.chaos.workloads.history import History
 from shardkv_deploy.chaos.workloads.indexes import Indexes
 from shardkv_deploy.chaos.workloads.inserts import Inserts
 from shardkv_deploy.chaos.workloads.registers import Registers
@@ -17,4 +18,5 @@ WORKLOADS: dict[str, type[Workload]] = {
     "batches": Batches,
     "scans": Scans,
     "indexes": Indexes,
+    "history": History,
 }

@@ -22,6 +22,7 @@ class Caller:
     """One thread, which makes one call at a time."""
 
     name: str
+    db: Database
     table: Table
     random: Random
 
