@@ -157,6 +157,20 @@ class Database:
         dropped = self.admin(admin.DropTable(record.id))
         run(connection.see(dropped.revision))
 
+    def clone_table(
+        self,
+        name: str,
+        new: str,
+        *,
+        at: At | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> "Table":
+        """Copy a table as it is, or as it was, with its indexes, however long that takes."""
+        record, warnings = self._driver.run(
+            undo.clone(self._driver.connection(), name, new, at, progress)
+        )
+        return Table(self, record, warnings, None)
+
     def rename_table(self, name: str, new: str, *, swap: bool = False) -> None:
         """With `swap`, the table called `new` takes this one's name in the same instant.
 

@@ -10,6 +10,7 @@ import click
 from shardkv.internal.requests.drafts import boundary
 from shardkv_cli.completion import table_argument, table_names
 from shardkv_cli.misfits import find_misfits
+from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.plans.following import (
     approve_option,
     brief_option,
@@ -27,6 +28,7 @@ from shardkv_cli.terminal import (
     print_fields,
     print_table,
     printable,
+    progress,
 )
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
@@ -280,6 +282,33 @@ def show(session: Session, name: str) -> None:
             **{f"index {index.name}": _describe(index) for index in record.indexes},
         }
     )
+
+
+@table.command()
+@table_argument
+@click.argument("new")
+@at_option
+@with_session
+def clone(session: Session, name: str, new: str, at: Moment | None) -> None:
+    """Copy a table as it is, or as it was, under a new name.
+
+    The clone has the table's options, indexes, versions and expiries, and the key that it had then.
+    To undo a mistake, clone the table as it was before, and swap the two.
+
+    \b
+    Examples:
+      shardkv table clone orders orders_before --at 5m
+      shardkv table rename orders_before orders --swap
+    """
+    with session.db.snapshot(name, at=at) as then, progress("cloning", None) as advance:
+        made = session.db.clone_table(name, new, at=then, progress=advance)
+    time = plain(then.time)
+    if session.json:
+        facts = {"version": then.version, "time": time, "warnings": made.warnings}
+        print_json(_for_json(made.record) | facts)
+    note(f"table {new} is a clone of {name} as of {time}")
+    for warning in made.warnings:
+        note(f"warning: {warning}")
 
 
 @table.command()

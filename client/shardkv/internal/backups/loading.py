@@ -65,7 +65,7 @@ async def restore(
     async with Restorer(connection, replicas, progress) as restorer:
         for table, name in zip(saved, names, strict=True):
             pieces = [_read(directory, piece) for piece in table.pieces]
-            _, indexes, warnings = await restorer.load(table.origin, name, pieces)
+            indexes, warnings = await restorer.load(table.origin, name, pieces)
             restored.append(Restored(name, table.rows, indexes, warnings))
     return restored
 
@@ -120,8 +120,8 @@ class Restorer:
 
     async def load(
         self, origin: Origin, name: str, pieces: Sequence[AsyncIterator[Rows]]
-    ) -> tuple[Table, list[str], list[str]]:
-        """Returns the table, the names of its indexes, and warnings."""
+    ) -> tuple[list[str], list[str]]:
+        """Returns the names of the indexes that it built, and warnings."""
         connection, source = self._connection, origin.table
         command = CreateTable(
             name=name,
@@ -148,7 +148,7 @@ class Restorer:
                 built.append((await catalog.until_built(connection, table, begun)).name)
             except InvalidRequest as error:  # The index may be newer than these rows or this key.
                 warnings.append(str(error))
-        return table, built, warnings
+        return built, warnings
 
     async def _load_piece(self, table: Table, piece: AsyncIterator[Rows]) -> None:
         async for rows in piece:
