@@ -15,6 +15,10 @@ class Error(Exception):
     exit_code = 1
     index: int | None = None  # The write that failed an atomic batch, if one did.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickled without `__init__`, which may not take `args`. A pool would hang on that."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class InvalidRequest(Error):
     """The request is malformed or past a limit. Nothing was written.
