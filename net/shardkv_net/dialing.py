@@ -16,6 +16,9 @@ from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.requests import Greeting, Hello
 
 GREETING_SECONDS = 5.0
+# Between rounds of dialing, doubled after each that fails.
+PAUSE_SECONDS_MIN = 0.02
+PAUSE_SECONDS_MAX = 0.5
 
 _OUT_OF_DATE = (9, 10)  # OpenSSL's codes for a certificate that is not yet, or no longer, valid.
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from shardkv_net.clock import SystemClock
 from shardkv_net.credentials import Credentials
-from shardkv_net.dialing import Incompatible, Untrusted
+from shardkv_net.dialing import PAUSE_SECONDS_MAX, PAUSE_SECONDS_MIN, Incompatible, Untrusted
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
 from shardkv_proto.cluster.clustermap import ClusterMap
@@ -18,9 +18,6 @@ from shardkv_proto.protocol import Service
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
 
 log = logging.getLogger(__name__)
-
-PAUSE_SECONDS_MIN = 0.02
-PAUSE_SECONDS_MAX = 0.5
 
 Listener = Callable[[Mapping[str, bytes], list[Record]], None]
 

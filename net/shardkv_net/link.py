@@ -9,7 +9,7 @@ from typing import NoReturn, TypeAlias
 from msgspec.msgpack import Decoder
 
 from shardkv_net.credentials import Credentials
-from shardkv_net.dialing import Rejected, dial
+from shardkv_net.dialing import PAUSE_SECONDS_MAX, PAUSE_SECONDS_MIN, Rejected, dial
 from shardkv_net.feed import MapFeed
 from shardkv_net.wire import SERVER_SILENCE_BEATS_MAX, Broken, Wire, frame
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
@@ -19,8 +19,6 @@ from shardkv_proto.records import Node, Record, StorageId
 from shardkv_proto.requests import Reply, Request
 
 FIRST_CONNECTION_SECONDS = 0.15
-PAUSE_SECONDS_MIN = 0.02
-PAUSE_SECONDS_MAX = 0.5
 
 Respond: TypeAlias = Callable[[Reply], None]
 

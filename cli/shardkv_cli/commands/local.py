@@ -32,7 +32,6 @@ def _process_names(ctx: click.Context, param: click.Parameter, begun: str) -> li
     return [member.name for member in members if member.name.startswith(begun)]
 
 
-process_argument = click.argument("name", shell_complete=_process_names)
 dir_option = click.option(
     "--dir",
     "local",
@@ -41,6 +40,9 @@ dir_option = click.option(
     envvar="SHARDKV_DIR",
     callback=_open,
     help=f"For the data and logs.  [default: $SHARDKV_DIR, or ./{DEFAULT_DIRECTORY}]",
+)
+process_options = together(
+    click.argument("name", shell_complete=_process_names), dir_option, json_option
 )
 up_options = together(
     dir_option,
@@ -158,9 +160,7 @@ def add(local: LocalCluster, zone: str, json: bool) -> None:
 
 
 @local.command()
-@process_argument
-@dir_option
-@json_option
+@process_options
 def kill(local: LocalCluster, name: str, json: bool) -> None:
     """End a process at once, as a crash would."""
     outcome = "was killed" if local.pid(name) else "was not running"
@@ -169,9 +169,7 @@ def kill(local: LocalCluster, name: str, json: bool) -> None:
 
 
 @local.command()
-@process_argument
-@dir_option
-@json_option
+@process_options
 def stop(local: LocalCluster, name: str, json: bool) -> None:
     """End a process cleanly. A node hands its primaries over first."""
     outcome = "has stopped" if local.pid(name) else "was not running"
@@ -180,9 +178,7 @@ def stop(local: LocalCluster, name: str, json: bool) -> None:
 
 
 @local.command()
-@process_argument
-@dir_option
-@json_option
+@process_options
 def start(local: LocalCluster, name: str, json: bool) -> None:
     """Start a process again, with its data."""
     outcome = "was running already" if local.pid(name) else "has started"

@@ -73,11 +73,6 @@ class IndexColumn(Struct, frozen=True, omit_defaults=True, dict=True):
         check_column_names([name], "column")
         return cls(name, type, descending, is_path(name))
 
-    @property
-    def is_top_level(self) -> bool:
-        """Whether it reads the field of its name and nothing else."""
-        return not self.nested
-
     @cached_property
     def path(self) -> ElementPath:
         if self.nested:
