@@ -16,7 +16,7 @@ import msgspec
 
 from benchmarks.debian import unpack
 from shardkv_deploy.bench.data import Row
-from shardkv_deploy.processes import Ports
+from shardkv_deploy.processes import PortClaims
 from shardkv_proto.errors import Error
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Servers:
     """Processes by name, each with a directory of its own."""
 
     def __init__(self, directory: Path) -> None:
-        self.ports = Ports()
+        self.ports = PortClaims()
         self.environment = dict(os.environ)
         self.commands: dict[str, list[str]] = {}
         self._directory = directory

@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct
 
 import shardkv
-from shardkv_deploy.processes import HOST, POLL_SECONDS, Identity, Ports, end, is_free, spawn
+from shardkv_deploy.processes import HOST, POLL_SECONDS, PortClaims, ProcessId, end, is_free, spawn
 from shardkv_proto.admin import ClusterStatus
 from shardkv_proto.cluster.control import RETIRED
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
@@ -47,7 +47,7 @@ class Member(Struct):
     role: Role
     port: int
     zone: str = ""
-    identity: Identity | None = None  # Of its latest run.
+    identity: ProcessId | None = None  # Of its latest run.
     log_start: int = 0  # Where that run begins in the log.
     http_port: int = 0  # Of a router's dashboard.
 
@@ -99,7 +99,7 @@ class LocalCluster:
         self.directory = Path(directory).absolute()
         self.secrets = self.directory / "secrets"
         self.arguments = arguments
-        self.ports = Ports()
+        self.ports = PortClaims()
         self._state_path = self.directory / "cluster.json"
 
     @property

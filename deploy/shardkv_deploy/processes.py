@@ -44,7 +44,7 @@ _WITHHELD = {
 }
 
 
-class Identity(Struct, frozen=True):
+class ProcessId(Struct, frozen=True):
     """Names one process for good. A pid alone is handed out again."""
 
     pid: int
@@ -59,7 +59,7 @@ class Identity(Struct, frozen=True):
             process = psutil.Process(self.pid)
             # The main thread is a zombie before the others have let go of files and ports.
             ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-            if not ended and Identity.of(self.pid) == self:
+            if not ended and ProcessId.of(self.pid) == self:
                 return process
         return None
 
@@ -79,7 +79,7 @@ class Identity(Struct, frozen=True):
         return False
 
 
-def spawn(arguments: Sequence[str], log_path: Path) -> Identity:
+def spawn(arguments: Sequence[str], log_path: Path) -> ProcessId:
     """Run `shardkv ARGUMENTS` in a session of its own, where Ctrl-C does not reach it."""
     with log_path.open("ab") as log:
         child = subprocess.Popen(
@@ -90,12 +90,12 @@ def spawn(arguments: Sequence[str], log_path: Path) -> Identity:
             stderr=log,
             start_new_session=True,
         )
-    identity = Identity.of(child.pid)
+    identity = ProcessId.of(child.pid)
     threading.Thread(target=child.wait, daemon=True).start()  # Leaves no zombie.
     return identity
 
 
-def end(identities: Sequence[Identity], number: signal.Signals) -> None:
+def end(identities: Sequence[ProcessId], number: signal.Signals) -> None:
     """Signal processes, and return once they are gone. One that lingers is killed."""
     for identity in identities:
         identity.send(number)
@@ -116,8 +116,8 @@ def is_free(port: int) -> bool:
     return True
 
 
-class Ports:
-    """Hands out free TCP ports that no other `Ports` on this machine hands out meanwhile.
+class PortClaims:
+    """Hands out free TCP ports that no other instance on this machine hands out meanwhile.
 
     Holding the UDP port of the same number is the claim, and it ends with this process.
     """

@@ -3,13 +3,13 @@
 import pytest
 
 from shardkv_cli.main import COMMANDS
-from shardkv_deploy.processes import Ports
+from shardkv_deploy.processes import PortClaims
 from tests.cli.running import Shell
 
 
 @pytest.fixture
 def nowhere():
-    ports = Ports()
+    ports = PortClaims()
     yield Shell("t", SHARDKV_CLUSTER=f"127.0.0.1:{ports.claim()}")
     ports.release()
 

@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardkv_deploy.processes import Ports
+from shardkv_deploy.processes import PortClaims
 from tests.waiting import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 PROJECT = "shardkv-test"
-_PORTS = Ports()
+_PORTS = PortClaims()
 
 
 def run(*command, **options):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from shardkv_deploy.local import LocalCluster
-from shardkv_deploy.processes import Identity, Ports, end
+from shardkv_deploy.processes import PortClaims, ProcessId, end
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.errors import InvalidRequest, UnknownFormat
 from tests.waiting import wait_until
@@ -14,14 +14,14 @@ from tests.waiting import wait_until
 
 def test_a_reused_pid_is_never_signalled():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bystander:
-        identity = Identity.of(bystander.pid)
-        end([Identity(identity.pid, identity.started - 1)], signal.SIGKILL)
+        identity = ProcessId.of(bystander.pid)
+        end([ProcessId(identity.pid, identity.started - 1)], signal.SIGKILL)
         assert identity.find()
         assert bystander.communicate(b"alive")[0] == b"alive"
 
 
 def test_no_port_is_handed_out_twice():
-    first, second = Ports(), Ports()
+    first, second = PortClaims(), PortClaims()
     ports = [source.claim() for source in (first, second) * 100]
     first.release()
     second.release()

@@ -8,7 +8,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import shardkv
-from shardkv_deploy.processes import Ports
+from shardkv_deploy.processes import PortClaims
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
 from tests.dashboard.sites import Site
@@ -21,7 +21,7 @@ NODES = ("node1", "node2", "node3")
 
 class Watched:
     def __init__(self):
-        self.ports, self.sites, self.cluster = Ports(), {}, None
+        self.ports, self.sites, self.cluster = PortClaims(), {}, None
 
     def arguments(self, name, address):
         if name not in self.sites:

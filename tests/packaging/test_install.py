@@ -15,7 +15,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from shardkv_deploy.processes import Ports
+from shardkv_deploy.processes import PortClaims
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = [
@@ -99,7 +99,7 @@ def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
     else:
         programs = install(request.getfixturevalue(source), tmp_path)
     shardkv = programs / "shardkv"
-    ports = Ports()
+    ports = PortClaims()
     port = ports.claim()
     address = f"127.0.0.1:{port}"
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import shardkv
-from shardkv_deploy.processes import HOST, Ports
+from shardkv_deploy.processes import HOST, PortClaims
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.access import digest_of, new_secret
 from shardkv_proto.admin import CreateToken, SplitPartition
@@ -43,7 +43,7 @@ def refusal_of_status(address):
 @pytest.fixture
 def steady_router():
     """Arguments that keep its peer address across restarts, as a deployment does."""
-    ports = Ports()
+    ports = PortClaims()
     peer = ["--peer-listen", f"{HOST}:{ports.claim()}"]
     yield lambda name, address: peer if name == "router1" else []
     ports.release()

@@ -18,7 +18,7 @@ from shardkv_cli.files.cells import numbers
 from shardkv_cli.files.cells.columns import Column, Conventions, UntypedColumn
 from shardkv_cli.files.cells.guard import unguard
 from shardkv_cli.files.dialects import EMPTY, POSTGRES, Record, split
-from shardkv_cli.files.layout import Layout
+from shardkv_cli.files.layout import CsvLayout
 from shardkv_cli.files.readers import Ambiguous, ReadOptions, Records
 from shardkv_cli.files.source import Source
 from shardkv_cli.terminal import counted
@@ -53,7 +53,7 @@ class DelimitedReader:
         self._source = source
         self._options = options
         self._nulls = options.nulls | {""} if options.quoting in POSTGRES else options.nulls
-        self._layout = layout = Layout(source, options)
+        self._layout = layout = CsvLayout(source, options)
         self._remarks: dict[tuple[str, str], str] = {}  # The first of each kind in each column.
         self._line = 0  # The one being surveyed.
         conventions = Conventions(options, lambda: None, layout.delimiter)  # Surveyed below.

@@ -20,7 +20,7 @@ _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 18
 
 
-class Layout:
+class CsvLayout:
     def __init__(self, source: Source, options: ReadOptions) -> None:
         self._source = source
         self._options = options

@@ -16,7 +16,7 @@ import shardkv
 from shardkv_deploy.chaos.network import Network
 from shardkv_deploy.chaos.probes import read_map
 from shardkv_deploy.local import Role
-from shardkv_deploy.processes import HOST, Ports
+from shardkv_deploy.processes import HOST, PortClaims
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_net.addresses import parse_addresses
 from shardkv_proto.cluster.clustermap import ClusterMap
@@ -37,7 +37,7 @@ class Testbed:
         self.note: Callable[[str], None] = lambda text: None  # Adds to a run's timeline.
         self._fronts: dict[str, str] = {}  # Each process's advertised client address.
         self._peer_ports: dict[str, int] = {}
-        self._ports = Ports()
+        self._ports = PortClaims()
         stack.callback(self._ports.release)
         chroot = stack.enter_context(_fresh_chroot(zookeeper)) if zookeeper else None
         self.network = stack.enter_context(Network(self._pids))

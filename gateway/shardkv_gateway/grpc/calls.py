@@ -42,7 +42,7 @@ _REFUSALS = {
 }
 
 
-class Calls(grpc.aio.ServerInterceptor):
+class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, gate: Gate, budget: Budget) -> None:
         self.tunnels: dict[int, Tunnel] = {}  # By the port that gRPC sees each come from.
         self._gate = gate

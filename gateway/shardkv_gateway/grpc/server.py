@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardkv_gateway.budget import Account, Budget
-from shardkv_gateway.grpc.calls import Calls
+from shardkv_gateway.grpc.calls import Interceptor
 from shardkv_gateway.grpc.tunnel import Tunnel
 from shardkv_gateway.tokens import Gate
 from shardkv_net.credentials import Credentials
@@ -53,8 +53,8 @@ class GrpcServer:
     """Serves health and reflection. Add `Kv` to `server`."""
 
     def __init__(self, credentials: Credentials, gate: Gate, budget: Budget) -> None:
-        self._calls = Calls(gate, budget)
-        self.server = grpc.aio.server(options=_OPTIONS, interceptors=[self._calls])
+        self._interceptor = Interceptor(gate, budget)
+        self.server = grpc.aio.server(options=_OPTIONS, interceptors=[self._interceptor])
         if identity := credentials.identity:
             tls = grpc.ssl_server_credentials([(identity, identity)])
             self._port = self.server.add_secure_port(f"{_HOST}:0", tls)
@@ -76,8 +76,8 @@ class GrpcServer:
         """Carry a caller's connection until either end hangs up. Raises `OSError`."""
         with await connect(_HOST, self._port) as inner, hand_over(connection) as outer:
             source = inner.getsockname()[1]
-            self._calls.tunnels[source] = tunnel = Tunnel(account)
+            self._interceptor.tunnels[source] = tunnel = Tunnel(account)
             try:
                 await tunnel.run(outer, inner)
             finally:
-                del self._calls.tunnels[source]
+                del self._interceptor.tunnels[source]

@@ -71,7 +71,7 @@ class NodeReport(Struct, frozen=True):
     free_bytes: int  # On the disk, and reusable within the data file.
     disk_bytes: int
     deletions: int  # Intervals given up whose rows are still being deleted.
-    orphan_rows: bool  # It holds rows outside every copy and sweep, which is a bug.
+    orphan_rows: bool  # It holds rows outside every copy and range deletion: a bug.
     copies: list[CopyReport]
     cluster: Cluster | None = None  # As its map has it.
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
