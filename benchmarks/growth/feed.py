@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -72,7 +73,14 @@ async def _measure(
     name: str, store: Contender, table: Table, watch: Watch, scale: Scale
 ) -> Findings:
     data = Dataset(scale.of(20_000))
-    driver, steps, workload = Driver(store, data), Steps(table, data), WORKLOADS["a"]
+    driver, steps, writes = Driver(store, data), Steps(table, data), 0
+
+    async def counted_put(steps: Steps) -> int:
+        nonlocal writes
+        writes += 1
+        return await steps.put()
+
+    workload = replace(WORKLOADS["a"], write=counted_put)
     await table.put_many(data.rows)
     await driver.settle()
     delay = await _lone_changes(table, watch, scale.of(200))
@@ -92,12 +100,15 @@ async def _measure(
         watching = manager.Event()
         reader = asyncio.wrap_future(pool.submit(_read_to_the_last, watch, watching))
         await asyncio.to_thread(watching.wait, ours.TIMEOUT_S)
+        writes = 0
         try:
             watched = await rate()
         finally:
             ended = time.monotonic()
             await table.put({"key": _LAST})
         changes, caught_up = await reader
+    if changes != writes:
+        raise WrongAnswer(f"a feed of {writes:,} writes")
     yield Finding(f"{name}: YCSB A with one reader", watched, "ops/s")
     yield Finding(
         f"{name}: that reader took", changes / (scale.rounds * scale.seconds), "changes/s"

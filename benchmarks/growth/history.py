@@ -104,9 +104,7 @@ async def past(scale: Scale) -> Findings:
                 left -= 1
                 await table.put({"key": key, "left": left})
 
-        # Few at a time, since writes that share an entry of the log make one change.
         await asyncio.gather(*(change() for _ in range(scale.of(500))))
-        changes = len([None async for _ in table.table.changes(since=then, follow=False)])
         await driver.settle()
         steps = Steps(table, data)
         reads: list[float] = []
@@ -121,7 +119,7 @@ async def past(scale: Scale) -> Findings:
             if await table.table.get(key, at=then) != first:
                 raise WrongAnswer("a get of the past")
             reads.append(time.perf_counter() - began)
-    yield Finding(f"a get of a row's past, {changes:,} changes ago", Latency.of(reads).p50, "ms")
+    yield Finding(f"a get of a row's past, {count:,} changes ago", Latency.of(reads).p50, "ms")
     for when, latency in ("at rest", at_rest), ("meanwhile", others.result()):
         yield Finding(f"other callers' gets {when}: p99", latency.p99, "ms")
         yield Finding(f"other callers' gets {when}: worst", latency.max, "ms")

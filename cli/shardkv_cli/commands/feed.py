@@ -17,7 +17,7 @@ from shardkv_cli.moments import Moment, parse_moment
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import note, printable
 from shardkv_cli.values import describe_key, dump_json, plain, row_for_json, tagged
-from shardkv_proto.errors import HistoryGone, InvalidRequest, NotFound
+from shardkv_proto.errors import HistoryGone, InvalidRequest
 
 _POLL_SECONDS = 1.0
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
@@ -68,7 +68,7 @@ def changes(
                             show(change)
                         sys.stdout.flush()
                         cursor, has_shown = feed.cursor, has_shown or bool(batch)
-        except (BrokenPipeError, HistoryGone, NotFound):  # No cursor would help.
+        except (BrokenPipeError, HistoryGone):  # No cursor would help.
             raise
         except BaseException:
             note(f"to go on: --since {cursor}")

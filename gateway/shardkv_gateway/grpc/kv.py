@@ -41,6 +41,7 @@ _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.ConditionFailed: grpc.StatusCode.FAILED_PRECONDITION,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.HistoryGone: grpc.StatusCode.OUT_OF_RANGE,
     errors.Denied: grpc.StatusCode.PERMISSION_DENIED,
 }
 _DETAILS_CHARACTERS_MAX = 500  # A status travels in a header, and headers are kept small.

@@ -89,6 +89,7 @@ class Merge:
         self._tables = tables
         self._until = until
         self._is_closed = False
+        self._attended = 0.0  # When a caller last looked at the answers.
         self._loop: object = None  # The one that the requests under way belong to.
         self._sources: list[_Source] = []
         self._sleepers: list[Future[None]] = []
@@ -106,8 +107,10 @@ class Merge:
         if self._loop is not loop:  # As in a forked child.
             self._loop, self._sources, self._sleepers = loop, [], []
         deadline = None if wait is None else loop.time() + wait
-        self._forget_outages()
+        if loop.time() - self._attended > network.timeout:
+            self._forget_outages()
         while not self.has_ended:
+            self._attended = loop.time()
             failure = self._collect()
             if changes := self._merge():
                 return changes
@@ -148,7 +151,7 @@ class Merge:
                 timer.cancel()
 
     def _forget_outages(self) -> None:
-        """A request that timed out while nobody was waiting for it gets another chance."""
+        """A request that timed out while its caller was long away gets another chance."""
         for source in self._sources:
             for waits, request in list(source.requests.items()):
                 if isinstance(request.answer, Unavailable):

@@ -32,7 +32,7 @@ class Share(NamedTuple):
         if layout is self.layout:  # The map makes another whenever any part of it changes.
             return True
         now, then = layout.table, self.layout.table
-        is_same = (now.layout, now.retired) == (then.layout, then.retired)
+        is_same = (now.layout, now.retired, now.name) == (then.layout, then.retired, then.name)
         return is_same and _led(layout).get(self.node) == self.intervals
 
 

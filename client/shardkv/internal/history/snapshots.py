@@ -43,12 +43,10 @@ async def named_tables(
 
 
 async def _find(connection: Connection, wanted: str | Table) -> Table:
-    if isinstance(wanted, Table):
-        return replace(await connection.table(wanted.name), schema=wanted.schema)
-    table = await connection.table(wanted)
+    table = await connection.table(wanted.name if isinstance(wanted, Table) else wanted)
     if table.index_of:
         raise InvalidRequest(f"{table.name} is hidden, and has no history of its own")
-    return table
+    return replace(table, schema=wanted.schema) if isinstance(wanted, Table) else table
 
 
 class Hold:

@@ -14,7 +14,7 @@ from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import Error
 from shardkv_proto.records import StorageId, Table
-from shardkv_proto.requests import Body, Flush, Interval, Reply
+from shardkv_proto.requests import Body, Flush, Interval, Query, Reply
 
 # None if the share is no longer one node's, and has to be divided again.
 Pending: TypeAlias = Future[Reply | Error | None]
@@ -105,6 +105,8 @@ class _ShareCall(Call[Reply | None]):
         yield self._request, items
 
     def _answered(self, items: list[int], reply: Reply) -> None:
+        if isinstance(self._request, Query):
+            self._network.calls.see_rows(reply.values)
         self._settle(0, reply)
 
 

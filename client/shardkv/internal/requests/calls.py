@@ -459,6 +459,7 @@ class WriteCall(Call[Outcome]):
         outcomes = list(map(Outcome, statuses, reply.versions, reply.values))
         for slot, detail in (reply.details or {}).items():
             outcomes[slot] = replace(outcomes[slot], detail=detail)
+            self._network.calls.see_rows([detail.old])
         if statuses.count(Status.OK) == len(items):
             self._settle_all(items, outcomes)
             return
