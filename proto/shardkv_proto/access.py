@@ -42,7 +42,6 @@ NEEDS: dict[str, Role] = {
     "now": "read",
     "changes": "read",
     "writes": "write",
-    "pull": "read",  # For a backup, which shows no more than a scan does.
     # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
     "GetRevision": "read",
     "GetStatus": "read",

@@ -115,15 +115,6 @@ class Audit(_Body, frozen=True):
     repair: bool = False
 
 
-class Pull(_Body, frozen=True):
-    """A page of stored rows for a backup. The reply's one value is a `backups.Pulled`."""
-
-    start: bytes
-    end: bytes
-    bytes_max: Count
-    mark: Annotated[tuple[int, ...], Meta(max_length=3)] = ()  # That of the page before.
-
-
 class Now(_Body, frozen=True):
     """Asks for a `version` at or above every write to the intervals that has been acknowledged."""
 
@@ -151,7 +142,7 @@ class Changes(_Body, frozen=True):
     bytes_max: Count = 0  # 0 for as many as fit a page. The change that crosses it still goes.
 
 
-Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Pull | Now | Changes
+Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Now | Changes
 
 
 class Request(Struct, array_like=True, gc=False):

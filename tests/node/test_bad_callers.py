@@ -8,6 +8,7 @@ from random import Random
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from shardkv import Error, F, InvalidRequest
 from shardkv_deploy.chaos.probes import BareSession, read_map
@@ -27,7 +28,18 @@ from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, encode_record, key_of
 from shardkv_proto.reports import queries as queries
-from shardkv_proto.requests import Audit, Flush, Gets, Hello, Pull, Query, Request, Scan, Writes
+from shardkv_proto.requests import (
+    Audit,
+    Changes,
+    Flush,
+    Gets,
+    Hello,
+    Now,
+    Query,
+    Request,
+    Scan,
+    Writes,
+)
 from shardkv_server import peers
 from tests.expressions.excesses import (
     CONDITIONS_PAST_LIMITS,
@@ -140,6 +152,8 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
     operands = [None, float("inf"), [[]], {"": {}}, b"", "", True]
     filters = [b"", b"\x80", *(encode_where(F("v") != each) for each in operands)]
 
+    versions = [0, 1, record.created, table.get((1, 1)).version, (1 << 63) - 1]
+
     def interval():
         return tuple(sorted([pick(edges), pick(edges)]))
 
@@ -155,7 +169,18 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
         scan,
         lambda: Gets([pick(edges), pick(edges)], pick([False, True])),
         lambda: Query(index(), [interval()], scan()),
-        lambda: Pull(*interval(), pick(counts), pick([(), (0, -1, 0), (1, 1 << 63, 1)])),
+        lambda: Gets([pick(edges), pick(edges)], at=pick(versions)),
+        lambda: replace(scan(), at=pick(versions)),
+        lambda: Now([interval()]),
+        lambda: Changes(
+            [interval()],
+            pick(versions),
+            pick(edges),
+            pick(versions),
+            pick(versions),
+            0,
+            pick(counts),
+        ),
         lambda: Audit(index(), pick([b"", b"\0", b"\1", b"\xff"]) + pick(edges)),
         lambda: Flush(index(), [interval()], pick([(), [(pick(edges), pick(edges))]])),
     ]
@@ -163,7 +188,7 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
         node = session.greeting.node
         requests = (Request(node, record.layout, pick(makers)()) for _ in range(2_000))
         statuses = {session.ask(request).status for request in requests}
-    assert statuses == {Status.OK, Status.INVALID, Status.RETRY}
+    assert statuses == {Status.OK, Status.INVALID, Status.RETRY, Status.GONE, Status.FUTURE}
 
 
 async def test_why_replication_was_refused_is_logged_once(caplog):

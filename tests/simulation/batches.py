@@ -4,19 +4,19 @@ from functools import partial
 from itertools import count, product
 from unittest.mock import patch
 
-from msgspec.msgpack import decode
 from msgspec.structs import replace
 
 from shardkv.expressions import update_of
+from shardkv.internal.history.primaries import present
 from shardkv_proto.admin import Created, CreateTable, FinishRestore, Revision
-from shardkv_proto.cluster.backups import Origin, Pulled
+from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, OutcomeUnknown, Unavailable
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.operations import Kind, Outcome, Status, Write
-from shardkv_proto.requests import Gets, Pull, Scan, Writes
+from shardkv_proto.requests import Gets, Now, Scan, Writes
 from shardkv_router.controller.catalog import tables
 from tests.simulation.clients import call
 from tests.simulation.operations import ask
@@ -147,19 +147,21 @@ class Batches:
             yield self._world.random.expovariate(1 / 0.5)
 
     def back_up(self, client):
-        """The rows by position and the highest version, or None. Pages hold a row or a few."""
+        """The rows by position and their version, or None. Pages hold a row or a few."""
         due = {group: set(serials) for group, serials in self._acknowledged.items()}
-        pull, rows, version = Pull(b"", END, self._world.random.choice([1, 200])), {}, 0
-        while pull.start < END:
-            reply = yield from client.read(self._cluster.table, pull.start, pull)
+        table = self._cluster.table
+        version = yield from client.wait_for(table, partial(present, client.network, [table]))
+        if isinstance(version, Unavailable):
+            return None
+        scan, rows = Scan(b"", END, limit=self._world.random.choice([1, 5]), at=version), {}
+        while scan.start < END:
+            reply = yield from client.page(table, scan)
             if isinstance(reply, Unavailable):
                 return None
-            page = decode(reply.values[0], type=Pulled)
-            if any(position < pull.start for position, _ in page.rows):
-                self._world.mark("backup brought up to date")
-            rows = {at: row for at, row in (rows | dict(page.rows)).items() if at < page.resume}
-            pull = replace(pull, start=page.resume, mark=page.mark)
-            version = max(version, page.version)
+            rows.update(zip(reply.positions, reply.values, strict=True))
+            scan = replace(scan, start=reply.resume)
+        if any(serials != due[group] for group, serials in self._acknowledged.items()):
+            self._world.mark("backup overtaken by batches")
         for group in GROUPS:
             prefix = SCHEMA.prefix([group])
             stored = [row for position, row in rows.items() if position.startswith(prefix)]
@@ -267,7 +269,7 @@ class Restore:
                 [
                     Gets([position], stale),
                     _scan_of(group, stale=stale),
-                    Pull(position, END, 100),
+                    Now([(position, END)]),
                     Writes(client.new_request_id(), [delete]),
                 ]
             )

@@ -15,6 +15,7 @@ from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.requests import admission, reads
+from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation import faults
 from tests.simulation.batches import BatchSimulation
@@ -42,7 +43,7 @@ def test_batches_stale_reads_and_restores_hold_under_faults():
         "batch: OutcomeUnknown",
         "a stale get",
         "a stale scan",
-        "backup brought up to date",
+        "backup overtaken by batches",
         "restored under faults",
         "turned away by a restore",
         "change of primary",
@@ -66,9 +67,8 @@ def a_retry_is_applied_again(patch):
     patch(IdempotencyRecords, "outcomes", lambda self, request: {})
 
 
-def a_backup_is_not_brought_up_to_date(patch):
-    read_page = reads.read_page
-    patch(reads, "read_page", lambda c, schema, pull: read_page(c, schema, replace(pull, mark=())))
+def a_backup_reads_the_present(patch):
+    patch(SnapshotReads, "scan", lambda self, *request: self._reads.scan(*request[:-1]))
 
 
 def gets_see_the_end_of_the_log(patch):
@@ -104,13 +104,13 @@ def a_node_serves_before_it_has_scrubbed(patch):
 
 
 def any_copy_serves_stale_reads(patch):
-    refusal = reads.Reads._refusal
+    refusal = reads.Reads.refusal
 
     def lenient(self, partition, stale, read):
         is_here = partition.id in self._partitions
         return "" if stale and is_here else refusal(self, partition, stale, read)
 
-    patch(reads.Reads, "_refusal", lenient)
+    patch(reads.Reads, "refusal", lenient)
 
 
 def a_table_serves_while_it_is_restored(patch):
@@ -142,7 +142,7 @@ def a_restored_table_counts_from_its_rows(patch):
 MISTAKES = [
     (a_failed_batch_keeps_its_first_writes, faults.crash, "a scan shows batches"),
     (a_retry_is_applied_again, faults.bad_network, "not applied once|refused batches"),
-    (a_backup_is_not_brought_up_to_date, faults.slow_disk, "a backup shows batches"),
+    (a_backup_reads_the_present, faults.slow_disk, "a backup shows batches"),
     (gets_see_the_end_of_the_log, faults.isolation, "a stale get saw what was never committed"),
     (a_damaged_row_is_absent, faults.damaged_record, "a stale get took a row"),
     (a_node_serves_before_it_has_scrubbed, faults.hidden_records, "a stale (get took|scan shows)"),

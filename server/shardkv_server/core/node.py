@@ -28,7 +28,6 @@ from shardkv_proto.requests import (
     Flush,
     Gets,
     Now,
-    Pull,
     Query,
     Reply,
     Request,
@@ -219,8 +218,6 @@ class Node:
                 self.feeds.serve(caller, layout, body)
             case Query() if compiled:
                 self.reads.query(caller, layout, body.index, body.intervals, compiled, body.bounds)
-            case Pull():
-                self.reads.pull(caller, layout, body)
             case Flush():
                 self.indexes.flush(caller, layout, body)
             case Audit():

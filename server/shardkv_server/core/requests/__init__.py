@@ -5,8 +5,7 @@ below see it. One that passes is then refused only for the moment, by a partitio
 and the client tries again with a newer map. So a stale map costs time, and never gives a wrong
 answer.
 
-- `reads` answers gets, scans and queries from committed rows, under a lease. `pulls` are a
-  backup's.
+- `reads` answers gets, scans and queries from committed rows, under a lease.
 - `snapshots` answers them as of a version, and `feeds` with the changes since one.
 - `writes` makes one proposal in each partition that a request touches.
 - `indexes` flushes a global index, and audits a local one.

@@ -58,7 +58,6 @@ from shardkv_proto.requests import (
     Gets,
     Interval,
     Now,
-    Pull,
     Query,
     Reply,
     Request,
@@ -131,10 +130,6 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
             if body.scan.at:
                 raise InvalidRequest(_NO_HISTORY)
             _check_intervals(body.intervals)
-        case Pull():
-            _check_interval("a pull", body.start, body.end)
-            if len(body.mark) not in (0, 3):
-                raise InvalidRequest("the pull's mark is malformed")
         case Flush():
             _check_intervals(body.intervals)
             if not all(0 < len(key) < len(END) for pair in body.doubted for key in pair):

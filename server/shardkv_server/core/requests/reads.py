@@ -7,7 +7,6 @@ from math import inf
 from typing import TypeAlias
 
 from msgspec import Struct
-from msgspec.msgpack import encode
 
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.indexes import Bounds
@@ -18,7 +17,7 @@ from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
 from shardkv_proto.reports.heat import Operation
-from shardkv_proto.requests import Interval, Pull, Reply
+from shardkv_proto.requests import Interval, Reply
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.partition.clock import NodeClock
@@ -28,7 +27,6 @@ from shardkv_server.core.partition.traffic import Traffic
 from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.requests.admission import UNKNOWN_LAYOUT, CompiledScan
 from shardkv_server.core.requests.indexes import UNKNOWN_INDEX, IndexRequests, ready_index
-from shardkv_server.core.requests.pulls import read_page
 from shardkv_server.core.runtime import Runtime, ticks
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
@@ -102,9 +100,6 @@ class Reads:
 
     def scan(self, caller: object, layout: int, scan: CompiledScan) -> None:
         self.start(caller, partial(self._scan, layout, scan))
-
-    def pull(self, caller: object, layout: int, pull: Pull) -> None:
-        self.start(caller, partial(self._pull, layout, pull))
 
     def query(
         self,
@@ -247,19 +242,6 @@ class Reads:
             del items[limit:]
             rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
         return page_reply(scan, items, rest[PREFIX_BYTES:])
-
-    def _pull(self, layout_id: int, pull: Pull, read: Read) -> Reply | None:
-        layout = self._runtime.map.layout(layout_id)
-        if layout is None:
-            return UNKNOWN_LAYOUT
-        partition = layout.at(pull.start)
-        if refusal := self.refusal(partition, False, read):
-            return None if waits(read, [refusal]) else retry(partition, refusal)
-        try:
-            page = read_page(self._partitions[partition.id].copy, layout.table.schema, pull)
-        except Damaged:
-            return retry(partition, _DAMAGED)
-        return Reply(values=[encode(page)])
 
     def _query(
         self,
