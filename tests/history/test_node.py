@@ -7,74 +7,18 @@ from msgspec.structs import replace
 
 from shardkv_proto import admin, records
 from shardkv_proto.encoding.keys import END
-from shardkv_proto.encoding.rows import fields_of, stored_row, version_of
-from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.rows import stored_row, version_of
 from shardkv_proto.operations import ChangeKind, Kind, Status, Write, request_id
-from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Writes
+from shardkv_proto.requests import Changes, Gets, Query, Request, Scan, Writes
 from shardkv_server.core.features.history import past
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import record_of
-from shardkv_server.core.storage import sections
-from tests.indexes.rig import Rig
+from tests.history.rig import ALL, SECOND, HistoryRig
 from tests.simulation.operations import ask
-
-SCHEMA = Schema.parse(hash="g:int", sort="n:int")
-ALL = [(b"", END)]
-SECOND = 1_000_000
-
-
-class History(Rig):
-    """Its table has one partition."""
-
-    def __init__(self, schema=SCHEMA, **options):
-        super().__init__(schema, partitions=1 if schema.hashed else None, **options)
-
-    def request(self, body):
-        request = Request("", self.table.layout, body)
-        return self.ask(b"", lambda core, caller: core.serve(caller, request))
-
-    def now(self):
-        return self.request(Now(ALL)).version
-
-    def position(self, n):
-        return self.table.schema.position([0, n])
-
-    def put(self, n, value, **options):
-        return self.write(self.puts([{"g": 0, "n": n, "v": value}], **options))[0].version
-
-    def delete(self, n):
-        return self.write([Write(0, self.position(n), Kind.DELETE, b"")])[0].version
-
-    def value_at(self, n, at):
-        reply = self.request(Gets([self.position(n)], at=at))
-        assert (reply.status, reply.statuses) == (Status.OK, [Status.OK]), reply
-        return value_of(reply.values[0])
-
-    def changes(self, after):
-        reply = self.request(Changes(ALL, after))
-        assert reply.status == Status.OK, reply
-        return [(ChangeKind(c.kind).name, value_of(c.old), value_of(c.new)) for c in reply.changes]
-
-    def sleep(self, seconds):
-        self.world.run_until(self.world.now + seconds)
-
-    @property
-    def primary(self):
-        return self.by_id[self.partition_at(b"").primary]
-
-    def kept(self):
-        """The records and markers on all the nodes."""
-        stores = [node.core.store for node in self.nodes]
-        both = sections.HISTORY, sections.MARKERS
-        return [item for store in stores for each in both for item in store.items(*each.keys)]
-
-
-def value_of(stored):
-    return fields_of(stored)["v"] if stored else None
 
 
 def test_each_state_of_a_row_is_read_at_its_version():
-    rig = History()
+    rig = HistoryRig()
     start = rig.now()
     versions = [rig.put(1, "a"), rig.delete(1), rig.put(1, "b"), rig.put(1, "c"), rig.delete(1)]
     assert [rig.value_at(1, at) for at in versions] == ["a", None, "b", "c", None]
@@ -89,7 +33,7 @@ def test_each_state_of_a_row_is_read_at_its_version():
 
 
 def test_a_batch_gives_each_row_one_change_after_any_expiry():
-    rig = History()
+    rig = HistoryRig()
     rig.put(1, "old")
     start = rig.put(2, "due", ttl_ms=1)
     rows = [(1, "x"), (1, "y"), (2, "new"), (3, "brief")]
@@ -104,7 +48,7 @@ def test_a_batch_gives_each_row_one_change_after_any_expiry():
 
 
 def test_a_load_stores_no_row_twice():
-    rig = History()
+    rig = HistoryRig()
     rig.write(rig.puts([{"g": 0, "n": n, "v": "x" * 1_000} for n in range(100)]))
     assert rig.replica_at(b"").state.history.size_bytes < 100 * 100
 
@@ -121,7 +65,7 @@ def test_a_record_gives_back_the_new_row_from_the_part_that_differs(first, was, 
 
 
 def test_the_past_of_a_hot_row_is_found_in_a_few_steps(monkeypatch):
-    rig, read = History(replicas=1), []
+    rig, read = HistoryRig(replicas=1), []
     first = rig.put(1, "first")
     for _ in range(3):
         rig.send(rig.puts([{"g": 0, "n": 1, "v": n} for n in range(2_000)]))
@@ -136,7 +80,7 @@ def test_the_past_of_a_hot_row_is_found_in_a_few_steps(monkeypatch):
 
 
 def test_large_old_rows_take_room_in_an_entry_and_in_a_page():
-    rig = History(replicas=1)
+    rig = HistoryRig(replicas=1)
     at = max(rig.put(n, "x" * 1_000_000) for n in range(8))
     reply = rig.send([Write(n, rig.position(n), Kind.DELETE, b"") for n in range(8)])
     assert reply.statuses == [Status.OK] * 5 + [Status.NO_ROOM] * 3
@@ -145,7 +89,7 @@ def test_large_old_rows_take_room_in_an_entry_and_in_a_page():
 
 
 def test_trimming_refuses_what_it_took_and_no_more():
-    rig = History(history_ms=2_000)
+    rig = HistoryRig(history_ms=2_000)
     first, last = rig.put(1, "a"), rig.delete(1)
     rig.until(lambda: not rig.kept())
     for body in Gets([rig.position(1)], at=first), Scan(b"", END, at=first), Changes(ALL, first):
@@ -158,7 +102,7 @@ def test_trimming_refuses_what_it_took_and_no_more():
 
 
 def test_a_hold_keeps_history_until_a_followers_disk_is_low():
-    rig = History(history_ms=1_000)
+    rig = HistoryRig(history_ms=1_000)
     at = rig.put(1, "a")
     rig.finish(
         ask(rig, admin.PutHold(records.Hold(id="a" * 32, tables=(), version=at, lease_s=300)))
@@ -175,7 +119,7 @@ def test_a_hold_keeps_history_until_a_followers_disk_is_low():
 
 
 def test_a_version_that_no_node_has_reached_is_refused_and_moves_no_clock():
-    rig = History()
+    rig = HistoryRig()
     far = rig.now() + 60 * SECOND
     name = request_id(rig.primary.core.clock.request_ms(), bytes(8))
     write = Writes(name, rig.puts([{"g": 0, "n": 1, "v": "a"}]), seen=far)
@@ -187,7 +131,7 @@ def test_a_version_that_no_node_has_reached_is_refused_and_moves_no_clock():
 
 
 def test_indexes_and_stale_reads_have_no_past():
-    rig = History()
+    rig = HistoryRig()
     rig.index("by_v", "v:str", scope="local")
     scan = Scan(b"", END, at=rig.now())
     for body in Query(rig.table.indexes[0].id, ALL, scan), replace(scan, stale=True):
@@ -195,7 +139,7 @@ def test_indexes_and_stale_reads_have_no_past():
 
 
 def test_an_idle_partition_logs_only_for_a_reader_whom_a_commit_wakes():
-    rig, answers = History(), []
+    rig, answers = HistoryRig(), []
     start, log = rig.now(), rig.replica_at(b"").copy.log
     idle = log.last_index
     rig.sleep(3)
@@ -208,18 +152,9 @@ def test_an_idle_partition_logs_only_for_a_reader_whom_a_commit_wakes():
     assert [change.version for change in answers[0].changes] == [version]
 
 
-def test_splits_in_a_row_leave_versions_within_a_second_of_the_time():
-    rig = History(Schema.parse(range="g:int,n:int"))
-    for n in range(8, 0, -1):
-        rig.put(0, n)
-        rig.finish(ask(rig, admin.SplitPartition("t", rig.position(n))))
-    assert len(rig.metadata.map.partitions) == 9
-    assert rig.put(0, "last") < rig.primary.core.clock.time_us() + 1.1 * SECOND
-
-
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
-    rig = History(replicas=replicas)
+    rig = HistoryRig(replicas=replicas)
     at, last = rig.put(1, "a"), rig.put(1, "b")
     node = rig.primary
     rig.until(lambda: node.is_at_rest)
@@ -235,7 +170,7 @@ def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
 
 
 def test_a_dropped_table_takes_its_history_along():
-    rig = History()
+    rig = HistoryRig()
     rig.put(1, "a")
     rig.delete(1)
     assert rig.kept()

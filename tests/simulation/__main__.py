@@ -1,7 +1,7 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry`, `rekeys`, `batches`, `clocks` or `steps` before them chooses that
-workload.
+The word `indexes`, `expiry`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
+chooses that workload.
 """
 
 import sys
@@ -10,6 +10,7 @@ from collections import Counter
 from tests.simulation.batches import BatchSimulation
 from tests.simulation.clocks import ClockSimulation, StepSimulation
 from tests.simulation.expiry import ExpirySimulation
+from tests.simulation.history import HistorySimulation
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.simulation import Simulation
@@ -37,6 +38,7 @@ NAMED = {
     "expiry": ExpirySimulation,
     "rekeys": RekeySimulation,
     "batches": BatchSimulation,
+    "history": HistorySimulation,
     "clocks": ClockSimulation,
     "steps": StepSimulation,
 }
