@@ -9,8 +9,7 @@ from msgspec.structs import replace
 import shardkv
 from shardkv import InvalidRequest
 from shardkv.internal.backups.loading import Restorer
-from shardkv.internal.history import snapshots
-from shardkv_proto.admin import PutHold
+from shardkv_proto.admin import GetHistory, PutHold
 from tests.cli.running import Shell
 from tests.waiting import wait_until
 
@@ -86,23 +85,39 @@ def test_a_clone_that_fails_leaves_nothing(db, name):
     assert names(db) == [name]
 
 
-async def test_a_clone_whose_client_falls_silent_is_dropped(cluster, db, name, monkeypatch):
+@pytest.fixture
+async def stuck(cluster, db, name, monkeypatch):
+    """A client, and its clone that has made the table and gets no further."""
     db.create_table(name, hash="id:int", partitions=1).put({"id": 1})
-    stuck = asyncio.Event()
+    has_begun = asyncio.Event()
 
     async def hang(restorer, table, piece):
-        stuck.set()
+        has_begun.set()
         await asyncio.Event().wait()
 
     monkeypatch.setattr(Restorer, "_load_piece", hang)
     async with shardkv.aio.connect(cluster.address) as client:
         cloning = asyncio.ensure_future(client.clone_table(name, f"{name}_2"))
-        await asyncio.wait_for(stuck.wait(), 30)
-        assert f"{name}_2 is an unfinished clone" in db.status().verdict
-        (hold,) = (
-            each for each in client._driver.connection().closers if isinstance(each, snapshots.Hold)
-        )
-        await client.admin(PutHold(replace(hold._record, lease_s=0.1)))
-        wait_until(lambda: names(db) == [name])  # It blocks the loop, and so every renewal.
+        await asyncio.wait_for(has_begun.wait(), 30)
+        yield client, cloning
         cloning.cancel()
         await asyncio.wait([cloning])
+
+
+async def test_a_clone_is_unfinished_and_is_dropped_if_its_client_falls_silent(sh, db, name, stuck):
+    client, _ = stuck
+    assert f"{name}_2 is an unfinished clone" in db.status().verdict
+    assert f"{name}_2 (unfinished)" in sh.run("table list").stdout
+    (hold,) = client._driver.connection().closers
+    await client.admin(PutHold(replace(hold._record, lease_s=0.1)))
+    wait_until(lambda: names(db) == [name])  # It blocks the loop, and so every renewal.
+
+
+async def test_an_interrupted_clone_lets_go_though_its_client_closes_at_once(db, name, stuck):
+    client, cloning = stuck
+    (hold,) = client._driver.connection().closers
+    cloning.cancel()
+    await asyncio.wait([hold._keeper])  # Its release has begun.
+    await client.close()
+    assert db.admin(GetHistory(name)).holds == 0
+    wait_until(lambda: names(db) == [name])

@@ -238,7 +238,7 @@ def list_(session: Session) -> None:
         print_json(list(map(_for_json, records)))
     elif records:
         rows = [
-            [r.name, r.schema.method, _key(r.schema), _partitioning(r), Number(r.replicas)]
+            [_title(r), r.schema.method, _key(r.schema), _partitioning(r), Number(r.replicas)]
             for r in records
         ]
         print_table(["table", "method", "key", "partitioning", "copies"], rows)
@@ -264,7 +264,7 @@ def show(session: Session, name: str) -> None:
         return
     print_fields(
         {
-            "table": name,
+            "table": _title(record),
             "method": record.schema.method,
             "key": _key(record.schema),
             "partitioning": _partitioning(record),
@@ -349,6 +349,10 @@ def drop(session: Session, name: str, yes: bool) -> None:
         note(f"dropped table {name}")
 
 
+def _title(record: Table) -> str:
+    return f"{record.name} (unfinished)" if record.restoring else record.name
+
+
 def _describe(index: Index) -> str:
     return f"{','.join(map(str, index.columns))}; {index.scope}; {index.state}; {index.policy}"
 
@@ -410,4 +414,5 @@ def _for_json(record: Table) -> dict[str, Any]:
         "partitions_per_node": record.partitioning.per_node or None,
         "history": format_ttl(record.history_ms),
         **_ttl(record),
+        **({"unfinished": True} if record.restoring else {}),
     }

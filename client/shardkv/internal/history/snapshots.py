@@ -76,13 +76,14 @@ class Hold:
         connection = self._connection
         if connection.dispatcher.network.loop is not asyncio.get_running_loop():
             return  # It is the parent process's.
-        connection.closers.pop(self, None)
         if self._keeper and self._keeper is not asyncio.current_task():
             self._keeper.cancel()
         if self._is_made:
-            self._is_made = False
             with suppress(Error):  # Then its lease runs out.
                 await connection.within(_RELEASE_SECONDS_MAX).admin(ReleaseHold(self.id))
+        # Only now, or a client that closes meanwhile, as after Ctrl-C, would not wait for it.
+        self._is_made = False
+        connection.closers.pop(self, None)
 
     async def _renew(self, snapshot: weakref.ref[Instant], pause: float) -> None:
         while True:

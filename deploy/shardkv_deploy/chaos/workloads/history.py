@@ -7,7 +7,7 @@ snapshot, and every feed that was read during the faults, must then agree with t
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from shardkv import Database, Row, Table
 from shardkv_deploy.chaos.workloads.base import Caller, Entry, Workload, complain
@@ -62,7 +62,8 @@ class History(Workload):
     def _read_on(self, caller: str, table: Table) -> int:
         """To the present, from the caller's last change. Returns how many it has had in all."""
         for change in table.changes(since=self._cursors.get(caller, self._start), follow=False):
-            seen = Seen(change.version, change.key[0], _serial(change.old), _serial(change.new))
+            key = cast(int, change.key[0])
+            seen = Seen(change.version, key, _serial(change.old), _serial(change.new))
             self._feeds[caller].append(seen)
             self._cursors[caller] = change.cursor
         return len(self._feeds[caller])

@@ -106,7 +106,7 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         return Reply(Status.RETRY, "it is being filled by a plan")
     kinds = {write.kind for write in body.writes} if type(body) is Writes else set()
     if table.restoring and kinds != {Kind.LOAD}:
-        return Reply(Status.RETRY, "it is being restored")
+        return Reply(Status.RETRY, "it is being restored or cloned")
     if Kind.LOAD in kinds and not table.restoring:
         raise InvalidRequest("rows are loaded only into a table that is being restored")
     if table.retired and type(body) not in (Gets, Scan, Changes):
