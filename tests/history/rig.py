@@ -1,5 +1,6 @@
 """A simulated cluster, for requests to one node's history that a test makes by hand."""
 
+from shardkv_proto import admin
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.schema import Schema
@@ -7,6 +8,7 @@ from shardkv_proto.operations import ChangeKind, Kind, Status, Write
 from shardkv_proto.requests import Changes, Gets, Now, Request
 from shardkv_server.core.storage import sections
 from tests.indexes.rig import Rig
+from tests.simulation.operations import ask
 
 SCHEMA = Schema.parse(hash="g:int", sort="n:int")
 ALL = [(b"", END)]
@@ -61,3 +63,12 @@ class HistoryRig(Rig):
 
 def value_of(stored):
     return fields_of(stored)["v"] if stored else None
+
+
+def rekey(rig):
+    def steps():
+        plan = yield from ask(rig, admin.RekeyTable("t", Schema.parse(hash="g:int,n:int"), "rekey"))
+        yield from ask(rig, admin.SteerPlan(plan.id, "approve"))
+
+    rig.finish(steps())
+    rig.until(lambda: rig.table.retired_layouts)

@@ -9,11 +9,11 @@ from shardkv_proto import admin, records
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.rows import stored_row, version_of
 from shardkv_proto.operations import ChangeKind, Kind, Status, Write, request_id
-from shardkv_proto.requests import Changes, Gets, Query, Request, Scan, Writes
+from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Writes
 from shardkv_server.core.features.history import past
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import record_of
-from tests.history.rig import ALL, SECOND, HistoryRig
+from tests.history.rig import ALL, SECOND, HistoryRig, rekey, value_of
 from tests.simulation.operations import ask
 
 
@@ -167,6 +167,30 @@ def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
         assert rig.value_at(1, at) == "a"
     else:
         assert rig.request(Changes(ALL, at)).status == Status.GONE
+
+
+def test_a_retired_layout_answers_through_its_last_ceiling_and_no_further():
+    rig = HistoryRig()
+    start, old, position = rig.now(), rig.table.layout, rig.position(1)
+    node = rig.primary
+    rig.put(1, "a")
+    rekey(rig)
+    rig.settle()
+    last = rig.table.cutover.version
+
+    def ask_old(body):
+        answers = []
+        node.deliver(node.core.serve, answers.append, Request("", old, body))
+        rig.until(lambda: answers)
+        return answers[0]
+
+    page = ask_old(Changes(ALL, start, wait_ms=10_000))
+    assert (len(page.changes), page.version, page.resume) == (1, last, END)
+    assert ask_old(Changes(ALL, last, through=last, until=last)).status == Status.OK
+    assert value_of(ask_old(Gets([position], at=last)).values[0]) == "a"
+    for body in Gets([position], at=last + 1), Gets([position]), Gets([position], stale=True):
+        assert ask_old(body).statuses == [Status.RETRY]
+    assert ask_old(Changes(ALL, last)).status == ask_old(Now(ALL)).status == Status.RETRY
 
 
 def test_a_dropped_table_takes_its_history_along():

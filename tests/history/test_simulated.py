@@ -26,7 +26,7 @@ from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.requests import admission, snapshots
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import RangeDeletions
-from tests.history.rig import SECOND, HistoryRig
+from tests.history.rig import SECOND, HistoryRig, rekey
 from tests.simulation import faults
 from tests.simulation.history import (
     SHORT_HISTORY_S,
@@ -215,15 +215,6 @@ def copy_afresh_and_fail_over(rig):
 def split(rig):
     rig.finish(ask(rig, admin.SplitPartition("t", rig.position(5))))
     rig.until(lambda: len(rig.metadata.map.partitions) == 2)
-
-
-def rekey(rig):
-    def steps():
-        plan = yield from ask(rig, admin.RekeyTable("t", Schema.parse(hash="g:int,n:int"), "rekey"))
-        yield from ask(rig, admin.SteerPlan(plan.id, "approve"))
-
-    rig.finish(steps())
-    rig.until(lambda: rig.table.retired_layouts)
 
 
 def reads_wait_for_no_ceiling(patch):

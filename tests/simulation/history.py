@@ -26,6 +26,7 @@ from shardkv_server.core.features.history import changes, past, trimmer
 from shardkv_server.core.partition.effects import decode_effect
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.store import Damaged
 from shardkv_server.core.storage.tallies import Tally
 from tests.simulation import clocks, faults
 from tests.simulation.operations import ask, run_plan, token
@@ -458,8 +459,14 @@ class HistorySimulation(RekeySimulation):
     def run(self):
         marks = super().run()
         with self._instrumented():
-            self._wait(self._untidy)
+            self._wait(self._untidy_or_damaged)
         return marks
+
+    def _untidy_or_damaged(self):
+        try:
+            return self._untidy()
+        except Damaged as damage:
+            return f"the scrubber has yet to find that {damage}"
 
     def _untidy(self):
         """Each record belongs to a copy and is in its tally, copies agree, and old records go."""

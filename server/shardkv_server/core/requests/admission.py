@@ -68,6 +68,7 @@ from shardkv_server.core.partition.evaluation import invalid
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 
 UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
+REPLACED = Reply(Status.RETRY, "its layout has been replaced")
 NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
 _LOST_OUTCOMES = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
 _TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
@@ -110,7 +111,7 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
     if Kind.LOAD in kinds and not table.restoring:
         raise InvalidRequest("rows are loaded only into a table that is being restored")
     if table.retired and type(body) not in (Gets, Scan, Changes):
-        return Reply(Status.RETRY, "its layout has been replaced")
+        return REPLACED
     if type(body) is Writes:
         return None
     match body:

@@ -6,20 +6,22 @@ The node keeps nothing for a reader but its waiting request, so a slow one costs
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.keys import END
-from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, INT_MAX
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Changes, Reply
+from shardkv_proto.requests import Changes, Interval, Reply
 from shardkv_server.core.features.history import History
 from shardkv_server.core.features.history.changes import Place, read_changes
 from shardkv_server.core.features.history.closing import close, closed_through, keep_ceilings_ahead
 from shardkv_server.core.features.history.past import Steps
+from shardkv_server.core.partition.history import HistoryProgress
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.stamps import Stamps
-from shardkv_server.core.requests.admission import UNKNOWN_LAYOUT
+from shardkv_server.core.requests.admission import REPLACED, UNKNOWN_LAYOUT
 from shardkv_server.core.requests.reads import (
     CLOSING,
     OVERLOADED,
@@ -29,7 +31,7 @@ from shardkv_server.core.requests.reads import (
     Reads,
     retry,
 )
-from shardkv_server.core.requests.snapshots import gone, guarded, history_leader
+from shardkv_server.core.requests.snapshots import gone, guarded, history_leader, is_sound
 from shardkv_server.core.runtime import Runtime, ticks
 
 WAIT_S_MAX = 10.0
@@ -48,6 +50,16 @@ class _Reader:
     target: int = 0  # The version that its page is to reach, once it has one.
 
 
+class _Share(NamedTuple):
+    """The partitions that a request names. A table's readers name the same ones again and again."""
+
+    layout: Layout
+    intervals: list[Interval]
+    leaders: list[Leader]
+    histories: list[HistoryProgress]
+    begun: int  # The highest horizon, when it was made.
+
+
 class Feeds:
     def __init__(
         self,
@@ -61,6 +73,7 @@ class Feeds:
         self._runtime, self._stamps, self._stirred = runtime, stamps, history.stirred
         self._reads, self._partitions = reads, partitions
         self._parked: dict[int, list[_Reader]] = {}  # By layout.
+        self._shares: dict[int, _Share] = {}  # Likewise, the latest.
         self._lags_ms = [0, 0]  # The greatest in the last window, and in this one.
 
     @property
@@ -84,6 +97,7 @@ class Feeds:
     def tick(self) -> None:
         if self._runtime.ticks % LAG_WINDOW_TICKS == 0:
             self._lags_ms = [self._lags_ms[1], 0]
+            self._shares.clear()
         if self._runtime.ticks % REVISIT_TICKS == 0:
             self._stirred.update(dict.fromkeys(self._parked))
         self.wake()
@@ -98,43 +112,61 @@ class Feeds:
         self.waiting += 1
         return PARKED
 
+    def _share(self, layout: Layout, intervals: list[Interval]) -> _Share | Reply:
+        """The map makes another `Layout` whenever a partition is sealed, split or handed over."""
+        share = self._shares.get(layout.table.layout)
+        if (
+            share
+            and share.layout is layout
+            and share.intervals == intervals
+            and all(map(is_sound, share.leaders))
+        ):
+            return share
+        leaders = []
+        for interval in intervals:
+            for partition in layout.overlapping(*interval):
+                leader = history_leader(self._partitions.get(partition.id), 0)
+                if isinstance(leader, str):
+                    return retry(partition, leader)
+                leaders.append(leader)
+        histories = [leader.state.history for leader in leaders]
+        begun = max(history.horizon for history in histories)
+        share = _Share(layout, intervals, leaders, [each.progress for each in histories], begun)
+        self._shares[layout.table.layout] = share
+        return share
+
     def _attempt(self, reader: _Reader, _: Read) -> Attempted:
         request, layout = reader.request, self._runtime.map.layout(reader.layout)
         if layout is None:
             return UNKNOWN_LAYOUT
-        after = request.after, request.after_position
         seen = request.after - (request.after_position < END)  # It has had all of this version.
-        leaders: list[Leader] = []
-        for interval in request.intervals:
-            for partition in layout.overlapping(*interval):
-                leader = history_leader(self._partitions.get(partition.id), seen + 1)
-                if isinstance(leader, str):
-                    return retry(partition, leader)
-                leaders.append(leader)
-        if any(leader.state.history.horizon > seen for leader in leaders):
+        last = request.until or INT_MAX
+        if retired := layout.table.retired:
+            if min(seen + 1, last) > retired.ceiling:
+                return REPLACED
+            last = min(last, retired.ceiling)
+        share = self._share(layout, request.intervals)
+        if isinstance(share, Reply):
+            return share
+        if max(share.begun, *[each.horizon for each in share.histories]) > seen:
             return gone(self._partitions, reader.layout)
 
-        retired, tick = layout.table.retired, self._runtime.ticks
-        last = min(filter(None, (request.until, retired.ceiling if retired else 0)), default=None)
-        newest = max(leader.state.history.progress.newest for leader in leaders)
-        now = self._stamps.now()
+        leaders, tick, now = share.leaders, self._runtime.ticks, self._stamps.now()
+        newest = max([each.newest for each in share.histories])
         if not reader.target:
-            if newest <= seen and tick < reader.until_tick and (last is None or last > now):
+            if newest <= seen and tick < reader.until_tick and last > now:
                 keep_ceilings_ahead(leaders)
                 return self._park(reader)
-            reader.target = max(request.through, newest if newest > seen else 0, 1)
-            if last is not None:
-                reader.target = last if last <= now else min(reader.target, last)
+            wanted = max(request.through, newest if newest > seen else 0, 1)
+            reader.target = last if last <= now else wanted
             reader.until_tick = tick + CLOSE_WAIT_TICKS
-        closed = min(closed_through(leader, now) for leader in leaders)
+        closed = min([closed_through(leader, now) for leader in leaders])
         if closed < reader.target:
-            open_ = [leader for leader in leaders if not close(leader, reader.target)]
-            if open_ and tick >= reader.until_tick:
-                return retry(open_[0].copy.record, CLOSING)
-            if open_:
-                return self._park(reader)
+            if unclosed := [leader for leader in leaders if not close(leader, reader.target)]:
+                is_late = tick >= reader.until_tick
+                return retry(unclosed[0].copy.record, CLOSING) if is_late else self._park(reader)
             closed = reader.target
-        closed = min(closed, last or closed)
+        closed, after = min(closed, last), (request.after, request.after_position)
         if min(newest, closed) <= seen:
             version, position = max(after, (closed, END))
             return Reply(version=version, resume=position)

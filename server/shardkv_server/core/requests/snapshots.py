@@ -56,6 +56,11 @@ def history_leader(hosted: HostedPartition | None, version: int) -> Leader | str
     return _UPGRADING if leader.awaits_history else leader
 
 
+def is_sound(leader: Leader) -> bool:
+    """Whether one that could answer still can, if the map is as it was."""
+    return leader.primary.has_taken_over and not leader.state.history.progress.is_suspect
+
+
 def gone(partitions: Mapping[int, HostedPartition], layout: int) -> Reply:
     states = (hosted.state for hosted in partitions.values())
     earliest = max(state.history.horizon for state in states if state.layout == layout)
@@ -75,8 +80,7 @@ def guarded(steps: Steps[Reply], leaders: Sequence[Leader], version: int) -> Ste
             return _DAMAGED
         yield
         for leader in leaders:
-            history = leader.state.history
-            if not leader.primary.has_taken_over or history.progress.horizon > version:
+            if not is_sound(leader) or leader.state.history.progress.horizon > version:
                 return _INTERRUPTED
 
 
