@@ -72,7 +72,7 @@ class WebPort:
     ) -> None:
         """`address` is where clients reach this member, and so holds one of its names."""
         assert options.http
-        self.app = web.Application(middlewares=[self._screen], client_max_size=BODY_BYTES_MAX)
+        self.app = web.Application(middlewares=[self._check_origin], client_max_size=BODY_BYTES_MAX)
         self.app.router.add_get("/metrics", self._metrics)
         self.app.on_response_prepare.append(_add_headers)
         self._options = options
@@ -130,7 +130,7 @@ class WebPort:
             self._admitted -= 1
 
     @web.middleware
-    async def _screen(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _check_origin(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         host = request.headers.get("Host", "").lower()
         if not self._is_ours(host):
             raise web.HTTPForbidden(text="that is not this server's name: see --http-advertise")

@@ -210,7 +210,7 @@ class GetHeatMap(Question[HeatMap], frozen=True):
 
 
 class ListCandidates(Question[Candidates], frozen=True):
-    """What is left of a partition that has no whole copy in sync. It reads every copy."""
+    """What is left of a partition that has no complete copy in sync. It reads every copy."""
 
     partition: int
 

@@ -116,7 +116,7 @@ class _Diagnosis:
         return None
 
     def copy_fault(self, partition: Partition, node: StorageId) -> _Fault | None:
-        """None for a copy that is whole and in sync, on a node that is up."""
+        """None for a copy that is complete and in sync, on a node that is up."""
         if fault := self.node_fault(self.nodes[node]):
             return fault
         name, copy = self.nodes[node].name, self.copies.get((node, partition.id))
