@@ -61,6 +61,12 @@ def test_a_row_is_a_dict_with_a_version(users):
     assert (json.dumps(row), row.version) == ('{"id": 1, "name": "ada"}', version)
 
 
+def test_a_handle_that_is_passed_to_a_pool_says_what_to_do_instead(db, users):
+    for handle in (db, users):
+        with pytest.raises(TypeError, match="cannot be pickled: let the other process inherit"):
+            pickle.dumps(handle)
+
+
 def test_conditions_and_versions(users):
     first = users.put({"id": 1}, if_absent=True)
     with pytest.raises(ConditionFailed, match="already exists"):

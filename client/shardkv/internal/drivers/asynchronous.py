@@ -37,6 +37,12 @@ class Driver:
             raise Error("this client belongs to another event loop: make one for each loop")
         return connection.within(timeout)
 
+    def __getstate__(self) -> object:
+        raise TypeError(
+            "a client or table cannot be pickled: let the other process inherit it by a fork, "
+            "as a global, or connect there"
+        )
+
     async def close(self) -> None:
         connection, self.opened, self.is_closed = self.opened, None, True
         if connection:
