@@ -138,7 +138,7 @@ class Leader:
         return any(trigger.keeps_writers for trigger in self.triggers.values())
 
     def await_delivery(self, positions: Iterable[bytes], version: int, writer: Writer) -> None:
-        """Of what some rows owe as of a version that has committed, from whichever write."""
+        """Answer `writer` once these rows' outbox items, up to a committed version, are acked."""
         awaited = [
             item
             for item in self.outbox.of_rows(dict.fromkeys(positions))

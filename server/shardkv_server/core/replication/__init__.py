@@ -7,7 +7,7 @@ entry *commits* once every member of the set has synced it, and is then applied 
 machine.
 
 Unlike Raft, a commit waits for all members and not for a majority. In return any member can take
-over, and the controller's word is enough. A member that fails is voted out of the set, which never
+over, and the controller's word is enough. A member that fails is dropped from the set, which never
 falls below a majority of the copies.
 
 **An example.** Replicas a, b and c are in sync, and a leads epoch 1.

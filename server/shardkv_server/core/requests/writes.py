@@ -37,8 +37,8 @@ from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage.store import Damaged
 
 _ADD_BYTES_MAX = 1_000  # A longer update is not worth decoding for a sample.
-# An atomic batch is one entry, however full. Its own limits bound all of that but what its
-# rows owe already, so it waits until that is below this.
+# An atomic batch is one entry, however full. Its own limits bound all of that but its rows'
+# undelivered outbox items, so it waits until those are below this.
 ATOMIC_OWED_BYTES_MAX = 1 << 20
 
 _KINDS = len(Kind)

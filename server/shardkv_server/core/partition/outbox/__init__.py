@@ -6,6 +6,6 @@ read them. A delivered item stays in the record until that is next written, and 
 again.
 
 `queue` holds a leader's items, and `sender` sends them in batches. At the other end `applier`
-proposes them, and the last writer wins, by version. A delete leaves a tombstone to outvote a late
-twin of what it deleted, until `tombstones` learns that none can come.
+proposes them, and the last writer wins, by version. A delete leaves a tombstone, so that an older
+item that arrives late is ignored. `tombstones` removes it once no such item can come.
 """
