@@ -13,7 +13,7 @@ from shardkv_net.dialing import PAUSE_SECONDS_MAX, PAUSE_SECONDS_MIN, Incompatib
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.errors import Denied, Error
+from shardkv_proto.errors import Denied, Error, UnknownFormat
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Record, decode_record
 
@@ -106,6 +106,8 @@ async def follow(
                 if as_member:
                     source = await _peer_address(address, credentials)
                 await _watch(feed, source, credentials)
+            except UnknownFormat:  # Every other source has the same record.
+                raise
             except (Broken, Error) as error:
                 is_joining = as_member and not has_joined and address in addresses
                 if is_joining and isinstance(error, Incompatible):

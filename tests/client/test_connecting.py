@@ -18,7 +18,8 @@ from shardkv_net.credentials import PLAIN, Credentials
 from shardkv_net.dialing import Untrusted
 from shardkv_net.feed import MapFeed, follow, introduce
 from shardkv_net.link import Link
-from shardkv_proto import admin
+from shardkv_proto import admin, records
+from shardkv_proto.errors import UnknownFormat
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried
 
@@ -134,6 +135,15 @@ async def test_a_map_larger_than_the_room_for_replies_is_still_sent(scripted, fo
     feed = following(scripted.address)
     await until(feed, lambda: feed.live)
     assert feed.map.encoded == scripted.feed.map.encoded
+
+
+async def test_a_follower_ends_at_a_record_that_it_cannot_read(scripted):
+    """It would otherwise go on with its old map, and say nothing."""
+    key = records.key_of(TABLE)
+    stored = msgspec.json.decode(scripted.feed.map.encoded[key])
+    scripted.feed.map.encoded[key] = msgspec.json.encode(stored | {"format": records.FORMAT + 1})
+    with pytest.raises(UnknownFormat):
+        await asyncio.wait_for(follow(MapFeed(), [scripted.address], PLAIN), 30)
 
 
 async def test_nodes_follow_only_routers(scripted, following):
