@@ -1,11 +1,14 @@
 """Addresses, following the map, and the way to the controller."""
 
 import asyncio
+import gc
+import os
 import socket
 import time
 
 import msgspec
 import pytest
+import uvloop
 
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
@@ -186,6 +189,27 @@ async def test_a_command_that_was_not_answered_is_in_doubt(scripted):
             db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
         )
     assert list(map(type, results)) == [OutcomeUnknown, Unavailable]
+
+
+def test_a_dial_that_is_cancelled_closes_no_other_file():
+    """Older releases of uvloop closed its descriptor twice, by when it could be another's."""
+
+    async def cancel_at_each_turn(address):
+        for turns in range(1, 10):
+            dialing = asyncio.create_task(introduce(address, PLAIN))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            dialing.cancel()
+            await asyncio.wait([dialing])
+            others = os.pipe()
+            del dialing
+            await asyncio.sleep(0)
+            gc.collect(1)
+            for descriptor in others:
+                os.close(descriptor)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        uvloop.run(cancel_at_each_turn(f"127.0.0.1:{silent.getsockname()[1]}"))
 
 
 async def test_a_link_ends_whenever_it_is_closed():
