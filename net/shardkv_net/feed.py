@@ -126,6 +126,11 @@ async def follow(
         pause = min(pause * 2, PAUSE_SECONDS_MAX)
 
 
+def all_have_failed(feed: MapFeed, addresses: Sequence[str]) -> bool:
+    """Whether a client's `follow` has failed at these addresses, and at all those in its map."""
+    return all(each in feed.failures for each in _sources(feed.map, addresses, False))
+
+
 class _WrongSource(Exception):
     pass
 

@@ -168,6 +168,17 @@ async def test_a_table_is_missing_only_once_the_map_has_caught_up(scripted):
     assert (await db.table("new")).name == "new"
 
 
+async def test_an_inherited_map_is_renewed_though_the_given_address_has_gone(
+    scripted, closed_address
+):
+    parent, child = await scripted.connect(), await scripted.connect(closed_address)
+    await parent.table("t")
+    child._driver._inherited = parent._driver.opened  # As a fork leaves it.
+    await parent.close()
+    scripted.publish(msgspec.structs.replace(TABLE, name="new"))
+    assert (await child.table("new")).name == "new"
+
+
 async def test_without_a_controller_the_map_is_trusted_and_commands_fail(scripted):
     async def no_controller(command):
         raise Unavailable("no router is the controller")

@@ -24,7 +24,7 @@ from shardkv_net import commands
 from shardkv_net.addresses import parse_addresses
 from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
-from shardkv_net.feed import MapFeed, follow
+from shardkv_net.feed import MapFeed, all_have_failed, follow
 from shardkv_net.link import Link, NodeLinks
 from shardkv_net.wire import REFUSED
 from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
@@ -252,7 +252,7 @@ class RemoteConnection(Connection):
         feed, addresses = self.feed, self._settings.addresses
 
         def all_failed() -> bool:
-            return all(address in feed.failures for address in addresses)
+            return all_have_failed(feed, addresses)
 
         if all_failed() and not feed.map.cluster:  # Old news: it may have been started since.
             self._follower.cancel()
