@@ -362,11 +362,12 @@ class Table(Handle[R]):
         return self._driver.run(deletion.erase(self._dispatcher(timeout), plan))
 
     def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
-        input_error = None
+        input_error, check_process = None, forks.guard()
         try:
-            self._driver.feed(writer, rows)
+            self._driver.feed(writer, rows, check_process)
         except Exception as error:  # noqa: BLE001 - `finish` raises it, or says how far it got.
             input_error = error
+        check_process()
         return self._driver.run(writer.finish(input_error))
 
     def atomic(self, *, request_id: str | None = None, timeout: float | None = None) -> "Batch[R]":

@@ -95,6 +95,35 @@ def test_a_table_a_scan_a_query_and_a_batch_go_on_in_both(run):
     assert run(script) == ["1 True", "True", "2 True", "True"]
 
 
+def test_a_bulk_write_stays_with_the_parent_when_its_rows_fork(run):
+    """With so small a cache, a load's rows lie in a file, which the two processes share."""
+    script = """
+        from shardkv.internal import scratch
+
+        scratch._CACHE_KIB = 16
+        table, parent = shardkv.connect().table(NAME), os.getpid()
+
+        def rows(group, then):
+            for id in range(1500):
+                if id == 1200:
+                    if child := os.fork():
+                        assert os.waitpid(child, 0)[1] == 0
+                    else:
+                        then()
+                yield {"group": group, "id": id, "text": "x" * 200, "by": os.getpid()}
+
+        cases = [(table.load, sys.exit), (table.load, int), (table.put_many, int)]
+        for group, (write, then) in enumerate(cases, 100):
+            try:
+                write(rows(group, then))
+            except shardkv.Error as error:
+                print(os.getpid() != parent and "before a fork" in str(error))
+                sys.exit()
+            print(table.count(prefix=group, where=[("by", "=", parent)]))
+    """
+    assert run(script) == ["1500", "True", "1500", "True", "1500"]
+
+
 def test_a_child_finds_a_table_that_was_made_after_the_fork(run):
     script = """
         db = shardkv.connect()

@@ -6,7 +6,10 @@ may be one of OpenSSL's, or that of a module half imported. So late imports are 
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Protocol
+
+from shardkv_proto.errors import Error
 
 
 class Pausable(Protocol):
@@ -17,6 +20,18 @@ class Pausable(Protocol):
 
 held_off = threading.RLock()  # No other thread forks while this is held.
 threads: list[Pausable] = []
+_generation = 0  # A child's is one more than its parent's.
+
+
+def guard() -> Callable[[], None]:
+    """A check that raises in any later child, for a call whose caller's rows may fork."""
+    ours = _generation
+
+    def check() -> None:
+        if _generation != ours:
+            raise Error("this call began before a fork, and goes on only in the parent")
+
+    return check
 
 
 def _before() -> None:
@@ -32,6 +47,8 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
+    global _generation
+    _generation += 1
     threads.clear()
     held_off.release()
 

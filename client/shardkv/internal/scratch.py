@@ -21,6 +21,8 @@ def scratch_database(definition: str) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect("", check_same_thread=False)) as store:
             store.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            # Or a forked child, as it exits, would roll back the file that its parent still uses.
+            store.execute("PRAGMA journal_mode = OFF")
             store.execute(definition)
             yield store
     except sqlite3.OperationalError as error:

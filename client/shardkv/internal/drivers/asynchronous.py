@@ -70,14 +70,16 @@ class Driver:
         dispatcher.write(table, draft, name, result)
         return result
 
-    async def feed(self, writer: BulkWriter, rows: Source[Any]) -> None:
-        """Until the rows end, or a write fails."""
+    async def feed(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
+        """Until the rows end, a write fails, or `check` raises as a row is taken."""
         if isinstance(rows, AsyncIterable):
             async for row in rows:
+                check()
                 if writer.add(row) and not await writer.flush():
                     break
         else:
             for row in rows:
+                check()
                 if writer.add(row) and not await writer.flush():
                     break
 

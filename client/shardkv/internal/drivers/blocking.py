@@ -65,8 +65,9 @@ class Driver:
         background.shared().post(dispatcher.write, table, draft, name, result)
         return result.wait()
 
-    def feed(self, writer: BulkWriter, rows: Source[Any]) -> None:
+    def feed(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
         for row in rows:
+            check()
             if writer.add(row) and not self.run(writer.flush()):
                 break
 

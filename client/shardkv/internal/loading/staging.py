@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
+from shardkv.internal import forks
 from shardkv.internal.loading.counters import check_counter
 from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
 from shardkv.internal.scratch import scratch_database
@@ -71,10 +72,12 @@ class Stage:
         self._can_expire = can_expire
         self._keep_last = keep_last
         self._began = datetime.now(UTC)
+        self._check_process = forks.guard()  # A child shares the file, and even a read may write.
 
     def add(self, place: str, row: Mapping[str, Any], expiry: datetime | str | None = None) -> None:
         """Raises InvalidRequest for a bad row, and is then as it was. `place` is like "row 7"."""
         position, body = encode_row(self._schema, row)
+        self._check_process()
         if self._checks:
             row = decode_fields(body)  # As a node will see it, with no tuple or numpy scalar.
         for check in self._checks:
@@ -107,6 +110,7 @@ class Stage:
         return (decode_fields(row.body) for row in self)
 
     def __iter__(self) -> Iterator[EncodedRow]:
+        self._check_process()
         query = "SELECT position, body, expiry FROM rows WHERE is_live ORDER BY rowid"
         for position, body, expiry in self._store.execute(query):
             is_time = expiry not in (None, NEVER)
