@@ -1,11 +1,14 @@
 """Addresses, following the map, and the way to the controller."""
 
 import asyncio
+import gc
+import os
 import socket
 import time
 
 import msgspec
 import pytest
+import uvloop
 
 import shardkv
 from shardkv import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
@@ -18,7 +21,8 @@ from shardkv_net.credentials import PLAIN, Credentials
 from shardkv_net.dialing import Untrusted
 from shardkv_net.feed import MapFeed, follow, introduce
 from shardkv_net.link import Link
-from shardkv_proto import admin
+from shardkv_proto import admin, records
+from shardkv_proto.errors import UnknownFormat
 from tests.client.scripted import TABLE, scripted_cluster
 from tests.deadlines import hurried
 
@@ -136,6 +140,15 @@ async def test_a_map_larger_than_the_room_for_replies_is_still_sent(scripted, fo
     assert feed.map.encoded == scripted.feed.map.encoded
 
 
+async def test_a_follower_ends_at_a_record_that_it_cannot_read(scripted):
+    """It would otherwise go on with its old map, and say nothing."""
+    key = records.key_of(TABLE)
+    stored = msgspec.json.decode(scripted.feed.map.encoded[key])
+    scripted.feed.map.encoded[key] = msgspec.json.encode(stored | {"format": records.FORMAT + 1})
+    with pytest.raises(UnknownFormat):
+        await asyncio.wait_for(follow(MapFeed(), [scripted.address], PLAIN), 30)
+
+
 async def test_nodes_follow_only_routers(scripted, following):
     feed = following(scripted.a.address, as_member=True)
     await until(feed, lambda: feed.failures)
@@ -153,6 +166,17 @@ async def test_a_table_is_missing_only_once_the_map_has_caught_up(scripted):
 
     scripted.on_command = ahead_of_the_map
     assert (await db.table("new")).name == "new"
+
+
+async def test_an_inherited_map_is_renewed_though_the_given_address_has_gone(
+    scripted, closed_address
+):
+    parent, child = await scripted.connect(), await scripted.connect(closed_address)
+    await parent.table("t")
+    child._driver._inherited = parent._driver.opened  # As a fork leaves it.
+    await parent.close()
+    scripted.publish(msgspec.structs.replace(TABLE, name="new"))
+    assert (await child.table("new")).name == "new"
 
 
 async def test_without_a_controller_the_map_is_trusted_and_commands_fail(scripted):
@@ -176,6 +200,27 @@ async def test_a_command_that_was_not_answered_is_in_doubt(scripted):
             db.create_table("u", hash="id:int"), db.status(), return_exceptions=True
         )
     assert list(map(type, results)) == [OutcomeUnknown, Unavailable]
+
+
+def test_a_dial_that_is_cancelled_closes_no_other_file():
+    """Older releases of uvloop closed its descriptor twice, by when it could be another's."""
+
+    async def cancel_at_each_turn(address):
+        for turns in range(1, 10):
+            dialing = asyncio.create_task(introduce(address, PLAIN))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            dialing.cancel()
+            await asyncio.wait([dialing])
+            others = os.pipe()
+            del dialing
+            await asyncio.sleep(0)
+            gc.collect(1)
+            for descriptor in others:
+                os.close(descriptor)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        uvloop.run(cancel_at_each_turn(f"127.0.0.1:{silent.getsockname()[1]}"))
 
 
 async def test_a_link_ends_whenever_it_is_closed():
