@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
-from shardkv.internal import forks, undo
+from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.blocking import Driver, Opens, Source
 from shardkv.internal.existing import check_matches
@@ -166,6 +166,9 @@ class Database:
         progress: Callable[[int], None] | None = None,
     ) -> "Table":
         """Copy a table as it is, or as it was, with its indexes, however long that takes."""
+        with forks.held_off:
+            from shardkv.internal import undo
+
         record, warnings = self._driver.run(
             undo.clone(self._driver.connection(), name, new, at, progress)
         )
@@ -176,6 +179,9 @@ class Database:
 
         Once it returns, every client's handles mean the tables that now have their names.
         """
+        with forks.held_off:
+            from shardkv.internal import undo
+
         self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
 
     def snapshot(self, *tables: "str | Table[Any]", at: At | None = None) -> "Snapshot":

@@ -5,7 +5,8 @@ import pytest
 
 import shardkv
 from shardkv import F, HistoryGone, InvalidRequest, NotFound
-from shardkv.internal.history.snapshots import Hold
+from shardkv.internal.requests.calls import WriteCall
+from shardkv_proto.admin import GetHistory
 from shardkv_proto.encoding.versions import time_of
 from tests.history.reading import until_trimmed
 from tests.reshaping.plans import meanwhile
@@ -152,19 +153,31 @@ def test_a_snapshot_outlasts_the_history_and_then_lets_it_go(db, name):
     assert held.get(1, at=named) == {"id": 1, "n": 2}
 
 
-def test_closing_a_client_releases_its_holds(cluster, db, name, monkeypatch):
+def test_a_hold_ends_with_its_snapshot_or_its_client(cluster, db, name):
     db.create_table(name, hash="id:int", history=1)
-    released, release = [], Hold.release
-
-    async def note(hold):
-        await release(hold)
-        released.append(hold._keeper.cancelling())
-
-    monkeypatch.setattr(Hold, "release", note)
     with cluster.connect() as other:
-        snap = other.snapshot(name)
-    assert released == [1]
-    snap.close()
+        first, second = other.snapshot(name), other.snapshot()
+        assert db.admin(GetHistory(name)).holds == 2
+        first.close()
+        assert db.admin(GetHistory(name)).holds == 1
+    assert db.admin(GetHistory(name)).holds == 0
+    second.close()
+
+
+def test_writes_carry_the_highest_version_that_their_client_has_read(cluster, table, monkeypatch):
+    sent, make = [], WriteCall._request
+    monkeypatch.setattr(WriteCall, "_request", lambda *a: sent.append(make(*a)) or sent[-1])
+    with cluster.connect() as db:
+        ours = db.table(table.name)
+        for read in (
+            lambda: ours.get(1),
+            lambda: list(ours.scan(lt=2)),
+            lambda: ours.put({"id": 3}),
+        ):
+            version = table.put({"id": 1})
+            result = read()
+            ours.put({"id": 25})
+            assert sent[-1].seen == (result if type(result) is int else version)
 
 
 def test_a_snapshot_keeps_to_the_tables_that_it_began_with(db, table, name):

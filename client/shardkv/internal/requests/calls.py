@@ -387,6 +387,7 @@ class WriteCall(Call[Outcome]):
         self._writes = writes
         self._atomic = atomic
         self._shared = shared
+        self._seen = network.calls.seen
         self._stragglers: set[int] = set()  # Left in doubt by their last answer.
         self._expired: list[Write] = []
         self._doubted: dict[int, int] = {}  # By item: `renamed` of the request that left it so.
@@ -451,7 +452,7 @@ class WriteCall(Call[Outcome]):
         if self._positions is not self._given:
             placed = (self._positions[item] for item in items)
             writes = [replace(write, position=at) for write, at in zip(writes, placed, strict=True)]
-        return Writes(request_id, writes, self._atomic, self._shared, self._network.calls.seen)
+        return Writes(request_id, writes, self._atomic, self._shared, self._seen)
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses = reply.statuses
