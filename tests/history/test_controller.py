@@ -8,7 +8,7 @@ from shardkv_proto.access import allows
 from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.cluster.recovery import CopyStatus, Recollection
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, Unavailable
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.limits import HISTORY_MS_MAX, HOLDS_MAX
 from shardkv_proto.records import Hold, is_for_clients
 from shardkv_proto.reports.queries import copies_in
@@ -261,5 +261,5 @@ def test_what_a_rename_refuses():
     with pytest.raises(ConditionFailed, match="salted or rekeyed"):
         rename(cluster, "lone", "t", swap=True)
     cluster.close(cluster.partitions("lone")[0].primary)
-    with pytest.raises(Unavailable, match="is down"):
+    with pytest.raises(ConditionFailed, match="is down"):
         rename(cluster, "lone", "u")

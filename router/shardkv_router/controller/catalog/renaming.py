@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import RenameTable, Revision
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.schema import check_name
-from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, Unavailable
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.records import Renaming, Table
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.edit import Edit
@@ -53,7 +53,7 @@ def _check_ready(cluster_map: ClusterMap, table: Table, revision: int) -> None:
     tables.require_no_rekey(table)
     for partition in cluster_map.partitions_of(table):
         if not (primary := cluster_map.nodes[partition.primary]).is_running:
-            raise Unavailable(
+            raise ConditionFailed(
                 f"partition {partition.id} of {table.name} cannot be told of a new name, "
-                f"since {primary.name} is {primary.state}"
+                f"since {primary.name} is {primary.state}: see `shardkv status`"
             )
