@@ -175,7 +175,7 @@ def test_a_retired_layout_answers_through_its_last_ceiling_and_no_further():
     node = rig.primary
     rig.put(1, "a")
     rekey(rig)
-    rig.settle()
+    rig.sleep(2)
     last = rig.table.cutover.version
 
     def ask_old(body):
@@ -189,7 +189,7 @@ def test_a_retired_layout_answers_through_its_last_ceiling_and_no_further():
     assert ask_old(Changes(ALL, last, through=last, until=last)).status == Status.OK
     assert value_of(ask_old(Gets([position], at=last)).values[0]) == "a"
     for body in Gets([position], at=last + 1), Gets([position]), Gets([position], stale=True):
-        assert ask_old(body).statuses == [Status.RETRY]
+        assert [*(reply := ask_old(body)).statuses] == [Status.RETRY], reply
     assert ask_old(Changes(ALL, last)).status == ask_old(Now(ALL)).status == Status.RETRY
 
 

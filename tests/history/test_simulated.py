@@ -7,9 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto import admin
+from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.requests import Writes
+from shardkv_router.controller.catalog import tables
 from shardkv_server.core.features.history import closing
 from shardkv_server.core.features.history.trimmer import Trimmer
 from shardkv_server.core.features.rekey.source import ShadowTrigger
@@ -280,6 +282,33 @@ def test_no_successor_commits_below_a_version_that_was_read(event, mistake, monk
     assert writes_after_a_read(event)
     mistake(monkeypatch.setattr)
     assert not writes_after_a_read(event)
+
+
+def a_restored_table_counts_from_its_rows(patch):
+    design = tables.design
+
+    def from_nothing(*args):
+        made = design(*args)
+        partitions = [replace(partition, version_floor=0) for partition in made.partitions]
+        return tables.Blueprint(replace(made.table, created=0), partitions)
+
+    patch(tables, "design", from_nothing)
+
+
+def writes_after_a_restore():
+    """Whether a write lands above a backup that was taken by a clock an hour ahead."""
+    rig = HistoryRig(RANGE)
+    origin = Origin(rig.table, (), (), rig.now() + 3_600 * SECOND)
+    rig.finish(ask(rig, admin.DropTable(rig.table.id)))
+    rig.finish(ask(rig, admin.CreateTable("t", RANGE, "restore", origin=origin)))
+    rig.finish(ask(rig, admin.FinishRestore(rig.table.id)))
+    return rig.put(1, "after") > origin.version
+
+
+def test_a_restored_table_starts_above_its_backup(monkeypatch):
+    assert writes_after_a_restore()
+    a_restored_table_counts_from_its_rows(monkeypatch.setattr)
+    assert not writes_after_a_restore()
 
 
 def lead_after_splits():

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from shardkv_proto.encoding.rows import HEADER
 from shardkv_proto.operations import Kind, Status
-from shardkv_router.controller.catalog import tables
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.scrubber import Scrubber
@@ -128,17 +127,6 @@ def loaded_rows_get_new_versions(patch):
     patch(Evaluation, "run", as_put)
 
 
-def a_restored_table_counts_from_its_rows(patch):
-    design = tables.design
-
-    def from_nothing(*args):
-        made = design(*args)
-        partitions = [replace(partition, version_floor=0) for partition in made.partitions]
-        return tables.Blueprint(replace(made.table, created=0), partitions)
-
-    patch(tables, "design", from_nothing)
-
-
 MISTAKES = [
     (a_failed_batch_keeps_its_first_writes, faults.crash, "a scan shows batches"),
     (a_retry_is_applied_again, faults.bad_network, "not applied once|refused batches"),
@@ -149,7 +137,6 @@ MISTAKES = [
     (any_copy_serves_stale_reads, faults.hidden_records, "a stale (get took|scan shows)"),
     (a_table_serves_while_it_is_restored, faults.crash, "being restored answered"),
     (loaded_rows_get_new_versions, faults.crash, "differs from its backup"),
-    (a_restored_table_counts_from_its_rows, faults.crash, "a write after the restore"),
 ]
 
 

@@ -56,7 +56,7 @@ class Rekey(Feature):
         return ShadowApplier(source, shadow, self._clock.time_ms()).apply
 
     def spent_tombstones(self, table: Table) -> Callable[[bytes], bool] | None:
-        return None if table.index_of else lambda tombstone: True
+        return None if table.is_index or table.is_shadow else lambda tombstone: True
 
     def receive(self, sender: StorageId, message: PeerMessage) -> None:
         match message:
