@@ -139,7 +139,7 @@ class Retirement(_Record, frozen=True):
     """
 
     ceiling: int  # The highest of its partitions' ceilings. It holds for them all.
-    steady_ms: int  # When.
+    steady_ms: int = 0  # When. It is 0 until a controller knows the time.
 
 
 class Renaming(_Record, frozen=True):

@@ -44,11 +44,11 @@ class Controlled(Cluster):
         for id in nodes:
             self.attach(id)
 
-    def rekey(self, key, ceiling):
+    def rekey(self, key, ceiling, wall_clock_error_s=0):
         """Returns the layout that it retires."""
         old = self.map.table("t").layout
         plan = self.execute(RekeyTable("t", Schema.parse(hash=key), next(TOKENS)))
-        self.core.set_time(datetime.fromtimestamp(self.now_us / 1e6, UTC))
+        self.core.set_time(datetime.fromtimestamp(self.now_us / 1e6 + wall_clock_error_s, UTC))
         self.steer(plan, "approve")
         while terms := self.map.table("t").rekeying:
             for p in self.partitions():

@@ -53,6 +53,16 @@ def test_retired_layouts_say_what_they_answer_for_and_go_in_turn_across_failover
     assert {p.layout for p in cluster.map.partitions.values()} == {now.layout}
 
 
+def test_a_layout_that_is_retired_before_the_time_is_known_has_all_its_history():
+    cluster = Controlled(partitions=2, history_ms=10_000)
+    cluster.fail_over()
+    old = cluster.rekey("a:str", ceiling=100, wall_clock_error_s=-3_600)
+    cluster.wait(9)
+    assert old in cluster.layouts()
+    cluster.wait(3)
+    assert old not in cluster.layouts()
+
+
 def test_a_retired_layout_is_no_table_but_counts_as_history_and_goes_with_a_drop():
     cluster = Controlled()
     cluster.usage = lambda p: {"bytes": 1_000, "history_bytes": 30}

@@ -66,7 +66,12 @@ class Retention:
     def advance(self, edit: Edit) -> None:
         if self._liveness.clock < self._review_at:
             return
-        for part in (self._expire_holds, self._drop_abandoned_clone, self._drop_retired_layout):
+        for part in (
+            self._expire_holds,
+            self._drop_abandoned_clone,
+            self._date_retirements,
+            self._drop_retired_layout,
+        ):
             if not edit.changes:
                 part(edit)
         if not edit.changes:
@@ -85,6 +90,13 @@ class Retention:
                 for each in tables.with_hidden(self._map, table):
                     edit.delete(each, f"the unfinished clone {table.name} is abandoned")
                 return
+
+    def _date_retirements(self, edit: Edit) -> None:
+        """A cutover does not wait for the time to be known, and a wall clock may be far off."""
+        if now_ms := self._clock.steady_ms():
+            for table in self._map.tables.values():
+                if table.retired and not table.retired.steady_ms:
+                    edit.put(replace(table, retired=replace(table.retired, steady_ms=now_ms)), "")
 
     def _drop_retired_layout(self, edit: Edit) -> None:
         """Only ever a table's oldest, so that what is left has no gap."""

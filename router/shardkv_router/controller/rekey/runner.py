@@ -76,7 +76,7 @@ class RekeyRunner(Runner):
             outcome = f"{problem}; the table is as it was{_how_to_list_conflicts(table, rekey)}"
             self.end(edit, plan, "failed", now, outcome)
         elif plan.state == "running" and is_drained:
-            self._cut_over(edit, plan, table, reports, now)
+            self._cut_over(edit, plan, table, reports)
             self._registry.put(edit, plan.become("done", now))
         elif (new := self._next_backfill(plan, table, backfill, unfinished)) != backfill:
             state = "sealed" if new.seal else f"copied at {new.rate:,} B/s a partition"
@@ -106,9 +106,7 @@ class RekeyRunner(Runner):
             seal = self._map.revision + 1 if is_ready else 0
         return replace(backfill, seal=seal, rate=_share_of(plan, table, unfinished))
 
-    def _cut_over(
-        self, edit: Edit, plan: Plan, table: Table, reports: Sequence[Copied], now: datetime
-    ) -> None:
+    def _cut_over(self, edit: Edit, plan: Plan, table: Table, reports: Sequence[Copied]) -> None:
         reason = f"plan {plan.id}: table {table.name} has its new layout"
         target = next(each for each in self._hidden(table) if each.is_shadow)
         for hidden in self._map.tables.values():
@@ -119,9 +117,7 @@ class RekeyRunner(Runner):
                 name = entries_name(table.name, index.name)
                 edit.put(replace(entries.table, name=name, index_of=table.id), reason)
         ceiling = max(report.row_version for report in reports)
-        edit.put(
-            _retired(table, target.id, Retirement(ceiling, int(now.timestamp() * 1000))), reason
-        )
+        edit.put(_retired(table, target.id, Retirement(ceiling)), reason)
         renewed = {index.name: index for index in target.indexes}
         switched = replace(
             table,
