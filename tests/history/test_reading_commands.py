@@ -59,6 +59,11 @@ def test_get_scan_export_and_backup_read_the_past(sh, db, table, name, tmp_path)
         assert "is not a time" in sh.error(f"{command} 5")
 
 
+def test_a_query_of_the_past_says_why_it_is_refused(sh, table):
+    table.create_index("by_n", on="n:int", scope="local")
+    assert "indexes have no history" in sh.error("query T by_n --at 5m")
+
+
 def test_an_export_is_one_instant(sh, table, monkeypatch):
     rows = [{"id": id, "text": "x" * 300_000} for id in range(2, 20)]  # Several pages.
     table.put_many(rows)

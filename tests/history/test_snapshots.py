@@ -110,6 +110,18 @@ def test_a_snapshot_is_refused_where_it_means_nothing(db, table, name):
             call()
 
 
+def test_a_time_a_little_ahead_is_waited_for_and_dates_no_write_in_the_future(table):
+    table.get(1, at=datetime.now(UTC) + timedelta(seconds=0.45))
+    assert time_of(table.put({"id": 1})) < datetime.now(UTC) + timedelta(seconds=0.1)
+
+
+def test_a_backup_of_all_tables_names_a_time_at_which_it_can_be_taken(db, table, name, tmp_path):
+    db.create_table(f"{name}_later", hash="id:int", partitions=1)
+    with pytest.raises(HistoryGone) as refusal:
+        db.backup(tmp_path / "refused", at=timedelta(days=1))
+    assert db.backup(tmp_path / "taken", at=refusal.value.earliest).version == refusal.value.version
+
+
 @pytest.mark.parametrize(
     ("at", "error", "message"),
     [

@@ -231,6 +231,7 @@ class _QueryCommand(KeyCommand):
     "--within", multiple=True, metavar="HASH_KEY...", help="For a local index: one hash key's rows."
 )
 @click.option("--wait", is_flag=True, help="Let an async index catch up first.")
+@click.option("--at", hidden=True)  # So that the client says why it is refused.
 @with_session
 def query(
     session: Session,

@@ -53,6 +53,9 @@ async def save(
         raise NotFound("there are no tables to back up")
     began_at = datetime.now(UTC)
     await connection.catch_up()
+    if at is not None and not isinstance(at, Instant) and not wanted:
+        # By name, so that a refusal gives the earliest time that is left of them all.
+        wanted = [table.name for table in await connection.tables() if not table.restoring]
     async with snapshot(connection, wanted, at) as instant:
         origins = await origins_of(connection.dispatcher, instant)
         destination = Destination(directory)
