@@ -5,6 +5,7 @@ ROW_BYTES_MAX = 1 << 20
 NESTING_MAX = 32
 ATOMIC_WRITES_MAX = 100
 ATOMIC_BYTES_MAX = 2 << 20
+ATOMIC_HISTORY_BYTES_MAX = 16 << 20  # Of the rows that it changes, as they were and as they become.
 ATOMIC_ELEMENTS_MAX = 10_000  # That indexes take from its rows, as they were and as they become.
 
 # Each costs a node time for every row of a page, during which it does nothing else.

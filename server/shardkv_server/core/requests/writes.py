@@ -17,7 +17,12 @@ from shardkv_proto.encoding.counters import only_counts
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
-from shardkv_proto.limits import ATOMIC_BYTES_MAX, ATOMIC_ELEMENTS_MAX, BATCH_BYTES_MAX
+from shardkv_proto.limits import (
+    ATOMIC_BYTES_MAX,
+    ATOMIC_ELEMENTS_MAX,
+    ATOMIC_HISTORY_BYTES_MAX,
+    BATCH_BYTES_MAX,
+)
 from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.reports.heat import Operation
@@ -51,6 +56,10 @@ _TOO_MANY_ELEMENTS = Outcome(
     Status.INVALID,
     value=f"the rows are past the atomic batch limit of {ATOMIC_ELEMENTS_MAX:,} indexed elements, "
     "which counts them before and after the writes".encode(),
+)
+_TOO_MUCH_HISTORY = Outcome(
+    Status.INVALID,
+    value=b"the rows that the batch replaces or deletes are past the atomic batch limit of 16 MiB",
 )
 _EXPIRING = Outcome(Status.RETRY, value=b"the batch's rows have expired, and are being deleted")
 _REUSED = Outcome(
@@ -245,12 +254,12 @@ def _evaluate(
             outcome = _REUSED
         if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
             outcome = _TOO_LARGE
-        if request.atomic and evaluation.proposal.weight > ATOMIC_ELEMENTS_MAX:
+        if request.atomic and (excess := _excess(evaluation.proposal)):
             if evaluation.expired:  # They go alone, and the batch may then fit.
                 evaluation.abort()
                 request.outcomes = [_EXPIRING] * len(slots)
                 return len(slots), {}
-            outcome = _TOO_MANY_ELEMENTS
+            outcome = excess
         if request.atomic and outcome.status != Status.OK:
             evaluation.abort()
             request.outcomes = _failures(outcome, slot, len(slots))
@@ -263,6 +272,13 @@ def _evaluate(
     if request.atomic:
         evaluation.end_batch()
     return count, fresh
+
+
+def _excess(proposal: Proposal) -> Outcome | None:
+    """An atomic batch is one entry, which every copy must hold in memory with all that it makes."""
+    if proposal.weight > ATOMIC_ELEMENTS_MAX:
+        return _TOO_MANY_ELEMENTS
+    return _TOO_MUCH_HISTORY if proposal.history_bytes > ATOMIC_HISTORY_BYTES_MAX else None
 
 
 def _failures(outcome: Outcome, slot: int, count: int) -> list[Outcome]:
