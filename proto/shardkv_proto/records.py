@@ -91,6 +91,8 @@ class Node(_Record, frozen=True):
     drained: bool = False  # It was retired only after all its copies had been made elsewhere.
     slow: bool = False  # The others go on without it where they can.
     low_disk: bool = False  # History gives way in all its partitions.
+    low_disk_lately: bool = False  # It did, and soon may again.
+    nearly_low_disk: bool = False  # It takes no more of a clone.
 
     def differs_from(self, other: "Node | None") -> bool:
         """In more than `synced`, which moves all the time and calls for nothing."""

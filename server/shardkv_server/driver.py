@@ -29,8 +29,6 @@ from shardkv_server.peers import Peers
 
 DISK_RETRY_S = 1.0
 STALL_S = {"log": 5.0, "data": 10.0}  # One write to each file. A checkpoint is the larger.
-# A disk is low with less than this share free, up to a size. It stays so until 1.5 times that.
-LOW_DISK_SHARE, LOW_DISK_BYTES_MAX = 0.1, 1 << 30
 DISK_WATCH_S = 0.5
 STARVED_FACTOR = 8  # A tick is so many times later than the node's own work explains.
 
@@ -142,13 +140,11 @@ class Driver:
     async def _watch_disk(self) -> NoReturn:
         while True:
             with suppress(OSError, lmdb.Error):  # Then writes fail too, and say why.
-                disk, node = shutil.disk_usage(self.directory.path / "data"), self.node
-                needed = min(disk.total * LOW_DISK_SHARE, LOW_DISK_BYTES_MAX)
-                needed *= 1.5 if node.has_low_disk else 1
-                is_low = disk.free < needed and disk.free + self.directory.data.sizes()[1] < needed
-                if is_low and not node.has_low_disk:
+                disk, space = shutil.disk_usage(self.directory.path / "data"), self.node.space
+                was_low, reusable = space.is_low, self.directory.data.sizes()[1]
+                space.take(self.node.runtime.clock.now(), disk.total, disk.free, reusable)
+                if space.is_low and not was_low:
                     log.warning("the disk is low, so tables with copies here lose their history")
-                node.has_low_disk = is_low
             await asyncio.sleep(DISK_WATCH_S)
 
     async def _sync(self) -> NoReturn:

@@ -80,6 +80,6 @@ def _history(driver: Driver) -> Iterator[Metric]:
     node = driver.node
     size_bytes = sum(hosted.state.history.size_bytes for hosted in node.partitions.values())
     yield gauge("history_bytes", "Of all the copies on this node.", size_bytes)
-    yield gauge("disk_low", "1 while history is cut short to spare the disk.", node.has_low_disk)
+    yield gauge("disk_low", "1 while history is cut short to spare the disk.", node.space.is_low)
     yield gauge("feed_lag_seconds", "Age of the oldest change read lately.", node.feeds.lag_s)
     yield gauge("feed_waiting_requests", "Readers that wait for a change.", node.feeds.waiting)

@@ -13,6 +13,7 @@ from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Wri
 from shardkv_server.core.features.history import past
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import record_of
+from shardkv_server.core.storage.space import Space
 from tests.history.rig import ALL, SECOND, HistoryRig, rekey, value_of
 from tests.simulation.operations import ask
 
@@ -88,6 +89,38 @@ def test_large_old_rows_take_room_in_an_entry_and_in_a_page():
     assert len(rig.request(Changes(ALL, at)).changes) == 3
 
 
+@pytest.mark.parametrize("are_due", [False, True])
+def test_a_batch_puts_only_so_much_into_the_history(are_due, monkeypatch):
+    monkeypatch.setattr("shardkv_server.core.requests.writes.ATOMIC_HISTORY_BYTES_MAX", 2_500)
+    rig = HistoryRig(replicas=1)
+    monkeypatch.setattr(rig.primary.core.expiry, "tick", lambda: None)
+    rows = [{"g": 0, "n": n, "v": "x" * 1_000} for n in range(4)]
+    start = rig.write(rig.puts(rows, ttl_ms=int(are_due)))[-1].version
+    rig.sleep(0.1)
+    deletes = [Write(n, rig.position(n), Kind.DELETE, b"") for n in range(4)]
+    refusal = rig.send(deletes, atomic=True)
+    if are_due:
+        assert set(refusal.statuses) == {Status.RETRY} and len(rig.changes(start)) == 3
+    else:
+        assert b"atomic batch limit of 16 MiB" in refusal.values[0] and not rig.changes(start)
+    assert set(rig.send(deletes if are_due else deletes[:2], atomic=True).statuses) == {Status.OK}
+
+
+def test_a_disk_counts_as_low_lately_until_it_has_room_or_time_has_passed():
+    space = Space()
+
+    def states(now, free, reusable=0):
+        space.take(now, 1_000, free, reusable)
+        return space.is_nearly_low, space.is_low, space.was_low_lately
+
+    assert states(0, 310) == (False, False, False)
+    assert states(1, 290) == (True, False, False)
+    assert states(2, 190) == states(3, 150, 140) == (True, True, True)
+    assert states(4, 150, 600) == states(600, 150, 600) == (False, False, True)
+    assert states(604, 150, 600) == (False, False, False)
+    assert states(605, 150)[2] and not states(606, 400)[2]
+
+
 def test_trimming_refuses_what_it_took_and_no_more():
     rig = HistoryRig(history_ms=2_000)
     first, last = rig.put(1, "a"), rig.delete(1)
@@ -113,7 +146,7 @@ def test_a_hold_keeps_history_until_a_followers_disk_is_low():
     partition = rig.partition_at(b"")
     rig.by_id[
         next(n for n in partition.replicas if n != partition.primary)
-    ].core.has_low_disk = True
+    ].core.space.is_low = True
     rig.until(lambda: not rig.kept())
     assert rig.request(Gets([rig.position(1)], at=at)).status == Status.GONE
 

@@ -93,6 +93,32 @@ def full_disk(scratch):
         assert (verification.ok, verification.rows, verification.copies) == (True, 8_000, 36)
 
 
+def clone_on_a_small_disk(scratch):
+    run("mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", scratch)
+
+    def arguments(name, address):
+        return ["--data", str(scratch / "node1")] if name == "node1" else []
+
+    with temporary_cluster(arguments=arguments) as cluster, cluster.connect() as db:
+
+        def is_nearly_low():
+            return any(n.nearly_low_disk for n in db._driver.connection().feed.map.nodes.values())
+
+        table = db.create_table("t", hash="id:int", partitions=1)
+        good = table.put({"id": 1})
+        table.delete(1)
+        with (scratch / "filler").open("wb") as filler:
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(scratch).free - (26 << 20))
+        wait_until(is_nearly_low)
+        with pytest.raises(shardkv.ConditionFailed, match="node1 has too little disk"):
+            db.clone_table("t", "before", at=good)
+        assert [each.name for each in db.tables()] == ["t"]
+
+        (scratch / "filler").unlink()
+        wait_until(lambda: not is_nearly_low())
+        assert db.clone_table("t", "before", at=good).count() == 1
+
+
 def mount_points(scratch):
     """A disk for the data file, and for the log a bind mount, which looks like any folder."""
     path = scratch / "node1"
@@ -109,7 +135,7 @@ def mount_points(scratch):
 
 
 @pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
-@pytest.mark.parametrize("scenario", [power_cut, full_disk, mount_points])
+@pytest.mark.parametrize("scenario", [power_cut, full_disk, clone_on_a_small_disk, mount_points])
 def test_no_acknowledged_write_is_lost(scenario, tmp_path):
     run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)
 

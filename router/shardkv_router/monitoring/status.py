@@ -194,7 +194,7 @@ class _Diagnosis:
                 f"{name} has set aside {PurePath(folder.path).name} ({folder.cause})",
                 f"check the disk of {name}, and {self.disposal(node, str(folder))}",
             )
-        if node.low_disk and node.is_running:
+        if (node.low_disk or node.low_disk_lately) and node.is_running:
             yield _Fault(
                 f"history has given way to a low disk on {name}",
                 f"free space on the disk of {name}, add a node and run `shardkv rebalance plan`, "
@@ -404,7 +404,7 @@ def _node_status(
         primaries=primaries,
         bytes=sum(copy.bytes for copy in copies if copy.partition not in retired),
         history_bytes=sum(c.history_bytes + c.bytes * (c.partition in retired) for c in copies),
-        low_disk=node.low_disk and node.is_running,
+        low_disk=(node.low_disk or node.low_disk_lately) and node.is_running,
         used_bytes=report.used_bytes if report else 0,
         free_bytes=report.free_bytes if report else 0,
         safe_to_stop=safe_to_stop,

@@ -64,6 +64,7 @@ from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.requests.writes import WriteRequests
 from shardkv_server.core.runtime import Effects, PeerMessage, Runtime, ticks
 from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.space import Space
 from shardkv_server.core.storage.store import Damaged, Disk, Mutation, Store
 from shardkv_server.core.storage.wal import LogWrite, WriteAheadLog
 
@@ -104,7 +105,7 @@ class Node:
         partitions = self.partitions
         self.clock = NodeClock(runtime, store)
         self.stamps = stamps = Stamps(self.clock)
-        self.has_low_disk = False  # The driver says.
+        self.space = Space()  # The driver measures it.
         self.idempotency = idempotency = IdempotencyRecords(store)
         self.traffic = Traffic(Random(id))  # Its own dice, so that watching changes nothing.
 
@@ -176,7 +177,9 @@ class Node:
                 incarnation=registration.incarnation,
                 synced=registration.position,
                 unscrubbed=not self.scrubber.passes,
-                low_disk=self.has_low_disk,
+                low_disk=self.space.is_low,
+                nearly_low_disk=self.space.is_nearly_low,
+                low_disk_lately=self.space.was_low_lately,
             ),
             tuple(self.requests.values()),
             self.shared.delays.report(),
