@@ -21,7 +21,7 @@ from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.outbox import queue
 from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES
 from shardkv_server.core.partition.outbox.sender import Sender
-from shardkv_server.core.partition.proposal import READ_BYTES
+from shardkv_server.core.partition.proposal import HISTORY_BYTES
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.storage.sections import OUTBOX, under
 from shardkv_server.core.storage.sections import ROWS as ROW_KEYS
@@ -176,27 +176,34 @@ def test_the_reason_that_an_atomic_batch_failed_is_not_logged_at_any_length(plai
     assert sizes[-1] < 200_000
 
 
-def test_large_rows_that_are_replaced_are_not_all_held_at_once(plain):
+def test_an_entry_is_made_without_holding_the_large_rows_that_it_replaces(plain):
     plain.index("i", "v:str", scope="global")
-    count = READ_BYTES // 1_000_000 + 4
+    count = 15
     for row in rows("a", count):
         plain.write(plain.puts([row | {"fill": bytes(1_000_000)}]))
     small = plain.puts(rows("b", count))
     conditional = plain.puts(rows("b", count), if_version=count + 1)  # Each failure shows its row.
     assert plain.send(conditional).statuses[2:4] == [Status.CONDITION_FAILED, Status.NO_ROOM]
     copy = plain.replica_at(b"").copy
-    get = copy.get
-    with patch.object(copy, "get", lambda key: bytes(bytearray(get(key)))):  # As from a real disk.
+    get, append, peaks_bytes = copy.get, copy.append, []
+
+    def measured(entries):
+        peaks_bytes.append(tracemalloc.get_traced_memory()[1])
+        append(entries)
+
+    def as_from_a_disk(key):
+        return (stored := get(key)) and bytes(bytearray(stored))
+
+    with patch.object(copy, "get", as_from_a_disk), patch.object(copy, "append", measured):
         tracemalloc.start()
         answer = plain.send(small, atomic=True)
-        _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert answer.statuses == [Status.OK] * count
-    assert peak_bytes < READ_BYTES // 2
+    assert peaks_bytes[0] < count * 1_000_000 // 2
 
 
-def test_a_request_stops_once_it_has_read_enough_of_the_rows_that_it_replaces(plain):
-    count = READ_BYTES // 1_000_000 + 4
+def test_a_request_stops_once_it_has_put_enough_of_the_rows_that_it_replaces_into_history(plain):
+    count = HISTORY_BYTES // 1_000_000 + 4
     for row in rows("a", count):
         plain.write(plain.puts([row | {"fill": bytes(1_000_000)}]))
     statuses = plain.send(plain.puts(rows("b", count))).statuses

@@ -128,7 +128,8 @@ def test_an_index_that_is_down_holds_up_no_other(cluster, db, table):
 def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):
     index = table.create_index("i", on="v:int", **KINDS["range"])
     with killed(cluster, home_of(db, table, index)):
-        with giving_up(WAITING), pytest.raises(OutcomeUnknown, match=WAITING) as doubt:
+        waiting = "is waiting for a global index"
+        with giving_up(waiting), pytest.raises(OutcomeUnknown, match=waiting) as doubt:
             table.put({"id": 1, "v": 1})
         for options in ({"request_id": doubt.value.request_id}, {}):  # A retry, and its like.
             with hurried(db, 0.5), pytest.raises(OutcomeUnknown):
