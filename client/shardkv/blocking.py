@@ -625,7 +625,8 @@ class Feed(Opens, Generic[R]):
         self._reader = FeedReader(_records(tables), since, bool(follow))
         self._decoders = {each.name: each._row for each in tables if isinstance(each, Table)}
         driver.begin(partial(self._reader.open, connection))
-        driver.if_not_awaited(partial(self._reader.note_delay, connection.dispatcher.network))
+        self._reader.note_call(connection.dispatcher.network)
+        driver.if_not_awaited(self._reader.note_delay)
 
     @property
     def cursor(self) -> str:

@@ -206,3 +206,10 @@ async def test_an_asyncio_feed_begins_at_its_call_and_survives_cancellation(clus
             await asyncio.wait_for(anext(feed), 0.01)
         await ours.put({"user": "later", "n": 1})
         assert (await anext(feed)).key == ("later", 1)
+
+
+async def test_an_asyncio_feed_has_what_a_blocking_call_wrote_before_its_first_read(cluster, table):
+    async with shardkv.aio.connect(cluster.address) as db:
+        feed = (await db.table(table.name)).changes(follow=False)
+        table.put({"user": "after", "n": 1})
+        assert [change.key async for change in feed] == [("after", 1)]

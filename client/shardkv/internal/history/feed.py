@@ -18,6 +18,7 @@ from shardkv_proto.records import Table
 Since: TypeAlias = At | str | None
 
 _CLOCK_ERROR_SECONDS = 0.1
+_WRITE_SECONDS_MIN = 0.000_25
 
 
 class FeedReader:
@@ -34,7 +35,7 @@ class FeedReader:
         self.is_closed = False
         self._wanted, self._since, self._follow = tables, since, follow
         self._merge: Merge | None = None
-        self._is_opening = self._has_read_all = False
+        self._is_opening = self._is_delayed = self._has_read_all = False
         self._taken = self._fetched = Place(0)
         self._made: tuple[float, int] | None = None  # When, and what the client had seen by then.
 
@@ -53,10 +54,12 @@ class FeedReader:
         self._taken = (change := self.unread.popleft()).place
         return change
 
-    def note_delay(self, network: Network) -> None:
+    def note_call(self, network: Network) -> None:
+        self._made = network.loop.time(), network.calls.seen
+
+    def note_delay(self) -> None:
         """An asyncio caller has made the feed, and gone on to other work without opening it."""
-        if not self._is_opening:
-            self._made = network.loop.time(), network.calls.seen
+        self._is_delayed |= not self._is_opening
 
     async def open(self, connection: Connection) -> None:
         if self._merge or self.is_closed:
@@ -80,6 +83,9 @@ class FeedReader:
             self._has_read_all = self._merge.has_ended
 
     async def fetch(self, connection: Connection, wait: float | None = None) -> None:
+        loop = connection.dispatcher.network.loop
+        if self._made and loop.time() - self._made[0] > _WRITE_SECONDS_MIN:
+            self.note_delay()  # The other work may have been a blocking call.
         await self.open(connection)
         if self.unread or self.is_closed or not self._merge:
             return
@@ -104,7 +110,7 @@ class FeedReader:
                 raise InvalidRequest(f"the snapshot is of an earlier table named {table.name!r}")
         if since is not None:
             return Place(version_of(feed, since))
-        if not self._made:
+        if not (self._made and self._is_delayed):
             return Place(now)
         # The caller's "now" was when it made the feed. Too early is better than a gap.
         made_at, seen = self._made
