@@ -89,6 +89,9 @@ class _Rig:
     def wall_ms(self) -> int:
         return 1_700_000_000_000
 
+    def wall_us(self) -> int:
+        return 1000 * self.wall_ms()
+
     def put(self, rows: _Rows) -> None:
         self._sent += 1
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]

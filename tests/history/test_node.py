@@ -163,6 +163,14 @@ def test_a_version_that_no_node_has_reached_is_refused_and_moves_no_clock():
     assert rig.request(write).versions[0] > far
 
 
+def test_a_read_a_little_ahead_of_the_time_dates_no_write_in_the_future():
+    rig = HistoryRig()
+    soon = rig.now() + 4 * SECOND // 10
+    for body in Gets([rig.position(1)], at=soon), Changes(ALL, soon):
+        assert rig.request(body).status == Status.FUTURE
+    assert rig.put(1, "a") < soon
+
+
 def test_indexes_and_stale_reads_have_no_past():
     rig = HistoryRig()
     rig.index("by_v", "v:str", scope="local")

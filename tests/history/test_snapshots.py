@@ -110,6 +110,13 @@ def test_a_snapshot_is_refused_where_it_means_nothing(db, table, name):
             call()
 
 
+def test_a_time_taken_between_two_writes_lies_between_their_versions(table):
+    for id in range(30):
+        first, between, second = table.put({"id": id}), datetime.now(UTC), table.put({"id": id})
+        assert time_of(first) <= between < time_of(second)
+        assert table.get(id, at=between).version == first
+
+
 def test_a_time_a_little_ahead_is_waited_for_and_dates_no_write_in_the_future(table):
     table.get(1, at=datetime.now(UTC) + timedelta(seconds=0.45))
     assert time_of(table.put({"id": 1})) < datetime.now(UTC) + timedelta(seconds=0.1)

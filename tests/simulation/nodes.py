@@ -38,6 +38,9 @@ class DriftingClock:
         error_ms = self._world.clock_errors_ms[self._host] + self.skew_ms
         return WALL_START_MS + int(self._world.now * 1000) + error_ms
 
+    def wall_us(self):
+        return 1000 * self.wall_ms() + int(self._world.now * 1000 % 1 * 1000)
+
 
 class SimulatedNode(Process):
     def __init__(self, cluster, name):

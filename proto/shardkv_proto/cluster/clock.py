@@ -39,6 +39,8 @@ class Clock(Protocol):
     def wall_ms(self) -> int:
         """The time of day, which may be wrong by any amount."""
 
+    def wall_us(self) -> int: ...
+
 
 class Reading(Struct, frozen=True):
     """A member's clocks, for the controller."""

@@ -37,7 +37,12 @@ from shardkv_proto.requests import (
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.global_index import AskWatermark, GlobalIndexes, Watermark
 from shardkv_server.core.features.history import History
-from shardkv_server.core.features.history.peers import AskClock, TellClock
+from shardkv_server.core.features.history.peers import (
+    READ_TRUST_US,
+    WRITE_TRUST_US,
+    AskClock,
+    TellClock,
+)
 from shardkv_server.core.features.local_index import LocalIndexes
 from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, Outcomes
@@ -201,7 +206,9 @@ class Node:
             self.runtime.answer(caller, Reply(Status.INVALID, str(error)))
             return
         self.reads.hear_time(request.sent_ms)
-        if (version := admission.version_in(body)) and not self.history.peers.accept(version):
+        version = admission.version_in(body)
+        trust_us = WRITE_TRUST_US if type(body) is Writes else READ_TRUST_US
+        if version and not self.history.peers.accept(version, trust_us):
             self.history.peers.ask(caller, version, partial(self.serve, caller, request))
             return
         match body:

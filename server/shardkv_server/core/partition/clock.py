@@ -11,6 +11,7 @@ from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Damaged, Store
 
 SAVE_EVERY_S = 60.0
+WALL_WITHIN_US = 50_000
 
 
 class _Saved(Struct, frozen=True, array_like=True):
@@ -46,11 +47,17 @@ class NodeClock(SteadyClock):
         return max(steady_ms + cluster.steps.time_ms, 0) if steady_ms and cluster else 0
 
     def time_us(self) -> int:
-        """The same, for stamps."""
+        """The same, for stamps, or the machine's own time if that is close to it.
+
+        Cluster time is good to a millisecond or two, and a write arrives sooner than that. So by
+        it, a write could be dated before a time that its caller had read before sending it.
+        """
         cluster, now = self._map.cluster, self.clock.now()
         if not (cluster and self.is_told) or (now - self._ticked_at) * 1000 > TOLERANCE_MS:
             return 0
-        return int(((self.origin_ms or 0) + now * 1000 + cluster.steps.time_ms) * 1000)
+        time_us = int(((self.origin_ms or 0) + now * 1000 + cluster.steps.time_ms) * 1000)
+        wall_us = self.clock.wall_us()
+        return wall_us if abs(wall_us - time_us) <= WALL_WITHIN_US else time_us
 
     def request_ms(self) -> int:
         """The time by which request ids are dated. Likewise 0 at first."""

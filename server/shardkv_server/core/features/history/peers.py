@@ -14,7 +14,9 @@ from shardkv_proto.requests import Reply
 from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.runtime import PeerMessage, Runtime, ticks
 
-SKEW_US_MAX = 500_000  # So far ahead of the time, a version is taken on trust.
+# So far ahead of the time, a version is taken on trust. That of a write is one that a node gave.
+# That of a read may be anyone's idea of the time, and would date everyone's writes in the future.
+WRITE_TRUST_US, READ_TRUST_US = 500_000, 2_000
 PATIENCE_TICKS = ticks(0.25)
 WAITING_MAX = 1_000
 
@@ -44,10 +46,10 @@ class PeerClocks:
         self._round = self._until_tick = 0
         self._silent: set[StorageId] = set()
 
-    def accept(self, version: int) -> bool:
+    def accept(self, version: int, trust_us: int = READ_TRUST_US) -> bool:
         """Move the node's stamps past a version, if that is plausible."""
         stamps = self._stamps
-        if version > stamps.highest and version > stamps.clock.time_us() + SKEW_US_MAX:
+        if version > stamps.highest and version > stamps.clock.time_us() + trust_us:
             return False
         stamps.observe(version)
         return True
@@ -70,8 +72,8 @@ class PeerClocks:
             self._settle(is_over=not self._silent)
 
     def tick(self) -> None:
-        if self._asking and self._runtime.ticks > self._until_tick:
-            self._settle(is_over=True)
+        if self._asking:
+            self._settle(is_over=self._runtime.ticks > self._until_tick)
 
     def _begin_round(self) -> None:
         runtime = self._runtime
