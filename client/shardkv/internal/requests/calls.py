@@ -13,7 +13,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from shardkv.internal.history.instants import clock_version
 from shardkv.internal.requests.fingerprints import Fingerprints
 from shardkv.internal.requests.placing import (
     Resalted,
@@ -40,7 +39,6 @@ LAST_ATTEMPT_SHARE = 0.1
 LAST_ATTEMPT_SECONDS_MAX = 0.25
 STALLED_SECONDS = 3.0  # For this long, writes to a partition that fell behind travel apart.
 FUTURE_MICROSECONDS_MAX = 1_000_000  # A caller's clock may be ahead, so such a time is waited for.
-CLOCK_ERROR_MICROSECONDS = 2_000  # The client knows the cluster's time in whole milliseconds.
 
 T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -132,21 +130,8 @@ class Call(ABC, Generic[T]):
         network.calls[self] = None
         if network.calls.closed:
             self.fail(network.calls.closed)
-        elif self._at and (seconds := self._seconds_until_due()):
-            self._resting = list(range(len(self._positions)))
-            self._reason = "that time has not come yet"
-            self._rest = network.loop.call_later(seconds, self._resume)
         else:
             self._send(range(len(self._positions)))
-
-    def _seconds_until_due(self) -> float:
-        """A node takes a time that is a little ahead on trust, and then dates all writes after it.
-        Reads at the true time would miss those, so the caller waits instead.
-        """
-        network = self._network
-        reached = max(clock_version(network.feed), network.calls.seen) + CLOCK_ERROR_MICROSECONDS
-        ahead = self._at - reached
-        return ahead / 1e6 if 0 < ahead <= FUTURE_MICROSECONDS_MAX else 0.0
 
     def _set_deadline(self) -> None:
         network = self._network
