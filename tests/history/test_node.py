@@ -193,8 +193,8 @@ def test_an_idle_partition_logs_only_for_a_reader_whom_a_commit_wakes():
     assert [change.version for change in answers[0].changes] == [version]
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
-def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_a_damaged_record_costs_its_copy_or_the_only_copys_history(replicas):
     rig = HistoryRig(replicas=replicas)
     at, last = rig.put(1, "a"), rig.put(1, "b")
     node = rig.primary
@@ -204,7 +204,7 @@ def test_a_damaged_record_costs_a_spare_copy_or_else_the_history(replicas):
     rig.sleep(1)
     rig.settle()
     assert version_of(rig.get([rig.position(1)]).values[0]) == last
-    if replicas == 3:
+    if replicas > 1:
         assert rig.value_at(1, at) == "a"
     else:
         assert rig.request(Changes(ALL, at)).status == Status.GONE

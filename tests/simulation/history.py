@@ -404,7 +404,7 @@ class HistorySimulation(RekeySimulation):
             self.reboots = 0  # If all reboot with their clocks ahead, that passes for an outage.
 
     def expect_whole_history(self, problem):
-        """A skewed count ages records early, and the last copy that is needed may lose some."""
+        """A skewed count ages records early, and a lone damaged copy may lose some."""
         if self._spare_disks == 1 and not self.world.marks["skewed count"]:
             raise SimulationFailure(f"the history was cut short: {problem}")
 
@@ -484,7 +484,9 @@ class HistorySimulation(RekeySimulation):
                 if history.digest != Tally.of(own):
                     return f"the history of partition {partition} is miscounted on {node.name}"
                 left.difference_update(own)
-                digests[partition].add(history.digest)
+                # A copy with no other to go by answers damage by raising its own horizon.
+                horizon = history.horizon if self._spare_disks < 1 else 0
+                digests[partition, horizon].add(history.digest)
             if left:
                 return f"{node.name} keeps history of no partition"
         return "the histories differ" if any(len(each) > 1 for each in digests.values()) else ""

@@ -241,9 +241,10 @@ class CopyHistory:
         self.copy.wake()
 
     def _give_up(self) -> None:
-        """The rows are sound, so a copy that is needed loses only its history."""
+        """The rows are sound, so with no other copy to go by, it loses only its history."""
+        runtime = self.copy.runtime
         self.progress.horizon = max(self.progress.horizon, self.progress.newest)
-        if self.copy.is_spare:
+        if any(runtime.is_up(node) for node in self.copy.record.in_sync if node != runtime.id):
             self.copy.damage("its history does not add up to its running sum")
 
     def close(self) -> None:
