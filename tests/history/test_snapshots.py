@@ -1,10 +1,12 @@
 import re
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
 import shardkv
 from shardkv import F, HistoryGone, InvalidRequest, NotFound
+from shardkv.internal.history import instants
 from shardkv.internal.requests.calls import WriteCall
 from shardkv_proto.admin import GetHistory
 from shardkv_proto.encoding.versions import time_of
@@ -227,3 +229,18 @@ async def test_asyncio_takes_a_snapshot_by_either_form(cluster, table):
             await ours.delete(1)
             assert [await ours.count(at=at) for at in (first, second, None)] == [1, 2, 1]
         await first.close()
+
+
+def test_a_time_is_refused_while_versions_are_far_ahead_of_the_clock(db, table, monkeypatch):
+    version, clock = table.put({"id": 1}), instants.clock_version
+    monkeypatch.setattr(instants, "clock_version", lambda feed: clock(feed) - 3_600 * 10**6)
+    for at in datetime.now(UTC), timedelta(0):
+        for read in (
+            partial(table.get, 1, at=at),
+            partial(table.count, at=at),
+            partial(table.changes, since=at),
+            partial(db.clone_table, table.name, f"{table.name}_2", at=at),
+        ):
+            with pytest.raises(InvalidRequest, match="versions have run ahead"):
+                read()
+    assert table.get(1, at=version) == {"id": 1}

@@ -109,7 +109,7 @@ class FeedReader:
             if isinstance(since, Instant) and since._covering(feed, table).id != table.id:
                 raise InvalidRequest(f"the snapshot is of an earlier table named {table.name!r}")
         if since is not None:
-            return Place(version_of(feed, since))
+            return Place(version_of(feed, since, now))
         if not (self._made and self._is_delayed):
             return Place(now)
         # The caller's "now" was when it made the feed. Too early is better than a gap.

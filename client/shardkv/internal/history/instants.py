@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, TypeAlias
 from msgspec.structs import replace
 
 from shardkv_proto.encoding.scalars import native
-from shardkv_proto.encoding.versions import time_of, version_at
+from shardkv_proto.encoding.versions import describe_version, time_of, version_at
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Table
 
 if TYPE_CHECKING:
     from shardkv.internal.requests.runtime import Feed
+
+_LEAD_MAX_US = 60_000_000  # Far more than any ceiling, or the error of the client's clock.
 
 
 class Instant:
@@ -96,10 +98,24 @@ def clock_version(feed: "Feed") -> int:
     return 1000 * (feed.clock_ms() - steps.request_ms + steps.time_ms)
 
 
-def version_of(feed: "Feed", at: At) -> int:
+def version_of(feed: "Feed", at: At, present: int = 0) -> int:
+    """`present` is a version that the nodes have reached, if the caller knows one."""
+    if not isinstance(native(at), datetime | timedelta):
+        return fixed_version(at) or 1
+    map, clock = feed.map, clock_version(feed)
     if isinstance(at, timedelta):
-        return max(clock_version(feed) - at // timedelta(microseconds=1), 1)
-    return fixed_version(at) or 1
+        version = max(clock - at // timedelta(microseconds=1), 1)
+    else:
+        version = fixed_version(at) or 1
+    assert map.cluster
+    highest = max(present, map.cluster.version_floor, *(t.created for t in map.tables.values()))
+    if highest > clock + _LEAD_MAX_US:  # The time would find the state from before they leapt.
+        raise InvalidRequest(
+            f"a time cannot be read at until {describe_version(highest)}: versions have run ahead "
+            "of the clock, since it was put back or a backup from a later time was restored. "
+            f"Give a version instead; for a time before that happened, it is {version}"
+        )
+    return version
 
 
 def resolve(feed: "Feed", table: Table, at: At) -> tuple[Table, int]:

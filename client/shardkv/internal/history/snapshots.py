@@ -120,7 +120,7 @@ class OpenSnapshot(Instant):
         at, feed = self._at, connection.feed
         wanted = self._wanted or (list(at._tables) if isinstance(at, Instant) else ())
         tables, now = await named_tables(connection, wanted)
-        version = now if at is None else version_of(feed, at)
+        version = now if at is None else version_of(feed, at, now)
         if isinstance(at, Instant):
             tables = [replace(at._covering(feed, table), name=table.name) for table in tables]
         hold = Hold(connection, tables, version)
