@@ -10,7 +10,8 @@ from shardkv_proto import admin
 from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.limits import INT_MAX
-from shardkv_proto.requests import Writes
+from shardkv_proto.operations import Status
+from shardkv_proto.requests import Now, Request, Writes
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.features.history import closing
 from shardkv_server.core.features.history.trimmer import Trimmer
@@ -28,8 +29,9 @@ from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.requests import admission, snapshots
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import RangeDeletions
-from tests.history.rig import SECOND, HistoryRig, rekey
+from tests.history.rig import ALL, SECOND, HistoryRig, rekey
 from tests.simulation import faults
+from tests.simulation.control import ROUTERS
 from tests.simulation.history import (
     SHORT_HISTORY_S,
     HistorySimulation,
@@ -157,7 +159,6 @@ SOAK_MISTAKES = [
     (a_batch_has_a_version_for_each_write, [faults.pause], "an atomic batch"),
     (a_snapshots_time_is_only_the_clock, [faults.crash], "lacks the acknowledged write"),
     (a_read_leaves_the_stamps_behind, [skewed_count], WRONG),
-    (a_snapshots_time_needs_no_lease, [faults.isolation], "lacks the acknowledged write"),
     (trimming_leaves_the_horizon, [faults.pause], "a feed"),
     (a_learner_is_sent_no_history, [faults.wiped_disk], "a feed"),
     (records_age_by_cluster_time, [step_of_time], "cut short"),
@@ -282,6 +283,28 @@ def test_no_successor_commits_below_a_version_that_was_read(event, mistake, monk
     assert writes_after_a_read(event)
     mistake(monkeypatch.setattr)
     assert not writes_after_a_read(event)
+
+
+def a_replaced_primary_gives_a_time_too_early():
+    """Its clock is behind, and it has not heard of its successor or of a write there."""
+    rig = HistoryRig(RANGE)
+    rig.put(1, "before")
+    old, answers = rig.primary, []
+    old.drop_connection()
+    for other in [ROUTERS, *(node.name for node in rig.nodes if node is not old)]:
+        rig.world.cuts.update([(old.name, other), (other, old.name)])
+    rig.until(lambda: rig.primary is not old)
+    acknowledged = rig.put(1, "after")
+    old.core.clock.origin_ms -= 2_000
+    old.deliver(old.core.serve, answers.append, Request("", rig.table.layout, Now(ALL)))
+    rig.until(lambda: answers)
+    return answers[0].status == Status.OK and answers[0].version < acknowledged
+
+
+def test_a_snapshots_time_comes_from_primaries_under_lease(monkeypatch):
+    assert not a_replaced_primary_gives_a_time_too_early()
+    a_snapshots_time_needs_no_lease(monkeypatch.setattr)
+    assert a_replaced_primary_gives_a_time_too_early()
 
 
 def a_restored_table_counts_from_its_rows(patch):
