@@ -141,8 +141,8 @@ class Driver:
         while True:
             with suppress(OSError, lmdb.Error):  # Then writes fail too, and say why.
                 disk, space = shutil.disk_usage(self.directory.path / "data"), self.node.space
-                was_low, reusable = space.is_low, self.directory.data.sizes()[1]
-                space.take(self.node.runtime.clock.now(), disk.total, disk.free, reusable)
+                was_low, sizes = space.is_low, self.directory.data.sizes()
+                space.take(self.node.runtime.clock.now(), disk.total, disk.free, *sizes)
                 if space.is_low and not was_low:
                     log.warning("the disk is low, so tables with copies here lose their history")
             await asyncio.sleep(DISK_WATCH_S)

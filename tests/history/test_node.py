@@ -109,8 +109,8 @@ def test_a_batch_puts_only_so_much_into_the_history(are_due, monkeypatch):
 def test_a_disk_counts_as_low_lately_until_it_has_room_or_time_has_passed():
     space = Space()
 
-    def states(now, free, reusable=0):
-        space.take(now, 1_000, free, reusable)
+    def states(now, free, reusable=0, file=650):
+        space.take(now, 1_000, free, file - reusable, reusable)
         return space.is_nearly_low, space.is_low, space.was_low_lately
 
     assert states(0, 310) == (False, False, False)
@@ -119,6 +119,7 @@ def test_a_disk_counts_as_low_lately_until_it_has_room_or_time_has_passed():
     assert states(4, 150, 600) == states(600, 150, 600) == (False, False, True)
     assert states(604, 150, 600) == (False, False, False)
     assert states(605, 150)[2] and not states(606, 400)[2]
+    assert states(607, 150, 600, file=651)[1] and not states(611, 150, 600, file=651)[1]
 
 
 def test_trimming_refuses_what_it_took_and_no_more():

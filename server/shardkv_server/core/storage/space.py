@@ -5,6 +5,7 @@ from math import inf
 # A disk is low with less than this share available, up to a size. That must last for the seconds
 # which it takes the primaries to hear of it and trim.
 LOW_SHARE, LOW_BYTES_MAX = 0.2, 1 << 30
+GROWN_S = 3.0  # Long enough for a round of trimming.
 LATELY_S = 600.0
 
 
@@ -14,11 +15,17 @@ class Space:
         self.is_nearly_low = False  # Clones stop, before they cost the history that they are of.
         # Trimming ends a low disk within seconds, and the history then fills it again.
         self.was_low_lately = False
-        self._low_at = -inf
+        self._low_at = self._grown_at = -inf
+        self._file_bytes = inf
 
-    def take(self, now: float, total: int, free: int, reusable: int) -> None:
-        """In bytes. What is `reusable` lies within the data file. No state ends where it began."""
-        needed, available = min(total * LOW_SHARE, LOW_BYTES_MAX), free + reusable
+    def take(self, now: float, total: int, free: int, used: int, reusable: int) -> None:
+        """In bytes: two of the disk, and two of the data file. No state ends where it began."""
+        if used + reusable > self._file_bytes:
+            self._grown_at = now
+        self._file_bytes = used + reusable
+        # If the file grows, its own free pages are too scattered for the rows that are written.
+        available = free + reusable * (now - self._grown_at > GROWN_S)
+        needed = min(total * LOW_SHARE, LOW_BYTES_MAX)
         self.is_low = available < needed * (1.5 if self.is_low else 1)
         self.is_nearly_low = available < needed * (1.75 if self.is_nearly_low else 1.5)
         if self.is_low:
