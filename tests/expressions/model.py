@@ -135,11 +135,11 @@ def total(a, b, sign=1):
 
 
 def as_decimal(number):
-    scaled = int(number * 10**200)
+    scaled = int(number * 10**1100)
     too_long = len(str(abs(scaled)).strip("0")) > 38
-    if too_long or (number and not Fraction(1, 10**130) <= abs(number) < 10**126):
+    if too_long or (number and not Fraction(1, 10**999) <= abs(number) < 10**1000):
         raise Refused("out_of_range")
-    return Decimal(f"{scaled}E-200")
+    return Decimal(f"{scaled}E-1100")
 
 
 def value_of(operand, row, is_compared=False):

@@ -35,7 +35,7 @@ SCHEMA = Schema.parse(hash="id:int")
 _ODD_ELEMENTS = [[1, "a"], [None], [True], [float("nan")], [[]], [2**64 - 1]]
 ODD_VALUES = [
     *map(encode, [2**64 - 1, {1: 2}, [{(1,): 2}], [2**64 - 1], Ext(9, b""), Ext(1, b"short")]),
-    *(encode(Ext(2, text)) for text in [b"NaN", b"sNaN", b"Inf", b"1E+999", b"\xff", b""]),
+    *(encode(Ext(2, text)) for text in [b"NaN", b"sNaN", b"Inf", b"1E+1000", b"\xff", b""]),
     *(encode(Ext(3, encode(elements))) for elements in [*_ODD_ELEMENTS, 1]),
     *(b"\x91" * depth + b"\0" for depth in [33, 400, 900, 5_000]),
     reduce(lambda inner, _: encode(Ext(3, b"\x91" + inner)), range(2_000), b"\0"),
