@@ -13,6 +13,7 @@ from shardkv_proto.reports.queries import (
     CheckNode,
     CompareCopies,
     FindBatches,
+    FindOrphans,
     FindSplit,
     Inspect,
     NodeQuery,
@@ -47,6 +48,8 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
     if isinstance(query, Inspect):
         await _catch_up(driver, query.revision)
         return _inspect(driver, query.layout)
+    if isinstance(query, FindOrphans):
+        return driver.node.manager.has_orphan_rows()
     if isinstance(query, FindBatches):
         return (query.table, query.hash) in driver.node.rekey.batched
     if isinstance(query, SampleTraffic):
@@ -95,7 +98,6 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         free_bytes=disk.free + reusable,
         disk_bytes=disk.total,
         deletions=len(node.deletions.pending),
-        orphan_rows=node.manager.has_orphan_rows(),
         copies=list(map(inspection.report, hosted)),
         cluster=runtime.map.cluster,
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),

@@ -6,8 +6,9 @@ import threading
 import pytest
 
 from shardkv_net.credentials import PLAIN
-from shardkv_proto.reports.queries import Inspect
+from shardkv_proto.reports.queries import FindOrphans, Inspect
 from shardkv_server import queries as queries
+from shardkv_server.core.storage.sections import ROWS
 from shardkv_server.disk import datafile
 from shardkv_server.disk.directory import open_directory
 from shardkv_server.driver import STALL_S, Driver
@@ -35,6 +36,12 @@ async def test_a_node_that_gets_no_map_still_reports(driver, monkeypatch, live, 
     monkeypatch.setattr(queries, "CATCH_UP_S_MAX", patience_s)
     driver.feed.set_live(live)
     assert (await queries.answer_query(driver, Inspect(revision=2))).revision == 0
+
+
+async def test_a_row_of_no_copy_is_an_orphan(driver):
+    assert await queries.answer_query(driver, FindOrphans()) is False
+    driver.node.store.put(ROWS.of(7) + b"position", b"row")
+    assert await queries.answer_query(driver, FindOrphans()) is True
 
 
 @pytest.mark.parametrize("file", ["log", "data"])

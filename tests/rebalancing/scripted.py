@@ -33,7 +33,6 @@ class Cluster(Rig):
                 self.free.get(id, 10**12),
                 10**12,
                 0,
-                False,
                 [copy(id, p) for p in self.map.partitions.values() if id in p.replicas],
             )
             for id in self.streams

@@ -153,7 +153,6 @@ def _report(core):
         1 << 40,
         1 << 40,
         deletions,
-        False,
         copies,
         stamp=core.stamps.now(),
         version=core.highest_version,

@@ -73,7 +73,6 @@ class NodeReport(Struct, frozen=True):
     free_bytes: int  # On the disk, and reusable within the data file.
     disk_bytes: int
     deletions: int  # Intervals given up whose rows are still being deleted.
-    orphan_rows: bool  # It holds rows outside every copy and range deletion: a bug.
     copies: list[CopyReport]
     cluster: Cluster | None = None  # As its map has it.
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
@@ -150,6 +149,10 @@ class Sift(_NodeQuery, frozen=True):
     drop: bool = False  # Delete the rows that fail their checksums.
 
 
+class FindOrphans(_NodeQuery, frozen=True):
+    """Answered with whether the node holds rows outside every copy and range deletion: a bug."""
+
+
 class FindBatches(_NodeQuery, frozen=True):
     """Answered with whether the node remembers an atomic batch on a hash key."""
 
@@ -161,6 +164,7 @@ NodeQuery: TypeAlias = (
     Recollect
     | Sift
     | FindBatches
+    | FindOrphans
     | SampleTraffic
     | Weigh
     | Inspect

@@ -12,13 +12,19 @@ from shardkv_proto.admin import Finding, Verification
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, Unavailable
 from shardkv_proto.records import Node, Partition, StorageId, Table
-from shardkv_proto.reports.queries import CheckCopy, CheckNode, CheckReport, CompareCopies
-from shardkv_router.peers import Peers
+from shardkv_proto.reports.queries import (
+    CheckCopy,
+    CheckNode,
+    CheckReport,
+    CompareCopies,
+    FindOrphans,
+)
+from shardkv_router.peers import Peers, for_all_nodes
 
 PARTITIONS_AT_ONCE_MAX = 4
 PATIENCE_S = 8.0  # Longer than a failover takes.
 _RETRY_PAUSE_S = 0.2
-_INSPECT_WITHIN_S = 10.0
+_ORPHANS_WITHIN_S = 10.0
 _ANY_PRIMARY = ""
 
 T = TypeVar("T")
@@ -55,7 +61,7 @@ class _Audit:
             for _ in range(PARTITIONS_AT_ONCE_MAX):
                 workers.create_task(work())
         await asyncio.gather(*map(self._check_node, self._map.running_nodes()))
-        await self._find_orphans(only)
+        await self._find_orphans()
         self._findings.sort(key=lambda f: (f.table or "", f.partition or 0, f.node))
         return Verification(
             ok=not self._findings,
@@ -161,15 +167,14 @@ class _Audit:
             if problem := await self._peers.query(node, CheckNode(), str):
                 self._findings.append(Finding(None, None, node.name, problem))
 
-    async def _find_orphans(self, only: Table | None) -> None:
+    async def _find_orphans(self) -> None:
         running = self._map.running_nodes()
-        reports = await self._peers.inspect_nodes(
-            self._map, only.layout if only else None, _INSPECT_WITHIN_S
-        )
+        questions = for_all_nodes(self._map, FindOrphans())
+        found = await self._peers.query_each(questions, bool, _ORPHANS_WITHIN_S)
         for node in running:
-            if node.id not in reports:
+            if node.id not in found:
                 problem = "not checked for orphan rows: the node did not answer"
-            elif reports[node.id].orphan_rows:
+            elif found[node.id]:
                 problem = "it holds orphan rows, which belong to none of its copies"
             else:
                 continue
