@@ -10,6 +10,7 @@ from shardkv_server.core.replication.copy import OVERRULED
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.sections import SCHEDULE, Section
 from tests.indexes.rig import Rig
+from tests.simulation.operations import ask
 
 LOCKS = Section(b"l", sections.Kind.PARTITIONED, is_digested=True)
 RECORDS = {n.to_bytes(2): b"held" for n in range(1_500)}  # More than a page.
@@ -115,6 +116,17 @@ def test_a_busy_partition_splits_where_the_requests_fall(monkeypatch):
         if boundary := rig.partition_at(hot[-1]).start:
             break
     assert 930 <= rig.table.schema.decode(boundary)[0] <= 970
+
+
+def test_a_copy_that_is_given_up_lets_go_of_its_log():
+    rig = Rig(Schema.parse(hash="n:int"), partitions=1)
+    rig.write(rig.puts([{"n": n} for n in range(100)]))
+    partition = rig.partition_at(b"")
+    logs = [rig.by_id[id].core.manager.copies[partition.id].log for id in partition.replicas]
+    assert any(log.bytes_between(0, log.last_index) for log in logs)
+    rig.finish(ask(rig, DropTable(rig.table.id)))
+    rig.until(lambda: not any(node.core.partitions for node in rig.nodes))
+    assert not any(log.bytes_between(0, log.last_index) for log in logs)
 
 
 def test_repeated_writes_to_a_large_indexed_row_are_bounded():

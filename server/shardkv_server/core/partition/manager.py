@@ -159,6 +159,7 @@ class PartitionManager:
     def _give_up(self, hosted: HostedPartition, inherited: list[sections.KeyRange]) -> None:
         copy, id = hosted.copy, hosted.copy.record.id
         hosted.stop()
+        copy.forget_through(copy.progress.commit)  # Its cycles may be collected very late.
         del self._partitions[id], self.replicas[id], self.copies[id]
         self._store.tallies.untrack(
             *chain(*copy.ranges.values()), *under(hosted.state.history.prefix)
