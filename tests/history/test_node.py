@@ -242,3 +242,17 @@ def test_a_dropped_table_takes_its_history_along():
     assert rig.kept()
     rig.finish(ask(rig, admin.DropTable(rig.table.id)))
     rig.until(lambda: not rig.kept())
+
+
+def test_a_recount_does_not_wait_for_range_deletions(monkeypatch):
+    rig = HistoryRig()
+    rig.put(1, "a")
+    core = rig.primary.core
+    monkeypatch.setattr(core.deletions, "step", lambda _: 0)
+    core.deletions.add(b"r\xff", b"s")
+    history = core.partitions[rig.partition_at(b"").id].state.history
+    history.doubt()
+    assert history.digest is None
+    rig.sleep(1)
+    assert core.deletions.pending
+    assert history.digest

@@ -272,8 +272,8 @@ class Node:
                     hosted.copy.wake()
             except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
                 self._contain(hosted, error)
+        self._jobs.recount(self.manager.recounts)  # A move waits for it, and deletions take long.
         self._jobs.delete_ranges()
-        self._jobs.recount(self.manager.recounts)
         # These have no budget in common, since writes make work for them without pause.
         for feature in self._features:
             feature.tick()
