@@ -1,9 +1,11 @@
-"""The checker against the histories of anishathalye/porcupine (MIT), whose verdicts are known.
+"""The checkers against histories whose verdicts are known.
 
-The etcd logs among them were recorded with Jepsen. SHARDKV_TEST_DATA names the folder that holds
-`histories/`.
+Those of registers are from anishathalye/porcupine (MIT), whose etcd logs were recorded with Jepsen.
+Those of transactions are from ligurio/elle-cli (EPL-2.0). SHARDKV_TEST_DATA names the folder that
+holds `histories/`.
 """
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -12,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from shardkv_deploy.chaos.linearizability import Operation, find_violation
+from shardkv_deploy.chaos.serializability import Append, Read, Transaction, find_anomaly
 
 DATA = os.environ.get("SHARDKV_TEST_DATA")
 pytestmark = pytest.mark.skipif(
@@ -101,3 +104,36 @@ def test_kv_verdicts(clients, verdict):
     assert histories
     bad = any(find_violation(Text(), history) for history in histories.values())
     assert bad == (verdict == "bad")
+
+
+def edn_events(text):
+    """Enough of EDN for a history: a map on each line, of keywords, numbers and vectors."""
+    for line in text.splitlines():
+        line = re.sub(r"(?<=[{,]) ?:(\w+) ", r'"\1":', line).replace("nil", "null")
+        line = re.sub(r":([a-z]+)", r'"\1"', line)
+        yield json.loads(re.sub(r'(?<=[\w"\]]) +(?=[\w"\[])', ",", line))
+
+
+def list_append_history(path):
+    read = edn_events if path.suffix == ".edn" else json.loads
+    history, starts = [], {}
+    for event in read(path.read_text()):
+        if event["type"] == "invoke":
+            starts[event["process"]] = event["index"]
+            continue
+        assert event["type"] == "ok"
+        steps = [
+            Append(key, value) if function == "append" else Read(key, tuple(value))
+            for function, key, value in event["value"]
+        ]
+        history.append(Transaction(steps, "committed", starts[event["process"]], event["index"]))
+    return history
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "starts"),
+    [("paper-example.json", "G-single", {2, 4, 6}), ("list-append-gh-30.edn", "G2-item", {2, 3})],
+)
+def test_list_append_verdicts(file, name, starts):
+    anomaly = find_anomaly(list_append_history(Path(DATA, "histories/transactions", file)))
+    assert (anomaly.name, {each.start for each in anomaly.transactions}) == (name, starts)
