@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardkv.internal.scratch import scratch_database
+from shardkv_cli.scratch import scratch_database
 from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest

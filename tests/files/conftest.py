@@ -19,7 +19,7 @@ def read(tmp_path):
         with open_source(str(path), encoding) as source:
             reader = open_reader(source, ReadOptions(keys=keys, **options))
             with stage(source, reader, schema, **staging or {}) as staged:
-                rows = list(staged.rows)
+                rows = staged.rows
         assert staged.count == len(rows)
         read.notes, read.staged = "\n".join(reader.notes), staged
         read.types = reader.types

@@ -236,6 +236,6 @@ def _add_missing_rows(db: Database, sample: Sample) -> int:
         open_source(sample.path) as source,
         stage(source, open_reader(source, options), schema) as staged,
     ):
-        rows = list(staged.rows)
+        rows = staged.rows
     found = table.get_many([tuple(schema.key_of(row)) for row in rows])
     return table.put_many(row for row, old in zip(rows, found, strict=True) if old is None)

@@ -23,9 +23,6 @@ def stage(
                     staged.add(place, *staged.split_expiry(reader.row(record)))
                 except Ambiguous as error:
                     raise source.problem(place, error) from None
-                except RepeatedKey as error:
-                    hint = "give --on-duplicate last to keep the later one"
-                    raise source.problem(place, f"{error}; {hint}") from None
                 except InvalidRequest as error:
                     if set_aside is None:
                         hint = "--skip-bad FILE sets bad rows aside"
@@ -33,4 +30,10 @@ def stage(
                     set_aside.write("" if staged.skipped else reader.heading)
                     set_aside.write(reader.text(record))
                     staged.skip(place, error)
+        try:
+            for _ in staged.finish():
+                pass
+        except RepeatedKey as error:
+            hint = "give --on-duplicate last to keep the later one"
+            raise source.problem(error.place, f"{error}; {hint}") from None
         yield staged

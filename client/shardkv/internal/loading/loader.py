@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from itertools import repeat
 from typing import Any, TypeVar
@@ -48,6 +48,8 @@ class Loader:
         for item in self._items:
             for row, from_frame in _rows_of(item):
                 self._add(row, from_frame)
+        for _ in self._finish():
+            pass
 
     async def stage_in_turns(self) -> None:
         """On the loop and not in a thread, since the caller's iterable may belong to this one."""
@@ -59,6 +61,10 @@ class Loader:
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS
+        for _ in self._finish():
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _TURN_SECONDS
 
     def _add(self, row: Any, from_frame: bool) -> None:
         self._number += 1
@@ -69,9 +75,14 @@ class Loader:
                 row, expiry = self._stage.split_expiry(self._fit_numbers(check_readable(row)))
             self._stage.add(place, self._as_fields(row), expiry)
         except InvalidRequest as error:
-            hint = '; give on_duplicate="last" to keep the later one'
-            reason = f"{error}{hint if isinstance(error, RepeatedKey) else ''}"
-            raise InvalidRequest(f"nothing was loaded: {place}: {reason}") from None
+            raise InvalidRequest(f"nothing was loaded: {place}: {error}") from None
+
+    def _finish(self) -> Iterator[None]:
+        try:
+            yield from self._stage.finish()
+        except RepeatedKey as error:
+            hint = 'give on_duplicate="last" to keep the later one'
+            raise InvalidRequest(f"nothing was loaded: {error.place}: {error}; {hint}") from None
 
     def _fit_numbers(self, row: dict[str, Any]) -> dict[str, Any]:
         """To the key and the indexes. pandas reads prices, and ints with gaps, as floats."""

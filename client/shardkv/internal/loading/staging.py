@@ -1,36 +1,43 @@
-"""The checked rows of a load, which wait on disk until the last has been checked."""
+"""The checked rows of a load, which wait on disk until the last has been checked.
 
-from __future__ import annotations
+They leave sorted. That brings repeated keys together, and a node writes neighbours to the same
+pages of its data file, where rows in any other order would each rewrite a page. Hashed positions
+leave as 16 ascending streams, interleaved, so that all the nodes have work at once.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from operator import itemgetter
+from typing import Any, TypeAlias, get_args
 
 from shardkv.internal import forks
 from shardkv.internal.loading.counters import check_counter
 from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
-from shardkv.internal.scratch import scratch_database
+from shardkv.internal.loading.sorting import Record, Sorter, open_sorter
 from shardkv.values import OnDuplicate
 from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
 from shardkv_proto.encoding.indexes import check_row
 from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
-from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.schema import HASH_BYTES, Schema
 from shardkv_proto.encoding.shell import plain
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
 
-if TYPE_CHECKING:
-    import sqlite3
-
 Check: TypeAlias = Callable[[Mapping[str, Any]], object]  # Raises InvalidRequest for a bad row.
 
 _REASONS_MAX = 10
+_INTERLEAVED = [bytes([first % 16]) for first in range(256)]
+_NUMBER, _IS_LIVE = 1, 5  # Of a record: see `Stage.add`.
 
 
 class RepeatedKey(InvalidRequest):
     """Two rows have one key. Neither is at fault alone."""
+
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(reason)
+        self.place = place  # Of the later one.
 
 
 def stage_options(table: Table, ttl: Expiry | None, on_duplicate: OnDuplicate) -> dict[str, Any]:
@@ -50,9 +57,11 @@ def stage_options(table: Table, ttl: Expiry | None, on_duplicate: OnDuplicate) -
 
 
 class Stage:
+    """`add` the rows, take the steps of `finish`, and then count and read them."""
+
     def __init__(
         self,
-        store: sqlite3.Connection,
+        sorter: Sorter,
         schema: Schema,
         *,
         checks: Sequence[Check] = (),
@@ -65,14 +74,16 @@ class Stage:
         self.expired = 0  # These are left out, so that they replace no row that lives.
         self.skipped = 0
         self.reasons: list[str] = []  # Why the first few were skipped.
-        self._store = store
+        self._sorter = sorter
+        self._added = 0
+        self._is_hashed = bool(schema.hashed)
         self._schema = schema
         self._checks = checks
         self._ttl = ttl  # For every row, in place of its own.
         self._can_expire = can_expire
         self._keep_last = keep_last
         self._began = datetime.now(UTC)
-        self._check_process = forks.guard()  # A child shares the file, and even a read may write.
+        self._check_process = forks.guard()  # A child shares the file.
 
     def add(self, place: str, row: Mapping[str, Any], expiry: datetime | str | None = None) -> None:
         """Raises InvalidRequest for a bad row, and is then as it was. `place` is like "row 7"."""
@@ -87,14 +98,26 @@ class Stage:
             if not self._can_expire:
                 raise InvalidRequest(f"it has {FIELD}, but counters do not expire")
             is_live, expiry = expiry > self._began, expiry.isoformat()
-        entry = (position, place, body, expiry, is_live)
-        try:
-            self._store.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entry)
-        except self._store.IntegrityError:
-            self._count_repeat(position)
-            self._store.execute("REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", entry)
-        self.count += is_live
-        self.expired += not is_live
+        self._added += 1
+        order = _INTERLEAVED[position[0]] + position[1:HASH_BYTES] if self._is_hashed else b""
+        self._sorter.add((order + position, self._added, position, place, expiry, is_live, body))
+
+    def finish(self) -> Iterator[None]:
+        """The steps that sort and count the rows. Raises `RepeatedKey`, for the earliest repeat."""
+        yield from self._sorter.finish()
+        repeat: tuple[Record, Record] | None = None
+        for first, second, last in self._by_key():
+            if second and not (repeat and repeat[1][_NUMBER] < second[_NUMBER]):
+                repeat = first, second
+            self.count += last[_IS_LIVE]
+            self.expired += not last[_IS_LIVE]
+            yield
+        self.replaced = self._added - self.count - self.expired
+        if repeat and not self._keep_last:
+            (_, _, position, earlier, *_), (_, _, _, later, *_) = repeat
+            key = ", ".join(str(plain(value)) for value in self._schema.decode(position))
+            reason = f"the key ({key}) is on {earlier} too, and one row would replace the other"
+            raise RepeatedKey(later, reason)
 
     def split_expiry(self, row: dict[str, Any]) -> tuple[dict[str, Any], datetime | str | None]:
         """For `add`, the fields and the expiry of a row from a file or a frame."""
@@ -106,31 +129,30 @@ class Stage:
             self.reasons.append(f"{place}: {reason}")
 
     @property
-    def rows(self) -> Iterator[dict[str, Any]]:
-        return (decode_fields(row.body) for row in self)
+    def rows(self) -> list[dict[str, Any]]:
+        """All in memory, in the order in which they were added."""
+        kept = sorted((last for *_, last in self._by_key()), key=itemgetter(_NUMBER))
+        return [decode_fields(body) for *_, is_live, body in kept if is_live]
 
     def __iter__(self) -> Iterator[EncodedRow]:
-        self._check_process()
-        query = "SELECT position, body, expiry FROM rows WHERE is_live ORDER BY rowid"
-        for position, body, expiry in self._store.execute(query):
-            is_time = expiry not in (None, NEVER)
-            yield EncodedRow(position, body, datetime.fromisoformat(expiry) if is_time else expiry)
+        for _, _, (_, _, position, _, expiry, is_live, body) in self._by_key():
+            if is_live:
+                ttl = expiry if expiry in (None, NEVER) else datetime.fromisoformat(expiry)
+                yield EncodedRow(position, body, ttl)
 
-    def _count_repeat(self, position: bytes) -> None:
-        query = "SELECT place, is_live FROM rows WHERE position = ?"
-        ((earlier, was_live),) = self._store.execute(query, [position])
-        if not self._keep_last:
-            key = ", ".join(str(plain(value)) for value in self._schema.decode(position))
-            raise RepeatedKey(
-                f"the key ({key}) is on {earlier} too, and one row would replace the other"
-            ) from None
-        self.replaced += 1
-        self.count -= was_live
-        self.expired -= not was_live
+    def _by_key(self) -> Iterator[tuple[Record, Record | None, Record]]:
+        """The first row that has each key, the second if there is one, and the last."""
+        self._check_process()
+        records = iter(self._sorter)
+        following = next(records, None)
+        while following:
+            first, second, last = following, None, following
+            while (following := next(records, None)) and following[0] == first[0]:
+                second, last = second or following, following
+            yield first, second, last
 
 
 @contextmanager
 def open_stage(schema: Schema, **options: Any) -> Iterator[Stage]:
-    definition = "CREATE TABLE rows (position UNIQUE, place, body, expiry, is_live)"
-    with scratch_database(definition) as store:
-        yield Stage(store, schema, **options)
+    with open_sorter() as sorter:
+        yield Stage(sorter, schema, **options)
