@@ -17,16 +17,17 @@ from shardkv_deploy.bench.driver import Measurement
 
 # Reach and aim, as shardkv's figure over etcd's.
 TARGETS = {
-    "c": (5, 8),
-    "a": (1.7, 3),
+    "c": (15, 25),
+    "a": (3.5, 5),
     "batch-get": (2.5, 4),
     "scan": (1.5, 3),
-    "load": (1.1, 2),
+    "load": (1.2, 2),
     "ordered-load": (1.1, 2),
-    "lone-get": (0.6, 0.4),
-    "lone-put": (1.3, 0.9),
+    "lone-get": (0.25, 0.1),
+    "lone-put": (1, 0.6),
     FAILOVER: (0.7, 0.4),
 }
+_OTHER_TARGETS = {("threads", "a"): (2, 3)}  # By store and workload.
 _AIMS_PAST_VALKEY = ("c", "a")
 _TITLES = {
     **{letter: f"YCSB {letter.upper()}, {{callers}} callers" for letter in "cabdef"},
@@ -69,13 +70,20 @@ class Contest:
         spread = f" ({number(min(figures))} to {number(max(figures))})" if figures[1:] else ""
         return number(median(figures)) + spread
 
-    def verdicts(self) -> list[str]:
-        if (ratio := self.ratio("shardkv")) is None or self.workload not in TARGETS:
+    def verdicts(self, store: str = "shardkv") -> list[str]:
+        is_main = store == "shardkv"
+        targets = (
+            TARGETS.get(self.workload) if is_main else _OTHER_TARGETS.get((store, self.workload))
+        )
+        if (ratio := self.ratio(store)) is None or not targets:
             return ["", ""]
-        targets = TARGETS[self.workload]
         met = [ratio <= each if self.less_is_better else ratio >= each for each in targets]
         goals = [f"{'≤' if self.less_is_better else '≥'} {times(each, 'g')}" for each in targets]
-        if self.workload in _AIMS_PAST_VALKEY and (other := self.ratio("shardkv", "valkey")):
+        if (
+            is_main
+            and self.workload in _AIMS_PAST_VALKEY
+            and (other := self.ratio(store, "valkey"))
+        ):
             met[1] &= other > 1
             goals[1] += " and past Valkey"
         return [f"{goal}: {'met' if ok else 'missed'}" for goal, ok in zip(goals, met, strict=True)]
@@ -132,7 +140,7 @@ def _figures(one: Pass) -> Iterator[list[str]]:
         for store in ("threads", "router"):
             if cell := contest.cell(store):
                 title = _NAMES[store].replace("shardkv", contest.title.partition(",")[0])
-                yield [title, cell, "", "", times(contest.ratio(store)), "", ""]
+                yield [title, cell, "", "", times(contest.ratio(store)), *contest.verdicts(store)]
 
 
 def _costs(one: Pass) -> Iterator[list[str]]:

@@ -34,8 +34,8 @@ def run(workload, rate, p50=1.0):
 
 def test_the_report_judges_medians_in_the_right_direction(tmp_path):
     runs = {
-        "shardkv": [run("c", 100), run("c", 900), run("c", 950), run("lone-get", 1, p50=0.5)],
-        "etcd": [run("c", 100), run("lone-get", 1)],
+        "shardkv": [run("c", 100), run("c", 900), run("c", 950), run("lone-get", 1, p50=0.2)],
+        "etcd": [run("c", 30), run("lone-get", 1)],
         "valkey": [run("c", 1_000)],
     }
     one = Pass(0, runs, {"shardkv": [2.0], "etcd": [1.0]})
@@ -45,12 +45,13 @@ def test_the_report_judges_medians_in_the_right_direction(tmp_path):
 
     text = saved.with_suffix(".md").read_text("utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
     assert (
-        "900 (100 to 950) | 100 | 1,000 | 9.00x | ≥ 5x: met | ≥ 8x and past Valkey: missed" in text
+        "900 (100 to 950) | 30.0 | 1,000 | 30.00x | ≥ 15x: met | ≥ 25x and past Valkey: missed"
+        in text
     )
-    assert "0.50x | ≤ 0.6x: met | ≤ 0.4x: missed" in text
+    assert "0.20x | ≤ 0.25x: met | ≤ 0.1x: missed" in text
     assert "2.00x | ≤ 0.7x: missed | ≤ 0.4x: missed" in text
     bars = ElementTree.parse(saved.with_suffix(".svg")).findall("{*}rect[@height='15']")
-    assert float(bars[0].get("width")) / float(bars[1].get("width")) == pytest.approx(9, abs=0.1)
+    assert float(bars[0].get("width")) / float(bars[1].get("width")) == pytest.approx(30, abs=0.5)
 
 
 SYNCS = """

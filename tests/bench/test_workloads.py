@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from shardkv import aio
-from shardkv_deploy.bench.data import Dataset
+from shardkv_deploy.bench.data import Dataset, row_of
 from shardkv_deploy.bench.driver import Driver, Latency
+from shardkv_deploy.bench.puts import Puts
 from shardkv_deploy.bench.store import Shardkv
 from shardkv_deploy.bench.workloads import LOADS, WORKLOADS, WrongAnswer
 
@@ -61,12 +62,45 @@ async def test_a_load_that_loses_a_row_is_caught(store):
 
     async def create_lossy(ordered):
         table = await create(ordered)
-        table.put_many = lambda rows: table.table.put_many(list(rows)[:-1])
+        load = table.table.load
+        table.table.load = lambda rows: load(list(rows)[:-1])
         return table
 
     store.create_table = create_lossy
     with pytest.raises(WrongAnswer):
         await Driver(store, Dataset(1)).load("load", 20)
+
+
+@pytest.mark.parametrize("workload", ["lone-put", "a", "f", "d"])
+async def test_a_put_that_is_acknowledged_and_lost_is_caught(store, workload):
+    create = store.create_table
+
+    async def create_lossy(ordered):
+        table = await create(ordered)
+        table.put = lambda row: table.get(row["key"])
+        return table
+
+    store.create_table = create_lossy
+    data = Dataset(5)
+    data.chances = [0.0, 0.9]  # The first call writes.
+    with pytest.raises(WrongAnswer):
+        await Driver(store, data).run(workload, 0.001)
+
+
+def test_a_read_may_give_any_value_that_was_current_while_it_ran():
+    puts, row = Puts(), row_of(0)
+    key = row["key"]
+    (first, first_began), (second, second_began) = puts.begin(row), puts.begin(row)
+    assert all(puts.allows(row, 0, found) for found in (row, first, second))
+    puts.end(key, second_began)
+    puts.end(key, first_began)
+    floor = puts.floors[key]
+    assert [puts.allows(row, floor, found) for found in (row, first, second)] == [False, True, True]
+    third, third_began = puts.begin(row)
+    puts.end(key, third_began)
+    wrong = [first, second, None, third | {"field9": ""}, puts.begin(row_of(1))[0] | {"key": key}]
+    assert not any(puts.allows(row, puts.floors[key], found) for found in wrong)
+    assert puts.allows(row, puts.floors[key], third)
 
 
 def test_keys_are_zipfian():

@@ -20,6 +20,10 @@ def key_of(number: int) -> str:
     return f"user{number:010}"
 
 
+def number_of(key: str) -> int:
+    return int(key.removeprefix("user"))
+
+
 def row_of(number: int) -> Row:
     return {"key": key_of(number), **_BODIES[number % len(_BODIES)]}
 
@@ -38,7 +42,6 @@ class Dataset:
         scattered = random.sample(range(count), count)  # So that popular rows are not neighbours.
         self.rows = list(rows_of(range(count)))
         self.ranks = random.choices(range(count), cum_weights=weights, k=draws)
-        self.popular = [self.rows[scattered[rank]] for rank in self.ranks]
-        self.starts = [scattered[rank] for rank in self.ranks]
+        self.popular = [scattered[rank] for rank in self.ranks]  # Numbers of rows.
         self.chances = [random.random() for _ in range(1009)]
         self.lengths = [random.randint(1, 100) for _ in range(1013)]

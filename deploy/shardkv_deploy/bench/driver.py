@@ -80,12 +80,14 @@ class Driver:
         await self.settle()
         meter = _Meter(self)
         count, latencies = await self.call(workload, steps, callers, lasting(seconds))
-        return await meter.read(name, callers, workload.unit, count, latencies)
+        measurement = await meter.read(name, callers, workload.unit, count, latencies)
+        await steps.check()
+        return measurement
 
     async def load(self, name: str, count: int) -> Measurement:
         table = await self.store.create_table(ordered=LOADS[name])
         meter = _Meter(self)
-        await table.put_many(rows_of(range(count)))
+        await self.store.load(table, rows_of(range(count)))
         measurement = await meter.read(name, 1, "rows", count, None)
         await read_back(table, count)
         return measurement

@@ -31,6 +31,10 @@ class Store(ABC):
     @abstractmethod
     async def create_table(self, ordered: bool) -> Table: ...
 
+    async def load(self, table: Table, rows: Iterable[Row]) -> None:
+        """Fill a new table, in the store's fastest way."""
+        await table.put_many(rows)
+
     def pids(self) -> list[int]:
         """Of its servers, if they were started here."""
         return []
@@ -62,6 +66,11 @@ class Shardkv(Store):
         except (shardkv.Unavailable, shardkv.InvalidRequest, shardkv.ConditionFailed):
             self.tables.pop()
             raise
+
+    async def load(self, table: Table, rows: Iterable[Row]) -> None:
+        """Rows that come in a range table's order have no need of sorting."""
+        assert isinstance(table, AsyncTable)
+        await (table.table.load if table.table.schema.hashed else table.put_many)(rows)
 
     async def drop_tables(self) -> None:
         while self.tables:
