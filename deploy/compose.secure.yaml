@@ -51,6 +51,8 @@ services:
         test -e /secrets/ca.key || shardkv security init /secrets routers nodes
         --host router1 --host router2
         --zookeeper zookeeper1 --zookeeper zookeeper2 --zookeeper zookeeper3;
+        test -e /secrets/aws.key || shardkv security issue /secrets routers nodes
+        --host router1 --host router2;
         chown -R 10001:10001 /secrets/members /secrets/zookeeper-*
     volumes:
       - authority:/secrets

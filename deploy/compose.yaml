@@ -74,9 +74,11 @@ services:
       router --listen 0.0.0.0:7400 --advertise router1:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router1:7500
       --http 0.0.0.0:7480 --http-advertise localhost:${SHARDKV_DASHBOARD1_PORT:-7480}
+      --dynamodb 0.0.0.0:8000 --dynamodb-advertise localhost:${SHARDKV_DYNAMODB1_PORT:-8000}
     ports:
       - 127.0.0.1:${SHARDKV_ROUTER1_PORT:-7400}:7400
       - 127.0.0.1:${SHARDKV_DASHBOARD1_PORT:-7480}:7480
+      - 127.0.0.1:${SHARDKV_DYNAMODB1_PORT:-8000}:8000
 
   router2:
     <<: *router
@@ -84,9 +86,11 @@ services:
       router --listen 0.0.0.0:7400 --advertise router2:7400
       --peer-listen 0.0.0.0:7500 --peer-advertise router2:7500
       --http 0.0.0.0:7480 --http-advertise localhost:${SHARDKV_DASHBOARD2_PORT:-7481}
+      --dynamodb 0.0.0.0:8000 --dynamodb-advertise localhost:${SHARDKV_DYNAMODB2_PORT:-8001}
     ports:
       - 127.0.0.1:${SHARDKV_ROUTER2_PORT:-7401}:7400
       - 127.0.0.1:${SHARDKV_DASHBOARD2_PORT:-7481}:7480
+      - 127.0.0.1:${SHARDKV_DYNAMODB2_PORT:-8001}:8000
 
   node1:
     <<: *node

@@ -2,6 +2,7 @@
 
 ca.pem, ca.key      the authority. Clients get the first; no server needs the second
 admin.token         the first admin token
+aws.key             what the secrets of DynamoDB access keys are derived with
 members/NAME/       for the --tls of one router or node
 zookeeper-server/   for ZooKeeper: a certificate, from an authority that signs nothing else
 zookeeper-client/   for routers: that authority's certificate, and digest credentials
@@ -24,6 +25,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from shardkv_net.credentials import (
     AUTHORITY_FILE,
+    AWS_KEY_FILE,
     IDENTITY_FILE,
     MEMBER_NAME,
     SEED_FILE,
@@ -82,11 +84,13 @@ def issue(
     """
     _check(members, hosts)
     authority = _load(folder)
+    if not (folder / AWS_KEY_FILE).exists():
+        _write(folder / AWS_KEY_FILE, f"{secrets.token_hex(32)}\n".encode())
     for member in members:
         home = member_folder(folder, member)
         names = [MEMBER_NAME, *_LOCAL_HOSTS, *hosts]
         _write(home / IDENTITY_FILE, _identity(authority, member, names, days))
-        for shared in (AUTHORITY_FILE, SEED_FILE):
+        for shared in (AUTHORITY_FILE, SEED_FILE, AWS_KEY_FILE):
             _write(home / shared, (folder / shared).read_bytes())
 
 

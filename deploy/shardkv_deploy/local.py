@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from msgspec import Struct
 
 import shardkv
 from shardkv_deploy.processes import HOST, POLL_SECONDS, PortClaims, ProcessId, end, is_free, spawn
+from shardkv_net.credentials import AWS_KEY_FILE
 from shardkv_proto.admin import ClusterStatus
 from shardkv_proto.cluster.control import RETIRED
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
@@ -33,6 +35,7 @@ DEFAULT_NODES = 3
 DEFAULT_REPLICAS = 3
 READY_SECONDS = 60
 FOUNDING_SECONDS = 20  # Shorter, since a mistyped --zookeeper shows only as silence.
+_LET_GO_SECONDS = 2
 _LAST_LINES_BYTES = 64 << 10
 
 Role = Literal["router", "node"]
@@ -50,6 +53,7 @@ class Member(Struct):
     identity: ProcessId | None = None  # Of its latest run.
     log_start: int = 0  # Where that run begins in the log.
     http_port: int = 0  # Of a router's dashboard.
+    dynamodb_port: int = 0  # Of a router.
 
     @property
     def address(self) -> str:
@@ -67,6 +71,7 @@ class State(Struct):
     members: list[Member]
     secure: bool = False
     dashboards: bool = False
+    dynamodb_port: int = 0  # Routers take this one upward if they can, and otherwise free ones.
 
     def having(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
@@ -90,6 +95,12 @@ class State(Struct):
         """The first router's. A member's certificate always names localhost."""
         origin = "https://localhost" if self.secure else f"http://{HOST}"
         return next((f"{origin}:{m.http_port}" for m in self.members if m.http_port), None)
+
+    @property
+    def dynamodb(self) -> str:
+        """The first router's."""
+        port = self.having("router")[0].dynamodb_port
+        return f"{'https' if self.secure else 'http'}://{HOST}:{port}" if port else ""
 
 
 class LocalCluster:
@@ -126,6 +137,18 @@ class LocalCluster:
         """Of every router, separated by commas."""
         return self.state.address
 
+    @property
+    def dynamodb(self) -> str:
+        """The URL of the first router's DynamoDB API."""
+        return self.state.dynamodb
+
+    def warm_dynamodb(self) -> None:
+        """A router starts that API at its first connection, which need not be a user's."""
+        for router in self.state.having("router"):
+            if router.dynamodb_port and router.pid:
+                with suppress(OSError):
+                    socket.create_connection((HOST, router.dynamodb_port), timeout=1).close()
+
     def names(self, role: Role | None = None) -> list[str]:
         return [member.name for member in self.state.members if role in (None, member.role)]
 
@@ -160,6 +183,7 @@ class LocalCluster:
         zones: Sequence[str] = (),
         secure: bool = False,
         dashboards: bool = False,
+        dynamodb_port: int = 0,
     ) -> ClusterStatus:
         """Start whatever is not running, and return once the cluster is healthy.
 
@@ -175,6 +199,7 @@ class LocalCluster:
                 )
             self._check_options(state, nodes, routers, zookeeper)
             state.dashboards |= dashboards
+            state.dynamodb_port = dynamodb_port or state.dynamodb_port
             self._place_routers(state, routers or len(state.having("router")) or 1, port)
             present = len(state.having("node"))
             for number in range(present, nodes or present or DEFAULT_NODES):
@@ -254,7 +279,7 @@ class LocalCluster:
         from shardkv_deploy import authority
 
         folder = authority.member_folder(self.secrets, member.name)
-        if not folder.exists():
+        if not (folder / AWS_KEY_FILE).exists():  # The last that is written.
             make = authority.issue if self.secrets.exists() else authority.create
             make(self.secrets, [member.name])
         return folder
@@ -309,6 +334,7 @@ class LocalCluster:
             store = ["--zookeeper", state.zookeeper] if state.zookeeper else data
             options = [*store, "--default-replicas", str(state.default_replicas)]
             options += ["--http", f"{HOST}:{member.http_port}"] if member.http_port else []
+            options += ["--dynamodb", f"{HOST}:{member.dynamodb_port}"]
         else:
             options = [*data, "--name", member.name, "--routers", state.address]
             options += ["--zone", member.zone] if member.zone else []
@@ -347,6 +373,8 @@ class LocalCluster:
                 member.port = self.ports.claim()  # Nobody chose it, and the map tells everyone.
             if member.role == "router" and state.dashboards:
                 member.http_port = self._http_port(member)
+            if member.role == "router":
+                member.dynamodb_port = self._dynamodb_port(state, member)
             log = self.log_path(member.name)
             member.log_start = log.stat().st_size if log.exists() else 0
             member.identity = spawn(self._command(state, member), log)
@@ -367,6 +395,19 @@ class LocalCluster:
         beside = router.port - DEFAULT_PORT + DEFAULT_HTTP_PORT
         wanted = router.http_port or (beside if beside in usual else 0)
         return wanted if wanted and is_free(wanted) else self.ports.claim()
+
+    def _dynamodb_port(self, state: State, router: Member) -> int:
+        """The one that it had, or else the usual one, if that is free."""
+        if router.dynamodb_port:
+            # The process that served it ends a moment after a router that was killed.
+            deadline = time.monotonic() + _LET_GO_SECONDS
+            while time.monotonic() < deadline:
+                if is_free(router.dynamodb_port):
+                    return router.dynamodb_port
+                time.sleep(POLL_SECONDS)
+        if not state.dynamodb_port:
+            return self.ports.claim()
+        return self.ports.claim(state.dynamodb_port + state.having("router").index(router))
 
     def _wait_for_status(
         self,

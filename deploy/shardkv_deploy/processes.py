@@ -32,6 +32,8 @@ _WITHHELD = {
     for name in (
         "ADVERTISE",
         "DATA",
+        "DYNAMODB",
+        "DYNAMODB_ADVERTISE",
         "HTTP",
         "HTTP_ADVERTISE",
         "PEER_ADVERTISE",
@@ -125,8 +127,8 @@ class PortClaims:
     def __init__(self) -> None:
         self._claims: list[socket.socket] = []
 
-    def claim(self) -> int:
-        for port in random.SystemRandom().sample(_PORTS, 200):
+    def claim(self, *preferred: int) -> int:
+        for port in (*preferred, *random.SystemRandom().sample(_PORTS, 200)):
             claim = socket.socket(type=socket.SOCK_DGRAM)
             with suppress(OSError):
                 claim.bind((HOST, port))

@@ -20,12 +20,15 @@ def shardkv_cluster() -> Iterator[LocalCluster]:
     """A throwaway cluster of three nodes, shared by the whole test run.
 
     The environment names it, so `shardkv.connect()` and subprocesses reach it and no other.
+    So do AWS's SDKs for DynamoDB, whose URL is `shardkv_cluster.dynamodb`.
     """
     from shardkv_deploy.testing import temporary_cluster
 
     with temporary_cluster() as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDKV_CLUSTER", cluster.address)
         patch.setenv("SHARDKV_DIR", str(cluster.directory))
+        for service in ("DYNAMODB", "DYNAMODB_STREAMS"):
+            patch.setenv(f"AWS_ENDPOINT_URL_{service}", cluster.dynamodb)
         for name in ("SHARDKV_CA", "SHARDKV_TOKEN"):
             patch.setenv(name, "")  # If they were unset, a .env file could fill them in again.
         yield cluster

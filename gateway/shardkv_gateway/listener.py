@@ -55,7 +55,7 @@ class Port:
     def __init__(self, address: str, credentials: Credentials, gate: Gate) -> None:
         self.gate = gate
         self.services: dict[str, WireHandler] = {}
-        self._listener = _bind(address)
+        self._listener = bind(address)
         self.address = f"{split_address(address)[0]}:{self._listener.getsockname()[1]}"
         self.budget = Budget()
         self.grpc: GrpcServer | None = None
@@ -212,7 +212,7 @@ async def _peek(connection: socket.socket) -> bytes:
     return byte
 
 
-def _bind(address: str) -> socket.socket:
+def bind(address: str) -> socket.socket:
     host, port = split_address(address)
     try:
         listener = socket.create_server(

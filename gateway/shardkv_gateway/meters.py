@@ -6,16 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
+from msgspec import Struct, field
+
 from shardkv_net.link import Respond
 from shardkv_proto.requests import Reply, Request
 
 BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 
-class Durations:
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS_S) + 1)  # Up to each bound, and then past them all.
-        self.total_s = 0.0
+class Durations(Struct):
+    # Up to each bound, and then past them all.
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
+    total_s: float = 0.0
 
     def add(self, seconds: float) -> None:
         self.counts[bisect_left(BOUNDS_S, seconds)] += 1

@@ -32,6 +32,8 @@ class ServingOptions:
     peer_advertise: str | None = None  # By default on the host of `advertise`.
     http: str | None = None  # For metrics, and on a router the dashboard.
     http_advertise: str | None = None
+    dynamodb: str | None = None  # Only a router serves it.
+    dynamodb_advertise: str | None = None
     tls: Path | None = None  # A member's folder. It turns on TLS and tokens together.
     insecure: bool = False
 
@@ -39,7 +41,7 @@ class ServingOptions:
         """Those of this member. Raises rather than let it serve a network with none."""
         if self.tls:
             return Credentials.of_member(self.tls)
-        for address in filter(None, (self.listen, self.peer_listen, self.http)):
+        for address in filter(None, (self.listen, self.peer_listen, self.http, self.dynamodb)):
             if not self.insecure and not is_loopback(split_address(address)[0]):
                 raise InvalidRequest(
                     f"{address} is beyond loopback, where anyone could read and change the data: "

@@ -1,31 +1,27 @@
-"""The HTTP port of a router or a node, with the client port's TLS, tokens and roles.
-
-A browser will send any site's requests to loopback, where a cluster may ask for no token. So this
-port also refuses other origins, and names that are not its own, which a site could point at it.
-"""
+"""The HTTP port of a router or a node, with the client port's TLS, tokens and roles."""
 
 import asyncio
-import ipaddress
 import logging
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
 from shardkv_gateway.metrics import render
+from shardkv_gateway.origins import FOREIGN, Origins, is_foreign, is_our_fault
 from shardkv_gateway.ports import ServingOptions
 from shardkv_gateway.tokens import Gate
 from shardkv_net.addresses import advertised, split_address
-from shardkv_net.credentials import IDENTITY_FILE, MEMBER_NAME
+from shardkv_net.credentials import IDENTITY_FILE
 from shardkv_proto.errors import Error
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Token
 
 log = logging.getLogger(__name__)
+log.addFilter(is_our_fault)
 
 BODY_BYTES_MAX = 1 << 20
 REQUESTS_MAX = 64  # Let in and not yet answered.
@@ -51,15 +47,6 @@ _REFUSALS: dict[str, type[web.HTTPException]] = {
 }
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A caller's own mistakes are not logged: the parser's error quotes headers, tokens and all."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
-
-
-log.addFilter(_is_our_fault)
-
-
 class WebPort:
     """Serves /metrics. Add other routes to `app` before `serving`."""
 
@@ -81,7 +68,7 @@ class WebPort:
         self._measure = measure
         self._admitted = 0
         own = (address, options.http, advertised(options.http, options.http_advertise))
-        self._names = {"localhost", MEMBER_NAME, *(split_address(a)[0].lower() for a in own)}
+        self._origins = Origins(own)
 
     @asynccontextmanager
     async def serving(self, what: str) -> AsyncIterator[str]:
@@ -131,26 +118,12 @@ class WebPort:
 
     @web.middleware
     async def _check_origin(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        host = request.headers.get("Host", "").lower()
-        if not self._is_ours(host):
+        if not self._origins.names_us(request):
             raise web.HTTPForbidden(text="that is not this server's name: see --http-advertise")
-        origin = request.headers.get("Origin")
-        is_foreign = origin not in (None, f"{request.scheme}://{host}") or (
-            request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
-        )
-        is_link = request.method == "GET" and request.path == "/" and origin is None
-        if is_foreign and not is_link:
-            raise web.HTTPForbidden(text="requests from other origins are refused")
+        is_link = (request.method, request.path) == ("GET", "/") and "Origin" not in request.headers
+        if is_foreign(request) and not is_link:
+            raise web.HTTPForbidden(text=FOREIGN)
         return await handler(request)
-
-    def _is_ours(self, host: str) -> bool:
-        """An address in figures always is: unlike a name, no other site can be served under it."""
-        name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
-        try:
-            ipaddress.ip_address(name.strip("[]"))
-        except ValueError:
-            return name in self._names
-        return True
 
     async def _metrics(self, request: web.Request) -> web.Response:
         async with self.admitting(request):

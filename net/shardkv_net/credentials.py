@@ -18,6 +18,7 @@ MEMBER_NAME = "member.shardkv.internal"
 AUTHORITY_FILE = "ca.pem"
 IDENTITY_FILE = "identity.pem"  # Its private key, then its certificate.
 SEED_FILE = "admin.sha256"  # The hash and name of an admin token, for a router to record once.
+AWS_KEY_FILE = "aws.key"  # What the secrets of access keys are derived with. All members share it.
 
 _TOKEN = re.compile(r"[!-~]{1,200}")
 
@@ -90,6 +91,17 @@ def read_authority(path: Path) -> bytes:
         raise InvalidRequest(f"{path} is not an authority's certificate, in PEM") from None
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_aws_key(folder: Path) -> bytes:
+    path = folder / AWS_KEY_FILE
+    if not path.exists():
+        raise InvalidRequest(
+            f"the DynamoDB API needs {path}: renew the folder with `shardkv security issue`"
+        )
+    if not re.fullmatch(rb"[0-9a-f]{64}", key := read_secret(path).strip()):
+        raise InvalidRequest(f"{path} is damaged: it should hold 64 hexadecimal digits")
+    return key
 
 
 def read_secret(path: Path) -> bytes:

@@ -3,13 +3,17 @@
 Whatever is not listed here needs `admin`, so a new call, request or command starts out closed.
 """
 
+import base64
 import hashlib
+import hmac
 import secrets
 from typing import Literal, TypeAlias
 
 from shardkv_proto.protocol import Service
 
 Role: TypeAlias = Literal["read", "write", "admin"]
+
+ACCESS_KEY_PREFIX = "SKVA"
 
 _RANKS: dict[Role, int] = {"read": 0, "write": 1, "admin": 2}
 
@@ -67,7 +71,11 @@ def needed_for(action: str) -> Role:
 
 
 def allows(role: Role, action: str) -> bool:
-    return _RANKS[role] >= _RANKS[needed_for(action)]
+    return includes(role, needed_for(action))
+
+
+def includes(role: Role, other: Role) -> bool:
+    return _RANKS[role] >= _RANKS[other]
 
 
 def new_secret() -> str:
@@ -81,3 +89,13 @@ def digest_of(secret: str) -> str:
 
 def id_of(digest: str) -> str:
     return digest[:16]
+
+
+def access_key_of(digest: str) -> str:
+    """What AWS's SDKs call a token: its id, in the shape of their own."""
+    return f"{ACCESS_KEY_PREFIX}{id_of(digest).upper()}"
+
+
+def aws_secret_of(digest: str, aws_key: bytes) -> str:
+    """Checking a signature takes the secret. The metadata has the digest, but not the key."""
+    return base64.b32encode(hmac.digest(aws_key, digest.encode(), "sha256")[:25]).decode()

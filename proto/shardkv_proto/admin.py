@@ -175,6 +175,7 @@ class RouterStatus(Struct, frozen=True):
     version: str
     controller: bool
     dashboard: str = ""  # A URL, if it serves one.
+    dynamodb: str = ""  # Likewise.
 
 
 class Problem(Struct, frozen=True):
@@ -424,6 +425,12 @@ class ListTokens(Question[list[TokenInfo]], frozen=True):
     pass
 
 
+class GetAwsSecret(Question[str], frozen=True):
+    """Takes the token itself, so that no admin can get the secret of another's."""
+
+    token: str
+
+
 TokenCommand: TypeAlias = CreateToken | RevokeToken | ListTokens
 PlanCommand: TypeAlias = (
     MakePlan | AlterTable | SaltKey | RekeyTable | SteerPlan | GetPlan | ListPlans | SetPolicy
@@ -449,6 +456,7 @@ AnyCommand: TypeAlias = (
     | GetHeatMap
     | LayoutCommand
     | TokenCommand
+    | GetAwsSecret
     | ClockCommand
     | IndexCommand
     | FinishRestore

@@ -42,6 +42,7 @@ class Router(_Record, frozen=True):
     version: str
     controller: bool = False
     dashboard: str = ""  # A URL, if it serves one.
+    dynamodb: str = ""  # Likewise.
 
 
 class Steps(_Record, frozen=True):

@@ -6,6 +6,7 @@ confirmed, so that they cost it nothing and still get an answer when there is no
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -13,10 +14,12 @@ from msgspec.structs import replace
 
 from shardkv_net.commands import Call, answer
 from shardkv_net.feed import MapFeed
+from shardkv_proto.access import aws_secret_of, digest_of
 from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,
     CreateToken,
+    GetAwsSecret,
     GetHeat,
     GetHeatMap,
     GetHistory,
@@ -69,6 +72,7 @@ _LOOK_AGAIN_S = 0.05
 class Admin:
     def __init__(self, feed: MapFeed, control: ControllerLoop, peers: Peers) -> None:
         self.history: History | None = None  # Kept by a router that serves the dashboard.
+        self.aws_key: Callable[[], bytes] | None = None  # Reads it, on a secured cluster.
         self._peers = peers
         self._feed = feed
         self._control = control
@@ -136,6 +140,10 @@ class Admin:
                 if only is None and (outage := await self._confirm_map()):
                     raise Unavailable(outage.cause)  # There may be tables that we do not know of.
                 return await verify(self._peers, cluster_map, only, repair=command.repair)
+            case GetAwsSecret() if self.aws_key:
+                return aws_secret_of(digest_of(command.token), self.aws_key())
+            case GetAwsSecret():
+                raise InvalidRequest("this cluster checks no signatures, so any access key will do")
             case CreateToken() if not caller:
                 # It would protect nothing now, and be a way in later.
                 raise InvalidRequest("this cluster checks no tokens: start its members with --tls")

@@ -13,12 +13,13 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
+from shardkv_gateway.dynamodb.port.supervisor import DynamoDbPort
 from shardkv_gateway.gateway import Gateway
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions, is_loopback
 from shardkv_gateway.streams import Stream, answer_call
 from shardkv_gateway.timekeeping import keep_time
-from shardkv_net.credentials import Credentials
+from shardkv_net.credentials import Credentials, read_aws_key
 from shardkv_net.feed import MapFeed
 from shardkv_proto import __version__
 from shardkv_proto.cluster.clock import Reading, SteadyClock
@@ -83,11 +84,18 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         seed = read_seed(options.tls) if options.tls else None
         feed, peers = MapFeed(), Peers(credentials)
         ports = Ports(options, credentials, feed)
-        me = Router(address=ports.address, peer_address=ports.peer_address, version=__version__)
+        dynamodb = DynamoDbPort(options, ports) if options.dynamodb else None
+        me = Router(
+            address=ports.address,
+            peer_address=ports.peer_address,
+            version=__version__,
+            dynamodb=dynamodb.url if dynamodb else "",
+        )
         control = ControllerLoop(
             open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
         admin = Admin(feed, control, peers)
+        admin.aws_key = partial(read_aws_key, options.tls) if options.tls else None
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
         ports.serve(gateway)
@@ -107,8 +115,10 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         if relays:
             from shardkv_router.dashboard.site import dashboard
 
-            site = dashboard(options, ports, feed, peers, admin, relays)
+            site = dashboard(options, ports, feed, peers, admin, relays, dynamodb)
             control.me = replace(me, dashboard=await running.enter_async_context(site))
+        if dynamodb:
+            await running.enter_async_context(dynamodb.serving())
         if seed:
             running.callback(asyncio.create_task(record_seed(seed, feed, admin.submit)).cancel)
         log.info("router at %s, with metadata in %s", me.address, control.metadata)

@@ -40,4 +40,4 @@ def test_the_overlay_secures_the_cluster(stack, tmp_path):
             db.tables()
     for service in ("router1", "node1"):
         files = run("docker", "exec", stack.containers()[service]["Id"], "ls", "/tls").split()
-        assert files == ["admin.sha256", "ca.pem", "identity.pem"]
+        assert files == ["admin.sha256", "aws.key", "ca.pem", "identity.pem"]

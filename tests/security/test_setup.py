@@ -9,7 +9,7 @@ import pytest
 
 from shardkv import InvalidRequest
 from shardkv_cli.commands import daemons
-from shardkv_cli.logs import JsonLines
+from shardkv_gateway.logs import JsonLines
 from shardkv_gateway.ports import ServingOptions
 from shardkv_net.credentials import PLAIN
 from shardkv_proto import access, admin

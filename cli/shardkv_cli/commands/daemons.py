@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from shardkv_cli.logs import daemon_log
 from shardkv_cli.session import Decorator, together
 from shardkv_cli.terminal import note
+from shardkv_gateway.logs import daemon_log
 from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_router.controller import Settings
 
@@ -93,6 +93,8 @@ def _setting(flag: str, name: str, help: str) -> Decorator:
     help="Holds USER:PASSWORD, which alone may then use the cluster's znodes.",
 )
 @_option("--data", type=_DIRECTORY, help="Keep the metadata here, for a lone router.")
+@_option("--dynamodb", metavar="ADDR", callback=_with_host, help="Serve the DynamoDB API there.")
+@_option("--dynamodb-advertise", metavar="ADDR", help="Another name that --dynamodb answers to.")
 @_option(
     "--default-replicas",
     type=click.IntRange(1, REPLICAS_MAX),

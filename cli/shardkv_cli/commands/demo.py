@@ -145,6 +145,7 @@ def demo(local: LocalCluster, cluster: str | None, load: bool, **options: Any) -
     if not cluster:
         if dashboard := local.state.dashboard:
             _tell(f"Its dashboard is at {dashboard}")
+        _tell(f"Its DynamoDB API is at {local.dynamodb}")
         _tell("To stop it, and keep its data:")
         print(" ", shlex.join([*shell.program, "down", "--dir", str(local.directory)]))
     if load:

@@ -187,9 +187,10 @@ def _print_members(found: ClusterStatus) -> None:
         print_indexes(found.indexes, columns=False)
         print()
     print_table(
-        ["router", "role", "version", "dashboard"],
+        ["router", "role", "version", "dashboard", "dynamodb"],
         [
-            [r.address, "controller" if r.controller else "standby", r.version, r.dashboard or "-"]
+            [r.address, "controller" if r.controller else "standby", r.version]
+            + [url or "-" for url in (r.dashboard, r.dynamodb)]
             for r in found.routers
         ],
     )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DIRECTORY = ".shardkv"
 DEFAULT_ADDRESS = "127.0.0.1:7400"
+DYNAMODB_PORT = 8000
 
 
 def _open(ctx: click.Context, param: click.Parameter, directory: Path) -> LocalCluster:
@@ -90,7 +91,8 @@ def up(local: LocalCluster, json: bool, **options: Any) -> None:
 
 
 def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None:
-    status = local.up(dashboards=True, **options)
+    status = local.up(dashboards=True, dynamodb_port=DYNAMODB_PORT, **options)
+    local.warm_dynamodb()
     state = local.state
     if state.default_replicas < 3:
         nodes = counted(state.default_replicas, "node")
@@ -100,6 +102,7 @@ def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None
         )
     facts = {"cluster": state.address, "metadata": status.metadata, "dir": str(local.directory)}
     facts |= {"dashboard": state.dashboard} if state.dashboard else {}
+    facts |= {"dynamodb": state.dynamodb}
     if json:
         print_json(facts | {"processes": _processes(local)})
     else:

@@ -107,13 +107,23 @@ def token() -> None:
 @token.command()
 @click.argument("name")
 @click.option("--role", type=click.Choice(get_args(access.Role)), required=True)
+@click.option("--aws", is_flag=True, help="Print an access key and secret for the DynamoDB API.")
 @with_session
-def create(session: Session, name: str, role: access.Role) -> None:
+def create(session: Session, name: str, role: access.Role, aws: bool) -> None:
     """Print a new token. The cluster keeps only its hash, so this is the one time it is shown."""
     secret = access.new_secret()
-    session.db.admin(admin.CreateToken(name, role, access.digest_of(secret)))
+    digest = access.digest_of(secret)
+    shown = {"token": secret}
+    if aws:
+        shown = {
+            "aws_access_key_id": access.access_key_of(digest),
+            "aws_secret_access_key": session.db.admin(admin.GetAwsSecret(secret)),
+        }
+    session.db.admin(admin.CreateToken(name, role, digest))
     if session.json:
-        print_json({"name": name, "role": role, "token": secret})
+        print_json({"name": name, "role": role, **shown})
+    elif aws:
+        print(*(f"{key.upper()}={value}" for key, value in shown.items()), sep="\n")
     else:
         print(secret)
 

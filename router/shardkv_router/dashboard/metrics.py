@@ -7,9 +7,19 @@ from contextlib import suppress
 from typing import get_args
 
 from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
 
+from shardkv_gateway.dynamodb.port.child import Counts
+from shardkv_gateway.dynamodb.port.supervisor import DynamoDbPort
 from shardkv_gateway.meters import RequestMeter
-from shardkv_gateway.metrics import gauge, gauges, member_metrics, request_metrics
+from shardkv_gateway.metrics import (
+    counter,
+    gauge,
+    gauges,
+    histograms,
+    member_metrics,
+    request_metrics,
+)
 from shardkv_net.feed import MapFeed
 from shardkv_proto.admin import ClusterStatus, GetOutlook, GetPlan, NodeStatus, Outlook
 from shardkv_proto.cluster.plans import PlanBrief, PlanInfo
@@ -18,10 +28,14 @@ from shardkv_proto.errors import Error
 from shardkv_router.admin import CONFIRM_WITHIN_S, Admin
 
 
-async def measure(feed: MapFeed, admin: Admin, relays: RequestMeter) -> list[Metric]:
+async def measure(
+    feed: MapFeed, admin: Admin, relays: RequestMeter, dynamodb: DynamoDbPort | None
+) -> list[Metric]:
     status = await admin.status()
     families = [*member_metrics(feed), *request_metrics(relays, "relayed_", "relayed")]
     families += _cluster(status)
+    if dynamodb:
+        families += _dynamodb(await dynamodb.counts(), dynamodb.restarts)
     if any(router.controller for router in status.routers):
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(CONFIRM_WITHIN_S):
@@ -59,6 +73,21 @@ def _cluster(status: ClusterStatus) -> Iterator[Metric]:
     pending = sum(index.pending or 0 for index in status.indexes)
     yield gauge("index_lag_seconds", "How far the slowest global index is behind.", lag_s)
     yield gauge("index_pending_updates", "Updates that global indexes have yet to apply.", pending)
+
+
+def _dynamodb(counts: Counts, restarts: int) -> Iterator[Metric]:
+    calls = CounterMetricFamily(
+        "shardkv_dynamodb_calls",
+        "Calls of the DynamoDB API, as ok or by the type of their error.",
+        labels=["operation", "outcome"],
+    )
+    for operation, outcomes in counts.calls.items():
+        for outcome, count in outcomes.items():
+            calls.add_metric([operation, outcome], count)
+    yield calls
+    yield histograms("dynamodb_call", "From a call to its answer.", "operation", counts.durations)
+    yield gauge("dynamodb_connections", "Open at the DynamoDB port.", counts.connections)
+    yield counter("dynamodb_restarts", "Times that the port's process has ended.", restarts)
 
 
 def _outlook(outlook: Outlook) -> Iterator[Metric]:

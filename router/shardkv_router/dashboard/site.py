@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from shardkv_gateway.dynamodb.port.supervisor import DynamoDbPort
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions
 from shardkv_gateway.tokens import authorize
@@ -45,10 +46,11 @@ async def dashboard(
     peers: Peers,
     admin: Admin,
     relays: RequestMeter,
+    dynamodb: DynamoDbPort | None,
 ) -> AsyncIterator[str]:
     """Yields its URL."""
     port = WebPort(
-        options, ports.clients.gate, ports.address, partial(measure, feed, admin, relays)
+        options, ports.clients.gate, ports.address, partial(measure, feed, admin, relays, dynamodb)
     )
     port.app.router.add_post("/api", partial(_command, port, admin))
     for path in PAGE.iterdir():

@@ -291,7 +291,7 @@ def cluster_status(
             for node in nodes
         ],
         routers=[
-            RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard)
+            RouterStatus(r.address, r.version, r.controller and not outage, r.dashboard, r.dynamodb)
             for r in routers
         ],
         problems=[*([trouble] if trouble else []), *problems, *warnings],

@@ -1,0 +1,154 @@
+"""One call: who may make it, the room that it takes, and its answer as DynamoDB would send it."""
+
+import logging
+import secrets
+from contextvars import ContextVar
+from itertools import count
+from time import perf_counter
+from typing import cast
+from zlib import crc32
+
+import msgspec
+from aiohttp import web
+
+from shardkv_gateway.budget import ALLOWANCE_BYTES, OVERLOADED
+from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
+from shardkv_gateway.dynamodb.errors import ApiError, malformed
+from shardkv_gateway.dynamodb.port.child import Counts
+from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, Caller
+from shardkv_gateway.dynamodb.port.signatures import Signatures
+from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
+from shardkv_proto import access
+
+log = logging.getLogger(__name__)
+
+BODY_BYTES_MAX = 16 << 20
+CALLER = ContextVar("CALLER", default="")  # The name of the token that a call was signed with.
+
+_SERVICES = ("DynamoDB_20120810", "DynamoDBStreams_20120810")
+_CONTENT_TYPE = "application/x-amz-json-1.0"
+_PIECE_BYTES = 64 << 10
+
+# A call holds room for its body once that is decoded, and for the rows that it may read.
+_DECODED_TIMES = 8
+_ROWS_BYTES = 128 << 10
+_MANY_ROWS_BYTES = {
+    **dict.fromkeys(("Query", "Scan", "GetRecords"), 1 << 20),
+    **dict.fromkeys(("BatchGetItem", "TransactGetItems"), 4 << 20),
+}
+_ROOM_BYTES_MAX = HELD_BYTES_MAX * 3 // 8  # So the largest calls run one at a time.
+
+
+class Handler:
+    def __init__(self, api: Api, guard: Signatures | Origins, counts: Counts) -> None:
+        self._api, self._guard, self._counts = api, guard, counts
+        self._id_prefix, self._ids = secrets.token_hex(10).upper(), count()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        began, caller = perf_counter(), cast(Caller, request.protocol)
+        request_id = f"{self._id_prefix}{next(self._ids):012X}"
+        service, _, name = request.headers.get("X-Amz-Target", "").partition(".")
+        name = name if service in _SERVICES else ""
+        try:
+            status, outcome, answer = 200, "ok", await self._call(caller, request, name)
+        except ApiError as error:
+            status, outcome, answer = error.status, error.kind, _envelope(error)
+        except (ConnectionError, web.RequestPayloadError):
+            raise ConnectionResetError from None
+        except Exception:
+            log.exception("request %s met a fault", request_id)
+            fault = ApiError("InternalServerError", "a fault in shardkv: see the router's log", 500)
+            status, outcome, answer = fault.status, fault.kind, _envelope(fault)
+        self._counts.add(name if name in OPERATIONS else "other", outcome, perf_counter() - began)
+        headers = {
+            "Content-Type": _CONTENT_TYPE,
+            "x-amzn-RequestId": request_id,
+            "x-amz-crc32": str(crc32(answer)),
+        }
+        return await _respond(caller, request, status, headers, answer)
+
+    async def _call(self, caller: Caller, request: web.BaseRequest, name: str) -> bytes:
+        guard, account = self._guard, caller.account
+        if isinstance(guard, Signatures):
+            claim = await guard.claim(request)
+        elif not guard.names_us(request):
+            raise _denied("that is not this server's name: see --dynamodb-advertise", 403)
+        elif is_foreign(request):
+            raise _denied(FOREIGN, 403)
+        if request.method != "POST" or not name:
+            problem = f"a call is a POST, with X-Amz-Target: {_SERVICES[0]}.OPERATION"
+            raise ApiError("UnknownOperationException", problem)
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise malformed("A compressed body is not supported")
+        size_bytes = request.content_length
+        if size_bytes is None:  # It comes in chunks.
+            size_bytes = BODY_BYTES_MAX
+        _check_size(size_bytes)
+        room_bytes = _DECODED_TIMES * size_bytes + _MANY_ROWS_BYTES.get(name, _ROWS_BYTES)
+        room_bytes = min(room_bytes, _ROOM_BYTES_MAX)
+        account.is_held_up = True
+        try:
+            if not (account.take(room_bytes) or await account.wait_to_take(room_bytes)):
+                room_bytes = 0
+                raise ApiError("ThrottlingException", OVERLOADED)
+            content = request.content
+            body = content.read_nowait() if content.is_eof() else await _read(caller, request)
+            if isinstance(guard, Signatures):
+                token = guard.verify(claim, request, body)
+                if not access.includes(token.role, needed := operation_named(name).role):
+                    raise _denied(
+                        f"{name} needs the {needed} role, "
+                        f"and token {token.name!r} has the {token.role} role"
+                    )
+                CALLER.set(token.name)
+            return await self._api.call(name, body)
+        finally:
+            account.is_held_up = False
+            account.release(room_bytes)
+
+
+async def _read(caller: Caller, request: web.BaseRequest) -> bytes:
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    pieces, size_bytes = [], 0
+    with caller.awaited(_PIECE_BYTES):
+        async for piece in request.content.iter_any():
+            _check_size(size_bytes := size_bytes + len(piece))
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
+async def _respond(
+    caller: Caller, request: web.BaseRequest, status: int, headers: dict[str, str], answer: bytes
+) -> web.StreamResponse:
+    is_small = len(answer) <= ALLOWANCE_BYTES
+    response = (
+        web.Response(status=status, headers=headers, body=answer)
+        if is_small
+        else web.StreamResponse(status=status, headers=headers)
+    )
+    if not caller.discard(request):
+        response.force_close()
+    if not is_small:  # In pieces, so that a caller that does not read it shows as stalled.
+        response.content_length = len(answer)
+        with caller.awaited(len(answer)):
+            writer = await response.prepare(request)
+            assert writer
+            for start in range(0, len(answer), _PIECE_BYTES):
+                await response.write(answer[start : start + _PIECE_BYTES])
+                await writer.drain()
+                caller.account.moved_bytes += _PIECE_BYTES
+    return response
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > BODY_BYTES_MAX:
+        raise ApiError("ValidationException", f"Request size exceeded {BODY_BYTES_MAX} bytes", 413)
+
+
+def _denied(message: str, status: int = 400) -> ApiError:
+    return ApiError("AccessDeniedException", message, status)
+
+
+def _envelope(error: ApiError) -> bytes:
+    return msgspec.json.encode(error.body)
