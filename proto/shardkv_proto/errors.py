@@ -42,11 +42,15 @@ class NotFound(Error):
     exit_code = 3
 
 
+TAKEN = "taken"
+
+
 class ConditionFailed(Error):
     """A condition did not hold, or the thing already exists. Nothing was written."""
 
     exit_code = 4
     row: Any = None  # As the write found it, or None if there was none.
+    code: str = ""  # `TAKEN` if a unique index refused the write. There is then no `row`.
 
 
 class Unavailable(Error):

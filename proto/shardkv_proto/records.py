@@ -160,6 +160,7 @@ class Table(_Record, frozen=True):
     token: str = ""  # Of the command that made it, so that a retry knows its own work.
     indexes: tuple[Index, ...] = ()
     index_of: int = 0  # The owner's id, if it is a global index, shadow table or retired layout.
+    unique: bool = False  # It holds the entries of a unique index.
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
     restoring: bool = False  # It is being filled from a backup or a snapshot, and serves nobody.
     hold: str = ""  # An unfinished clone is dropped when the hold with this digest ends.

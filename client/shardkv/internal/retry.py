@@ -131,7 +131,7 @@ def _error_of(outcome: Outcome) -> Error:
     error.index = detail.index
     if isinstance(error, ConditionFailed):
         error.row = row_of(detail.old) if detail.old else None
-    elif isinstance(error, InvalidRequest):
+    if isinstance(error, ConditionFailed | InvalidRequest):
         error.code = detail.code
     return error
 

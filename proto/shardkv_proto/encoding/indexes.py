@@ -2,6 +2,7 @@
 
 An entry's key is the row's indexed values and then its position, so that it is unique. Either part
 is shortened if it is long, to an ordered prefix and a hash. `docs/formats.md` has the details.
+A unique index leaves the position out, unless a value is null: as in SQL, nulls never clash.
 
 A row has at most one entry, unless the index is on the elements of a list. It then has one for each
 distinct element, and a query counts it only at the first of those within the query's `Bounds`.
@@ -12,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import Struct
 from msgspec.msgpack import encode
@@ -20,7 +21,7 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from shardkv_proto.encoding.elements import ElementPath, NotAList, is_path, may_meet
 from shardkv_proto.encoding.keys import ENCODERS, END, KeyType, invert
-from shardkv_proto.encoding.rows import fields_of, stored_row
+from shardkv_proto.encoding.rows import fields_of, stored_row, version_of
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import (
     HASH_BYTES,
@@ -139,6 +140,7 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     scope: Scope
     by: By = "range"
     asynchronous: bool = False
+    unique: bool = False
 
     # The controller's part. A global index's id is also the layout that holds its entries.
     id: int = 0
@@ -184,6 +186,11 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
                 )
             if taken := one.conflict(other):
                 raise InvalidRequest(f"column {one} takes {taken}, which {other} refuses")
+        if self.unique and (self.scope == "local" or self.asynchronous):
+            raise InvalidRequest(
+                "a unique index must be global and synchronous: a write has to ask the one "
+                "partition that holds its value"
+            )
         if self.scope == "local" and (self.by == "hash" or self.asynchronous):
             raise InvalidRequest("only a global index can be placed by hash, or be asynchronous")
         if self.by == "hash" and self.columns[0].descending:
@@ -216,7 +223,7 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     def values_of(self, row: Mapping[str, Any]) -> list[bytes]:
         """Those of each entry, in order. Raises for a wrong type, or a row past a limit."""
         if self.on_elements:
-            return self._values_of_each(row)
+            return sorted(set(map(b"".join, self._parts_of_each(row))))
         first = encoded = b""
         for column in self.columns:
             encoded += self.encode(
@@ -227,7 +234,7 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
             return []
         return [xxh3_64_digest(first) + encoded if self.by == "hash" else encoded]
 
-    def _values_of_each(self, row: Mapping[str, Any]) -> list[bytes]:
+    def _parts_of_each(self, row: Mapping[str, Any]) -> list[tuple[bytes, ...]]:
         elements = self.elements(row) or [None]  # No element is as a missing field.
         columns, repeated_bytes = [], 0
         for column in self.columns:
@@ -245,7 +252,7 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
                 )
         if self.by == "hash":
             columns[0] = [NULL if e == NULL else xxh3_64_digest(e) + e for e in columns[0]]
-        return sorted({b"".join(parts) for parts in zip(*columns, strict=True) if parts[0] != NULL})
+        return [parts for parts in zip(*columns, strict=True) if parts[0] != NULL]
 
     def elements(self, row: Mapping[str, Any], counted: int = 0) -> Collection[Any]:
         """Those that it reads, of a row that has `counted` in other indexes. Raises as above."""
@@ -273,6 +280,8 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
             return []
         if not (values and row):
             return []
+        if self.unique:
+            return self._unique_keys(position, row, values)
         place = self._place(position, row)
         if len(values) == 1:
             return [shorten(values[0], VALUES_BYTES_KEPT) + place]
@@ -284,6 +293,8 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
             values = bounds.first(self.values_of(row))
         except InvalidRequest:
             return b""
+        if values and self.unique:
+            return self._unique_keys(position, row, [values])[0]
         return values and shorten(values, VALUES_BYTES_KEPT) + self._place(position, row)
 
     def changes(
@@ -296,6 +307,17 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
         if self.on_elements and (kept := set(was).intersection(now)):
             return [e for e in was if e not in kept], [e for e in now if e not in kept]
         return was, now
+
+    def _unique_keys(
+        self, position: bytes, row: Mapping[str, Any], values: list[bytes]
+    ) -> list[bytes]:
+        with_null: Collection[bytes] = ()
+        if len(self.columns) > 1 and self.on_elements:
+            with_null = {b"".join(parts) for parts in self._parts_of_each(row) if NULL in parts}
+        elif any(column.read(row) is None for column in self.columns[1:]):
+            with_null = values
+        place = self._place(position, row) if with_null else b""
+        return [shorten(v, VALUES_BYTES_KEPT) + (place if v in with_null else b"") for v in values]
 
     def _place(self, position: bytes, row: Mapping[str, Any]) -> bytes:
         """What orders the entries of equal values."""
@@ -341,6 +363,7 @@ class IndexInfo(Struct, frozen=True):
     pending: int | None  # Updates on their way to a global index,
     lag_s: float | None  # and how long the oldest has been.
     partitions: int | None  # Of a global index.
+    unique: bool = False
 
 
 def shorten(encoded: bytes, kept: int) -> bytes:
@@ -361,3 +384,26 @@ def stored_entry(version: int, position: bytes) -> bytes:
 def position_in(stored: bytes) -> bytes:
     position: bytes = fields_of(stored)["row"]
     return position
+
+
+class Owner(NamedTuple):
+    """A row that an entry names, as of a version of the row's partition."""
+
+    position: bytes
+    version: int
+    is_claim: bool = False  # The row was about to get the value, and may not have.
+
+
+def stored_owners(version: int, owners: Sequence[Owner]) -> bytes:
+    """An entry of a unique index. It names several rows while its value passes between them."""
+    return stored_row(version, encode({"rows": owners}))
+
+
+def owners_in(stored: bytes | None) -> list[Owner]:
+    """Of an entry of any global index, or of its tombstone."""
+    if not stored:
+        return []
+    fields = fields_of(stored)
+    if "row" in fields:
+        return [Owner(fields["row"], version_of(stored))]
+    return list(map(Owner._make, fields["rows"]))

@@ -46,4 +46,5 @@ def _info(
         pending=sum(report.pending for _, report in work) if known or not is_global else None,
         lag_s=max((r.lag_s for _, r in work), default=0.0) if known or not is_global else None,
         partitions=len(entries.partitions) if entries else None,
+        unique=index.unique,
     )
