@@ -12,7 +12,7 @@ from shardkv_proto import access, admin, protocol
 from shardkv_proto.errors import Denied, InvalidRequest
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Token
-from shardkv_proto.requests import Flush, Request, Writes
+from shardkv_proto.requests import Commits, Flush, Request, Writes
 
 # A token that was made a moment ago may be in a map that is still on its way here.
 UNKNOWN_TOKEN_WAIT_S = 0.5
@@ -92,6 +92,8 @@ def request_action(request: Request) -> str:
             return "load"
         case Flush(doubted=doubted) if doubted:
             return "repair"
+        case Commits(read_only=True):
+            return "validations"
     return request.kind
 
 

@@ -45,7 +45,9 @@ NEEDS: dict[str, Role] = {
     "flush": "read",
     "now": "read",
     "changes": "read",
+    "validations": "read",  # Commits that are read-only.
     "writes": "write",
+    "commits": "write",
     # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
     "GetRevision": "read",
     "GetStatus": "read",

@@ -8,6 +8,16 @@ ATOMIC_BYTES_MAX = 2 << 20
 ATOMIC_HISTORY_BYTES_MAX = 16 << 20  # Of the rows that it changes, as they were and as they become.
 ATOMIC_ELEMENTS_MAX = 10_000  # That indexes take from its rows, as they were and as they become.
 
+TRANSACTION_WRITES_MAX = 1_000  # Checks included.
+TRANSACTION_BYTES_MAX = 4 << 20  # Of its writes as they are sent, and again of the rows they leave.
+TRANSACTION_READS_MAX = 10_000  # Keys and scanned intervals.
+TRANSACTION_READ_BYTES_MAX = 2 << 20  # Of their positions.
+TRANSACTION_TABLES_MAX = 100
+TRANSACTION_WAIT_MS_MAX = 10_000  # For other transactions' locks.
+# In one partition, of its rows as they were and as they become: bytes, and indexed elements.
+TRANSACTION_HISTORY_BYTES_MAX = 16 << 20
+TRANSACTION_ELEMENTS_MAX = 10_000
+
 # Each costs a node time for every row of a page, during which it does nothing else.
 CONDITIONS_MAX = 100
 ALTERNATIVES_MAX = 1_000  # The values of a filter, which `in` looks up at once.
@@ -45,3 +55,4 @@ HOLD_TABLES_MAX = 1_000
 HOLD_S_MAX = 300.0  # Between two renewals.
 
 assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < REQUEST_BYTES_MAX < MESSAGE_BYTES_MAX
+assert TRANSACTION_BYTES_MAX + TRANSACTION_READ_BYTES_MAX < REQUEST_BYTES_MAX

@@ -24,6 +24,7 @@ class Kind(IntEnum):
     UPDATE = 2
     LOAD = 3  # For a restore: the body is a stored row to keep as it is, or empty for none.
     ERASE = 4  # A step of a range deletion: see `shardkv_proto.encoding.ranges`.
+    CHECK = 5  # In a transaction: only the write's conditions, which hold until it commits.
 
 
 class Status(IntEnum):
@@ -47,6 +48,9 @@ class Status(IntEnum):
     # The request names a version that cannot be served. It had no effect.
     GONE = 9  # It lies before the history. The reply's `version` is the earliest that is left.
     FUTURE = 10  # No node's clock has reached it. The reply's `version` is the present.
+
+    # A transaction's one outcome: it wrote nothing, and never will under this request id.
+    CONFLICT = 11
 
 
 class ChangeKind(IntEnum):
@@ -77,7 +81,8 @@ class Detail(Struct, frozen=True, array_like=True, gc=False):
 
     old: bytes = b""  # The stored row that the write found, if it asked or its condition failed.
     code: str = ""  # See `InvalidRequest`.
-    index: int | None = None  # The write that failed an atomic batch.
+    index: int | None = None  # The write that failed a transaction, by its ordinal.
+    rows: dict[int, bytes] | None = None  # The stored row after each of a transaction's updates.
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):

@@ -45,6 +45,7 @@ class Gets(_Body, frozen=True):
     positions: Annotated[list[bytes], _BATCH]
     stale: bool = False
     at: Version = 0  # Unless it is 0, the rows as of this version. Only a primary has them.
+    noted: bool = False  # For a transaction: the reply's `versions` are each key's stamp to note.
 
 
 class Writes(_Body, frozen=True):
@@ -76,6 +77,7 @@ class Scan(_Body, frozen=True):
     count_only: bool = False
     stale: bool = False
     at: Version = 0  # As for `Gets`.
+    noted: bool = False  # For a transaction: the reply's `version` is the page's stamp to note.
 
 
 class Query(_Body, frozen=True):
@@ -142,7 +144,20 @@ class Changes(_Body, frozen=True):
     bytes_max: Count = 0  # 0 for as many as fit a page. The change that crosses it still goes.
 
 
-Body: TypeAlias = Gets | Writes | Scan | Query | Flush | Audit | Now | Changes
+class Commits(_Body, frozen=True):
+    """Transactions, of any number of callers and tables. The request's `layout` is 0.
+
+    Each is an encoded `shardkv_proto.transactions.Commit`, and has a fate of its own, which is one
+    item of the reply. Once some have theirs, the node waits only briefly for the rest, and then
+    answers that those are in doubt. They go on, and sending one again waits for the same outcome.
+    """
+
+    commits: Annotated[list[bytes], _BATCH]
+    seen: Version = 0  # As for `Writes`.
+    read_only: bool = False  # None has a request id, so a token that may only read will do.
+
+
+Body: TypeAlias = Gets | Writes | Commits | Scan | Query | Flush | Audit | Now | Changes
 
 
 class Request(Struct, array_like=True, gc=False):
@@ -166,9 +181,9 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
     # One item for each get or write, or for each row of a scan. A value is a stored row
     # (`shardkv_proto.encoding.rows`) for a get, a scan and an update, and is empty for an absent
     # row, a put and a delete. Where an item's status is not OK, its value says why, in UTF-8.
-    statuses: Sequence[int] = ()  # Gets and writes.
+    statuses: Sequence[int] = ()  # Gets, writes and commits.
     values: Sequence[bytes] = ()
-    versions: Sequence[int] = ()  # Writes.
+    versions: Sequence[int] = ()  # Writes, commits and noted gets.
     positions: Sequence[bytes] = ()  # Scans.
 
     # Scans: what is left to read is [resume, end), or [start, resume) in reverse.
@@ -176,7 +191,7 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
     count: int = 0
 
     clock_ms: int = 0  # With EXPIRED: a time that the node accepts in a request id.
-    details: dict[int, Detail] | None = None  # Writes, by item. A failed batch has one, its first.
+    details: dict[int, Detail] | None = None  # Writes and commits, by item.
 
-    version: int = 0  # For `Now` and `Changes`, and with GONE and FUTURE.
+    version: int = 0  # For `Now`, `Changes` and a noted scan, and with GONE and FUTURE.
     changes: Sequence[RowChanged] = ()

@@ -67,6 +67,16 @@ class SetAside(Struct, frozen=True):
         return f"{self.path} ({self.size_bytes / 1e6:,.1f} MB)"
 
 
+class LongLock(Struct, frozen=True):
+    """The rows of one partition that a transaction has kept locked for over a second."""
+
+    partition: int
+    rows: int
+    age_s: float  # Since this primary took them, or took over.
+    waiting: int  # Writes and transactions that wait for them now.
+    home: int  # The partition whose decision they wait for, or 0 if it is gone.
+
+
 class NodeReport(Struct, frozen=True):
     revision: int  # Of the map that the node holds.
     used_bytes: int  # Pages in use in the data file.
@@ -81,6 +91,10 @@ class NodeReport(Struct, frozen=True):
     history_bytes: int = 0  # Of all its copies.
     version: int = 0  # At or above its clock, and every stamp and ceiling that it knows of.
     stamp: int = 0  # The highest that it has given out or seen, which leaves ceilings out.
+    commits: int = 0  # Of the transactions that it has coordinated since it started,
+    conflicts: int = 0  # and those that ended in a conflict.
+    locks: int = 0  # Rows that are locked in the partitions that it leads.
+    long_locks: tuple[LongLock, ...] = ()  # The oldest few.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
