@@ -89,6 +89,13 @@ class SetHistory(Command[Revision], frozen=True):
     history_ms: int
 
 
+class SetTtlField(Command[Revision], frozen=True):
+    """Answered once the backfill has begun. No field turns it off."""
+
+    table: int
+    field: str
+
+
 class RenameTable(Command[Revision], frozen=True):
     """Answered once no primary takes a request that was addressed by the old names."""
 
@@ -444,6 +451,7 @@ AnyCommand: TypeAlias = (
     | CreateTable
     | DropTable
     | SetHistory
+    | SetTtlField
     | RenameTable
     | HoldCommand
     | ListPartitions

@@ -162,6 +162,9 @@ class Table(_Record, frozen=True):
     index_of: int = 0  # The owner's id, if it is a global index, shadow table or retired layout.
     unique: bool = False  # It holds the entries of a unique index.
     ttl_ms: int = 0  # For rows that are written without one. 0 is for ever.
+    ttl_field: str = ""  # A row that has seconds since 1970 in this field expires then.
+    ttl_change: int = 0  # The id of the latest change to when rows expire,
+    ttl_change_ended: int = 0  # and of the latest whose backfill has reached them all.
     restoring: bool = False  # It is being filled from a backup or a snapshot, and serves nobody.
     hold: str = ""  # An unfinished clone is dropped when the hold with this digest ends.
     counters: bool = False  # Its rows take only adds and deletes.
@@ -178,6 +181,10 @@ class Table(_Record, frozen=True):
     @property
     def is_index(self) -> bool:
         return bool(self.index_of) and not self.is_shadow and not self.retired
+
+    @property
+    def is_changing_ttl(self) -> bool:
+        return self.ttl_change != self.ttl_change_ended and not (self.index_of or self.restoring)
 
     @property
     def live_indexes(self) -> list[Index]:

@@ -133,7 +133,7 @@ class Expiry:
                 (node.name, fields_of(stored))
                 for node in self._nodes()
                 for _, stored in _section(node, sections.ROWS.prefix)
-                if is_due(stored, node.clock.wall_ms() - TOLERANCE_MS)
+                if is_due(stored, node.clock.wall_ms() - TOLERANCE_MS, "")
             ]
             if not due and not any(node.core.manager.backlog.outbox_size for node in self._nodes()):
                 return

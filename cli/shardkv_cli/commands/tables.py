@@ -32,7 +32,14 @@ from shardkv_cli.terminal import (
 )
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
-from shardkv_proto.admin import AlterTable, GetHistory, HistoryInfo, RekeyTable, SetHistory
+from shardkv_proto.admin import (
+    AlterTable,
+    GetHistory,
+    HistoryInfo,
+    RekeyTable,
+    SetHistory,
+    SetTtlField,
+)
 from shardkv_proto.encoding.expiry import format_ttl, history_ms_of
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.schema import Schema
@@ -115,31 +122,56 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     help="Copies of each row.",
 )
 @click.option("--history", metavar="DURATION", help=_HISTORY)
+@click.option(
+    "--ttl-field",
+    metavar="FIELD",
+    help="Rows expire at the time in this field, in seconds since 1970. '' turns that off.",
+)
 @brief_option
 @with_session
 def alter(
-    session: Session, name: str, replicas: int | None, history: str | None, brief: bool
+    session: Session,
+    name: str,
+    replicas: int | None,
+    history: str | None,
+    ttl_field: str | None,
+    brief: bool,
 ) -> None:
-    """Change a table's history, or make a plan that changes its number of copies.
+    """Change a table's history or TTL field, or make a plan that changes its number of copies.
 
     A shorter history deletes the older past at once, and a longer one brings none back.
 
     \b
     Examples:
       shardkv table alter orders --history 24h
+      shardkv table alter sessions --ttl-field expires
       shardkv table alter orders --replicas 5
     """
-    if (replicas is None) == (history is None):
-        raise click.UsageError("Give either --replicas or --history.")
+    if [replicas, history, ttl_field].count(None) != 2:
+        raise click.UsageError("Give one of --replicas, --history and --ttl-field.")
+    if brief and replicas is None:
+        flag = "--ttl-field" if history is None else "--history"
+        raise click.UsageError(f"{flag} makes no plan, so there is none to show --brief.")
+    if ttl_field is not None:
+        _set_ttl_field(session, name, ttl_field)
+        return
     if history is not None:
-        if brief:
-            raise click.UsageError("--history makes no plan, so there is none to show --brief.")
         _set_history(session, name, history_ms_of(history))
         return
     assert replicas
     show_plan(session, session.db.admin(AlterTable(name, replicas, new_token(), operator())), brief)
     if replicas < 3:
         note("warning: with fewer than three copies, a table cannot take writes through a failure")
+
+
+def _set_ttl_field(session: Session, name: str, field: str) -> None:
+    session.db.admin(SetTtlField(session.db.table(name).record.id, field))
+    if session.json:
+        print_json({"name": name, "ttl_field": field or None})
+    elif field:
+        note(f"the rows of table {name} expire at the time in {field!r}")
+    else:
+        note(f"table {name} has no TTL field")
 
 
 def _set_history(session: Session, name: str, history_ms: int) -> None:
@@ -368,7 +400,8 @@ def _history(record: Table, found: HistoryInfo) -> str:
 
 
 def _ttl(record: Table) -> dict[str, str]:
-    return {"ttl": format_ttl(record.ttl_ms)} if record.ttl_ms else {}
+    facts = {"ttl": record.ttl_ms and format_ttl(record.ttl_ms), "ttl_field": record.ttl_field}
+    return {name: value for name, value in facts.items() if value}
 
 
 def _salts(record: Table) -> list[dict[str, Any]]:

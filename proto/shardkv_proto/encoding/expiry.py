@@ -5,7 +5,7 @@ import reprlib
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from math import ceil
+from math import ceil, isfinite
 from typing import TypeAlias
 
 from shardkv_proto.encoding.scalars import native
@@ -28,6 +28,7 @@ _TERM = r"([0-9]{1,18}(?:\.[0-9]{1,18})?) ?(ms|[smhdw]) ?"
 
 TTL_MS_MAX = 36_500 * _UNITS_MS["d"]
 EXPIRY_MS_MAX = 253_402_300_799_999  # The end of the year 9999.
+FIELD_AGE_MS_MAX = 1_826 * _UNITS_MS["d"]  # Five years.
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -43,6 +44,17 @@ def expiry_of_write(ttl: Expiry | None) -> tuple[int, int]:
         raise InvalidRequest(f"the time to expire at, {ttl}, has no time zone")
     since_epoch_ms = (ttl - _EPOCH) // timedelta(milliseconds=1)
     return DEFAULT_TTL, min(max(since_epoch_ms, 1), EXPIRY_MS_MAX)
+
+
+def expiry_from_field(value: object, now_ms: int) -> int:
+    """What a table's TTL field says, in seconds since 1970. 0 if it says nothing.
+
+    A time that is long past is more likely a duration or a count, put there by mistake.
+    """
+    if type(value) is bool or not isinstance(value, int | float | Decimal) or not isfinite(value):
+        return 0
+    expiry_ms = ceil(1000 * max(0, min(value, EXPIRY_MS_MAX)))
+    return min(expiry_ms, EXPIRY_MS_MAX) if expiry_ms >= now_ms - FIELD_AGE_MS_MAX else 0
 
 
 def ttl_ms_of(ttl: Ttl | None) -> int:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from shardkv_proto.encoding.decimals import EXACT, LIMITS, exact_decimal, normal_decimal
-from shardkv_proto.encoding.expiry import Expiry
+from shardkv_proto.encoding.expiry import Expiry, expiry_from_field
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
@@ -21,6 +21,7 @@ from shardkv_proto.limits import INT_MAX, INT_MIN, NESTING_MAX, ROW_BYTES_MAX
 # A stored row is the array of its version, its expiry in milliseconds since 1970 or 0 for never,
 # and its fields. The numbers are always written in full, so that they can be read without decoding.
 # The expiry is a signed number if it is the row's own, and unsigned if it follows from the table.
+# The version is a signed number if the expiry was taken from the table's TTL field.
 HEADER = struct.Struct(">BBQBQ")
 _ARRAY_OF_3, _UINT64, _INT64 = 0x93, 0xCF, 0xD3
 HEADER_START = bytes([_ARRAY_OF_3, _UINT64])
@@ -216,9 +217,11 @@ def encode_row(schema: Schema, row: Mapping[str, Any]) -> tuple[bytes, bytes]:
     return position, encode_fields(row)
 
 
-def stored_row(version: int, body: bytes, expiry_ms: int = 0, is_own: bool = False) -> bytes:
-    marker = _INT64 if is_own else _UINT64
-    return HEADER.pack(_ARRAY_OF_3, _UINT64, version, marker, expiry_ms) + body
+def stored_row(
+    version: int, body: bytes, expiry_ms: int = 0, is_own: bool = False, is_from_field: bool = False
+) -> bytes:
+    first, second = _INT64 if is_from_field else _UINT64, _INT64 if is_own else _UINT64
+    return HEADER.pack(_ARRAY_OF_3, first, version, second, expiry_ms) + body
 
 
 def version_of(stored: bytes) -> int:
@@ -234,8 +237,18 @@ def has_own_expiry(stored: bytes) -> bool:
     return stored[EXPIRY.start - 1] == _INT64
 
 
-def is_due(stored: bytes, now_ms: int) -> bool:
-    return stored[EXPIRY] != NO_EXPIRY and expiry_of(stored) <= now_ms
+def is_expiry_from_field(stored: bytes) -> bool:
+    return stored[_VERSION.start - 1] == _INT64
+
+
+def is_due(stored: bytes, now_ms: int, ttl_field: str) -> bool:
+    """An expiry that was taken from a field counts only while the table's TTL field agrees."""
+    if stored[EXPIRY] == NO_EXPIRY or expiry_of(stored) > now_ms:
+        return False
+    if not is_expiry_from_field(stored):
+        return True
+    value = fields_of(stored).get(ttl_field) if ttl_field else None
+    return 0 < expiry_from_field(value, now_ms) <= now_ms
 
 
 def fields_of(stored: bytes) -> dict[str, Any]:

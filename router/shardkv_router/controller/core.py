@@ -42,6 +42,7 @@ from shardkv_proto.admin import (
     RevokeToken,
     SetClock,
     SetHistory,
+    SetTtlField,
     TokenCommand,
     UnsafeRecover,
 )
@@ -63,6 +64,7 @@ from shardkv_proto.records import (
 )
 from shardkv_proto.reports.queries import FindSplit, NodeReport
 from shardkv_router.controller.catalog import renaming, restoring, tables, tokens
+from shardkv_router.controller.catalog.expiry import TtlChanges
 from shardkv_router.controller.catalog.history import Retention
 from shardkv_router.controller.catalog.indexing import Indexer
 from shardkv_router.controller.catalog.versions import Versions
@@ -84,6 +86,7 @@ _OtherCommand: TypeAlias = (
     | CreateTable
     | DropTable
     | SetHistory
+    | SetTtlField
     | RenameTable
     | HoldCommand
     | CreateIndex
@@ -131,6 +134,7 @@ class Controller:
             self.map, self._liveness, settings or Settings(), self._allocate_ids, background
         )
         self._indexer = Indexer(self.map, self._allocate_ids)
+        self._ttl_changes = TtlChanges(self.map, self._allocate_ids)
         self._versions = Versions(self.map, self._clock)
         self._retention = Retention(self.map, self._liveness, self._clock)
         self._private: dict[str, bytes] = {}
@@ -157,6 +161,7 @@ class Controller:
                 self._rebalancer.rekeys.hear(request)
             elif isinstance(request, Built):
                 self._indexer.hear(request)
+                self._ttl_changes.hear(request)
             elif self._leadership.hear(beat.node.id, request):
                 self._unreviewed.add(request.partition)
         return None
@@ -241,6 +246,8 @@ class Controller:
         answers = self._execute_commands(edit)
         if not edit.changes:
             self._indexer.advance(edit)
+        if not edit.changes:
+            self._ttl_changes.advance(edit)
         if not edit.changes:
             self._retention.advance(edit)
         self._rebalancer.advance(edit)
@@ -365,7 +372,9 @@ class Controller:
             case SetClock():
                 return self._clock.set(command, edit)
             case FinishRestore():
-                return restoring.finish(command, self.map, edit)
+                return restoring.finish(command, self.map, self._allocate_ids, edit)
+            case SetTtlField():
+                return self._ttl_changes.set_field(command, edit)
             case SetHistory():
                 return self._retention.set_history(command, edit)
             case PutHold() | ReleaseHold():

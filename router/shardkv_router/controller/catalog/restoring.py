@@ -10,7 +10,7 @@ from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest, NotFound
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Cutover, Partition, Renaming, Table
-from shardkv_router.controller.edit import Edit
+from shardkv_router.controller.edit import AllocateIds, Edit
 
 
 def check_origin(origin: Origin, schema: Schema) -> None:
@@ -50,11 +50,15 @@ def as_restored(
     return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]
 
 
-def finish(command: FinishRestore, cluster_map: ClusterMap, edit: Edit) -> Revision | None:
+def finish(
+    command: FinishRestore, cluster_map: ClusterMap, allocate_ids: AllocateIds, edit: Edit
+) -> Revision | None:
     table = cluster_map.table_with_id(command.table)
     if table is None:
         raise NotFound("the table was dropped while it was being restored")
     if not table.restoring:
         return Revision(cluster_map.revision)
+    if table.ttl_change:  # Its rows may be from before that, or from the middle of it.
+        table = replace(table, ttl_change=allocate_ids(edit, 1), ttl_change_ended=0)
     edit.put(replace(table, restoring=False, hold=""), f"table {table.name} is restored")
     return None

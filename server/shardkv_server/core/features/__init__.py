@@ -12,7 +12,7 @@
 |----------------|----------|--------------------------------|-----------------------------------|
 | `local_index`  | entries  | checks types                   |                                   |
 | `global_index` |          | checks types, and sends entries| the index's hidden table          |
-| `expiry`       | schedule |                                |                                   |
+| `expiry`       | schedule | revises expiries, in a backfill|                                   |
 | `rekey`        |          | sends rows                     | the shadow table                  |
 
 `history` needs none of these, since every copy records its changes as it applies them.

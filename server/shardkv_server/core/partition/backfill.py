@@ -77,6 +77,8 @@ class Backfill:
                 break
             if owed := [(trigger.id, *item) for item in trigger.fire(change)]:
                 proposal.owe(position, owed)
+            if revised := trigger.revise(change):
+                proposal.revise_row(position, stored, revised)
             found, weight = found + 1, weight + trigger.weigh(change)
             self.stepped_bytes += len(stored)
         if not problem:

@@ -31,7 +31,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     # By the prefix of a partitioned section, and then by position. In format 1, a list.
     records: dict[bytes, list[Mutation]] | list[Mutation] = {}
     step: BackfillStep | None = None
-    # If the table keeps history: one for each row, or None where an absent row was deleted.
+    # If the table keeps history: one for each row, or None where it is no change.
     changes: list[Change | None] = []
     steady_ms: int = 0  # When those were made.
     trimmed: list[bytes] = []  # The records to delete, each a version and a position.

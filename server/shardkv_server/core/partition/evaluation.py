@@ -7,15 +7,17 @@ it for absent.
 from typing import Any
 
 from shardkv_proto.encoding.counters import check_stripe
-from shardkv_proto.encoding.expiry import DEFAULT_TTL, KEEP
+from shardkv_proto.encoding.expiry import DEFAULT_TTL, KEEP, expiry_from_field
 from shardkv_proto.encoding.ranges import Erase, Erased
 from shardkv_proto.encoding.rows import (
     HEADER,
+    decode_fields,
     encode_fields,
     expiry_of,
     fields_of,
     has_own_expiry,
     is_due,
+    is_expiry_from_field,
     stored_row,
     version_of,
 )
@@ -58,7 +60,7 @@ class Evaluation:
     def read(self, position: bytes) -> bytes | None:
         """The row, unless it is due. Raises `Damaged`."""
         stored = self.proposal.row(position)
-        if stored and is_due(stored, self._now_ms):
+        if stored and is_due(stored, self._now_ms, self._table.ttl_field):
             if position not in self.proposal.written:  # Or an earlier write gave it a past time.
                 self.expired.append(position)
             self._expire(position, stored)
@@ -80,7 +82,7 @@ class Evaluation:
         new, shown = None, b""
         try:
             if write.kind == _PUT:
-                new = stored_row(version, write.body, *self._expiry(write, old))
+                new = self._stored(version, write.body, write, old)
             elif write.kind == Kind.LOAD:
                 new, version = write.body or None, max(version, version_of(write.body))
             elif write.kind == _UPDATE:
@@ -88,7 +90,7 @@ class Evaluation:
                     return _NOT_FOUND
                 if self._table.counters:
                     check_stripe(self._table, position, body)
-                new = shown = stored_row(version, body, *self._expiry(write, old))
+                new = shown = self._stored(version, body, write, old)
             proposal.put_row(position, old, new, version, checked=True)
         except InvalidRequest as error:
             return invalid(error)
@@ -114,6 +116,15 @@ class Evaluation:
     def _fields(self, stored: bytes | None) -> dict[str, Any]:
         self.decoded_bytes += len(stored or b"")
         return fields_of(stored) if stored else {}
+
+    def _stored(self, version: int, body: bytes, write: Write, old: bytes | None) -> bytes:
+        """A time in the table's TTL field overrules any other expiry, while it is there."""
+        if field := self._table.ttl_field:
+            self.decoded_bytes += len(body)
+            if expiry_ms := expiry_from_field(decode_fields(body).get(field), self._now_ms):
+                return stored_row(version, body, expiry_ms, is_from_field=True)
+        kept = None if old and is_expiry_from_field(old) else old
+        return stored_row(version, body, *self._expiry(write, kept))
 
     def _expiry(self, write: Write, old: bytes | None) -> tuple[int, bool]:
         """When the new row expires, and whether that is its own rather than the table's."""

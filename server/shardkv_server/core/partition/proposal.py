@@ -121,6 +121,14 @@ class Proposal:
         self.written[position] = new
         self.rows.append((position, new, len(old) if old else 0))
 
+    def revise_row(self, position: bytes, old: bytes, new: bytes) -> None:
+        """Its fields and version stay, so to triggers and the history it has not changed."""
+        if self.keeps_history:
+            self.changes.append(None)
+        self._take(len(position) + len(new))
+        self.written[position] = new
+        self.rows.append((position, new, len(old)))
+
     def _change(
         self, position: bytes, old: bytes | None, new: bytes | None, version: int, expired: bool
     ) -> Change | None:

@@ -29,6 +29,10 @@ class Trigger:
         """The items to deliver: keys in its layout, each with whether the row is now there."""
         return ()
 
+    def revise(self, change: RowChange) -> bytes | None:
+        """In a backfill: the row with another expiry, if it is to have one."""
+        return None
+
     def is_awaited(self, item: OutboxItem) -> bool:
         """Whether the write is answered only once this is delivered."""
         return self.keeps_writers

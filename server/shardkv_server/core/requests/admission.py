@@ -20,6 +20,7 @@ from shardkv_proto.encoding.rows import (
     encode_row,
     expiry_of,
     has_own_expiry,
+    is_expiry_from_field,
     stored_row,
     version_of,
 )
@@ -282,7 +283,8 @@ def _check_write(schema: Schema, write: Write) -> None:
 
 def _has_header(stored: bytes) -> bool:
     expiry_ms = expiry_of(stored)
-    header = stored_row(version_of(stored), b"", expiry_ms, has_own_expiry(stored))
+    marks = has_own_expiry(stored), is_expiry_from_field(stored)
+    header = stored_row(version_of(stored), b"", expiry_ms, *marks)
     return stored.startswith(header) and expiry_ms <= EXPIRY_MS_MAX
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.indexes import Bounds
-from shardkv_proto.encoding.rows import HEADER, encode_fields, fields_of, is_due
+from shardkv_proto.encoding.rows import HEADER, encode_fields, fields_of
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
@@ -228,7 +228,7 @@ class Reads:
         expiry = self._filter(layout, scan.stale, read)
         try:
             items, rest = copy.page(span)
-            if expiry and span != wide and any(is_due(row, expiry.now_ms) for _, row in items):
+            if expiry and span != wide and expiry.is_any_due(row for _, row in items):
                 items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
             return retry(partition, _DAMAGED)

@@ -7,18 +7,26 @@ gone before then.
 
 `schedule` keeps rows in order of expiry, `reaper` deletes the due ones, and `filter` keeps those
 that it has yet to reach out of reads.
+
+A table may take its rows' expiries from a *TTL field*. A write copies the time into the row's
+header, and marks it. When the table gets another field, or none, `revision` brings the headers up
+to date. No deletion rests on that: a marked row is due only if the table's field, as it is now,
+says so too.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from shardkv_proto.cluster.clustermap import Layout
+from shardkv_proto.records import Table
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.features.expiry.reaper import Reaper
+from shardkv_server.core.features.expiry.revision import ExpiryRevision
 from shardkv_server.core.features.expiry.schedule import Schedule
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.partition.hosted import HostedPartition
-from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.leader import Leader, TriggerMakers
 from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.runtime import Runtime, ticks
 from shardkv_server.core.storage.deletions import RangeDeletions
@@ -50,6 +58,15 @@ class Expiry(Feature):
         return ExpiryFilter(
             self._runtime, self._partitions, self._stragglers, layout, now_ms, stale
         )
+
+    def on_tables(self, changed: Sequence[Table]) -> None:
+        for table in changed:
+            if table.is_changing_ttl:  # Rows that were passed over may be due after all.
+                self.schedule.rewind(table.layout)
+
+    def triggers(self, table: Table) -> TriggerMakers:
+        id = table.ttl_change
+        return {id: partial(ExpiryRevision, id, self._clock)} if table.is_changing_ttl else {}
 
     def on_leading(self, leader: Leader) -> None:
         self.schedule.rewind(leader.state.layout)

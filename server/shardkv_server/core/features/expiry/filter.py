@@ -1,6 +1,6 @@
 """Keeping due rows out of a read's answer, and holding that back until they are gone for good."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -40,11 +40,14 @@ class ExpiryFilter:
         self._unsettled: dict[int, list[bytes]] = {}  # The hidden positions, by partition.
 
     def hides(self, position: bytes, stored: bytes) -> bool:
-        if due := is_due(stored, self.now_ms):
+        if due := is_due(stored, self.now_ms, self._layout.table.ttl_field):
             self._hidden.append(position)
         elif not self.now_ms and expiry_of(stored):
             self._doubts[position] = _NO_TIME
         return due
+
+    def is_any_due(self, rows: Iterable[bytes]) -> bool:
+        return any(is_due(row, self.now_ms, self._layout.table.ttl_field) for row in rows)
 
     def blank(self, positions: Sequence[bytes], statuses: list[Status], rows: list[bytes]) -> None:
         """Take the due rows out of the answer to a get."""

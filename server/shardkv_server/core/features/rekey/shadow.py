@@ -47,7 +47,7 @@ class ShadowApplier:
             self._put(proposal, place, old, total_of(source.schema, live) or None)
             return
         if old and (holder := self._origin_of(old, origin)) != origin:
-            if not item.present or is_due(state, self._now_ms):
+            if not item.present or is_due(state, self._now_ms, source.ttl_field):
                 _bury(proposal, place, origin, state[: HEADER.size])
                 return
             self._check_vacant(item, holder, old)
@@ -60,7 +60,7 @@ class ShadowApplier:
         """Two rows may have one key only if one of them has expired."""
         if not self._now_ms and (expiry_of(old) or expiry_of(item.row)):
             raise Unavailable("one of two rows with the same key may have expired")
-        if not is_due(old, self._now_ms):
+        if not is_due(old, self._now_ms, self._source.ttl_field):
             rows = " and ".join(name_row(self._source, each) for each in (holder, item.position))
             key = name_row(self._shadow, item.key)
             raise InvalidRequest(f"rows {rows} would both get the key {key}")
