@@ -1,6 +1,6 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
+The word `indexes`, `expiry`, `ttl`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
 chooses that workload.
 """
 
@@ -14,6 +14,7 @@ from tests.simulation.history import HistorySimulation
 from tests.simulation.indexes import IndexSimulation
 from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.simulation import Simulation
+from tests.simulation.ttl_fields import TtlFieldSimulation
 
 
 def main(simulation, first, last=None):
@@ -36,6 +37,7 @@ def main(simulation, first, last=None):
 NAMED = {
     "indexes": IndexSimulation,
     "expiry": ExpirySimulation,
+    "ttl": TtlFieldSimulation,
     "rekeys": RekeySimulation,
     "batches": BatchSimulation,
     "history": HistorySimulation,
