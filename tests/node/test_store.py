@@ -4,14 +4,17 @@ import asyncio
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkv_server.core.storage import sections
+from shardkv_server.core.storage import store as store_module
 from shardkv_server.core.storage.deletions import gaps
-from shardkv_server.core.storage.store import Damaged, Span, Store
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Damaged, Span, Store
+from shardkv_server.core.storage.tallies import Tally
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
 from tests.simulation.disks import MemoryDisk
@@ -23,6 +26,9 @@ spans = st.builds(
 steps = st.one_of(
     st.dictionaries(keys, st.none() | st.binary(min_size=1, max_size=5), min_size=1),
     st.just("checkpoint"),
+    st.dictionaries(keys, st.binary(min_size=1, max_size=5), min_size=2).map(
+        lambda run: dict(sorted(run.items()))
+    ),
     spans,
 )
 
@@ -53,11 +59,21 @@ def read_all(store, span):
     return found
 
 
+def all_keys(store, span):
+    found = []
+    while span.start < span.end:
+        keys, rest = store.keys(span)
+        assert len(keys) <= span.items_max
+        found += keys
+        span = span._replace(end=rest) if span.reverse else span._replace(start=rest)
+    return found
+
+
 @pytest.mark.parametrize("make_disk", [lmdb_disk, memory_disk])
 @given(script=st.lists(steps, max_size=25))
 def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_disk, script):
     model, applying = {}, None
-    with make_disk() as (disk, commit):
+    with make_disk() as (disk, commit), patch.object(store_module, "RUN_ITEMS_MIN", 2):
         store = Store(disk)
         for step in [
             *script,
@@ -66,12 +82,12 @@ def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_di
         ]:
             if isinstance(step, dict):
                 model |= step
-                for key, value in step.items():
-                    store.put(key, value)
+                store.put_many([*step.items()])
             elif isinstance(step, Span):
                 inside = [(k, v) for k, v in model.items() if v and step.start <= k < step.end]
                 found = [i for i in read_all(store, step) if not i[0].startswith(sections.TALLIES)]
                 assert found == sorted(inside, reverse=step.reverse)
+                assert [key for key in all_keys(store, step) if model.get(key)] == [*dict(found)]
             elif applying is None:
                 applying = store.begin_checkpoint()
             else:
@@ -79,6 +95,29 @@ def test_a_store_reads_like_a_sorted_dict_at_every_stage_of_a_checkpoint(make_di
                 store.finish_checkpoint()
                 applying = None
             assert {key: store.get(key) for key in model} == model
+
+
+@pytest.mark.parametrize("make_disk", [lmdb_disk, memory_disk])
+def test_a_run_is_tallied_as_its_rows_would_be_one_by_one(make_disk):
+    def rows(numbers, value):
+        return [(b"r" + number.to_bytes(2), value) for number in numbers]
+
+    with make_disk() as (disk, commit):
+        store = Store(disk)
+        store.tallies.settle(sections.FIRST, sections.END, Tally())
+        store.put_many(rows([0, 10, 20, 30, 99], b"in the file"))
+        commit(store.begin_checkpoint())
+        store.finish_checkpoint()
+        store.put_many(rows([11], b"on its way there") + rows([20], None))
+        store.begin_checkpoint()
+        store.put_many(rows([12], b"in the memtable") + rows([30], None))
+        store.put_many(rows(range(100), b"new"))
+        assert [*store.items(b"r", b"s")] == rows(range(100), b"new")
+        assert store.tallies.total(sections.FIRST, sections.END) == Tally.of(
+            rows(range(100), b"new")
+        )
+        store.put_many(rows(range(100, 100 + CHECKPOINT_ITEMS), b"new"))
+        assert not store.is_backlogged, "they share pages, so a checkpoint can take more of them"
 
 
 def test_a_changed_byte_is_never_returned(tmp_path):

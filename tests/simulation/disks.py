@@ -1,5 +1,7 @@
 """A node's two files, in memory. `tests/node/test_store.py` holds the data file to LMDB's ways."""
 
+from itertools import islice
+
 from sortedcontainers import SortedDict
 
 from shardkv_server.core.storage import sections
@@ -31,6 +33,10 @@ class MemoryDisk:
         keys = self.records.irange(span.start, span.end, (True, False), span.reverse)
         read = self.get if span.checked else self.records.get
         return fill_page(span, ((key, read(key)) for key in keys))
+
+    def keys(self, span):
+        keys = self.records.irange(span.start, span.end, (True, False), span.reverse)
+        return list(islice(keys, span.items_max))
 
     def commit(self, changes):
         for key, value in changes:

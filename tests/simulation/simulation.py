@@ -15,7 +15,7 @@ from shardkv_server.core.replication import learner
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import admission
-from shardkv_server.core.storage import wal
+from shardkv_server.core.storage import store, wal
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.control import Metadata, SimulatedController
 from tests.simulation.faults import FAULTS, ambush
@@ -130,6 +130,7 @@ class Simulation:
             (wal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (scrubber, "STEP_ITEMS", random.choice([3, 250])),
             (learner, "PAGE_BYTES", random.choice([60, 1 << 20])),
+            (store, "RUN_ITEMS_MIN", 2),
             (idempotency, "RESULT_RETENTION_MS", retention_ms),
             (admission, "RESULT_RETENTION_MS", retention_ms),
         ]:

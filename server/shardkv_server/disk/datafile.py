@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from time import perf_counter
 
@@ -82,6 +82,17 @@ class DataFile:
         except CORRUPTION as error:
             raise self._unreadable(span.start, error) from error
 
+    def keys(self, span: Span) -> list[bytes]:
+        start, end = span.start, span.end
+        try:
+            if not (cursor := self._seek(span)) or not start <= cursor.key() < end:
+                return []
+            keys = cursor.iterprev(values=False) if span.reverse else cursor.iternext(values=False)
+            inside = takewhile(start.__le__ if span.reverse else end.__gt__, keys)
+            return list(islice(inside, span.items_max))
+        except CORRUPTION as error:
+            raise self._unreadable(start, error) from error
+
     def _check_tree(self, start: bytes, count: int) -> None:
         """A scan goes from leaf to leaf, and so misses damage that leads a search astray.
 
@@ -94,14 +105,17 @@ class DataFile:
         if keys[0] < start or keys != sorted(keys) or not all(map(cursor.set_key, keys)):
             raise lmdb.CorruptedError("its keys are out of order")
 
-    def _items(self, span: Span) -> Iterator[Item]:
-        start, end = span.start, span.end
+    def _seek(self, span: Span) -> lmdb.Cursor | None:
         cursor = self._reader.cursor()
         if span.reverse:
-            found = cursor.prev() if cursor.set_range(end) else cursor.last()
+            found = cursor.prev() if cursor.set_range(span.end) else cursor.last()
         else:
-            found = cursor.set_range(start)
-        if not found:  # Iterating now would begin again from the far end.
+            found = cursor.set_range(span.start)
+        return cursor if found else None  # Iterating would begin again from the far end.
+
+    def _items(self, span: Span) -> Iterator[Item]:
+        start, end = span.start, span.end
+        if not (cursor := self._seek(span)):
             return
         for key, record in cursor.iterprev() if span.reverse else cursor.iternext():
             if not start <= key < end:

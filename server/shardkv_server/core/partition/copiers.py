@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from shardkv_server.core.partition.history import CopyHistory
+from shardkv_server.core.partition.history import KEY_BYTES, CopyHistory
 from shardkv_server.core.partition.rows import Rows, cut
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.runtime import InvariantError
@@ -42,8 +42,11 @@ class Copier:
         return SectionPage(self.section.prefix, items), rest
 
     def write(self, copy: Copy, page: SectionPage) -> None:
-        for key, value in self._checked(copy, page.items):
-            copy.store.put(key, value)
+        copy.store.put_many(self._checked(copy, page.items))
+
+    def size_bytes(self, page: SectionPage) -> int:
+        """As a plan counts it."""
+        return sum([len(value) for _, value in page.items])
 
     def _checked(self, copy: Copy, items: list[Item]) -> list[Item]:
         """A stray key would harm more than this copy."""
@@ -82,6 +85,9 @@ class HistoryCopier(Copier):
         items, cursor = history.read_page(span.start[PREFIX_BYTES:], span.bytes_max)
         page = SectionPage(HISTORY.prefix, items, history.progress.horizon.to_bytes(VERSION_BYTES))
         return page, history.prefix + cursor if cursor else span.end
+
+    def size_bytes(self, page: SectionPage) -> int:
+        return super().size_bytes(page) + KEY_BYTES * len(page.items)
 
     def write(self, copy: Copy, page: SectionPage) -> None:
         history = self._history_of(copy)

@@ -20,13 +20,14 @@ from shardkv_server.core.storage.sections import (
     HISTORY,
     PREFIX_BYTES,
     VERSION_BYTES,
-    position_in_history,
     version_in_history,
 )
-from shardkv_server.core.storage.store import Damaged, Item, Page, Span
+from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged, Item, Page, Span
 from shardkv_server.core.storage.tallies import Tally
 
-_KEY_BYTES = 50  # What a record usually takes on disk beside its value.
+KEY_BYTES = 50  # What a record usually takes on disk beside its value.
+_STRETCHES_A_PAGE = 8
+_POSITION_AT = PREFIX_BYTES + VERSION_BYTES
 _INSERT = int(ChangeKind.INSERT)
 
 
@@ -75,7 +76,7 @@ class CopyHistory:
         return self.prefix + version.to_bytes(VERSION_BYTES) + position
 
     def owns(self, key: bytes) -> bool:
-        return self.copy.record.start <= position_in_history(key) < self.copy.record.end
+        return self.copy.record.start <= key[_POSITION_AT:] < self.copy.record.end
 
     @property
     def horizon(self) -> int:
@@ -88,7 +89,7 @@ class CopyHistory:
     @property
     def size_bytes(self) -> int:
         tally = self.progress.tally
-        return max(tally.size_bytes + _KEY_BYTES * tally.count, 0)
+        return max(tally.size_bytes + KEY_BYTES * tally.count, 0)
 
     @property
     def digest(self) -> Tally | None:
@@ -163,19 +164,29 @@ class CopyHistory:
     def read_page(self, cursor: bytes, bytes_max: int) -> tuple[list[Item], bytes | None]:
         """Some records, and the next cursor if any: a key inverted, so that it rises."""
         rest = self.prefix + invert(cursor) if cursor else self.key(self.progress.newest + 1)
-        page = self.page(Span(self.prefix, rest, reverse=True))
         items: list[Item] = []
-        for key, value in page.items:
-            if bytes_max <= 0:
-                return items, invert(items[-1][0][PREFIX_BYTES:])
-            if self.owns(key):
-                items.append((key, value))
-                bytes_max -= len(value)
-        return items, invert(page.rest[PREFIX_BYTES:]) or None
+        low, high = self.copy.record.start, self.copy.record.end
+        try:
+            for _ in range(_STRETCHES_A_PAGE):  # Most keys may be other partitions'.
+                keys, rest = self.copy.store.keys(Span(self.prefix, rest, reverse=True))
+                for key in [key for key in keys if low <= key[_POSITION_AT:] < high]:
+                    if bytes_max <= 0 or len(items) == PAGE_ITEMS:
+                        return items, invert(items[-1][0][PREFIX_BYTES:])
+                    if (value := self.copy.store.get(key)) is not None:
+                        items.append((key, value))
+                        bytes_max -= len(value) + KEY_BYTES
+                if rest == self.prefix or len(items) == PAGE_ITEMS:
+                    break
+        except Damaged as damage:
+            self._recounts.on_damage(self.copy, damage)
+            raise
+        return items, invert(rest[PREFIX_BYTES:]) or None
 
     def write_page(self, items: list[Item], horizon: int) -> None:
         self.progress.horizon = max(self.progress.horizon, horizon)
-        self._remove([key for key, _ in items])
+        items.sort()
+        held = self.copy.store.held_in_run(items)
+        self._remove([key for key, _ in items if held is None or key in held])
         self._add(items)
 
     # Reading. A damaged record raises `Damaged`, and a recount then finds out whose it was.

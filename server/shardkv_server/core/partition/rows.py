@@ -80,12 +80,14 @@ class Rows:
         """Store each by its position, or delete it for None."""
         store, prefix = self._store, ROWS.of(layout)
         following = [each for each in self.derived if each.follows(layout, rows)]
+        if not following:
+            store.put_many([(prefix + row[0], row[1]) for row in rows])
+            return
         for row in rows:
             key = prefix + row[0]
-            if following:
-                change = RowChange(row[0], self._old(key), row[1])
-                for each in following:
-                    each.move(layout, change)
+            change = RowChange(row[0], self._old(key), row[1])
+            for each in following:
+                each.move(layout, change)
             store.put(key, row[1])
 
     def _old(self, key: bytes) -> bytes | None:

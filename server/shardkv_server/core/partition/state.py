@@ -92,7 +92,7 @@ class PartitionState:
                 return None
             page, rest = found
             pages.append(page)
-            size_bytes += sum([len(value) for _, value in page.items])
+            size_bytes += copier.size_bytes(page)
             if rest < end:
                 return StatePage(encode(pages), size_bytes, rest)
         return StatePage(encode(pages), size_bytes, sections.END)

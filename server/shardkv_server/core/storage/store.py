@@ -1,7 +1,8 @@
 """The node's committed state: the data file, under the writes that are not yet applied to it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import lt
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.memtable import Memtable
@@ -9,11 +10,14 @@ from shardkv_server.core.storage.tallies import Tallies, Tally, checksum_of
 
 CHECKPOINT_BYTES = 8 << 20  # A checkpoint is due at this size.
 BACKLOG_BYTES_MAX = 24 << 20  # Past this, the node takes no more until the disk catches up.
+BULK_BYTES_MAX = 16 << 20  # Work that can wait stops here, and leaves the rest to writers.
 # However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
 # this many a checkpoint is due, and the node takes no more until it has begun.
 CHECKPOINT_ITEMS = 6_500
 ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
 _PAGE_SHARE_BYTES = 2_000  # A larger value has pages of its own, which deleting it does not write.
+
+RUN_ITEMS_MIN = 16  # Fewer keys may each have a page of the file to themselves.
 
 PAGE_ITEMS = 1_000
 PAGE_BYTES = 512 << 10
@@ -58,6 +62,9 @@ class Disk(Protocol):
     def get(self, key: bytes) -> bytes | None: ...
 
     def page(self, span: Span) -> Page: ...
+
+    def keys(self, span: Span) -> list[bytes]:
+        """Up to `items_max`, and unchecked."""
 
     def measure(self, key: bytes) -> tuple[int, int] | None:
         """The size of a value, and the checksum that it was stored with."""
@@ -112,7 +119,36 @@ class Store:
         fresh.values[key] = value
         fresh.size_bytes += ITEM_OVERHEAD_BYTES + len(key) + len(value or b"")
 
-    def put_run(self, items: list[Item]) -> Tally:
+    def put_many(self, mutations: Sequence[Mutation]) -> None:
+        """As `put` for each. Keys that come in order, with few others between, go as one run."""
+        if (held := self.held_in_run(mutations)) is None:
+            for key, value in mutations:
+                self.put(key, value)
+            return
+        if held:
+            for key, value in mutations:
+                if key in held:
+                    self.put(key, value)
+            mutations = [each for each in mutations if each[0] not in held]
+        if mutations:
+            self.put_run(cast("Sequence[Item]", mutations))
+
+    def held_in_run(self, mutations: Sequence[Mutation]) -> set[bytes] | None:
+        """The keys that may not be new, by one search of the file. None unless it is a run."""
+        if len(mutations) < RUN_ITEMS_MIN:
+            return None
+        keys, values = zip(*mutations, strict=True)
+        if not all(map(lt, keys, keys[1:])) or None in values:
+            return None
+        between = self._disk.keys(Span(keys[0], keys[-1] + b"\0", items_max=len(keys)))
+        if len(between) == len(keys):
+            return None
+        held = set(between)
+        for memtable in self._fresh, self._applying:
+            held.update(filter(memtable.values.__contains__, keys))
+        return held
+
+    def put_run(self, items: Sequence[Item]) -> Tally:
         """Write keys that are new, in order, and close together. Returns their tally."""
         fresh, tally = self._fresh, self.tallies.add_run(items)
         fresh.values.update(items)
@@ -153,6 +189,18 @@ class Store:
         items = ((key, self.get(key) if key in recent else on_disk[key]) for key in keys)
         return fill_page(span, ((key, value) for key, value in items if value is not None))
 
+    def keys(self, span: Span) -> tuple[list[bytes], bytes]:
+        """As `page`, for a walk that wants few of the values. `get` finds some keys deleted."""
+        keys = self._disk.keys(span)
+        if len(keys) == span.items_max:
+            span = _up_to(span, _past(span, keys[-1]))
+        if recent := {*self._fresh.first_keys(*span[:4]), *self._applying.first_keys(*span[:4])}:
+            keys = sorted([*keys, *recent.difference(keys)], reverse=span.reverse)
+        if len(keys) < span.items_max:
+            return keys, span.start if span.reverse else span.end
+        del keys[span.items_max :]
+        return keys, _past(span, keys[-1])
+
     def items(self, start: bytes, end: bytes) -> Iterator[Item]:
         while start < end:
             items, start = self.page(Span(start, end))
@@ -178,6 +226,11 @@ class Store:
     def is_backlogged(self) -> bool:
         size_bytes = self._fresh.size_bytes + self._applying.size_bytes
         return size_bytes > BACKLOG_BYTES_MAX or self._is_crowded
+
+    @property
+    def has_room_for_bulk(self) -> bool:
+        size_bytes = self._fresh.size_bytes + self._applying.size_bytes
+        return size_bytes < BULK_BYTES_MAX and not self._is_crowded
 
     @property
     def _is_crowded(self) -> bool:
