@@ -222,7 +222,7 @@ class Partition(_Record, frozen=True, kw_only=True):
     parents: tuple[Parent, ...] = ()
 
     sealed: bool = False  # About to be split or merged, and serving nothing.
-    copy_rates: dict[StorageId, int] = {}  # Bytes a second for a learner; 0 pauses it.
+    copy_rates: dict[StorageId, int] = {}  # Bytes a second that a node's learners share; 0 pauses.
     mergeable: bool = False  # The controller chose its start, and so may merge it away again.
     version_floor: int = 0  # New versions lie above this, and no earlier time is answered.
 

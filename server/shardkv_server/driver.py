@@ -113,7 +113,7 @@ class Driver:
         effects = self.node.flush()
         for node, messages in effects.messages.items():
             self.peers.send(node, messages)
-        if self.node.reads.is_behind:
+        if self.node.is_behind:
             self._flush_soon()
         if self.node.sync_is_due:
             self._sync_is_due.set()

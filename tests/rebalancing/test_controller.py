@@ -37,11 +37,11 @@ def test_a_cancelled_proposal_is_not_made_again(grown):
 
 def test_the_rate_is_shared_and_a_learner_is_no_ailment(grown):
     plan = grown.steer(grown.plan(), "approve", rate=8_000, who="ada")
-    assert (plan.approved_by, grown.rates()) == ("ada", [2_000] * 4)
+    assert (plan.approved_by, grown.rates()) == ("ada", [8_000] * 4)
     assert grown.status().healthy
     assert grown.steer(plan, "approve", who="bob").approved_by == "ada"
     grown.steer(plan, "throttle", rate=4_000)
-    assert grown.rates() == [1_000] * 4
+    assert grown.rates() == [4_000] * 4
     grown.steer(plan, "pause")
     assert grown.rates() == [0] * 4
     with pytest.raises(ConditionFailed, match="one at a time"):

@@ -103,7 +103,8 @@ class Host:
 
     def step(self):
         """Act, sync and checkpoint until it is at rest. Returns its messages, and their targets."""
-        while self.runtime.woken:
+        while self.runtime.woken or self.runtime.deferred:
+            self.runtime.begin_turn()
             self.runtime.woken.clear()
             self.request = self.replica.advance()
             self._tell_news()
@@ -292,7 +293,7 @@ class Stage:
                 sent = f", and here is {names(message.entries)}" if message.entries else ""
                 return f"promise: my log ends at {index}@{epoch}{sent}"
             case Fetch():
-                return "fetch"
+                return "fetch what comes next" if message.cursor is None else "fetch"
             case Chunk():
                 keys = [key[sections.PREFIX_BYTES :].decode() for key, _ in decode(message.page)]
                 return f"chunk as of {message.commit}: {' '.join(keys)}"

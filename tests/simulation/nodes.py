@@ -133,7 +133,7 @@ class SimulatedNode(Process):
         core, effects = self.core, self.core.runtime.effects
         return not (
             core.runtime.woken
-            or core.reads.is_behind
+            or core.is_behind
             or effects.messages
             or effects.answers
             or effects.warnings
@@ -145,7 +145,7 @@ class SimulatedNode(Process):
         world, core = self.world, self.core
         self._flush_is_due = False
         effects = core.flush()
-        if core.reads.is_behind:
+        if core.is_behind:
             self._flush_is_due = True
             self.later(0.001, self._flush)
         for node, messages in effects.messages.items():

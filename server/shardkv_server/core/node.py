@@ -292,6 +292,7 @@ class Node:
         """Let every woken partition act, and hand over all that the events so far have caused."""
         runtime = self.runtime
         self.reads.begin_turn()
+        runtime.begin_turn()
         while runtime.woken or runtime.id in runtime.effects.messages:
             if to_itself := runtime.effects.messages.pop(runtime.id, None):
                 self.receive(runtime.id, to_itself)
@@ -303,6 +304,11 @@ class Node:
             self.feeds.wake()
         effects, runtime.effects = runtime.effects, Effects()
         return effects
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether to flush again soon, even if nothing happens."""
+        return self.reads.is_behind or bool(self.runtime.deferred)
 
     def _advance(self, hosted: HostedPartition | None) -> ControlRequest | None:
         try:
@@ -343,3 +349,4 @@ class Node:
 
     def finish_checkpoint(self) -> None:
         self.store.finish_checkpoint()
+        self.runtime.woken.update(dict.fromkeys(self.shared.pacing.pages))  # They may await room.

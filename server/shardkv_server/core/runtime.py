@@ -47,8 +47,14 @@ class Runtime:
         self.map = ClusterMap()
         self.effects = Effects()
         self.woken: dict[int, None] = {}  # Partitions to advance before the effects are taken.
+        self.deferred: dict[int, None] = {}  # Those to advance once others have had a turn.
         self.damage = -inf, ""  # The latest: when, and what.
         self.damage_count = 0
+
+    def begin_turn(self) -> None:
+        if self.deferred:
+            self.woken.update(self.deferred)
+            self.deferred = {}
 
     def send(self, to: StorageId, message: PeerMessage) -> None:
         self.effects.messages.setdefault(to, []).append(message)

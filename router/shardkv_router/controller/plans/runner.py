@@ -106,7 +106,7 @@ class MoveRunner(Runner):
             self.end(edit, plan, "failed", now, f"{lost} came back without its data")
         elif steps:
             self._work(edit, plan, steps)
-        elif plan.state == "running" and not self._still_deleting(plan):
+        elif plan.state == "running" and not self._still_serving(plan):
             self._conclude(edit, plan, now)
         self._idle_at = None if edit.changes else moment
 
@@ -151,14 +151,14 @@ class MoveRunner(Runner):
             ]
         return bytes(completed)
 
-    def _still_deleting(self, plan: Plan) -> list[StorageId]:
-        """The drained nodes that are still deleting their rows. A retired one would stop."""
+    def _still_serving(self, plan: Plan) -> list[StorageId]:
+        """The drained nodes that have yet to give up a copy. A retired one would stop at once.
+
+        They need not have deleted the rows, since they erase their directories as they go.
+        """
         reports = self._statistics.reports
-        return [
-            node
-            for node in filter(self._liveness.is_up, plan.drain)
-            if node not in reports or reports[node].copies or reports[node].deletions
-        ]
+        up = filter(self._liveness.is_up, plan.drain)
+        return [node for node in up if node not in reports or reports[node].copies]
 
     def _is_done(self, step: Step) -> bool:
         return all(
@@ -221,7 +221,10 @@ class MoveRunner(Runner):
     def _share_rate(
         self, edit: Edit, plan: Plan, copying: list[_Copy], waiting: list[_Copy]
     ) -> None:
-        """Begin as many copies as there is room for. Those that are stalled take no share."""
+        """Begin as many copies as there is room for. Those that are stalled take no share.
+
+        The copies to a node draw on their shares together, so each is told the sum.
+        """
         is_up = self._liveness.is_up
         incoming = Counter(target for _, target in copying)
         moving = [copy for copy in copying if is_up(copy[1]) and is_up(copy[0].primary)]
@@ -229,15 +232,15 @@ class MoveRunner(Runner):
             if len(moving) < COPIES_MAX and incoming[target] < COPIES_TO_A_NODE_MAX:
                 incoming[target] += 1
                 moving.append((partition, target))
-        rate = max(plan.rate // max(len(moving), 1), 1) if plan.state == "running" else 0
-        rates = {partition.id: rate for partition, _ in moving}
+        shares = Counter(target for _, target in moving if plan.state == "running")
+        rates = {p.id: -(-plan.rate * shares[target] // len(moving)) for p, target in moving}
         for old, target in {p.id: (p, target) for p, target in [*copying, *moving]}.values():
             if old.copy_rates:
                 new = replace(old, copy_rates={target: rates.get(old.id, 0)})
                 edit.revise(old, new, f"plan {plan.id}: the rate of its copies has changed")
             else:
                 reason = f"plan {plan.id}: copying to {self._liveness.name(target)}"
-                edit.revise(old, moves.begin(old, target, rate), reason)
+                edit.revise(old, moves.begin(old, target, rates[old.id]), reason)
 
     def _conclude(self, edit: Edit, plan: Plan, now: datetime) -> None:
         held = {

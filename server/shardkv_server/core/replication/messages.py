@@ -68,14 +68,15 @@ class Fetch(_Message, frozen=True):
 
     copy: int
     commit: int
-    cursor: bytes
+    cursor: bytes | None  # None goes on from the last page that it was sent.
     bytes_max: int
 
 
 class Chunk(_Message, frozen=True):
-    """The answer to a fetch: the store keys [cursor, rest) as of one commit index."""
+    """The answer to a fetch: the store keys [start, rest) as of one commit index."""
 
-    fetch: Fetch
+    copy: int
+    start: bytes
     rest: bytes
     commit: int
     last_index: int

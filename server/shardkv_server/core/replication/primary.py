@@ -18,7 +18,6 @@ from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.comparison import Comparison
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.delays import Stopwatch
-from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import TRUSTED_S, Grant
 from shardkv_server.core.replication.membership import Membership
 from shardkv_server.core.replication.messages import (
@@ -134,9 +133,7 @@ class Primary:
             case Digest():
                 self.comparison.on_digest(sender, message)
             case Fetch() if self.copy.is_complete:
-                follower.probe()  # The chunk is of no use until its log has caught up.
-                if chunk := read_chunk(self.copy, message):
-                    self.copy.runtime.send(sender, chunk)
+                follower.on_fetch(message)
 
     def advance(self) -> ControlRequest | None:
         copy, record = self.copy, self.copy.record

@@ -3,6 +3,7 @@
 from math import inf
 
 from shardkv_server.core.replication.delays import Delays
+from shardkv_server.core.replication.pacing import Pacing
 from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage.deletions import RangeDeletions
 from shardkv_server.core.storage.store import Store
@@ -21,4 +22,4 @@ class Shared:
         self.slow_at = -inf  # When the map last said that this node was.
         self.leases_in_use: dict[int, None] = {}  # Partitions read since the last renewal.
         self.commits_told_at = 0  # The last tick at which appends were sent for that alone.
-        self.fetching: dict[int, float] = {}  # Learners that await a chunk, and since when.
+        self.pacing = Pacing()

@@ -1,4 +1,4 @@
-"""What a primary knows of one follower, and the appends that it sends there."""
+"""What a primary knows of one follower, and the appends and pages that it sends there."""
 
 from math import inf
 
@@ -6,9 +6,11 @@ from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import COMPLETE, CopyState
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.delays import Stopwatch
+from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
-from shardkv_server.core.replication.messages import Ack, Append, Overrule
+from shardkv_server.core.replication.messages import Ack, Append, Fetch, Overrule
 from shardkv_server.core.runtime import ticks
+from shardkv_server.core.storage.sections import END
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
 PROBE_TICKS = ticks(0.2)
@@ -28,6 +30,7 @@ class Tracker:
         self._copy_id = 0
         self._sent = self._window_start = copy.log.last_index
         self._commit_sent = 0
+        self._paged_to = END  # Where the last page that it was sent ended.
         self._asked_at = self._rewound_at = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
@@ -69,6 +72,16 @@ class Tracker:
     def on_hello(self) -> None:
         self._stopwatch.index = 0  # To have been restarted is not to be slow.
         self.probe()
+
+    def on_fetch(self, fetch: Fetch) -> None:
+        if fetch.cursor is not None:
+            self._paged_to = fetch.cursor
+        elif self._paged_to >= END:
+            return
+        self.probe()  # The chunk is of no use until its log has caught up.
+        if chunk := read_chunk(self._copy, fetch, self._paged_to):
+            self._paged_to = chunk.rest
+            self._copy.runtime.send(self.node, chunk)
 
     def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
         if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
