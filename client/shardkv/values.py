@@ -1,6 +1,6 @@
 """What calls take and return, in the blocking and the asyncio client alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict
@@ -102,6 +102,8 @@ class ScanOptions(RangeOptions, total=False):
     reverse: bool
     limit: int | None
     cursor: str | None
+    after: Mapping[str, Any] | None  # In place of a cursor: go on after a row with these fields.
+    segment: tuple[int, int] | None  # Only this part, from 0, of so many.
     stale: bool  # Any in-sync copy may answer.
     at: At | None  # A snapshot, a time, so long ago, or a version.
 

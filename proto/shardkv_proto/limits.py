@@ -19,12 +19,17 @@ TRANSACTION_HISTORY_BYTES_MAX = 16 << 20
 TRANSACTION_ELEMENTS_MAX = 10_000
 
 # Each costs a node time for every row of a page, during which it does nothing else.
-CONDITIONS_MAX = 100
-ALTERNATIVES_MAX = 1_000  # The values of a filter, which `in` looks up at once.
+FILTER_CONDITIONS_MAX = 100
+ALTERNATIVES_MAX = 2_500  # The values of a filter, which `in` looks up at once.
 SCAN_FIELDS_MAX = 1_000
 
+# A write tests and changes one row. These admit whatever fits DynamoDB's 4 KB of text.
+CONDITIONS_MAX = 2_500
+SEARCHES_MAX = 600  # Those of the conditions that go through a whole text.
 ACTIONS_MAX = 10_000  # Of an update.
-EXPRESSION_DEPTH_MAX = 32
+UPDATE_DEPTH_MAX = 300
+
+EXPRESSION_DEPTH_MAX = 32  # Of a condition.
 EXPRESSION_BYTES_MAX = ROW_BYTES_MAX
 PATH_STEPS_MAX = NESTING_MAX + 1
 
@@ -32,6 +37,9 @@ INT_MIN = -(1 << 63)
 INT_MAX = (1 << 63) - 1
 
 NAME_CHARACTERS_MAX = 64
+TABLE_NAME_CHARACTERS_MAX = 255  # And of its indexes and columns.
+TAGS_MAX = 50
+PROPERTIES_BYTES_MAX = 64_000  # A table's tags and settings.
 KEY_COLUMNS_MAX = 16
 PARTITIONS_MAX = 10_000
 REPLICAS_MAX = 9

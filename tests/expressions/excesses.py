@@ -12,6 +12,8 @@ from shardkv_proto.limits import (
     EXPRESSION_DEPTH_MAX,
     PATH_STEPS_MAX,
     SCAN_FIELDS_MAX,
+    SEARCHES_MAX,
+    UPDATE_DEPTH_MAX,
 )
 
 _PATH, _LONG_PATH = ["path", ["v"]], ["path", ["v"] * (PATH_STEPS_MAX + 1)]
@@ -29,6 +31,7 @@ def _encoded(trees):
 
 
 _SUMS = _nested(lambda inner: ["sum", inner, _ONE], _PATH, EXPRESSION_DEPTH_MAX)
+_UPDATE_SUMS = _nested(lambda inner: ["sum", inner, _ONE], _PATH, UPDATE_DEPTH_MAX)
 _DEFAULTS = _nested(lambda inner: ["default", _PATH, inner], _ONE, 20)
 
 CONDITIONS_PAST_LIMITS = _encoded(
@@ -44,9 +47,11 @@ CONDITIONS_PAST_LIMITS = _encoded(
         "empty groups": ["or", [["and", [["or", []]] * CONDITIONS_MAX]] * 2],
         "needless groups": ["or", [["and", [_EXISTS]]] * CONDITIONS_MAX],
         "needless negations": ["or", [["not", ["not", _EXISTS]]] * CONDITIONS_MAX],
-        "fallbacks": ["or", [["compare", "<", _DEFAULTS, [_ONE]]] * 6],
+        "fallbacks": ["or", [["compare", "<", _DEFAULTS, [_ONE]]] * (CONDITIONS_MAX // 20 + 1)],
         "paths to compare with": ["compare", "=", _PATH, [_PATH] * (CONDITIONS_MAX + 1)],
-        "texts to search for": ["compare", "contains", _PATH, [_TEXT] * (CONDITIONS_MAX + 1)],
+        "texts to search for": ["compare", "contains", _PATH, [_TEXT] * (SEARCHES_MAX + 1)],
+        "texts to measure": ["compare", "=", _ONE, [["size", _PATH, True]] * (SEARCHES_MAX + 1)],
+        "cases": ["cases", [[["cases", [[_EXISTS, True]] * CONDITIONS_MAX, False], True]], False],
         "values": ["compare", "=", _PATH, [_ONE] * (ALTERNATIVES_MAX + 1)],
         "values in all": ["or", [["compare", "=", _PATH, [_ONE] * ALTERNATIVES_MAX]] * 2],
     }
@@ -56,7 +61,7 @@ UPDATES_PAST_LIMITS = _encoded(
     {
         "bytes": ["update", [["set", _PATH, _LARGE]]],
         "steps": ["update", [["remove", _LONG_PATH]]],
-        "depth": ["update", [["set", _PATH, _SUMS]]],
+        "depth": ["update", [["set", _PATH, _UPDATE_SUMS]]],
         "actions": ["update", [["remove", ["path", [str(n)]]] for n in range(ACTIONS_MAX + 1)]],
         "sums": ["update", [["set", ["path", [f"f{n}"]], ["sum", _ONE, _ONE]] for n in _HALF]],
     }

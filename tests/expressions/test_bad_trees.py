@@ -15,7 +15,7 @@ from shardkv_proto.encoding.rows import encode_fields, encode_value
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions import equality
-from shardkv_proto.expressions.conditions import compile_where, encode_where
+from shardkv_proto.expressions.conditions import compile_where, encode_filter, encode_where
 from shardkv_proto.expressions.projections import decode_projection, encode_projection, project
 from shardkv_proto.expressions.updates import apply_update, decode_update, encode_update
 from shardkv_proto.limits import (
@@ -23,6 +23,7 @@ from shardkv_proto.limits import (
     ALTERNATIVES_MAX,
     CONDITIONS_MAX,
     EXPRESSION_DEPTH_MAX,
+    FILTER_CONDITIONS_MAX,
     PATH_STEPS_MAX,
     SCAN_FIELDS_MAX,
 )
@@ -131,6 +132,7 @@ def sums(count):
     [
         (CONDITIONS_MAX, lambda n: where([("v", "!=", None)] * n)),
         (CONDITIONS_MAX, lambda n: where([F("v") == F("w")] * n)),
+        (FILTER_CONDITIONS_MAX, lambda n: encode_filter(condition_of([F("v") == 1] * n))),
         (ALTERNATIVES_MAX, lambda n: where(F("v").is_in(range(n)))),
         (EXPRESSION_DEPTH_MAX - 2, lambda n: where(sums(n) > 0)),
         (PATH_STEPS_MAX, lambda n: where([(".".join("v" * n), "=", 1)])),

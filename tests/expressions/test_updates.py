@@ -31,7 +31,7 @@ def test_any_value_can_be_set(fields):
 
 def test_the_tree_on_the_wire():
     encoded = encode_update(SCHEMA, update_of(add={"n": 1}, upsert=True))
-    add = ["add", ["path", ["n"], ""], [["value", b"\1"]]]
+    add = ["add", ["path", ["n"], ""], [["value", b"\1"]], True]
     assert decode(encoded) == ["update", [add], True, True]
 
 

@@ -20,7 +20,7 @@ from shardkv_cli.filters.mistakes import (
 )
 from shardkv_cli.filters.readings import NUMBER_TYPES, Literal
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.conditions import encode_filter
 from shardkv_proto.expressions.paths import Path, Step
 from shardkv_proto.expressions.tree import (
     And,
@@ -62,7 +62,7 @@ def parse_filter(texts: Iterable[str]) -> Filter:
     parts = list(map(_parse, texts))
     conditions = tuple(condition for condition, _ in parts)
     matches = And(conditions)
-    encode_where(matches)  # Past a limit, refuse before any row is read.
+    encode_filter(matches)  # Past a limit, refuse before any row is read.
     checks = {(c.doubt, c.proof): c for _, compiler in parts for c in compiler.checks}
     optional = dict.fromkeys(path for _, compiler in parts for path in compiler.optional)
     deletion_checks = [spelling_check(path, matches) for path in optional]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import compile_where
+from shardkv_proto.expressions.conditions import compile_filter
 
 
 class Erase(Struct, frozen=True, array_like=True):
@@ -27,7 +27,7 @@ class Erase(Struct, frozen=True, array_like=True):
             raise InvalidRequest(f"the range to delete is malformed: {error}") from None
         if not start < erase.end <= END or max(len(start), len(erase.end)) > len(END):
             raise InvalidRequest("the range to delete is not an interval of positions")
-        compile_where(erase.where)
+        compile_filter(erase.where)
         return erase
 
 

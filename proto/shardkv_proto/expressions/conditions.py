@@ -15,6 +15,7 @@ from shardkv_proto.expressions.paths import MISSING, Path, Reader, quote
 from shardkv_proto.expressions.tree import (
     And,
     Append,
+    Cases,
     Compare,
     Condition,
     Default,
@@ -24,6 +25,7 @@ from shardkv_proto.expressions.tree import (
     Not,
     Operand,
     Or,
+    Size,
     Sum,
     Value,
     decode_tree,
@@ -31,7 +33,12 @@ from shardkv_proto.expressions.tree import (
     remembering,
     walk,
 )
-from shardkv_proto.limits import ALTERNATIVES_MAX, CONDITIONS_MAX
+from shardkv_proto.limits import (
+    ALTERNATIVES_MAX,
+    CONDITIONS_MAX,
+    FILTER_CONDITIONS_MAX,
+    SEARCHES_MAX,
+)
 
 Predicate: TypeAlias = Callable[[Mapping[str, Any]], bool]
 
@@ -46,17 +53,30 @@ def encode_where(condition: Condition | None) -> bytes:
         encoded = encode_tree(condition)
         compile_where(encoded)
     except (InvalidRequest, RecursionError):
-        _check(condition)  # The decoder does not say which limit was passed.
+        _check(condition, CONDITIONS_MAX)  # The decoder does not say which limit was passed.
         raise
     return encoded
 
 
+def encode_filter(condition: Condition | None) -> bytes:
+    """As `encode_where`, for a condition that a node tests on pages of rows."""
+    if condition is not None:
+        _check(condition, FILTER_CONDITIONS_MAX)
+    return encode_where(condition)
+
+
 @remembering
 def compile_where(encoded: bytes) -> Predicate | None:
-    if not encoded:
-        return None
-    condition = decode_tree(_decoder, encoded)
-    _check(condition)
+    return predicate(decode_tree(_decoder, encoded)) if encoded else None
+
+
+@remembering
+def compile_filter(encoded: bytes) -> Predicate | None:
+    return predicate(decode_tree(_decoder, encoded), FILTER_CONDITIONS_MAX) if encoded else None
+
+
+def predicate(condition: Condition, conditions_max: int = CONDITIONS_MAX) -> Predicate:
+    _check(condition, conditions_max)
     spellings = Spellings()
     test = _compile(condition, spellings)
 
@@ -77,28 +97,34 @@ def _may_spell(node: Condition | Operand) -> bool:
     )
 
 
-def _check(condition: Condition) -> None:
+def _check(condition: Condition, conditions_max: int) -> None:
     """A node does nothing else while it tests a page of rows, so all that costs it is counted."""
-    conditions = alternatives = 0
+    conditions = alternatives = searches = 0
     for node in walk(condition):
         match node:
             case Compare(comparison, _, right):
                 constants = sum(type(each) is Value for each in right)
                 conditions += max(len(right) - constants, 1)
                 alternatives += constants
-                if comparison == "contains" and constants > 1:
-                    conditions += max(_searches(right) - 1, 0)
+                if comparison == "contains":
+                    repeats = max(_searches(right) - 1, 0) if constants > 1 else 0
+                    conditions += repeats
+                    searches += repeats + max(len(right) - constants, 1)
+            case Size(_, True):
+                searches += 1
             case Sum():
                 _check_sum(node)
                 conditions += 1
             case Exists() | IsType() | IsSetOf() | Default(_, Default()) | Not(Not()):
                 conditions += 1
-            case And(parts) | Or(parts) if len(parts) < 2:  # Others count by their parts.
+            case And(parts) | Or(parts) | Cases(parts) if len(parts) < 2:  # Others count by parts.
                 conditions += 1
             case Append():
                 raise InvalidRequest("a condition cannot append lists")
-        if conditions > CONDITIONS_MAX:
-            raise _too_many("conditions", CONDITIONS_MAX)
+        if conditions > conditions_max:
+            raise _too_many("conditions", conditions_max)
+        if searches > SEARCHES_MAX:
+            raise _too_many("searches of a text", SEARCHES_MAX)
         if alternatives > ALTERNATIVES_MAX:
             raise _too_many("values", ALTERNATIVES_MAX)
 
@@ -132,6 +158,8 @@ def _compile(condition: Condition, spellings: Spellings) -> Predicate:
         case And(parts) | Or(parts):
             compiled = [_compile(part, spellings) for part in parts]
             return _first(compiled, decisive=isinstance(condition, Or))
+        case Cases(cases, otherwise):
+            return partial(_case, [(_compile(c, spellings), r) for c, r in cases], otherwise)
     assert_never(condition)
 
 
@@ -155,6 +183,13 @@ def _first(parts: list[Predicate], decisive: bool) -> Predicate:
         return not decisive
 
     return test
+
+
+def _case(cases: list[tuple[Predicate, bool]], otherwise: bool, row: Mapping[str, Any]) -> bool:
+    for holds, result in cases:
+        if holds(row):
+            return result
+    return otherwise
 
 
 def _compare(compare: Compare, spellings: Spellings) -> Predicate:

@@ -6,7 +6,7 @@ from decimal import Decimal, DecimalException
 from functools import partial
 from typing import Any, assert_never
 
-from shardkv_proto.encoding.decimals import EXACT, LIMITS, as_printed
+from shardkv_proto.encoding.decimals import EXACT, LIMITS, as_printed, normal_decimal
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import NUMBERS, type_name
 from shardkv_proto.expressions.paths import MISSING, Path, Reader
@@ -33,8 +33,10 @@ def reader(
         case Value():
             constant = decode(operand)
             return lambda row: constant
-        case Size(path):
+        case Size(path, utf16):
             read = path.reader()
+            if utf16:
+                return lambda row: _utf16_size(read(row))
             return lambda row: len(value) if type(value := read(row)) in _SIZED else MISSING
         case Default(path, fallback, for_null):
             read, otherwise = of_path(path), inner(fallback)
@@ -42,13 +44,22 @@ def reader(
             return lambda row: (
                 otherwise(row) if (value := read(row)) is MISSING or value is absent else value
             )
-        case Sum(left, right, subtracts):
-            first, second, total = inner(left), inner(right), _add_mixed if is_compared else add
+        case Sum(left, right, subtracts, exponents):
+            first, second = inner(left), inner(right)
+            if exponents:
+                return lambda row: _add_exactly(first(row), second(row), subtracts, exponents)
+            total = _add_mixed if is_compared else add
             return lambda row: total(first(row), second(row), subtracts)
         case Append(left, right):
             first, second = inner(left), inner(right)
             return lambda row: _append(first(row), second(row))
     assert_never(operand)
+
+
+def _utf16_size(value: Any) -> Any:
+    if type(value) is str and not value.isascii():
+        return len(value.encode("utf-16-le")) // 2
+    return len(value) if type(value) in _SIZED else MISSING
 
 
 def can_add(left: object, right: object) -> bool:
@@ -78,6 +89,18 @@ def _add_mixed(left: Any, right: Any, subtracts: bool = False) -> Any:
     if {type(left), type(right)} == {float, Decimal} and all(map(math.isfinite, (left, right))):
         left, right = as_printed(left), as_printed(right)
     return add(left, right, subtracts)
+
+
+def _add_exactly(left: Any, right: Any, subtracts: bool, exponents: tuple[int, int]) -> Any:
+    terms = [Decimal(as_printed(e)) if type(e) in NUMBERS else e for e in (left, right)]
+    if not (total := add(terms[0], terms[1], subtracts)).is_finite():
+        raise InvalidRequest("the sum is no finite number", "wrong_type")
+    if total and total.adjusted() < exponents[0]:
+        raise InvalidRequest("the sum is too close to zero", "underflow")
+    if total and total.adjusted() > exponents[1]:
+        raise InvalidRequest("the sum is too far from zero", "overflow")
+    is_int = INT_MIN <= total <= INT_MAX and total == int(total)
+    return int(total) if is_int else normal_decimal(total)
 
 
 def _append(left: Any, right: Any) -> Any:

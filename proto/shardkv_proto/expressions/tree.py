@@ -16,6 +16,7 @@ from shardkv_proto.limits import (
     CONDITIONS_MAX,
     EXPRESSION_BYTES_MAX,
     EXPRESSION_DEPTH_MAX,
+    FILTER_CONDITIONS_MAX,
 )
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Size(_Node, frozen=True):
     """The characters, bytes or elements at a path."""
 
     path: Path
+    utf16: bool = False  # A text is counted in the code units of that encoding.
 
 
 class Default(_Node, frozen=True):
@@ -54,9 +56,14 @@ class Default(_Node, frozen=True):
 
 
 class Sum(_Node, frozen=True):
+    """With `exponents`, any two numbers are added as decimals. The total is an int if it is whole
+    and fits, and is refused unless the exponent of its first digit lies within them.
+    """
+
     left: "Operand"
     right: "Operand"
     subtracts: bool = False
+    exponents: tuple[int, int] | None = None
 
 
 class Append(_Node, frozen=True):
@@ -110,7 +117,9 @@ class Exists(_Condition, frozen=True):
 
 class IsType(_Condition, frozen=True):
     path: Path
-    types: Annotated[tuple[str, ...], Meta(max_length=CONDITIONS_MAX)]  # See `comparisons.TYPES`.
+    types: Annotated[
+        tuple[str, ...], Meta(max_length=FILTER_CONDITIONS_MAX)
+    ]  # See `comparisons.TYPES`.
 
 
 class IsSetOf(_Condition, frozen=True):
@@ -132,7 +141,17 @@ class Not(_Condition, frozen=True):
     condition: "Condition"
 
 
-Condition: TypeAlias = Compare | Exists | IsType | IsSetOf | And | Or | Not
+class Cases(_Condition, frozen=True):
+    """The result beside the first of the conditions that holds, as SQL's CASE.
+
+    A formula of n tests, however deeply it nests, takes no more than log n levels of these.
+    """
+
+    cases: "Annotated[tuple[tuple[Condition, bool], ...], Meta(max_length=CONDITIONS_MAX)]"
+    otherwise: bool
+
+
+Condition: TypeAlias = Compare | Exists | IsType | IsSetOf | And | Or | Not | Cases
 
 
 class Set(_Node, frozen=True):
@@ -145,17 +164,19 @@ class Set(_Node, frozen=True):
 class Add(_Node, frozen=True):
     """Adds the first of the amounts that suits: a number to a number, or a set to a set.
 
-    A field that is missing or null becomes the first.
+    A field that is missing or, with `for_null`, null becomes the first.
     """
 
     path: Path
     amounts: Annotated[tuple[Value, ...], Meta(min_length=1, max_length=2)]
+    for_null: bool = True
 
 
 class Discard(_Node, frozen=True):
     path: Path
     elements: Value
     keeps_empty: bool = True  # Or a set that is left empty is removed.
+    for_null: bool = True  # Or a null is refused, as any other value that is no set.
 
 
 class Remove(_Node, frozen=True):
@@ -173,14 +194,16 @@ class Update(_Node, frozen=True):
     makes_parents: bool = True  # Or the parent of every path must be there, even for a removal.
 
 
-def walk(root: Condition | Operand) -> Iterator[Condition | Operand]:
+def walk(
+    root: Condition | Operand, depth_max: int = EXPRESSION_DEPTH_MAX
+) -> Iterator[Condition | Operand]:
     """Every node, without recursion. Refuses a tree that is too deep."""
     stack = [(root, 1)]
     while stack:
         node, depth = stack.pop()
-        if depth > EXPRESSION_DEPTH_MAX:
+        if depth > depth_max:
             raise InvalidRequest(
-                f"the expression is past the nesting limit of {EXPRESSION_DEPTH_MAX}", "too_large"
+                f"the expression is past the nesting limit of {depth_max}", "too_large"
             )
         yield node
         stack += [(each, depth + 1) for each in reversed(_children(node))]
@@ -194,6 +217,8 @@ def _children(node: Condition | Operand) -> tuple[Condition | Operand, ...]:
             return left, *right
         case And(conditions) | Or(conditions):
             return conditions
+        case Cases(cases):
+            return tuple(condition for condition, _ in cases)
         case Not(condition):
             return (condition,)
         case Sum(left, right) | Append(left, right):

@@ -15,6 +15,7 @@ from shardkv_proto.expressions.tree import (
     Action,
     Add,
     Discard,
+    Operand,
     Remove,
     Set,
     Update,
@@ -24,7 +25,7 @@ from shardkv_proto.expressions.tree import (
     remembering,
     walk,
 )
-from shardkv_proto.limits import ACTIONS_MAX, ROW_BYTES_MAX
+from shardkv_proto.limits import ACTIONS_MAX, ROW_BYTES_MAX, UPDATE_DEPTH_MAX
 
 # Without it, a short update could copy a large field thousands of times before the row is measured.
 _COPIED_BYTES_MAX = 2 * ROW_BYTES_MAX
@@ -63,7 +64,7 @@ def _check(update: Update) -> None:
     for action in update.actions:
         match action:
             case Set(_, operand) if not isinstance(operand, Value):
-                count += sum(not isinstance(node, Path | Value) for node in walk(operand))
+                count += sum(not isinstance(node, Path | Value) for node in _nodes(operand))
             case Add(path, amounts):
                 for amount in map(Value.decode, amounts):
                     if type(amount) not in NUMBERS and type(amount) is not set:
@@ -77,6 +78,10 @@ def _check(update: Update) -> None:
                 f"the update makes too many changes; the limit is {ACTIONS_MAX:,}", "too_large"
             )
     _check_apart([action.path.steps_in({}) for action in update.actions])
+
+
+def _nodes(operand: Operand) -> Iterable[object]:
+    return walk(operand, UPDATE_DEPTH_MAX)
 
 
 def _unfit(attempt: str, value: object, path: Path, wanted: str) -> InvalidRequest:
@@ -158,18 +163,18 @@ def _new_value(action: Action, old: Any, row: Mapping[str, Any], copier: "_Copie
     match action:
         case Set(_, operand):
             if (new := reader(operand, copier.reader)(row)) is MISSING:
-                source = next(quote(node) for node in walk(operand) if isinstance(node, Path))
+                source = next(quote(node) for node in _nodes(operand) if isinstance(node, Path))
                 raise InvalidRequest(f"{source} gives no value to set it to", "missing")
             return new
-        case Add(_, encoded):
+        case Add(_, encoded, for_null):
             amounts = [amount.decode() for amount in encoded]
-            if old is MISSING or old is None:
+            if old is MISSING or (old is None and for_null):
                 return amounts[0]
             if type(old) is set and type(amounts[0]) is set:
                 return _union(old, amounts[0])
             return add(old, next((each for each in amounts if can_add(old, each)), amounts[0]))
-        case Discard(_, elements, keeps_empty):
-            if old is MISSING or old is None:
+        case Discard(_, elements, keeps_empty, for_null):
+            if old is MISSING or (old is None and for_null):
                 return old
             if type(old) is not set:
                 raise mismatch("discard {} from {}", elements.decode(), old)

@@ -1,6 +1,6 @@
 """What a query's options mean: an interval of an index's entries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,14 @@ from msgspec.msgpack import encode
 from shardkv.expressions import condition_of
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
-from shardkv.internal.scans.plan import bounds_of, limit_of, narrow, paths_of
+from shardkv.internal.scans.plan import (
+    bounds_of,
+    limit_of,
+    narrow,
+    paths_of,
+    row_to_follow,
+    segment_of,
+)
 from shardkv.values import Key, QueryOptions
 from shardkv_proto.encoding.indexes import (
     POSITION_BYTES_KEPT,
@@ -21,7 +28,7 @@ from shardkv_proto.encoding.indexes import (
 )
 from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.conditions import encode_filter
 from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.records import Table
@@ -98,8 +105,8 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
     given = options.get("prefix")
     prefix = () if given is None else key_values(given)
     bounds = bounds_of(options)
-    _check(index, prefix, bounds)
-    low = base = index.prefix(prefix)
+    _check(index, prefix, bounds, is_segment=options.get("segment") is not None)
+    low = base = index.prefix(prefix) if prefix else b""
     high = after_prefix(base)
     for operator, value in bounds:
         column = index.columns[len(prefix)]
@@ -115,34 +122,53 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         if len(high) > VALUES_BYTES_KEPT:
             end = after_prefix(high[:VALUES_BYTES_KEPT])
 
+    rows, segment = (within, after_prefix(within)), segment_of(options)
+    if index.scope == "local":
+        rows = max(rows[0], segment[0]), min(rows[1], segment[1])
+    else:
+        start, end = max(start, segment[0]), min(end, segment[1])
+
     reverse, cursor = bool(options.get("reverse")), options.get("cursor")
     binding = encode([index.name, index.columns, index.by, base, within])
     cursors = Cursors(table, binding, reverse, _CURSOR_BYTES_MAX)
+    after = None if cursor is None else SortKey.decode(cursors.decode(cursor)[0])
+    if (row := row_to_follow(options)) is not None:
+        after = _sort_key(table, index, row)
     return QueryPlan(
         table=table,
         index=index,
         bounds=Bounds(low, high, reverse),
         start=start,
-        end=end if low < high else start,
+        end=end if low < high and rows[0] < rows[1] else start,
         one_value=one_value,
-        within=(within, after_prefix(within)),
+        within=rows,
         reverse=reverse,
-        where=encode_where(condition_of(options.get("where"))),
+        where=encode_filter(condition_of(options.get("where"))),
         fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
         wait=bool(options.get("wait")),
         cursors=cursors,
-        after=None if cursor is None else SortKey.decode(cursors.decode(cursor)[0]),
+        after=after,
     )
 
 
-def _check(index: Index, prefix: Sequence[object], bounds: list[tuple[str, Any]]) -> None:
+def _sort_key(table: Table, index: Index, row: Mapping[str, Any]) -> SortKey:
+    found = index.values_of(row)
+    if len(found) != 1:
+        raise InvalidRequest(f"`after` is a row with exactly one entry in index {index.name!r}")
+    entry = index.first_entry(table.schema.position(table.schema.key_of(row)), row, Bounds())
+    return SortKey(found[0] if len(found[0]) > VALUES_BYTES_KEPT else b"", entry)
+
+
+def _check(
+    index: Index, prefix: Sequence[object], bounds: list[tuple[str, Any]], *, is_segment: bool
+) -> None:
     name, columns = index.name, index.columns
     if len(prefix) > len(columns):
         on = ", ".join(map(str, columns))
         raise InvalidRequest(f"index {name!r} is on ({on}), but {len(prefix)} values were given")
-    if index.by == "hash" and not prefix:
+    if index.by == "hash" and not prefix and (bounds or not is_segment):
         raise InvalidRequest(
             f"index {name!r} is placed by a hash of {columns[0].name!r}, so a query must give that "
             "value; for ranges, or for all of it, make an index with --by range"

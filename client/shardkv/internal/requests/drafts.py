@@ -13,6 +13,7 @@ from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.tree import Update
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind
@@ -67,6 +68,8 @@ def put(
 def update(
     schema: Schema,
     key: Key,
+    return_old: bool = False,
+    tree: Update | None = None,
     /,
     *,
     where: Where | None = None,
@@ -74,14 +77,15 @@ def update(
     ttl: Expiry | None = None,
     **changes: Any,
 ) -> Draft:
-    update = update_of(**changes)
+    """Another API gives the `tree` that it has compiled, in place of changes."""
+    update = tree or update_of(**changes)
     if not (update.actions or update.upsert) and ttl is None:
         raise InvalidRequest(
             "the update changes nothing: give set, add, remove, append, discard, default or ttl"
         )
     body, expiry = encode_update(schema, update), expiry_of_write(ttl)
     place = position(schema, key)
-    return place, Kind.UPDATE, body, _version(if_version), *expiry, _where(where), False
+    return place, Kind.UPDATE, body, _version(if_version), *expiry, _where(where), return_old
 
 
 def delete(

@@ -1,6 +1,6 @@
 """What a scan's options mean: an interval of positions, and a filter for the rest."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +16,14 @@ from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import HASH_BYTES, Column, Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import encode_where
+from shardkv_proto.expressions.conditions import encode_filter
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.limits import KEY_BYTES_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
 
 PAGE_ROWS_DEFAULT = 100
+SEGMENTS_MAX = 1_000_000
 
 _BOUNDS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "starts_with": "starts_with"}
 _MIRRORED = {">": "<", ">=": "<=", "<": ">", "<=": ">=", "starts_with": "starts_with"}
@@ -85,6 +86,10 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
     cursor = options.get("cursor")
     after, past = (b"", None) if cursor is None else cursors.decode(cursor)
     _check_instant(options, after, past)
+    if (row := row_to_follow(options)) is not None:
+        after = schema.position(schema.key_of(row))
+    low, high = segment_of(options)
+    start, end = max(start, low), min(end, high)
     if after and reverse:
         end = min(end, after)
     elif after:
@@ -95,7 +100,7 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         start=start,
         end=end,
         reverse=reverse,
-        where=encode_where(condition_of(options.get("where"), *conditions)),
+        where=encode_filter(condition_of(options.get("where"), *conditions)),
         fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
@@ -103,7 +108,7 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         after=after,
         at=options.get("at"),
         past=past,
-        is_whole=not (prefix or bounds),
+        is_whole=not (prefix or bounds) and row is None,
     )
 
 
@@ -114,6 +119,26 @@ def _check_instant(options: ScanOptions, after: bytes, past: Past | None) -> Non
     # A time ago is another instant each time that it is given, so it yields to the cursor.
     if at is not None and (fixed_version(at) not in (None, past.version) if past else after):
         raise InvalidRequest("the cursor is from a scan of another instant")
+
+
+def row_to_follow(options: ScanOptions) -> Mapping[str, Any] | None:
+    row = options.get("after")
+    if row is not None and (not isinstance(row, Mapping) or options.get("cursor") is not None):
+        raise InvalidRequest("`after` is a row, or its key as a mapping, in place of a cursor")
+    return row
+
+
+def segment_of(options: ScanOptions) -> tuple[bytes, bytes]:
+    """An even share of all positions, and so of the rows if they are placed by a hash."""
+    match segment := options.get("segment"):
+        case None:
+            return b"", END
+        case (int(number), int(count)) if 0 <= number < count <= SEGMENTS_MAX:
+            low, high = (((each << 64) // count).to_bytes(9)[1:] for each in (number, number + 1))
+            return low if number else b"", high if number + 1 < count else END
+    raise InvalidRequest(
+        f"a segment is (number, count), from 0 and of up to {SEGMENTS_MAX:,}, unlike {segment!r}"
+    )
 
 
 def plan_page(table: Table, options: ScanOptions) -> ScanPlan:

@@ -27,7 +27,7 @@ from shardkv_proto.encoding.rows import (
 from shardkv_proto.encoding.salts import salt_of, salted, unsalted
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.expressions.conditions import Predicate, compile_where
+from shardkv_proto.expressions.conditions import Predicate, compile_filter, compile_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection
 from shardkv_proto.expressions.tree import encode_tree
@@ -159,7 +159,7 @@ def version_in(body: Body) -> int:
 
 def compile_scan(scan: Scan) -> CompiledScan:
     _check_interval("a scan", scan.start, scan.end)
-    where, fields = compile_where(scan.where), decode_projection(scan.fields)
+    where, fields = compile_filter(scan.where), decode_projection(scan.fields)
     return CompiledScan(
         scan.start, scan.end, scan.reverse, scan.limit, where, fields, scan.count_only, scan.stale
     )
