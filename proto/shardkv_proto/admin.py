@@ -13,7 +13,7 @@ from shardkv_proto.cluster.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.cluster.recovery import Candidates, Trusted
 from shardkv_proto.encoding.indexes import Index, IndexInfo
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.records import Hold, NodeState, Table
+from shardkv_proto.records import Hold, NodeState, Rules, Table
 from shardkv_proto.reports.heat import Heat, Touch
 from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
 
@@ -70,6 +70,11 @@ class CreateTable(Command[Created], frozen=True):
     origin: Origin | None = None  # For a restore. The table is then as that one, but empty.
     history_ms: int | None = None
     hold: str = ""  # For a clone: it is dropped if this hold ends before `FinishRestore`.
+    indexes: tuple[Index, ...] = ()  # Ready from the start.
+    rules: Rules | None = None
+    protected: bool = False
+    tags: dict[str, str] = {}
+    settings: dict[str, str] = {}
 
 
 class FinishRestore(Command[Revision], frozen=True):
@@ -94,6 +99,15 @@ class SetTtlField(Command[Revision], frozen=True):
 
     table: int
     field: str
+
+
+class SetProperties(Command[Revision], frozen=True):
+    """Tags and settings that it does not name stay as they are, and None removes one."""
+
+    table: int
+    tags: dict[str, str | None] = {}
+    settings: dict[str, str | None] = {}
+    protected: bool | None = None
 
 
 class RenameTable(Command[Revision], frozen=True):
@@ -452,6 +466,7 @@ AnyCommand: TypeAlias = (
     | DropTable
     | SetHistory
     | SetTtlField
+    | SetProperties
     | RenameTable
     | HoldCommand
     | ListPartitions

@@ -150,6 +150,13 @@ class Renaming(_Record, frozen=True):
     token: str = ""  # Of the command.
 
 
+class Rules(_Record, frozen=True):
+    """What primaries hold a table's new rows to, beyond the limits of every row."""
+
+    item_bytes_max: int = 0  # By `shardkv_proto.encoding.sizes`.
+    empty_keys: bool = True  # Or no column of the key or of an index may be null or empty.
+
+
 class Table(_Record, frozen=True):
     id: int
     name: str
@@ -177,6 +184,10 @@ class Table(_Record, frozen=True):
     retired_layouts: tuple[int, ...] = ()  # Oldest first. Each has a hidden table, with its key.
     retired: Retirement | None = None  # If it is such a hidden table.
     renamed: Renaming = Renaming()  # The last time.
+    rules: Rules | None = None
+    protected: bool = False  # It cannot be dropped.
+    tags: dict[str, str] = {}  # Its users' own.
+    settings: dict[str, str] = {}  # What an API keeps about it, such as DynamoDB's billing mode.
 
     @property
     def is_index(self) -> bool:

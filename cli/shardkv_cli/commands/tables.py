@@ -38,6 +38,7 @@ from shardkv_proto.admin import (
     HistoryInfo,
     RekeyTable,
     SetHistory,
+    SetProperties,
     SetTtlField,
 )
 from shardkv_proto.encoding.expiry import format_ttl, history_ms_of
@@ -127,6 +128,9 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     metavar="FIELD",
     help="Rows expire at the time in this field, in seconds since 1970. '' turns that off.",
 )
+@click.option(
+    "--protect/--no-protect", default=None, help="Refuse to drop it, or allow that again."
+)
 @brief_option
 @with_session
 def alter(
@@ -135,9 +139,10 @@ def alter(
     replicas: int | None,
     history: str | None,
     ttl_field: str | None,
+    protect: bool | None,
     brief: bool,
 ) -> None:
-    """Change a table's history or TTL field, or make a plan that changes its number of copies.
+    """Change a table's history, TTL field or protection, or plan to change its number of copies.
 
     A shorter history deletes the older past at once, and a longer one brings none back.
 
@@ -147,11 +152,13 @@ def alter(
       shardkv table alter sessions --ttl-field expires
       shardkv table alter orders --replicas 5
     """
-    if [replicas, history, ttl_field].count(None) != 2:
-        raise click.UsageError("Give one of --replicas, --history and --ttl-field.")
+    if [replicas, history, ttl_field, protect].count(None) != 3:
+        raise click.UsageError("Give one of --replicas, --history, --ttl-field and --protect.")
     if brief and replicas is None:
-        flag = "--ttl-field" if history is None else "--history"
-        raise click.UsageError(f"{flag} makes no plan, so there is none to show --brief.")
+        raise click.UsageError("Only --replicas makes a plan, so there is none to show --brief.")
+    if protect is not None:
+        _set_protection(session, name, protect)
+        return
     if ttl_field is not None:
         _set_ttl_field(session, name, ttl_field)
         return
@@ -172,6 +179,14 @@ def _set_ttl_field(session: Session, name: str, field: str) -> None:
         note(f"the rows of table {name} expire at the time in {field!r}")
     else:
         note(f"table {name} has no TTL field")
+
+
+def _set_protection(session: Session, name: str, protect: bool) -> None:
+    session.db.admin(SetProperties(session.db.table(name).record.id, protected=protect))
+    if session.json:
+        print_json({"name": name, "protected": protect})
+    else:
+        note(f"table {name} {'cannot' if protect else 'can'} be dropped")
 
 
 def _set_history(session: Session, name: str, history_ms: int) -> None:
@@ -447,5 +462,7 @@ def _for_json(record: Table) -> dict[str, Any]:
         "partitions_per_node": record.partitioning.per_node or None,
         "history": format_ttl(record.history_ms),
         **_ttl(record),
+        **({"protected": True} if record.protected else {}),
+        **({"tags": record.tags} if record.tags else {}),
         **({"unfinished": True} if record.restoring else {}),
     }

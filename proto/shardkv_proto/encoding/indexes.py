@@ -34,7 +34,7 @@ from shardkv_proto.encoding.schema import (
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.paths import MISSING, Path
 
-INDEXES_MAX = 16  # Of one table.
+INDEXES_MAX = 25  # Of one table.
 INDEX_COLUMNS_MAX = 8
 ROW_ELEMENTS_MAX = 1_000  # In all of a table's indexes together, which bounds a write's log entry.
 REPEATED_BYTES_MAX = 2 << 20  # Of an index's other columns, times a row's elements.
@@ -141,6 +141,10 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     by: By = "range"
     asynchronous: bool = False
     unique: bool = False
+    # It leaves out a row in which any column is missing, null or empty, and not only the first.
+    # Its build leaves out a row with a wrong type too, and does not fail.
+    sparse: bool = False
+    settings: str = ""  # What an API keeps about it, such as DynamoDB's projection.
 
     # The controller's part. A global index's id is also the layout that holds its entries.
     id: int = 0
@@ -193,6 +197,8 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
             )
         if self.scope == "local" and (self.by == "hash" or self.asynchronous):
             raise InvalidRequest("only a global index can be placed by hash, or be asynchronous")
+        if self.sparse and any(column.nested for column in self.columns):
+            raise InvalidRequest("a sparse index is on top-level fields")
         if self.by == "hash" and self.columns[0].descending:
             raise InvalidRequest(f"{names[0]!r} is hashed, so it has no order to reverse")
 
@@ -207,7 +213,8 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
                 return self.encode(column, plain)
             raise InvalidRequest(
                 f"index {self.name!r} takes {column.type} in field {column.name!r}, "
-                f"not {type(value).__name__} ({reprlib.repr(value)})"
+                f"not {type(value).__name__} ({reprlib.repr(value)})",
+                "index_type",
             ) from None
         except (ValueError, OverflowError) as error:
             raise InvalidRequest(
@@ -230,9 +237,12 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
                 column, column.read(row) if column.nested else row.get(column.name)
             )
             first = first or encoded
-        if first == NULL:
+        if first == NULL or (self.sparse and self._lacks_column(row)):
             return []
         return [xxh3_64_digest(first) + encoded if self.by == "hash" else encoded]
+
+    def _lacks_column(self, row: Mapping[str, Any]) -> bool:
+        return any(row.get(column.name) in (None, "", b"") for column in self.columns)
 
     def _parts_of_each(self, row: Mapping[str, Any]) -> list[tuple[bytes, ...]]:
         elements = self.elements(row) or [None]  # No element is as a missing field.

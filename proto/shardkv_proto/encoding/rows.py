@@ -140,7 +140,7 @@ def _packable_mapping(items: Mapping[Any, Any], field: str, depth: int) -> objec
 
 
 def _too_deep(field: str) -> InvalidRequest:
-    return InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}")
+    return InvalidRequest(f"field {field!r} is past the nesting limit of {NESTING_MAX}", "too_deep")
 
 
 def _name(name: object) -> str:
@@ -168,7 +168,9 @@ def encode_fields(fields: Mapping[str, Any]) -> bytes:
     except (UnicodeEncodeError, OverflowError) as error:
         raise InvalidRequest(f"the row cannot be stored: {error}") from None
     if len(body) > ROW_BYTES_MAX:
-        raise InvalidRequest(f"the row is {len(body):,} bytes encoded; the row limit is 1 MiB")
+        raise InvalidRequest(
+            f"the row is {len(body):,} bytes encoded; the row limit is 1 MiB", "item_size"
+        )
     return body
 
 

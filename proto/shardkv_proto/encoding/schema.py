@@ -11,16 +11,24 @@ from xxhash import xxh3_64_digest
 from shardkv_proto.encoding.keys import ENCODERS, KeyType, KeyValue, decode_value, invert
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.limits import KEY_BYTES_MAX, KEY_COLUMNS_MAX, NAME_CHARACTERS_MAX
+from shardkv_proto.limits import (
+    KEY_BYTES_MAX,
+    KEY_COLUMNS_MAX,
+    NAME_CHARACTERS_MAX,
+    TABLE_NAME_CHARACTERS_MAX,
+)
 
 HASH_BYTES = 8
 
 
 def check_name(kind: str, name: str) -> None:
     """Names of tables, nodes and zones appear in commands and paths, so they are kept plain."""
-    if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > NAME_CHARACTERS_MAX:
+    most = (
+        TABLE_NAME_CHARACTERS_MAX if kind in ("table", "secondary index") else NAME_CHARACTERS_MAX
+    )
+    if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > most:
         raise InvalidRequest(
-            f"{reprlib.repr(name)} cannot name a {kind}: use 1 to {NAME_CHARACTERS_MAX} letters, "
+            f"{reprlib.repr(name)} cannot name a {kind}: use 1 to {most} letters, "
             "digits, '_', '.' and '-', starting with neither '.' nor '-'"
         )
 
@@ -39,9 +47,9 @@ def read_column(text: str, kind: str, types: Collection[str]) -> tuple[str, Any,
 
 def check_column_names(names: Sequence[str], kind: str) -> None:
     for name in names:
-        if not name.isprintable() or not 1 <= len(name) <= NAME_CHARACTERS_MAX:
+        if not name.isprintable() or not 1 <= len(name) <= TABLE_NAME_CHARACTERS_MAX:
             raise InvalidRequest(
-                f"a {kind}'s name has 1 to {NAME_CHARACTERS_MAX} printable characters, "
+                f"a {kind}'s name has 1 to {TABLE_NAME_CHARACTERS_MAX} printable characters, "
                 f"unlike {reprlib.repr(name)}"
             )
         if names.count(name) > 1:
@@ -140,7 +148,8 @@ class Schema(Struct, frozen=True):
             encoded, hash_key = b"".join(parts), b"".join(parts[: len(hashed)])
         if len(encoded) > KEY_BYTES_MAX:
             raise InvalidRequest(
-                f"the key is {len(encoded)} bytes encoded; the key limit is {KEY_BYTES_MAX}"
+                f"the key is {len(encoded)} bytes encoded; the key limit is {KEY_BYTES_MAX}",
+                "key_size",
             )
         return xxh3_64_digest(hash_key) + encoded if hashed else encoded
 

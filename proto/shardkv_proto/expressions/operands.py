@@ -36,7 +36,7 @@ def reader(
         case Size(path, utf16):
             read = path.reader()
             if utf16:
-                return lambda row: _utf16_size(read(row))
+                return lambda row: utf16_size(read(row))
             return lambda row: len(value) if type(value := read(row)) in _SIZED else MISSING
         case Default(path, fallback, for_null):
             read, otherwise = of_path(path), inner(fallback)
@@ -56,7 +56,7 @@ def reader(
     assert_never(operand)
 
 
-def _utf16_size(value: Any) -> Any:
+def utf16_size(value: Any) -> Any:
     if type(value) is str and not value.isascii():
         return len(value.encode("utf-16-le")) // 2
     return len(value) if type(value) in _SIZED else MISSING

@@ -42,6 +42,7 @@ from shardkv_proto.admin import (
     RevokeToken,
     SetClock,
     SetHistory,
+    SetProperties,
     SetTtlField,
     TokenCommand,
     UnsafeRecover,
@@ -63,10 +64,10 @@ from shardkv_proto.records import (
     open_record,
 )
 from shardkv_proto.reports.queries import FindSplit, NodeReport
-from shardkv_router.controller.catalog import renaming, restoring, tables, tokens
+from shardkv_router.controller.catalog import properties, renaming, restoring, tables, tokens
 from shardkv_router.controller.catalog.expiry import TtlChanges
 from shardkv_router.controller.catalog.history import Retention
-from shardkv_router.controller.catalog.indexing import Indexer
+from shardkv_router.controller.catalog.indexing import Indexer, with_indexes
 from shardkv_router.controller.catalog.versions import Versions
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.clock import ClusterClock
@@ -87,6 +88,7 @@ _OtherCommand: TypeAlias = (
     | DropTable
     | SetHistory
     | SetTtlField
+    | SetProperties
     | RenameTable
     | HoldCommand
     | CreateIndex
@@ -311,7 +313,7 @@ class Controller:
 
     def _review_partitions(self, edit: Edit) -> None:
         self._leadership.begin_write()
-        staged = self._staging.table.layout if self._staging else None
+        staged = {each.layout for each in self._staging.partitions} if self._staging else set()
         partitions = [p for p in map(self.map.partitions.get, sorted(self._unreviewed)) if p]
         partitions.sort(key=lambda p: self.map.table_of(p) is None)  # Leftovers can wait.
         self._unreviewed = set()
@@ -321,7 +323,7 @@ class Controller:
             elif self.map.table_of(partition):
                 if change := self._leadership.review(partition):
                     edit.put(*change)
-            elif partition.layout != staged:
+            elif partition.layout not in staged:
                 edit.delete(partition, "no table has this partition")
 
     def _execute_commands(self, edit: Edit) -> dict[int, _Answer]:
@@ -377,6 +379,8 @@ class Controller:
                 return self._ttl_changes.set_field(command, edit)
             case SetHistory():
                 return self._retention.set_history(command, edit)
+            case SetProperties():
+                return properties.set_properties(command, self.map, edit)
             case PutHold() | ReleaseHold():
                 return self._retention.hold(command, edit)
             case RenameTable():
@@ -429,7 +433,7 @@ class Controller:
             copies = command.replicas or usual
             floor = self._versions.for_new_table()
             blueprint = tables.design(command, self.map, nodes, copies, self._ids.next, floor)
-            self._staging = blueprint
+            self._staging = blueprint = with_indexes(blueprint, command, self.map, nodes)
         reason = f"table {command.name} is created"
         edit.put_private(_IDS_KEY, _ids_after(blueprint), reason)
         for partition in blueprint.partitions:
@@ -437,7 +441,8 @@ class Controller:
                 return
             if self.map.partitions.get(partition.id) != partition:
                 edit.put(partition, reason)
-        edit.put(blueprint.table, reason)
+        for table in (*blueprint.hidden, blueprint.table):
+            edit.put(table, reason)
 
     def _allocate_ids(self, edit: Edit, count: int) -> int:
         """The first of some new ids. One write can allocate only once."""
@@ -460,4 +465,4 @@ def ids_record(next_id: int) -> dict[str, bytes]:
 
 
 def _ids_after(blueprint: tables.Blueprint) -> _Ids:
-    return _Ids(blueprint.partitions[-1].id + 1, blueprint.table.token)
+    return _Ids(blueprint.next_id, blueprint.table.token)

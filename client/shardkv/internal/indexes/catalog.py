@@ -32,7 +32,14 @@ def _is_defined_as(found: Index, wanted: Index) -> bool:
     """By the text of the columns, which in an index from 0.1.0 are never paths."""
 
     def as_typed(index: Index) -> tuple[object, ...]:
-        return index.name, *map(str, index.columns), index.scope, index.by, index.asynchronous
+        return (
+            index.name,
+            *map(str, index.columns),
+            index.scope,
+            index.by,
+            index.asynchronous,
+            index.sparse,
+        )
 
     return as_typed(found) == as_typed(wanted)
 

@@ -15,6 +15,7 @@ from shardkv_proto.cluster.control import Built
 from shardkv_proto.encoding.indexes import ENTRY_SCHEMA, INDEXES_MAX, Index, entries_name
 from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
+from shardkv_proto.limits import PARTITIONS_MAX
 from shardkv_proto.records import Node, Record, Table
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.edit import AllocateIds, Edit
@@ -90,6 +91,11 @@ class Indexer:
             raise InvalidRequest(f"{table.name} is a retired layout: shorten its table's history")
         if table.index_of:
             raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
+        if table.protected:
+            raise ConditionFailed(
+                f"table {table.name!r} is protected from being dropped: "
+                f"`shardkv table alter {table.name} --no-protect` ends that"
+            )
         for each in tables.with_hidden(self._map, table):
             edit.delete(each, f"table {table.name} is dropped")
 
@@ -136,6 +142,36 @@ def design_entries(
     blueprint = tables.design(create, cluster_map, nodes, table.replicas, id)
     entries = replace(blueprint.table, index_of=table.id, unique=index.unique)
     return tables.Blueprint(entries, blueprint.partitions)
+
+
+def with_indexes(
+    blueprint: tables.Blueprint, command: CreateTable, cluster_map: ClusterMap, nodes: list[Node]
+) -> tables.Blueprint:
+    """A new table is empty, so its indexes need no build."""
+    if len({index.name for index in command.indexes}) < len(command.indexes):
+        raise InvalidRequest("two indexes have the same name")
+    if len(command.indexes) > INDEXES_MAX:
+        raise InvalidRequest(f"the limit is {INDEXES_MAX} indexes on one table")
+    if command.indexes and (command.counters or command.origin):
+        raise InvalidRequest("neither a counter table nor a restored one starts with indexes")
+    for wanted in sorted(command.indexes, key=lambda index: index.name):
+        table, partitions, hidden = blueprint.table, blueprint.partitions, blueprint.hidden
+        wanted.check(table.schema)
+        _check_types_agree(table, wanted)
+        index = replace(
+            wanted, id=blueprint.next_id, state="ready", problem="", token=command.token, hashed=()
+        )
+        if index.scope == "global":
+            entries = design_entries(table, index, cluster_map, nodes, index.id)
+            partitions, hidden = partitions + entries.partitions, (*hidden, entries.table)
+        table = replace(table, indexes=(*table.indexes, index))
+        blueprint = tables.Blueprint(table, partitions, hidden)
+    if (
+        blueprint.hidden
+        and len(cluster_map.partitions) + len(blueprint.partitions) > PARTITIONS_MAX
+    ):
+        raise InvalidRequest(f"the limit is {PARTITIONS_MAX:,} partitions in all")
+    return blueprint
 
 
 def _check_types_agree(table: Table, wanted: Index) -> None:

@@ -45,6 +45,7 @@ def as_restored(
         retired_layouts=(),
         retired=None,
         renamed=Renaming(),
+        protected=False,
     )
     mergeable = set(origin.mergeable)
     return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]

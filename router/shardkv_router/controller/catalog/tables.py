@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.json import encode
+
 from shardkv_proto.access import digest_of
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.cluster.clustermap import ClusterMap
@@ -15,7 +17,9 @@ from shardkv_proto.limits import (
     HISTORY_MS_MIN,
     INT_MAX,
     PARTITIONS_MAX,
+    PROPERTIES_BYTES_MAX,
     REPLICAS_MAX,
+    TAGS_MAX,
 )
 from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_router.controller.catalog import restoring
@@ -31,7 +35,12 @@ _UUID_BYTES = 16
 @dataclass(frozen=True, slots=True)
 class Blueprint:
     table: Table
-    partitions: list[Partition]
+    partitions: list[Partition]  # Those of its hidden tables too.
+    hidden: tuple[Table, ...] = ()
+
+    @property
+    def next_id(self) -> int:
+        return 1 + max([self.partitions[-1].id, *(index.id for index in self.table.indexes)])
 
 
 def check_idempotency_token(token: str) -> None:
@@ -44,6 +53,15 @@ def check_history(history_ms: int) -> None:
     if not HISTORY_MS_MIN <= history_ms <= HISTORY_MS_MAX:
         least, most = format_ttl(HISTORY_MS_MIN), format_ttl(HISTORY_MS_MAX)
         raise InvalidRequest(f"a table's history is from {least} to {most}")
+
+
+def check_properties(tags: dict[str, str], settings: dict[str, str]) -> None:
+    if len(tags) > TAGS_MAX:
+        raise InvalidRequest(f"a table has at most {TAGS_MAX} tags")
+    if len(encode([tags, settings])) > PROPERTIES_BYTES_MAX:
+        raise InvalidRequest(
+            f"a table's tags and settings take {PROPERTIES_BYTES_MAX:,} bytes at most"
+        )
 
 
 def require_visible(table: Table) -> None:
@@ -76,6 +94,7 @@ def check_request(command: CreateTable) -> None:
     if command.history_ms is not None:
         check_history(command.history_ms)
     check_idempotency_token(command.token)
+    check_properties(command.tags, command.settings)
     for what, value, least, most in (
         ("the number of replicas", command.replicas, 1, REPLICAS_MAX),
         ("the number of partitions", command.partitions, 1, PARTITIONS_MAX),
@@ -146,6 +165,10 @@ def design(
         ttl_ms=command.ttl_ms or 0,
         history_ms=command.history_ms or HISTORY_MS_DEFAULT,
         created=floor,
+        rules=command.rules,
+        protected=command.protected,
+        tags=command.tags,
+        settings=command.settings,
         # Every client sees this record, and whoever has a hold's id can release it.
         hold=digest_of(command.hold) if command.hold else "",
     )

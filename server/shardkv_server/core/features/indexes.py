@@ -38,6 +38,10 @@ class IndexTrigger(Trigger):
             index.elements(row, count_elements(self._older, change.new))
         index.values_of(row)
 
+    def check_old(self, change: RowChange) -> None:
+        if not self.index.sparse:
+            self.check(change)
+
     def weigh(self, change: RowChange) -> int:
         if not self.index.on_elements:
             return 0

@@ -70,7 +70,7 @@ class Backfill:
                 continue
             change = RowChange(position, None, stored)
             try:
-                trigger.check(change)
+                trigger.check_old(change)
             except InvalidRequest as error:
                 problem = f"row {name_row(leader.table, position)}: {error}"
                 proposal = leader.begin()

@@ -21,6 +21,7 @@ from shardkv_proto.encoding.rows import (
     stored_row,
     version_of,
 )
+from shardkv_proto.encoding.sizes import check_rules
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.updates import apply_update, decode_update
@@ -91,6 +92,8 @@ class Evaluation:
                 if self._table.counters:
                     check_stripe(self._table, position, body)
                 new = shown = self._stored(version, body, write, old)
+            if new and self._table.rules and write.kind != Kind.LOAD:
+                check_rules(self._table, new)
             proposal.put_row(position, old, new, version, checked=True)
         except InvalidRequest as error:
             return invalid(error)

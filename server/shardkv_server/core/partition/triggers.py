@@ -21,6 +21,10 @@ class Trigger:
     def check(self, change: RowChange) -> None:
         """Raises `InvalidRequest` for a new row that the table may not hold."""
 
+    def check_old(self, change: RowChange) -> None:
+        """Likewise, for a row that a backfill finds."""
+        self.check(change)
+
     def weigh(self, change: RowChange) -> int:
         """The weight of the rows before and after. See `rows`."""
         return 0
