@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardkv.aio import Database
-from shardkv_gateway.dynamodb import shapes
+from shardkv_gateway.dynamodb import shapes, ttl
 from shardkv_gateway.dynamodb.errors import ApiError, translated
 from shardkv_gateway.dynamodb.shapes import Shape
 from shardkv_gateway.dynamodb.store import Store
+from shardkv_gateway.dynamodb.streams import operations as streams
 from shardkv_proto.access import Role
 from shardkv_proto.errors import Error
 
@@ -22,7 +23,14 @@ class Operation(NamedTuple):
     run: Callable[[Store, Any], Awaitable[dict[str, Any]]]
 
 
-OPERATIONS: dict[str, Operation] = {}
+OPERATIONS: dict[str, Operation] = {
+    "UpdateTimeToLive": Operation("admin", ttl.UpdateTimeToLive, ttl.update_time_to_live),
+    "DescribeTimeToLive": Operation("read", ttl.DescribeTimeToLive, ttl.describe_time_to_live),
+    "ListStreams": Operation("read", streams.ListStreams, streams.list_streams),
+    "DescribeStream": Operation("read", streams.DescribeStream, streams.describe_stream),
+    "GetShardIterator": Operation("read", streams.GetShardIterator, streams.get_shard_iterator),
+    "GetRecords": Operation("read", streams.GetRecords, streams.get_records),
+}
 
 _PARTIQL = ("ExecuteStatement", "BatchExecuteStatement", "ExecuteTransaction")
 

@@ -84,10 +84,13 @@ class Merge:
     a slow caller costs a few pages of memory, and one that has gone costs nothing for long.
     """
 
-    def __init__(self, tables: Sequence[Table], after: Place, until: int = 0) -> None:
+    def __init__(
+        self, tables: Sequence[Table], after: Place, until: int = 0, buffer_bytes: int = 0
+    ) -> None:
         self.place = after  # Every change up to here has been returned.
         self._tables = tables
         self._until = until
+        self._buffer_bytes = buffer_bytes or BUFFER_BYTES
         self._is_closed = False
         self._attended = 0.0  # When a caller last looked at the answers.
         self._loop: object = None  # The one that the requests under way belong to.
@@ -252,7 +255,7 @@ class Merge:
             through=through,
             until=self._until,
             wait_ms=int(1000 * WAIT_SECONDS) * waits,
-            bytes_max=max(BUFFER_BYTES // len(self._sources), PAGE_BYTES_MIN),
+            bytes_max=max(self._buffer_bytes // len(self._sources), PAGE_BYTES_MIN),
         )
         source.due[waits] = network.loop.time() + PACE_SECONDS
         patient = replace(network, timeout=network.timeout + WAIT_SECONDS * waits)

@@ -7,6 +7,7 @@ So the router only binds the port, and a child process serves it:
     child         what passes between the two: the child's options, and its counts for /metrics
     __main__      the child, which ends when its input does
     serving       follows the map as a member does, and reaches the nodes' peer ports
+    commands      the narrow way to the controller
     connections   accepts callers, and charges what they hold to a budget
     handler       one call: its checks, its body, its answer or error, and DynamoDB's headers
     signatures    checks Signature Version 4 against the tokens in the map
@@ -21,7 +22,7 @@ For example, boto3 sends `PutItem` to a secured cluster:
 
 What holds throughout:
 
-1. No byte from a caller reaches the router's process. Only the commands that change tables do.
+1. No byte from a caller reaches the router's process. Only commands do, at a bounded rate.
 2. The child ends when the router does, however that ends. Connections that arrive while there is
    no child wait in the kernel's queue.
 3. The child is a member, which nodes trust with everything. So every call is judged here, against

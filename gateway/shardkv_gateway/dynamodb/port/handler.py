@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-from contextvars import ContextVar
 from itertools import count
 from time import perf_counter
 from typing import cast
@@ -15,6 +14,7 @@ from shardkv_gateway.budget import ALLOWANCE_BYTES, OVERLOADED
 from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
 from shardkv_gateway.dynamodb.port.child import Counts
+from shardkv_gateway.dynamodb.port.commands import CALLER
 from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
@@ -23,7 +23,6 @@ from shardkv_proto import access
 log = logging.getLogger(__name__)
 
 BODY_BYTES_MAX = 16 << 20
-CALLER = ContextVar("CALLER", default="")  # The name of the token that a call was signed with.
 
 _SERVICES = ("DynamoDB_20120810", "DynamoDBStreams_20120810")
 _CONTENT_TYPE = "application/x-amz-json-1.0"

@@ -10,8 +10,9 @@ from shardkv.aio import Database
 from shardkv.internal.connection import Connection
 from shardkv_gateway.dynamodb.api import Api
 from shardkv_gateway.dynamodb.port.child import Counts, Options
+from shardkv_gateway.dynamodb.port.commands import Commands
 from shardkv_gateway.dynamodb.port.connections import Acceptor
-from shardkv_gateway.dynamodb.port.handler import CALLER, Handler
+from shardkv_gateway.dynamodb.port.handler import Handler
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import Origins
 from shardkv_net import commands
@@ -33,7 +34,8 @@ async def serve(options: Options, counts: Counts) -> None:
     credentials = Credentials.of_member(folder) if folder else PLAIN
     feed = MapFeed()
     links = NodeLinks(feed, credentials, as_member=True)
-    connection = Connection(feed, links.to, partial(_command, feed, credentials), TIMEOUT_SECONDS)
+    to_router = Commands(partial(_command, feed, credentials))
+    connection = Connection(feed, links.to, to_router.send, TIMEOUT_SECONDS)
     guard = Signatures(feed, read_aws_key(folder)) if folder else Origins(options.addresses)
     handler = Handler(Api(Database(lambda: connection)), guard, counts)
     listener = socket.socket(fileno=options.listener)
@@ -57,5 +59,4 @@ async def serve(options: Options, counts: Counts) -> None:
 
 async def _command(feed: MapFeed, credentials: Credentials, call: Call) -> bytes:
     sources = [feed.source] if feed.source else []
-    call = Call(call.json, call.cluster, CALLER.get())
     return await commands.send(sources, credentials, Service.COMMAND, call)
