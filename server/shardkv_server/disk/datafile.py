@@ -188,10 +188,9 @@ def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Mutation]) -> 
     """Returns whether more are left."""
     deadline, cursor = perf_counter() + SLICE_S, transaction.cursor()
     while run := list(islice(changes, _RUN_CHANGES)):
-        cursor.putmulti(
-            [(key, with_checksum(key, value)) for key, value in run if value is not None]
-        )
-        for key, value in run:
+        records = [(key, with_checksum(key, value)) for key, value in run if value is not None]
+        cursor.putmulti(records)
+        for key, value in run if len(records) < len(run) else ():
             if value is None:
                 transaction.delete(key)
         if perf_counter() > deadline:

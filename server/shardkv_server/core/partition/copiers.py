@@ -49,9 +49,10 @@ class Copier:
         return sum([len(value) for _, value in page.items])
 
     def _checked(self, copy: Copy, items: list[Item]) -> list[Item]:
-        """A stray key would harm more than this copy."""
+        """In order. A stray key would harm more than this copy."""
         start, end = self.keys(copy)
-        if items and not start <= min(items)[0] <= max(items)[0] < end:
+        items.sort()  # It costs next to nothing, since they come in one order or the other.
+        if items and not start <= items[0][0] <= items[-1][0] < end:
             raise InvariantError("a page of the copy holds another partition's keys")
         return items
 
@@ -62,12 +63,17 @@ class RowCopier(Copier):
         self._rows = rows
 
     def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes]:
-        (items, rest), _ = cut(copy.page(span), partial(self._rows.weigh, copy.record.layout))
-        return SectionPage(ROWS.prefix, items), rest
+        layout, page = copy.record.layout, copy.page(span)
+        if self._rows.following(layout, ()):
+            page, _ = cut(page, partial(self._rows.weigh, layout))
+        return SectionPage(ROWS.prefix, page.items), page.rest
 
     def write(self, copy: Copy, page: SectionPage) -> None:
-        rows = [(key[PREFIX_BYTES:], stored) for key, stored in self._checked(copy, page.items)]
-        self._rows.put(copy.record.layout, rows)
+        layout, items = copy.record.layout, self._checked(copy, page.items)
+        if self._rows.following(layout, items):
+            self._rows.put(layout, [(key[PREFIX_BYTES:], stored) for key, stored in items])
+        else:
+            copy.store.put_many(items)
 
 
 class HistoryCopier(Copier):
@@ -91,6 +97,7 @@ class HistoryCopier(Copier):
 
     def write(self, copy: Copy, page: SectionPage) -> None:
         history = self._history_of(copy)
-        if not all(history.owns(key) for key, _ in self._checked(copy, page.items)):
+        keys = [key for key, _ in self._checked(copy, page.items)]
+        if len(history.own(keys)) < len(keys):
             raise InvariantError("a page of the copy holds another partition's history")
         history.write_page(page.items, int.from_bytes(page.forgotten))

@@ -22,7 +22,7 @@ from shardkv_server.core.storage.sections import (
     VERSION_BYTES,
     version_in_history,
 )
-from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged, Item, Page, Span
+from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged, Item, Page, Span, fill_page
 from shardkv_server.core.storage.tallies import Tally
 
 KEY_BYTES = 50  # What a record usually takes on disk beside its value.
@@ -77,6 +77,10 @@ class CopyHistory:
 
     def owns(self, key: bytes) -> bool:
         return self.copy.record.start <= key[_POSITION_AT:] < self.copy.record.end
+
+    def own(self, keys: list[bytes]) -> list[bytes]:
+        low, high = self.copy.record.start, self.copy.record.end
+        return [key for key in keys if low <= key[_POSITION_AT:] < high]
 
     @property
     def horizon(self) -> int:
@@ -165,26 +169,30 @@ class CopyHistory:
         """Some records, and the next cursor if any: a key inverted, so that it rises."""
         rest = self.prefix + invert(cursor) if cursor else self.key(self.progress.newest + 1)
         items: list[Item] = []
-        low, high = self.copy.record.start, self.copy.record.end
         try:
             for _ in range(_STRETCHES_A_PAGE):  # Most keys may be other partitions'.
-                keys, rest = self.copy.store.keys(Span(self.prefix, rest, reverse=True))
-                for key in [key for key in keys if low <= key[_POSITION_AT:] < high]:
-                    if bytes_max <= 0 or len(items) == PAGE_ITEMS:
-                        return items, invert(items[-1][0][PREFIX_BYTES:])
-                    if (value := self.copy.store.get(key)) is not None:
-                        items.append((key, value))
-                        bytes_max -= len(value) + KEY_BYTES
-                if rest == self.prefix or len(items) == PAGE_ITEMS:
+                span = Span(self.prefix, rest, reverse=True, bytes_max=bytes_max)
+                found, rest = self._own_records(span)
+                items += found
+                bytes_max -= sum([len(value) for _, value in found]) + KEY_BYTES * len(found)
+                if rest == self.prefix or bytes_max <= 0 or len(items) >= PAGE_ITEMS:
                     break
         except Damaged as damage:
             self._recounts.on_damage(self.copy, damage)
             raise
         return items, invert(rest[PREFIX_BYTES:]) or None
 
+    def _own_records(self, span: Span) -> Page:
+        """The values of the others' are not read."""
+        store = self.copy.store
+        keys, rest = store.keys(span)
+        if len(own := self.own(keys)) == len(keys):
+            return store.page(span._replace(start=rest))
+        stored = ((key, value) for key in own if (value := store.get(key)) is not None)
+        return fill_page(span._replace(start=rest), stored)
+
     def write_page(self, items: list[Item], horizon: int) -> None:
         self.progress.horizon = max(self.progress.horizon, horizon)
-        items.sort()
         held = self.copy.store.held_in_run(items)
         self._remove([key for key, _ in items if held is None or key in held])
         self._add(items)

@@ -1,6 +1,6 @@
 """Storing rows, and with them all that the node derives from them.
 
-Every row that is stored or deleted goes through `Rows.put`, whether a commit, a learner's page or a
+Every row that is stored or deleted goes through `Rows`, whether a commit, a learner's page or a
 range deletion is the cause. So no derived record outlives its row, and a copy only has to add what
 is missing. They are kept for the node, not for a partition, so a split or merge leaves them alone.
 """
@@ -79,7 +79,7 @@ class Rows:
     def put(self, layout: int, rows: StoredRows) -> None:
         """Store each by its position, or delete it for None."""
         store, prefix = self._store, ROWS.of(layout)
-        following = [each for each in self.derived if each.follows(layout, rows)]
+        following = self.following(layout, rows)
         if not following:
             store.put_many([(prefix + row[0], row[1]) for row in rows])
             return
@@ -89,6 +89,10 @@ class Rows:
             for each in following:
                 each.move(layout, change)
             store.put(key, row[1])
+
+    def following(self, layout: int, rows: StoredRows) -> list[Derived]:
+        """Those that these rows could change, by what they store."""
+        return [each for each in self.derived if each.follows(layout, rows)]
 
     def _old(self, key: bytes) -> bytes | None:
         try:
@@ -109,7 +113,7 @@ class Rows:
         """For a range deletion, which spares what a row bears out. Returns the weight of that."""
         if key.startswith(ROWS.prefix):
             layout, gone, weight = id_in(key), [(key[PREFIX_BYTES:], None)], 0
-            if any(each.follows(layout, gone) for each in self.derived):
+            if self.following(layout, gone):
                 with suppress(Damaged):
                     weight = self.weigh(layout, self._store.get(key))
             self.put(layout, gone)

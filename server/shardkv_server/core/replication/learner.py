@@ -20,11 +20,10 @@ from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.messages import Chunk, Fetch
-from shardkv_server.core.replication.pacing import REFETCH_S, Throttle
+from shardkv_server.core.replication.pacing import PAGES_MAX, REFETCH_S, Throttle
 from shardkv_server.core.storage.sections import END
 from shardkv_server.core.storage.store import PAGE_BYTES, Damaged
 
-WINDOW_PAGES = 4  # That one learner has asked for, and has yet to take.
 GENTLE_FOR_S = 3_600.0  # A node that was slow within this time is copied to at a plan's usual rate.
 _PAGES_A_SECOND_MIN = 8  # At a low rate they are small, so that progress shows.
 
@@ -94,6 +93,7 @@ class Learner:
             and self._throttle.credit_bytes >= size
             and self._wants_a_page
             and pacing.has_room(now, self._pages)
+            and (self._pages or copy.store.has_room_for_bulk)
         ):
             cursor = None
             if not self._awaited:
@@ -116,11 +116,11 @@ class Learner:
     @property
     def _wants_a_page(self) -> bool:
         copy = self._copy
-        if not (copy.is_durable and copy.store.has_room_for_bulk and copy.machine.is_ready):
+        if not (copy.is_durable and copy.machine.is_ready):
             return False
         if self._cursor >= END:  # All that is left is to compare sums.
             return not self._pages and copy.sums() is not None
-        return (self._is_streaming or not self._awaited) and self._pages < WINDOW_PAGES
+        return self._is_streaming or not self._awaited
 
     def _stop_awaiting(self) -> None:
         self._throttle.credit_bytes += sum(self._awaited)
@@ -133,7 +133,7 @@ class Learner:
         paid_bytes = self._awaited.popleft() if self._awaited else 0
         self._throttle.credit_bytes += paid_bytes - chunk.size_bytes
         self._heard_at = self._copy.runtime.clock.now()
-        self._is_streaming = chunk.start == self._cursor and len(self._chunks) < WINDOW_PAGES
+        self._is_streaming = chunk.start == self._cursor and len(self._chunks) < PAGES_MAX
         if self._is_streaming:
             self._chunks.append(chunk)
             if chunk.rest >= END:  # A fetch beyond it gets no answer.

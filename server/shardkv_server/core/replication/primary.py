@@ -13,6 +13,7 @@ from math import inf
 from xxhash import xxh3_64_intdigest
 
 from shardkv_proto.cluster.control import ControlRequest, Sealed
+from shardkv_proto.limits import REPLICAS_MAX
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import COMPLETE
 from shardkv_server.core.replication.comparison import Comparison
@@ -29,7 +30,9 @@ from shardkv_server.core.replication.messages import (
     Release,
     ReplicaMessage,
 )
+from shardkv_server.core.replication.pacing import PAGES_MAX
 from shardkv_server.core.replication.takeover import Takeover
+from shardkv_server.core.replication.tracker import Tracker
 from shardkv_server.core.storage.entries import Entry
 
 
@@ -46,6 +49,7 @@ class Primary:
         self._stopwatch = Stopwatch(copy.shared.delays, copy.runtime.id)
         self._first_index = 0  # Of this epoch's first entry, once it has begun.
         self._pending: deque[tuple[int, Callable[[bool], None]]] = deque()  # By index.
+        self._fetches: deque[tuple[Tracker, Fetch]] = deque(maxlen=REPLICAS_MAX * PAGES_MAX)
         self._has_stopped = False
 
     # What the layers above need.
@@ -132,13 +136,17 @@ class Primary:
                 follower.on_hello()
             case Digest():
                 self.comparison.on_digest(sender, message)
-            case Fetch() if self.copy.is_complete:
-                follower.on_fetch(message)
+            case Fetch():
+                self._fetches.append((follower, message))
 
     def advance(self) -> ControlRequest | None:
         copy, record = self.copy, self.copy.record
         if not self._first_index and not self._begin():
             return self._takeover.request()
+        if self._fetches:
+            self._answer_a_fetch()
+            if not copy.is_complete:  # The page was damaged.
+                return None
         self._commit()
         for follower in self._membership.reachable():
             follower.send()
@@ -174,6 +182,13 @@ class Primary:
         self.append(b"", lambda committed: None)
         self._first_index = copy.log.last_index
         return True
+
+    def _answer_a_fetch(self) -> None:
+        """One in each turn, so that the learner has it to work on, and callers are served."""
+        follower, fetch = self._fetches.popleft()
+        follower.answer(fetch)
+        if self._fetches:
+            self.copy.runtime.deferred[self.copy.record.id] = None
 
     def _commit(self) -> None:
         index = self.copy.synced_index

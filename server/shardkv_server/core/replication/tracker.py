@@ -73,7 +73,7 @@ class Tracker:
         self._stopwatch.index = 0  # To have been restarted is not to be slow.
         self.probe()
 
-    def on_fetch(self, fetch: Fetch) -> None:
+    def answer(self, fetch: Fetch) -> None:
         if fetch.cursor is not None:
             self._paged_to = fetch.cursor
         elif self._paged_to >= END:

@@ -137,15 +137,15 @@ class Store:
         """The keys that may not be new, by one search of the file. None unless it is a run."""
         if len(mutations) < RUN_ITEMS_MIN:
             return None
-        keys, values = zip(*mutations, strict=True)
-        if not all(map(lt, keys, keys[1:])) or None in values:
+        keys = [key for key, value in mutations if value is not None]
+        if len(keys) < len(mutations) or not all(map(lt, keys, keys[1:])):
             return None
         between = self._disk.keys(Span(keys[0], keys[-1] + b"\0", items_max=len(keys)))
         if len(between) == len(keys):
             return None
         held = set(between)
         for memtable in self._fresh, self._applying:
-            held.update(filter(memtable.values.__contains__, keys))
+            held |= memtable.values.keys() & keys
         return held
 
     def put_run(self, items: Sequence[Item]) -> Tally:
@@ -240,8 +240,8 @@ class Store:
         """The changes to write in one transaction, before `finish_checkpoint`."""
         self._fresh.values.update(self.tallies.changes())
         self._applying, self._fresh, self._urgent = self._fresh, Memtable(), False
-        values = self._applying.values
-        return [(key, values[key]) for key in self._applying.sorted_keys()]
+        keys = self._applying.sorted_keys()
+        return list(zip(keys, map(self._applying.values.__getitem__, keys), strict=True))
 
     def finish_checkpoint(self) -> None:
         applied, self._applying = self._applying, Memtable()
