@@ -29,6 +29,7 @@ from shardkv_proto import __version__
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import (
     ConditionFailed,
+    Conflict,
     Denied,
     Error,
     HistoryGone,
@@ -44,6 +45,7 @@ __all__ = [
     "Batch",
     "Change",
     "ConditionFailed",
+    "Conflict",
     "Database",
     "Denied",
     "Error",
@@ -69,6 +71,7 @@ __all__ = [
     "Snapshot",
     "Table",
     "TableOptions",
+    "Transaction",
     "Ttl",
     "Unavailable",
     "Where",
@@ -80,7 +83,7 @@ __all__ = [
 # The clients bring in asyncio and TLS, which a program should pay for only once it uses one.
 if TYPE_CHECKING:
     from shardkv import aio
-    from shardkv.blocking import Batch, Database, Feed, Scan, Snapshot, Table, connect
+    from shardkv.blocking import Batch, Database, Feed, Scan, Snapshot, Table, Transaction, connect
     from shardkv.internal.history.changes import Change
 else:
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, Unpack, overload
 
 from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
-from shardkv.internal.drivers.blocking import Driver, Opens, Source
+from shardkv.internal.drivers.blocking import Driver, Opens, Returned, Source
 from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
 from shardkv.internal.history import snapshots
@@ -18,13 +18,17 @@ from shardkv.internal.history.instants import At
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.models import Model, model_of
-from shardkv.internal.requests import atomic, drafts
+from shardkv.internal.requests import drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.scans import deletion
 from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
+from shardkv.internal.transactions import commits
+from shardkv.internal.transactions.attempt import Attempt, check_present
+from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle
+from shardkv.internal.transactions.scans import TransactionScan
 from shardkv.values import (
     BACKUP_RATE_DEFAULT,
     ArrowStream,
@@ -52,13 +56,13 @@ from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
-from shardkv_proto.errors import ConditionFailed
+from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
     from shardkv.internal.backups.loading import Restored
 
-__all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "connect"]
+__all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "Transaction", "connect"]
 
 T = TypeVar("T")
 
@@ -183,6 +187,44 @@ class Database:
             from shardkv.internal import undo
 
         self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
+
+    def transact(
+        self, function: Callable[["Transaction"], Returned[T]], *, timeout: float | None = None
+    ) -> T:
+        """Call `function(tx)`, commit what it wrote, and return its result.
+
+        After a conflict it is called again, until the timeout. So it should change only `tx`.
+        """
+        attempt = Attempt(self._driver.connection(timeout).dispatcher)
+        while True:
+            try:
+                with Transaction(self._driver, attempt, timeout) as transaction:
+                    result = self._driver.result(function(transaction))
+                    transaction._check_result(result)
+            except Conflict as conflict:
+                attempt = self._driver.run(attempt.retry(conflict))
+            except OutcomeUnknown as doubt:
+                if attempt.is_submitted:
+                    doubt.result = result
+                raise
+            else:
+                return result
+
+    def transaction(
+        self, *, request_id: str | None = None, timeout: float | None = None
+    ) -> "Transaction":
+        """One attempt, which commits as its `with` block ends. It may raise `Conflict`."""
+        attempt = Attempt(self._driver.connection(timeout).dispatcher, drafts.name(request_id))
+        return Transaction(self._driver, attempt, timeout)
+
+    def settle(self, request_id: str, *, timeout: float | None = None) -> int | None:
+        """End the doubt of a transaction's `OutcomeUnknown`.
+
+        Returns its version if it committed, and None if it did not. Then it never will.
+        """
+        connection = self._driver.connection(timeout)
+        self._driver.run(connection.catch_up())
+        return self._driver.run(commits.settle(connection.dispatcher, request_id))
 
     def snapshot(self, *tables: "str | Table[Any]", at: At | None = None) -> "Snapshot":
         """One instant across some tables, or all, for `at=`. By default it is the present."""
@@ -427,6 +469,7 @@ class Table(Handle[R]):
         return self._driver.run(writer.finish(input_error))
 
     def atomic(self, *, request_id: str | None = None, timeout: float | None = None) -> "Batch[R]":
+        """A transaction that only writes, and only to this table."""
         return Batch(self, request_id, timeout)
 
     def scan(self, *, timeout: float | None = None, **options: Unpack[ScanOptions]) -> "Scan[R]":
@@ -553,19 +596,93 @@ class Table(Handle[R]):
         return self._driver.connection(timeout).dispatcher
 
 
-class Batch(atomic.Batch[R]):
+class Transaction(TransactionHandle):
+    """Use in `with`. Its writes are only collected, and are sent as the block ends."""
+
+    def __init__(self, driver: Driver, attempt: Attempt, timeout: float | None) -> None:
+        super().__init__(attempt)
+        self._driver, self._timeout = driver, timeout
+
+    def __enter__(self) -> Self:
+        self._enter()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        attempt = self._attempt
+        try:
+            if error is None:
+                self._follow_fork()
+                self.version = self._driver.run(attempt.commit()) or None
+            elif isinstance(error, Exception) and self._driver.is_open:
+                self._follow_fork()
+                self._driver.run(attempt.abort(error))
+        except ConditionFailed as failure:
+            self._give_model(failure)
+            raise
+        finally:
+            attempt.end()
+
+    def get(
+        self, table: Table[R], key: Key, *, stale: bool = False, at: At | None = None
+    ) -> R | None:
+        return (self.get_many(table, [key], stale=stale, at=at))[0]
+
+    def get_many(
+        self, table: Table[R], keys: Iterable[Key], *, stale: bool = False, at: At | None = None
+    ) -> list[R | None]:
+        """The rows in the order of their keys, with None for each that is absent."""
+        record = self._record(table)
+        check_present(stale, at)
+        positions = drafts.positions(table.schema, keys)
+        self._follow_fork()
+        try:
+            values = self._driver.run(self._attempt.get_many(record, positions))
+        except ConditionFailed as failure:  # Of a write before it, to one of these rows.
+            table._give_model(failure)
+            raise
+        return [table._row(stored) if stored else None for stored in values]
+
+    def scan(self, table: Table[R], **options: Unpack[ScanOptions]) -> "Scan[R]":
+        """It shows the writes that were made before this call."""
+        record = self._record(table)
+        table._whole_rows(options)
+        check_present(options.get("stale"), options.get("at"))
+        reader = self._attempt.scan(plan_scan(record, options), table._give_model)
+
+        def fetch() -> Coroutine[Any, Any, None]:
+            self._follow_fork()
+            return reader.fetch()
+
+        return Scan(table, reader, fetch)
+
+    def query(self, table: Table[R], index: str, **options: Unpack[QueryOptions]) -> NoReturn:
+        self._record(table)
+        raise InvalidRequest(
+            f"a transaction cannot query index {index!r}, since it could not tell if the answer "
+            "changed: query it first, and then get the rows by key inside the transaction"
+        )
+
+    def _is_ours(self, table: object) -> bool:
+        return isinstance(table, Table) and table._driver is self._driver
+
+    def _follow_fork(self) -> None:
+        self._attempt.dispatcher = self._driver.connection(self._timeout).dispatcher
+
+
+class Batch(BatchHandle[R]):
     """Use in `with`. Its writes are only collected, and are sent as the block ends."""
 
     def __init__(self, table: Table[R], request_id: str | None, timeout: float | None) -> None:
-        super().__init__(table, request_id)
-        self._driver, self._timeout = table._driver, timeout
+        self._transaction: Transaction = table._db.transaction(
+            request_id=request_id, timeout=timeout
+        )
+        super().__init__(table, self._transaction)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        dispatcher = self._driver.connection(self._timeout).dispatcher
-        self._driver.run(self._end(dispatcher, commit=kind is None))
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._transaction.__exit__(kind, error, trace)
 
 
 class Scan(Generic[R]):
@@ -574,7 +691,7 @@ class Scan(Generic[R]):
     def __init__(
         self,
         table: Table[R],
-        reader: scans.ScanReader | queries.QueryReader,
+        reader: scans.ScanReader | queries.QueryReader | TransactionScan,
         fetch: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
         self._driver, self._model = table._driver, table._model

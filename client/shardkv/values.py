@@ -66,8 +66,11 @@ class DeleteOptions(TypedDict, total=False):
     if_version: int | None
 
 
-class PutOptions(DeleteOptions, total=False):
+class CheckOptions(DeleteOptions, total=False):
     if_absent: bool
+
+
+class PutOptions(CheckOptions, total=False):
     ttl: Expiry | None
 
 

@@ -16,7 +16,7 @@ class Error(Exception):
     """The root of everything that shardkv raises."""
 
     exit_code = 1
-    index: int | None = None  # The write that failed an atomic batch, if one did.
+    index: int | None = None  # The write that failed a transaction, if one did.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickled without `__init__`, which may not take `args`. A pool would hang on that."""
@@ -62,10 +62,12 @@ class Unavailable(Error):
 class OutcomeUnknown(Error):
     """The write may have taken effect, or may still.
 
-    Repeating the call with `request_id=` makes it take effect once.
+    Repeating the call with `request_id=` makes it take effect once. For a transaction, `settle`
+    says whether it did.
     """
 
     exit_code = 6
+    result: Any = None  # From `transact`: what its function returned.
 
     def __init__(self, message: str, request_id: str | None = None) -> None:
         super().__init__(message)
@@ -112,6 +114,15 @@ class HistoryGone(Error):
     @property
     def earliest(self) -> datetime:
         return time_of(self.version)
+
+
+class Conflict(Error):
+    """Another transaction or write got in this transaction's way. Nothing was written.
+
+    Running it again, from its first read, is safe.
+    """
+
+    exit_code = 10
 
 
 class ModelMismatch(Error):

@@ -15,6 +15,7 @@ from shardkv.internal.requests.gathering import Each
 from shardkv.internal.scans import deletion
 from shardkv.internal.scans.plan import plan_scan
 from shardkv.internal.scans.reader import ScanReader
+from shardkv.internal.transactions.attempt import Attempt
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, NotFound, Unavailable
 from shardkv_proto.limits import MESSAGE_BYTES_MAX, REQUEST_BYTES_MAX
@@ -142,8 +143,14 @@ class SimulatedClient(Process):
             return [Unavailable("the table is not in the map")] * len(writes)
         drafts = [astuple(write)[1:] for write in writes]
         is_step = writes[0].kind in (Kind.LOAD, Kind.ERASE)
-        if atomic or is_step or self.world.chance(0.5):
-            return (yield self.dispatcher.write_many(table, drafts, atomic=atomic))
+        if atomic:
+            attempt = Attempt(self.dispatcher)
+            for draft in drafts:
+                attempt.write(table, draft)
+            ended = yield from self.wait_for(table, attempt.commit)
+            return [attempt.outcome or ended] * len(writes)
+        if is_step or self.world.chance(0.5):
+            return (yield self.dispatcher.write_many(table, drafts))
         futures, verdicts = [self.loop.create_future() for _ in drafts], []
         for draft, future in zip(drafts, futures, strict=True):  # As if from so many callers.
             self.dispatcher.write(table, draft, None, future)
@@ -216,8 +223,6 @@ class SimulatedClient(Process):
 
     def _watch(self, request, reply):
         body = request.body
-        if body.atomic and len(set(reply.statuses)) > 1:
-            raise SimulationFailure(f"the writes of a batch have different fates: {reply}")
         statuses = reply.statuses or [reply.status] * len(body.writes)
         for write, status in zip(body.writes, statuses, strict=True):
             name = body.request_id, write.ordinal

@@ -8,10 +8,11 @@ names. The copy may be old and any message may be lost, so most of the work is i
     indexes/, backups/, ...  longer jobs, made of many requests
     history/                 snapshots and the change feed
     connection.py            follows the map, keeps links to the nodes, and runs admin commands
+    transactions/            what a transaction has read and written, and its commit
     scans/                   paging: scans, counts and range deletion
     requests/, retry.py      routing, batching and retries
 
-The last two rows are the core. It has no I/O, clock or randomness but what `requests.runtime`
+The last three rows are the core. It has no I/O, clock or randomness but what `requests.runtime`
 describes. So the simulator runs this very code against the nodes', and one seed replays one run.
 
 **One write.** `users.put({"id": "ada"})` goes like this.

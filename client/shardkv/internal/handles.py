@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Generic
 
 from shardkv.internal.models import Model
-from shardkv.values import R, row_of
+from shardkv.values import R, Row, row_of
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, ModelMismatch
 from shardkv_proto.operations import Outcome
 from shardkv_proto.records import Table
@@ -34,12 +34,16 @@ class Handle(Generic[R]):
     def _outcome(self, result: Outcome | Error) -> Outcome:
         if not isinstance(result, Error):
             return result
-        if isinstance(result, ConditionFailed) and result.row and self._model:
-            try:
-                result.row = self._model.load(result.row)
-            except ModelMismatch as mismatch:  # That nothing was written matters more.
-                result.add_note(str(mismatch))
+        self._give_model(result)
         raise result
+
+    def _give_model(self, error: Error) -> None:
+        """Make the row that failed a condition an instance."""
+        if isinstance(error, ConditionFailed) and isinstance(error.row, Row) and self._model:
+            try:
+                error.row = self._model.load(error.row)
+            except ModelMismatch as mismatch:  # That nothing was written matters more.
+                error.add_note(str(mismatch))
 
     def _whole_rows(self, options: Mapping[str, Any]) -> None:
         """A model would fill in its defaults for the fields left out, as if they were stored."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Source: TypeAlias = Iterable[T] | AsyncIterable[T]
+Returned: TypeAlias = Awaitable[T] | T  # By a caller's function.
 
 
 class Opens:
@@ -65,6 +66,10 @@ class Driver:
 
     def run(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         return work
+
+    async def result(self, returned: Awaitable[T] | T) -> T:
+        """What a caller's function gives, whether or not it is async."""
+        return await returned if isinstance(returned, Awaitable) else returned
 
     def begin(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         """A call that is not awaited cannot wait, so this work is left to the first that is."""

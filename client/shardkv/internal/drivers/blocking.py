@@ -7,7 +7,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from shardkv.internal.connection import Connection
 from shardkv.internal.drivers import asynchronous, background
@@ -15,7 +15,7 @@ from shardkv.internal.drivers.background import Parked
 from shardkv.internal.requests.bulk import BulkWriter
 from shardkv.internal.requests.dispatcher import Draft
 from shardkv.internal.retry import Name
-from shardkv_proto.errors import Error
+from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.operations import Outcome
 from shardkv_proto.records import Table
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Source: TypeAlias = Iterable[T]
+Returned: TypeAlias = Annotated[T, "by a caller's function"]
 
 
 class Opens:
@@ -53,6 +54,12 @@ class Driver:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return background.shared().run(work)
+
+    def result(self, returned: T) -> T:
+        if isinstance(returned, Coroutine):
+            returned.close()
+            raise InvalidRequest("the function is async, so it needs the client of shardkv.aio")
+        return returned
 
     def begin(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         self.run(work())

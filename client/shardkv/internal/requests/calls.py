@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from shardkv.internal.requests.fingerprints import Fingerprints
+from shardkv.internal.requests.fingerprints import fingerprint, table_id
 from shardkv.internal.requests.placing import (
     Resalted,
     Swapped,
@@ -87,6 +87,7 @@ class _Flight:
     sender: Sender
     request: Request
     items: list[int]
+    layout: int  # By which it was routed.
 
 
 class Call(ABC, Generic[T]):
@@ -155,7 +156,7 @@ class Call(ABC, Generic[T]):
         for flight in list(self._flights):
             node = map.nodes.get(flight.node)
             # After a cutover the old primary's answer is worth waiting for: nobody else has it.
-            is_cut_over = flight.request.layout != layout.table.layout
+            is_cut_over = flight.layout != layout.table.layout
             primaries = {each.primary for each in self._partitions(layout, flight.items)}
             leads = self._stale or is_cut_over or primaries == {flight.node}
             if not (node and node.is_serving and leads):
@@ -199,12 +200,17 @@ class Call(ABC, Generic[T]):
 
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
         table, now_ms = layout.table, self._network.feed.clock_ms()
+        layout_id, renamed = self._addressed(table)
         for node, share in self._route(layout, items).items():
             for body, part in self._requests(share):
-                request = Request(node, table.layout, body, 0, now_ms, table.renamed.revision)
-                flight = _Flight(node, self._network.sender_for(node), request, part)
+                request = Request(node, layout_id, body, 0, now_ms, renamed)
+                flight = _Flight(node, self._network.sender_for(node), request, part, table.layout)
                 self._flights[flight] = None
                 flight.sender.send(request, partial(self._land, flight))
+
+    def _addressed(self, table: Table) -> tuple[int, int]:
+        """A request's `layout` and `renamed`."""
+        return table.layout, table.renamed.revision
 
     def _locate(self, items: Sequence[int]) -> Layout:
         """The table's layout now, with the items' positions in it."""
@@ -297,7 +303,10 @@ class Call(ABC, Generic[T]):
     def _time_out(self) -> None:
         reason = self._reason or ", ".join(sorted(set(map(self._silence, self._flights))))
         waited = f"{self._network.timeout:g} s"
-        self.fail(Unavailable(f"table {self._table.name!r} was unavailable for {waited}: {reason}"))
+        self.fail(Unavailable(f"{self._subject()} was unavailable for {waited}: {reason}"))
+
+    def _subject(self) -> str:
+        return f"table {self._table.name!r}"
 
     def _fail(self, items: Sequence[int], error: Error) -> None:
         if items:
@@ -361,7 +370,7 @@ class ScanCall(Call[Reply]):
 
 
 class WriteCall(Call[Outcome]):
-    """The result is an outcome whose status is OK. Atomic writes share one partition.
+    """The result is an outcome whose status is OK.
 
     The writes of a `shared` call are those of several callers. A node answers for them without
     waiting long for the slowest, which it leaves in doubt.
@@ -374,7 +383,6 @@ class WriteCall(Call[Outcome]):
         writes: Sequence[Write],
         receiver: Receiver[Outcome],
         *,
-        atomic: bool = False,
         shared: bool = False,
         resent_as: bytes | None = None,
         stored: bool = False,
@@ -385,17 +393,16 @@ class WriteCall(Call[Outcome]):
         )
         self._is_pinned = is_step
         self._writes = writes
-        self._atomic = atomic
         self._shared = shared
         self._seen = network.calls.seen
         self._stragglers: set[int] = set()  # Left in doubt by their last answer.
         self._expired: list[Write] = []
         self._doubted: dict[int, int] = {}  # By item: `renamed` of the request that left it so.
-        self._fingerprints = Fingerprints(network.feed.map, table, writes if atomic else ())
+        self._table_id = table_id(network.feed.map, table)
         self._retries = WriteRetries(
             resent_as or network.new_request_id(),
             resent=bool(resent_as),
-            fingerprint=self._fingerprints.of,
+            fingerprint=self._fingerprint,
         )
 
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
@@ -404,7 +411,7 @@ class WriteCall(Call[Outcome]):
         if self._doubted:
             items = self._without_strays(layout.table, items)
         else:
-            self._fingerprints.table_id = layout.table.id
+            self._table_id = layout.table.id
         if not (self._shared and (network.stalled or self._stragglers)):
             super()._send_in(layout, items)
             return
@@ -439,7 +446,7 @@ class WriteCall(Call[Outcome]):
             write = self._writes[item]
             request_id = self._retries.request_id(write)
             full = len(part) >= BATCH_ITEMS_MAX or part_bytes >= BATCH_BYTES_MAX
-            if part and not self._atomic and (full or request_id != part_id):
+            if part and (full or request_id != part_id):
                 yield self._request(part_id, part), part
                 part, part_bytes = [], 0
             part.append(item)
@@ -452,7 +459,7 @@ class WriteCall(Call[Outcome]):
         if self._positions is not self._given:
             placed = (self._positions[item] for item in items)
             writes = [replace(write, position=at) for write, at in zip(writes, placed, strict=True)]
-        return Writes(request_id, writes, self._atomic, self._shared, self._seen)
+        return Writes(request_id, writes, shared=self._shared, seen=self._seen)
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses = reply.statuses
@@ -467,8 +474,6 @@ class WriteCall(Call[Outcome]):
         if not self._shared and Status.NO_ROOM in statuses and Status.OK in statuses:
             self._deadline.cancel()  # The node has cut the batch, and the rest is a batch too.
             self._set_deadline()
-        if self._atomic and (failure := next((each for each in outcomes if each.status), None)):
-            outcomes = [failure] * len(items)
         for item, outcome in zip(items, outcomes, strict=True):
             if self._shared and outcome.status == Status.IN_DOUBT:
                 self._note_straggler(item)
@@ -502,6 +507,9 @@ class WriteCall(Call[Outcome]):
 
     def _give_up(self, item: int, error: Error) -> Error:
         return self._retries.give_up(self._writes[item], error)
+
+    def _fingerprint(self, write: Write) -> str:
+        return fingerprint([(self._table_id, self._table.schema, write)])
 
     def doubt(self, write: Write, reason: str) -> OutcomeUnknown:
         return self._retries.unknown(write, reason)

@@ -6,11 +6,12 @@ from typing import TypeAlias, TypeVar
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
-from shardkv.internal.requests.fingerprints import Fingerprints
+from shardkv.internal.requests.commits import CommitCall, Found, NotedGetCall, Submission
+from shardkv.internal.requests.fingerprints import fingerprint, misuse, table_id
 from shardkv.internal.requests.gathering import Each, Gatherer, Results, Runs, Waiter
 from shardkv.internal.requests.runtime import Future
 from shardkv.internal.retry import Name
-from shardkv_proto.errors import Error
+from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.records import Record, Table
@@ -40,6 +41,9 @@ class Dispatcher:
         self._gets = Gatherer(network.loop, self._start_gets)
         self._stale_gets = Gatherer(network.loop, partial(self._start_gets, stale=True))
         self._writes = Gatherer(network.loop, partial(self._start_writes, shared=True))
+        self._noted_gets = Gatherer(network.loop, self._start_noted_gets)
+        self._commits = Gatherer(network.loop, self._start_commits)
+        self._validations = Gatherer(network.loop, partial(self._start_commits, read_only=True))
 
     def get(self, table: Table, position: bytes, stale: bool, waiter: Waiter[bytes]) -> None:
         (self._stale_gets if stale else self._gets).add(table, position, waiter)
@@ -70,12 +74,25 @@ class Dispatcher:
             values += map(unwrap, await batches.pop(0))
         return values
 
-    def write_many(
-        self, table: Table, drafts: list[Draft], *, atomic: bool = False, name: Name | None = None
-    ) -> Results[Outcome]:
+    def write_many(self, table: Table, drafts: list[Draft]) -> Results[Outcome]:
         results: Results[Outcome] = self.network.loop.create_future()
-        self._start_writes(table, drafts, Runs([len(drafts)], [results]), atomic=atomic, name=name)
+        self._start_writes(table, drafts, Runs([len(drafts)], [results]))
         return results
+
+    def get_noted(self, table: Table, positions: list[bytes]) -> Results[Found]:
+        return self._noted_gets.add_batch(table, positions)
+
+    def commit(
+        self, table: Table, submission: Submission, name: Name | None = None
+    ) -> Future[Outcome | Error]:
+        """`table` is that of its home. With neither writes nor a name, it is only validated."""
+        outcome: Future[Outcome | Error] = self.network.loop.create_future()
+        if name:
+            CommitCall(self.network, table, [submission], Each([outcome]), name=name).start()
+        else:
+            gatherer = self._commits if submission.writes else self._validations
+            gatherer.add(table, submission, outcome)
+        return outcome
 
     def read_page(self, table: Table, scan: Scan) -> Future[Reply | Error]:
         page: Future[Reply | Error] = self.network.loop.create_future()
@@ -84,7 +101,8 @@ class Dispatcher:
 
     def close(self, error: Error) -> None:
         self.network.calls.closed = error
-        for gatherer in (self._gets, self._stale_gets, self._writes):
+        gets = self._gets, self._stale_gets, self._noted_gets
+        for gatherer in (*gets, self._writes, self._commits, self._validations):
             gatherer.flush()
         for call in list(self.network.calls):
             call.fail(error)
@@ -112,23 +130,39 @@ class Dispatcher:
         drafts: list[Draft],
         receiver: Receiver[Outcome],
         *,
-        atomic: bool = False,
         shared: bool = False,
         name: Name | None = None,
     ) -> None:
-        resent_as, first, fingerprint = name or (None, 0, "")
+        resent_as, first, given = name or (None, 0, "")
         writes = [Write(ordinal, *draft) for ordinal, draft in enumerate(drafts, first)]
         network = self.network
-        if fingerprint and (
-            error := Fingerprints(network.feed.map, table, writes).misuse(fingerprint)
-        ):
-            receiver.deliver(range(len(writes)), [error] * len(writes))
-        elif table.counters and not atomic:
+        if name and given and (error := self._misuse(name, table, writes[0])):
+            receiver.deliver([0], [error])
+        elif table.counters:
             stripes.start_writes(network, table, writes, receiver, resent_as, shared)
         else:
-            WriteCall(
-                network, table, writes, receiver, atomic=atomic, shared=shared, resent_as=resent_as
-            ).start()
+            WriteCall(network, table, writes, receiver, shared=shared, resent_as=resent_as).start()
+
+    def _misuse(self, name: Name, table: Table, write: Write) -> Error | None:
+        if name.home:
+            return InvalidRequest("the request id is that of a transaction, not of a single write")
+        id = table_id(self.network.feed.map, table)
+        return misuse(name.fingerprint, fingerprint([(id, table.schema, write)]))
+
+    def _start_noted_gets(
+        self, table: Table, positions: list[bytes], receiver: Receiver[Found]
+    ) -> None:
+        NotedGetCall(self.network, table, positions, receiver, stored=False).start()
+
+    def _start_commits(
+        self,
+        table: Table,
+        submissions: list[Submission],
+        receiver: Receiver[Outcome],
+        *,
+        read_only: bool = False,
+    ) -> None:
+        CommitCall(self.network, table, submissions, receiver, read_only=read_only).start()
 
     def map_changed(self, changes: Mapping[str, bytes], records: list[Record]) -> None:
         for call in list(self.network.calls):

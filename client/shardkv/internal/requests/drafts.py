@@ -58,10 +58,8 @@ def put(
     if_version: int | None = None,
     ttl: Expiry | None = None,
 ) -> Draft:
-    if if_absent and if_version is not None:
-        raise InvalidRequest("a row cannot both be absent and have a version: give one condition")
+    version = _version(if_version, if_absent)
     place, body = encode_row(schema, row)
-    version = ABSENT if if_absent else _version(if_version)
     return place, Kind.PUT, body, version, *expiry_of_write(ttl), _where(where), bool(return_old)
 
 
@@ -101,6 +99,21 @@ def delete(
     return place, Kind.DELETE, b"", version, DEFAULT_TTL, 0, _where(where), bool(return_old)
 
 
+def check(
+    schema: Schema,
+    key: Key,
+    /,
+    *,
+    where: Where | None = None,
+    if_absent: bool = False,
+    if_version: int | None = None,
+) -> Draft:
+    version, condition = _version(if_version, if_absent), _where(where)
+    if version == UNCONDITIONAL and not condition:
+        raise InvalidRequest("the check has no condition: give where, if_version or if_absent")
+    return position(schema, key), Kind.CHECK, b"", version, DEFAULT_TTL, 0, condition, False
+
+
 def name(request_id: str | None) -> Name | None:
     return None if request_id is None else parse_name(request_id)
 
@@ -109,9 +122,11 @@ def _where(where: Where | None) -> bytes:
     return b"" if where is None else encode_where(condition_of(where))
 
 
-def _version(if_version: int | None) -> int:
+def _version(if_version: int | None, if_absent: bool = False) -> int:
     if if_version is None:
-        return UNCONDITIONAL
+        return ABSENT if if_absent else UNCONDITIONAL
+    if if_absent:
+        raise InvalidRequest("a row cannot both be absent and have a version: give one condition")
     if type(if_version := native(if_version)) is not int or not 0 <= if_version <= INT_MAX:
         raise InvalidRequest(f"{if_version!r} is not a version")
     return if_version

@@ -7,7 +7,6 @@ columns and the key. None rests on positions, which a salt or a rekey changes.
 
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.msgpack import encode
@@ -34,49 +33,43 @@ class _Parts(NamedTuple):
     key: str
 
 
-class Fingerprints:
-    """Of the writes of one call. They are worked out only once a caller needs one."""
+def table_id(map: ClusterMap, table: Table) -> int:
+    """A handle follows its name."""
+    return map.tables.get(table.name, table).id
 
-    def __init__(self, map: ClusterMap, table: Table, batch: Sequence[Write]) -> None:
-        """The writes of an atomic `batch` all have the fingerprint of the whole."""
-        self.table_id = map.tables.get(table.name, table).id  # A handle follows its name.
-        self._schema = table.schema
-        self._batch = batch
 
-    def of(self, write: Write) -> str:
-        return "".join(self._whole if self._batch else self._parts([write]))
+def fingerprint(writes: Sequence[tuple[int, Schema, Write]]) -> str:
+    """Of one write, or of all those of a transaction. Each comes with its table's id and key."""
+    tables, *others = zip(*(_parts(*each) for each in writes), strict=True)
+    parts = sorted(set(tables)), *others
+    return "".join(xxh32_hexdigest(encode(part, order="sorted")) for part in parts)
 
-    def misuse(self, given: str) -> InvalidRequest | None:
-        """Why the batch is not what had that fingerprint, if it is not."""
-        starts = range(0, len(given), _PART_CHARACTERS)
-        was, now = _Parts(*(given[at : at + _PART_CHARACTERS] for at in starts)), self._whole
-        if was.table != now.table:
-            other = "a write to another table"
-        elif was.columns == now.columns and was.key != now.key:  # A rekey gives rows other keys.
-            other = "a write to another row"
-        elif was.content != now.content:
-            other = "another kind of write, or one with other values or conditions"
-        else:
-            return None
-        return InvalidRequest(f"the request id is that of {other}: it only repeats the same call")
 
-    @cached_property
-    def _whole(self) -> _Parts:
-        return self._parts(self._batch)
+def misuse(given: str, actual: str) -> InvalidRequest | None:
+    """How writes with the `actual` fingerprint differ from those that had the `given` one."""
+    starts = range(0, len(_Parts._fields) * _PART_CHARACTERS, _PART_CHARACTERS)
+    was, now = (
+        _Parts(*(each[at : at + _PART_CHARACTERS] for at in starts)) for each in (given, actual)
+    )
+    if was.table != now.table:
+        other = "a write to another table"
+    elif was.columns == now.columns and was.key != now.key:  # A rekey gives rows other keys.
+        other = "a write to another row"
+    elif was.content != now.content:
+        other = "another kind of write, or one with other values or conditions"
+    else:
+        return None
+    return InvalidRequest(f"the request id is that of {other}: it only repeats the same call")
 
-    def _parts(self, writes: Sequence[Write]) -> _Parts:
-        schema = self._schema
-        content = [
-            (replace(w, ordinal=0, position=b"", body=b""), _values(schema, w)) for w in writes
-        ]
-        columns = {column.name: column.type for column in schema.columns}
-        keys = [
-            dict(zip(schema.names, schema.decode(write.position), strict=True))
-            for write in writes
-            if write.kind != Kind.ERASE
-        ]
-        parts = (self.table_id, content, columns, keys)
-        return _Parts(*(xxh32_hexdigest(encode(part, order="sorted")) for part in parts))
+
+def _parts(table: int, schema: Schema, write: Write) -> tuple[object, ...]:
+    """What `_Parts` has the hashes of."""
+    content = table, replace(write, ordinal=0, position=b"", body=b""), _values(schema, write)
+    columns = {column.name: column.type for column in schema.columns}
+    key = None
+    if write.kind != Kind.ERASE:
+        key = dict(zip(schema.names, schema.decode(write.position), strict=True))
+    return table, content, columns, key
 
 
 def _values(schema: Schema, write: Write) -> object:

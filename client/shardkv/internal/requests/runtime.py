@@ -75,6 +75,12 @@ async def next_turn(loop: Loop) -> None:
     await turn
 
 
+async def sleep(loop: Loop, seconds: float) -> None:
+    woken = loop.create_future()
+    loop.call_later(seconds, lambda: None if woken.done() else woken.set_result(None))
+    await woken
+
+
 async def side_by_side(
     loop: Loop, work: Callable[[], Coroutine[Any, Any, None]], count: int
 ) -> None:

@@ -148,6 +148,11 @@ class ScanReader:
         if not self.ended:
             self._prefetch(dispatcher)
 
+    def take_stored(self) -> list[tuple[bytes, bytes]]:
+        """In place of `rows`: those of the last fetch as they are stored, with their positions."""
+        stored = list(self._untaken)
+        return list(zip(self._positions[len(self._positions) - len(stored) :], stored, strict=True))
+
     def _follow_name(self) -> None:
         """One scan gives the rows of one table, so it can only begin again if it has given none."""
         if self._fetched:
