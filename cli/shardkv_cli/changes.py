@@ -16,6 +16,7 @@ from shardkv_cli.fields import (
     once_each,
     parse_word,
     split_word,
+    with_decimals,
     with_names,
 )
 from shardkv_cli.filters.checks import Check
@@ -60,19 +61,40 @@ def parse_changes(
     return arguments, checks
 
 
+def json_changes(
+    given: Mapping[str, Any], written: Mapping[str, Any], indexes: Iterable[Index]
+) -> dict[str, Any]:
+    """Those of an update's options that JSON cannot give as they are: decimals and sets.
+
+    `written` is the same JSON, loaded with `str`.
+    """
+    column_of, changes = _Reader(indexes).column, {}
+    for option in given.keys() & {"set", "default", "append"}:
+        changes[option] = with_decimals(given[option], written[option], column_of)
+    for option in given.keys() & {"add", "discard"}:
+        changes[option] = values = dict(given[option])
+        for name, value in values.items():
+            digits = written[option][name]
+            if isinstance(value, list):
+                values[name] = _set_of(Path.parse(name), value)
+            elif option == "add" and type(value) in (int, float) and _NUMBER.fullmatch(str(digits)):
+                values[name] = _amount(str(digits), column_of(name))
+    return changes
+
+
 class _Reader:
     """Reads text as the type that an index gives its field."""
 
     def __init__(self, indexes: Iterable[Index]) -> None:
         self._columns = {column.name: column for column in indexed_columns(indexes)}
 
-    def _column(self, name: str) -> IndexColumn | None:
+    def column(self, name: str) -> IndexColumn | None:
         """An index on `items[].price` covers `items[0].price`."""
         return self._columns.get(name) or self._columns.get(_PLACE.sub("[]", name))
 
     def _item_column(self, name: str) -> IndexColumn | None:
         """One item may come with or without its list, so `items.price` is `items[].price` too."""
-        if column := self._column(f"{name}[]"):
+        if column := self.column(f"{name}[]"):
             return column
         bare = _PLACE.sub("", name).replace("[]", "")
         over_lists = [column for column in self._columns.values() if "[]" in column.name]
@@ -81,7 +103,7 @@ class _Reader:
     def values(self, words: Iterable[str], of_items: bool = False) -> Iterator[tuple[Path, Any]]:
         """The names in a JSON object are exact, and others may be paths."""
         for word in words:
-            for name, value in parse_word(word, self._item_column if of_items else self._column):
+            for name, value in parse_word(word, self._item_column if of_items else self.column):
                 yield Path((name,)) if is_json_object(word) else Path.parse(name), value
 
     def items(self, words: Iterable[str]) -> dict[Path, list[Any]]:
@@ -98,7 +120,7 @@ class _Reader:
         name, text = split_word(word, "name=number")
         path = Path.parse(name.removesuffix(":"))
         if _NUMBER.fullmatch(text):
-            return path, _amount(text, self._column(str(path)))
+            return path, _amount(text, self.column(str(path)))
         if not name.endswith(":"):
             raise InvalidRequest(
                 f"cannot add {reprlib.repr(text)} to {name!r}: it is not a number; "

@@ -74,7 +74,7 @@ def parse_word(
             raise InvalidRequest(
                 f"{reprlib.repr(word)} is one value: give it a name, as name:=json"
             )
-        yield from _with_decimals(fields, load_json(word, str), column_of).items()
+        yield from with_decimals(fields, load_json(word, str), column_of).items()
         return
     name, text = split_word(word, "name=text, name:=json or a JSON object")
     if not name.endswith(":"):
@@ -84,10 +84,10 @@ def parse_word(
         fields, written = {name[:-1]: load_json(text)}, {name[:-1]: load_json(text, str)}
     except InvalidRequest as error:
         raise InvalidRequest(f"field {name[:-1]!r}: {error}") from None
-    yield from _with_decimals(fields, written, column_of).items()
+    yield from with_decimals(fields, written, column_of).items()
 
 
-def _with_decimals(
+def with_decimals(
     fields: dict[str, Any], written: dict[str, Any], column_of: Callable[[str], IndexColumn | None]
 ) -> dict[str, Any]:
     """As on import, JSON's 19.90 is a decimal where an index wants one."""

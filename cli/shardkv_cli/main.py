@@ -28,6 +28,7 @@ SECTIONS = {
         "get": "rows:get",
         "update": "rows:update",
         "delete": "rows:delete",
+        "transact": "transact:transact",
         "delete-range": "delete_range:delete_range",
         "scan": "scan:scan",
         "changes": "feed:changes",

@@ -3,11 +3,12 @@
 import re
 import reprlib
 from contextlib import suppress
-from datetime import datetime, timedelta
-from typing import TypeAlias
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias
 
 import click
 
+from shardkv_cli.values import as_text
 from shardkv_proto.encoding.expiry import ttl_ms_of
 from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import InvalidRequest
@@ -37,3 +38,12 @@ at_option = click.option(
     callback=lambda ctx, param, text: None if text is None else parse_moment(text),
     help="As it was then: ISO 8601 (UTC unless it says), 5m for five minutes ago, or a version.",
 )
+
+
+def parse_expiry(ttl: Any) -> Any:
+    """A write's `ttl`, where text may be an ISO 8601 time too."""
+    if isinstance(ttl, str) and re.match(r"[0-9]{4}-", ttl):
+        ttl = parse_text("timestamp", ttl)
+    if isinstance(ttl, datetime) and ttl <= datetime.now(UTC):
+        raise InvalidRequest(f"{as_text(ttl)} has passed, so the row would be lost at once")
+    return ttl

@@ -138,7 +138,7 @@ def _salt(study: Study, candidates: list[CandidateKey]) -> DesignDecision:
         "; ".join(f"{key} over {salt.buckets} buckets" for key, salt in keys),
         " ".join(f"{key} has {salt.share:.0%} of the rows or writes." for key, salt in keys)
         + f" Salt takes the busiest node from {plain.write_share:.0%} of the writes to "
-        f"{best.write_share:.0%}. A salted key takes no atomic batches.",
+        f"{best.write_share:.0%}.",
     )
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +13,7 @@ from shardkv_cli.completion import table_argument
 from shardkv_cli.fields import is_json_object, parse_fields
 from shardkv_cli.filters.checks import Check, Filter
 from shardkv_cli.filters.parsing import parse_filter
-from shardkv_cli.moments import Moment, at_option
+from shardkv_cli.moments import Moment, at_option, parse_expiry
 from shardkv_cli.session import KeyCommand, Session, print_json, print_row, together, with_session
 from shardkv_cli.terminal import is_terminal, note, printable
 from shardkv_cli.values import (
@@ -29,7 +27,6 @@ from shardkv_cli.values import (
     tagged,
 )
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.encoding.text import parse_text
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.expressions.paths import MISSING, Path
 from shardkv_proto.records import Table
@@ -41,12 +38,10 @@ _SHOWN_CHARACTERS_MAX = 500  # Of a row, in an error.
 
 
 def _expiry_of(ctx: click.Context, param: click.Parameter, text: str | None) -> Any:
-    if text is None or not re.match(r"[0-9]{4}-", text):
-        return text
-    moment = parse_text("timestamp", text)
-    if moment <= datetime.now(UTC):
-        raise click.BadParameter(f"{as_text(moment)} has passed, so the row would be lost at once.")
-    return moment
+    try:
+        return parse_expiry(text)
+    except InvalidRequest as error:
+        raise click.BadParameter(f"{error}.") from None
 
 
 table_and_key = together(table_argument, click.argument("key", nargs=-1, metavar="KEY..."))
@@ -142,16 +137,21 @@ def _conditions(
         if not texts:
             raise
         if session.json:
-            print_json(_described(schema, row) if row else {"row": None})
+            print_json(described(schema, row) if row else {"row": None})
         if not row:
             raise
-        shown = dump_json(row_for_json(schema, row))
-        if len(shown) > _SHOWN_CHARACTERS_MAX:
-            shown = f"{shown[:_SHOWN_CHARACTERS_MAX]}... (--json prints it all)"
-        raise ConditionFailed(f"{failure}; it is {shown}") from None
+        raise ConditionFailed(f"{failure}; it is {shown_row(schema, row)}") from None
 
 
-def _described(schema: Schema, row: Row) -> dict[str, Any]:
+def shown_row(schema: Schema, row: Row) -> str:
+    """For an error."""
+    shown = dump_json(row_for_json(schema, row))
+    if len(shown) > _SHOWN_CHARACTERS_MAX:
+        return f"{shown[:_SHOWN_CHARACTERS_MAX]}... (--json prints it all)"
+    return shown
+
+
+def described(schema: Schema, row: Row) -> dict[str, Any]:
     return {"row": row_for_json(schema, row), "version": row.version, **_expiry_for_json(row)}
 
 
@@ -216,8 +216,8 @@ def get(
             raise NotFound(f"the row has no field {field!r}")
         _print_field(session, value, is_key=field in table.schema.names)
     elif session.rows_as_json:
-        described = _described(table.schema, row)
-        print_json(described if with_version else described["row"])
+        found = described(table.schema, row)
+        print_json(found if with_version else found["row"])
     else:
         print_row(row)
         if with_version:
@@ -290,7 +290,7 @@ def update(
     with _conditions(session, table.schema, where, checks) as conditions:
         row = table.update(parse_key(table.schema, key), where=conditions, **changes, **options)
     if session.rows_as_json:
-        print_json({"version": row.version} | _described(table.schema, row))
+        print_json({"version": row.version} | described(table.schema, row))
     else:
         print_row(row)
         note(f"stored as version {row.version}{_expiry(row)}")

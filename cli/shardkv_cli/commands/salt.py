@@ -26,7 +26,6 @@ from shardkv_proto.errors import InvalidRequest
     metavar="N",
     help="How many ways to spread the key. 1 takes the salt away.",
 )
-@click.option("--break-atomic", is_flag=True, help="Even if atomic batches write to the key.")
 @approve_option
 @brief_option
 @with_session
@@ -35,7 +34,6 @@ def salt(
     name: str,
     key: list[str],
     buckets: int,
-    break_atomic: bool,
     approves: bool,
     brief: bool,
 ) -> None:
@@ -52,5 +50,5 @@ def salt(
     if schema.hashed and len(key) != len(schema.hashed):
         raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
     prefix = schema.prefix(parse_prefix(schema, key))
-    order = SaltKey(name, prefix, buckets, new_token(), operator(), break_atomic)
+    order = SaltKey(name, prefix, buckets, new_token(), operator())
     offer_plan(session, session.db.admin(order), brief, approves)

@@ -94,18 +94,23 @@ class JsonLinesReader:
         return found
 
     def _load(self, record: str, number: Callable[[str], Any] | None = None) -> dict[str, Any]:
-        start = record.lstrip()[:20].strip()
-        if start.startswith(("//", "/*", "#", "```")):
-            raise InvalidRequest("JSON has no comments or code fences: remove the line")
-        if not start.startswith("{"):
-            raise InvalidRequest(f"a row is a JSON object, but this starts with {start!r}")
-        row = load_json(record.rstrip().removesuffix(","), number or self._number)
-        if not isinstance(row, dict):
-            raise InvalidRequest("it holds one tagged value, not a row")
+        row = load_object(record, number or self._number)
         # An item from DynamoDB. Any other row has a key, and a key is never a mapping.
         if len(row) == 1 and isinstance(row.get("Item"), dict):
             row = _attribute("Item", {"M": row["Item"]})
         return self._options.with_key_names(row)
+
+
+def load_object(record: str, number: Callable[[str], Any], what: str = "a row") -> dict[str, Any]:
+    start = record.lstrip()[:20].strip()
+    if start.startswith(("//", "/*", "#", "```")):
+        raise InvalidRequest("JSON has no comments or code fences: remove the line")
+    if not start.startswith("{"):
+        raise InvalidRequest(f"{what} is a JSON object, but this starts with {start!r}")
+    found = load_json(record.rstrip().removesuffix(","), number)
+    if not isinstance(found, dict):
+        raise InvalidRequest(f"it holds one tagged value, not {what}")
+    return found
 
 
 def _type_for(digits: str) -> str:
