@@ -204,12 +204,12 @@ def _condition(item: object) -> Condition:
     match item:
         case (str() | F() as field, str(operator), value):
             if isinstance(field, str):
-                _refuse_elements(field)
+                refuse_elements(field)
             return comparison(F(path_of(field)), operator, value)
     raise InvalidRequest(f"a filter is (field, operator, value), unlike {reprlib.repr(item)}")
 
 
-def _refuse_elements(text: str) -> None:
+def refuse_elements(text: str) -> None:
     """As the name of a field it would be missing, so that `!=` would match every row."""
     column = text.replace("[*]", EACH)
     if EACH in column and is_path(column):

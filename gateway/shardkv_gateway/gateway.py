@@ -61,6 +61,7 @@ class Gateway:
         self._local = _Local(serve) if serve else None
         self._links = NodeLinks(feed, credentials, as_member=True)
         self.connection = Connection(feed, self._sender_for, self.admin, KV_TIMEOUT_SECONDS)
+        self.connection.dispatcher.network.is_frugal = True
 
     def add_to(self, port: Port, peer_address: str) -> None:
         introduction = Introduction(peer_address, from_router=not self.node)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from shardkv_gateway.budget import ROUTER_OVERHEAD_BYTES_MAX
 from shardkv_gateway.gateway import Gateway
-from shardkv_gateway.grpc.kv import KvService
+from shardkv_gateway.grpc.kv import kv_methods
 from shardkv_gateway.grpc.server import GrpcServer
 from shardkv_gateway.listener import Port
 from shardkv_gateway.tokens import Gate
@@ -74,7 +74,7 @@ class Ports:
             self.clients.budget.overhead_bytes_max = ROUTER_OVERHEAD_BYTES_MAX
         gateway.add_to(self.clients, self.peer_address)
         gateway.add_to(self.peers, self.peer_address)
-        KvService(gateway.connection).add_to(self._grpc.server)
+        self._grpc.methods.update(kv_methods(gateway.connection))
 
     async def report_health(self) -> NoReturn:
         """Until cancelled, and from then on the answer is NOT_SERVING."""

@@ -1,4 +1,4 @@
-"""Every gRPC call on a port: who gets in, and what its messages may hold in memory.
+"""Every gRPC call on a port: who gets in, and what it may take of the memory and the loop.
 
 Each is served as a stream, whatever its kind, since only then is its request left unread until it
 has been let in, and the moment known at which its reply has left.
@@ -6,13 +6,13 @@ has been let in, and the moment known at which its reply has left.
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from shardkv_gateway.budget import (
     ALLOWANCE_BYTES,
@@ -21,45 +21,40 @@ from shardkv_gateway.budget import (
     Account,
     Budget,
 )
+from shardkv_gateway.grpc.statuses import Unauthenticated, error_of, status_of
 from shardkv_gateway.grpc.tunnel import COPIES, Context, Tunnel
-from shardkv_gateway.tokens import Gate
+from shardkv_gateway.tokens import REVOKED, Gate
+from shardkv_net.feed import MapFeed
 from shardkv_proto import protocol
-from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 
 CALL_OVERHEAD_BYTES = 40 << 10  # A connection's own overhead covers its first call.
 
-# Calls that change nothing, so that a reply with no room can be dropped and made again. Each has
-# the bytes that it needs to make one.
-_READS = {"/shardkv.v1.Kv/Get": 0, "/shardkv.v1.Kv/Scan": 2 * BATCH_BYTES_MAX}
+_SMALL_BYTES = 4 << 10  # Of a message, which the call's overhead covers.
+_TURN_BYTES = 32 << 10  # Converting more may take long enough for others to notice.
 
-_SMALL_BYTES = 4 << 10  # Of a request, which the call's overhead covers.
-_Code = grpc.StatusCode
-_REFUSALS = {
-    "release": _Code.FAILED_PRECONDITION,
-    "token": _Code.UNAUTHENTICATED,
-    "role": _Code.PERMISSION_DENIED,
-    "stale": _Code.UNAVAILABLE,
-}
+Reply: TypeAlias = Message | bytes
+Method: TypeAlias = Callable[["Call", bytes], Awaitable[None]]  # It sends its own replies.
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, gate: Gate, budget: Budget) -> None:
         self.tunnels: dict[int, Tunnel] = {}  # By the port that gRPC sees each come from.
+        self.methods: dict[str, Method] = {}  # Beside those that were added to the server.
         self._gate = gate
         self._budget = budget
+        self._turn = asyncio.Lock()
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         details: grpc.HandlerCallDetails,
     ) -> Any:
-        handler = await continuation(details)
+        handler = self.methods.get(details.method) or await continuation(details)
         # An unknown method may be one of an earlier protocol, whose caller is told to upgrade.
         if handler is None and protocol.HEADER not in dict(details.invocation_metadata):
             return None
-        return grpc.stream_stream_rpc_method_handler(
-            partial(self._serve, details, handler), response_serializer=_encode
-        )
+        return grpc.stream_stream_rpc_method_handler(partial(self._serve, details, handler))
 
     async def _serve(
         self, details: grpc.HandlerCallDetails, handler: Any, _: object, context: Context
@@ -68,115 +63,196 @@ class Interceptor(grpc.aio.ServerInterceptor):
         is_stray = tunnel is None  # It came straight to the inner port, or its caller has left.
         tunnel = tunnel or Tunnel(Account(self._budget, lambda: None))
         overhead_bytes = CALL_OVERHEAD_BYTES if tunnel.calls or is_stray else 0
-        is_admitted = tunnel.account.grow(overhead_bytes)
+        call = Call(tunnel, context, self._turn, self._gate, dict(details.invocation_metadata))
         tunnel.calls += 1
         try:
-            if not is_admitted:
-                await context.abort(_Code.UNAVAILABLE, OVERLOADED)
-            if refusal := await self._gate.judge(details.method, dict(details.invocation_metadata)):
-                await context.abort(_REFUSALS[refusal.cause], refusal.reason)
-            if handler is None:
-                await context.abort(_Code.UNIMPLEMENTED, "there is no such method")
-            await _Call(details.method, handler, tunnel, context).run()
+            try:
+                with call.occupying(overhead_bytes):
+                    return await call.run(details.method, handler)
+            except Error as error:
+                status = status_of(error)
+            # Out here, so that the error's traceback, which holds the decoded request, is let go.
+            await context.abort(*status)
         except grpc.aio.InternalError:
             # The caller has gone. Any other ending would have gRPC log that it cannot be told.
             raise asyncio.CancelledError from None
         finally:
             tunnel.calls -= 1
-            tunnel.account.shrink(overhead_bytes if is_admitted else 0)
             if is_stray:
                 tunnel.account.close()
 
 
-class _Call:
-    def __init__(self, method: str, handler: Any, tunnel: Tunnel, context: Context) -> None:
-        self._method = method
-        self._handler = handler
+class Call:
+    """Where it has to wait too long for room, it raises `Unavailable`."""
+
+    def __init__(
+        self,
+        tunnel: Tunnel,
+        context: Context,
+        turn: asyncio.Lock,
+        gate: Gate,
+        metadata: dict[str, Any],
+    ) -> None:
         self._tunnel = tunnel
         self._account = tunnel.account
         self._context = context
+        self._turn = turn
+        self._gate = gate
+        self._metadata = metadata
+        self._converted_bytes = 0  # Since it last gave way.
+        self._free_bytes = _SMALL_BYTES
+        self._kept_bytes = 0
 
-    async def run(self) -> None:
-        handler = self._handler
-        if handler.request_streaming:
-            await self._answer(handler.stream_stream or handler.stream_unary, self._requests())
+    async def run(self, method: str, handler: Any) -> None:
+        if refusal := await self._gate.judge(method, self._metadata):
+            raise error_of(refusal)
+        if handler is None:
+            await self._context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
+        if getattr(handler, "request_streaming", False):
+            behavior = handler.stream_stream or handler.stream_unary
+            await self._answer(behavior, self._requests(handler))
             return
         data = await self._tunnel.read_in_turn(self._context)
         if not isinstance(data, bytes):
-            await self._context.abort(_Code.INVALID_ARGUMENT, "the call has no request")
-        async with self._holding(COPIES * len(data)):
-            behavior, request = (
-                handler.unary_unary or handler.unary_stream,
-                await self._decode(data),
-            )
-            if self._method in _READS:
-                await self._write(await self._read(partial(behavior, request, self._context)))
-            else:
-                await self._answer(behavior, request)
+            raise InvalidRequest("the call has no request")
+        async with self.holding(COPIES * len(data)):
+            try:
+                if isinstance(handler, grpc.RpcMethodHandler):
+                    behavior = handler.unary_unary or handler.unary_stream
+                    await self._answer(behavior, _decode(handler, data))
+                else:
+                    await handler(self, data)
+            finally:
+                self._release_kept()
 
-    async def _requests(self) -> AsyncIterator[Any]:
-        while isinstance(data := await self._tunnel.read(self._context), bytes):
-            yield await self._decode(data)
+    async def give_way(self, size_bytes: int) -> None:
+        """Call this with what is to be converted, so that the server is heard meanwhile.
 
-    async def _decode(self, data: bytes) -> Any:
-        decode = self._handler.request_deserializer
-        try:
-            return decode(data) if decode else data
-        except DecodeError as error:
-            await self._context.abort(_Code.INVALID_ARGUMENT, f"the request is malformed: {error}")
+        Of all the calls on a port, one converts much in a turn of the loop.
+        """
+        self._converted_bytes += size_bytes
+        if self._converted_bytes > _TURN_BYTES:
+            self._converted_bytes = 0
+            async with self._turn:
+                await asyncio.sleep(0)
 
-    async def _read(self, read: Callable[[], Awaitable[object]]) -> bytes:
-        """A reply for which there is room."""
-        async with self._holding(_READS[self._method]):
+    async def send(self, reply: Reply) -> None:
+        """For a reply that is small, or whose room has been held until now."""
+        encoded = _encode(reply)
+        self._release_kept()
+        with self._tunnel.sending(weight(len(encoded))):
+            await self._context.write(encoded)
+
+    async def send_read(self, read: Callable[[], Awaitable[Reply]], needs_bytes: int = 0) -> None:
+        """`read` changes nothing, so a reply with no room is dropped and made again."""
+        async with self.holding(needs_bytes):
             reply = _encode(await read())
-        if self._has_room_for(reply):
-            return reply
-        size_bytes = _weight(reply)
-        del reply
-        async with self._holding(size_bytes):
-            return _encode(await read())
+        if not self._has_room_for(reply):
+            size_bytes = weight(len(reply))
+            del reply
+            async with self.holding(size_bytes):
+                reply = _encode(await read())
+        await self.send(reply)
 
-    async def _answer(self, behavior: Callable[..., Any], request: object) -> None:
-        replies = behavior(request, self._context)
-        if not inspect.isasyncgen(replies):
-            if (reply := await replies) is not None:
-                await self._write_if_room(_encode(reply))
-            return
-        async with aclosing(replies):
-            async for reply in replies:
-                reply = _encode(reply)
-                await self._write_if_room(reply)
-                del reply  # A stream may be idle for long.
-
-    def _has_room_for(self, reply: bytes) -> bool:
-        return len(reply) <= ALLOWANCE_BYTES or self._account.has_room(_weight(reply))
-
-    async def _write_if_room(self, reply: bytes) -> None:
-        if not self._has_room_for(reply):  # Not UNAVAILABLE, which says that nothing was done.
-            await self._context.abort(_Code.RESOURCE_EXHAUSTED, OVERLOADED)
-        await self._write(reply)
-
-    async def _write(self, reply: bytes) -> None:
-        with self._tunnel.sending(_weight(reply)):
-            await self._context.write(reply)
+    def keep(self, size_bytes: int) -> bool:
+        """Hold room for a part of the next reply, if there is some now."""
+        if size_bytes <= self._free_bytes:
+            self._free_bytes -= size_bytes
+        elif self._account.take(COPIES * size_bytes):
+            self._kept_bytes += COPIES * size_bytes
+        else:
+            return False
+        return True
 
     @asynccontextmanager
-    async def _holding(self, size_bytes: int) -> AsyncIterator[None]:
+    async def holding(
+        self, size_bytes: int, let_go: Callable[[], None] | None = None
+    ) -> AsyncIterator[None]:
+        """Where the bytes are in memory already, `let_go` drops them before any wait."""
         if size_bytes <= _SMALL_BYTES:
             yield
             return
-        if not await self._account.wait_to_take(size_bytes):
-            await self._context.abort(_Code.UNAVAILABLE, OVERLOADED)
+        if not (let_go and self._account.take(size_bytes)):
+            if let_go:
+                let_go()
+            if not await self._account.wait_to_take(size_bytes):
+                raise Unavailable(OVERLOADED)
         try:
             yield
         finally:
             self._account.release(size_bytes)
 
+    @contextmanager
+    def occupying(self, overhead_bytes: int) -> Iterator[None]:
+        """For what the call costs even while it is idle."""
+        if not self._account.grow(overhead_bytes):
+            raise Unavailable(OVERLOADED)
+        try:
+            yield
+        finally:
+            self._account.shrink(overhead_bytes)
 
-def _weight(reply: bytes) -> int:
-    """Capped, so that even the largest reply has room."""
-    return min(COPIES * len(reply), HELD_BYTES_MAX // 3)
+    @asynccontextmanager
+    async def until_revoked(self, feed: MapFeed) -> AsyncIterator[None]:
+        """For a stream, which may last far longer than its token."""
+        token = self._gate.token_in(self._metadata)
+
+        def end_if_revoked(*changes: object) -> None:
+            if self._gate.is_revoked(token) and not scope.expired():
+                scope.reschedule(0)
+
+        feed.listeners.append(end_if_revoked)
+        try:
+            async with asyncio.timeout(None) as scope:
+                end_if_revoked()
+                yield
+        except TimeoutError:
+            raise Unauthenticated(REVOKED) from None
+        finally:
+            feed.listeners.remove(end_if_revoked)
+
+    async def _requests(self, handler: Any) -> AsyncIterator[Any]:
+        while isinstance(data := await self._tunnel.read(self._context), bytes):
+            yield _decode(handler, data)
+
+    async def _answer(self, behavior: Any, request: object) -> None:
+        """With a handler of gRPC's own: health or reflection."""
+        replies = behavior(request, self._context)
+        if not inspect.isasyncgen(replies):
+            if (reply := await replies) is not None:
+                await self._send_if_room(_encode(reply))
+            return
+        async with aclosing(replies):
+            async for reply in replies:
+                reply = _encode(reply)
+                await self._send_if_room(reply)
+                del reply  # A stream may be idle for long.
+
+    def _has_room_for(self, reply: bytes) -> bool:
+        return len(reply) <= ALLOWANCE_BYTES or self._account.has_room(weight(len(reply)))
+
+    async def _send_if_room(self, reply: bytes) -> None:
+        if not self._has_room_for(reply):
+            raise Unavailable(OVERLOADED)
+        await self.send(reply)
+
+    def _release_kept(self) -> None:
+        if self._kept_bytes:
+            self._account.release(self._kept_bytes)
+            self._kept_bytes = 0
 
 
-def _encode(reply: Any) -> bytes:
-    return reply if isinstance(reply, bytes) else bytes(reply.SerializeToString())
+def weight(size_bytes: int) -> int:
+    """What a reply is charged. Capped, so that even the largest has room."""
+    return min(COPIES * size_bytes, HELD_BYTES_MAX // 3)
+
+
+def _decode(handler: Any, data: bytes) -> Any:
+    try:
+        return handler.request_deserializer(data)
+    except DecodeError as error:
+        raise InvalidRequest(f"the request is malformed: {error}") from None
+
+
+def _encode(reply: Reply) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()

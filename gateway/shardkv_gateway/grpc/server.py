@@ -50,10 +50,11 @@ _OPTIONS = [
 
 
 class GrpcServer:
-    """Serves health and reflection. Add `Kv` to `server`."""
+    """Serves health and reflection. Add those of `Kv` to `methods`."""
 
     def __init__(self, credentials: Credentials, gate: Gate, budget: Budget) -> None:
         self._interceptor = Interceptor(gate, budget)
+        self.methods = self._interceptor.methods
         self.server = grpc.aio.server(options=_OPTIONS, interceptors=[self._interceptor])
         if identity := credentials.identity:
             tls = grpc.ssl_server_credentials([(identity, identity)])

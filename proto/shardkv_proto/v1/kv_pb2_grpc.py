@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class KvStub:
-    """Missing associated documentation comment in .proto file."""
+    """Reads, which need the `read` role.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -40,25 +41,81 @@ class KvStub:
                 request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.GetRequest.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.GetReply.FromString,
                 _registered_method=True)
-        self.Put = channel.unary_unary(
-                '/shardkv.v1.Kv/Put',
-                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.PutRequest.SerializeToString,
-                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.PutReply.FromString,
-                _registered_method=True)
-        self.Delete = channel.unary_unary(
-                '/shardkv.v1.Kv/Delete',
-                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+        self.GetMany = channel.unary_stream(
+                '/shardkv.v1.Kv/GetMany',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.GetManyRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.GetManyReply.FromString,
                 _registered_method=True)
         self.Scan = channel.unary_unary(
                 '/shardkv.v1.Kv/Scan',
                 request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.FromString,
                 _registered_method=True)
+        self.Count = channel.unary_unary(
+                '/shardkv.v1.Kv/Count',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.CountReply.FromString,
+                _registered_method=True)
+        self.Query = channel.unary_unary(
+                '/shardkv.v1.Kv/Query',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.FromString,
+                _registered_method=True)
+        self.QueryCount = channel.unary_unary(
+                '/shardkv.v1.Kv/QueryCount',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.CountReply.FromString,
+                _registered_method=True)
+        self.Snapshot = channel.unary_unary(
+                '/shardkv.v1.Kv/Snapshot',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.FromString,
+                _registered_method=True)
+        self.HoldSnapshot = channel.unary_stream(
+                '/shardkv.v1.Kv/HoldSnapshot',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.FromString,
+                _registered_method=True)
+        self.Changes = channel.unary_stream(
+                '/shardkv.v1.Kv/Changes',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ChangesRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ChangesReply.FromString,
+                _registered_method=True)
+        self.Put = channel.unary_unary(
+                '/shardkv.v1.Kv/Put',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.PutRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.PutReply.FromString,
+                _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/shardkv.v1.Kv/Update',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.UpdateReply.FromString,
+                _registered_method=True)
+        self.Delete = channel.unary_unary(
+                '/shardkv.v1.Kv/Delete',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.WriteMany = channel.unary_unary(
+                '/shardkv.v1.Kv/WriteMany',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyReply.FromString,
+                _registered_method=True)
+        self.DeleteRange = channel.unary_unary(
+                '/shardkv.v1.Kv/DeleteRange',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeReply.FromString,
+                _registered_method=True)
+        self.NewRequestIds = channel.unary_unary(
+                '/shardkv.v1.Kv/NewRequestIds',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.FromString,
+                _registered_method=True)
 
 
 class KvServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Reads, which need the `read` role.
+    """
 
     def Get(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -66,20 +123,107 @@ class KvServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Put(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Delete(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+    def GetMany(self, request, context):
+        """The replies together have one result for each key, in order. Most calls get one reply.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Scan(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """A page of rows, in the table's order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Count(self, request, context):
+        """How many rows all the pages of the scan would have. It stops at `limit`, unless that is 0.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Query(self, request, context):
+        """A page of rows, in the order of an index.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def QueryCount(self, request, context):
+        """As Count, for a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Snapshot(self, request, context):
+        """One instant across tables, to read at for as long as their history lasts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldSnapshot(self, request, context):
+        """As Snapshot, in one reply. The instant then stays readable until the call is cancelled, even for
+        longer than the history. If the call fails, make it again with the version in `at`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Changes(self, request, context):
+        """Every change to some tables, once, in order of version. If the call fails with UNAVAILABLE or
+        its connection breaks, make it again with the last cursor, at any server.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Put(self, request, context):
+        """Writes, which need the `write` role.
+
+        Store a whole row.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Update(self, request, context):
+        """Change parts of a row atomically. It is also how a counter table is added to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Delete(self, request, context):
+        """It succeeds for an absent row too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WriteMany(self, request, context):
+        """Writes to any tables, each with an outcome of its own. It is not atomic, and it succeeds even
+        if every write fails, so look at each outcome.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRange(self, request, context):
+        """Delete the rows that a scan would return, not atomically. It is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NewRequestIds(self, request, context):
+        """An id for each of the writes, none of which is made. Put it in that write's `request_id`, and
+        the write can be sent any number of times in the next two minutes, to any server, in a batch or
+        alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -92,20 +236,75 @@ def add_KvServicer_to_server(servicer, server):
                     request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.GetRequest.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.GetReply.SerializeToString,
             ),
+            'GetMany': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetMany,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.GetManyRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.GetManyReply.SerializeToString,
+            ),
+            'Scan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scan,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.SerializeToString,
+            ),
+            'Count': grpc.unary_unary_rpc_method_handler(
+                    servicer.Count,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.CountReply.SerializeToString,
+            ),
+            'Query': grpc.unary_unary_rpc_method_handler(
+                    servicer.Query,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.SerializeToString,
+            ),
+            'QueryCount': grpc.unary_unary_rpc_method_handler(
+                    servicer.QueryCount,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.CountReply.SerializeToString,
+            ),
+            'Snapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.SerializeToString,
+            ),
+            'HoldSnapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.HoldSnapshot,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.SerializeToString,
+            ),
+            'Changes': grpc.unary_stream_rpc_method_handler(
+                    servicer.Changes,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ChangesRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ChangesReply.SerializeToString,
+            ),
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
                     request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.PutRequest.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.PutReply.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.UpdateRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.UpdateReply.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
                     request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
-            'Scan': grpc.unary_unary_rpc_method_handler(
-                    servicer.Scan,
-                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.FromString,
-                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.SerializeToString,
+            'WriteMany': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteMany,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyReply.SerializeToString,
+            ),
+            'DeleteRange': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRange,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeReply.SerializeToString,
+            ),
+            'NewRequestIds': grpc.unary_unary_rpc_method_handler(
+                    servicer.NewRequestIds,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -116,7 +315,8 @@ def add_KvServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Kv:
-    """Missing associated documentation comment in .proto file."""
+    """Reads, which need the `read` role.
+    """
 
     @staticmethod
     def Get(request,
@@ -135,6 +335,222 @@ class Kv:
             '/shardkv.v1.Kv/Get',
             shardkv__proto_dot_v1_dot_kv__pb2.GetRequest.SerializeToString,
             shardkv__proto_dot_v1_dot_kv__pb2.GetReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMany(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shardkv.v1.Kv/GetMany',
+            shardkv__proto_dot_v1_dot_kv__pb2.GetManyRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.GetManyReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Scan',
+            shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Count(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Count',
+            shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.CountReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Query(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Query',
+            shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def QueryCount(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/QueryCount',
+            shardkv__proto_dot_v1_dot_kv__pb2.QueryRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.CountReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Snapshot',
+            shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shardkv.v1.Kv/HoldSnapshot',
+            shardkv__proto_dot_v1_dot_kv__pb2.SnapshotRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.SnapshotReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Changes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shardkv.v1.Kv/Changes',
+            shardkv__proto_dot_v1_dot_kv__pb2.ChangesRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.ChangesReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -173,6 +589,33 @@ class Kv:
             _registered_method=True)
 
     @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Update',
+            shardkv__proto_dot_v1_dot_kv__pb2.UpdateRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.UpdateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Delete(request,
             target,
             options=(),
@@ -200,7 +643,7 @@ class Kv:
             _registered_method=True)
 
     @staticmethod
-    def Scan(request,
+    def WriteMany(request,
             target,
             options=(),
             channel_credentials=None,
@@ -213,9 +656,63 @@ class Kv:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shardkv.v1.Kv/Scan',
-            shardkv__proto_dot_v1_dot_kv__pb2.ScanRequest.SerializeToString,
-            shardkv__proto_dot_v1_dot_kv__pb2.ScanReply.FromString,
+            '/shardkv.v1.Kv/WriteMany',
+            shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.WriteManyReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/DeleteRange',
+            shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.DeleteRangeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NewRequestIds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/NewRequestIds',
+            shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,13 @@ _WRITE_SECONDS_MIN = 0.000_25
 class FeedReader:
     """Take from `unread`, and `fetch` more unless it has `ended`."""
 
-    def __init__(self, tables: Sequence[str | Table], since: Since, follow: bool) -> None:
+    def __init__(
+        self,
+        tables: Sequence[str | Table],
+        since: Since,
+        follow: bool,
+        buffer_bytes: int = 0,
+    ) -> None:
         if not tables:
             raise InvalidRequest("name the tables whose changes to read")
         if isinstance(since, str):
@@ -34,6 +40,7 @@ class FeedReader:
         self.unread: deque[Merged] = deque()
         self.is_closed = False
         self._wanted, self._since, self._follow = tables, since, follow
+        self._buffer_bytes = buffer_bytes
         self._merge: Merge | None = None
         self._is_opening = self._is_delayed = self._has_read_all = False
         self._taken = self._fetched = Place(0)
@@ -53,6 +60,14 @@ class FeedReader:
     def take(self) -> Merged:
         self._taken = (change := self.unread.popleft()).place
         return change
+
+    def let_go(self) -> None:
+        """Free the changes that have not been taken. The next `fetch` gets them again."""
+        if self._merge:
+            self._fetched = self._taken if self.unread else self._fetched
+            self.unread.clear()
+            self._merge.rewind(self._fetched)
+            self._has_read_all = self._merge.has_ended
 
     def note_call(self, network: Network) -> None:
         self._made = network.loop.time(), network.calls.seen
@@ -79,7 +94,8 @@ class FeedReader:
             await primaries.close_through(network, tables, start.version)
         if not self._merge:
             self._taken = self._fetched = start
-            self._merge = Merge(tables, start, 0 if self._follow else max(now, start.version))
+            until = 0 if self._follow else max(now, start.version)
+            self._merge = Merge(tables, start, until, self._buffer_bytes)
             self._has_read_all = self._merge.has_ended
 
     async def fetch(self, connection: Connection, wait: float | None = None) -> None:

@@ -135,6 +135,11 @@ class Merge:
             self._forget()
             self.wake()
 
+    def rewind(self, place: Place) -> None:
+        """Drop all that has been asked for, and go on after a change that was returned."""
+        self._forget()
+        self.place = place
+
     def wake(self) -> None:
         while self._sleepers:
             if not (sleeper := self._sleepers.pop()).done():

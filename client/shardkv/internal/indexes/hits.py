@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from operator import itemgetter
 from typing import TypeAlias
 
@@ -173,15 +173,25 @@ class RowFetcher:
         self, entries: Iterable[Pair]
     ) -> AsyncGenerator[list[tuple[Pair, bytes, bytes]], None]:
         """Each entry with its row's position, and that row or empty bytes."""
-        entries = iter(entries)
-        while batch := list(islice(entries, self._count)):
+        entries, left = iter(entries), list[Pair]()
+        while batch := left or list(islice(entries, self._count)):
             positions = [position_in(stored) for _, stored in batch]
             plain = {position: unsalted(self._table.salts, position) for position in positions}
-            rows = await self._dispatcher.get_many(self._table, list(plain.values()), self._stale)
+            rows = await self._get(list(plain.values()))
             fitting = 2 * BATCH_BYTES_MAX // max(1, *map(len, rows))
             self._count = min(fitting, 4 * self._count, BATCH_ITEMS_MAX)
-            found = dict(zip(plain, rows, strict=True))
-            yield list(zip(batch, positions, map(found.__getitem__, positions), strict=True))
+            found = dict(zip(plain, rows, strict=False))
+            stored = map(found.__getitem__, takewhile(found.__contains__, positions))
+            joined = list(zip(batch, positions, stored, strict=False))
+            left = batch[len(joined) :]
+            yield joined
+
+    async def _get(self, positions: list[bytes]) -> list[bytes]:
+        """The rows of all of them, or of the first few."""
+        dispatcher, table = self._dispatcher, self._table
+        if dispatcher.network.is_frugal:
+            return await dispatcher.get_first(table, positions, self._stale, 0, BATCH_BYTES_MAX)
+        return await dispatcher.get_many(table, positions, self._stale)
 
 
 class _Firsts:

@@ -76,6 +76,7 @@ class Network:
     random: Randomness
     calls: Calls = field(default_factory=Calls)
     stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
+    is_frugal: bool = False  # In a server, where a bound on memory is worth more requests.
 
     def new_request_id(self) -> bytes:
         return operations.request_id(self.feed.clock_ms(), self.random.randbytes(8))

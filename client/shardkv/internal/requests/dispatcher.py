@@ -8,7 +8,7 @@ from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
 from shardkv.internal.requests.commits import CommitCall, Found, NotedGetCall, Submission
 from shardkv.internal.requests.fingerprints import fingerprint, misuse, table_id
-from shardkv.internal.requests.gathering import Each, Gatherer, Results, Runs, Waiter
+from shardkv.internal.requests.gathering import Each, First, Gatherer, Results, Runs, Waiter
 from shardkv.internal.requests.runtime import Future
 from shardkv.internal.retry import Name
 from shardkv_proto.errors import Error, InvalidRequest
@@ -73,6 +73,19 @@ class Dispatcher:
         while batches:
             values += map(unwrap, await batches.pop(0))
         return values
+
+    async def get_first(
+        self, table: Table, positions: list[bytes], stale: bool, at: int, bytes_max: int
+    ) -> list[bytes]:
+        """The rows of as many of the leading positions as fit, and of at least one."""
+        results: Results[bytes] = self.network.loop.create_future()
+        first = First(len(positions), bytes_max, results)
+        self._start_gets(table, positions, first, stale=stale, at=at)
+        return list(map(unwrap, await results))
+
+    def new_name(self, table: Table, draft: Draft) -> Name:
+        """For a write that has not been sent, whose caller may never hear how it ended."""
+        return Name(self.network.new_request_id(), 0, self._fingerprint(table, Write(0, *draft)))
 
     def write_many(self, table: Table, drafts: list[Draft]) -> Results[Outcome]:
         results: Results[Outcome] = self.network.loop.create_future()
@@ -146,8 +159,10 @@ class Dispatcher:
     def _misuse(self, name: Name, table: Table, write: Write) -> Error | None:
         if name.home:
             return InvalidRequest("the request id is that of a transaction, not of a single write")
-        id = table_id(self.network.feed.map, table)
-        return misuse(name.fingerprint, fingerprint([(id, table.schema, write)]))
+        return misuse(name.fingerprint, self._fingerprint(table, write))
+
+    def _fingerprint(self, table: Table, write: Write) -> str:
+        return fingerprint([(table_id(self.network.feed.map, table), table.schema, write)])
 
     def _start_noted_gets(
         self, table: Table, positions: list[bytes], receiver: Receiver[Found]

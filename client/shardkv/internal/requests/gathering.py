@@ -92,6 +92,32 @@ class Runs(_Waiters, Generic[T]):
         return not self._futures[self._run_of[item]].done()
 
 
+class First:
+    """Gives a future the first stored rows that fit so many bytes, and at least one."""
+
+    def __init__(self, items: int, bytes_max: int, future: Results[bytes]) -> None:
+        self._end, self._left_bytes, self._future = items, bytes_max, future
+        self._kept: dict[int, bytes | Error] = {}
+
+    def deliver(self, items: Sequence[int], results: Sequence[bytes | Error]) -> None:
+        for item, result in zip(items, results, strict=True):
+            if self.wants(item):
+                self._kept[item] = result
+                self._left_bytes -= _size(result)
+        while self._left_bytes < 0 and self._end > 1:
+            self._end -= 1
+            self._left_bytes += _size(self._kept.pop(self._end, b""))
+        if len(self._kept) == self._end and not self._future.done():
+            self._future.set_result([self._kept.pop(item) for item in range(self._end)])
+
+    def wants(self, item: int) -> bool:
+        return item < self._end and not self._future.done()
+
+
+def _size(result: bytes | Error) -> int:
+    return 0 if isinstance(result, Error) else len(result)
+
+
 class _Wave:
     """The calls that are under way together."""
 
