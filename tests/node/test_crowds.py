@@ -100,6 +100,17 @@ class Crowd:
         get = kv.GetRequest(table="t", key=[kv.Value(integer=1)])
         await self._call("shardkv.v1.Kv/Get", get).initial_metadata()
 
+    async def grpc_batch_getter(self):
+        keys = [{"values": [{"integer": n}]} for n in range(8)]
+        request = kv.GetManyRequest(table="t", keys=keys)
+        await self._call("shardkv.v1.Kv/GetMany", request).initial_metadata()
+
+    async def grpc_follower(self):
+        """It reads the first reply, and none of the changes that the others then make."""
+        await self._call(
+            "shardkv.v1.Kv/Changes", kv.ChangesRequest(tables=["t"], follow=True)
+        ).read()
+
     async def grpc_writer(self):
         """Its link goes dead in the midst of the request."""
 
@@ -170,6 +181,8 @@ def soak(*values):
         soak("node1", "grpc_reader", 150),
         soak("router1", "grpc_getter", 150),
         soak("node1", "grpc_writer", 150),
+        soak("node1", "grpc_batch_getter", 150),
+        soak("node1", "grpc_follower", 150),
     ],
 )
 async def test_memory_is_bounded_and_comes_back_and_others_are_served(target, entry, caller, count):

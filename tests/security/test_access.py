@@ -30,6 +30,7 @@ from shardkv_proto.protocol import Service
 from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
+from tests.grpc.calling import refused
 from tests.security.secured import bearer, refusal
 from tests.waiting import wait_until
 
@@ -80,6 +81,38 @@ def test_kv_wants_a_token_with_the_role(secured, entry):
         version = stub.Put(PUT, metadata=bearer(secured.tokens["write"])).version
         get = kv.GetRequest(table="t", key=[PUT.fields["id"]])
         assert stub.Get(get, metadata=reader).row.version == version
+
+
+def test_a_reader_may_make_only_the_kv_calls_that_read(secured):
+    reads = {"Get", "GetMany", "Scan", "Count", "Query", "QueryCount", "Lookup"}
+    reads |= {"Snapshot", "HoldSnapshot", "Changes"}
+    with secured.channel(secured.cluster.address_of("node2")) as channel:
+        for method in kv.DESCRIPTOR.services_by_name["Kv"].methods:
+            call = channel.unary_stream(f"/shardkv.v1.Kv/{method.name}")
+            for token, code in [
+                ("", "UNAUTHENTICATED"),
+                (
+                    secured.tokens["read"],
+                    "INVALID_ARGUMENT" if method.name in reads else "PERMISSION_DENIED",
+                ),
+                (secured.tokens["write"], "INVALID_ARGUMENT"),
+            ]:
+                failure = refused(code, call, b"\xff", metadata=bearer(token) if token else ())
+                assert (failure.kind == failure.DENIED) == (code != "INVALID_ARGUMENT")
+
+
+def test_revoking_ends_kv_streams(secured, token_name):
+    reader = bearer(secured.new_token(token_name, "read"))
+    with secured.channel(secured.cluster.address) as channel:
+        stub = KvStub(channel)
+        streams = [
+            stub.Changes(kv.ChangesRequest(tables=["t"], follow=True), metadata=reader),
+            stub.HoldSnapshot(kv.SnapshotRequest(tables=["t"]), metadata=reader),
+        ]
+        assert all(map(next, streams))
+        secured.shell(secured.tokens["admin"]).run(f"token revoke {token_name}")
+        for stream in streams:
+            assert "revoked" in refused("UNAUTHENTICATED", lambda call: call, stream).message
 
 
 def test_what_is_not_listed_needs_admin(secured):
