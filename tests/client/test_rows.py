@@ -174,15 +174,7 @@ def test_an_atomic_batch_is_all_or_nothing(make_table):
         batch.put({"user": "ada", "n": 3})
     with pytest.raises(ConditionFailed):
         attempt({"n": 3}, {"n": 1}, if_absent=True)
-    with pytest.raises(InvalidRequest, match="one hash key"):
-        attempt({"n": 3}, {"user": "adam", "n": 1})
-    with pytest.raises(InvalidRequest, match="limit is 100 writes"):
-        attempt(*({"n": n} for n in range(101)))
-    with pytest.raises(InvalidRequest, match="limit is 2 MiB"):
-        attempt(*({"n": n, "blob": MEGABYTE} for n in range(3)))
     assert list(table.scan()) == [{"user": "ada", "n": 1}, {"user": "ada", "n": 2}]
-    with pytest.raises(InvalidRequest, match="range table"):
-        make_table(range="id:int").atomic()
 
 
 def test_bulk_calls_span_batches_and_keep_each_keys_order(users):

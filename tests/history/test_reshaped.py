@@ -28,7 +28,7 @@ def test_through_a_split_a_salt_and_another_order_of_columns(sh, db, name):
     table.put_many({"user": user, "n": n} for user in ("hot", "cold") for n in range(20))
     upsets = [
         lambda: db.admin(SplitPartition(name, table.schema.prefix(["hot"]))),
-        lambda: carry_out(sh, "salt T hot --buckets 4 --break-atomic"),
+        lambda: carry_out(sh, "salt T hot --buckets 4"),
         lambda: carry_out(sh, "table rekey T --range n:int,user:str"),
     ]
     with db.snapshot() as snap, table.changes(since=snap) as live:

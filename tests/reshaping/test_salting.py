@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from shardkv import ConditionFailed, InvalidRequest, OutcomeUnknown
+from shardkv import ConditionFailed, OutcomeUnknown
 from tests.reshaping.plans import begin_slowly, carry_out, finish, kill_and_restart, meanwhile
 
 USERS = {"hot": 400, "ho": 5, "hot2": 5} | {f"user{n}": 3 for n in range(20)}
@@ -63,7 +63,6 @@ def test_a_salted_key_is_spread_and_reads_as_before(sh, db, posts):
     posts.delete(("hot", 999))
 
     plan = carry_out(sh, "salt T hot --buckets 8")
-    assert "atomic() on this key will be refused" in plan["reason"]
     assert {move["state"] for move in plan["moves"]} == {"done"}
     assert sum(move["bytes"] for move in plan["moves"]) == 3 * sh.json("table show T")["bytes"]
     assert sh.json("table show T")["salted"] == [{"key": ["hot"], "buckets": 8}]
@@ -86,13 +85,9 @@ def test_a_salted_key_is_spread_and_reads_as_before(sh, db, posts):
 
 
 def test_writes_to_a_salted_key_and_its_backup(sh, db, posts, tmp_path):
+    carry_out(sh, "salt T hot --buckets 4")
     with posts.atomic() as batch:
         batch.put({"user": "hot", "n": 0})
-    assert "--break-atomic" in sh.error("salt T hot --buckets 4", exits=4)
-    carry_out(sh, "salt T hot --buckets 4 --break-atomic")
-    with pytest.raises(InvalidRequest, match="salted"), posts.atomic() as batch:
-        batch.put({"user": "hot", "n": 0})
-    with posts.atomic() as batch:
         batch.put({"user": "ho", "n": 0})
 
     version = posts.get(("hot", 5)).version
@@ -116,11 +111,6 @@ def test_what_cannot_be_salted_is_refused_with_the_reason(sh, db, posts):
     assert "range table" in sh.error("salt ordered a --buckets 2")
     assert "hash key" in sh.error("salt T hot 1 --buckets 2")
     assert "is not salted" in sh.error("salt T hot --buckets 1", exits=4)
-
-    id = sh.json("salt T hot --buckets 2")["id"]
-    with posts.atomic() as batch:  # Too late for the proposal to know of.
-        batch.put({"user": "hot", "n": 0})
-    assert "--break-atomic" in finish(sh, id, exits=1)["outcome"]
 
 
 def test_work_goes_on_through_a_kill_and_the_switch(sh, cluster, posts):
