@@ -189,6 +189,9 @@ class NodeStatus(Struct, frozen=True):
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.
     history_bytes: int = 0  # Of old rows and retired layouts, which `bytes` leaves out.
     low_disk: bool = False  # So its partitions keep less history than their tables ask.
+    commits: int = 0  # Of the transactions that it has coordinated since it started,
+    conflicts: int = 0  # and those that ended in a conflict.
+    locks: int = 0  # Rows that transactions have locked now, in the partitions that it leads.
 
 
 class RouterStatus(Struct, frozen=True):

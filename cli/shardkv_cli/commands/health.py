@@ -194,7 +194,11 @@ def _print_members(found: ClusterStatus) -> None:
             for r in found.routers
         ],
     )
-    print(f"\nmetadata: {printable(found.metadata)}")
+    commits = counted(sum(node.commits for node in found.nodes), "commit")
+    conflicts = counted(sum(node.conflicts for node in found.nodes), "conflict")
+    locks = counted(sum(node.locks for node in found.nodes), "row")
+    print(f"\ntransactions: {commits} and {conflicts} since the nodes started, {locks} locked now")
+    print(f"metadata: {printable(found.metadata)}")
 
 
 def _ago(seconds: float | None) -> str:

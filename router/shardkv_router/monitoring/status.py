@@ -20,6 +20,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_proto.reports.queries import PUT_BACK, CopyReport, NodeReport, copies_in
 from shardkv_router.monitoring.indexes import index_infos
+from shardkv_router.monitoring.locks import long_locks
 
 Reports = Mapping[StorageId, NodeReport]
 Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
@@ -266,6 +267,7 @@ def cluster_status(
         if table.restoring
     ]
     warnings += [Problem(False, None, [], *each) for n in nodes for each in diagnosis.warnings(n)]
+    warnings += long_locks(cluster_map, reports)
     warnings += [problem for problem in diagnosis.outlook.problems if not problem.unavailable]
     blocker = next((problem for problem in diagnosis.outlook.problems if problem.unavailable), None)
     # Where partitions are unwell, they have named the same nodes already.
@@ -411,6 +413,9 @@ def _node_status(
         host=node.host,
         slow=node.slow,
         scrubbed_s_ago=report.scrubbed_s_ago if report else None,
+        commits=report.commits if report else 0,
+        conflicts=report.conflicts if report else 0,
+        locks=report.locks if report else 0,
     )
 
 
