@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardkv.aio import Database
-from shardkv_gateway.dynamodb import shapes, ttl
+from shardkv_gateway.dynamodb import account, batches, items, queries, shapes, transactions, ttl
 from shardkv_gateway.dynamodb.errors import ApiError, translated
 from shardkv_gateway.dynamodb.shapes import Shape
 from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.streams import operations as streams
+from shardkv_gateway.dynamodb.tables import changes, definitions, descriptions, extras, tags
 from shardkv_proto.access import Role
 from shardkv_proto.errors import Error
 
@@ -24,6 +25,34 @@ class Operation(NamedTuple):
 
 
 OPERATIONS: dict[str, Operation] = {
+    "GetItem": Operation("read", items.GetItem, items.get_item),
+    "PutItem": Operation("write", items.PutItem, items.put_item),
+    "UpdateItem": Operation("write", items.UpdateItem, items.update_item),
+    "DeleteItem": Operation("write", items.DeleteItem, items.delete_item),
+    "BatchGetItem": Operation("read", batches.BatchGetItem, batches.get_items),
+    "BatchWriteItem": Operation("write", batches.BatchWriteItem, batches.write_items),
+    "Query": Operation("read", queries.Query, queries.query),
+    "Scan": Operation("read", queries.Scan, queries.scan),
+    "TransactGetItems": Operation("read", transactions.TransactGetItems, transactions.get_items),
+    "TransactWriteItems": Operation(
+        "write", transactions.TransactWriteItems, transactions.write_items
+    ),
+    "CreateTable": Operation("admin", definitions.CreateTable, changes.create_table),
+    "UpdateTable": Operation("admin", definitions.UpdateTable, changes.update_table),
+    "DeleteTable": Operation("admin", definitions.OfTable, changes.delete_table),
+    "DescribeTable": Operation("read", definitions.OfTable, descriptions.describe_table),
+    "ListTables": Operation("read", descriptions.ListTables, descriptions.list_tables),
+    "TagResource": Operation("admin", tags.TagResource, tags.tag),
+    "UntagResource": Operation("admin", tags.UntagResource, tags.untag),
+    "ListTagsOfResource": Operation("read", tags.OfResource, tags.list_tags),
+    "DescribeContinuousBackups": Operation("read", definitions.OfTable, extras.describe_backups),
+    "UpdateContinuousBackups": Operation("admin", extras.UpdateBackups, extras.update_backups),
+    "DescribeContributorInsights": Operation("read", extras.OfIndex, extras.describe_insights),
+    "DescribeKinesisStreamingDestination": Operation(
+        "read", definitions.OfTable, extras.describe_kinesis
+    ),
+    "DescribeLimits": Operation("read", Shape, account.describe_limits),
+    "DescribeEndpoints": Operation("read", Shape, account.describe_endpoints),
     "UpdateTimeToLive": Operation("admin", ttl.UpdateTimeToLive, ttl.update_time_to_live),
     "DescribeTimeToLive": Operation("read", ttl.DescribeTimeToLive, ttl.describe_time_to_live),
     "ListStreams": Operation("read", streams.ListStreams, streams.list_streams),

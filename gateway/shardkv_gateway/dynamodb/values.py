@@ -13,7 +13,15 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from shardkv_gateway.dynamodb.errors import TOO_DEEP, invalid, invalid_parameter, malformed
+from shardkv_gateway.dynamodb.errors import (
+    OVERFLOW,
+    TOO_DEEP,
+    TOO_PRECISE,
+    UNDERFLOW,
+    invalid,
+    invalid_parameter,
+    malformed,
+)
 from shardkv_proto.encoding.decimals import DIGITS_MAX, EXACT, as_printed, normal_decimal
 from shardkv_proto.limits import INT_MAX, INT_MIN
 
@@ -22,14 +30,6 @@ Item: TypeAlias = dict[str, Value]
 
 LEVELS_MAX = 32
 EXPONENTS = -130, 125  # Of a number's first digit.
-
-TOO_PRECISE = "Attempting to store more than 38 significant digits in a Number"
-OVERFLOW = (
-    "Number overflow. Attempting to store a number with magnitude larger than supported range"
-)
-UNDERFLOW = (
-    "Number underflow. Attempting to store a number with magnitude smaller than supported range"
-)
 
 _NUMBER = re.compile(r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _SMALL_INT_DIGITS = 18

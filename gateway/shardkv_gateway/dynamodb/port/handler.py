@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from shardkv_gateway.budget import ALLOWANCE_BYTES, OVERLOADED
+from shardkv_gateway.dynamodb.account import HOST
 from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
 from shardkv_gateway.dynamodb.port.child import Counts
@@ -100,6 +101,8 @@ class Handler:
                         f"and token {token.name!r} has the {token.role} role"
                     )
                 CALLER.set(token.name)
+            if name == "DescribeEndpoints":
+                HOST.set(request.host)
             return await self._api.call(name, body)
         finally:
             account.is_held_up = False

@@ -1,0 +1,309 @@
+"""Query and Scan."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from shardkv.internal.scans.plan import SEGMENTS_MAX, segment_of
+from shardkv_gateway.dynamodb.capacity import Consumed, ReturnCapacity, Row, is_wanted
+from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid, invalid_parameter
+from shardkv_gateway.dynamodb.expressions import conditions, keys, legacy, paths
+from shardkv_gateway.dynamodb.expressions.keys import KeyTest
+from shardkv_gateway.dynamodb.expressions.placeholders import Placeholders
+from shardkv_gateway.dynamodb.items import Projecting, shown
+from shardkv_gateway.dynamodb.pages import Page, read_page, starting_row
+from shardkv_gateway.dynamodb.shapes import IndexName, Positive, TableName, violations
+from shardkv_gateway.dynamodb.store import Store
+from shardkv_gateway.dynamodb.values import show_item
+from shardkv_gateway.dynamodb.views import IndexView, KeyColumn, View
+from shardkv_proto.encoding.sizes import item_size
+from shardkv_proto.expressions.conditions import Predicate, predicate
+from shardkv_proto.expressions.paths import Path
+
+_HOLDS: dict[str, Callable[[Any, Any], bool]] = {
+    "lt": operator.lt,
+    "lte": operator.le,
+    "gt": operator.gt,
+    "gte": operator.ge,
+    "starts_with": lambda value, start: value.startswith(start),
+}
+
+
+class _Read(Projecting, kw_only=True):
+    table_name: TableName
+    index_name: IndexName | None = None
+    return_consumed_capacity: ReturnCapacity | None = None
+    select: (
+        Literal["SPECIFIC_ATTRIBUTES", "COUNT", "ALL_ATTRIBUTES", "ALL_PROJECTED_ATTRIBUTES"] | None
+    ) = None
+    consistent_read: bool | None = None
+    exclusive_start_key: dict[str, Any] | None = None
+    filter_expression: str | None = None
+    expression_attribute_values: dict[str, Any] | None = None
+    conditional_operator: legacy.Joiner | None = None
+
+
+class Query(_Read, kw_only=True):
+    limit: int | None = None
+    key_condition_expression: str | None = None
+    key_conditions: legacy.Tests | None = None
+    query_filter: legacy.Tests | None = None
+    scan_index_forward: bool | None = None
+
+
+class Scan(_Read, kw_only=True):
+    limit: Positive | None = None
+    scan_filter: legacy.Tests | None = None
+    segment: Annotated[int, Meta(ge=0, le=SEGMENTS_MAX - 1)] | None = None
+    total_segments: Annotated[int, Meta(ge=1, le=SEGMENTS_MAX)] | None = None
+
+
+@dataclass(slots=True)
+class _Compiled:
+    projection: list[Path] | None
+    passes: Predicate | None
+    filtered: list[str]  # The attributes that the filter reads.
+    key_tests: dict[str, KeyTest]
+
+
+async def query(store: Store, request: Query) -> dict[str, Any]:
+    if request.limit is not None and request.limit < 1:
+        raise violations(
+            "Value at 'Limit' failed to satisfy constraint: "
+            "Member must have value greater than or equal to 1"
+        )
+    if request.key_condition_expression is None and not request.key_conditions:
+        raise invalid(
+            "Either the KeyConditions or KeyConditionExpression parameter must be specified in "
+            "the request."
+        )
+    compiled = _compile(request)
+    view, index = await _source(store, request, compiled)
+    source = index or view
+    prefix, bounds = _key_range(view, source, compiled.key_tests)
+    _check_filter(request, source, compiled.filtered)
+    descends = any(column.descending for column in source.ordered[:1])
+    options: dict[str, Any] = {
+        "prefix": prefix,
+        "reverse": (request.scan_index_forward is False) != descends,
+        **bounds,
+    }
+    if index and index.is_local:
+        options["within"] = prefix[:1]
+    if request.exclusive_start_key is not None:
+        options["after"] = starting_row(view, index, request.exclusive_start_key)
+        _check_start(source, options["after"], prefix, bounds)
+    page = await read_page(view, index, options, request.limit)
+    return _reply(view, index, request, compiled, page)
+
+
+async def scan(store: Store, request: Scan) -> dict[str, Any]:
+    options: dict[str, Any] = {"segment": _segment(request.segment, request.total_segments)}
+    compiled = _compile(request)
+    view, index = await _source(store, request, compiled)
+    if request.exclusive_start_key is not None:
+        options["after"] = starting_row(view, index, request.exclusive_start_key)
+        _check_segment(view, index, options["after"], options["segment"])
+    page = await read_page(view, index, options, request.limit)
+    return _reply(view, index, request, compiled, page)
+
+
+def _compile(request: Query | Scan) -> _Compiled:
+    texts = {
+        "ProjectionExpression": request.projection_expression,
+        "FilterExpression": request.filter_expression,
+    }
+    tests = request.query_filter if isinstance(request, Query) else request.scan_filter
+    old: dict[str, Any] = {
+        "AttributesToGet": request.attributes_to_get,
+        f"{type(request).__name__}Filter": tests,
+        "ConditionalOperator": request.conditional_operator,
+    }
+    if isinstance(request, Query) and request.key_condition_expression is not None:
+        # KeyConditions is older than the other expressions, and may stand beside them.
+        old["KeyConditions"] = request.key_conditions
+    if isinstance(request, Query):
+        texts["KeyConditionExpression"] = request.key_condition_expression
+    legacy.check_unmixed(old, texts)
+    placeholders = Placeholders(
+        request.expression_attribute_names, request.expression_attribute_values, texts
+    )
+    key_tests = {}
+    if isinstance(request, Query):
+        given = request.key_conditions or {}
+        key_tests = keys.key_condition(placeholders) or legacy.key_condition(given)
+    where = conditions.condition(placeholders, "FilterExpression")
+    if where is None:
+        where = legacy.condition(tests, request.conditional_operator)
+    projection = paths.projection(placeholders) or legacy.projection(request.attributes_to_get)
+    placeholders.check_all_used()
+    _check_select(request, projection)
+    filtered = placeholders.roots.get("FilterExpression") or list(tests or ())
+    return _Compiled(projection, None if where is None else predicate(where), filtered, key_tests)
+
+
+def _check_select(request: Query | Scan, projection: list[Path] | None) -> None:
+    select = request.select
+    if select == "SPECIFIC_ATTRIBUTES" and not projection:
+        raise invalid(
+            "Must specify the AttributesToGet or ProjectionExpression when choosing to get "
+            "SPECIFIC_ATTRIBUTES"
+        )
+    if projection and select not in (None, "SPECIFIC_ATTRIBUTES"):
+        given = "AttributesToGet" if request.attributes_to_get else "ProjectionExpression"
+        chosen = "only the Count" if select == "COUNT" else select
+        raise invalid(f"Cannot specify the {given} when choosing to get {chosen}")
+    if select == "ALL_PROJECTED_ATTRIBUTES" and not request.index_name:
+        raise invalid("ALL_PROJECTED_ATTRIBUTES can be used only when Querying using an IndexName")
+
+
+async def _source(
+    store: Store, request: Query | Scan, compiled: _Compiled
+) -> tuple[View, IndexView | None]:
+    view = await store.view(request.table_name, request.index_name)
+    index = view.index(request.index_name) if request.index_name else None
+    if index and not index.is_local:
+        if request.consistent_read:
+            raise invalid("Consistent reads are not supported on global secondary indexes")
+        if index.projected and request.select == "ALL_ATTRIBUTES":
+            raise invalid_parameter(
+                "Select type ALL_ATTRIBUTES is not supported for global secondary index "
+                f"{index.name} because its projection type is not ALL"
+            )
+        if absent := _unprojected(index, _roots(compiled.projection)):
+            raise invalid_parameter(
+                f"Global secondary index {index.name} does not project [{', '.join(absent)}]"
+            )
+    return view, index
+
+
+def _roots(projection: list[Path] | None) -> list[str]:
+    return [str(path.steps[0]) for path in projection or ()]
+
+
+def _unprojected(index: IndexView, names: list[str]) -> list[str]:
+    return sorted(set(names) - index.projected) if index.projected else []
+
+
+def _key_range(
+    view: View, source: View | IndexView, tests: Mapping[str, KeyTest]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The values that fix the leading columns, and the bounds on the next."""
+    if len(tests) > max(len(source.columns), 2):
+        raise invalid("Conditions can be of length 1 or 2 only")
+    prefix: list[Any] = []
+    bounds: dict[str, Any] = {}
+    for place, column in enumerate(source.columns[: max(len(tests), len(source.hashed))]):
+        if (test := tests.get(column.name)) is None:
+            raise invalid(f"Query condition missed key schema element: {column.name}")
+        if bounds or (test.operator != "=" and place < len(source.hashed)):
+            raise invalid("Query key condition not supported")
+        values = [_key_value(view, column, value) for value in test.values]
+        if test.operator == "=":
+            prefix += values
+        else:
+            bounds = dict(zip(keys.BOUNDS[test.operator], values, strict=True))
+    if len(tests) > len(source.columns):
+        raise invalid("Query key condition not supported")
+    return prefix, bounds
+
+
+def _key_value(view: View, column: KeyColumn, value: Any) -> Any:
+    try:
+        return view.key_value(column, value)
+    except KeyMismatch:
+        raise invalid_parameter("Condition parameter type does not match schema type") from None
+
+
+def _check_filter(request: Query, source: View | IndexView, filtered: list[str]) -> None:
+    for column in source.columns:
+        if column.name in filtered:
+            what = "QueryFilter" if request.query_filter else "Filter Expression"
+            raise invalid(
+                f"{what} can only contain non-primary key attributes: "
+                f"Primary key attribute: {column.name}"
+            )
+    is_global = isinstance(source, IndexView) and not source.is_local
+    if isinstance(source, IndexView) and is_global and (absent := _unprojected(source, filtered)):
+        raise invalid_parameter(
+            f"Secondary index {source.name} does not project one or more filter attributes: "
+            f"[{', '.join(absent)}]"
+        )
+
+
+def _check_start(
+    source: View | IndexView, row: Row, prefix: list[Any], bounds: Mapping[str, Any]
+) -> None:
+    values, hashed = [row[column.name] for column in source.columns], len(source.hashed)
+    if values[:hashed] != prefix[:hashed]:
+        raise invalid(
+            "The provided starting key is outside query boundaries based on provided conditions"
+        )
+    if values[: len(prefix)] != prefix or not all(
+        _HOLDS[bound](values[len(prefix)], value) for bound, value in bounds.items()
+    ):
+        raise invalid("The provided starting key does not match the range key predicate")
+
+
+def _segment(number: int | None, count: int | None) -> tuple[int, int]:
+    if number is None and count is None:
+        return 0, 1
+    if count is None:
+        raise invalid(
+            "The TotalSegments parameter is required but was not present in the request when "
+            "Segment parameter is present"
+        )
+    if number is None:
+        raise invalid(
+            "The Segment parameter is required but was not present in the request when "
+            "parameter TotalSegments is present"
+        )
+    if number >= count:
+        raise invalid(
+            "The Segment parameter is zero-based and must be less than parameter TotalSegments: "
+            f"Segment: {number} is not less than TotalSegments: {count}"
+        )
+    return number, count
+
+
+def _check_segment(view: View, index: IndexView | None, row: Row, segment: tuple[int, int]) -> None:
+    place = view.schema.position(view.schema.key_of(row))
+    if index and index.record.scope == "global":
+        place = index.record.entries(place, row)[0]
+    low, high = segment_of({"segment": segment})
+    if not low <= place < high:
+        raise invalid(
+            "The provided starting key is invalid: Invalid ExclusiveStartKey. Please use "
+            f"ExclusiveStartKey with correct Segment. TotalSegments: {segment[1]} "
+            f"Segment: {segment[0]}"
+        )
+
+
+def _reply(
+    view: View, index: IndexView | None, request: Query | Scan, compiled: _Compiled, page: Page
+) -> dict[str, Any]:
+    rows, projection = page.rows, compiled.projection
+    if index and not index.is_local:  # A local index can fetch what it does not project.
+        rows = list(map(index.item_of, rows))
+    rows = list(filter(compiled.passes, rows)) if compiled.passes else rows
+    reply: dict[str, Any] = {"Count": len(rows), "ScannedCount": len(page.rows)}
+    if request.select != "COUNT":
+        if index and index.is_local and not projection and request.select != "ALL_ATTRIBUTES":
+            rows = list(map(index.item_of, rows))
+        reply["Items"] = [shown(row, projection) for row in rows]
+    if page.is_full:
+        last = page.rows[-1]
+        reply["LastEvaluatedKey"] = show_item({n: last[n] for n in (index or view).key_names})
+    if is_wanted(request.return_consumed_capacity):
+        consumed = Consumed(view)
+        consumed.read(page.size, request.consistent_read, index)
+        if index and index.is_local and index.projected:
+            is_whole = request.select == "ALL_ATTRIBUTES"
+            if is_whole or _unprojected(index, _roots(projection) + compiled.filtered):
+                for row in page.rows:
+                    consumed.read(item_size(row), request.consistent_read)
+        reply["ConsumedCapacity"] = consumed.show(request.return_consumed_capacity)
+    return reply
