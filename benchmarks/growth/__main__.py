@@ -16,8 +16,10 @@ from benchmarks.growth import (
     feed,
     history,
     indexes,
+    moves,
     planner,
     sampling,
+    zones,
 )
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.report import number, table
@@ -40,6 +42,11 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "move": bulk.move,
     "idle": costs.idle,
     "rebalance": bulk.rebalance,
+    "plan-rate": moves.rate,
+    "move-speed": moves.speed,
+    "move-writes": moves.under_writes,
+    "split": moves.split,
+    "zones": zones.zones,
     "nodes": costs.nodes,
     "controller": controller.controller,
     "planner": planner.planner,
@@ -57,7 +64,10 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
 
 def cells(finding: Finding) -> list[str]:
     limit = ""
-    if finding.limit is not None:
+    if finding.limit is not None and finding.least is not None:
+        is_met = finding.least <= finding.value <= finding.limit
+        limit = f"{finding.least:g} to {finding.limit:g}: {'met' if is_met else 'missed'}"
+    elif finding.limit is not None:
         limit = f"≤ {finding.limit:g}: {'met' if finding.value <= finding.limit else 'missed'}"
     elif finding.least is not None:
         limit = f"≥ {finding.least:g}: {'met' if finding.value >= finding.least else 'missed'}"

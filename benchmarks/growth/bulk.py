@@ -1,7 +1,6 @@
 """A node's memory under bulk work, and what callers feel of a rebalance."""
 
 import asyncio
-import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -9,20 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from benchmarks.growth import plans
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.stores import ours
 from shardkv_deploy.bench.data import ROW_BYTES, Dataset, row_of, rows_of
 from shardkv_deploy.bench.driver import Driver, Latency, lasting, read_back
 from shardkv_deploy.bench.workloads import WORKLOADS, WrongAnswer
 from shardkv_deploy.local import LocalCluster
-from shardkv_proto.admin import GetPlan, MakePlan, SteerPlan
-from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import Error
 
 MEMORY_MB_MAX = 300
 P99_RISE_MAX = 2
 _SAMPLE_S = 0.05
-_PLAN_WITHIN_S = 900
 _FOREGROUND_CALLERS = 16
 
 
@@ -59,9 +56,9 @@ async def move(scale: Scale) -> Findings:
         table = await store.create_table(ordered=False)
         await table.put_many(rows_of(range(count)))
         await asyncio.to_thread(store.cluster.add)
-        plan = await _propose(store, drain=(await store.leader(),))
+        plan = await plans.drain_leader(store.db)
         with watching_memory(store.cluster) as samples:
-            seconds = await _carry_out(store, plan)
+            seconds = (await plans.carry_out(store.db, plan)).seconds
         await read_back(table, count)
     title = f"moving a partition of {plan.forecast.moved_bytes / 1e6:,.0f} MB"
     yield Finding(title, seconds, "s")
@@ -85,33 +82,15 @@ async def rebalance(scale: Scale) -> Findings:
             ).p99
 
         before = await at_rest()
-        plan = await _propose(store)
-        moving = asyncio.create_task(_carry_out(store, plan))
+        plan = await plans.propose(store.db)
+        moving = asyncio.create_task(plans.carry_out(store.db, plan))
         _, took = await driver.call(workload, steps, _FOREGROUND_CALLERS, lambda: not moving.done())
-        seconds, during, after = await moving, Latency.of(took), await at_rest()
-    yield Finding(f"rebalancing {plan.forecast.moved_bytes / 1e6:,.0f} MB", seconds, "s")
+        run, during, after = await moving, Latency.of(took), await at_rest()
+    yield Finding(f"rebalancing {run.mb:,.0f} MB", run.seconds, "s")
     for when, p99 in ("before", before), ("during", during.p99), ("after", after):
         yield Finding(f"YCSB A, {_FOREGROUND_CALLERS} callers: p99 {when} it", p99, "ms")
     yield Finding("the slowest call during it", during.max, "ms")
     yield Finding("p99 during it, over p99 before", during.p99 / before, "times", P99_RISE_MAX)
-
-
-async def _propose(store: ours.LocalShardkv, drain: tuple[str, ...] = ()) -> PlanInfo:
-    plan = await store.db.admin(MakePlan(secrets.token_hex(8), "the benchmark", drain))
-    if not plan.moves:
-        raise Error("the plan moves nothing, so there is nothing to measure")
-    return plan
-
-
-async def _carry_out(store: ours.LocalShardkv, plan: PlanInfo) -> float:
-    began = time.monotonic()
-    plan = await store.db.admin(SteerPlan(plan.id, "approve", "the benchmark"))
-    while plan.state == "running" and time.monotonic() < began + _PLAN_WITHIN_S:
-        await asyncio.sleep(0.25)
-        plan = await store.db.admin(GetPlan(plan.id))
-    if plan.state != "done":
-        raise Error(f"the plan is {plan.state}: {plan.outcome or plan.progress.blocked}")
-    return time.monotonic() - began
 
 
 def _log_mb(store: ours.LocalShardkv) -> float:
@@ -130,17 +109,19 @@ def log_bytes(folder: Path) -> int:
 @contextmanager
 def watching_memory(cluster: LocalCluster) -> Iterator[list[float]]:
     """Samples of each node's RssAnon in MB, which leaves out mapped pages."""
-    files = [Path(f"/proc/{cluster.pid(name)}/status") for name in cluster.names("node")]
+    pids = filter(None, map(cluster.pid, cluster.names("node")))  # A drained one has exited.
+    files = [Path(f"/proc/{pid}/status") for pid in pids]
     samples: list[float] = []
     over = threading.Event()
 
     def watch() -> None:
         while not (samples and over.wait(_SAMPLE_S)):
             for file in files:
-                if file.exists() and (text := file.read_text().partition("RssAnon:")[2]):
-                    samples.append(int(text.split()[0]) * 1024 / 1e6)
-                elif not samples:
-                    raise Error("a node has stopped")
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    if text := file.read_text().partition("RssAnon:")[2]:
+                        samples.append(int(text.split()[0]) * 1024 / 1e6)
+            if not samples:
+                raise Error("the nodes have stopped")
 
     with ThreadPoolExecutor(1) as pool:
         watching = pool.submit(watch)

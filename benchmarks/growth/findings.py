@@ -23,7 +23,7 @@ class Finding(Struct, frozen=True):
     value: float
     unit: str
     limit: float | None = None  # The most that meets the target,
-    least: float | None = None  # or the least.
+    least: float | None = None  # and the least.
 
 
 Findings: TypeAlias = AsyncIterator[Finding]

@@ -1,6 +1,6 @@
 """What an operator is told of a plan."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, repeat
 
@@ -8,11 +8,15 @@ from shardkv_proto.cluster.plans import NEW_LAYOUT, MoveInfo, PlanBrief, PlanInf
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 from shardkv_router.controller.plans.runner import (
+    COPIES_MAX,
+    COPIES_TO_A_NODE_MAX,
     MoveStatus,
     Runner,
 )
 
-_CHECKING_COST = 1.25  # Comparing checksums counts against the rate too.
+_REKEY_COST = 1.25  # Its backfill falls short of its rate, and is followed by a check.
+_COPY_S = 0.05  # What the least of copies takes, in messages and checkpoints.
+_ENDING_S = 0.4
 _SPEED_SAMPLES = 12
 
 
@@ -79,8 +83,10 @@ class Views:
         if plan.is_under_way:
             blocked += self._runner_of(plan).other_obstacles(plan)
         blocked = list(dict.fromkeys(filter(None, blocked)))
-        expected = plan.rate / _CHECKING_COST
+        expected = plan.rate / _REKEY_COST if plan.rekey else plan.rate
         seconds_left = (plan.forecast.moved_bytes - copied) / (min(speed, expected) or expected)
+        if listed and not plan.rekey:
+            seconds_left = max(seconds_left, _turns(listed) * _COPY_S) + _ENDING_S
         return PlanProgress(
             moves_done=sum(move.state == "done" for move in listed),
             copied_bytes=copied,
@@ -108,6 +114,12 @@ class Views:
                 copied_bytes=size if state in ("switching", "done") else min(copied, size),
                 blocked=blocked,
             )
+
+
+def _turns(listed: list[MoveInfo]) -> float:
+    """How many copies must yet be made one after another."""
+    left = Counter(move.target for move in listed if move.target and move.state != "done")
+    return max(left.total() / COPIES_MAX, max(left.values(), default=0) / COPIES_TO_A_NODE_MAX)
 
 
 def _as_recorded(plan: Plan) -> Iterator[MoveStatus]:
