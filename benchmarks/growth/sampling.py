@@ -96,7 +96,7 @@ class _Rig:
         self._sent += 1
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
         name = request_id(self._node.clock.request_ms(), self._sent.to_bytes(8))
-        self._node.writes.write(0, _LAYOUT, name, writes, False)
+        self._node.writes.write(0, _LAYOUT, name, writes)
 
     def get(self, rows: _Rows) -> None:
         self._node.reads.get(0, _LAYOUT, [position for position, _ in rows], False)

@@ -360,7 +360,6 @@ class SaltKey(Command[PlanInfo], frozen=True):
     buckets: int
     token: str
     who: str = ""
-    break_atomic: bool = False
 
 
 class RekeyTable(Command[PlanInfo], frozen=True):

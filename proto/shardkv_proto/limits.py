@@ -3,10 +3,6 @@
 KEY_BYTES_MAX = 400
 ROW_BYTES_MAX = 1 << 20
 NESTING_MAX = 32
-ATOMIC_WRITES_MAX = 100
-ATOMIC_BYTES_MAX = 2 << 20
-ATOMIC_HISTORY_BYTES_MAX = 16 << 20  # Of the rows that it changes, as they were and as they become.
-ATOMIC_ELEMENTS_MAX = 10_000  # That indexes take from its rows, as they were and as they become.
 
 TRANSACTION_WRITES_MAX = 1_000  # Checks included.
 TRANSACTION_BYTES_MAX = 4 << 20  # Of its writes as they are sent, and again of the rows they leave.
@@ -62,5 +58,5 @@ HOLDS_MAX = 256  # In a cluster.
 HOLD_TABLES_MAX = 1_000
 HOLD_S_MAX = 300.0  # Between two renewals.
 
-assert ROW_BYTES_MAX < ATOMIC_BYTES_MAX <= BATCH_BYTES_MAX < REQUEST_BYTES_MAX < MESSAGE_BYTES_MAX
+assert ROW_BYTES_MAX < BATCH_BYTES_MAX < REQUEST_BYTES_MAX < MESSAGE_BYTES_MAX
 assert TRANSACTION_BYTES_MAX + TRANSACTION_READ_BYTES_MAX < REQUEST_BYTES_MAX

@@ -124,7 +124,6 @@ class Rekeying(_Record, frozen=True):
     layout: int
     rate: int  # Bytes a second for the backfill of each partition; 0 pauses it.
     seal: int = 0  # Unless it is 0, the table serves nothing. No number is used twice.
-    whole: bytes = b""  # The hash of a key that is being salted, if no atomic batch may need it.
 
 
 class Cutover(_Record, frozen=True):
@@ -184,6 +183,7 @@ class Table(_Record, frozen=True):
     retired_layouts: tuple[int, ...] = ()  # Oldest first. Each has a hidden table, with its key.
     retired: Retirement | None = None  # If it is such a hidden table.
     renamed: Renaming = Renaming()  # The last time.
+    dropping: bool = False  # It serves nobody, and goes once its commit records are delivered.
     rules: Rules | None = None
     protected: bool = False  # It cannot be dropped.
     tags: dict[str, str] = {}  # Its users' own.

@@ -60,7 +60,6 @@ class Writes(_Body, frozen=True):
 
     request_id: bytes
     writes: Annotated[list[Write], _BATCH]
-    atomic: bool = False
     shared: bool = False
     seen: Version = 0  # The highest that the client knows of. The writes get higher ones.
 

@@ -35,17 +35,15 @@ from shardkv_proto.admin import (
     Problem,
     RenameTable,
     Revision,
-    SaltKey,
     TrustCopy,
     Verify,
 )
-from shardkv_proto.encoding.salts import salt_of
-from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, OutcomeUnknown, Unavailable
+from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import Inspect, NodeReport, copies_in
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.loop import ControllerLoop
-from shardkv_router.monitoring.heat import heat, sample, saw_batches, traffic
+from shardkv_router.monitoring.heat import heat, sample, traffic
 from shardkv_router.monitoring.history import History
 from shardkv_router.monitoring.indexes import index_infos
 from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
@@ -126,9 +124,6 @@ class Admin:
                 if isinstance(command, TrustCopy):
                     return await recover_partition(self._peers, self._feed, self.submit, command)
                 return await list_candidates(self._peers, cluster_map, command.partition)
-            case SaltKey() if command.buckets > 1 and not command.break_atomic:
-                await self._require_no_batches(command)
-                return await self.submit(command)
             case RenameTable():
                 done = await self.submit(command)
                 assert isinstance(done, Revision)
@@ -151,15 +146,6 @@ class Admin:
                 raise InvalidRequest("only a router records a seed, from its own folder")
             case _:
                 return await self.submit(command)
-
-    async def _require_no_batches(self, command: SaltKey) -> None:
-        table, prefix = await self._table(command.table), command.prefix
-        would_break = table.schema.method == "compound" and not salt_of(table.salts, prefix)
-        if would_break and await saw_batches(self._peers, self._feed.map, table, prefix):
-            raise ConditionFailed(
-                "this key is written by atomic batches, which a salted key refuses; "
-                "give --break-atomic to salt it all the same"
-            )
 
     async def status(self) -> ClusterStatus:
         outage, outlook = await self._confirm_map(), None

@@ -12,7 +12,6 @@ from shardkv_proto.reports.queries import (
     CheckCopy,
     CheckNode,
     CompareCopies,
-    FindBatches,
     FindOrphans,
     FindSplit,
     Inspect,
@@ -50,8 +49,6 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
         return _inspect(driver, query.layout)
     if isinstance(query, FindOrphans):
         return driver.node.manager.has_orphan_rows()
-    if isinstance(query, FindBatches):
-        return (query.table, query.hash) in driver.node.rekey.batched
     if isinstance(query, SampleTraffic):
         runtime = driver.node.runtime
         return driver.node.traffic.touches(runtime.clock.now(), query.layout, query.within_s)
@@ -106,6 +103,10 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         history_bytes=sum(each.state.history.size_bytes for each in node.partitions.values()),
         stamp=node.stamps.now(),
         version=node.highest_version,
+        commits=node.transactions.commits,
+        conflicts=node.transactions.conflicts,
+        locks=node.manager.backlog.locks,
+        long_locks=node.transactions.long_locks(),
     )
 
 

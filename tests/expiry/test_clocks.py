@@ -57,7 +57,7 @@ class Rig:
 
     def write(self, *writes):
         name = request_id(self.primary.clock.wall_ms(), next(self._names).to_bytes(8))
-        return self.send(self.primary, self.primary.core.writes.write, name, writes, False)
+        return self.send(self.primary, self.primary.core.writes.write, name, writes)
 
     def put(self, keys, ttl_ms):
         rows = [encode_row(self.table.schema, {"key": key}) for key in keys]

@@ -2,10 +2,14 @@
 
 from itertools import count
 
+from msgspec.structs import replace
+
 from shardkv_proto.admin import CreateIndex, CreateTable
 from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.operations import Kind, Write, request_id
+from shardkv_proto.requests import Commits
+from shardkv_proto.transactions import Commit
 from shardkv_server.core.partition.leader import Work
 from tests.simulation.simulation import Simulation
 
@@ -64,12 +68,23 @@ class Rig(Simulation):
             positions[0], lambda core, token: core.reads.get(token, layout, positions, False)
         )
 
-    def send(self, writes, atomic=False, shared=False):
+    def commit(self, writes):
+        """One attempt, at a transaction. Its outcome is the reply's one item."""
+        layout, home = self.table.layout, writes[0].position
+        numbered = [(layout, replace(write, ordinal=n)) for n, write in enumerate(writes)]
+
+        def commit(core, token):
+            name = request_id(core.clock.time_ms(), next(self._names).to_bytes(8))
+            core.commits.serve(token, Commits([Commit(name, 0, layout, home, numbered).encode()]))
+
+        return self.ask(home, commit)
+
+    def send(self, writes, shared=False):
         """One attempt."""
 
         def write(core, token):
             name = request_id(core.clock.time_ms(), next(self._names).to_bytes(8))
-            core.writes.write(token, self.table.layout, name, writes, atomic, shared)
+            core.writes.write(token, self.table.layout, name, writes, shared)
 
         return self.ask(writes[0].position, write)
 

@@ -40,7 +40,7 @@ def flood(cluster, count):
         node = cluster.by_id[cluster.metadata.map.layout(table.layout).at(position).primary]
         name = request_id(node.clock.wall_ms(), key.to_bytes(8))
         writes = [Write(0, position, Kind.PUT, body)]
-        node.deliver(node.core.writes.write, answers.append, table.layout, name, writes, False)
+        node.deliver(node.core.writes.write, answers.append, table.layout, name, writes)
         cluster.world.run_until(cluster.world.now + 0.02)
     return answers
 
@@ -95,7 +95,7 @@ def test_updates_that_fail_use_up_a_request_as_those_that_succeed_do(cluster):
     body = encode_update(cluster.table.schema, update_of(add={"fill": 1}))
     writes = [Write(ordinal, position, Kind.UPDATE, body) for ordinal in range(100)]
     name, answers = request_id(node.clock.wall_ms(), b"failures"), []
-    node.deliver(node.core.writes.write, answers.append, cluster.table.layout, name, writes, False)
+    node.deliver(node.core.writes.write, answers.append, cluster.table.layout, name, writes)
     cluster.world.run_until(cluster.world.now + 1)
     tried = BATCH_BYTES_MAX // ROW_BYTES + 1
     assert answers[0].statuses == [Status.INVALID] * tried + [Status.NO_ROOM] * (100 - tried)
@@ -109,7 +109,7 @@ def flood_with_small_rows(cluster, count):
         writes = [Write(n, position, Kind.PUT, body) for n, (position, body) in enumerate(rows)]
         for node in cluster.nodes:  # Each takes the rows that it leads.
             name = request_id(node.clock.wall_ms(), first.to_bytes(8))
-            node.deliver(node.core.writes.write, answers.append, table.layout, name, writes, False)
+            node.deliver(node.core.writes.write, answers.append, table.layout, name, writes)
         cluster.world.run_until(cluster.world.now + 0.05)
     return answers
 

@@ -75,7 +75,14 @@ class Copied(_ControlRequest, frozen=True):
     primary: StorageId = ""  # Which has all their outcomes on disk.
 
 
-ControlRequest: TypeAlias = Propose | Resign | Sealed | Built | Copied
+class Drained(_ControlRequest, frozen=True):
+    """The partition's table is being dropped, and all of its commit records are delivered.
+
+    No primary logs another after that, so it holds at any version.
+    """
+
+
+ControlRequest: TypeAlias = Propose | Resign | Sealed | Built | Copied | Drained
 
 
 class Heartbeat(Struct, frozen=True):

@@ -226,6 +226,10 @@ def stored_row(
     return HEADER.pack(_ARRAY_OF_3, first, version, second, expiry_ms) + body
 
 
+def with_version(stored: bytes, version: int) -> bytes:
+    return stored[: _VERSION.start] + version.to_bytes(8) + stored[_VERSION.stop :]
+
+
 def version_of(stored: bytes) -> int:
     return int.from_bytes(stored[_VERSION])
 

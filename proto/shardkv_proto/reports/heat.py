@@ -4,9 +4,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-# An "add" is an update that only adds to numbers. An "atomic" is any write of such a batch.
-Operation: TypeAlias = Literal["get", "scan", "stale get", "stale scan", "write", "add", "atomic"]
-WRITES: frozenset[Operation] = frozenset({"write", "add", "atomic"})
+# An "add" is an update that only adds to numbers.
+Operation: TypeAlias = Literal["get", "scan", "stale get", "stale scan", "write", "add"]
+WRITES: frozenset[Operation] = frozenset({"write", "add"})
 
 Trouble: TypeAlias = Literal["rising key", "hash key", "read row", "written row", "node"]
 Measure: TypeAlias = Literal["reads", "writes", "requests", "bytes"]

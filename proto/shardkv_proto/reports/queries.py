@@ -167,17 +167,9 @@ class FindOrphans(_NodeQuery, frozen=True):
     """Answered with whether the node holds rows outside every copy and range deletion: a bug."""
 
 
-class FindBatches(_NodeQuery, frozen=True):
-    """Answered with whether the node remembers an atomic batch on a hash key."""
-
-    table: int
-    hash: bytes
-
-
 NodeQuery: TypeAlias = (
     Recollect
     | Sift
-    | FindBatches
     | FindOrphans
     | SampleTraffic
     | Weigh

@@ -49,7 +49,7 @@ from shardkv_proto.admin import (
 )
 from shardkv_proto.cluster.clock import Reading, TimeAnswer
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.cluster.control import Built, Copied, Heartbeat, Sealed
+from shardkv_proto.cluster.control import Built, Copied, Drained, Heartbeat, Sealed
 from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.records import (
@@ -161,6 +161,8 @@ class Controller:
                 self._rebalancer.split_merge.hear(beat.node.id, request)
             elif isinstance(request, Copied):
                 self._rebalancer.rekeys.hear(request)
+            elif isinstance(request, Drained):
+                pass
             elif isinstance(request, Built):
                 self._indexer.hear(request)
                 self._ttl_changes.hear(request)

@@ -3,10 +3,9 @@
 import asyncio
 
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.reports.heat import Bulk, Heat, Touch
-from shardkv_proto.reports.queries import FindBatches, SampleTraffic, Weigh
+from shardkv_proto.reports.queries import SampleTraffic, Weigh
 from shardkv_router.monitoring.hotspots import find_hot_spots, worth_weighing
 from shardkv_router.peers import Peers, for_all_nodes
 
@@ -31,12 +30,6 @@ async def heat(peers: Peers, cluster_map: ClusterMap, only: Table | None) -> Hea
 async def traffic(peers: Peers, cluster_map: ClusterMap, table: Table) -> list[Touch]:
     touches = await sample(peers, cluster_map, table.layout)
     return sorted((t for own in touches.values() for t in own), key=lambda touch: -touch.age_s)
-
-
-async def saw_batches(peers: Peers, cluster_map: ClusterMap, table: Table, prefix: bytes) -> bool:
-    """Whether any node remembers an atomic batch on a hash key."""
-    query = FindBatches(table.id, prefix[:HASH_BYTES])
-    return any((await peers.query_each(for_all_nodes(cluster_map, query), bool)).values())
 
 
 async def sample(

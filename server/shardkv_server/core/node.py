@@ -25,6 +25,7 @@ from shardkv_proto.records import Record, StorageId
 from shardkv_proto.requests import (
     Audit,
     Changes,
+    Commits,
     Flush,
     Gets,
     Now,
@@ -46,13 +47,15 @@ from shardkv_server.core.features.history.peers import (
 from shardkv_server.core.features.local_index import LocalIndexes
 from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, Outcomes
+from shardkv_server.core.features.transactions import Transactions
+from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.partition.background import BackgroundJobs
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.manager import PartitionManager
 from shardkv_server.core.partition.outbox.applier import Applier
-from shardkv_server.core.partition.outbox.messages import Batch, BatchAck
+from shardkv_server.core.partition.outbox.messages import Batch, BatchAck, Resolve
 from shardkv_server.core.partition.outbox.tombstones import TombstoneCollector
 from shardkv_server.core.partition.scrubber import Scrubber, check_own_records
 from shardkv_server.core.partition.stamps import Stamps
@@ -62,6 +65,7 @@ from shardkv_server.core.replication.registration import Registration
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.replication.timers import Timers
 from shardkv_server.core.requests import admission
+from shardkv_server.core.requests.commits import CommitRequests, recall
 from shardkv_server.core.requests.feeds import Feeds
 from shardkv_server.core.requests.indexes import IndexRequests
 from shardkv_server.core.requests.reads import Reads
@@ -86,6 +90,11 @@ Message: TypeAlias = (
     | Outcomes
     | AskClock
     | TellClock
+    | AskVote
+    | Vote
+    | Resolve
+    | AskDecision
+    | Decision
 )
 
 
@@ -119,12 +128,16 @@ class Node:
         self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
         self.rekey = Rekey(runtime, self.clock, idempotency)
         self.history = History(runtime, stamps, store, partitions)
+        self.transactions = Transactions(
+            runtime, stamps, self.traffic, partial(recall, idempotency, self.clock), partitions
+        )
         self._features = features = [
             self.local_indexes,
             self.global_indexes,
             self.expiry,
             self.rekey,
             self.history,
+            self.transactions,
         ]
         self._receivers = {kind: feature for feature in features for kind in feature.messages}
 
@@ -138,11 +151,22 @@ class Node:
         self._jobs = BackgroundJobs(store, deletions, manager.rows, self.scrubber)
 
         self.indexes = IndexRequests(runtime, self.local_indexes.entries, partitions)
-        self.reads = Reads(runtime, self.clock, self.traffic, self.expiry, self.indexes, partitions)
+        self.reads = Reads(
+            runtime,
+            self.clock,
+            self.traffic,
+            self.expiry,
+            self.indexes,
+            manager.backlog,
+            partitions,
+        )
         self.snapshots = SnapshotReads(runtime, stamps, self.reads, partitions)
         self.feeds = Feeds(runtime, stamps, self.history, self.reads, partitions)
         self.writes = WriteRequests(
             runtime, self.clock, idempotency, self.traffic, self.rekey, partitions
+        )
+        self.commits = CommitRequests(
+            runtime, self.clock, idempotency, self.history.peers, self.rekey, self.transactions
         )
 
         self.requests: dict[int, ControlRequest] = {}
@@ -195,6 +219,9 @@ class Node:
     def serve(self, caller: object, request: Request) -> None:
         """The answer comes among the effects, with `caller`."""
         layout, body = request.layout, request.body
+        if type(body) is Commits:  # Each names its own layouts.
+            self.commits.serve(caller, body, request.sent_ms)
+            return
         try:
             found = self.runtime.map.layout(layout)
             if refusal := admission.old_name(found, request) or admission.refusal(found, body):
@@ -209,13 +236,14 @@ class Node:
         version = admission.version_in(body)
         trust_us = WRITE_TRUST_US if type(body) is Writes else READ_TRUST_US
         if version and not self.history.peers.accept(version, trust_us):
-            self.history.peers.ask(caller, version, partial(self.serve, caller, request))
+            refuse = partial(self.runtime.answer, caller)
+            self.history.peers.ask(version, partial(self.serve, caller, request), refuse)
             return
         match body:
-            case Gets(positions, stale, 0):
-                self.reads.get(caller, layout, positions, stale)
-            case Writes(id, writes, atomic, shared):
-                self.writes.write(caller, layout, id, writes, atomic, shared)
+            case Gets(positions, stale, 0, noted):
+                self.reads.get(caller, layout, positions, stale, noted)
+            case Writes(id, writes, shared):
+                self.writes.write(caller, layout, id, writes, shared)
             case Scan(at=0) if compiled:
                 self.reads.scan(caller, layout, compiled)
             case Gets(positions):
@@ -229,7 +257,8 @@ class Node:
             case Query() if compiled:
                 self.reads.query(caller, layout, body.index, body.intervals, compiled, body.bounds)
             case Flush():
-                self.indexes.flush(caller, layout, body)
+                flush = partial(self.indexes.flush, caller, layout, body)
+                self.reads.after_locks(caller, layout, body.intervals, flush)
             case Audit():
                 self.indexes.audit(caller, layout, body)
 
@@ -285,6 +314,7 @@ class Node:
             self.store.hurry()
         self.scrubber.tick()
         self.writes.tick()
+        self.commits.tick()
         self.feeds.tick()
         self.reads.retry_waiting(ticks_passed=1)
 

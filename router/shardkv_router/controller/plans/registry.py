@@ -45,7 +45,6 @@ class Rekey(Struct, frozen=True, kw_only=True, omit_defaults=True):
     partitions: int
     split_at: tuple[bytes, ...] = ()
     salted: tuple[tuple[bytes, int], ...] = ()  # Each key's prefix, and its number of buckets.
-    whole: bytes = b""  # The hash of the key being salted, if an atomic batch on it fails the plan.
 
 
 class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):

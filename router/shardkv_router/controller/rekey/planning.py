@@ -7,7 +7,6 @@ from shardkv_proto.admin import CreateTable, RekeyTable, SaltKey
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.plans import Forecast
 from shardkv_proto.encoding.salts import BUCKETS_MAX, SALTED_KEYS_MAX
-from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.errors import ConditionFailed, InvalidRequest
 from shardkv_proto.records import Node, Partition, Partitioning, Table
 from shardkv_router.controller.catalog import tables
@@ -101,7 +100,6 @@ def _salt(command: SaltKey, table: Table, partitions: int, nodes: int) -> Rekey:
         partitioning=table.partitioning,
         partitions=_hashed_count(table, max(partitions, command.buckets), partitions, nodes),
         salted=tuple(sorted(salted.items())),
-        whole=command.prefix[:HASH_BYTES] if was == 1 and not command.break_atomic else b"",
     )
 
 
@@ -167,7 +165,7 @@ def _reason(command: SaltKey | RekeyTable, table: Table, shadow: Shadow) -> str:
         return f"to take the salt from {key}"
     salt = next(salt for salt in shadow.table.salts if salt.prefix == command.prefix)
     homes = [p for p in shadow.partitions if any(p.start <= b < p.end for b in salt.buckets)]
-    unit, cost = "buckets", "atomic() on this key will be refused"
+    unit, cost = "buckets", "a scan of this key will read every bucket"
     if table.counters:
         unit, cost = "stripes", "an add to this key will not return its total"
     return (

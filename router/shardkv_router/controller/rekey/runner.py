@@ -89,7 +89,7 @@ class RekeyRunner(Runner):
         count = lay_out(rekey, table, self._map, nodes, 0).next_id
         shadow = lay_out(rekey, table, self._map, nodes, self._allocate_ids(edit, count))
         rate = _share_of(plan, table, len(self._map.partitions_of(table)))
-        backfill = Rekeying(layout=shadow.table.layout, rate=rate, whole=rekey.whole)
+        backfill = Rekeying(layout=shadow.table.layout, rate=rate)
         for record in [*shadow.records, replace(table, rekeying=backfill)]:
             edit.put(record, f"plan {plan.id}: table {table.name} gets a shadow table")
 

@@ -31,6 +31,7 @@ class Backfill:
         self.stepped_bytes = 0  # In the last step.
         self._leader, self._trigger = leader, trigger
         self._is_stepping = False
+        self._begun = leader.stamps.highest
         self._ended_by: int | None = None  # A version at or after its last step.
 
     @property
@@ -50,10 +51,16 @@ class Backfill:
         is_scrubbed = not state.rescrub_from and copy.is_counted
         return is_scrubbed and self._leader.watermark(self._trigger.id) >= self._ended_by
 
+    def awaits_locks(self) -> bool:
+        """Those from before the trigger hold rows that it has not checked, and cannot yet find."""
+        return self._leader.locks.predate(self._begun)
+
     def step(self, bytes_max: int = PAGE_BYTES) -> int:
         """Take a step, if one may be taken. Returns its cost, in rows. Raises `Damaged`."""
         leader, trigger, copy = self._leader, self._trigger, self._leader.copy
         if self._is_stepping or self.has_ended or leader.refusal(Work.BACKGROUND, trigger.id):
+            return 0
+        if self.awaits_locks():
             return 0
         last = leader.state.backfill(trigger.id)
         items, rest = copy.page(Span(last.cursor, copy.end, False, STEP_ROWS, bytes_max))

@@ -36,6 +36,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     steady_ms: int = 0  # When those were made.
     trimmed: list[bytes] = []  # The records to delete, each a version and a position.
     horizon: int = 0
+    more_outcomes: list[tuple[bytes, bytes]] = []  # Of other request ids.
 
     def encode(self) -> bytes:
         return bytes(memoryview(encode(self)))  # Without msgspec's spare room, since it is kept.

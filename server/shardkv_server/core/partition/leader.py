@@ -5,13 +5,15 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from operator import attrgetter
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from shardkv_proto.cluster.control import Built, ControlRequest
+from shardkv_proto.cluster.control import Built, ControlRequest, Drained
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.effects import Effect
-from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem
+from shardkv_server.core.partition.locks import Locks
+from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem, Resolve
 from shardkv_server.core.partition.outbox.queue import Outbox, Writer, decode_record
 from shardkv_server.core.partition.outbox.sender import Sender
 from shardkv_server.core.partition.proposal import Proposal, Room
@@ -39,6 +41,18 @@ class Work(Enum):
     BACKGROUND = auto()  # It has a share of the outbox, so it neither crowds out nor starves.
     DELIVERY = auto()  # From another partition's outbox, for which clients may be waiting.
     BARRIER = auto()  # It adds nothing to the outbox.
+    DECISION = auto()  # Of a transaction that was admitted when it took its locks.
+    RESOLUTION = auto()  # It frees locks, so it is let in for as long as the log goes on.
+
+
+class Participant(Protocol):
+    """What acts for transactions, once one has come the leader's way."""
+
+    def advance(self) -> None: ...
+
+    def tick(self) -> bool: ...
+
+    def stop(self) -> None: ...
 
 
 class Leader:
@@ -51,11 +65,14 @@ class Leader:
         owed = [item for _, record in copy.items(OUTBOX) for item in decode_record(record)]
         owed.sort(key=attrgetter("version", "present"))
         self.log = Uncommitted(copy, backlog)
+        self.locks = Locks(copy, backlog)
+        self.participant: Participant | None = None
         self.triggers: dict[int, Trigger] = {}
         self.outbox = Outbox(copy.runtime, backlog)
         self.outbox.add(owed, in_background=True)
         self.sender = Sender(copy.runtime, copy.record.id, self._pack, self.outbox.remove)
-        self.sender.take(owed)
+        self.resolver = Sender(copy.runtime, copy.record.id, list, self.outbox.remove, Resolve)
+        self._send(owed)
         self.is_table_stored = True
         self.stamps = state.stamps
         self.on_settled: Callable[[], None] | None = None  # After each entry's `done`.
@@ -65,6 +82,7 @@ class Leader:
         self.table = table
         if table.retired:  # The new layout had it all before the cutover, and takes no more.
             self.sender.give_up()
+            self.resolver.give_up()
         for id in self.triggers.keys() - wanted.keys():
             self.triggers.pop(id).stop()
         self.triggers = {id: self.triggers.get(id) or make(self) for id, make in wanted.items()}
@@ -73,9 +91,11 @@ class Leader:
 
     @property
     def is_sealed(self) -> bool:
-        """By itself for a split or merge, or with its table for a cutover and ever after."""
-        rekeying = self.table.rekeying
-        return self.copy.record.sealed or bool(self.table.retired or (rekeying and rekeying.seal))
+        """By itself for a split or merge, or with its table for a drop, a cutover and after."""
+        table = self.table
+        if self.copy.record.sealed or table.dropping or table.retired:
+            return True
+        return table.rekeying is not None and table.rekeying.seal > 0
 
     @property
     def awaits_history(self) -> bool:
@@ -94,10 +114,14 @@ class Leader:
 
     def refusal(self, work: Work = Work.CLIENT, target: int | None = None) -> str:
         """Why nothing may be proposed now, if that is so. Background work may be for one layout."""
-        if not self.is_serving:
+        if not (self._may_resolve if work is Work.RESOLUTION else self.is_serving):
             return NOT_READY
         if not self.is_table_stored:
             return "is storing a change to its table"
+        if work is Work.RESOLUTION:
+            return ""
+        if work is Work.DECISION:
+            return self.primary.blocker()
         # A backlog of writers may be waiting for this very delivery. A full memtable alone is usual
         # under a bulk load, whose writers would then be let in ahead of every index.
         if self.log.is_overloaded and (work is not Work.DELIVERY or self.copy.store.is_backlogged):
@@ -109,6 +133,11 @@ class Leader:
         else:
             is_full = work is not Work.BARRIER and self.outbox.is_full()
         return self.outbox.describe_lag() if is_full else ""
+
+    @property
+    def _may_resolve(self) -> bool:
+        """A table's seal waits for that. A split's ends the log, and the children carry on."""
+        return self.primary.has_taken_over and not (self.copy.record.sealed or self.table.retired)
 
     def begin(self, room: Room | None = None, floor: int = 0) -> Proposal:
         """A `floor` is that of a proposal which this one replaces, in the same step."""
@@ -134,23 +163,23 @@ class Leader:
                 for layout, key, present in owed
             ]
             items.sort(key=attrgetter("present"))  # Keys are given up first, so rows can swap them.
+            items += [replace(item, version=version) for item in proposal.commit_records]
             self.outbox.add(items, in_background=in_background)
             records[OUTBOX.prefix] = self.outbox.records(proposal.owed)
-        encoded = outcomes.encode() if outcomes else b""
+        groups = [(id, group.encode()) for id, group in outcomes.items()] or [(b"", b"")]
         effect = Effect(
             proposal.rows,
-            proposal.request_id,
-            encoded,
+            *groups[0],
             records,
             proposal.step,
             proposal.changes,
             self.stamps.clock.now_ms() if proposal.changes else 0,
             proposal.trimmed,
             proposal.horizon,
+            groups[1:],
         )
         primary.append(effect.encode(), partial(self._settle, items, done), proposal.history_bytes)
-        known = outcomes.outcomes if outcomes else {}
-        self.log.push(effect, known, proposal.items, proposal.floor, proposal.history_bytes)
+        self.log.push(effect, outcomes, proposal.items, proposal.floor, proposal.history_bytes)
 
     def _stamp(self, proposal: Proposal) -> int:
         """Give the entry its stamp, its ceiling and any horizon that it calls for."""
@@ -169,7 +198,7 @@ class Leader:
     def _settle(self, items: list[OutboxItem], done: Done | None, committed: bool) -> None:
         self.log.pop()
         if committed and items:
-            self.sender.take(items)
+            self._send(items)
         if done:
             done(committed)
         if self.on_settled:
@@ -177,20 +206,28 @@ class Leader:
 
     # The outbox.
 
+    def _send(self, items: list[OutboxItem]) -> None:
+        if self.outbox.commit_records:
+            self.resolver.take([item for item in items if item.attempt])
+            items = [item for item in items if not item.attempt]
+        self.sender.take(items)
+
     @property
     def keeps_writers(self) -> bool:
         return any(trigger.keeps_writers for trigger in self.triggers.values())
 
     def await_delivery(self, positions: Iterable[bytes], version: int, writer: Writer) -> None:
         """Answer `writer` once these rows' outbox items, up to a committed version, are acked."""
-        awaited = [
+        self.outbox.wait(self.awaited_items(positions, version), writer)
+
+    def awaited_items(self, positions: Iterable[bytes], version: int) -> list[OutboxItem]:
+        return [
             item
             for item in self.outbox.of_rows(dict.fromkeys(positions))
             if item.version <= version
             and (trigger := self.triggers.get(item.layout))
             and trigger.is_awaited(item)
         ]
-        self.outbox.wait(awaited, writer)
 
     def watermark(self, layout: int) -> int:
         """The version through which the partition owes a layout nothing, and never will."""
@@ -202,6 +239,7 @@ class Leader:
         if ack.problem and target and (trigger := self.triggers.get(target.layout)):
             trigger.on_refusal(ack.problem)
         self.sender.on_ack(ack)
+        self.resolver.on_ack(ack)
         self.copy.wake()
 
     def _pack(self, items: list[OutboxItem]) -> list[OutboxItem]:
@@ -222,7 +260,13 @@ class Leader:
     # The role.
 
     def advance(self) -> ControlRequest | None:
+        if self.participant:
+            self.participant.advance()
         self.sender.send()
+        self.resolver.send()
+        if self.table.dropping:
+            record = self.copy.record
+            return None if self.outbox.commit_records else Drained(record.id, record.version)
         request: ControlRequest | None = None
         for trigger in self.triggers.values():
             own = trigger.advance()
@@ -238,6 +282,7 @@ class Leader:
     def tick(self) -> bool:
         """Returns whether there is still something to do or to wait for."""
         self.sender.tick()
+        self.resolver.tick()
         self.outbox.dismiss_overdue()
         # A sealed partition's log must not grow. Its children will deliver the items again.
         may_log = self.is_serving or self.table.retired is not None
@@ -245,9 +290,14 @@ class Leader:
         if may_clear and self.copy.runtime.ticks % CLEAR_TICKS == 0:
             self._clear_delivered()
         is_busy = any(trigger.is_busy for trigger in self.triggers.values())
+        if self.participant:
+            is_busy |= self.participant.tick()
         return may_clear or self.outbox.size > 0 or is_busy
 
     def stop(self) -> None:
+        if self.participant:
+            self.participant.stop()
+        self.locks.close()
         self.outbox.close()
         for trigger in self.triggers.values():
             trigger.stop()

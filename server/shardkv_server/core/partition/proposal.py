@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardkv_proto.encoding.rows import version_of
-from shardkv_proto.operations import ChangeKind
+from shardkv_proto.operations import ChangeKind, Outcome
 from shardkv_server.core.partition.effects import BackfillStep, Change
 from shardkv_server.core.partition.idempotency import Group
+from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES, Outbox, logged_bytes
 from shardkv_server.core.partition.rows import RowChange
 from shardkv_server.core.partition.stamps import RESERVE_US
@@ -71,12 +72,10 @@ class Proposal:
         self.records: dict[Section, dict[bytes, bytes | None]] = {}
         # By position: each item's layout, key and presence.
         self.owed: dict[bytes, list[tuple[int, bytes, bool]]] = {}
-        self.request_id = b""
-        self.outcomes: Group | None = None
+        self.commit_records: list[OutboxItem] = []  # With no version yet.
+        self.outcomes: dict[bytes, Group] = {}  # By request id.
         self.step: BackfillStep | None = None
-        self.weight = 0
         self.items = 0  # What it has taken of the room's.
-        self.relogged_bytes = 0  # Of what its rows owed before.
         self._log, self._outbox, self._triggers = log, outbox, triggers
 
     def row(self, position: bytes) -> bytes | None:
@@ -163,7 +162,6 @@ class Proposal:
             self.owed.get(position, []).clear()
             self.owe(position, owed)
         weight = sum([each.weigh(change) for each in triggers])
-        self.weight += weight
         return weight + sum([each.derives for each in triggers]) * (bool(old) + bool(new))
 
     def put(self, section: Section, position: bytes, value: bytes | None) -> None:
@@ -174,11 +172,30 @@ class Proposal:
         """Log a row's outbox record again, with these items and without the delivered ones."""
         if position not in self.owed:
             self.owed[position] = []
-            self.relogged_bytes += (size_bytes := self._outbox.bytes_at(position))
-            self._take(len(position) + size_bytes)
+            self._take(len(position) + self._outbox.bytes_at(position))
         for item in items:
             self.owed[position].append(item)
             self.room.entry_bytes -= logged_bytes(item[1], position)
+
+    def owe_commit(
+        self, home: bytes, layout: int, keys: list[bytes], attempt: int, version: int, awaited: bool
+    ) -> None:
+        """Log commit records for some rows of a layout, in the outbox record of their home."""
+        self.owe(home, ())
+        for key in keys:
+            self.commit_records.append(
+                OutboxItem(layout, key, home, 0, awaited, b"", attempt, version)
+            )
+            self.room.entry_bytes -= logged_bytes(key, home)
+
+    def put_outcome(self, request_id: bytes, ordinal: int, key: bytes, outcome: Outcome) -> None:
+        """It is kept with the row that has this store key."""
+        group = self.outcomes.get(request_id) or Group(key, key, {})
+        group.outcomes[ordinal] = outcome
+        self.outcomes[request_id] = Group(min(group.low, key), max(group.high, key), group.outcomes)
+        detail = outcome.detail
+        shown = [detail.old, *(detail.rows or {}).values()] if detail else ()
+        self._take(len(outcome.value) + sum(map(len, shown)))
 
     def _take(self, size_bytes: int) -> None:
         self.items += 1

@@ -76,6 +76,8 @@ class PartitionState:
                 self.cursors.backfills[effect.step.id] = effect.step
             if effect.outcomes:
                 self._idempotency.add(effect.request_id, effect.outcomes)
+                for request_id, outcomes in effect.more_outcomes:
+                    self._idempotency.add(request_id, outcomes)
 
     def read_page(self, cursor: bytes, bytes_max: int) -> StatePage | None:
         """The sections go in the order of their keys, and small ones share a page."""

@@ -1,12 +1,14 @@
 """A partition as it is at the end of its primary's log."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Outcome
 from shardkv_server.core.partition.effects import Effect, records_of
+from shardkv_server.core.partition.idempotency import Group
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.sections import MARKERS, Section
 
@@ -22,12 +24,15 @@ class Backlog:
     uncommitted_bytes: int = 0
     uncommitted_items: int = 0
     outbox_size: int = 0
+    locks: int = 0
+    locked_bytes: int = 0
+    unsettled_locks: int = 0  # Those that readers heed.
 
 
 class _Pending(NamedTuple):
     log_index: int
     effect: Effect
-    outcomes: dict[int, Outcome]
+    outcomes: dict[bytes, Group]  # By request id.
     size_bytes: int  # With what it adds to the history.
     items: int  # The most that it adds to a checkpoint.
     floor: int  # The versions of its rows lie above this.
@@ -49,6 +54,11 @@ class Uncommitted:
             if pending.effect.rows:
                 return pending.floor
         return INT_MAX
+
+    @property
+    def positions(self) -> Collection[bytes]:
+        """Of the rows that have a change which has yet to commit."""
+        return self._rows
 
     @property
     def is_overloaded(self) -> bool:
@@ -87,14 +97,14 @@ class Uncommitted:
         return {
             ordinal: outcome
             for pending in self._pending
-            if pending.effect.request_id == request_id
-            for ordinal, outcome in pending.outcomes.items()
+            if request_id in pending.outcomes
+            for ordinal, outcome in pending.outcomes[request_id].outcomes.items()
         }
 
     def push(
         self,
         effect: Effect,
-        outcomes: dict[int, Outcome],
+        outcomes: dict[bytes, Group],
         items: int,
         floor: int,
         history_bytes: int,

@@ -27,14 +27,13 @@ from shardkv_proto.encoding.rows import (
 from shardkv_proto.encoding.salts import salt_of, salted, unsalted
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.evaluation import invalid
 from shardkv_proto.expressions.conditions import Predicate, compile_filter, compile_where
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection
 from shardkv_proto.expressions.tree import encode_tree
 from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.limits import (
-    ATOMIC_BYTES_MAX,
-    ATOMIC_WRITES_MAX,
     BATCH_BYTES_MAX,
     BATCH_ITEMS_MAX,
     INT_MAX,
@@ -65,7 +64,6 @@ from shardkv_proto.requests import (
     Scan,
     Writes,
 )
-from shardkv_server.core.partition.evaluation import invalid
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 
 UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
@@ -74,6 +72,7 @@ NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv
 _LOST_OUTCOMES = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
 _TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
 _NO_HISTORY = "an index keeps no history: scan its table at that version instead"
+REUSED_ID = "the request id is that of another write: it only repeats the same call"
 _MISPLACED = "the key is salted, and the position is not in its bucket"
 
 # Beside a row, a load holds its header, and a range deletion the end of its range.
@@ -90,6 +89,7 @@ class CompiledScan(Struct, frozen=True):
     fields: Sequence[Path] = ()
     count_only: bool = False
     stale: bool = False
+    noted: bool = False
 
 
 def old_name(layout: Layout | None, request: Request) -> Reply | None:
@@ -115,6 +115,9 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
         return REPLACED
     if type(body) is Writes:
         return None
+    read = body.scan if type(body) is Query else body
+    if isinstance(read, Gets | Scan) and read.noted:
+        _check_noted(table, read, is_query=read is not body)
     match body:
         case Gets(positions):
             if not 1 <= len(positions) <= BATCH_ITEMS_MAX or max(map(len, positions)) > len(END):
@@ -141,6 +144,21 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
     return None
 
 
+def _check_noted(table: Table, read: Gets | Scan, *, is_query: bool) -> None:
+    if read.stale or read.at or is_query:
+        raise InvalidRequest("a transaction takes no stale read, read of the past or index query")
+    check_transactional(table, is_written=False)
+
+
+def check_transactional(table: Table, *, is_written: bool) -> None:
+    if table.counters:
+        raise InvalidRequest(f"{table.name!r} is a counter table, which no transaction can use")
+    if table.is_index and (is_written or not getattr(table, "unique", False)):
+        raise InvalidRequest(
+            "a transaction cannot write to an index, or read one that is not unique"
+        )
+
+
 def _check_history(table: Table, stale: bool = False) -> None:
     if table.is_index:
         raise InvalidRequest(_NO_HISTORY)
@@ -158,14 +176,22 @@ def version_in(body: Body) -> int:
 
 
 def compile_scan(scan: Scan) -> CompiledScan:
-    _check_interval("a scan", scan.start, scan.end)
+    check_interval("a scan", scan.start, scan.end)
     where, fields = compile_filter(scan.where), decode_projection(scan.fields)
     return CompiledScan(
-        scan.start, scan.end, scan.reverse, scan.limit, where, fields, scan.count_only, scan.stale
+        scan.start,
+        scan.end,
+        scan.reverse,
+        scan.limit,
+        where,
+        fields,
+        scan.count_only,
+        scan.stale,
+        scan.noted,
     )
 
 
-def _check_interval(what: str, start: bytes, end: bytes) -> None:
+def check_interval(what: str, start: bytes, end: bytes) -> None:
     if not start < end <= END or max(len(start), len(end)) > len(END):
         raise InvalidRequest(f"{what}'s start and end are not an interval of positions")
 
@@ -203,29 +229,34 @@ def too_old(records: IdempotencyRecords, now_ms: int, table: Table) -> Reply:
 
 
 def admit_writes(
-    table: Table, request_id: bytes, writes: Sequence[Write], atomic: bool
+    table: Table, request_id: bytes, writes: Sequence[Write]
 ) -> tuple[list[Write], dict[int, Outcome]]:
     """The writes to evaluate, and by slot the faults of those that fail alone."""
     if table.index_of:
         raise InvalidRequest("an index changes only with its table")
-    _check_request(table.schema, request_id, writes, atomic)
+    _check_request(request_id, writes)
     admitted, faults, is_plain = list(writes), {}, not (table.salts or table.counters)
     for slot, write in enumerate(writes):
         try:
             if is_plain:
                 _check_write(table.schema, write)
             else:
-                admitted[slot] = _admit_to_special(table, write, atomic)
+                admitted[slot] = _admit_to_special(table, write)
         except InvalidRequest as error:
-            if atomic or len(writes) == 1:
+            if len(writes) == 1:
                 raise
             faults[slot] = invalid(error)
     return admitted, faults
 
 
-def _check_request(
-    schema: Schema, request_id: bytes, writes: Sequence[Write], atomic: bool
-) -> None:
+def admit_write(table: Table, write: Write) -> None:
+    if table.salts:
+        _admit_to_special(table, write)
+    else:
+        _check_write(table.schema, write)
+
+
+def _check_request(request_id: bytes, writes: Sequence[Write]) -> None:
     """What is asked of the writes together. Each must pass `_check_write` too."""
     if len(request_id) != REQUEST_ID_BYTES:
         raise InvalidRequest(f"a request id is {REQUEST_ID_BYTES} bytes long")
@@ -234,17 +265,8 @@ def _check_request(
         raise InvalidRequest(f"a request holds 1 to {BATCH_ITEMS_MAX} writes, within 4 MiB")
     if len({write.ordinal for write in writes}) < len(writes):
         raise InvalidRequest("two writes of one request have the same ordinal")
-    if (atomic or len(writes) > 1) and _ERASE in [write.kind for write in writes]:
+    if len(writes) > 1 and _ERASE in [write.kind for write in writes]:
         raise InvalidRequest("a step of a range deletion goes alone")
-    if atomic:
-        if not schema.hashed:
-            raise InvalidRequest("an atomic batch needs a hash key, which a range table lacks")
-        if len(writes) > ATOMIC_WRITES_MAX or size > ATOMIC_BYTES_MAX:
-            raise InvalidRequest(f"the atomic batch limit is {ATOMIC_WRITES_MAX} writes and 2 MiB")
-        if any(write.returns_old for write in writes):
-            raise InvalidRequest("the writes of an atomic batch cannot return the old rows")
-        if len({schema.decode(write.position)[: len(schema.hashed)] for write in writes}) > 1:
-            raise InvalidRequest("the writes of an atomic batch must share one hash key")
 
 
 def _check_write(schema: Schema, write: Write) -> None:
@@ -295,7 +317,7 @@ def _position_of(schema: Schema, body: bytes) -> bytes:
     return position
 
 
-def _admit_to_special(table: Table, write: Write, atomic: bool) -> Write:
+def _admit_to_special(table: Table, write: Write) -> Write:
     """For a table with salts or counters. An add makes its counter if need be."""
     if write.kind == Kind.ERASE:
         _check_write(table.schema, write)
@@ -304,11 +326,7 @@ def _admit_to_special(table: Table, write: Write, atomic: bool) -> Write:
         return write
     plain = unsalted(table.salts, write.position)
     _check_write(table.schema, replace(write, position=plain))
-    if atomic and table.counters:
-        raise InvalidRequest(f"{table.name!r} is a counter table, which takes no atomic batch")
     if salt_of(table.salts, plain):
-        if atomic:
-            raise InvalidRequest("an atomic batch needs one owner, which a salted key lacks")
         is_stripe = table.counters and write.position != plain
         if not is_stripe and write.position != salted(table.salts, plain):
             raise InvalidRequest(_MISPLACED)

@@ -20,6 +20,7 @@ from shardkv_server.core.features.history.past import Steps
 from shardkv_server.core.partition.history import HistoryProgress
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.locks import LOCKED
 from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.requests.admission import REPLACED, UNKNOWN_LAYOUT
 from shardkv_server.core.requests.reads import (
@@ -166,11 +167,18 @@ class Feeds:
                 is_late = tick >= reader.until_tick
                 return retry(unclosed[0].copy.record, CLOSING) if is_late else self._park(reader)
             closed = reader.target
-        closed, after = min(closed, last), (request.after, request.after_position)
+        if (unlocked := self.below_locks(leaders)) < reader.target:
+            locked = min(leaders, key=lambda leader: leader.locks.changes_above)
+            is_late = tick >= reader.until_tick
+            return retry(locked.copy.record, LOCKED) if is_late else self._park(reader)
+        closed, after = min(closed, unlocked, last), (request.after, request.after_position)
         if min(newest, closed) <= seen:
             version, position = max(after, (closed, END))
             return Reply(version=version, resume=position)
         return guarded(self._page(layout, request, after, newest, closed), leaders, seen)
+
+    def below_locks(self, leaders: list[Leader]) -> int:
+        return min([leader.locks.changes_above for leader in leaders])
 
     def _page(
         self, layout: Layout, request: Changes, after: Place, newest: int, closed: int

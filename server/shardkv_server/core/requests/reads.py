@@ -1,7 +1,12 @@
-"""Gets, scans and queries. They see committed rows only, in partitions that the node serves."""
+"""Gets, scans and queries. They see committed rows only, in partitions that the node serves.
+
+A locked row may have been changed by a transaction that is acknowledged already. So a read waits
+for the locks that it finds on arrival. A later lock's transaction overlaps the read, and can be
+taken to follow it.
+"""
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import TypeAlias
@@ -23,7 +28,9 @@ from shardkv_server.core.features.expiry.filter import ExpiryFilter
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import NOT_READY, Leader
+from shardkv_server.core.partition.locks import LOCKED, Lock
 from shardkv_server.core.partition.traffic import Traffic
+from shardkv_server.core.partition.uncommitted import Backlog
 from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.requests.admission import UNKNOWN_LAYOUT, CompiledScan
 from shardkv_server.core.requests.indexes import UNKNOWN_INDEX, IndexRequests, ready_index
@@ -32,6 +39,7 @@ from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 LEASE_WAIT_TICKS = ticks(0.25)
+LOCK_WAIT_TICKS = ticks(0.1)  # For keys that may be those of several callers.
 WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
 TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 
@@ -40,11 +48,13 @@ _NO_LEASE = "has a primary that is renewing its leases"
 _LATE_FOLLOWERS = "has a primary that cannot reach its followers"
 CLOSING = "is waiting for the writes up to that version"
 _DAMAGED = "has a damaged copy here"
+_WORTH_WAITING = frozenset({_NO_LEASE, CLOSING, LOCKED})
 OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
 PARKED = Reply(Status.RETRY, "parked")  # No answer: whoever made the attempt will start another.
 
 # An answer, the steps that lead to one, or None while it waits for a lease or a commit.
 Attempted: TypeAlias = Reply | Generator[None, None, Reply] | None
+Groups: TypeAlias = list[tuple[Partition, list[int]]]  # As `Layout.group` gives them.
 
 
 class Read(Struct):
@@ -55,6 +65,22 @@ class Read(Struct):
     patience_ticks: int
     expiry: ExpiryFilter | None = None  # Once it has read rows that may expire.
     steps: Generator[None, None, Reply] | None = None  # One is taken in each turn.
+    stamp: int = 0  # The node's highest, when it first met a lock.
+    lock: Lock | None = None  # That it is waiting for.
+
+    def awaits(self, leader: Leader, locks: Iterable[Lock]) -> bool:
+        """Whether any of these was there when it came."""
+        self.stamp = self.stamp or leader.stamps.highest
+        for lock in locks:
+            if lock.stamp <= self.stamp or lock.is_inherited:
+                self.lock = lock
+                return True
+        return False
+
+    def awaits_between(self, leader: Leader | None, intervals: Sequence[Interval]) -> bool:
+        if not (leader and leader.locks.unsettled):
+            return False
+        return any(self.awaits(leader, leader.locks.between(*each)) for each in intervals)
 
 
 class Reads:
@@ -65,10 +91,12 @@ class Reads:
         traffic: Traffic,
         expiry: Expiry,
         indexes: IndexRequests,
+        backlog: Backlog,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self._runtime, self._clock, self._traffic = runtime, clock, traffic
         self._expiry, self._indexes, self._partitions = expiry, indexes, partitions
+        self._backlog = backlog
         self._waiting: list[Read] = []
         self._queued: deque[Read] = deque()
         self._spent_s = 0.0
@@ -95,8 +123,15 @@ class Reads:
                 break
             self._attempt(self._queued.popleft())
 
-    def get(self, caller: object, layout: int, positions: Sequence[bytes], stale: bool) -> None:
-        self.start(caller, partial(self._get, layout, positions, stale))
+    def get(
+        self,
+        caller: object,
+        layout: int,
+        positions: Sequence[bytes],
+        stale: bool,
+        noted: bool = False,
+    ) -> None:
+        self.start(caller, partial(self._get, layout, positions, stale, noted))
 
     def scan(self, caller: object, layout: int, scan: CompiledScan) -> None:
         self.start(caller, partial(self._scan, layout, scan))
@@ -114,11 +149,38 @@ class Reads:
         bounds = bounds or Bounds(scan.start, scan.end, scan.reverse)
         self.start(caller, partial(self._query, layout, index, intervals, scan, bounds))
 
+    def after_locks(
+        self, caller: object, layout: int, intervals: Sequence[Interval], go_on: Callable[[], None]
+    ) -> None:
+        """Go on once the transactions that have been acknowledged are in the rows here."""
+
+        def attempt(read: Read) -> Attempted:
+            found = self._runtime.map.layout(layout)
+            partitions = (
+                [p for each in intervals for p in found.overlapping(*each)] if found else []
+            )
+            for partition in partitions:
+                if self.is_locked(partition, read):
+                    return None if waits(read, [LOCKED]) else retry(partition, LOCKED)
+            go_on()
+            return PARKED
+
+        self.start(caller, attempt)
+
+    def is_locked(self, partition: Partition, read: Read) -> bool:
+        hosted = self._partitions.get(partition.id)
+        leader = hosted.leader if hosted else None
+        return read.awaits_between(leader, [(partition.start, partition.end)])
+
     def retry_waiting(self, ticks_passed: int = 0) -> None:
         waiting, self._waiting = self._waiting, []
         for read in waiting:
             read.patience_ticks -= ticks_passed
-            self._attempt(read)
+            if read.lock and not (ticks_passed or read.lock.is_settled):
+                self._waiting.append(read)
+            else:
+                read.lock = None
+                self._attempt(read)
 
     def start(self, caller: object, attempt: Callable[[Read], Attempted]) -> None:
         patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
@@ -171,12 +233,16 @@ class Reads:
         table = self._runtime.map.table_of(partition)
         return bool(table and table.retired)
 
-    def _filter(self, layout: Layout, stale: bool, read: Read) -> ExpiryFilter | None:
+    def _filter(
+        self, layout: Layout, stale: bool, read: Read, noted: bool = False
+    ) -> ExpiryFilter | None:
         read.expiry = self._expiry.filter(layout, stale)
+        if read.expiry:
+            read.expiry.is_noted = noted
         return read.expiry
 
     def _get(
-        self, layout_id: int, positions: Sequence[bytes], stale: bool, read: Read
+        self, layout_id: int, positions: Sequence[bytes], stale: bool, noted: bool, read: Read
     ) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
         if layout is None:
@@ -184,6 +250,11 @@ class Reads:
         groups = layout.group(positions)
         refusals = [self.refusal(partition, stale, read) for partition, _ in groups]
         if waits(read, refusals):
+            return None
+        has_locks = self._backlog.unsettled_locks and not stale
+        locked = self._locked_slots(groups, positions, read) if has_locks else []
+        waited_ticks = LEASE_WAIT_TICKS - read.patience_ticks
+        if locked and waited_ticks < (LOCK_WAIT_TICKS if len(positions) > 1 else LEASE_WAIT_TICKS):
             return None
         statuses, values = [Status.OK] * len(positions), [b""] * len(positions)
         room = BATCH_BYTES_MAX
@@ -205,9 +276,38 @@ class Reads:
                 for slot in slots:
                     statuses[slot] = Status.RETRY
                     values[slot] = f"partition {partition.id} {refusal}".encode()
-        if expiry := self._filter(layout, stale, read):
+        for id, slot in locked:
+            statuses[slot], values[slot] = Status.RETRY, f"partition {id} {LOCKED}".encode()
+        if expiry := self._filter(layout, stale, read, noted):
             expiry.blank(positions, statuses, values)
-        return Reply(statuses=statuses, values=values)
+        stamps = self._stamps_to_note(groups, positions) if noted else ()
+        return Reply(statuses=statuses, values=values, versions=stamps)
+
+    def _leaders(self, groups: Groups) -> Iterator[tuple[Leader, list[int]]]:
+        for partition, slots in groups:
+            if (hosted := self._partitions.get(partition.id)) and (leader := hosted.leader):
+                yield leader, slots
+
+    def _locked_slots(
+        self, groups: Groups, positions: Sequence[bytes], read: Read
+    ) -> list[tuple[int, int]]:
+        """Each with its partition."""
+        return [
+            (leader.copy.record.id, slot)
+            for leader, slots in self._leaders(groups)
+            for slot in slots
+            if (locks := leader.locks.unsettled.get(positions[slot])) and read.awaits(leader, locks)
+        ]
+
+    def _stamps_to_note(self, groups: Groups, positions: Sequence[bytes]) -> list[int]:
+        stamps = [0] * len(positions)
+        for leader, slots in self._leaders(groups):
+            locks = leader.locks
+            usual = locks.stamp_to_note(())
+            for slot in slots:
+                passed = locks.unsettled.get(positions[slot])
+                stamps[slot] = locks.stamp_to_note(passed) if passed else usual
+        return stamps
 
     def _scan(self, layout_id: int, scan: CompiledScan, read: Read) -> Reply | None:
         layout = self._runtime.map.layout(layout_id)
@@ -225,13 +325,20 @@ class Reads:
         limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
         wide = Span(start, end, scan.reverse, max(limit, BATCH_ITEMS_MAX // 4), BATCH_BYTES_MAX)
         span = wide if scan.where else wide._replace(items_max=limit)
-        expiry = self._filter(layout, scan.stale, read)
+        expiry = self._filter(layout, scan.stale, read, scan.noted)
         try:
             items, rest = copy.page(span)
             if expiry and span != wide and expiry.is_any_due(row for _, row in items):
                 items, rest = copy.page(wide)  # Or a small limit would cost a commit for each few.
         except Damaged:
             return retry(partition, _DAMAGED)
+        leader, stamp = None if scan.stale else hosted.leader, 0
+        if leader and (scan.noted or leader.locks.unsettled):
+            low, high = (rest, end) if scan.reverse else (start, rest)
+            locks = list(leader.locks.between(low[PREFIX_BYTES:], high[PREFIX_BYTES:]))
+            if locks and read.awaits(leader, locks):
+                return None if waits(read, [LOCKED]) else retry(partition, LOCKED)
+            stamp = leader.locks.stamp_to_note(locks)
         first = (items[0][0] if items else start)[PREFIX_BYTES:]
         self.count(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
         if where := scan.where:
@@ -241,7 +348,7 @@ class Reads:
         if len(items) > limit:
             del items[limit:]
             rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
-        return page_reply(scan, items, rest[PREFIX_BYTES:])
+        return page_reply(scan, items, rest[PREFIX_BYTES:], stamp if scan.noted else 0)
 
     def _query(
         self,
@@ -263,6 +370,13 @@ class Reads:
         for partition, refusal in zip(partitions, refusals, strict=True):
             if refusal or not self._partitions[partition.id].state.has_derived(index.id):
                 return retry(partition, refusal or "is building the index here")
+        for partition in partitions if self._backlog.unsettled_locks and not scan.stale else ():
+            # A locked row may be about to enter any page of the index.
+            own = [
+                each for each in intervals if each[0] < partition.end and partition.start < each[1]
+            ]
+            if read.awaits_between(self._partitions[partition.id].leader, own):
+                return None if waits(read, [LOCKED]) else retry(partition, LOCKED)
         expiry = self._filter(layout, scan.stale, read)
         limit = min(scan.limit or BATCH_ITEMS_MAX, BATCH_ITEMS_MAX)
         span = Span(scan.start, scan.end, scan.reverse, limit)
@@ -295,7 +409,7 @@ def lease_refusal(leader: Leader, read: Read) -> str:
 
 
 def waits(read: Read, refusals: list[str]) -> bool:
-    return read.patience_ticks > 0 and (_NO_LEASE in refusals or CLOSING in refusals)
+    return read.patience_ticks > 0 and not _WORTH_WAITING.isdisjoint(refusals)
 
 
 def retry(partition: Partition, reason: str) -> Reply:
@@ -306,14 +420,15 @@ def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[b
     return positions[slot], kind
 
 
-def page_reply(scan: CompiledScan, items: list[Item], resume: bytes) -> Reply:
+def page_reply(scan: CompiledScan, items: list[Item], resume: bytes, stamp: int = 0) -> Reply:
     if scan.count_only:
-        return Reply(count=len(items), resume=resume)
+        return Reply(count=len(items), resume=resume, version=stamp)
     return Reply(
         positions=[key[PREFIX_BYTES:] for key, _ in items],
         values=[_project(stored, scan.fields) if scan.fields else stored for _, stored in items],
         count=len(items),
         resume=resume,
+        version=stamp,
     )
 
 

@@ -4,7 +4,7 @@ They show a row that is due to expire until its deletion has been logged, as the
 read the same whenever they are asked.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from shardkv_proto.encoding.rows import fields_of
@@ -16,6 +16,7 @@ from shardkv_server.core.features.history.closing import close
 from shardkv_server.core.features.history.past import Past, Steps
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import NOT_READY, Leader
+from shardkv_server.core.partition.locks import LOCKED, Lock, Locks
 from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.requests.admission import NO_TIME, UNKNOWN_LAYOUT, CompiledScan
 from shardkv_server.core.requests.reads import (
@@ -107,13 +108,18 @@ class SnapshotReads:
     def _now(self, layout_id: int, intervals: Sequence[Interval], read: Read) -> Attempted:
         """Under the leases, no other primary has acknowledged anything before the request came.
 
-        It leaves out stamps that have not committed, which no other node could vouch for.
+        A transaction that was has its version here once its locks have resolved. It leaves out
+        stamps that have not committed, which no other node could vouch for.
         """
         layout, version = self._map.layout(layout_id), self._stamps.clock.time_us()
         if layout is None or not version:
             return NO_TIME if layout else UNKNOWN_LAYOUT
         partitions = [each for interval in intervals for each in layout.overlapping(*interval)]
-        refusals = [self._reads.refusal(partition, False, read) for partition in partitions]
+        refusals = [
+            self._reads.refusal(each, False, read)
+            or (LOCKED if self.awaits_locks(each, read) else "")
+            for each in partitions
+        ]
         if waits(read, refusals):
             return None
         for partition, refusal in zip(partitions, refusals, strict=True):
@@ -124,12 +130,22 @@ class SnapshotReads:
         self._stamps.observe(version)
         return Reply(version=version)
 
-    def _leader(self, partition: Partition, at: int, read: Read) -> Leader | str:
+    def awaits_locks(self, partition: Partition, read: Read) -> bool:
+        return self._reads.is_locked(partition, read)
+
+    def may_commit_by(self, locks: Iterable[Lock], at: int) -> bool:
+        return any(lock.stamp <= at for lock in locks)
+
+    def _leader(
+        self, partition: Partition, at: int, read: Read, touched: Callable[[Locks], Iterable[Lock]]
+    ) -> Leader | str:
         """Once it is closed. The lease is for a primary that was put back with its memory."""
         leader = history_leader(self._partitions.get(partition.id), at)
         if isinstance(leader, str):
             return leader
         is_closed = close(leader, at)
+        if leader.locks.unsettled and self.may_commit_by(touched(leader.locks), at):
+            return LOCKED
         return lease_refusal(leader, read) or (leader if is_closed else CLOSING)
 
     def _get(self, layout_id: int, positions: Sequence[bytes], at: int, read: Read) -> Attempted:
@@ -137,7 +153,9 @@ class SnapshotReads:
         if layout is None:
             return UNKNOWN_LAYOUT
         groups = layout.group(positions)
-        found = [self._leader(partition, at, read) for partition, _ in groups]
+        found = [
+            self._leader(each, at, read, lambda locks: locks.at(positions)) for each, _ in groups
+        ]
         leaders = [each for each in found if not isinstance(each, str)]
         if any(leader.state.history.horizon > at for leader in leaders):
             return gone(self._partitions, layout_id)
@@ -167,7 +185,9 @@ class SnapshotReads:
         if layout is None:
             return UNKNOWN_LAYOUT
         partition = layout.before(scan.end) if scan.reverse else layout.at(scan.start)
-        leader = self._leader(partition, at, read)
+        leader = self._leader(
+            partition, at, read, lambda locks: locks.between(scan.start, scan.end)
+        )
         if isinstance(leader, str):
             return None if waits(read, [leader]) else retry(partition, leader)
         if leader.state.history.horizon > at:

@@ -3,8 +3,8 @@
 Failed conditions are logged too, and a repeat waits for an entry of its own. So no answer rests
 on a state that might not commit, and a late twin of a refused write cannot take effect.
 
-Each write has a fate of its own, unless it is in an atomic batch. One that is malformed fails
-alone, and those that the entries have no room for are sent again at once.
+Each write has a fate of its own. One that is malformed fails alone, one whose row is locked waits
+for it, and those that the entries have no room for are sent again at once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,8 @@ from shardkv_proto.encoding.counters import only_counts
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.updates import decode_update
-from shardkv_proto.limits import (
-    ATOMIC_BYTES_MAX,
-    ATOMIC_ELEMENTS_MAX,
-    ATOMIC_HISTORY_BYTES_MAX,
-    BATCH_BYTES_MAX,
-)
-from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write, request_time_ms
+from shardkv_proto.limits import BATCH_BYTES_MAX
+from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_proto.reports.heat import Operation
 from shardkv_proto.requests import Reply
@@ -33,6 +28,7 @@ from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.idempotency import Group, IdempotencyRecords
 from shardkv_server.core.partition.leader import Leader
+from shardkv_server.core.partition.locks import LOCKED
 from shardkv_server.core.partition.outbox.queue import Writer
 from shardkv_server.core.partition.proposal import Proposal, Room
 from shardkv_server.core.partition.stragglers import Stragglers
@@ -42,29 +38,14 @@ from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage.store import Damaged
 
 _ADD_BYTES_MAX = 1_000  # A longer update is not worth decoding for a sample.
-# An atomic batch is one entry, however full. Its own limits bound all of that but its rows'
-# undelivered outbox items, so it waits until those are below this.
-ATOMIC_OWED_BYTES_MAX = 1 << 20
 
 _KINDS = len(Kind)
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
 _STRAGGLING = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a copy or a global index")
 _NOT_INDEXED = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a global index to take it")
-_TOO_LARGE = Outcome(Status.INVALID, value=b"the rows are past the atomic batch limit of 2 MiB")
-_TOO_MANY_ELEMENTS = Outcome(
-    Status.INVALID,
-    value=f"the rows are past the atomic batch limit of {ATOMIC_ELEMENTS_MAX:,} indexed elements, "
-    "which counts them before and after the writes".encode(),
-)
-_TOO_MUCH_HISTORY = Outcome(
-    Status.INVALID,
-    value=b"the rows that the batch replaces or deletes are past the atomic batch limit of 16 MiB",
-)
-_EXPIRING = Outcome(Status.RETRY, value=b"the batch's rows have expired, and are being deleted")
-_REUSED = Outcome(
-    Status.INVALID, value=b"the request id is that of another write: it only repeats the same call"
-)
+_WAITED = Outcome(Status.RETRY, value=b"the table or the request id changed while the write waited")
+_REUSED = Outcome(Status.INVALID, value=admission.REUSED_ID.encode())
 
 
 class _Request:
@@ -74,12 +55,12 @@ class _Request:
         self,
         runtime: Runtime,
         caller: object,
+        layout: int,
         id: bytes,
         writes: Sequence[Write],
-        atomic: bool,
         stragglers: Stragglers | None,
     ) -> None:
-        self.id, self.writes, self.atomic, self.stragglers = id, writes, atomic, stragglers
+        self.layout, self.id, self.writes, self.stragglers = layout, id, writes, stragglers
         self.known: dict[int, Outcome] = {}  # By ordinal, from its idempotency record.
         self.outcomes = [_NO_ROOM] * len(writes)
         self.room = Room()
@@ -87,6 +68,10 @@ class _Request:
         self._runtime, self._caller = runtime, caller
         self._arrived_tick = runtime.ticks
         self._unsettled = set(range(len(writes)))
+
+    @property
+    def is_answered(self) -> bool:
+        return not self._unsettled
 
     def refuse(self, slots: list[int], outcome: Outcome) -> None:
         for slot in slots:
@@ -146,7 +131,6 @@ class WriteRequests:
         layout_id: int,
         request_id: bytes,
         writes: Sequence[Write],
-        atomic: bool,
         shared: bool = False,
         earlier: dict[int, Outcome] | None = None,
     ) -> None:
@@ -158,14 +142,12 @@ class WriteRequests:
             return
         table = layout.table
         try:
-            writes, faults = admission.admit_writes(table, request_id, writes, atomic)
+            writes, faults = admission.admit_writes(table, request_id, writes)
         except InvalidRequest as error:
             runtime.answer(caller, Reply(Status.INVALID, str(error)))
             return
-        if atomic:
-            self._rekey.note_batch(table, writes[0].position)
-        stragglers = self._stragglers if shared and not atomic else None
-        request = _Request(runtime, caller, request_id, writes, atomic, stragglers)
+        stragglers = self._stragglers if shared else None
+        request = _Request(runtime, caller, layout_id, request_id, writes, stragglers)
         request.known = records.outcomes(request_id)  # First, since it may raise the horizon.
         if refusal := admission.id_refusal(records, self._clock.request_ms(), table, request_id):
             runtime.answer(caller, refusal)
@@ -187,8 +169,8 @@ class WriteRequests:
                 now_ms = self._clock.request_ms()
                 self._runtime.answer(caller, admission.too_old(self._idempotency, now_ms, table))
             else:
-                writes, atomic, shared = request.writes, request.atomic, bool(request.stragglers)
-                self.write(caller, table.layout, request.id, writes, atomic, shared, known)
+                writes, shared = request.writes, bool(request.stragglers)
+                self.write(caller, table.layout, request.id, writes, shared, known)
 
         lookups = self._rekey.earlier_outcomes
         if table.counters and any(write.kind == Kind.DELETE for write in request.writes):
@@ -207,23 +189,63 @@ class WriteRequests:
             return
         outbox, writes = leader.outbox, request.writes
         if outbox.size and (held := {s for s in slots if outbox.is_full_at(writes[s].position)}):
-            held = set(slots) if request.atomic else held
             request.defer(sorted(held), partition, outbox.describe_lag())
             slots = [slot for slot in slots if slot not in held]
-        evaluation = Evaluation(leader, self._clock.time_ms(), request.room, request.atomic)
+        evaluation = Evaluation(leader, self._clock.time_ms(), request.room)
         known = request.known | leader.log.outcomes(request.id)
+        if leader.locks.held:
+            slots = self._wait_for_locks(leader, request, slots, known)
         try:
             count, fresh = _evaluate(evaluation, leader.table, request, slots, known)
         except Damaged:
             request.defer(slots, partition, "has a damaged copy here")
             return
-        if request.atomic and evaluation.proposal.relogged_bytes > ATOMIC_OWED_BYTES_MAX:
-            request.defer(slots, partition, outbox.describe_lag())
-            return
         if count:
             _propose(leader, evaluation.proposal, request, slots[:count], fresh)
             self._count(partition, leader.table, request, slots[:count])
         request.refuse(slots[count:], _NO_ROOM)
+
+    def _wait_for_locks(
+        self, leader: Leader, request: _Request, slots: list[int], known: dict[int, Outcome]
+    ) -> list[int]:
+        """Returns those that need not."""
+        free: list[int] = []
+        blocked: dict[bytes, list[int]] = {}
+        for slot in slots:
+            write = request.writes[slot]
+            if write.ordinal not in known and leader.locks.blocks(write.position):
+                blocked.setdefault(write.position, []).append(slot)
+            else:
+                free.append(slot)
+        for position, waiting in blocked.items():
+            leader.locks.wait(position, partial(self._on_unlocked, leader, request, waiting))
+        return free
+
+    def _on_unlocked(
+        self, leader: Leader, request: _Request, slots: list[int], is_free: bool
+    ) -> None:
+        if is_free:
+            self._resume(request, slots)
+        else:
+            request.defer(slots, leader.copy.record.id, LOCKED)
+
+    def _resume(self, request: _Request, slots: list[int]) -> None:
+        """Submit writes that have waited. If their caller has been told, it sends them again."""
+        layout = self._runtime.map.layout(request.layout)
+        if request.is_answered:
+            return
+        if layout is None or not self.recalls_id(layout.table, request):
+            request.refuse(slots, _WAITED)
+            return
+        request.room = Room()
+        for partition, at in layout.group([request.writes[slot].position for slot in slots]):
+            self._submit(partition.id, request, [slots[each] for each in at])
+
+    def recalls_id(self, table: Table, request: _Request) -> bool:
+        """A twin may have taken effect meanwhile, or the id have grown too old to tell."""
+        records = self._idempotency
+        request.known |= records.outcomes(request.id)
+        return not admission.id_refusal(records, self._clock.request_ms(), table, request.id)
 
     def _count(self, partition: int, table: Table, request: _Request, slots: list[int]) -> None:
         now, traffic = self._runtime.clock.now(), self._traffic
@@ -243,7 +265,7 @@ def _evaluate(
     count, fresh = 0, {}
     may_have_moved = request_time_ms(request.id) < table.cutover.until_ms  # To this layout.
     for slot in slots:
-        if not request.atomic and (request.reply_bytes <= 0 or request.room.is_used_up):
+        if request.reply_bytes <= 0 or request.room.is_used_up:
             break
         write = request.writes[slot]
         target = xxh32_intdigest(write.position, table.layout * _KINDS + write.kind)
@@ -252,41 +274,11 @@ def _evaluate(
             outcome = fresh[write.ordinal] = replace(evaluation.run(write), target=target)
         elif outcome.target not in (0, target) and not may_have_moved:
             outcome = _REUSED
-        if request.atomic and evaluation.size_bytes > ATOMIC_BYTES_MAX:
-            outcome = _TOO_LARGE
-        if request.atomic and (excess := _excess(evaluation.proposal)):
-            if evaluation.expired:  # They go alone, and the batch may then fit.
-                evaluation.abort()
-                request.outcomes = [_EXPIRING] * len(slots)
-                return len(slots), {}
-            outcome = excess
-        if request.atomic and outcome.status != Status.OK:
-            evaluation.abort()
-            request.outcomes = _failures(outcome, slot, len(slots))
-            every = zip(request.writes, request.outcomes, strict=True)
-            return len(slots), {w.ordinal: each for w, each in every if w.ordinal not in known}
         request.outcomes[slot] = outcome
         shown_bytes = len(outcome.value) + (len(outcome.detail.old) if outcome.detail else 0)
         request.reply_bytes -= max(shown_bytes, evaluation.decoded_bytes - decoded_before)
         count += 1
-    if request.atomic:
-        evaluation.end_batch()
     return count, fresh
-
-
-def _excess(proposal: Proposal) -> Outcome | None:
-    """An atomic batch is one entry, which every copy must hold in memory with all that it makes."""
-    if proposal.weight > ATOMIC_ELEMENTS_MAX:
-        return _TOO_MANY_ELEMENTS
-    return _TOO_MUCH_HISTORY if proposal.history_bytes > ATOMIC_HISTORY_BYTES_MAX else None
-
-
-def _failures(outcome: Outcome, slot: int, count: int) -> list[Outcome]:
-    """A batch's failure is that of every write. The first holds the row, as a retry meets it."""
-    failure, detail = replace(outcome, target=0, detail=None), outcome.detail or Detail()
-    if detail.index is None:
-        detail = replace(detail, index=slot)
-    return [replace(failure, detail=detail), *[failure] * (count - 1)]
 
 
 def _propose(
@@ -298,8 +290,8 @@ def _propose(
 ) -> None:
     positions, prefix = [request.writes[slot].position for slot in slots], leader.copy.prefix
     if fresh:
-        proposal.request_id = request.id
-        proposal.outcomes = Group(prefix + min(positions), prefix + max(positions), fresh)
+        group = Group(prefix + min(positions), prefix + max(positions), fresh)
+        proposal.outcomes[request.id] = group
 
     def done(committed: bool) -> None:
         if not (committed and leader.outbox.size and leader.keeps_writers):
@@ -320,8 +312,6 @@ def _writer(request: _Request, slots: list[int]) -> Writer:
 
 def _describe(schema: Schema, request: _Request, slot: int) -> tuple[bytes, Operation]:
     write = request.writes[slot]
-    if request.atomic:
-        return write.position, "atomic"
     could_count = write.kind == Kind.UPDATE and len(write.body) <= _ADD_BYTES_MAX
     if could_count and not write.where and only_counts(decode_update(schema, write.body)):
         return write.position, "add"

@@ -70,6 +70,8 @@ OUTBOX = Section(b"o", Kind.PARTITIONED, is_digested=True)
 TOMBSTONES = Section(b"t", Kind.PARTITIONED)
 # At an entry of a unique index: the claims in it that no row has yet borne out.
 CLAIMS = Section(b"k", Kind.PARTITIONED, is_digested=True)
+# What a transaction will make of a row, if it commits. A rekey waits until there are none.
+LOCKS = Section(b"l", Kind.PARTITIONED, is_digested=True)
 # The version at which a row was deleted, until the record of that is trimmed.
 MARKERS = Section(b"d", Kind.PARTITIONED, is_digested=True)
 # A record of a change. It sorts after the rows, since a learner must have those first.

@@ -31,6 +31,7 @@ class ExpiryFilter:
         stale: bool,
     ) -> None:
         self.now_ms = now_ms
+        self.is_noted = False  # Its stamps lie below the deletions, so it is made again after them.
         self._runtime, self._partitions = runtime, partitions
         self._layout, self._stale = layout, stale
         self._hidden: list[bytes] = []
@@ -92,7 +93,11 @@ class ExpiryFilter:
         try:
             # A write that is not yet committed may have found the row alive, and prolonged it.
             # What the entry has no room for is left to the read's next attempt.
-            left = [each for each in positions if room.is_used_up or evaluation.read(each)]
+            left = [
+                each
+                for each in positions
+                if room.is_used_up or leader.locks.blocks(each) or evaluation.read(each)
+            ]
         except Damaged:
             settle(positions, "has a damaged copy here")
         else:  # It does not wait for global indexes, since a query checks each entry's row.
@@ -105,7 +110,14 @@ class ExpiryFilter:
         if not self._unsettled:
             self._stragglers.forget(self._leave_the_rest)
             answer = self._amended(self._answer) if self._doubts else self._answer
-            self._runtime.answer(self._caller, answer)
+            self._runtime.answer(self._caller, self._again(answer) if self.is_noted else answer)
+
+    def _again(self, answer: Reply) -> Reply:
+        if not self._asked:
+            return answer if answer.status else Reply(Status.NO_ROOM)
+        deleted = set(self._hidden).difference(self._doubts)
+        pairs = zip(self._asked, answer.statuses, strict=True)
+        return replace(answer, statuses=[Status.NO_ROOM if at in deleted else s for at, s in pairs])
 
     def _amended(self, answer: Reply) -> Reply:
         if not self._asked:

@@ -94,7 +94,9 @@ class Reaper:
             if id not in led:
                 leader = self._leader(id, slot)
                 led[id] = (leader, Evaluation(leader, due.now_ms, room)) if leader else None
-            if begun := led[id]:
+            if (begun := led[id]) and begun[0].locks.blocks(position):
+                self._schedule.revisit(due.layout, slot)
+            elif begun:
                 try:
                     begun[1].read(position)
                 except Damaged:  # It leads no longer.

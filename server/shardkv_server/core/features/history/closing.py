@@ -1,9 +1,11 @@
 """Closing a partition through a version: after that, nothing commits at or below it.
 
-Three things could still commit there, and each has its rule.
+Four things could still commit there, and each has its rule.
 
 - A write that this primary has yet to see. The node's stamps are moved past the version.
 - An entry that is in its log already. The read waits for it.
+- A transaction that holds a lock from that version or before. A read of the row waits for it, and
+  so does the feed.
 - A write under a later primary, a child or a new layout. All of those start above the committed
   *ceiling*, so the read waits for one that is high enough.
 
@@ -21,7 +23,7 @@ _RENEW_US = 400_000  # Before a ceiling is reached.
 
 
 def closed_through(leader: Leader, now: int) -> int:
-    """`now` is from `Stamps.now`."""
+    """But for its locks. `now` is from `Stamps.now`."""
     if retired := leader.table.retired:
         return retired.ceiling
     progress = leader.copy.progress

@@ -33,9 +33,9 @@ class TellClock(PeerMessage, frozen=True):
 
 
 class _Waiting(NamedTuple):
-    caller: object
     version: int
     go_on: Callable[[], None]
+    refuse: Callable[[Reply], None]
 
 
 class PeerClocks:
@@ -54,12 +54,12 @@ class PeerClocks:
         stamps.observe(version)
         return True
 
-    def ask(self, caller: object, version: int, go_on: Callable[[], None]) -> None:
-        """Go on once it is accepted, or else refuse the caller."""
+    def ask(self, version: int, go_on: Callable[[], None], refuse: Callable[[Reply], None]) -> None:
+        """Go on once it is accepted, or else refuse."""
         if len(self._next) >= WAITING_MAX:
-            self._runtime.answer(caller, _UNSURE)
+            refuse(_UNSURE)
             return
-        self._next.append(_Waiting(caller, version, go_on))
+        self._next.append(_Waiting(version, go_on, refuse))
         if not self._asking:
             self._begin_round()
 
@@ -93,7 +93,7 @@ class PeerClocks:
             if self.accept(each.version):
                 each.go_on()
             elif is_over:
-                self._runtime.answer(each.caller, future if is_sure else _UNSURE)
+                each.refuse(future if is_sure else _UNSURE)
             else:
                 self._asking.append(each)
         if self._next and not self._asking:

@@ -89,10 +89,11 @@ class Trimmer:
         layout = self._map.layout(due.layout)
         if layout is None:
             return
-        held = None if self._is_short_of_disk(layout) else self._map.held_version(layout.table)
+        is_short = self._is_short_of_disk(layout)
+        held = None if is_short else self._map.held_version(layout.table)
         newest, end = inf if held is None else held, under(HISTORY.of(due.layout))[1]
         items, due.cursor = self._store.page(Span(due.cursor, end, items_max=STEP_RECORDS))
-        begun: dict[int, tuple[Leader, Proposal] | None] = {}
+        begun: dict[int, tuple[Leader, Proposal, int] | None] = {}
         for key, stored in items:
             record, version = decode_record(stored), key[PREFIX_BYTES:][:VERSION_BYTES]
             if record.steady_ms >= due.before_ms or int.from_bytes(version) > newest:
@@ -101,17 +102,22 @@ class Trimmer:
             position = position_in_history(key)
             if (id := layout.at(position).id) not in begun:
                 begun[id] = self._begin(id)
-            if own := begun[id]:
+            if (own := begun[id]) and (is_short or int.from_bytes(version) <= own[2]):
                 _trim(own[1], record, version, position)
-        for leader, proposal in filter(None, begun.values()):
-            leader.propose(proposal)
+        for leader, proposal, _ in filter(None, begun.values()):
+            if proposal.trimmed:
+                leader.propose(proposal)
         if due.cursor < end:
             self._passes.append(due)
 
-    def _begin(self, partition: int) -> tuple[Leader, Proposal] | None:
+    def _begin(self, partition: int) -> tuple[Leader, Proposal, int] | None:
         hosted = self._partitions.get(partition)
         leader = hosted.admit(Work.BARRIER) if hosted else ""
-        return None if isinstance(leader, str) else (leader, leader.begin())
+        return None if isinstance(leader, str) else (leader, leader.begin(), self.limit(leader))
+
+    def limit(self, leader: Leader) -> int:
+        """The horizon stays below any record that a lock may yet make."""
+        return leader.locks.changes_above
 
 
 def _trim(proposal: Proposal, record: Record, version: bytes, position: bytes) -> None:

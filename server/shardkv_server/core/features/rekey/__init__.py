@@ -7,11 +7,9 @@ metadata gives the table the shadow's layout: the *cutover*. Idempotency records
 were, so a write that was first sent before it asks there (`outcomes`).
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, EarlierOutcomes, Outcomes
 from shardkv_server.core.features.rekey.shadow import ShadowApplier
@@ -22,29 +20,18 @@ from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.leader import Leader, TriggerMakers
 from shardkv_server.core.runtime import PeerMessage, Runtime
 
-BATCHED_KEYS_MAX = 50_000
-
 
 class Rekey(Feature):
     messages = AskOutcomes, Outcomes
 
     def __init__(self, runtime: Runtime, clock: NodeClock, idempotency: IdempotencyRecords) -> None:
         self.earlier_outcomes = EarlierOutcomes(runtime, idempotency)
-        # The latest keys that had atomic batches, which salting them would break: table and hash.
-        self.batched: OrderedDict[tuple[int, bytes], None] = OrderedDict()
         self._map, self._clock, self._idempotency = runtime.map, clock, idempotency
-
-    def note_batch(self, table: Table, position: bytes) -> None:
-        key = table.id, position[:HASH_BYTES]
-        self.batched[key] = None
-        self.batched.move_to_end(key)
-        if len(self.batched) > BATCHED_KEYS_MAX:
-            self.batched.popitem(last=False)
 
     def triggers(self, table: Table) -> TriggerMakers:
         if not (table.rekeying and (shadow := self._map.layout(table.rekeying.layout))):
             return {}
-        make = partial(ShadowTrigger, shadow.table, self._idempotency, self.batched)
+        make = partial(ShadowTrigger, shadow.table, self._idempotency)
         return {shadow.table.layout: make}
 
     def applier(self, leader: Leader) -> ApplyItem | None:

@@ -4,7 +4,6 @@ An item names a row and its key in the shadow, and holds no fields. The row is r
 leaves, so the outbox stays small, and the last item of a row always brings its last state.
 """
 
-from collections.abc import Container
 from functools import partial
 from math import inf
 
@@ -29,16 +28,10 @@ _NOWHERE = b""  # The place of a row that lacks the new key.
 
 
 class ShadowTrigger(Trigger):
-    def __init__(
-        self,
-        shadow: Table,
-        idempotency: IdempotencyRecords,
-        batched: Container[tuple[int, bytes]],
-        leader: Leader,
-    ) -> None:
+    def __init__(self, shadow: Table, idempotency: IdempotencyRecords, leader: Leader) -> None:
         super().__init__(shadow.layout)
         self._shadow, self._table, self._leader = shadow, leader.table, leader
-        self._idempotency, self._batched = idempotency, batched
+        self._idempotency = idempotency
         self._is_rekey = self.keeps_writers = shadow.schema != leader.table.schema
         self._backfill = Backfill(leader, self)
         self._stepped_at = -inf
@@ -95,15 +88,13 @@ class ShadowTrigger(Trigger):
 
     def advance(self) -> Copied | None:
         leader, copy, terms = self._leader, self._leader.copy, self._terms
-        if terms.whole and (self._table.id, terms.whole) in self._batched:
-            self._problem = "the key is written by atomic batches, which needs --break-atomic"
         copied = Copied(copy.record.id, copy.record.version, self.id, self._problem)
         if self._problem or not self._backfill.is_delivered():
             return copied if self._problem else None
         is_drained = (
             not leader.outbox.pending(self.id) and copy.progress.commit == copy.log.last_index
         )
-        if not (terms.seal and is_drained):
+        if not (terms.seal and is_drained) or self.awaits_locks() or self.awaits_commit_records():
             return copied
         if self._seal != terms.seal:
             self._seal, self._sealed = terms.seal, None
@@ -117,6 +108,14 @@ class ShadowTrigger(Trigger):
             # Otherwise a restart after the cutover would drop the log, and the last outcomes in it.
             copy.store.after_checkpoint(partial(self._on_stored, sealed))
         return self._sealed or copied
+
+    def awaits_locks(self) -> bool:
+        """Under the seal it takes no new ones, and goes on resolving the others."""
+        return bool(self._leader.locks.held)
+
+    def awaits_commit_records(self) -> bool:
+        """After the cutover, a lock whose home was here counts as aborted."""
+        return self._leader.outbox.commit_records > 0
 
     def report(self) -> IndexReport:
         return self._backfill.report()

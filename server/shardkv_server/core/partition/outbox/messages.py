@@ -5,8 +5,12 @@ from msgspec import Struct
 from shardkv_server.core.runtime import PeerMessage
 
 
-class OutboxItem(Struct, frozen=True, array_like=True, gc=False):
-    """As of a version, the row at a position has a key in another layout, or no longer has it."""
+class OutboxItem(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """As of a version, the row at a position has a key in another layout, or no longer has it.
+
+    With an `attempt` it is a *commit record* instead, which the position is the home of: that
+    attempt's lock on the key resolves at `commit`. If it is `present`, its caller is waiting.
+    """
 
     layout: int
     key: bytes
@@ -14,12 +18,18 @@ class OutboxItem(Struct, frozen=True, array_like=True, gc=False):
     version: int
     present: bool
     row: bytes = b""  # Stored. Only on its way, and only if the layout takes whole rows.
+    attempt: int = 0
+    commit: int = 0
 
 
 class Batch(PeerMessage, frozen=True):
     source: int
     id: int  # Random.
     items: list[OutboxItem]
+
+
+class Resolve(Batch, frozen=True):
+    """Of commit records. They go apart from other items, which may be waiting for their locks."""
 
 
 class BatchAck(PeerMessage, frozen=True):

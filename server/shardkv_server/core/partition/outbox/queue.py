@@ -54,6 +54,7 @@ class _Waiter:
 class Outbox:
     def __init__(self, runtime: Runtime, backlog: Backlog) -> None:
         self.size = 0
+        self.commit_records = 0  # Among its items.
         self._runtime, self._backlog = runtime, backlog
         self._by_row: dict[bytes, dict[OutboxItem, None]] = {}
         self._by_layout: dict[int, OrderedDict[OutboxItem, float]] = {}  # By version: since when.
@@ -89,6 +90,7 @@ class Outbox:
         now = self._runtime.clock.now()
         for item in items:
             self._by_row.setdefault(item.position, {})[item] = None
+            self.commit_records += item.attempt > 0
             if item.layout not in self._by_layout:
                 self._by_layout[item.layout] = OrderedDict()
                 self._in_background[item.layout] = set()
@@ -101,6 +103,7 @@ class Outbox:
         """They are in their layout, or it is gone."""
         for item in items:
             del self._by_layout[item.layout][item]
+            self.commit_records -= item.attempt > 0
             if in_background := self._in_background[item.layout]:
                 in_background.discard(item)
             of_row = self._by_row[item.position]
@@ -158,7 +161,9 @@ class Outbox:
     def describe_lag(self) -> str:
         layout = max(self._by_layout, key=self.pending, default=0)
         target = self._runtime.map.layout(layout)
-        name = f"index {target.table.name}" if target and target.table.is_index else "a new layout"
+        name = "a new layout"
+        if target and not target.table.is_shadow:
+            name = f"{'index' if target.table.is_index else 'table'} {target.table.name}"
         return f"is waiting for {name}, which is {self.pending(layout):,} updates behind"
 
     def close(self) -> None:

@@ -31,9 +31,10 @@ class Sender:
         source: int,
         pack: Callable[[list[OutboxItem]], list[OutboxItem]],
         delivered: Callable[[Iterable[OutboxItem]], None],
+        kind: type[Batch] = Batch,
     ) -> None:
         """`pack` gives as many of some items as can go now, from the first, as they travel."""
-        self._pack = pack
+        self._pack, self._kind = pack, kind
         self._runtime = runtime
         self._source = source
         self._delivered = delivered
@@ -42,7 +43,9 @@ class Sender:
     def take(self, items: Iterable[OutboxItem]) -> None:
         for item in items:
             layout = self._runtime.map.layout(item.layout)
-            if layout is None:  # Dropped: no primary's map is older than an earlier one's.
+            # Dropped, since no primary's map is older than an earlier one's. Or it has been
+            # replaced, which waited for its locks.
+            if layout is None or layout.table.retired:
                 self._delivered([item])
                 continue
             target = layout.at(item.key).id
@@ -56,10 +59,13 @@ class Sender:
             self._delivered(self._routes.popitem()[1].items)
 
     def send(self) -> None:
+        if not self._routes:
+            return
         runtime, cluster_map = self._runtime, self._runtime.map
         for target in list(self._routes):
             partition = cluster_map.partitions.get(target)
-            if partition is None or cluster_map.table_of(partition) is None:
+            table = partition and cluster_map.table_of(partition)
+            if not table or table.retired:
                 self.take(self._routes.pop(target).items)
         for target, route in self._routes.items():
             partition = cluster_map.partitions[target]
@@ -71,7 +77,9 @@ class Sender:
                 route.batch, route.carried = runtime.random.getrandbits(63), len(packed)
             route.sent_to, route.patience_ticks = leader, RESEND_TICKS
             if packed:
-                runtime.send(partition.primary, Batch(target, self._source, route.batch, packed))
+                runtime.send(
+                    partition.primary, self._kind(target, self._source, route.batch, packed)
+                )
 
     def on_ack(self, ack: BatchAck) -> None:
         route = self._routes.get(ack.target)
