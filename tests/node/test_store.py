@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
+from random import Random
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +18,7 @@ from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Damaged, Span, S
 from shardkv_server.core.storage.tallies import Tally
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
+from shardkv_server.disk.readahead import Readahead
 from tests.simulation.disks import MemoryDisk
 
 keys = st.lists(st.sampled_from(b"\x00ab\xff"), min_size=1, max_size=3).map(bytes)
@@ -118,6 +120,24 @@ def test_a_run_is_tallied_as_its_rows_would_be_one_by_one(make_disk):
         )
         store.put_many(rows(range(100, 100 + CHECKPOINT_ITEMS), b"new"))
         assert not store.is_backlogged, "they share pages, so a checkpoint can take more of them"
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("count", "value_bytes"), [(20_000, 300), (300, 9_000)])
+def test_readahead_names_the_pages_that_a_walk_needs_next(tmp_path, reverse, count, value_bytes):
+    random = Random(0)
+    items = [(random.randbytes(60), random.randbytes(value_bytes)) for _ in range(count)]
+    with open_environment(tmp_path) as environment, closing(DataFile(environment)) as disk:
+        asyncio.run(disk.commit(items))  # In no order, so that neighbours lie apart.
+        page_bytes, span = environment.stat()["psize"], Span(b"\x10", b"\xf0", reverse, 20)
+        rest = disk.page(span).rest
+        following, _ = disk.page(span._replace(**{"end" if reverse else "start": rest}))
+        with closing(Readahead(tmp_path / "data.mdb", page_bytes)) as readahead:
+            extents = readahead.next_extents(span, rest)
+    file = (tmp_path / "data.mdb").read_bytes()
+    named = b"".join(file[at * page_bytes : (at + pages) * page_bytes] for at, pages in extents)
+    assert len(following) == 20 and all(value in named for _, value in following)
+    assert len(named) < len(file) * 0.7
 
 
 def test_a_changed_byte_is_never_returned(tmp_path):

@@ -29,9 +29,11 @@ from shardkv_server.disk.environment import (
     with_checksum,
 )
 from shardkv_server.disk.examination import Examination
+from shardkv_server.disk.readahead import Readahead
 
 CHECKED_BYTES_MAX = 8 << 20
 SLICE_S = 0.002
+_WALK_ITEMS_MIN = 200
 _RUN_CHANGES = 32  # Between looks at the clock.
 
 
@@ -43,7 +45,9 @@ class DataFile:
         self._checked: dict[bytes, bytes] = {}  # What it has read lately, since hot rows return.
         self._checked_bytes = 0
         self._writer = ThreadPoolExecutor(1, "checkpoint")  # A write transaction has one thread.
-        self._examination = Examination(Path(environment.path()))
+        folder = Path(environment.path())
+        self._examination = Examination(folder)
+        self._readahead = Readahead(folder / "data.mdb", environment.stat()["psize"])
 
     def get(self, key: bytes) -> bytes | None:
         if value := self._checked.get(key):
@@ -78,9 +82,11 @@ class DataFile:
             page = fill_page(span, self._items(span))
             if span.thorough:
                 self._check_tree(span.start, len(page.items))
-            return page
         except CORRUPTION as error:
             raise self._unreadable(span.start, error) from error
+        if span.start < page.rest < span.end and _is_a_walk(span):
+            self._readahead.follow(span, page.rest)
+        return page
 
     def keys(self, span: Span) -> list[bytes]:
         start, end = span.start, span.end
@@ -89,9 +95,12 @@ class DataFile:
                 return []
             keys = cursor.iterprev(values=False) if span.reverse else cursor.iternext(values=False)
             inside = takewhile(start.__le__ if span.reverse else end.__gt__, keys)
-            return list(islice(inside, span.items_max))
+            found = list(islice(inside, span.items_max))
         except CORRUPTION as error:
             raise self._unreadable(start, error) from error
+        if len(found) == span.items_max and _is_a_walk(span):
+            self._readahead.follow(span, found[-1])
+        return found
 
     def _check_tree(self, start: bytes, count: int) -> None:
         """A scan goes from leaf to leaf, and so misses damage that leads a search astray.
@@ -177,7 +186,13 @@ class DataFile:
     def close(self) -> None:
         self._examination.end()
         self._writer.shutdown()
+        self._readahead.close()
         self._environment.close()
+
+
+def _is_a_walk(span: Span) -> bool:
+    """Whoever asks for only a few records may well want no more."""
+    return span.items_max >= _WALK_ITEMS_MIN
 
 
 def _commit(transaction: lmdb.Transaction) -> None:
