@@ -48,6 +48,9 @@ NEEDS: dict[str, Role] = {
     "/shardkv.v1.Kv/WriteMany": "write",
     "/shardkv.v1.Kv/DeleteRange": "write",
     "/shardkv.v1.Kv/NewRequestIds": "write",
+    "/shardkv.v1.Kv/Transact": "write",
+    "/shardkv.v1.Kv/NewTransactionId": "write",
+    "/shardkv.v1.Kv/Settle": "write",
     # The kinds of request in a session. A flush that names entries counts as a "repair", and
     # the writes of a restore as a "load".
     "gets": "read",

@@ -84,7 +84,7 @@ def test_kv_wants_a_token_with_the_role(secured, entry):
 
 
 def test_a_reader_may_make_only_the_kv_calls_that_read(secured):
-    reads = {"Get", "GetMany", "Scan", "Count", "Query", "QueryCount", "Lookup"}
+    reads = {"Get", "GetMany", "Scan", "Count", "Query", "QueryCount"}
     reads |= {"Snapshot", "HoldSnapshot", "Changes"}
     with secured.channel(secured.cluster.address_of("node2")) as channel:
         for method in kv.DESCRIPTOR.services_by_name["Kv"].methods:

@@ -14,11 +14,12 @@ from typing import Self, TypeVar, get_args
 
 import msgspec
 
+from shardkv.internal.history.instants import NO_TIME
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.requests.runtime import Sender
-from shardkv.internal.retry import pause_seconds
+from shardkv.internal.retry import PAUSE_SECONDS_MAX, pause_seconds
 from shardkv.values import Route
 from shardkv_net import commands
 from shardkv_net.addresses import parse_addresses
@@ -186,6 +187,15 @@ class Connection:
                 await self.feed.reached(revision)
         except TimeoutError:
             raise Error("the change was made, but no router has sent it to this client") from None
+
+    async def find_time(self) -> None:
+        """A server that has just started cannot date a request id until it is told the time."""
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while not self.feed.clock_ms():
+            self._check()
+            if asyncio.get_running_loop().time() > deadline:
+                raise Unavailable(NO_TIME)
+            await asyncio.sleep(PAUSE_SECONDS_MAX)
 
     async def map_changed(self) -> None:
         self._check()

@@ -12,12 +12,12 @@ For example, an `Update` goes like this.
 4. The client's dispatcher sends it, together with other callers' writes.
 5. The row goes back through `values`, or the error through `statuses`.
 
-`reads` and `history` have the other handlers.
+`reads`, `history` and `transactions` have the other handlers.
 
 What holds throughout:
 
-1. Nothing outlives its call. Cursors, versions and request ids are the caller's to keep, so any
-   server can take the next call, and a caller that dies leaves nothing behind.
+1. Nothing outlives its call. Cursors, versions, request ids and `read_tokens` are the caller's to
+   keep, so any server can take the next call, and a caller that dies leaves nothing behind.
 2. Lists are counted before their items are converted, and long work gives way between rows.
 3. A read with no room for its reply is dropped and made again. A write cannot be, so it leaves out
    the rows that it would return.

@@ -16,7 +16,7 @@ from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.records import Table
 from shardkv_proto.v1 import kv_pb2 as kv
 
-WriteRequest: TypeAlias = kv.PutRequest | kv.UpdateRequest | kv.DeleteRequest
+WriteRequest: TypeAlias = kv.PutRequest | kv.UpdateRequest | kv.DeleteRequest | kv.CheckRequest
 
 _TTL_CHARACTERS_MAX = 200
 
@@ -48,32 +48,39 @@ def draft(table: Table, request: WriteRequest) -> Drafted:
         case kv.DeleteRequest():
             key = requests.key_in(schema, request.key)
             made = drafts.delete(schema, key, returns_old, **conditions)
-    return Drafted(table, made, request.request_id, returns_old)
+        case kv.CheckRequest():
+            key = requests.key_in(schema, request.key)
+            made = drafts.check(schema, key, if_absent=request.if_absent, **conditions)
+    return Drafted(table, made, getattr(request, "request_id", ""), returns_old)
 
 
 async def draft_each(
-    call: Call, connection: Connection, writes: list[bytes]
+    call: Call, connection: Connection, writes: list[bytes], *, takes_checks: bool = False
 ) -> AsyncIterator[Drafted | Error]:
     """Of encoded `Write`s. A table is looked up once, even one that is not there."""
     tables: dict[str, Table | Error] = {}
     for data in writes:
         try:
             await call.give_way(len(data))
-            if (name := _request_in(data).table) not in tables:
+            if (name := _request_in(data, takes_checks).table) not in tables:
                 tables[name] = await _find(connection, name)
                 await call.give_way(len(data))
             table = tables[name]
-            result = table if isinstance(table, Error) else draft(table, _request_in(data))
+            result = (
+                table if isinstance(table, Error) else draft(table, _request_in(data, takes_checks))
+            )
         except Error as error:
             error.__context__ = None
             result = error.with_traceback(None)  # Both hold the decoded request.
         yield result
 
 
-async def draft_all(call: Call, connection: Connection, writes: list[bytes]) -> list[Drafted]:
+async def draft_all(
+    call: Call, connection: Connection, writes: list[bytes], *, takes_checks: bool = False
+) -> list[Drafted]:
     """Raises for the first that is bad, with its index."""
     drafted: list[Drafted] = []
-    async for each in draft_each(call, connection, writes):
+    async for each in draft_each(call, connection, writes, takes_checks=takes_checks):
         if isinstance(each, Error):
             each.index = len(drafted)
             raise each
@@ -88,10 +95,12 @@ async def _find(connection: Connection, name: str) -> Table | Error:
         return error
 
 
-def _request_in(data: bytes) -> WriteRequest:
+def _request_in(data: bytes, takes_checks: bool) -> WriteRequest:
     write = requests.decode(kv.Write, data)
     if (kind := write.WhichOneof("kind")) is None:
         raise InvalidRequest("the write has no kind set")
+    if kind == "check" and not takes_checks:
+        raise InvalidRequest("a check guards the other writes, so it is only for Transact")
     request: WriteRequest = getattr(write, kind)
     return request
 

@@ -11,12 +11,15 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.history.instants import check_at, resolve
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import unwrap
-from shardkv.internal.scans.plan import paths_of, plan_page
+from shardkv.internal.scans.plan import page_limit, paths_of, plan_page
+from shardkv.internal.transactions.attempt import Attempt, check_present
 from shardkv.values import QueryOptions, Row, ScanOptions, row_of
 from shardkv_gateway.grpc import requests
 from shardkv_gateway.grpc.calls import Call
 from shardkv_gateway.grpc.expressions import check_count, read_projection
+from shardkv_gateway.grpc.read_tokens import token_of
 from shardkv_gateway.grpc.values import read_key, write_row
+from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
 from shardkv_proto.limits import BATCH_BYTES_MAX, ROW_BYTES_MAX
@@ -29,6 +32,8 @@ PAGE_BYTES_MAX = BATCH_BYTES_MAX
 _SCAN_BYTES = 2 * BATCH_BYTES_MAX
 _GETS_BYTES = 2 * ROW_BYTES_MAX
 
+_COUNT_IN_TRANSACTION = "a count gives no read token: for a transaction, read the rows"
+
 
 class _Gets(NamedTuple):
     table: Table
@@ -36,6 +41,7 @@ class _Gets(NamedTuple):
     stale: bool
     at: int
     paths: list[Path]
+    for_transaction: bool
 
     def write(self, result: kv.GetReply, stored: bytes) -> None:
         if not stored:
@@ -59,7 +65,8 @@ class Reads:
         gets = self._plan_gets(table.record, requests.decode(kv.GetRequest, data))
 
         async def read() -> kv.GetReply:
-            gets.write(reply := kv.GetReply(), await self._get(gets))
+            stored, token = await self._get(gets)
+            gets.write(reply := kv.GetReply(read_token=token), stored)
             return reply
 
         await call.send_read(read)
@@ -72,16 +79,15 @@ class Reads:
         async def read() -> bytes:
             nonlocal in_page
             page, in_page = bytearray(), 0
-            for stored in await self._dispatcher.get_first(
-                gets.table, gets.positions[sent:], gets.stale, gets.at, ROW_BYTES_MAX
-            ):
+            rows, token = await self._get_first(gets, sent)
+            for stored in rows:
                 await call.give_way(len(stored))
                 encoded = _encode_result(gets, stored)
                 if page and len(page) + len(encoded) > PAGE_BYTES_MAX:
                     break
                 page += encoded
                 in_page += 1
-            return bytes(page)
+            return bytes(page + kv.GetManyReply(read_token=token).SerializeToString())
 
         async with call.until_revoked(self._connection.feed):
             while sent < len(gets.positions):
@@ -90,29 +96,49 @@ class Reads:
 
     async def scan(self, call: Call, data: bytes) -> None:
         table = await self._table(call, data)
-        options = _scan_options(requests.decode(kv.ScanRequest, data))
-        await call.send_read(
-            lambda: _page(call, table._scan(plan_page, options, None)), _SCAN_BYTES
-        )
+        options, for_transaction = _scan_options(requests.decode(kv.ScanRequest, data))
+
+        async def read() -> bytes:
+            if not for_transaction:
+                return await _page(call, table._scan(plan_page, options, None))
+            transaction, options["limit"] = self._begin(), page_limit(options["limit"])
+            return await _page(call, transaction.scan(table, **options), transaction._attempt)
+
+        await call.send_read(read, _SCAN_BYTES)
 
     async def query(self, call: Call, data: bytes) -> None:
         table = await self._table(call, data)
-        index, options = _query_options(requests.decode(kv.QueryRequest, data))
-        await call.send_read(
-            lambda: _page(call, table._query(index, options, None, page=True)), _SCAN_BYTES
-        )
+        index, options, for_transaction = _query_options(requests.decode(kv.QueryRequest, data))
+
+        async def read() -> bytes:
+            if not for_transaction:
+                return await _page(call, table._query(index, options, None, page=True))
+            transaction = self._begin()
+            lookup = transaction.query(table, index, **options)
+            return await _page(call, lookup, transaction._attempt)
+
+        await call.send_read(read, _SCAN_BYTES)
 
     async def count(self, call: Call, data: bytes) -> None:
         table = await self._table(call, data)
-        options = _scan_options(requests.decode(kv.ScanRequest, data))
+        options, for_transaction = _scan_options(requests.decode(kv.ScanRequest, data))
+        if for_transaction:
+            raise InvalidRequest(_COUNT_IN_TRANSACTION)
         await call.send(kv.CountReply(count=await table.count(**options)))
 
     async def query_count(self, call: Call, data: bytes) -> None:
         table = await self._table(call, data)
-        index, options = _query_options(requests.decode(kv.QueryRequest, data))
+        index, options, for_transaction = _query_options(requests.decode(kv.QueryRequest, data))
+        if for_transaction:
+            raise InvalidRequest(_COUNT_IN_TRANSACTION)
         async with call.holding(_SCAN_BYTES):  # It may have to get the rows.
             count = await table.query_count(index, **options)
         await call.send(kv.CountReply(count=count))
+
+    def _begin(self) -> aio.Transaction:
+        """It is only read in, and then dropped."""
+        (transaction := self._db.transaction())._enter()
+        return transaction
 
     async def _table(self, call: Call, data: bytes) -> aio.Table:
         table = await self._db.table(requests.table_name(data))
@@ -127,22 +153,37 @@ class Reads:
             keys = [key.values for key in request.keys]
         schema, version = table.schema, 0
         positions = [drafts.position(schema, requests.key_in(schema, key)) for key in keys]
-        if (at := requests.instant_of(request)) is not None:
+        at = requests.instant_of(request)
+        if request.for_transaction:
+            check_present(request.stale, at)
+        if at is not None:
             check_at(at, stale=request.stale)
             table, version = resolve(self._connection.feed, table, at)
         paths = paths_of(read_projection(request.fields, request.paths))
-        return _Gets(table, positions, request.stale, version, paths)
+        return _Gets(table, positions, request.stale, version, paths, request.for_transaction)
 
-    async def _get(self, gets: _Gets) -> bytes:
+    async def _get_first(self, gets: _Gets, start: int) -> tuple[list[bytes], bytes]:
+        """Some stored rows from `start` on, and their read token if one is wanted."""
+        table, positions = gets.table, gets.positions[start:]
+        if gets.for_transaction:
+            attempt = Attempt(self._dispatcher)
+            return await attempt.get_first(table, positions, ROW_BYTES_MAX), token_of(attempt)
+        rows = self._dispatcher.get_first(table, positions, gets.stale, gets.at, ROW_BYTES_MAX)
+        return await rows, b""
+
+    async def _get(self, gets: _Gets) -> tuple[bytes, bytes]:
+        """As `_get_first`, for one key, which can travel with other callers'."""
+        if gets.for_transaction:
+            attempt = Attempt(self._dispatcher)
+            return await attempt.get(gets.table, gets.positions[0]), token_of(attempt)
         if gets.at:
-            return (await self._dispatcher.get_many(gets.table, gets.positions, False, gets.at))[0]
+            return (await self._get_first(gets, 0))[0][0], b""
         result = self._dispatcher.network.loop.create_future()
         self._dispatcher.get(gets.table, gets.positions[0], gets.stale, result)
-        stored: bytes = unwrap(await result)
-        return stored
+        return unwrap(await result), b""
 
 
-async def _page(call: Call, scan: aio.Scan[Row]) -> bytes:
+async def _page(call: Call, scan: aio.Scan[Row], attempt: Attempt | None = None) -> bytes:
     page, cursor = bytearray(), None
     async for row in scan:
         encoded = _encode_row(row)
@@ -155,7 +196,8 @@ async def _page(call: Call, scan: aio.Scan[Row]) -> bytes:
         await call.give_way(len(encoded))
     else:
         cursor = scan.cursor
-    return bytes(page + kv.ScanReply(cursor=cursor or "").SerializeToString())
+    token = token_of(attempt) if attempt else b""
+    return bytes(page + kv.ScanReply(cursor=cursor or "", read_token=token).SerializeToString())
 
 
 def _encode_row(row: Row) -> bytes:
@@ -181,12 +223,13 @@ def _page_options(request: kv.ScanRequest | kv.QueryRequest) -> ScanOptions:
     )
 
 
-def _scan_options(request: kv.ScanRequest) -> ScanOptions:
+def _scan_options(request: kv.ScanRequest) -> tuple[ScanOptions, bool]:
     options = _page_options(request)
     options["at"] = requests.instant_of(request)
-    return options
+    return options, request.for_transaction
 
 
-def _query_options(request: kv.QueryRequest) -> tuple[str, QueryOptions]:
+def _query_options(request: kv.QueryRequest) -> tuple[str, QueryOptions, bool]:
     within = read_key(request.within) or None
-    return request.index, QueryOptions(**_page_options(request), within=within, wait=request.wait)
+    options = QueryOptions(**_page_options(request), within=within, wait=request.wait)
+    return request.index, options, request.for_transaction

@@ -32,6 +32,7 @@ _MEANINGS: dict[type, tuple[grpc.StatusCode, kv.Failure.Kind.ValueType]] = {
     errors.InvalidRequest: (_Code.INVALID_ARGUMENT, _Kind.INVALID_REQUEST),
     errors.NotFound: (_Code.NOT_FOUND, _Kind.NOT_FOUND),
     errors.ConditionFailed: (_Code.FAILED_PRECONDITION, _Kind.CONDITION_FAILED),
+    errors.Conflict: (_Code.ABORTED, _Kind.CONFLICT),
     errors.Unavailable: (_Code.UNAVAILABLE, _Kind.UNAVAILABLE),
     errors.OutcomeUnknown: (_Code.UNKNOWN, _Kind.OUTCOME_UNKNOWN),
     errors.HistoryGone: (_Code.OUT_OF_RANGE, _Kind.HISTORY_GONE),
@@ -65,6 +66,8 @@ def failure_of(error: errors.Error) -> kv.Failure:
         kind=_meaning(error)[1], message=message.decode(errors="ignore"), index=error.index
     )
     match error:
+        case errors.ConditionFailed():
+            failure.value_taken = error.code == errors.TAKEN
         case errors.OutcomeUnknown():
             failure.request_id = error.request_id or ""
         case errors.HistoryGone():

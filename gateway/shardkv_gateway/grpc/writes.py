@@ -32,7 +32,7 @@ ROWS_BYTES_MAX = 3 << 20  # In one reply. That leaves room for a `Failure` for e
 _NOT_SENT = "it was not sent, since an earlier write to this row could not be completed"
 
 
-class _Rows:
+class ReturnedRows:
     """The rows that one reply returns, for as long as it has room."""
 
     def __init__(self, call: Call) -> None:
@@ -68,7 +68,7 @@ class Writes:
         outcome = unwrap(await self._send(write))
         reply = kv.PutReply(version=outcome.version)
         if old := _returned(write, outcome):
-            await _Rows(call).write(reply.old_row, old)
+            await ReturnedRows(call).write(reply.old_row, old)
         encoded = reply.SerializeToString()
         del reply, outcome, old  # The caller may be slow to read.
         await call.send(encoded)
@@ -76,7 +76,7 @@ class Writes:
     async def update(self, call: Call, data: bytes) -> None:
         outcome = unwrap(await self._send(await self._draft(call, kv.UpdateRequest, data)))
         reply = kv.UpdateReply(version=outcome.version)
-        await _Rows(call).write(reply.row, outcome.value)
+        await ReturnedRows(call).write(reply.row, outcome.value)
         encoded = reply.SerializeToString()
         del reply, outcome
         await call.send(encoded)
@@ -89,7 +89,7 @@ class Writes:
         await call.send(b"")
 
     async def write_many(self, call: Call, data: bytes) -> None:
-        rows, outcomes = _Rows(call), list[bytes]()
+        rows, outcomes = ReturnedRows(call), list[bytes]()
         by_row: dict[tuple[int, bytes], list[tuple[int, Drafted]]] = defaultdict(list)
         async for write in draft_each(call, self._connection, requests.split_writes(data)[0]):
             if isinstance(write, Error):
@@ -118,8 +118,10 @@ class Writes:
         await call.send(kv.DeleteRangeReply(deleted=await deletion.erase(self._dispatcher, plan)))
 
     async def new_request_ids(self, call: Call, data: bytes) -> None:
+        writes = await draft_all(call, self._connection, requests.split_writes(data)[0])
+        await self._connection.find_time()
         reply = kv.NewRequestIdsReply()
-        for write in await draft_all(call, self._connection, requests.split_writes(data)[0]):
+        for write in writes:
             await call.give_way(len(write.draft[2]))
             reply.request_ids.append(str(self._dispatcher.new_name(write.table, write.draft)))
         await call.send(reply)
@@ -150,7 +152,7 @@ def _returned(write: Drafted, outcome: Outcome) -> bytes:
     return outcome.detail.old if write.returns_old and outcome.detail else b""
 
 
-async def _encode_outcome(rows: _Rows, write: Drafted, result: Outcome | Error) -> bytes:
+async def _encode_outcome(rows: ReturnedRows, write: Drafted, result: Outcome | Error) -> bytes:
     if isinstance(result, Error):
         return await _encode_failure(rows, result)
     reply = kv.WriteManyReply()
@@ -160,7 +162,7 @@ async def _encode_outcome(rows: _Rows, write: Drafted, result: Outcome | Error) 
     return reply.SerializeToString()
 
 
-async def _encode_failure(rows: _Rows, error: Error) -> bytes:
+async def _encode_failure(rows: ReturnedRows, error: Error) -> bytes:
     reply = kv.WriteManyReply()
     failure = reply.outcomes.add(failure=failure_of(error)).failure
     if isinstance(error, ConditionFailed) and error.row is not None:

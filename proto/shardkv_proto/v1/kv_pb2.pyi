@@ -516,9 +516,12 @@ class GetRequest(_message.Message):
     AT_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    FOR_TRANSACTION_FIELD_NUMBER: _builtins.int
     table: _builtins.str
     stale: _builtins.bool
     """Any in-sync copy may answer."""
+    for_transaction: _builtins.bool
+    """Give a `read_token`, for Transact. Not with `stale` or `at`."""
     @_builtins.property
     def key(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]:
         """One value for each key column."""
@@ -542,10 +545,11 @@ class GetRequest(_message.Message):
         at: Global___At | None = ...,
         fields: _abc.Iterable[_builtins.str] | None = ...,
         paths: _abc.Iterable[Global___Path] | None = ...,
+        for_transaction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "fields", b"fields", "key", b"key", "paths", b"paths", "stale", b"stale", "table", b"table"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "fields", b"fields", "for_transaction", b"for_transaction", "key", b"key", "paths", b"paths", "stale", b"stale", "table", b"table"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -556,6 +560,8 @@ class GetReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROW_FIELD_NUMBER: _builtins.int
+    READ_TOKEN_FIELD_NUMBER: _builtins.int
+    read_token: _builtins.bytes
     @_builtins.property
     def row(self) -> Global___Row:
         """Unset when there is no such row."""
@@ -564,10 +570,11 @@ class GetReply(_message.Message):
         self,
         *,
         row: Global___Row | None = ...,
+        read_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["row", b"row"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["row", b"row"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_token", b"read_token", "row", b"row"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -585,8 +592,10 @@ class GetManyRequest(_message.Message):
     AT_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    FOR_TRANSACTION_FIELD_NUMBER: _builtins.int
     table: _builtins.str
     stale: _builtins.bool
+    for_transaction: _builtins.bool
     @_builtins.property
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___Key]:
         """Up to 1,000."""
@@ -606,10 +615,11 @@ class GetManyRequest(_message.Message):
         at: Global___At | None = ...,
         fields: _abc.Iterable[_builtins.str] | None = ...,
         paths: _abc.Iterable[Global___Path] | None = ...,
+        for_transaction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "fields", b"fields", "keys", b"keys", "paths", b"paths", "stale", b"stale", "table", b"table"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "fields", b"fields", "for_transaction", b"for_transaction", "keys", b"keys", "paths", b"paths", "stale", b"stale", "table", b"table"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -620,16 +630,20 @@ class GetManyReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESULTS_FIELD_NUMBER: _builtins.int
+    READ_TOKEN_FIELD_NUMBER: _builtins.int
+    read_token: _builtins.bytes
+    """For all of these results, which have none of their own."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetReply]: ...
     def __init__(
         self,
         *,
         results: _abc.Iterable[Global___GetReply] | None = ...,
+        read_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_token", b"read_token", "results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -654,6 +668,7 @@ class ScanRequest(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     STALE_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
+    FOR_TRANSACTION_FIELD_NUMBER: _builtins.int
     table: _builtins.str
     reverse: _builtins.bool
     limit: _builtins.int
@@ -661,6 +676,8 @@ class ScanRequest(_message.Message):
     cursor: _builtins.str
     """From the previous reply. It keeps the instant of `at`."""
     stale: _builtins.bool
+    for_transaction: _builtins.bool
+    """Its token also catches rows that appear within the page. Not in Count."""
     @_builtins.property
     def prefix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]:
         """Fixes the leading key columns. The bounds apply to the next one."""
@@ -681,7 +698,7 @@ class ScanRequest(_message.Message):
 
     @_builtins.property
     def fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As in `GetRequest`, like the next three."""
+        """As in `GetRequest`, like the rest."""
 
     @_builtins.property
     def paths(self) -> _containers.RepeatedCompositeFieldContainer[Global___Path]: ...
@@ -705,10 +722,11 @@ class ScanRequest(_message.Message):
         paths: _abc.Iterable[Global___Path] | None = ...,
         stale: _builtins.bool = ...,
         at: Global___At | None = ...,
+        for_transaction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "gt", b"gt", "gte", b"gte", "lt", b"lt", "lte", b"lte", "starts_with", b"starts_with"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "cursor", b"cursor", "fields", b"fields", "gt", b"gt", "gte", b"gte", "limit", b"limit", "lt", b"lt", "lte", b"lte", "paths", b"paths", "prefix", b"prefix", "reverse", b"reverse", "stale", b"stale", "starts_with", b"starts_with", "table", b"table", "where", b"where"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "cursor", b"cursor", "fields", b"fields", "for_transaction", b"for_transaction", "gt", b"gt", "gte", b"gte", "limit", b"limit", "lt", b"lt", "lte", b"lte", "paths", b"paths", "prefix", b"prefix", "reverse", b"reverse", "stale", b"stale", "starts_with", b"starts_with", "table", b"table", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -720,8 +738,10 @@ class ScanReply(_message.Message):
 
     ROWS_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    READ_TOKEN_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     """Empty at the end."""
+    read_token: _builtins.bytes
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Row]: ...
     def __init__(
@@ -729,10 +749,11 @@ class ScanReply(_message.Message):
         *,
         rows: _abc.Iterable[Global___Row] | None = ...,
         cursor: _builtins.str = ...,
+        read_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "read_token", b"read_token", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -761,6 +782,7 @@ class QueryRequest(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     WITHIN_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    FOR_TRANSACTION_FIELD_NUMBER: _builtins.int
     table: _builtins.str
     reverse: _builtins.bool
     limit: _builtins.int
@@ -769,6 +791,8 @@ class QueryRequest(_message.Message):
     index: _builtins.str
     wait: _builtins.bool
     """Let an asynchronous index catch up first."""
+    for_transaction: _builtins.bool
+    """Only to look up one whole value of a unique index."""
     @_builtins.property
     def prefix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]: ...
     @_builtins.property
@@ -811,10 +835,11 @@ class QueryRequest(_message.Message):
         index: _builtins.str = ...,
         within: _abc.Iterable[Global___Value] | None = ...,
         wait: _builtins.bool = ...,
+        for_transaction: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gt", b"gt", "gte", b"gte", "lt", b"lt", "lte", b"lte", "starts_with", b"starts_with"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "fields", b"fields", "gt", b"gt", "gte", b"gte", "index", b"index", "limit", b"limit", "lt", b"lt", "lte", b"lte", "paths", b"paths", "prefix", b"prefix", "reverse", b"reverse", "stale", b"stale", "starts_with", b"starts_with", "table", b"table", "wait", b"wait", "where", b"where", "within", b"within"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "fields", b"fields", "for_transaction", b"for_transaction", "gt", b"gt", "gte", b"gte", "index", b"index", "limit", b"limit", "lt", b"lt", "lte", b"lte", "paths", b"paths", "prefix", b"prefix", "reverse", b"reverse", "stale", b"stale", "starts_with", b"starts_with", "table", b"table", "wait", b"wait", "where", b"where", "within", b"within"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1253,30 +1278,73 @@ class DeleteRequest(_message.Message):
 Global___DeleteRequest: _TypeAlias = DeleteRequest  # noqa: Y015
 
 @_typing.final
+class CheckRequest(_message.Message):
+    """A transaction commits only if the row meets these conditions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    IF_VERSION_FIELD_NUMBER: _builtins.int
+    WHERE_FIELD_NUMBER: _builtins.int
+    IF_ABSENT_FIELD_NUMBER: _builtins.int
+    table: _builtins.str
+    if_version: _builtins.int
+    if_absent: _builtins.bool
+    @_builtins.property
+    def key(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]: ...
+    @_builtins.property
+    def where(self) -> _containers.RepeatedCompositeFieldContainer[Global___Where]: ...
+    def __init__(
+        self,
+        *,
+        table: _builtins.str = ...,
+        key: _abc.Iterable[Global___Value] | None = ...,
+        if_version: _builtins.int | None = ...,
+        where: _abc.Iterable[Global___Where] | None = ...,
+        if_absent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "if_version", b"if_version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_version", b"_if_version", "if_absent", b"if_absent", "if_version", b"if_version", "key", b"key", "table", b"table", "where", b"where"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_version: _TypeAlias = _typing.Literal["if_version"]  # noqa: Y015
+    _WhichOneofArgType__if_version: _TypeAlias = _typing.Literal["_if_version", b"_if_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_version) -> _WhichOneofReturnType__if_version | None: ...
+
+Global___CheckRequest: _TypeAlias = CheckRequest  # noqa: Y015
+
+@_typing.final
 class Write(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PUT_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
     DELETE_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def put(self) -> Global___PutRequest: ...
     @_builtins.property
     def update(self) -> Global___UpdateRequest: ...
     @_builtins.property
     def delete(self) -> Global___DeleteRequest: ...
+    @_builtins.property
+    def check(self) -> Global___CheckRequest:
+        """Only in Transact."""
+
     def __init__(
         self,
         *,
         put: Global___PutRequest | None = ...,
         update: Global___UpdateRequest | None = ...,
         delete: Global___DeleteRequest | None = ...,
+        check: Global___CheckRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delete", b"delete", "kind", b"kind", "put", b"put", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "delete", b"delete", "kind", b"kind", "put", b"put", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delete", b"delete", "kind", b"kind", "put", b"put", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "delete", b"delete", "kind", b"kind", "put", b"put", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["put", "update", "delete"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["put", "update", "delete", "check"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1452,6 +1520,152 @@ class NewRequestIdsReply(_message.Message):
 Global___NewRequestIdsReply: _TypeAlias = NewRequestIdsReply  # noqa: Y015
 
 @_typing.final
+class TransactRequest(_message.Message):
+    """Transactions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WRITES_FIELD_NUMBER: _builtins.int
+    READ_TOKENS_FIELD_NUMBER: _builtins.int
+    RETURN_ROWS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    return_rows: _builtins.bool
+    request_id: _builtins.str
+    """From NewTransactionId, or from the `Failure` of this same transaction."""
+    @_builtins.property
+    def writes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Write]:
+        """Up to 1,000 and 4 MiB, in up to 100 tables, none of them a counter table. Each sees those before
+        it. None has a `request_id` or `return_old`.
+        """
+
+    @_builtins.property
+    def read_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For up to 10,000 keys and pages."""
+
+    def __init__(
+        self,
+        *,
+        writes: _abc.Iterable[Global___Write] | None = ...,
+        read_tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+        return_rows: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["read_tokens", b"read_tokens", "request_id", b"request_id", "return_rows", b"return_rows", "writes", b"writes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransactRequest: _TypeAlias = TransactRequest  # noqa: Y015
+
+@_typing.final
+class TransactReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RowsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Row: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Row | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """Of all its writes."""
+    @_builtins.property
+    def rows(self) -> _containers.MessageMap[_builtins.int, Global___Row]:
+        """With `return_rows`: the row after each update, by its index."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        rows: _abc.Mapping[_builtins.int, Global___Row] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransactReply: _TypeAlias = TransactReply  # noqa: Y015
+
+@_typing.final
+class NewTransactionIdReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NewTransactionIdReply: _TypeAlias = NewTransactionIdReply  # noqa: Y015
+
+@_typing.final
+class SettleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleRequest: _TypeAlias = SettleRequest  # noqa: Y015
+
+@_typing.final
+class SettleReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMITTED_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    committed: _builtins.bool
+    version: _builtins.int
+    def __init__(
+        self,
+        *,
+        committed: _builtins.bool = ...,
+        version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleReply: _TypeAlias = SettleReply  # noqa: Y015
+
+@_typing.final
 class Failure(_message.Message):
     """Errors."""
 
@@ -1515,6 +1729,7 @@ class Failure(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     EARLIEST_VERSION_FIELD_NUMBER: _builtins.int
     DELETED_FIELD_NUMBER: _builtins.int
+    VALUE_TAKEN_FIELD_NUMBER: _builtins.int
     kind: Global___Failure.Kind.ValueType
     message: _builtins.str
     """For people."""
@@ -1526,6 +1741,8 @@ class Failure(_message.Message):
     """HISTORY_GONE: the first that can still be read."""
     deleted: _builtins.int
     """PARTIAL_WRITE: at least so many rows are gone."""
+    value_taken: _builtins.bool
+    """CONDITION_FAILED: another row has this value of a unique index."""
     @_builtins.property
     def row(self) -> Global___Row:
         """CONDITION_FAILED: the row as the write found it, or unset if there was none. A status has little
@@ -1542,10 +1759,11 @@ class Failure(_message.Message):
         request_id: _builtins.str = ...,
         earliest_version: _builtins.int = ...,
         deleted: _builtins.int = ...,
+        value_taken: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index", "row", b"row"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "deleted", b"deleted", "earliest_version", b"earliest_version", "index", b"index", "kind", b"kind", "message", b"message", "request_id", b"request_id", "row", b"row"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "deleted", b"deleted", "earliest_version", b"earliest_version", "index", b"index", "kind", b"kind", "message", b"message", "request_id", b"request_id", "row", b"row", "value_taken", b"value_taken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015

@@ -111,6 +111,21 @@ class KvStub:
                 request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
                 response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.FromString,
                 _registered_method=True)
+        self.Transact = channel.unary_unary(
+                '/shardkv.v1.Kv/Transact',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactReply.FromString,
+                _registered_method=True)
+        self.NewTransactionId = channel.unary_unary(
+                '/shardkv.v1.Kv/NewTransactionId',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.NewTransactionIdReply.FromString,
+                _registered_method=True)
+        self.Settle = channel.unary_unary(
+                '/shardkv.v1.Kv/Settle',
+                request_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SettleRequest.SerializeToString,
+                response_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SettleReply.FromString,
+                _registered_method=True)
 
 
 class KvServicer:
@@ -145,7 +160,8 @@ class KvServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Query(self, request, context):
-        """A page of rows, in the order of an index.
+        """A page of rows, in the order of an index. With all the columns of a unique index as its
+        `prefix`, it looks one row up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +244,35 @@ class KvServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transact(self, request, context):
+        """Transactions, which need the `write` role.
+
+        Writes to any tables that take effect together or not at all, and only if their conditions hold
+        and nothing that was read for them has changed. The server keeps nothing between calls:
+        1. Read with `for_transaction`, at any servers, and keep each reply's `read_token`.
+        2. Send the writes here, with the tokens.
+        3. After ABORTED, begin again at 1.
+        Reads may disagree with each other until this succeeds. With no writes, it only checks them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NewTransactionId(self, request, context):
+        """As NewRequestIds, for a whole transaction. A conflict is an outcome too, so the next attempt
+        needs a new id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Settle(self, request, context):
+        """Whether the transaction with an id has committed. If it has not, it now never will.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_KvServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -305,6 +350,21 @@ def add_KvServicer_to_server(servicer, server):
                     servicer.NewRequestIds,
                     request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.FromString,
                     response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.SerializeToString,
+            ),
+            'Transact': grpc.unary_unary_rpc_method_handler(
+                    servicer.Transact,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactReply.SerializeToString,
+            ),
+            'NewTransactionId': grpc.unary_unary_rpc_method_handler(
+                    servicer.NewTransactionId,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.NewTransactionIdReply.SerializeToString,
+            ),
+            'Settle': grpc.unary_unary_rpc_method_handler(
+                    servicer.Settle,
+                    request_deserializer=shardkv__proto_dot_v1_dot_kv__pb2.SettleRequest.FromString,
+                    response_serializer=shardkv__proto_dot_v1_dot_kv__pb2.SettleReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -713,6 +773,87 @@ class Kv:
             '/shardkv.v1.Kv/NewRequestIds',
             shardkv__proto_dot_v1_dot_kv__pb2.WriteManyRequest.SerializeToString,
             shardkv__proto_dot_v1_dot_kv__pb2.NewRequestIdsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Transact',
+            shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.TransactReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NewTransactionId(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/NewTransactionId',
+            shardkv__proto_dot_v1_dot_kv__pb2.TransactRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.NewTransactionIdReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Settle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardkv.v1.Kv/Settle',
+            shardkv__proto_dot_v1_dot_kv__pb2.SettleRequest.SerializeToString,
+            shardkv__proto_dot_v1_dot_kv__pb2.SettleReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,7 +53,9 @@ class KvStub:
     Count: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ScanRequest, _kv_pb2.CountReply]
     """How many rows all the pages of the scan would have. It stops at `limit`, unless that is 0."""
     Query: _grpc.UnaryUnaryMultiCallable[_kv_pb2.QueryRequest, _kv_pb2.ScanReply]
-    """A page of rows, in the order of an index."""
+    """A page of rows, in the order of an index. With all the columns of a unique index as its
+    `prefix`, it looks one row up.
+    """
     QueryCount: _grpc.UnaryUnaryMultiCallable[_kv_pb2.QueryRequest, _kv_pb2.CountReply]
     """As Count, for a query."""
     Snapshot: _grpc.UnaryUnaryMultiCallable[_kv_pb2.SnapshotRequest, _kv_pb2.SnapshotReply]
@@ -86,6 +88,22 @@ class KvStub:
     the write can be sent any number of times in the next two minutes, to any server, in a batch or
     alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
     """
+    Transact: _grpc.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.TransactReply]
+    """Transactions, which need the `write` role.
+
+    Writes to any tables that take effect together or not at all, and only if their conditions hold
+    and nothing that was read for them has changed. The server keeps nothing between calls:
+      1. Read with `for_transaction`, at any servers, and keep each reply's `read_token`.
+      2. Send the writes here, with the tokens.
+      3. After ABORTED, begin again at 1.
+    Reads may disagree with each other until this succeeds. With no writes, it only checks them.
+    """
+    NewTransactionId: _grpc.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.NewTransactionIdReply]
+    """As NewRequestIds, for a whole transaction. A conflict is an outcome too, so the next attempt
+    needs a new id.
+    """
+    Settle: _grpc.UnaryUnaryMultiCallable[_kv_pb2.SettleRequest, _kv_pb2.SettleReply]
+    """Whether the transaction with an id has committed. If it has not, it now never will."""
 
 @_typing.type_check_only
 class KvAsyncStub(KvStub):
@@ -100,7 +118,9 @@ class KvAsyncStub(KvStub):
     Count: _aio.UnaryUnaryMultiCallable[_kv_pb2.ScanRequest, _kv_pb2.CountReply]  # type: ignore[assignment]
     """How many rows all the pages of the scan would have. It stops at `limit`, unless that is 0."""
     Query: _aio.UnaryUnaryMultiCallable[_kv_pb2.QueryRequest, _kv_pb2.ScanReply]  # type: ignore[assignment]
-    """A page of rows, in the order of an index."""
+    """A page of rows, in the order of an index. With all the columns of a unique index as its
+    `prefix`, it looks one row up.
+    """
     QueryCount: _aio.UnaryUnaryMultiCallable[_kv_pb2.QueryRequest, _kv_pb2.CountReply]  # type: ignore[assignment]
     """As Count, for a query."""
     Snapshot: _aio.UnaryUnaryMultiCallable[_kv_pb2.SnapshotRequest, _kv_pb2.SnapshotReply]  # type: ignore[assignment]
@@ -133,6 +153,22 @@ class KvAsyncStub(KvStub):
     the write can be sent any number of times in the next two minutes, to any server, in a batch or
     alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
     """
+    Transact: _aio.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.TransactReply]  # type: ignore[assignment]
+    """Transactions, which need the `write` role.
+
+    Writes to any tables that take effect together or not at all, and only if their conditions hold
+    and nothing that was read for them has changed. The server keeps nothing between calls:
+      1. Read with `for_transaction`, at any servers, and keep each reply's `read_token`.
+      2. Send the writes here, with the tokens.
+      3. After ABORTED, begin again at 1.
+    Reads may disagree with each other until this succeeds. With no writes, it only checks them.
+    """
+    NewTransactionId: _aio.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.NewTransactionIdReply]  # type: ignore[assignment]
+    """As NewRequestIds, for a whole transaction. A conflict is an outcome too, so the next attempt
+    needs a new id.
+    """
+    Settle: _aio.UnaryUnaryMultiCallable[_kv_pb2.SettleRequest, _kv_pb2.SettleReply]  # type: ignore[assignment]
+    """Whether the transaction with an id has committed. If it has not, it now never will."""
 
 class KvServicer(metaclass=_abc_1.ABCMeta):
     """Reads, which need the `read` role."""
@@ -174,7 +210,9 @@ class KvServicer(metaclass=_abc_1.ABCMeta):
         request: _kv_pb2.QueryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kv_pb2.ScanReply, _abc.Awaitable[_kv_pb2.ScanReply]]:
-        """A page of rows, in the order of an index."""
+        """A page of rows, in the order of an index. With all the columns of a unique index as its
+        `prefix`, it looks one row up.
+        """
 
     @_abc_1.abstractmethod
     def QueryCount(
@@ -267,5 +305,39 @@ class KvServicer(metaclass=_abc_1.ABCMeta):
         the write can be sent any number of times in the next two minutes, to any server, in a batch or
         alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
         """
+
+    @_abc_1.abstractmethod
+    def Transact(
+        self,
+        request: _kv_pb2.TransactRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.TransactReply, _abc.Awaitable[_kv_pb2.TransactReply]]:
+        """Transactions, which need the `write` role.
+
+        Writes to any tables that take effect together or not at all, and only if their conditions hold
+        and nothing that was read for them has changed. The server keeps nothing between calls:
+          1. Read with `for_transaction`, at any servers, and keep each reply's `read_token`.
+          2. Send the writes here, with the tokens.
+          3. After ABORTED, begin again at 1.
+        Reads may disagree with each other until this succeeds. With no writes, it only checks them.
+        """
+
+    @_abc_1.abstractmethod
+    def NewTransactionId(
+        self,
+        request: _kv_pb2.TransactRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.NewTransactionIdReply, _abc.Awaitable[_kv_pb2.NewTransactionIdReply]]:
+        """As NewRequestIds, for a whole transaction. A conflict is an outcome too, so the next attempt
+        needs a new id.
+        """
+
+    @_abc_1.abstractmethod
+    def Settle(
+        self,
+        request: _kv_pb2.SettleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.SettleReply, _abc.Awaitable[_kv_pb2.SettleReply]]:
+        """Whether the transaction with an id has committed. If it has not, it now never will."""
 
 def add_KvServicer_to_server(servicer: KvServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.versions import describe_version, time_of, version_at
-from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Table
 
 if TYPE_CHECKING:
     from shardkv.internal.requests.runtime import Feed
+
+NO_TIME = "this server has not been told the cluster's time yet"
 
 _LEAD_MAX_US = 60_000_000  # Far more than any ceiling, or the error of the client's clock.
 
@@ -94,6 +96,8 @@ def fixed_version(at: object) -> int | None:
 def clock_version(feed: "Feed") -> int:
     """The cluster's time, as near as the client knows it."""
     assert feed.map.cluster
+    if not feed.clock_ms():
+        raise Unavailable(NO_TIME)
     steps = feed.map.cluster.steps
     return 1000 * (feed.clock_ms() - steps.request_ms + steps.time_ms)
 

@@ -79,7 +79,7 @@ class Dispatcher:
     ) -> list[bytes]:
         """The rows of as many of the leading positions as fit, and of at least one."""
         results: Results[bytes] = self.network.loop.create_future()
-        first = First(len(positions), bytes_max, results)
+        first = First(len(positions), bytes_max, len, results)
         self._start_gets(table, positions, first, stale=stale, at=at)
         return list(map(unwrap, await results))
 
@@ -94,6 +94,14 @@ class Dispatcher:
 
     def get_noted(self, table: Table, positions: list[bytes]) -> Results[Found]:
         return self._noted_gets.add_batch(table, positions)
+
+    def get_first_noted(
+        self, table: Table, positions: list[bytes], bytes_max: int
+    ) -> Results[Found]:
+        results: Results[Found] = self.network.loop.create_future()
+        first = First(len(positions), bytes_max, lambda found: len(found.stored), results)
+        self._start_noted_gets(table, positions, first)
+        return results
 
     def commit(
         self, table: Table, submission: Submission, name: Name | None = None

@@ -92,30 +92,33 @@ class Runs(_Waiters, Generic[T]):
         return not self._futures[self._run_of[item]].done()
 
 
-class First:
-    """Gives a future the first stored rows that fit so many bytes, and at least one."""
+class First(Generic[T]):
+    """Gives a future the first results that fit so many bytes, and at least one."""
 
-    def __init__(self, items: int, bytes_max: int, future: Results[bytes]) -> None:
+    def __init__(
+        self, items: int, bytes_max: int, size_of: Callable[[T], int], future: Results[T]
+    ) -> None:
         self._end, self._left_bytes, self._future = items, bytes_max, future
-        self._kept: dict[int, bytes | Error] = {}
+        self._size_of = size_of
+        self._kept: dict[int, T | Error] = {}
 
-    def deliver(self, items: Sequence[int], results: Sequence[bytes | Error]) -> None:
+    def deliver(self, items: Sequence[int], results: Sequence[T | Error]) -> None:
         for item, result in zip(items, results, strict=True):
             if self.wants(item):
                 self._kept[item] = result
-                self._left_bytes -= _size(result)
+                self._left_bytes -= self._size(result)
         while self._left_bytes < 0 and self._end > 1:
             self._end -= 1
-            self._left_bytes += _size(self._kept.pop(self._end, b""))
+            if self._end in self._kept:
+                self._left_bytes += self._size(self._kept.pop(self._end))
         if len(self._kept) == self._end and not self._future.done():
             self._future.set_result([self._kept.pop(item) for item in range(self._end)])
 
     def wants(self, item: int) -> bool:
         return item < self._end and not self._future.done()
 
-
-def _size(result: bytes | Error) -> int:
-    return 0 if isinstance(result, Error) else len(result)
+    def _size(self, result: T | Error) -> int:
+        return 0 if isinstance(result, Error) else self._size_of(result)
 
 
 class _Wave:

@@ -5,8 +5,9 @@ from itertools import chain
 
 from shardkv.internal.requests.commits import Found, Submission
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
+from shardkv.internal.requests.fingerprints import fingerprint, table_id
 from shardkv.internal.requests.runtime import sleep
-from shardkv.internal.retry import Name
+from shardkv.internal.retry import Home, Name
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.internal.transactions.pending import after_writes, replaces
 from shardkv.internal.transactions.scans import TransactionScan
@@ -60,6 +61,7 @@ class Attempt:
         self.began_ms = dispatcher.network.feed.clock_ms()  # Of the first attempt.
         self._name = name
         self._tables: dict[str, TableState] = {}
+        self._adopted: list[tuple[Noted, int]] = []
         self._size_bytes = 0
         self._read_count = 0
         self._excess = ""  # The limit that it has passed.
@@ -115,21 +117,21 @@ class Attempt:
         self.end()
         if self.writes:
             table, first = self.writes[0]
-            submission = self._submission(first.position, self._notes())
+            submission = self._submission(first.position, self.notes())
             submission.writes, submission.returns_rows = self.writes, self.returns_rows
             self.is_submitted = True
             self.outcome = unwrap(await self.dispatcher.commit(table, submission, self._name))
         elif self._name:
             raise InvalidRequest("the request id only repeats the same call, which had writes")
         else:
-            self.outcome = await self._validate(self._notes())
+            self.outcome = await self._validate(self.notes())
         return self.outcome.version if self.outcome else 0
 
     async def abort(self, error: BaseException) -> None:
         """The caller's code raised `error`. If that may be due to old reads, this is a conflict."""
         self.end()
         if not (self._excess or isinstance(error, Conflict | Unavailable)):
-            await self._validate(self._notes())
+            await self._validate(self.notes())
 
     async def retry(self, conflict: Conflict) -> "Attempt":
         """Pause, and give the next attempt.
@@ -162,6 +164,32 @@ class Attempt:
             )
         if self._excess:  # Even if the caller went on, a part of its writes must not commit.
             raise self._past_limit(self._excess)
+
+    # For a server, whose callers read in one call and commit in another.
+
+    async def get_first(self, table: Table, positions: list[bytes], bytes_max: int) -> list[bytes]:
+        """As the dispatcher's. It is for an attempt that does nothing else."""
+        state = self._state(table)
+        found = list(
+            map(unwrap, await self.dispatcher.get_first_noted(table, positions, bytes_max))
+        )
+        for position, each in zip(positions, found, strict=False):
+            state.found.setdefault(position, each)
+        return [state.found[position].stored for position in positions[: len(found)]]
+
+    def adopt(self, notes: Sequence[tuple[Noted, int]]) -> None:
+        """Commit only if what another attempt has read still holds."""
+        self.count_reads(len(notes))
+        self._adopted += notes
+
+    def new_name(self) -> Name:
+        """For these writes, whose caller may never hear how their commit ended."""
+        if not self.writes:
+            raise InvalidRequest("a transaction with no writes needs no request id")
+        network, (first_table, first) = self.dispatcher.network, self.writes[0]
+        each = [(table_id(network.feed.map, t), t.schema, write) for t, write in self.writes]
+        home = Home(first_table.id, first_table.layout, first.position)
+        return Name(network.new_request_id(), 0, f"{fingerprint(each)}-{home}")
 
     # For its scans.
 
@@ -206,8 +234,9 @@ class Attempt:
             if not found.stored or version_of(found.stored) > noted.stamp
         )
 
-    def _notes(self) -> Iterable[tuple[Noted, int]]:
+    def notes(self) -> Iterable[tuple[Noted, int]]:
         """All that was read, each with the `renamed` of its table then."""
+        yield from self._adopted
         for state in self._tables.values():
             for found in state.found.values():
                 yield found.noted, found.renamed
