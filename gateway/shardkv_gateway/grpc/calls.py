@@ -9,7 +9,7 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -223,9 +223,8 @@ class Call:
                 await self._send_if_room(_encode(reply))
             return
         async with aclosing(replies):
-            async for reply in replies:
-                reply = _encode(reply)
-                await self._send_if_room(reply)
+            async for reply in cast(AsyncIterator[Reply], replies):
+                await self._send_if_room(_encode(reply))
                 del reply  # A stream may be idle for long.
 
     def _has_room_for(self, reply: bytes) -> bool:

@@ -4,7 +4,7 @@ Encoded replies, one after another, read as one reply with all of their fields. 
 measured exactly as it grows, and only one row at a time is held as a message.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from shardkv import aio
 from shardkv.internal.connection import Connection
@@ -230,6 +230,6 @@ def _scan_options(request: kv.ScanRequest) -> tuple[ScanOptions, bool]:
 
 
 def _query_options(request: kv.QueryRequest) -> tuple[str, QueryOptions, bool]:
-    within = read_key(request.within) or None
-    options = QueryOptions(**_page_options(request), within=within, wait=request.wait)
+    options = cast(QueryOptions, _page_options(request))
+    options["within"], options["wait"] = read_key(request.within) or None, request.wait
     return request.index, options, request.for_transaction

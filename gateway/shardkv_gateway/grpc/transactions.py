@@ -2,6 +2,7 @@
 
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests import drafts
+from shardkv.internal.retry import parse_name
 from shardkv.internal.transactions import commits
 from shardkv.internal.transactions.attempt import Attempt
 from shardkv_gateway.grpc import requests
@@ -21,6 +22,8 @@ class Transactions:
 
     async def transact(self, call: Call, data: bytes) -> None:
         attempt = await self._attempt(call, data)
+        if not all(self._connection.feed.map.layout(noted.layout) for noted, _ in attempt.notes()):
+            await self._connection.catch_up()  # The server that it read at may have a newer map.
         reply = bytearray(kv.TransactReply(version=await attempt.commit()).SerializeToString())
         detail, rows = attempt.outcome and attempt.outcome.detail, ReturnedRows(call)
         for index, row in (detail.rows or {}).items() if detail else ():
@@ -37,14 +40,16 @@ class Transactions:
 
     async def settle(self, call: Call, data: bytes) -> None:
         request_id = requests.decode(kv.SettleRequest, data).request_id
-        await self._connection.catch_up()  # A table that is not in the map counts as dropped.
+        home = parse_name(request_id).home
+        if home and not self._connection.feed.map.table_with_id(home.table):
+            await self._connection.catch_up()  # It may be new, and not dropped.
         version = await commits.settle(self._connection.dispatcher, request_id)
-        await call.send(kv.SettleReply(committed=version is not None, version=version))
+        await call.send(kv.SettleReply(committed=version is not None, version=version or 0))
 
     async def _attempt(self, call: Call, data: bytes) -> Attempt:
         writes, rest = requests.split_writes(data)
         drafted = await draft_all(call, self._connection, writes, takes_checks=True)
-        if not drafted:  # The tables that it read may be newer than this server's map.
+        if not self._connection.feed.map.cluster:
             await self._connection.catch_up()
         request = requests.decode(kv.TransactRequest, rest)
         attempt = Attempt(self._connection.dispatcher, drafts.name(request.request_id or None))
