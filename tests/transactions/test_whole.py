@@ -1,0 +1,119 @@
+"""Transactions beside the rest of the product, which must show each whole or not at all."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from shardkv import Conflict, InvalidRequest, NotFound, OutcomeUnknown
+from shardkv_proto.admin import SplitPartition
+from tests.reshaping.plans import carry_out, meanwhile
+from tests.transactions.steps import answer_lost, begin, commit, values
+
+ACCOUNTS, TOTAL = 8, 1600
+
+
+@pytest.fixture
+def bank(db, name):
+    tables = (
+        db.create_table(name, hash="branch:int", sort="id:int", partitions=2),
+        db.create_table(f"{name}_savings", range="branch:int,id:int"),
+    )
+    for table in tables:
+        table.put_many({"branch": 0, "id": id, "value": 100} for id in range(ACCOUNTS))
+    return tables
+
+
+def transfers(db, bank):
+    def transfer(number):
+        draw = random.Random()
+        sides = [(table, (0, draw.randrange(ACCOUNTS))) for table in draw.sample(bank, 2)]
+
+        def move(tx):
+            for (table, key), amount in zip(sides, (-3, 3), strict=True):
+                row = tx.get(table, key)
+                tx.put(table, row | {"value": row["value"] + amount})
+
+        db.transact(move, timeout=60)
+
+    return meanwhile(transfer, transfer)
+
+
+def total(tables, **options):
+    return sum(row["value"] for table in tables for row in table.scan(**options))
+
+
+def test_snapshots_backups_and_the_feed_during_transfers(db, bank, tmp_path):
+    names = [table.name for table in bank]
+    with db.snapshot(*bank) as start, transfers(db, bank):
+        for _ in range(10):
+            with db.snapshot(*bank) as snapshot:
+                assert total(bank, at=snapshot) == TOTAL
+        db.backup(tmp_path / "saved", names)
+    db.restore(tmp_path / "saved", {name: f"{name}_back" for name in names})
+    assert total(db.table(f"{name}_back") for name in names) == TOTAL
+    net = Counter()
+    for change in db.changes(*bank, since=start.version, follow=False):
+        net[change.version] += change.new["value"] - change.old["value"]
+    assert set(net.values()) == {0}
+
+
+def test_indexes_find_a_transaction_once_it_is_acknowledged(db, pair):
+    for scope in ("local", "global"):
+        pair.create_index(scope, on="value:int", scope=scope)
+    for value in range(100, 110):
+        with pair.atomic() as batch:
+            for id in (1, 2):
+                batch.put({"id": id, "value": value})
+        for scope in ("local", "global"):
+            assert values(pair.query(scope)) == {1: value, 2: value}
+
+
+def test_transfers_go_on_through_a_split_a_salt_and_a_rekey(db, sh, bank):
+    checking, savings = bank
+    with transfers(db, bank):
+        db.admin(SplitPartition(savings.name, savings.schema.prefix([0, 4])))
+        carry_out(sh, "salt T 0 --buckets 3")
+        carry_out(sh, "table rekey T --hash id:int,branch:int --partitions 2")
+    assert total([db.table(checking.name), savings]) == TOTAL
+
+
+def test_reads_and_doubts_from_before_a_rekey(db, sh, name, pair):
+    table = db.create_table(name, hash="id:int", partitions=1)
+    with answer_lost() as doubt, db.transaction() as tx:
+        tx.put(table, {"id": 1, "value": 5})
+        tx.delete(pair, 2)
+    version = table.get(1).version
+    reader, writer = begin(db, 2)
+    assert reader.get(table, 1)
+    reader.delete(pair, 1)
+    writer.delete(pair, 1)
+    writer.delete(table, 1)
+    carry_out(sh, "table rekey T --range value:int")
+    db.tables()
+    with pytest.raises(Conflict):
+        commit(reader)
+    with pytest.raises(InvalidRequest, match="open it again"):
+        commit(writer)
+    assert (db.settle(doubt.value.request_id), values(pair.scan())) == (version, {1: 10})
+    db.drop_table(name)
+    with pytest.raises(OutcomeUnknown, match="dropped"):
+        db.settle(doubt.value.request_id)
+
+
+def test_a_table_that_is_swapped_or_dropped_under_a_transaction(db, pair, make_table):
+    other = make_table(range="id:int")
+    writer, reader, dropped = begin(db, 3)
+    for tx in (writer, reader):
+        assert tx.get(pair, 1)
+    writer.put(pair, {"id": 5, "value": 50})
+    db.rename_table(pair.name, other.name, swap=True)
+    for tx in (writer, reader):
+        with pytest.raises(Conflict):
+            commit(tx)
+    dropped.put(pair, {"id": 5})
+    dropped.delete(other, 1)
+    db.drop_table(other.name)
+    with pytest.raises(NotFound, match=other.name):
+        commit(dropped)
+    assert pair.count() == 0
