@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from shardkv_deploy.local import LocalCluster
 
 DATA = Path(__file__).parent.parent / "nycflights13"
+CHECKOUT = DATA.parent / "examples" / "checkout.jsonl"
 NULL = "NA"
 
 
@@ -90,6 +91,13 @@ TOUR = {
         "status",
     ],
 }
+SHOP = [
+    "table create shop_stock --hash sku:str --partitions 1 --if-absent",
+    "table create shop_wallets --hash user:str --partitions 1 --if-absent",
+    "table create shop_orders --hash user:str --partitions 1 --if-absent",
+    "put shop_stock mug left:=1",
+    "put shop_wallets ada cents:=2000",
+]
 SUGGESTIONS = [
     "get planes N14228",
     "scan flights AA --where dest=LAX --limit 5",
@@ -133,6 +141,7 @@ def demo(local: LocalCluster, cluster: str | None, load: bool, **options: Any) -
         _tell(story)
         for command in commands:
             shell.run(command)
+    _check_out(shell)
 
     if not cluster:
         _grow(local, shell)
@@ -178,6 +187,22 @@ def _adopt_credentials(local: LocalCluster) -> str:
     os.environ["SHARDKV_CA"] = str(local.secrets / "ca.pem")
     os.environ["SHARDKV_TOKEN"] = (local.secrets / "admin.token").read_text()
     return client_exports(local.secrets)
+
+
+def _check_out(shell: Shell) -> None:
+    _tell("A shop has one mug left, and a customer.")
+    for command in SHOP:
+        shell.run(command)
+    _tell("A checkout is one transaction: it takes the mug, charges her and notes the order.")
+    print(CHECKOUT.read_text(), end="")
+    checkout = f"transact {shlex.quote(str(CHECKOUT))}"
+    shell.run(checkout)
+    _tell("A second one finds no mug, and so charges nothing.")
+    try:
+        shell.run(checkout)
+    except ConditionFailed as failure:
+        print(printable(f"error: {failure}"))
+    shell.run("get shop_wallets ada")
 
 
 def _grow(local: LocalCluster, shell: Shell) -> None:
