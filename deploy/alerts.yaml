@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are turned away or left in doubt."
 
+      - alert: ShardkvLockStuck
+        expr: shardkv_lock_age_seconds > 30
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "Rows on {{ $labels.instance }} stay locked. `shardkv status` says what they wait for."
+
       - alert: ShardkvIndexBehind
         expr: max by (job) (shardkv_index_lag_seconds) > 300
         for: 10m

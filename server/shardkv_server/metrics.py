@@ -29,6 +29,7 @@ async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
         *_replication(driver),
         *_scrubbing(driver),
         *_history(driver),
+        *_transactions(driver),
     ]
 
 
@@ -83,3 +84,12 @@ def _history(driver: Driver) -> Iterator[Metric]:
     yield gauge("disk_low", "1 while history is cut short to spare the disk.", node.space.is_low)
     yield gauge("feed_lag_seconds", "Age of the oldest change read lately.", node.feeds.lag_s)
     yield gauge("feed_waiting_requests", "Readers that wait for a change.", node.feeds.waiting)
+
+
+def _transactions(driver: Driver) -> Iterator[Metric]:
+    node, transactions = driver.node, driver.node.transactions
+    age_s = max((lock.age_s for lock in transactions.long_locks()), default=0)
+    yield counter("transaction_commits", "Of those that it coordinated.", transactions.commits)
+    yield counter("transaction_conflicts", "Of those that it coordinated.", transactions.conflicts)
+    yield gauge("locked_rows", "In the partitions that it leads.", node.manager.backlog.locks)
+    yield gauge("lock_age_seconds", "Of the oldest lock, or 0 if under a second.", age_s)
