@@ -16,7 +16,8 @@ For example, a client sends node1 a write for a row whose primary is node2:
 The map, commands and the services of members are `streams`, whose handlers are plain coroutines.
 A connection that does not begin as a wire is passed to `grpc/`, the API for other languages, which
 routes its calls with the client library. `web` is the HTTP port, for `metrics` and the dashboard.
-Both stand behind the same tokens.
+Both stand behind the same tokens. So does `dynamodb/`, which a router may serve
+on a port of its own.
 
 What holds throughout:
 

@@ -4,15 +4,14 @@ import asyncio
 import ssl
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from shardkv_gateway.budget import ALLOWANCE_BYTES, Account
+from shardkv_gateway.tls import ServerTls
 from shardkv_net.wire import Wire
 
 # The transport is given a large frame in pieces, so that its progress can be seen.
 PIECE_BYTES = 64 << 10
 _QUEUED_FRAME_OVERHEAD_BYTES = 400
-_TLS_RECORD_BYTES = 16 << 10
 
 
 class AcceptedWire(Wire):
@@ -120,43 +119,24 @@ class AcceptedWire(Wire):
 
 
 class SecuredWire(AcceptedWire):
-    """Does TLS itself, a record at a time. The loop's keeps half a megabyte for each connection."""
-
     def __init__(self, account: Account, context: ssl.SSLContext) -> None:
         super().__init__(account)
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._context = context
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._tls = ServerTls(self._context, self._transport)
 
     def data_received(self, data: bytes) -> None:
-        pieces, trouble = [], ""
-        try:
-            for start in range(0, len(data), _TLS_RECORD_BYTES):
-                self._incoming.write(data[start : start + _TLS_RECORD_BYTES])
-                with suppress(ssl.SSLWantReadError):  # Reading also carries out the handshake.
-                    while piece := self._tls.read(_TLS_RECORD_BYTES):
-                        pieces.append(piece)
-                    trouble = "the other end hung up"
-                    break
-        except ssl.SSLError as error:
-            trouble = f"TLS failed: {error.reason}"
-        self._flush()
-        if pieces:
-            super().data_received(b"".join(pieces))
+        plain, trouble = self._tls.decrypt(data)
+        if plain:
+            super().data_received(plain)
         if trouble:
             self._transport.close()  # The alert tells the caller why.
             self._break(trouble)
 
     def _write(self, data: bytes | bytearray | memoryview) -> None:
-        with suppress(ssl.SSLError):  # The next read ends the wire.
-            self._tls.write(data)
-        self._flush()
+        self._tls.write(data)
 
     def _finish(self) -> None:
-        with suppress(ssl.SSLError):
-            self._tls.unwrap()
-        self._flush()
-        super()._finish()
-
-    def _flush(self) -> None:
-        if (records := self._outgoing.read()) and not self._transport.is_closing():
-            self._transport.write(records)
+        self._tls.close()

@@ -14,6 +14,13 @@ def test_reaches_its_own_cluster(shardkv_db):
         assert [table.name for table in db.tables()] == ["mine"]
     listed = subprocess.check_output([sys.executable, "-m", "shardkv_cli", "table", "list"])
     assert b"mine" in listed
+
+def test_boto3_reaches_it_too(shardkv_db, shardkv_dynamodb):
+    import boto3
+    client = boto3.client("dynamodb")
+    assert client.meta.endpoint_url == shardkv_dynamodb  # Before anything is sent.
+    shardkv_db.create_table("ours", hash="key:str")
+    assert client.list_tables()["TableNames"] == ["ours"]
 """
 
 
@@ -25,9 +32,10 @@ def test_the_fixture_hides_the_cluster_that_the_environment_names(tmp_path):
             "SHARDKV_CLUSTER": f"127.0.0.1:{other.getsockname()[1]}",
             "SHARDKV_CA": str(tmp_path / "ca.pem"),
             "SHARDKV_TOKEN": "skv_of_another_cluster",
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
         command = [sys.executable, "-m", "pytest", "-q"]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
-    assert "1 passed" in done.stdout, done.stdout
+    assert "2 passed" in done.stdout, done.stdout

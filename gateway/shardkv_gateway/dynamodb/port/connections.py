@@ -4,15 +4,17 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn, cast
+from itertools import chain
+from typing import Any, NoReturn, cast
 
 from aiohttp import web
 
 from shardkv_gateway.budget import ALLOWANCE_BYTES, Account, Budget
 from shardkv_gateway.dynamodb.port.child import Counts
 from shardkv_gateway.origins import is_our_fault
+from shardkv_gateway.tls import ServerTls
 from shardkv_net.sockets import hand_over
 
 log = logging.getLogger(__name__)
@@ -21,45 +23,67 @@ log.addFilter(is_our_fault)
 HELD_BYTES_MAX = 128 << 20
 HEADERS_MAX = 64
 IDLE_SECONDS_MAX = 600.0  # Longer than SDKs keep a connection, so that it is they who close it.
-_HANDSHAKE_WITHIN_S = 30.0
+_FRAMING_BYTES = 512  # Of a request's head, beside its names and values.
 _READ_BYTES = 32 << 10
 _ACCEPT_PAUSE_S = 0.1
 # What a connection costs, with what it may always hold.
-_OVERHEAD_BYTES = 28 << 10
-_TLS_OVERHEAD_BYTES = 64 << 10
+_OVERHEAD_BYTES = 32 << 10
+_TLS_OVERHEAD_BYTES = 40 << 10
 _OVERHEAD_BYTES_MAX = 160 << 20
+
+
+class _SecuredTransport(ServerTls):
+    """What aiohttp writes to. All else that it asks of a transport is the socket's to do."""
+
+    def writelines(self, pieces: Iterable[bytes]) -> None:
+        self.write(b"".join(pieces))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Caller(web.RequestHandler):
     """One connection. What it has sent is charged to it until that has been answered."""
 
-    def __init__(self, server: web.Server, account: Account) -> None:
+    def __init__(self, server: web.Server, account: Account, tls: ssl.SSLContext | None) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=IDLE_SECONDS_MAX,
             logger=log,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             max_headers=HEADERS_MAX,
             read_bufsize=_READ_BYTES,
             auto_decompress=False,
         )
         self.account = account
         self.lost = asyncio.Event()
+        self._context = tls
+        self._tls: ServerTls | None = None
         self._received_bytes = 0
         self._awaited_bytes = 0
         self._is_refused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        cast(asyncio.Transport, transport).set_write_buffer_limits(ALLOWANCE_BYTES)
+        self._socket = plain = cast(asyncio.Transport, transport)
+        plain.set_write_buffer_limits(ALLOWANCE_BYTES)
+        self.account.hang_up = plain.abort  # At once, or it would be read from for another turn.
+        if self._context:
+            transport = cast(asyncio.Transport, secured := _SecuredTransport(self._context, plain))
+            self._tls = secured
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
         self.account.moved_bytes += len(data)
         self._received_bytes += 0 if self._is_refused else len(data)
-        super().data_received(data)
         if self._received_bytes > ALLOWANCE_BYTES:
             self._charge()
+            if self._socket.is_closing():
+                return
+        data, trouble = self._tls.decrypt(data) if self._tls else (data, "")
+        super().data_received(data)
+        if trouble:
+            self._socket.close()
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
@@ -79,9 +103,15 @@ class Caller(web.RequestHandler):
 
     def discard(self, request: web.BaseRequest) -> bool:
         """It has been dealt with. False if more of it is to come, which is dropped as it does."""
-        # Requests that came behind it are still in memory.
-        left_bytes = self._received_bytes - request.content.total_bytes if self._messages else 0
-        self._received_bytes, self._is_refused = max(left_bytes, 0), not request.content.is_eof()
+        if (
+            self._messages or self._received_bytes > ALLOWANCE_BYTES
+        ):  # More may have come behind it.
+            own_bytes = request.content.total_bytes + sum(map(len, chain(*request.raw_headers)))
+            self._received_bytes -= own_bytes + own_bytes // 100 + _FRAMING_BYTES
+            self._received_bytes = max(self._received_bytes, 0)
+        else:
+            self._received_bytes = 0
+        self._is_refused = not request.content.is_eof()
         self._charge()
         return not self._is_refused
 
@@ -135,13 +165,9 @@ class Acceptor:
     async def _converse(self, connection: socket.socket, account: Account) -> None:
         # Or the kernel would hold megabytes for a slow reader, and hide its progress.
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * _READ_BYTES)
-        caller = Caller(self._server, account)
-        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: caller,
-            hand_over(connection),
-            ssl=self._tls,
-            ssl_handshake_timeout=_HANDSHAKE_WITHIN_S if self._tls else None,
-        )
+        caller = Caller(self._server, account, self._tls)
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_accepted_socket(lambda: caller, hand_over(connection))
         try:
             await caller.lost.wait()
         finally:

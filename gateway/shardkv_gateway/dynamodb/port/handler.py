@@ -88,10 +88,12 @@ class Handler:
         room_bytes = min(room_bytes, _ROOM_BYTES_MAX)
         account.is_held_up = True
         try:
-            if not (account.take(room_bytes) or await account.wait_to_take(room_bytes)):
+            # A body that is still on its way must leave room for calls that have come whole.
+            content = request.content
+            has_room = content.is_eof() and account.take(room_bytes)
+            if not (has_room or await account.wait_to_take(room_bytes)):
                 room_bytes = 0
                 raise ApiError("ThrottlingException", OVERLOADED)
-            content = request.content
             body = content.read_nowait() if content.is_eof() else await _read(caller, request)
             if isinstance(guard, Signatures):
                 token = guard.verify(claim, request, body)
