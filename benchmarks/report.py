@@ -31,6 +31,7 @@ _OTHER_TARGETS = {("threads", "a"): (2, 3)}  # By store and workload.
 _AIMS_PAST_VALKEY = ("c", "a")
 _TITLES = {
     **{letter: f"YCSB {letter.upper()}, {{callers}} callers" for letter in "cabdef"},
+    "put": "puts, {callers} callers",
     "batch-get": "get of 100 keys",
     "scan": "scan",
     "load": "bulk load of {count:,} rows",

@@ -17,7 +17,7 @@ _ROWS_MAX = 1_000_000
     "workloads",
     metavar="NAME[,...]",
     multiple=True,
-    help="load, ordered-load, a to f (YCSB), batch-get, scan, lone-get or lone-put.  "
+    help="load, ordered-load, a to f (YCSB), put, batch-get, scan, lone-get or lone-put.  "
     "[default: all]",
 )
 @click.option(

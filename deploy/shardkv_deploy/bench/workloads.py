@@ -130,6 +130,7 @@ WORKLOADS = {
     "d": Workload(Steps.get_latest, Steps.insert, 0.05),
     "e": Workload(Steps.scan_short, Steps.insert, 0.05, ordered=True),
     "f": Workload(write=Steps.get_and_put, write_share=0.5),
+    "put": Workload(write_share=1.0),
     "batch-get": Workload(Steps.get_batch, callers=8, unit="keys"),
     "scan": Workload(Steps.scan_long, callers=4, unit="rows", ordered=True),
     "lone-get": Workload(callers=1),
