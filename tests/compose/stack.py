@@ -22,7 +22,7 @@ def run(*command, **options):
 
 
 def _free_ports():
-    names = ("ROUTER1", "ROUTER2", "DASHBOARD1", "DASHBOARD2")
+    names = ("ROUTER1", "ROUTER2", "DASHBOARD1", "DASHBOARD2", "DYNAMODB1", "DYNAMODB2")
     return {f"SHARDKV_{name}_PORT": str(_PORTS.claim()) for name in names}
 
 
@@ -44,6 +44,10 @@ class Stack:
             self._env.pop(name, None)
         self.dashboards = {
             f"router{n + 1}": self._env[f"SHARDKV_DASHBOARD{n + 1}_PORT"] or str(7480 + n)
+            for n in (0, 1)
+        }
+        self.dynamodb = {
+            f"router{n + 1}": self._env[f"SHARDKV_DYNAMODB{n + 1}_PORT"] or str(8000 + n)
             for n in (0, 1)
         }
         first, second = self._env["SHARDKV_ROUTER1_PORT"], self._env["SHARDKV_ROUTER2_PORT"]

@@ -10,6 +10,7 @@ import shardkv
 from shardkv_proto.admin import GetPlan
 from tests.compose.stack import PROJECT, Stack, run
 from tests.dashboard.sites import Site
+from tests.dynamodb.clients import client_of
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.compose
@@ -82,11 +83,18 @@ def test_only_routers_are_published_and_only_on_loopback(stack):
         for bindings in container["NetworkSettings"]["Ports"].values()
         for binding in bindings or ()
     }
-    ports = [*stack.ports.items(), *stack.dashboards.items()]
+    ports = [*stack.ports.items(), *stack.dashboards.items(), *stack.dynamodb.items()]
     assert published == {(name, "127.0.0.1", port) for name, port in ports}
     for port in stack.dashboards.values():
         assert "shardkv_healthy" in Site(f"http://localhost:{port}").request("/metrics").text
         assert f"http://localhost:{port}" in stack.shardkv("status")
+
+
+def test_both_routers_serve_the_dynamodb_api(stack):
+    urls = {f"http://localhost:{port}" for port in stack.dynamodb.values()}
+    assert {router["dynamodb"] for router in stack.status()["routers"]} == urls
+    for url in urls:
+        assert "rows" in client_of(url).list_tables()["TableNames"]
 
 
 def test_a_crashed_node_is_restarted(stack):

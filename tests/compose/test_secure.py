@@ -6,6 +6,7 @@ import pytest
 
 import shardkv
 from tests.compose.stack import Stack, run
+from tests.dynamodb.clients import client_of
 
 pytestmark = pytest.mark.compose
 
@@ -33,6 +34,11 @@ def test_the_overlay_secures_the_cluster(stack, tmp_path):
     stack.shardkv("table", "create", "kv", "--hash", "key:str")
     stack.shardkv("put", "kv", "greeting", "hello")
     assert json.loads(stack.shardkv("get", "kv", "greeting"))["value"] == "hello"
+
+    made = json.loads(stack.shardkv("token", "create", "app", "--role", "read", "--aws", "--json"))
+    key = {name: value for name, value in made.items() if name.startswith("aws_")}
+    client = client_of(f"https://localhost:{stack.dynamodb['router2']}", verify=str(ca), **key)
+    assert "TableNames" in client.list_tables()
 
     for authority, complaint in (("", "needs TLS"), (ca, "needs a token")):
         db = shardkv.connect(f"127.0.0.1:{stack.ports['router2']}", token="", ca=authority)

@@ -93,6 +93,7 @@ def cluster(page, request, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDKV_CLUSTER", cluster.address)
     monkeypatch.setenv("SHARDKV_DIR", str(tmp_path / "unused"))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.chdir(tmp_path)
     for name, content in FILES.items():
         (tmp_path / name).write_text(content)
@@ -165,6 +166,7 @@ def test_shell(page, cluster, db):
 )
 def test_python(page, code, cluster, db):
     code = re.sub(r'"[\w.]+:7400"', repr(cluster.address), code)
+    code = re.sub(r"http://[\w.]+:8000", cluster.dynamodb, code)
     names = given_tables(db, code) | {
         "asyncio": asyncio,
         "shardkv": shardkv,
