@@ -37,7 +37,7 @@ Extent: TypeAlias = tuple[int, int]  # A page, and the number of pages from ther
 
 class Readahead:
     def __init__(self, file: Path, page_bytes: int) -> None:
-        self._file, self._page_bytes = file.open("rb", buffering=0), page_bytes
+        self._file, self._page_bytes = os.open(file, os.O_RDONLY), page_bytes
         self._reads, self._cold_steps = _reads_so_far(), 0
 
     def follow(self, span: Span, rest: bytes) -> None:
@@ -47,7 +47,7 @@ class Readahead:
         if not self._cold_steps or not hasattr(os, "posix_fadvise"):
             return
         self._cold_steps -= 1
-        file, size = self._file.fileno(), self._page_bytes
+        file, size = self._file, self._page_bytes
         with suppress(OSError, OverflowError, struct.error):  # Reading it will show what is wrong.
             for page, pages in _joined(self.next_extents(span, rest)):
                 for at in range(page * size, end := (page + pages) * size, _HINT_BYTES_MAX):
@@ -97,10 +97,10 @@ class Readahead:
                 yield page, -(-(_PAGE.size + size_bytes) // self._page_bytes)
 
     def _read(self, page: int) -> bytes:
-        return os.pread(self._file.fileno(), self._page_bytes, page * self._page_bytes)
+        return os.pread(self._file, self._page_bytes, page * self._page_bytes)
 
     def close(self) -> None:
-        self._file.close()
+        os.close(self._file)
 
 
 def _offsets(data: bytes) -> tuple[int, ...]:
