@@ -106,10 +106,11 @@ class Crowd:
         await self._call("shardkv.v1.Kv/GetMany", request).initial_metadata()
 
     async def grpc_follower(self):
-        """It reads the first reply, and none of the changes that the others then make."""
-        await self._call(
-            "shardkv.v1.Kv/Changes", kv.ChangesRequest(tables=["t"], follow=True)
-        ).read()
+        """It reads its first cursor, and not the large change that follows."""
+        get = kv.GetRequest(table="t", key=[kv.Value(integer=0)], fields=["k"])
+        row = kv.GetReply.FromString(await self._call("shardkv.v1.Kv/Get", get).read()).row
+        request = kv.ChangesRequest(tables=["t"], since={"version": row.version - 1}, follow=True)
+        await self._call("shardkv.v1.Kv/Changes", request).read()
 
     async def grpc_writer(self):
         """Its link goes dead in the midst of the request."""

@@ -165,18 +165,12 @@ class Call:
         return True
 
     @asynccontextmanager
-    async def holding(
-        self, size_bytes: int, let_go: Callable[[], None] | None = None
-    ) -> AsyncIterator[None]:
-        """Where the bytes are in memory already, `let_go` drops them before any wait."""
+    async def holding(self, size_bytes: int) -> AsyncIterator[None]:
         if size_bytes <= _SMALL_BYTES:
             yield
             return
-        if not (let_go and self._account.take(size_bytes)):
-            if let_go:
-                let_go()
-            if not await self._account.wait_to_take(size_bytes):
-                raise Unavailable(OVERLOADED)
+        if not await self._account.wait_to_take(size_bytes):
+            raise Unavailable(OVERLOADED)
         try:
             yield
         finally:

@@ -75,7 +75,7 @@ class _Reader:
         self._parts_left = parts_max  # More than any has that is within the limits.
 
     def condition(self, where: kv.Where) -> tree.Condition:
-        self._count_part()
+        self._count_parts(1)
         if not (where.any or where.all):
             condition = self._comparison(where)
         elif {field.name for field, _ in where.ListFields()} - {"negate"} in ({"any"}, {"all"}):
@@ -87,7 +87,7 @@ class _Reader:
         return ~condition if where.negate else condition
 
     def operand(self, operand: kv.Operand) -> Term:
-        self._count_part()
+        self._count_parts(1)
         match operand.WhichOneof("kind"):
             case "value":
                 return Term(tree.Value.of(read_value(operand.value), _NO_FIELD), _NO_FIELD)
@@ -138,13 +138,15 @@ class _Reader:
                 return self.operand(where.right)
             value = where.right.value
         if where.operator in ("in", "between", "is_type"):
-            check_count(value.list.items, ALTERNATIVES_MAX, "the filter", "values")
+            items = value.list.items or value.set.items
+            check_count(items, ALTERNATIVES_MAX, "the filter", "values")
+            self._count_parts(len(items))
         return read_value(value)
 
-    def _count_part(self) -> None:
-        self._parts_left -= 1
+    def _count_parts(self, count: int) -> None:
+        self._parts_left -= count
         if self._parts_left < 0:
-            raise InvalidRequest("the expression has too many conditions and operands")
+            raise InvalidRequest("the expression has too many conditions, operands or values")
 
 
 def _named(text: str) -> F:

@@ -1,6 +1,5 @@
 """Snapshots and the change feed."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
@@ -8,7 +7,7 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.history import snapshots
 from shardkv.internal.history.changes import Change
 from shardkv.internal.history.feed import FeedReader, Since
-from shardkv.internal.history.merge import WAIT_SECONDS
+from shardkv.internal.history.merge import WAIT_SECONDS, size_of
 from shardkv.values import Row, row_of
 from shardkv_gateway.grpc import requests
 from shardkv_gateway.grpc.calls import Call, weight
@@ -18,9 +17,10 @@ from shardkv_gateway.grpc.values import omit_row, write_row, write_value
 from shardkv_gateway.grpc.writes import ROWS_BYTES_MAX
 from shardkv_proto.v1 import kv_pb2 as kv
 
-FEED_BUFFER_BYTES = 128 << 10  # What a feed asks of the nodes at a time.
-_FEED_OVERHEAD_BYTES = 2 * FEED_BUFFER_BYTES
-_BLOCKED_SECONDS = 0.5  # A feed whose caller reads nothing for so long drops what it has fetched.
+_BUFFER_BYTES = 64 << 10  # What a feed asks of the nodes at a time.
+_FEED_BYTES = 4 * _BUFFER_BYTES  # What may then arrive while it is idle, or its caller is slow.
+_TABLE_BYTES = 32 << 10  # The same for each further table, since no page is very small.
+_LARGE_CHANGES_BYTES = 2 * PAGE_BYTES_MAX
 
 
 class History:
@@ -43,21 +43,15 @@ class History:
                 await connection.map_changed()  # Which raises once the server is stopping.
 
     async def changes(self, call: Call, data: bytes) -> None:
-        connection, reader = self._connection, _feed(requests.decode(kv.ChangesRequest, data))
-        loop = asyncio.get_running_loop()
-        with call.occupying(_FEED_OVERHEAD_BYTES):
+        connection = self._connection
+        reader, overhead_bytes = _feed(requests.decode(kv.ChangesRequest, data))
+        with call.occupying(overhead_bytes):
             try:
                 async with call.until_revoked(connection.feed):
                     await reader.open(connection)
                     await call.send(kv.ChangesReply(cursor=reader.cursor))
                     while not reader.ended:
-                        page = await self._next_page(call, reader)
-                        blocked = loop.call_later(_BLOCKED_SECONDS, reader.let_go)
-                        try:
-                            await call.send(page)
-                        finally:
-                            blocked.cancel()
-                        del page  # It may be idle for long.
+                        await call.send(await self._next_page(call, reader))
             finally:
                 await reader.stop_waiting(connection)
 
@@ -69,21 +63,26 @@ class History:
 
     async def _next_page(self, call: Call, reader: FeedReader) -> bytes:
         await reader.fetch(self._connection, WAIT_SECONDS)
-        size_bytes = sum(len(each.record.old) + len(each.record.new) for each in reader.unread)
-        page = bytearray()
-        async with call.holding(weight(size_bytes), reader.let_go):
-            if size_bytes:  # Again, if it had to let go of them.
+        if not reader.needs_room:
+            async with call.holding(weight(size_of(each.record for each in reader.unread))):
+                return await _page(call, reader)
+        async with call.holding(_LARGE_CHANGES_BYTES):
+            with reader.with_room():
                 await reader.fetch(self._connection, WAIT_SECONDS)
-            while reader.unread:
-                merged = reader.unread[0]
-                await call.give_way(len(merged.record.old) + len(merged.record.new))
-                encoded = _encode_change(Change(merged, reader.cursors, row_of))
-                if page and len(page) + len(encoded) > PAGE_BYTES_MAX:
-                    reader.let_go()
-                    break
-                page += encoded
-                reader.take()
-        return bytes(page + kv.ChangesReply(cursor=reader.cursor).SerializeToString())
+                return await _page(call, reader)
+
+
+async def _page(call: Call, reader: FeedReader) -> bytes:
+    page = bytearray()
+    while reader.unread:
+        merged = reader.unread[0]
+        await call.give_way(size_of([merged.record]))
+        encoded = _encode_change(Change(merged, reader.cursors, row_of))
+        if page and len(page) + len(encoded) > PAGE_BYTES_MAX:
+            break
+        page += encoded
+        reader.take()
+    return bytes(page + kv.ChangesReply(cursor=reader.cursor).SerializeToString())
 
 
 def _names(tables: Sequence[str]) -> list[str]:
@@ -97,13 +96,15 @@ def _snapshot_reply(taken: snapshots.OpenSnapshot) -> kv.SnapshotReply:
     return reply
 
 
-def _feed(request: kv.ChangesRequest) -> FeedReader:
+def _feed(request: kv.ChangesRequest) -> tuple[FeedReader, int]:
+    """With the bytes that it may hold at any time."""
     since: Since = None
     if request.HasField("since"):
         since = requests.read_instant(request.since)
     elif request.HasField("cursor"):
         since = request.cursor
-    return FeedReader(_names(request.tables), since, request.follow, FEED_BUFFER_BYTES)
+    reader = FeedReader(_names(request.tables), since, request.follow, _BUFFER_BYTES)
+    return reader, _FEED_BYTES + _TABLE_BYTES * (len(request.tables) - 1)
 
 
 def _encode_change(change: Change[Row]) -> bytes:

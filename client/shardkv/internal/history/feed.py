@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from shardkv.internal.connection import Connection
@@ -61,13 +62,24 @@ class FeedReader:
         self._taken = (change := self.unread.popleft()).place
         return change
 
-    def let_go(self) -> None:
-        """Free the changes that have not been taken. The next `fetch` gets them again."""
-        if self._merge:
+    @property
+    def needs_room(self) -> bool:
+        """The next changes are too large for a buffer that was given: fetch them `with_room`."""
+        return bool(self._merge and self._merge.has_refused and not self.unread)
+
+    @contextmanager
+    def with_room(self) -> Iterator[None]:
+        """What has not been taken by its end is freed, and is fetched again later."""
+        merge = self._merge
+        assert merge
+        merge.refuses_large = merge.has_refused = False
+        try:
+            yield
+        finally:
             self._fetched = self._taken if self.unread else self._fetched
             self.unread.clear()
-            self._merge.rewind(self._fetched)
-            self._has_read_all = self._merge.has_ended
+            merge.rewind(self._fetched)
+            merge.refuses_large, self._has_read_all = True, merge.has_ended
 
     def note_call(self, network: Network) -> None:
         self._made = network.loop.time(), network.calls.seen
@@ -96,6 +108,7 @@ class FeedReader:
             self._taken = self._fetched = start
             until = 0 if self._follow else max(now, start.version)
             self._merge = Merge(tables, start, until, self._buffer_bytes)
+            self._merge.refuses_large = bool(self._buffer_bytes)
             self._has_read_all = self._merge.has_ended
 
     async def fetch(self, connection: Connection, wait: float | None = None) -> None:

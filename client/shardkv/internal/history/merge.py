@@ -1,7 +1,7 @@
 """Merging the changes that each primary reports into one order."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -30,20 +30,28 @@ class Merged(NamedTuple):
     record: RowChanged
 
 
+def size_of(changes: Iterable[RowChanged]) -> int:
+    return sum(len(change.old) + len(change.new) for change in changes)
+
+
 class _Request:
     """One that is under way, or whose answer has not been looked at."""
 
-    def __init__(self, merge: "Merge", after: Place) -> None:
+    def __init__(self, merge: "Merge", after: Place, bytes_max: int) -> None:
         self.after = after
         self.is_answered = False
         self.answer: Answer | Error = None
         self.call: ShareCall | None = None
-        self._merge = merge
+        self._merge, self._bytes_max = merge, bytes_max
 
     def done(self) -> bool:
         return self.is_answered
 
     def set_result(self, answer: Answer | Error, /) -> None:
+        # A page ends with the change that fills it, which may be two whole rows.
+        changes = answer.changes if isinstance(answer, Reply) else ()
+        if self._merge.refuses_large and size_of(changes) > 2 * self._bytes_max:
+            self._merge.has_refused, answer = True, None
         self.is_answered, self.answer = True, answer
         self._merge.wake()
 
@@ -88,6 +96,9 @@ class Merge:
         self, tables: Sequence[Table], after: Place, until: int = 0, buffer_bytes: int = 0
     ) -> None:
         self.place = after  # Every change up to here has been returned.
+        # With the first, a page far past its size is dropped as it arrives, and `next` then
+        # returns nothing until the second is cleared.
+        self.refuses_large = self.has_refused = False
         self._tables = tables
         self._until = until
         self._buffer_bytes = buffer_bytes or BUFFER_BYTES
@@ -120,7 +131,7 @@ class Merge:
             if failure:
                 self._forget()
                 raise failure
-            if self.has_ended:
+            if self.has_ended or self.has_refused:
                 break
             due = self._ask(network)
             if deadline is not None and loop.time() >= deadline:
@@ -264,6 +275,6 @@ class Merge:
         )
         source.due[waits] = network.loop.time() + PACE_SECONDS
         patient = replace(network, timeout=network.timeout + WAIT_SECONDS * waits)
-        request = source.requests[waits] = _Request(self, source.place)
+        request = source.requests[waits] = _Request(self, source.place, body.bytes_max)
         request.call = ShareCall(patient, share, body, request)
         request.call.start()
