@@ -108,3 +108,16 @@ def test_bad_options_are_refused_before_any_row_is_read(users):
             users.scan(**options)
     with pytest.raises(TypeError, match="no option 'limits'"):
         users.scan(limits=1)
+
+
+def test_segments_share_out_a_scan_which_can_go_on_after_a_row(filled):
+    table = filled(range(100), hash="id:int")
+    whole = ids(table.scan())
+    parts = [ids(table.scan(segment=(n, 3))) for n in range(3)]
+    assert [id for part in parts for id in part] == whole
+    assert min(map(len, parts)) > 15
+    assert ids(table.scan(after={"id": whole[9]})) == whole[10:]
+    assert ids(table.scan(after={"id": whole[9]}, reverse=True)) == whole[8::-1]
+    for options in {"segment": (3, 3)}, {"segment": 1}, {"after": 7}, {"after": {"other": 7}}:
+        with pytest.raises(InvalidRequest):
+            table.scan(**options)

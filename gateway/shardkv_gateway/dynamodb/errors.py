@@ -48,7 +48,7 @@ _REFUSALS = {
     "missing": "The provided expression refers to an attribute that does not exist in the item",
     "wrong_type": "An operand in the update expression has an incorrect data type",
     "no_parent": "The document path provided in the update expression is invalid for update",
-    "out_of_range": "DynamoDB only supports precision up to 38 digits",
+    "out_of_range": TOO_PRECISE,
     "overflow": OVERFLOW,
     "underflow": UNDERFLOW,
     "too_deep": TOO_DEEP,

@@ -1,5 +1,6 @@
 """Query and Scan."""
 
+import asyncio
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from shardkv_proto.encoding.sizes import item_size
 from shardkv_proto.expressions.conditions import Predicate, predicate
 from shardkv_proto.expressions.paths import Path
 
+_ROWS_IN_A_TURN = 64  # The longest filter takes a while, and other callers share the loop.
 _HOLDS: dict[str, Callable[[Any, Any], bool]] = {
     "lt": operator.lt,
     "lte": operator.le,
@@ -97,7 +99,7 @@ async def query(store: Store, request: Query) -> dict[str, Any]:
         options["after"] = starting_row(view, index, request.exclusive_start_key)
         _check_start(source, options["after"], prefix, bounds)
     page = await read_page(view, index, options, request.limit)
-    return _reply(view, index, request, compiled, page)
+    return await _reply(view, index, request, compiled, page)
 
 
 async def scan(store: Store, request: Scan) -> dict[str, Any]:
@@ -108,7 +110,7 @@ async def scan(store: Store, request: Scan) -> dict[str, Any]:
         options["after"] = starting_row(view, index, request.exclusive_start_key)
         _check_segment(view, index, options["after"], options["segment"])
     page = await read_page(view, index, options, request.limit)
-    return _reply(view, index, request, compiled, page)
+    return await _reply(view, index, request, compiled, page)
 
 
 def _compile(request: Query | Scan) -> _Compiled:
@@ -226,8 +228,11 @@ def _check_filter(request: Query, source: View | IndexView, filtered: list[str])
                 f"{what} can only contain non-primary key attributes: "
                 f"Primary key attribute: {column.name}"
             )
-    is_global = isinstance(source, IndexView) and not source.is_local
-    if isinstance(source, IndexView) and is_global and (absent := _unprojected(source, filtered)):
+    if (
+        isinstance(source, IndexView)
+        and not source.is_local
+        and (absent := _unprojected(source, filtered))
+    ):
         raise invalid_parameter(
             f"Secondary index {source.name} does not project one or more filter attributes: "
             f"[{', '.join(absent)}]"
@@ -282,18 +287,23 @@ def _check_segment(view: View, index: IndexView | None, row: Row, segment: tuple
         )
 
 
-def _reply(
+async def _reply(
     view: View, index: IndexView | None, request: Query | Scan, compiled: _Compiled, page: Page
 ) -> dict[str, Any]:
-    rows, projection = page.rows, compiled.projection
-    if index and not index.is_local:  # A local index can fetch what it does not project.
-        rows = list(map(index.item_of, rows))
-    rows = list(filter(compiled.passes, rows)) if compiled.passes else rows
-    reply: dict[str, Any] = {"Count": len(rows), "ScannedCount": len(page.rows)}
+    projection, passes, count, items = compiled.projection, compiled.passes, 0, []
+    # A local index can fetch what it does not project.
+    is_whole = index and index.is_local and (projection or request.select == "ALL_ATTRIBUTES")
+    for number, row in enumerate(page.rows, 1):
+        item = index.item_of(row) if index and not is_whole else row
+        if not passes or passes(row if index and index.is_local else item):
+            count += 1
+            if request.select != "COUNT":
+                items.append(shown(item, projection))
+        if not number % _ROWS_IN_A_TURN:
+            await asyncio.sleep(0)
+    reply: dict[str, Any] = {"Count": count, "ScannedCount": len(page.rows)}
     if request.select != "COUNT":
-        if index and index.is_local and not projection and request.select != "ALL_ATTRIBUTES":
-            rows = list(map(index.item_of, rows))
-        reply["Items"] = [shown(row, projection) for row in rows]
+        reply["Items"] = items
     if page.is_full:
         last = page.rows[-1]
         reply["LastEvaluatedKey"] = show_item({n: last[n] for n in (index or view).key_names})
@@ -301,8 +311,8 @@ def _reply(
         consumed = Consumed(view)
         consumed.read(page.size, request.consistent_read, index)
         if index and index.is_local and index.projected:
-            is_whole = request.select == "ALL_ATTRIBUTES"
-            if is_whole or _unprojected(index, _roots(projection) + compiled.filtered):
+            named = _roots(projection) + compiled.filtered
+            if request.select == "ALL_ATTRIBUTES" or _unprojected(index, named):
                 for row in page.rows:
                     consumed.read(item_size(row), request.consistent_read)
         reply["ConsumedCapacity"] = consumed.show(request.return_consumed_capacity)

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from shardkv_gateway.dynamodb.errors import TOO_DEEP, ApiError, invalid, malformed
 
 _FAULTS_MAX = 10
+_WALKED_MAX = 101  # Of a list or a map, as for what is shown of it.
 _SHOWN_CHARACTERS_MAX = 2_000
 _NAME = "[a-zA-Z0-9_.-]"
 _ARN = r"arn:aws[a-z-]*:dynamodb:[a-z0-9-]*:[0-9]*:table/"
@@ -70,12 +71,12 @@ def _show(value: Any) -> str:
     if isinstance(value, Struct):
         value = msgspec.to_builtins(value)
     if type(value) is list:
-        return f"[{_cut(', '.join(map(_show, value[:101])))}]"
+        return f"[{_cut(', '.join(map(_show, value[:_WALKED_MAX])))}]"
     if type(value) is not dict:
         return _cut(str(value))
     if value.keys() == {"AttributeName", "KeyType"}:
         return "KeySchemaElement(attributeName={AttributeName}, keyType={KeyType})".format(**value)
-    pairs = (f"{name}={_show(each)}" for name, each in islice(value.items(), 101))
+    pairs = (f"{name}={_show(each)}" for name, each in islice(value.items(), _WALKED_MAX))
     return f"{{{', '.join(pairs)}}}"
 
 
@@ -98,10 +99,10 @@ def _faults(hint: Any, value: Any, path: str) -> Iterator[str]:
     elif origin is Literal and type(value) is str and value not in arguments:
         yield fault(value, path, f"Member must satisfy enum value set: [{', '.join(arguments)}]")
     elif origin is list and type(value) is list:
-        for number, each in enumerate(value, 1):
+        for number, each in enumerate(value[:_WALKED_MAX], 1):
             yield from _faults(arguments[0], each, f"{path}.{number}.member")
-    elif origin is dict and type(value) is dict:
-        for key, each in value.items():
+    elif origin is dict and type(value) is dict and arguments[1] is not Any:
+        for key, each in islice(value.items(), _WALKED_MAX):
             yield from _faults(arguments[0], key, path)
             yield from _faults(arguments[1], each, f"{path}.{key}.member")
     elif not origin and isinstance(hint, type) and issubclass(hint, Shape) and type(value) is dict:

@@ -122,7 +122,7 @@ def _test(operator: str, operands: list[Any]) -> Condition:
         case "contains":
             return _compare("contains", first, rest)
         case "=" | "IN":
-            if len(rest) > IN_OPERANDS_MAX:
+            if operator == "IN" and len(rest) > IN_OPERANDS_MAX:
                 raise Fault(
                     "The IN operator is provided with too many operands; "
                     f"number of operands: {len(rest)}"

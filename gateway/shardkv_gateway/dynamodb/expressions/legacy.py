@@ -11,15 +11,15 @@ from shardkv_gateway.dynamodb.expressions import conditions, updates
 from shardkv_gateway.dynamodb.expressions.conditions import ORDERED, Formula
 from shardkv_gateway.dynamodb.expressions.keys import BOUNDS, KeyTest
 from shardkv_gateway.dynamodb.expressions.placeholders import Constant
-from shardkv_gateway.dynamodb.expressions.syntax import Fault
 from shardkv_gateway.dynamodb.shapes import Shape
 from shardkv_gateway.dynamodb.values import read_value
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.tree import Action, Append, Condition, Default, Remove, Set, Update
-from shardkv_proto.limits import CONDITIONS_MAX
+from shardkv_proto.limits import ALTERNATIVES_MAX, CONDITIONS_MAX
 
 Joiner: TypeAlias = Literal["AND", "OR"]
-AttributesToGet: TypeAlias = Annotated[list[str], Meta(min_length=1)]
+AttributesToGet: TypeAlias = Annotated[list[str], Meta(min_length=1, max_length=CONDITIONS_MAX)]
+Values: TypeAlias = Annotated[list[Any], Meta(max_length=ALTERNATIVES_MAX)]
 Comparison: TypeAlias = Literal[
     "IN",
     "NULL",
@@ -59,14 +59,14 @@ _NO_ITEMS = Constant.of([]).node
 
 class Test(Shape):
     comparison_operator: Comparison
-    attribute_value_list: list[Any] | None = None
+    attribute_value_list: Values | None = None
 
 
 class Expectation(Shape):
     value: Any = None
     exists: bool | None = None
     comparison_operator: Comparison | None = None
-    attribute_value_list: list[Any] | None = None
+    attribute_value_list: Values | None = None
 
 
 class AttributeUpdate(Shape):
@@ -136,10 +136,8 @@ def _joined(formulas: list[Formula], joiner: Joiner) -> Formula:
 
 def _formula(name: str, test: Test) -> Formula:
     path, operator = _path(name), _COMPARISONS[test.comparison_operator][0]
-    try:
-        formula: Formula = conditions.apply(operator, [path, *_constants(test)])
-    except Fault as fault:
-        raise invalid_parameter(str(fault)) from None
+    # Unlike an expression's IN, this one may have over 100 values.
+    formula: Formula = conditions.apply(operator.replace("IN", "="), [path, *_constants(test)])
     if test.comparison_operator == "NOT_CONTAINS":
         return _joined([conditions.apply("attribute_exists", [path]), ~formula], "AND")
     return formula

@@ -12,6 +12,7 @@ from shardkv_proto.expressions.tree import Value
 from shardkv_proto.limits import EXPRESSION_BYTES_MAX
 
 _KEY_BYTES_MAX = 255
+_KEYS_MAX = 5_000  # More than a request's expressions have room to use.
 _USED_BYTES_MAX = 4 * EXPRESSION_BYTES_MAX  # A short text can name a large value a thousand times.
 _WORD = re.compile(r"[a-zA-Z0-9_]+")
 
@@ -125,6 +126,8 @@ def _read(
         return {}
     if not given:
         raise invalid(f"{parameter} must not be empty")
+    if len(given) > _KEYS_MAX:
+        raise invalid(f"{parameter} exceeds max size")
     found = {}
     for key, each in given.items():
         if not (key.startswith(mark) and _WORD.fullmatch(key, 1)):

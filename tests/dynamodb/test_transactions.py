@@ -1,0 +1,104 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from tests.dynamodb.plain import Table, plain, refused
+
+CANCELLED = "Transaction cancelled", "TransactionCanceledException"
+
+
+@pytest.fixture
+def accounts(dynamodb, name):
+    table = Table.create(dynamodb, name)
+    table.fill({"pk": pk, "cents": 10} for pk in "abc")
+    return table
+
+
+def pay(table, pk, cents, **options):
+    request = {
+        "Key": {"pk": pk},
+        "UpdateExpression": "SET cents = cents - :n",
+        "ConditionExpression": "cents >= :n",
+    }
+    return {"Update": table.request(values={"n": cents}, **request | options)}
+
+
+def balances(table):
+    gets = [{"Get": table.request(Key={"pk": pk}, ProjectionExpression="cents")} for pk in "abc"]
+    replies = table.client.transact_get_items(TransactItems=gets)["Responses"]
+    return [plain(each["Item"])["cents"] if each else None for each in replies]
+
+
+def test_each_kind_of_write_commits_across_tables(accounts, dynamodb):
+    orders = Table.create(dynamodb, "orders")
+    check = accounts.request(Key={"pk": "b"}, ConditionExpression="attribute_exists(cents)")
+    reply = dynamodb.transact_write_items(
+        TransactItems=[
+            pay(accounts, "a", 4),
+            {"ConditionCheck": check},
+            {"Delete": accounts.request(Key={"pk": "c"})},
+            {"Put": orders.request(Item={"pk": "a", "v": "x" * 2_000})},
+        ],
+        ReturnConsumedCapacity="TOTAL",
+    )
+    assert [each["WriteCapacityUnits"] for each in reply["ConsumedCapacity"]] == [6, 4]
+    assert balances(accounts) == [6, 10, None]
+    assert len(orders.get("a")["v"]) == 2_000
+    assert dynamodb.list_tables()["TableNames"] == sorted([accounts.name, "orders"])
+
+
+def test_a_cancellation_gives_the_reason_of_every_write(accounts, dynamodb):
+    def reasons(*writes):
+        with refused(*CANCELLED) as caught:
+            dynamodb.transact_write_items(TransactItems=writes)
+        return caught.value.response["CancellationReasons"]
+
+    none, failed, absent, invalid = reasons(
+        pay(accounts, "a", 1),
+        pay(accounts, "b", 11, ReturnValuesOnConditionCheckFailure="ALL_OLD"),
+        pay(accounts, "absent", 1, ReturnValuesOnConditionCheckFailure="ALL_OLD"),
+        pay(accounts, "c", 1, UpdateExpression="SET cents = pk - :n"),
+    )
+    assert none == {"Code": "None"}
+    assert plain(failed.pop("Item")) == {"pk": "b", "cents": 10}
+    assert failed == absent
+    assert (failed["Code"], invalid["Code"]) == ("ConditionalCheckFailed", "ValidationError")
+    assert "incorrect data type" in invalid["Message"]
+    grow = accounts.request(
+        Key={"pk": "b"}, UpdateExpression="SET v = :v, w = :v", values={"v": "x" * 300_000}
+    )
+    assert "Item size" in reasons(pay(accounts, "a", 1), {"Update": grow})[1]["Message"]
+    assert reasons(pay(accounts, "a", 1), pay(accounts, 7, 1))[1]["Code"] == "ValidationError"
+    with refused("multiple operations on one item"):
+        dynamodb.transact_write_items(TransactItems=[pay(accounts, "a", 1)] * 2)
+    assert balances(accounts) == [10, 10, 10]
+
+
+def test_a_token_makes_a_transaction_take_effect_once(accounts, dynamodb):
+    def send(cents):
+        writes = [pay(accounts, "a", cents), pay(accounts, "b", -cents)]
+        dynamodb.transact_write_items(TransactItems=writes, ClientRequestToken="token")
+
+    with refused(*CANCELLED):  # That does not use the token up.
+        send(11)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(send, [7] * 4))
+    with refused("do not match", "IdempotentParameterMismatchException"):
+        send(1)
+    assert balances(accounts) == [3, 17, 10]
+
+
+def test_readers_see_whole_transfers(accounts, dynamodb):
+    def transfer_and_read(number):
+        payer, payee = "abc"[number % 3], "abc"[(number + 1) % 3]
+        with suppress(dynamodb.exceptions.TransactionCanceledException):
+            dynamodb.transact_write_items(
+                TransactItems=[pay(accounts, payer, 7), pay(accounts, payee, -7)]
+            )
+        return tuple(balances(accounts))
+
+    with ThreadPoolExecutor(4) as pool:
+        seen = set(pool.map(transfer_and_read, range(40)))
+    assert len(seen) > 1
+    assert all(sum(each) == 30 and min(each) >= 0 for each in seen)
