@@ -153,7 +153,10 @@ class Network:
         owners: dict[tuple[int, int], str] = {}
         for name, pid in self._pids().items():
             with suppress(psutil.Error):
-                sockets = psutil.Process(pid).net_connections("tcp")
+                process = psutil.Process(pid)
+                # A router's DynamoDB port is cut off with it.
+                own = [process, *(process.children() if name.startswith("router") else ())]
+                sockets = [each for one in own for each in one.net_connections("tcp")]
                 owners |= {(s.laddr[1], s.raddr[1]): name for s in sockets if s.laddr and s.raddr}
         return owners
 

@@ -3,6 +3,7 @@
 from shardkv_deploy.chaos.workloads.base import Caller, Workload
 from shardkv_deploy.chaos.workloads.batches import Batches
 from shardkv_deploy.chaos.workloads.counters import Counters
+from shardkv_deploy.chaos.workloads.dynamodb import DynamoDb
 from shardkv_deploy.chaos.workloads.history import History
 from shardkv_deploy.chaos.workloads.indexes import Indexes
 from shardkv_deploy.chaos.workloads.inserts import Inserts
@@ -19,4 +20,5 @@ WORKLOADS: dict[str, type[Workload]] = {
     "scans": Scans,
     "indexes": Indexes,
     "history": History,
+    "dynamodb": DynamoDb,
 }
