@@ -10,10 +10,10 @@ protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/shardkv_proto/v1/*.proto
 
-.PHONY: help demo test lint proto blocking soak bench bench-growth bench-dynamodb wheels test-compose zookeeper browser
+.PHONY: help demo test lint proto blocking soak bench bench-growth bench-dynamodb bench-transactions wheels test-compose zookeeper browser
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: .venv/has-runtime ## Start a cluster on this machine, load real data and take a tour
 	@$(BIN)/shardkv demo $(ARGS)
@@ -51,6 +51,9 @@ bench-growth: .venv/has-bench ## Measure what growth costs; see ARGS=--help
 
 bench-dynamodb: .venv/has-bench ## Compare the DynamoDB API with etcd and moto; see ARGS=--help
 	@$(BIN)/python -m benchmarks.dynamodb $(ARGS)
+
+bench-transactions: .venv/has-bench ## Compare transactions with etcd and PostgreSQL; see ARGS=--help
+	@$(BIN)/python -m benchmarks.transactions $(ARGS)
 
 # For the image's Python and C library (Debian 12), whatever this machine's are.
 wheels: | $(BIN)/pip ## Fetch what an offline build of the image needs

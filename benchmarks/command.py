@@ -1,4 +1,4 @@
-"""What `make bench` and `make bench-growth` share as commands."""
+"""What `make bench` and the other benchmarks share as commands."""
 
 import argparse
 import signal

@@ -21,8 +21,8 @@ from benchmarks.growth import (
     sampling,
     zones,
 )
-from benchmarks.growth.findings import Finding, Findings, Scale
-from benchmarks.report import number, table
+from benchmarks.growth.findings import Finding, Findings, Scale, cells
+from benchmarks.report import table
 from benchmarks.results import Machine
 from shardkv_deploy.chaos import failover
 
@@ -60,18 +60,6 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "feed": feed.feed,
     "idle-feed": feed.idle_feed,
 }
-
-
-def cells(finding: Finding) -> list[str]:
-    limit = ""
-    if finding.limit is not None and finding.least is not None:
-        is_met = finding.least <= finding.value <= finding.limit
-        limit = f"{finding.least:g} to {finding.limit:g}: {'met' if is_met else 'missed'}"
-    elif finding.limit is not None:
-        limit = f"≤ {finding.limit:g}: {'met' if finding.value <= finding.limit else 'missed'}"
-    elif finding.least is not None:
-        limit = f"≥ {finding.least:g}: {'met' if finding.value >= finding.least else 'missed'}"
-    return [finding.what, f"{number(finding.value)} {finding.unit}", limit]
 
 
 async def measure(options: argparse.Namespace) -> None:

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from benchmarks.report import number
+
 
 @dataclass(frozen=True, slots=True)
 class Scale:
@@ -27,3 +29,15 @@ class Finding(Struct, frozen=True):
 
 
 Findings: TypeAlias = AsyncIterator[Finding]
+
+
+def cells(finding: Finding) -> list[str]:
+    limit = ""
+    if finding.limit is not None and finding.least is not None:
+        is_met = finding.least <= finding.value <= finding.limit
+        limit = f"{finding.least:g} to {finding.limit:g}: {'met' if is_met else 'missed'}"
+    elif finding.limit is not None:
+        limit = f"≤ {finding.limit:g}: {'met' if finding.value <= finding.limit else 'missed'}"
+    elif finding.least is not None:
+        limit = f"≥ {finding.least:g}: {'met' if finding.value >= finding.least else 'missed'}"
+    return [finding.what, f"{number(finding.value)} {finding.unit}", limit]

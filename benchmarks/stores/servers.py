@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -10,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -46,14 +47,16 @@ class Servers:
         self.ports = PortClaims()
         self.environment = dict(os.environ)
         self.commands: dict[str, list[str]] = {}
-        self._directory = directory
+        self.directory = directory
+        self.account: dict[str, Any] = {}  # `user`, `group` and so on, if they are not ours.
+        self.stop_signal = signal.SIGKILL
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     def pids(self) -> list[int]:
         return [process.pid for process in self._running.values()]
 
     def start(self, name: str) -> None:
-        home = self._directory / name
+        home = self.directory / name
         home.mkdir(exist_ok=True)
         with (home / "log").open("ab") as log:
             self._running[name] = subprocess.Popen(
@@ -63,11 +66,12 @@ class Servers:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                **self.account,
             )
 
     def kill(self, name: str) -> None:
         if process := self._running.pop(name, None):
-            process.kill()
+            process.send_signal(self.stop_signal)
             process.wait()
 
     async def until(
@@ -83,7 +87,7 @@ class Servers:
                 last = str(error)
             for name, process in list(self._running.items()):
                 if process.poll() is not None and name in self._running:
-                    log = (self._directory / name / "log").read_text(errors="replace")
+                    log = (self.directory / name / "log").read_text(errors="replace")
                     raise Error(f"{name} stopped; its log ends:\n{log[-600:]}")
             await asyncio.sleep(0.01)
         raise Error(f"gave up on {', '.join(self.commands)} after {PATIENCE_S} s: {last}")

@@ -78,7 +78,7 @@ class Driver:
         callers = 1 if lone else self.store.threads or callers or workload.callers
         await self.call(workload, steps, callers, lasting(seconds * WARM_UP_SHARE))
         await self.settle()
-        meter = _Meter(self)
+        meter = Meter(self.store.pids())
         count, latencies = await self.call(workload, steps, callers, lasting(seconds))
         measurement = await meter.read(name, callers, workload.unit, count, latencies)
         await steps.check()
@@ -86,7 +86,7 @@ class Driver:
 
     async def load(self, name: str, count: int) -> Measurement:
         table = await self.store.create_table(ordered=LOADS[name])
-        meter = _Meter(self)
+        meter = Meter(self.store.pids())
         await self.store.load(table, rows_of(range(count)))
         measurement = await meter.read(name, 1, "rows", count, None)
         await read_back(table, count)
@@ -122,19 +122,22 @@ class Driver:
         return sum(counts), latencies
 
     async def settle(self) -> None:
-        """Let the servers finish what they put off, so that it is charged to no other run."""
-        pids, deadline = self.store.pids(), time.monotonic() + _QUIET_WITHIN_S
-        while pids and time.monotonic() < deadline:
-            before = cpu_seconds(pids)
-            await asyncio.sleep(_QUIET_WINDOW_S)
-            if cpu_seconds(pids) - before < _QUIET_CORES * _QUIET_WINDOW_S:
-                return
+        await settle(self.store.pids())
 
 
-class _Meter:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._pids = driver.store.pids()
+async def settle(pids: list[int]) -> None:
+    """Let the servers finish what they put off, so that it is charged to no other run."""
+    deadline = time.monotonic() + _QUIET_WITHIN_S
+    while pids and time.monotonic() < deadline:
+        before = cpu_seconds(pids)
+        await asyncio.sleep(_QUIET_WINDOW_S)
+        if cpu_seconds(pids) - before < _QUIET_CORES * _QUIET_WINDOW_S:
+            return
+
+
+class Meter:
+    def __init__(self, pids: list[int]) -> None:
+        self._pids = pids
         self._servers = cpu_seconds(self._pids)
         self._client = time.process_time()
         self._began = time.perf_counter()
@@ -144,7 +147,7 @@ class _Meter:
     ) -> Measurement:
         seconds = time.perf_counter() - self._began
         client = time.process_time() - self._client
-        await self._driver.settle()
+        await settle(self._pids)
         servers = cpu_seconds(self._pids) - self._servers
         return Measurement(
             workload=name,
