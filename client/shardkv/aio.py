@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
@@ -21,6 +21,7 @@ from shardkv.internal.history.feed import FeedReader, Since, check_wait
 from shardkv.internal.history.instants import At
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes import reader as queries
+from shardkv.internal.indexes.lookups import Lookup
 from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
@@ -60,7 +61,7 @@ from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
-from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
+from shardkv_proto.errors import ConditionFailed, Conflict, OutcomeUnknown
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
@@ -508,12 +509,13 @@ class Table(Handle[R]):
         scope: Scope,
         by: By = "range",
         asynchronous: bool = False,
+        unique: bool = False,
         exist_ok: bool = False,
         wait: bool = True,
     ) -> Index:
         """Index the columns "name:type[:desc],...", and by default return once it is built."""
         connection = self._driver.connection()
-        index = catalog.define(name, on, scope, by, asynchronous)
+        index = catalog.define(name, on, scope, by, asynchronous, unique)
         index = await self._driver.run(catalog.create(connection, self.record, index, exist_ok))
         if wait:
             index = await self._driver.run(catalog.until_built(connection, self.record, index))
@@ -661,12 +663,17 @@ class Transaction(TransactionHandle):
 
         return Scan(table, reader, fetch)
 
-    def query(self, table: Table[R], index: str, **options: Unpack[QueryOptions]) -> NoReturn:
-        self._record(table)
-        raise InvalidRequest(
-            f"a transaction cannot query index {index!r}, since it could not tell if the answer "
-            "changed: query it first, and then get the rows by key inside the transaction"
-        )
+    def query(self, table: Table[R], index: str, **options: Unpack[QueryOptions]) -> "Scan[R]":
+        """The row, if there is one, whose value in a unique index is `prefix`."""
+        record = self._record(table)
+        table._whole_rows(options)
+        reader = Lookup(self._attempt, record, index, options)
+
+        def fetch() -> Coroutine[Any, Any, None]:
+            self._follow_fork()
+            return reader.fetch(self._driver.connection(self._timeout))
+
+        return Scan(table, reader, fetch)
 
     def _is_ours(self, table: object) -> bool:
         return isinstance(table, Table) and table._driver is self._driver
@@ -697,7 +704,7 @@ class Scan(Generic[R]):
     def __init__(
         self,
         table: Table[R],
-        reader: scans.ScanReader | queries.QueryReader | TransactionScan,
+        reader: scans.ScanReader | queries.QueryReader | TransactionScan | Lookup,
         fetch: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
         self._driver, self._model = table._driver, table._model

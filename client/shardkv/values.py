@@ -118,9 +118,13 @@ class QueryOptions(ScanOptions, total=False):
     wait: bool  # Let an asynchronous index catch up first.
 
 
+# A row that lacks its entry, an entry that no row has, or a row that shares a unique value.
+FaultKind: TypeAlias = Literal["missing", "ghost", "duplicate"]
+
+
 @dataclass(frozen=True, slots=True)
 class IndexFault:
-    kind: Literal["missing", "ghost"]  # A row that lacks its entry, or an entry that no row has.
+    kind: FaultKind
     key: tuple[KeyValue, ...]  # Of the row.
     node: str | None  # Where a local index has it.
 
@@ -131,6 +135,7 @@ class IndexVerification:
     entries: int
     missing: int
     ghosts: int
+    duplicates: int
     repaired: int
     faults: list[IndexFault]  # The first thousand.
     unchecked: list[str]  # Nodes that are down, and hold part of a local index.

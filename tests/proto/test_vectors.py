@@ -65,6 +65,8 @@ def test_a_process_with_another_hash_seed_finds_the_same_position():
 
 @pytest.mark.parametrize(("options", "row", "entry"), vectors("Entry"))
 def test_entry(options, row, entry):
-    _, on, _, by = options.split()
-    index = Index(name="i", columns=parse_index_columns(on), scope="global", by=by)
+    _, on, _, by, *unique = options.split()
+    index = Index(
+        name="i", columns=parse_index_columns(on), scope="global", by=by, unique=bool(unique)
+    )
     assert b"".join(index.entries(bytes.fromhex("8000000000000001"), row)) == entry

@@ -15,6 +15,7 @@ from tests.simulation.indexes import IndexSimulation
 from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.simulation import Simulation
 from tests.simulation.ttl_fields import TtlFieldSimulation
+from tests.simulation.unique import UniqueSimulation
 
 
 def main(simulation, first, last=None):
@@ -43,6 +44,7 @@ NAMED = {
     "history": HistorySimulation,
     "clocks": ClockSimulation,
     "steps": StepSimulation,
+    "unique": UniqueSimulation,
 }
 named = NAMED.get(sys.argv[1])
 sys.exit(main(named or Simulation, *map(int, sys.argv[1 + bool(named) :])))

@@ -48,6 +48,7 @@ def index() -> None:
 @click.option(
     "--async", "asynchronous", is_flag=True, help="With --global: do not make writes wait for it."
 )
+@click.option("--unique", is_flag=True, help="Refuse a second row with a value. Implies --global.")
 @click.option("--if-absent", "exist_ok", is_flag=True, help="Succeed if it exists, defined alike.")
 @click.option("--no-wait", is_flag=True, help="Return once the build has begun.")
 @with_session
@@ -72,8 +73,9 @@ def create(
       shardkv index create flights by_dest --on dest:str,dep_delay:int:desc --local
       shardkv index create flights by_plane --on tailnum:str --global --by hash
       shardkv index create products by_tag --on 'tags[]:str,price:decimal' --global
+      shardkv index create users by_email --on email:str --unique
     """
-    if local == is_global:
+    if local == is_global and (local or not options["unique"]):
         raise click.UsageError("Give --local or --global.")
     if local and by:
         raise click.UsageError("--by is for --global: a local index lies with its rows.")
@@ -86,7 +88,8 @@ def create(
     if session.json:
         print_json(msgspec.to_builtins(_info(table, index_name)))
     else:
-        note(f"index {index_name} of {name} is {made.state}: {made.scope}, {made.policy}")
+        kind = "global and unique" if made.unique else made.scope
+        note(f"index {index_name} of {name} is {made.state}: {kind}, {made.policy}")
 
 
 def _watch_build(table: Table, index: Index) -> Index:
@@ -128,7 +131,7 @@ def print_indexes(infos: Sequence[IndexInfo], *, columns: bool = True) -> None:
             f"{info.table}/{info.name}",
             *([",".join(info.on)] if columns else []),
             f"global by {info.by}" if info.by else "local",
-            "async" if info.asynchronous else "sync",
+            "async" if info.asynchronous else "sync, unique" if info.unique else "sync",
             _state(info),
             Number(_lag(info)),
         ]
@@ -188,6 +191,8 @@ def verify(session: Session, name: str, index_name: str, repair: bool) -> None:
         _print_verification(result)
     if result.unchecked and not result.faults:
         raise Error(f"the index was not checked on {', '.join(result.unchecked)}: it is not up")
+    if result.duplicates:
+        raise Error(f"{result.duplicates:,} rows share a unique value; change or delete them")
     if not result.ok:
         advice = "some are left after the repair" if repair else "--repair mends them"
         raise Error(

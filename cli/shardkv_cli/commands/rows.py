@@ -27,7 +27,7 @@ from shardkv_cli.values import (
     tagged,
 )
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
+from shardkv_proto.errors import TAKEN, ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.expressions.paths import MISSING, Path
 from shardkv_proto.records import Table
 
@@ -132,6 +132,8 @@ def _conditions(
     try:
         yield where.guarded or None
     except ConditionFailed as failure:
+        if failure.code == TAKEN:
+            raise
         row = failure.row
         where.check_row(row or {})
         if not texts:

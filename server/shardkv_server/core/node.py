@@ -37,6 +37,8 @@ from shardkv_proto.requests import (
 )
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.global_index import AskWatermark, GlobalIndexes, Watermark
+from shardkv_server.core.features.global_index.unique import UniqueIndexes
+from shardkv_server.core.features.global_index.unique.messages import ClaimMessage
 from shardkv_server.core.features.history import History
 from shardkv_server.core.features.history.peers import (
     READ_TRUST_US,
@@ -86,6 +88,7 @@ Message: TypeAlias = (
     | BatchAck
     | AskWatermark
     | Watermark
+    | ClaimMessage
     | AskOutcomes
     | Outcomes
     | AskClock
@@ -125,15 +128,24 @@ class Node:
 
         self.local_indexes = LocalIndexes(runtime, store, deletions)
         self.global_indexes = GlobalIndexes(runtime, store, partitions)
+        watermarks = self.global_indexes.watermarks
+        self.unique_indexes = UniqueIndexes(runtime, stamps, watermarks, partitions)
+        claimant = self.unique_indexes.claimant
         self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
         self.rekey = Rekey(runtime, self.clock, idempotency)
         self.history = History(runtime, stamps, store, partitions)
         self.transactions = Transactions(
-            runtime, stamps, self.traffic, partial(recall, idempotency, self.clock), partitions
+            runtime,
+            stamps,
+            self.traffic,
+            partial(recall, idempotency, self.clock),
+            self.unique_indexes.claim_values,
+            partitions,
         )
         self._features = features = [
             self.local_indexes,
             self.global_indexes,
+            self.unique_indexes,
             self.expiry,
             self.rekey,
             self.history,
@@ -163,7 +175,7 @@ class Node:
         self.snapshots = SnapshotReads(runtime, stamps, self.reads, partitions)
         self.feeds = Feeds(runtime, stamps, self.history, self.reads, partitions)
         self.writes = WriteRequests(
-            runtime, self.clock, idempotency, self.traffic, self.rekey, partitions
+            runtime, self.clock, idempotency, self.traffic, self.rekey, claimant, partitions
         )
         self.commits = CommitRequests(
             runtime, self.clock, idempotency, self.history.peers, self.rekey, self.transactions
@@ -332,6 +344,7 @@ class Node:
                 self._request(partition, self._advance(self.partitions.get(partition)))
             self.reads.retry_waiting()
             self.feeds.wake()
+            self.unique_indexes.claimant.send()
         effects, runtime.effects = runtime.effects, Effects()
         return effects
 

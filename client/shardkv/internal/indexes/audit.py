@@ -6,22 +6,23 @@ write that could explain it has been delivered by then.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Literal
 
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
-from shardkv.internal.indexes.hits import Pair, RowFetcher, read_pages
+from shardkv.internal.indexes.hits import Named, Pair, RowFetcher, read_pages, rows_named
 from shardkv.internal.indexes.shares import Share, Target, flush
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
-from shardkv.values import IndexFault, IndexVerification
+from shardkv.values import FaultKind, IndexFault, IndexVerification
 from shardkv_proto.encoding.entry_cache import EntryCache
-from shardkv_proto.encoding.indexes import Index, position_in
+from shardkv_proto.encoding.indexes import Index, owners_in
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.rows import fields_of
+from shardkv_proto.encoding.salts import unsalted
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
@@ -42,7 +43,13 @@ async def verify(
     if not repair or not (found.missing or found.ghosts):
         return found
     again = await _Audit(connection.dispatcher, table, index, repair=False).run()
-    return replace(found, ok=again.ok, repaired=found.missing + found.ghosts)
+    # Two rows with one unique value show only once the index names both.
+    faults = [each for each in found.faults if each.kind != "duplicate"]
+    faults += [each for each in again.faults if each.kind == "duplicate"]
+    repaired = found.missing + found.ghosts
+    return replace(
+        found, ok=again.ok, duplicates=again.duplicates, repaired=repaired, faults=faults
+    )
 
 
 class _Audit:
@@ -51,7 +58,7 @@ class _Audit:
         self._map = dispatcher.network.feed.map
         self._target = Target(dispatcher.network, table, index)
         self._entries = 0
-        self._counts = {"missing": 0, "ghost": 0}
+        self._counts = Counter[FaultKind]()
         self._faults: list[IndexFault] = []
         self._unchecked: list[str] = []
 
@@ -62,6 +69,8 @@ class _Audit:
             await asyncio.gather(*(self._check_node(n) for n in nodes if n.state != "retired"))
         else:
             entries = catalog.entries_table(self._map, self._table, self._index)
+            if self._index.unique:  # No write has waited for its updates.
+                await flush(self._target)
             await self._find_ghosts(entries)
             await self._find_missing(entries)
             catalog.current(self._map, self._table, self._index)
@@ -70,12 +79,13 @@ class _Audit:
             entries=self._entries,
             missing=self._counts["missing"],
             ghosts=self._counts["ghost"],
+            duplicates=self._counts["duplicate"],
             repaired=0,
             faults=self._faults,
             unchecked=sorted(self._unchecked),
         )
 
-    def _note(self, kind: Literal["missing", "ghost"], position: bytes, node: str | None) -> None:
+    def _note(self, kind: FaultKind, position: bytes, node: str | None) -> None:
         self._counts[kind] += 1
         if len(self._faults) < FAULTS_LISTED_MAX:
             self._faults.append(IndexFault(kind, self._table.schema.decode(position), node))
@@ -101,17 +111,33 @@ class _Audit:
     async def _find_ghosts(self, entries: Table) -> None:
         fetcher, cache = RowFetcher(self._dispatcher, self._table), EntryCache()
         async for page in read_pages(self._dispatcher, entries, Scan(b"", END)):
-            self._entries += len(page)
-            suspects = [
-                (entry, stored)
-                async for batch in fetcher.join(page)
-                for (entry, stored), position, row in batch
-                if not cache.has(self._index, position, row, entry)
-            ]
+            suspects: list[Named] = []
+            holders: dict[bytes, list[Pair]] = {}  # The rows that bear each entry out.
+            async for batch in fetcher.join(rows_named(page)):
+                for named, position, row in batch:
+                    if cache.has(self._index, position, row, named.entry):
+                        is_shared = self._index.unique and len(owners_in(named.stored)) > 1
+                        holders.setdefault(named.entry, []).append(
+                            (position, row if is_shared else b"")
+                        )
+                    elif not named.owner.is_claim:  # The index looks into those by itself.
+                        suspects.append(named)
+            self._entries += len(holders.keys() | {named.entry for named in suspects})
+            await self._find_duplicates([rows for rows in holders.values() if len(rows) > 1])
             if suspects:
                 await flush(self._target)
-                ghosts = await self._unchanged(entries, suspects)
-                await self._convict("ghost", [(e, position_in(stored)) for e, stored in ghosts])
+                same = set(await self._unchanged(entries, [named[:2] for named in suspects]))
+                ghosts = [
+                    (e, owner.position) for e, stored, owner in suspects if (e, stored) in same
+                ]
+                await self._convict("ghost", ghosts)
+
+    async def _find_duplicates(self, suspects: list[list[Pair]]) -> None:
+        """Rows that were each seen with one unique value had it at once if none has changed."""
+        for rows in suspects:
+            if len(await self._unchanged(self._table, rows)) == len(rows):
+                for position, _ in rows:
+                    self._note("duplicate", position, None)
 
     async def _find_missing(self, entries: Table) -> None:
         async for page in read_pages(self._dispatcher, self._table, Scan(b"", END)):
@@ -133,15 +159,18 @@ class _Audit:
         """Of some entries, each with its row, those that the index lacks."""
         found = await self._dispatcher.get_many(entries, list(wanted), stale=False)
         return {
-            e: row for (e, row), stored in zip(wanted.items(), found, strict=True) if not stored
+            entry: row
+            for (entry, row), stored in zip(wanted.items(), found, strict=True)
+            if row[0] not in [owner.position for owner in owners_in(stored)]
         }
 
     async def _unchanged(self, table: Table, records: list[Pair]) -> list[Pair]:
         """Versions only grow, so an equal record has not been written in between."""
-        now = await self._dispatcher.get_many(table, [key for key, _ in records], stale=False)
+        keys = [unsalted(table.salts, key) for key, _ in records]
+        now = await self._dispatcher.get_many(table, keys, stale=False)
         return [record for record, stored in zip(records, now, strict=True) if record[1] == stored]
 
-    async def _convict(self, kind: Literal["missing", "ghost"], faults: list[Pair]) -> None:
+    async def _convict(self, kind: FaultKind, faults: list[Pair]) -> None:
         for _, position in faults:
             self._note(kind, position, None)
         if not self._repair:

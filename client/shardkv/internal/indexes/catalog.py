@@ -13,7 +13,9 @@ from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFoun
 from shardkv_proto.records import Table
 
 
-def define(name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool) -> Index:
+def define(
+    name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool, unique: bool
+) -> Index:
     if not isinstance(name, str):
         raise InvalidRequest(f"an index's name is a string, unlike {name!r}")
     if scope not in ("local", "global") or by not in ("range", "hash"):
@@ -24,6 +26,7 @@ def define(name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronou
         scope=scope,
         by=by,
         asynchronous=bool(asynchronous),
+        unique=bool(unique),
         token=os.urandom(8).hex(),
     )
 
@@ -38,6 +41,7 @@ def _is_defined_as(found: Index, wanted: Index) -> bool:
             index.scope,
             index.by,
             index.asynchronous,
+            index.unique,
             index.sparse,
         )
 

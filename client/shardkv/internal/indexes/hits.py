@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from operator import itemgetter
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from shardkv.internal.indexes.shares import Share, Target
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.scans.buckets import stored_intervals
 from shardkv.values import Row, row_of
-from shardkv_proto.encoding.indexes import position_in
+from shardkv_proto.encoding.indexes import Owner, owners_in
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.salts import unsalted
 from shardkv_proto.expressions.conditions import compile_where
@@ -30,6 +30,18 @@ ROWS_REMEMBERED_MAX = 50_000  # By a query of elements, so that it need not get 
 
 Hit: TypeAlias = tuple[bytes, Row, int]  # An entry, its row, and the bytes that the row took.
 Pair: TypeAlias = tuple[bytes, bytes]
+
+
+class Named(NamedTuple):
+    """One row that an entry of a global index names."""
+
+    entry: bytes
+    stored: bytes  # The entry's record.
+    owner: Owner
+
+
+def rows_named(entries: Iterable[Pair]) -> Iterator[Named]:
+    return (Named(entry, stored, each) for entry, stored in entries for each in owners_in(stored))
 
 
 def read_hits(
@@ -170,12 +182,12 @@ class RowFetcher:
         self._count = FIRST_GETS
 
     async def join(
-        self, entries: Iterable[Pair]
-    ) -> AsyncGenerator[list[tuple[Pair, bytes, bytes]], None]:
+        self, entries: Iterable[Named]
+    ) -> AsyncGenerator[list[tuple[Named, bytes, bytes]], None]:
         """Each entry with its row's position, and that row or empty bytes."""
-        entries, left = iter(entries), list[Pair]()
+        entries, left = iter(entries), list[Named]()
         while batch := left or list(islice(entries, self._count)):
-            positions = [position_in(stored) for _, stored in batch]
+            positions = [named.owner.position for named in batch]
             plain = {position: unsalted(self._table.salts, position) for position in positions}
             rows = await self._get(list(plain.values()))
             fitting = 2 * BATCH_BYTES_MAX // max(1, *map(len, rows))
@@ -201,9 +213,8 @@ class _Firsts:
         self._plan = plan
         self._known: dict[bytes, bytes] = {}  # By the row's position.
 
-    def may_count(self, pair: Pair) -> bool:
-        entry, stored = pair
-        return self._known.get(position_in(stored), entry) == entry
+    def may_count(self, named: Named) -> bool:
+        return self._known.get(named.owner.position, named.entry) == named.entry
 
     def counts(self, entry: bytes, position: bytes, stored: bytes) -> Row | None:
         if self._known.get(position, entry) != entry:
@@ -229,14 +240,17 @@ async def _global_hits(
     def bears_out(entry: bytes, position: bytes, stored: bytes) -> Row | None:
         return row if entry in index.entries(position, row := row_of(stored)) else None
 
-    row_at = firsts.counts if firsts else bears_out
+    row_at, last = firsts.counts if firsts else bears_out, b""
     async for page in read_pages(dispatcher, entries, scan, plan.limit):
         catalog.current(cluster_map, plan.table, index)  # The page may be a namesake's.
-        async for batch in fetcher.join(filter(firsts.may_count, page) if firsts else page):
+        named = rows_named(page)
+        async for batch in fetcher.join(filter(firsts.may_count, named) if firsts else named):
+            # Rows are read one by one, so two that swap a unique value can both be seen with it.
             yield [
-                (entry, row, len(stored))
-                for (entry, _), position, stored in batch
+                (last := entry, row, len(stored))
+                for (entry, _, _), position, stored in batch
                 if stored
+                and entry != last
                 and (row := row_at(entry, position, stored))
                 and (where is None or where(row))
             ]

@@ -90,7 +90,15 @@ class Attempt:
     async def get_many(self, table: Table, positions: Sequence[bytes]) -> list[bytes]:
         """Stored rows, which are empty where there is none."""
         state, count = self._state(table), len(self.writes)
-        if unread := self.unread(table, positions, count):
+        await self.read(table, self.unread(table, positions, count))
+        if not state.writes:
+            return [state.found[position].stored for position in positions]
+        return [self.row(table, position, count) for position in positions]
+
+    async def read(self, table: Table, unread: list[bytes]) -> None:
+        """Get these rows from their nodes, and note them."""
+        state = self._state(table)
+        if unread:
             self.count_reads(len(unread))
             found = list(map(unwrap, await self.dispatcher.get_noted(table, unread)))
             if state.scans:
@@ -98,9 +106,13 @@ class Attempt:
             self.check_open()
             for position, each in zip(unread, found, strict=True):
                 state.found.setdefault(position, each)
-        if not state.writes:
-            return [state.found[position].stored for position in positions]
-        return [self.row(table, position, count) for position in positions]
+
+    def has_read(self, table: Table, position: bytes) -> bool:
+        return position in self._state(table).found
+
+    def forget(self, table: Table, position: bytes) -> None:
+        """Nothing rests on a read, so it is not to be validated."""
+        self._state(table).found.pop(position, None)
 
     def scan(
         self, plan: ScanPlan, on_failure: Callable[[Error], None] = lambda error: None

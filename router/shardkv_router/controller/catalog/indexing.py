@@ -22,7 +22,6 @@ from shardkv_router.controller.edit import AllocateIds, Edit
 
 _FIRST_PARTITIONS_MAX = 256  # So that a new index fits one write.
 _PROBLEM_CHARACTERS_MAX = 600
-_UNIQUE_HISTORY_MS = 120_000  # It only has to show a transaction that a value is still free.
 
 
 class Indexer:
@@ -137,7 +136,6 @@ def design_entries(
         token=index.token,
         split_bytes=table.partitioning.split_bytes or None,
         split_at=tuple(tables.even_boundaries(_first_partitions(index, nodes), HASH_BYTES)),
-        history_ms=_UNIQUE_HISTORY_MS if index.unique else None,
     )
     blueprint = tables.design(create, cluster_map, nodes, table.replicas, id)
     entries = replace(blueprint.table, index_of=table.id, unique=index.unique)

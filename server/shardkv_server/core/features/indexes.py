@@ -25,7 +25,9 @@ class IndexTrigger(Trigger):
 
     @classmethod
     def for_each(cls, table: Table, scope: Scope) -> TriggerMakers:
-        return {i.id: partial(cls, i) for i in table.live_indexes if i.scope == scope}
+        """But for unique indexes."""
+        indexes = [i for i in table.live_indexes if i.scope == scope and not i.unique]
+        return {index.id: partial(cls, index) for index in indexes}
 
     def on_table(self, table: Table) -> None:
         self.index = next(index for index in table.indexes if index.id == self.id)

@@ -5,6 +5,8 @@ a version of its own. So it is ordered with every write, and the next primary ca
 last step.
 """
 
+from typing import NamedTuple
+
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import IndexReport
@@ -23,6 +25,12 @@ def name_row(table: Table, position: bytes) -> str:
     key = table.schema.decode(position)
     values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
     return f"({', '.join(values)[:_NAME_CHARACTERS_MAX]})"
+
+
+class RowPage(NamedTuple):
+    rows: list[tuple[bytes, bytes]]  # By position, as they are at the end of the log.
+    end: bytes
+    committed: list[bytes]  # The positions that have a committed row.
 
 
 class Backfill:
@@ -55,7 +63,17 @@ class Backfill:
         """Those from before the trigger hold rows that it has not checked, and cannot yet find."""
         return self._leader.locks.predate(self._begun)
 
-    def step(self, bytes_max: int = PAGE_BYTES) -> int:
+    def page(self, bytes_max: int = PAGE_BYTES, end: bytes = b"") -> RowPage:
+        """The next rows, before the store key `end` if that is given. Raises `Damaged`."""
+        leader, copy = self._leader, self._leader.copy
+        cursor = leader.state.backfill(self._trigger.id).cursor
+        items, rest = copy.page(Span(cursor, end or copy.end, False, STEP_ROWS, bytes_max))
+        committed = {key[PREFIX_BYTES:]: stored for key, stored in items}
+        latest = committed | leader.log.rows_between(cursor[PREFIX_BYTES:], rest[PREFIX_BYTES:])
+        rows = [(position, stored) for position, stored in sorted(latest.items()) if stored]
+        return RowPage(rows, rest[PREFIX_BYTES:], list(committed))
+
+    def step(self, bytes_max: int = PAGE_BYTES, end: bytes = b"") -> int:
         """Take a step, if one may be taken. Returns its cost, in rows. Raises `Damaged`."""
         leader, trigger, copy = self._leader, self._trigger, self._leader.copy
         if self._is_stepping or self.has_ended or leader.refusal(Work.BACKGROUND, trigger.id):
@@ -63,18 +81,13 @@ class Backfill:
         if self.awaits_locks():
             return 0
         last = leader.state.backfill(trigger.id)
-        items, rest = copy.page(Span(last.cursor, copy.end, False, STEP_ROWS, bytes_max))
-        start, end = last.cursor[PREFIX_BYTES:], rest[PREFIX_BYTES:]
-        rows = {key[PREFIX_BYTES:]: stored for key, stored in items}
-        latest = rows | leader.log.rows_between(start, end)
+        latest, end, rows = self.page(bytes_max, end)
         proposal, found, weight, problem = leader.begin(), 0, 0, ""
         self.stepped_bytes = 0
-        for position, stored in sorted(latest.items()):
+        for position, stored in latest:
             if proposal.room.is_used_up or weight >= STEP_WEIGHT:
                 end = position
                 break
-            if stored is None:
-                continue
             change = RowChange(position, None, stored)
             try:
                 trigger.check_old(change)

@@ -67,10 +67,14 @@ class Leader:
         self.log = Uncommitted(copy, backlog)
         self.locks = Locks(copy, backlog)
         self.participant: Participant | None = None
+        # For a table with no history: whether a key has changed since a stamp, as a reader sees it.
+        self.has_changed: Callable[[bytes, int], bool] | None = None
         self.triggers: dict[int, Trigger] = {}
         self.outbox = Outbox(copy.runtime, backlog)
         self.outbox.add(owed, in_background=True)
-        self.sender = Sender(copy.runtime, copy.record.id, self._pack, self.outbox.remove)
+        self.sender = Sender(
+            copy.runtime, copy.record.id, self._pack, self.outbox.remove, lingers=self._lingers
+        )
         self.resolver = Sender(copy.runtime, copy.record.id, list, self.outbox.remove, Resolve)
         self._send(owed)
         self.is_table_stored = True
@@ -165,6 +169,8 @@ class Leader:
             items.sort(key=attrgetter("present"))  # Keys are given up first, so rows can swap them.
             items += [replace(item, version=version) for item in proposal.commit_records]
             self.outbox.add(items, in_background=in_background)
+            for trigger in self.triggers.values():
+                trigger.on_logged(items)
             records[OUTBOX.prefix] = self.outbox.records(proposal.owed)
         groups = [(id, group.encode()) for id, group in outcomes.items()] or [(b"", b"")]
         effect = Effect(
@@ -187,7 +193,7 @@ class Leader:
         version = max(proposal.version, proposal.floor + 1, primary.version + 1)
         primary.version = proposal.version = version
         stamps.observe(version)
-        if proposal.keeps_history:
+        if proposal.keeps_history or self.table.unique:  # Which transactions close too.
             primary.ceiling = max(primary.ceiling, stamps.ceiling(proposal.reserve_us))
             if self.awaits_history and stamps.time_us:
                 proposal.horizon = proposal.floor
@@ -247,6 +253,9 @@ class Leader:
         with suppress(Damaged):
             return trigger.pack(items) if trigger else items
         return []
+
+    def _lingers(self, layout: int) -> bool:
+        return layout in self.triggers and self.triggers[layout].lingers
 
     def _clear_delivered(self) -> None:
         while self.outbox.outdated:

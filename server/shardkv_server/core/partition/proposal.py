@@ -5,7 +5,7 @@ anything logs its whole outbox record. So a proposal takes what it reads and wil
 `Room`, and whoever fills it stops once that is used up. The rest goes in another entry.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from shardkv_proto.encoding.rows import version_of
@@ -75,6 +75,8 @@ class Proposal:
         self.commit_records: list[OutboxItem] = []  # With no version yet.
         self.outcomes: dict[bytes, Group] = {}  # By request id.
         self.step: BackfillStep | None = None
+        # Sees what each checked row would owe, and may raise to keep the row out.
+        self.guard: Callable[[bytes, list[tuple[int, bytes, bool]]], None] | None = None
         self.items = 0  # What it has taken of the room's.
         self._log, self._outbox, self._triggers = log, outbox, triggers
 
@@ -158,6 +160,8 @@ class Proposal:
         for trigger in triggers if checked and new else ():
             trigger.check(change)
         owed = [(each.id, *item) for each in triggers for item in each.fire(net)]
+        if owed and checked and self.guard:
+            self.guard(position, owed)
         if owed or position in self.owed:
             self.owed.get(position, []).clear()
             self.owe(position, owed)

@@ -14,6 +14,7 @@ class Trigger:
 
     derives = False  # Each copy will store a record of its own for a row.
     keeps_writers = False  # Some of its items are awaited.
+    is_unique = False  # A row may have a new key in its layout only once that is claimed.
 
     def __init__(self, id: int) -> None:
         self.id = id  # Also the layout that its items go to.
@@ -37,9 +38,17 @@ class Trigger:
         """In a backfill: the row with another expiry, if it is to have one."""
         return None
 
+    def on_logged(self, items: list[OutboxItem]) -> None:
+        """These have just been proposed, to its layout or to others."""
+
     def is_awaited(self, item: OutboxItem) -> bool:
         """Whether the write is answered only once this is delivered."""
         return self.keeps_writers
+
+    @property
+    def lingers(self) -> bool:
+        """Whether its items should wait for others, since nobody waits for them."""
+        return False
 
     def pack(self, items: list[OutboxItem]) -> list[OutboxItem]:
         """As many as can go now, from the first, as they travel. Raises `Damaged`."""

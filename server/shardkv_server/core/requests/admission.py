@@ -153,7 +153,7 @@ def _check_noted(table: Table, read: Gets | Scan, *, is_query: bool) -> None:
 def check_transactional(table: Table, *, is_written: bool) -> None:
     if table.counters:
         raise InvalidRequest(f"{table.name!r} is a counter table, which no transaction can use")
-    if table.is_index and (is_written or not getattr(table, "unique", False)):
+    if table.is_index and (is_written or not table.unique):
         raise InvalidRequest(
             "a transaction cannot write to an index, or read one that is not unique"
         )

@@ -120,6 +120,10 @@ def _retry(reason: str) -> Outcome:
 
 def _check_read(layout: Layout, read: Noted) -> int:
     """Returns how many partitions it touches."""
+    if read.end and layout.table.unique:
+        raise InvalidRequest(
+            "a transaction reads single entries of a unique index, and no interval"
+        )
     if read.end:
         admission.check_interval("a read", read.start, read.end)
         return len(layout.overlapping(read.start, read.end))

@@ -4,7 +4,8 @@ Failed conditions are logged too, and a repeat waits for an entry of its own. So
 on a state that might not commit, and a late twin of a refused write cannot take effect.
 
 Each write has a fate of its own. One that is malformed fails alone, one whose row is locked waits
-for it, and those that the entries have no room for are sent again at once.
+for it, as does one that must claim a unique value, and those that the entries have no room for are
+sent again at once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,8 @@ from shardkv_proto.operations import Kind, Outcome, Status, Write, request_time_
 from shardkv_proto.records import Table
 from shardkv_proto.reports.heat import Operation
 from shardkv_proto.requests import Reply
+from shardkv_server.core.features.global_index.unique.claimant import Claimant
+from shardkv_server.core.features.global_index.unique.writes import Claims, UniqueWrites
 from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.evaluation import Evaluation
@@ -116,11 +119,12 @@ class WriteRequests:
         idempotency: IdempotencyRecords,
         traffic: Traffic,
         rekey: Rekey,
+        claimant: Claimant,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self._runtime, self._clock, self._idempotency = runtime, clock, idempotency
         self._traffic, self._rekey, self._partitions = traffic, rekey, partitions
-        self._stragglers = Stragglers(runtime)
+        self._claimant, self._stragglers = claimant, Stragglers(runtime)
 
     def tick(self) -> None:
         self._stragglers.tick()
@@ -180,7 +184,9 @@ class WriteRequests:
         else:
             lookups.ask(table.cutover.primaries, request.id, found)
 
-    def _submit(self, partition: int, request: _Request, slots: list[int]) -> None:
+    def _submit(
+        self, partition: int, request: _Request, slots: list[int], claims: Claims | None = None
+    ) -> None:
         """Propose as many of the writes to one partition as fit an entry, and refuse the others."""
         hosted = self._partitions.get(partition)
         leader = hosted.admit() if hosted else "is not on this node"
@@ -195,14 +201,22 @@ class WriteRequests:
         known = request.known | leader.log.outcomes(request.id)
         if leader.locks.held:
             slots = self._wait_for_locks(leader, request, slots, known)
+        unique = None
+        if leader.triggers and any(trigger.is_unique for trigger in leader.triggers.values()):
+            unique = UniqueWrites(self._claimant, leader, evaluation, claims or {})
         try:
-            count, fresh = _evaluate(evaluation, leader.table, request, slots, known)
+            count, fresh = _evaluate(evaluation, leader.table, request, slots, known, unique)
         except Damaged:
             request.defer(slots, partition, "has a damaged copy here")
             return
-        if count:
-            _propose(leader, evaluation.proposal, request, slots[:count], fresh)
-            self._count(partition, leader.table, request, slots[:count])
+        decided = [s for s in slots[:count] if s not in unique.put_off] if unique else slots[:count]
+        if decided:
+            _propose(leader, evaluation.proposal, request, decided, fresh)
+            self._count(partition, leader.table, request, decided)
+        if unique:
+            unique.claim(partial(self._resume, request))
+            for slot, outcome in unique.retries.items():
+                request.refuse([slot], outcome)
         request.refuse(slots[count:], _NO_ROOM)
 
     def _wait_for_locks(
@@ -229,17 +243,19 @@ class WriteRequests:
         else:
             request.defer(slots, leader.copy.record.id, LOCKED)
 
-    def _resume(self, request: _Request, slots: list[int]) -> None:
-        """Submit writes that have waited. If their caller has been told, it sends them again."""
+    def _resume(self, request: _Request, slots: list[int], claims: Claims | None = None) -> None:
+        """Submit writes that have waited. If their caller has been told, it sends them again, but
+        those that have their claims go on, rather than pay for them twice.
+        """
         layout = self._runtime.map.layout(request.layout)
-        if request.is_answered:
+        if request.is_answered and not claims:
             return
         if layout is None or not self.recalls_id(layout.table, request):
             request.refuse(slots, _WAITED)
             return
         request.room = Room()
         for partition, at in layout.group([request.writes[slot].position for slot in slots]):
-            self._submit(partition.id, request, [slots[each] for each in at])
+            self._submit(partition.id, request, [slots[each] for each in at], claims)
 
     def recalls_id(self, table: Table, request: _Request) -> bool:
         """A twin may have taken effect meanwhile, or the id have grown too old to tell."""
@@ -260,6 +276,7 @@ def _evaluate(
     request: _Request,
     slots: list[int],
     known: dict[int, Outcome],
+    unique: UniqueWrites | None,
 ) -> tuple[int, dict[int, Outcome]]:
     """Fill in outcomes while there is room. Returns how many, and by ordinal those decided now."""
     count, fresh = 0, {}
@@ -271,7 +288,11 @@ def _evaluate(
         target = xxh32_intdigest(write.position, table.layout * _KINDS + write.kind)
         outcome, decoded_before = known.get(write.ordinal), evaluation.decoded_bytes
         if outcome is None:
-            outcome = fresh[write.ordinal] = replace(evaluation.run(write), target=target)
+            outcome = unique.run(slot, write) if unique else evaluation.run(write)
+            if outcome is None:
+                count += 1
+                continue
+            outcome = fresh[write.ordinal] = replace(outcome, target=target)
         elif outcome.target not in (0, target) and not may_have_moved:
             outcome = _REUSED
         request.outcomes[slot] = outcome

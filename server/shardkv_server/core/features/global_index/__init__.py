@@ -8,7 +8,7 @@ watermark, so nothing is sent for an index that is at rest.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from shardkv_proto.encoding.indexes import position_in, stored_entry
+from shardkv_proto.encoding.indexes import Owner, owners_in, stored_entry
 from shardkv_proto.encoding.rows import version_of
 from shardkv_proto.records import StorageId, Table
 from shardkv_server.core.features.global_index.trigger import GlobalIndexTrigger
@@ -57,7 +57,7 @@ class GlobalIndexes(Feature):
         return GlobalIndexTrigger.for_each(table, "global")
 
     def applier(self, leader: Leader) -> ApplyItem | None:
-        return self._apply if leader.table.is_index else None
+        return self._apply if leader.table.is_index and not leader.table.unique else None
 
     def _apply(self, proposal: Proposal, item: OutboxItem) -> None:
         old = proposal.row(item.key)
@@ -79,8 +79,12 @@ class GlobalIndexes(Feature):
         return partial(self._is_covered, table.layout, source)
 
     def _is_covered(self, index: int, source: Table, tombstone: bytes) -> bool:
-        position = position_in(tombstone)
-        if version_of(tombstone) <= self.watermarks.at(index, position):
+        covered = [self._has_passed(index, source, owner) for owner in owners_in(tombstone)]
+        return all(covered)
+
+    def _has_passed(self, index: int, source: Table, owner: Owner) -> bool:
+        position = owner.position
+        if owner.version <= self.watermarks.at(index, position):
             return True
         if rows := self._runtime.map.layout(source.layout):
             partition = rows.at(position)

@@ -14,7 +14,8 @@ coordinates, so a client that dies holds nothing.
    in its outbox for each other row. That entry is the commit, and the caller is answered.
 4. **Resolve.** The outbox delivers the records, and the locks become rows.
 
-A transaction within one partition is one entry, and a read-only one is step 2 alone.
+A transaction within one partition is one entry, and a read-only one is step 2 alone. One that gives
+rows new unique values claims those after step 1, and so always takes locks.
 
 **An example.** Ada, in partition 1, pays Bob, in partition 2, at a rate that was read in 3.
 
@@ -58,7 +59,7 @@ from shardkv_proto.operations import Status
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import LongLock
 from shardkv_server.core.features.transactions import recovery
-from shardkv_server.core.features.transactions.coordinator import Coordinator, Recall
+from shardkv_server.core.features.transactions.coordinator import ClaimValues, Coordinator, Recall
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.features.transactions.participant import Participant, Share, retry
 from shardkv_server.core.partition.feature import Feature
@@ -82,9 +83,10 @@ class Transactions(Feature):
         stamps: Stamps,
         traffic: Traffic,
         recall: Recall,
+        claim_values: ClaimValues,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
-        self.coordinator = Coordinator(runtime, stamps, recall)
+        self.coordinator = Coordinator(runtime, stamps, recall, claim_values)
         self._runtime, self._traffic, self._partitions = runtime, traffic, partitions
 
     def participant(self, partition: int) -> Participant | None:

@@ -4,7 +4,7 @@ It is all in memory. An attempt that is lost with it can never commit, as its lo
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,7 @@ from shardkv_proto.operations import Detail, Outcome, Status
 from shardkv_proto.records import Table
 from shardkv_proto.transactions import Commit, Noted
 from shardkv_server.core.features.transactions.entry import SharedEntry
-from shardkv_server.core.features.transactions.messages import AskVote, Decision, Vote
+from shardkv_server.core.features.transactions.messages import AskVote, Decision, UniqueChange, Vote
 from shardkv_server.core.features.transactions.participant import Participant, Share, retry
 from shardkv_server.core.features.transactions.shares import (
     Part,
@@ -35,6 +35,7 @@ RUNNING_MAX = 10_000
 RUNNING_BYTES_MAX = 24 << 20  # As they were sent.
 WAIT_TICKS_MAX = ticks(1.0)  # Of one attempt, for a lock.
 SILENCE_TICKS_MAX = ticks(3.0)  # Of a step.
+PAUSE_TICKS_MAX = ticks(0.2)  # Before an attempt, if the last met another's claim.
 
 _NO_LOCK = 1  # As a commit version: it lies below every lock's stamp.
 _WAITED = Outcome(
@@ -48,6 +49,11 @@ _NOT_INDEXED = Outcome(
 
 # The outcomes that a leader has for a request id, by ordinal, or why it cannot answer for the id.
 Recall = Callable[[Leader, bytes], dict[int, Outcome] | Outcome]
+# Claims a commit's new unique values, under a stamp. It ends as a vote does, and names the reads
+# that the claims now keep true.
+ClaimValues = Callable[
+    [Commit, Sequence[UniqueChange], int, Callable[[Outcome | None, set[Noted]], None]], None
+]
 
 
 @dataclass(slots=True, eq=False)
@@ -62,11 +68,15 @@ class Transaction:
     listeners: list[Callable[[Outcome], None]]
     known: Outcome | None = None  # It is a repeat, whose outcome this is.
     refusal: Outcome | None = None  # To be logged, unless it turns out to be a repeat.
+    claims_met: int = 0
 
 
 class Coordinator:
-    def __init__(self, runtime: Runtime, stamps: Stamps, recall: Recall) -> None:
+    def __init__(
+        self, runtime: Runtime, stamps: Stamps, recall: Recall, claim_values: ClaimValues
+    ) -> None:
         self.runtime, self.stamps, self.recall = runtime, stamps, recall
+        self.claim_values = claim_values
         self.running: dict[tuple[bytes, int], Transaction] = {}  # By request id and ordinal.
         self.attempts: dict[int, Attempt] = {}  # Until each has ended, or its decision committed.
         self.counts: Counter[int] = Counter()  # Of fresh outcomes, by status.
@@ -119,6 +129,8 @@ class Attempt:
         self._awaited: dict[int, Part] = {}  # By the number of the question.
         self._questions = self._until_tick = self._size_bytes = 0
         self._shown: dict[int, bytes] = {}
+        self._unique: list[UniqueChange] = []
+        self.begin_tick = 0  # If it is pausing.
         self._next: Callable[[], None] = self._lock_the_rest  # Once all the votes are in.
         coordinator.attempts[self.id] = self
 
@@ -206,6 +218,7 @@ class Attempt:
         self.locked.append((part, vote))
         self.version = max(self.version, outcome.version)
         self._size_bytes += vote.size_bytes
+        self._unique += vote.unique
         if outcome.detail and outcome.detail.rows:
             self._shown |= outcome.detail.rows
 
@@ -223,19 +236,43 @@ class Attempt:
         if not self._awaited:
             self._on_locked()
 
-    def _give_way(self, contested: Part) -> None:
+    def _give_way(self, contested: Part | None) -> None:
+        """With no part it has met a claim, for which there is no queue to wait in."""
         if self._runtime.ticks >= self.transaction.until_tick:
             self._refuse(_WAITED)
             return
         self._abort()
         del self._coordinator.attempts[self.id]
-        Attempt(self._coordinator, self.transaction).begin(contested.partition.id)
+        transaction, runtime = self.transaction, self._runtime
+        following = Attempt(self._coordinator, transaction)
+        if contested:
+            following.begin(contested.partition.id)
+            return
+        pause_ticks = runtime.random.randint(0, min(transaction.claims_met, PAUSE_TICKS_MAX))
+        transaction.claims_met += 1
+        if pause_ticks:
+            following.begin_tick = runtime.ticks + pause_ticks
+        else:
+            following.begin()
 
     def _on_locked(self) -> None:
         if not self.outcome and self._size_bytes > TRANSACTION_BYTES_MAX:
             self.outcome = TOO_LARGE
-        self.version = self.commit_version()
-        self._validate()
+        if self._unique and not self.outcome:
+            stamp = self.version = max(self.version, self._coordinator.stamps.now())
+            self._coordinator.claim_values(self._commit, self._unique, stamp, self._on_claimed)
+        else:
+            self._validate()
+
+    def _on_claimed(self, outcome: Outcome | None, kept_true: set[Noted]) -> None:
+        if outcome is None:
+            self._give_way(None)
+        elif outcome.status == Status.RETRY:
+            self._end(outcome)
+        else:
+            self.outcome = outcome if outcome.status else None
+            self._unchecked = [read for read in self._unchecked if read not in kept_true]
+            self._validate()
 
     def commit_version(self) -> int:
         """The node's stamps have been past all that the client noted since it was admitted."""
@@ -246,7 +283,7 @@ class Attempt:
     # Step 2. A failed condition is validated too, since the caller will act on it.
 
     def _validate(self) -> None:
-        self._next = self._await_decision
+        self.version, self._next = self.commit_version(), self._await_decision
         try:
             parts = (
                 reads_by_partition(self._runtime.map, self._unchecked) if self._unchecked else {}
@@ -385,6 +422,9 @@ class Attempt:
     # Ending without a commit.
 
     def tick(self) -> None:
+        if 0 < self.begin_tick <= self._runtime.ticks:
+            self.begin_tick = 0
+            self.begin()
         if not self._awaited:
             return
         runtime, home = self._runtime, self._home

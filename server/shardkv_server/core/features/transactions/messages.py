@@ -1,8 +1,14 @@
 """What a home and a participant say. Commit records travel as the outbox's `Resolve`."""
 
+from collections.abc import Sequence
+from typing import TypeAlias
+
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.transactions import Noted
 from shardkv_server.core.runtime import PeerMessage
+
+# A unique index, an entry, a row's position, and whether the row gets the entry or loses it.
+UniqueChange: TypeAlias = tuple[int, bytes, bytes, bool]
 
 
 class AskVote(PeerMessage, frozen=True):
@@ -34,6 +40,7 @@ class Vote(PeerMessage, frozen=True):
     outcome: Outcome | None  # None gives way: another transaction has one of the rows.
     size_bytes: int = 0  # Of the rows that it has locked, as they are to become.
     keeps_writers: bool = False  # The caller is to wait for these rows' index entries.
+    unique: Sequence[UniqueChange] = ()
 
 
 class AskDecision(PeerMessage, frozen=True):

@@ -285,7 +285,7 @@ class Participant:
             self._vote_once_logged(entry, share, staged)
             return
         self._count(ask)
-        if share.commit:
+        if share.commit and not (staged.unique and staged.needs_claims):
             share.commit(entry, staged)
             return
         stamp, changes = self.stamp_for_locks(entry), staged.changes
@@ -304,7 +304,6 @@ class Participant:
         self, entry: SharedEntry, share: Share, outcome: Outcome, staged: Staged | None = None
     ) -> None:
         """The vote rests on the end of the log. A home's decision will follow that in the log."""
-        size_bytes = staged.size_bytes if staged else 0
 
         def vote(committed: bool) -> None:
             if not committed:
@@ -313,10 +312,10 @@ class Participant:
                 self._vote(share, outcome)
             else:  # The entry's stamp may be on outbox items for these very rows.
                 stamp = Outcome(Status.OK, entry.proposal.version, b"", 0, outcome.detail)
-                self._vote(share, stamp, size_bytes)
+                self._vote(share, stamp, staged)
 
         if share.is_home:
-            self._vote(share, outcome, size_bytes)
+            self._vote(share, outcome, staged)
         else:
             entry.awaiting.append(vote)
 
@@ -342,12 +341,12 @@ class Participant:
         moment = self._runtime.clock.now() + min(max(lead_s, 0), TRUSTED_S)
         return self.leader.primary.was_primary_at(moment)
 
-    def _vote(self, share: Share, outcome: Outcome | None, size_bytes: int = 0) -> None:
+    def _vote(self, share: Share, outcome: Outcome | None, staged: Staged | None = None) -> None:
         ask, leader = share.ask, self.leader
         keeps_writers = bool(leader.triggers) and leader.keeps_writers
-        self._runtime.send(
-            share.sender, Vote(0, ask.attempt, ask.number, outcome, size_bytes, keeps_writers)
-        )
+        size_bytes, unique = (staged.size_bytes, staged.unique) if staged else (0, ())
+        vote = Vote(0, ask.attempt, ask.number, outcome, size_bytes, keeps_writers, unique)
+        self._runtime.send(share.sender, vote)
 
     def _count(self, ask: AskVote) -> None:
         now, layout, writes = self._runtime.clock.now(), self.leader.state.layout, ask.writes

@@ -1,10 +1,13 @@
 """Dividing a transaction among the partitions that it touches, by one node's map."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from shardkv_proto.cluster.clustermap import ClusterMap, Layout
 from shardkv_proto.errors import Unavailable
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Write
 from shardkv_proto.records import Partition
 from shardkv_proto.transactions import Commit, Noted
@@ -46,7 +49,7 @@ def writes_by_partition(
 
 def reads_by_partition(cluster_map: ClusterMap, reads: Iterable[Noted]) -> dict[int, Part]:
     parts: dict[int, Part] = {}
-    for read in reads:
+    for read in _with_sources(cluster_map, reads):
         layout = _layout(cluster_map, read.layout)
         found = layout.overlapping(read.start, read.end) if read.end else [layout.at(read.start)]
         for partition in found:
@@ -54,6 +57,17 @@ def reads_by_partition(cluster_map: ClusterMap, reads: Iterable[Noted]) -> dict[
                 parts[partition.id] = Part(partition, [], [])
             parts[partition.id].reads.append(read)
     return parts
+
+
+def _with_sources(cluster_map: ClusterMap, reads: Iterable[Noted]) -> Iterator[Noted]:
+    """A rekey seals a table, but not its indexes, whose primaries may not know that they have been
+    replaced. So with an index's entry goes a read that fails only if its table no longer serves.
+    """
+    for read in reads:
+        yield read
+        table = _layout(cluster_map, read.layout).table
+        if table.unique and (source := cluster_map.table_with_id(table.index_of)):
+            yield Noted(source.layout, xxh3_128_digest(read.start), b"", INT_MAX)
 
 
 def lie_within(partition: Partition, reads: Iterable[Noted]) -> bool:

@@ -15,6 +15,7 @@ from shardkv_proto.limits import (
 )
 from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write
 from shardkv_server.core.features.transactions.entry import SharedEntry
+from shardkv_server.core.features.transactions.messages import UniqueChange
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.outbox.queue import logged_bytes
 from shardkv_server.core.partition.rows import RowChange
@@ -56,6 +57,11 @@ class Staged(NamedTuple):
     changes: dict[bytes, tuple[bytes | None, bytes | None]]  # Each row's net change: old and new.
     shown: dict[int, bytes]  # The row after each update, by its ordinal.
     size_bytes: int
+    unique: Sequence[UniqueChange]
+
+    @property
+    def needs_claims(self) -> bool:
+        return any(is_gained for *_, is_gained in self.unique)
 
 
 def stage(entry: SharedEntry, writes: Sequence[Write]) -> Staged | Outcome:
@@ -91,7 +97,7 @@ def stage(entry: SharedEntry, writes: Sequence[Write]) -> Staged | Outcome:
     changes = {at: (old, latest[at]) for at, old in found.items() if latest[at] is not old}
     if leader.triggers and (excess := _excess(leader, changes)):
         return excess
-    return Staged(changes, shown, size_bytes)
+    return Staged(changes, shown, size_bytes, _unique(leader, changes) if leader.triggers else ())
 
 
 def _checked(leader: Leader, change: RowChange, outcome: Outcome) -> Outcome:
@@ -101,6 +107,18 @@ def _checked(leader: Leader, change: RowChange, outcome: Outcome) -> Outcome:
     except InvalidRequest as error:
         return invalid(error)
     return outcome
+
+
+def _unique(
+    leader: Leader, rows: dict[bytes, tuple[bytes | None, bytes | None]]
+) -> list[UniqueChange]:
+    return [
+        (trigger.id, entry, position, is_gained)
+        for trigger in leader.triggers.values()
+        if trigger.is_unique
+        for position, pair in rows.items()
+        for entry, is_gained in trigger.fire(RowChange(position, *pair))
+    ]
 
 
 def _of_write(failure: Outcome, write: Write) -> Outcome:

@@ -33,6 +33,9 @@ def has_changed(entry: SharedEntry, reads: Sequence[Noted]) -> bool:
             return True
         if read.end:
             intervals.append(read)
+        elif leader.has_changed:
+            if leader.has_changed(read.start, read.stamp):
+                return True
         elif key_is_pending(entry, read.start) or key_has_changed(leader, read):
             return True
     return bool(intervals) and (

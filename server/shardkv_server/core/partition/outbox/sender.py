@@ -4,7 +4,7 @@ Each partition has one batch on its way at a time, and whatever gathers meanwhil
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shardkv_proto.records import StorageId
 from shardkv_server.core.partition.outbox.messages import Batch, BatchAck, OutboxItem
@@ -12,11 +12,13 @@ from shardkv_server.core.runtime import Runtime, ticks
 
 BATCH_ITEMS_MAX = 2_000
 RESEND_TICKS = ticks(0.5)
+LINGER_TICKS = ticks(0.5)  # All routes linger until the same tick, and so share messages.
 
 
 @dataclass(slots=True)
 class _Route:
-    items: list[OutboxItem] = field(default_factory=list)
+    due_tick: int  # If its items linger.
+    items: list[OutboxItem]
     batch: int = 0
     carried: int = 0  # How many of the items, from the first, are in the batch.
     sent_to: tuple[StorageId, int] | None = None  # A primary and its epoch.
@@ -32,9 +34,12 @@ class Sender:
         pack: Callable[[list[OutboxItem]], list[OutboxItem]],
         delivered: Callable[[Iterable[OutboxItem]], None],
         kind: type[Batch] = Batch,
+        lingers: Callable[[int], bool] = lambda layout: False,
     ) -> None:
-        """`pack` gives as many of some items as can go now, from the first, as they travel."""
-        self._pack, self._kind = pack, kind
+        """`pack` gives as many of some items as can go now, from the first, as they travel.
+        `lingers` says whether a layout's items are to gather for longer.
+        """
+        self._pack, self._kind, self._lingers = pack, kind, lingers
         self._runtime = runtime
         self._source = source
         self._delivered = delivered
@@ -50,8 +55,11 @@ class Sender:
                 continue
             target = layout.at(item.key).id
             if target not in self._routes:
-                self._routes[target] = _Route()
+                self._routes[target] = self._new_route([])
             self._routes[target].items.append(item)
+
+    def _new_route(self, items: list[OutboxItem]) -> _Route:
+        return _Route((self._runtime.ticks // LINGER_TICKS + 1) * LINGER_TICKS, items)
 
     def give_up(self) -> None:
         """Count every item as delivered."""
@@ -72,6 +80,9 @@ class Sender:
             leader = partition.primary, partition.epoch
             if route.patience_ticks > 0 and route.sent_to == leader:
                 continue
+            is_early = runtime.ticks < route.due_tick and not route.carried
+            if is_early and self._lingers(partition.layout):
+                continue
             packed = self._pack(route.items[: route.carried or BATCH_ITEMS_MAX])
             if len(packed) != route.carried:  # Otherwise it keeps its name, for a slow ack.
                 route.batch, route.carried = runtime.random.getrandbits(63), len(packed)
@@ -91,7 +102,8 @@ class Sender:
             return
         del self._routes[ack.target]
         if rest := route.items[ack.committed :]:
-            self._routes[ack.target] = _Route(rest)
+            was_cut = ack.committed < route.carried or route.carried == BATCH_ITEMS_MAX
+            self._routes[ack.target] = _Route(0, rest) if was_cut else self._new_route(rest)
         self._delivered(route.items[: ack.committed])
 
     def tick(self) -> None:
