@@ -39,8 +39,8 @@ def test_a_batch_gives_each_row_one_change_after_any_expiry():
     start = rig.put(2, "due", ttl_ms=1)
     rows = [(1, "x"), (1, "y"), (2, "new"), (3, "brief")]
     writes = rig.puts([{"g": 0, "n": n, "v": value} for n, value in rows])
-    reply = rig.send([*writes, Write(4, rig.position(3), Kind.DELETE, b"")], atomic=True)
-    assert len(set(reply.versions)) == 1
+    reply = rig.commit([*writes, Write(4, rig.position(3), Kind.DELETE, b"")])
+    assert reply.statuses == [Status.OK]
     assert rig.changes(start) == [
         ("EXPIRE", "due", None),
         ("UPDATE", "old", "y"),
@@ -91,19 +91,18 @@ def test_large_old_rows_take_room_in_an_entry_and_in_a_page():
 
 @pytest.mark.parametrize("are_due", [False, True])
 def test_a_batch_puts_only_so_much_into_the_history(are_due, monkeypatch):
-    monkeypatch.setattr("shardkv_server.core.requests.writes.ATOMIC_HISTORY_BYTES_MAX", 2_500)
     rig = HistoryRig(replicas=1)
     monkeypatch.setattr(rig.primary.core.expiry, "tick", lambda: None)
-    rows = [{"g": 0, "n": n, "v": "x" * 1_000} for n in range(4)]
-    start = rig.write(rig.puts(rows, ttl_ms=int(are_due)))[-1].version
+    rows = [{"g": 0, "n": n, "v": "x" * 1_000_000} for n in range(17)]
+    start = max(rig.write(rig.puts([row], ttl_ms=int(are_due)))[0].version for row in rows)
     rig.sleep(0.1)
-    deletes = [Write(n, rig.position(n), Kind.DELETE, b"") for n in range(4)]
-    refusal = rig.send(deletes, atomic=True)
-    if are_due:
-        assert set(refusal.statuses) == {Status.RETRY} and len(rig.changes(start)) == 3
+    deletes = [Write(n, rig.position(n), Kind.DELETE, b"") for n in range(17)]
+    if are_due:  # They go first, in entries of the usual size.
+        statuses = [rig.commit(deletes).statuses[0] for _ in range(4)]
+        assert statuses == [Status.RETRY] * 3 + [Status.OK]
     else:
-        assert b"atomic batch limit of 16 MiB" in refusal.values[0] and not rig.changes(start)
-    assert set(rig.send(deletes if are_due else deletes[:2], atomic=True).statuses) == {Status.OK}
+        assert b"transaction limit of 16 MiB" in rig.commit(deletes).values[0]
+        assert not rig.changes(start) and rig.commit(deletes[:16]).statuses == [Status.OK]
 
 
 def test_a_disk_counts_as_low_lately_until_it_has_room_or_time_has_passed():

@@ -16,8 +16,8 @@ from shardkv_router.controller.catalog import tables
 from shardkv_server.core.features.history import closing
 from shardkv_server.core.features.history.trimmer import Trimmer
 from shardkv_server.core.features.rekey.source import ShadowTrigger
+from shardkv_server.core.features.transactions.entry import SharedEntry
 from shardkv_server.core.partition.clock import NodeClock
-from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.manager import PartitionManager
 from shardkv_server.core.partition.proposal import Proposal
@@ -121,9 +121,8 @@ def a_deleted_row_leaves_no_marker(patch):
 
 
 def a_batch_has_a_version_for_each_write(patch):
-    begin = Evaluation.__init__
-    patch(Evaluation, "__init__", lambda self, *given: begin(self, *given[:3]))
-    patch(Evaluation, "end_batch", lambda self: None)
+    put = SharedEntry.put
+    patch(SharedEntry, "put", lambda self, at, row, _: put(self, at, row, self.fresh_stamp()))
 
 
 def trimming_leaves_the_horizon(patch):

@@ -13,7 +13,7 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.ranges import Erase, Erased
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.expressions.updates import encode_update
-from shardkv_proto.limits import ATOMIC_ELEMENTS_MAX, ATOMIC_WRITES_MAX
+from shardkv_proto.limits import TRANSACTION_ELEMENTS_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import Flush
 from shardkv_server.core.features.expiry.reaper import Reaper
@@ -110,7 +110,7 @@ def test_long_outbox_records_are_counted_by_whatever_logs_them_again(rig, sizes)
     with indexes_down():
         for tag in "abcd":
             rig.write(writes := rig.puts(rows(tag, 50)))
-        assert b"updates behind" in rig.send(rig.puts(rows("e", 50)), atomic=True).values[0]
+        assert b"updates behind" in rig.commit(rig.puts(rows("e", 50))).values[0]
         repair = [
             (index.entries(write.position, {"v": "ghost"})[0], write.position) for write in writes
         ]
@@ -156,27 +156,28 @@ def updates(rig, writes, **change):
     return [Write(write.ordinal, write.position, Kind.UPDATE, body) for write in writes]
 
 
-def test_the_largest_atomic_batch_is_one_entry_within_8_mib(rig, sizes):
-    rig.write(
-        writes := rig.puts(row | {"fill": bytes(20_000)} for row in rows("a", ATOMIC_WRITES_MAX))
-    )
+def test_a_transaction_in_one_partition_is_one_entry_until_its_index_entries_are_too_many(
+    rig, sizes
+):
+    rig.write(writes := rig.puts(row | {"fill": bytes(20_000)} for row in rows("a", 100)))
     counts(rig)
     rig.until(lambda: not any(rig.replica_at(b"").copy.items(OUTBOX)))
     del sizes[:]
-    answer = rig.send(updates(rig, writes, set={"v": "b" * 400}), atomic=True)
-    assert answer.statuses == [Status.OK] * ATOMIC_WRITES_MAX
-    assert 6 << 20 < sizes[0] < 7 << 20  # Older notes may add 1 MiB.
+    answer = rig.commit(updates(rig, writes, set={"v": "b" * 400}))
+    assert answer.statuses == [Status.OK]
+    assert 6 << 20 < sizes[0] < 7 << 20
+    assert b"index entries" in rig.commit(rig.puts(rows("c", 1_000))).values[0]
 
 
-def test_the_reason_that_an_atomic_batch_failed_is_not_logged_at_any_length(plain, sizes):
-    name, writes = "n" * 500_000, plain.puts(rows("a", ATOMIC_WRITES_MAX))
+def test_the_reason_that_a_transaction_failed_is_not_logged_at_any_length(plain, sizes):
+    name, writes = "n" * 500_000, plain.puts(rows("a", 100))
     plain.write(plain.puts([rows("a", 1)[0] | {name: "text"}]))
-    answer = plain.send([*updates(plain, writes[:1], add={name: 1}), *writes[1:]], atomic=True)
+    answer = plain.commit([*updates(plain, writes[:1], add={name: 1}), *writes[1:]])
     assert answer.values[0].endswith(b"cannot add int to str")
     assert sizes[-1] < 200_000
 
 
-def test_an_entry_is_made_without_holding_the_large_rows_that_it_replaces(plain):
+def test_a_transaction_holds_the_large_rows_that_it_replaces_once_at_most(plain):
     plain.index("i", "v:str", scope="global")
     count = 15
     for row in rows("a", count):
@@ -196,10 +197,10 @@ def test_an_entry_is_made_without_holding_the_large_rows_that_it_replaces(plain)
 
     with patch.object(copy, "get", as_from_a_disk), patch.object(copy, "append", measured):
         tracemalloc.start()
-        answer = plain.send(small, atomic=True)
+        answer = plain.commit(small)
         tracemalloc.stop()
-    assert answer.statuses == [Status.OK] * count
-    assert peaks_bytes[0] < count * 1_000_000 // 2
+    assert answer.statuses == [Status.OK]
+    assert peaks_bytes[0] < count * 1_500_000
 
 
 def test_a_request_stops_once_it_has_put_enough_of_the_rows_that_it_replaces_into_history(plain):
@@ -263,15 +264,15 @@ def test_no_background_job_takes_the_elements_of_a_whole_page_at_once(
     assert max(checkpoints) < 2 * CHECKPOINT_ITEMS
 
 
-def test_an_atomic_batch_has_a_limit_on_elements_which_expired_rows_do_not_use_up(plain):
+def test_a_transaction_has_a_limit_on_elements_which_expired_rows_do_not_use_up(plain):
     plain.index("i", "tags[]:int", scope="local")
-    count, tags = ATOMIC_ELEMENTS_MAX // ROW_ELEMENTS_MAX + 1, list(range(ROW_ELEMENTS_MAX))
+    count, tags = TRANSACTION_ELEMENTS_MAX // ROW_ELEMENTS_MAX + 1, list(range(ROW_ELEMENTS_MAX))
     large = plain.puts((row | {"tags": tags} for row in rows("a", count)), ttl_ms=60_000)
-    assert b"limit of 10,000 indexed elements" in plain.send(large, atomic=True).values[0]
+    assert b"limit of 10,000 indexed elements" in plain.commit(large).values[0]
     assert counts(plain) == {0}
     plain.write(large)
     small = plain.puts(rows("b", count))
     later = plain.nodes[0].core.clock.time_ms() + 61_000
     with patch.object(NodeClock, "time_ms", lambda clock: later), patch.object(Reaper, "tick"):
-        assert plain.send(small, atomic=True).statuses == [Status.RETRY] * count
-        assert plain.send(small, atomic=True).statuses == [Status.OK] * count
+        assert plain.commit(small).statuses == [Status.RETRY]
+        assert any(plain.commit(small).statuses == [Status.OK] for _ in range(count))

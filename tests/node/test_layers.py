@@ -139,9 +139,9 @@ def test_repeated_writes_to_a_large_indexed_row_are_bounded():
     assert statuses == [Status.OK] * 17 + [Status.NO_ROOM] * 83
 
 
-def test_an_atomic_batch_counts_a_rows_old_elements_once():
+def test_a_transaction_counts_a_rows_old_elements_once():
     rig = Rig(Schema.parse(hash="n:int"), partitions=1, replicas=1)
     rig.index("i", "tags[]:int", scope="local")
     rig.write(rig.puts([{"n": 1, "tags": list(range(200))}]))
     batch = rig.puts([{"n": 1, "tags": [tag]} for tag in range(100)])
-    assert rig.send(batch, atomic=True).statuses == [Status.OK] * 100
+    assert rig.commit(batch).statuses == [Status.OK]

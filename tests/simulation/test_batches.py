@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.encoding.rows import HEADER
-from shardkv_proto.operations import Kind, Status
+from shardkv_proto.operations import Kind, Outcome, Status
+from shardkv_server.core.features.transactions import staging
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.scrubber import Scrubber
@@ -59,7 +60,16 @@ def test_they_hold_for_many_more_seeds(first):
 
 
 def a_failed_batch_keeps_its_first_writes(patch):
-    patch(Evaluation, "abort", lambda self: None)
+    stage = staging.stage
+
+    def carry_on(entry, writes):
+        staged = stage(entry, writes)
+        if isinstance(staged, Outcome) and staged.detail and staged.detail.index:
+            for write in writes[: staged.detail.index]:
+                entry.evaluation.run(write)
+        return staged
+
+    patch(staging, "stage", carry_on)
 
 
 def a_retry_is_applied_again(patch):

@@ -90,3 +90,6 @@ class Heartbeat(Struct, frozen=True):
     node: Node  # As it would have itself recorded: up, stopping or faulty.
     requests: tuple[ControlRequest, ...] = ()
     delays: dict[StorageId, float] = {}  # Who kept its writes waiting, for how much of the window.
+    # By the layout of a table that is being dropped: the partitions led here that hold no lock
+    # whose home is there. They never will again.
+    unlocked: dict[int, list[int]] = {}

@@ -53,7 +53,6 @@ from shardkv_proto.cluster.control import Built, Copied, Drained, Heartbeat, Sea
 from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.errors import ConditionFailed, Error, Unavailable
 from shardkv_proto.records import (
-    CLUSTER_KEY,
     Cluster,
     Node,
     Partition,
@@ -65,6 +64,7 @@ from shardkv_proto.records import (
 )
 from shardkv_proto.reports.queries import FindSplit, NodeReport
 from shardkv_router.controller.catalog import properties, renaming, restoring, tables, tokens
+from shardkv_router.controller.catalog.dropping import Dropper
 from shardkv_router.controller.catalog.expiry import TtlChanges
 from shardkv_router.controller.catalog.history import Retention
 from shardkv_router.controller.catalog.indexing import Indexer, with_indexes
@@ -138,6 +138,7 @@ class Controller:
         self._indexer = Indexer(self.map, self._allocate_ids)
         self._ttl_changes = TtlChanges(self.map, self._allocate_ids)
         self._versions = Versions(self.map, self._clock)
+        self._dropper = Dropper(self.map, self._liveness, self._versions)
         self._retention = Retention(self.map, self._liveness, self._clock)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
@@ -156,13 +157,14 @@ class Controller:
         """A node's later streams must have higher numbers."""
         if refusal := self._liveness.hear(stream, beat):
             return refusal
+        self._dropper.hear_unlocked(beat.unlocked)
         for request in beat.requests:
             if isinstance(request, Sealed):
                 self._rebalancer.split_merge.hear(beat.node.id, request)
             elif isinstance(request, Copied):
                 self._rebalancer.rekeys.hear(request)
             elif isinstance(request, Drained):
-                pass
+                self._dropper.hear(request)
             elif isinstance(request, Built):
                 self._indexer.hear(request)
                 self._ttl_changes.hear(request)
@@ -248,6 +250,8 @@ class Controller:
         if not edit.changes:
             self._clock.advance(edit)
         answers = self._execute_commands(edit)
+        if not edit.changes:
+            self._dropper.advance(edit)
         if not edit.changes:
             self._indexer.advance(edit)
         if not edit.changes:
@@ -349,14 +353,6 @@ class Controller:
     def _execute(self, command: _OtherCommand, edit: Edit) -> _Answer:
         """A command that changes the map is answered by a later decision, which finds it done."""
         match command:
-            case DropTable():
-                table = self.map.table_with_id(command.table)
-                if table is None:
-                    return Revision(self.map.revision)
-                if CLUSTER_KEY not in edit.changes:
-                    self._indexer.drop_table(table, edit)
-                    self._versions.record(edit)
-                return None
             case CreateTable():
                 table = self.map.tables.get(command.name)
                 if table is None:
@@ -371,6 +367,8 @@ class Controller:
                 return tokens.execute(command, self.map, edit)
             case _ if edit.changes:
                 return None
+            case DropTable():
+                return self._dropper.drop(command, edit)
             case GetClock():
                 return self._clock.info()
             case SetClock():

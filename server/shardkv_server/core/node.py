@@ -224,6 +224,7 @@ class Node:
             ),
             tuple(self.requests.values()),
             self.shared.delays.report(),
+            self.transactions.unlocked(),
         )
 
     # With clients and peers.

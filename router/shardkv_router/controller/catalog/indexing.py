@@ -25,7 +25,7 @@ _PROBLEM_CHARACTERS_MAX = 600
 
 
 class Indexer:
-    """Except for `drop_table`, it is only ever given an empty edit."""
+    """It is only ever given an empty edit."""
 
     def __init__(self, cluster_map: ClusterMap, allocate_ids: AllocateIds) -> None:
         self._map = cluster_map
@@ -81,22 +81,6 @@ class Indexer:
         tables.require_no_rekey(table)
         self._change(edit, table, index, None, "is dropped")
         return None
-
-    def drop_table(self, table: Table, edit: Edit) -> None:
-        """Its hidden tables go in the same write."""
-        if table.is_shadow:
-            raise InvalidRequest(f"{table.name} is a shadow table: cancel its plan instead")
-        if table.retired:
-            raise InvalidRequest(f"{table.name} is a retired layout: shorten its table's history")
-        if table.index_of:
-            raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
-        if table.protected:
-            raise ConditionFailed(
-                f"table {table.name!r} is protected from being dropped: "
-                f"`shardkv table alter {table.name} --no-protect` ends that"
-            )
-        for each in tables.with_hidden(self._map, table):
-            edit.delete(each, f"table {table.name} is dropped")
 
     def _find(self, id: int) -> tuple[Table | None, Index | None]:
         pairs = ((t, index) for t in self._map.tables.values() for index in t.indexes)

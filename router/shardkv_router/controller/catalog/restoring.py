@@ -46,6 +46,7 @@ def as_restored(
         retired=None,
         renamed=Renaming(),
         protected=False,
+        dropping=False,
     )
     mergeable = set(origin.mergeable)
     return restored, [replace(each, mergeable=each.start in mergeable) for each in partitions]

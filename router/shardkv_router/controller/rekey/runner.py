@@ -211,6 +211,7 @@ def _retired(table: Table, id: int, retirement: Retirement) -> Table:
         index_of=table.id,
         indexes=(),
         rekeying=None,
+        dropping=False,
         retired_layouts=(),
         retired=retirement,
     )

@@ -5,6 +5,7 @@ resolution is proposed. Readers see only what has committed, so for them it ends
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -126,6 +127,11 @@ class Locks:
     def predate(self, stamp: int) -> bool:
         """Whether any lock was taken by then. `stamp` is the node's highest at some moment."""
         return any(lock.stamp <= stamp for lock in self.held.values())
+
+    def await_home(self, layout: int) -> bool:
+        """Whether any, even one whose resolution may yet be lost, has its home in a layout."""
+        locks = chain(self.held.values(), *self.unsettled.values())
+        return any(lock.home_layout == layout for lock in locks)
 
     # Writers.
 

@@ -150,6 +150,19 @@ class Transactions(Feature):
     def tick(self) -> None:
         self.coordinator.tick()
 
+    def unlocked(self) -> dict[int, list[int]]:
+        """As in `Heartbeat`."""
+        closed = [table.layout for table in self._runtime.map.tables.values() if table.dropping]
+        leaders = [hosted.leader for hosted in self._partitions.values()] if closed else []
+        return {
+            layout: [
+                each.copy.record.id
+                for each in leaders
+                if each and not each.locks.await_home(layout)
+            ]
+            for layout in closed
+        }
+
     # For `status` and the metrics.
 
     @property

@@ -258,8 +258,8 @@ class Participant:
             return self._conflict("was renamed") if ask.reads else retry(self._id, "was renamed")
         if not ask.writes:
             refusal = self.refusal_to_validate()
-        elif self._runtime.map.layout(ask.home_layout) is None:  # Later, that means aborted.
-            refusal = "has not heard of the transaction's home"
+        elif not (home := self._runtime.map.layout(ask.home_layout)) or home.table.dropping:
+            refusal = "does not know the transaction's home"  # Later, that would mean aborted.
         elif leader.outbox.size and staging.owes_too_much(leader, ask.writes):
             refusal = leader.outbox.describe_lag()
         if refusal:
