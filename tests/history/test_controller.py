@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from shardkv_proto import admin
 from shardkv_proto.access import allows
 from shardkv_proto.cluster.backups import Origin
+from shardkv_proto.cluster.control import Drained
 from shardkv_proto.cluster.recovery import CopyStatus, Recollection
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
@@ -213,7 +214,10 @@ def test_versions_begin_now_or_above_all_that_a_dropped_table_gave_out():
     ahead = cluster.now_us + YEAR_US
     cluster.reported["c"] = {"stamp": ahead}
     cluster.poll()
-    cluster.execute(admin.DropTable(cluster.map.table("t").id))
+    cluster.core.submit(admin.DropTable(cluster.map.table("t").id))
+    cluster.settle()
+    cluster.beat("a", *(Drained(each.id, each.version) for each in cluster.partitions()))
+    cluster.settle()
     cluster.reported = {}
     cluster.fail_over()
     cluster.wait(1)

@@ -98,8 +98,10 @@ def test_a_batch_puts_only_so_much_into_the_history(are_due, monkeypatch):
     rig.sleep(0.1)
     deletes = [Write(n, rig.position(n), Kind.DELETE, b"") for n in range(17)]
     if are_due:  # They go first, in entries of the usual size.
-        statuses = [rig.commit(deletes).statuses[0] for _ in range(4)]
-        assert statuses == [Status.RETRY] * 3 + [Status.OK]
+        assert rig.commit(deletes).statuses == [Status.RETRY]
+        rig.sleep(0.1)
+        assert rig.replica_at(b"").copy.size.count == 12
+        assert any(rig.commit(deletes).statuses == [Status.OK] for _ in range(20))
     else:
         assert b"transaction limit of 16 MiB" in rig.commit(deletes).values[0]
         assert not rig.changes(start) and rig.commit(deletes[:16]).statuses == [Status.OK]

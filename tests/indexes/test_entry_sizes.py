@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import contextmanager
+from math import ceil
 from unittest.mock import patch
 
 import pytest
@@ -215,7 +216,7 @@ def test_entries_of_local_indexes_count_against_a_request(plain):
     for number in range(INDEXES_MAX):
         plain.index(f"i{number}", "v:str", scope="local")
     statuses = plain.send(plain.puts(rows("a", 500))).statuses
-    taken = CHECKPOINT_ITEMS // (1 + INDEXES_MAX) + 1
+    taken = ceil(CHECKPOINT_ITEMS / (1 + INDEXES_MAX))
     assert statuses == [Status.OK] * taken + [Status.NO_ROOM] * (500 - taken)
 
 

@@ -121,6 +121,8 @@ def test_a_large_table_is_seen_whole_or_not_at_all_whichever_writes_are_lost():
     rig.core.committed(decision)
     rig.core.submit(DropTable(rig.map.table("t").id))
     rig.step()
+    assert rig.map.table("t").dropping
+    rig.step()
     assert (len(rig.map.tables), len(rig.map.partitions)) == (0, 4000)
     rig.settle()
     assert not rig.map.partitions

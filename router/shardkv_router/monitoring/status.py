@@ -44,6 +44,9 @@ def _slowness(name: str) -> _Fault:
 
 
 def _unfinished(table: Table) -> _Fault:
+    if table.dropping:
+        advice = "wait; it goes once its transactions have reached the other tables that they wrote"
+        return _Fault(f"table {table.name} is being dropped", advice)
     if table.hold:
         advice = "wait; if its command has stopped, it is dropped within a minute"
         return _Fault(f"table {table.name} is an unfinished clone", advice)
@@ -167,8 +170,9 @@ class _Diagnosis:
         faults = sorted(a for node, a in found.items() if a and node not in learners)
         leader = self.copies.get((partition.primary, partition.id))
         # A seal lasts for milliseconds, and the controller lifts any that takes a second.
-        # A retired layout is sealed for good, and needs only its copies.
-        is_sealed = partition.sealed or (table.retired is not None and partition.primary in sound)
+        # A retired layout or a dropped table is sealed for good, and needs only its copies.
+        is_closed = table.retired is not None or table.dropping
+        is_sealed = partition.sealed or (is_closed and partition.primary in sound)
         serving = leader is not None and (leader.serving or is_sealed)
         if not serving and partition.primary in sound and len(sound) >= partition.quorum:
             name = self.nodes[partition.primary].name
@@ -264,7 +268,7 @@ def cluster_status(
     warnings += [
         Problem(False, None, [], *_unfinished(table))
         for _, table in sorted(cluster_map.tables.items())
-        if table.restoring
+        if table.restoring or table.dropping
     ]
     warnings += [Problem(False, None, [], *each) for n in nodes for each in diagnosis.warnings(n)]
     warnings += long_locks(cluster_map, reports)
