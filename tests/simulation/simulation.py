@@ -11,7 +11,7 @@ from shardkv_router.controller import Settings
 from shardkv_router.controller.catalog import tables
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition import idempotency, scrubber
-from shardkv_server.core.replication import learner
+from shardkv_server.core.replication import learner, seal
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.requests import admission
@@ -130,6 +130,7 @@ class Simulation:
             (wal, "SEGMENT_BYTES", random.choice([500, 3_000, 1 << 20])),
             (scrubber, "STEP_ITEMS", random.choice([3, 250])),
             (learner, "PAGE_BYTES", random.choice([60, 1 << 20])),
+            (seal, "LIGHT_BYTES", 1_000),
             (store, "RUN_ITEMS_MIN", 2),
             (idempotency, "RESULT_RETENTION_MS", retention_ms),
             (admission, "RESULT_RETENTION_MS", retention_ms),

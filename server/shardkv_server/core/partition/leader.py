@@ -97,7 +97,7 @@ class Leader:
     def is_sealed(self) -> bool:
         """By itself for a split or merge, or with its table for a drop, a cutover and after."""
         table = self.table
-        if self.copy.record.sealed or table.dropping or table.retired:
+        if self.primary.seal.is_closed or table.dropping or table.retired:
             return True
         return table.rekeying is not None and table.rekeying.seal > 0
 
@@ -141,7 +141,9 @@ class Leader:
     @property
     def _may_resolve(self) -> bool:
         """A table's seal waits for that. A split's ends the log, and the children carry on."""
-        return self.primary.has_taken_over and not (self.copy.record.sealed or self.table.retired)
+        return self.primary.has_taken_over and not (
+            self.primary.seal.is_closed or self.table.retired
+        )
 
     def begin(self, room: Room | None = None, floor: int = 0) -> Proposal:
         """A `floor` is that of a proposal which this one replaces, in the same step."""

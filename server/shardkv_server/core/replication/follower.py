@@ -17,6 +17,7 @@ from shardkv_server.core.replication.messages import (
     Prepare,
     ReplicaMessage,
 )
+from shardkv_server.core.replication.seal import keep_up
 from shardkv_server.core.replication.takeover import promise
 from shardkv_server.core.runtime import ticks
 
@@ -133,6 +134,7 @@ class Follower:
             synced = self._synced
             if copy.follows_log:
                 self.learner.commit_through(min(self._primary_commit, synced), synced)
+            keep_up(copy)
             self.learner.fetch(self._primary)
             self._acknowledge(self._primary, synced)
         if record.primary == copy.runtime.id and record.epoch == copy.progress.epoch:

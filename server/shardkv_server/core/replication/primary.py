@@ -31,6 +31,7 @@ from shardkv_server.core.replication.messages import (
     ReplicaMessage,
 )
 from shardkv_server.core.replication.pacing import PAGES_MAX
+from shardkv_server.core.replication.seal import Seal
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.replication.tracker import Tracker
 from shardkv_server.core.storage.entries import Entry
@@ -44,6 +45,7 @@ class Primary:
         self._grant = grant
         self._epoch = copy.progress.epoch
         self.comparison = Comparison(copy)
+        self.seal = Seal(copy)
         self._takeover = Takeover(copy)
         self._membership = Membership(copy)
         self._stopwatch = Stopwatch(copy.shared.delays, copy.runtime.id)
@@ -117,6 +119,7 @@ class Primary:
     # The role.
 
     def on_record(self) -> None:
+        self.seal.update()
         self._membership.on_record()
 
     def receive(self, sender: StorageId, message: ReplicaMessage) -> None:
@@ -150,7 +153,9 @@ class Primary:
         self._commit()
         for follower in self._membership.reachable():
             follower.send()
-        if record.sealed and copy.progress.commit == copy.log.last_index:
+        if record.sealed:
+            self.seal.update()
+        if self.seal.is_closed and copy.progress.commit == copy.log.last_index:
             return Sealed(record.id, record.version, copy.progress.commit, self._epoch)
         return self._membership.request(self._first_index)
 
@@ -161,7 +166,7 @@ class Primary:
             return True
         in_sync = self.copy.record.in_sync
         waits = [f.tick(is_outside=f.node not in in_sync) for f in self._membership.reachable()]
-        return any(waits)
+        return any(waits) or self.copy.record.sealed != self.seal.is_closed
 
     def stop(self) -> None:
         self._has_stopped = True

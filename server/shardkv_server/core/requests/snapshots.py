@@ -59,7 +59,8 @@ def history_leader(hosted: HostedPartition | None, version: int) -> Leader | str
 
 def is_sound(leader: Leader) -> bool:
     """Whether one that could answer still can, if the map is as it was."""
-    return leader.primary.has_taken_over and not leader.state.history.progress.is_suspect
+    primary, history = leader.primary, leader.state.history.progress
+    return primary.has_taken_over and not primary.seal.is_closed and not history.is_suspect
 
 
 def gone(partitions: Mapping[int, HostedPartition], layout: int) -> Reply:

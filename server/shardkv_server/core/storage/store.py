@@ -96,6 +96,7 @@ class Store:
         self._fresh = Memtable()
         self._applying = Memtable()
         self._urgent = False
+        self._applied_bytes = 0  # By the last checkpoint.
         self.tallies = Tallies(self.items(*sections.under(sections.TALLIES)))
         if not self.tallies.is_unbroken:
             raise Damaged(sections.TALLIES, "some of its running sums are missing")
@@ -228,6 +229,11 @@ class Store:
         return size_bytes > BACKLOG_BYTES_MAX or self._is_crowded
 
     @property
+    def checkpoint_bytes(self) -> int:
+        """How large they are at present: the most of the last, this and the next."""
+        return max(self._applied_bytes, self._applying.size_bytes, self._fresh.size_bytes)
+
+    @property
     def has_room_for_bulk(self) -> bool:
         size_bytes = self._fresh.size_bytes + self._applying.size_bytes
         return size_bytes < BULK_BYTES_MAX and not self._is_crowded
@@ -245,5 +251,6 @@ class Store:
 
     def finish_checkpoint(self) -> None:
         applied, self._applying = self._applying, Memtable()
+        self._applied_bytes = applied.size_bytes
         for callback in applied.callbacks:
             callback()
