@@ -9,7 +9,8 @@ So the router only binds the port, and a child process serves it:
     serving       follows the map as a member does, and reaches the nodes' peer ports
     commands      the narrow way to the controller
     connections   accepts callers, and charges what they hold to a budget
-    handler       one call: its checks, its body, its answer or error, and DynamoDB's headers
+    handler       one call: its checks, its body, and its answer or error
+    answers       DynamoDB's headers, with the checksum
     signatures    checks Signature Version 4 against the tokens in the map
 
 For example, boto3 sends `PutItem` to a secured cluster:
@@ -18,7 +19,7 @@ For example, boto3 sends `PutItem` to a secured cluster:
 2. `signatures` finds the token that the access key names, before any of the body is read.
 3. `handler` waits for room for the body, and reads it.
 4. `signatures` derives the token's secret and checks the signature. `handler` checks the role.
-5. The translator writes the row with the asyncio client. `handler` adds the checksum and answers.
+5. The translator writes the row with the asyncio client. `answers` sends the result.
 
 What holds throughout:
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 log.addFilter(is_our_fault)
 
 HELD_BYTES_MAX = 128 << 20
+PIECE_BYTES = 64 << 10
 HEADERS_MAX = 64
 IDLE_SECONDS_MAX = 600.0  # Longer than SDKs keep a connection, so that it is they who close it.
 _FRAMING_BYTES = 512  # Of a request's head, beside its names and values.
@@ -80,7 +81,7 @@ class Caller(web.RequestHandler):
             self._charge()
             if self._socket.is_closing():
                 return
-        data, trouble = self._tls.decrypt(data) if self._tls else (data, "")
+        data, trouble = self._tls.decrypt(data) if self._tls and data else (data, "")
         super().data_received(data)
         if trouble:
             self._socket.close()

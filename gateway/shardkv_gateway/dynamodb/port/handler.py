@@ -1,22 +1,22 @@
-"""One call: who may make it, the room that it takes, and its answer as DynamoDB would send it."""
+"""One call: who may make it, the room that it takes, and its answer or error."""
 
 import logging
 import secrets
 from itertools import count
 from time import perf_counter
 from typing import cast
-from zlib import crc32
 
 import msgspec
 from aiohttp import web
 
-from shardkv_gateway.budget import ALLOWANCE_BYTES, OVERLOADED
+from shardkv_gateway.budget import OVERLOADED
 from shardkv_gateway.dynamodb.account import HOST
 from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
+from shardkv_gateway.dynamodb.port.answers import Answer
 from shardkv_gateway.dynamodb.port.child import Counts
 from shardkv_gateway.dynamodb.port.commands import CALLER
-from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, Caller
+from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, PIECE_BYTES, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
 from shardkv_proto import access
@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 BODY_BYTES_MAX = 16 << 20
 
 _SERVICES = ("DynamoDB_20120810", "DynamoDBStreams_20120810")
-_CONTENT_TYPE = "application/x-amz-json-1.0"
-_PIECE_BYTES = 64 << 10
 
 # A call holds room for its body once that is decoded, and for the rows that it may read.
 _DECODED_TIMES = 8
@@ -42,11 +40,11 @@ _ROOM_BYTES_MAX = HELD_BYTES_MAX * 3 // 8  # So the largest calls run one at a t
 class Handler:
     def __init__(self, api: Api, guard: Signatures | Origins, counts: Counts) -> None:
         self._api, self._guard, self._counts = api, guard, counts
-        self._id_prefix, self._ids = secrets.token_hex(10).upper(), count()
+        self._id_prefix, self._ids = secrets.token_hex(10).upper().encode(), count()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, caller = perf_counter(), cast(Caller, request.protocol)
-        request_id = f"{self._id_prefix}{next(self._ids):012X}"
+        request_id = b"%b%012X" % (self._id_prefix, next(self._ids))
         service, _, name = request.headers.get("X-Amz-Target", "").partition(".")
         name = name if service in _SERVICES else ""
         try:
@@ -56,16 +54,11 @@ class Handler:
         except (ConnectionError, web.RequestPayloadError):
             raise ConnectionResetError from None
         except Exception:
-            log.exception("request %s met a fault", request_id)
+            log.exception("request %s met a fault", request_id.decode())
             fault = ApiError("InternalServerError", "a fault in shardkv: see the router's log", 500)
             status, outcome, answer = fault.status, fault.kind, _envelope(fault)
         self._counts.add(name if name in OPERATIONS else "other", outcome, perf_counter() - began)
-        headers = {
-            "Content-Type": _CONTENT_TYPE,
-            "x-amzn-RequestId": request_id,
-            "x-amz-crc32": str(crc32(answer)),
-        }
-        return await _respond(caller, request, status, headers, answer)
+        return Answer(status, request_id, answer)
 
     async def _call(self, caller: Caller, request: web.BaseRequest, name: str) -> bytes:
         guard, account = self._guard, caller.account
@@ -115,34 +108,11 @@ async def _read(caller: Caller, request: web.BaseRequest) -> bytes:
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     pieces, size_bytes = [], 0
-    with caller.awaited(_PIECE_BYTES):
+    with caller.awaited(PIECE_BYTES):
         async for piece in request.content.iter_any():
             _check_size(size_bytes := size_bytes + len(piece))
             pieces.append(piece)
     return b"".join(pieces)
-
-
-async def _respond(
-    caller: Caller, request: web.BaseRequest, status: int, headers: dict[str, str], answer: bytes
-) -> web.StreamResponse:
-    is_small = len(answer) <= ALLOWANCE_BYTES
-    response = (
-        web.Response(status=status, headers=headers, body=answer)
-        if is_small
-        else web.StreamResponse(status=status, headers=headers)
-    )
-    if not caller.discard(request):
-        response.force_close()
-    if not is_small:  # In pieces, so that a caller that does not read it shows as stalled.
-        response.content_length = len(answer)
-        with caller.awaited(len(answer)):
-            writer = await response.prepare(request)
-            assert writer
-            for start in range(0, len(answer), _PIECE_BYTES):
-                await response.write(answer[start : start + _PIECE_BYTES])
-                await writer.drain()
-                caller.account.moved_bytes += _PIECE_BYTES
-    return response
 
 
 def _check_size(size_bytes: int) -> None:

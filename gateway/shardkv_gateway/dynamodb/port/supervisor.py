@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator
@@ -94,6 +95,8 @@ class DynamoDbPort:
     async def _run_child(self) -> int:
         child = self._child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", _PROGRAM, msgspec.json.encode(self._options)),
+            # Importing aiohttp would load the system's authorities, which a member never trusts.
+            env=os.environ | {"SSL_CERT_FILE": os.devnull},
             stdin=PIPE,
             stdout=PIPE,
             pass_fds=[self._options.listener],
