@@ -45,7 +45,7 @@ class ShardkvBank:
     async def transfer(self, caller: int, payer: int, payee: int) -> int:
         table, attempts = self._table, 0
 
-        async def move(tx: aio.Transaction) -> None:
+        async def move(tx: aio.Transaction) -> int:
             nonlocal attempts
             attempts += 1
             one, other = await tx.get_many(table, [payer, payee])
@@ -53,9 +53,9 @@ class ShardkvBank:
             assert other is not None
             tx.put(table, {"id": payer, "balance": one["balance"] - 1})
             tx.put(table, {"id": payee, "balance": other["balance"] + 1})
+            return attempts
 
-        await self._db.transact(move)
-        return attempts
+        return await self._db.transact(move)
 
     async def balances(self) -> list[int]:
         rows = {row["id"]: row["balance"] async for row in self._table.scan()}

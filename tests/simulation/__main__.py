@@ -1,6 +1,6 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `expiry`, `ttl`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
+The word `indexes`, `unique`, `expiry`, `ttl`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
 chooses that workload.
 """
 
