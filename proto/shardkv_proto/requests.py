@@ -128,7 +128,7 @@ class Changes(_Body, frozen=True):
     A *place* in that order is a version and a position, where `END` stands for the whole version.
     The page begins after one place, and the reply's `version` and `resume` are another: the page
     has every change up to it, and no other will ever commit there. A full page ends early, and may
-    even be empty.
+    even be empty. So does one that a lock has held up for a second.
 
     Unless the page is full, it reaches `through`, and every change that had committed when it was
     asked for. If there is none, and `through` is 0, the node waits up to `wait_ms` for one.

@@ -101,7 +101,7 @@ def test_a_batch_puts_only_so_much_into_the_history(are_due, monkeypatch):
         assert rig.commit(deletes).statuses == [Status.RETRY]
         rig.sleep(0.1)
         assert rig.replica_at(b"").copy.size.count == 12
-        assert any(rig.commit(deletes).statuses == [Status.OK] for _ in range(20))
+        rig.until(lambda: rig.commit(deletes).statuses == [Status.OK])
     else:
         assert b"transaction limit of 16 MiB" in rig.commit(deletes).values[0]
         assert not rig.changes(start) and rig.commit(deletes[:16]).statuses == [Status.OK]

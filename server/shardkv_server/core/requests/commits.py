@@ -25,8 +25,10 @@ from shardkv_server.core.requests import admission, commit_admission
 from shardkv_server.core.runtime import Runtime, ticks
 
 REPLY_BYTES_MAX = 2 << 20  # The outcome that crosses it still goes.
+REQUEST_ITEMS_MAX = 10_000  # Writes and reads. Likewise, and the others are sent again at once.
 
-_AGE_BITS = 20  # Below the milliseconds, to part transactions that began together.
+_TIME_BITS, _LOT_BITS = 43, 20  # Of an age: its milliseconds, and what breaks a tie.
+_NO_ROOM = Outcome(Status.NO_ROOM)
 _OVERLOADED = Outcome(Status.RETRY, value=b"the node is overloaded")
 _STRAGGLING = Outcome(
     Status.IN_DOUBT, value=b"the commit is waiting for a lock, a copy or an index"
@@ -115,12 +117,17 @@ class CommitRequests:
             return
         request = _Request(runtime, caller, len(body.commits), sent_ms, self._stragglers)
         recalled: dict[tuple[int, bytes], dict[int, Outcome] | Outcome] = {}
+        items = 0
         for slot, encoded in enumerate(body.commits):
+            if items >= REQUEST_ITEMS_MAX:
+                request.settle(slot, _NO_ROOM)
+                continue
             try:
                 commit = commit_admission.decode(encoded, body.read_only)
             except InvalidRequest as error:
                 request.settle(slot, invalid(error))
                 continue
+            items += len(commit.writes) + len(commit.reads)
             noted = max([body.seen, *[read.stamp for read in commit.reads]])
             if self._peers.accept(noted, WRITE_TRUST_US):
                 self._admit(request, slot, commit, len(encoded), recalled)
@@ -178,8 +185,7 @@ class CommitRequests:
         if refusal and not (home and refusal.status == Status.CONFLICT):
             settle(refusal)
             return
-        began_ms = commit.began_ms or min(request_time_ms(id), (1 << 43) - 1) or request.sent_ms
-        age = began_ms % (1 << 43) << _AGE_BITS | self._runtime.random.getrandbits(_AGE_BITS)
+        age = self._age(commit, request)
         until_tick = self._runtime.ticks + ticks(
             min(commit.wait_ms, TRANSACTION_WAIT_MS_MAX) / 1000
         )
@@ -197,6 +203,13 @@ class CommitRequests:
             refusal,
         )
         coordinator.begin(transaction)
+
+    def _age(self, commit: Commit, request: _Request) -> int:
+        """The same for every sending, and as a rule unlike any other transaction's."""
+        id = commit.request_id
+        began_ms = commit.began_ms or request_time_ms(id) or request.sent_ms
+        lot = xxh32_intdigest(id, commit.ordinal)
+        return began_ms % (1 << _TIME_BITS) << _LOT_BITS | lot % (1 << _LOT_BITS)
 
     def _home(self, commit: Commit) -> Participant | Outcome:
         layout = self._runtime.map.layout(commit.home_layout)

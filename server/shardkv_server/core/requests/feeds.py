@@ -168,9 +168,11 @@ class Feeds:
                 return retry(unclosed[0].copy.record, CLOSING) if is_late else self._park(reader)
             closed = reader.target
         if (unlocked := self.below_locks(leaders)) < reader.target:
-            locked = min(leaders, key=lambda leader: leader.locks.changes_above)
-            is_late = tick >= reader.until_tick
-            return retry(locked.copy.record, LOCKED) if is_late else self._park(reader)
+            if tick < reader.until_tick:
+                return self._park(reader)
+            if unlocked <= seen:  # Otherwise the page ends early, as a full one does.
+                locked = min(leaders, key=lambda leader: leader.locks.changes_above)
+                return retry(locked.copy.record, LOCKED)
         closed, after = min(closed, unlocked, last), (request.after, request.after_position)
         if min(newest, closed) <= seen:
             version, position = max(after, (closed, END))

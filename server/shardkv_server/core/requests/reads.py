@@ -39,7 +39,8 @@ from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 LEASE_WAIT_TICKS = ticks(0.25)
-LOCK_WAIT_TICKS = ticks(0.1)  # For keys that may be those of several callers.
+LOCK_AGE_TICKS_MAX = ticks(2.0)  # An older one may be stuck, and to wait would block the session.
+LOCK_WAIT_S = 0.1  # If other keys could be answered, which may be other callers'.
 WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
 TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 
@@ -67,13 +68,16 @@ class Read(Struct):
     steps: Generator[None, None, Reply] | None = None  # One is taken in each turn.
     stamp: int = 0  # The node's highest, when it first met a lock.
     lock: Lock | None = None  # That it is waiting for.
+    may_wait: bool = True
 
     def awaits(self, leader: Leader, locks: Iterable[Lock]) -> bool:
-        """Whether any of these was there when it came."""
+        """Whether any of these was there when it came. If so, its age sets the read's patience."""
         self.stamp = self.stamp or leader.stamps.highest
         for lock in locks:
             if lock.stamp <= self.stamp or lock.is_inherited:
-                self.lock = lock
+                if self.may_wait and (not self.lock or lock.since_tick > self.lock.since_tick):
+                    age_ticks = leader.copy.runtime.ticks - lock.since_tick
+                    self.lock, self.patience_ticks = lock, LOCK_AGE_TICKS_MAX - age_ticks
                 return True
         return False
 
@@ -185,7 +189,8 @@ class Reads:
     def start(self, caller: object, attempt: Callable[[Read], Attempted]) -> None:
         patience = LEASE_WAIT_TICKS if len(self._waiting) < WAITING_READS_MAX else 0
         now = self._runtime.clock.now()
-        self._attempt(Read(caller, attempt, now, max(now, self._latest_now), patience))
+        lease_for = max(now, self._latest_now)
+        self._attempt(Read(caller, attempt, now, lease_for, patience, may_wait=patience > 0))
 
     def _attempt(self, read: Read) -> None:
         if self._spent_s >= TURN_S:
@@ -253,9 +258,10 @@ class Reads:
             return None
         has_locks = self._backlog.unsettled_locks and not stale
         locked = self._locked_slots(groups, positions, read) if has_locks else []
-        waited_ticks = LEASE_WAIT_TICKS - read.patience_ticks
-        if locked and waited_ticks < (LOCK_WAIT_TICKS if len(positions) > 1 else LEASE_WAIT_TICKS):
-            return None
+        if locked and waits(read, [LOCKED]):
+            waited_s = self._runtime.clock.now() - read.arrived_at
+            if len(locked) == len(positions) or waited_s < LOCK_WAIT_S:
+                return None
         statuses, values = [Status.OK] * len(positions), [b""] * len(positions)
         room = BATCH_BYTES_MAX
         for (partition, slots), refusal in zip(groups, refusals, strict=True):

@@ -35,6 +35,7 @@ RUNNING_MAX = 10_000
 RUNNING_BYTES_MAX = 24 << 20  # As they were sent.
 WAIT_TICKS_MAX = ticks(1.0)  # Of one attempt, for a lock.
 SILENCE_TICKS_MAX = ticks(3.0)  # Of a step.
+LATE_TICKS = ticks(0.1)  # Past the caller's limit, so that it hears before its timeout.
 PAUSE_TICKS_MAX = ticks(0.2)  # Before an attempt, if the last met another's claim.
 
 _NO_LOCK = 1  # As a commit version: it lies below every lock's stamp.
@@ -166,7 +167,10 @@ class Attempt:
         )
         partition, now = part.partition, runtime.ticks
         self._questions += 1
-        self._awaited[self._questions], self._until_tick = part, now + SILENCE_TICKS_MAX
+        self._awaited[self._questions] = part
+        self._until_tick = min(
+            now + SILENCE_TICKS_MAX, max(transaction.until_tick, now) + LATE_TICKS
+        )
         wait_ticks = min(transaction.until_tick - now, WAIT_TICKS_MAX)
         ask = AskVote(
             partition.id,
@@ -329,6 +333,14 @@ class Attempt:
         if known and known.status in (Status.RETRY, Status.EXPIRED):
             self._end(known)
             return
+        outbox = entry.leader.outbox
+        if (
+            self.locked
+            and not (known or self.outcome)
+            and outbox.is_full_at(self._commit.home_position)
+        ):
+            self.refuse(outbox.describe_lag())
+            return
         outcome = known or replace(self.outcome or self._success(), target=self.transaction.target)
         # It is answered once the entry has committed, as a repeat is, whose first may be pending.
         entry.awaiting.append(partial(self._on_decided, entry, outcome, bool(known)))
@@ -436,7 +448,8 @@ class Attempt:
             if now is None or now.epoch != asked.epoch:
                 self._end(retry(asked.id, "changed its primary meanwhile"))
                 return
-            if runtime.ticks > self._until_tick:
+            is_down = not runtime.map.nodes[now.primary].is_serving
+            if is_down or runtime.ticks > self._until_tick:
                 self._end(retry(asked.id, f"had no answer from {runtime.name_of(asked.primary)}"))
                 return
 

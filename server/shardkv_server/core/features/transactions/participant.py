@@ -249,8 +249,10 @@ class Participant:
         return True
 
     def may_wait_for(self, ask: AskVote, locks: list[Lock]) -> bool:
-        """Wait-die: only the older waits, so no two ever wait for each other."""
-        return all(ask.age < lock.age for lock in locks)
+        """Wait-die: only the older waits, so no two ever wait for each other. A lock of the same
+        age is left over from an earlier attempt.
+        """
+        return all(ask.age <= lock.age for lock in locks)
 
     def _objection(self, entry: SharedEntry, ask: AskVote, refusal: str) -> Outcome | None:
         leader = self.leader

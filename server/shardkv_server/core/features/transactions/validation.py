@@ -6,7 +6,8 @@ row or a marker with that version, and a record in the history. All of this rais
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from contextlib import suppress
+from itertools import accumulate, islice, repeat
 
 from shardkv_proto.encoding.rows import version_of
 from shardkv_proto.transactions import Noted
@@ -19,7 +20,7 @@ from shardkv_server.core.storage.sections import (
     position_in_history,
     version_in_history,
 )
-from shardkv_server.core.storage.store import Span
+from shardkv_server.core.storage.store import Damaged, Span
 
 PAGE_ITEMS = 250
 PAGES_MAX = 80  # Of each walk. A partition that is both larger and busier than that conflicts.
@@ -97,22 +98,18 @@ def _walk_rows(leader: Leader, intervals: Sequence[Noted]) -> Iterator[bool | No
 
 
 def _walk_history(leader: Leader, intervals: Sequence[Noted]) -> Iterator[bool | None]:
-    """Likewise."""
+    """Likewise, unless the history is damaged. That costs the copy no more than a recount."""
     history, cover = leader.state.history, _Cover(intervals)
-    while history.is_suspect:
-        yield None
     start = history.key(min(each.stamp for each in intervals) + 1)
     end = history.key(history.progress.newest + 1)
-    while start < end:
-        items, start = history.page(Span(start, end, items_max=PAGE_ITEMS))
-        for key, _ in items:
-            if history.owns(key) and cover.stamp_at(position_in_history(key)) < version_in_history(
-                key
-            ):
+    with suppress(Damaged):
+        while not history.is_suspect:
+            items, start = history.page(Span(start, end, items_max=PAGE_ITEMS))
+            keys = history.own([key for key, _ in items])
+            if any(cover.stamp_at(position_in_history(k)) < version_in_history(k) for k in keys):
                 yield True
-        if start < end:
-            yield None
-    yield False
+            yield None if start < end else False
+    yield from repeat(None)
 
 
 class _Cover:
