@@ -1,7 +1,7 @@
 """`python -m tests.simulation SEED` replays a seed with a trace; `FIRST LAST` runs a range.
 
-The word `indexes`, `unique`, `expiry`, `ttl`, `rekeys`, `batches`, `history`, `clocks` or `steps` before them
-chooses that workload.
+The word `indexes`, `unique`, `expiry`, `ttl`, `rekeys`, `batches`, `history`, `clocks` or `steps`
+before them chooses that workload.
 """
 
 import sys
