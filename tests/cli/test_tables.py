@@ -17,6 +17,17 @@ def test_create_show_list_drop(sh):
     sh.error("table drop T --yes", exits=3)
 
 
+def test_a_protected_table_is_not_dropped(sh):
+    sh.run("table create T --hash id:str")
+    sh.run("table alter T --protect")
+    try:
+        assert "--no-protect" in sh.error("table drop T --yes", exits=4)
+        assert sh.json("table show T")["protected"]
+    finally:
+        sh.run("table alter T --no-protect")
+    sh.run("table drop T --yes")
+
+
 def test_if_absent_says_what_differs(sh):
     create = "table create T --hash id:str --if-absent"
     for _ in range(2):

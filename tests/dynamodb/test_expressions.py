@@ -66,7 +66,7 @@ def holds(text, row=ROW):
 
 
 def changes(text):
-    """The attributes that an update leaves other than they were. Those that it removes are `...`."""
+    """The attributes that an update changes. Those that it removes are `...`."""
     encoded = encode_update(SCHEMA, updates.update(placeholders("UpdateExpression", text)))
     try:
         row = apply_update(decode_update(SCHEMA, encoded), decode_fields(encode_fields(ROW)))
@@ -207,6 +207,7 @@ def test_a_whole_sum_is_stored_as_an_int():
         ("SET a = :a SET b = :a", 'The "SET" section can only be used once'),
         ("SET m.k = :a REMOVE m", "overlap with each other; .* path one: .m, k., path two: .m."),
         ("SET m.k = :a, m[0] = :a", "conflict with each other"),
+        ("SET m" + ".k" * 31 + " = :l", "Nesting Levels"),
         ("SET n = n + :one + :one", "Syntax error"),
         ("SET n = size(l)", "not allowed in an update expression"),
         ("SET n = n + :a", r"operator or function: \+, operand type: S"),

@@ -6,9 +6,10 @@ from uuid import UUID
 import pytest
 from boto3.dynamodb.types import Binary
 
-from shardkv import InvalidRequest, aio
+from shardkv import InvalidRequest, Unavailable, aio
 from shardkv.internal.requests.calls import Call
 from shardkv_gateway.dynamodb.api import Api
+from shardkv_gateway.dynamodb.errors import ApiError
 from tests.dynamodb.plain import Table, index, plain, refused, wire
 
 KEY = {"pk": "a"}
@@ -246,6 +247,36 @@ async def test_a_write_whose_answer_is_lost_is_settled(operation, table, cluster
         assert await Api(db).call(operation, json.dumps(request).encode()) == b"{}"
     assert lost
     assert table.get("a")["n"] == 1
+
+
+async def test_a_batch_gives_back_what_was_unavailable(table, cluster, db, monkeypatch):
+    names, land = [str(n) for n in range(25)], Call._land
+    away = db.table(table.name).locate("0").primary
+
+    def refuse_at_one_node(call, flight, reply):
+        if call._network.feed.map.nodes[flight.node].name != away:
+            return land(call, flight, reply)
+        del call._flights[flight]
+        return call._fail(flight.items, Unavailable("the node is away"))
+
+    table.fill({"pk": name} for name in names)
+    stranded = [wire({"pk": n}) for n in names if db.table(table.name).locate(n).primary == away]
+    async with aio.connect(cluster.address, timeout=60) as client:
+
+        async def call(operation, items):
+            body = json.dumps({"RequestItems": {table.name: items}}).encode()
+            return json.loads(await Api(client).call(operation, body))
+
+        monkeypatch.setattr(Call, "_land", refuse_at_one_node)
+        got = await call("BatchGetItem", {"Keys": [wire({"pk": name}) for name in names]})
+        assert got["UnprocessedKeys"] == {table.name: {"Keys": stranded}}
+        assert len(got["Responses"][table.name]) == len(names) - len(stranded)
+        deletes = [{"DeleteRequest": {"Key": wire({"pk": name})}} for name in names]
+        left = (await call("BatchWriteItem", deletes))["UnprocessedItems"][table.name]
+        assert [each["DeleteRequest"]["Key"] for each in left] == stranded
+        with pytest.raises(ApiError, match="the node is away") as caught:
+            await call("BatchWriteItem", left)
+        assert caught.value.status == 503
 
 
 def test_what_is_not_served_is_refused(table, dynamodb):

@@ -4,6 +4,7 @@ from operator import itemgetter
 import pytest
 
 from tests.dynamodb.plain import Table, index, plain, refused
+from tests.waiting import wait_until
 
 # Every third lacks `l`, and every fifth `g`. The long values differ only past an entry's length.
 ITEMS = [
@@ -110,6 +111,33 @@ def test_what_a_read_returns_and_refuses(table):
     ]:
         with refused(message):
             table.query(**request)
+
+
+def test_the_indexes_of_the_python_client_are_served(dynamodb, db, name):
+    native, table = db.create_table(name, hash="pk:str"), Table(dynamodb, name)
+    native.put_many(ITEMS[n] | {"pk": str(n)} for n in range(20))
+    indexes = {
+        "ranged": {"on": "g:int,l:str:desc", "scope": "global"},
+        "spread": {"on": "g:int,l:str", "scope": "local"},
+        "unique": {"on": "v:int", "scope": "global", "unique": True},
+        "listed": {"on": "tags[]:str", "scope": "local"},
+    }
+    for each, options in indexes.items():
+        native.create_index(each, wait=False, **options)
+    wait_until(lambda: all(each.state == "ready" for each in native.indexes()))
+    whole = [n for n in range(20) if n % 3 and n % 5]
+    for each in "ranged", "spread":
+        even = {"KeyConditionExpression": "g = :g", "values": {"g": 0}}
+        found = [item["l"] for item in table.read("query", IndexName=each, Limit=2, **even)]
+        assert found == sorted(ITEMS[n]["l"] for n in whole if n % 2 == 0)
+    for each, expected in ("ranged", whole), ("spread", whole), ("unique", list(range(20))):
+        segments = ({"Segment": n, "TotalSegments": 2} for n in range(2))
+        parts = [table.read("scan", IndexName=each, Limit=3, **segment) for segment in segments]
+        assert sorted(item["v"] for part in parts for item in part) == expected
+    with refused("unique", "ConditionalCheckFailedException"):
+        table.put_item(Item={"pk": "another", "v": 1})
+    with refused("does not serve index listed"):
+        table.scan(IndexName="listed")
 
 
 def test_a_page_ends_with_the_item_that_brings_it_to_a_megabyte(dynamodb, db, name):

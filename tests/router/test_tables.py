@@ -2,7 +2,8 @@ from uuid import UUID
 
 import pytest
 
-from shardkv_proto.admin import CreateTable, DropTable, GetRevision
+from shardkv_proto.admin import CreateTable, DropTable, GetRevision, SetProperties
+from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
@@ -126,6 +127,36 @@ def test_a_large_table_is_seen_whole_or_not_at_all_whichever_writes_are_lost():
     assert (len(rig.map.tables), len(rig.map.partitions)) == (0, 4000)
     rig.settle()
     assert not rig.map.partitions
+
+
+def test_a_table_is_seen_with_all_its_indexes_or_not_at_all():
+    rig, columns = Rig(), parse_index_columns("v:int")
+    scopes = {"a": "local", "b": "global", "c": "local", "d": "global", "e": "local"}
+    indexes = tuple(Index(name=name, columns=columns, scope=scopes[name]) for name in scopes)
+    ticket = rig.core.submit(CreateTable("t", HASHED, "token", partitions=4000, indexes=indexes))
+    while ticket not in rig.step().answers:
+        assert set(rig.map.tables) in (set(), {"t", "t/b", "t/d"})
+    made = rig.map.table("t").indexes
+    assert {index.state for index in made} == {"ready"}
+    assert len(rig.map.partitions) == 4002
+    ids = [*(index.id for index in made), *rig.map.partitions, rig.create("next").table.id]
+    assert len(set(ids)) == len(ids)
+    with pytest.raises(InvalidRequest, match="same name"):
+        rig.create("twice", indexes=indexes[:1] * 2)
+
+
+def test_properties_change_one_by_one_within_their_limits():
+    rig = Rig()
+    id = rig.create(tags={"a": "1", "b": "2"}).table.id
+    rig.execute(SetProperties(id, {"a": None, "c": "3"}, {"s": "x"}))
+    for excess in (
+        {"tags": dict.fromkeys(map(str, range(49)), "")},
+        {"settings": {"t": "x" * 64_000}},
+    ):
+        with pytest.raises(InvalidRequest, match="at most"):
+            rig.execute(SetProperties(id, **excess))
+    table = rig.map.table("t")
+    assert (table.tags, table.settings) == ({"b": "2", "c": "3"}, {"s": "x"})
 
 
 def test_the_next_controller_collects_a_half_made_table():

@@ -18,7 +18,8 @@ from shardkv_gateway.dynamodb.capacity import (
     collection_metrics,
     is_wanted,
 )
-from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid
+from shardkv_gateway.dynamodb.errors import invalid
+from shardkv_gateway.dynamodb.expressions import legacy
 from shardkv_gateway.dynamodb.items import Projecting, rows_of, shown
 from shardkv_gateway.dynamodb.shapes import Shape, TableName, fault, violations
 from shardkv_gateway.dynamodb.store import Store
@@ -81,6 +82,10 @@ async def get_items(store: Store, request: BatchGetItem) -> dict[str, Any]:
                 f"Member must have length less than or equal to {GETS_MAX}"
             )
     _check_count("BatchGetItem", {name: each.keys for name, each in tables.items()}, GETS_MAX)
+    legacy.check_unmixed(
+        {"AttributesToGet": any(each.attributes_to_get for each in tables.values()) or None},
+        {"ProjectionExpression": any(e.projection_expression for e in tables.values()) or None},
+    )
     projections = {name: each.projection() for name, each in tables.items()}
     gets = []
     for name, each in tables.items():
@@ -122,9 +127,9 @@ async def write_items(store: Store, request: BatchWriteItem) -> dict[str, Any]:
     counts = is_wanted(request.return_consumed_capacity)
     drafts = []
     for name, _, write in asked:
-        if not write.fields.keys() >= set(views[name].key_names):
-            raise KeyMismatch
-        drafts.append((views[name], write.draft(views[name], returns_old=counts)))
+        view = views[name]
+        view.key({n: write.fields.get(n) for n in view.key_names})  # A put has other words for it.
+        drafts.append((view, write.draft(view, returns_old=counts)))
     check_distinct([(view.name, draft[0]) for view, draft in drafts], _DUPLICATES)
     reply: dict[str, Any] = {"UnprocessedItems": {}}
     if request.return_item_collection_metrics == "SIZE":

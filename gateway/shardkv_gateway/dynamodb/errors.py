@@ -41,7 +41,7 @@ _UNSUPPORTED_TYPE = (
 EMPTY_INDEX_KEY = (
     "One or more parameter values are not valid. The update expression attempted to update a "
     "secondary index key to a value that is not supported. The AttributeValue for a key attribute "
-    "cannot contain an empty string value."
+    "cannot contain an empty {} value."
 )
 # By the code of an `InvalidRequest`. A put is checked before it is sent, so these are of updates.
 _REFUSALS = {
@@ -55,7 +55,7 @@ _REFUSALS = {
     "item_size": "Item size to update has exceeded the maximum allowed size",
     "index_type": _UNSUPPORTED_TYPE,
     "null_key": _UNSUPPORTED_TYPE,
-    "empty_key": EMPTY_INDEX_KEY,
+    "empty_key": EMPTY_INDEX_KEY.format("string"),
 }
 
 
@@ -114,6 +114,10 @@ def translated(error: errors.Error) -> ApiError:
             return invalid(_REFUSALS.get(error.code) or str(error))
         case errors.NotFound():
             return not_found()
+        case errors.ConditionFailed(code=errors.TAKEN):  # By a unique index of another API's.
+            return ApiError("ConditionalCheckFailedException", str(error))
+        case errors.Conflict():
+            return ApiError("TransactionConflictException", str(error))
         case errors.ConditionFailed():
             return ApiError("ResourceInUseException", str(error))
         case errors.Denied():

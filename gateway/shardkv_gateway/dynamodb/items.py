@@ -20,7 +20,7 @@ from shardkv_gateway.dynamodb.views import View
 from shardkv_gateway.dynamodb.writes import Conditional, Write
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.sizes import item_size
-from shardkv_proto.errors import ConditionFailed, NotFound
+from shardkv_proto.errors import TAKEN, ConditionFailed, NotFound
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
 from shardkv_proto.expressions.tree import Remove
@@ -137,7 +137,7 @@ async def _write(store: Store, request: _WriteItem, write: Write) -> dict[str, A
     try:
         outcome = await store.write(view, draft)
     except ConditionFailed as error:
-        raise write.failure(error.row) from None
+        raise error if error.code == TAKEN else write.failure(error.row) from None
     except NotFound:
         if not write.update or write.update.upsert:
             raise

@@ -53,8 +53,10 @@ async def read_page(
 def starting_row(view: View, index: IndexView | None, key: Mapping[str, Any]) -> Row:
     """From `ExclusiveStartKey`. There need be no such item."""
     fields, columns = read_item(key), view.columns + (index.columns if index else ())
+    if index and len(fields) != len(index.key_names):
+        raise invalid("The provided starting key is invalid")
     try:
-        if len(fields) != len((index or view).key_names):
+        if not index and len(fields) != len(view.key_names):
             raise KeyMismatch
         return {each.name: view.key_value(each, fields.get(each.name)) for each in columns}
     except KeyMismatch as mismatch:

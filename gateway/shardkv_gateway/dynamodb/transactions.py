@@ -154,7 +154,7 @@ async def get_items(store: Store, request: TransactGetItems) -> dict[str, Any]:
     responses = []
     for place, (view, (_, projection)) in enumerate(zip(views, asked, strict=True)):
         consumed[view.name].read(sizes[place], is_consistent=True)
-        responses.append({"Item": shown(rows[place], projection)} if rows[place] else {})
+        responses.append({"Item": item} if (item := shown(rows[place], projection)) else {})
     return {"Responses": responses} | capacities(
         consumed.values(), request.return_consumed_capacity
     )

@@ -139,6 +139,11 @@ def _read_set(tag: str, texts: list[Any]) -> set[Any]:
     raise invalid_parameter(f"Input collection [{', '.join(texts)}]{kind} contains duplicates.")
 
 
+def levels_of(value: Any) -> int:
+    inner = value.values() if type(value) is dict else value if type(value) is list else ()
+    return 1 + max(map(levels_of, inner), default=0)
+
+
 def show_item(row: Mapping[str, Any]) -> Item:
     return {
         name: {"S": value} if type(value) is str else _SHOWN[type(value)](value)

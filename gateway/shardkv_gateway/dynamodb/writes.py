@@ -98,7 +98,7 @@ def _fitted(view: View, action: Action) -> Action:
     for index in view.indexes.values():
         for column in index.columns:
             if column.name == name:
-                if (value := given.decode()) == "" and not view.takes_empty_keys:
-                    raise invalid(EMPTY_INDEX_KEY)
+                if (value := given.decode()) in ("", b"") and not view.takes_empty_keys:
+                    raise invalid(EMPTY_INDEX_KEY.format("string" if value == "" else "binary"))
                 action = Set(action.path, Value.of(view.index_value(index, column, value), name))
     return action

@@ -78,7 +78,7 @@ Tests: TypeAlias = Annotated[dict[str, Test], Meta(max_length=CONDITIONS_MAX)]
 Expected: TypeAlias = Annotated[dict[str, Expectation], Meta(max_length=CONDITIONS_MAX)]
 
 
-def check_unmixed(legacy: Mapping[str, Any], texts: Mapping[str, str | None]) -> None:
+def check_unmixed(legacy: Mapping[str, Any], texts: Mapping[str, Any]) -> None:
     old, new = ([name for name, given in e.items() if given is not None] for e in (legacy, texts))
     if old and new:
         raise invalid(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from shardkv_gateway.dynamodb.errors import TOO_DEEP, invalid
 from shardkv_gateway.dynamodb.expressions.paths import check_apart
 from shardkv_gateway.dynamodb.expressions.placeholders import (
     Constant,
@@ -12,7 +13,7 @@ from shardkv_gateway.dynamodb.expressions.placeholders import (
     wrong_type,
 )
 from shardkv_gateway.dynamodb.expressions.syntax import Fault
-from shardkv_gateway.dynamodb.values import EXPONENTS
+from shardkv_gateway.dynamodb.values import EXPONENTS, LEVELS_MAX, levels_of
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.tree import (
     Action,
@@ -81,7 +82,7 @@ def _apply(operator: str, operands: list[Any]) -> Any:
         case "pair":
             return operands
         case "SET":
-            return operator, [Set(path, node_of(operand)) for path, operand in operands]
+            return operator, [_set(*pair) for pair in operands]
         case "REMOVE":
             return operator, list(map(Remove, operands))
         case "ADD" | "DELETE":
@@ -89,6 +90,13 @@ def _apply(operator: str, operands: list[Any]) -> Any:
         case "update":
             return _join(operands)
     return operands[0]
+
+
+def _set(path: Path, operand: Any) -> Action:
+    above = len(path.steps) - 1
+    if above and isinstance(operand, Constant) and above + levels_of(operand.value) > LEVELS_MAX:
+        raise invalid(TOO_DEEP)
+    return Set(path, node_of(operand))
 
 
 def _nodes(operator: str, operands: list[Any], tag: str) -> list[Any]:
