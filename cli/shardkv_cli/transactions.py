@@ -74,11 +74,12 @@ def add_write(db: Database, transaction: Transaction, record: str) -> Added:
 
 def _checked_op(given: dict[str, Any]) -> str:
     op = given.get("op")
-    if not isinstance(op, str) or op not in _OPS:
+    if not isinstance(op, str) or op.lower() not in _OPS:
         found = "is missing" if op is None else f"is {_shown(op)}"
         misspelt = next((name for name in given if name.strip().lower() == "op" != name), None)
         hint = f", and {misspelt!r} is another name" if misspelt and op is None else ""
         raise InvalidRequest(f'"op" {found}{hint}: give put, update, delete or check')
+    op = op.lower()
     subject, options = _OPS[op]
     names = ["op", "table", subject, *options.__annotations__]
     for name, value in given.items():

@@ -77,6 +77,17 @@ def test_a_conflict_runs_the_function_again_at_the_same_age(db, pair, sent):
     assert len({each.began_ms for each in commits}) == 1
 
 
+def test_a_later_attempt_waits_for_locks_only_as_long_as_the_timeout_has_left(db, pair, sent):
+    def function(tx):
+        tx.delete(pair, 1)
+        if not tx._attempt._earlier_attempts:
+            raise Conflict("again")
+        tx._attempt._deadline -= 9
+
+    db.transact(function)
+    assert sent[0][0].wait_ms < 1000
+
+
 def test_conflicts_end_at_the_timeout(db, pair):
     def doomed(tx):
         tx.get(pair, 1)

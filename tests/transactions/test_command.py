@@ -73,6 +73,7 @@ def test_a_file_as_people_save_it(sh, pair, tmp_path):
     forms = [
         "\ufeff" + text.replace("\n", "\r\n\r\n"),
         text.rstrip(),
+        text.replace("update", "UPDATE"),
         text.replace("\n", ",\n"),
         json.dumps(objects),
         json.dumps(objects, indent=2),

@@ -92,9 +92,9 @@ TOUR = {
     ],
 }
 SHOP = [
-    "table create shop_stock --hash sku:str --partitions 1 --if-absent",
-    "table create shop_wallets --hash user:str --partitions 1 --if-absent",
-    "table create shop_orders --hash user:str --partitions 1 --if-absent",
+    "table create shop_stock --range sku:str --if-absent",
+    "table create shop_wallets --range user:str --if-absent",
+    "table create shop_orders --range user:str --if-absent",
     "put shop_stock mug left:=1",
     "put shop_wallets ada cents:=2000",
 ]

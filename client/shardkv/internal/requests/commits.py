@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import inf
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,6 +65,7 @@ class Submission(Struct):
     renamed: dict[int, int] = {}  # By layout that was read, unless it is 0.
     began_ms: int = 0
     returns_rows: bool = False
+    waits_until: float = inf  # For locks, by the loop's time, if its call lasts that long.
     # The rest is kept by its call.
     ordinal: int = 0
     table_ids: list[int] = []  # What the name of each write's table meant when it was sent.
@@ -126,10 +128,11 @@ class CommitCall(Call[Outcome]):
         return self._given[item]  # It has no write that can be sent, so any partition will do.
 
     def _send_in(self, layout: Layout, items: Sequence[int]) -> None:
-        left_s = self._last_attempt_at - self._network.loop.time()
-        wait_ms = max(0, min(int(left_s * WAIT_SHARE * 1000), TRANSACTION_WAIT_MS_MAX))
+        now_s = self._network.loop.time()
         self._encoded = {}
         for item in items:
+            left_s = min(self._last_attempt_at, self._submissions[item].waits_until) - now_s
+            wait_ms = max(0, min(int(left_s * WAIT_SHARE * 1000), TRANSACTION_WAIT_MS_MAX))
             try:
                 self._encoded[item] = self._commit(item, layout.table, wait_ms).encode()
             except Error as error:

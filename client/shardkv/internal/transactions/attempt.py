@@ -26,6 +26,7 @@ from shardkv_proto.transactions import Noted
 
 BACKOFF_SECONDS_MIN = 0.002
 BACKOFF_SECONDS_MAX = 0.5
+BACKOFF_SHARE_MAX = 0.05  # Of the time that is left.
 
 _CHECK = int(Kind.CHECK)
 _TOO_MANY_READS = f"{TRANSACTION_READS_MAX:,} reads, each a key or a page of a scan"
@@ -149,18 +150,19 @@ class Attempt:
         """Pause, and give the next attempt.
 
         Of those who want the same rows, about one commits in the time that an attempt takes. So the
-        pause is random, up to that time doubled for each conflict so far.
+        pause is random, up to that time doubled for each conflict so far. It shortens again
+        as the deadline nears, or newcomers, who pause least, would starve those who have waited.
         """
         network, count = self.dispatcher.network, self._earlier_attempts + 1
         started_at, deadline = self._start()
         now = network.loop.time()
         took_s = max(now - started_at, BACKOFF_SECONDS_MIN)
-        share = int.from_bytes(network.random.randbytes(2)) / (1 << 16)
-        pause_s = share * min(took_s * (1 << min(count, 16)), BACKOFF_SECONDS_MAX)
         if now >= deadline:
             tries = f"{count:,} attempts" if count > 1 else "one attempt"
             raise Conflict(f"{conflict}; gave up after {tries} in {network.timeout:g} s") from None
-        await sleep(network.loop, min(pause_s, deadline - now))
+        left_s = (deadline - now) * BACKOFF_SHARE_MAX
+        longest_s = min(took_s * (1 << min(count, 16)), left_s, BACKOFF_SECONDS_MAX)
+        await sleep(network.loop, longest_s * int.from_bytes(network.random.randbytes(1)) / 256)
         following = Attempt(self.dispatcher)
         following.began_ms, following._deadline = self.began_ms, deadline
         following._earlier_attempts = count
@@ -268,7 +270,7 @@ class Attempt:
         return unwrap(await self.dispatcher.commit(layout.table, submission))
 
     def _submission(self, home: bytes, notes: Iterable[tuple[Noted, int]]) -> Submission:
-        self._start()
+        _, deadline = self._start()
         reads, size_bytes = [], 0
         renamed: dict[int, int] = {}
         for noted, revision in notes:
@@ -281,7 +283,10 @@ class Attempt:
         if size_bytes > TRANSACTION_READ_BYTES_MAX:
             raise self._past_limit(f"{TRANSACTION_READ_BYTES_MAX >> 20} MiB of keys that are read")
         renamed = {layout: revision for layout, revision in renamed.items() if revision}
-        return Submission(home, (), reads, renamed, self.began_ms)
+        submission = Submission(home, (), reads, renamed, self.began_ms)
+        if self._earlier_attempts:  # The first may be a block that lasts longer than the timeout.
+            submission.waits_until = deadline
+        return submission
 
     def _start(self) -> tuple[float, float]:
         """When this attempt first needed the loop, and when no other may follow."""
