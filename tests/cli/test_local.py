@@ -107,7 +107,9 @@ def test_the_demo_runs_twice_and_its_last_commands_can_be_pasted(sh, local, port
         return done.stdout
 
     demo = [*PROGRAM, "demo", "--dir", local.directory, "--port", str(port)]
-    assert '"model": "Flyer"' in run(demo)
+    tour = run(demo)
+    assert '"model": "Flyer"' in tour
+    assert "nothing was written\n$ " in tour and '{"user": "ada", "cents": 1100}' in tour
     counts = [sh.json(f"scan {table} --count") for table in ("planes", "weather", "flights")]
     assert counts == [3322 + 1, 2226, 27004]
 

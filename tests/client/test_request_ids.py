@@ -12,6 +12,7 @@ from shardkv.internal.retry import parse_name
 from shardkv_proto.operations import Status
 from tests.cli.running import Shell
 from tests.reshaping.plans import carry_out
+from tests.transactions import steps
 
 
 @contextmanager
@@ -76,7 +77,7 @@ def test_an_atomic_batch_is_repeated_only_whole(make_table):
             for number in numbers:
                 batch.update((0, number), add={"hits": 1}, upsert=True)
 
-    with answer_lost() as doubt:
+    with steps.answer_lost() as doubt:
         add([1, 2])
     for numbers in ([1], [1, 3], [1, 2, 3]):
         with pytest.raises(InvalidRequest, match="request id"):

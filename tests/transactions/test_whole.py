@@ -2,13 +2,19 @@
 
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
 from shardkv import Conflict, InvalidRequest, NotFound, OutcomeUnknown
+from shardkv.internal.requests.commits import CommitCall
 from shardkv_proto.admin import SplitPartition
+from shardkv_proto.operations import Status
+from shardkv_proto.requests import Reply
 from tests.reshaping.plans import carry_out, meanwhile
 from tests.transactions.steps import answer_lost, begin, commit, values
+from tests.waiting import wait_until
 
 ACCOUNTS, TOTAL = 8, 1600
 
@@ -117,3 +123,31 @@ def test_a_table_that_is_swapped_or_dropped_under_a_transaction(db, pair, make_t
     with pytest.raises(NotFound, match=other.name):
         commit(dropped)
     assert pair.count() == 0
+
+
+@pytest.mark.parametrize("swapped", ["home", "other"])
+def test_a_commit_in_doubt_is_not_sent_to_a_clone_that_has_it_already(db, make_table, swapped):
+    tables = {role: make_table(range="id:int") for role in ("home", "other")}
+    answered, name = CommitCall._answered, tables[swapped].name
+
+    def add_one(tx):
+        for table in tables.values():
+            tx.update(table, 1, add={"value": 1}, upsert=True)
+
+    def lose_until_the_swap(call, items, reply):
+        if call._network.feed.map.table(name).id == tables[swapped].record.id:
+            call._refused(items, Reply(Status.IN_DOUBT, "lost"))
+        else:
+            answered(call, items, reply)
+
+    with ThreadPoolExecutor() as pool, patch.object(CommitCall, "_answered", lose_until_the_swap):
+        ending = pool.submit(db.transact, add_one, timeout=60)
+        version = wait_until(lambda: tables["other"].get(1)).version
+        db.clone_table(name, f"{name}_clone")
+        db.rename_table(name, f"{name}_clone", swap=True)
+        doubt = ending.exception()
+    if swapped == "home":
+        assert db.settle(doubt.request_id) == version
+    else:
+        assert doubt is None
+    assert [table.get(1)["value"] for table in tables.values()] == [1, 1]
