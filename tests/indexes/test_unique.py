@@ -49,6 +49,9 @@ def test_every_kind_of_write_is_refused_a_taken_value(db, users):
         with pytest.raises(PartialWrite, match="by_email") as partly:
             write([{"id": 6, "email": "eve@x"}, {"id": 7, "email": "ada@x"}])
         assert partly.value.failed == [{"id": 7, "email": "ada@x"}]
+    rows = [{"id": 20 + n, "email": f"{n % 3}@x"} for n in range(5)]
+    with pytest.raises(InvalidRequest, match="nothing was loaded: row 4: row 1 has the same email"):
+        users.load(rows)
     users.put({"id": 1, "email": "ada@x", "age": 36})
     users.put_many([{"id": 8}, {"id": 9}, {"id": 10, "email": None}, {"id": 11, "email": None}])
     assert emails(users) == {1: "ada@x", 2: "bob@x", 6: "eve@x"}
@@ -214,4 +217,7 @@ def test_from_the_command_line(cluster, table, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text(json.dumps({"id": 2, "email": "ada@x"}))
     assert "'by_email' is unique" in sh.error(f"import T {rows}", exits=4)
+    rows.write_text("\n".join(json.dumps({"id": id, "email": "bob@x"}) for id in (3, 4)))
+    assert "line 2: line 1 has the same email" in sh.error(f"import T {rows}")
+    assert table.count() == 1
     assert sh.rows("query T by_email ada@x") == [{"id": 1, "email": "ada@x"}]

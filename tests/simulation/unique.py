@@ -212,7 +212,7 @@ class Unique:
         elif isinstance(verdict, ConditionFailed) and verdict.code == TAKEN:
             self._world.mark("value taken")
             self._refused.update(numbers)
-            name, owner = re.search(r"index '(.)'.* row (\(.*?\))", str(verdict)).groups()
+            name, owner = re.search(r"index '(.)'.*? row (\(.*?\))", str(verdict)).groups()
             self._taken.append((rows, self._index(name), _key_in(owner), start, self._world.now))
         elif isinstance(verdict, Unavailable):
             self._refused.update(numbers)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import IO, Any
 
-from shardkv.internal.loading.staging import RepeatedKey, Stage, open_stage
+from shardkv.internal.loading.staging import RepeatedKey, RepeatedValue, Stage, open_stage
 from shardkv_cli.files.readers import Ambiguous, Reader
 from shardkv_cli.files.source import Source
 from shardkv_proto.encoding.schema import Schema
@@ -33,6 +33,8 @@ def stage(
         try:
             for _ in staged.finish():
                 pass
+        except RepeatedValue as error:
+            raise source.problem(error.place, str(error)) from None
         except RepeatedKey as error:
             hint = "give --on-duplicate last to keep the later one"
             raise source.problem(error.place, f"{error}; {hint}") from None

@@ -161,6 +161,12 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
         return "sync: every acknowledged write is found"
 
     @property
+    def subject(self) -> str:
+        """What two rows would share, in words for a user."""
+        names = [column.name for column in self.columns]
+        return names[0] if len(names) == 1 else f"({', '.join(names)})"
+
+    @property
     def failure(self) -> str:
         return f"the build of index {self.name!r} failed at {self.problem}"
 

@@ -8,7 +8,7 @@ from itertools import repeat
 from typing import Any, TypeVar
 
 from shardkv.internal.loading.frames import frame_rows, is_frame
-from shardkv.internal.loading.staging import RepeatedKey, Stage
+from shardkv.internal.loading.staging import RepeatedKey, RepeatedValue, Stage
 from shardkv.internal.loading.unreadable import check_readable
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
@@ -80,6 +80,8 @@ class Loader:
     def _finish(self) -> Iterator[None]:
         try:
             yield from self._stage.finish()
+        except RepeatedValue as error:
+            raise InvalidRequest(f"nothing was loaded: {error.place}: {error}") from None
         except RepeatedKey as error:
             hint = 'give on_duplicate="last" to keep the later one'
             raise InvalidRequest(f"nothing was loaded: {error.place}: {error}; {hint}") from None

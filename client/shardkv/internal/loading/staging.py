@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, TypeAlias, get_args
 
@@ -18,7 +19,7 @@ from shardkv.internal.loading.expiry import FIELD, NEVER, expiry_in, own_fields
 from shardkv.internal.loading.sorting import Record, Sorter, open_sorter
 from shardkv.values import OnDuplicate
 from shardkv_proto.encoding.expiry import Expiry, expiry_of_write
-from shardkv_proto.encoding.indexes import check_row
+from shardkv_proto.encoding.indexes import Index, check_row
 from shardkv_proto.encoding.rows import EncodedRow, decode_fields, encode_row
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema
 from shardkv_proto.encoding.shell import plain
@@ -40,6 +41,10 @@ class RepeatedKey(InvalidRequest):
         self.place = place  # Of the later one.
 
 
+class RepeatedValue(RepeatedKey):
+    """Two rows have one value of a unique index."""
+
+
 def stage_options(table: Table, ttl: Expiry | None, on_duplicate: OnDuplicate) -> dict[str, Any]:
     """The options of `open_stage` for a table. A mistake in these is refused before any row."""
     expiry_of_write(ttl)
@@ -53,6 +58,7 @@ def stage_options(table: Table, ttl: Expiry | None, on_duplicate: OnDuplicate) -
         "ttl": ttl,
         "can_expire": not table.counters,
         "keep_last": on_duplicate == "last",
+        "unique": [index for index in table.live_indexes if index.unique],
     }
 
 
@@ -68,6 +74,7 @@ class Stage:
         ttl: Expiry | None = None,
         can_expire: bool = True,
         keep_last: bool = False,
+        unique: Sequence[Index] = (),
     ) -> None:
         self.count = 0  # Of the rows to write.
         self.replaced = 0  # By a later row with the same key.
@@ -82,6 +89,7 @@ class Stage:
         self._ttl = ttl  # For every row, in place of its own.
         self._can_expire = can_expire
         self._keep_last = keep_last
+        self._unique = unique
         self._began = datetime.now(UTC)
         self._check_process = forks.guard()  # A child shares the file.
 
@@ -118,6 +126,27 @@ class Stage:
             key = ", ".join(str(plain(value)) for value in self._schema.decode(position))
             reason = f"the key ({key}) is on {earlier} too, and one row would replace the other"
             raise RepeatedKey(later, reason)
+        for index in self._unique:
+            yield from self._check_unique(index)
+
+    def _check_unique(self, index: Index) -> Iterator[None]:
+        """The nodes would refuse one of the two, but only once other rows were written."""
+        with open_sorter() as entries:
+            for _, _, (_, number, position, place, _, is_live, body) in self._by_key():
+                for entry in index.entries(position, decode_fields(body)) if is_live else ():
+                    entries.add((entry, number, place, b""))
+                yield
+            yield from entries.finish()
+            repeat: tuple[Record, Record] | None = None
+            for first, second in pairwise(entries):
+                is_earliest = not repeat or second[_NUMBER] < repeat[1][_NUMBER]
+                if first[0] == second[0] and is_earliest:
+                    repeat = first, second
+                yield
+        if repeat:
+            (_, _, earlier, _), (_, _, later, _) = repeat
+            reason = f"{earlier} has the same {index.subject}, and index {index.name!r} is unique"
+            raise RepeatedValue(later, reason)
 
     def split_expiry(self, row: dict[str, Any]) -> tuple[dict[str, Any], datetime | str | None]:
         """For `add`, the fields and the expiry of a row from a file or a frame."""

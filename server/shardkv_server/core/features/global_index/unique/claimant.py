@@ -53,21 +53,19 @@ class Claim:
 
     def refusal(self) -> Outcome:
         """For the write that it was for, if it is not granted. Only a taken value's is final."""
-        name, fields = self.index.name, describe_columns(self.index)
+        name, fields = self.index.name, self.index.subject
         if self.verdict is Verdict.TAKEN:
-            row = name_row(self.table, self.owner)
-            reason = f"index {name!r} is unique, and row {row} already has that {fields}"
+            own, other = (name_row(self.table, row) for row in (self.position, self.owner))
+            reason = (
+                f"index {name!r} is unique, and row {other} already has the {fields} "
+                f"that row {own} would get"
+            )
             return Outcome(Status.CONDITION_FAILED, 0, reason.encode(), 0, Detail(code=TAKEN))
         if self.verdict is Verdict.UNREACHED:
             reason = f"unique index {name!r} could not find out whether that {fields} is free"
         else:
             reason = f"another write is claiming that {fields} in unique index {name!r}"
         return Outcome(Status.RETRY, value=reason.encode())
-
-
-def describe_columns(index: Index) -> str:
-    names = [column.name for column in index.columns]
-    return names[0] if len(names) == 1 else f"({', '.join(names)})"
 
 
 Settled = Callable[[Claim], None]

@@ -12,6 +12,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.operations import Detail, Kind, Outcome, Status
 from shardkv_proto.transactions import Commit, Noted
 from shardkv_server.core.features.global_index.unique.claimant import (
+    NODE_CLAIMS_MAX,
     OVERLOADED,
     Claim,
     Claimant,
@@ -21,6 +22,10 @@ from shardkv_server.core.partition.outbox.messages import OutboxItem
 
 _GRANTED = Outcome(Status.OK)
 _UNKNOWN_INDEX = Outcome(Status.RETRY, value=b"the transaction's nodes differ on a unique index")
+_TOO_MANY = Outcome(
+    Status.INVALID,
+    value=f"the transaction limit is {NODE_CLAIMS_MAX:,} unique values, gained or lost".encode(),
+)
 
 # Takes OK, why the transaction cannot go on, or None if it is to give way to another write. With
 # that come the reads which its claims now keep true, and which they would otherwise spoil.
@@ -39,6 +44,9 @@ def claim_values(
     items = [OutboxItem(id, entry, row, stamp, is_gained) for id, entry, row, is_gained in changes]
     if not any(item.present for item in items):
         done(_GRANTED, set())
+        return
+    if len(items) > NODE_CLAIMS_MAX:
+        done(_TOO_MANY, set())
         return
     claims = _claims_of(cluster_map, items)
     if claims is None or claimant.is_full:

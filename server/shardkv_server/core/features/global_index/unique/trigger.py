@@ -14,7 +14,6 @@ from shardkv_server.core.features.global_index.unique.claimant import (
     Claimant,
     Settled,
     Verdict,
-    describe_columns,
 )
 from shardkv_server.core.partition.backfill import name_row
 from shardkv_server.core.partition.evaluation import Evaluation
@@ -161,9 +160,7 @@ class UniqueTrigger(GlobalIndexTrigger):
                 continue
             if self.has(evaluation, entry, position, cache):
                 one, other = (name_row(leader.table, row) for row in (claim.owner, position))
-                problem = (
-                    f"rows {one} and {other}: both have the same {describe_columns(self.index)}"
-                )
+                problem = f"rows {one} and {other}: both have the same {self.index.subject}"
                 break
         self._is_checking = True
         leader.propose(evaluation.proposal, partial(self._on_reported, problem))
