@@ -1,11 +1,11 @@
-"""Each workload passes a sound cluster, and catches a table that lies to it."""
+"""Each workload passes a sound cluster, and catches a table or a client that lies to it."""
 
 from contextlib import contextmanager
 from random import Random
 
 import pytest
 
-from shardkv import ConditionFailed, OutcomeUnknown, Unavailable
+from shardkv import ConditionFailed, Conflict, OutcomeUnknown, Unavailable
 from shardkv_deploy.chaos.workloads import WORKLOADS, Caller
 
 STEPS = 60
@@ -76,12 +76,6 @@ class ForgetsRequestIds(Liar):
         return row
 
 
-class TearsBatches(Liar):
-    @contextmanager
-    def atomic(self):
-        yield self.table
-
-
 class SkipsRows(Liar):
     def scan(self, **options):
         return list(self.table.scan(**options))[2:]
@@ -128,15 +122,79 @@ class EndsFeedsEarly(Liar):
         return list(self.table.changes(**options))[:-1]
 
 
-def problems(db, name, kind, wrap):
+class LyingClient:
+    """A real client, whose transactions are of the class `Transaction`."""
+
+    Transaction = Liar
+
+    def __init__(self, db):
+        self.db = db
+        self.memory = {}
+
+    def __getattr__(self, name):
+        return getattr(self.db, name)
+
+    @contextmanager
+    def transaction(self):
+        with self.db.transaction() as tx:
+            liar = self.Transaction(tx)
+            liar.memory = self.memory
+            yield liar
+
+    def transact(self, function):
+        with self.transaction() as tx:
+            return function(tx)
+
+
+class WritesAtOnce(LyingClient):
+    class Transaction(Liar):
+        def put(self, table, row, **options):
+            table.put(row, **options)
+
+        def update(self, table, key, **options):
+            table.update(key, **options)
+
+
+class MissesPhantoms(LyingClient):
+    class Transaction(Liar):
+        def scan(self, table, **options):
+            return list(self.table.scan(table, **options))[:-1]
+
+
+class ValidatesNothing(LyingClient):
+    class Transaction(Liar):
+        def get(self, table, key):
+            return self.memory.setdefault((table.name, key), table.get(key))
+
+
+class CommitsThoughInConflict(LyingClient):
+    @contextmanager
+    def transaction(self):
+        with self.db.transaction() as tx:
+            yield tx
+        raise Conflict("planted")
+
+
+class SettlesWrongly(LyingClient):
+    def transact(self, function):
+        if isinstance(result := self.db.transact(function), dict):  # An audit.
+            return result
+        raise OutcomeUnknown("planted", "some id")
+
+    def settle(self, request_id):
+        return None
+
+
+def problems(db, name, kind, liar):
     workload = WORKLOADS[kind](db, name)
-    workload.table = wrap(workload.table)
-    caller = Caller("caller", db, workload.table, Random(1))
+    if issubclass(liar, LyingClient):
+        workload.db = liar(db)
+    else:
+        workload.table = liar(workload.table)
+    caller = Caller("caller", workload.db, workload.table, Random(1))
     for _ in range(STEPS):
         workload.step(caller)
-    found = "\n".join(workload.check())
-    db.drop_table(name)
-    return found
+    return "\n".join(workload.check())
 
 
 @pytest.mark.parametrize("kind", WORKLOADS)
@@ -157,7 +215,12 @@ def test_the_truth_passes(db, name, kind):
         ("counters", ForgetsRequestIds, "after resending"),
         ("inserts", LosesWrites, "acknowledged rows lost"),
         ("inserts", WritesThoughUnavailable, "written though Unavailable"),
-        ("batches", TearsBatches, "applied though refused"),
+        ("appends", MissesPhantoms, "not strictly serializable"),
+        ("appends", ValidatesNothing, "not strictly serializable"),
+        ("appends", CommitsThoughInConflict, "G1a"),
+        ("bank", WritesAtOnce, "audits that do not add up"),
+        ("bank", ValidatesNothing, "the receipts do not explain"),
+        ("bank", SettlesWrongly, "transfers that were refused"),
         ("scans", SkipsRows, "missed"),
         ("scans", RepeatsARow, "repeated rows"),
         ("indexes", LagsBehind, "acknowledged writes not found"),

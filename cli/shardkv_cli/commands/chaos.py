@@ -83,9 +83,12 @@ def chaos(
 
 
 def _print_verdict(report: "Report") -> None:
-    click.echo(f"\n{'workload':10} {'answered':>9} {'unavailable':>12} {'unknown':>8}")
+    click.echo(
+        f"\n{'workload':10} {'answered':>9} {'conflict':>9} {'unavailable':>12} {'unknown':>8}"
+    )
     for name, calls in report.calls.items():
-        click.echo(f"{name:10} {calls['ok']:9,} {calls['unavailable']:12,} {calls['unknown']:8,}")
+        failed = f"{calls['conflict']:9,} {calls['unavailable']:12,} {calls['unknown']:8,}"
+        click.echo(f"{name:10} {calls['ok']:9,} {failed}")
     click.echo()
     for line in "\n".join(report.problems).splitlines():
         click.echo(printable(line))

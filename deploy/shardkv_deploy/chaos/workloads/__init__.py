@@ -1,7 +1,8 @@
-"""What clients do during a run. Each workload has its own table, and judges its own history."""
+"""What clients do during a run. Each workload has its own tables, and judges its own history."""
 
+from shardkv_deploy.chaos.workloads.appends import Appends
+from shardkv_deploy.chaos.workloads.bank import Bank
 from shardkv_deploy.chaos.workloads.base import Caller, Workload
-from shardkv_deploy.chaos.workloads.batches import Batches
 from shardkv_deploy.chaos.workloads.counters import Counters
 from shardkv_deploy.chaos.workloads.dynamodb import DynamoDb
 from shardkv_deploy.chaos.workloads.history import History
@@ -16,7 +17,8 @@ WORKLOADS: dict[str, type[Workload]] = {
     "registers": Registers,
     "counters": Counters,
     "inserts": Inserts,
-    "batches": Batches,
+    "appends": Appends,
+    "bank": Bank,
     "scans": Scans,
     "indexes": Indexes,
     "history": History,

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from shardkv import Database, OutcomeUnknown, Table, Unavailable
+from shardkv import Conflict, Database, OutcomeUnknown, Table, Unavailable
 
-Outcome = Literal["ok", "unavailable", "unknown"]
+Outcome = Literal["ok", "conflict", "unavailable", "unknown"]
 
 SHOWN_MAX = 5
 
@@ -32,7 +32,7 @@ class Entry(Struct, frozen=True):
     key: Any
     call: Any
     outcome: Outcome
-    result: Any  # For "unknown" the request id, and for "unavailable" the reason.
+    result: Any  # For "unknown" the request id, and for a refusal the reason.
     start: float
     end: float
 
@@ -46,6 +46,7 @@ class Workload(ABC):
     def __init__(
         self, db: Database, name: str, clock: Callable[[], float] = time.monotonic
     ) -> None:
+        self.db = db
         self.name = name
         self.clock = clock
         self.history: list[Entry] = []
@@ -63,11 +64,13 @@ class Workload(ABC):
         """What is wrong, judging by the history and by the table in a healed cluster."""
 
     def attempt(self, caller: str, key: object, call: object, make: Callable[[], object]) -> Entry:
-        """Make a call and record it. No fault excuses any error but these two."""
+        """Make a call and record it. No fault excuses any error but these three."""
         outcome: Outcome
         start = self.clock()
         try:
             outcome, result = "ok", make()
+        except Conflict as error:
+            outcome, result = "conflict", str(error)
         except Unavailable as error:
             outcome, result = "unavailable", str(error)
         except OutcomeUnknown as error:
