@@ -21,7 +21,7 @@ def _victim(cluster):
     )
 
 
-def _crash(cluster, nodes, meanwhile=None):
+def crash_of(cluster, nodes, meanwhile=None):
     nodes = [node for node in nodes if node.running]
     for node in nodes:
         cluster.world.mark("crash", node.name)
@@ -35,18 +35,18 @@ def _crash(cluster, nodes, meanwhile=None):
 
 
 def crash(cluster):
-    yield from _crash(cluster, [_victim(cluster)])
+    yield from crash_of(cluster, [_victim(cluster)])
 
 
 def power_cut(cluster):
     cluster.world.mark("power cut")
-    yield from _crash(cluster, cluster.nodes)
+    yield from crash_of(cluster, cluster.nodes)
 
 
 def host_failure(cluster):
     host = _victim(cluster).host
     cluster.world.mark("host failure", host)
-    yield from _crash(cluster, [node for node in cluster.nodes if node.host == host])
+    yield from crash_of(cluster, [node for node in cluster.nodes if node.host == host])
 
 
 def graceful_stop(cluster):
@@ -56,7 +56,7 @@ def graceful_stop(cluster):
         node.stopping = True
         node.deliver(node.send_heartbeat)
         yield 0.2
-        yield from _crash(cluster, [node])
+        yield from crash_of(cluster, [node])
 
 
 def pause(cluster):
@@ -66,7 +66,7 @@ def pause(cluster):
     yield seconds
 
 
-def _cut(cluster, links):
+def cut(cluster, links):
     cluster.world.mark("cut", links)
     cluster.world.cuts.update(links)
     yield _duration(cluster.world)
@@ -75,7 +75,7 @@ def _cut(cluster, links):
 
 def one_way_cut(cluster):
     ends = [ROUTERS, *(node.name for node in cluster.nodes)]
-    yield from _cut(cluster, [tuple(cluster.world.random.sample(ends, 2))])
+    yield from cut(cluster, [tuple(cluster.world.random.sample(ends, 2))])
 
 
 def isolation(cluster):
@@ -87,7 +87,7 @@ def isolation(cluster):
     peers = [peer.name for peer in cluster.nodes if peer is not node]
     others = random.choice([[ROUTERS], peers, [ROUTERS, *peers]])
     links = [link for other in others for link in ((victim, other), (other, victim))]
-    yield from _cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
+    yield from cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
 
 
 def partial_isolation(cluster):
@@ -100,7 +100,7 @@ def partial_isolation(cluster):
     follower = cluster.by_id[random.choice(followers)]
     others = [ROUTERS, *(peer.name for peer in cluster.nodes if peer not in (node, follower))]
     links = [link for other in others for link in ((node.name, other), (other, node.name))]
-    yield from _cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
+    yield from cut(cluster, [*links, (ROUTERS, random.choice(cluster.clients).name)])
 
 
 def bad_network(cluster):
@@ -170,7 +170,7 @@ def wiped_disk(cluster):
     node = _victim(cluster)
     if node.running and cluster.spend_a_disk():
         cluster.world.mark("wiped disk", node.name)
-        yield from _crash(cluster, [node], lambda node: node.wipe())
+        yield from crash_of(cluster, [node], lambda node: node.wipe())
 
 
 def damaged_record(cluster):
@@ -193,7 +193,7 @@ def damaged_log(cluster):
     node = _victim(cluster)
     if node.running and node.log.stored and cluster.spend_a_disk():
         cluster.world.mark("damaged log", node.name)
-        yield from _crash(cluster, [node], damage)
+        yield from crash_of(cluster, [node], damage)
 
 
 def _restart(cluster, node, meanwhile):
@@ -203,8 +203,8 @@ def _restart(cluster, node, meanwhile):
     if others and world.chance(0.5):
         cluster.strike(_replace_controller(cluster))
     for other in others:
-        cluster.strike(_crash(cluster, [other]), delay_s=0)
-    yield from _crash(cluster, [node], meanwhile)
+        cluster.strike(crash_of(cluster, [other]), delay_s=0)
+    yield from crash_of(cluster, [node], meanwhile)
 
 
 def old_directory(cluster):
@@ -268,7 +268,7 @@ def strike_at(cluster, partition):
     """Crash one of its replicas, or the controller."""
     victims = [cluster.by_id[node] for node in (partition.primary, *partition.replicas)]
     victim = cluster.world.random.choice([None, *victims])
-    cluster.strike(_crash(cluster, [victim]) if victim else _replace_controller(cluster))
+    cluster.strike(crash_of(cluster, [victim]) if victim else _replace_controller(cluster))
 
 
 def _replace_controller(cluster):

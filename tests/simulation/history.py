@@ -57,10 +57,10 @@ def key_in(schema, position):
 class Truth:
     """Every change that has committed, in the order in which it did."""
 
-    def __init__(self, world):
+    def __init__(self, world, tables):
         self.changes = []
         self.made_at = []  # For each: when its primary made it, on the world's clock.
-        self._world = world
+        self._world, self._tables = world, tables
         self._by_row = defaultdict(list)
         self._seen = set()
         self._logged_at = {}
@@ -71,7 +71,7 @@ class Truth:
 
     def on_commit(self, copy, entries):
         table = copy.runtime.map.table_of(copy.record)
-        for entry in entries:
+        for entry in entries if table and table.name[0] in self._tables else ():
             name = copy.record.id, entry.index, entry.epoch
             if entry.payload and name not in self._seen:
                 self._seen.add(name)
@@ -90,12 +90,13 @@ class Truth:
         earlier.append(change)
         self.changes.append(change)
 
+    def row(self, table, key, at):
+        changes = self._by_row.get((table, key), ())
+        count = bisect_right(changes, at, key=attrgetter("version"))
+        return changes[count - 1].new if count else b""
+
     def rows(self, table, at):
-        found = {
-            key: row[count - 1].new
-            for (name, key), row in self._by_row.items()
-            if name == table and (count := bisect_right(row, at, key=attrgetter("version")))
-        }
+        found = {key: self.row(name, key, at) for name, key in self._by_row if name == table}
         return {key: stored for key, stored in found.items() if stored}
 
 
@@ -109,7 +110,7 @@ class Snapshots:
         self._feeds = []  # Each with its start, the changes that it gave, and how far it got.
 
     def activities(self):
-        self._tables = [self._cluster.metadata.map.tables[name] for name in "tu"]
+        self._tables = [self._cluster.metadata.map.tables[name] for name in self._cluster.TABLES]
         readers = [self._read_snapshots, self._read_snapshots, self._follow]
         return [self._write, self._write, *readers, self._reshape]
 
@@ -174,10 +175,10 @@ class Snapshots:
                 taken.append(version)
             known = [each.version - random.randrange(2) for each in self._truth.changes[-20:]]
             for at in [*taken[-1:], *random.sample(taken + known, bool(taken))]:
-                read = random.choice([self._scan, self._get])
+                read = random.choice([self.scan, self._get])
                 yield from read(client, random.choice(self._tables), at)
 
-    def _scan(self, client, table, at):
+    def scan(self, client, table, at):
         random = self._world.random
         options = {"reverse": random.random() < 0.3 and not table.schema.hashed}
 
@@ -273,7 +274,7 @@ class Snapshots:
     def final_activity(self, client):
         version = yield from self._present(client)
         for table in self._tables:
-            if not (version and (yield from self._scan(client, table, version))):
+            if not (version and (yield from self.scan(client, table, version))):
                 raise SimulationFailure(f"table {table.name} has no snapshot in a healed cluster")
         for feed in self._feeds[-1:]:
             reader = merge.Merge(self._tables, feed["place"], max(version, feed["place"].version))
@@ -294,7 +295,9 @@ class Snapshots:
 
     def _check_feed(self, start, merged, place):
         mirror = {
-            (name, k): row for name in "tu" for k, row in self._truth.rows(name, start).items()
+            (name, k): row
+            for name in self._cluster.TABLES
+            for k, row in self._truth.rows(name, start).items()
         }
         given = []
         for number, (at, share, record) in enumerate(merged):
@@ -388,12 +391,13 @@ def damaged_history(cluster):
 
 
 class HistorySimulation(RekeySimulation):
+    TABLES = "tu"
     FAULTS = (skewed_count, step_of_time, damaged_history, faults.partial_isolation)
 
     def __init__(self, seed, workload=None, *, reshapes=None, history_s=None, **options):
         super().__init__(seed, lambda cluster: None, **options)
         random = self.world.random
-        self.truth, self.cutovers, self.hosts = Truth(self.world), [], "each"
+        self.truth, self.cutovers, self.hosts = Truth(self.world, self.TABLES), [], "each"
         self.workloads = [(workload or (Totals if seed % 6 == 5 else Snapshots))(self)]
         self.reshapes = seed % 2 if reshapes is None else reshapes
         self.history_s = history_s or random.choice([SHORT_HISTORY_S, 600])
@@ -419,9 +423,13 @@ class HistorySimulation(RekeySimulation):
 
     def _found(self):
         super()._found()
-        command = admin.CreateTable("u", BY_GROUP, "u", history_ms=1000 * self.history_s)
-        self.world.spawn(ask(self, command))
-        self._wait(lambda: "" if "u" in self.metadata.map.tables else "no table u", step_s=0.005)
+        for command in self._other_tables():
+            self.world.spawn(ask(self, command))
+        tables, wanted = self.metadata.map.tables, set(self.TABLES)
+        self._wait(lambda: "" if wanted <= tables.keys() else "a table is missing", step_s=0.005)
+
+    def _other_tables(self):
+        return [admin.CreateTable("u", BY_GROUP, "u", history_ms=1000 * self.history_s)]
 
     def _on_map(self, before):
         super()._on_map(before)

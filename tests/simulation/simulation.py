@@ -25,11 +25,12 @@ from tests.simulation.operations import OPERATIONS, see_plans_through
 from tests.simulation.workloads import WORKLOADS
 from tests.simulation.world import SimulationFailure, World
 
-FAULT_SECONDS = 9
 PATIENCE_SECONDS = 60
 
 
 class Simulation:
+    fault_s = 9  # For how long faults keep beginning.
+
     def __init__(self, seed, faults=None, workloads=WORKLOADS, trace=False, operations=None):
         """Given its faults, a run has only the operations that it is given too."""
         self.world = world = World(seed, trace)
@@ -117,7 +118,7 @@ class Simulation:
         def break_down(node, replica, error):
             raise error  # Among peers that tell the truth, it is a bug.
 
-        retention_ms = random.choice([1_500, 120_000])
+        self.retention_ms = retention_ms = random.choice([1_500, 120_000])
         stack = ExitStack()
         for owner, name, value in [
             (Copy, "commit_through", watched_commit),
@@ -169,7 +170,7 @@ class Simulation:
                 self._start(activity)
         if self.operations:
             world.spawn(self._counted(self._operate()))
-        end, mean_gap_s = world.now + FAULT_SECONDS, world.random.choice([0.3, 0.8, 1.5])
+        end, mean_gap_s = world.now + self.fault_s, world.random.choice([0.3, 0.8, 1.5])
         while (moment := world.now + world.random.expovariate(1 / mean_gap_s)) < end:
             world.run_until(moment)
             world.spawn(self._counted(world.random.choice(self.faults)(self)))

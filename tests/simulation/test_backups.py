@@ -1,4 +1,4 @@
-"""The simulator's atomic batches, stale reads and restores, and that each check can fail."""
+"""The simulator's backups, stale reads and restores, and that each check can fail."""
 
 import re
 from collections import Counter
@@ -8,20 +8,18 @@ import pytest
 from msgspec.structs import replace
 
 from shardkv_proto.encoding.rows import HEADER
-from shardkv_proto.operations import Kind, Outcome, Status
-from shardkv_server.core.features.transactions import staging
+from shardkv_proto.operations import Kind, Status
 from shardkv_server.core.partition.evaluation import Evaluation
-from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.requests import admission, reads
 from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.storage.store import Damaged
 from tests.simulation import faults
-from tests.simulation.batches import BatchSimulation
+from tests.simulation.backups import BackupSimulation
 from tests.simulation.world import SimulationFailure
 
-SEEDS_A_TEST = 24
+SEEDS_A_TEST = 12
 SEEDS_MAX = 200
 
 
@@ -29,18 +27,16 @@ def run_seeds(first):
     marks = Counter()
     for seed in range(first, first + SEEDS_A_TEST):
         try:
-            marks += BatchSimulation(seed).run()
+            marks += BackupSimulation(seed).run()
         except Exception as error:
-            error.add_note(f"replay it with: python -m tests.simulation batches {seed}")
+            error.add_note(f"replay it with: python -m tests.simulation backups {seed}")
             raise
     return marks
 
 
-def test_batches_stale_reads_and_restores_hold_under_faults():
+def test_backups_stale_reads_and_restores_hold_under_faults():
     marks = run_seeds(0)
     hard_cases = [
-        "batch: ConditionFailed",
-        "batch: OutcomeUnknown",
         "a stale get",
         "a stale scan",
         "backup overtaken by batches",
@@ -59,23 +55,6 @@ def test_they_hold_for_many_more_seeds(first):
     assert run_seeds(first)["batch: Outcome"] > 0
 
 
-def a_failed_batch_keeps_its_first_writes(patch):
-    stage = staging.stage
-
-    def carry_on(entry, writes):
-        staged = stage(entry, writes)
-        if isinstance(staged, Outcome) and staged.detail and staged.detail.index:
-            for write in writes[: staged.detail.index]:
-                entry.evaluation.run(write)
-        return staged
-
-    patch(staging, "stage", carry_on)
-
-
-def a_retry_is_applied_again(patch):
-    patch(IdempotencyRecords, "outcomes", lambda self, request: {})
-
-
 def a_backup_reads_the_present(patch):
     patch(SnapshotReads, "scan", lambda self, *request: self._reads.scan(*request[:-1]))
 
@@ -83,8 +62,8 @@ def a_backup_reads_the_present(patch):
 def gets_see_the_end_of_the_log(patch):
     get = reads.Reads._get
 
-    def uncommitted(self, layout, positions, stale, read):
-        reply = get(self, layout, positions, stale, read)
+    def uncommitted(self, layout, positions, *rest):
+        reply = get(self, layout, positions, *rest)
         for slot, status in enumerate(reply.statuses if reply else ()):
             if status == Status.OK:
                 partition = self._runtime.map.layout(layout).at(positions[slot])
@@ -138,8 +117,6 @@ def loaded_rows_get_new_versions(patch):
 
 
 MISTAKES = [
-    (a_failed_batch_keeps_its_first_writes, faults.crash, "a scan shows batches"),
-    (a_retry_is_applied_again, faults.bad_network, "not applied once|refused batches"),
     (a_backup_reads_the_present, faults.slow_disk, "a backup shows batches"),
     (gets_see_the_end_of_the_log, faults.isolation, "a stale get saw what was never committed"),
     (a_damaged_row_is_absent, faults.damaged_record, "a stale get took a row"),
@@ -155,7 +132,7 @@ def test_the_simulator_notices(mistake, fault, complaint, monkeypatch):
     mistake(monkeypatch.setattr)
     for seed in range(SEEDS_MAX):
         try:
-            BatchSimulation(seed, [fault]).run()
+            BackupSimulation(seed, [fault]).run()
         except SimulationFailure as failure:
             if re.search(complaint, str(failure)):  # Another check may come first.
                 print(f"seed {seed}: {failure}")
@@ -163,4 +140,4 @@ def test_the_simulator_notices(mistake, fault, complaint, monkeypatch):
     else:
         pytest.fail(f"{SEEDS_MAX} seeds passed that check")
     monkeypatch.undo()
-    BatchSimulation(seed, [fault]).run()  # The mistake was the cause.
+    BackupSimulation(seed, [fault]).run()  # The mistake was the cause.

@@ -1,4 +1,4 @@
-"""Atomic batches in a compound table, as reads, stale reads, backups and a restore see them."""
+"""Stale reads, backups and a restore, of a compound table that is written in atomic batches."""
 
 from functools import partial
 from itertools import count, product
@@ -302,7 +302,7 @@ class Restore:
         """The final activity has."""
 
 
-class BatchSimulation(Simulation):
+class BackupSimulation(Simulation):
     def __init__(self, seed, faults=None, **options):
         super().__init__(seed, faults, [Batches, Restore], **options)
         self.batches = self.workloads[0]
