@@ -171,3 +171,7 @@ def test_a_row_is_looked_up_by_a_unique_index_and_its_value_is_not_taken_twice(s
 
     taken = refused("FAILED_PRECONDITION", stub.Put, put(t, {"id": 11, "email": "ada@example.com"}))
     assert (taken.value_taken, "by_email" in taken.message) == (True, True)
+
+    claim = put(t, {"id": 11, "email": "alan@example.com"}, if_absent=True)
+    (claim.request_id,) = stub.NewRequestIds(batch(claim)).request_ids
+    assert stub.Put(claim) == stub.Put(claim)
