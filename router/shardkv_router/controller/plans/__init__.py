@@ -17,7 +17,7 @@ throttling, cancelling and the `views` of progress are the same for both.
 write.
 
     replicas   in sync   primary
-    a b c d    a b c     a         d is a learner, and copies at its share of the plan's rate
+    a b c d    a b c     a         d is a learner, and copies within its node's share of the rate
     a b c d    a b c d   a         d has caught up, and a has asked for it to join
     b a c d    a b c d   b         a hands over
     b c d      b c d     b         a leaves, and deletes its rows

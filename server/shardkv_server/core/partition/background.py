@@ -41,8 +41,8 @@ class BackgroundJobs:
         return has_job
 
     def delete_ranges(self) -> None:
-        while self._budget_rows > 0 and self._deletions.pending and not self._store.is_backlogged:
-            self._spend(self._deletions.step(self._rows.delete))
+        while self._budget_rows > 0 and self._deletions.pending and self._store.has_room_for_bulk:
+            self._spend(self._deletions.step(self._rows))
 
     def recount(self, recounts: Recounts) -> None:
         if self._budget_rows > 0 and recounts.pending:

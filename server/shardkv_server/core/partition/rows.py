@@ -109,6 +109,11 @@ class Rows:
     def weigh(self, layout: int, stored: bytes | None) -> int:
         return sum([each.weigh(layout, stored) for each in self.derived])
 
+    def cares_about(self, start: bytes) -> bool:
+        if start.startswith(ROWS.prefix):
+            return bool(self.following(id_in(start), ()))
+        return any(start.startswith(each.section.prefix) for each in self.derived)
+
     def delete(self, key: bytes) -> int:
         """For a range deletion, which spares what a row bears out. Returns the weight of that."""
         if key.startswith(ROWS.prefix):

@@ -27,8 +27,9 @@ others, a message at a time.
 **The modules.** `replica` gives a `copy` the role that the epoch calls for: `primary` or
 `follower`. A primary has a `tracker` for each follower, a `membership` that says whom it waits for,
 a `takeover` to begin with, and a `comparison` of the copies' sums. A follower that lacks keys is a
-`learner` too. `lease` lets a primary read without a round trip, `delays` finds slow nodes, and
-`registration` finds that a node's own directory has gone back in time.
+`learner` too, and a node's learners share their `pacing`. `lease` lets a primary read without a
+round trip, `seal` stops it for a split, `delays` finds slow nodes, and `registration` finds that a
+node's own directory has gone back in time.
 
 **Invariants.** `docs/architecture.md` has all eleven rules, and the tests that break each.
 

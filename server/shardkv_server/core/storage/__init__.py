@@ -8,6 +8,9 @@ write-ahead log, which all partitions share, so that one sync serves them all.
     put(k, 1)   put(k, 2)   begin_checkpoint   put(k, 3)   finish_checkpoint
     get: 1      get: 2      get: 2             get: 3      get: 3, and the file has 2
 
+Each key costs a look-up in the file, for its tally, and may dirty a page of its own. Keys that come
+in order cost neither: `put_many` takes them as a *run*, with one search for all.
+
 - `sections` declares what each first byte of a key holds, and how that is copied and deleted.
 - `store` and `memtable` read and write keys. `tallies` keeps running sums of them, by which
   scrubbing tells that a record has been lost.

@@ -8,13 +8,21 @@ walk over the layout's records that serves all the intervals which are leaving.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Protocol
 
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.sections import HISTORY, MARKERS, PREFIX_BYTES, KeyRange
 from shardkv_server.core.storage.store import PAGE_ITEMS, Span, Store
 
 STEP_COST_MAX = 3 * PAGE_ITEMS
+
+
+class Deleter(Protocol):
+    def cares_about(self, start: bytes) -> bool:
+        """Whether the keys of the range that begins there must go through `delete`."""
+
+    def delete(self, key: bytes) -> int: ...
 
 
 def gaps(start: bytes, end: bytes, covered: Iterable[KeyRange]) -> list[KeyRange]:
@@ -44,8 +52,8 @@ class RangeDeletions:
         pending = self.pending.items()
         return any(low < end and start < high for start, end in ranges for low, high in pending)
 
-    def step(self, delete: Callable[[bytes], int]) -> int:
-        """Delete a page of one range. Returns its cost in rows, with what `delete` adds."""
+    def step(self, deleter: Deleter) -> int:
+        """Delete a page of one range. Returns its cost in rows, with what `deleter` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
         if start.startswith(MARKERS.prefix):
@@ -57,11 +65,15 @@ class RangeDeletions:
         self._store.put(sections.DELETIONS.prefix + start, None)
         span = Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
         (items, rest), cost = self._store.page(span), 0
-        for key, _ in items:
-            if cost >= STEP_COST_MAX:
-                rest = key
-                break
-            cost += 1 + delete(key)
+        if deleter.cares_about(start):
+            for key, _ in items:
+                if cost >= STEP_COST_MAX:
+                    rest = key
+                    break
+                cost += 1 + deleter.delete(key)
+        else:
+            self._store.delete_run([key for key, _ in items])
+            cost = len(items)
         if rest < end:
             is_alone = rest not in self.pending
             self.add(rest, end)
