@@ -114,7 +114,7 @@ class DataFile:
         if keys[0] < start or keys != sorted(keys) or not all(map(cursor.set_key, keys)):
             raise lmdb.CorruptedError("its keys are out of order")
 
-    def _seek(self, span: Span) -> lmdb.Cursor | None:
+    def _seek(self, span: Span) -> "lmdb.Cursor[bytes] | None":
         cursor = self._reader.cursor()
         if span.reverse:
             found = cursor.prev() if cursor.set_range(span.end) else cursor.last()
