@@ -83,7 +83,8 @@ def test_of_two_that_read_both_rows_and_each_zero_one_the_second_conflicts(stub,
 def test_a_row_that_appears_within_the_pages_read_is_a_conflict(stub, t, newcomer, is_caught):
     store(stub, t, [{"id": n} for n in (1, 11, 21)])
     scan = kv.ScanRequest(table=t, lt=value(25), limit=2, for_transaction=True)
-    assert ids(*(read := list(pages(stub.Scan, scan)))) == [1, 11, 21]
+    read = list(pages(stub.Scan, scan))
+    assert ids(*read) == [1, 11, 21]
     stub.Put(put(t, {"id": newcomer}))
     request = transaction(put(t, {"id": 99}), after=read)
     assert conflicts(stub, request) if is_caught else stub.Transact(request).version

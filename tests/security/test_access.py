@@ -123,7 +123,7 @@ def test_what_is_not_listed_needs_admin(secured):
         for service in kv.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     }
-    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", *Service}
+    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", "validations", *Service}
 
     load = Writes(bytes(16), [Write(0, b"p", Kind.LOAD, b"")])
     with closing(secured.session(secured.cluster.address, secured.tokens["write"])) as session:

@@ -213,8 +213,7 @@ def _encode_result(gets: _Gets, stored: bytes) -> bytes:
 
 
 def _page_options(request: kv.ScanRequest | kv.QueryRequest) -> ScanOptions:
-    return ScanOptions(
-        **requests.range_of(request),
+    return cast(ScanOptions, requests.range_of(request)) | ScanOptions(
         fields=read_projection(request.fields, request.paths),
         reverse=request.reverse,
         limit=request.limit or None,

@@ -677,7 +677,7 @@ class ScanRequest(_message.Message):
     """From the previous reply. It keeps the instant of `at`."""
     stale: _builtins.bool
     for_transaction: _builtins.bool
-    """Its token also catches rows that appear within the page. Not in Count."""
+    """Its token also catches rows that appear within the page. Count does not take it."""
     @_builtins.property
     def prefix(self) -> _containers.RepeatedCompositeFieldContainer[Global___Value]:
         """Fixes the leading key columns. The bounds apply to the next one."""
