@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from textwrap import shorten
 from typing import NamedTuple
 
 from shardkv import F
@@ -79,6 +80,7 @@ class Record:
         self.steps, self.drafts = [], []
         self.outcome, self.error, self.version = "aborted", None, 0
         self.reads_held = False  # It wrote nothing, but its caller was told that.
+        self.can_be_resent = True  # It has read nothing, and its tables last.
         self.request_id = None  # Under which it was sent again.
         self.start = self.end = client.world.now
         self.mark = {"by": serial, "tag": TAGS[serial % len(TAGS)]}
@@ -88,7 +90,8 @@ class Record:
             f"wrote {step.row}" if isinstance(step, Wrote) else f"read {[*step.fields]}"
             for step in self.steps
         ]
-        return f"attempt {self.serial} ({self.outcome} {self.error or self.version}: {steps})"
+        shown = shorten(", ".join(steps), 150)
+        return f"attempt {self.serial} ({self.outcome} {self.error or self.version}: {shown})"
 
     @property
     def written(self):
@@ -98,6 +101,7 @@ class Record:
         return self.client.map.table(name)
 
     def _note(self, row, step):
+        self.can_be_resent &= isinstance(step, Wrote) and row.table != SCRATCH
         if row.table != SCRATCH:
             self.steps.append(step)
 
@@ -140,7 +144,7 @@ class Record:
             raise SimulationFailure(f"a scan of {covered} gave {found}")
         if len(found) == options.get("limit"):
             covered = covered[: covered.index(found[-1][0]) + 1]
-        self.steps.append(Saw({row: fields.get(row) for row in covered}, least))
+        self._note(Row(name, group, low), Saw({row: fields.get(row) for row in covered}, least))
         return fields
 
     def put(self, row, element=None, *, if_absent=False, ttl=None, **fields):
@@ -285,7 +289,7 @@ class Records:
             self._world.mark(f"settled: {record.outcome}")
 
     async def resend(self, client, record):
-        """Likewise, by sending its writes again. It must have read nothing."""
+        """Likewise, by sending its writes again."""
         record.request_id = record.error.request_id
         attempt = Attempt(client.dispatcher, name=drafts.name(record.request_id))
         for table, draft in record.drafts:

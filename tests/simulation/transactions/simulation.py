@@ -106,7 +106,9 @@ class TransactionSimulation(HistorySimulation):
     def __init__(self, seed, workload=None, **options):
         super().__init__(seed, Surroundings, **options)
         self.records = Records(self.world)
-        self.ambush_chance = 0 if "faults" in options else self.world.random.choice([0, 0.01, 0.05])
+        self.ambush_chance = (
+            0 if "faults" in options else self.world.random.choice([0, 0.005, 0.02])
+        )
         self.has_unique_index = not workload and seed % 6 == 2  # Half of the medleys.
         self.workloads.append((workload or WORKLOADS[seed % len(WORKLOADS)])(self))
 

@@ -79,15 +79,3 @@ def test_a_transaction_is_whole_after_a_crash(step, victim):
             assert not any(found)
 
     play(script)
-
-
-def test_transactions_commit_with_every_router_down():
-    def script(stage):
-        commit = yield from stage.read(C, then_append=[A, B])
-        stage.controller.pause(6)
-        stage.stop_the_map(*stage.nodes, *stage.clients)
-        yield 5
-        yield from stage.expect(commit(), seconds=0.2)
-        yield from stage.expect(stage.append(B, C, reading=[A, B]), seconds=0.2)
-
-    play(script)

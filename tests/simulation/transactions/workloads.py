@@ -64,8 +64,8 @@ class Transactions:
             return
         record = await (records.transact if chance(0.7) else records.once)(client, self._body())
         if isinstance(record.error, OutcomeUnknown) and chance(0.6):
-            is_blind = not any(isinstance(step, Saw) for step in record.steps)
-            await (records.resend if is_blind and chance(0.5) else records.settle)(client, record)
+            resends = record.can_be_resent and chance(0.5)
+            await (records.resend if resends else records.settle)(client, record)
         await self._cluster.look_up(client, record)
 
     def _body(self):
@@ -75,21 +75,29 @@ class Transactions:
         scratch = Row(SCRATCH, 0, random.randrange(3)) if chance(0.5) else None
         is_first = chance(0.5)
 
+        async def use_scratch(tx):
+            if chance(0.3):
+                await tx.get(scratch)
+            else:
+                tx.put(scratch)
+
         async def body(tx):
             uses_scratch = scratch and SCRATCH in tx.client.map.tables
             if uses_scratch and is_first:
-                tx.put(scratch)
+                await use_scratch(tx)
             await self._transaction(tx)
             if pause_s:
                 await tx.sleep(pause_s)
             if uses_scratch and not is_first:
-                tx.put(scratch)
+                await use_scratch(tx)
 
         return body
 
     def final_activity(self, client):
         yield from self._cluster.await_tables(client)
         yield client.loop.create_task(self._conclude(client))
+        while self._cluster.leftovers():
+            yield 0.05
 
     async def _conclude(self, client):
         records = self._records

@@ -13,7 +13,7 @@ from shardkv.internal.requests.placing import Swapped, any_layout_of, place
 from shardkv.internal.retry import Again, Home, Name, Verdict, WriteRetries
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.salts import unsalted
-from shardkv_proto.errors import Error, InvalidRequest
+from shardkv_proto.errors import Conflict, Error, InvalidRequest
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, TRANSACTION_WAIT_MS_MAX
 from shardkv_proto.operations import Outcome, Status, Write
 from shardkv_proto.records import Table
@@ -142,6 +142,7 @@ class CommitCall(Call[Outcome]):
     def _commit(self, item: int, now: Table, wait_ms: int) -> Commit:
         submission = self._submissions[item]
         if self._is_read_only:
+            self._check_reads(submission)
             return Commit(reads=submission.reads, renamed=submission.renamed, wait_ms=wait_ms)
         is_doubted, home = self._retries.in_doubt(submission), submission.sent_home
         if is_doubted and home and home.table != now.id:
@@ -149,6 +150,7 @@ class CommitCall(Call[Outcome]):
         renamed = {now.layout: now.renamed.revision} if now.renamed.revision else {}
         try:
             writes, reads = self._placed(submission, renamed, is_doubted), submission.reads
+            self._check_reads(submission)
             if renamed:  # For a table that was read, it goes as it was then.
                 for noted in reads:
                     renamed.pop(noted.layout, None)
@@ -171,6 +173,12 @@ class CommitCall(Call[Outcome]):
             wait_ms,
             submission.returns_rows,
         )
+
+    def _check_reads(self, submission: Submission) -> None:
+        """A node cannot tell a layout that has gone from one that it has yet to hear of."""
+        layouts = {noted.layout for noted in submission.reads}
+        if not all(map(self._network.feed.map.layout, layouts)):
+            raise Conflict("a table that the transaction read has been dropped or reshaped")
 
     def _placed(
         self, submission: Submission, renamed: dict[int, int], is_doubted: bool
