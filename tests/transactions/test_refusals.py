@@ -3,8 +3,9 @@
 from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
-from shardkv import InvalidRequest
+from shardkv import InvalidRequest, Table
 from shardkv_proto.limits import ROW_BYTES_MAX
 from tests.transactions.steps import values
 
@@ -90,4 +91,15 @@ def test_use_outside_its_block(db, pair):
         db.transact(never_awaited)
     with pytest.raises(InvalidRequest, match="not that of a transaction"):
         db.settle(f"{'0' * 32}-0")
+    assert pair.count() == 2
+
+
+def test_the_limits_on_tables_and_on_the_keys_that_are_read(db, pair, make_table):
+    with pytest.raises(InvalidRequest, match="100 tables"), db.transaction() as tx:
+        for number in range(101):  # Handles alone will do, since nothing is sent.
+            tx.delete(Table(db, replace(pair.record, name=f"t{number}"), [], None), 1)
+    long_keys = make_table(range="id:str")
+    with pytest.raises(InvalidRequest, match="2 MiB of keys"), db.transaction() as tx:
+        tx.get_many(long_keys, [f"{number:390}" for number in range(5_400)])
+        tx.delete(pair, 1)
     assert pair.count() == 2
