@@ -201,6 +201,7 @@ class Database:
         After a conflict it is called again, until the timeout. So it should change only `tx`.
         """
         attempt = Attempt(self._driver.connection(timeout).dispatcher)
+        attempt.gives_way = True
         while True:
             try:
                 async with Transaction(self._driver, attempt, timeout) as transaction:

@@ -12,6 +12,7 @@ from shardkv.internal.requests.commits import CommitCall
 from shardkv_proto.admin import SplitPartition
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
+from shardkv_proto.transactions import decode_commit
 from tests.reshaping.plans import carry_out, meanwhile
 from tests.transactions.steps import answer_lost, begin, commit, values
 from tests.waiting import wait_until
@@ -135,7 +136,8 @@ def test_a_commit_in_doubt_is_not_sent_to_a_clone_that_has_it_already(db, make_t
             tx.update(table, 1, add={"value": 1}, upsert=True)
 
     def lose_until_the_swap(call, items, reply):
-        if call._network.feed.map.table(name).id == tables[swapped].record.id:
+        (sent,) = map(decode_commit, call._landing.body.commits)
+        if tables[swapped].record.layout in dict(sent.writes):
             call._refused(items, Reply(Status.IN_DOUBT, "lost"))
         else:
             answered(call, items, reply)

@@ -23,6 +23,7 @@ from shardkv.internal.requests.placing import (
     place,
 )
 from shardkv.internal.requests.runtime import Feed, Loop, Randomness, Sender, Timer
+from shardkv.internal.requests.turns import Turns
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
 from shardkv_proto.cluster.clustermap import Layout
@@ -76,6 +77,7 @@ class Network:
     random: Randomness
     calls: Calls = field(default_factory=Calls)
     stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
+    turns: Turns = field(default_factory=Turns)
     is_frugal: bool = False  # In a server, where a bound on memory is worth more requests.
 
     def new_request_id(self) -> bytes:

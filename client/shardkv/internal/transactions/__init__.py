@@ -13,8 +13,9 @@
 2. The puts are checked and encoded in the caller's thread, and kept.
 3. As the function returns, the notes and the writes go to the primary of the first write's row, the
    *home*, as one item of a request (`requests/commits.py`). The nodes do the rest.
-4. If either account has changed since its stamp, the answer is a conflict. The client pauses, and
-   runs the function again with a new `Attempt` of the same age.
+4. If either account has changed since its stamp, the answer is a conflict. The client pauses,
+   queues behind its own callers who want those rows (`requests/turns.py`), and runs the function
+   again with a new `Attempt` of the same age.
 
 What holds throughout:
 

@@ -7,6 +7,7 @@ from shardkv.internal.requests.commits import Found, Submission
 from shardkv.internal.requests.dispatcher import Dispatcher, Draft, unwrap
 from shardkv.internal.requests.fingerprints import fingerprint, table_id
 from shardkv.internal.requests.runtime import sleep
+from shardkv.internal.requests.turns import RowName, Turn
 from shardkv.internal.retry import Home, Name
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.internal.transactions.pending import after_writes, replaces
@@ -59,6 +60,7 @@ class Attempt:
         self.outcome: Outcome | None = None  # Once it has committed.
         self.is_submitted = False
         self.returns_rows = False  # Set it to get the row after each update, in the outcome.
+        self.gives_way = False  # To those whose turn it is. Set it only if `retry` will follow.
         self.began_ms = dispatcher.network.feed.clock_ms()  # Of the first attempt.
         self._name = name
         self._tables: dict[str, TableState] = {}
@@ -68,6 +70,7 @@ class Attempt:
         self._excess = ""  # The limit that it has passed.
         self._is_ended = False
         self._earlier_attempts = 0
+        self._turn: Turn | None = None
         self._started_at: float | None = None
         self._deadline: float | None = None
 
@@ -128,7 +131,15 @@ class Attempt:
         """Returns its version, or 0 if it has neither read nor written."""
         self.check_open()
         self.end()
+        try:
+            return await self._commit()
+        finally:
+            self._end_turn()
+
+    async def _commit(self) -> int:
         if self.writes:
+            if self.gives_way and self._is_out_of_turn():
+                raise Conflict("another transaction of this client was first in line for its rows")
             table, first = self.writes[0]
             submission = self._submission(first.position, self.notes())
             submission.writes, submission.returns_rows = self.writes, self.returns_rows
@@ -143,11 +154,12 @@ class Attempt:
     async def abort(self, error: BaseException) -> None:
         """The caller's code raised `error`. If that may be due to old reads, this is a conflict."""
         self.end()
+        self._end_turn()
         if not (self._excess or isinstance(error, Conflict | Unavailable)):
             await self._validate(self.notes())
 
     async def retry(self, conflict: Conflict) -> "Attempt":
-        """Pause, and give the next attempt.
+        """Pause, wait for a turn at its rows, and give the next attempt.
 
         Of those who want the same rows, about one commits in the time that an attempt takes. So the
         pause is random, up to that time doubled for each conflict so far. It shortens again
@@ -160,13 +172,32 @@ class Attempt:
         if now >= deadline:
             tries = f"{count:,} attempts" if count > 1 else "one attempt"
             raise Conflict(f"{conflict}; gave up after {tries} in {network.timeout:g} s") from None
-        left_s = (deadline - now) * BACKOFF_SHARE_MAX
-        longest_s = min(took_s * (1 << min(count, 16)), left_s, BACKOFF_SECONDS_MAX)
-        await sleep(network.loop, longest_s * int.from_bytes(network.random.randbytes(1)) / 256)
+        if not self._is_out_of_turn():  # Or the queue is pause enough.
+            left_s = (deadline - now) * BACKOFF_SHARE_MAX
+            longest_s = min(took_s * (1 << min(count, 16)), left_s, BACKOFF_SECONDS_MAX)
+            await sleep(network.loop, longest_s * int.from_bytes(network.random.randbytes(1)) / 256)
         following = Attempt(self.dispatcher)
         following.began_ms, following._deadline = self.began_ms, deadline
         following._earlier_attempts = count
+        if rows := self._contested():
+            following._turn = await network.turns.take(network.loop, rows, (deadline - now) / 2)
         return following
+
+    def _contested(self) -> list[RowName]:
+        """Those that it got and then wrote, which no two transactions can do side by side."""
+        tables = self._tables.items()
+        return [(name, at) for name, state in tables for at in state.writes if at in state.found]
+
+    def _is_out_of_turn(self) -> bool:
+        network = self.dispatcher.network
+        if not (taken := network.turns.taken) or taken.isdisjoint(self._contested()):
+            return False
+        return network.loop.time() < self._start()[1]
+
+    def _end_turn(self) -> None:
+        if self._turn:
+            network = self.dispatcher.network
+            network.turns.give_back(network.loop, self._turn)
 
     def end(self) -> None:
         self._is_ended = True
