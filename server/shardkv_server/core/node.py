@@ -333,16 +333,18 @@ class Node:
 
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
-        runtime = self.runtime
+        runtime, rounds = self.runtime, self.transactions.rounds
         self.reads.begin_turn()
         runtime.begin_turn()
-        while runtime.woken or runtime.id in runtime.effects.messages:
+        while runtime.woken or runtime.id in runtime.effects.messages or rounds.is_due:
             if to_itself := runtime.effects.messages.pop(runtime.id, None):
                 self.receive(runtime.id, to_itself)
             woken, runtime.woken = runtime.woken, {}
             self._active.update(woken)
             for partition in woken:
                 self._request(partition, self._advance(self.partitions.get(partition)))
+            if rounds.is_due:
+                self._advance_transactions()
             self.reads.retry_waiting()
             self.feeds.wake()
             self.unique_indexes.claimant.send()
@@ -352,7 +354,17 @@ class Node:
     @property
     def is_behind(self) -> bool:
         """Whether to flush again soon, even if nothing happens."""
-        return self.reads.is_behind or bool(self.runtime.deferred)
+        return (
+            self.reads.is_behind or bool(self.runtime.deferred) or self.transactions.rounds.is_due
+        )
+
+    def _advance_transactions(self) -> None:
+        participants, is_round = self.transactions.rounds.take()
+        for participant in participants:
+            try:
+                participant.advance(is_round)
+            except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
+                self._contain(participant.hosted, error)
 
     def _advance(self, hosted: HostedPartition | None) -> ControlRequest | None:
         try:

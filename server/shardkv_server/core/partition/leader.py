@@ -48,10 +48,6 @@ class Work(Enum):
 class Participant(Protocol):
     """What acts for transactions, once one has come the leader's way."""
 
-    def advance(self) -> None: ...
-
-    def tick(self) -> bool: ...
-
     def stop(self) -> None: ...
 
 
@@ -248,7 +244,8 @@ class Leader:
             trigger.on_refusal(ack.problem)
         self.sender.on_ack(ack)
         self.resolver.on_ack(ack)
-        self.copy.wake()
+        if self.triggers or self.table.dropping or self.sender.is_due or self.resolver.is_due:
+            self.copy.wake()
 
     def _pack(self, items: list[OutboxItem]) -> list[OutboxItem]:
         trigger = self.triggers.get(items[0].layout)
@@ -271,8 +268,6 @@ class Leader:
     # The role.
 
     def advance(self) -> ControlRequest | None:
-        if self.participant:
-            self.participant.advance()
         self.sender.send()
         self.resolver.send()
         if self.table.dropping:
@@ -301,8 +296,6 @@ class Leader:
         if may_clear and self.copy.runtime.ticks % CLEAR_TICKS == 0:
             self._clear_delivered()
         is_busy = any(trigger.is_busy for trigger in self.triggers.values())
-        if self.participant:
-            is_busy |= self.participant.tick()
         return may_clear or self.outbox.size > 0 or is_busy
 
     def stop(self) -> None:

@@ -60,6 +60,7 @@ class Locks:
         self._copy, self._runtime, self._backlog = copy, copy.runtime, backlog
         self._waiters: dict[bytes, list[tuple[Resume, int]]] = {}  # Each with its last tick.
         self._waiting = 0
+        self.hurry: Callable[[], None] = lambda: None  # For whoever has to wait for one.
         for key, stored in list(copy.items(LOCKS)):
             lock = Lock(key[PREFIX_BYTES:], *_decode(stored))
             lock.is_inherited = True
@@ -148,7 +149,11 @@ class Locks:
             return
         self._waiters.setdefault(position, []).append((resume, self._runtime.ticks + WAIT_TICKS))
         self._waiting += 1
-        self._copy.wake()
+        self.hurry()
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._waiting > 0
 
     def waiting_at(self, position: bytes) -> int:
         return len(self._waiters.get(position, ()))

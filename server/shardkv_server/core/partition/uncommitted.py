@@ -36,6 +36,7 @@ class _Pending(NamedTuple):
     size_bytes: int  # With what it adds to the history.
     items: int  # The most that it adds to a checkpoint.
     floor: int  # The versions of its rows lie above this.
+    tick: int
 
 
 class Uncommitted:
@@ -54,6 +55,11 @@ class Uncommitted:
             if pending.effect.rows:
                 return pending.floor
         return INT_MAX
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether an entry has been waiting to commit since before the last tick."""
+        return bool(self._pending) and self._pending[0].tick < self._copy.runtime.ticks - 1
 
     @property
     def positions(self) -> Collection[bytes]:
@@ -118,13 +124,15 @@ class Uncommitted:
             for position, value in mutations:
                 self._records[section, position] = index, value
         size_bytes = log.bytes_between(index - 1, index) + history_bytes
-        self._pending.append(_Pending(index, effect, outcomes, size_bytes, items, floor))
+        self._pending.append(
+            _Pending(index, effect, outcomes, size_bytes, items, floor, self._copy.runtime.ticks)
+        )
         backlog.uncommitted_bytes += size_bytes
         backlog.uncommitted_items += items
 
     def pop(self) -> None:
         """The oldest has committed, or its fate is no longer this primary's."""
-        index, effect, _, size_bytes, items, _ = self._pending.popleft()
+        index, effect, _, size_bytes, items, _, _ = self._pending.popleft()
         for position, _, _ in effect.rows:
             if (latest := self._rows.get(position)) and latest[0] == index:
                 del self._rows[position]

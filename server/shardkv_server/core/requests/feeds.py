@@ -168,6 +168,8 @@ class Feeds:
                 return retry(unclosed[0].copy.record, CLOSING) if is_late else self._park(reader)
             closed = reader.target
         if (unlocked := self.below_locks(leaders)) < reader.target:
+            for leader in leaders:
+                leader.locks.hurry()
             if tick < reader.until_tick:
                 return self._park(reader)
             if unlocked <= seen:  # Otherwise the page ends early, as a full one does.

@@ -75,6 +75,7 @@ class Read(Struct):
         self.stamp = self.stamp or leader.stamps.highest
         for lock in locks:
             if lock.stamp <= self.stamp or lock.is_inherited:
+                leader.locks.hurry()
                 if self.may_wait and (not self.lock or lock.since_tick > self.lock.since_tick):
                     age_ticks = leader.copy.runtime.ticks - lock.since_tick
                     self.lock, self.patience_ticks = lock, LOCK_AGE_TICKS_MAX - age_ticks

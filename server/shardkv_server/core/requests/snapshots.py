@@ -146,6 +146,7 @@ class SnapshotReads:
             return leader
         is_closed = close(leader, at)
         if leader.locks.unsettled and self.may_commit_by(touched(leader.locks), at):
+            leader.locks.hurry()
             return LOCKED
         return lease_refusal(leader, read) or (leader if is_closed else CLOSING)
 

@@ -35,9 +35,9 @@ and so may wait for anyone. It keeps its age, so it gets its turn, and the calle
 Only if it had read the locked row is that a conflict.
 
 **The modules.** `coordinator` is the home's side, and `shares` divides a transaction for it.
-`participant` is each leader's side, which puts all the steps of one turn into one `entry`, with the
-help of `staging` and `validation`. `recovery` asks about locks that last. The locks themselves are
-in `partition.locks`, since everything that reads or writes must heed them.
+`participant` is each leader's side, which puts all its steps into one `entry` in each of the node's
+`rounds`, with the help of `staging` and `validation`. `recovery` asks about locks that last. The
+locks themselves are in `partition.locks`, since everything that reads or writes must heed them.
 
 **Invariants.**
 
@@ -62,6 +62,7 @@ from shardkv_server.core.features.transactions import recovery
 from shardkv_server.core.features.transactions.coordinator import ClaimValues, Coordinator, Recall
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.features.transactions.participant import Participant, Share, retry
+from shardkv_server.core.features.transactions.rounds import Rounds
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import NOT_READY, Leader
@@ -87,6 +88,7 @@ class Transactions(Feature):
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self.coordinator = Coordinator(runtime, stamps, recall, claim_values)
+        self.rounds = Rounds[Participant](runtime)
         self._runtime, self._traffic, self._partitions = runtime, traffic, partitions
 
     def participant(self, partition: int) -> Participant | None:
@@ -96,7 +98,7 @@ class Transactions(Feature):
         if hosted is None or leader is None:
             return None
         if not isinstance(leader.participant, Participant):
-            leader.participant = Participant(hosted, leader, self._traffic)
+            leader.participant = Participant(hosted, leader, self.rounds, self._traffic)
         return leader.participant
 
     def on_leading(self, leader: Leader) -> None:
@@ -110,15 +112,11 @@ class Transactions(Feature):
         participant, runtime = self.participant(message.partition), self._runtime
         match message:
             case AskVote() if participant:
-                participant.shares.append(
-                    Share(sender, message, runtime.ticks + message.wait_ticks)
-                )
-                participant.wake()
+                participant.take(Share(sender, message, runtime.ticks + message.wait_ticks))
             case AskVote(partition, attempt, number):
                 runtime.send(sender, Vote(0, attempt, number, retry(partition, NOT_READY)))
             case Resolve() if participant:
-                participant.resolves.append((sender, message))
-                participant.wake()
+                participant.resolve(sender, message)
             case Resolve(partition, source, id):
                 runtime.send(sender, BatchAck(source, partition, id, 0))
             case Decision() if participant:
@@ -140,8 +138,7 @@ class Transactions(Feature):
 
     def tell_aborted(self, home: Participant, asker: StorageId, decision: Decision) -> None:
         """The attempt may be a later primary's. An entry that commits proves that there is none."""
-        home.proofs.append(partial(self._tell_if_proven, asker, decision))
-        home.wake()
+        home.prove(partial(self._tell_if_proven, asker, decision))
 
     def _tell_if_proven(self, asker: StorageId, decision: Decision, committed: bool) -> None:
         if committed:
@@ -149,6 +146,10 @@ class Transactions(Feature):
 
     def tick(self) -> None:
         self.coordinator.tick()
+        busy = self.rounds.busy
+        for participant in list(busy):
+            if not participant.tick():
+                del busy[participant]
 
     def unlocked(self) -> dict[int, list[int]]:
         """As in `Heartbeat`."""

@@ -192,8 +192,7 @@ class Attempt:
         )
         if home and part.writes and partition.id == home.leader.copy.record.id:
             at_once = self._commit_at_once if is_all else None
-            home.shares.append(Share(runtime.id, ask, now + wait_ticks, True, at_once))
-            home.wake()
+            home.take(Share(runtime.id, ask, now + wait_ticks, True, at_once))
         else:
             runtime.send(partition.primary, ask)
 
@@ -313,8 +312,7 @@ class Attempt:
             self._coordinator.counts[outcome.status] += 1
             self._end(outcome)
         elif self._home.leader.primary.has_taken_over:
-            self._home.deciding.append(self)
-            self._home.wake()
+            self._home.decide(self)
         else:
             self.refuse(NOT_READY)
 
@@ -466,7 +464,7 @@ class Attempt:
             partition = part.partition
             decision = Decision(partition.id, self.id, _positions(part))
             if home and partition.id == home.leader.copy.record.id:
-                home.hear(decision)
+                home.release(decision)
             else:
                 self._runtime.send(partition.primary, decision)
         self.locked, self._awaited = [], {}

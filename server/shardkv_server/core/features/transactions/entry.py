@@ -22,6 +22,10 @@ class SharedEntry:
         self.recalled: dict[bytes, dict[int, Outcome] | Outcome] = {}  # By request id.
         self._released: list[Lock] = []
 
+    @property
+    def is_logged(self) -> bool:
+        return bool(self.awaiting or self.proposal.items)
+
     def fresh_stamp(self) -> int:
         self.proposal.version += 1
         return self.proposal.version
@@ -58,7 +62,7 @@ class SharedEntry:
     def propose(self) -> None:
         leader, proposal = self.leader, self.proposal
         leader.stamps.observe(proposal.version)
-        if self.awaiting or proposal.items:
+        if self.is_logged:
             leader.propose(proposal, self.settle)
         else:
             self.settle(True)

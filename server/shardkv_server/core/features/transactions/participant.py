@@ -1,7 +1,8 @@
 """What one partition's leader does for transactions, be it their home or not.
 
-Whatever arrives in one turn is queued, and then goes into one entry: first all that frees rows, and
-then the shares that want them, oldest first.
+Whatever arrives is queued until the node's next round, and then goes into one entry: first all that
+frees rows, and then the shares that want them, oldest first. Commit records call for no entry of
+their own while nobody waits for a lock, since one is likely to come along.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from shardkv_proto.records import StorageId
 from shardkv_server.core.features.transactions import recovery, staging, validation
 from shardkv_server.core.features.transactions.entry import SharedEntry
 from shardkv_server.core.features.transactions.messages import AskVote, Decision, Vote
+from shardkv_server.core.features.transactions.rounds import Rounds
 from shardkv_server.core.features.transactions.staging import Staged
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import NOT_READY, Leader, Work
@@ -22,10 +24,12 @@ from shardkv_server.core.partition.outbox.messages import BatchAck, Resolve
 from shardkv_server.core.partition.outbox.queue import Writer
 from shardkv_server.core.partition.traffic import Traffic
 from shardkv_server.core.replication.lease import TRUSTED_S
+from shardkv_server.core.runtime import ticks
 from shardkv_server.core.storage.store import Damaged
 
 WAITING_MAX = 1_000  # Shares, in one partition.
 WAITING_BYTES_MAX = 8 << 20  # Of their writes.
+RESOLVE_TICKS = ticks(0.05)  # That a commit record waits for an entry, or a waiter hurries them.
 
 
 class Deciding(Protocol):
@@ -46,68 +50,117 @@ class Share:
     commit: Callable[[SharedEntry, Staged], None] | None = None
     blocker: Lock | None = None
 
+    @property
+    def needs_entry(self) -> bool:
+        return bool(self.ask.writes) and (self.commit is not None or not self.is_home)
+
 
 def retry(partition: int, reason: str) -> Outcome:
     return Outcome(Status.RETRY, value=f"partition {partition} {reason}".encode())
 
 
 class Participant:
-    def __init__(self, hosted: HostedPartition, leader: Leader, traffic: Traffic) -> None:
-        self.leader, self._hosted, self._traffic = leader, hosted, traffic
-        self._runtime, self._locks, self._id = (
-            leader.copy.runtime,
-            leader.locks,
-            hosted.copy.record.id,
-        )
+    def __init__(
+        self,
+        hosted: HostedPartition,
+        leader: Leader,
+        rounds: Rounds["Participant"],
+        traffic: Traffic,
+    ) -> None:
+        self.hosted, self.leader, self._rounds, self._traffic = hosted, leader, rounds, traffic
+        self._runtime, self._locks = leader.copy.runtime, leader.locks
+        self._id = hosted.copy.record.id
         self.shares: list[Share] = []  # New, or waiting.
-        self.resolves: list[tuple[StorageId, Resolve]] = []
-        self.decisions: list[Decision] = []
-        self.deciding: list[Deciding] = []
-        self.proofs: list[Callable[[bool], None]] = []  # Each waits for any entry to commit.
-        self._is_due = False
+        self._resolves: list[tuple[StorageId, Resolve]] = []
+        self._decisions: list[Decision] = []
+        self._releases: list[Decision] = []  # Of locks in memory.
+        self._deciding: list[Deciding] = []
+        self._proofs: list[Callable[[bool], None]] = []
+        self._resolve_tick = self._hurried_until_tick = 0
         self._entry: SharedEntry | None = None
+        self._locks.hurry = self.hurry
+        rounds.busy[self] = None
 
-    def wake(self) -> None:
-        """After adding to one of its queues."""
-        self._is_due = True
-        self.leader.copy.wake()
+    # What arrives.
+
+    def take(self, share: Share) -> None:
+        self.shares.append(share)
+        (self._rounds.logging if share.needs_entry else self._rounds.quiet)[self] = None
+
+    def resolve(self, sender: StorageId, batch: Resolve) -> None:
+        now = self._runtime.ticks
+        if not self._resolves:
+            self._resolve_tick, self._rounds.busy[self] = now + RESOLVE_TICKS, None
+        self._resolves.append((sender, batch))
+        if now < self._hurried_until_tick or any(item.present for item in batch.items):
+            self._rounds.logging[self] = None
+
+    def hurry(self) -> None:
+        """Somebody has met a lock."""
+        self._hurried_until_tick = self._runtime.ticks + RESOLVE_TICKS
+        if self._resolves:
+            self._rounds.logging[self] = None
 
     def hear(self, decision: Decision) -> None:
-        self.decisions.append(decision)
-        self.wake()
+        self._decisions.append(decision)
+        self._rounds.logging[self] = None
+
+    def release(self, abort: Decision) -> None:
+        """For an attempt whose home this is."""
+        self._releases.append(abort)
+        self._rounds.quiet[self] = None
+
+    def decide(self, attempt: Deciding) -> None:
+        self._deciding.append(attempt)
+        self._rounds.logging[self] = None
+
+    def prove(self, done: Callable[[bool], None]) -> None:
+        """That it still leads, by any entry's commit."""
+        self._proofs.append(done)
+        self._rounds.logging[self] = None
 
     # The role.
 
-    def advance(self) -> None:
-        if not self._is_due:
+    def advance(self, is_round: bool) -> None:
+        if not self.leader.primary.has_taken_over:
             return
-        self._is_due = False
         try:
-            self._free_rows()
-            self._decide()
+            if self._releases:
+                releases, self._releases = self._releases, []
+                self._follow(releases, may_log=False)
+            if is_round:
+                self._free_rows()
+                self._decide()
             if self._entry and self._entry.resumed:  # Or a hot row would never be theirs.
                 self._propose()
-            self._take_shares()
+            self._take_shares(is_round)
             self._propose()
         except Damaged:  # The copy has left service, and `stop` follows.
             self._abandon_entry()
 
     def tick(self) -> bool:
+        """Returns whether there is still something to wait for."""
         now = self._runtime.ticks
+        if not self.leader.primary.has_taken_over:
+            return False
         self._locks.dismiss_waiters(now)
+        if self.shares or self._locks.has_waiters:
+            self.hurry()
+        if self._resolves and now >= self._resolve_tick:
+            self._rounds.logging[self] = None
         if any(share.until_tick <= now for share in self.shares):
-            self.wake()
+            self._rounds.quiet[self] = None
         if now % recovery.ASK_TICKS == 0:
             for decision in recovery.ask_homes(self.leader):
                 self.hear(decision)
-        return bool(self.shares or self._locks.held)
+        return bool(self.shares or self._resolves or self._locks.held)
 
     def stop(self) -> None:
         self._abandon_entry()
         for share in self.shares:
             self._vote(share, retry(self._id, NOT_READY))
-        for attempt in self.deciding:
-            attempt.refuse(NOT_READY)
+        while self._deciding:
+            self._deciding.pop().refuse(NOT_READY)
 
     @property
     def entry(self) -> SharedEntry:
@@ -119,8 +172,12 @@ class Participant:
 
     def _propose(self) -> None:
         entry, self._entry = self._entry, None
-        if entry:
-            entry.propose()
+        if entry is None:
+            return
+        if entry.is_logged and not self.leader.log.is_behind:  # Or else it may be stalled.
+            self._rounds.on_proposed(entry)
+            entry.awaiting.append(partial(self._rounds.on_settled, entry))
+        entry.propose()
 
     def _abandon_entry(self) -> None:
         entry, self._entry = self._entry, None
@@ -130,17 +187,13 @@ class Participant:
     # Steps 3 and 4.
 
     def _free_rows(self) -> None:
-        if not (self.resolves or self.decisions or self.proofs):
+        if not (self._resolves or self._decisions or self._proofs):
             return
         may_log = not self.leader.refusal(Work.RESOLUTION)
-        resolves, decisions, proofs = self.resolves, self.decisions, self.proofs
-        self.resolves, self.decisions, self.proofs = [], [], []
+        resolves, decisions, proofs = self._resolves, self._decisions, self._proofs
+        self._resolves, self._decisions, self._proofs = [], [], []
         if decisions:
-            ended = {decision.attempt for decision in decisions}
-            self.shares = [share for share in self.shares if share.ask.attempt not in ended]
-        for decision in decisions:
-            for position in decision.positions:
-                self._end_lock(position, decision.attempt, decision.version, may_log)
+            self._follow(decisions, may_log)
         for sender, batch in resolves:
             if not may_log:
                 self._acknowledge(sender, batch, False)
@@ -152,6 +205,13 @@ class Participant:
             entry.awaiting.append(partial(self._on_resolved, sender, batch, entry))
         if may_log and proofs:
             self.entry.awaiting += proofs
+
+    def _follow(self, decisions: list[Decision], may_log: bool) -> None:
+        ended = {decision.attempt for decision in decisions}
+        self.shares = [share for share in self.shares if share.ask.attempt not in ended]
+        for decision in decisions:
+            for position in decision.positions:
+                self._end_lock(position, decision.attempt, decision.version, may_log)
 
     def _end_lock(self, position: bytes, attempt: int, version: int, may_log: bool) -> None:
         entry = self.entry  # First, since proposing a full one lets waiting writes in.
@@ -181,19 +241,19 @@ class Participant:
         self._runtime.send(sender, BatchAck(batch.source, batch.partition, batch.id, count))
 
     def _decide(self) -> None:
-        refusal = self.refusal_to_decide() if self.deciding else ""
-        while self.deciding:
+        refusal = self.refusal_to_decide() if self._deciding else ""
+        while self._deciding:
             if refusal:
-                self.deciding.pop().refuse(refusal)
+                self._deciding.pop().refuse(refusal)
             else:
-                self.deciding.pop().decide(self.entry)
+                self._deciding.pop().decide(self.entry)
 
     def refusal_to_decide(self) -> str:
         return self.leader.refusal(Work.DECISION)
 
     # Steps 1 and 2.
 
-    def _take_shares(self) -> None:
+    def _take_shares(self, is_round: bool) -> None:
         if not self.shares:
             return
         self.shares.sort(key=lambda share: share.ask.age)
@@ -204,6 +264,11 @@ class Participant:
         for share in self.shares:
             writes, blocker = share.ask.writes, share.blocker
             if not (blocker and held.get(blocker.position) is blocker):
+                if share.needs_entry and not is_round:
+                    self._rounds.logging[self] = None
+                    waiting.append(share)
+                    wanted.update([write.position for write in writes])
+                    continue
                 if entry is not (entry := self.entry):
                     refusal = self._refusal_to_lock()
                 if self._prepare(entry, share, wanted, refusal):
@@ -233,6 +298,8 @@ class Participant:
             self._vote(share, outcome)
             return True
         on_reads = validation.locks_on(leader, ask.reads, ask.attempt) if held and ask.reads else []
+        if locks or on_reads:
+            self.hurry()
         if on_reads and not self.may_wait_for(ask, on_reads):
             self._vote(share, self._conflict("is being changed by another transaction"))
             return True
@@ -352,7 +419,7 @@ class Participant:
 
     def _count(self, ask: AskVote) -> None:
         now, layout, writes = self._runtime.clock.now(), self.leader.state.layout, ask.writes
-        self._hosted.load.writes.add(len(writes), now)
+        self.hosted.load.writes.add(len(writes), now)
         if self._traffic.count(now, layout, len(writes)):
             slots = range(len(writes))
             self._traffic.draw(now, layout, slots, lambda slot: (writes[slot].position, "write"))

@@ -44,6 +44,8 @@ class Sender:
         self._source = source
         self._delivered = delivered
         self._routes: dict[int, _Route] = {}  # By the target partition.
+        self.is_due = False  # A route may have a batch to send, even by the same map.
+        self._revision = 0
 
     def take(self, items: Iterable[OutboxItem]) -> None:
         for item in items:
@@ -55,7 +57,7 @@ class Sender:
                 continue
             target = layout.at(item.key).id
             if target not in self._routes:
-                self._routes[target] = self._new_route([])
+                self._routes[target], self.is_due = self._new_route([]), True
             self._routes[target].items.append(item)
 
     def _new_route(self, items: list[OutboxItem]) -> _Route:
@@ -67,14 +69,15 @@ class Sender:
             self._delivered(self._routes.popitem()[1].items)
 
     def send(self) -> None:
-        if not self._routes:
-            return
         runtime, cluster_map = self._runtime, self._runtime.map
+        if not self._routes or not (self.is_due or cluster_map.revision != self._revision):
+            return
         for target in list(self._routes):
             partition = cluster_map.partitions.get(target)
             table = partition and cluster_map.table_of(partition)
             if not table or table.retired:
                 self.take(self._routes.pop(target).items)
+        self.is_due, self._revision = False, cluster_map.revision
         for target, route in self._routes.items():
             partition = cluster_map.partitions[target]
             leader = partition.primary, partition.epoch
@@ -82,6 +85,7 @@ class Sender:
                 continue
             is_early = runtime.ticks < route.due_tick and not route.carried
             if is_early and self._lingers(partition.layout):
+                self.is_due = True
                 continue
             packed = self._pack(route.items[: route.carried or BATCH_ITEMS_MAX])
             if len(packed) != route.carried:  # Otherwise it keeps its name, for a slow ack.
@@ -102,6 +106,7 @@ class Sender:
             return
         del self._routes[ack.target]
         if rest := route.items[ack.committed :]:
+            self.is_due = True
             was_cut = ack.committed < route.carried or route.carried == BATCH_ITEMS_MAX
             self._routes[ack.target] = _Route(0, rest) if was_cut else self._new_route(rest)
         self._delivered(route.items[: ack.committed])
@@ -109,3 +114,4 @@ class Sender:
     def tick(self) -> None:
         for route in self._routes.values():
             route.patience_ticks -= 1
+            self.is_due |= route.patience_ticks <= 0

@@ -73,6 +73,7 @@ class UniqueTrigger(GlobalIndexTrigger):
         leader = self._leader
         if (lock := leader.locks.held.get(position)) is None:
             return False
+        leader.locks.hurry()
         old = leader.log.row(position)
         has = cache.has(self.index, position, old, entry)
         if old and has and is_due(old, leader.stamps.clock.time_ms(), leader.table.ttl_field):
