@@ -19,6 +19,7 @@ from benchmarks.growth import (
     moves,
     planner,
     sampling,
+    steady,
     zones,
 )
 from benchmarks.growth.findings import Finding, Findings, Scale, cells
@@ -59,6 +60,7 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "past": history.past,
     "feed": feed.feed,
     "idle-feed": feed.idle_feed,
+    "hour": steady.hour,
 }
 
 
@@ -82,7 +84,7 @@ async def measure(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-growth", description="Measure growth.")
-    command.add_names(parser, "--parts", list(PARTS), list(PARTS))
+    command.add_names(parser, "--parts", list(PARTS), [part for part in PARTS if part != "hour"])
     command.add_number(parser, "--scale", 1.0, 1)
     command.add_number(parser, "--seconds", 2.0, 600)
     command.add_number(parser, "--rounds", 3, 100)
