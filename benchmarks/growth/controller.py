@@ -85,7 +85,7 @@ class Simulation:
                     CopyReport(each.id, "whole", 1, _PARTITION_BYTES, True, serving)
                 )
         return {
-            node: msgspec.json.encode(NodeReport(self.writes, 0, 1 << 40, 1 << 40, 0, held))
+            node: msgspec.json.encode(NodeReport(self.writes, 0, 1 << 40, 1 << 40, held))
             for node, held in copies.items()
         }
 

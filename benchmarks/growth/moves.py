@@ -17,12 +17,13 @@ from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.stores import ours
 from shardkv import aio
 from shardkv_deploy.bench.data import Dataset, key_of, row_of, rows_of
-from shardkv_deploy.bench.driver import Driver, Latency, cpu_seconds, read_back
+from shardkv_deploy.bench.driver import Driver, Latency, cpu_seconds, lasting, read_back
 from shardkv_deploy.bench.store import AsyncTable
 from shardkv_deploy.bench.workloads import Steps, WrongAnswer
-from shardkv_proto.admin import MakePlan, SplitPartition
+from shardkv_proto.admin import MakePlan, SetHistory, SplitPartition
 from shardkv_proto.encoding.rows import HEADER, encode_row
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema
+from shardkv_proto.errors import Error
 from shardkv_server.core.storage.store import CHECKPOINT_BYTES
 from shardkv_server.disk.environment import open_environment
 
@@ -30,7 +31,7 @@ LMDB_SHARE_MIN = 0.4
 SPLIT_PAUSE_MS_MAX = 250
 _ROWS = 200_000
 _SMALL_PARTITIONS = 96
-_UNTHROTTLED = 10**12
+_TRIMMED_WITHIN_S = 120
 _PUTS_PER_S = 1_000
 _WRITERS = 10
 _LOADERS = 4
@@ -86,26 +87,40 @@ async def rate(scale: Scale) -> Findings:
 
 
 async def speed(scale: Scale) -> Findings:
-    """One partition goes from node to node, taking turns with LMDB by itself."""
-    rows, moves, alone, cpu, peaks = scale.of(2 * _ROWS), [], [], [], []
+    """One partition goes from node to node: while all its rows have history, and once none has."""
+    rows = scale.of(_ROWS)
     async with _loaded(rows, 1) as (store, table):
-        for _ in range(scale.rounds):
-            await _add_a_node(store)
-            alone.append(await asyncio.to_thread(lmdb_mb_per_s, rows))
-            plan = await plans.drain_leader(store.db)
-            drained = store.cluster.pid(plan.drain[0])
-            staying = [pid for pid in store.pids() if pid != drained]
-            before = cpu_seconds(staying)
-            with watching_memory(store.cluster) as samples:
-                run = await plans.carry_out(store.db, plan, _UNTHROTTLED)
-            moves.append(run.mb / run.moving_s)
-            cpu.append(1e3 * (cpu_seconds(staying) - before) / run.mb)
-            peaks.append(max(samples))
+        async for finding in _beside_lmdb(store, rows, scale.rounds, "new rows"):
+            yield finding
+        await store.db.admin(SetHistory(table.table.record.id, 1_000))
+        going = lasting(_TRIMMED_WITHIN_S)
+        while any(node.history_bytes for node in (await store.db.status()).nodes):
+            if not going():
+                raise Error("the history has not been trimmed")
+            await asyncio.sleep(0.25)
+        async for finding in _beside_lmdb(store, rows, scale.rounds, "rows with no history"):
+            yield finding
         await read_back(table, rows)
-    yield Finding(f"an unthrottled move of {run.mb:,.0f} MB", median(moves), "MB/s")
-    yield Finding("LMDB's own ordered write of those rows", median(alone), "MB/s")
+
+
+async def _beside_lmdb(store: ours.LocalShardkv, rows: int, rounds: int, what: str) -> Findings:
+    moves, alone, cpu, peaks = [], [], [], []
+    for _ in range(rounds):
+        await _add_a_node(store)
+        alone.append(await asyncio.to_thread(lmdb_mb_per_s, rows))
+        plan = await plans.drain_leader(store.db)
+        drained = store.cluster.pid(plan.drain[0])
+        staying = [pid for pid in store.pids() if pid != drained]
+        before = cpu_seconds(staying)
+        with watching_memory(store.cluster) as samples:
+            run = await plans.carry_out(store.db, plan, plans.UNTHROTTLED)
+        moves.append(run.mb / run.moving_s)
+        cpu.append(1e3 * (cpu_seconds(staying) - before) / run.mb)
+        peaks.append(max(samples))
+    yield Finding(f"an unthrottled move of {run.mb:,.0f} MB of {what}", median(moves), "MB/s")
+    yield Finding("LMDB's own ordered write of as many", median(alone), "MB/s")
     share = median(move / lmdb for move, lmdb in zip(moves, alone, strict=True))
-    yield Finding("the move, over LMDB", share, "times", least=LMDB_SHARE_MIN)
+    yield Finding(f"the move of {what}, over LMDB", share, "times", least=LMDB_SHARE_MIN)
     yield Finding("CPU for it, on all but its source", median(cpu), "ms/MB")
     yield Finding("a node's memory during it", max(peaks), "MB", MEMORY_MB_MAX)
 

@@ -14,6 +14,7 @@ from shardkv_proto.errors import Error
 
 RATE_SHARE = 0.9, 1.05
 FORECAST_SHARE = 0.75, 1.25
+UNTHROTTLED = 10**12
 _WITHIN_S = 900
 _LOOK_EVERY_S = 0.05
 

@@ -86,7 +86,7 @@ async def _measure(switch: Switch, folder: Path, scale: Scale) -> Findings:
             for finding in plans.judge(f"a move with {title}", run):
                 yield finding
             await add_nodes(1)
-            run = await plans.carry_out(db, await plans.drain_leader(db), 10**12)
+            run = await plans.carry_out(db, await plans.drain_leader(db), plans.UNTHROTTLED)
             yield Finding("the same, unthrottled", run.mb / run.moving_s, "MB/s")
             await read_back(table, rows)
             near_s, far_s = await _lone_puts(switch, table, scale)

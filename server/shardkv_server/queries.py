@@ -94,7 +94,6 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         used_bytes=used,
         free_bytes=disk.free + reusable,
         disk_bytes=disk.total,
-        deletions=len(node.deletions.pending),
         copies=list(map(inspection.report, hosted)),
         cluster=runtime.map.cluster,
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),

@@ -176,7 +176,7 @@ async def test_only_a_write_that_is_not_in_doubt_goes_on_to_the_next_table(statu
 async def test_a_rename_is_answered_only_once_a_serving_primary_has_it(monkeypatch):
     def report(revision, serving):
         copy = CopyReport(1, "whole", 0, 0, serving=serving)
-        return {"a": NodeReport(revision, 0, 0, 0, 0, [copy])}
+        return {"a": NodeReport(revision, 0, 0, 0, [copy])}
 
     class Peers:
         answers = iter([{}, report(8, True), report(9, False), report(9, True)])

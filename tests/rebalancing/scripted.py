@@ -32,7 +32,6 @@ class Cluster(Rig):
                 0,
                 self.free.get(id, 10**12),
                 10**12,
-                0,
                 [copy(id, p) for p in self.map.partitions.values() if id in p.replicas],
             )
             for id in self.streams

@@ -24,7 +24,7 @@ def reports(rig, **overrides):
         return replace(well, **overrides.get(id, {}))
 
     return {
-        id: NodeReport(rig.revision, 1, 2, 3, 0, [copy(id, p) for p in rig.partitions()])
+        id: NodeReport(rig.revision, 1, 2, 3, [copy(id, p) for p in rig.partitions()])
         for id in rig.streams
     }
 
@@ -153,7 +153,7 @@ def test_without_tables_health_is_room_for_one(nodes, dead, verdict):
     for id in dead:
         rig.close(id)
     rig.settle()
-    heard = {id: NodeReport(rig.revision, 1, 2, 3, 0, []) for id in rig.streams}
+    heard = {id: NodeReport(rig.revision, 1, 2, 3, []) for id in rig.streams}
     found = cluster_status(rig.map, heard, "")
     assert (found.verdict, found.healthy) == (verdict, verdict.startswith("Healthy"))
     assert {f"start {id}" for id in dead} <= {problem.advice for problem in found.problems}

@@ -146,13 +146,11 @@ class SimulatedController(Process):
 
 def _report(core):
     copies = list(map(inspection.report, core.partitions.values()))
-    deletions = len(core.deletions.pending)
     return NodeReport(
         core.runtime.map.revision,
         0,
         1 << 40,
         1 << 40,
-        deletions,
         copies,
         stamp=core.stamps.now(),
         version=core.highest_version,

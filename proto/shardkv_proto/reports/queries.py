@@ -82,7 +82,6 @@ class NodeReport(Struct, frozen=True):
     used_bytes: int  # Pages in use in the data file.
     free_bytes: int  # On the disk, and reusable within the data file.
     disk_bytes: int
-    deletions: int  # Intervals given up whose rows are still being deleted.
     copies: list[CopyReport]
     cluster: Cluster | None = None  # As its map has it.
     scrubbed_s_ago: float | None = None  # Since it last finished a pass over its data.

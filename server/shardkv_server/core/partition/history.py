@@ -26,7 +26,7 @@ from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged, Item, Page, S
 from shardkv_server.core.storage.tallies import Tally
 
 KEY_BYTES = 50  # What a record usually takes on disk beside its value.
-_STRETCHES_A_PAGE = 8
+_STRETCHES_A_PAGE = 4
 _POSITION_AT = PREFIX_BYTES + VERSION_BYTES
 _INSERT = int(ChangeKind.INSERT)
 

@@ -24,6 +24,8 @@ RECORDS_BYTES_MAX = 256 << 20
 RETENTION_MS_MIN = 15_000
 
 FORGET_BYTES = 16 << 20  # For each step: more than a node can write between two.
+# For each page of a copy. All are decoded, though few may be its partition's, and callers wait.
+_COPY_REQUESTS, _COPY_BYTES = 250, 128 << 10
 
 
 class Group(Struct, frozen=True, array_like=True, gc=False):
@@ -162,7 +164,8 @@ class IdempotencyCopier(Copier):
 
     def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes] | None:
         records = self._records
-        groups, rest = records.export(Span(span.start, span.end), copy.start, copy.end)
+        span = Span(span.start, span.end, False, _COPY_REQUESTS, _COPY_BYTES)
+        groups, rest = records.export(span, copy.start, copy.end)
         if records.has_gaps:  # Its horizon does not yet stand for them.
             return None
         return SectionPage(_PREFIX, groups, records.horizon_ms.to_bytes(8)), rest
