@@ -23,7 +23,6 @@ from shardkv_server.core.features.transactions.messages import AskDecision
 from shardkv_server.core.partition.backfill import Backfill
 from shardkv_server.core.partition.outbox.applier import Applier
 from shardkv_server.core.partition.outbox.messages import Batch, Resolve
-from shardkv_server.core.storage.sections import TOMBSTONES
 from tests.simulation.indexes import Indexes
 from tests.simulation.unique import UniqueSimulation
 from tests.transactions.node_rig import SCHEMA, A, B, C, NodeRig, at, delete
@@ -121,14 +120,14 @@ def a_late_removal_spares_a_newer_claim(rig):
     rig.expect_no_duplicate()
 
 
-def a_late_confirmation_brings_no_owner_back(rig):
+def a_late_confirmation_brings_no_owner_back_for_good(rig):
     rig.build()
     confirmation, _ = rig.keep(Batch, lambda: rig.write([give(A, 1)]))
     rig.deliver(confirmation)
     rig.write([delete(A)])
     rig.until(lambda: not rig.owners())
     rig.deliver(confirmation)
-    rig.sleep(0.2)
+    rig.sleep(4)
     if rig.owners():
         raise Wrong(rig.owners())
 
@@ -270,13 +269,17 @@ def _without(owner, name, replacement):
     return omit
 
 
-def _grant_heedless_of_owners(real, proposal, claim):
-    return real(proposal, claim) and []
+def _grant_heedless_of_owners(real, *arguments):
+    return real(*arguments) and []
 
 
-def _apply_heedless_of_tombstones(real, self, proposal, item):
-    proposal.records.setdefault(TOMBSTONES, {})[item.key] = None
-    real(self, proposal, item)
+def _grant_with_no_version(real, proposal, claim, removed):
+    return real(proposal, replace(claim, version=0), removed)
+
+
+def _apply_heedless_of_removals(real, self, leader, proposal, item):
+    self._removed[leader] = 0
+    real(self, leader, proposal, item)
 
 
 def _hear_no_version(real, self, claim, settled, owners, version):
@@ -300,11 +303,9 @@ RULES = {
     a_claim_that_another_has_taken_over_is_not_used: _without(
         UniqueTrigger, "on_logged", lambda *_: None
     ),
-    a_late_removal_spares_a_newer_claim: _without(
-        entries, "_grant", lambda real, proposal, claim: real(proposal, replace(claim, version=0))
-    ),
-    a_late_confirmation_brings_no_owner_back: _without(
-        entries.UniqueEntries, "apply", _apply_heedless_of_tombstones
+    a_late_removal_spares_a_newer_claim: _without(entries, "_grant", _grant_with_no_version),
+    a_late_confirmation_brings_no_owner_back_for_good: _without(
+        entries.UniqueEntries, "apply", _apply_heedless_of_removals
     ),
     a_claim_whose_primary_died_goes_by_itself: _without(
         entries.UniqueEntries, "tick", lambda *_: None

@@ -416,7 +416,7 @@ def stored_owners(version: int, owners: Sequence[Owner]) -> bytes:
 
 
 def owners_in(stored: bytes | None) -> list[Owner]:
-    """Of an entry of any global index, or of its tombstone."""
+    """Of an entry of any global index."""
     if not stored:
         return []
     fields = fields_of(stored)

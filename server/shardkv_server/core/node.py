@@ -128,8 +128,7 @@ class Node:
 
         self.local_indexes = LocalIndexes(runtime, store, deletions)
         self.global_indexes = GlobalIndexes(runtime, store, partitions)
-        watermarks = self.global_indexes.watermarks
-        self.unique_indexes = UniqueIndexes(runtime, stamps, watermarks, partitions)
+        self.unique_indexes = UniqueIndexes(runtime, stamps, partitions)
         claimant = self.unique_indexes.claimant
         self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
         self.rekey = Rekey(runtime, self.clock, idempotency)

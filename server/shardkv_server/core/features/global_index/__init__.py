@@ -8,7 +8,7 @@ watermark, so nothing is sent for an index that is at rest.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from shardkv_proto.encoding.indexes import Owner, owners_in, stored_entry
+from shardkv_proto.encoding.indexes import position_in, stored_entry
 from shardkv_proto.encoding.rows import version_of
 from shardkv_proto.records import StorageId, Table
 from shardkv_server.core.features.global_index.trigger import GlobalIndexTrigger
@@ -79,12 +79,8 @@ class GlobalIndexes(Feature):
         return partial(self._is_covered, table.layout, source)
 
     def _is_covered(self, index: int, source: Table, tombstone: bytes) -> bool:
-        covered = [self._has_passed(index, source, owner) for owner in owners_in(tombstone)]
-        return all(covered)
-
-    def _has_passed(self, index: int, source: Table, owner: Owner) -> bool:
-        position = owner.position
-        if owner.version <= self.watermarks.at(index, position):
+        position = position_in(tombstone)
+        if version_of(tombstone) <= self.watermarks.at(index, position):
             return True
         if rows := self._runtime.map.layout(source.layout):
             partition = rows.at(position)

@@ -8,8 +8,8 @@ names no other row. Otherwise the claimant asks that row's primary, which says o
     busy    A write is about to give the row the value, or to take it away. The claimant gives way.
     gone    The row lacks it, or has expired. That is logged, and the claim may take its place.
 
-So the rows are the truth, and an entry may name too many but never too few. The rest is as for any
-global index: the outbox confirms a claim and removes an owner, and queries check each row.
+So the rows are the truth, and an entry may name too many but never too few. The outbox
+confirms a claim and removes an owner, and queries check each row, as for any global index.
 
 **An example.** Ada changes her address from a@x to b@x.
 
@@ -53,7 +53,6 @@ from shardkv_server.core.features.global_index.unique.messages import (
 from shardkv_server.core.features.global_index.unique.owners import tell_owners
 from shardkv_server.core.features.global_index.unique.transactions import claim_values
 from shardkv_server.core.features.global_index.unique.trigger import UniqueTrigger
-from shardkv_server.core.features.global_index.watermarks import Watermarks
 from shardkv_server.core.partition.feature import ApplyItem, Feature
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, TriggerMakers
@@ -68,11 +67,10 @@ class UniqueIndexes(Feature):
         self,
         runtime: Runtime,
         stamps: Stamps,
-        watermarks: Watermarks,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self.claimant = Claimant(runtime, stamps)
-        self._entries = UniqueEntries(runtime, watermarks, self.claimant)
+        self._entries = UniqueEntries(runtime, self.claimant)
         self.claim_values = partial(claim_values, self.claimant, runtime.map)
         self._runtime, self._partitions = runtime, partitions
 
@@ -85,7 +83,7 @@ class UniqueIndexes(Feature):
             self._entries.on_leading(leader)
 
     def applier(self, leader: Leader) -> ApplyItem | None:
-        return self._entries.apply if leader.table.unique else None
+        return partial(self._entries.apply, leader) if leader.table.unique else None
 
     def receive(self, sender: StorageId, message: PeerMessage) -> None:
         hosted, reply = self._partitions.get(message.partition), partial(self._runtime.send, sender)

@@ -23,7 +23,7 @@ from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.runtime import Runtime
 
 NODE_CLAIMS_MAX = 50_000  # Under way. Writes that need more are refused for now.
-_ROUNDS_MAX = 3  # After that, others keep getting there first.
+_ROUNDS_MAX = 20  # After that, others keep getting there first.
 
 OVERLOADED = Outcome(Status.RETRY, value=b"the node has too many claims to unique values under way")
 
@@ -117,7 +117,7 @@ class Claimant:
         elif not owners:
             self._stamps.observe(version)
             self._settle(claim, settled, Verdict.GRANTED)
-        elif claim.rounds >= _ROUNDS_MAX:
+        elif claim.is_revoked or claim.rounds >= _ROUNDS_MAX:
             self._settle(claim, settled, Verdict.BUSY)
         else:
             self._ask(claim, settled, owners)
@@ -137,7 +137,7 @@ class Claimant:
                 self._settle(claim, settled, Verdict.TAKEN)
             elif None in answers:
                 self._settle(claim, settled, Verdict.UNREACHED)
-            elif Answer.BUSY in answers:
+            elif Answer.BUSY in answers or claim.is_revoked:
                 self._settle(claim, settled, Verdict.BUSY)
             else:
                 self._send(claim, settled)

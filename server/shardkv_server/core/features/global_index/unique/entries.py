@@ -2,6 +2,9 @@
 
 A claim that is never confirmed would name its row for good. So each is also kept in a section of
 its own, and the row's primary is asked about any that lasts.
+
+That also does the work of tombstones. An item that may be older than a removal names its row only
+as a claim, and no claim has a version that such an item could confirm.
 """
 
 from collections.abc import Callable
@@ -21,13 +24,12 @@ from shardkv_server.core.features.global_index.unique.messages import (
     EntryClaim,
     Question,
 )
-from shardkv_server.core.features.global_index.watermarks import Watermarks
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.runtime import PeerMessage, Runtime, ticks
-from shardkv_server.core.storage.sections import CLAIMS, PREFIX_BYTES, TOMBSTONES
+from shardkv_server.core.storage.sections import CLAIMS, PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
 ROUND_TICKS = ticks(1.0)
@@ -36,17 +38,15 @@ _decode_claims = Decoder(list[Owner]).decode
 
 
 class UniqueEntries:
-    def __init__(self, runtime: Runtime, watermarks: Watermarks, claimant: Claimant) -> None:
-        self._grants, self._leaders = Grants(), list[Leader]()
-        self._runtime, self._watermarks, self._claimant = runtime, watermarks, claimant
+    def __init__(self, runtime: Runtime, claimant: Claimant) -> None:
+        self._removed: dict[Leader, int] = {}  # At or above each removal that it has taken.
+        self._runtime, self._claimant, self._grants = runtime, claimant, Grants()
         self._seen: set[Item] = set()  # The claims of the last round.
         self._asked: set[Question] = set()  # And not yet answered.
 
     def on_leading(self, leader: Leader) -> None:
-        self._leaders.append(leader)
-        leader.has_changed = partial(
-            self._grants.has_any_since, leader, leader.copy.progress.version
-        )
+        self._removed[leader] = inherited = leader.copy.progress.version
+        leader.has_changed = partial(self._grants.has_any_since, leader, inherited)
 
     def claim(
         self,
@@ -66,7 +66,7 @@ class UniqueEntries:
             for claim in batch.claims:
                 if proposal.room.is_used_up:
                     break
-                owners.append(_grant(proposal, claim))
+                owners.append(_grant(proposal, claim, self._removed[leader]))
         except Damaged:
             reply(refusal)
             return
@@ -78,29 +78,29 @@ class UniqueEntries:
         granted = [c.entry for c, rivals in zip(batch.claims, owners, strict=False) if not rivals]
         self._grants.add(leader.table.layout, granted, proposal.version)
 
-    def apply(self, proposal: Proposal, item: OutboxItem) -> None:
-        """As for any global index, but for each of the rows that the entry names."""
-        key, position, old = item.key, item.position, proposal.row(item.key)
-        owners, removed = owners_in(old), owners_in(proposal.record(TOMBSTONES, key))
-        known = [each.version for each in owners + removed if each.position == position]
-        if item.version <= max([self._watermarks.at(item.layout, position), *known]):
-            return
+    def apply(self, leader: Leader, proposal: Proposal, item: OutboxItem) -> None:
+        """The higher version wins, for each of the rows that the entry names."""
         # Whoever gets the value next does so above the version at which it was given up.
         proposal.version = max(proposal.version, item.version)
-        own = Owner(position, item.version)
-        others = [owner for owner in owners if owner.position != position]
-        _store(proposal, key, old, owners, [*others, own] if item.present else others)
+        removed = self._removed[leader]
         if not item.present:
-            watermark = partial(self._watermarks.at, item.layout)
-            kept = [e for e in removed if e.position != position and e.version > watermark(e[0])]
-            proposal.put(TOMBSTONES, key, stored_owners(item.version, [*kept, own]))
+            self._removed[leader] = max(removed, item.version)
+        owners = owners_in(old := proposal.row(item.key))
+        others = [owner for owner in owners if owner.position != item.position]
+        known = [owner.version for owner in owners if owner.position == item.position]
+        if known and item.version <= known[0]:
+            return
+        own = Owner(item.position, item.version)
+        if not known and item.version <= removed:
+            own = Owner(item.position, removed, is_claim=True)
+        _store(proposal, item.key, old, owners, [*others, own] if item.present else others)
 
     def tick(self) -> None:
         if self._runtime.ticks % ROUND_TICKS:
             return
         earlier, self._seen = self._seen, set()
-        self._leaders = [leader for leader in self._leaders if leader.primary.has_taken_over]
-        for leader in self._leaders:
+        self._removed = {k: v for k, v in self._removed.items() if k.primary.has_taken_over}
+        for leader in self._removed:
             with suppress(Damaged):  # The copy has left service.
                 items, _ = leader.copy.page(Span(*leader.copy.ranges[CLAIMS]))
                 self._seen.update(items)
@@ -121,7 +121,7 @@ class UniqueEntries:
         self._asked.remove(question)
 
 
-def _grant(proposal: Proposal, claim: EntryClaim) -> list[Owner]:
+def _grant(proposal: Proposal, claim: EntryClaim, removed: int) -> list[Owner]:
     """Returns the rows that are in its way, if there are any. Raises `Damaged`."""
     old = proposal.row(claim.entry)
     owners = owners_in(old)
@@ -129,9 +129,10 @@ def _grant(proposal: Proposal, claim: EntryClaim) -> list[Owner]:
     others = [owner for owner in kept if owner.position != claim.position]
     if rivals := [owner for owner in others if owner.position not in claim.yielding]:
         return rivals
-    proposal.version = max([proposal.version, *claim.gone.values()])
+    version = max(claim.version, removed)
+    proposal.version = max(proposal.version, version, *claim.gone.values())
     newer = [own for own in kept if own.position == claim.position and own.version > claim.version]
-    own = newer or [Owner(claim.position, claim.version, True)]
+    own = newer or [Owner(claim.position, version, is_claim=True)]
     _store(proposal, claim.entry, old, owners, others + own)
     return []
 

@@ -65,6 +65,10 @@ class UniqueTrigger(GlobalIndexTrigger):
             if not claims:
                 del self._claims[key]
 
+    def revoke(self, claim: Claim) -> None:
+        self.release(claim)
+        claim.is_revoked = True
+
     def is_claimed(self, entry: bytes, position: bytes) -> bool:
         return (entry, position) in self._claims
 

@@ -5,6 +5,7 @@ from the start. It holds no lock, so the row may have changed by then, and need 
 """
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import TypeAlias
 
 from shardkv_proto.operations import Outcome, Status, Write
@@ -83,9 +84,8 @@ class UniqueWrites:
                 raise _Refused(claim.refusal())
         if len(claims) < len(needs):
             raise _Refused(OVERLOADED) if self._claimant.is_full else _Unclaimed(needs)
-        for claim in claims:
-            if claim.verdict is not Verdict.GRANTED or claim.is_revoked:
-                raise _Refused(claim.refusal())
+        if lost := [c for c in claims if c.verdict is not Verdict.GRANTED or c.is_revoked]:
+            raise _Refused(min(lost, key=attrgetter("is_revoked")).refusal())  # The cause.
 
     def claim(self, resume: Resume) -> None:
         """For the parked writes, once the others have been proposed."""
@@ -104,6 +104,7 @@ class _Parked:
         self._claimant, self._triggers, self._rows, self._resume = claimant, triggers, rows, resume
         self._unsettled = {position: len(needs) for position, (needs, _) in rows.items()}
         self._ready: list[bytes] = []
+        self._failed: set[bytes] = set()
         self._claims = {
             position: {
                 (id, entry): triggers[id].claim(entry, position, len(needs) > 1, self._on_settled)
@@ -113,6 +114,11 @@ class _Parked:
         }
 
     def _on_settled(self, claim: Claim) -> None:
+        if claim.verdict is not Verdict.GRANTED and claim.position not in self._failed:
+            self._failed.add(claim.position)
+            for other in self._claims[claim.position].values():  # They would only hinder others.
+                if other is not claim:
+                    self._triggers[other.index.id].revoke(other)
         self._unsettled[claim.position] -= 1
         if self._unsettled[claim.position]:
             return
