@@ -1,4 +1,9 @@
-"""The thread whose event loop does the work of every blocking client in the process."""
+"""The thread whose event loop does the work of every blocking client in the process.
+
+Threads take turns as tasks would. The loop wakes the first of those that it has answered, each
+wakes the next, and the last wakes the loop. So they do not fight for the GIL, and whatever they ask
+next shares messages.
+"""
 
 import asyncio
 import os
@@ -13,6 +18,7 @@ from shardkv.internal import forks
 from shardkv_proto.errors import Error
 
 PAUSE_SECONDS_MAX = 2.0  # A fork waits no longer for the loop, which may be in a caller's callback.
+TURNS_SECONDS_MAX = 0.005  # Then the threads that have yet to run are all woken, and it goes on.
 
 T = TypeVar("T")
 
@@ -20,25 +26,26 @@ T = TypeVar("T")
 class Parked(Generic[T]):
     """A result that one thread waits for: a bare lock, which costs a fraction of a Future."""
 
-    __slots__ = ("_given_up", "_lock", "_result")
+    __slots__ = ("_background", "_given_up", "_result", "lock")
 
-    def __init__(self) -> None:
-        self._given_up = False
-        self._lock = threading.Lock()
-        self._lock.acquire()
+    def __init__(self, background: "Background") -> None:
+        self.lock = threading.Lock()
+        self.lock.acquire()
+        self._background, self._given_up = background, False
 
     def done(self) -> bool:
         return self._given_up
 
     def set_result(self, result: T | Error, /) -> None:
         self._result = result
-        self._lock.release()
+        self._background.wake_soon(self.lock)
 
     def wait(self) -> T | Error:
         try:
-            self._lock.acquire()
+            self.lock.acquire()
         finally:
             self._given_up = True  # After Ctrl-C, the write is not sent again.
+        self._background.wake_next()
         return self._result
 
 
@@ -47,6 +54,8 @@ class Background:
         self.loop = uvloop.new_event_loop()
         self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False
+        self._answered: list[threading.Lock] = []  # Of threads, in this turn of the loop.
+        self._waking: deque[threading.Lock] = deque()
         self._thread = threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True)
         self._resumed = threading.Event()
         self._thread.start()
@@ -60,11 +69,32 @@ class Background:
             self.loop.call_soon_threadsafe(self._drain)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        ended: Parked[object] = Parked(self)
+        tasks: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            tasks.append(self.loop.create_task(coroutine))
+            tasks[0].add_done_callback(ended.set_result)
+
         try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C, the work stops too.
+            self.post(start)
+            ended.wait()
+        except BaseException:  # After Ctrl-C, the work stops too.
+            self.post(lambda: tasks and tasks[0].cancel())
+            raise
+        return tasks[0].result()
+
+    def wake_soon(self, lock: threading.Lock) -> None:
+        if not self._answered:
+            self.loop.call_soon(self._give_turns)
+        self._answered.append(lock)
+
+    def wake_next(self) -> None:
+        try:
+            lock = self._waking.popleft()
+        except IndexError:
+            return
+        lock.release()
 
     def pause(self) -> None:
         """Hold the loop between two callbacks, where it has no lock and no work half done."""
@@ -75,6 +105,17 @@ class Background:
 
     def resume(self) -> None:
         self._resumed.set()
+
+    def _give_turns(self) -> None:
+        own = threading.Lock()
+        own.acquire()
+        self._waking += *self._answered, own
+        self._answered, self._woken = [], True
+        self.wake_next()
+        own.acquire(timeout=TURNS_SECONDS_MAX)
+        while self._waking:  # One is slow, or has been interrupted and so wakes nobody.
+            self.wake_next()
+        self._drain()
 
     def _drain(self) -> None:
         self._woken = False  # First, so that whatever is posted too late wakes the loop again.

@@ -71,16 +71,16 @@ class Driver:
         self, table: Table, position: bytes, stale: bool, timeout: float | None
     ) -> bytes | Error:
         dispatcher = self.connection(timeout).dispatcher
-        result: Parked[bytes] = Parked()
-        background.shared().post(dispatcher.get, table, position, stale, result)
+        result: Parked[bytes] = Parked(shared := background.shared())
+        shared.post(dispatcher.get, table, position, stale, result)
         return result.wait()
 
     def write(
         self, table: Table, draft: Draft, name: Name | None, timeout: float | None
     ) -> Outcome | Error:
         dispatcher = self.connection(timeout).dispatcher
-        result: Parked[Outcome] = Parked()
-        background.shared().post(dispatcher.write, table, draft, name, result)
+        result: Parked[Outcome] = Parked(shared := background.shared())
+        shared.post(dispatcher.write, table, draft, name, result)
         return result.wait()
 
     def feed(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
