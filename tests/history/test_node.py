@@ -12,7 +12,7 @@ from shardkv_proto.operations import ChangeKind, Kind, Status, Write, request_id
 from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Writes
 from shardkv_server.core.features.history import past
 from shardkv_server.core.partition.history import CopyHistory
-from shardkv_server.core.partition.history_records import record_of
+from shardkv_server.core.partition.history_records import record_of, shared_ends
 from shardkv_server.core.storage.space import Space
 from tests.history.rig import ALL, SECOND, HistoryRig, rekey, value_of
 from tests.simulation.operations import ask
@@ -60,7 +60,8 @@ PARTS = st.lists(st.sampled_from([b"a", b"b" * 20, b"a" * 150, bytes(range(200))
 @given(PARTS, PARTS, PARTS, PARTS)
 def test_a_record_gives_back_the_new_row_from_the_part_that_differs(first, was, now, last):
     old, new = (b"".join([*first, *middle, *last]) for middle in (was, now))
-    record = record_of(ChangeKind.UPDATE, 1, 0, stored_row(1, old), stored_row(2, new))
+    rows = stored_row(1, old), stored_row(2, new)
+    record = record_of((2, 1, ChangeKind.UPDATE, *shared_ends(*rows)), 0, *rows)
     assert record.new == stored_row(2, new)
     assert len(record.differing) < len(b"".join(now)) + 300
 

@@ -9,8 +9,9 @@ from shardkv_proto.encoding.rows import HEADER_START
 from shardkv_server.core.storage.sections import OUTBOX, TOMBSTONES, Section
 from shardkv_server.core.storage.store import Mutation
 
-# A row's part in the history: its version, that of the change before or 0, and a `ChangeKind`.
-Change: TypeAlias = tuple[int, int, int]
+# A row's part in the history: its version, that of the change before or 0, a `ChangeKind`, and the
+# bytes that its body has in common with the old one, first and last.
+Change: TypeAlias = tuple[int, int, int, int, int]
 
 
 class BackfillStep(Struct, frozen=True, array_like=True, gc=False):

@@ -124,21 +124,22 @@ class CopyHistory:
 
     def _records_of(self, effect: Effect) -> list[Item]:
         copy, prefix, steady_ms = self.copy, self.prefix, effect.steady_ms
-        first_insert = encode(Record(_INSERT, 0, steady_ms, b"", b""))
+        first_insert = b""
         items: list[Item] = []
         written: dict[bytes, bytes | None] = {}
         for (position, new, _), change in zip(effect.rows, effect.changes, strict=True):
             if not change:
                 continue
-            version, previous, kind = change
-            value = first_insert
+            version, previous, kind, _, _ = change
             if previous:
                 old = (
                     None
                     if kind == _INSERT
                     else written.get(position) or copy.get(copy.prefix + position)
                 )
-                value = encode(record_of(kind, previous, steady_ms, old or b"", new or b""))
+                value = encode(record_of(change, steady_ms, old or b"", new or b""))
+            else:
+                value = first_insert = first_insert or encode(Record(kind, 0, steady_ms, b"", b""))
             items.append((prefix + version.to_bytes(VERSION_BYTES) + position, value))
             written[position] = new
         return items

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from shardkv_proto.encoding.rows import HEADER
+from shardkv_server.core.partition.effects import Change
 
 _BODY_AT = HEADER.size
 _SHARED_BYTES_MIN = 256  # A smaller row is not worth comparing.
@@ -33,11 +34,17 @@ class Record(Struct, frozen=True, array_like=True, gc=False):
 decode_record = Decoder(Record).decode
 
 
-def record_of(kind: int, previous: int, steady_ms: int, old: bytes, new: bytes) -> Record:
+def record_of(change: Change, steady_ms: int, old: bytes, new: bytes) -> Record:
+    _, previous, kind, first, last = change
+    differing = new[:_BODY_AT] + new[_BODY_AT + first : len(new) - last]
+    return Record(kind, previous, steady_ms, old, differing, first, last)
+
+
+def shared_ends(old: bytes, new: bytes) -> tuple[int, int]:
     """Most updates change one field of many, so the two rows are halved in search of it."""
     shorter = min(len(old), len(new))
     if shorter < _SHARED_BYTES_MIN:
-        return Record(kind, previous, steady_ms, old, new)
+        return 0, 0
     start, most = _BODY_AT, shorter
     while most - start > _GRAIN_BYTES:
         middle = (start + most) // 2
@@ -52,5 +59,4 @@ def record_of(kind: int, previous: int, steady_ms: int, old: bytes, new: bytes) 
             last = middle
         else:
             most = middle
-    differing = new[:_BODY_AT] + new[start : len(new) - last]
-    return Record(kind, previous, steady_ms, old, differing, start - _BODY_AT, last)
+    return start - _BODY_AT, last

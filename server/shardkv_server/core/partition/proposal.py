@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from shardkv_proto.encoding.rows import version_of
 from shardkv_proto.operations import ChangeKind, Outcome
 from shardkv_server.core.partition.effects import BackfillStep, Change
+from shardkv_server.core.partition.history_records import shared_ends
 from shardkv_server.core.partition.idempotency import Group
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.outbox.queue import ENTRY_BYTES, Outbox, logged_bytes
@@ -145,11 +146,12 @@ class Proposal:
             previous, kind = int.from_bytes(marker), _INSERT
             self.put(MARKERS, position, None)
         else:
-            return version, 0, _INSERT
+            return version, 0, _INSERT, 0, 0
         size_bytes = len(old or b"") + len(new or b"")
         self.history_bytes += size_bytes
         self.room.history_bytes -= size_bytes
-        return version, previous, kind
+        first, last = shared_ends(old, new) if old and new else (0, 0)
+        return version, previous, kind, first, last
 
     def _fire(self, position: bytes, old: bytes | None, new: bytes | None, checked: bool) -> int:
         """Only a row's net change in the entry is delivered, but each copy stores every step."""

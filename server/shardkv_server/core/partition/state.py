@@ -66,10 +66,13 @@ class PartitionState:
 
     def apply(self, entries: list[Entry]) -> None:
         self.stamps.observe(entries[-1].version)
-        for effect in (decode_effect(entry.payload) for entry in entries if entry.payload):
+        for entry in entries:
+            if not entry.payload:
+                continue
+            effect = decode_effect(entry.payload)
             self.history.apply(effect)
             self._rows.put(self.layout, effect.rows)
-            for section, mutations in records_of(effect).items():
+            for section, mutations in records_of(effect).items() if effect.records else ():
                 for position, value in mutations:
                     self.copy.store.put(self._prefixes[section] + position, value)
             if effect.step and self._bears_out(effect.step):

@@ -5,6 +5,7 @@ the entries through `commit`.
 """
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, to_builtins
@@ -74,6 +75,7 @@ class CopyProgress(Struct, omit_defaults=True):
 
 
 decode_progress = Decoder(CopyProgress).decode
+_version_of = attrgetter("version")
 
 
 def progress_key(partition: int) -> bytes:
@@ -196,7 +198,7 @@ class Copy:
     def promise(self, epoch: int) -> None:
         """Refuse every older epoch from now on."""
         self.progress.epoch, self.changed = epoch, True
-        self._write_ahead([])
+        self.shared.wal.append(self._log_record([]))
 
     def append(self, entries: list[Entry]) -> None:
         first = entries[0].index
@@ -205,12 +207,12 @@ class Copy:
             raise InvariantError(f"logging {first=} {last=} at {commit=} {self.log.last_index=}")
         self.log.write(entries)
         self.synced_index = min(self.synced_index, first - 1)
-        self._write_ahead(entries)
+        self.shared.wal.append(self._log_record(entries))
 
     def merge(self, entries: list[Entry]) -> bool:
         """Take another log's entries, cutting back where ours differs. Returns if any was new."""
         for skipped, entry in enumerate(entries):
-            if not self.log.has(entry):
+            if entry.index > self.log.last_index or not self.log.has(entry):
                 self.append(entries[skipped:])
                 return True
         return False
@@ -231,9 +233,6 @@ class Copy:
             problem = f"its log lacks entries that {self.runtime.name_of(node)} has"
             self.runtime.report_damage(f"the copy of partition {self.record.id} is old: {problem}")
             self.fall_behind(problem)
-
-    def _write_ahead(self, entries: list[Entry]) -> None:
-        self.shared.wal.append(self._log_record(entries))
 
     def _log_record(self, entries: list[Entry]) -> LogRecord:
         return LogRecord(self.record.id, self.progress.id, self.progress.epoch, entries)
@@ -261,9 +260,9 @@ class Copy:
             raise InvariantError(f"committing {index=} past {self.synced_index=}")
         entries = self.log.between(progress.commit, index)
         self.machine.apply(entries)
-        progress.version = max(progress.version, *(entry.version for entry in entries))
+        progress.version = max(progress.version, *map(_version_of, entries))
         progress.ceiling = max(progress.ceiling, entries[-1].ceiling)
-        progress.commit, progress.commit_epoch = index, self.log.epoch_at(index)
+        progress.commit, progress.commit_epoch = index, entries[-1].epoch
         self.changed = True
 
     # Its keys. Reading a damaged one takes the copy out of service, and raises `Damaged`.

@@ -22,6 +22,9 @@ from shardkv_server.core.replication.takeover import promise
 from shardkv_server.core.runtime import ticks
 
 HELLO_TICKS = ticks(1.0)
+# Nobody waits for a follower to apply what has committed, and many small entries cost far less
+# together. So while more keep coming, they wait for the next tick, or until they come to this.
+APPLY_BYTES = 32 << 10
 
 
 class Follower:
@@ -37,6 +40,7 @@ class Follower:
         self._resend_after: int | None = None
         self._last_ack: Ack | None = None
         self._ack_due = False
+        self._is_busy = False  # The last append had entries.
         self._ticks = 0
 
     def on_record(self) -> None:
@@ -55,6 +59,7 @@ class Follower:
                 self._grant.give(message.epoch, self.copy.runtime.clock.now())
                 self._asked_at = max(self._asked_at, message.asked_at)
                 self._primary_commit = max(self._primary_commit, message.commit)
+                self._is_busy = bool(message.entries)
                 # New entries are acknowledged once they are synced.
                 self._ack_due |= not self._take(message)
             case Chunk():
@@ -132,16 +137,31 @@ class Follower:
             copy.runtime.send(asker, promise(copy, prepare))
         if self._primary:
             synced = self._synced
-            if copy.follows_log:
-                self.learner.commit_through(min(self._primary_commit, synced), synced)
-            keep_up(copy)
-            self.learner.fetch(self._primary)
+            commit = min(self._primary_commit, synced)
+            if not self._may_put_off(commit):
+                if copy.follows_log:
+                    self.learner.commit_through(commit, synced)
+                self.learner.fetch(self._primary)
+            if record.sealed:
+                keep_up(copy)
             self._acknowledge(self._primary, synced)
         if record.primary == copy.runtime.id and record.epoch == copy.progress.epoch:
             return Resign(
                 record.id, record.version, "restarted" if copy.is_complete else "incomplete"
             )
         return None
+
+    def _may_put_off(self, commit: int) -> bool:
+        copy = self.copy
+        return (
+            self._is_busy
+            and copy.is_complete
+            and copy.log.bytes_between(copy.progress.commit, commit) < APPLY_BYTES
+        )
+
+    def _catch_up(self) -> None:
+        if self.copy.is_complete:
+            self.copy.commit_through(min(self._primary_commit, self._synced))
 
     def _acknowledge(self, primary: StorageId, synced: int) -> None:
         copy, progress, last = self.copy, self.copy.progress, self._last_ack
@@ -166,10 +186,12 @@ class Follower:
     def tick(self) -> bool:
         """Returns whether there is still something to wait for."""
         self._ticks += 1
+        self._catch_up()
         needs_primary = not self._primary or not self.copy.is_complete
         if needs_primary and self._ticks % HELLO_TICKS == 0:
             self.greet()
         return needs_primary
 
     def stop(self) -> None:
-        """It has promised nobody an answer."""
+        """It has promised nobody an answer, but its next role would not know of these commits."""
+        self._catch_up()

@@ -45,16 +45,12 @@ class Membership:
         is_up = self._copy.runtime.is_up
         return [f for f in self.followers.values() if f in self.required or is_up(f.node)]
 
-    def is_failing(self, follower: Tracker) -> bool:
-        up = self._copy.runtime.is_up(follower.node)
-        return follower.is_silent or follower.is_incomplete or not up
-
     def request(self, first_index: int) -> Propose | Resign | None:
         """What to ask of the controller. `first_index` is the primary's first entry."""
         if self._proposal:
             return self._proposal
         record = self._copy.record
-        failing = [member for member in self._members if self.is_failing(member)]
+        failing = [*filter(Tracker.is_failing, self._members)]
         newcomer = self._newcomer(first_index)
         if not failing and not newcomer:
             return None
@@ -91,10 +87,10 @@ class Membership:
             # Under an older record it may yet learn that it was removed, and delete its copy.
             and follower.record_version == self._copy.record.version
             and follower.is_close
-            and not self.is_failing(follower)
+            and not follower.is_failing()
             and not (self._copy.runtime.is_slow(follower.node) and self._has_a_quorum)
         )
 
     @property
     def _has_a_quorum(self) -> bool:
-        return 1 + sum(not self.is_failing(m) for m in self._members) >= self._copy.record.quorum
+        return 1 + sum(not m.is_failing() for m in self._members) >= self._copy.record.quorum

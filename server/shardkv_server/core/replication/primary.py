@@ -87,7 +87,7 @@ class Primary:
         """Why a write would not commit now, if it would not. Refusing it spares the doubt."""
         runtime = self.copy.runtime
         for follower in self._membership.required:
-            if self._membership.is_failing(follower):
+            if follower.is_failing():
                 now = runtime.clock.now()
                 follower.renew_lease(now)  # The controller may be wrong about it.
                 if (
@@ -201,7 +201,8 @@ class Primary:
             self._stopwatch.stop(self.copy.runtime.clock.now())
         for follower in self._membership.required:
             index = min(index, follower.synced if follower.state == COMPLETE else 0)
-        if index < self._first_index or len(self.copy.record.in_sync) < self.copy.record.quorum:
+        is_due = self._pending and self._pending[0][0] <= index  # Its first entry is among them.
+        if not is_due or len(self.copy.record.in_sync) < self.copy.record.quorum:
             return
         self.copy.commit_through(index)
         while self._pending and self._pending[0][0] <= index:

@@ -31,6 +31,6 @@ class Seal:
 
 
 def keep_up(copy: Copy) -> None:
-    """A follower's part."""
-    if copy.record.sealed and copy.store.checkpoint_bytes >= LIGHT_BYTES:
+    """A follower's part, while its record says sealed."""
+    if copy.store.checkpoint_bytes >= LIGHT_BYTES:
         copy.store.hurry()

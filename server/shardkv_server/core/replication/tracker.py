@@ -48,6 +48,10 @@ class Tracker:
     def is_incomplete(self) -> bool:
         return self.state not in (None, COMPLETE)
 
+    def is_failing(self) -> bool:
+        is_well = self._silent_ticks <= SILENCE_TICKS_MAX and self.state in (None, COMPLETE)
+        return not (is_well and self._copy.runtime.is_up(self.node))
+
     @property
     def is_close(self) -> bool:
         """Whether waiting for it would hold writes up for no more than a round trip or two."""

@@ -68,8 +68,9 @@ class EntryLog:
         return self._entries[after - self.base_index : through - self.base_index]
 
     def bytes_between(self, after: int, through: int) -> int:
-        base = self.base_index
-        return self._offsets[max(through - base, 0)] - self._offsets[max(after - base, 0)]
+        base, offsets = self.base_index, self._offsets
+        start = offsets[after - base if after > base else 0]
+        return offsets[through - base if through > base else 0] - start
 
     def following(self, after: int, bytes_max: int) -> list[Entry]:
         """The entries after an index, up to the first that reaches `bytes_max`."""

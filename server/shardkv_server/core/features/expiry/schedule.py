@@ -42,9 +42,10 @@ class Schedule(Derived):
                 start = after_prefix(key[:PREFIX_BYTES])
 
     def follows(self, layout: int, rows: StoredRows) -> bool:
-        return layout in self.cursors or any(
-            stored[EXPIRY] != NO_EXPIRY for row in rows if (stored := row[1])
-        )
+        if layout in self.cursors:
+            return True
+        expiries = [stored[EXPIRY] for row in rows if (stored := row[1])]
+        return expiries.count(NO_EXPIRY) < len(expiries)
 
     def move(self, layout: int, change: RowChange, part: int | None = None) -> None:
         was, now = slot_of(change.position, change.old), slot_of(change.position, change.new)
