@@ -30,6 +30,7 @@ from shardkv_server.peers import Peers
 DISK_RETRY_S = 1.0
 STALL_S = {"log": 5.0, "data": 10.0}  # One write to each file. A checkpoint is the larger.
 DISK_WATCH_S = 0.5
+TIMER_GRAIN_S = 0.001  # The loop rounds to this, and a timer that came early would spin.
 STARVED_FACTOR = 8  # A tick is so many times later than the node's own work explains.
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Driver:
         self.syncs = {"log": Durations(), "data": Durations()}
         self._loop = asyncio.get_running_loop()
         self._flush_is_due = False
+        self._flush_timer: asyncio.TimerHandle | None = None
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
         self._sync_is_due = asyncio.Event()
         self._checkpoint_is_due = asyncio.Event()
@@ -100,6 +102,10 @@ class Driver:
             self._flush_is_due = True
             self._loop.call_soon(self._guarded, self._flush)
 
+    def _on_timer(self) -> None:
+        self._flush_timer = None
+        self._flush_soon()
+
     def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
         if self._failure.done():
             return
@@ -115,6 +121,10 @@ class Driver:
             self.peers.send(node, messages)
         if self.node.is_behind:
             self._flush_soon()
+        if effects.flush_in_s is not None and self._flush_timer is None:
+            self._flush_timer = self._loop.call_later(
+                effects.flush_in_s + TIMER_GRAIN_S, self._on_timer
+            )
         if self.node.sync_is_due:
             self._sync_is_due.set()
         if self.node.checkpoint_is_due:

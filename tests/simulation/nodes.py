@@ -148,6 +148,8 @@ class SimulatedNode(Process):
         if core.is_behind:
             self._flush_is_due = True
             self.later(0.001, self._flush)
+        elif effects.flush_in_s is not None:
+            self.later(effects.flush_in_s + 0.001, lambda: None)  # Any event ends in a flush.
         for node, messages in effects.messages.items():
             if (peer := self.cluster.by_id[node]).id == node:
                 encoded = list(map(encode, messages))

@@ -348,6 +348,8 @@ class Node:
             self.feeds.wake()
             self.unique_indexes.claimant.send()
         effects, runtime.effects = runtime.effects, Effects()
+        if rounds.logging:
+            effects.flush_in_s = rounds.due_in_s
         return effects
 
     @property

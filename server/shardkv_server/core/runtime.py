@@ -36,6 +36,7 @@ class Effects:
     notices: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     has_new_request: bool = False  # There is a new request for the controller.
+    flush_in_s: float | None = None  # Flush again after so long, even if nothing happens.
 
 
 class Runtime:

@@ -116,11 +116,8 @@ class Coordinator:
 class Attempt:
     def __init__(self, coordinator: Coordinator, transaction: Transaction) -> None:
         self._coordinator, self._runtime = coordinator, coordinator.runtime
-        self.transaction, self._commit, self._home = (
-            transaction,
-            transaction.commit,
-            transaction.home,
-        )
+        self.transaction = transaction
+        self._commit, self._home = transaction.commit, transaction.home
         self.id = self._runtime.random.getrandbits(63) or 1
         self.version = 0  # The highest stamp of its locks, and then the commit version.
         self.outcome: Outcome | None = None  # Once it cannot commit.
@@ -132,7 +129,8 @@ class Attempt:
         self._shown: dict[int, bytes] = {}
         self._unique: list[UniqueChange] = []
         self.begin_tick = 0  # If it is pausing.
-        self._next: Callable[[], None] = self._lock_the_rest  # Once all the votes are in.
+        # The step that follows once all the votes are in. A bound method would make a cycle.
+        self._next = Attempt._lock_the_rest
         coordinator.attempts[self.id] = self
 
     # Step 1.
@@ -159,18 +157,13 @@ class Attempt:
             self._ask(first, holds_nothing=True)
 
     def _ask(self, part: Part, *, holds_nothing: bool = False, is_all: bool = False) -> None:
-        runtime, transaction, commit, home = (
-            self._runtime,
-            self.transaction,
-            self._commit,
-            self._home,
-        )
+        transaction, commit, home = self.transaction, self._commit, self._home
+        runtime, clock = self._runtime, self._coordinator.stamps.clock
         partition, now = part.partition, runtime.ticks
         self._questions += 1
         self._awaited[self._questions] = part
-        self._until_tick = min(
-            now + SILENCE_TICKS_MAX, max(transaction.until_tick, now) + LATE_TICKS
-        )
+        late_tick = max(transaction.until_tick, now) + LATE_TICKS
+        self._until_tick = min(now + SILENCE_TICKS_MAX, late_tick)
         wait_ticks = min(transaction.until_tick - now, WAIT_TICKS_MAX)
         ask = AskVote(
             partition.id,
@@ -186,9 +179,7 @@ class Attempt:
             wait_ticks,
             holds_nothing,
             commit.returns_rows,
-            0
-            if part.writes
-            else max(transaction.sent_ms, self._coordinator.stamps.clock.request_ms()),
+            0 if part.writes else max(transaction.sent_ms, clock.request_ms()),
         )
         if home and part.writes and partition.id == home.leader.copy.record.id:
             at_once = self._commit_at_once if is_all else None
@@ -211,7 +202,7 @@ class Attempt:
             if part.writes:
                 self._take_locks(part, vote, outcome)
             if not self._awaited:
-                self._next()
+                self._next(self)
 
     def _take_locks(self, part: Part, vote: Vote, outcome: Outcome) -> None:
         if outcome.status:
@@ -227,10 +218,8 @@ class Attempt:
 
     def _lock_the_rest(self) -> None:
         """After a failure, only those that could have an earlier one."""
-        self._next, failed = (
-            self._on_locked,
-            _failed_write(self.outcome) if self.outcome else INT_MAX,
-        )
+        self._next = Attempt._on_locked
+        failed = _failed_write(self.outcome) if self.outcome else INT_MAX
         for part in self._unasked.values():
             if part.writes[0].ordinal < failed:
                 self._ask(part)
@@ -286,18 +275,17 @@ class Attempt:
     # Step 2. A failed condition is validated too, since the caller will act on it.
 
     def _validate(self) -> None:
-        self.version, self._next = self.commit_version(), self._await_decision
+        self.version, self._next = self.commit_version(), Attempt._await_decision
+        if not self._unchecked:
+            self._await_decision()
+            return
         try:
-            parts = (
-                reads_by_partition(self._runtime.map, self._unchecked) if self._unchecked else {}
-            )
+            parts = reads_by_partition(self._runtime.map, self._unchecked)
         except Unavailable as error:
             self._end(Outcome(Status.RETRY, value=str(error).encode()))
             return
         for part in parts.values():
             self._ask(part)
-        if not parts:
-            self._await_decision()
 
     # Step 3.
 
@@ -331,12 +319,8 @@ class Attempt:
         if known and known.status in (Status.RETRY, Status.EXPIRED):
             self._end(known)
             return
-        outbox = entry.leader.outbox
-        if (
-            self.locked
-            and not (known or self.outcome)
-            and outbox.is_full_at(self._commit.home_position)
-        ):
+        outbox, will_owe = entry.leader.outbox, self.locked and not (known or self.outcome)
+        if will_owe and outbox.is_full_at(self._commit.home_position):
             self.refuse(outbox.describe_lag())
             return
         outcome = known or replace(self.outcome or self._success(), target=self.transaction.target)

@@ -77,5 +77,6 @@ class SharedEntry:
     def settle(self, committed: bool) -> None:
         for lock in self._released:
             self.locks.settle(lock)
-        for done in self.awaiting:
+        awaiting, self.awaiting = self.awaiting, []  # They refer to it, and its rows may be large.
+        for done in awaiting:
             done(committed)

@@ -175,7 +175,7 @@ class Participant:
         if entry is None:
             return
         if entry.is_logged and not self.leader.log.is_behind:  # Or else it may be stalled.
-            self._rounds.on_proposed(entry)
+            self._rounds.on_proposed(entry, len(entry.awaiting))
             entry.awaiting.append(partial(self._rounds.on_settled, entry))
         entry.propose()
 
