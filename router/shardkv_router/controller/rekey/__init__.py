@@ -19,6 +19,7 @@ If the second heartbeats take over 2 s, the seal is lifted, and the next has ano
 **Invariants.**
 
 - The cutover needs a report from every partition, under the seal that stands.
+- A sealed partition reports only once it holds no lock and owes no commit record.
 - Until then the table is untouched, so a failure or a cancel only drops the shadow table.
 - The table keeps its id and name. Its versions go on from above the old layout's ceiling.
 - The map says how far it has got, and primaries repeat their reports, so any controller carries on.

@@ -16,6 +16,7 @@
 | `rekey`        |          | sends rows                     | the shadow table                  |
 
 `history` needs none of these, since every copy records its changes as it applies them.
+`transactions` brings its own messages, and holds rows back from readers and writers with *locks*.
 
 **An example.** To keep a count of rows by city in another table, give a trigger whose `fire` yields
 the old city as gone and the new one as present, a `Backfill` for it, and an applier. Then add the
@@ -24,5 +25,5 @@ feature to the list in `node.py`. Failover, moves, splits and flow control come 
 **Invariants.** A feature writes through a `Proposal`, or else only to a section that it derives. No
 feature imports another, though both kinds of index build on `indexes`.
 
-**Left out.** A feature cannot make one entry span two partitions, or hold a row back from readers.
+**Left out.** A feature cannot make one entry span two partitions.
 """

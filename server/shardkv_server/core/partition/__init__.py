@@ -26,6 +26,7 @@ If the client sends the write again, its idempotency record gives the first answ
 `feature` is all that the layer above can hook into, and `backfill` shows a trigger the rows that
 came before it. `scrubber` looks for damage, `clock` tells the cluster's time, and `load` and
 `traffic` count requests. `stamps` numbers entries and rows, and `history` keeps what rows were.
+`locks` are the rows that transactions hold.
 
 **Invariants.**
 
@@ -33,8 +34,9 @@ came before it. `scrubber` looks for damage, `clock` tells the cluster's time, a
   against.
 - An entry's size is bounded by its proposal's `Room`. Whoever fills one stops once that is used up.
 - Every proposal gets a fresh stamp, so versions only rise along a log.
+- No row is evaluated or expired while another's transaction has it locked.
 - No answer rests on a state that might not commit. So a failed condition is logged too.
 
 **Left out.** No entry spans two partitions. The outbox is eventually consistent, which is enough
-for what checks its results against the rows.
+for what checks its results against the rows, or keeps them locked until it has delivered.
 """

@@ -8,6 +8,7 @@ answer.
 - `reads` answers gets, scans and queries from committed rows, under a lease.
 - `snapshots` answers them as of a version, and `feeds` with the changes since one.
 - `writes` makes one proposal in each partition that a request touches.
+- `commits` hands transactions to their coordinator, once `commit_admission` has checked them.
 - `indexes` flushes a global index, and audits a local one.
 - `inspection` and `recovery` answer a router's questions.
 

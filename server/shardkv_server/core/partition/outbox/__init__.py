@@ -8,4 +8,7 @@ again.
 `queue` holds a leader's items, and `sender` sends them in batches. At the other end `applier`
 proposes them, and the last writer wins, by version. A delete leaves a tombstone, so that an older
 item that arrives late is ignored. `tombstones` removes it once no such item can come.
+
+A transaction's *commit records* are items too. They have a sender of their own, and go to the
+partition's locks instead of an applier.
 """
