@@ -4,8 +4,8 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import Any, NoReturn, cast
@@ -21,6 +21,8 @@ from shardkv_proto.records import Record
 from shardkv_proto.requests import Reply, Request
 from shardkv_server.core.node import Node
 from shardkv_server.core.runtime import TICK_S
+from shardkv_server.core.storage.store import Mutation
+from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk.directory import Directory
 from shardkv_server.disk.examination import is_disk_full
 from shardkv_server.disk.retirement import Retired
@@ -58,7 +60,8 @@ class Driver:
         self._flush_is_due = False
         self._flush_timer: asyncio.TimerHandle | None = None
         self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
-        self._sync_is_due = asyncio.Event()
+        self._log_thread: Worker | None = None  # While it runs.
+        self._is_syncing = False
         self._checkpoint_is_due = asyncio.Event()
         self._writing_since: dict[str, float] = {}
         self._faults: dict[str, str] = {}
@@ -75,12 +78,17 @@ class Driver:
 
     async def run(self) -> None:
         """Until cancelled, or until the core breaks."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._tick())
-            tasks.create_task(self._sync())
-            tasks.create_task(self._checkpoint())
-            tasks.create_task(self._watch_disk())
-            await self._failure
+        self._log_thread = thread = Worker("log")
+        try:
+            self._flush_soon()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._tick())
+                tasks.create_task(self._checkpoint())
+                tasks.create_task(self._watch_disk())
+                await self._failure
+        finally:
+            self._log_thread = None
+            thread.close()
 
     def step(self, event: Callable[..., None], *arguments: Any) -> None:
         """Give the core an event. All those of one turn of the loop share messages and a sync."""
@@ -125,8 +133,9 @@ class Driver:
             self._flush_timer = self._loop.call_later(
                 effects.flush_in_s + TIMER_GRAIN_S, self._on_timer
             )
-        if self.node.sync_is_due:
-            self._sync_is_due.set()
+        if not self._is_syncing and self._log_thread and self.node.sync_is_due:
+            self._is_syncing = True
+            self._sync(self.node.begin_sync())
         if self.node.checkpoint_is_due:
             self._checkpoint_is_due.set()
         for caller, answer in effects.answers:
@@ -157,45 +166,55 @@ class Driver:
                     log.warning("the disk is low, so tables with copies here lose their history")
             await asyncio.sleep(DISK_WATCH_S)
 
-    async def _sync(self) -> NoReturn:
-        write = self.directory.log.write
-        with closing(Worker("log")) as thread:
-            while True:
-                await self._wait(self._sync_is_due, lambda: self.node.sync_is_due)
-                await self._insist("log", thread.run, partial(write, self.node.begin_sync()))
-                self.step(self.node.finish_sync)
+    # Each file is written until that works. A failed write harms nothing that was written before.
+
+    def _sync(self, batch: LogWrite) -> None:
+        """By callbacks, since every write waits for this, and a task costs two turns more."""
+        if self._log_thread:
+            self._writing_since["log"] = time.perf_counter()
+            ended = partial(self.step, self._on_synced, batch)
+            self._log_thread.run(partial(self.directory.log.write, batch), ended)
+
+    def _on_synced(self, batch: LogWrite, error: Exception | None) -> None:
+        if isinstance(error, OSError):
+            self._note_failure("log", error)
+            self._loop.call_later(DISK_RETRY_S, self._sync, batch)
+        elif error:
+            raise error
+        else:
+            self._note_success("log")
+            self._is_syncing = False
+            self.node.finish_sync()
 
     async def _checkpoint(self) -> NoReturn:
         while True:
-            await self._wait(self._checkpoint_is_due, lambda: self.node.checkpoint_is_due)
+            while not self.node.checkpoint_is_due or self._failure.done():
+                self._checkpoint_is_due.clear()
+                await self._checkpoint_is_due.wait()
             self._flush_soon()  # Its beginning makes room for writes that were held back.
-            await self._insist("data", self.directory.data.commit, self.node.begin_checkpoint())
+            await self._commit(self.node.begin_checkpoint())
             self.step(self.node.finish_checkpoint)
 
-    async def _wait(self, signal: asyncio.Event, is_due: Callable[[], bool]) -> None:
-        while not is_due() or self._failure.done():
-            signal.clear()
-            await signal.wait()
-
-    async def _insist(
-        self, file: str, write: Callable[..., Awaitable[None]], *arguments: Any
-    ) -> None:
-        """Write until it works. A failed write harms nothing that was written before."""
+    async def _commit(self, changes: list[Mutation]) -> None:
         while True:
-            self._writing_since[file] = began = time.perf_counter()
+            self._writing_since["data"] = time.perf_counter()
             try:
-                await write(*arguments)
-                self.syncs[file].add(time.perf_counter() - began)
+                await self.directory.data.commit(changes)
                 break
             except (lmdb.Error, OSError) as error:
-                if file not in self._faults:
-                    self._faults[file] = (
-                        f"it cannot write to {self.directory.path}: {self._why(file, error)}"
-                    )
-                    log.error("out of service: %s", self._faults[file])
-                    self.has_news.set()
+                self._note_failure("data", error)
                 await asyncio.sleep(DISK_RETRY_S)
-        del self._writing_since[file]
+        self._note_success("data")
+
+    def _note_failure(self, file: str, error: lmdb.Error | OSError) -> None:
+        if file not in self._faults:
+            why = self._why(file, error)
+            self._faults[file] = f"it cannot write to {self.directory.path}: {why}"
+            log.error("out of service: %s", self._faults[file])
+            self.has_news.set()
+
+    def _note_success(self, file: str) -> None:
+        self.syncs[file].add(time.perf_counter() - self._writing_since.pop(file))
         if self._faults.pop(file, None):
             log.info("the %s file can be written again", file)
             self.has_news.set()

@@ -1,5 +1,6 @@
 """The data directory."""
 
+import asyncio
 import errno
 import json
 import shutil
@@ -153,10 +154,11 @@ def test_a_log_of_unknown_origin_is_given_up_and_the_data_file_kept(tmp_path, ha
 
 async def test_the_logs_thread_outlives_an_error_and_ends_its_write_before_closing():
     worker, may_end, ended = Worker("log"), threading.Event(), []
+    failed = asyncio.get_running_loop().create_future()
     try:
-        with pytest.raises(ZeroDivisionError):
-            await worker.run(lambda: 1 / 0)
-        worker.run(lambda: ended.append(may_end.wait())).cancel()
+        worker.run(lambda: 1 / 0, failed.set_result)
+        assert isinstance(await failed, ZeroDivisionError)
+        worker.run(lambda: ended.append(may_end.wait()), lambda error: None)
         threading.Timer(0.01, may_end.set).start()
     finally:
         worker.close()

@@ -22,7 +22,8 @@ def data(sequence):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Three batches to a file."""
+    """Three batches to a file, which ends with the last."""
+    monkeypatch.setattr(logfile, "AHEAD_BYTES", 0)
     monkeypatch.setattr(logfile, "FILE_BYTES", MARK_BYTES + 3 * BATCH_BYTES)
     LogFile.create(tmp_path)
     return tmp_path
@@ -90,6 +91,21 @@ def test_a_batch_torn_by_a_power_cut_is_no_damage(folder, monkeypatch, before, k
 def test_a_power_cut_loses_nothing_that_was_synced(folder, monkeypatch, batches):
     power_cut(folder, monkeypatch, batches)
     assert restart(folder) == [*range(1, batches + 1)]
+
+
+def test_small_batches_go_over_zeros_that_are_neither_batches_nor_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(logfile, "AHEAD_BYTES", 3 * BATCH_BYTES)
+    LogFile.create(tmp_path)
+    with closing(LogFile(tmp_path)) as log:
+        sizes = []
+        for sequence in range(1, 7):
+            log.write(LogWrite(sequence, data(sequence), 0))
+            sizes.append((files(tmp_path)[0].stat().st_size - MARK_BYTES) / BATCH_BYTES)
+    assert sizes == [4, 4, 4, 4, 8, 8]
+    assert restart(tmp_path, write=2) == [*range(1, 7)]
+    assert restart(tmp_path) == [*range(1, 9)]
+    flip(files(tmp_path)[-1], MARK_BYTES + BATCH_BYTES)
+    assert restart(tmp_path)[-1] == -8
 
 
 def flip(path, at):

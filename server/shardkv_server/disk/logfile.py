@@ -24,6 +24,8 @@ from shardkv_server.disk.environment import CHECKSUM_BYTES, checked, is_bad_read
 
 FILE_BYTES = 8 << 20  # The batch that crosses this is a file's last.
 MARK_FILE = "mark"
+# A sync is quicker if the file need not grow. So a small batch that must grow it adds these zeros.
+AHEAD_BYTES = 128 << 10
 
 _MARK = struct.Struct(">QQ")  # The oldest batch that counts, and the newest that was synced.
 _MARK_BYTES = CHECKSUM_BYTES + _MARK.size
@@ -39,7 +41,8 @@ class LogFile:
         self._keep_from = 1
         self._mark_file = os.open(folder / MARK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         self._file: int | None = None  # Each start begins a new one, so none is ever cut back.
-        self._size_bytes = 0
+        self._size_bytes = 0  # Of its mark and batches.
+        self._zeros_to = 0
 
     @classmethod
     def create(cls, folder: Path) -> None:
@@ -87,8 +90,11 @@ class LogFile:
         if self._file is None or self._size_bytes >= FILE_BYTES:
             self._file = self._begin_file(sequence)
         header = _HEADER.pack(len(data), xxh3_64_digest(data, sequence))
+        end, zeros = self._size_bytes + len(header) + len(data), b""
+        if end > self._zeros_to and len(data) < AHEAD_BYTES // 4:
+            zeros, self._zeros_to = bytes(AHEAD_BYTES), end + AHEAD_BYTES
         try:
-            _write_at(self._file, self._size_bytes, header, data)
+            _write_at(self._file, self._size_bytes, header, data, zeros)
             sync(self._file)
         except OSError:
             self._end_file()  # A later sync of this file could succeed without having written it.
@@ -96,7 +102,7 @@ class LogFile:
         _write_mark(self._file, self._keep_from, sequence)
         if sequence == self._firsts[-1]:
             self._renew_mark_file(self._keep_from, sequence)
-        self._size_bytes += len(header) + len(data)
+        self._size_bytes = end
 
     def close(self) -> None:
         self._end_file()
@@ -129,7 +135,7 @@ class LogFile:
         sync_directory(self._folder)
         if first not in self._firsts:
             self._firsts.append(first)
-        self._size_bytes = _MARK_BYTES
+        self._size_bytes = self._zeros_to = _MARK_BYTES
         return os.open(path, os.O_WRONLY)
 
     def _end_file(self) -> None:
