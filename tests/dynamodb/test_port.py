@@ -178,6 +178,34 @@ async def test_callers_share_a_question_only_if_it_has_yet_to_be_sent():
     assert (set(await early), set(await late), sent) == ({0}, {1}, [0, 1])
 
 
+async def test_a_call_ends_with_its_caller_unless_it_changes_a_table():
+    began, ended, may_end = [], [], asyncio.Event()
+
+    class Slow:
+        async def call(self, name, body):
+            began.append(name)
+            await may_end.wait()
+            ended.append(name)
+            return b"{}"
+
+    counts = Counts()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        handler = Handler(Slow(), Origins([]), counts)
+        acceptor = connections.Acceptor(listener, None, handler.handle, counts)
+        accepting = asyncio.create_task(acceptor.run())
+        with ExitStack() as callers:
+            for name in "UpdateItem", "UpdateTable":
+                caller = callers.enter_context(socket.create_connection(listener.getsockname()))
+                caller.sendall(head(2, name) + b"{}")
+            await until(lambda: len(began) == 2)
+        await until(lambda: not counts.connections)
+        may_end.set()
+        await until(lambda: len(counts.calls) == 2)
+        accepting.cancel()
+    assert ended == ["UpdateTable"]
+    assert (counts.calls["UpdateItem"], acceptor._budget.held_bytes) == ({"abandoned": 1}, 0)
+
+
 def test_the_ports_process_is_replaced_and_counted_and_ends_with_its_router():
     with temporary_cluster(nodes=1, dashboards=True) as cluster:
         router = psutil.Process(cluster.pid("router1"))

@@ -30,6 +30,8 @@ What holds throughout:
    the map as it is then.
 4. All that callers hold is charged to one budget. A call that gets no room has done nothing, and is
    told to slow down.
+5. A call on items ends when its caller hangs up, and its writes are not sent again. An SDK that
+   times out sends the call anew, so each one left running would take effect too, and perhaps late.
 
 What is left out: regions and accounts. Every caller sees the same tables.
 """

@@ -130,7 +130,7 @@ class Acceptor:
     ) -> None:
         listener.setblocking(False)
         self._listener, self._tls, self._counts = listener, tls, counts
-        self._server = web.Server(handle)
+        self._server = web.Server(handle, handler_cancellation=True)
         self._budget = Budget(HELD_BYTES_MAX)
         self._budget.overhead_bytes_max = _OVERHEAD_BYTES_MAX
         self._tasks: set[asyncio.Task[None]] = set()

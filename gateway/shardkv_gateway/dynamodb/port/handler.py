@@ -1,7 +1,9 @@
 """One call: who may make it, the room that it takes, and its answer or error."""
 
+import asyncio
 import logging
 import secrets
+from collections.abc import Awaitable
 from itertools import count
 from time import perf_counter
 from typing import cast
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 BODY_BYTES_MAX = 16 << 20
 
 _SERVICES = ("DynamoDB_20120810", "DynamoDBStreams_20120810")
+_CHANGE_TABLES = {name for name, operation in OPERATIONS.items() if operation.role == "admin"}
 
 # A call holds room for its body once that is decoded, and for the rows that it may read.
 _DECODED_TIMES = 8
@@ -51,14 +54,20 @@ class Handler:
             status, outcome, answer = 200, "ok", await self._call(caller, request, name)
         except ApiError as error:
             status, outcome, answer = error.status, error.kind, _envelope(error)
+        except asyncio.CancelledError:  # Its caller has hung up.
+            self._count(name, "abandoned", began)
+            raise
         except (ConnectionError, web.RequestPayloadError):
             raise ConnectionResetError from None
         except Exception:
             log.exception("request %s met a fault", request_id.decode())
             fault = ApiError("InternalServerError", "a fault in shardkv: see the router's log", 500)
             status, outcome, answer = fault.status, fault.kind, _envelope(fault)
-        self._counts.add(name if name in OPERATIONS else "other", outcome, perf_counter() - began)
+        self._count(name, outcome, began)
         return Answer(status, request_id, answer)
+
+    def _count(self, name: str, outcome: str, began: float) -> None:
+        self._counts.add(name if name in OPERATIONS else "other", outcome, perf_counter() - began)
 
     async def _call(self, caller: Caller, request: web.BaseRequest, name: str) -> bytes:
         guard, account = self._guard, caller.account
@@ -98,10 +107,21 @@ class Handler:
                 CALLER.set(token.name)
             if name == "DescribeEndpoints":
                 HOST.set(request.host)
-            return await self._api.call(name, body)
+            answer = self._api.call(name, body)
+            return await (_to_its_end(answer) if name in _CHANGE_TABLES else answer)
         finally:
             account.is_held_up = False
             account.release(room_bytes)
+
+
+async def _to_its_end(call: Awaitable[bytes]) -> bytes:
+    """For one of several steps, which must not stop half-way because its caller has left."""
+    task = asyncio.ensure_future(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
 
 
 async def _read(caller: Caller, request: web.BaseRequest) -> bytes:
