@@ -17,8 +17,13 @@ class Run(NamedTuple):
     attempts: float  # For each call.
 
 
-async def measure(name: str, call: Call, pids: list[int], callers: int, seconds: float) -> Run:
-    """Every call that begins in time is waited for, however long it is starved."""
+async def measure(
+    name: str, call: Call, pids: list[int], callers: int, seconds: float, deferred_s: float = 0
+) -> Run:
+    """Every call that begins in time is waited for, however long it is starved.
+
+    If the servers put work off for `deferred_s`, the run begins with as much of it as it leaves.
+    """
 
     async def work(seconds: float) -> tuple[list[float], int]:
         latencies, going = list[float](), lasting(seconds)
@@ -33,11 +38,13 @@ async def measure(name: str, call: Call, pids: list[int], callers: int, seconds:
 
         return latencies, sum(await asyncio.gather(*map(caller, range(callers))))
 
-    await work(seconds * WARM_UP_SHARE)
-    await settle(pids)
+    await work(max(seconds * WARM_UP_SHARE, deferred_s))
+    if not deferred_s:
+        await settle(pids)
     meter = Meter(pids)
     latencies, attempts = await work(seconds)
     measurement = await meter.read(name, callers, "ops", len(latencies), latencies)
+    await asyncio.sleep(deferred_s)  # So that the next run pays for none of it.
     command.note(report.line(measurement))
     return Run(measurement, attempts / len(latencies))
 

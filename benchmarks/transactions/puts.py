@@ -16,6 +16,7 @@ from shardkv_proto.encoding.indexes import By
 
 COST_TIMES_MAX = 1.5
 _ROWS_MAX = 20_000
+_DEFERRED_S = 0.75  # A unique index confirms its claims later, and either kind clears its outbox.
 _PLACEMENTS: tuple[By, ...] = ("range", "hash")
 _KINDS = {"global": False, "unique": True}
 
@@ -53,7 +54,9 @@ async def run(options: argparse.Namespace, versions: dict[str, str]) -> Runs:
         for number in range(options.rounds):
             for (workload, kind), users in list(subjects.items())[:: -1 if number % 2 else 1]:
                 title, pids = f"{kind:9}{workload:25}", store.pids()
-                done = await measure(title, users.put, pids, options.callers, options.seconds)
+                done = await measure(
+                    title, users.put, pids, options.callers, options.seconds, _DEFERRED_S
+                )
                 runs.setdefault((workload, kind), []).append(done)
         for users in subjects.values():
             found = await users.table.verify_index("by_email")
