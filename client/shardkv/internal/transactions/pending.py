@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shardkv.internal.retry import error_of
 from shardkv_proto import evaluation
 from shardkv_proto.encoding.expiry import KEEP
-from shardkv_proto.encoding.rows import fields_of, is_due
+from shardkv_proto.encoding.rows import expiry_of, fields_of, is_due
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import UNCONDITIONAL, Detail, Kind, Outcome, Write
 from shardkv_proto.records import Table
@@ -45,4 +45,6 @@ def _after(table: Table, old: bytes, write: Write, now_ms: int) -> bytes | Outco
     if body is None:
         return evaluation.NOT_FOUND
     new = evaluation.stored(table, NO_VERSION, body, write, old, now_ms)
+    if old and expiry_of(new) == expiry_of(old):  # A node found it alive, and will look again.
+        return new
     return b"" if is_due(new, now_ms, table.ttl_field) else new

@@ -1,4 +1,4 @@
-"""Transactions end promptly, and truthfully, while things around them are gone."""
+"""Single cases, which need the cluster or a clock to be just so."""
 
 import pytest
 
@@ -33,5 +33,18 @@ def test_a_read_of_a_table_that_is_then_dropped_is_a_conflict(writes):
         go.set_result(None)
         yield from stage.demand(task.done, "the commit has not ended", seconds=0.5)
         assert isinstance(task.result().error, Conflict)
+
+    play(script)
+
+
+def test_a_clients_clock_does_not_expire_a_row_that_it_has_updated():
+    async def update_and_read(tx):
+        tx.client.skew_ms = 60_000
+        tx.add(A, 1)
+        assert (await tx.get(A))["n"] == 6
+
+    def script(stage):
+        yield from stage.expect(stage.plain(lambda tx: tx.put(A, ttl=30, n=5)))
+        yield from stage.expect(stage.start(update_and_read))
 
     play(script)
