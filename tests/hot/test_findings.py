@@ -181,4 +181,9 @@ def test_a_shell_reads_any_key_as_text(key):
     script = f"shardkv() {{ printf '%s\\0' \"$@\"; }}; {line}"
     words = subprocess.check_output(["bash", "-c", script], text=True).split("\0")[2:-1]
     assert words == (["--stale", "--", key] if key.startswith("-") else [key, "--stale"])
+
+
+def test_a_command_does_not_take_a_name_for_an_option():
+    line = command_line("salt", "--yes", key=["a"], options=["--buckets", 2])
+    assert line == "shardkv salt --buckets 2 -- --yes a"
     assert line.isprintable()

@@ -157,8 +157,10 @@ def test_a_bad_schema_is_refused(key, reason):
 
 
 def test_names_are_plain():
-    for name in "a", "größe", "_a.b-c", "x" * 255:
+    for name in "a", "größe", "_a.b-c", "-ab", "...", "x" * 255:
         check_name("table", name)
     for name in "", "..", "-a", "a/b", "a b", "a\n", "x" * 256:
         with pytest.raises(InvalidRequest, match="cannot name a table"):
             check_name("table", name)
+    with pytest.raises(InvalidRequest, match="cannot name a node"):
+        check_name("node", "-ab")

@@ -18,9 +18,9 @@ def commands(study: Study, schema: Schema, design: CandidateKey, live: Table | N
     options = [*key_options(schema), *_partition_options(design.partitions)]
     if live is None:
         copies = ["--replicas", study.nodes] if study.nodes < COPIES else []
-        lines.append(command_line("table", "create", table, *options, *copies))
+        lines.append(command_line("table", "create", table, options=[*options, *copies]))
     elif live.schema != schema:
-        lines.append(command_line("table", "rekey", table, *options, "--approve"))
+        lines.append(command_line("table", "rekey", table, options=[*options, "--approve"]))
     existing = live.indexes if live else ()
     names = {index.name for index in existing}
     for index in design.indexes:
@@ -32,7 +32,7 @@ def commands(study: Study, schema: Schema, design: CandidateKey, live: Table | N
         names.add(name)
         on = ",".join(f"{column}:{study.columns[column].type}" for column in index.on)
         place = [f"--{index.scope}", *(["--by", index.by] if index.by else [])]
-        lines.append(command_line("index", "create", table, name, "--on", on, *place))
+        lines.append(command_line("index", "create", table, name, options=["--on", on, *place]))
     kept = live.salts if live and live.schema == schema else ()
     salted = [list(map(plain, schema.decode(salt.prefix))) for salt in kept]
     for salt in design.salt:

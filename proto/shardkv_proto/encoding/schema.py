@@ -22,14 +22,20 @@ HASH_BYTES = 8
 
 
 def check_name(kind: str, name: str) -> None:
-    """Names of tables, nodes and zones appear in commands and paths, so they are kept plain."""
-    most = (
-        TABLE_NAME_CHARACTERS_MAX if kind in ("table", "secondary index") else NAME_CHARACTERS_MAX
-    )
-    if not re.fullmatch(r"\w[\w.-]*", name) or len(name) > most:
+    """Names appear in commands and paths, so they are kept plain.
+
+    Those of tables and indexes are in no path, and take whatever DynamoDB's do.
+    """
+    if kind in ("table", "secondary index"):
+        most, pattern = TABLE_NAME_CHARACTERS_MAX, r"\w[\w.-]*|[\w.-]{3,}"
+        start = "and at least 3 if the first is '.' or '-'"
+    else:
+        most, pattern = NAME_CHARACTERS_MAX, r"\w[\w.-]*"
+        start = "starting with neither '.' nor '-'"
+    if len(name) > most or not re.fullmatch(pattern, name):
         raise InvalidRequest(
             f"{reprlib.repr(name)} cannot name a {kind}: use 1 to {most} letters, "
-            "digits, '_', '.' and '-', starting with neither '.' nor '-'"
+            f"digits, '_', '.' and '-', {start}"
         )
 
 

@@ -29,11 +29,15 @@ def plain(value: Any) -> Any:
 
 
 def command_line(*words: object, key: Iterable[object] = (), options: Iterable[object] = ()) -> str:
-    """`shardkv`, some words, a key's values and options, in an order that the command accepts."""
-    values = [str(plain(value)) for value in key]
-    dashed = any(value.startswith("-") for value in values)
-    rest = [*options, "--", *values] if dashed else [*values, *options]
-    return " ".join(_quoted(str(word)) for word in ("shardkv", *words, *rest))
+    """`shardkv`, a command and its names, a key's values, and options.
+
+    An argument that starts with a dash goes after `--`, or it would be taken for an option.
+    """
+    arguments = [*map(str, words), *(str(plain(value)) for value in key)]
+    dashed = next((at for at, each in enumerate(arguments) if each.startswith("-")), len(arguments))
+    rest = ["--", *arguments[dashed:]] if arguments[dashed:] else []
+    line = ("shardkv", *arguments[:dashed], *options, *rest)
+    return " ".join(_quoted(str(word)) for word in line)
 
 
 def key_options(schema: Schema) -> list[str]:

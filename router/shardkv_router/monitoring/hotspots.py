@@ -46,7 +46,7 @@ BULK_BYTES_MIN = 500_000
 RISING_MIN = 0.7
 BUCKETS = 8
 _DEVIATIONS = 3
-_REBALANCE = command_line("rebalance", "plan", "--by", "load")
+_REBALANCE = command_line("rebalance", "plan", options=["--by", "load"])
 
 
 class _Draw(NamedTuple):
@@ -197,7 +197,7 @@ class _TableTraffic:
         if copies > table.replicas:
             return (
                 f"{start}, even with stale reads. Cache it, or keep more copies",
-                command_line("table", "alter", table.name, "--replicas", copies),
+                command_line("table", "alter", table.name, options=["--replicas", copies]),
             )
         return f"{start}, even with stale reads. Cache it, or move other work away", _REBALANCE
 
@@ -214,7 +214,7 @@ class _TableTraffic:
         name = f"{self._table.name[: NAME_CHARACTERS_MAX - len('_counts')]}_counts"
         columns = ",".join(f"{c.name}:{c.type}" for c in self._table.schema.columns)
         counters = replace(self._table, name=name, salts=())
-        create = command_line("table", "create", name, "--counters", columns)
+        create = command_line("table", "create", name, options=["--counters", columns])
         return (
             "One row is added to too often. Keep the count in a counter table, and stripe it",
             f"{create} && {_salt(counters, key)[1]}",
@@ -236,7 +236,7 @@ class _TableTraffic:
                 self.unexplained,
                 f"The key is rising or falling with time, so writes go to the {end} range however "
                 f"it is split. {cure}",
-                command_line("table", "rekey", self._table.name, *key_options(schema)),
+                command_line("table", "rekey", self._table.name, options=key_options(schema)),
             )
 
     def _spot(

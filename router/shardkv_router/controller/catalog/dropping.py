@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import DropTable, Revision
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.control import Drained
+from shardkv_proto.encoding.shell import command_line
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, OutcomeUnknown
 from shardkv_proto.records import Table
 from shardkv_router.controller.catalog import tables
@@ -95,7 +96,7 @@ def _check(table: Table) -> None:
     if table.index_of:
         raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
     if table.protected:
+        remedy = command_line("table", "alter", table.name, options=["--no-protect"])
         raise ConditionFailed(
-            f"table {table.name!r} is protected from being dropped: "
-            f"`shardkv table alter {table.name} --no-protect` ends that"
+            f"table {table.name!r} is protected from being dropped: `{remedy}` ends that"
         )

@@ -220,7 +220,8 @@ def _retired(table: Table, id: int, retirement: Retirement) -> Table:
 def _how_to_list_conflicts(table: Table, rekey: Rekey) -> str:
     if rekey.schema == table.schema:
         return ""
-    check = command_line("table", "rekey", table.name, *key_options(rekey.schema), "--check")
+    options = [*key_options(rekey.schema), "--check"]
+    check = command_line("table", "rekey", table.name, options=options)
     return f"; `{check}` lists and counts all such rows"
 
 
