@@ -42,13 +42,13 @@ NEEDS: dict[str, Role] = {
     "/shardkv.v1.Kv/Snapshot": "read",
     "/shardkv.v1.Kv/HoldSnapshot": "read",
     "/shardkv.v1.Kv/Changes": "read",
+    "/shardkv.v1.Kv/Transact": "read",  # One that has writes is then judged as "commits".
     "/shardkv.v1.Kv/Put": "write",
     "/shardkv.v1.Kv/Update": "write",
     "/shardkv.v1.Kv/Delete": "write",
     "/shardkv.v1.Kv/WriteMany": "write",
     "/shardkv.v1.Kv/DeleteRange": "write",
     "/shardkv.v1.Kv/NewRequestIds": "write",
-    "/shardkv.v1.Kv/Transact": "write",
     "/shardkv.v1.Kv/NewTransactionId": "write",
     "/shardkv.v1.Kv/Settle": "write",
     # The kinds of request in a session. A flush that names entries counts as a "repair", and

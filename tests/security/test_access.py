@@ -83,9 +83,21 @@ def test_kv_wants_a_token_with_the_role(secured, entry):
         assert stub.Get(get, metadata=reader).row.version == version
 
 
+def test_a_reader_may_check_its_reads_in_a_transaction_but_not_write(secured):
+    with secured.channel(secured.cluster.address_of("node2")) as channel:
+        stub, reader = KvStub(channel), bearer(secured.tokens["read"])
+        get = kv.GetRequest(table="t", key=[PUT.fields["id"]], for_transaction=True)
+        check = kv.TransactRequest(read_tokens=[stub.Get(get, metadata=reader).read_token])
+        write = kv.TransactRequest(writes=[kv.Write(put=PUT)])
+        refused("PERMISSION_DENIED", stub.Transact, write, metadata=reader)
+        assert stub.Transact(check, metadata=reader).version
+        stub.Transact(write, metadata=bearer(secured.tokens["write"]))
+        refused("ABORTED", stub.Transact, check, metadata=reader)
+
+
 def test_a_reader_may_make_only_the_kv_calls_that_read(secured):
     reads = {"Get", "GetMany", "Scan", "Count", "Query", "QueryCount"}
-    reads |= {"Snapshot", "HoldSnapshot", "Changes"}
+    reads |= {"Snapshot", "HoldSnapshot", "Changes", "Transact"}
     with secured.channel(secured.cluster.address_of("node2")) as channel:
         for method in kv.DESCRIPTOR.services_by_name["Kv"].methods:
             call = channel.unary_stream(f"/shardkv.v1.Kv/{method.name}")

@@ -104,8 +104,7 @@ class Call:
         self._kept_bytes = 0
 
     async def run(self, method: str, handler: Any) -> None:
-        if refusal := await self._gate.judge(method, self._metadata):
-            raise error_of(refusal)
+        await self.authorize(method)
         if handler is None:
             await self._context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
         if getattr(handler, "request_streaming", False):
@@ -124,6 +123,10 @@ class Call:
                     await handler(self, data)
             finally:
                 self._release_kept()
+
+    async def authorize(self, action: str) -> None:
+        if refusal := await self._gate.judge(action, self._metadata):
+            raise error_of(refusal)
 
     async def give_way(self, size_bytes: int) -> None:
         """Call this with what is to be converted, so that the server is heard meanwhile.

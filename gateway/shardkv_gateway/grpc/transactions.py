@@ -48,6 +48,8 @@ class Transactions:
 
     async def _attempt(self, call: Call, data: bytes) -> Attempt:
         writes, rest = requests.split_writes(data)
+        if writes:
+            await call.authorize("commits")
         drafted = await draft_all(call, self._connection, writes, takes_checks=True)
         if not self._connection.feed.map.cluster:
             await self._connection.catch_up()

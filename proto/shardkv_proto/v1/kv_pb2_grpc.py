@@ -245,7 +245,7 @@ class KvServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Transact(self, request, context):
-        """Transactions, which need the `write` role.
+        """Transactions, which need the `write` role. For a Transact with no `writes`, `read` will do.
 
         Writes to any tables that take effect together or not at all, and only if their conditions hold
         and nothing that was read for them has changed. The server keeps nothing between calls:

@@ -89,7 +89,7 @@ class KvStub:
     alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
     """
     Transact: _grpc.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.TransactReply]
-    """Transactions, which need the `write` role.
+    """Transactions, which need the `write` role. For a Transact with no `writes`, `read` will do.
 
     Writes to any tables that take effect together or not at all, and only if their conditions hold
     and nothing that was read for them has changed. The server keeps nothing between calls:
@@ -154,7 +154,7 @@ class KvAsyncStub(KvStub):
     alone. It takes effect once, and each time gets the same outcome. Any other write is refused it.
     """
     Transact: _aio.UnaryUnaryMultiCallable[_kv_pb2.TransactRequest, _kv_pb2.TransactReply]  # type: ignore[assignment]
-    """Transactions, which need the `write` role.
+    """Transactions, which need the `write` role. For a Transact with no `writes`, `read` will do.
 
     Writes to any tables that take effect together or not at all, and only if their conditions hold
     and nothing that was read for them has changed. The server keeps nothing between calls:
@@ -312,7 +312,7 @@ class KvServicer(metaclass=_abc_1.ABCMeta):
         request: _kv_pb2.TransactRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kv_pb2.TransactReply, _abc.Awaitable[_kv_pb2.TransactReply]]:
-        """Transactions, which need the `write` role.
+        """Transactions, which need the `write` role. For a Transact with no `writes`, `read` will do.
 
         Writes to any tables that take effect together or not at all, and only if their conditions hold
         and nothing that was read for them has changed. The server keeps nothing between calls:
