@@ -9,7 +9,7 @@ import pytest
 from shardkv_gateway.dynamodb.errors import ApiError, translated
 from shardkv_gateway.dynamodb.expressions import conditions, keys, paths, updates
 from shardkv_gateway.dynamodb.expressions.placeholders import Placeholders
-from shardkv_gateway.dynamodb.expressions.syntax import EXPRESSION_BYTES_MAX
+from shardkv_gateway.dynamodb.expressions.syntax import EXPRESSION_BYTES_MAX, OPERATORS_MAX
 from shardkv_proto.encoding.rows import decode_fields, encode_fields
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
@@ -130,6 +130,7 @@ def test_conditions(text, expected):
         ("n BETWEEN :five AND :one", "lower bound operand: AttributeValue: {N:5}"),
         ("n BETWEEN :one AND :a", "same data type"),
         (f"n IN ({','.join([':a'] * 101)})", "number of operands: 101"),
+        ("a<b OR " * 150 + "a<b", "too many operators; operator count: 301"),
         ("#x = :one", "attribute name: #x"),
         ("n = :x", "attribute value: :x"),
     ],
@@ -154,8 +155,10 @@ def test_any_formula_means_what_it_does_in_python():
         assert holds(text) is eval(text.replace(":one", "1"), {"n": 5}), text
 
 
-def longest(before, core, after=""):
+def longest(before, core, after="", operators=2):
+    """`before` has so many operators, and `core` one."""
     times = (EXPRESSION_BYTES_MAX - len(core)) // len(before + after)
+    times = min(times, (OPERATORS_MAX - 1) // operators)
     return before * times + core + after * times
 
 
@@ -163,11 +166,11 @@ def longest(before, core, after=""):
     "text",
     [
         longest("a<b OR ", "d<n"),
-        longest("a=b OR(d<n AND(", "d<n", "))"),
+        longest("a=b OR(d<n AND(", "d<n", "))", operators=4),
         longest("NOT(NOT(", "d<n", "))"),
         longest(f"a IN({','.join('b' * 100)})OR ", "d<n"),
         longest(f"a IN({','.join([':a'] * 100)})OR ", "d<n"),
-        longest(f"a IN({','.join(['size(s)'] * 50)})OR ", "d<n"),
+        longest(f"a IN({','.join(['size(s)'] * 50)})OR ", "d<n", operators=52),
         longest("contains(a,b)OR ", "d<n"),
     ],
     ids=lambda text: text[:12],
@@ -209,6 +212,7 @@ def test_a_whole_sum_is_stored_as_an_int():
         ("SET m.k = :a, m[0] = :a", "conflict with each other"),
         ("SET m" + ".k" * 31 + " = :l", "Nesting Levels"),
         ("SET n = n + :one + :one", "Syntax error"),
+        ("SET " + ",".join(f"a{n}=n+d" for n in range(301)), "operator count: 301"),
         ("SET n = size(l)", "not allowed in an update expression"),
         ("SET n = n + :a", r"operator or function: \+, operand type: S"),
         ("ADD l :l", "operator: ADD, operand type: LIST"),
@@ -222,6 +226,7 @@ def test_a_whole_sum_is_stored_as_an_int():
         ("SET n = :huge + :huge", "Number overflow"),
         ("ADD n :huge", "38 significant digits"),
     ],
+    ids=lambda each: each[:30],
 )
 def test_a_bad_update_is_refused(text, message):
     with pytest.raises(ApiError, match=message):
@@ -238,6 +243,7 @@ def test_key_conditions():
         ("p = :a AND k <> :a", "Invalid operator used in KeyConditionExpression: <>"),
         ("k > :one AND k < :five", "one condition per key"),
         ("p = k", "Multiple attribute names"),
+        ("p = :a AND size(k) > :one", "cannot contain nested operations"),
         ("p.k = :a", "nested attributes"),
         ("begins_with(:a, k)", "key attribute as its first operand"),
     ]:

@@ -116,6 +116,8 @@ def test_the_parameters_from_before_expressions(table):
         update(n=("ADD", 2), l=("ADD", [1]), **{"a.b": ("PUT", {"x", "y"})})
     update(**{"a.b": ("DELETE", {"x"})})
     assert table.get("a") == {"pk": "a", "n": 4, "l": [1, 1], "a.b": {"y"}}
+    with refused("Type mismatch for attribute to update"):
+        update(l=("ADD", 1))
     among = {"ComparisonOperator": "IN", "AttributeValueList": [{"N": str(n)} for n in range(150)]}
     expected = {"n": among, "l": {"Exists": False}}
     assert table.scan(ScanFilter={"n": among})["Count"] == 1
@@ -161,10 +163,15 @@ def test_keys_and_index_keys_are_checked(indexed, db):
         ("SET g = e", "cannot contain an empty string"),
         ("SET g = z", "unsupported type"),
         ("SET l = pk", "unsupported type"),
+        ("REMOVE g[0]", "Key attributes must be scalars"),
         ("REMOVE sk", "Cannot update attribute sk"),
     ]:
         with refused(message):
             indexed.update_item(Key=key, UpdateExpression=text)
+    with refused("are not allowed: Key: pk"):
+        indexed.get_item(Key=key, ProjectionExpression="pk.a")
+    with refused("are not allowed: IndexKey: l"):
+        indexed.scan(FilterExpression="attribute_exists(l[0])")
     with refused("does not match the schema"):
         indexed.get("a", sk=1, other=2)
     with pytest.raises(InvalidRequest, match="no null or empty value in 'pk'"):
@@ -189,6 +196,12 @@ def test_capacity_counts_the_table_and_each_index_that_changes(indexed):
     assert units("get_item", Key=key) == {"": 1}
     assert units("get_item", Key=key, ConsistentRead=True) == {"": 2}
     assert units("scan", IndexName="by_g") == {"": 0, "by_g": 0.5}
+    by_arn = Table(indexed.client, indexed.described()["TableArn"])
+    counted = {"ReturnConsumedCapacity": "TOTAL"}
+    assert by_arn.get_item(Key=key, **counted)["ConsumedCapacity"]["TableName"] == by_arn.name
+    puts = [{"Put": by_arn.request(Item=item)}]
+    [used] = by_arn.client.transact_write_items(TransactItems=puts, **counted)["ConsumedCapacity"]
+    assert used["TableName"] == by_arn.name
     metrics = indexed.delete_item(Key=key, ReturnItemCollectionMetrics="SIZE")
     assert metrics["ItemCollectionMetrics"] == {
         "ItemCollectionKey": wire(KEY),

@@ -1,6 +1,9 @@
+from uuid import UUID
+
 import pytest
 
 from shardkv import ConditionFailed
+from shardkv_proto.admin import SetHistory
 from tests.dynamodb.plain import Table, attributes, definition, index, key_schema, refused
 from tests.waiting import wait_until
 
@@ -14,8 +17,8 @@ def reads_of(described):
 
 
 def test_a_table_is_made_whole_and_described_as_it_was_given(dynamodb, db):
-    name, odd = "t" * 255, "a:b, c[]." + "x" * 200
-    local = index("l" * 255, "pk", "n", "INCLUDE", "v")
+    name, odd = "." + "t" * 254, "a:b, c[]." + "x" * 200
+    local = index("-" * 255, "pk", "n", "INCLUDE", "v")
     others = {"KeySchema": [{"AttributeName": odd, "KeyType": "HASH"}], **units(3, 4)}
     given = definition(
         name,
@@ -39,6 +42,8 @@ def test_a_table_is_made_whole_and_described_as_it_was_given(dynamodb, db):
     assert described["TableClassSummary"]["TableClass"] == given["TableClass"]
     assert by_n["Projection"] == {"ProjectionType": "INCLUDE", "NonKeyAttributes": ["v"]}
     assert (reads_of(described), reads_of(by_odd)) == (1, 3)
+    assert "BillingModeSummary" not in described
+    assert UUID(described["TableId"]).version == 4
     assert [each["ItemCount"] for each in (described, by_n, by_odd)] == [2, 1, 2]
     with refused("Table already exists", "ResourceInUseException"):
         dynamodb.create_table(**given)
@@ -47,7 +52,7 @@ def test_a_table_is_made_whole_and_described_as_it_was_given(dynamodb, db):
         {"pk": "a", "sk": b"2", "n": 1}
     ]
     pages = dynamodb.get_paginator("list_tables").paginate(PaginationConfig={"PageSize": 1})
-    assert [page["TableNames"] for page in pages] == [["copy"], [name]]
+    assert [page["TableNames"] for page in pages] == [[name], ["copy"]]
     assert table.delete_table()["TableDescription"]["TableStatus"] == "DELETING"
     with refused("not found", "ResourceNotFoundException"):
         table.described()
@@ -68,7 +73,6 @@ def test_a_bad_table_is_refused_and_leaves_nothing(dynamodb, db):
         (with_index(index("idx", "pk") | units(1, 1)), "should not be specified for index: idx"),
         (with_index(*[index("idx", "pk")] * 2), "Duplicate index name: idx"),
         (with_index(*[index(f"idx{n}", "pk") for n in range(21)]), "limit of 20"),
-        (with_index(index("-idx", "pk")), "cannot name a secondary index"),
         ({"SSESpecification": {"Enabled": True}}, "does not support encryption"),
         ({"ResourcePolicy": "{}"}, "does not support the parameter ResourcePolicy"),
     ]:
@@ -115,16 +119,58 @@ def test_billing_changes_for_a_table_and_its_indexes_together(dynamodb, name):
         mode = described["BillingModeSummary"]["BillingMode"]
         return mode, reads_of(described), reads_of(described["GlobalSecondaryIndexes"][0])
 
+    def on_demand_since():
+        return table.described()["BillingModeSummary"]["LastUpdateToPayPerRequestDateTime"]
+
+    with refused("ProvisionedThroughput must be specified when BillingMode is PROVISIONED"):
+        update(BillingMode="PROVISIONED")
     with refused("must be specified for index: idx"):
         update(BillingMode="PROVISIONED", **units(5, 5))
     of_index = {"GlobalSecondaryIndexUpdates": [{"Update": {"IndexName": "idx", **units(2, 2)}}]}
     assert update(BillingMode="PROVISIONED", **units(5, 5), **of_index) == ("PROVISIONED", 5, 2)
-    with refused("will not change"):
+    with refused("for the table will not change"):
         update(**units(5, 5))
+    with refused("for the index idx will not change"):
+        update(**of_index)
     with refused("At least one of"):
         update()
     assert update(**units(6, 5)) == ("PROVISIONED", 6, 2)
+    assert on_demand_since() == (created := table.described()["CreationDateTime"])
     assert update(BillingMode="PAY_PER_REQUEST") == ("PAY_PER_REQUEST", 0, 0)
+    assert on_demand_since() > created
+
+
+def test_point_in_time_recovery_keeps_the_history(dynamodb, db, name):
+    table, day_ms = Table.create(dynamodb, name), 86_400_000
+
+    def recovery(reply):
+        return reply["ContinuousBackupsDescription"]["PointInTimeRecoveryDescription"]
+
+    def update(enabled, **days):
+        wanted = {"PointInTimeRecoveryEnabled": enabled, **days}
+        return recovery(table.update_continuous_backups(PointInTimeRecoverySpecification=wanted))
+
+    def history_ms():
+        return db.table(name).record.history_ms
+
+    off, own_ms = {"PointInTimeRecoveryStatus": "DISABLED"}, history_ms()
+    assert recovery(table.describe_continuous_backups()) == update(False) == off
+    on = update(True)
+    assert (on["PointInTimeRecoveryStatus"], on["RecoveryPeriodInDays"]) == ("ENABLED", 35)
+    wait_until(lambda: history_ms() == 35 * day_ms)
+    shorter = update(True, RecoveryPeriodInDays=2)
+    assert shorter["EarliestRestorableDateTime"] == on["EarliestRestorableDateTime"]
+    wait_until(lambda: history_ms() == 2 * day_ms)
+    assert update(False) == off
+    wait_until(lambda: history_ms() == own_ms)
+
+    update(True)
+    table.update_table(StreamSpecification={"StreamEnabled": True, "StreamViewType": "KEYS_ONLY"})
+    update(False)
+    wait_until(lambda: history_ms() == day_ms)  # The stream's.
+    update(True)
+    db.admin(SetHistory(db.table(name).record.id, own_ms))
+    assert recovery(table.describe_continuous_backups()) == off
 
 
 def test_the_calls_that_terraform_makes(dynamodb, cluster, db, name):
@@ -147,12 +193,8 @@ def test_the_calls_that_terraform_makes(dynamodb, cluster, db, name):
     with refused("Number of Tags"):
         dynamodb.tag_resource(**arn, Tags=tags(**{f"k{n}": "" for n in range(49)}))
     assert dynamodb.list_tags_of_resource(**arn)["Tags"] == tags(b="", c="3")
-    backups = table.describe_continuous_backups()["ContinuousBackupsDescription"]
-    assert backups["PointInTimeRecoveryDescription"] == {"PointInTimeRecoveryStatus": "DISABLED"}
-    with refused("does not support point-in-time recovery"):
-        table.update_continuous_backups(
-            PointInTimeRecoverySpecification={"PointInTimeRecoveryEnabled": True}
-        )
+    assert table.describe_contributor_insights()["ContributorInsightsStatus"] == "DISABLED"
+    assert table.describe_kinesis_streaming_destination()["KinesisDataStreamDestinations"] == []
     [endpoint] = dynamodb.describe_endpoints()["Endpoints"]
     assert f"http://{endpoint['Address']}" == cluster.dynamodb
     table.delete_table()

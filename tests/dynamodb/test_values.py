@@ -4,6 +4,7 @@ from functools import reduce
 import pytest
 
 from shardkv_gateway.dynamodb import shapes
+from shardkv_gateway.dynamodb.batches import BatchWriteItem
 from shardkv_gateway.dynamodb.errors import ApiError
 from shardkv_gateway.dynamodb.items import PutItem
 from shardkv_gateway.dynamodb.tables.definitions import CreateTable
@@ -51,6 +52,7 @@ def test_a_number_is_an_int_if_it_can_be_and_is_shown_in_full(text, kind, shown)
         ({"S": "a", "N": "1"}, "more than one datatypes"),
         ({"S": None, "X": "a"}, "is empty"),
         ({"M": {"": {"S": "a"}}}, "Empty attribute name"),
+        ({"M": {"ö" * 32_768: {"S": "a"}}}, "Attribute name is too large"),
         (nested(33), "Nesting Levels"),
     ],
 )
@@ -85,6 +87,7 @@ def test_item_sizes(value, size):
         (PutItem, b"[]", "SerializationException", "object"),
         (PutItem, b'{"TableName":5,"Item":{}}', "SerializationException", "TableName"),
         (PutItem, b'{"TableName":"abc\\n","Item":{}}', "ValidationException", "regular expression"),
+        (BatchWriteItem, b'{"RequestItems":{"a":[]}}', "ValidationException", "Map keys must"),
         (PutItem, b'{"TableName":"abc"}', "ValidationException", "Value null at 'item'"),
         (PutItem, b'{"Item":{"a":' + b"[" * 10**6, "ValidationException", "Nesting Levels"),
         (
@@ -94,7 +97,7 @@ def test_item_sizes(value, size):
             "2 validation errors detected: Value null at 'attributeDefinitions.1.member' failed",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_request_is_refused_in_the_words_of_dynamodb(shape, body, kind, message):
     with pytest.raises(ApiError, match=message) as caught:

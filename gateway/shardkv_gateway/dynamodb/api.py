@@ -11,7 +11,14 @@ from shardkv_gateway.dynamodb.errors import ApiError, translated
 from shardkv_gateway.dynamodb.shapes import Shape
 from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.streams import operations as streams
-from shardkv_gateway.dynamodb.tables import changes, definitions, descriptions, extras, tags
+from shardkv_gateway.dynamodb.tables import (
+    changes,
+    definitions,
+    descriptions,
+    extras,
+    recovery,
+    tags,
+)
 from shardkv_proto.access import Role
 from shardkv_proto.errors import Error
 
@@ -45,9 +52,11 @@ OPERATIONS: dict[str, Operation] = {
     "TagResource": Operation("admin", tags.TagResource, tags.tag),
     "UntagResource": Operation("admin", tags.UntagResource, tags.untag),
     "ListTagsOfResource": Operation("read", tags.OfResource, tags.list_tags),
-    "DescribeContinuousBackups": Operation("read", definitions.OfTable, extras.describe_backups),
-    "UpdateContinuousBackups": Operation("admin", extras.UpdateBackups, extras.update_backups),
-    "DescribeContributorInsights": Operation("read", extras.OfIndex, extras.describe_insights),
+    "DescribeContinuousBackups": Operation("read", definitions.OfTable, recovery.describe_backups),
+    "UpdateContinuousBackups": Operation("admin", recovery.UpdateBackups, recovery.update_backups),
+    "DescribeContributorInsights": Operation(
+        "read", extras.DescribeInsights, extras.describe_insights
+    ),
     "DescribeKinesisStreamingDestination": Operation(
         "read", definitions.OfTable, extras.describe_kinesis
     ),

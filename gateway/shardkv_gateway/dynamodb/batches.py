@@ -90,6 +90,7 @@ async def get_items(store: Store, request: BatchGetItem) -> dict[str, Any]:
     gets = []
     for name, each in tables.items():
         keys, view = list(map(read_item, each.keys)), await store.view(name)
+        view.check_paths(projections[name])
         gets += [
             (name, view, given, view.schema.position(view.key(key)))
             for given, key in zip(each.keys, keys, strict=True)
@@ -99,7 +100,7 @@ async def get_items(store: Store, request: BatchGetItem) -> dict[str, Any]:
 
     items: dict[str, list[Any]] = {name: [] for name in tables}
     left: dict[str, KeysAndAttributes] = {}
-    consumed = {name: Consumed(view) for name, view, _, _ in gets}
+    consumed = {name: Consumed(view, name) for name, view, _, _ in gets}
     room = REPLY_BYTES_MAX
     for (name, _, key, _), stored in zip(gets, found, strict=True):
         row = fields_of(stored) if stored else {}
@@ -138,7 +139,7 @@ async def write_items(store: Store, request: BatchWriteItem) -> dict[str, Any]:
             reply["ItemCollectionMetrics"] = metrics
 
     outcomes = await _each(store.write(view, draft) for view, draft in drafts)
-    consumed = {name: Consumed(view) for name, view in views.items()}
+    consumed = {name: Consumed(view, name) for name, view in views.items()}
     for (name, each, write), outcome in zip(asked, outcomes, strict=True):
         if outcome is None:
             reply["UnprocessedItems"].setdefault(name, []).append(each)

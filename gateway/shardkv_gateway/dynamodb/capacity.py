@@ -24,8 +24,8 @@ def is_wanted(option: str | None) -> bool:
 class Consumed:
     """Of one table. In a transaction, the table's own part counts twice."""
 
-    def __init__(self, view: View, in_transaction: bool = False) -> None:
-        self._view, self._times = view, 2 if in_transaction else 1
+    def __init__(self, view: View, name_or_arn: str, in_transaction: bool = False) -> None:
+        self._view, self._name, self._times = view, name_or_arn, 2 if in_transaction else 1
         self._kinds = ["CapacityUnits"]
         self._table = 0.0
         self._indexes: dict[IndexView, float] = defaultdict(float)
@@ -54,7 +54,7 @@ class Consumed:
 
     def show(self, detail: ReturnCapacity | None) -> dict[str, Any]:
         total = self._table + sum(self._indexes.values())
-        shown: dict[str, Any] = {"TableName": self._view.name, **dict.fromkeys(self._kinds, total)}
+        shown: dict[str, Any] = {"TableName": self._name, **dict.fromkeys(self._kinds, total)}
         if detail == "INDEXES":
             shown["Table"] = dict.fromkeys(self._kinds, self._table)
             for index, units in self._indexes.items():

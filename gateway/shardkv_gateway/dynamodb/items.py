@@ -20,7 +20,7 @@ from shardkv_gateway.dynamodb.views import View
 from shardkv_gateway.dynamodb.writes import Conditional, Write
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.sizes import item_size
-from shardkv_proto.errors import TAKEN, ConditionFailed, NotFound
+from shardkv_proto.errors import TAKEN, ConditionFailed, InvalidRequest, NotFound
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import project
 from shardkv_proto.expressions.tree import Remove
@@ -101,11 +101,13 @@ def shown(row: Row, projection: list[Path] | None) -> Item:
 async def get_item(store: Store, request: GetItem) -> dict[str, Any]:
     key, projection = read_item(request.key), request.projection()
     view = await store.view(request.table_name)
+    if projection:
+        view.check_paths(projection)
     stored = await store.get(view, view.schema.position(view.key(key)))
     row = fields_of(stored) if stored else {}
     reply: dict[str, Any] = {"Item": shown(row, projection)} if row else {}
     if is_wanted(request.return_consumed_capacity):
-        consumed = Consumed(view)
+        consumed = Consumed(view, request.table_name)
         consumed.read(item_size(row), request.consistent_read)
         reply["ConsumedCapacity"] = consumed.show(request.return_consumed_capacity)
     return reply
@@ -121,9 +123,15 @@ async def delete_item(store: Store, request: DeleteItem) -> dict[str, Any]:
 
 async def update_item(store: Store, request: UpdateItem) -> dict[str, Any]:
     write = request.compile(Kind.UPDATE, request.key)
-    if request.attribute_updates:
-        write.update = legacy.update(request.attribute_updates)
-    return await _write(store, request, write)
+    if not request.attribute_updates:
+        return await _write(store, request, write)
+    write.update = legacy.update(request.attribute_updates)
+    try:
+        return await _write(store, request, write)
+    except InvalidRequest as error:
+        if error.code != "wrong_type":
+            raise
+        raise invalid("Type mismatch for attribute to update") from None
 
 
 async def _write(store: Store, request: _WriteItem, write: Write) -> dict[str, Any]:
@@ -167,7 +175,7 @@ def _effects(view: View, request: _WriteItem, write: Write, old: Row, new: Row) 
         if attributes := shown(row, changed):
             reply["Attributes"] = attributes
     if is_wanted(request.return_consumed_capacity):
-        consumed = Consumed(view)
+        consumed = Consumed(view, request.table_name)
         consumed.write(old, new)
         reply["ConsumedCapacity"] = consumed.show(request.return_consumed_capacity)
     return reply

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkv_gateway.dynamodb.capacity import Row
-from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid
+from shardkv_gateway.dynamodb.errors import ApiError, KeyMismatch, invalid
 from shardkv_gateway.dynamodb.values import read_item
 from shardkv_gateway.dynamodb.views import IndexView, View
 from shardkv_proto.encoding.sizes import item_size
 
 PAGE_BYTES = 1 << 20
+BAD_START = "The provided starting key is invalid"
 _FIRST_ROWS = 256  # Until their size is known.
 
 
@@ -50,14 +51,21 @@ async def read_page(
             wanted = min(wanted, limit - len(page.rows)) if limit else wanted
 
 
-def starting_row(view: View, index: IndexView | None, key: Mapping[str, Any]) -> Row:
+def read_start(key: Mapping[str, Any] | None) -> Row | None:
+    try:
+        return None if key is None else read_item(key)
+    except ApiError as error:
+        raise ApiError(error.kind, f"{BAD_START}: {error}") from None
+
+
+def starting_row(view: View, index: IndexView | None, fields: Row) -> Row:
     """From `ExclusiveStartKey`. There need be no such item."""
-    fields, columns = read_item(key), view.columns + (index.columns if index else ())
+    columns = view.columns + (index.columns if index else ())
     if index and len(fields) != len(index.key_names):
-        raise invalid("The provided starting key is invalid")
+        raise invalid(BAD_START)
     try:
         if not index and len(fields) != len(view.key_names):
             raise KeyMismatch
         return {each.name: view.key_value(each, fields.get(each.name)) for each in columns}
     except KeyMismatch as mismatch:
-        raise invalid(f"The provided starting key is invalid: {mismatch}") from None
+        raise invalid(f"{BAD_START}: {mismatch}") from None

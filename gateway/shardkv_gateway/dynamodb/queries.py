@@ -15,7 +15,7 @@ from shardkv_gateway.dynamodb.expressions import conditions, keys, legacy, paths
 from shardkv_gateway.dynamodb.expressions.keys import KeyTest
 from shardkv_gateway.dynamodb.expressions.placeholders import Placeholders
 from shardkv_gateway.dynamodb.items import Projecting, shown
-from shardkv_gateway.dynamodb.pages import Page, read_page, starting_row
+from shardkv_gateway.dynamodb.pages import BAD_START, Page, read_page, read_start, starting_row
 from shardkv_gateway.dynamodb.shapes import IndexName, Positive, TableName, violations
 from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.values import show_item
@@ -67,7 +67,8 @@ class Scan(_Read, kw_only=True):
 class _Compiled:
     projection: list[Path] | None
     passes: Predicate | None
-    filtered: list[str]  # The attributes that the filter reads.
+    filtered: list[Path]  # What the filter reads.
+    start: Row | None
     key_tests: dict[str, KeyTest]
 
 
@@ -77,16 +78,12 @@ async def query(store: Store, request: Query) -> dict[str, Any]:
             "Value at 'Limit' failed to satisfy constraint: "
             "Member must have value greater than or equal to 1"
         )
-    if request.key_condition_expression is None and not request.key_conditions:
-        raise invalid(
-            "Either the KeyConditions or KeyConditionExpression parameter must be specified in "
-            "the request."
-        )
     compiled = _compile(request)
     view, index = await _source(store, request, compiled)
     source = index or view
     prefix, bounds = _key_range(view, source, compiled.key_tests)
-    _check_filter(request, source, compiled.filtered)
+    _check_filter(request, source, _roots(compiled.filtered))
+    view.check_paths(compiled.filtered)
     descends = any(column.descending for column in source.ordered[:1])
     options: dict[str, Any] = {
         "prefix": prefix,
@@ -95,19 +92,20 @@ async def query(store: Store, request: Query) -> dict[str, Any]:
     }
     if index and index.is_local:
         options["within"] = prefix[:1]
-    if request.exclusive_start_key is not None:
-        options["after"] = starting_row(view, index, request.exclusive_start_key)
+    if compiled.start is not None:
+        options["after"] = starting_row(view, index, compiled.start)
         _check_start(source, options["after"], prefix, bounds)
     page = await read_page(view, index, options, request.limit)
     return await _reply(view, index, request, compiled, page)
 
 
 async def scan(store: Store, request: Scan) -> dict[str, Any]:
-    options: dict[str, Any] = {"segment": _segment(request.segment, request.total_segments)}
     compiled = _compile(request)
+    options: dict[str, Any] = {"segment": _segment(request.segment, request.total_segments)}
     view, index = await _source(store, request, compiled)
-    if request.exclusive_start_key is not None:
-        options["after"] = starting_row(view, index, request.exclusive_start_key)
+    view.check_paths(compiled.filtered)
+    if compiled.start is not None:
+        options["after"] = starting_row(view, index, compiled.start)
         _check_segment(view, index, options["after"], options["segment"])
     page = await read_page(view, index, options, request.limit)
     return await _reply(view, index, request, compiled, page)
@@ -133,18 +131,29 @@ def _compile(request: Query | Scan) -> _Compiled:
     placeholders = Placeholders(
         request.expression_attribute_names, request.expression_attribute_values, texts
     )
-    key_tests = {}
-    if isinstance(request, Query):
-        given = request.key_conditions or {}
-        key_tests = keys.key_condition(placeholders) or legacy.key_condition(given)
-    where = conditions.condition(placeholders, "FilterExpression")
+    where = legacy.condition(tests, request.conditional_operator)
+    projection = legacy.projection(request.attributes_to_get)
+    start = read_start(request.exclusive_start_key)
+    key_tests = _key_tests(request, placeholders) if isinstance(request, Query) else {}
     if where is None:
-        where = legacy.condition(tests, request.conditional_operator)
-    projection = paths.projection(placeholders) or legacy.projection(request.attributes_to_get)
+        where = conditions.condition(placeholders, "FilterExpression")
+    projection = projection or paths.projection(placeholders)
     placeholders.check_all_used()
     _check_select(request, projection)
-    filtered = placeholders.roots.get("FilterExpression") or list(tests or ())
-    return _Compiled(projection, None if where is None else predicate(where), filtered, key_tests)
+    filtered = placeholders.paths.get("FilterExpression") or [Path((n,)) for n in tests or ()]
+    passes = None if where is None else predicate(where)
+    return _Compiled(projection, passes, filtered, start, key_tests)
+
+
+def _key_tests(request: Query, placeholders: Placeholders) -> keys.KeyTests:
+    if request.key_conditions is not None:
+        return legacy.key_condition(request.key_conditions)
+    if (tests := keys.key_condition(placeholders)) is None:
+        raise invalid(
+            "Either the KeyConditions or KeyConditionExpression parameter must be specified in "
+            "the request."
+        )
+    return tests
 
 
 def _check_select(request: Query | Scan, projection: list[Path] | None) -> None:
@@ -167,6 +176,7 @@ async def _source(
 ) -> tuple[View, IndexView | None]:
     view = await store.view(request.table_name, request.index_name)
     index = view.index(request.index_name) if request.index_name else None
+    view.check_paths(compiled.projection)
     if index and not index.is_local:
         if request.consistent_read:
             raise invalid("Consistent reads are not supported on global secondary indexes")
@@ -182,8 +192,8 @@ async def _source(
     return view, index
 
 
-def _roots(projection: list[Path] | None) -> list[str]:
-    return [str(path.steps[0]) for path in projection or ()]
+def _roots(named: list[Path] | None) -> list[str]:
+    return [str(path.steps[0]) for path in named or ()]
 
 
 def _unprojected(index: IndexView, names: list[str]) -> list[str]:
@@ -195,15 +205,15 @@ def _key_range(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The values that fix the leading columns, and the bounds on the next."""
     if len(tests) > max(len(source.columns), 2):
-        raise invalid("Conditions can be of length 1 or 2 only")
+        raise invalid(keys.KEY_TESTS_COUNT)
     prefix: list[Any] = []
     bounds: dict[str, Any] = {}
     for place, column in enumerate(source.columns[: max(len(tests), len(source.hashed))]):
         if (test := tests.get(column.name)) is None:
             raise invalid(f"Query condition missed key schema element: {column.name}")
+        values = [_key_value(view, column, value) for value in test.values]
         if bounds or (test.operator != "=" and place < len(source.hashed)):
             raise invalid("Query key condition not supported")
-        values = [_key_value(view, column, value) for value in test.values]
         if test.operator == "=":
             prefix += values
         else:
@@ -281,9 +291,8 @@ def _check_segment(view: View, index: IndexView | None, row: Row, segment: tuple
     low, high = segment_of({"segment": segment})
     if not low <= place < high:
         raise invalid(
-            "The provided starting key is invalid: Invalid ExclusiveStartKey. Please use "
-            f"ExclusiveStartKey with correct Segment. TotalSegments: {segment[1]} "
-            f"Segment: {segment[0]}"
+            f"{BAD_START}: Invalid ExclusiveStartKey. Please use ExclusiveStartKey with correct "
+            f"Segment. TotalSegments: {segment[1]} Segment: {segment[0]}"
         )
 
 
@@ -308,10 +317,10 @@ async def _reply(
         last = page.rows[-1]
         reply["LastEvaluatedKey"] = show_item({n: last[n] for n in (index or view).key_names})
     if is_wanted(request.return_consumed_capacity):
-        consumed = Consumed(view)
+        consumed = Consumed(view, request.table_name)
         consumed.read(page.size, request.consistent_read, index)
         if index and index.is_local and index.projected:
-            named = _roots(projection) + compiled.filtered
+            named = _roots(projection) + _roots(compiled.filtered)
             if request.select == "ALL_ATTRIBUTES" or _unprojected(index, named):
                 for row in page.rows:
                     consumed.read(item_size(row), request.consistent_read)

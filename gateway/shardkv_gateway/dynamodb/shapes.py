@@ -20,6 +20,11 @@ _FAULTS_MAX = 10
 _WALKED_MAX = 101  # Of a list or a map, as for what is shown of it.
 _SHOWN_CHARACTERS_MAX = 2_000
 _NAME = "[a-zA-Z0-9_.-]"
+_NAME_RULES = (
+    "Member must have length less than or equal to 255, "
+    "Member must have length greater than or equal to 3, "
+    f"Member must satisfy regular expression pattern: {_NAME}+"
+)
 _ARN = r"arn:aws[a-z-]*:dynamodb:[a-z0-9-]*:[0-9]*:table/"
 
 TABLE_NAME = re.compile(rf"\A(?:{_ARN})?({_NAME}{{3,255}})\Z")
@@ -102,8 +107,9 @@ def _faults(hint: Any, value: Any, path: str) -> Iterator[str]:
         for number, each in enumerate(value[:_WALKED_MAX], 1):
             yield from _faults(arguments[0], each, f"{path}.{number}.member")
     elif origin is dict and type(value) is dict and arguments[1] is not Any:
+        if arguments[0] == TableName and not all(map(TABLE_NAME.match, value)):
+            yield fault(value, path, f"Map keys must satisfy constraint: [{_NAME_RULES}]")
         for key, each in islice(value.items(), _WALKED_MAX):
-            yield from _faults(arguments[0], key, path)
             yield from _faults(arguments[1], each, f"{path}.{key}.member")
     elif not origin and isinstance(hint, type) and issubclass(hint, Shape) and type(value) is dict:
         for name, member in _members(hint):
@@ -121,8 +127,10 @@ def _unmet(meta: Meta, value: Any) -> Iterator[str]:
     if meta.pattern:  # Only names have one.
         if re.search(meta.pattern, value):
             return
-        least, most = 3 if value or meta.pattern != TABLE_NAME.pattern else 1, 255
-        if value and not re.fullmatch(f"{_NAME}+", value):
+        least, most = 3, 255
+        if not value and meta.pattern == TABLE_NAME.pattern:  # It is judged as an ARN may be.
+            least = 1
+        elif not re.fullmatch(f"{_NAME}+", value):
             yield f"satisfy regular expression pattern: {_NAME}+"
     if least is not None and len(value) < least:
         yield f"have length greater than or equal to {least}"

@@ -113,6 +113,7 @@ class TransactWriteItems(Shape):
 
 class _Step(NamedTuple):
     view: View
+    name_or_arn: str
     write: Write
     draft: Draft
 
@@ -128,7 +129,8 @@ async def get_items(store: Store, request: TransactGetItems) -> dict[str, Any]:
     asked = [(read_item(get.key), get.projection()) for get in gets]
     views = [await store.view(get.table_name) for get in gets]
     keys, reasons = [], []
-    for view, (key, _) in zip(views, asked, strict=True):
+    for view, (key, projection) in zip(views, asked, strict=True):
+        view.check_paths(projection)
         try:
             keys.append(view.key(key))
             reasons.append(_NO_REASON)
@@ -149,7 +151,8 @@ async def get_items(store: Store, request: TransactGetItems) -> dict[str, Any]:
     rows: dict[int, Row] = {}
     for own, batch in zip(places.values(), found, strict=True):
         rows |= {place: row or {} for place, row in zip(own, batch, strict=True)}
-    consumed, sizes = _meters(views), {place: item_size(row) for place, row in rows.items()}
+    consumed = _meters(zip(views, (get.table_name for get in gets), strict=True))
+    sizes = {place: item_size(row) for place, row in rows.items()}
     _check_size(sum(sizes.values()))
     responses = []
     for place, (view, (_, projection)) in enumerate(zip(views, asked, strict=True)):
@@ -179,7 +182,7 @@ async def _steps(store: Store, writes: Sequence[tuple[str, Write]]) -> list[_Ste
     for name, write in writes:
         view = await store.view(name)
         try:
-            steps.append(_Step(view, write, write.draft(view)))
+            steps.append(_Step(view, name, write, write.draft(view)))
             reasons.append(_NO_REASON)
         except KeyMismatch as mismatch:
             reasons.append(_invalid(mismatch))
@@ -247,7 +250,7 @@ async def _read(
     places = [(step.view.record, step.draft[0]) for step in steps]
     places += [(token.table, token.draft[0])] if token else []
     found = await asyncio.gather(*(attempt.get(*place) for place in places))
-    consumed = _meters(step.view for step in steps)
+    consumed = _meters((step.view, step.name_or_arn) for step in steps)
     if token and (used := found.pop()):
         if fields_of(used)["digest"] != token.digest:
             raise ApiError(
@@ -286,8 +289,8 @@ def _reason(consumed: dict[str, Consumed], step: _Step, stored: bytes) -> dict[s
     return _NO_REASON
 
 
-def _meters(views: Iterable[View]) -> dict[str, Consumed]:
-    return {view.name: Consumed(view, in_transaction=True) for view in views}
+def _meters(tables: Iterable[tuple[View, str]]) -> dict[str, Consumed]:
+    return {view.name: Consumed(view, given, in_transaction=True) for view, given in tables}
 
 
 def _check_size(size: int) -> None:

@@ -29,10 +29,12 @@ Value: TypeAlias = dict[str, Any]  # As in JSON, such as {"N": "1.5"}. Bytes are
 Item: TypeAlias = dict[str, Value]
 
 LEVELS_MAX = 32
+NAME_BYTES_MAX = 65_535
 EXPONENTS = -130, 125  # Of a number's first digit.
 
 _NUMBER = re.compile(r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _SMALL_INT_DIGITS = 18
+_SHORT_NAME = NAME_BYTES_MAX // 4  # So many characters fit, whichever they are.
 _JSON_TYPES: dict[str, type] = {
     **dict.fromkeys(("S", "N", "B"), str),
     **dict.fromkeys(("SS", "NS", "BS", "L"), list),
@@ -47,9 +49,19 @@ _EMPTY_SETS = {
 }
 
 
-def read_item(item: Mapping[str, Any], level: int = 1) -> dict[str, Any]:
-    if "" in item:
+def check_name(name: str) -> None:
+    if not name:
         raise invalid_parameter("Empty attribute name")
+    if len(name.encode()) > NAME_BYTES_MAX:
+        raise invalid_parameter(
+            f"Attribute name is too large, must be less than {NAME_BYTES_MAX + 1} bytes"
+        )
+
+
+def read_item(item: Mapping[str, Any], level: int = 1) -> dict[str, Any]:
+    for name in item:
+        if not 0 < len(name) <= _SHORT_NAME:
+            check_name(name)
     return {name: read_value(value, level) for name, value in item.items()}
 
 

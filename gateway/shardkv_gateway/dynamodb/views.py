@@ -1,6 +1,6 @@
 """A table's record as DynamoDB sees it: a partition key, a sort key, and indexes that project."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
 from math import inf
@@ -16,6 +16,7 @@ from shardkv_gateway.dynamodb.values import tag_of
 from shardkv_proto.encoding.indexes import Index, IndexColumn
 from shardkv_proto.encoding.schema import Column
 from shardkv_proto.encoding.sizes import value_size
+from shardkv_proto.expressions.paths import Path
 from shardkv_proto.records import Table
 
 TOKENS_TABLE = "dynamodb_request_tokens"
@@ -130,6 +131,15 @@ class View:
         if self.indexes[name].record.state != "ready":
             raise invalid(f"Cannot read from backfilling global secondary index: {name}")
         return self.indexes[name]
+
+    def check_paths(self, paths: Iterable[Path] | None) -> None:
+        """None may lead into an attribute of the key, or of an index's."""
+        for name in (path.steps[0] for path in paths or () if len(path.steps) > 1):
+            if name in self.key_names or any(name in e.key_names for e in self.indexes.values()):
+                raise invalid(
+                    "Key attributes must be scalars; list random access '[]' and map lookup '.' "
+                    f"are not allowed: {'Key' if name in self.key_names else 'IndexKey'}: {name}"
+                )
 
     def key(self, fields: Mapping[str, Any]) -> list[Any]:
         """From a request's `Key`."""

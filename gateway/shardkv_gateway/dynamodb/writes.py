@@ -93,7 +93,10 @@ def _fitted(view: View, action: Action) -> Action:
         raise invalid_parameter(
             f"Cannot update attribute {name}. This attribute is part of the key"
         )
-    if rest or not (isinstance(action, Set) and isinstance(given := action.operand, Value)):
+    if rest:
+        view.check_paths([action.path])
+        return action
+    if not (isinstance(action, Set) and isinstance(given := action.operand, Value)):
         return action
     for index in view.indexes.values():
         for column in index.columns:

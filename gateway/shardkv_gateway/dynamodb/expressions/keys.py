@@ -17,6 +17,7 @@ BOUNDS = {
     "BETWEEN": ("gte", "lte"),
     "begins_with": ("starts_with",),
 }
+KEY_TESTS_COUNT = "Conditions can be of length 1 or 2 only"
 _MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
@@ -39,9 +40,9 @@ def _apply(operator: str, operands: list[Any]) -> KeyTests:
         if len(tests) < sum(map(len, operands)):
             raise invalid("KeyConditionExpressions must only contain one condition per key")
         return tests
-    if operator not in BOUNDS:
+    if operator not in BOUNDS and operator != "size":
         raise invalid(f"Invalid operator used in KeyConditionExpression: {operator}")
-    if any(isinstance(each, dict) for each in operands):
+    if operator == "size" or any(isinstance(each, dict) for each in operands):
         raise invalid("KeyConditionExpressions cannot contain nested operations")
     conditions.apply(operator, operands)  # For its checks.
     paths = [each for each in operands if isinstance(each, Path)]

@@ -9,10 +9,10 @@ from msgspec import Meta
 from shardkv_gateway.dynamodb.errors import invalid, invalid_parameter
 from shardkv_gateway.dynamodb.expressions import conditions, updates
 from shardkv_gateway.dynamodb.expressions.conditions import ORDERED, Formula
-from shardkv_gateway.dynamodb.expressions.keys import BOUNDS, KeyTest
+from shardkv_gateway.dynamodb.expressions.keys import BOUNDS, KEY_TESTS_COUNT, KeyTest
 from shardkv_gateway.dynamodb.expressions.placeholders import Constant
 from shardkv_gateway.dynamodb.shapes import Shape
-from shardkv_gateway.dynamodb.values import read_value
+from shardkv_gateway.dynamodb.values import check_name, read_value
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.tree import Action, Append, Condition, Default, Remove, Set, Update
 from shardkv_proto.limits import ALTERNATIVES_MAX, CONDITIONS_MAX
@@ -109,6 +109,8 @@ def expected(expectations: Expected | None, joiner: Joiner | None) -> Condition 
 
 
 def key_condition(tests: Mapping[str, Test]) -> dict[str, KeyTest]:
+    if not tests:
+        raise invalid(KEY_TESTS_COUNT)
     found = {}
     for name, test in tests.items():
         values = [constant.value for constant in _constants(test)]
@@ -125,8 +127,7 @@ def update(changes: Mapping[str, AttributeUpdate]) -> Update:
 
 
 def _path(name: str) -> Path:
-    if not name:
-        raise invalid_parameter("Empty attribute name")
+    check_name(name)
     return Path((name,))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardkv_gateway.dynamodb.errors import ApiError, invalid, not_served
 from shardkv_gateway.dynamodb.expressions.syntax import Apply, Fault, Start, parse
-from shardkv_gateway.dynamodb.values import read_value, tag_of
+from shardkv_gateway.dynamodb.values import check_name, read_value, tag_of
 from shardkv_proto.expressions.paths import Path, Step, Steps
 from shardkv_proto.expressions.tree import Value
 from shardkv_proto.limits import EXPRESSION_BYTES_MAX
@@ -43,7 +43,7 @@ class Placeholders:
         self._texts = texts
         self._used: set[str] = set()
         self._used_bytes = 0
-        self.roots: dict[str, list[str]] = {}  # By parameter: the attributes that it reads.
+        self.paths: dict[str, list[Path]] = {}  # By parameter: those that it names.
         given = [parameter for parameter, text in texts.items() if text is not None]
         if names is not None and not given:
             raise invalid("ExpressionAttributeNames can only be specified when using expressions")
@@ -65,7 +65,7 @@ class Placeholders:
         if text is None:
             return None
         stack: list[Any] = []
-        roots = self.roots[parameter] = []
+        paths = self.paths[parameter] = []
         try:
             for instruction in parse(start, text):
                 if isinstance(instruction, Apply):
@@ -75,7 +75,7 @@ class Placeholders:
                     stack.append(self._value(instruction))
                 else:
                     stack.append(path := self._path(instruction))
-                    roots.append(str(path.steps[0]))
+                    paths.append(path)
             return apply("", stack)
         except Fault as fault:
             raise invalid(f"Invalid {parameter}: {fault}") from None
@@ -149,6 +149,7 @@ def _read(
 def _name(name: str) -> str:
     if not name:
         raise invalid("Empty attribute name")
+    check_name(name)
     return name
 
 

@@ -11,6 +11,7 @@ from shardkv_gateway.dynamodb.values import LEVELS_MAX
 from shardkv_proto.expressions.paths import Steps
 
 EXPRESSION_BYTES_MAX = 4_096
+OPERATORS_MAX = 300  # Functions included.
 _INDEX_MAX = (1 << 31) - 1
 
 Start: TypeAlias = Literal["condition", "update", "projection"]
@@ -29,6 +30,7 @@ _FUNCTIONS: dict[Start, set[str]] = {
     },
     "update": {"if_not_exists", "list_append"},
 }
+_COUNTED = {*_OPERATORS, "infix", "call"}  # The grammar's rules that are an operator or a function.
 _ONE_OPERAND = {"attribute_exists", "attribute_not_exists", "size"}
 _TOKEN = re.compile(r"[#:][a-zA-Z0-9_]+|[a-zA-Z][a-zA-Z0-9_]*|[0-9]+|<>|<=|>=|[^ \t\r\n]")
 
@@ -70,6 +72,8 @@ def parse(start: Start, text: str) -> tuple[Instruction, ...]:
     while trees:
         order.append(tree := trees.pop())
         trees += _branches(tree)
+    if (count := sum(tree.data in _COUNTED for tree in order)) > OPERATORS_MAX:
+        raise Fault(f"The expression contains too many operators; operator count: {count}")
     instructions = (_instruction(start, tree) for tree in reversed(order))
     return tuple(each for each in instructions if each is not None)
 

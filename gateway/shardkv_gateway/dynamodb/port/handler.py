@@ -43,7 +43,7 @@ _ROOM_BYTES_MAX = HELD_BYTES_MAX * 3 // 8  # So the largest calls run one at a t
 class Handler:
     def __init__(self, api: Api, guard: Signatures | Origins, counts: Counts) -> None:
         self._api, self._guard, self._counts = api, guard, counts
-        self._id_prefix, self._ids = secrets.token_hex(10).upper().encode(), count()
+        self._id_prefix, self._ids = secrets.token_hex(20).upper().encode(), count()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         began, caller = perf_counter(), cast(Caller, request.protocol)

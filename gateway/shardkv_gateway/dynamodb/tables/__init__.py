@@ -7,5 +7,5 @@ its projection.
 - `definitions` has the requests, and checks that a key or an index makes sense.
 - `changes` creates, updates and deletes. A table is created whole, indexes and all, in one command.
 - `descriptions` reads a record back, whichever API made it.
-- `tags` and `extras` answer the calls that tools such as Terraform make about every table.
+- `tags`, `recovery` and `extras` answer what tools such as Terraform ask about every table.
 """

@@ -1,12 +1,14 @@
 """CreateTable, UpdateTable and DeleteTable. Each is checked whole before anything changes."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from shardkv.internal.history.instants import clock_version
 from shardkv_gateway.dynamodb.errors import (
     ApiError,
     invalid,
@@ -20,14 +22,17 @@ from shardkv_gateway.dynamodb.streams import catalog as streams
 from shardkv_gateway.dynamodb.tables import definitions, tags
 from shardkv_gateway.dynamodb.tables.definitions import (
     CLASS_SETTING,
+    ON_DEMAND_SETTING,
     Capacity,
     CreateTable,
     IndexDefinition,
+    IndexUpdate,
     OfIndex,
     OfTable,
     UpdateTable,
     capacity_of,
     capacity_setting,
+    on_demand_since,
 )
 from shardkv_gateway.dynamodb.tables.descriptions import Sizes, description, sizes_of
 from shardkv_gateway.dynamodb.views import COLUMN_TAGS, TOKENS_TABLE, View
@@ -45,9 +50,9 @@ async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
     request.check_served()
     if name == TOKENS_TABLE:
         raise invalid(f"shardkv keeps the name {name} for its own use")
-    schema, indexes = definitions.layout_of(request)
     is_provisioned = request.billing_mode != "PAY_PER_REQUEST"
     capacities = {"": _changed(Capacity(), request.capacity, is_provisioned)}
+    schema, indexes = definitions.layout_of(request)
     for index in request.global_secondary_indexes or ():
         capacities[index.index_name] = _changed(Capacity(), index, is_provisioned)
     command = admin.CreateTable(
@@ -94,9 +99,14 @@ async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
             "At least one of ProvisionedThroughput, BillingMode, UpdateStreamEnabled, "
             "GlobalSecondaryIndexUpdates or SSESpecification or ReplicaUpdates is required"
         )
+    _check_index_updates(updates)
     view = View(store.db, await store.record(name))
     index_change = _index_change(view, request)
     settings: dict[str, str | None] = {**_settings(request, _capacities(view, request))}
+    if request.billing_mode and request.billing_mode != _billing_mode(view):
+        is_now = request.billing_mode == "PAY_PER_REQUEST"
+        since = clock_version(store.connection.feed) if is_now else on_demand_since(view.record)
+        settings[ON_DEMAND_SETTING] = str(since)
     settings |= {capacity_setting(e.delete.index_name): None for e in updates if e.delete}
     if stream := request.stream_specification:
         streams.check_update(store, view.record, stream)
@@ -110,22 +120,25 @@ async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
     return {"TableDescription": description(view, await sizes_of(store, view))}
 
 
-def _index_change(view: View, request: UpdateTable) -> admin.CreateIndex | admin.DropIndex | None:
-    updates = request.global_secondary_index_updates or []
+def _check_index_updates(updates: Sequence[IndexUpdate]) -> None:
     actions = [[e for e in (each.create, each.update, each.delete) if e] for each in updates]
     if any(len(each) != 1 for each in actions):
         raise invalid_parameter(
             "One of GlobalSecondaryIndexUpdate.Update, GlobalSecondaryIndexUpdate.Create, "
             "GlobalSecondaryIndexUpdate.Delete must not be null"
         )
-    names = [action.index_name for [action] in actions]
-    for each, name in zip(updates, names, strict=True):
-        if names.count(name) > 1:
+    for name, count in Counter(action.index_name for [action] in actions).items():
+        if count > 1:
             raise invalid_parameter(
                 "Only one global secondary index update per index is allowed simultaneously. "
                 f"Index: {name}"
             )
-        if not each.create and (name not in view.indexes or view.indexes[name].is_local):
+
+
+def _index_change(view: View, request: UpdateTable) -> admin.CreateIndex | admin.DropIndex | None:
+    updates = request.global_secondary_index_updates or []
+    for name in (given.index_name for each in updates if (given := each.update or each.delete)):
+        if name not in view.indexes or view.indexes[name].is_local:
             raise not_found(f"Index: {name} not found for table {view.name}")
     changes = [each for each in updates if not each.update]
     if len(changes) > 1:
@@ -167,17 +180,13 @@ def _creation(
 
 def _capacities(view: View, request: UpdateTable) -> dict[str, Capacity]:
     """Those that change, by index, and with no name the table's."""
-    old = capacity_of(view.record)
-    was_provisioned = old.provisioned_throughput is not None
-    mode = request.billing_mode
-    is_provisioned = mode == "PROVISIONED" if mode else was_provisioned
-    updates = request.global_secondary_index_updates or []
-    same = old.provisioned_throughput
-    if is_provisioned and same and same == request.provisioned_throughput and not updates:
-        raise invalid(
-            "The provisioned throughput for the table will not change. "
-            "The requested value equals the current value."
+    was_provisioned = _billing_mode(view) == "PROVISIONED"
+    is_provisioned = (request.billing_mode or _billing_mode(view)) == "PROVISIONED"
+    if is_provisioned and not was_provisioned and not request.provisioned_throughput:
+        raise invalid_parameter(
+            "ProvisionedThroughput must be specified when BillingMode is PROVISIONED"
         )
+    updates = request.global_secondary_index_updates or []
     asked = {"": request.capacity}
     if is_provisioned != was_provisioned:
         asked |= {n: OfIndex(index_name=n) for n, i in view.indexes.items() if not i.is_local}
@@ -192,7 +201,33 @@ def _capacities(view: View, request: UpdateTable) -> dict[str, Capacity]:
     for each in updates:
         if each.create:
             changed[each.create.index_name] = _changed(Capacity(), each.create, is_provisioned)
-    return {n: new for n, new in changed.items() if new != capacity_of(view.record, n)}
+    changed = {n: new for n, new in changed.items() if new != capacity_of(view.record, n)}
+    if not changed and all(each.update for each in updates):
+        for name, given in asked.items():
+            if given.provisioned_throughput:
+                raise _no_change(name, given.provisioned_throughput)
+    return changed
+
+
+def _billing_mode(view: View) -> str:
+    return "PROVISIONED" if capacity_of(view.record).provisioned_throughput else "PAY_PER_REQUEST"
+
+
+def _no_change(index: str, same: definitions.Provisioned) -> ApiError:
+    what = f"index {index}" if index else "table"
+    figures = (
+        f"Current {kind}CapacityUnits provisioned for the {what}: {units}. "
+        f"Requested {kind}CapacityUnits: {units}. "
+        for kind, units in (
+            ("Read", same.read_capacity_units),
+            ("Write", same.write_capacity_units),
+        )
+    )
+    return invalid(
+        f"The provisioned throughput for the {what} will not change. The requested value equals "
+        f"the current value. {''.join(figures)}Refer to the Amazon DynamoDB Developer Guide for "
+        "current limits and how to request higher limits."
+    )
 
 
 def _changed(old: Capacity, given: Capacity, is_provisioned: bool) -> Capacity:

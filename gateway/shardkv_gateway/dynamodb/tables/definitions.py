@@ -22,6 +22,7 @@ UNITS_MAX = 1_000_000_000_000
 LOCAL_INDEXES_MAX, GLOBAL_INDEXES_MAX = 5, 20
 INCLUDED_MAX = 100  # In all of a table's indexes.
 CLASS_SETTING = "dynamodb.class"
+ON_DEMAND_SETTING = "dynamodb.on_demand_since"  # Only once the billing mode has changed.
 _KEY_PARTS_MAX = 4  # Of a global index's partition key, and again of its sort key.
 _COLUMN_TYPES: dict[str, KeyType] = {"S": "str", "N": "decimal", "B": "bytes"}
 
@@ -69,6 +70,13 @@ def capacity_setting(index: str = "") -> str:
 
 def capacity_of(table: Table, index: str = "") -> Capacity:
     return msgspec.json.decode(table.settings.get(capacity_setting(index), "{}"), type=Capacity)
+
+
+def on_demand_since(table: Table) -> int | None:
+    """The version at which it last came to be paid for by the request, if it ever has."""
+    if version := table.settings.get(ON_DEMAND_SETTING):
+        return int(version)
+    return None if capacity_of(table).provisioned_throughput else table.created
 
 
 class Projection(Shape):

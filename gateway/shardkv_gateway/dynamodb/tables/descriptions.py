@@ -3,9 +3,10 @@
 import asyncio
 from contextlib import suppress
 from typing import Annotated, Any, TypeAlias
-from uuid import NAMESPACE_OID, uuid5
+from uuid import UUID
 
 from msgspec import Meta
+from xxhash import xxh3_128_intdigest
 
 from shardkv_gateway.dynamodb.shapes import IndexName, Shape
 from shardkv_gateway.dynamodb.store import ARN_PREFIX, COUNTING_SECONDS, Store
@@ -16,6 +17,7 @@ from shardkv_gateway.dynamodb.tables.definitions import (
     OfTable,
     Warm,
     capacity_of,
+    on_demand_since,
 )
 from shardkv_gateway.dynamodb.views import COLUMN_TAGS, IndexView, View, why_unserved
 from shardkv_proto.encoding.indexes import entries_name
@@ -76,28 +78,31 @@ async def sizes_of(store: Store, view: View, with_indexes: bool = True) -> Sizes
 def description(view: View, sizes: Sizes) -> dict[str, Any]:
     table, indexes = view.record, view.indexes.values()
     columns = [*view.columns, *(column for index in indexes for column in index.columns)]
-    capacity, created = capacity_of(table), table.created / 1e6
+    capacity = capacity_of(table)
     is_building = any(index.record.state == "building" for index in indexes)
-    billing: dict[str, Any] = {"BillingMode": "PROVISIONED"}
-    if not capacity.provisioned_throughput:
-        billing = {"BillingMode": "PAY_PER_REQUEST"}
     described = {
         "TableName": table.name,
         "TableArn": ARN_PREFIX + table.name,
-        "TableId": str(uuid5(NAMESPACE_OID, f"{table.id} {table.token}")),
+        "TableId": str(
+            UUID(int=xxh3_128_intdigest(f"{table.id} {table.token}".encode()), version=4)
+        ),
         "TableStatus": "CREATING" if table.restoring else "UPDATING" if is_building else "ACTIVE",
-        "CreationDateTime": round(created, 3),
+        "CreationDateTime": seconds_of(table.created),
         "AttributeDefinitions": [
             {"AttributeName": name, "AttributeType": tag}
             for name, tag in sorted({c.name: COLUMN_TAGS[c.type] for c in columns}.items())
         ],
-        "KeySchema": key_schema(view),
-        "BillingModeSummary": billing,
+        "KeySchema": _key_schema(view),
         "DeletionProtectionEnabled": table.protected,
         **_throughput(capacity),
         **streams.describe(table),
         **dict(zip(("ItemCount", "TableSizeBytes"), sizes.get("", ()), strict=False)),
     }
+    if (since := on_demand_since(table)) is not None:
+        described["BillingModeSummary"] = {
+            "BillingMode": "PROVISIONED" if capacity.provisioned_throughput else "PAY_PER_REQUEST",
+            "LastUpdateToPayPerRequestDateTime": seconds_of(since),
+        }
     if table_class := table.settings.get(CLASS_SETTING):
         described["TableClassSummary"] = {"TableClass": table_class}
     for index in indexes:
@@ -106,7 +111,11 @@ def description(view: View, sizes: Sizes) -> dict[str, Any]:
     return described
 
 
-def key_schema(source: View | IndexView) -> list[dict[str, str]]:
+def seconds_of(version: int) -> float:
+    return round(version / 1e6, 3)
+
+
+def _key_schema(source: View | IndexView) -> list[dict[str, str]]:
     return [
         {"AttributeName": column.name, "KeyType": "HASH" if column in source.hashed else "RANGE"}
         for column in source.columns
@@ -120,7 +129,7 @@ def _index(view: View, index: IndexView, sizes: Sizes) -> dict[str, Any]:
     described = {
         "IndexName": index.name,
         "IndexArn": f"{ARN_PREFIX}{view.name}/index/{index.name}",
-        "KeySchema": key_schema(index),
+        "KeySchema": _key_schema(index),
         "Projection": projection,
         **dict(zip(("ItemCount", "IndexSizeBytes"), sizes.get(index.name, ()), strict=False)),
     }

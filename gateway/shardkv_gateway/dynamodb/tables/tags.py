@@ -24,6 +24,13 @@ class Tag(Shape):
 class OfResource(Shape, kw_only=True):
     resource_arn: Annotated[str, Meta(min_length=1, max_length=1_283)]
 
+    @property
+    def arn(self) -> str:
+        arn = self.resource_arn
+        if not (arn.startswith("arn:") and TABLE_NAME.match(arn)):
+            raise invalid(f"Invalid TableArn: Invalid ResourceArn provided as input {arn}")
+        return arn
+
 
 class TagResource(OfResource, kw_only=True):
     tags: list[Tag]
@@ -48,17 +55,19 @@ def checked(tags: Sequence[Tag], present: Mapping[str, str]) -> dict[str, str]:
 
 
 async def tag(store: Store, request: TagResource) -> dict[str, Any]:
+    arn = request.arn
     if not request.tags:
         raise invalid("Atleast one Tag needs to be provided as Input.")
-    table = await _table(store, request)
+    table = await _table(store, arn)
     await store.change(SetProperties(table.id, {**checked(request.tags, table.tags)}))
     return {}
 
 
 async def untag(store: Store, request: UntagResource) -> dict[str, Any]:
+    arn = request.arn
     if not request.tag_keys:
         raise invalid("Atleast one Tag Key needs to be provided as Input.")
-    table = await _table(store, request)
+    table = await _table(store, arn)
     if present := table.tags.keys() & request.tag_keys:
         await store.change(SetProperties(table.id, dict.fromkeys(present)))
     return {}
@@ -66,7 +75,7 @@ async def untag(store: Store, request: UntagResource) -> dict[str, Any]:
 
 async def list_tags(store: Store, request: OfResource) -> dict[str, Any]:
     try:
-        table = await _table(store, request)
+        table = await _table(store, request.arn)
     except ApiError as error:
         # DynamoDB does not tell a caller whether another account has a table.
         is_missing = error.kind == "ResourceNotFoundException"
@@ -74,8 +83,5 @@ async def list_tags(store: Store, request: OfResource) -> dict[str, Any]:
     return {"Tags": [Tag(*pair) for pair in table.tags.items()]}
 
 
-async def _table(store: Store, request: OfResource) -> Table:
-    arn = request.resource_arn
-    if not (arn.startswith("arn:") and TABLE_NAME.match(arn)):
-        raise invalid(f"Invalid TableArn: Invalid ResourceArn provided as input {arn}")
+async def _table(store: Store, arn: str) -> Table:
     return View(store.db, await store.record(arn)).record
