@@ -9,6 +9,8 @@ from uuid import UUID
 import pyarrow.parquet as pq
 import pytest
 
+from shardkv_proto.admin import SetTtlField
+
 FORMATS = ["jsonl", "json", "csv", "parquet"]
 
 
@@ -190,6 +192,15 @@ def test_an_expired_row_neither_comes_back_nor_takes_a_live_one_with_it(kv, db):
     for bad in ('"soon"', "1700000000"):
         line = f'{{"id": "a", "$expires_at": {bad}}}'
         assert "line 1: $expires_at is the row's expiry" in kv.error("import T -", input=line)
+
+
+def test_no_expiry_is_exported_from_a_ttl_field_that_has_just_been_turned_off(sh, db):
+    table = db.create_table(sh.table, range="id:int")
+    db.admin(SetTtlField(table.record.id, "at"))
+    table.put_many({"id": id, "at": 4_102_444_800} for id in range(5_000))
+    db.admin(SetTtlField(table.record.id, ""))
+    lines = sh.run("export T").stdout.splitlines()
+    assert (len(lines), sum("$expires_at" in line for line in lines)) == (5_000, 0)
 
 
 def test_a_respelled_column_of_expiries_is_still_one(kv, db):

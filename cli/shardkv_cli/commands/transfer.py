@@ -1,5 +1,6 @@
 """`import` and `export`."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -36,6 +37,7 @@ from shardkv_proto.files.paths import local_path
 T = TypeVar("T")
 
 _PROGRESS_ROWS = 512
+_POLL_SECONDS = 0.1
 _NOT_EXPORTED = ("xlsx", "xls", "ods", "zip", "bz2", "xz", "zst")
 _AGAIN = "it is safe to run the import again"
 
@@ -185,7 +187,7 @@ def export(
         raise InvalidRequest(f"export writes jsonl, json, csv, tsv and parquet, but not {format}")
     if format == "parquet":
         require_pyarrow()
-    table = session.db.table(name)
+    table = _with_final_expiries(session, name)
     if at is not None or not options["stale"]:
         options["at"] = session.snapshot(name, at)
     request = parse_scan(table.schema.columns, (), options, table.scan)
@@ -228,6 +230,15 @@ def export(
         print_json({"rows": count})
     elif path != "-":
         note(f"exported {counted(count, 'row')} to {path}")
+
+
+def _with_final_expiries(session: Session, name: str) -> Table:
+    """Until the backfill of a TTL field ends, a row may show an expiry that no longer holds."""
+    if session.db.table(name).record.is_changing_ttl:
+        note(f"waiting for the rows of {name} to get their expiries, as its TTL field has changed")
+    while (table := session.db.table(name)).record.is_changing_ttl:
+        time.sleep(_POLL_SECONDS)
+    return table
 
 
 def _first_columns(table: Table, fields: list[str], head: list[Row]) -> dict[str, list[type]]:
