@@ -74,6 +74,28 @@ def test_a_table_of_the_python_client_is_served(dynamodb, db, name):
         Table(dynamodb, "ranged").get("a")
 
 
+@pytest.mark.parametrize(
+    ("kind", "key", "neighbour"),
+    [
+        ("float", 2**53, 2**53 + 1),
+        ("float", Decimal("0.1"), Decimal("0.10000000000000000001")),
+        ("timestamp", "2024-01-01T00:00:00.123456000Z", "2024-01-01T00:00:00.123456001Z"),
+    ],
+)
+def test_no_key_is_rounded_to_that_of_another_item(dynamodb, db, name, kind, key, neighbour):
+    db.create_table(name, hash=f"pk:{kind}", partitions=1)
+    (table := Table(dynamodb, name)).put_item(Item={"pk": key, "n": 1})
+    with refused(f"pk is a {kind} in this table, which cannot hold {neighbour} exactly"):
+        table.put_item(Item={"pk": neighbour, "n": 2})
+    assert table.get(key)["n"] == 1
+
+
+def test_a_page_may_end_at_an_infinite_key(dynamodb, db, name):
+    native = db.create_table(name, hash="pk:float", partitions=1)
+    native.put_many({"pk": float(text)} for text in ("-inf", "1", "inf"))
+    assert len(Table(dynamodb, name).read("scan", Limit=1)) == 3
+
+
 def test_conditions_and_what_a_write_returns(table):
     def update(wanted):
         table.put_item(Item={"pk": "a", "m": {"x": 1, "y": 2}, "l": [1, 2], "n": 1})

@@ -1,5 +1,6 @@
 """A table's record as DynamoDB sees it: a partition key, a sort key, and indexes that project."""
 
+import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
@@ -13,6 +14,7 @@ from shardkv import aio
 from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid, invalid_parameter
 from shardkv_gateway.dynamodb.shapes import TABLE_NAME
 from shardkv_gateway.dynamodb.values import tag_of
+from shardkv_proto.encoding.decimals import as_printed
 from shardkv_proto.encoding.indexes import Index, IndexColumn
 from shardkv_proto.encoding.schema import Column
 from shardkv_proto.encoding.sizes import value_size
@@ -34,9 +36,11 @@ _AS_READ = {("str", str), ("bytes", bytes), ("decimal", int), ("decimal", Decima
 _CONVERSIONS: dict[tuple[str, type], Any] = {
     ("float", int): float,
     ("float", Decimal): float,
+    ("float", str): {"inf": inf, "-inf": -inf}.__getitem__,  # As they are shown.
     ("timestamp", str): datetime.fromisoformat,
     ("uuid", str): UUID,
 }
+_PAST_MICROSECONDS = re.compile(r"[.,][0-9]{6}0*[1-9]")
 _SHORT = RANGE_KEY_BYTES_MAX // 4  # So many characters fit any key.
 
 
@@ -213,14 +217,22 @@ class View:
 
 
 def fit(column: KeyColumn, value: Any) -> Any:
-    """As the column holds it, or None if it cannot."""
+    """As the column holds it, or None if it is of another type.
+
+    Nothing is rounded, since two keys would then name one item.
+    """
     kinds = column.type, type(value)
     if kinds in _AS_READ:
         return value
     try:
-        return _CONVERSIONS[kinds](value)
+        fitted = _CONVERSIONS[kinds](value)
     except (KeyError, ValueError):
         return None
+    if _PAST_MICROSECONDS.search(value) if type(value) is str else as_printed(fitted) != value:
+        raise invalid_parameter(
+            f"{column.name} is a {column.type} in this table, which cannot hold {value} exactly"
+        )
+    return fitted
 
 
 def _mismatch(fault: str) -> KeyMismatch:
