@@ -1,8 +1,14 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 
+from shardkv import Conflict, aio
+from shardkv.internal.transactions.attempt import Attempt
+from shardkv_gateway.dynamodb.api import Api
+from shardkv_gateway.dynamodb.errors import ApiError
 from tests.dynamodb.plain import Table, plain, refused
 
 CANCELLED = "Transaction cancelled", "TransactionCanceledException"
@@ -87,6 +93,30 @@ def test_a_token_makes_a_transaction_take_effect_once(accounts, dynamodb):
     with refused("do not match", "IdempotentParameterMismatchException"):
         send(1)
     assert balances(accounts) == [3, 17, 10]
+
+
+async def test_a_repeat_that_runs_out_of_time_is_not_told_that_it_was_cancelled(
+    accounts, dynamodb, cluster, monkeypatch
+):
+    request = {"TransactItems": [pay(accounts, "a", 7)], "ClientRequestToken": "first"}
+    dynamodb.transact_write_items(**request)
+
+    async def conflict(*_):
+        raise Conflict("its time has run out")
+
+    monkeypatch.setattr(Attempt, "commit", conflict)
+    monkeypatch.setattr(Attempt, "retry", conflict)
+    async with aio.connect(cluster.address) as db:
+        assert await Api(db).call("TransactWriteItems", json.dumps(request).encode()) == b"{}"
+        request["ClientRequestToken"] = "second"
+        with pytest.raises(ApiError, match="TransactionConflict"):
+            await Api(db).call("TransactWriteItems", json.dumps(request).encode())
+
+
+def test_a_read_leaves_out_what_has_expired(accounts, db):
+    for pk in "ab":  # Twice, since the expiry is logged within a second anyway.
+        db.table(accounts.name).update(pk, ttl=datetime(2020, 1, 1, tzinfo=UTC))
+        assert balances(accounts) == [None, 10 if pk == "a" else None, 10]
 
 
 def test_readers_see_whole_transfers(accounts, dynamodb):

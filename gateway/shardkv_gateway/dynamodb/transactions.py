@@ -142,12 +142,9 @@ async def get_items(store: Store, request: TransactGetItems) -> dict[str, Any]:
     places: dict[str, list[int]] = {}  # By table.
     for place, view in enumerate(views):
         places.setdefault(view.name, []).append(place)
-    async with store.db.snapshot(*places) as snapshot:
-        reads = (
-            views[own[0]].table.get_many([keys[place] for place in own], at=snapshot)
-            for own in places.values()
-        )
-        found = await asyncio.gather(*reads)
+    found = await _at_one_instant(
+        store, [(views[own[0]], [keys[place] for place in own]) for own in places.values()]
+    )
     rows: dict[int, Row] = {}
     for own, batch in zip(places.values(), found, strict=True):
         rows |= {place: row or {} for place, row in zip(own, batch, strict=True)}
@@ -161,6 +158,19 @@ async def get_items(store: Store, request: TransactGetItems) -> dict[str, Any]:
     return {"Responses": responses} | capacities(
         consumed.values(), request.return_consumed_capacity
     )
+
+
+async def _at_one_instant(
+    store: Store, reads: Sequence[tuple[View, list[Any]]], may_repeat: bool = True
+) -> list[list[Any]]:
+    """A snapshot shows a row until its expiry has been logged, which a plain read sees to."""
+    async with store.db.snapshot(*(view.name for view, _ in reads)) as snapshot:
+        found = await asyncio.gather(*(v.table.get_many(keys, at=snapshot) for v, keys in reads))
+    expiries = (row.expiry_ms for rows in found for row in rows if row)
+    if may_repeat and any(0 < 1000 * expiry_ms <= snapshot.version for expiry_ms in expiries):
+        await asyncio.gather(*(view.table.get_many(keys) for view, keys in reads))
+        return await _at_one_instant(store, reads, may_repeat=False)
+    return found
 
 
 async def write_items(store: Store, request: TransactWriteItems) -> dict[str, Any]:
@@ -218,6 +228,9 @@ async def _run(
             with suppress(Conflict):
                 attempt = await attempt.retry(conflict)
                 continue
+            # A cancellation is final, so it must not deny what an earlier call has committed.
+            if token and _is_repeat(token, await _token_row(store, token)):
+                return ()
             raise _cancelled([_CONFLICT] * len(steps)) from None
         except (ConditionFailed, InvalidRequest) as error:
             if error.index is None:
@@ -251,12 +264,7 @@ async def _read(
     places += [(token.table, token.draft[0])] if token else []
     found = await asyncio.gather(*(attempt.get(*place) for place in places))
     consumed = _meters((step.view, step.name_or_arn) for step in steps)
-    if token and (used := found.pop()):
-        if fields_of(used)["digest"] != token.digest:
-            raise ApiError(
-                "IdempotentParameterMismatchException",
-                "Request parameters do not match those of an earlier request with this token",
-            )
+    if token and _is_repeat(token, found.pop()):
         for step, stored in zip(steps, found, strict=True):
             consumed[step.view.name].read(item_size(fields_of(stored)) if stored else 0, True)
         return consumed.values(), True
@@ -267,6 +275,19 @@ async def _read(
         await attempt.abort(cancellation)
         raise
     return consumed.values(), False
+
+
+async def _token_row(store: Store, token: _Token) -> bytes:
+    return await Attempt(store.connection.dispatcher).get(token.table, token.draft[0])
+
+
+def _is_repeat(token: _Token, stored: bytes) -> bool:
+    if stored and fields_of(stored)["digest"] != token.digest:
+        raise ApiError(
+            "IdempotentParameterMismatchException",
+            "Request parameters do not match those of an earlier request with this token",
+        )
+    return bool(stored)
 
 
 def _reason(consumed: dict[str, Consumed], step: _Step, stored: bytes) -> dict[str, Any]:
