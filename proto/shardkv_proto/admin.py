@@ -99,6 +99,7 @@ class SetTtlField(Command[Revision], frozen=True):
 
     table: int
     field: str
+    if_field: str | None = None  # It fails if the table has yet another.
 
 
 class SetProperties(Command[Revision], frozen=True):
@@ -108,6 +109,7 @@ class SetProperties(Command[Revision], frozen=True):
     tags: dict[str, str | None] = {}
     settings: dict[str, str | None] = {}
     protected: bool | None = None
+    if_settings: dict[str, str | None] = {}  # It fails unless these are so, or it changes nothing.
 
 
 class RenameTable(Command[Revision], frozen=True):

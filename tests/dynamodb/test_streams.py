@@ -1,5 +1,7 @@
 """Streams and TTL, through boto3."""
 
+import asyncio
+import json
 import time
 from contextlib import suppress
 
@@ -7,10 +9,14 @@ import pytest
 from botocore.exceptions import ClientError
 from msgspec.structs import replace
 
-from shardkv import HistoryGone
+from shardkv import HistoryGone, aio
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_gateway.dynamodb.api import Api
+from shardkv_gateway.dynamodb.store import Store
+from shardkv_gateway.dynamodb.streams import catalog
 from shardkv_gateway.dynamodb.streams.positions import Iterator
 from shardkv_proto import admin
+from shardkv_proto.encoding.schema import Schema
 from tests.dynamodb.clients import client_of
 from tests.waiting import wait_until
 
@@ -224,6 +230,76 @@ def test_ttl_deletes_only_what_is_due_and_the_stream_says_who_did(dynamodb, stre
     assert reader.read() == []
     dynamodb.put_item(TableName=name, Item=item(at=times[0]))
     assert "Item" in dynamodb.get_item(TableName=name, Key=item())
+
+
+@pytest.mark.parametrize("subject", ["stream", "ttl"])
+async def test_of_two_changes_made_at_once_one_is_refused(
+    dynamodb, cluster, name, monkeypatch, subject
+):
+    create(dynamodb, name)
+    record, both_have_looked = Store.record, asyncio.Barrier(2)
+
+    async def look_together(store, name):
+        found = await record(store, name)
+        await both_have_looked.wait()
+        monkeypatch.setattr(Store, "record", record)
+        return found
+
+    def change(api, word):
+        stream = {"StreamSpecification": {"StreamEnabled": True, "StreamViewType": word}}
+        ttl = {"TimeToLiveSpecification": {"Enabled": True, "AttributeName": word}}
+        body = json.dumps({"TableName": name} | (stream if subject == "stream" else ttl))
+        return api.call("UpdateTable" if subject == "stream" else "UpdateTimeToLive", body.encode())
+
+    monkeypatch.setattr(Store, "record", look_together)
+    async with aio.connect(cluster.address) as db:
+        changes = [change(Api(db), word) for word in ("NEW_IMAGE", "KEYS_ONLY")]
+        answers = await asyncio.gather(*changes, return_exceptions=True)
+    assert {getattr(each, "kind", "ok") for each in answers} == {"ok", "ResourceInUseException"}
+
+
+async def test_a_reader_resumes_after_a_record_that_it_got_as_the_stream_was_turned_off(
+    dynamodb, streams, cluster, name, monkeypatch
+):
+    reader, records = Reader(streams, create(dynamodb, name, "KEYS_ONLY")), []
+    closed_present = catalog.closed_present
+
+    async def then_write_and_read(store, table):
+        end = await closed_present(store, table)
+        dynamodb.put_item(TableName=name, Item=item())
+        records.extend(reader.read())
+        return end
+
+    monkeypatch.setattr(catalog, "closed_present", then_write_and_read)
+    async with aio.connect(cluster.address) as db:
+        request = {"TableName": name, "StreamSpecification": {"StreamEnabled": False}}
+        await Api(db).call("UpdateTable", json.dumps(request).encode())
+    streams.describe_stream(StreamArn=reader.arn)
+    (shard, number), *_ = [(each["shard"], each["dynamodb"]["SequenceNumber"]) for each in records]
+    page = streams.get_records(
+        ShardIterator=reader.iterator(shard, "AFTER_SEQUENCE_NUMBER", SequenceNumber=number)
+    )
+    assert (page["Records"], page.get("NextShardIterator")) == ([], None)
+
+
+def test_a_new_key_ends_a_stream_rather_than_move_items_between_its_shards(
+    dynamodb, streams, db, name
+):
+    reader = Reader(streams, create(dynamodb, name, "KEYS_ONLY"))
+    dynamodb.put_item(TableName=name, Item=item(1))
+    key = db.table(name).schema
+    plan = db.admin(admin.RekeyTable(name, Schema(key.ordered, key.hashed), name, partitions=1))
+    db.admin(admin.SteerPlan(plan.id, "approve"))
+    wait_until(lambda: db.admin(admin.GetPlan(plan.id)).state == "done")
+    dynamodb.put_item(TableName=name, Item=item(2))
+
+    old = streams.describe_stream(StreamArn=reader.arn)["StreamDescription"]
+    assert (old["StreamStatus"], old["KeySchema"][0]["AttributeName"]) == ("DISABLED", "id")
+    assert "StreamSpecification" not in dynamodb.describe_table(TableName=name)["Table"]
+    later = Reader(streams, turn(dynamodb, name, "KEYS_ONLY")["LatestStreamArn"])
+    dynamodb.put_item(TableName=name, Item=item(3))
+    assert (numbers(reader.read()), set(reader.iterators.values())) == ([1], {None})
+    assert numbers(later.read()) == [3]
 
 
 def test_readers_go_on_through_a_split_a_salt_and_a_failover():

@@ -38,7 +38,7 @@ async def update_time_to_live(store: Store, request: UpdateTimeToLive) -> dict[s
     if bool(table.ttl_field) == wanted.enabled:
         raise invalid(f"TimeToLive is already {'enabled' if wanted.enabled else 'disabled'}")
     connection, field = store.connection, wanted.attribute_name if wanted.enabled else ""
-    await connection.see((await connection.admin(SetTtlField(table.id, field))).revision)
+    await store.change(SetTtlField(table.id, field, if_field=table.ttl_field))
     with suppress(TimeoutError):
         async with asyncio.timeout(_BACKFILL_WAIT_S):
             while (now := connection.feed.map.table_with_id(table.id)) and now.is_changing_ttl:

@@ -24,5 +24,5 @@ What holds throughout:
 3. An iterator is the whole of a reader's state, and is good at any router.
 
 What is left out: shards never split or close while their stream is on, and a stream ends with its
-table.
+table, or when that gets another key.
 """

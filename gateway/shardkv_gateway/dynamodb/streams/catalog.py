@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+from xxhash import xxh32_intdigest
 
 from shardkv.internal.history import primaries
 from shardkv.internal.history.instants import clock_version
@@ -14,6 +15,7 @@ from shardkv_gateway.dynamodb.errors import ApiError, invalid, invalid_parameter
 from shardkv_gateway.dynamodb.shapes import Shape
 from shardkv_gateway.dynamodb.store import ARN_PREFIX, Store
 from shardkv_proto.admin import CreateTable, SetHistory, SetProperties
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.encoding.versions import time_of
 from shardkv_proto.records import Table
 
@@ -34,12 +36,16 @@ class StreamSpecification(Shape):
 class Stream(Struct, frozen=True, array_like=True):
     created_ms: int  # Rises from one to the next, and so names it.
     view_type: ViewType
+    key: int  # A digest of the table's key, which is that of all its records.
     after: int = 0  # It has the changes above this version,
     through: int | None = None  # and up to this one, once it has been turned off.
 
     @property
     def label(self) -> str:
         return time_of(1000 * self.created_ms).isoformat(timespec="milliseconds")[:-6]
+
+    def has_key_of(self, table: Table) -> bool:
+        return self.key == _digest(table.schema)
 
 
 class _Setting(Struct, frozen=True, array_like=True):
@@ -69,16 +75,45 @@ def _encode(owner: str, streams: list[Stream]) -> str:
     return msgspec.json.encode(_Setting(owner, streams)).decode()
 
 
-def _streams_of(table: Table) -> list[Stream]:
+@lru_cache(maxsize=1024)
+def _digest(schema: Schema) -> int:
+    return xxh32_intdigest(msgspec.json.encode(schema))
+
+
+def _streams_of(store: Store, table: Table) -> list[Stream]:
     if table.index_of or not (text := table.settings.get(_SETTING)):
         return []
-    return _decode(text).streams if _decode(text).owner == table.token else []
+    streams = _decode(text).streams if _decode(text).owner == table.token else []
+    return [_until_rekey(stream, _layouts(store, table)) for stream in streams]
+
+
+def _layouts(store: Store, table: Table) -> list[Table]:
+    """Their records, oldest first."""
+    earlier = map(store.connection.feed.map.layout, table.retired_layouts)
+    return [*(layout.table for layout in earlier if layout), table]
+
+
+def _until_rekey(stream: Stream, layouts: list[Table]) -> Stream:
+    """Another key would put an item's later records in another shard, and so out of order."""
+    for layout in layouts:
+        is_earlier = layout.retired and layout.retired.ceiling <= stream.after
+        if not (is_earlier or stream.has_key_of(layout)):
+            end = max(layout.cutover.version, stream.after)
+            return replace(stream, through=min(end, stream.through or end))
+    return stream
+
+
+def key_of(store: Store, source: Source) -> Schema:
+    """The table's present key, once no record is left that has the stream's."""
+    layouts = filter(source.stream.has_key_of, _layouts(store, source.table))
+    return next(layouts, source.table).schema
 
 
 def readable(store: Store, table: Table) -> list[Source]:
     """Those that are on, or were within the day."""
     oldest = clock_version(store.connection.feed) - 1000 * RETENTION_MS
-    return [Source(table, s) for s in _streams_of(table) if s.through is None or s.through > oldest]
+    streams = _streams_of(store, table)
+    return [Source(table, s) for s in streams if s.through is None or s.through > oldest]
 
 
 async def find(store: Store, arn: str) -> Source:
@@ -99,9 +134,9 @@ async def find(store: Store, arn: str) -> Source:
     raise not_found(f"Stream: {arn} not found")
 
 
-def describe(table: Table) -> dict[str, Any]:
+def describe(store: Store, table: Table) -> dict[str, Any]:
     """What a table's description says of them."""
-    if not (streams := _streams_of(table)):
+    if not (streams := _streams_of(store, table)):
         return {}
     latest = streams[-1]
     facts: dict[str, Any] = {
@@ -121,14 +156,15 @@ def with_stream(store: Store, command: CreateTable, wanted: StreamSpecification)
                 "UpdateViewType should not be specified"
             )
         return command
-    stream = Stream(clock_version(store.connection.feed) // 1000, _view_type(wanted))
+    created_ms = clock_version(store.connection.feed) // 1000
+    stream = Stream(created_ms, _view_type(wanted), _digest(command.schema))
     settings = command.settings | {_SETTING: _encode(command.token, [stream])}
     return replace(command, history_ms=RETENTION_MS, settings=settings)
 
 
 def check_update(store: Store, table: Table, wanted: StreamSpecification) -> None:
     """Raises if `update` would, so that a call with several changes makes none."""
-    is_on = any(stream.through is None for stream in _streams_of(table))
+    is_on = any(stream.through is None for stream in _streams_of(store, table))
     if not wanted.stream_enabled:
         if not is_on:
             raise invalid(f"Table has no stream to disable: TableName: {table.name}")
@@ -147,14 +183,16 @@ async def update(store: Store, table: Table, wanted: StreamSpecification) -> Non
     connection, streams = store.connection, [each.stream for each in readable(store, table)]
     if wanted.stream_enabled and table.history_ms < RETENTION_MS:
         await connection.admin(SetHistory(table.id, RETENTION_MS))
-    now = await closed_present(store, table)
+    now = max(await closed_present(store, table), table.cutover.version)
     if wanted.stream_enabled:
         created_ms = max([now // 1000, *(each.created_ms + 1 for each in streams)])
-        streams.append(Stream(created_ms, _view_type(wanted), now))
+        streams.append(Stream(created_ms, _view_type(wanted), _digest(table.schema), now))
     else:
         streams[-1] = replace(streams[-1], through=max(now, streams[-1].after))
-    change = SetProperties(table.id, settings={_SETTING: _encode(table.token, streams)})
-    await connection.see((await connection.admin(change)).revision)
+    was, new = table.settings.get(_SETTING), _encode(table.token, streams)
+    await store.change(
+        SetProperties(table.id, settings={_SETTING: new}, if_settings={_SETTING: was})
+    )
 
 
 async def closed_present(store: Store, table: Table) -> int:

@@ -87,7 +87,7 @@ async def describe_stream(store: Store, request: DescribeStream) -> dict[str, An
         _shard_named(source, request.shard_filter.shard_id or "")
         later = []
     listed = later[: request.limit]
-    roles = zip(table.schema.names, ("HASH", "RANGE"), strict=False)
+    roles = zip(catalog.key_of(store, source).names, ("HASH", "RANGE"), strict=False)
     description = {
         "StreamArn": source.arn,
         "StreamLabel": stream.label,
@@ -159,8 +159,8 @@ async def get_records(store: Store, request: GetRecords) -> dict[str, Any]:
 
 
 async def _after_number(store: Store, source: Source, shard: int, number: str) -> Position:
-    position, end = Position.of(number, shard), source.stream.through
-    if position < Position(source.after) or (end is not None and position > Position(end)):
+    """It may be past the stream's end, if it was read while the stream was being turned off."""
+    if (position := Position.of(number, shard)) < Position(source.after):
         raise invalid(f"Invalid SequenceNumber for the shard: {number}")
     try:
         network = store.connection.dispatcher.network

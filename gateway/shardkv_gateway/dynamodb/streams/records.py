@@ -50,6 +50,8 @@ class Page:
     def _take(self, change: Merged) -> bool:
         """Returns whether there is room for more."""
         changed, table = change.record, change.share.layout.table
+        if not self._source.stream.has_key_of(table):  # A rekey has ended the stream meanwhile.
+            return False
         earlier = self._last.changes if self._last.version == changed.version else 0
         position = self._last = Position(changed.version, earlier + 1)
         if position <= self.position:

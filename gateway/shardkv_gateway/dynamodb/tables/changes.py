@@ -74,7 +74,7 @@ async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
     await store.connection.see(created.revision)
     view = View(store.db, created.table)
     empty: Sizes = dict.fromkeys(["", *view.indexes], (0, 0))
-    return {"TableDescription": description(view, empty)}
+    return {"TableDescription": description(store, view, empty)}
 
 
 async def delete_table(store: Store, request: OfTable) -> dict[str, Any]:
@@ -86,7 +86,7 @@ async def delete_table(store: Store, request: OfTable) -> dict[str, Any]:
         )
     sizes = await sizes_of(store, view, with_indexes=False)
     await store.change(admin.DropTable(view.record.id))
-    return {"TableDescription": description(view, sizes) | {"TableStatus": "DELETING"}}
+    return {"TableDescription": description(store, view, sizes) | {"TableStatus": "DELETING"}}
 
 
 async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
@@ -117,7 +117,7 @@ async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
     protected = request.deletion_protection_enabled
     await store.change(admin.SetProperties(view.record.id, {}, settings, protected))
     view = View(store.db, await store.record(name))
-    return {"TableDescription": description(view, await sizes_of(store, view))}
+    return {"TableDescription": description(store, view, await sizes_of(store, view))}
 
 
 def _check_index_updates(updates: Sequence[IndexUpdate]) -> None:

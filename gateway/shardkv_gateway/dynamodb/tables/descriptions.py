@@ -47,7 +47,7 @@ async def list_tables(store: Store, request: ListTables) -> dict[str, Any]:
 
 async def describe_table(store: Store, request: OfTable) -> dict[str, Any]:
     view = View(store.db, await store.record(request.name))
-    return {"Table": description(view, await sizes_of(store, view))}
+    return {"Table": description(store, view, await sizes_of(store, view))}
 
 
 async def sizes_of(store: Store, view: View, with_indexes: bool = True) -> Sizes:
@@ -75,7 +75,7 @@ async def sizes_of(store: Store, view: View, with_indexes: bool = True) -> Sizes
     return sizes
 
 
-def description(view: View, sizes: Sizes) -> dict[str, Any]:
+def description(store: Store, view: View, sizes: Sizes) -> dict[str, Any]:
     table, indexes = view.record, view.indexes.values()
     columns = [*view.columns, *(column for index in indexes for column in index.columns)]
     capacity = capacity_of(table)
@@ -95,7 +95,7 @@ def description(view: View, sizes: Sizes) -> dict[str, Any]:
         "KeySchema": _key_schema(view),
         "DeletionProtectionEnabled": table.protected,
         **_throughput(capacity),
-        **streams.describe(table),
+        **streams.describe(store, table),
         **dict(zip(("ItemCount", "TableSizeBytes"), sizes.get("", ()), strict=False)),
     }
     if (since := on_demand_since(table)) is not None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import Revision, SetTtlField
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.control import Built
-from shardkv_proto.errors import InvalidRequest, NotFound
+from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.edit import AllocateIds, Edit
 
@@ -30,6 +30,8 @@ class TtlChanges:
         tables.require_visible(table)
         if table.ttl_field == field:
             return Revision(self._map.revision)
+        if command.if_field not in (None, table.ttl_field):
+            raise ConditionFailed(f"another call has changed table {table.name!r} meanwhile")
         if table.counters:
             raise InvalidRequest(f"{table.name!r} is a counter table, whose rows do not expire")
         if len(field) > FIELD_CHARACTERS_MAX:

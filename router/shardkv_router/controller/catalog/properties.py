@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardkv_proto.admin import Revision, SetProperties
 from shardkv_proto.cluster.clustermap import ClusterMap
-from shardkv_proto.errors import NotFound
+from shardkv_proto.errors import ConditionFailed, NotFound
 from shardkv_router.controller.catalog import tables
 from shardkv_router.controller.edit import Edit
 
@@ -24,6 +24,8 @@ def set_properties(command: SetProperties, cluster_map: ClusterMap, edit: Edit) 
     )
     if changed == table:
         return Revision(cluster_map.revision)
+    if any(table.settings.get(key) != value for key, value in command.if_settings.items()):
+        raise ConditionFailed(f"another call has changed table {table.name!r} meanwhile")
     tables.check_properties(changed.tags, changed.settings)
     edit.put(changed, f"table {table.name} has new tags or settings")
     return None
