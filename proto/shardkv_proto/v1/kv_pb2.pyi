@@ -63,7 +63,9 @@ class Value(_message.Message):
     digits, and is 0 or from 1E-999 to under 1E+1000 in size.
     """
     @_builtins.property
-    def timestamp(self) -> _timestamp_pb2.Timestamp: ...
+    def timestamp(self) -> _timestamp_pb2.Timestamp:
+        """Cut to the microsecond, in a key too."""
+
     @_builtins.property
     def list(self) -> Global___List: ...
     @_builtins.property
