@@ -319,6 +319,7 @@ class Node:
         for feature in self._features:
             feature.tick()
         self._tombstones.tick()
+        self.idempotency.store_added()
         if self._forgetting or now % FORGET_TICKS == 0:
             self._forgetting = self.idempotency.forget_old(self.clock.request_ms())
         self.clock.tick()
@@ -341,7 +342,7 @@ class Node:
             woken, runtime.woken = runtime.woken, {}
             self._active.update(woken)
             for partition in woken:
-                self._request(partition, self._advance(self.partitions.get(partition)))
+                self._advance(partition)
             if rounds.is_due:
                 self._advance_transactions()
             self.reads.retry_waiting()
@@ -367,14 +368,13 @@ class Node:
             except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
                 self._contain(participant.hosted, error)
 
-    def _advance(self, hosted: HostedPartition | None) -> ControlRequest | None:
+    def _advance(self, partition: int) -> None:
+        hosted, request = self.partitions.get(partition), None
         try:
-            return hosted.advance() if hosted and self.registration.is_complete else None
+            if hosted and self.registration.is_complete:
+                request = hosted.advance()
         except Exception as error:  # noqa: BLE001 - It acts on what peers have sent.
             self._contain(hosted, error)
-            return None
-
-    def _request(self, partition: int, request: ControlRequest | None) -> None:
         if request is None:
             self.requests.pop(partition, None)
         elif request != self.requests.get(partition):
@@ -401,6 +401,7 @@ class Node:
         for copy in self.manager.copies.values():
             if copy.changed:
                 copy.store_progress()
+        self.idempotency.store_added()
         self.wal.count_checkpoint()
         return self.store.begin_checkpoint()
 

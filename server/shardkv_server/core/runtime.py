@@ -1,6 +1,5 @@
 """What the driver gives the core, and the effects that the core leaves for it."""
 
-from dataclasses import dataclass, field
 from math import inf
 from random import Random
 
@@ -29,12 +28,11 @@ class PeerMessage(Struct, frozen=True, array_like=True, tag=True, gc=False):
     partition: int  # That it is for, or 0 for the node.
 
 
-@dataclass(slots=True)
-class Effects:
-    messages: dict[StorageId, list[PeerMessage]] = field(default_factory=dict)
-    answers: list[tuple[object, object]] = field(default_factory=list)  # Each with its caller.
-    notices: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+class Effects(Struct):
+    messages: dict[StorageId, list[PeerMessage]] = {}
+    answers: list[tuple[object, object]] = []  # Each with its caller.
+    notices: list[str] = []
+    warnings: list[str] = []
     has_new_request: bool = False  # There is a new request for the controller.
     flush_in_s: float | None = None  # Flush again after so long, even if nothing happens.
 

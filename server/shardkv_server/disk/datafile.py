@@ -20,6 +20,7 @@ from shardkv_server.core.storage.store import (
     Span,
     fill_page,
 )
+from shardkv_server.core.storage.tallies import checksum_of
 from shardkv_server.disk.environment import (
     CHECKSUM_BYTES,
     CORRUPTION,
@@ -69,6 +70,8 @@ class DataFile:
         return value
 
     def measure(self, key: bytes) -> tuple[int, int] | None:
+        if value := self._checked.get(key):  # As a row usually is, by the time it is replaced.
+            return len(value), checksum_of(key + value)
         try:
             record = self._reader.get(key)
         except CORRUPTION as error:

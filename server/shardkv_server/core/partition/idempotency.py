@@ -56,23 +56,35 @@ class IdempotencyRecords:
         self.horizon_ms = int.from_bytes(store.get(sections.HORIZON) or b"")
         self.has_gaps = bool(store.get(sections.HORIZON_IS_DUE))
         self._forgotten_to = _PREFIX
+        self._added: dict[bytes, list[bytes]] = {}  # Groups that the store lacks, by request.
         self._bytes_by_second: Counter[int] = Counter()  # Added since the node started.
 
     def outcomes(self, request: bytes) -> dict[int, Outcome]:
+        if request in self._added:
+            self.store_added()
         stored = self._get(_PREFIX + request)
         groups = _decode_groups(stored) if stored else []
         return {ordinal: outcome for group in groups for ordinal, outcome in group.outcomes.items()}
 
     def add(self, request: bytes, group: bytes) -> None:
-        key = _PREFIX + request
-        stored = self._get(key)
-        groups = _decode_raw(stored) if stored else []
-        if (new := Raw(group)) not in groups:
-            self._store.put(key, encode([*groups, new]), is_new=not stored)
-            self._bytes_by_second[request_time_ms(request) // 1000] += len(group)
+        """It is stored later, with the request's groups from other partitions."""
+        _decode_bounds(group)  # If a peer has sent nonsense, it is its copy that must fail.
+        self._added.setdefault(request, []).append(group)
+
+    def store_added(self) -> None:
+        """At each tick, and before each checkpoint."""
+        added, self._added = self._added, {}
+        for request, groups in added.items():
+            key = _PREFIX + request
+            stored = self._get(key)
+            known = _decode_raw(stored) if stored else []
+            if new := [each for each in map(Raw, dict.fromkeys(groups)) if each not in known]:
+                self._store.put(key, encode(known + new), is_new=not stored)
+                self._bytes_by_second[request_time_ms(request) // 1000] += sum(map(len, new))
 
     def newest_ms(self) -> int:
         """No request that has ever had an outcome here is from a later time."""
+        self.store_added()
         start, end = sections.IDEMPOTENCY.keys
         while start < end:
             try:
@@ -97,6 +109,7 @@ class IdempotencyRecords:
 
     def export(self, span: Span, low: bytes, high: bytes) -> tuple[list[Item], bytes]:
         """A page of the groups that touch the row keys [low, high), and where to go on."""
+        self.store_added()
         try:
             page = self._store.page(span)
         except Damaged as damage:
@@ -118,6 +131,7 @@ class IdempotencyRecords:
         A follower that has not been told the time gives 0. It then goes by its newest id, which no
         primary accepted more than a retention early.
         """
+        self.store_added()
         if self.has_gaps and now_ms:
             self.raise_horizon(max(self.newest_ms(), now_ms) + 1)
             self.has_gaps = False
@@ -174,3 +188,4 @@ class IdempotencyCopier(Copier):
         self._records.raise_horizon(int.from_bytes(page.forgotten))
         for request, group in page.items:
             self._records.add(request, group)
+        self._records.store_added()

@@ -69,8 +69,7 @@ class Primary:
         self.copy.shared.leases_in_use[self.copy.record.id] = None
         now, oldest = runtime.clock.now(), inf
         for follower in self._membership.required:
-            follower.renew_lease(now)
-            follower.cover(moment)
+            follower.cover(moment, now)
             oldest = min(oldest, follower.granted_for)
         return moment <= oldest + TRUSTED_S
 

@@ -91,10 +91,12 @@ class Tracker:
         if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:
             self.probe()
 
-    def cover(self, moment: float) -> None:
-        """Ask for a lease that lasts until then, unless one is on its way."""
+    def cover(self, moment: float, now: float) -> None:
+        """Ask for a lease that lasts until then, unless one is on its way. Renew an old one."""
         if moment > self._asked_at + TRUSTED_S:
             self.probe()
+        elif now - self.granted_for > RENEW_AT_LATEST_S:
+            self.renew_lease(now)
 
     def on_ack(self, ack: Ack) -> None:
         if ack.granted_for < self.granted_for:

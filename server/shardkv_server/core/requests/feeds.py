@@ -87,6 +87,8 @@ class Feeds:
         self._try(_Reader(caller, layout, request, self._runtime.ticks + wait_ticks))
 
     def wake(self) -> None:
+        if not self._stirred:
+            return
         stirred = list(self._stirred) if self._parked else ()
         self._stirred.clear()
         for layout in stirred:

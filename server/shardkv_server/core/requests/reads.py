@@ -178,6 +178,8 @@ class Reads:
         return read.awaits_between(leader, [(partition.start, partition.end)])
 
     def retry_waiting(self, ticks_passed: int = 0) -> None:
+        if not self._waiting:
+            return
         waiting, self._waiting = self._waiting, []
         for read in waiting:
             read.patience_ticks -= ticks_passed

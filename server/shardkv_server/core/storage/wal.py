@@ -122,7 +122,7 @@ class WriteAheadLog:
         """The next batch, to be written and synced before `finish_sync`."""
         self._syncing, self._queued = self._queued, []
         self._sequence += 1
-        size = sum(entry.size_bytes for record in self._syncing for entry in record.entries)
+        size = sum([entry.size_bytes for record in self._syncing for entry in record.entries])
         batch = _Batch(self._syncing, size + 100 * len(self._syncing), None, self._checkpoints)
         if self._needs_segment or self._segments[-1].size_bytes >= SEGMENT_BYTES:
             tails = {partition: copy.uncommitted() for partition, copy in copies.items()}
@@ -160,7 +160,7 @@ class WriteAheadLog:
         while (
             len(segments) > 1
             and segments[1].stands_alone
-            and sum(segment.size_bytes for segment in segments) > SEGMENTS_MAX * SEGMENT_BYTES
+            and sum([segment.size_bytes for segment in segments]) > SEGMENTS_MAX * SEGMENT_BYTES
         ):
             segments.popleft()
             for partition, index in segments[0].commits.items():

@@ -34,7 +34,7 @@ class Calls(Generic[_Q, _A]):
     ) -> None:
         """`message` takes a partition, the number of a batch, and its questions."""
         self._runtime, self._message = runtime, message
-        self._waiting: dict[int, list[_Call[_Q, _A]]] = {}  # By partition.
+        self.waiting: dict[int, list[_Call[_Q, _A]]] = {}  # By partition.
         self._sent: dict[int, _Batch[_Q, _A]] = {}  # By their numbers, which are random.
         self._busy: set[int] = set()  # The partitions of those.
 
@@ -43,7 +43,7 @@ class Calls(Generic[_Q, _A]):
     ) -> None:
         """`hear` is called once, and not from here."""
         layout = self._runtime.map.layout(layout_id)
-        self._waiting.setdefault(layout.at(key).id if layout else 0, []).append((question, hear))
+        self.waiting.setdefault(layout.at(key).id if layout else 0, []).append((question, hear))
         self._wake()
 
     def _wake(self) -> None:
@@ -51,10 +51,10 @@ class Calls(Generic[_Q, _A]):
         self._runtime.woken[0] = None
 
     def send(self) -> None:
-        for partition in [each for each in self._waiting if each not in self._busy]:
-            calls = self._waiting.pop(partition)
+        for partition in [each for each in self.waiting if each not in self._busy]:
+            calls = self.waiting.pop(partition)
             if rest := calls[BATCH_ITEMS_MAX:]:
-                self._waiting[partition] = rest
+                self.waiting[partition] = rest
             batch = _Batch(partition, self._primary_of(partition), calls[:BATCH_ITEMS_MAX])
             self._sent[number := self._runtime.random.getrandbits(63)] = batch
             self._busy.add(partition)
@@ -70,8 +70,8 @@ class Calls(Generic[_Q, _A]):
             return
         self._busy.remove(batch.partition)
         if answers and (rest := batch.calls[len(answers) :]):
-            self._waiting[batch.partition] = rest + self._waiting.get(batch.partition, [])
-        if batch.partition in self._waiting:
+            self.waiting[batch.partition] = rest + self.waiting.get(batch.partition, [])
+        if batch.partition in self.waiting:
             self._wake()
         for (_, hear), answer in zip(batch.calls, answers, strict=False):
             hear(answer, version)
@@ -83,7 +83,7 @@ class Calls(Generic[_Q, _A]):
             batch.age_ticks += 1
             primary = self._primary_of(batch.partition)
             if not primary or primary != batch.primary or batch.age_ticks >= WAIT_TICKS:
-                batch.calls += self._waiting.pop(batch.partition, ())
+                batch.calls += self.waiting.pop(batch.partition, ())
                 self.hear(number, 0, ())
             elif batch.age_ticks % RESEND_TICKS == 0:
                 self._send(number, batch)

@@ -94,8 +94,9 @@ class Claimant:
 
     def send(self) -> None:
         """Whatever has gathered in this turn."""
-        self.claims.send()
-        self.questions.send()
+        if self.claims.waiting or self.questions.waiting:
+            self.claims.send()
+            self.questions.send()
 
     def tick(self) -> None:
         self.claims.tick()
