@@ -21,10 +21,12 @@ from shardkv_server.core.requests.reads import Read
 from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.requests.writes import WriteRequests
 from tests.simulation.transactions import stories
+from tests.simulation.transactions.simulation import TransactionSimulation
 from tests.simulation.transactions.stage import play
 from tests.simulation.world import SimulationFailure
 
 RULES = []
+SEEDS_MAX = 100
 
 TORN = "left .* not|G-single"
 TWICE = "more than once|twice|do not rise"
@@ -378,3 +380,24 @@ def test_a_check_fails_without_the_rule(omission, story, complaint, monkeypatch)
     omission(monkeypatch.setattr)
     with pytest.raises(SimulationFailure, match=complaint):
         play(story)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "omission",
+    [
+        a_changed_interval_is_valid,
+        a_locked_row_is_valid,
+        a_read_does_not_wait,
+        any_lock_of_the_attempt_resolves,
+        a_lock_never_asks,
+    ],
+)
+def test_seeds_come_upon_it_too(omission, monkeypatch):
+    omission(monkeypatch.setattr)
+    with pytest.raises(SimulationFailure):
+        for seed in range(SEEDS_MAX):
+            TransactionSimulation(seed).run()
+    print(f"seed {seed}")
+    monkeypatch.undo()
+    TransactionSimulation(seed).run()  # The omission was the cause.
