@@ -190,6 +190,8 @@ def test_the_calls_that_terraform_makes(dynamodb, cluster, db, name):
     arn = {"ResourceArn": described["TableArn"]}
     dynamodb.tag_resource(**arn, Tags=tags(b="", c="3"))
     dynamodb.untag_resource(**arn, TagKeys=["a", "absent"])
+    with refused("The Tag Value provided is invalid"):
+        dynamodb.tag_resource(**arn, Tags=tags(größe="1,2"))
     with refused("Number of Tags"):
         dynamodb.tag_resource(**arn, Tags=tags(**{f"k{n}": "" for n in range(49)}))
     assert dynamodb.list_tags_of_resource(**arn)["Tags"] == tags(b="", c="3")

@@ -84,6 +84,12 @@ def test_item_sizes(value, size):
     ("shape", "body", "kind", "message"),
     [
         (PutItem, b"{", "SerializationException", "truncated"),
+        (
+            PutItem,
+            rb'{"Item":{"a":{"S":"\ud83d"}}}',
+            "SerializationException",
+            "unpaired surrogate",
+        ),
         (PutItem, b"[]", "SerializationException", "object"),
         (PutItem, b'{"TableName":5,"Item":{}}', "SerializationException", "TableName"),
         (PutItem, b'{"TableName":"abc\\n","Item":{}}', "ValidationException", "regular expression"),
@@ -97,7 +103,7 @@ def test_item_sizes(value, size):
             "2 validation errors detected: Value null at 'attributeDefinitions.1.member' failed",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_request_is_refused_in_the_words_of_dynamodb(shape, body, kind, message):
     with pytest.raises(ApiError, match=message) as caught:

@@ -15,6 +15,7 @@ from shardkv_gateway.dynamodb.capacity import (
     Consumed,
     ReturnCapacity,
     ReturnMetrics,
+    capacities,
     collection_metrics,
     is_wanted,
 )
@@ -146,12 +147,6 @@ async def write_items(store: Store, request: BatchWriteItem) -> dict[str, Any]:
         elif counts:
             consumed[name].write(*rows_of(write, outcome))
     return reply | capacities(consumed.values(), request.return_consumed_capacity)
-
-
-def capacities(consumed: Iterable[Consumed], detail: ReturnCapacity | None) -> dict[str, Any]:
-    if not is_wanted(detail):
-        return {}
-    return {"ConsumedCapacity": [each.show(detail) for each in consumed]}
 
 
 def check_distinct(rows: Sequence[tuple[str, bytes]], refusal: str) -> None:

@@ -63,6 +63,12 @@ class Consumed:
         return shown
 
 
+def capacities(consumed: Iterable[Consumed], detail: ReturnCapacity | None) -> dict[str, Any]:
+    if not is_wanted(detail):
+        return {}
+    return {"ConsumedCapacity": [each.show(detail) for each in consumed]}
+
+
 def _units(size: int, unit_bytes: int) -> int:
     return max(ceil(size / unit_bytes), 1)
 

@@ -26,6 +26,7 @@ _NAME_RULES = (
     f"Member must satisfy regular expression pattern: {_NAME}+"
 )
 _ARN = r"arn:aws[a-z-]*:dynamodb:[a-z0-9-]*:[0-9]*:table/"
+_HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
 TABLE_NAME = re.compile(rf"\A(?:{_ARN})?({_NAME}{{3,255}})\Z")
 
@@ -57,6 +58,10 @@ def decode(shape: type[S], body: bytes) -> S:
     except RecursionError:
         raise invalid(TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if half := _HALF_A_CHARACTER.search(body):  # msgspec takes it for a body that is cut short.
+            raise malformed(
+                f"A string has an unpaired surrogate, {half[0].decode()}: half of a character"
+            ) from None
         raise malformed(str(error)) from None
     return request
 

@@ -48,6 +48,10 @@ class Store:
             raise not_found(f"Table: {name} not found")
         return record
 
+    async def latest_view(self, name_or_arn: str) -> View:
+        """Likewise. It refuses a table that is not served."""
+        return View(self.db, await self.record(name_or_arn))
+
     async def view(self, name_or_arn: str, index: str | None = None) -> View:
         """For a call on items. The controller is asked only for what the map does not have."""
         tables, name = self.connection.feed.map.tables, name_in(name_or_arn)

@@ -21,12 +21,13 @@ from msgspec import Meta
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import Draft
 from shardkv.internal.transactions.attempt import Attempt
-from shardkv_gateway.dynamodb.batches import capacities, check_distinct
+from shardkv_gateway.dynamodb.batches import check_distinct
 from shardkv_gateway.dynamodb.capacity import (
     Consumed,
     ReturnCapacity,
     ReturnMetrics,
     Row,
+    capacities,
     collection_metrics,
     is_wanted,
 )

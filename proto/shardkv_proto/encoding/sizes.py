@@ -63,11 +63,11 @@ def check_rules(table: Table, stored: bytes) -> None:
             f"the row's item size is {size:,} bytes; this table's limit is {most:,}", "item_size"
         )
     if not rules.empty_keys:
-        for columns in table.schema.columns, *(index.columns for index in table.live_indexes):
-            for column in columns:
-                if (value := row.get(column.name, 0)) in (None, "", b""):
-                    raise InvalidRequest(
-                        f"this table takes no null or empty value in {column.name!r}, "
-                        "which is a column of its key or of an index",
-                        "null_key" if value is None else "empty_key",
-                    )
+        indexed = [column.name for index in table.live_indexes for column in index.columns]
+        for name in *table.schema.names, *indexed:
+            if (value := row.get(name, 0)) in (None, "", b""):
+                raise InvalidRequest(
+                    f"this table takes no null or empty value in {name!r}, "
+                    "which is a column of its key or of an index",
+                    "null_key" if value is None else "empty_key",
+                )

@@ -78,7 +78,7 @@ async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
 
 
 async def delete_table(store: Store, request: OfTable) -> dict[str, Any]:
-    view = View(store.db, await store.record(request.name))
+    view = await store.latest_view(request.name)
     if view.record.protected:
         raise invalid(
             "Resource cannot be deleted as it is currently protected against deletion. "
@@ -100,7 +100,7 @@ async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
             "GlobalSecondaryIndexUpdates or SSESpecification or ReplicaUpdates is required"
         )
     _check_index_updates(updates)
-    view = View(store.db, await store.record(name))
+    view = await store.latest_view(name)
     index_change = _index_change(view, request)
     settings: dict[str, str | None] = {**_settings(request, _capacities(view, request))}
     if request.billing_mode and request.billing_mode != _billing_mode(view):
@@ -116,7 +116,7 @@ async def update_table(store: Store, request: UpdateTable) -> dict[str, Any]:
         await streams.update(store, view.record, stream)
     protected = request.deletion_protection_enabled
     await store.change(admin.SetProperties(view.record.id, {}, settings, protected))
-    view = View(store.db, await store.record(name))
+    view = await store.latest_view(name)
     return {"TableDescription": description(store, view, await sizes_of(store, view))}
 
 

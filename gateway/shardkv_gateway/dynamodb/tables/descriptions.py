@@ -46,7 +46,7 @@ async def list_tables(store: Store, request: ListTables) -> dict[str, Any]:
 
 
 async def describe_table(store: Store, request: OfTable) -> dict[str, Any]:
-    view = View(store.db, await store.record(request.name))
+    view = await store.latest_view(request.name)
     return {"Table": description(store, view, await sizes_of(store, view))}
 
 

@@ -6,7 +6,6 @@ from shardkv_gateway.dynamodb.errors import not_found
 from shardkv_gateway.dynamodb.shapes import IndexName
 from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.tables.definitions import OfTable
-from shardkv_gateway.dynamodb.views import View
 
 
 class DescribeInsights(OfTable, kw_only=True):
@@ -14,7 +13,7 @@ class DescribeInsights(OfTable, kw_only=True):
 
 
 async def describe_insights(store: Store, request: DescribeInsights) -> dict[str, Any]:
-    view, index = View(store.db, await store.record(request.name)), request.index_name
+    view, index = await store.latest_view(request.name), request.index_name
     if index and index not in view.indexes:
         raise not_found(f"Index: {index} not found for table {view.name}")
     named = {"IndexName": index} if index else {}
@@ -22,5 +21,5 @@ async def describe_insights(store: Store, request: DescribeInsights) -> dict[str
 
 
 async def describe_kinesis(store: Store, request: OfTable) -> dict[str, Any]:
-    view = View(store.db, await store.record(request.name))
+    view = await store.latest_view(request.name)
     return {"TableName": view.name, "KinesisDataStreamDestinations": []}

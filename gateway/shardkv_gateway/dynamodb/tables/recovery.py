@@ -16,7 +16,6 @@ from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.streams import catalog as streams
 from shardkv_gateway.dynamodb.tables.definitions import OfTable
 from shardkv_gateway.dynamodb.tables.descriptions import seconds_of
-from shardkv_gateway.dynamodb.views import View
 from shardkv_proto.admin import SetHistory, SetProperties
 from shardkv_proto.records import Table
 
@@ -79,7 +78,8 @@ async def update_backups(store: Store, request: UpdateBackups) -> dict[str, Any]
         history_ms, setting = max(own_ms, streams_ms), None
     if history_ms != table.history_ms:
         await store.change(SetHistory(table.id, history_ms))
-    await store.change(SetProperties(table.id, settings={_SETTING: setting}))
+    seen = {_SETTING: table.settings.get(_SETTING)}
+    await store.change(SetProperties(table.id, settings={_SETTING: setting}, if_settings=seen))
     return await describe_backups(store, request)
 
 
@@ -96,7 +96,7 @@ def _earliest(table: Table, recovery: _Recovery, now: int) -> int:
 
 async def _table(store: Store, request: OfTable) -> Table:
     try:
-        return View(store.db, await store.record(request.name)).record
+        return (await store.latest_view(request.name)).record
     except ApiError as error:
         if error.kind != "ResourceNotFoundException":
             raise

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
+from unicodedata import category
 
 from msgspec import Meta
 
 from shardkv_gateway.dynamodb.errors import ApiError, invalid, invalid_parameter
 from shardkv_gateway.dynamodb.shapes import TABLE_NAME, Shape
 from shardkv_gateway.dynamodb.store import Store
-from shardkv_gateway.dynamodb.views import View
 from shardkv_proto.admin import SetProperties
 from shardkv_proto.limits import TAGS_MAX
 from shardkv_proto.records import Table
+
+_MARKS = "_.:/=+-@"  # Beside letters, numbers and spaces.
 
 Key: TypeAlias = Annotated[str, Meta(min_length=1, max_length=128)]
 
@@ -44,6 +46,10 @@ def checked(tags: Sequence[Tag], present: Mapping[str, str]) -> dict[str, str]:
     given = {tag.key: tag.value for tag in tags}
     if len(given) < len(tags):
         raise invalid("Duplicate Tag Keys provided as input")
+    for what, texts in ("Key", given), ("Value", given.values()):
+        for text in texts:
+            if not all(each in _MARKS or category(each)[0] in "LNZ" for each in text):
+                raise invalid(f"The Tag {what} provided is invalid, {what}: {text}")
     if any(key.lower().startswith("aws:") for key in given):
         raise invalid("Tag Key cannot be prefixed with aws:")
     if (count := len(given.keys() | present.keys())) > TAGS_MAX:
@@ -84,4 +90,4 @@ async def list_tags(store: Store, request: OfResource) -> dict[str, Any]:
 
 
 async def _table(store: Store, arn: str) -> Table:
-    return View(store.db, await store.record(arn)).record
+    return (await store.latest_view(arn)).record
