@@ -101,6 +101,7 @@ class Copy:
         self.synced_epoch = progress.epoch
         self.changed = False  # Its progress differs from what the store has.
         self._states_unstored = 0
+        self._settled_at = -1  # As `Tallies.losses` counts.
 
     @property
     def is_complete(self) -> bool:
@@ -143,9 +144,12 @@ class Copy:
     @property
     def unsettled(self) -> bytes | None:
         """Where a walk must go on before the sums are known, as after a split."""
-        for start, end in self.ranges.values():
-            if cursor := self.store.tallies.unsettled(start, end):
-                return cursor
+        tallies = self.store.tallies
+        if self._settled_at != tallies.losses:  # Every tick asks.
+            for start, end in self.ranges.values():
+                if cursor := tallies.unsettled(start, end):
+                    return cursor
+            self._settled_at = tallies.losses
         return None
 
     @property

@@ -78,6 +78,7 @@ class Tallies:
         }
         self._bounds = [sections.END]  # Where a cut is wanted, in order.
         self._wanted = Counter(self._bounds)
+        self.losses = 0  # Stretches that could not be read. Nothing else unsettles an interval.
 
     @property
     def is_unbroken(self) -> bool:
@@ -184,6 +185,7 @@ class Tallies:
         index = bisect_left(self._starts, start)
         remainder, piece = self._segments[index], _Segment(end, start, found is not None)
         piece.add(found or Tally())
+        self.losses += found is None
         remainder.add(piece.tally, -1)
         remainder.is_known &= piece.is_known
         self._segments[index] = piece
