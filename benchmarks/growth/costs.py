@@ -15,6 +15,7 @@ from shardkv_deploy.bench.driver import Driver, Measurement, cpu_seconds, lastin
 from shardkv_deploy.bench.workloads import WORKLOADS
 
 TENFOLD_COST_MAX = 1.5
+NODES_COST_MAX = 1.3
 IDLE_PERCENT_MAX = 3
 
 
@@ -73,24 +74,32 @@ async def idle(scale: Scale) -> Findings:
 
 
 async def nodes(scale: Scale) -> Findings:
-    data = Dataset(scale.of(50_000))
-    for count in (3, 6, 9):
+    """The callers grow with the nodes, as they would where more nodes are needed."""
+    data, counts = Dataset(scale.of(50_000)), (3, 6, 9)
+    costs: dict[tuple[str, int], float] = {}
+    for count in counts:
         async with ours.start(count) as store:
             driver = Driver(store, data)
             for name in ("c", "a"):
-                title, workload = f"YCSB {name.upper()}, {count} nodes", WORKLOADS[name]
-                runs = [await driver.run(name, scale.seconds) for _ in range(scale.rounds)]
+                workload = WORKLOADS[name]
+                callers = workload.callers * count // counts[0]
+                title = f"YCSB {name.upper()}, {count} nodes, {callers} callers"
+                runs = [await driver.run(name, scale.seconds, callers) for _ in range(scale.rounds)]
+                costs[name, count] = median(map(_cpu_us, runs))
                 yield Finding(
                     f"{title}: client CPU", median(r.client_cpu_us for r in runs), "µs/op"
                 )
                 servers = median(run.server_cpu_us or 0 for run in runs)
                 yield Finding(f"{title}: servers' CPU", servers, "µs/op")
                 steps, before = await driver.prepare(name), _segments(store.pids())
-                done, _ = await driver.call(
-                    workload, steps, workload.callers, lasting(scale.seconds)
-                )
+                done, _ = await driver.call(workload, steps, callers, lasting(scale.seconds))
                 sent = sum(n - before.get(link, 0) for link, n in _segments(store.pids()).items())
                 yield Finding(f"{title}: messages", sent / done, "TCP segments/op")
+                await steps.check()
+    least, most = counts[0], counts[-1]
+    for name in ("c", "a"):
+        title = f"YCSB {name.upper()}, {most} nodes over {least}: CPU per operation"
+        yield Finding(title, costs[name, most] / costs[name, least], "times", NODES_COST_MAX)
 
 
 def _cpu_us(run: Measurement) -> float:
