@@ -10,6 +10,7 @@ import msgspec
 from benchmarks import command
 from benchmarks.growth import (
     bulk,
+    cold,
     conditions,
     controller,
     costs,
@@ -60,6 +61,7 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "past": history.past,
     "feed": feed.feed,
     "idle-feed": feed.idle_feed,
+    "cold": cold.cold,
     "hour": steady.hour,
 }
 

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from pathlib import Path
 from random import Random
 from statistics import median
 from typing import Any, TypeVar
@@ -100,8 +101,8 @@ class _Gauge:
         return sample
 
     def _memory_mb(self, name: str) -> float:
-        with open(f"/proc/{self._cluster.pid(name)}/status") as status:
-            return int(status.read().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
+        status = Path(f"/proc/{self._cluster.pid(name)}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
 
 
 class _Load:
@@ -225,7 +226,8 @@ class _Load:
             for id, cents in zip(ids, (-1, 1), strict=True):
                 tx.update(accounts, id, add={"cents": cents})
 
-        await self._timed("transaction", 4, self._db.transact(move))
+        transaction: Awaitable[None] = self._db.transact(move)
+        await self._timed("transaction", 4, transaction)
         self._balances[ids[0]] -= 1
         self._balances[ids[1]] += 1
 

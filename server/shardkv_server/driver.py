@@ -25,6 +25,7 @@ from shardkv_server.core.storage.store import Mutation
 from shardkv_server.core.storage.wal import LogWrite
 from shardkv_server.disk.directory import Directory
 from shardkv_server.disk.examination import is_disk_full
+from shardkv_server.disk.prefetch import PagePrefetcher
 from shardkv_server.disk.retirement import Retired
 from shardkv_server.disk.worker import Worker
 from shardkv_server.peers import Peers
@@ -43,10 +44,10 @@ class Driver:
 
     def __init__(self, directory: Directory, credentials: Credentials) -> None:
         self.directory = directory
+        data, batches = directory.data, directory.log.batches()
+        self._prefetcher = PagePrefetcher(data.path, data.page_bytes, self.step)
         try:
-            self.node = Node(
-                directory.id, directory.data, directory.log.batches(), SystemClock(), Random()
-            )
+            self.node = Node(directory.id, data, batches, SystemClock(), Random(), self._prefetcher)
         except OSError as error:
             raise Error(f"cannot read the log in {directory.path}: {error}") from error
         self.feed = MapFeed(self.node.runtime.map)
@@ -85,6 +86,7 @@ class Driver:
                 tasks.create_task(self._tick())
                 tasks.create_task(self._checkpoint())
                 tasks.create_task(self._watch_disk())
+                tasks.create_task(self._prefetcher.run())
                 await self._failure
         finally:
             self._log_thread = None

@@ -22,6 +22,7 @@ from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.runtime import TICK_S, Runtime, ticks
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.prefetch import Prefetcher
 from shardkv_server.core.storage.store import Span, Store
 from shardkv_server.core.storage.tallies import Tally
 from shardkv_server.core.storage.wal import WriteAheadLog
@@ -49,6 +50,9 @@ class Dictionary:
         self._say(f"commits {names(entries)}")
         for key, value in (entry.payload.split(b"=") for entry in entries if entry.payload):
             self._store.put(self._keys[0] + key, value)
+
+    def needs_for_page(self, cursor, bytes_max):
+        return ()
 
     def read_page(self, cursor, bytes_max):
         start, end = self._keys
@@ -78,7 +82,7 @@ class Host:
         self._store = store = Store(self._disk)
         store.tallies.settle(sections.FIRST, sections.END, Tally())  # As the first scrub would.
         self._wal = WriteAheadLog(store)
-        shared = Shared(self.runtime, store, self._wal, RangeDeletions(store))
+        shared = Shared(self.runtime, store, self._wal, RangeDeletions(store), Prefetcher())
         shared.is_registered = True
         keys = sections.ROWS.between(record.layout, record.start, record.end)
         self.machine = Dictionary(store, keys, self.say)

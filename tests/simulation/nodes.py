@@ -43,6 +43,8 @@ class DriftingClock:
 
 
 class SimulatedNode(Process):
+    make_cache = None  # Without one, all its data is in memory.
+
     def __init__(self, cluster, name):
         super().__init__(cluster.world, name)
         self.cluster = cluster
@@ -68,8 +70,10 @@ class SimulatedNode(Process):
         if self.clock is None or world.chance(self.cluster.reboots):
             self.clock = DriftingClock(world, self.host)
         random = Random(world.random.random())
+        self.cache = cache = self.make_cache and self.make_cache(self)
         try:
-            self.core = Node(self.id, self.disk, self.log.batches(), self.clock, random)
+            batches = self.log.batches()
+            self.core = Node(self.id, cache or self.disk, batches, self.clock, random, cache)
         except Damaged:
             self._start_over()
             return

@@ -70,17 +70,20 @@ from shardkv_server.core.requests import admission
 from shardkv_server.core.requests.commits import CommitRequests, recall
 from shardkv_server.core.requests.feeds import Feeds
 from shardkv_server.core.requests.indexes import IndexRequests
+from shardkv_server.core.requests.needs import MESSAGES, RequestNeeds
 from shardkv_server.core.requests.reads import Reads
 from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.requests.writes import WriteRequests
 from shardkv_server.core.runtime import Effects, PeerMessage, Runtime, ticks
 from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.prefetch import Gate, Prefetcher, Purpose
 from shardkv_server.core.storage.space import Space
 from shardkv_server.core.storage.store import Damaged, Disk, Mutation, Store
 from shardkv_server.core.storage.wal import LogWrite, WriteAheadLog
 
 CHECKPOINT_TICKS = ticks(0.5)
 FORGET_TICKS = ticks(1.0)
+PUT_OFF_MAX = 1_000  # Messages. Requests are bounded by their sessions.
 
 Message: TypeAlias = (
     ReplicaMessage
@@ -109,14 +112,16 @@ class Node:
         log: Iterable[tuple[int, bytes | None]],
         clock: Clock,
         random: Random,
+        prefetcher: Prefetcher | None = None,
     ) -> None:
         """Recover from the data file, and from the log's batches, where None is a damaged one."""
         self.runtime = runtime = Runtime(id, clock, random)
+        self._prefetcher = prefetcher = prefetcher or Prefetcher()
         self.store = store = Store(disk)
         check_own_records(store)
         self.wal = WriteAheadLog(store)
         self.deletions = deletions = RangeDeletions(store)
-        self.shared = shared = Shared(runtime, store, self.wal, deletions)
+        self.shared = shared = Shared(runtime, store, self.wal, deletions, prefetcher)
 
         self.partitions: dict[int, HostedPartition] = {}
         partitions = self.partitions
@@ -130,9 +135,9 @@ class Node:
         self.global_indexes = GlobalIndexes(runtime, store, partitions)
         self.unique_indexes = UniqueIndexes(runtime, stamps, partitions)
         claimant = self.unique_indexes.claimant
-        self.expiry = Expiry(runtime, self.clock, store, deletions, partitions)
+        self.expiry = Expiry(runtime, self.clock, store, deletions, prefetcher, partitions)
         self.rekey = Rekey(runtime, self.clock, idempotency)
-        self.history = History(runtime, stamps, store, partitions)
+        self.history = History(runtime, stamps, store, prefetcher, partitions)
         self.transactions = Transactions(
             runtime,
             stamps,
@@ -157,9 +162,11 @@ class Node:
         self.registration = Registration(shared, manager.replicas, idempotency.note_gaps)
         self._timers = Timers(shared, manager.replicas)
         self._applier = Applier(runtime, self.traffic, features)
-        self._tombstones = TombstoneCollector(runtime, store, manager.copies, features)
-        self.scrubber = Scrubber(runtime, store, manager.rows, idempotency, partitions)
-        self._jobs = BackgroundJobs(store, deletions, manager.rows, self.scrubber)
+        self._tombstones = TombstoneCollector(
+            runtime, store, Gate(prefetcher), manager.copies, features
+        )
+        self.scrubber = Scrubber(runtime, store, prefetcher, manager.rows, idempotency, partitions)
+        self._jobs = BackgroundJobs(store, prefetcher, deletions, manager.rows, self.scrubber)
 
         self.indexes = IndexRequests(runtime, self.local_indexes.entries, partitions)
         self.reads = Reads(
@@ -180,9 +187,12 @@ class Node:
             runtime, self.clock, idempotency, self.history.peers, self.rekey, self.transactions
         )
 
+        self._needs = RequestNeeds(runtime.map, store, manager.rows, partitions)
+        self._put_off: list[PeerMessage] = []
+
         self.requests: dict[int, ControlRequest] = {}
         self._active: dict[int, None] = {}  # Idle partitions get no ticks, and so cost nothing.
-        self._forgetting = False
+        self._forgetting, self._forgetting_gate = False, Gate(prefetcher)
         self.scrubber.start()
         cutovers = (table.cutover.until_ms for table in runtime.map.tables.values())
         self._found_request_ms = max([idempotency.newest_ms(), *cutovers])
@@ -230,6 +240,14 @@ class Node:
 
     def serve(self, caller: object, request: Request) -> None:
         """The answer comes among the effects, with `caller`."""
+        if self._prefetcher.is_needed:
+            needs = self._needs.of_request(request.layout, request.body)
+            purpose = Purpose.WRITE if type(request.body) in (Writes, Commits) else Purpose.READ
+            if self._prefetcher.start(needs, partial(self._serve, caller, request), purpose):
+                return
+        self._serve(caller, request)
+
+    def _serve(self, caller: object, request: Request) -> None:
         layout, body = request.layout, request.body
         if type(body) is Commits:  # Each names its own layouts.
             self.commits.serve(caller, body, request.sent_ms)
@@ -275,6 +293,28 @@ class Node:
                 self.indexes.audit(caller, layout, body)
 
     def receive(self, sender: StorageId, messages: Iterable[PeerMessage]) -> None:
+        if self._prefetcher.is_needed:
+            messages = [each for each in messages if not self._is_put_off(sender, each)]
+        self._receive(sender, messages)
+
+    def _is_put_off(self, sender: StorageId, message: PeerMessage) -> bool:
+        """Any message may be late. Those of replication never need to be."""
+        hosted = self.partitions.get(message.partition)
+        if type(message) not in MESSAGES or not hosted or len(self._put_off) >= PUT_OFF_MAX:
+            return False
+        if message in self._put_off:  # Its sender has lost patience.
+            return True
+
+        def resume() -> None:
+            self._put_off.remove(message)
+            self._receive(sender, [message])
+
+        needs = self._needs.of_message(hosted.state.layout, message)
+        if is_cold := self._prefetcher.start(needs, resume, Purpose.WRITE):
+            self._put_off.append(message)
+        return is_cold
+
+    def _receive(self, sender: StorageId, messages: Iterable[PeerMessage]) -> None:
         for message in messages if self.registration.is_complete else ():
             hosted = self.partitions.get(message.partition)
             try:
@@ -321,7 +361,9 @@ class Node:
         self._tombstones.tick()
         self.idempotency.store_added()
         if self._forgetting or now % FORGET_TICKS == 0:
-            self._forgetting = self.idempotency.forget_old(self.clock.request_ms())
+            records, now_ms = self.idempotency, self.clock.request_ms()
+            is_ready = self._forgetting_gate.admits(records.needs_to_forget(now_ms))
+            self._forgetting = not is_ready or records.forget_old(now_ms)
         self.clock.tick()
         if now % CHECKPOINT_TICKS == 0 and not self.store.is_clean:
             self.store.hurry()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
@@ -47,8 +47,9 @@ class DataFile:
         self._checked_bytes = 0
         self._writer = ThreadPoolExecutor(1, "checkpoint")  # A write transaction has one thread.
         folder = Path(environment.path())
+        self.path, self.page_bytes = folder / "data.mdb", environment.stat()["psize"]
         self._examination = Examination(folder)
-        self._readahead = Readahead(folder / "data.mdb", environment.stat()["psize"])
+        self._readahead = Readahead(self.path, self.page_bytes)
 
     def get(self, key: bytes) -> bytes | None:
         if value := self._checked.get(key):
@@ -174,7 +175,7 @@ class DataFile:
         transaction = self._writer.submit(self._environment.begin, write=True).result()
         remaining = iter(changes)
         try:
-            while self._writer.submit(_write_slice, transaction, remaining).result():
+            while await _result(self._writer.submit(_write_slice, transaction, remaining)):
                 await asyncio.sleep(0)
             await loop.run_in_executor(self._writer, _commit, transaction)
         finally:
@@ -191,6 +192,12 @@ class DataFile:
         self._writer.shutdown()
         self._readahead.close()
         self._environment.close()
+
+
+async def _result(writing: Future[bool]) -> bool:
+    """A slice that overruns is waiting for cold pages, and the loop does not wait with it."""
+    wait([writing], 2 * SLICE_S)
+    return writing.result() if writing.done() else await asyncio.wrap_future(writing)
 
 
 def _is_a_walk(span: Span) -> bool:

@@ -14,6 +14,7 @@ from shardkv_server.core.partition.effects import BackfillStep
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.rows import STEP_WEIGHT, WEIGHT_OF_A_ROW, RowChange
 from shardkv_server.core.partition.triggers import Trigger
+from shardkv_server.core.storage.prefetch import Gate
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import PAGE_BYTES, Span
 
@@ -39,6 +40,7 @@ class Backfill:
         self.stepped_bytes = 0  # In the last step.
         self._leader, self._trigger = leader, trigger
         self._is_stepping = False
+        self._gate = Gate(leader.copy.shared.prefetcher)
         self._begun = leader.stamps.highest
         self._ended_by: int | None = None  # A version at or after its last step.
 
@@ -63,6 +65,10 @@ class Backfill:
         """Those from before the trigger hold rows that it has not checked, and cannot yet find."""
         return self._leader.locks.predate(self._begun)
 
+    def awaits_disk(self, bytes_max: int = PAGE_BYTES) -> bool:
+        cursor, end = self._leader.state.backfill(self._trigger.id).cursor, self._leader.copy.end
+        return not self._gate.admits([Span(cursor, end, False, STEP_ROWS, bytes_max)])
+
     def page(self, bytes_max: int = PAGE_BYTES, end: bytes = b"") -> RowPage:
         """The next rows, before the store key `end` if that is given. Raises `Damaged`."""
         leader, copy = self._leader, self._leader.copy
@@ -78,7 +84,7 @@ class Backfill:
         leader, trigger, copy = self._leader, self._trigger, self._leader.copy
         if self._is_stepping or self.has_ended or leader.refusal(Work.BACKGROUND, trigger.id):
             return 0
-        if self.awaits_locks():
+        if self.awaits_locks() or self.awaits_disk(bytes_max):
             return 0
         last = leader.state.backfill(trigger.id)
         latest, end, rows = self.page(bytes_max, end)

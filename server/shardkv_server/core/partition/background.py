@@ -8,6 +8,7 @@ from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.prefetch import Gate, Prefetcher
 from shardkv_server.core.storage.store import PAGE_ITEMS, Store
 
 _STEP_ROWS = 20  # What a step costs beside its rows.
@@ -15,9 +16,15 @@ _STEP_ROWS = 20  # What a step costs beside its rows.
 
 class BackgroundJobs:
     def __init__(
-        self, store: Store, deletions: RangeDeletions, rows: Rows, scrubber: Scrubber
+        self,
+        store: Store,
+        prefetcher: Prefetcher,
+        deletions: RangeDeletions,
+        rows: Rows,
+        scrubber: Scrubber,
     ) -> None:
         self._store, self._deletions, self._rows, self._scrubber = store, deletions, rows, scrubber
+        self._deleting, self._recounting = Gate(prefetcher), Gate(prefetcher)
         self._budget_rows = 0
 
     def begin_tick(self) -> None:
@@ -30,6 +37,9 @@ class BackgroundJobs:
         has_job = bool(uncounted or state.rescrub_from or not state.is_ready)
         if self._budget_rows <= 0:
             return has_job
+        cursor = uncounted or state.rescrub_from
+        if cursor and not hosted.gate.admits(self._scrubber.needs(cursor)):
+            return True
         if uncounted:
             self._spend(self._scrubber.step(uncounted)[1])
         elif state.rescrub_from:
@@ -42,10 +52,12 @@ class BackgroundJobs:
 
     def delete_ranges(self) -> None:
         while self._budget_rows > 0 and self._deletions.pending and self._store.has_room_for_bulk:
+            if not self._deleting.admits(self._deletions.needs(self._rows)):
+                break
             self._spend(self._deletions.step(self._rows))
 
     def recount(self, recounts: Recounts) -> None:
-        if self._budget_rows > 0 and recounts.pending:
+        if self._budget_rows > 0 and recounts.pending and self._recounting.admits(recounts.needs()):
             self._spend(recounts.step())
 
     def _spend(self, rows: int) -> None:

@@ -16,6 +16,7 @@ from shardkv_proto.operations import ChangeKind
 from shardkv_server.core.partition.effects import Effect
 from shardkv_server.core.partition.history_records import Record, decode_record, record_of
 from shardkv_server.core.replication.copy import Copy
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import (
     HISTORY,
     PREFIX_BYTES,
@@ -58,6 +59,11 @@ class Recounts:
             for history in self._hosted():
                 if history.copy.record.layout == copy.record.layout:
                     history.doubt()
+
+    def needs(self) -> Needs:
+        first = next(iter(self.pending))
+        end = max(each.progress.recount_to for each in self.pending if each.prefix == first.prefix)
+        yield Span(first.prefix, end, reverse=True)
 
     def step(self) -> int:
         """Returns its cost, in rows."""

@@ -11,6 +11,7 @@ from shardkv_server.core.partition.state import PartitionState
 from shardkv_server.core.partition.uncommitted import Backlog
 from shardkv_server.core.replication.primary import Primary
 from shardkv_server.core.replication.replica import Replica
+from shardkv_server.core.storage.prefetch import Gate
 from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged
 
 _BACKFILL_ROW_COST = 4  # Against scrubbing one. It is what throttles a build.
@@ -30,6 +31,7 @@ class HostedPartition:
         self.load = Load()
         self._features, self._backlog = features, backlog
         self._leader: Leader | None = None
+        self.gate = Gate(self.copy.shared.prefetcher)  # For its one background job at a time.
         self._table_changes_unstored = 0
 
     @property
@@ -99,6 +101,8 @@ class HostedPartition:
         """Take a step of whatever must read all of its rows. Returns its cost, in rows."""
         with suppress(Damaged):  # The copy has left service.
             if (part := self.state.underived) is not None:
+                if not self.gate.admits(self.state.needs_to_derive(part, PAGE_ITEMS // 2)):
+                    return 0
                 return 2 * self.state.derive(part, PAGE_ITEMS // 2)
             if leader := self.leader:
                 return _BACKFILL_ROW_COST * leader.work()

@@ -16,6 +16,7 @@ from shardkv_proto.operations import Outcome, request_id, request_time_ms
 from shardkv_server.core.partition.copiers import Copier, SectionPage
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.store import Damaged, Item, Span, Store
 
 # An update's outcome holds the whole row, so a counter in a large row would soon fill the disk.
@@ -124,6 +125,10 @@ class IdempotencyRecords:
             if (bounds := _decode_bounds(group)).high >= low and bounds.low < high
         ]
         return groups, page.rest
+
+    def needs_to_forget(self, now_ms: int) -> Needs:
+        end = _PREFIX + request_id(self._keep_from_ms(now_ms), b"")
+        yield Span(self._forgotten_to, end, bytes_max=FORGET_BYTES)
 
     def forget_old(self, now_ms: int) -> bool:
         """Forget a page of old records. Returns whether more are left.

@@ -6,17 +6,19 @@ is missing. They are kept for the node, not for a partition, so a split or merge
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from shardkv_proto.encoding.rows import fields_of
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import PREFIX_BYTES, ROWS, KeyRange, Section, id_in
-from shardkv_server.core.storage.store import Damaged, Page, Store
+from shardkv_server.core.storage.store import CHECKPOINT_ITEMS, Damaged, Item, Page, Store
 
 # A row's *weight* is how many records it can give beyond one for each index, as a list does.
 STEP_WEIGHT = 2_000  # A page of rows is cut at the one that brings it to this.
 WEIGHT_OF_A_ROW = 4  # So much costs about as much as one more row.
+_DECODED_BYTES_MAX = 4 << 20
 
 StoredRows = Sequence[tuple[bytes, bytes | None] | tuple[bytes, bytes | None, int]]
 
@@ -56,8 +58,16 @@ class Derived(ABC):
         """Follow a change, in one part or in all."""
 
     @abstractmethod
+    def keys(self, layout: int, position: bytes, stored: bytes) -> list[bytes]:
+        """Of the records that a row gives."""
+
+    @abstractmethod
     def parts(self, layout: int) -> dict[int, tuple[str, KeyRange]]:
         """Their names and keys, by id."""
+
+    @abstractmethod
+    def row_key(self, key: bytes) -> bytes | None:
+        """Of the row that would bear a record out, if the record is of this section."""
 
     @abstractmethod
     def is_borne_out(self, key: bytes) -> tuple[bool, int]:
@@ -89,6 +99,32 @@ class Rows:
             for each in following:
                 each.move(layout, change)
             store.put(key, row[1])
+
+    def needs(self, layout: int, rows: StoredRows) -> Needs:
+        """To `put` them."""
+        prefix = ROWS.of(layout)
+        yield (keys := [prefix + row[0] for row in rows])
+        if self.following(layout, rows):
+            yield self.derived_keys((key, self._store.get(key) or b"") for key in keys)
+            yield self.derived_keys((prefix + row[0], row[1] or b"") for row in rows)
+
+    def derived_keys(self, rows: Iterable[Item]) -> list[bytes]:
+        """For as many of the rows as a few steps could take."""
+        keys: list[bytes] = []
+        room = _DECODED_BYTES_MAX
+        for key, stored in rows:
+            for each in self.derived if stored else ():
+                keys += each.keys(id_in(key), key[PREFIX_BYTES:], stored)
+            if (room := room - len(stored)) <= 0 or len(keys) >= CHECKPOINT_ITEMS:
+                break
+        return keys
+
+    def needs_to_delete(self, page: list[Item]) -> Needs:
+        """Beyond the page itself."""
+        if page and page[0][0].startswith(ROWS.prefix):
+            yield self.derived_keys((key, self._store.get(key) or b"") for key, _ in page)
+        for each in self.derived:
+            yield [row for key, _ in page if (row := each.row_key(key))]
 
     def following(self, layout: int, rows: StoredRows) -> list[Derived]:
         """Those that these rows could change, by what they store."""

@@ -14,6 +14,7 @@ from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.runtime import TICK_S, Runtime
 from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.prefetch import Gate, Needs, Prefetcher
 from shardkv_server.core.storage.sections import KeyRange, Kind
 from shardkv_server.core.storage.store import Damaged, Span, Store
 from shardkv_server.core.storage.tallies import Tally
@@ -51,6 +52,7 @@ class Scrubber:
         self,
         runtime: Runtime,
         store: Store,
+        prefetcher: Prefetcher,
         rows: Rows,
         idempotency: IdempotencyRecords,
         partitions: Mapping[int, HostedPartition],
@@ -63,6 +65,8 @@ class Scrubber:
         self.started_at = self._begins_at = runtime.clock.now()
         self._spent_s = 0.0  # On this pass.
         self._credit_s = 0.0
+        self._gate = Gate(prefetcher, self._on_fetched)
+        self._asked_at = self._waited_s = 0.0  # For the disk, which is charged to the step.
         self._strikes: Counter[int] = Counter()  # By partition.
         self._struck: set[int] = set()  # In this pass.
         for section in _NODE_WIDE:
@@ -80,7 +84,17 @@ class Scrubber:
         )
         passes = self.passes
         while self._credit_s > 0 and passes == self.passes:
+            if not self._gate.is_fetching:
+                self._asked_at = self._runtime.clock.now()
+            if not self._gate.admits(self.needs(self._cursor)):
+                break
             self._credit_s -= self._go_on()
+
+    def _on_fetched(self) -> None:
+        self._waited_s = self._runtime.clock.now() - self._asked_at
+
+    def needs(self, cursor: bytes) -> Needs:
+        yield Span(*self._store.tallies.stretch(cursor), False, STEP_ITEMS, STEP_BYTES)
 
     def check(self, ranges: Iterable[KeyRange]) -> Iterator[None]:
         """Walk some keys now, a step at a time."""
@@ -99,7 +113,7 @@ class Scrubber:
     def _go_on(self) -> float:
         """Take a step of the pass. Returns its cost."""
         clock = self._runtime.clock
-        began = clock.now()
+        began, self._waited_s = clock.now() - self._waited_s, 0.0
         self._cursor, _ = self.step(self._cursor)
         cost_s = min(max(clock.now() - began, _STEP_S_MIN), _STEP_S_MAX)
         self._spent_s += cost_s

@@ -17,6 +17,7 @@ from shardkv_server.core.replication.copy import Copy, CopyProgress, StatePage
 from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.entries import Entry
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Span
 from shardkv_server.core.storage.tallies import Tally
@@ -81,6 +82,22 @@ class PartitionState:
                 self._idempotency.add(effect.request_id, effect.outcomes)
                 for request_id, outcomes in effect.more_outcomes:
                     self._idempotency.add(request_id, outcomes)
+
+    def needs(self, entries: list[Entry]) -> Needs:
+        effects = [decode_effect(entry.payload) for entry in entries if entry.payload]
+        yield from self._rows.needs(self.layout, [row for each in effects for row in each.rows])
+        yield [
+            self._prefixes[section] + position
+            for effect in effects
+            for section, mutations in records_of(effect).items()
+            for position, _ in mutations
+        ]
+        yield [self.history.prefix + key for effect in effects for key in effect.trimmed]
+        yield from (Span(e.step.start, e.step.cursor) for e in effects if e.step and e.step.start)
+
+    def needs_for_page(self, cursor: bytes, bytes_max: int) -> Needs:
+        """Of rows. The other sections are small or recent, as a rule."""
+        yield Span(max(cursor, self.copy.start), self.copy.end, bytes_max=bytes_max)
 
     def read_page(self, cursor: bytes, bytes_max: int) -> StatePage | None:
         """The sections go in the order of their keys, and small ones share a page."""
@@ -157,6 +174,10 @@ class PartitionState:
                 if not self.has_derived(part):
                     return part
         return None
+
+    def needs_to_derive(self, part: int, rows_max: int) -> Needs:
+        yield (span := Span(self._derived_to(part), self.copy.end, items_max=rows_max))
+        yield self._rows.derived_keys(self.copy.store.page(span).items)
 
     def derive(self, part: int, rows_max: int) -> int:
         """Add the records of a page of rows. Returns its cost, in rows. Raises `Damaged`."""

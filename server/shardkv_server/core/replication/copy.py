@@ -5,6 +5,7 @@ the entries through `commit`.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -18,9 +19,12 @@ from shardkv_server.core.replication.shared import Shared
 from shardkv_server.core.runtime import InvariantError
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.entries import Entry, EntryLog
+from shardkv_server.core.storage.prefetch import Needs, Purpose
 from shardkv_server.core.storage.store import Damaged, Item, Page, Span
 from shardkv_server.core.storage.tallies import Tally
 from shardkv_server.core.storage.wal import LogRecord
+
+FETCH_BYTES = 128 << 10  # Of entries whose records are prefetched together.
 
 OVERRULED = "its records differ from those of the other copies"
 
@@ -36,6 +40,11 @@ class StateMachine(Protocol):
 
     def apply(self, entries: list[Entry]) -> None:
         """They have committed. This decides nothing, so every copy ends up alike."""
+
+    def needs(self, entries: list[Entry]) -> Needs:
+        """To apply them."""
+
+    def needs_for_page(self, cursor: bytes, bytes_max: int) -> Needs: ...
 
     def read_page(self, cursor: bytes, bytes_max: int) -> StatePage | None:
         """For a learner, if there is one to give now. Raises `Damaged`."""
@@ -100,8 +109,11 @@ class Copy:
         self.synced_index = progress.commit
         self.synced_epoch = progress.epoch
         self.changed = False  # Its progress differs from what the store has.
+        self.is_behind = False  # Cold records keep it from applying what has committed.
         self._states_unstored = 0
         self._settled_at = -1  # As `Tallies.losses` counts.
+        self._is_waiting = False
+        self._fetched_index = 0
 
     @property
     def is_complete(self) -> bool:
@@ -255,6 +267,37 @@ class Copy:
 
     def forget_through(self, index: int) -> None:
         self.log.forget_through(min(index, self.progress.commit))
+
+    def catch_up(self, index: int) -> bool:
+        """Commit as far towards an index as needs no disk. If that falls short, it is woken."""
+        progress, prefetcher = self.progress, self.shared.prefetcher
+        while prefetcher.is_needed and progress.commit < index:
+            if progress.commit >= self._fetched_index and (self._is_waiting or self._fetch(index)):
+                self.is_behind = True
+                return False
+            self.commit_through(min(index, self._fetched_index))
+        self.commit_through(index)
+        self.is_behind = False
+        return True
+
+    def _fetch(self, index: int) -> bool:
+        """For the next entries. Returns whether it has to wait."""
+        shared, commit = self.shared, self.progress.commit
+        entries = self.log.following(commit, FETCH_BYTES)[: index - commit]
+        fetched = partial(self._on_fetched, commit + len(entries))
+        if self.is_behind and self.store.is_backlogged:
+            self.store.after_checkpoint(partial(self._on_fetched, commit))
+        elif not shared.prefetcher.start(self.machine.needs(entries), fetched, Purpose.APPLY):
+            self._fetched_index = commit + len(entries)
+            return False
+        self._is_waiting = True
+        shared.fetching_copies += 1
+        return True
+
+    def _on_fetched(self, index: int) -> None:
+        self._is_waiting, self._fetched_index = False, index
+        self.shared.fetching_copies -= 1
+        self.wake()
 
     def commit_through(self, index: int) -> None:
         progress = self.progress

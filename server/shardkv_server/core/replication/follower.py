@@ -25,6 +25,8 @@ HELLO_TICKS = ticks(1.0)
 # Nobody waits for a follower to apply what has committed, and many small entries cost far less
 # together. So while more keep coming, they wait for the next tick, or until they come to this.
 APPLY_BYTES = 32 << 10
+# Of a node's entries that are acknowledged, while cold records keep it from applying them.
+UNAPPLIED_BYTES_MAX = 4 << 20
 
 
 class Follower:
@@ -40,6 +42,8 @@ class Follower:
         self._resend_after: int | None = None
         self._last_ack: Ack | None = None
         self._ack_due = False
+        self._acked_for = 0  # What it would have acknowledged last, were it not behind.
+        self._digest_due: tuple[StorageId, int] | None = None
         self._is_busy = False  # The last append had entries.
         self._ticks = 0
 
@@ -72,10 +76,11 @@ class Follower:
                 self.copy.damage(OVERRULED)
 
     def _tell_digest(self, primary: StorageId, commit: int) -> None:
-        copy = self.copy
+        copy, self._digest_due = self.copy, None
         if copy.is_complete and copy.progress.commit <= commit <= self._synced:
-            copy.commit_through(commit)
-            if digest := copy.digest_message():
+            if not copy.catch_up(commit):
+                self._digest_due = primary, commit
+            elif digest := copy.digest_message():
                 copy.runtime.send(primary, digest)
 
     @property
@@ -135,6 +140,8 @@ class Follower:
         if self._prepare and self._grant.has_ended(copy.runtime.clock.now()):
             (asker, prepare), self._prepare = self._prepare, None
             copy.runtime.send(asker, promise(copy, prepare))
+        if self._digest_due:
+            self._tell_digest(*self._digest_due)
         if self._primary:
             synced = self._synced
             commit = min(self._primary_commit, synced)
@@ -160,12 +167,19 @@ class Follower:
         )
 
     def _catch_up(self) -> None:
+        if self._digest_due:
+            self._tell_digest(*self._digest_due)
         if self.copy.is_complete:
-            self.copy.commit_through(min(self._primary_commit, self._synced))
+            self.copy.catch_up(min(self._primary_commit, self._synced))
 
     def _acknowledge(self, primary: StorageId, synced: int) -> None:
         copy, progress, last = self.copy, self.copy.progress, self._last_ack
-        news = last is None or synced != last.synced or progress.state != last.state
+        news, self._acked_for = synced != self._acked_for, synced
+        if copy.is_behind and last and synced > progress.commit:  # So that writers wait for it.
+            share = UNAPPLIED_BYTES_MAX // max(copy.shared.fetching_copies, 1)
+            allowed = progress.commit + len(copy.log.following(progress.commit, share))
+            synced = min(synced, max(allowed, last.synced))
+        news |= last is None or synced != last.synced or progress.state != last.state
         if (news or self._ack_due) and copy.is_durable:
             self._last_ack = Ack(
                 copy.record.id,

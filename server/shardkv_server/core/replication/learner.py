@@ -147,12 +147,13 @@ class Learner:
         # An earlier copy here may have acknowledged any entry in the primary's log. This one may be
         # taken for it once it is complete, so it must hold them all as well.
         if chunks and synced >= chunks[0].last_index and copy.store.has_room_for_bulk:
-            copy.commit_through(chunks[0].commit)
+            if not copy.catch_up(chunks[0].commit):
+                return
             if self._fits(chunks[0]):  # Applying may have met damage.
                 self._take(chunks.popleft())
             if chunks:  # The next fetch leaves first, and callers are served.
                 copy.runtime.deferred[copy.record.id] = None
-        copy.commit_through(min(index, chunks[0].commit) if chunks else index)
+        copy.catch_up(min(index, chunks[0].commit) if chunks else index)
 
     def _fits(self, chunk: Chunk) -> bool:
         progress = self._copy.progress

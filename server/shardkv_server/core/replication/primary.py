@@ -35,6 +35,7 @@ from shardkv_server.core.replication.seal import Seal
 from shardkv_server.core.replication.takeover import Takeover
 from shardkv_server.core.replication.tracker import Tracker
 from shardkv_server.core.storage.entries import Entry
+from shardkv_server.core.storage.prefetch import Gate
 
 
 class Primary:
@@ -52,6 +53,7 @@ class Primary:
         self._first_index = 0  # Of this epoch's first entry, once it has begun.
         self._pending: deque[tuple[int, Callable[[bool], None]]] = deque()  # By index.
         self._fetches: deque[tuple[Tracker, Fetch]] = deque(maxlen=REPLICAS_MAX * PAGES_MAX)
+        self._gate = Gate(copy.shared.prefetcher, copy.wake)
         self._has_stopped = False
 
     # What the layers above need.
@@ -189,7 +191,10 @@ class Primary:
 
     def _answer_a_fetch(self) -> None:
         """One in each turn, so that the learner has it to work on, and callers are served."""
-        follower, fetch = self._fetches.popleft()
+        follower, fetch = self._fetches[0]
+        if not self._gate.admits(follower.needs(fetch)):
+            return
+        self._fetches.popleft()
         follower.answer(fetch)
         if self._fetches:
             self.copy.runtime.deferred[self.copy.record.id] = None
@@ -203,6 +208,7 @@ class Primary:
         is_due = self._pending and self._pending[0][0] <= index  # Its first entry is among them.
         if not is_due or len(self.copy.record.in_sync) < self.copy.record.quorum:
             return
-        self.copy.commit_through(index)
+        if not self.copy.catch_up(index):
+            index = self.copy.progress.commit
         while self._pending and self._pending[0][0] <= index:
             self._pending.popleft()[1](True)

@@ -10,6 +10,7 @@ from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
 from shardkv_server.core.replication.messages import Ack, Append, Fetch, Overrule
 from shardkv_server.core.runtime import ticks
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import END
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
@@ -76,6 +77,10 @@ class Tracker:
     def on_hello(self) -> None:
         self._stopwatch.index = 0  # To have been restarted is not to be slow.
         self.probe()
+
+    def needs(self, fetch: Fetch) -> Needs:
+        cursor = self._paged_to if fetch.cursor is None else fetch.cursor
+        return self._copy.machine.needs_for_page(cursor, fetch.bytes_max)
 
     def answer(self, fetch: Fetch) -> None:
         if fetch.cursor is not None:

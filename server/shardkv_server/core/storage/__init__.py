@@ -16,6 +16,7 @@ in order cost neither: `put_many` takes them as a *run*, with one search for all
   scrubbing tells that a record has been lost.
 - `wal` is the log on disk, and `entries` one partition's part of it in memory.
 - `deletions` deletes ranges of keys in the background.
+- `prefetch` lets a step wait for cold records without holding up the others.
 
 **Invariants.**
 

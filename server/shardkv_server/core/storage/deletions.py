@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from shardkv_server.core.storage import sections
+from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import HISTORY, MARKERS, PREFIX_BYTES, KeyRange
-from shardkv_server.core.storage.store import PAGE_ITEMS, Span, Store
+from shardkv_server.core.storage.store import PAGE_ITEMS, Item, Span, Store
 
 STEP_COST_MAX = 3 * PAGE_ITEMS
 
@@ -24,6 +25,8 @@ class Deleter(Protocol):
 
     def delete(self, key: bytes) -> int: ...
 
+    def needs_to_delete(self, page: list[Item]) -> Needs: ...
+
 
 def gaps(start: bytes, end: bytes, covered: Iterable[KeyRange]) -> list[KeyRange]:
     """The parts of [start, end) that none of the ranges covers."""
@@ -33,6 +36,10 @@ def gaps(start: bytes, end: bytes, covered: Iterable[KeyRange]) -> list[KeyRange
             found.append((start, min(low, end)))
         start = max(start, high)
     return [*found, (start, end)] if start < end else found
+
+
+def _span(start: bytes, end: bytes) -> Span:
+    return Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
 
 
 class RangeDeletions:
@@ -52,19 +59,30 @@ class RangeDeletions:
         pending = self.pending.items()
         return any(low < end and start < high for start, end in ranges for low, high in pending)
 
+    def needs(self, deleter: Deleter) -> Needs:
+        """For the next step."""
+        start, end = next(iter(self.pending.items()))
+        yield (span := self._unswept(start) or _span(start, end))
+        if deleter.cares_about(start):
+            yield from deleter.needs_to_delete(self._store.page(span).items)
+
+    def _unswept(self, start: bytes) -> Span | None:
+        """The history that must go before the range that begins there."""
+        if not start.startswith(MARKERS.prefix):
+            return None
+        first, last = sections.under(HISTORY.of(sections.id_in(start)))
+        return _span(cursor, last) if (cursor := self._swept_to.get(start, first)) < last else None
+
     def step(self, deleter: Deleter) -> int:
         """Delete a page of one range. Returns its cost in rows, with what `deleter` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
-        if start.startswith(MARKERS.prefix):
-            first, last = sections.under(HISTORY.of(sections.id_in(start)))
-            if (cursor := self._swept_to.get(start, first)) < last:
-                self.pending[start] = end
-                return self._sweep_history(start[:PREFIX_BYTES], cursor, last)
+        if unswept := self._unswept(start):
+            self.pending[start] = end
+            return self._sweep_history(start[:PREFIX_BYTES], unswept)
         swept_to = self._swept_to.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, None)
-        span = Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
-        (items, rest), cost = self._store.page(span), 0
+        (items, rest), cost = self._store.page(_span(start, end)), 0
         if deleter.cares_about(start):
             for key, _ in items:
                 if cost >= STEP_COST_MAX:
@@ -81,11 +99,10 @@ class RangeDeletions:
                 self._swept_to[rest] = swept_to
         return cost
 
-    def _sweep_history(self, markers: bytes, cursor: bytes, end: bytes) -> int:
+    def _sweep_history(self, markers: bytes, span: Span) -> int:
         leaving = [each for each in self.pending.items() if each[0].startswith(markers)]
         staying = [edge for gap in gaps(*sections.under(markers), leaving) for edge in gap]
-        span = Span(cursor, end, bytes_max=4 << 20, checked=False, thorough=True)
-        items, rest = self._store.page(span)
+        (items, rest), cursor = self._store.page(span), span.start
         self._store.delete_run(
             [
                 key

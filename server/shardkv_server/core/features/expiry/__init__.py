@@ -30,6 +30,7 @@ from shardkv_server.core.partition.leader import Leader, TriggerMakers
 from shardkv_server.core.partition.stragglers import Stragglers
 from shardkv_server.core.runtime import Runtime, ticks
 from shardkv_server.core.storage.deletions import RangeDeletions
+from shardkv_server.core.storage.prefetch import Gate, Prefetcher
 from shardkv_server.core.storage.store import Store
 
 REAP_TICKS = ticks(1.0)
@@ -42,11 +43,12 @@ class Expiry(Feature):
         clock: NodeClock,
         store: Store,
         deletions: RangeDeletions,
+        prefetcher: Prefetcher,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self.schedule = Schedule(store, deletions)
         self.derived = [self.schedule]
-        self.reaper = Reaper(runtime, store, self.schedule, partitions)
+        self.reaper = Reaper(runtime, store, Gate(prefetcher), self.schedule, partitions)
         self._runtime, self._clock, self._partitions = runtime, clock, partitions
         self._stragglers = Stragglers(runtime)
 

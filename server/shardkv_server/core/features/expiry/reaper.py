@@ -15,6 +15,7 @@ from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.proposal import Room
 from shardkv_server.core.partition.rows import STEP_WEIGHT
 from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.storage.prefetch import Gate, Needs
 from shardkv_server.core.storage.sections import PREFIX_BYTES, SCHEDULE
 from shardkv_server.core.storage.store import Damaged, Span, Store
 
@@ -39,10 +40,11 @@ class Reaper:
         self,
         runtime: Runtime,
         store: Store,
+        gate: Gate,
         schedule: Schedule,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
-        self._map, self._store = runtime.map, store
+        self._map, self._store, self._gate = runtime.map, store, gate
         self._schedule, self._partitions = schedule, partitions
         self._passes: deque[_Pass] = deque()
 
@@ -59,8 +61,15 @@ class Reaper:
     def tick(self) -> None:
         budget = STEP_SLOTS
         while self._passes and budget > 0 and not self._store.is_backlogged:
+            if not self._gate.admits(self._needs(self._passes[0])):
+                break
             with suppress(Damaged):  # The file's structure is. Reads still delete what is due.
                 budget -= self._step(self._passes.popleft()) + _STEP_COST_SLOTS
+
+    def _needs(self, due: _Pass) -> Needs:
+        base = SCHEDULE.of(due.layout)
+        yield (span := Span(base + due.cursor, base + _after(due.now_ms), False, STEP_SLOTS))
+        yield [row for key in self._store.keys(span)[0] if (row := self._schedule.row_key(key))]
 
     def _step(self, due: _Pass) -> int:
         """Returns its cost, in slots."""

@@ -55,6 +55,13 @@ class Schedule(Derived):
             self._store.put(SCHEDULE.of(layout) + now, b"")
             self.revisit(layout, now)
 
+    def keys(self, layout: int, position: bytes, stored: bytes) -> list[bytes]:
+        return [SCHEDULE.of(layout) + slot] if (slot := slot_of(position, stored)) else []
+
+    def row_key(self, key: bytes) -> bytes | None:
+        is_slot = key.startswith(SCHEDULE.prefix)
+        return ROWS.of(id_in(key)) + key[PREFIX_BYTES + SLOT_TIME_BYTES :] if is_slot else None
+
     def parts(self, layout: int) -> dict[int, tuple[str, KeyRange]]:
         return _PARTS
 

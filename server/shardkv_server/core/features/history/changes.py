@@ -20,7 +20,7 @@ from shardkv_server.core.storage.store import Span
 
 STEP_RECORDS = 500
 STEPS_MAX = 16  # For one page, however few of the records are wanted.
-_POSITION_BYTES_MAX = len(END) - VERSION_BYTES  # More than any has, and little enough for a key.
+POSITION_BYTES_MAX = len(END) - VERSION_BYTES  # More than any has, and little enough for a key.
 
 Place: TypeAlias = tuple[int, bytes]  # A version, and a position or `END`.
 
@@ -44,7 +44,7 @@ def read_changes(
     if after[1] >= END:
         cursor = any_history.key(after[0] + 1)
     else:
-        cursor = any_history.key(after[0], after[1][:_POSITION_BYTES_MAX]) + b"\0"
+        cursor = any_history.key(after[0], after[1][:POSITION_BYTES_MAX]) + b"\0"
     end, first_ms = any_history.key(through + 1), 0
     changes: list[RowChanged] = []
     while cursor < end:

@@ -19,6 +19,7 @@ from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.storage.prefetch import Gate, Needs
 from shardkv_server.core.storage.sections import (
     HISTORY,
     MARKERS,
@@ -51,10 +52,11 @@ class Trimmer:
         runtime: Runtime,
         clock: NodeClock,
         store: Store,
+        gate: Gate,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self._runtime, self._map, self._clock = runtime, runtime.map, clock
-        self._store, self._partitions = store, partitions
+        self._store, self._gate, self._partitions = store, gate, partitions
         self._passes: deque[_Pass] = deque()
 
     def tick(self) -> None:
@@ -62,7 +64,9 @@ class Trimmer:
             if self._runtime.ticks % ROUND_TICKS == 0 and (now_ms := self._clock.trusted_ms()):
                 self._begin_round(now_ms)
             for _ in range(STEPS_A_TICK):
-                if self._passes and not self._store.is_backlogged:
+                if not self._passes or self._store.is_backlogged:
+                    break
+                if self._gate.admits(self._needs(self._passes[0])):
                     self._step(self._passes.popleft())
 
     def _begin_round(self, now_ms: int) -> None:
@@ -84,6 +88,14 @@ class Trimmer:
         """A table can be read only as far back as all of its partitions, so all give way."""
         low = {node.id for node in self._map.running_nodes() if node.low_disk}
         return bool(low) and any(low.intersection(each.replicas) for each in layout.partitions)
+
+    def _needs(self, due: _Pass) -> Needs:
+        yield (span := Span(due.cursor, under(HISTORY.of(due.layout))[1], items_max=STEP_RECORDS))
+        yield [
+            MARKERS.of(due.layout) + position_in_history(key)
+            for key, stored in self._store.page(span).items
+            if decode_record(stored).kind >= ChangeKind.DELETE
+        ]
 
     def _step(self, due: _Pass) -> None:
         layout = self._map.layout(due.layout)

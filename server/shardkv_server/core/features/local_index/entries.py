@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from shardkv_proto.encoding.entry_cache import EntryCache
 from shardkv_proto.encoding.indexes import Index, count_elements
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.rows import Derived, RowChange, StoredRows
 from shardkv_server.core.storage.deletions import RangeDeletions
@@ -46,6 +47,18 @@ class Entries(Derived):
                 self.store.put(prefix + entry, None)
             for entry in come:
                 self.store.put(prefix + entry, position)
+
+    def keys(self, layout: int, position: bytes, stored: bytes) -> list[bytes]:
+        return [
+            ENTRIES.of(index.id) + entry
+            for index in self._indexes(layout)
+            for entry in index.entries(position, fields_of(stored))
+        ]
+
+    def row_key(self, key: bytes) -> bytes | None:
+        if not key.startswith(ENTRIES.prefix) or id_in(key) not in self._by_id:
+            return None
+        return ROWS.of(self._by_id[id_in(key)][0]) + (self.store.get(key) or b"")
 
     def parts(self, layout: int) -> dict[int, tuple[str, KeyRange]]:
         return {i.id: (f"index {i.name}", keys_of(i.id)) for i in self._indexes(layout)}

@@ -6,6 +6,7 @@ from itertools import takewhile
 from shardkv_server.core.partition.feature import Feature
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.storage.prefetch import Gate
 from shardkv_server.core.storage.sections import PREFIX_BYTES, TOMBSTONES, id_in, under
 from shardkv_server.core.storage.store import Damaged, Span, Store
 
@@ -17,16 +18,18 @@ class TombstoneCollector:
         self,
         runtime: Runtime,
         store: Store,
+        gate: Gate,
         copies: Mapping[int, Copy],
         features: Sequence[Feature],
     ) -> None:
         self._runtime, self._store, self._copies, self._features = runtime, store, copies, features
+        self._gate = gate
         self._cursor = self._end = TOMBSTONES.keys[1]
 
     def tick(self) -> None:
         if self._cursor >= self._end and self._runtime.ticks % ROUND_TICKS == 0:
             self._cursor = TOMBSTONES.prefix
-        if self._cursor < self._end:
+        if self._cursor < self._end and self._gate.admits([Span(self._cursor, self._end)]):
             self._step()
 
     def _step(self) -> None:

@@ -114,7 +114,9 @@ class UniqueTrigger(GlobalIndexTrigger):
             return 0
         if leader.state.backfill(self.id).cursor < self._checked_to:
             return self._backfill.step(end=self._checked_to)
-        return 0 if leader.refusal(Work.BACKGROUND, self.id) else self._check_page()
+        if leader.refusal(Work.BACKGROUND, self.id) or self._backfill.awaits_disk():
+            return 0
+        return self._check_page()
 
     def _check_page(self) -> int:
         """Claim what a page of rows has. Returns the cost of that, in rows. Raises `Damaged`."""

@@ -1,0 +1,247 @@
+"""Bringing the pages that the core needs into the page cache, without making the loop wait.
+
+The loop walks the tree with reads that fail rather than wait. It has the kernel fetch the pages
+that were missing, many at once, and a thread waits for them. No LMDB transaction is involved, so
+nothing is pinned, and the file may be written or reopened meanwhile.
+
+A node whose data is all in memory pays for none of this but a look at one random leaf now and then.
+"""
+
+import asyncio
+import logging
+import os
+import random
+import resource
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from math import ceil, inf
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from shardkv_server.core.storage.prefetch import Needs, Prefetcher, Purpose
+from shardkv_server.core.storage.store import Span
+from shardkv_server.disk.tree import META_PAGES, Extent, TreePage, hint, root_of
+
+WATCH_S = 0.1
+COLD_FOR_S = 5.0  # Since a page was last missing.
+READS_MAX = 32  # Under way at once, unless more callers wait. The log's syncs queue behind them.
+LARGE_VALUES_BYTES_MAX = 16 << 20  # For one list of keys. No step reads more.
+LEAVES_MAX = 2_000  # For one span.
+# Only one key in so many is looked at, unless that is cold. The core may wait for about as many.
+STRIDE, CALM_STRIDE = 8, 32
+CALM_AFTER_S = 1.0
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Waits: TypeAlias = Generator[int | None, None, T]  # Yields a page to wait for, or None for a turn.
+
+
+class PagePrefetcher(Prefetcher):
+    def __init__(self, path: Path, page_bytes: int, step: Callable[[Callable[[], None]], None]):
+        self._path, self._page_bytes, self._step = path, page_bytes, step
+        self._loop = asyncio.get_running_loop()
+        self._jobs: dict[asyncio.Task[None], Purpose] = {}
+        self._cold_at = self._missed_at = -inf  # Anything was, and something that was needed.
+
+    async def run(self) -> None:
+        """Until cancelled. Where reads cannot be told not to wait, the core waits for the disk."""
+        with (
+            self._path.open("rb", buffering=0) as file,
+            ThreadPoolExecutor(1, "prefetch") as thread,
+        ):
+            self._file, self._thread = file.fileno(), thread
+            try:
+                os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
+                self._cached(0)
+            except (AttributeError, OSError):
+                return
+            try:
+                await self._watch()
+            finally:
+                self.is_needed = False
+                for job in self._jobs:
+                    job.cancel()
+
+    async def _watch(self) -> None:
+        faults = _usage().ru_majflt
+        while True:
+            with suppress(Exception):
+                if (
+                    faults != (faults := _usage().ru_majflt)
+                    or _first_wait(self._any_leaf()) is not None
+                ):
+                    self._cold_at = self._loop.time()
+            self.is_needed = self._loop.time() - max(self._cold_at, self._missed_at) < COLD_FOR_S
+            await asyncio.sleep(WATCH_S)
+
+    def start(self, needs: Needs, then: Callable[[], None], purpose: Purpose) -> bool:
+        if (page := _first_wait(waits := self._meet(needs))) is None:
+            return False
+        self._missed_at = self._loop.time()
+        earlier = [job for job, its in self._jobs.items() if its is Purpose.APPLY]
+        earlier = earlier if purpose is Purpose.WRITE else []
+        job = self._loop.create_task(self._finish(chain([page], waits), earlier))
+        self._jobs[job] = purpose
+        job.add_done_callback(partial(self._on_done, then))
+        return True
+
+    async def _finish(self, waits: Iterator[int | None], earlier: list[asyncio.Task[None]]) -> None:
+        if earlier:
+            await asyncio.wait(earlier)
+        for page in waits:
+            if page is None:
+                await asyncio.sleep(0)
+                continue
+            with suppress(OSError, OverflowError):
+                if not self._cached(page):
+                    self._missed_at = self._loop.time()
+                    await self._loop.run_in_executor(self._thread, self._wait_for, page)
+
+    def _wait_for(self, page: int) -> None:
+        os.pread(self._file, 1, page * self._page_bytes)
+
+    def _on_done(self, then: Callable[[], None], job: asyncio.Task[None]) -> None:
+        del self._jobs[job]
+        if not job.cancelled():
+            self._step(then)
+
+    # Walking the tree.
+
+    def _meet(self, needs: Needs) -> Waits[None]:
+        try:
+            for need in needs:
+                if isinstance(need, Span):
+                    yield from self._span(need)
+                else:
+                    yield from self._if_cold(self._keys, need, len(need))
+        except Exception:  # Bad input or damage. The step itself will find that out.
+            log.debug("a prefetch ended early", exc_info=True)
+
+    def _if_cold(
+        self, walk: Callable[[Sequence[T]], Waits[None]], items: Sequence[T], count: int
+    ) -> Waits[None]:
+        """Looking costs more than a warm read, so it first tries a sample of the first `count`."""
+        is_calm = self._loop.time() - self._missed_at > CALM_AFTER_S
+        stride = CALM_STRIDE if is_calm else min(1 + count // STRIDE, STRIDE)
+        sample = items[random.randrange(stride) : count : stride]
+        if sample and (page := _first_wait(walk(sample))) is not None:
+            yield page
+            yield from walk(items)
+
+    def _keys(self, keys: Sequence[bytes]) -> Waits[None]:
+        root, depth = yield from self._root()
+        room, left = LARGE_VALUES_BYTES_MAX // self._page_bytes, iter(keys)
+        while depth and room > 0 and (some := list(islice(left, self._window))):
+            pages = yield from self._pages([root] * len(some))
+            for _ in range(depth - 1):
+                pages = yield from self._pages(list(map(TreePage.child, pages, some)))
+            large = [
+                extent
+                for leaf, key in zip(pages, some, strict=True)
+                for extent in leaf.large_values(leaf.records(Span(key, key + b"\0")))
+            ]
+            room -= sum([pages for _, pages in large])
+            yield from self._values(large)
+            yield None
+
+    def _span(self, span: Span) -> Waits[None]:
+        """How many leaves it takes is guessed from the first."""
+        for first in (yield from self._pages((yield from self._leaves(span, 1)))):
+            size_bytes, count = sum(map(first.value_bytes, first.nodes)), len(first.nodes)
+            wanted = min(span.items_max, ceil(span.bytes_max * count / max(size_bytes, 1)))
+            more = min(max(ceil((wanted - len(first.records(span))) / count), 0), LEAVES_MAX)
+            leaves = yield from self._leaves(span, 1 + 2 * more)
+            walk = partial(self._records, span)
+            if any(first.large_values(first.nodes)):
+                yield from walk(leaves)
+            else:
+                yield from self._if_cold(walk, leaves, 1 + more)
+
+    def _leaves(self, span: Span, count: int) -> Waits[list[int]]:
+        root, depth = yield from self._root()
+        level = [root] if depth and span.start < span.end else []
+        for _ in range(depth - 1):
+            parents, level = level, []
+            for parent in parents:
+                if len(level) < count:
+                    (page,) = yield from self._pages([parent])
+                    level += islice(page.children(span), count - len(level))
+        return level
+
+    def _records(self, span: Span, leaves: Sequence[int]) -> Waits[None]:
+        items, room, left = span.items_max, span.bytes_max, iter(leaves)
+        while items > 0 and room > 0 and (some := list(islice(left, self._window))):
+            large: list[Extent] = []
+            for leaf in (yield from self._pages(some)):
+                for node in leaf.records(span):
+                    if items > 0 and room > 0:
+                        items, room = items - 1, room - leaf.value_bytes(node)
+                        large += leaf.large_values([node])
+            yield from self._values(large)
+            yield None
+
+    def _any_leaf(self) -> Waits[None]:
+        page, depth = yield from self._root()
+        for _ in range(depth - 1):
+            (branch,) = yield from self._pages([page])
+            page = branch.child_at(random.choice(branch.nodes))
+        for leaf in (yield from self._pages([page] if depth else [])):
+            yield from self._values(leaf.large_values([random.choice(leaf.nodes)]))
+
+    # Reading pages.
+
+    @property
+    def _window(self) -> int:
+        return max(READS_MAX // max(len(self._jobs), 1), 1)
+
+    def _root(self) -> Waits[tuple[int, int]]:
+        return root_of((yield from self._read(META_PAGES)).values())
+
+    def _pages(self, numbers: Sequence[int]) -> Waits[list[TreePage]]:
+        found = {
+            number: TreePage(data) for number, data in (yield from self._read(numbers)).items()
+        }
+        return [found[number] for number in numbers]
+
+    def _read(self, numbers: Sequence[int]) -> Waits[dict[int, bytes]]:
+        found = {number: self._cached(number) for number in set(numbers)}
+        if missing := [number for number, data in found.items() if not data]:
+            hint(self._file, self._page_bytes, [(number, 1) for number in missing])
+        for number in sorted(missing, reverse=True):  # Once the last is in, most are.
+            yield number
+            found[number] = os.pread(self._file, self._page_bytes, number * self._page_bytes)
+        return found
+
+    def _values(self, extents: Iterable[Extent]) -> Waits[None]:
+        missing = [(page, pages) for page, pages in extents if not self._cached(page + pages - 1)]
+        while missing:
+            some, missing = missing[: self._window], missing[self._window :]
+            hint(self._file, self._page_bytes, some)
+            for page, pages in some:
+                yield page + pages - 1
+
+    def _cached(self, page: int) -> bytes:
+        """Empty unless it is in memory."""
+        buffer = bytearray(self._page_bytes)
+        try:
+            size = os.preadv(self._file, [buffer], page * self._page_bytes, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return b""
+        return bytes(buffer) if size == len(buffer) else b""
+
+
+def _first_wait(waits: Iterator[int | None]) -> int | None:
+    """None if all was in memory. A quick disk may answer even a read that would not wait for it."""
+    blocks = _usage().ru_inblock
+    for page in chain(waits, [None]):
+        if page is not None or _usage().ru_inblock != blocks:
+            return page or 0
+    return None
+
+
+def _usage() -> resource.struct_rusage:
+    return resource.getrusage(resource.RUSAGE_THREAD)
