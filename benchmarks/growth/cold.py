@@ -142,7 +142,7 @@ class _Rows:
         tag = id % (self.count // self._batch)
         return {"id": id, "tag": tag, "value": self._values[id], "text": _TEXT}
 
-    def _expect(self, ids: list[int], found: list[dict[str, Any] | None]) -> None:
+    def _expect(self, ids: list[int], found: object) -> None:
         if found != list(map(self._row, ids)):
             raise WrongAnswer("a read of cold rows")
 

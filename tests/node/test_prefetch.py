@@ -25,9 +25,9 @@ def cold(request, tmp_path):
     items = [(random.randbytes(60), random.randbytes(value_bytes)) for _ in range(count)]
     with open_environment(tmp_path) as environment, closing(DataFile(environment)) as disk:
         asyncio.run(disk.commit(items))
-    with (tmp_path / "data.mdb").open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with open_environment(tmp_path) as environment, closing(DataFile(environment)) as disk:
+        with disk.path.open("rb") as file:  # Only now, since opening it sets off readahead.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         before = faults()
         disk.get(items.pop()[0])
         if faults() == before:

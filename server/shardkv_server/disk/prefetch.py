@@ -21,6 +21,7 @@ from math import ceil, inf
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
+from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_server.core.storage.prefetch import Needs, Prefetcher, Purpose
 from shardkv_server.core.storage.store import Span
 from shardkv_server.disk.tree import META_PAGES, Extent, TreePage, hint, root_of
@@ -33,11 +34,12 @@ LEAVES_MAX = 2_000  # For one span.
 # Only one key in so many is looked at, unless that is cold. The core may wait for about as many.
 STRIDE, CALM_STRIDE = 8, 32
 CALM_AFTER_S = 1.0
+_FIRST_PAGE = 0, 1
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Waits: TypeAlias = Generator[int | None, None, T]  # Yields a page to wait for, or None for a turn.
+Waits: TypeAlias = Generator[Extent | None, None, T]  # None gives the loop a turn.
 
 
 class PagePrefetcher(Prefetcher):
@@ -56,7 +58,7 @@ class PagePrefetcher(Prefetcher):
             self._file, self._thread = file.fileno(), thread
             try:
                 os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_RANDOM)
-                self._cached(0)
+                self._cached(_FIRST_PAGE)
             except (AttributeError, OSError):
                 return
             try:
@@ -70,39 +72,35 @@ class PagePrefetcher(Prefetcher):
         faults = _usage().ru_majflt
         while True:
             with suppress(Exception):
-                if (
-                    faults != (faults := _usage().ru_majflt)
-                    or _first_wait(self._any_leaf()) is not None
-                ):
+                if faults != (faults := _usage().ru_majflt) or _first_wait(self._any_leaf()):
                     self._cold_at = self._loop.time()
             self.is_needed = self._loop.time() - max(self._cold_at, self._missed_at) < COLD_FOR_S
             await asyncio.sleep(WATCH_S)
 
     def start(self, needs: Needs, then: Callable[[], None], purpose: Purpose) -> bool:
-        if (page := _first_wait(waits := self._meet(needs))) is None:
+        if not (first := _first_wait(waits := self._meet(needs))):
             return False
         self._missed_at = self._loop.time()
         earlier = [job for job, its in self._jobs.items() if its is Purpose.APPLY]
         earlier = earlier if purpose is Purpose.WRITE else []
-        job = self._loop.create_task(self._finish(chain([page], waits), earlier))
+        job = self._loop.create_task(self._finish(chain([first], waits), earlier))
         self._jobs[job] = purpose
         job.add_done_callback(partial(self._on_done, then))
         return True
 
-    async def _finish(self, waits: Iterator[int | None], earlier: list[asyncio.Task[None]]) -> None:
+    async def _finish(
+        self, waits: Iterator[Extent | None], earlier: list[asyncio.Task[None]]
+    ) -> None:
         if earlier:
             await asyncio.wait(earlier)
-        for page in waits:
-            if page is None:
+        for extent in waits:
+            if extent is None:
                 await asyncio.sleep(0)
                 continue
             with suppress(OSError, OverflowError):
-                if not self._cached(page):
+                if not self._cached(extent):
                     self._missed_at = self._loop.time()
-                    await self._loop.run_in_executor(self._thread, self._wait_for, page)
-
-    def _wait_for(self, page: int) -> None:
-        os.pread(self._file, 1, page * self._page_bytes)
+                    await self._loop.run_in_executor(self._thread, self._wait_for, extent)
 
     def _on_done(self, then: Callable[[], None], job: asyncio.Task[None]) -> None:
         del self._jobs[job]
@@ -128,8 +126,8 @@ class PagePrefetcher(Prefetcher):
         is_calm = self._loop.time() - self._missed_at > CALM_AFTER_S
         stride = CALM_STRIDE if is_calm else min(1 + count // STRIDE, STRIDE)
         sample = items[random.randrange(stride) : count : stride]
-        if sample and (page := _first_wait(walk(sample))) is not None:
-            yield page
+        if sample and (first := _first_wait(walk(sample))):
+            yield first
             yield from walk(items)
 
     def _keys(self, keys: Sequence[bytes]) -> Waits[None]:
@@ -208,38 +206,41 @@ class PagePrefetcher(Prefetcher):
         return [found[number] for number in numbers]
 
     def _read(self, numbers: Sequence[int]) -> Waits[dict[int, bytes]]:
-        found = {number: self._cached(number) for number in set(numbers)}
-        if missing := [number for number, data in found.items() if not data]:
-            hint(self._file, self._page_bytes, [(number, 1) for number in missing])
-        for number in sorted(missing, reverse=True):  # Once the last is in, most are.
-            yield number
-            found[number] = os.pread(self._file, self._page_bytes, number * self._page_bytes)
-        return found
+        found = {number: self._cached((number, 1)) for number in set(numbers)}
+        yield from self._fetch([(number, 1) for number, data in found.items() if not data])
+        return {number: data or self._wait_for((number, 1)) for number, data in found.items()}
 
     def _values(self, extents: Iterable[Extent]) -> Waits[None]:
-        missing = [(page, pages) for page, pages in extents if not self._cached(page + pages - 1)]
-        while missing:
-            some, missing = missing[: self._window], missing[self._window :]
-            hint(self._file, self._page_bytes, some)
-            for page, pages in some:
-                yield page + pages - 1
+        most = (
+            ROW_BYTES_MAX * 4 // self._page_bytes
+        )  # A page that has been reused may say anything.
+        left = ((page, min(pages, most)) for page, pages in extents)
+        while some := list(islice(left, self._window)):
+            yield from self._fetch([extent for extent in some if not self._cached(extent)])
 
-    def _cached(self, page: int) -> bytes:
-        """Empty unless it is in memory."""
-        buffer = bytearray(self._page_bytes)
+    def _fetch(self, missing: list[Extent]) -> Waits[None]:
+        hint(self._file, self._page_bytes, missing)
+        yield from sorted(missing, reverse=True)  # Once the last is in, most are.
+
+    def _cached(self, extent: Extent) -> bytes:
+        """Empty unless all of it is in memory."""
+        buffer = bytearray(extent[1] * self._page_bytes)
         try:
-            size = os.preadv(self._file, [buffer], page * self._page_bytes, os.RWF_NOWAIT)
+            size = os.preadv(self._file, [buffer], extent[0] * self._page_bytes, os.RWF_NOWAIT)
         except BlockingIOError:
             return b""
         return bytes(buffer) if size == len(buffer) else b""
 
+    def _wait_for(self, extent: Extent) -> bytes:
+        return os.pread(self._file, extent[1] * self._page_bytes, extent[0] * self._page_bytes)
 
-def _first_wait(waits: Iterator[int | None]) -> int | None:
+
+def _first_wait(waits: Iterator[Extent | None]) -> Extent | None:
     """None if all was in memory. A quick disk may answer even a read that would not wait for it."""
     blocks = _usage().ru_inblock
-    for page in chain(waits, [None]):
-        if page is not None or _usage().ru_inblock != blocks:
-            return page or 0
+    for extent in chain(waits, [None]):
+        if extent or _usage().ru_inblock != blocks:
+            return extent or _FIRST_PAGE
     return None
 
 
