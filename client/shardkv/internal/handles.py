@@ -1,6 +1,7 @@
 """What a table's handle is in both clients, apart from how it waits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic
 
 from shardkv.internal.models import Model
@@ -10,6 +11,10 @@ from shardkv_proto.operations import Outcome
 from shardkv_proto.records import Table
 
 
+def _instance(model: Model[R], stored: bytes) -> R:
+    return model.load(row_of(stored))
+
+
 class Handle(Generic[R]):
     def __init__(self, record: Table, warnings: list[str], model: Model[R] | None) -> None:
         self.name = record.name
@@ -17,16 +22,14 @@ class Handle(Generic[R]):
         self.record = record  # As it was when this handle was made.
         self.warnings = warnings  # What the controller had to say about creating it.
         self._model = model
+        row: Callable[[bytes], Any] = partial(_instance, model) if model else row_of
+        self._row: Callable[[bytes], R] = row
 
     def __repr__(self) -> str:
         return f"<Table {self.name} ({', '.join(map(str, self.schema.columns))})>"
 
     def _fields(self, row: Any) -> Mapping[str, Any]:
         return self._model.dump(row) if self._model else row
-
-    def _row(self, stored: bytes) -> R:
-        row: Any = row_of(stored)
-        return self._model.load(row) if self._model else row
 
     def _old_row(self, outcome: Outcome) -> R | None:
         return self._row(outcome.detail.old) if outcome.detail else None

@@ -334,7 +334,7 @@ class GetCall(Call[bytes]):
     def _requests(self, items: list[int]) -> Iterator[tuple[Body, list[int]]]:
         for first in range(0, len(items), BATCH_ITEMS_MAX):
             part = items[first : first + BATCH_ITEMS_MAX]
-            yield Gets([self._positions[item] for item in part], self._stale, self._at), part
+            yield Gets([*map(self._positions.__getitem__, part)], self._stale, self._at), part
 
     def _answered(self, items: list[int], reply: Reply) -> None:
         statuses, values = reply.statuses, reply.values

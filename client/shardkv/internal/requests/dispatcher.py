@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
@@ -35,6 +35,11 @@ def unwrap(result: T | Error) -> T:
     return result
 
 
+def _unwrap_rows(results: list[bytes | Error]) -> list[bytes]:
+    is_whole = set(map(type, results)) == {bytes}
+    return cast(list[bytes], results) if is_whole else list(map(unwrap, results))
+
+
 class Dispatcher:
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -63,7 +68,7 @@ class Dispatcher:
         gatherer = self._stale_gets if stale else self._gets
         for first in range(0, len(positions), BATCH_ITEMS_MAX):
             if len(batches) == BATCHES_IN_FLIGHT_MAX:
-                values += map(unwrap, await batches.pop(0))
+                values += _unwrap_rows(await batches.pop(0))
             batch = positions[first : first + BATCH_ITEMS_MAX]
             if at:  # Callers seldom share a version, so there is nothing to gather.
                 batches.append(results := self.network.loop.create_future())
@@ -71,7 +76,7 @@ class Dispatcher:
             else:
                 batches.append(gatherer.add_batch(table, batch))
         while batches:
-            values += map(unwrap, await batches.pop(0))
+            values += _unwrap_rows(await batches.pop(0))
         return values
 
     async def get_first(
@@ -81,7 +86,7 @@ class Dispatcher:
         results: Results[bytes] = self.network.loop.create_future()
         first = First(len(positions), bytes_max, len, results)
         self._start_gets(table, positions, first, stale=stale, at=at)
-        return list(map(unwrap, await results))
+        return _unwrap_rows(await results)
 
     def new_name(self, table: Table, draft: Draft) -> Name:
         """For a write that has not been sent, whose caller may never hear how it ended."""

@@ -18,6 +18,8 @@ from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import ABSENT, UNCONDITIONAL, Kind
 
+_USUAL_KEYS = frozenset({str, int, bytes})
+
 
 def key_values(key: Key) -> tuple[object, ...] | list[Any]:
     return key if isinstance(key, (tuple, list)) else (key,)
@@ -29,6 +31,9 @@ def position(schema: Schema, key: Key) -> bytes:
 
 def positions(schema: Schema, keys: Iterable[Key]) -> list[bytes]:
     check_several(keys)
+    keys = list(keys)
+    if len(schema.columns) == 1 and _USUAL_KEYS.issuperset(map(type, keys)):
+        return list(map(schema.prefix, zip(keys)))  # The same, at two thirds of the cost.
     return list(map(schema.position, map(key_values, keys)))
 
 
