@@ -20,6 +20,8 @@ from shardkv_proto.limits import (
 
 HASH_BYTES = 8
 
+_SHOWN_CHARACTERS_MAX = 200
+
 
 def check_name(kind: str, name: str) -> None:
     """Names appear in commands and paths, so they are kept plain.
@@ -181,6 +183,12 @@ class Schema(Struct, frozen=True):
             values.append(value)
             rest = rest[length:]
         return tuple(values)
+
+    def name_row(self, position: bytes) -> str:
+        """Its key, for a message."""
+        key = self.decode(position)
+        values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
+        return f"({', '.join(values)[:_SHOWN_CHARACTERS_MAX]})"
 
     def boundary_at(self, position: bytes) -> bytes:
         """The nearest place, at or before a position, where a partition may begin.

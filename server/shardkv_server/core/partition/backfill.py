@@ -8,7 +8,6 @@ last step.
 from typing import NamedTuple
 
 from shardkv_proto.errors import InvalidRequest
-from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.effects import BackfillStep
 from shardkv_server.core.partition.leader import Leader, Work
@@ -19,13 +18,6 @@ from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import PAGE_BYTES, Span
 
 STEP_ROWS = 250
-_NAME_CHARACTERS_MAX = 200
-
-
-def name_row(table: Table, position: bytes) -> str:
-    key = table.schema.decode(position)
-    values = (repr(value) if isinstance(value, str | bytes) else str(value) for value in key)
-    return f"({', '.join(values)[:_NAME_CHARACTERS_MAX]})"
 
 
 class RowPage(NamedTuple):
@@ -98,7 +90,7 @@ class Backfill:
             try:
                 trigger.check_old(change)
             except InvalidRequest as error:
-                problem = f"row {name_row(leader.table, position)}: {error}"
+                problem = f"row {leader.table.schema.name_row(position)}: {error}"
                 proposal = leader.begin()
                 break
             if owed := [(trigger.id, *item) for item in trigger.fire(change)]:

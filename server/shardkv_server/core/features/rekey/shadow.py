@@ -20,7 +20,6 @@ from shardkv_proto.encoding.rows import (
 from shardkv_proto.encoding.salts import salt_of, salted, unsalted
 from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.records import Table
-from shardkv_server.core.partition.backfill import name_row
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.storage.sections import TOMBSTONES
@@ -61,8 +60,8 @@ class ShadowApplier:
         if not self._now_ms and (expiry_of(old) or expiry_of(item.row)):
             raise Unavailable("one of two rows with the same key may have expired")
         if not is_due(old, self._now_ms, self._source.ttl_field):
-            rows = " and ".join(name_row(self._source, each) for each in (holder, item.position))
-            key = name_row(self._shadow, item.key)
+            rows = " and ".join(map(self._source.schema.name_row, (holder, item.position)))
+            key = self._shadow.schema.name_row(item.key)
             raise InvalidRequest(f"rows {rows} would both get the key {key}")
 
     def _origin_of(self, stored: bytes, presumed: bytes) -> bytes:

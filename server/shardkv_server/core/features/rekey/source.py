@@ -15,7 +15,7 @@ from shardkv_proto.encoding.salts import salted, unsalted
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import IndexReport
-from shardkv_server.core.partition.backfill import Backfill, name_row
+from shardkv_server.core.partition.backfill import Backfill
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.outbox.messages import OutboxItem
@@ -138,4 +138,4 @@ class ShadowTrigger(Trigger):
         try:
             schema.position(schema.key_of(fields_of(stored)))
         except InvalidRequest as error:
-            self._problem = f"row {name_row(self._table, position)} has no new key: {error}"
+            self._problem = f"row {self._table.schema.name_row(position)} has no new key: {error}"

@@ -18,7 +18,6 @@ from shardkv_server.core.features.global_index.unique.messages import (
     EntryClaim,
     Question,
 )
-from shardkv_server.core.partition.backfill import name_row
 from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.runtime import Runtime
 
@@ -55,7 +54,7 @@ class Claim:
         """For the write that it was for, if it is not granted. Only a taken value's is final."""
         name, fields = self.index.name, self.index.subject
         if self.verdict is Verdict.TAKEN:
-            own, other = (name_row(self.table, row) for row in (self.position, self.owner))
+            own, other = (self.table.schema.name_row(row) for row in (self.position, self.owner))
             reason = (
                 f"index {name!r} is unique, and row {other} already has the {fields} "
                 f"that row {own} would get"

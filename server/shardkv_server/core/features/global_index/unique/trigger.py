@@ -15,7 +15,6 @@ from shardkv_server.core.features.global_index.unique.claimant import (
     Settled,
     Verdict,
 )
-from shardkv_server.core.partition.backfill import name_row
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.leader import Done, Leader, Work
 from shardkv_server.core.partition.outbox.messages import OutboxItem
@@ -166,7 +165,7 @@ class UniqueTrigger(GlobalIndexTrigger):
             if self.is_in_doubt(entry, position, cache):
                 continue
             if self.has(evaluation, entry, position, cache):
-                one, other = (name_row(leader.table, row) for row in (claim.owner, position))
+                one, other = (leader.table.schema.name_row(row) for row in (claim.owner, position))
                 problem = f"rows {one} and {other}: both have the same {self.index.subject}"
                 break
         self._is_checking = True
