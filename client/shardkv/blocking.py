@@ -1,6 +1,7 @@
 """The blocking client. Generated from aio.py by `make blocking`: edit that file."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -28,7 +29,7 @@ from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
 from shardkv.internal.transactions import commits
 from shardkv.internal.transactions.attempt import Attempt, check_present
-from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle
+from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle, must_be_awaited
 from shardkv.internal.transactions.scans import TransactionScan
 from shardkv.values import (
     BACKUP_RATE_DEFAULT,
@@ -57,7 +58,7 @@ from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
-from shardkv_proto.errors import ConditionFailed, Conflict, OutcomeUnknown
+from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
@@ -66,6 +67,9 @@ if TYPE_CHECKING:  # What few programs use is imported by the call that needs it
 __all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "Transaction", "connect"]
 
 T = TypeVar("T")
+
+# The transactions whose functions led to this code. A task that one of them began may outlive it.
+_running: ContextVar[tuple["Transaction", ...]] = ContextVar("running", default=())
 
 
 def connect(
@@ -189,20 +193,34 @@ class Database:
 
         self._driver.run(undo.rename(self._driver.connection(), name, new, bool(swap)))
 
+    @overload
     def transact(
         self, function: Callable[["Transaction"], Returned[T]], *, timeout: float | None = None
-    ) -> T:
+    ) -> T: ...
+
+    @overload
+    def transact(  # type: ignore[overload-cannot-match, unused-ignore]
+        self, function: Callable[["Transaction"], T], *, timeout: float | None = None
+    ) -> T: ...
+
+    def transact(
+        self, function: Callable[["Transaction"], Any], *, timeout: float | None = None
+    ) -> Any:
         """Call `function(tx)`, commit what it wrote, and return its result.
 
         After a conflict it is called again, until the timeout. So it should change only `tx`.
         """
+        if any(tx._driver is self._driver and not tx._attempt.is_ended for tx in _running.get()):
+            raise InvalidRequest(
+                "transactions do not nest, since this one would commit even if the outer one did "
+                "not: pass the outer `tx` to the function"
+            )
         attempt = Attempt(self._driver.connection(timeout).dispatcher)
         attempt.gives_way = True
         while True:
             try:
                 with Transaction(self._driver, attempt, timeout) as transaction:
-                    result = self._driver.result(function(transaction))
-                    transaction._check_result(result)
+                    result = transaction._call(function)
             except Conflict as conflict:
                 attempt = self._driver.run(attempt.retry(conflict))
             except OutcomeUnknown as doubt:
@@ -219,7 +237,7 @@ class Database:
         attempt = Attempt(self._driver.connection(timeout).dispatcher, drafts.name(request_id))
         return Transaction(self._driver, attempt, timeout)
 
-    def settle(self, request_id: str, *, timeout: float | None = None) -> int | None:
+    def settle(self, request_id: str | None, *, timeout: float | None = None) -> int | None:
         """End the doubt of a transaction's `OutcomeUnknown`.
 
         Returns its version if it committed, and None if it did not. Then it never will.
@@ -614,22 +632,22 @@ class Transaction(TransactionHandle):
         attempt = self._attempt
         try:
             if error is None:
+                self._check_awaited()
                 self._follow_fork()
                 self.version = self._driver.run(attempt.commit()) or None
             elif isinstance(error, Exception) and self._driver.is_open:
                 self._follow_fork()
                 self._driver.run(attempt.abort(error))
-        except ConditionFailed as failure:
-            self._give_model(failure)
-            raise
         finally:
             attempt.end()
 
+    @must_be_awaited
     def get(
         self, table: Table[R], key: Key, *, stale: bool = False, at: At | None = None
     ) -> R | None:
         return (self.get_many(table, [key], stale=stale, at=at))[0]
 
+    @must_be_awaited
     def get_many(
         self, table: Table[R], keys: Iterable[Key], *, stale: bool = False, at: At | None = None
     ) -> list[R | None]:
@@ -638,11 +656,7 @@ class Transaction(TransactionHandle):
         check_present(stale, at)
         positions = drafts.positions(table.schema, keys)
         self._follow_fork()
-        try:
-            values = self._driver.run(self._attempt.get_many(record, positions))
-        except ConditionFailed as failure:  # Of a write before it, to one of these rows.
-            table._give_model(failure)
-            raise
+        values = self._driver.run(self._attempt.get_many(record, positions))
         return [table._row(stored) if stored else None for stored in values]
 
     def scan(self, table: Table[R], **options: Unpack[ScanOptions]) -> "Scan[R]":
@@ -650,7 +664,7 @@ class Transaction(TransactionHandle):
         record = self._record(table)
         table._whole_rows(options)
         check_present(options.get("stale"), options.get("at"))
-        reader = self._attempt.scan(plan_scan(record, options), table._give_model)
+        reader = self._attempt.scan(plan_scan(record, options))
 
         def fetch() -> Coroutine[Any, Any, None]:
             self._follow_fork()
@@ -669,6 +683,15 @@ class Transaction(TransactionHandle):
             return reader.fetch(self._driver.connection(self._timeout))
 
         return Scan(table, reader, fetch)
+
+    def _call(self, function: Callable[["Transaction"], Any]) -> Any:
+        token = _running.set((*_running.get(), self))
+        try:
+            result = self._driver.result(function(self))
+        finally:
+            _running.reset(token)
+        self._check_result(result)
+        return result
 
     def _is_ours(self, table: object) -> bool:
         return isinstance(table, Table) and table._driver is self._driver

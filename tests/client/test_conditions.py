@@ -80,7 +80,7 @@ def test_a_batch_says_which_write_failed(make_table):
     lines = make_table(hash="order:int", sort="line:int")
     lines.put({"order": 1, "line": 0, "total": 5})
     with (
-        pytest.raises(ConditionFailed, match="write 2 of the transaction") as failure,
+        pytest.raises(ConditionFailed, match=r"^the delete of row \(1, 0\) in table") as failure,
         lines.atomic() as b,
     ):
         b.put({"order": 1, "line": 1}, where=~F("line").exists())

@@ -244,7 +244,7 @@ from dataclasses import dataclass
 from typing import assert_type
 
 import shardkv
-from shardkv import F, Row, Table, aio
+from shardkv import F, OutcomeUnknown, Row, Table, aio
 
 @dataclass
 class Product:
@@ -268,6 +268,10 @@ def blocking(db: shardkv.Database) -> None:
     products.update("a").price  # wrong
     with products.atomic() as batch:
         batch.put(5)  # wrong
+    try:
+        assert_type(db.transact(lambda tx: tx.get(products, "a")), Product | None)
+    except OutcomeUnknown as error:
+        assert_type(db.settle(error.request_id), int | None)
 
 async def awaited(db: aio.Database) -> None:
     products = await db.table("products", model=Product)
@@ -275,6 +279,17 @@ async def awaited(db: aio.Database) -> None:
     assert_type(await products.delete("a", return_old=True), Product | None)
     async for product in products.scan():
         assert_type(product, Product)
+
+    async def read(tx: aio.Transaction) -> Product | None:
+        tx.get(products, "a")  # wrong
+        return await tx.get(products, "a")
+
+    def write(tx: aio.Transaction) -> int:
+        tx.put(products, 5)  # wrong
+        return 1
+
+    assert_type(await db.transact(read), Product | None)
+    assert_type(await db.transact(write), int)
 """
 
 

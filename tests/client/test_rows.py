@@ -169,7 +169,7 @@ def test_an_atomic_batch_is_all_or_nothing(make_table):
         return batch
 
     batch = attempt({"n": 1}, {"n": 2})
-    assert batch.versions == [row.version for row in table.scan(prefix="ada")]
+    assert [batch.version] * 2 == [row.version for row in table.scan(prefix="ada")]
     with pytest.raises(InvalidRequest, match="has ended"):
         batch.put({"user": "ada", "n": 3})
     with pytest.raises(ConditionFailed):

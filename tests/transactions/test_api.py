@@ -2,8 +2,10 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from threading import Barrier, BrokenBarrierError
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import shardkv
 from shardkv import ConditionFailed, Conflict, F, InvalidRequest, NotFound, Unavailable
 from shardkv.internal.requests.commits import CommitCall
-from shardkv_proto.operations import Status
+from shardkv_proto.operations import Status, Write
 from shardkv_proto.requests import Reply
 from shardkv_proto.transactions import decode_commit
 from tests.deadlines import giving_up
@@ -52,8 +54,12 @@ def test_a_checkout_over_three_kinds_of_table_on_every_route(cluster, name, rout
             return last["n"] + 1
 
         assert [db.transact(checkout), db.transact(checkout)] == [1, 2]
-        with pytest.raises(ConditionFailed, match="write 1 of the transaction") as failure:
+        with pytest.raises(ConditionFailed) as failure:
             db.transact(checkout)
+        assert str(failure.value) == (
+            f"the update of row ('ada') in table '{name}_w' failed: "
+            "the row does not meet the condition"
+        )
         assert (failure.value.index, failure.value.row) == (1, {"user": "ada", "cents": 200})
         rows = stock.get("mug"), wallets.get("ada"), next(orders.scan())
         assert (rows[0]["left"], rows[1]["cents"], rows[2]["n"]) == (3, 200, 2)
@@ -199,8 +205,14 @@ def test_models_apply_to_reads_writes_and_failures(db, pair):
         tx.put(items, Item(3, tx.get(items, 1).value))
         tx.update(pair, 3, add={"value": 1})  # Another handle of the same table.
         assert list(tx.scan(items, gte=2)) == [Item(2, 20), Item(3, 11)]
-    for read in (lambda tx: None, lambda tx: tx.get(items, 1), lambda tx: list(tx.scan(items))):
-        with pytest.raises(ConditionFailed) as failure, db.transaction() as tx:
+    pair.create_index("by_value", on="value:int", scope="global", unique=True)
+    for read in (
+        lambda tx: None,
+        lambda tx: tx.get(items, 1),
+        lambda tx: list(tx.scan(items)),
+        lambda tx: list(tx.query(items, "by_value", prefix=10)),
+    ):
+        with pytest.raises(ConditionFailed, match="the put of") as failure, db.transaction() as tx:
             tx.put(items, Item(1), if_absent=True)
             read(tx)
         assert failure.value.row == Item(1, 10)
@@ -226,6 +238,24 @@ def test_a_hot_counter_does_not_conflict(db, pair):
         ends = [pool.submit(db.transact, move, timeout=60) for _ in range(24)]
     assert [type(end.exception()) for end in ends].count(ConditionFailed) == 4
     assert (len(runs), values(pair.scan())) == (24, {1: 30, 2: 0})
+
+
+def test_threads_that_share_a_transaction_number_its_writes_in_turn(db, pair):
+    both_numbered = Barrier(2)
+
+    def numbered(*fields):
+        with suppress(BrokenBarrierError):  # The second cannot get here while the first waits.
+            both_numbered.wait(0.05)
+        return Write(*fields)
+
+    with (
+        patch("shardkv.internal.transactions.attempt.Write", numbered),
+        db.transaction() as tx,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        list(pool.map(lambda _: tx.update(pair, 1, add={"value": 1}), range(2)))
+        assert [write.ordinal for _, write in tx._attempt.writes] == [0, 1]
+    assert pair.get(1)["value"] == 12
 
 
 async def test_asyncio_callers_share_requests_and_lose_no_update(cluster, name, sent):
@@ -256,7 +286,7 @@ def test_atomic_takes_any_keys_of_any_kind_of_table(make_table, pair):
         with table.atomic() as batch:
             for id in range(1000):
                 batch.put({"id": id, "value": -id})
-        assert batch.versions == [row.version for row in table.scan()] == [batch.version] * 1000
+        assert [row.version for row in table.scan()] == [batch.version] * 1000
 
 
 def add_one(tx, table):

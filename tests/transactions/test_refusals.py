@@ -1,11 +1,13 @@
 """What a transaction refuses, by name and with nothing written."""
 
+import asyncio
+import gc
 from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
 
-from shardkv import InvalidRequest, Table
+from shardkv import InvalidRequest, Table, aio
 from shardkv_proto.limits import ROW_BYTES_MAX
 from tests.transactions.steps import values
 
@@ -35,6 +37,7 @@ def test_bad_calls(cluster, db, pair, make_table):
         ("no condition", lambda tx: tx.check(pair, 1)),
         ("list of keys", lambda tx: tx.get_many(pair, "12")),
         ("do not nest", lambda tx: tx.__enter__()),
+        ("do not nest", lambda tx: db.transact(lambda inner: inner.delete(pair, 1))),
         ("generator", lambda tx: (tx.delete(pair, id) for id in (1, 2))),
         ("10,000 reads", lambda tx: tx.get_many(pair, range(10_001))),
     ]
@@ -92,6 +95,64 @@ def test_use_outside_its_block(db, pair):
     with pytest.raises(InvalidRequest, match="not that of a transaction"):
         db.settle(f"{'0' * 32}-0")
     assert pair.count() == 2
+
+
+@pytest.mark.parametrize("option", ["return_old", "timeout", "request_id"])
+def test_an_option_of_a_single_write_is_named(db, pair, option):
+    for op, subject in ("put", {"id": 1}), ("update", 1), ("delete", 1), ("check", 1):
+        words = f"{op} has no option '{option}'; it takes where"
+        with pytest.raises(TypeError, match=words), db.transaction() as tx:
+            getattr(tx, op)(pair, subject, **{option: 1})
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_nothing_commits_after_a_forgotten_await(cluster, pair):
+    async with aio.connect(cluster.address) as db:
+        table, tasks = await db.table(pair.name), []
+
+        def tests_a_coroutine(tx):
+            if tx.get(table, 3):
+                tx.delete(table, 1)
+
+        async def delete_second(tx):
+            await tx.get_many(table, [2])
+            tx.delete(table, 2)
+
+        async def returns_a_coroutine(tx):
+            tx.delete(table, 1)
+            return delete_second(tx)
+
+        async def leaves_a_task(tx):
+            tx.delete(table, 1)
+            tasks.append(asyncio.create_task(delete_second(tx)))
+            await asyncio.sleep(0)
+
+        for function in tests_a_coroutine, returns_a_coroutine, leaves_a_task:
+            with pytest.raises(InvalidRequest, match="await"):
+                await db.transact(function)
+        with pytest.raises(InvalidRequest, match="has ended"):
+            await tasks[0]
+    assert values(pair.scan()) == {1: 10, 2: 20}
+    gc.collect()  # Python's own warning belongs to this test.
+
+
+async def test_only_a_transact_within_anothers_function_is_nested(cluster, pair):
+    async with aio.connect(cluster.address) as db:
+        table, ended = await db.table(pair.name), asyncio.Event()
+
+        async def afterwards():
+            await ended.wait()
+            await db.transact(lambda tx: tx.delete(table, 2))
+
+        async def outer(tx):
+            with pytest.raises(InvalidRequest, match="do not nest"):
+                await asyncio.gather(db.transact(lambda inner: inner.delete(table, 1)))
+            return [asyncio.create_task(afterwards())]
+
+        (task,) = await db.transact(outer)
+        ended.set()
+        await task
+    assert values(pair.scan()) == {1: 10}
 
 
 def test_the_limits_on_tables_and_on_the_keys_that_are_read(db, pair, make_table):

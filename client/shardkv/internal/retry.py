@@ -155,10 +155,14 @@ class WriteRetries(Generic[W]):
         return OutcomeUnknown(f"the {self._what} may or may not take effect: {reason}", str(name))
 
 
+def numbered_write(index: int) -> str:
+    return f"write {index} of the transaction, counting from 0,"
+
+
 def error_of(outcome: Outcome) -> Error:
     message, detail = outcome.value.decode(errors="replace"), outcome.detail or Detail()
     if detail.index is not None:
-        message = f"write {detail.index} of the transaction, counting from 0, failed: {message}"
+        message = f"{numbered_write(detail.index)} failed: {message}"
     error = ERRORS[outcome.status](message)
     error.index = detail.index
     if isinstance(error, ConditionFailed):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Source: TypeAlias = Iterable[T] | AsyncIterable[T]
-Returned: TypeAlias = Awaitable[T] | T  # By a caller's function.
+Returned: TypeAlias = Awaitable[T]  # By a caller's async function.
 
 
 class Opens:

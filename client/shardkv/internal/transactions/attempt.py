@@ -58,9 +58,11 @@ class Attempt:
         self.dispatcher = dispatcher
         self.writes: list[tuple[Table, Write]] = []
         self.outcome: Outcome | None = None  # Once it has committed.
-        self.is_submitted = False
+        self.is_submitted = self.is_ended = False
         self.returns_rows = False  # Set it to get the row after each update, in the outcome.
         self.gives_way = False  # To those whose turn it is. Set it only if `retry` will follow.
+        # It first sees the error of a write that failed, or that a read found is bound to.
+        self.on_failure: Callable[[Error], None] = _ignore
         self.began_ms = dispatcher.network.feed.clock_ms()  # Of the first attempt.
         self._name = name
         self._tables: dict[str, TableState] = {}
@@ -68,7 +70,6 @@ class Attempt:
         self._size_bytes = 0
         self._read_count = 0
         self._excess = ""  # The limit that it has passed.
-        self._is_ended = False
         self._earlier_attempts = 0
         self._turn: Turn | None = None
         self._started_at: float | None = None
@@ -118,13 +119,10 @@ class Attempt:
         """Nothing rests on a read, so it is not to be validated."""
         self._state(table).found.pop(position, None)
 
-    def scan(
-        self, plan: ScanPlan, on_failure: Callable[[Error], None] = lambda error: None
-    ) -> TransactionScan:
-        """`on_failure` first sees the error of a write that the scan finds is bound to fail."""
+    def scan(self, plan: ScanPlan) -> TransactionScan:
         state = self._state(plan.table)
         check_present(plan.stale, plan.past or plan.at)
-        state.scans.append(scan := TransactionScan(self, plan, on_failure))
+        state.scans.append(scan := TransactionScan(self, plan))
         return scan
 
     async def commit(self) -> int:
@@ -144,7 +142,10 @@ class Attempt:
             submission = self._submission(first.position, self.notes())
             submission.writes, submission.returns_rows = self.writes, self.returns_rows
             self.is_submitted = True
-            self.outcome = unwrap(await self.dispatcher.commit(table, submission, self._name))
+            result = await self.dispatcher.commit(table, submission, self._name)
+            if isinstance(result, Error):
+                self.on_failure(result)
+            self.outcome = unwrap(result)
         elif self._name:
             raise InvalidRequest("the request id only repeats the same call, which had writes")
         else:
@@ -200,10 +201,10 @@ class Attempt:
             network.turns.give_back(network.loop, self._turn)
 
     def end(self) -> None:
-        self._is_ended = True
+        self.is_ended = True
 
     def check_open(self) -> None:
-        if self._is_ended:
+        if self.is_ended:
             raise InvalidRequest(
                 "the transaction has ended: use it, and its scans, inside its function or block"
             )
@@ -254,7 +255,12 @@ class Attempt:
         if not (writes := _first(state, position, count)):
             return stored
         start = max((at for at, write in enumerate(writes) if replaces(write)), default=0)
-        return after_writes(table, stored, writes[start:], self.dispatcher.network.feed.clock_ms())
+        now_ms = self.dispatcher.network.feed.clock_ms()
+        try:
+            return after_writes(table, stored, writes[start:], now_ms)
+        except Error as error:
+            self.on_failure(error)
+            raise
 
     def count_reads(self, count: int) -> None:
         self._start()
@@ -339,7 +345,7 @@ class Attempt:
                 )
             if len(self._tables) == TRANSACTION_TABLES_MAX:
                 raise self._past_limit(f"{TRANSACTION_TABLES_MAX} tables")
-            state = self._tables[table.name] = TableState(table)
+            state = self._tables.setdefault(table.name, TableState(table))  # Threads may race.
         elif state.record is not table and state.record.schema != table.schema:
             raise InvalidRequest(
                 f"the transaction has two handles of table {table.name!r}, from before and after "
@@ -350,6 +356,10 @@ class Attempt:
     def _past_limit(self, limit: str) -> InvalidRequest:
         self._excess = limit
         return InvalidRequest(f"a transaction's limit is {limit}")
+
+
+def _ignore(error: Error) -> None:
+    pass
 
 
 def _first(state: TableState, position: bytes, count: int) -> list[Write]:

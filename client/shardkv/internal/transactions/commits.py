@@ -14,7 +14,7 @@ from shardkv_proto.errors import (
 )
 
 
-async def settle(dispatcher: Dispatcher, request_id: str) -> int | None:
+async def settle(dispatcher: Dispatcher, request_id: str | None) -> int | None:
     """Its version, or None. If its home knew no outcome, it logs a conflict and so makes one."""
     name, map = parse_name(request_id), dispatcher.network.feed.map
     if (home := name.home) is None:

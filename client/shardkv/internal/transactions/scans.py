@@ -5,7 +5,7 @@ caller, so what is validated is only the interval up to the last row that it too
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
@@ -52,11 +52,9 @@ class _PageNoter(Dispatcher):
 class TransactionScan:
     """Use up `rows`, then `fetch` more unless it has `ended`. It sees the writes made before it."""
 
-    def __init__(
-        self, attempt: "Attempt", plan: ScanPlan, on_failure: Callable[[Error], None]
-    ) -> None:
+    def __init__(self, attempt: "Attempt", plan: ScanPlan) -> None:
         self.plan = plan
-        self._attempt, self._on_failure = attempt, on_failure
+        self._attempt = attempt
         self._write_count = len(attempt.writes)
         own = (each for each in attempt.written(plan.table) if plan.start <= each < plan.end)
         self._own = set(own)
@@ -148,11 +146,7 @@ class TransactionScan:
     def _own_row(self, position: bytes, stored: bytes) -> bytes:
         """As a node would give it, or empty if it would not."""
         plan = self.plan
-        try:
-            stored = self._attempt.row(plan.table, position, self._write_count, stored)
-        except Error as error:
-            self._on_failure(error)
-            raise
+        stored = self._attempt.row(plan.table, position, self._write_count, stored)
         if not stored or ((where := compile_where(plan.where)) and not where(fields_of(stored))):
             return b""
         if paths := decode_projection(plan.fields):
