@@ -60,11 +60,11 @@ def add_write(db: Database, transaction: Transaction, record: str) -> Added:
     table = db.table(options.pop("table"))
     subject = _row(table, options, written) if op == "put" else _key(table, options.pop("key"))
     where = Filter()
+    if options.get("where") in ("", []):
+        raise InvalidRequest('"where" is empty: give a condition, or leave it out')
     if isinstance(options.get("where"), str):
         where = parse_filter([options["where"]])
         options["where"] = where.guarded
-    elif options.get("where") == []:
-        raise InvalidRequest('"where" is empty: give a condition, or leave it out')
     if "ttl" in options:
         options["ttl"] = parse_expiry(options["ttl"])
     options |= json_changes(options, written, table.record.live_indexes)
@@ -87,7 +87,7 @@ def _checked_op(given: dict[str, Any]) -> str:
             hint = did_you_mean(name.lower(), names) or f"; it takes {', '.join(names[1:])}"
             raise InvalidRequest(f"{op} has no option {reprlib.repr(name)}{hint}")
         # A null condition is far likelier a script's unset variable than a wish for none.
-        may_be_null = name not in ("where", "if_version")
+        may_be_null = name not in ("where", "if_version", "if_absent")
         types, wanted = _TYPES.get(name, ((type(value),), ""))
         if type(value) not in types and not (value is None and may_be_null):
             raise InvalidRequest(f'"{name}" is {wanted}, unlike {_shown(value)}')

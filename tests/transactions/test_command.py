@@ -39,14 +39,22 @@ def test_a_failed_condition_names_its_line_and_row(sh, pair):
     text = "\n" + lines(pair, GIVE, TAKE)
     sh.run("transact -", input=text)
     error = sh.error("transact -", input=text, exits=4)
-    assert "standard input, line 3: the row does not meet the condition" in error
+    assert f"standard input, line 3: the update of row (1) in table '{pair.name}' failed" in error
     assert '{"id": 1, "value": 0}; nothing was written' in error
     found = sh.json("transact -", input=text, exits=4)
     assert found == {"index": 1, "row": {"id": 1, "value": 0}, "version": pair.get(1).version}
-    assert "line 2: there is no such row" in sh.error(
+    assert "failed: there is no such row" in sh.error(
         "transact -", input=lines(pair, GIVE, GIVE | {"key": 9}), exits=3
     )
     assert values(pair.scan()) == {1: 0, 2: 30}
+
+
+def test_a_taken_value_is_told_from_a_missing_row(sh, pair):
+    pair.create_index("by_value", on="value:int", scope="global", unique=True)
+    taken = lines(pair, {"op": "put", "row": {"id": 3, "value": 10}})
+    assert sh.json("transact -", input=taken, exits=4) == {"index": 0, "code": "taken"}
+    missing = lines(pair, TAKE | {"key": 3})
+    assert sh.json("transact -", input=missing, exits=4) == {"index": 0, "row": None}
 
 
 def test_values_that_json_lacks(sh, make_table):
@@ -94,6 +102,8 @@ def test_a_bad_line_is_named_and_nothing_is_written(sh, pair):
         'put needs "row"': {"op": "put"},
         '"if_absent" is true or false, unlike "false"': {"op": "check", "if_absent": "false"},
         '"where" is a filter': GIVE | {"where": None},
+        "false, unlike null": {"op": "put", "row": {"id": 1}, "if_absent": None},
+        "or leave it out": GIVE | {"where": ""},
         '"where" is empty': GIVE | {"where": []},
         "a filter is (field, operator, value)": GIVE | {"where": ["value", ">", 1]},
         "key column 'id'": GIVE | {"key": "one"},

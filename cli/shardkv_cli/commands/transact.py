@@ -7,7 +7,7 @@ import click
 from shardkv_cli.commands.rows import described, shown_row
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import counted, note
-from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound
+from shardkv_proto.errors import TAKEN, ConditionFailed, Error, InvalidRequest, NotFound
 
 
 @click.command()
@@ -55,7 +55,7 @@ def transact(session: Session, path: str, encoding: str, request_id: str | None)
     except Error as error:
         if error.index is None:
             raise
-        place, write, reason = places[error.index], added[error.index], _reason(error)
+        place, write = places[error.index], added[error.index]
         row = error.row if isinstance(error, ConditionFailed) else None
         try:
             if isinstance(error, ConditionFailed):
@@ -64,15 +64,11 @@ def transact(session: Session, path: str, encoding: str, request_id: str | None)
             raise InvalidRequest(f"{place}: {mistake}") from None
         if session.json and isinstance(error, ConditionFailed | NotFound):
             found = described(write.schema, row) if row else {"row": None}
-            print_json({"index": error.index, **found})
+            is_taken = isinstance(error, ConditionFailed) and error.code == TAKEN
+            print_json({"index": error.index, **({"code": TAKEN} if is_taken else found)})
         shown = f"; it is {shown_row(write.schema, row)}" if row else ""
-        raise type(error)(f"{place}: {reason}{shown}; nothing was written") from None
+        raise type(error)(f"{place}: {error}{shown}; nothing was written") from None
     if session.rows_as_json:
         print_json({"version": transaction.version})
     else:
         note(f"committed {counted(len(added), 'operation')} as version {transaction.version}")
-
-
-def _reason(error: Error) -> str:
-    """Less the number of the write, for which the line stands."""
-    return str(error).partition(" failed: ")[2] or str(error)
