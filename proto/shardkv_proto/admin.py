@@ -73,6 +73,7 @@ class CreateTable(Command[Created], frozen=True):
     indexes: tuple[Index, ...] = ()  # Ready from the start.
     rules: Rules | None = None
     protected: bool = False
+    quorum_suffices: bool = False  # Otherwise it needs a node that is up for every copy.
     tags: dict[str, str] = {}
     settings: dict[str, str] = {}
 

@@ -7,9 +7,12 @@ import pytest
 
 from shardkv import Conflict, aio
 from shardkv.internal.transactions.attempt import Attempt
+from shardkv_deploy.testing import temporary_cluster
 from shardkv_gateway.dynamodb.api import Api
 from shardkv_gateway.dynamodb.errors import ApiError
+from tests.dynamodb.clients import client_of
 from tests.dynamodb.plain import Table, plain, refused
+from tests.waiting import wait_until
 
 CANCELLED = "Transaction cancelled", "TransactionCanceledException"
 
@@ -117,6 +120,24 @@ def test_a_read_leaves_out_what_has_expired(accounts, db):
     for pk in "ab":  # Twice, since the expiry is logged within a second anyway.
         db.table(accounts.name).update(pk, ttl=datetime(2020, 1, 1, tzinfo=UTC))
         assert balances(accounts) == [None, 10 if pk == "a" else None, 10]
+
+
+def test_the_first_token_needs_only_a_quorum():
+    with temporary_cluster() as cluster, cluster.connect(timeout=60) as db:
+        accounts = Table.create(client_of(cluster.dynamodb), "accounts")
+        accounts.fill({"pk": pk, "cents": 10} for pk in "abc")
+
+        def send():
+            writes = [pay(accounts, "a", 1), pay(accounts, "b", -1)]
+            accounts.client.transact_write_items(TransactItems=writes, ClientRequestToken="token")
+
+        cluster.kill("node1")
+        wait_until(lambda: sum(node.state == "up" for node in db.status().nodes) == 2)
+        send()
+        cluster.start("node1")
+        cluster.wait_healthy()  # So it has its copies of the tokens.
+        send()
+        assert balances(accounts) == [9, 11, 10]
 
 
 def test_readers_see_whole_transfers(accounts, dynamodb):

@@ -82,6 +82,18 @@ def test_a_table_goes_only_on_nodes_that_are_up():
     assert {node for p in rig.partitions() for node in p.replicas} == {"b", "c"}
 
 
+def test_a_table_may_start_on_a_quorum_with_a_place_for_the_absent():
+    rig = Rig()
+    rig.close("a")
+    rig.create(quorum_suffices=True)
+    for partition in rig.partitions():
+        assert (partition.copies, partition.replicas[2]) == (3, "a")
+        assert set(partition.in_sync) == set(partition.founders) == {"b", "c"}
+    rig.close("b")
+    with pytest.raises(Unavailable, match="needs 2 nodes"):
+        rig.create("other", quorum_suffices=True)
+
+
 def test_creation_warns_of_two_copies_and_of_a_count_that_caps_growth():
     rig = Rig()
     assert "two copies" in "".join(rig.create("two", replicas=2).warnings)

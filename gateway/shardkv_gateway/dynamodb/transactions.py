@@ -9,6 +9,7 @@ out each reason here. Those reads are validated like any others.
 """
 
 import asyncio
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -39,8 +40,10 @@ from shardkv_gateway.dynamodb.values import read_item
 from shardkv_gateway.dynamodb.views import TOKENS_TABLE, View
 from shardkv_gateway.dynamodb.writes import CONDITION_FAILED, Conditional, Write
 from shardkv_proto import evaluation, operations
+from shardkv_proto.admin import CreateTable
 from shardkv_proto.encoding.indexes import check_row
 from shardkv_proto.encoding.rows import decode_fields, fields_of, stored_row
+from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.encoding.sizes import check_rules, item_size
 from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
 from shardkv_proto.limits import TRANSACTION_BYTES_MAX
@@ -206,12 +209,18 @@ async def _steps(store: Store, writes: Sequence[tuple[str, Write]]) -> list[_Ste
 async def _token(store: Store, request: TransactWriteItems) -> _Token | None:
     if request.client_request_token is None:
         return None
-    table = store.connection.feed.map.tables.get(TOKENS_TABLE)
-    if table is None:
-        table = (await store.db.create_table(TOKENS_TABLE, hash="token:str", exist_ok=True)).record
+    table = store.connection.feed.map.tables.get(TOKENS_TABLE) or await _make_tokens_table(store)
     digest = sha256(msgspec.json.encode(request.transact_items, order="sorted")).digest()
     row = {"token": request.client_request_token, "digest": digest}
     return _Token(table, drafts.put(table.schema, row, if_absent=True, ttl=TOKEN_TTL), digest)
+
+
+async def _make_tokens_table(store: Store) -> Table:
+    """On a quorum if need be, since the transaction itself can do without a node."""
+    schema, token = Schema.parse(hash="token:str"), os.urandom(8).hex()
+    with suppress(ConditionFailed):  # Another call has made it.
+        await store.db.admin(CreateTable(TOKENS_TABLE, schema, token, quorum_suffices=True))
+    return await store.record(TOKENS_TABLE)
 
 
 async def _run(

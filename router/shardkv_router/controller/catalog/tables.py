@@ -149,10 +149,12 @@ def design(
             f"the limit is {PARTITIONS_MAX:,} partitions in all"
         )
     edges = [b"", *_boundaries(command, count), END]
-    if copies > len(up):
+    if (needed := copies // 2 + 1 if command.quorum_suffices else copies) > len(up):
         raise Unavailable(
-            f"the table needs {copies} nodes for its copies, and {len(up)} of {len(nodes)} are up"
+            f"the table needs {needed} nodes for its copies, and {len(up)} of {len(nodes)} are up"
         )
+    # These get their copies when they return, as after a split that they missed.
+    absent = tuple(node.id for node in nodes if node.state != "up")[: max(copies - len(up), 0)]
     table = Table(
         id=first_id,
         name=command.name,
@@ -180,14 +182,14 @@ def design(
             end=edges[index + 1],
             version=1,
             epoch=1,
-            primary=replicas[0],
+            primary=founders[0],
             copies=copies,
-            replicas=replicas,
-            in_sync=replicas,
-            founders=replicas,
+            replicas=founders + absent,
+            in_sync=founders,
+            founders=founders,
             version_floor=floor,
         )
-        for index, replicas in enumerate(place(count, copies, up, existing))
+        for index, founders in enumerate(place(count, copies - len(absent), up, existing))
     ]
     if command.origin:
         return Blueprint(*restoring.as_restored(command.origin, table, partitions))
