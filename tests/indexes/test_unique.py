@@ -194,6 +194,8 @@ def test_it_holds_in_a_clone_a_restored_table_and_under_a_new_name(db, users, tm
     for table in (db.table(f"{name}_{how}") for how in ("restored", "clone", "renamed")):
         with taken():
             table.put({"id": 3, "email": "ada@x"})
+        with db.transaction() as tx:  # It names the index, and never the table.
+            assert find(tx, table, "eve@x") is None
         with db.transaction() as tx:
             assert find(tx, table, "eve@x") is None
             tx.put(table, {"id": 3, "email": "eve@x"})

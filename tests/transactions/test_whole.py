@@ -110,12 +110,13 @@ def test_reads_and_doubts_from_before_a_rekey(db, sh, name, pair):
 
 def test_a_table_that_is_swapped_or_dropped_under_a_transaction(db, pair, make_table):
     other = make_table(range="id:int")
-    writer, reader, dropped = begin(db, 3)
-    for tx in (writer, reader):
+    writer, copier, reader, dropped = begin(db, 4)
+    for tx in (writer, copier, reader):
         assert tx.get(pair, 1)
     writer.put(pair, {"id": 5, "value": 50})
+    copier.put(other, {"id": 5, "value": 50})  # Which will be the very table that it read.
     db.rename_table(pair.name, other.name, swap=True)
-    for tx in (writer, reader):
+    for tx in (writer, copier, reader):
         with pytest.raises(Conflict):
             commit(tx)
     dropped.put(pair, {"id": 5})

@@ -151,9 +151,6 @@ class CommitCall(Call[Outcome]):
         try:
             writes, reads = self._placed(submission, renamed, is_doubted), submission.reads
             self._check_reads(submission)
-            if renamed:  # For a table that was read, it goes as it was then.
-                for noted in reads:
-                    renamed.pop(noted.layout, None)
             renamed |= submission.renamed
         except Error:
             if not is_doubted:
@@ -175,10 +172,14 @@ class CommitCall(Call[Outcome]):
         )
 
     def _check_reads(self, submission: Submission) -> None:
-        """A node cannot tell a layout that has gone from one that it has yet to hear of."""
-        layouts = {noted.layout for noted in submission.reads}
-        if not all(map(self._network.feed.map.layout, layouts)):
-            raise Conflict("a table that the transaction read has been dropped or reshaped")
+        """A node cannot tell a layout that has gone from one that it has yet to hear of. And it
+        only tells a write under an old name to come again, which would not mend a read.
+        """
+        for id in {noted.layout for noted in submission.reads}:
+            if (layout := self._network.feed.map.layout(id)) is None:
+                raise Conflict("a table that the transaction read has been dropped or reshaped")
+            if layout.table.renamed.revision > submission.renamed.get(id, 0):
+                raise Conflict("a table that the transaction read has since been renamed")
 
     def _placed(
         self, submission: Submission, renamed: dict[int, int], is_doubted: bool

@@ -172,7 +172,7 @@ class Attempt:
             transaction.age,
             commit.home_layout,
             commit.home_position,
-            commit.renamed.get(partition.layout, 0),
+            part.renamed(commit),
             part.writes,
             part.reads + self._unchecked if is_all else part.reads,
             0 if part.writes else self.version,

@@ -18,6 +18,13 @@ class Part(NamedTuple):
     writes: list[Write]
     reads: list[Noted]
 
+    def renamed(self, commit: Commit) -> int:
+        """As the caller knew the table. One that it read only through an index may have any name,
+        since the index is renamed with it.
+        """
+        is_named = self.writes or any(read.stamp < INT_MAX for read in self.reads)
+        return commit.renamed.get(self.partition.layout, 0) if is_named else INT_MAX
+
 
 def _layout(cluster_map: ClusterMap, id: int) -> Layout:
     layout = cluster_map.layout(id)
