@@ -10,7 +10,7 @@ TRANSACTION_READS_MAX = 10_000  # Keys and scanned intervals.
 TRANSACTION_READ_BYTES_MAX = 2 << 20  # Of their positions.
 TRANSACTION_TABLES_MAX = 100
 TRANSACTION_WAIT_MS_MAX = 10_000  # For other transactions' locks.
-# In one partition, of its rows as they were and as they become: bytes, and indexed elements.
+# Of its rows as they were and as they become: bytes, and indexed elements.
 TRANSACTION_HISTORY_BYTES_MAX = 16 << 20
 TRANSACTION_ELEMENTS_MAX = 10_000
 

@@ -14,8 +14,9 @@ from shardkv_proto.limits import TRANSACTION_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import Changes, Commits, Gets, Now, Query, Scan, Writes
 from shardkv_proto.transactions import Commit, Noted
-from shardkv_server.core.features.transactions import validation
+from shardkv_server.core.features.transactions import staging, validation
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
+from shardkv_server.core.partition import locks
 from shardkv_server.core.partition.outbox.messages import Batch, Resolve
 from tests.transactions.node_rig import A, B, C, NodeRig, add, at, delete, put, value_of
 
@@ -362,3 +363,39 @@ def test_a_bad_commit_fails_alone_and_writes_nothing(rig):
         assert status == Status.INVALID and complaint in reason.decode()
     denied = rig.reply(rig.start(Commits([rig.transaction(put(A, 3)).encode()], read_only=True), A))
     assert denied.statuses == [Status.INVALID] and rig.values(A, B, C) == [1, 1, 10]
+
+
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_the_limit_on_changed_rows_is_on_all_partitions_together(rig, monkeypatch, is_crowded):
+    rows = A, B, C
+    rig.write([replace(put(n, "x" * 1_000), ordinal=n) for n in rows])
+    monkeypatch.setattr(staging, "TRANSACTION_HISTORY_BYTES_MAX", 1_500)
+    if is_crowded:  # As when the transaction's own locks have filled a node.
+        crowded = rig.primary_of(C).core.manager.backlog
+        crowded.locked_bytes = locks.NODE_LOCKED_BYTES_MAX
+        assert rig.outcome(rig.submit(rig.transaction(delete(A), delete(C)))).status == Status.RETRY
+        rig.until(lambda: not rig.locks)
+    outcome = rig.outcome(rig.submit(rig.transaction(*map(delete, rows))))
+    assert outcome.status == Status.INVALID and b"before and after" in outcome.value
+    assert all(rig.values(*rows))
+
+
+def test_the_limit_on_elements_is_on_all_partitions_together(rig, monkeypatch):
+    table = rig.another_table()
+    index = Index(name="i", columns=parse_index_columns("v[]:int"), scope="local", token="i")
+    rig.command(admin.CreateIndex(table.id, index))
+    rig.settle()
+    monkeypatch.setattr(staging, "TRANSACTION_ELEMENTS_MAX", 5)
+    writes = [(table, put(n, [1, 2, 3])) for n in (A, B)]
+    assert b"indexed elements" in rig.decide(rig.transaction(*writes)).value
+    assert rig.values(A, B, table=table) == [None, None]
+
+
+def test_a_lock_weighs_as_much_as_the_row_that_it_will_delete(rig, monkeypatch):
+    rig.write([put(B, "x" * 10_000)])
+    monkeypatch.setattr(locks, "NODE_LOCKED_BYTES_MAX", 10_000)
+    decided_but_unresolved(rig, put(A, 1), delete(B))
+    later = rig.transaction(put(C, 1), put(B + 1, 1))
+    assert b"overloaded" in rig.outcome(rig.submit(later)).value
+    rig.release()
+    assert rig.decide(later).status == OK

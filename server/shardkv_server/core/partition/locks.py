@@ -40,6 +40,7 @@ class Lock(Struct, eq=False, gc=False):
     row: bytes | None  # What the row becomes, but for its version.
 
     is_logged: bool = True  # A home keeps its own in memory.
+    size_bytes: int = 0  # Its part of what resolving it will take, which nothing can hold back.
     since_tick: int = 0
     is_inherited: bool = False  # From an earlier primary.
     is_settled: bool = False  # Its resolution has committed.
@@ -63,7 +64,7 @@ class Locks:
         self.hurry: Callable[[], None] = lambda: None  # For whoever has to wait for one.
         for key, stored in list(copy.items(LOCKS)):
             lock = Lock(key[PREFIX_BYTES:], *_decode(stored))
-            lock.is_inherited = True
+            lock.is_inherited, lock.size_bytes = True, len(stored)
             self.take(lock)
 
     @property
@@ -103,7 +104,7 @@ class Locks:
 
     def _account(self, lock: Lock, sign: int) -> None:
         self._backlog.locks += sign
-        self._backlog.locked_bytes += sign * len(lock.row or b"")
+        self._backlog.locked_bytes += sign * lock.size_bytes
 
     # Readers. Of a row's unsettled locks, the first is the oldest.
 

@@ -12,12 +12,18 @@ from msgspec.structs import replace
 
 from shardkv_proto.encoding.rows import with_version
 from shardkv_proto.errors import Unavailable
-from shardkv_proto.limits import INT_MAX, TRANSACTION_BYTES_MAX
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Detail, Outcome, Status
 from shardkv_proto.records import Table
 from shardkv_proto.transactions import Commit, Noted
 from shardkv_server.core.features.transactions.entry import SharedEntry
-from shardkv_server.core.features.transactions.messages import AskVote, Decision, UniqueChange, Vote
+from shardkv_server.core.features.transactions.messages import (
+    NO_COST,
+    AskVote,
+    Decision,
+    UniqueChange,
+    Vote,
+)
 from shardkv_server.core.features.transactions.participant import Participant, Share, retry
 from shardkv_server.core.features.transactions.shares import (
     Part,
@@ -25,7 +31,7 @@ from shardkv_server.core.features.transactions.shares import (
     reads_by_partition,
     writes_by_partition,
 )
-from shardkv_server.core.features.transactions.staging import TOO_LARGE, Staged
+from shardkv_server.core.features.transactions.staging import Staged, excess
 from shardkv_server.core.partition.leader import NOT_READY, Leader
 from shardkv_server.core.partition.outbox.queue import Writer
 from shardkv_server.core.partition.stamps import Stamps
@@ -125,7 +131,9 @@ class Attempt:
         self._unasked: dict[int, Part] = {}  # For locks, by partition.
         self._unchecked: list[Noted] = []  # The reads that no lock keeps true.
         self._awaited: dict[int, Part] = {}  # By the number of the question.
-        self._questions = self._until_tick = self._size_bytes = 0
+        self._questions = self._until_tick = 0
+        self._cost = NO_COST
+        self._put_off: Outcome | None = None  # By a partition that can take no locks for now.
         self._shown: dict[int, bytes] = {}
         self._unique: list[UniqueChange] = []
         self.begin_tick = 0  # If it is pausing.
@@ -196,7 +204,7 @@ class Attempt:
             self._give_way(part)
         elif outcome.status == Status.CONFLICT:
             self._refuse(outcome)
-        elif outcome.status == Status.RETRY:
+        elif outcome.status == Status.RETRY and self._next is not Attempt._on_locked:
             self._end(outcome)
         else:
             if part.writes:
@@ -207,11 +215,14 @@ class Attempt:
     def _take_locks(self, part: Part, vote: Vote, outcome: Outcome) -> None:
         if outcome.status:
             self._unchecked += part.reads
-            self.outcome = min(outcome, self.outcome or outcome, key=_failed_write)
+            if outcome.status == Status.RETRY:  # The other votes may show that no retry would do.
+                self._put_off = outcome
+            else:
+                self.outcome = min(outcome, self.outcome or outcome, key=_failed_write)
             return
         self.locked.append((part, vote))
         self.version = max(self.version, outcome.version)
-        self._size_bytes += vote.size_bytes
+        self._cost += vote.cost
         self._unique += vote.unique
         if outcome.detail and outcome.detail.rows:
             self._shown |= outcome.detail.rows
@@ -248,9 +259,12 @@ class Attempt:
             following.begin()
 
     def _on_locked(self) -> None:
-        if not self.outcome and self._size_bytes > TRANSACTION_BYTES_MAX:
-            self.outcome = TOO_LARGE
-        if self._unique and not self.outcome:
+        if past_limit := excess(self._cost):
+            self.outcome = past_limit
+            self._validate()
+        elif self._put_off:
+            self._end(self._put_off)
+        elif self._unique and not self.outcome:
             stamp = self.version = max(self.version, self._coordinator.stamps.now())
             self._coordinator.claim_values(self._commit, self._unique, stamp, self._on_claimed)
         else:

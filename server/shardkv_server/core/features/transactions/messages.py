@@ -3,12 +3,34 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.transactions import Noted
 from shardkv_server.core.runtime import PeerMessage
 
 # A unique index, an entry, a row's position, and whether the row gets the entry or loses it.
 UniqueChange: TypeAlias = tuple[int, bytes, bytes, bool]
+
+
+class Cost(Struct, frozen=True, array_like=True, gc=False):
+    """What some writes come to. The limits are on a whole transaction, since all of its partitions
+    resolve their locks at once, and one node may have a copy of each.
+    """
+
+    row_bytes: int = 0  # Of the rows that they leave.
+    history_bytes: int = 0  # Of the rows before and after,
+    elements: int = 0  # and the elements of those that are indexed.
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            self.row_bytes + other.row_bytes,
+            self.history_bytes + other.history_bytes,
+            self.elements + other.elements,
+        )
+
+
+NO_COST = Cost()
 
 
 class AskVote(PeerMessage, frozen=True):
@@ -38,7 +60,7 @@ class Vote(PeerMessage, frozen=True):
     attempt: int
     number: int
     outcome: Outcome | None  # None gives way: another transaction has one of the rows.
-    size_bytes: int = 0  # Of the rows that it has locked, as they are to become.
+    cost: Cost = NO_COST  # Of the rows that it has locked.
     keeps_writers: bool = False  # The caller is to wait for these rows' index entries.
     unique: Sequence[UniqueChange] = ()
 

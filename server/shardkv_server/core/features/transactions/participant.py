@@ -14,7 +14,7 @@ from shardkv_proto.operations import Detail, Outcome, Status
 from shardkv_proto.records import StorageId
 from shardkv_server.core.features.transactions import recovery, staging, validation
 from shardkv_server.core.features.transactions.entry import SharedEntry
-from shardkv_server.core.features.transactions.messages import AskVote, Decision, Vote
+from shardkv_server.core.features.transactions.messages import NO_COST, AskVote, Decision, Vote
 from shardkv_server.core.features.transactions.rounds import Rounds
 from shardkv_server.core.features.transactions.staging import Staged
 from shardkv_server.core.partition.hosted import HostedPartition
@@ -359,10 +359,12 @@ class Participant:
             return
         stamp, changes = self.stamp_for_locks(entry), staged.changes
         holder = ask.attempt, ask.age, stamp, ask.home_layout, ask.home_position
-        for position in {write.position: None for write in ask.writes}:
+        positions = {write.position: None for write in ask.writes}
+        each_bytes = staged.memory_bytes // len(positions)
+        for position in positions:
             change = changes.get(position)
             row = change[1] if change else None
-            entry.lock(Lock(position, *holder, bool(change), row, not share.is_home))
+            entry.lock(Lock(position, *holder, bool(change), row, not share.is_home, each_bytes))
         detail = Detail(rows=staged.shown) if ask.returns_rows else None
         self._vote_once_logged(entry, share, Outcome(Status.OK, stamp, b"", 0, detail), staged)
 
@@ -413,8 +415,8 @@ class Participant:
     def _vote(self, share: Share, outcome: Outcome | None, staged: Staged | None = None) -> None:
         ask, leader = share.ask, self.leader
         keeps_writers = bool(leader.triggers) and leader.keeps_writers
-        size_bytes, unique = (staged.size_bytes, staged.unique) if staged else (0, ())
-        vote = Vote(0, ask.attempt, ask.number, outcome, size_bytes, keeps_writers, unique)
+        cost, unique = (staged.cost, staged.unique) if staged else (NO_COST, ())
+        vote = Vote(0, ask.attempt, ask.number, outcome, cost, keeps_writers, unique)
         self._runtime.send(share.sender, vote)
 
     def _count(self, ask: AskVote) -> None:

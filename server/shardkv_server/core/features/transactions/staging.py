@@ -15,7 +15,7 @@ from shardkv_proto.limits import (
 )
 from shardkv_proto.operations import Detail, Kind, Outcome, Status, Write
 from shardkv_server.core.features.transactions.entry import SharedEntry
-from shardkv_server.core.features.transactions.messages import UniqueChange
+from shardkv_server.core.features.transactions.messages import Cost, UniqueChange
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.outbox.queue import logged_bytes
 from shardkv_server.core.partition.rows import RowChange
@@ -25,6 +25,7 @@ from shardkv_server.core.partition.rows import RowChange
 OWED_BYTES_MAX = 12 << 20
 RELOGGED_BYTES_MAX = 1 << 20
 _FEW_ITEMS = 1_000  # Too few to come near that.
+_ELEMENT_BYTES = 400  # What Python spends on holding its entry.
 
 _CHECK = int(Kind.CHECK)
 _EXPIRING = Outcome(
@@ -36,15 +37,15 @@ def _past_limit(what: str) -> Outcome:
     return Outcome(Status.INVALID, value=what.encode())
 
 
-TOO_LARGE = _past_limit(
+_TOO_LARGE = _past_limit(
     f"the rows are past the transaction limit of {TRANSACTION_BYTES_MAX >> 20} MiB"
 )
 _TOO_MUCH_HISTORY = _past_limit(
-    f"the rows of one partition are past the transaction limit of "
-    f"{TRANSACTION_HISTORY_BYTES_MAX >> 20} MiB, which counts them before and after the writes"
+    f"the rows are past the transaction limit of {TRANSACTION_HISTORY_BYTES_MAX >> 20} MiB, "
+    "which counts them before and after the writes"
 )
 _TOO_MANY_ELEMENTS = _past_limit(
-    f"the rows of one partition are past the transaction limit of {TRANSACTION_ELEMENTS_MAX:,} "
+    f"the rows are past the transaction limit of {TRANSACTION_ELEMENTS_MAX:,} "
     "indexed elements, which counts them before and after the writes"
 )
 _TOO_MANY_ENTRIES = _past_limit(
@@ -56,12 +57,25 @@ _TOO_MANY_ENTRIES = _past_limit(
 class Staged(NamedTuple):
     changes: dict[bytes, tuple[bytes | None, bytes | None]]  # Each row's net change: old and new.
     shown: dict[int, bytes]  # The row after each update, by its ordinal.
-    size_bytes: int
+    cost: Cost
     unique: Sequence[UniqueChange]
 
     @property
     def needs_claims(self) -> bool:
         return any(is_gained for *_, is_gained in self.unique)
+
+    @property
+    def memory_bytes(self) -> int:
+        """What each copy will have to hold at once, as it takes the rows in."""
+        return self.cost.history_bytes + self.cost.elements * _ELEMENT_BYTES
+
+
+def excess(cost: Cost) -> Outcome | None:
+    if cost.row_bytes > TRANSACTION_BYTES_MAX:
+        return _TOO_LARGE
+    if cost.history_bytes > TRANSACTION_HISTORY_BYTES_MAX:
+        return _TOO_MUCH_HISTORY
+    return _TOO_MANY_ELEMENTS if cost.elements > TRANSACTION_ELEMENTS_MAX else None
 
 
 def stage(entry: SharedEntry, writes: Sequence[Write]) -> Staged | Outcome:
@@ -91,13 +105,16 @@ def stage(entry: SharedEntry, writes: Sequence[Write]) -> Staged | Outcome:
         if outcome.value:
             shown[write.ordinal] = outcome.value
         if size_bytes > TRANSACTION_BYTES_MAX:
-            return _of_write(TOO_LARGE, write)
+            return _of_write(_TOO_LARGE, write)
         if history_bytes + size_bytes > TRANSACTION_HISTORY_BYTES_MAX:
             return _of_write(_TOO_MUCH_HISTORY, write)
     changes = {at: (old, latest[at]) for at, old in found.items() if latest[at] is not old}
-    if leader.triggers and (excess := _excess(leader, changes)):
-        return excess
-    return Staged(changes, shown, size_bytes, _unique(leader, changes) if leader.triggers else ())
+    elements = _elements(leader, changes) if leader.triggers else 0
+    if isinstance(elements, Outcome):
+        return elements
+    replaced_bytes = sum([len(old) for old, _ in changes.values() if old])
+    cost = Cost(size_bytes, replaced_bytes + size_bytes, elements)
+    return Staged(changes, shown, cost, _unique(leader, changes) if leader.triggers else ())
 
 
 def _checked(leader: Leader, change: RowChange, outcome: Outcome) -> Outcome:
@@ -125,7 +142,10 @@ def _of_write(failure: Outcome, write: Write) -> Outcome:
     return replace(failure, detail=replace(failure.detail or Detail(), index=write.ordinal))
 
 
-def _excess(leader: Leader, rows: dict[bytes, tuple[bytes | None, bytes | None]]) -> Outcome | None:
+def _elements(
+    leader: Leader, rows: dict[bytes, tuple[bytes | None, bytes | None]]
+) -> int | Outcome:
+    """How many are indexed, unless they or their entries are past a limit."""
     triggers, weight = leader.triggers.values(), 0
     changes = [RowChange(position, *pair) for position, pair in rows.items()]
     for change in changes:
@@ -133,14 +153,14 @@ def _excess(leader: Leader, rows: dict[bytes, tuple[bytes | None, bytes | None]]
         if weight > TRANSACTION_ELEMENTS_MAX:
             return _TOO_MANY_ELEMENTS
     if weight + len(changes) * len(triggers) <= _FEW_ITEMS:
-        return None
+        return weight
     owed_bytes = sum(
         logged_bytes(key, change.position)
         for change in changes
         for trigger in triggers
         for key, _ in trigger.fire(change)
     )
-    return _TOO_MANY_ENTRIES if owed_bytes > OWED_BYTES_MAX else None
+    return _TOO_MANY_ENTRIES if owed_bytes > OWED_BYTES_MAX else weight
 
 
 def owes_too_much(leader: Leader, writes: Sequence[Write]) -> bool:
