@@ -3,6 +3,7 @@
 import asyncio
 import os
 import resource
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
 
@@ -12,7 +13,7 @@ from shardkv_server.core.storage.prefetch import Purpose
 from shardkv_server.core.storage.store import Span
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import open_environment
-from shardkv_server.disk.prefetch import PagePrefetcher
+from shardkv_server.disk.prefetch import READS_MAX, PagePrefetcher
 
 
 def faults():
@@ -73,10 +74,46 @@ def test_a_prefetched_span_is_read_with_little_of_the_disk(cold, reverse):
     assert faults() - before < pages / 10
 
 
+def test_a_prefetch_follows_the_tree_through_checkpoints(cold):
+    disk, items = cold
+    keys = [key for key, _ in items[:300]]
+
+    async def run():
+        prefetcher = PagePrefetcher(disk.path, disk.page_bytes, lambda then: then())
+        running, ended = asyncio.create_task(prefetcher.run()), asyncio.Event()
+        await asyncio.sleep(0)
+        assert prefetcher.start([keys], ended.set, Purpose.READ)
+        while not ended.is_set():
+            await asyncio.sleep(0)
+            checkpoints.submit(asyncio.run, disk.commit([(b"hot", b"row")])).result()
+        running.cancel()
+
+    with ThreadPoolExecutor(1) as checkpoints:
+        asyncio.run(run())
+    before = faults()
+    assert all(map(disk.get, keys))
+    assert faults() - before <= READS_MAX
+
+
 def test_a_write_waits_for_the_applies_before_it(cold):
     disk, items = cold
     many, few = [key for key, _ in items[:300]], [key for key, _ in items[300:364]]
     assert prefetch(disk, ([many], Purpose.APPLY), ([few], Purpose.WRITE)) == [0, 1]
+
+
+def test_a_node_notices_that_its_data_is_cold_before_any_step_reads_it(cold):
+    disk, _ = cold
+
+    async def run():
+        prefetcher = PagePrefetcher(disk.path, disk.page_bytes, lambda then: then())
+        running = asyncio.create_task(prefetcher.run())
+        async with asyncio.timeout(30):
+            while not prefetcher.is_needed:
+                await asyncio.sleep(0)
+        running.cancel()
+        return prefetcher.keys_min
+
+    assert asyncio.run(run()) > 1, "small steps need not ask yet"
 
 
 def test_needs_that_fail_leave_it_to_the_step(cold):

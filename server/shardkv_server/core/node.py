@@ -70,7 +70,7 @@ from shardkv_server.core.requests import admission
 from shardkv_server.core.requests.commits import CommitRequests, recall
 from shardkv_server.core.requests.feeds import Feeds
 from shardkv_server.core.requests.indexes import IndexRequests
-from shardkv_server.core.requests.needs import MESSAGES, RequestNeeds
+from shardkv_server.core.requests.needs import RequestNeeds, count_keys
 from shardkv_server.core.requests.reads import Reads
 from shardkv_server.core.requests.snapshots import SnapshotReads
 from shardkv_server.core.requests.writes import WriteRequests
@@ -240,7 +240,7 @@ class Node:
 
     def serve(self, caller: object, request: Request) -> None:
         """The answer comes among the effects, with `caller`."""
-        if self._prefetcher.is_needed:
+        if self._prefetcher.is_needed and count_keys(request.body) >= self._prefetcher.keys_min:
             needs = self._needs.of_request(request.layout, request.body)
             purpose = Purpose.WRITE if type(request.body) in (Writes, Commits) else Purpose.READ
             if self._prefetcher.start(needs, partial(self._serve, caller, request), purpose):
@@ -300,7 +300,8 @@ class Node:
     def _is_put_off(self, sender: StorageId, message: PeerMessage) -> bool:
         """Any message may be late. Those of replication never need to be."""
         hosted = self.partitions.get(message.partition)
-        if type(message) not in MESSAGES or not hosted or len(self._put_off) >= PUT_OFF_MAX:
+        is_worth_it = count_keys(message) >= self._prefetcher.keys_min
+        if not (hosted and is_worth_it) or len(self._put_off) >= PUT_OFF_MAX:
             return False
         if message in self._put_off:  # Its sender has lost patience.
             return True

@@ -19,6 +19,7 @@ from functools import partial
 from itertools import chain, islice
 from math import ceil, inf
 from pathlib import Path
+from time import perf_counter
 from typing import TypeAlias, TypeVar
 
 from shardkv_proto.limits import ROW_BYTES_MAX
@@ -33,6 +34,9 @@ LARGE_VALUES_BYTES_MAX = 16 << 20  # For one list of keys. No step reads more.
 LEAVES_MAX = 2_000  # For one span.
 # Only one key in so many is looked at, unless that is cold. The core may wait for about as many.
 STRIDE, CALM_STRIDE = 8, 32
+CALM_KEYS_MIN = 64
+# The node is calm unless waiting for callers' pages would have taken this share of its time lately.
+WAITING_SHARE_MAX = 0.1
 CALM_AFTER_S = 1.0
 _FIRST_PAGE = 0, 1
 
@@ -47,7 +51,9 @@ class PagePrefetcher(Prefetcher):
         self._path, self._page_bytes, self._step = path, page_bytes, step
         self._loop = asyncio.get_running_loop()
         self._jobs: dict[asyncio.Task[None], Purpose] = {}
-        self._cold_at = self._missed_at = -inf  # Anything was, and something that was needed.
+        self._cold_at = self._busy_at = -inf
+        self._misses = 0  # Callers' steps that were put off since the last look.
+        self._read_s = 0.001  # A moving average.
 
     async def run(self) -> None:
         """Until cancelled. Where reads cannot be told not to wait, the core waits for the disk."""
@@ -71,16 +77,22 @@ class PagePrefetcher(Prefetcher):
     async def _watch(self) -> None:
         faults = _usage().ru_majflt
         while True:
-            with suppress(Exception):
-                if faults != (faults := _usage().ru_majflt) or _first_wait(self._any_leaf()):
-                    self._cold_at = self._loop.time()
-            self.is_needed = self._loop.time() - max(self._cold_at, self._missed_at) < COLD_FOR_S
+            now, before, faults = self._loop.time(), faults, _usage().ru_majflt
+            misses, self._misses = self._misses + faults - before, 0
+            with suppress(Exception):  # The page may have been reused.
+                if misses or _first_wait(self._any_leaf()):
+                    self._cold_at = now
+            if misses * self._read_s > WAITING_SHARE_MAX * WATCH_S:
+                self._busy_at = now
+            self.is_needed = now - self._cold_at < COLD_FOR_S
+            self.keys_min = CALM_KEYS_MIN if now - self._busy_at > CALM_AFTER_S else 1
             await asyncio.sleep(WATCH_S)
 
     def start(self, needs: Needs, then: Callable[[], None], purpose: Purpose) -> bool:
         if not (first := _first_wait(waits := self._meet(needs))):
             return False
-        self._missed_at = self._loop.time()
+        self._cold_at = self._loop.time()
+        self._misses += purpose is not Purpose.BACKGROUND
         earlier = [job for job, its in self._jobs.items() if its is Purpose.APPLY]
         earlier = earlier if purpose is Purpose.WRITE else []
         job = self._loop.create_task(self._finish(chain([first], waits), earlier))
@@ -99,8 +111,13 @@ class PagePrefetcher(Prefetcher):
                 continue
             with suppress(OSError, OverflowError):
                 if not self._cached(extent):
-                    self._missed_at = self._loop.time()
-                    await self._loop.run_in_executor(self._thread, self._wait_for, extent)
+                    self._cold_at = self._loop.time()
+                    await self._loop.run_in_executor(self._thread, self._wait_timed, extent)
+
+    def _wait_timed(self, extent: Extent) -> None:
+        began = perf_counter()
+        self._wait_for(extent)
+        self._read_s += (perf_counter() - began - self._read_s) / 16
 
     def _on_done(self, then: Callable[[], None], job: asyncio.Task[None]) -> None:
         del self._jobs[job]
@@ -123,17 +140,19 @@ class PagePrefetcher(Prefetcher):
         self, walk: Callable[[Sequence[T]], Waits[None]], items: Sequence[T], count: int
     ) -> Waits[None]:
         """Looking costs more than a warm read, so it first tries a sample of the first `count`."""
-        is_calm = self._loop.time() - self._missed_at > CALM_AFTER_S
-        stride = CALM_STRIDE if is_calm else min(1 + count // STRIDE, STRIDE)
-        sample = items[random.randrange(stride) : count : stride]
-        if sample and (first := _first_wait(walk(sample))):
+        stride = CALM_STRIDE if self.keys_min == CALM_KEYS_MIN else min(1 + count // STRIDE, STRIDE)
+        if stride == 1:
+            yield from walk(items)
+        elif first := _first_wait(walk(items[random.randrange(stride) : count : stride])):
             yield first
             yield from walk(items)
 
     def _keys(self, keys: Sequence[bytes]) -> Waits[None]:
-        root, depth = yield from self._root()
         room, left = LARGE_VALUES_BYTES_MAX // self._page_bytes, iter(keys)
-        while depth and room > 0 and (some := list(islice(left, self._window))):
+        while room > 0 and (some := list(islice(left, self._window))):
+            root, depth = yield from self._root()  # Each time, since checkpoints reuse old ones.
+            if not depth:
+                return
             pages = yield from self._pages([root] * len(some))
             for _ in range(depth - 1):
                 pages = yield from self._pages(list(map(TreePage.child, pages, some)))

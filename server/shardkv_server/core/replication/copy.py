@@ -25,6 +25,7 @@ from shardkv_server.core.storage.tallies import Tally
 from shardkv_server.core.storage.wal import LogRecord
 
 FETCH_BYTES = 128 << 10  # Of entries whose records are prefetched together.
+_KEY_BYTES = 64  # The least that an entry takes for each key, roughly.
 
 OVERRULED = "its records differ from those of the other copies"
 
@@ -271,7 +272,13 @@ class Copy:
     def catch_up(self, index: int) -> bool:
         """Commit as far towards an index as needs no disk. If that falls short, it is woken."""
         progress, prefetcher = self.progress, self.shared.prefetcher
-        while prefetcher.is_needed and progress.commit < index:
+        if index <= progress.commit:
+            return True
+        is_wary = prefetcher.is_needed and (
+            self.is_behind
+            or self.log.bytes_between(progress.commit, index) >= prefetcher.keys_min * _KEY_BYTES
+        )
+        while is_wary and progress.commit < index:
             if progress.commit >= self._fetched_index and (self._is_waiting or self._fetch(index)):
                 self.is_behind = True
                 return False

@@ -46,9 +46,38 @@ from shardkv_server.core.storage.sections import (
 )
 from shardkv_server.core.storage.store import PAGE_ITEMS, Span, Store
 
-MESSAGES = frozenset({AskVote, Batch, ClaimEntries, AskOwners})
 CHANGES_BACK_MAX = 16  # Of one row. One that changes more often has its records in memory.
 _CHANGE_PAGES_MAX = 8
+_ERASE = int(Kind.ERASE)
+_COMMITTED_KEY_BYTES = 32  # The least that a read or a write takes in an encoded commit, roughly.
+
+
+def count_keys(asked: Body | PeerMessage) -> int:
+    """About how many pages it may need, at a glance."""
+    match asked:
+        case Gets():
+            return len(asked.positions)
+        case Writes():
+            return ERASE_ROWS if any(w.kind == _ERASE for w in asked.writes) else len(asked.writes)
+        case Scan() if asked.limit and not (asked.where or asked.at):
+            return 1 + asked.limit // 2  # Neighbours share pages.
+        case Query() if asked.scan.limit and not asked.scan.where:
+            return asked.scan.limit
+        case Scan() | Query() | Changes() | Audit():
+            return BATCH_ITEMS_MAX
+        case Commits():
+            return 1 + sum(map(len, asked.commits)) // _COMMITTED_KEY_BYTES
+        case Flush():
+            return len(asked.doubted)
+        case AskVote():
+            return len(asked.reads) + len(asked.writes)
+        case Batch() if type(asked) is Batch:
+            return len(asked.items)
+        case ClaimEntries():
+            return len(asked.claims)
+        case AskOwners():
+            return len(asked.questions)
+    return 0
 
 
 class RequestNeeds:
@@ -97,7 +126,7 @@ class RequestNeeds:
     def _writes(self, layout: int, writes: Sequence[Write]) -> Needs:
         rows, has_derived = [], bool(self._rows.following(layout, ()))
         for write in writes:
-            if write.kind == Kind.ERASE:
+            if write.kind == _ERASE:
                 end = Erase.decode(write.position, write.body).end
                 yield Span(*ROWS.between(layout, write.position, end), items_max=ERASE_ROWS)
             is_put = has_derived and write.kind == Kind.PUT

@@ -17,6 +17,7 @@ Needs: TypeAlias = Iterable[Sequence[bytes] | Span]
 
 
 class Purpose(Enum):
+    BACKGROUND = auto()
     READ = auto()
     APPLY = auto()
     WRITE = auto()  # It waits for the applies before it, so that followers keep up.
@@ -26,6 +27,8 @@ class Prefetcher:
     """The driver's part. This one is for a disk that is never cold."""
 
     is_needed = False  # Whether some of the file is thought to be cold. If not, nobody need ask.
+    # A step with fewer keys need not either: asking costs more than the few reads that it saves.
+    keys_min = 1
 
     def start(self, needs: Needs, then: Callable[[], None], purpose: Purpose) -> bool:
         """Returns whether any is cold. If so `then` is called, as an event, once all is fetched."""
@@ -44,7 +47,7 @@ class Gate:
         if self._has_fetched:
             self._has_fetched = False
         elif not self.is_fetching and self._prefetcher.is_needed:
-            self.is_fetching = self._prefetcher.start(needs, self._on_fetched, Purpose.READ)
+            self.is_fetching = self._prefetcher.start(needs, self._on_fetched, Purpose.BACKGROUND)
         return not self.is_fetching
 
     def _on_fetched(self) -> None:
