@@ -27,7 +27,7 @@ from shardkv.internal.scans import deletion
 from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
-from shardkv.internal.transactions import commits
+from shardkv.internal.transactions import settling
 from shardkv.internal.transactions.attempt import Attempt, check_present
 from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle, must_be_awaited
 from shardkv.internal.transactions.scans import TransactionScan
@@ -244,7 +244,7 @@ class Database:
         """
         connection = self._driver.connection(timeout)
         self._driver.run(connection.catch_up())
-        return self._driver.run(commits.settle(connection.dispatcher, request_id))
+        return self._driver.run(settling.settle(connection.dispatcher, request_id))
 
     def snapshot(self, *tables: "str | Table[Any]", at: At | None = None) -> "Snapshot":
         """One instant across some tables, or all, for `at=`. By default it is the present."""

@@ -36,7 +36,7 @@ async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
 def _disk(driver: Driver) -> Iterator[Metric]:
     used, reusable = driver.directory.data.sizes()
     disk = shutil.disk_usage(driver.directory.path)
-    yield histograms("sync", "To write and sync one transaction.", "file", driver.syncs)
+    yield histograms("sync", "To write and sync once.", "file", driver.syncs)
     yield gauge("disk_size_bytes", "Of the disk that holds the data.", disk.total)
     yield gauge("disk_free_bytes", "On that disk, or reusable in the file.", disk.free + reusable)
     yield gauge("disk_used_bytes", "Pages in use in the data file.", used)

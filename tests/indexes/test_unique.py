@@ -173,7 +173,7 @@ def test_the_upkeep_of_an_entry_is_no_conflict(db, users):
 def test_a_build_names_two_rows_that_clash_and_leaves_nothing(db, table):
     table.put_many({"id": id, "email": f"{id % 1_199}@x"} for id in range(1_200))
     clash = r"rows (\(0\) and \(1199\)|\(1199\) and \(0\)): both have the same email"
-    with pytest.raises(InvalidRequest, match=clash):
+    with pytest.raises(InvalidRequest, match=f"{clash}; mend the row, and create"):
         table.create_index("by_email", on="email:str", scope="global", unique=True)
     with pytest.raises(NotFound):
         db.table(f"{table.name}/by_email")

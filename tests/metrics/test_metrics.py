@@ -83,6 +83,19 @@ def test_requests_are_counted_and_timed(watched):
     wait_until(lambda: watched.total(NODES, "copies", state="whole") == 18)
 
 
+def test_commits_and_conflicts_are_counted(watched):
+    with watched.cluster.connect() as db:
+        table = db.table("t")
+        for _ in range(2):
+            db.transact(lambda tx: [tx.update(table, id, add={"n": 1}) for id in range(6)])
+        with pytest.raises(shardkv.Conflict), db.transaction() as tx:
+            tx.put(table, tx.get(table, 1))
+            table.update(1, add={"n": 1})
+    assert watched.total(NODES, "transaction_commits_total") == 2
+    assert watched.total(NODES, "transaction_conflicts_total") == 1
+    wait_until(lambda: watched.total(NODES, "locked_rows") == 0)
+
+
 def test_a_sound_cluster_has_no_wrong_clock_and_no_crowded_partition(watched):
     assert watched.router("clock_skew_seconds") < 5
     assert watched.router("partitions_crowded") == watched.router("nodes_slow") == 0

@@ -1,5 +1,7 @@
 """The commit protocol, a message at a time."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -14,6 +16,7 @@ from shardkv_proto.limits import TRANSACTION_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import Changes, Commits, Gets, Now, Query, Scan, Writes
 from shardkv_proto.transactions import Commit, Noted
+from shardkv_server import metrics
 from shardkv_server.core.features.transactions import staging, validation
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.partition import locks
@@ -194,6 +197,9 @@ def test_a_stuck_lock_holds_up_no_other_key_and_is_reported(rig):
     (report,) = rig.primary_of(B).core.transactions.long_locks()
     homes = [rig.partition_at(at(n)).id for n in (B, A)]
     assert [report.partition, report.home, report.rows, report.waiting] == [*homes, 1, 1]
+    families = metrics._transactions(SimpleNamespace(node=rig.primary_of(B).core))
+    shown = {family.name: family.samples[0].value for family in families}
+    assert shown["shardkv_locked_rows"] >= 1 and shown["shardkv_lock_age_seconds"] >= 1.5
     assert rig.values(C) == [10] and rig.outcome(waiter).status == CONFLICT
 
 

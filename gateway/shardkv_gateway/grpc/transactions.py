@@ -3,7 +3,7 @@
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests import drafts
 from shardkv.internal.retry import parse_name
-from shardkv.internal.transactions import commits
+from shardkv.internal.transactions import settling
 from shardkv.internal.transactions.attempt import Attempt
 from shardkv_gateway.grpc import requests
 from shardkv_gateway.grpc.calls import Call
@@ -43,7 +43,7 @@ class Transactions:
         home = parse_name(request_id).home
         if home and not self._connection.feed.map.table_with_id(home.table):
             await self._connection.catch_up()  # It may be new, and not dropped.
-        version = await commits.settle(self._connection.dispatcher, request_id)
+        version = await settling.settle(self._connection.dispatcher, request_id)
         await call.send(kv.SettleReply(committed=version is not None, version=version or 0))
 
     async def _attempt(self, call: Call, data: bytes) -> Attempt:

@@ -168,7 +168,8 @@ class Index(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
 
     @property
     def failure(self) -> str:
-        return f"the build of index {self.name!r} failed at {self.problem}"
+        advice = "mend the row, and create the index again"
+        return f"the build of index {self.name!r} failed at {self.problem}; {advice}"
 
     @cached_property
     def on_elements(self) -> bool:

@@ -11,7 +11,7 @@ from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import unwrap
 from shardkv.internal.scans.plan import plan_scan
 from shardkv.internal.transactions.attempt import Attempt
-from shardkv.internal.transactions.commits import settle
+from shardkv.internal.transactions.settling import settle
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.errors import (
     TAKEN,

@@ -103,7 +103,7 @@ async def find_ready(connection: Connection, table: Table, name: str) -> Index:
             f"index {name!r} is still building, and answers nothing until it is whole"
         )
     if index.state == "failed":
-        raise Error(f"{index.failure}; mend the row, and create the index again")
+        raise Error(index.failure)
     return index
 
 

@@ -12,13 +12,12 @@ from shardkv.internal.indexes.plan import QueryPlan, check_options, plan_query
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.requests.placing import Resalted, layout_of
 from shardkv.internal.transactions.attempt import Attempt, check_present
+from shardkv.internal.transactions.scans import as_scanned
 from shardkv.values import QueryOptions, Row, row_of
 from shardkv_proto.encoding.indexes import Index, owners_in
-from shardkv_proto.encoding.rows import HEADER, encode_fields, fields_of
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.salts import unsalted
 from shardkv_proto.errors import Conflict, InvalidRequest
-from shardkv_proto.expressions.conditions import compile_where
-from shardkv_proto.expressions.projections import decode_projection, project
 from shardkv_proto.records import Table
 
 _OPTIONS = {"prefix", "where", "fields", "limit", "reverse", "wait"}
@@ -100,9 +99,6 @@ class Lookup:
         index = await catalog.find_ready(connection, self._table, self._name)
         plan = _plan(layout_of(connection.feed.map, self._table).table, index, self._options)
         stored = await look_up(self._attempt, plan.table, index, plan.start, self._count)
-        where, paths = compile_where(plan.where), decode_projection(plan.fields)
-        if stored and plan.limit != 0 and (where is None or where(fields_of(stored))):
-            if paths:
-                stored = stored[: HEADER.size] + encode_fields(project(fields_of(stored), paths))
+        if plan.limit != 0 and (stored := as_scanned(stored, plan.where, plan.fields)):
             self.rows = iter([row_of(stored)])
         self.ended = True

@@ -4,7 +4,7 @@
     attempt.py   one run of a transaction: what it has read and written, and how it ends
     pending.py   a row as the transaction's own writes leave it
     scans.py     those writes laid over a scan, and the interval that the scan examined
-    commits.py   asking for the outcome of a commit that was left in doubt
+    settling.py  asking for the outcome of a commit that was left in doubt
 
 **One transfer.** The function gets two accounts, and puts both back.
 

@@ -144,11 +144,14 @@ class TransactionScan:
                     yield Noted(page.layout, low, high, page.stamp), table.renamed.revision
 
     def _own_row(self, position: bytes, stored: bytes) -> bytes:
-        """As a node would give it, or empty if it would not."""
-        plan = self.plan
-        stored = self._attempt.row(plan.table, position, self._write_count, stored)
-        if not stored or ((where := compile_where(plan.where)) and not where(fields_of(stored))):
-            return b""
-        if paths := decode_projection(plan.fields):
-            return stored[: HEADER.size] + encode_fields(project(fields_of(stored), paths))
-        return stored
+        stored = self._attempt.row(self.plan.table, position, self._write_count, stored)
+        return as_scanned(stored, self.plan.where, self.plan.fields)
+
+
+def as_scanned(stored: bytes, where: bytes, fields: bytes) -> bytes:
+    """A row as a node would give it, or empty if it would not."""
+    if not stored or ((matches := compile_where(where)) and not matches(fields_of(stored))):
+        return b""
+    if paths := decode_projection(fields):
+        return stored[: HEADER.size] + encode_fields(project(fields_of(stored), paths))
+    return stored
