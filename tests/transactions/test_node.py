@@ -10,6 +10,7 @@ from shardkv_proto import admin
 from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.ranges import Erase, Erased
+from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import OutcomeUnknown
 from shardkv_proto.limits import TRANSACTION_WRITES_MAX
@@ -20,6 +21,7 @@ from shardkv_server import metrics
 from shardkv_server.core.features.transactions import staging, validation
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.partition import locks
+from shardkv_server.core.partition.outbox.applier import Applier
 from shardkv_server.core.partition.outbox.messages import Batch, Resolve
 from tests.transactions.node_rig import A, B, C, NodeRig, add, at, delete, put, value_of
 
@@ -405,3 +407,27 @@ def test_a_lock_weighs_as_much_as_the_row_that_it_will_delete(rig, monkeypatch):
     assert b"overloaded" in rig.outcome(rig.submit(later)).value
     rig.release()
     assert rig.decide(later).status == OK
+
+
+@pytest.mark.parametrize("is_a_swap", [False, True])
+def test_a_new_key_that_a_transaction_passes_between_partitions_is_no_collision(
+    rig, monkeypatch, is_a_swap
+):
+    def unless_cut_off(applier, hosted, sender, batch):
+        if batch.items[0].position not in cut_off:
+            receive(applier, hosted, sender, batch)
+
+    rig.write([replace(put(n, n), ordinal=n) for n in (A, B, C)])
+    cut_off, receive, by_value = {at(C)}, Applier.receive, Schema.parse(range="v:int")
+    monkeypatch.setattr(Applier, "receive", unless_cut_off)
+    rig.command(admin.SteerPlan(rig.command(admin.RekeyTable("t", by_value, "r")).id, "approve"))
+    rig.sleep(2)  # The shadow has A and B, and the plan waits for C.
+    cut_off.add(at(B))
+    rig.submit(rig.transaction(put(A, B), put(B, A) if is_a_swap else delete(B)))
+    rig.sleep(0.3)
+    cut_off.clear()
+    rig.until(lambda: not rig.table.rekeying)
+    assert rig.table.schema == by_value
+    rig.settle()
+    rows = [rig.get([by_value.position([v])]).values[0] for v in (A, B)]
+    assert [row and fields_of(row)["n"] for row in rows] == [B if is_a_swap else b"", A]

@@ -240,9 +240,9 @@ class Leader:
 
     def on_ack(self, ack: BatchAck) -> None:
         target = self.copy.runtime.map.partitions.get(ack.target)
-        if ack.problem and target and (trigger := self.triggers.get(target.layout)):
-            trigger.on_refusal(ack.problem)
-        self.sender.on_ack(ack)
+        problem = self.sender.on_ack(ack)
+        if problem and target and (trigger := self.triggers.get(target.layout)):
+            trigger.on_refusal(problem)
         self.resolver.on_ack(ack)
         if self.triggers or self.table.dropping or self.sender.is_due or self.resolver.is_due:
             self.copy.wake()

@@ -35,8 +35,14 @@ class Applier:
         proposal = leader.begin()
         try:
             taken = _fill(proposal, apply, items)
-        except (InvalidRequest, Unavailable, Damaged) as error:
-            acknowledge(False, str(error) if isinstance(error, InvalidRequest) else "")
+        except (Unavailable, Damaged):
+            acknowledge(False)
+            return
+        except InvalidRequest as error:
+            acknowledge(False, str(error))
+            # Its keys are given up all the same, since the rows in its way may be waiting for them.
+            if 0 < len(gone := [item for item in items if not item.present]) < len(items):
+                self.receive(hosted, sender, Batch(batch.partition, batch.source, 0, gone))
             return
 
         def done(committed: bool) -> None:

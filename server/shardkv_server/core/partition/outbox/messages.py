@@ -36,4 +36,4 @@ class BatchAck(PeerMessage, frozen=True):
     target: int
     batch: int
     committed: int  # How many items, from the first. With none, it was refused or is in doubt.
-    problem: str = ""  # Why it can never be taken.
+    problem: str = ""  # Why it cannot be taken, unless other items make way.

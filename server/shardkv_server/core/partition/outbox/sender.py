@@ -13,6 +13,9 @@ from shardkv_server.core.runtime import Runtime, ticks
 BATCH_ITEMS_MAX = 2_000
 RESEND_TICKS = ticks(0.5)
 LINGER_TICKS = ticks(0.5)  # All routes linger until the same tick, and so share messages.
+# A transaction's rows come from each of its partitions apart, so one may take a key a moment before
+# another gives it up. An objection counts only once it has lasted this long.
+PROBLEM_TICKS = ticks(2.0)
 
 
 @dataclass(slots=True)
@@ -24,6 +27,8 @@ class _Route:
     sent_to: tuple[StorageId, int] | None = None  # A primary and its epoch.
     patience_ticks: int = 0
     refusals: int = 0
+    problem: str = ""  # The last that its batch met,
+    problem_tick: int = 0  # and since when.
 
 
 class Sender:
@@ -96,20 +101,28 @@ class Sender:
                     partition.primary, self._kind(target, self._source, route.batch, packed)
                 )
 
-    def on_ack(self, ack: BatchAck) -> None:
+    def on_ack(self, ack: BatchAck) -> str:
+        """Returns why the items can never be taken, if that is now clear."""
         route = self._routes.get(ack.target)
         if route is None or route.batch != ack.batch or not route.carried:
-            return
+            return ""
         if not ack.committed:
             route.patience_ticks = min(1 << min(route.refusals // 2, 8), RESEND_TICKS)
             route.refusals += 1
-            return
+            return ack.problem and self._lasting(route, ack.problem)
         del self._routes[ack.target]
         if rest := route.items[ack.committed :]:
             self.is_due = True
             was_cut = ack.committed < route.carried or route.carried == BATCH_ITEMS_MAX
             self._routes[ack.target] = _Route(0, rest) if was_cut else self._new_route(rest)
         self._delivered(route.items[: ack.committed])
+        return ""
+
+    def _lasting(self, route: _Route, problem: str) -> str:
+        route.carried = 0  # The next batch takes in later items, which may give up a key.
+        if problem != route.problem:
+            route.problem, route.problem_tick = problem, self._runtime.ticks
+        return problem if self._runtime.ticks - route.problem_tick >= PROBLEM_TICKS else ""
 
     def tick(self) -> None:
         for route in self._routes.values():
