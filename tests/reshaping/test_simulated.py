@@ -8,6 +8,7 @@ from shardkv_router.controller.rekey import runner
 from shardkv_server.core.features.rekey import shadow
 from shardkv_server.core.features.rekey.outcomes import EarlierOutcomes
 from shardkv_server.core.features.rekey.source import ShadowTrigger
+from shardkv_server.core.partition.outbox import sender
 from shardkv_server.core.partition.outbox.queue import Outbox
 from tests.simulation import rekeys
 from tests.simulation.rekeys import RekeySimulation
@@ -57,6 +58,7 @@ def a_row_leaves_no_tombstone(patch):
 
 def a_freed_key_is_not_waited_for(patch):
     patch(ShadowTrigger, "is_awaited", lambda self, update: False)
+    patch(sender, "PROBLEM_TICKS", 0)  # As if its partition were held up for longer than that.
     return rekeys.Aliases
 
 

@@ -14,7 +14,7 @@ from shardkv_proto.operations import Status
 from shardkv_proto.requests import Reply
 from shardkv_proto.transactions import decode_commit
 from tests.reshaping.plans import carry_out, meanwhile
-from tests.transactions.steps import answer_lost, begin, commit, values
+from tests.transactions.steps import answer_lost, begin, commit, request_lost, values
 from tests.waiting import wait_until
 
 ACCOUNTS, TOTAL = 8, 1600
@@ -96,6 +96,8 @@ def test_reads_and_doubts_from_before_a_rekey(db, sh, name, pair):
     reader.delete(pair, 1)
     writer.delete(pair, 1)
     writer.delete(table, 1)
+    with request_lost() as lost, db.transaction() as tx:
+        tx.put(table, {"id": 2, "value": 6})
     carry_out(sh, "table rekey T --range value:int")
     db.tables()
     with pytest.raises(Conflict):
@@ -103,6 +105,10 @@ def test_reads_and_doubts_from_before_a_rekey(db, sh, name, pair):
     with pytest.raises(InvalidRequest, match="open it again"):
         commit(writer)
     assert (db.settle(doubt.value.request_id), values(pair.scan())) == (version, {1: 10})
+    # The id names a home by the old key, so `settle` would not find a commit under the new one.
+    with pytest.raises(Conflict), db.transaction(request_id=lost.value.request_id) as tx:
+        tx.put(db.table(name), {"id": 2, "value": 6})
+    assert (db.settle(lost.value.request_id), db.table(name).get(6)) == (None, None)
     db.drop_table(name)
     with pytest.raises(OutcomeUnknown, match="dropped"):
         db.settle(doubt.value.request_id)

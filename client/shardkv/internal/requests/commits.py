@@ -157,7 +157,9 @@ class CommitCall(Call[Outcome]):
                 raise
             writes, reads = [], []
         position = self._positions[item]
-        submission.sent_home = Home(now.id, now.layout, unsalted(now.salts, position))
+        submission.sent_home = home = Home(now.id, now.layout, unsalted(now.salts, position))
+        if (named := self._name and self._name.home) and named.position != home.position:
+            writes, reads = [], []  # It has a new key, under which `settle` could miss a commit.
         return Commit(
             self._retries.request_id(submission),
             submission.ordinal,
@@ -263,6 +265,6 @@ class CommitCall(Call[Outcome]):
             return self._name.fingerprint
         map, writes = self._network.feed.map, submission.writes
         ids = submission.table_ids or [table_id(map, table) for table, _ in writes]
-        home = submission.sent_home or (self._name and self._name.home)
+        home = (self._name and self._name.home) or submission.sent_home
         each = [(id, table.schema, write) for id, (table, write) in zip(ids, writes, strict=True)]
         return fingerprint(each) + (f"-{home}" if home else "")
