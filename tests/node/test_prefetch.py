@@ -76,7 +76,7 @@ def test_a_prefetched_span_is_read_with_little_of_the_disk(cold, reverse):
 
 def test_a_prefetch_follows_the_tree_through_checkpoints(cold):
     disk, items = cold
-    keys = [key for key, _ in items[:300]]
+    keys, random = [key for key, _ in items[:300]], Random(0)
 
     async def run():
         prefetcher = PagePrefetcher(disk.path, disk.page_bytes, lambda then: then())
@@ -85,7 +85,9 @@ def test_a_prefetch_follows_the_tree_through_checkpoints(cold):
         assert prefetcher.start([keys], ended.set, Purpose.READ)
         while not ended.is_set():
             await asyncio.sleep(0)
-            checkpoints.submit(asyncio.run, disk.commit([(b"hot", b"row")])).result()
+            for _ in range(3):  # The loop stands still meanwhile, and so does the prefetch.
+                rows = [(b"hot" + random.randbytes(8), bytes(500)) for _ in range(100)]
+                checkpoints.submit(asyncio.run, disk.commit(rows)).result()
         running.cancel()
 
     with ThreadPoolExecutor(1) as checkpoints:

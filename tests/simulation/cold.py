@@ -41,7 +41,8 @@ class PageCache(Prefetcher):
         self.cold.difference_update(keys)
 
     def start(self, needs, then, purpose):
-        if self._evicts and self._random.random() < 0.1:
+        # Not once the cluster has healed, when calls must end within a shortened retention.
+        if self._evicts and self._node.cluster.is_working and self._random.random() < 0.1:
             self.evict()
         return self._fetch(iter(needs), then)
 
