@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import accumulate, islice, repeat
 
 from shardkv_proto.encoding.rows import version_of
+from shardkv_proto.limits import INT_MAX
 from shardkv_proto.transactions import Noted
 from shardkv_server.core.features.transactions.entry import SharedEntry
 from shardkv_server.core.partition.leader import Leader
@@ -124,11 +125,14 @@ class _Cover:
         count = bisect_right(self._starts, position)
         return count > 0 and position < self._reaches[count - 1]
 
-    def stamp_at(self, position: bytes) -> float:
-        """The earliest at which the position was read."""
-        if position not in self:
-            return float("inf")
-        return min(each.stamp for each in self._intervals if each.start <= position < each.end)
+    def stamp_at(self, position: bytes) -> int:
+        """The earliest at which the position was read, or else the highest there is."""
+        count, stamp = bisect_right(self._starts, position), INT_MAX
+        while count and position < self._reaches[count - 1]:
+            count -= 1
+            if position < (interval := self._intervals[count]).end:
+                stamp = min(stamp, interval.stamp)
+        return stamp
 
 
 def locks_on(leader: Leader, reads: Sequence[Noted], attempt: int) -> list[Lock]:
