@@ -13,7 +13,7 @@ from shardkv_proto.encoding.ranges import Erase, Erased
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import OutcomeUnknown
-from shardkv_proto.limits import TRANSACTION_WRITES_MAX
+from shardkv_proto.limits import INT_MAX, TRANSACTION_WRITES_MAX
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.requests import Changes, Commits, Gets, Now, Query, Scan, Writes
 from shardkv_proto.transactions import Commit, Noted
@@ -431,3 +431,27 @@ def test_a_new_key_that_a_transaction_passes_between_partitions_is_no_collision(
     rig.settle()
     rows = [rig.get([by_value.position([v])]).values[0] for v in (A, B)]
     assert [row and fields_of(row)["n"] for row in rows] == [B if is_a_swap else b"", A]
+
+
+def test_a_position_counts_as_read_at_the_earliest_of_the_scans_that_cover_it():
+    scans = [(b"a", b"m", 7), (b"b", b"d", 3), (b"c", b"e", 9), (b"p", b"q", 1)]
+    cover = validation._Cover([Noted(1, *each) for each in scans])
+    stamps = [cover.stamp_at(each.encode()) for each in "0acdfmpq"]
+    assert stamps == [INT_MAX, 7, 3, 7, 7, INT_MAX, 1, INT_MAX]
+
+
+def test_a_recovered_home_does_not_deny_a_commit_that_it_may_have_lost(rig):
+    table = rig.command(admin.CreateTable("u", rig.table.schema, "u", replicas=1)).table
+    rig.settle()
+    lost, (partition,) = rig.primary_of(A, table), rig.metadata.map.partitions_of(table)
+    n = next(n for n in (A, B, C) if rig.primary_of(n) is not lost)
+    commit = rig.transaction((table, put(A, 1)), add(n, 1))
+    assert rig.decide(commit).status == OK and rig.values(n) == [11]
+    lost.crash(noticed=True)
+    rig.until(lambda: rig.metadata.map.nodes[partition.primary].state != "up")
+    rig.command(admin.UnsafeRecover(partition.id, rig.partition_at(at(n)).primary, (), 0))
+    for again in commit, replace(commit, writes=[]):
+        assert rig.decide(again).status == Status.EXPIRED
+    assert rig.values(n) == [11]
+    rig.sleep(0.1)
+    assert rig.decide(rig.transaction((table, put(A, 1)), add(n, 1))).status == OK

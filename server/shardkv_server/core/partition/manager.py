@@ -45,7 +45,7 @@ class PartitionManager:
         self.recounts = Recounts(lambda: [hosted.state.history for hosted in partitions.values()])
         self.copies: dict[int, Copy] = {}
         self.replicas: dict[int, Replica] = {}
-        self._partitions, self._features = partitions, features
+        self._partitions, self._features, self._idempotency = partitions, features, idempotency
         self._shared, self._runtime, self._store = shared, shared.runtime, shared.store
         copiers = [*map(Copier, sections.PARTITIONED), RowCopier(self.rows)]
         copiers += [IdempotencyCopier(idempotency), *(c for f in features for c in f.copiers)]
@@ -126,6 +126,8 @@ class PartitionManager:
             is_complete = False
         elif record.parents and record.parents[0].trusted:
             is_complete = _adopt(state, self._partitions.get(record.parents[0].id))
+            # Its lost transactions live on in other partitions, and must not be run again.
+            self._idempotency.note_gaps()
         else:
             is_complete = self._inherit(state)
         state.copy.become(COMPLETE if is_complete else "absent")
