@@ -646,6 +646,9 @@ class Transaction(TransactionHandle):
                 await self._driver.run(attempt.abort(error))
         finally:
             attempt.end()
+            if attempt.turn and self._driver.is_open:  # As when it is cancelled.
+                self._follow_fork()
+                await self._driver.run(attempt.end_turn())
 
     @must_be_awaited
     async def get(

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from shardkv import F
+from shardkv import F, aio
 from shardkv.internal.requests import turns
 from shardkv.internal.requests.turns import Turns
 from shardkv.internal.transactions.attempt import Attempt
@@ -39,6 +39,31 @@ async def test_nobody_waits_for_ever(monkeypatch):
     await line.take(loop, [A], 600)
     line.give_back(loop, await line.take(loop, [A], 0.01))
     assert line.taken == {A}
+
+
+async def test_a_cancelled_transaction_gives_its_turn_back(cluster, pair, monkeypatch):
+    async def conflict_and_then_hang(tx):
+        tx.put(table, await tx.get(table, 1))
+        if not line.taken:
+            await table.put({"id": 1})
+            return
+        has_turn.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr(turns, "TURN_SECONDS_MAX", 600)
+    async with aio.connect(cluster.address) as db:
+        table, has_turn = await db.table(pair.name), asyncio.Event()
+        loop, line = asyncio.get_running_loop(), db._driver.connection().dispatcher.network.turns
+        holder = asyncio.ensure_future(db.transact(conflict_and_then_hang))
+        await has_turn.wait()
+        holder.cancel()
+        turn = await asyncio.wait_for(line.take(loop, list(line.taken), 600), 30)
+        late = asyncio.create_task(line.take(loop, turn.rows, 600))
+        await asyncio.sleep(0)
+        line.give_back(loop, turn)
+        late.cancel()
+        await asyncio.wait([holder, late])
+        assert not line.taken
 
 
 def test_only_a_first_attempt_of_transact_gives_way(db, pair, monkeypatch):

@@ -38,7 +38,11 @@ class Turns:
         else:
             self._waiting[turn] = None
             turn.timer = loop.call_later(wait_s, partial(self._stop_waiting, turn))
-        await turn.begun
+        try:
+            await turn.begun
+        except BaseException:  # It may be cancelled just as its turn has come.
+            self.give_back(loop, turn)
+            raise
         return turn
 
     def give_back(self, loop: Loop, turn: Turn) -> None:

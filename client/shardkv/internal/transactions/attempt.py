@@ -71,7 +71,7 @@ class Attempt:
         self._read_count = 0
         self._excess = ""  # The limit that it has passed.
         self._earlier_attempts = 0
-        self._turn: Turn | None = None
+        self.turn: Turn | None = None
         self._started_at: float | None = None
         self._deadline: float | None = None
 
@@ -132,7 +132,7 @@ class Attempt:
         try:
             return await self._commit()
         finally:
-            self._end_turn()
+            await self.end_turn()
 
     async def _commit(self) -> int:
         if self.writes:
@@ -155,7 +155,7 @@ class Attempt:
     async def abort(self, error: BaseException) -> None:
         """The caller's code raised `error`. If that may be due to old reads, this is a conflict."""
         self.end()
-        self._end_turn()
+        await self.end_turn()
         if not (self._excess or isinstance(error, Conflict | Unavailable)):
             await self._validate(self.notes())
 
@@ -181,7 +181,7 @@ class Attempt:
         following.began_ms, following._deadline = self.began_ms, deadline
         following._earlier_attempts = count
         if rows := self._contested():
-            following._turn = await network.turns.take(network.loop, rows, (deadline - now) / 2)
+            following.turn = await network.turns.take(network.loop, rows, (deadline - now) / 2)
         return following
 
     def _contested(self) -> list[RowName]:
@@ -195,10 +195,10 @@ class Attempt:
             return False
         return network.loop.time() < self._start()[1]
 
-    def _end_turn(self) -> None:
-        if self._turn:
-            network = self.dispatcher.network
-            network.turns.give_back(network.loop, self._turn)
+    async def end_turn(self) -> None:
+        if turn := self.turn:
+            network, self.turn = self.dispatcher.network, None
+            network.turns.give_back(network.loop, turn)
 
     def end(self) -> None:
         self.is_ended = True
