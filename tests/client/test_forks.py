@@ -96,11 +96,11 @@ def test_a_table_a_scan_a_query_and_a_batch_go_on_in_both(run):
 
 
 def test_a_bulk_write_stays_with_the_parent_when_its_rows_fork(run):
-    """With so small a cache, a load's rows lie in a file, which the two processes share."""
+    """With such short runs, a load's rows lie in a file, which the two processes share."""
     script = """
-        from shardkv.internal import scratch
+        from shardkv.internal.loading import sorting
 
-        scratch._CACHE_KIB = 16
+        sorting.RUN_BYTES = 16_000
         table, parent = shardkv.connect().table(NAME), os.getpid()
 
         def rows(group, then):

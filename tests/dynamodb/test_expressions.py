@@ -194,7 +194,7 @@ def test_the_longest_conditions_work(text):
         ("SET c = " + "if_not_exists(c," * 235 + ":a" + ")" * 235, {"c": "a"}),
         ("SET c = " + "list_append(" * 250 + ":l" + ",:l)" * 250, {"c": [9] * 251}),
     ],
-    ids=lambda each: str(each)[:30],
+    ids=lambda each: each[:30] if isinstance(each, str) else "",
 )
 def test_updates(text, expected):
     assert changes(text) == expected
