@@ -40,13 +40,13 @@ def staged(stage, ids):
     return list(stage)
 
 
-def test_hashed_rows_leave_as_16_ascending_streams_in_turn():
+def test_hashed_rows_leave_as_four_ascending_streams_in_turn():
     with open_stage(HASHED) as stage:
         positions = [row.position for row in staged(stage, range(2_000))]
     assert len(set(positions)) == stage.count == 2_000
-    for stream in range(16):
-        assert all(a < b for a, b in pairwise(p for p in positions if p[0] // 16 == stream))
-    assert len({position[0] // 16 for position in positions[:200]}) == 16
+    for stream in range(4):
+        assert all(a < b for a, b in pairwise(p for p in positions if p[0] // 64 == stream))
+    assert len({position[0] // 64 for position in positions[:50]}) == 4
 
 
 def test_the_earliest_repeat_is_named_however_far_apart_the_rows_are():

@@ -2,7 +2,9 @@
 
 They leave sorted. That brings repeated keys together, and a node writes neighbours to the same
 pages of its data file, where rows in any other order would each rewrite a page. Hashed positions
-leave as 16 ascending streams, interleaved, so that all the nodes have work at once.
+leave as four ascending streams, interleaved, so that several partitions have work at once. There
+are no more, since a partition stores a batch as one run only if no second stream falls into it, and
+even a lone node's table has four partitions by default.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,7 +31,7 @@ from shardkv_proto.records import Table
 Check: TypeAlias = Callable[[Mapping[str, Any]], object]  # Raises InvalidRequest for a bad row.
 
 _REASONS_MAX = 10
-_INTERLEAVED = [bytes([first % 16]) for first in range(256)]
+_INTERLEAVED = [bytes([first % 64]) for first in range(256)]
 _NUMBER, _IS_LIVE = 1, 5  # Of a record: see `Stage.add`.
 
 
