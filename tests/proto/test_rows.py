@@ -10,11 +10,13 @@ import pandas as pd
 import pytest
 from hypothesis import given
 
+from shardkv_proto.encoding.expiry import EXPIRY_MS_MAX
 from shardkv_proto.encoding.rows import (
     decode_fields,
     encode_fields,
     encode_row,
     fields_of,
+    has_sound_header,
     stored_row,
     version_of,
 )
@@ -227,3 +229,13 @@ def test_a_stored_row_starts_with_its_version():
     stored = stored_row(258, encode_fields({"v": None}))
     assert stored == bytes.fromhex("93 cf0000000000000102 cf0000000000000000 81a176c0")
     assert (version_of(stored), fields_of(stored)) == (258, {"v": None})
+
+
+def test_a_header_from_outside_is_sound_only_if_a_node_could_have_written_it():
+    sound = stored_row(1, b"\x80")
+    assert has_sound_header(sound)
+    assert has_sound_header(stored_row(2**62 - 1, b"\x80", EXPIRY_MS_MAX, True, True))
+    for version, expiry_ms in (0, 0), (2**62, 0), (1, EXPIRY_MS_MAX + 1):
+        assert not has_sound_header(stored_row(version, b"\x80", expiry_ms))
+    for mark in 0, 1, 10:
+        assert not has_sound_header(sound[:mark] + b"\xce" + sound[mark + 1 :])

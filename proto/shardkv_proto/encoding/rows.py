@@ -12,7 +12,7 @@ import msgspec
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from shardkv_proto.encoding.decimals import EXACT, LIMITS, exact_decimal, normal_decimal
-from shardkv_proto.encoding.expiry import Expiry, expiry_from_field
+from shardkv_proto.encoding.expiry import EXPIRY_MS_MAX, Expiry, expiry_from_field
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import InvalidRequest
@@ -224,6 +224,13 @@ def stored_row(
 ) -> bytes:
     first, second = _INT64 if is_from_field else _UINT64, _INT64 if is_own else _UINT64
     return HEADER.pack(_ARRAY_OF_3, first, version, second, expiry_ms) + body
+
+
+def has_sound_header(stored: bytes) -> bool:
+    """For a row from outside, whose version must leave room for later ones."""
+    array, first, version, second, expiry_ms = HEADER.unpack_from(stored)
+    is_well_formed = array == _ARRAY_OF_3 and {first, second} <= {_UINT64, _INT64}
+    return bool(is_well_formed and 0 < version <= INT_MAX // 2 and expiry_ms <= EXPIRY_MS_MAX)
 
 
 def with_version(stored: bytes, version: int) -> bytes:

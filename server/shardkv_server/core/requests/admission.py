@@ -18,11 +18,7 @@ from shardkv_proto.encoding.rows import (
     HEADER,
     decode_fields,
     encode_row,
-    expiry_of,
-    has_own_expiry,
-    is_expiry_from_field,
-    stored_row,
-    version_of,
+    has_sound_header,
 )
 from shardkv_proto.encoding.salts import salt_of, salted, unsalted
 from shardkv_proto.encoding.schema import Schema
@@ -36,7 +32,6 @@ from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.limits import (
     BATCH_BYTES_MAX,
     BATCH_ITEMS_MAX,
-    INT_MAX,
     RESULT_RETENTION_MS,
     ROW_BYTES_MAX,
 )
@@ -77,7 +72,7 @@ _MISPLACED = "the key is salted, and the position is not in its bucket"
 
 # Beside a row, a load holds its header, and a range deletion the end of its range.
 _BODY_BYTES_MAX = ROW_BYTES_MAX + 2 * len(END)
-_PUT, _ERASE = int(Kind.PUT), int(Kind.ERASE)
+_PUT, _LOAD, _ERASE = int(Kind.PUT), int(Kind.LOAD), int(Kind.ERASE)
 
 
 class CompiledScan(Struct, frozen=True):
@@ -283,9 +278,9 @@ def _check_write(schema: Schema, write: Write) -> None:
         compile_where(write.where)
     if write.kind == _PUT:
         position = _position_of(schema, write.body)
-    elif write.kind == Kind.LOAD and write.body:
-        version, body = version_of(write.body), write.body[HEADER.size :]
-        if not (body and 0 < version <= INT_MAX // 2) or not _has_header(write.body):
+    elif write.kind == _LOAD and write.body:
+        body = write.body[HEADER.size :]
+        if not (body and has_sound_header(write.body)):
             raise InvalidRequest("the row to load has no valid version")
         position = _position_of(schema, body)
     elif write.kind in (Kind.DELETE, Kind.UPDATE, Kind.LOAD):
@@ -301,13 +296,6 @@ def _check_write(schema: Schema, write: Write) -> None:
         raise InvalidRequest(f"{write.kind} is not a kind of write")
     if position != write.position:
         raise InvalidRequest("the position is not that of the row's key")
-
-
-def _has_header(stored: bytes) -> bool:
-    expiry_ms = expiry_of(stored)
-    marks = has_own_expiry(stored), is_expiry_from_field(stored)
-    header = stored_row(version_of(stored), b"", expiry_ms, *marks)
-    return stored.startswith(header) and expiry_ms <= EXPIRY_MS_MAX
 
 
 def _position_of(schema: Schema, body: bytes) -> bytes:
