@@ -173,8 +173,11 @@ class RequestNeeds:
         count = max(count, BATCH_ITEMS_MAX // 4) if scan.where or scan.at else count
         span = Span(*ROWS.between(layout, start, end), scan.reverse, count, BATCH_BYTES_MAX)
         yield span
-        if scan.at:
-            yield (markers := Span(*MARKERS.between(layout, start, end), scan.reverse))
+        if not scan.at:
+            return
+        yield (markers := Span(*MARKERS.between(layout, start, end), scan.reverse))
+        hosted = self._partitions.get(partition.id)
+        if hosted and hosted.state.history.progress.newest > scan.at:
             keys = self._store.keys(span)[0] + self._store.keys(markers)[0]
             yield from self._past(layout, [key[PREFIX_BYTES:] for key in keys], scan.at)
 
