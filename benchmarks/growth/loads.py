@@ -24,7 +24,7 @@ from shardkv_proto.encoding.schema import Schema
 LMDB_SHARE_MIN = 0.6
 TENFOLD_SHARE_MIN = 0.8
 _COPIED_ROWS = 100_000
-_LOADED_ROWS = 200_000
+_LOADED_ROWS = 150_000
 _STORED_BYTES = HEADER.size + len(encode_fields(row_of(0)))
 _NEW_KEY = Schema.parse(hash="field0:str,key:str")  # Its order has nothing to do with the old one.
 
