@@ -17,6 +17,7 @@ from shardkv_proto.encoding.rows import (
     encode_row,
     fields_of,
     has_sound_header,
+    highest_version,
     stored_row,
     version_of,
 )
@@ -239,3 +240,8 @@ def test_a_header_from_outside_is_sound_only_if_a_node_could_have_written_it():
         assert not has_sound_header(stored_row(version, b"\x80", expiry_ms))
     for mark in 0, 1, 10:
         assert not has_sound_header(sound[:mark] + b"\xce" + sound[mark + 1 :])
+
+
+def test_the_highest_version_is_found_whatever_the_rows_expire_by():
+    rows = [stored_row(5, b"\x80", 9, is_from_field=True), b"", stored_row(7, b"\x80")]
+    assert (highest_version(rows), highest_version([b""]), highest_version([])) == (7, 0, 0)

@@ -241,6 +241,11 @@ def version_of(stored: bytes) -> int:
     return int.from_bytes(stored[_VERSION])
 
 
+def highest_version(rows: Iterable[bytes]) -> int:
+    """Of stored rows, where an empty one is absent."""
+    return int.from_bytes(max([stored[_VERSION] for stored in rows], default=b""))
+
+
 def expiry_of(stored: bytes) -> int:
     return int.from_bytes(stored[EXPIRY])
 

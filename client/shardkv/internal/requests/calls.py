@@ -27,7 +27,7 @@ from shardkv.internal.requests.turns import Turns
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
 from shardkv_proto.cluster.clustermap import Layout
-from shardkv_proto.encoding.rows import version_of
+from shardkv_proto.encoding.rows import highest_version
 from shardkv_proto.encoding.versions import describe_version
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, OutcomeUnknown, Unavailable
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
@@ -63,7 +63,7 @@ class Calls(dict["Call[Any]", None]):
         self.seen = max(self.seen, version)
 
     def see_rows(self, stored: Sequence[bytes]) -> None:
-        self.see(version_of(max(stored, default=b"")))  # Rows sort by version, which comes first.
+        self.see(highest_version(stored))
 
 
 @dataclass(slots=True)
