@@ -2,8 +2,11 @@
 
 import asyncio
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from unittest.mock import patch
 
 import pytest
 
@@ -57,3 +60,37 @@ def test_ctrl_c_stops_the_work():
         assert stopped.wait(60)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_ctrl_c_while_a_thread_passes_the_turn_on_loses_no_answer():
+    shared = background.shared()
+    interrupted, waiting = Parked(shared), Parked(shared)
+
+    def interrupt(frame, event, _):  # Python handles a signal as a call into C returns.
+        if event == "c_return" and frame.f_code.co_name == "wake_next":
+            raise KeyboardInterrupt
+
+    with patch.object(background, "TURNS_SECONDS_MAX", 0.2):
+        shared.post(lambda: [each.set_result("answer") for each in (interrupted, waiting)])
+        sys.setprofile(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                interrupted.wait()
+        finally:
+            sys.setprofile(None)
+        assert waiting.lock.acquire(timeout=60)
+
+
+def test_work_sees_the_context_of_its_own_caller():
+    """A `progress` callback runs there, and may log with the caller's request or user."""
+    shared, user = background.shared(), ContextVar("user", default="nobody")
+
+    async def whose():
+        return user.get()
+
+    def ask(name):
+        user.set(name)
+        return {shared.run(whose()) for _ in range(20)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, "abcd")) == [{name} for name in "abcd"]

@@ -9,7 +9,9 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextvars import copy_context
+from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
 import uvloop
@@ -55,7 +57,8 @@ class Background:
         self._inbox: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
         self._woken = False
         self._answered: list[threading.Lock] = []  # Of threads, in this turn of the loop.
-        self._waking: deque[threading.Lock] = deque()
+        # Each step takes a lock and releases it, in C, so that Ctrl-C cannot come between the two.
+        self._turns: Iterator[None] = iter(())
         self._thread = threading.Thread(target=self.loop.run_forever, name="shardkv", daemon=True)
         self._resumed = threading.Event()
         self._thread.start()
@@ -71,9 +74,10 @@ class Background:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         ended: Parked[object] = Parked(self)
         tasks: list[asyncio.Task[T]] = []
+        context = copy_context()  # The loop's own is that of whichever thread woke it.
 
         def start() -> None:
-            tasks.append(self.loop.create_task(coroutine))
+            tasks.append(self.loop.create_task(coroutine, context=context))
             tasks[0].add_done_callback(ended.set_result)
 
         try:
@@ -90,11 +94,7 @@ class Background:
         self._answered.append(lock)
 
     def wake_next(self) -> None:
-        try:
-            lock = self._waking.popleft()
-        except IndexError:
-            return
-        lock.release()
+        next(self._turns, None)
 
     def pause(self) -> None:
         """Hold the loop between two callbacks, where it has no lock and no work half done."""
@@ -109,12 +109,12 @@ class Background:
     def _give_turns(self) -> None:
         own = threading.Lock()
         own.acquire()
-        self._waking += *self._answered, own
+        self._turns = map(methodcaller("release"), [*self._answered, own])
         self._answered, self._woken = [], True
         self.wake_next()
         own.acquire(timeout=TURNS_SECONDS_MAX)
-        while self._waking:  # One is slow, or has been interrupted and so wakes nobody.
-            self.wake_next()
+        for _ in self._turns:  # One is slow, or has been interrupted and so wakes nobody.
+            pass
         self._drain()
 
     def _drain(self) -> None:
