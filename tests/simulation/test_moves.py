@@ -61,6 +61,24 @@ def test_a_plan_keeps_to_its_rate_and_its_forecast(partitions):
     play(script)
 
 
+def test_the_forecast_follows_a_new_rate_at_once():
+    def script(stage):
+        plan = yield from prepare(stage, 1)
+        rate = plan.forecast.moved_bytes // 40
+        with patch.object(learner, "PAGE_BYTES", PAGE_BYTES):
+            yield from ask(stage.cluster, admin.SteerPlan(plan.id, "approve", rate=rate))
+            yield 4
+            faster = admin.SteerPlan(plan.id, "throttle", rate=10 * rate)
+            plan, began = (yield from ask(stage.cluster, faster)), stage.world.now
+            forecast_s = plan.progress.seconds_left
+            while plan.state == "running":
+                yield 0.1
+                plan = yield from ask(stage.cluster, admin.GetPlan(plan.id))
+        assert 0.75 < forecast_s / (stage.world.now - began) < 1.25
+
+    play(script)
+
+
 def test_a_copy_takes_several_pages_in_each_round_trip():
     def script(stage):
         plan = yield from prepare(stage, 1)

@@ -28,10 +28,14 @@ class Views:
         self._registry = registry
         self._runner_of = runner_of
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SPEED_SAMPLES)
+        self._sampled_rate = 0  # A speed says nothing of how the plan will run at another.
 
     def sample_speed(self) -> None:
         plan = self._registry.under_way
         if plan and plan.state == "running":
+            if plan.rate != self._sampled_rate:
+                self._samples.clear()
+                self._sampled_rate = plan.rate
             copied = sum(move.copied_bytes for move in self._moves(plan))
             self._samples.append((self._liveness.clock, copied))
         else:
@@ -76,7 +80,7 @@ class Views:
     def _progress(self, plan: Plan, listed: list[MoveInfo]) -> PlanProgress:
         copied = sum(move.copied_bytes for move in listed)
         speed = 0.0
-        if plan.state == "running" and len(self._samples) > 1:
+        if plan.state == "running" and plan.rate == self._sampled_rate and len(self._samples) > 1:
             (then, first), (now, last) = self._samples[0], self._samples[-1]
             speed = max(last - first, 0) / max(now - then, 0.1)
         blocked = [move.blocked for move in listed]
