@@ -1,6 +1,8 @@
 """What `make bench` and the other benchmarks share as commands."""
 
 import argparse
+import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Sequence
@@ -10,6 +12,20 @@ import uvloop
 
 from shardkv_deploy.bench.driver import interrupt_on_sigterm
 from shardkv_proto.errors import Error
+
+
+class Missing(Error):
+    """A measurement needs something that this machine or this user lacks."""
+
+
+def require(*programs: str) -> None:
+    if lacking := [program for program in programs if not shutil.which(program)]:
+        raise Missing(f"it needs {' and '.join(lacking)} on the PATH")
+
+
+def environment() -> dict[str, str]:
+    """For a child process. Any settings of shardkv's are for another cluster."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("SHARDKV_")}
 
 
 def note(text: str) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from importlib import import_module, metadata
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import msgspec
@@ -118,7 +118,7 @@ async def run_pass(options: argparse.Namespace, delay_ms: float, results: Result
                 this.pauses_s.setdefault(name, []).append(pause := await measure_pause(driver))
                 command.note(f"{name:8} {FAILOVER:12} {pause:9.2f} s")
         loads = [name for name in workloads if name in LOADS]  # Last, since they bloat the stores.
-        for number, load in enumerate(loads * options.load_rounds):
+        for number, load in product(range(options.load_rounds), loads):
             for name, driver in turns(drivers, load, number):
                 await find_leader(driver.store)
                 record(name, await driver.load(load, options.load_rows))

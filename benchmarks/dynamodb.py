@@ -131,6 +131,7 @@ async def controller_rows(
         figures = (f"{each:.1f}" for each in (took.p50, took.p99, took.max))
         rows.append([name, *figures, f"{share:.0%}", "no" if _roles(cluster) == before else "YES"])
         await driver.settle()
+    await steps.check()
     return rows
 
 

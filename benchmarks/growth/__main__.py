@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -9,6 +10,7 @@ import msgspec
 
 from benchmarks import command
 from benchmarks.growth import (
+    before,
     bulk,
     cold,
     conditions,
@@ -16,6 +18,7 @@ from benchmarks.growth import (
     costs,
     feed,
     history,
+    imports,
     indexes,
     loads,
     moves,
@@ -28,6 +31,7 @@ from benchmarks.growth.findings import Finding, Findings, Scale, cells
 from benchmarks.report import table
 from benchmarks.results import Machine
 from shardkv_deploy.chaos import failover
+from shardkv_proto.errors import Error
 
 
 async def pauses(scale: Scale) -> Findings:
@@ -52,6 +56,7 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "zones": zones.zones,
     "copies": loads.copies,
     "tenfold": loads.tenfold,
+    "import": imports.imports,
     "nodes": costs.nodes,
     "controller": controller.controller,
     "planner": planner.planner,
@@ -59,7 +64,7 @@ PARTS: dict[str, Callable[[Scale], Findings]] = {
     "indexes": indexes.indexes,
     "conditions": conditions.conditions,
     "sampling": sampling.sampling,
-    "history": history.cost,
+    "before": before.before,
     "history-disk": history.disk,
     "past": history.past,
     "feed": feed.feed,
@@ -74,17 +79,33 @@ async def measure(options: argparse.Namespace) -> None:
     machine = Machine.here()
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[list[str]] = []
+    failed = []
     for part in options.parts:
         command.note(f"measuring {part}")
         began, findings = time.monotonic(), []
-        async for finding in PARTS[part](scale):
-            findings.append(finding)
-            command.note("  " + "  ".join(cells(finding)))
+        try:
+            async for finding in PARTS[part](scale):
+                findings.append(finding)
+                command.note("  " + "  ".join(cells(finding)))
+        except command.Missing as reason:
+            command.note(f"  left out: {reason}")
+            rows.append([f"`{part}`", f"left out: {reason}", ""])
+            continue
+        except Exception as error:  # The other parts are still worth their time.
+            if (task := asyncio.current_task()) and task.cancelling():  # By Ctrl-C.
+                raise
+            why = error if isinstance(error, Error) else traceback.format_exc()
+            command.note(f"  failed: {why}")
+            rows.append([f"`{part}`", "failed", ""])
+            failed.append(part)
+            continue
         command.note(f"  took {time.monotonic() - began:.0f} s")
         record = msgspec.json.encode({"machine": machine, "scale": scale, "findings": findings})
         (options.out / f"growth-{part}.json").write_bytes(msgspec.json.format(record))
         rows += map(cells, findings)
     print(f"{machine}.\n\n{table(['', 'Measured', 'Limit'], rows)}")
+    if failed:
+        raise Error(f"these parts failed: {', '.join(failed)}")
 
 
 def main() -> None:
@@ -94,7 +115,7 @@ def main() -> None:
     command.add_number(parser, "--seconds", 2.0, 600)
     command.add_number(parser, "--rounds", 3, 100)
     parser.add_argument(
-        "--before", default="", metavar="PYTHON", help="that of a checkout with no history"
+        "--before", default="", metavar="PYTHON", help="that of an older checkout, for `before`"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), metavar="DIR")
     command.run(measure(parser.parse_args()))

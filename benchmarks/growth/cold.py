@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from random import Random
 from typing import Any
 
-from benchmarks.command import note
+from benchmarks.command import Missing, note
 from benchmarks.growth import paging
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.stores import ours
@@ -42,13 +42,12 @@ async def cold(scale: Scale) -> Findings:
 
         try:
             drop_pages()
-        except PermissionError:
-            note("  left out: it needs root")
-            return
+        except OSError as error:
+            raise Missing(f"it needs root, and Linux 5.10 ({error.strerror})") from error
         rows = _Rows(store.db, scale.of(_ROWS, least=100), scale.of(_BATCH, least=4))
         await rows.prepare()
         hot = _HotCallers(await other.table(rows.table.name), rows.count)
-        epochs = _epochs(store.db)
+        epochs, read_before = _epochs(store.db), sum(map(paging.bytes_read, files))
         for name, call in rows.calls().items():
             for finding in await hot.beside(f"in memory, {name}", call, scale.seconds / 2):
                 yield finding
@@ -69,6 +68,9 @@ async def cold(scale: Scale) -> Findings:
                     faults = sum(map(paging.main_thread_faults, files)) - faults
                     yield Finding(f"{title}: the nodes' loops waited for", faults, "pages")
         await rows.check()
+        if not (read := sum(map(paging.bytes_read, files)) - read_before):
+            raise Missing("nothing was read from a disk, so $TMPDIR must be in memory")
+        yield Finding("the nodes read from the disk", read / 1e6, "MB")
         yield Finding("failovers", _epochs(store.db) - epochs, "partitions", 0)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from statistics import median
 
+from benchmarks.command import require
 from benchmarks.debian import run
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.stores import ours
@@ -47,7 +48,7 @@ async def _tenfold(scale: Scale, noun: str, sizes: dict[int, tuple[int, int | No
                     runs[size].append(await driver.run(workload, scale.seconds))
             name = f"YCSB {workload.upper()}"
             rates = [median(run.per_second for run in each) for each in runs.values()]
-            costs = [median(map(_cpu_us, each)) for each in runs.values()]
+            costs = [median(run.cpu_us for run in each) for each in runs.values()]
             for size, rate in zip(sizes, rates, strict=True):
                 yield Finding(f"{name}, {size:,} {noun}", rate, "ops/s")
             for what, ratio in ("time", rates[0] / rates[1]), ("CPU", costs[1] / costs[0]):
@@ -75,6 +76,7 @@ async def idle(scale: Scale) -> Findings:
 
 async def nodes(scale: Scale) -> Findings:
     """The callers grow with the nodes, as they would where more nodes are needed."""
+    require("ss")
     data, counts = Dataset(scale.of(50_000)), (3, 6, 9)
     costs: dict[tuple[str, int], float] = {}
     for count in counts:
@@ -85,7 +87,7 @@ async def nodes(scale: Scale) -> Findings:
                 callers = workload.callers * count // counts[0]
                 title = f"YCSB {name.upper()}, {count} nodes, {callers} callers"
                 runs = [await driver.run(name, scale.seconds, callers) for _ in range(scale.rounds)]
-                costs[name, count] = median(map(_cpu_us, runs))
+                costs[name, count] = median(run.cpu_us for run in runs)
                 yield Finding(
                     f"{title}: client CPU", median(r.client_cpu_us for r in runs), "µs/op"
                 )
@@ -100,10 +102,6 @@ async def nodes(scale: Scale) -> Findings:
     for name in ("c", "a"):
         title = f"YCSB {name.upper()}, {most} nodes over {least}: CPU per operation"
         yield Finding(title, costs[name, most] / costs[name, least], "times", NODES_COST_MAX)
-
-
-def _cpu_us(run: Measurement) -> float:
-    return run.client_cpu_us + (run.server_cpu_us or 0)
 
 
 def _segments(pids: Iterable[int]) -> dict[tuple[str, str], int]:

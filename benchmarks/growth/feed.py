@@ -107,6 +107,7 @@ async def _measure(
             ended = time.monotonic()
             await table.put({"key": _LAST})
         changes, caught_up = await reader
+    await steps.check()
     if changes != writes:
         raise WrongAnswer(f"a feed of {writes:,} writes")
     yield Finding(f"{name}: YCSB A with one reader", watched, "ops/s")

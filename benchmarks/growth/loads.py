@@ -9,14 +9,14 @@ from functools import partial
 from statistics import median
 
 from benchmarks.growth import plans
-from benchmarks.growth.bulk import MEMORY_MB_MAX, watching_memory
+from benchmarks.growth.checks import check_copies, check_rows
 from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.gauges import MEMORY_MB_MAX, watching_memory
 from benchmarks.growth.moves import lmdb_mb_per_s
 from benchmarks.stores import ours
 from shardkv import aio
-from shardkv_deploy.bench.data import number_of, row_of, rows_of
+from shardkv_deploy.bench.data import row_of, rows_of
 from shardkv_deploy.bench.driver import Measurement, Meter
-from shardkv_deploy.bench.workloads import WrongAnswer
 from shardkv_proto.admin import RekeyTable
 from shardkv_proto.encoding.rows import HEADER, encode_fields
 from shardkv_proto.encoding.schema import Schema
@@ -51,9 +51,8 @@ async def copies(scale: Scale) -> Findings:
                     meter = Meter(store.pids())
                     await run()
                     runs[job].append(await meter.read(job, 1, "rows", rows, None))
-                    await _check(await db.table(name), rows)
-        if not (await db.verify()).ok:
-            raise WrongAnswer("a comparison of the copies")
+                    await check_rows(await db.table(name), rows)
+        await check_copies(db)
         row_mb = table.record.replicas * _STORED_BYTES / 1e6
     yield Finding(f"LMDB's own ordered write of {rows:,} rows", median(alone), "MB/s")
     for job, measured in runs.items():
@@ -61,7 +60,7 @@ async def copies(scale: Scale) -> Findings:
         share = median(rate / lmdb for rate, lmdb in zip(rates, alone, strict=True))
         yield Finding(f"a {job} of as many, to all copies", median(rates), "MB/s")
         yield Finding(f"the {job}, over LMDB", share, "times", least=LMDB_SHARE_MIN)
-        yield Finding(f"the {job}: CPU for each row", median(map(_cpu_us, measured)), "µs")
+        yield Finding(f"the {job}: CPU for each row", median(m.cpu_us for m in measured), "µs")
     yield Finding("a node's memory during them", max(samples), "MB", MEMORY_MB_MAX)
 
 
@@ -71,38 +70,22 @@ async def _rekey(db: aio.Database, name: str) -> None:
 
 
 async def tenfold(scale: Scale) -> Findings:
-    """The small load is repeated, since it is short enough for chance to matter."""
+    """Each load has a new cluster. The small one is repeated, since chance matters more to it."""
     rates, peaks = [], []
     for rows, rounds in (scale.of(_LOADED_ROWS), scale.rounds), (10 * scale.of(_LOADED_ROWS), 1):
         runs = []
-        async with ours.start() as store:
-            for _ in range(rounds):
+        for _ in range(rounds):
+            async with ours.start() as store:
                 table = (await store.create_table(ordered=False)).table
                 with watching_memory(store.cluster) as samples:
                     meter = Meter(store.pids())
                     await table.load(rows_of(range(rows)))
                     runs.append(await meter.read("load", 1, "rows", rows, None))
                 peaks.append(max(samples))
-                await _check(table, rows)
+                await check_rows(table, rows)
         rates.append(median(each.per_second for each in runs))
         yield Finding(f"loading {rows:,} rows into a hash table", rates[-1], "rows/s")
-        yield Finding(f"CPU for each of the {rows:,}", median(map(_cpu_us, runs)), "µs")
+        yield Finding(f"CPU for each of the {rows:,}", median(m.cpu_us for m in runs), "µs")
     share = rates[1] / rates[0]
     yield Finding("the second rate, over the first", share, "times", least=TENFOLD_SHARE_MIN)
     yield Finding("a node's memory during the loads", max(peaks), "MB", MEMORY_MB_MAX)
-
-
-def _cpu_us(run: Measurement) -> float:
-    return run.client_cpu_us + (run.server_cpu_us or 0)
-
-
-async def _check(table: aio.Table, rows: int) -> None:
-    """It holds each of these rows once, and no other."""
-    seen = bytearray(rows)
-    async for row in table.scan():
-        number = number_of(row["key"])
-        if number >= rows or seen[number] or row != row_of(number):
-            raise WrongAnswer(f"a scan, at {row['key']}")
-        seen[number] = True
-    if not all(seen):
-        raise WrongAnswer("a scan of all rows")

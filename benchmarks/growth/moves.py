@@ -12,14 +12,15 @@ from random import Random
 from statistics import median
 
 from benchmarks.growth import plans
-from benchmarks.growth.bulk import MEMORY_MB_MAX, watching_memory
+from benchmarks.growth.checks import check_copies
 from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.gauges import MEMORY_MB_MAX, watching_memory
 from benchmarks.stores import ours
 from shardkv import aio
 from shardkv_deploy.bench.data import Dataset, key_of, row_of, rows_of
 from shardkv_deploy.bench.driver import Driver, Latency, cpu_seconds, lasting, read_back
 from shardkv_deploy.bench.store import AsyncTable
-from shardkv_deploy.bench.workloads import Steps, WrongAnswer
+from shardkv_deploy.bench.workloads import Steps
 from shardkv_proto.admin import MakePlan, SetHistory, SplitPartition
 from shardkv_proto.encoding.rows import HEADER, encode_row
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema
@@ -64,8 +65,7 @@ async def _loaded(
         table = await store.create_table(ordered=False)
         await store.load(table, rows_of(range(rows)))
         yield store, table
-        if not (await store.db.verify()).ok:
-            raise WrongAnswer("a comparison of the copies")
+        await check_copies(store.db)
 
 
 async def _add_a_node(store: ours.LocalShardkv) -> None:

@@ -30,6 +30,11 @@ def drop_pages(pid: int, file: Path) -> None:
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def bytes_read(pid: int) -> int:
+    """From a disk, and not from the page cache."""
+    return int(Path(f"/proc/{pid}/io").read_text().partition("read_bytes:")[2].split()[0])
+
+
 def main_thread_faults(pid: int) -> int:
     """How often it has waited for a mapped page to be read."""
     return int(Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()[9])
@@ -38,7 +43,7 @@ def main_thread_faults(pid: int) -> int:
 @contextmanager
 def slow_reads(pid: int, file: Path, per_second: int) -> Iterator[None]:
     """From the disk that has the file, in a cgroup of version 1 that is made for the process."""
-    lines = (line.split(":") for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    lines = (line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
     parent = _CGROUPS / "blkio" / next((at for _, kind, at in lines if kind == "blkio"), "")[1:]
     (group := parent / f"shardkv-bench-{pid}").mkdir()
     try:

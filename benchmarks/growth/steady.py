@@ -8,7 +8,6 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from pathlib import Path
 from random import Random
 from statistics import median
 from typing import Any, TypeVar
@@ -16,8 +15,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from benchmarks.command import note
-from benchmarks.growth.bulk import MEMORY_MB_MAX, log_bytes
+from benchmarks.growth.checks import check_copies
 from benchmarks.growth.findings import Finding, Findings, Scale
+from benchmarks.growth.gauges import MEMORY_MB_MAX, data_mb, log_mb, memory_mb
 from benchmarks.stores import ours
 from shardkv import aio
 from shardkv_deploy.bench.driver import Latency, cpu_seconds
@@ -53,6 +53,7 @@ async def hour(scale: Scale) -> Findings:
             load.is_over = True
             await asyncio.gather(*callers)
         await load.check()
+        await check_copies(store.db)
     for finding in _verdicts(samples):
         yield finding
 
@@ -82,13 +83,13 @@ class _Gauge:
     def read(self) -> _Sample:
         cluster, (rows, took) = self._cluster, self._load.take_counts()
         now, cpu_s = time.monotonic(), cpu_seconds(self._pids)
-        homes = list(map(cluster.data_dir, cluster.names("node")))
-        files = ([each.stat() for each in home.rglob("*.mdb")] for home in homes)
         sample = {
-            ("a node's memory", "MB"): max(map(self._memory_mb, cluster.names("node"))),
-            ("the router's memory", "MB"): self._memory_mb("router1"),
-            ("a node's data", "MB"): max(sum(512 * f.st_blocks for f in fs) for fs in files) / 1e6,
-            ("a node's log", "MB"): max(log_bytes(home / "log") for home in homes) / 1e6,
+            ("a node's memory", "MB"): max(
+                memory_mb(cluster.pid(n)) for n in cluster.names("node")
+            ),
+            ("the router's memory", "MB"): memory_mb(cluster.pid("router1")),
+            ("a node's data", "MB"): data_mb(cluster),
+            ("a node's log", "MB"): log_mb(cluster),
             ("the load", "rows/s"): rows / (now - self._at),
         }
         if rows:
@@ -99,10 +100,6 @@ class _Gauge:
             sample["all calls: p99", "ms"] = Latency.of(s for c in took.values() for s in c).p99
         self._at, self._cpu_s = now, cpu_s
         return sample
-
-    def _memory_mb(self, name: str) -> float:
-        status = Path(f"/proc/{self._cluster.pid(name)}/status").read_text()
-        return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
 
 
 class _Load:

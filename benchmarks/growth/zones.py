@@ -5,7 +5,6 @@ alone. The client and the router are next to every node, so only the nodes' mess
 """
 
 import asyncio
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,15 +15,16 @@ from statistics import median
 
 import msgspec
 
-from benchmarks import command
+from benchmarks import command, debian
 from benchmarks.growth import plans
+from benchmarks.growth.checks import check_copies
 from benchmarks.growth.findings import Finding, Findings, Scale
 from benchmarks.growth.network import NEAR, Switch, address_of
 from shardkv import aio
 from shardkv_deploy.bench.data import Dataset, rows_of
 from shardkv_deploy.bench.driver import lasting, read_back
 from shardkv_deploy.bench.store import Shardkv, Table
-from shardkv_deploy.bench.workloads import Steps, WrongAnswer
+from shardkv_deploy.bench.workloads import Steps
 from shardkv_proto.errors import Error, Unavailable
 
 ROUND_TRIP_S = 0.002
@@ -39,22 +39,30 @@ _READY_S = 60
 
 
 async def zones(scale: Scale) -> Findings:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("SHARDKV_")}
+    _check_the_machine()
     with tempfile.TemporaryDirectory(prefix="shardkv-") as folder:
         arguments = sys.executable, "-m", __name__, folder, msgspec.json.encode(scale).decode()
         child = await asyncio.create_subprocess_exec(
-            *_ISOLATED.split(), *arguments, stdout=subprocess.PIPE, env=environment
+            *_ISOLATED.split(), *arguments, stdout=subprocess.PIPE, env=command.environment()
         )
         try:
             assert child.stdout
             async for line in child.stdout:
                 yield msgspec.json.decode(line, type=Finding)
             if await child.wait():
-                raise Error("zones failed; it needs user namespaces, /dev/net/tun and `ip`")
+                raise Error("the run in the namespaces failed")
         finally:
             with suppress(ProcessLookupError):
                 child.kill()
             await child.wait()
+
+
+def _check_the_machine() -> None:
+    command.require("unshare", "nsenter", "ip")
+    try:
+        debian.run(*_ISOLATED.split(), "ip", "tuntap", "add", "mode", "tun")
+    except Error as error:
+        raise command.Missing(f"it needs user namespaces and /dev/net/tun ({error})") from error
 
 
 async def _measure(switch: Switch, folder: Path, scale: Scale) -> Findings:
@@ -90,8 +98,7 @@ async def _measure(switch: Switch, folder: Path, scale: Scale) -> Findings:
             yield Finding("the same, unthrottled", run.mb / run.moving_s, "MB/s")
             await read_back(table, rows)
             near_s, far_s = await _lone_puts(switch, table, scale)
-            if not (await db.verify()).ok:
-                raise WrongAnswer("a comparison of the copies")
+            await check_copies(db)
     yield Finding("a lone put with no delay", 1e3 * near_s, "ms")
     yield Finding(f"a lone put with {title}", 1e3 * far_s, "ms")
     trips = (far_s - near_s) / ROUND_TRIP_S

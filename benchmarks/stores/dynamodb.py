@@ -66,6 +66,8 @@ class Client:
         return await self.send(operation, _encode(request))
 
     async def send(self, operation: bytes, body: bytes) -> Any:
+        while self._idle and self._idle[-1].transport.is_closing():  # The server has hung up.
+            self._idle.pop()
         if self._idle:
             connection = self._idle.pop()
         else:
@@ -105,7 +107,8 @@ class DynamoTable:
         return item and _row(item)
 
     async def get_many(self, keys: list[str]) -> list[Row | None]:
-        wanted = {self.name: {"Keys": [{"key": {"S": key}} for key in set(keys)]}}
+        items = [{"key": {"S": key}} for key in set(keys)]
+        wanted = {self.name: {"Keys": items, "ConsistentRead": True}}
         answer = await self._call(b"BatchGetItem", {"RequestItems": wanted})
         found = {row["key"]: row for row in map(_row, answer["Responses"][self.name])}
         return [found.get(key) for key in keys]

@@ -14,6 +14,7 @@ from typing import Any
 import asyncpg
 import psutil
 
+from benchmarks.command import Missing
 from benchmarks.stores.servers import Servers, temporary_servers
 from shardkv_deploy.processes import HOST
 from shardkv_proto.errors import Error
@@ -58,9 +59,7 @@ def _programs() -> Path:
     installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     if found := shutil.which("initdb") or (installed and installed[-1]):
         return Path(found).resolve().parent
-    raise Error(
-        "cannot find PostgreSQL's initdb: install the package postgresql, or skip it with --stores"
-    )
+    raise Missing("cannot find PostgreSQL's initdb: install the package postgresql")
 
 
 def _initialize(servers: Servers, programs: Path, password: str) -> None:

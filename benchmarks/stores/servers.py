@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from benchmarks.command import Missing
 from benchmarks.debian import unpack
 from shardkv_deploy.bench.data import Row
 from shardkv_deploy.processes import PortClaims
@@ -37,7 +38,7 @@ def program(name: str, cached_as: str, packages: Sequence[str], suite: str = "")
     try:
         return unpack(cached_as, packages, suite=suite) / "usr" / "bin" / name
     except Error as error:
-        raise Error(f"cannot get {name} ({error}): put it on the PATH") from error
+        raise Missing(f"cannot get {name} ({error}): put it on the PATH") from error
 
 
 class Servers:

@@ -55,7 +55,7 @@ def rate(runs: list[Run]) -> float:
 
 def cpu_us(runs: list[Run]) -> float:
     """Of the client and the servers together."""
-    return median(m.client_cpu_us + (m.server_cpu_us or 0) for m, _ in runs)
+    return median(run.measurement.cpu_us for run in runs)
 
 
 HEADS = ["A second", "p50, ms", "p99, ms", "Attempts", "Client's CPU, µs", "Servers', µs"]

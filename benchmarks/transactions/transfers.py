@@ -9,6 +9,7 @@ from benchmarks.growth.findings import Finding
 from benchmarks.transactions.banks import OPENING_BALANCE, STORES, Bank
 from benchmarks.transactions.measuring import Run, measure, rate
 from shardkv_deploy.bench.workloads import WrongAnswer
+from shardkv_proto.errors import Error
 
 ETCD_TIMES_LEAST = 1.5
 HOT_ACCOUNTS = 10
@@ -41,19 +42,25 @@ class _Ledger:
 async def run(options: argparse.Namespace, versions: dict[str, str]) -> Runs:
     rows, callers = max(options.rows, HOT_ACCOUNTS + 1), options.callers
     workloads = {MANY: (rows, callers), LONE: (rows, 1), HOT: (HOT_ACCOUNTS, callers)}
-    runs: Runs = {(workload, name): [] for workload in workloads for name in options.stores}
     async with AsyncExitStack() as stack:
         stores, ledgers = {}, {}
         for name in options.stores:
             command.note(f"starting {name}")
-            store = stores[name] = await stack.enter_async_context(STORES[name](callers))
+            try:
+                store = stores[name] = await stack.enter_async_context(STORES[name](callers))
+            except command.Missing as reason:
+                command.note(f"  left out: {reason}")
+                continue
             versions[name] = store.version
             for accounts in rows, HOT_ACCOUNTS:
                 ledgers[name, accounts] = _Ledger(await store.open_bank(accounts), accounts)
+        if not (names := list(stores)):
+            raise Error("no store is left to measure")
+        runs: Runs = {(workload, name): [] for workload in workloads for name in names}
         for number in range(options.rounds):
-            first = number % len(stores)
+            first = number % len(names)
             for workload, (accounts, count) in workloads.items():
-                for name in options.stores[first:] + options.stores[:first]:
+                for name in names[first:] + names[:first]:
                     store, title = stores[name], f"{name:9}{workload:25}"
                     if store.get_ready:
                         await store.get_ready()

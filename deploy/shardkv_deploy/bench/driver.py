@@ -53,6 +53,10 @@ class Measurement(Struct, frozen=True, kw_only=True):
     client_cpu_us: float  # For each of `count`.
     server_cpu_us: float | None  # None if the servers are not ours to look at.
 
+    @property
+    def cpu_us(self) -> float:
+        return self.client_cpu_us + (self.server_cpu_us or 0)
+
 
 class Driver:
     """Loads a table when a workload first needs one of its kind."""
