@@ -4,7 +4,9 @@ from itertools import count
 import pytest
 
 from shardkv_proto.encoding.keys import END
+from shardkv_proto.encoding.ranges import Erase
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.limits import BATCH_ITEMS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write, request_id
 from shardkv_proto.requests import Changes, Commits, Gets, Query, Request, Scan, Writes
 from shardkv_proto.transactions import Commit
@@ -122,6 +124,23 @@ def test_no_node_waits_for_the_disk_on_behalf_of_a_request(rig):
         assert {reply.status, *reply.statuses} == {Status.OK}, kind
         assert len(reply.values or reply.changes) >= len(rig.ids) or kind == "transaction", kind
         assert rig.waits < STRAYS_MAX < len(rig.ids), kind
+
+
+def test_a_request_past_a_limit_is_refused_without_the_disk(rig):
+    """Or else looking for its pages could hold the loop for longer than a lease."""
+    position = rig.position(rig.ids[0])
+    many = [Write(n, position, Kind.DELETE, b"") for n in range(BATCH_ITEMS_MAX + 1)]
+    erase = Erase(END, b"").encode()
+    bodies = [
+        Gets([position] * len(many)),
+        Writes(rig.name(), many),
+        Writes(rig.name(), [Write(n, position, Kind.ERASE, erase) for n in (0, 1)]),
+        Writes(rig.name(), [Write(0, position, Kind.PUT, bytes(2 * ROW_BYTES_MAX))]),
+    ]
+    rig.primary.cache.is_stuck = True
+    for body in bodies:
+        reply = rig.call(body)
+        assert Status.INVALID in (reply.status, *reply.statuses)
 
 
 def test_calls_for_hot_rows_pass_those_for_cold_ones(rig):

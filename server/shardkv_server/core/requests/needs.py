@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.ranges import Erase
 from shardkv_proto.encoding.rows import stored_row, version_of
-from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
+from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import ChangeKind, Kind, Write
 from shardkv_proto.requests import (
     Audit,
@@ -87,11 +87,12 @@ class RequestNeeds:
         self._map, self._store, self._rows, self._partitions = map, store, rows, partitions
 
     def of_request(self, layout: int, body: Body) -> Needs:
+        """It has yet to be admitted, so one that is past a limit must cost nothing here."""
         match body:
-            case Gets(positions, _, at):
+            case Gets(positions, _, at) if len(positions) <= BATCH_ITEMS_MAX:
                 yield _keys(ROWS.of(layout), positions)
                 yield from self._past(layout, positions, at) if at else ()
-            case Writes(_, writes):
+            case Writes(_, writes) if len(writes) <= BATCH_ITEMS_MAX:
                 yield from self._writes(layout, writes)
             case Scan():
                 yield from self._scan(layout, body)
@@ -102,7 +103,9 @@ class RequestNeeds:
             case Commits(commits):
                 yield from self._commits(commits)
             case Flush(doubted=doubted):
-                yield _keys(ROWS.of(layout), [position for _, position in doubted])
+                yield _keys(
+                    ROWS.of(layout), [position for _, position in doubted[:BATCH_ITEMS_MAX]]
+                )
             case Audit(_, cursor) if cursor.startswith(ROWS.prefix):
                 yield (span := Span(ROWS.of(layout) + cursor[1:], under(ROWS.of(layout))[1]))
                 yield self._rows.derived_keys(self._store.page(span).items)
@@ -126,6 +129,8 @@ class RequestNeeds:
     def _writes(self, layout: int, writes: Sequence[Write]) -> Needs:
         rows, has_derived = [], bool(self._rows.following(layout, ()))
         for write in writes:
+            if len(write.body) > ROW_BYTES_MAX or (write.kind == _ERASE and len(writes) > 1):
+                return
             if write.kind == _ERASE:
                 end = Erase.decode(write.position, write.body).end
                 yield Span(*ROWS.between(layout, write.position, end), items_max=ERASE_ROWS)
