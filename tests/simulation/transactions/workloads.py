@@ -3,8 +3,10 @@
 from functools import partial
 from itertools import count
 
+from shardkv.internal.retry import parse_name
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.errors import OutcomeUnknown
+from shardkv_proto.operations import request_time_ms
 from tests.simulation.clients import SimulatedClient
 from tests.simulation.history import GROUPS
 from tests.simulation.transactions.records import SCRATCH, Declined, Plain, Row, Saw, rows_of
@@ -104,8 +106,7 @@ class Transactions:
         for record in list(records.all):
             if isinstance(record.error, OutcomeUnknown) and not isinstance(record.attempt, Plain):
                 await records.settle(client, record)
-                is_dropped = record.drafts[0][0].name == SCRATCH  # Its home, with the outcome.
-                if record.error and not (is_dropped or self._cluster.may_forget_outcomes):
+                if record.error and not self._may_be_forgotten(client, record):
                     raise SimulationFailure(f"{record} cannot be settled in a healed cluster")
 
         async def touch_everything(tx):
@@ -115,6 +116,14 @@ class Transactions:
 
         if (last := await records.transact(client, touch_everything)).outcome != "committed":
             raise SimulationFailure(f"a healed cluster does not commit: {last.error!r}")
+
+    def _may_be_forgotten(self, client, record):
+        """An outcome is kept with its home's table, and outlives one cutover of that."""
+        home = record.drafts[0][0].name
+        if home == SCRATCH or self._cluster.may_forget_outcomes:
+            return True
+        sent_ms = request_time_ms(parse_name(record.error.request_id).request_id)
+        return sent_ms < client.map.tables[home].cutover.since_ms
 
     async def _read_everything(self, tx):
         return [each for name in self._cluster.TABLES for each in (await tx.scan(name)).values()]
