@@ -184,10 +184,12 @@ def test_a_sealed_partition_logs_nothing_and_is_reaped_afterwards(rig):
     copy = rig.replica.copy
     record, last_index = copy.record, copy.log.last_index
     copy.record = replace(record, sealed=True)
+    (primary := rig.replica.leader.primary).on_record()
     rig.hurry(rig.primary)
     rig.run(3)
     assert copy.log.last_index == last_index
     copy.record = record
+    primary.on_record()
     rig.run(2)
     assert rig.stored(rig.follower) == []
 
