@@ -33,8 +33,8 @@ def test_a_bad_length_is_refused(sh, db, name):
         assert "from 1s to 365d" in sh.error(f"table create T --hash id:int --history={bad}")
     with pytest.raises(InvalidRequest, match="not a length of history"):
         db.create_table(name, hash="id:int", history=True)
-    assert "either" in sh.error("table alter T")
-    assert "either" in sh.error("table alter T --history 1h --replicas 1")
+    assert "Give one of" in sh.error("table alter T")
+    assert "Give one of" in sh.error("table alter T --history 1h --replicas 1")
     sh.error("table alter T --history 1h", exits=3)
 
 
