@@ -19,7 +19,7 @@ from functools import partial
 from itertools import chain, islice
 from math import ceil, inf
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TypeAlias, TypeVar
 
 from shardkv_proto.limits import ROW_BYTES_MAX
@@ -34,9 +34,12 @@ LARGE_VALUES_BYTES_MAX = 16 << 20  # For one list of keys. No step reads more.
 LEAVES_MAX = 2_000  # For one span.
 # Only one key in so many is looked at, unless that is cold. The core may wait for about as many.
 STRIDE, CALM_STRIDE = 8, 32
-CALM_KEYS_MIN = 64
+# A calm node lets a step wait for the disk itself, unless its keys could take this long.
+CALM_WAIT_S = 0.05
+CALM_KEYS_MIN, CALM_KEYS_MAX = 64, 300
 # The node is calm unless waiting for callers' pages would have taken this share of its time lately.
-WAITING_SHARE_MAX = 0.1
+# Below that, prefetching costs more than the waits that it spares.
+WAITING_SHARE_MAX = 0.3
 CALM_AFTER_S = 1.0
 _FIRST_PAGE = 0, 1
 
@@ -75,18 +78,38 @@ class PagePrefetcher(Prefetcher):
                     job.cancel()
 
     async def _watch(self) -> None:
-        faults = _usage().ru_majflt
+        faults = 0
         while True:
-            now, before, faults = self._loop.time(), faults, _usage().ru_majflt
-            misses, self._misses = self._misses + faults - before, 0
+            now, misses, self._misses = self._loop.time(), self._misses + faults, 0
             with suppress(Exception):  # The page may have been reused.
-                if misses or _first_wait(self._any_leaf()):
+                if self._probe() or misses:
                     self._cold_at = now
             if misses * self._read_s > WAITING_SHARE_MAX * WATCH_S:
                 self._busy_at = now
             self.is_needed = now - self._cold_at < COLD_FOR_S
-            self.keys_min = CALM_KEYS_MIN if now - self._busy_at > CALM_AFTER_S else 1
-            await asyncio.sleep(WATCH_S)
+            calm_keys = min(max(int(CALM_WAIT_S / self._read_s), CALM_KEYS_MIN), CALM_KEYS_MAX)
+            self.keys_min = calm_keys if now - self._busy_at > CALM_AFTER_S else 1
+            faults = await self._rest()
+
+    def _probe(self) -> bool:
+        """Whether a random leaf was cold. Its read is timed here, since a thread's wait for the GIL
+        would make any disk seem slow. Behind other reads it would hold up the loop for long.
+        """
+        began = perf_counter()
+        if (extent := _first_wait(self._any_leaf())) and not self._jobs:
+            self._wait_for((extent[0], 1))
+            self._read_s += (perf_counter() - began - self._read_s) / 4
+        return bool(extent)
+
+    async def _rest(self) -> int:
+        """Returns the loop's major faults. A disk that rations its reads shows only under those."""
+        began, cpu_before, before = perf_counter(), thread_time(), _usage().ru_majflt
+        await asyncio.sleep(WATCH_S)
+        faults = _usage().ru_majflt - before
+        stalled_s = perf_counter() - began - WATCH_S - (thread_time() - cpu_before)
+        if faults and stalled_s > CALM_WAIT_S:
+            self._read_s = max(self._read_s, stalled_s / faults)
+        return faults
 
     def start(self, needs: Needs, then: Callable[[], None], purpose: Purpose) -> bool:
         if not (first := _first_wait(waits := self._meet(needs))):
@@ -112,12 +135,7 @@ class PagePrefetcher(Prefetcher):
             with suppress(OSError, OverflowError):
                 if not self._cached(extent):
                     self._cold_at = self._loop.time()
-                    await self._loop.run_in_executor(self._thread, self._wait_timed, extent)
-
-    def _wait_timed(self, extent: Extent) -> None:
-        began = perf_counter()
-        self._wait_for(extent)
-        self._read_s += (perf_counter() - began - self._read_s) / 16
+                    await self._loop.run_in_executor(self._thread, self._wait_for, extent)
 
     def _on_done(self, then: Callable[[], None], job: asyncio.Task[None]) -> None:
         del self._jobs[job]
@@ -140,7 +158,7 @@ class PagePrefetcher(Prefetcher):
         self, walk: Callable[[Sequence[T]], Waits[None]], items: Sequence[T], count: int
     ) -> Waits[None]:
         """Looking costs more than a warm read, so it first tries a sample of the first `count`."""
-        stride = CALM_STRIDE if self.keys_min == CALM_KEYS_MIN else min(1 + count // STRIDE, STRIDE)
+        stride = CALM_STRIDE if self.keys_min > 1 else min(1 + count // STRIDE, STRIDE)
         if stride == 1:
             yield from walk(items)
         elif first := _first_wait(walk(items[random.randrange(stride) : count : stride])):
