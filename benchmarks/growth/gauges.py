@@ -51,10 +51,10 @@ def data_mb(cluster: LocalCluster) -> float:
 
 def log_mb(cluster: LocalCluster) -> float:
     """Of the node with the most."""
-    return max(_log_bytes(cluster.data_dir(node) / "log") for node in cluster.names("node")) / 1e6
+    return max(log_bytes(cluster.data_dir(node) / "log") for node in cluster.names("node")) / 1e6
 
 
-def _log_bytes(folder: Path) -> int:
+def log_bytes(folder: Path) -> int:
     total = 0
     for file in folder.iterdir():
         with suppress(FileNotFoundError):  # The node has just trimmed it away.

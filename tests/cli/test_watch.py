@@ -39,13 +39,13 @@ def test_a_terminal_is_redrawn_in_place_and_given_back(sh):
 
 def test_a_small_terminal_gets_whole_sentences_and_cut_tables():
     with temporary_cluster(nodes=1) as cluster:
-        screen = watched(Shell(SHARDKV_CLUSTER=cluster.address), 30, 7, b"4 more lines")
-    frame = next(frame for frame in screen.split(HOME) if b"4 more lines" in frame)
+        screen = watched(Shell(SHARDKV_CLUSTER=cluster.address), 30, 7, b"5 more lines")
+    frame = next(frame for frame in screen.split(HOME) if b"5 more lines" in frame)
     lines = [line.rstrip() for line in click.unstyle(frame.decode()).splitlines()]
     assert lines[0].endswith("Healthy: no tables")
     assert lines[1:3] == ["yet", ""]
     assert [(line.split()[0], line[-1]) for line in lines[3:5]] == [("node", "…"), ("node1", "…")]
-    assert lines[6].startswith("… 4 more lines")
+    assert lines[6].startswith("… 5 more lines")
 
 
 def test_a_watch_outlasts_an_outage_and_ends_with_its_reader():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import lmdb
 import pytest
 
-from benchmarks.growth.bulk import log_bytes
+from benchmarks.growth.gauges import log_bytes
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_server.core.storage import sections, wal
 from tests.cli.running import Shell

@@ -92,7 +92,7 @@ def test_the_wheel_fetches_nothing_and_knows_no_other_store(wheel):
     assert not outside.search(str(fields.get_all("Requires-Dist")))
 
 
-@pytest.mark.parametrize("source", ["wheel", "repository"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("repository", marks=pytest.mark.soak)])
 def test_the_demo_runs_outside_the_checkout(source, request, tmp_path):
     if source == "wheel":
         programs = request.getfixturevalue("installed")

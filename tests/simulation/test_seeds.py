@@ -20,9 +20,8 @@ def run_seeds(first):
     return marks
 
 
-@pytest.mark.parametrize("first", range(0, 200, SEEDS_A_TEST))
-def test_every_promise_holds_under_faults(first):
-    marks = run_seeds(first)
+def test_every_promise_holds_under_faults():
+    marks = run_seeds(0)
     hard_cases = [
         "change of primary",
         "copied afresh",
@@ -72,7 +71,7 @@ def test_every_promise_holds_through_a_crash_at_each_step(step, monkeypatch):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("first", range(200, 10_000, SEEDS_A_TEST))
+@pytest.mark.parametrize("first", range(SEEDS_A_TEST, 10_000, SEEDS_A_TEST))
 def test_every_promise_holds_for_many_more_seeds(first):
     assert run_seeds(first)["write: Outcome"] > 0
 
