@@ -114,7 +114,11 @@ class Transactions:
             for row in self._rows:
                 tx.add(row, 0)
 
-        if (last := await records.transact(client, touch_everything)).outcome != "committed":
+        last = await records.transact(client, touch_everything)
+        if isinstance(last.error, OutcomeUnknown) and self._cluster.may_forget_outcomes:
+            # A handover left it in doubt, at a node whose clock is off by more than the retention.
+            last = await records.transact(client, touch_everything)
+        if last.outcome != "committed":
             raise SimulationFailure(f"a healed cluster does not commit: {last.error!r}")
 
     def _may_be_forgotten(self, client, record):
