@@ -3,6 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
 ORDER = $(if $(SHUFFLE),--random-order-seed $(SHUFFLE) --no-loadscope-reorder)
+TWO_CLIENTS := client/shardkv client/shardkv/administration
 MACHINE := $(subst arm64,aarch64,$(shell uname -m))
 
 # Generates the code of the .proto files under the directory $(1).
@@ -30,12 +31,14 @@ lint: .venv/has-dev ## Check style, types, layers and generated code
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
 	diff -rq -x '*.proto' -x '__*' "$$fresh/shardkv_proto/v1" proto/shardkv_proto/v1 || \
 	{ echo "Generated code is out of date: run 'make proto'." >&2; exit 1; }
-	@$(BIN)/python client/generate_blocking.py | cmp -s - client/shardkv/blocking.py || \
-	{ echo "The blocking client is out of date: run 'make blocking'." >&2; exit 1; }
+	@for folder in $(TWO_CLIENTS); do \
+	$(BIN)/python client/generate_blocking.py $$folder/aio.py | cmp -s - $$folder/blocking.py || \
+	{ echo "The blocking client is out of date: run 'make blocking'." >&2; exit 1; }; done
 
-blocking: .venv/has-dev ## Regenerate the blocking client from client/shardkv/aio.py
-	fresh=$$($(BIN)/python client/generate_blocking.py) && \
-	printf '%s\n' "$$fresh" > client/shardkv/blocking.py
+blocking: .venv/has-dev ## Regenerate the blocking client from the asyncio one
+	for folder in $(TWO_CLIENTS); do \
+	fresh=$$($(BIN)/python client/generate_blocking.py $$folder/aio.py) && \
+	printf '%s\n' "$$fresh" > $$folder/blocking.py || exit 1; done
 
 proto: .venv/has-dev ## Regenerate code from the .proto files
 	$(call protoc,proto)

@@ -1,4 +1,4 @@
-"""Prints shardkv/blocking.py, which is shardkv/aio.py less its waiting. See `make blocking`."""
+"""Prints the blocking.py of an aio.py, which is that file less its waiting. See `make blocking`."""
 
 import re
 import subprocess
@@ -16,18 +16,19 @@ REPLACEMENTS = {
     r"\b__a(enter|exit|iter|next)__\b": r"__\1__",
     r"\bStopAsyncIteration\b": "StopIteration",
     r"\bdrivers\.asynchronous\b": "drivers.blocking",
+    r"\badministration\.aio\b": "administration.blocking",
 }
 
 
-def generate() -> str:
-    text = SOURCE.read_text()
+def generate(source: Path) -> str:
+    text = source.read_text()
     for pattern, replacement in REPLACEMENTS.items():
         text = re.sub(pattern, replacement, text)
     for step in (["check", "--quiet", "--select", "I", "--fix"], ["format"]):
-        ruff = [sys.executable, "-m", "ruff", *step, "--stdin-filename", str(SOURCE)]
+        ruff = [sys.executable, "-m", "ruff", *step, "--stdin-filename", str(source)]
         text = subprocess.check_output(ruff, input=text, text=True)
     return text
 
 
 if __name__ == "__main__":
-    sys.stdout.write(generate())
+    sys.stdout.write(generate(Path(sys.argv[1]) if sys.argv[1:] else SOURCE))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
+from shardkv.administration.blocking import Administration
 from shardkv.internal import forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.blocking import Driver, Opens, Returned, Source
@@ -32,7 +32,6 @@ from shardkv.internal.transactions.attempt import Attempt, check_present
 from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle, must_be_awaited
 from shardkv.internal.transactions.scans import TransactionScan
 from shardkv.values import (
-    BACKUP_RATE_DEFAULT,
     ArrowStream,
     DeleteOptions,
     Explanation,
@@ -52,17 +51,13 @@ from shardkv.values import (
 )
 from shardkv_net.credentials import Credentials
 from shardkv_proto import admin, records
-from shardkv_proto.admin import ClusterStatus, Command, PartitionInfo, Verification
+from shardkv_proto.admin import PartitionInfo
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
 from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
-
-if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
-    from shardkv.internal.backups.files import Manifest
-    from shardkv.internal.backups.loading import Restored
 
 __all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "Transaction", "connect"]
 
@@ -95,7 +90,7 @@ def connect(
     return Database(lambda: RemoteConnection(settings))
 
 
-class Database:
+class Database(Administration):
     def __init__(self, open_connection: Callable[[], Connection]) -> None:
         self._driver = Driver(open_connection)
 
@@ -255,50 +250,6 @@ class Database:
     ) -> "Feed[Any]":
         """Every change after `since`, once and in order. With `follow` it waits for more."""
         return Feed(self._driver, tables, since, follow)
-
-    def status(self) -> ClusterStatus:
-        return self.admin(admin.GetStatus())
-
-    def verify(self, table: str | None = None, *, repair: bool = False) -> Verification:
-        """Read and compare the copies of every partition, however long that takes."""
-        return self.admin(admin.Verify(table, repair=repair))
-
-    def backup(
-        self,
-        directory: str | PathLike[str],
-        tables: Iterable[str] | None = None,
-        *,
-        at: At | None = None,
-        rate: int = BACKUP_RATE_DEFAULT,
-        progress: Callable[[int], None] | None = None,
-    ) -> "Manifest":
-        """Copy one instant of tables, or all, into a new directory, at `rate` bytes a second."""
-        with forks.held_off:
-            from shardkv.internal.backups import saving
-
-        return self._driver.run(
-            saving.save(self._driver.connection(), Path(directory), tables, at, rate, progress)
-        )
-
-    def restore(
-        self,
-        directory: str | PathLike[str],
-        tables: Iterable[str] | Mapping[str, str] | None = None,
-        *,
-        replicas: int | None = None,
-        progress: Callable[[int], None] | None = None,
-    ) -> list["Restored"]:
-        """Make tables from a backup. A mapping gives each a new name. None may exist already."""
-        with forks.held_off:
-            from shardkv.internal.backups import loading
-
-        return self._driver.run(
-            loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
-        )
-
-    def admin(self, command: Command[T]) -> T:
-        """Run any command of `shardkv_proto.admin`."""
-        return self._driver.run(self._driver.connection().admin(command))
 
 
 class Table(Handle[R]):

@@ -3,7 +3,7 @@
 A client holds a copy of the partition map, and sends each key straight to the node that the map
 names. The copy may be old and any message may be lost, so most of the work is in sending again.
 
-    aio.py, blocking.py      the calls, written once
+    aio.py, blocking.py      the calls, written once; operators' are in administration/
     drivers/                 how a call waits: on the caller's loop, or for a background thread's
     indexes/, backups/, ...  longer jobs, made of many requests
     history/                 snapshots and the change feed
