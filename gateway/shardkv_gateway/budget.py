@@ -115,6 +115,7 @@ class Account:
 
     def __init__(self, budget: Budget, hang_up: Callable[[], object]) -> None:
         self.hang_up = hang_up
+        self.address = ""  # The caller's IP address.
         self.moved_bytes = 0  # Received and sent.
         self.is_held_up = False
         self.held_bytes = 0

@@ -113,6 +113,7 @@ class Port:
         try:
             with connection, suppress(OSError, Broken):
                 self._charge(account, _SOCKET_OVERHEAD_BYTES)
+                account.address = connection.getpeername()[0]
                 # Or the kernel would hold megabytes for a slow reader, and hide its progress.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, PIECE_BYTES)
                 tls_bytes = _TLS_OVERHEAD_BYTES if self._tls else 0
