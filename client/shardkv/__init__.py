@@ -26,6 +26,7 @@ from shardkv.values import (
     TableOptions,
 )
 from shardkv_proto import __version__
+from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import (
     ConditionFailed,
@@ -62,6 +63,7 @@ __all__ = [
     "OutcomeUnknown",
     "Page",
     "PartialWrite",
+    "PlanInfo",
     "QueryOptions",
     "RangeOptions",
     "Route",

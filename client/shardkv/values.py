@@ -141,18 +141,21 @@ class IndexVerification:
     unchecked: list[str]  # Nodes that are down, and hold part of a local index.
 
 
-class TableOptions(TypedDict, total=False):
+class LayoutOptions(TypedDict, total=False):
     # The key, as "name:type[:desc],...": `hash`, `range`, or `hash` with `sort`.
     hash: str | Iterable[str] | None
     sort: str | Iterable[str] | None
     range: str | Iterable[str] | None
-    counters: str | Iterable[str] | None  # Or the hash key of rows that take only adds.
 
-    replicas: int | None
     partitions: int | None  # A fixed count.
     partitions_per_node: int | None  # A count that follows the number of nodes.
     split_size: int | None  # In bytes, for a count that follows the data.
     split_at: Iterable[Key] | None  # Keys or key prefixes at which partitions begin.
+
+
+class TableOptions(LayoutOptions, total=False):
+    counters: str | Iterable[str] | None  # In place of a key: that of rows that take only adds.
+    replicas: int | None
     ttl: Ttl | None  # For rows that are written without one.
     history: Ttl | None  # How far back it can be read.
 

@@ -2,9 +2,9 @@
 
 import click
 
+from shardkv.internal.plans import new_token, operator
 from shardkv_cli.commands.rows import table_and_key
 from shardkv_cli.completion import table_argument
-from shardkv_cli.plans.following import new_token, operator
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
 from shardkv_cli.terminal import note
 from shardkv_cli.values import parse_prefix

@@ -1,12 +1,10 @@
 """`rebalance`: making plans that move data, and steering any plan."""
 
-from typing import Any
-
 import click
 import msgspec
 
 from shardkv_cli.plans.display import print_plans
-from shardkv_cli.plans.following import brief_option, follow, new_token, operator, report, show_plan
+from shardkv_cli.plans.following import brief_option, follow, report, show_plan
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import note
 from shardkv_cli.units import Rate, format_size
@@ -44,7 +42,7 @@ def rebalance() -> None:
 @with_session
 def plan(session: Session, drain: tuple[str, ...], by: Measure, brief: bool) -> None:
     """Make a plan that evens out the nodes, and show it."""
-    show_plan(session, session.db.admin(admin.MakePlan(new_token(), operator(), drain, by)), brief)
+    show_plan(session, session.db.plan_rebalance(drain=drain, by=by), brief)
 
 
 @rebalance.command()
@@ -53,14 +51,14 @@ def plan(session: Session, drain: tuple[str, ...], by: Measure, brief: bool) -> 
 @with_session
 def show(session: Session, id: int, brief: bool) -> None:
     """Show a plan, and how far it has got."""
-    show_plan(session, session.db.admin(admin.GetPlan(id)), brief)
+    show_plan(session, session.db.plan(id), brief)
 
 
 @rebalance.command("list")
 @with_session
 def list_(session: Session) -> None:
     """List the recent plans."""
-    plans = session.db.admin(admin.ListPlans())
+    plans = session.db.plans()
     if session.json:
         print_json(msgspec.to_builtins(plans))
     elif plans:
@@ -78,7 +76,7 @@ def list_(session: Session) -> None:
 @with_session
 def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
     """Run a plan, unless the cluster has changed since it was made."""
-    approved = session.db.admin(admin.SteerPlan(id, "approve", operator(), rate))
+    approved = session.db.approve_plan(id, rate=rate)
     if waits:
         follow(session, approved)
     else:
@@ -90,20 +88,31 @@ def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
 @with_session
 def wait(session: Session, id: int) -> None:
     """Follow a plan to its end. Exits with 0 only if it is done."""
-    follow(session, session.db.admin(admin.GetPlan(id)))
+    follow(session, session.db.plan(id))
 
 
-def _add_steering(action: Any, help: str) -> None:
-    @rebalance.command(action, help=help)
-    @plan_argument
-    @with_session
-    def steer(session: Session, id: int) -> None:
-        report(session, session.db.admin(admin.SteerPlan(id, action, operator())))
+@rebalance.command()
+@plan_argument
+@with_session
+def pause(session: Session, id: int) -> None:
+    """Hold a plan where it is."""
+    report(session, session.db.pause_plan(id))
 
 
-_add_steering("pause", "Hold a plan where it is.")
-_add_steering("resume", "Go on with a paused plan.")
-_add_steering("cancel", "End a plan. The moves that are done stay done.")
+@rebalance.command()
+@plan_argument
+@with_session
+def resume(session: Session, id: int) -> None:
+    """Go on with a paused plan."""
+    report(session, session.db.resume_plan(id))
+
+
+@rebalance.command()
+@plan_argument
+@with_session
+def cancel(session: Session, id: int) -> None:
+    """End a plan. The moves that are done stay done."""
+    report(session, session.db.cancel_plan(id))
 
 
 @rebalance.command()
@@ -112,7 +121,7 @@ _add_steering("cancel", "End a plan. The moves that are done stay done.")
 @with_session
 def throttle(session: Session, id: int, rate: int) -> None:
     """Change a plan's rate, as to 50MB/s."""
-    report(session, session.db.admin(admin.SteerPlan(id, "throttle", operator(), rate)))
+    report(session, session.db.throttle_plan(id, rate))
 
 
 @rebalance.command()

@@ -3,18 +3,10 @@
 import click
 
 from shardkv_cli.commands.rows import table_and_key
-from shardkv_cli.plans.following import (
-    approve_option,
-    brief_option,
-    new_token,
-    offer_plan,
-    operator,
-)
+from shardkv_cli.plans.following import approve_option, brief_option, offer_plan
 from shardkv_cli.session import KeyCommand, Session, with_session
 from shardkv_cli.values import parse_prefix
-from shardkv_proto.admin import SaltKey
 from shardkv_proto.encoding.salts import BUCKETS_MAX
-from shardkv_proto.errors import InvalidRequest
 
 
 @click.command(cls=KeyCommand)
@@ -46,9 +38,5 @@ def salt(
     Example:
       shardkv salt posts celebrity --buckets 8
     """
-    schema = session.db.table(name).schema
-    if schema.hashed and len(key) != len(schema.hashed):
-        raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
-    prefix = schema.prefix(parse_prefix(schema, key))
-    order = SaltKey(name, prefix, buckets, new_token(), operator())
-    offer_plan(session, session.db.admin(order), brief, approves)
+    values = parse_prefix(session.db.table(name).schema, key)
+    offer_plan(session, session.db.plan_salt(name, values, buckets=buckets), brief, approves)

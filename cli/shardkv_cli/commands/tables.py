@@ -7,18 +7,10 @@ from typing import Any
 
 import click
 
-from shardkv.internal.requests.drafts import boundary
 from shardkv_cli.completion import table_argument, table_names
 from shardkv_cli.misfits import find_misfits
 from shardkv_cli.moments import Moment, at_option
-from shardkv_cli.plans.following import (
-    approve_option,
-    brief_option,
-    new_token,
-    offer_plan,
-    operator,
-    show_plan,
-)
+from shardkv_cli.plans.following import approve_option, brief_option, offer_plan, show_plan
 from shardkv_cli.session import Session, print_json, together, with_session, yes_option
 from shardkv_cli.terminal import (
     Number,
@@ -33,10 +25,8 @@ from shardkv_cli.terminal import (
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
 from shardkv_proto.admin import (
-    AlterTable,
     GetHistory,
     HistoryInfo,
-    RekeyTable,
     SetHistory,
     SetProperties,
     SetTtlField,
@@ -166,7 +156,7 @@ def alter(
         _set_history(session, name, history_ms_of(history))
         return
     assert replicas
-    show_plan(session, session.db.admin(AlterTable(name, replicas, new_token(), operator())), brief)
+    show_plan(session, session.db.plan_replicas(name, replicas), brief)
     if replicas < 3:
         note("warning: with fewer than three copies, a table cannot take writes through a failure")
 
@@ -230,18 +220,8 @@ def rekey(
     if check:
         _check_key(session, name, schema)
         return
-    points = {schema.boundary_at(boundary(schema, key)) for key in _split_points(schema, split_at)}
-    order = RekeyTable(
-        table=name,
-        schema=schema,
-        token=new_token(),
-        who=operator(),
-        partitions=options["partitions"],
-        partitions_per_node=options["partitions_per_node"],
-        split_bytes=options["split_size"],
-        split_at=tuple(sorted(points)),
-    )
-    offer_plan(session, session.db.admin(order), brief, approves)
+    plan = session.db.plan_rekey(name, split_at=_split_points(schema, split_at), **options)
+    offer_plan(session, plan, brief, approves)
 
 
 def _check_key(session: Session, name: str, new: Schema) -> None:

@@ -1,9 +1,5 @@
 """Offering a plan, and following it to its end."""
 
-import getpass
-import os
-import secrets
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,12 +12,9 @@ from shardkv_cli.plans.display import has_work, print_plan, progress_line
 from shardkv_cli.session import Session, print_json
 from shardkv_cli.terminal import note, printable
 from shardkv_cli.units import format_size
-from shardkv_proto import admin
 from shardkv_proto.cluster.plans import NEXT_STATES, PlanInfo
-from shardkv_proto.errors import ConditionFailed, Error, Unavailable
+from shardkv_proto.errors import Unavailable
 
-_POLL_SECONDS = 0.2
-_MOVES_A_POLL_SECOND = 2_000  # A large plan is asked after less often.
 _LINE_EVERY_SECONDS = 5.0
 
 brief_option = click.option("--brief", is_flag=True, help="Sum up the moves, not list them.")
@@ -44,7 +37,7 @@ def offer_plan(session: Session, plan: PlanInfo, brief: bool, approves: bool) ->
         show_plan(session, plan, brief)
         return
     note(f"plan {plan.id}: {plan.reason}")
-    follow(session, session.db.admin(admin.SteerPlan(plan.id, "approve", operator())))
+    follow(session, session.db.approve_plan(plan.id))
 
 
 def report(session: Session, plan: PlanInfo) -> None:
@@ -58,20 +51,25 @@ def report(session: Session, plan: PlanInfo) -> None:
 def follow(session: Session, plan: PlanInfo) -> None:
     try:
         with _progress() as show:
-            while NEXT_STATES[plan.state]:
-                show(plan)
-                time.sleep(_POLL_SECONDS + len(plan.moves) / _MOVES_A_POLL_SECOND)
+
+            def see(now: PlanInfo) -> None:
+                nonlocal plan
+                plan = now
+                if NEXT_STATES[now.state]:
+                    show(now)
+
+            while True:
                 try:
-                    plan = session.db.admin(admin.GetPlan(plan.id))
+                    session.db.wait_for_plan(plan.id, progress=see)
+                    break
                 except Unavailable as error:
                     note(f"still waiting: {error}")
     except KeyboardInterrupt:
         note(f"detached, and the plan goes on; follow it with `shardkv rebalance wait {plan.id}`")
         raise
-    report(session, plan)
-    if plan.state != "done":
-        kind = ConditionFailed if plan.state == "stale" else Error
-        raise kind(f"plan {plan.id} is {plan.state}: {plan.outcome}")
+    finally:
+        if not NEXT_STATES[plan.state]:
+            report(session, plan)
 
 
 @contextmanager
@@ -106,15 +104,3 @@ def _hold_up(plan: PlanInfo) -> str:
     if plan.state != "running":
         return "paused: " if plan.state == "paused" else "not approved yet: "
     return f"blocked ({'; '.join(plan.progress.blocked)}): " if plan.progress.blocked else ""
-
-
-def new_token() -> str:
-    return secrets.token_hex(8)
-
-
-def operator() -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # As in a container that runs under a bare uid.
-        user = str(os.getuid())
-    return f"{user[:48]}@{socket.gethostname()[:64]}"

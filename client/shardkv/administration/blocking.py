@@ -1,22 +1,31 @@
 """The blocking client. Generated from aio.py by `make blocking`: edit that file."""
 
+import asyncio
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from shardkv.internal import forks
+from shardkv.internal import forks, plans
 from shardkv.internal.drivers.blocking import Driver
 from shardkv.internal.history.instants import At
-from shardkv.values import BACKUP_RATE_DEFAULT
+from shardkv.internal.plans import new_token, operator
+from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions
 from shardkv_proto import admin
 from shardkv_proto.admin import ClusterStatus, Command, Verification
+from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
+from shardkv_proto.errors import ConditionFailed, Error
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
     from shardkv.internal.backups.loading import Restored
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.2
+_MOVES_A_POLL_SECOND = 2_000  # A large plan is asked after less often.
 
 
 class Administration:
@@ -65,3 +74,77 @@ class Administration:
     def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""
         return self._driver.run(self._driver.connection().admin(command))
+
+    # Plans. Making one only stores it, and nothing moves until it is approved.
+
+    def plan_rebalance(self, *, drain: str | Iterable[str] = (), by: Measure = "size") -> PlanInfo:
+        """Propose to even out the nodes. Those in `drain` are emptied, and removed for good."""
+        nodes = (drain,) if isinstance(drain, str) else tuple(drain)
+        return self.admin(admin.MakePlan(new_token(), operator(), nodes, by))
+
+    def plan_replicas(self, table: str, replicas: int) -> PlanInfo:
+        """Propose to keep this many copies of a table."""
+        return self.admin(admin.AlterTable(table, replicas, new_token(), operator()))
+
+    def plan_salt(self, table: str, key: Key, *, buckets: int) -> PlanInfo:
+        """Propose to spread one hash key over buckets, or with one bucket to gather it again."""
+        connection, run = self._driver.connection(), self._driver.run
+        run(connection.catch_up())
+        record = run(connection.table(table))
+        return self.admin(plans.salt_command(record, key, buckets))
+
+    def plan_rekey(self, table: str, **options: Unpack[LayoutOptions]) -> PlanInfo:
+        """Propose to give a table another key, written as for `create_table`."""
+        return self.admin(plans.rekey_command(table, options))
+
+    def plan(self, id: int) -> PlanInfo:
+        return self.admin(admin.GetPlan(id))
+
+    def plans(self) -> list[PlanInfo]:
+        """The recent ones, whoever proposed them."""
+        return self.admin(admin.ListPlans())
+
+    def approve_plan(self, id: int, *, rate: int | None = None) -> PlanInfo:
+        """Start it, at `rate` bytes a second. A stale plan raises `ConditionFailed`."""
+        return self.admin(admin.SteerPlan(id, "approve", operator(), rate))
+
+    def throttle_plan(self, id: int, rate: int) -> PlanInfo:
+        return self.admin(admin.SteerPlan(id, "throttle", operator(), rate))
+
+    def pause_plan(self, id: int) -> PlanInfo:
+        return self.admin(admin.SteerPlan(id, "pause", operator()))
+
+    def resume_plan(self, id: int) -> PlanInfo:
+        return self.admin(admin.SteerPlan(id, "resume", operator()))
+
+    def cancel_plan(self, id: int) -> PlanInfo:
+        """The moves that are done stay done."""
+        return self.admin(admin.SteerPlan(id, "cancel", operator()))
+
+    def wait_for_plan(
+        self,
+        id: int,
+        *,
+        timeout: float | None = None,
+        progress: Callable[[PlanInfo], None] | None = None,
+    ) -> PlanInfo:
+        """Return once it is done, and raise if it ends in any other way.
+
+        After `timeout` seconds it raises `TimeoutError`, and the plan goes on. `progress` is given
+        the plan each time that it is read.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            plan = self.plan(id)
+            if progress:
+                progress(plan)
+            if plan.state == "done":
+                self._driver.run(self._driver.connection().catch_up())  # With a new key.
+                return plan
+            if not NEXT_STATES[plan.state]:
+                kind = ConditionFailed if plan.state == "stale" else Error
+                raise kind(f"plan {id} is {plan.state}: {plan.outcome}")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"plan {id} is still {plan.state} after {timeout:g} s")
+            pause = _POLL_SECONDS + len(plan.moves) / _MOVES_A_POLL_SECOND
+            self._driver.run(asyncio.sleep(min(pause, left)))
