@@ -20,7 +20,6 @@ import pytest
 import shardkv
 from shardkv_cli.commands.demo import DATA
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.admin import ListPlans
 from tests.cli.running import Shell
 from tests.docs.manual import PAGES, blocks, is_synopsis, lines
 
@@ -30,7 +29,11 @@ NOT_RUN = {
     r"^shardkv (demo|up|down|local|recover)\b": "needs a cluster of its own",
     r"^curl ": "needs curl",
 }
-PAGES_NOT_RUN = {"docs/compose.md": "needs Docker", "docs/deploy.md": "needs several machines"}
+PAGES_NOT_RUN = {
+    "docs/compose.md": "needs Docker",
+    "docs/deploy.md": "needs several machines",
+    "docs/recipes.md": "test_recipes.py runs it",
+}
 
 NOW = datetime(2013, 1, 5, 12, tzinfo=UTC)
 FLIGHT = {"time_hour": NOW, "flight": 1, "dest": "SFO", "dep_delay": 300, "tailnum": "N14228"}
@@ -144,7 +147,7 @@ def test_shell(page, cluster, db):
     code = "\n".join(script(page))
     assert not re.search(r":7400|--cluster|SHARDKV_CLUSTER", code), "it would leave its cluster"
     given_tables(db, code)
-    plan = max((plan.id for plan in db.admin(ListPlans())), default=0)
+    plan = max((plan.id for plan in db.plans()), default=0)
     code = re.sub(r"(?<=approve )\d+", lambda number: str(plan + int(number[0])), code)
     code = re.sub(r"\| psql .*", "| cat", code)
     code = re.sub(r"(delete-range (?!.*--yes).*)", r"\1 --yes", code)  # The answer to its question.
@@ -161,6 +164,7 @@ def test_shell(page, cluster, db):
     [
         pytest.param(page, code, id=f"{page}-{number}")
         for page in PAGES
+        if page not in PAGES_NOT_RUN
         for number, code in enumerate(blocks(page, "python"), 1)
     ],
 )
@@ -184,8 +188,6 @@ def test_python(page, code, cluster, db):
     running = eval(compile(code, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     if inspect.iscoroutine(running):
         asyncio.run(running)
-    for name in re.findall(r"^def (test_\w+)", code, re.MULTILINE):
-        names[name](db)
     if code.startswith("db = "):  # A client connects only when it is used.
         with names["db"] as connected:
             assert connected.status().healthy
