@@ -95,6 +95,14 @@ class SetHistory(Command[Revision], frozen=True):
     history_ms: int
 
 
+class SetTtl(Command[Revision], frozen=True):
+    """Answered once every primary gives new rows this TTL. 0 is for ever."""
+
+    table: int
+    ttl_ms: int
+    existing: bool = False  # A backfill begins, which gives it to the stored rows as well.
+
+
 class SetTtlField(Command[Revision], frozen=True):
     """Answered once the backfill has begun. No field turns it off."""
 
@@ -470,6 +478,7 @@ AnyCommand: TypeAlias = (
     | CreateTable
     | DropTable
     | SetHistory
+    | SetTtl
     | SetTtlField
     | SetProperties
     | RenameTable

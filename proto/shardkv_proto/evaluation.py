@@ -8,11 +8,13 @@ from shardkv_proto.encoding.rows import (
     encode_fields,
     expiry_of,
     has_own_expiry,
+    is_due,
     is_expiry_from_field,
     stored_row,
     version_of,
 )
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.versions import FIRST_STAMP
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import compile_where
 from shardkv_proto.expressions.updates import apply_update, decode_update
@@ -68,10 +70,10 @@ def stored(
     ):
         return stored_row(version, body, expiry_ms, is_from_field=True)
     kept = None if old and is_expiry_from_field(old) else old
-    return stored_row(version, body, *_expiry(table.ttl_ms, write, kept, now_ms))
+    return stored_row(version, body, *_expiry(table, write, kept, now_ms))
 
 
-def _expiry(table_ms: int, write: Write, old: bytes | None, now_ms: int) -> tuple[int, bool]:
+def _expiry(table: Table, write: Write, old: bytes | None, now_ms: int) -> tuple[int, bool]:
     """When the new row expires, and whether that is its own rather than the table's."""
     ttl_ms = write.ttl_ms
     if write.expires_ms:
@@ -79,9 +81,29 @@ def _expiry(table_ms: int, write: Write, old: bytes | None, now_ms: int) -> tupl
     if ttl_ms not in (DEFAULT_TTL, KEEP):
         return now_ms + ttl_ms if ttl_ms > 0 else 0, True
     if old and (ttl_ms == KEEP or write.kind == _UPDATE or write.if_version > ABSENT):
-        # A row from 0.1.0 is not marked, but its own expiry shows if the table's is unlike it.
-        expiry_ms = expiry_of(old)
-        is_own = has_own_expiry(old) or bool(expiry_ms) != bool(table_ms)
-        if is_own or ttl_ms == KEEP or write.kind == _UPDATE:
-            return expiry_ms, is_own
-    return now_ms + table_ms if table_ms else 0, False
+        is_own = _is_own(table, old)
+        # In a reset, a transaction would otherwise write back an expiry that was since replaced.
+        if is_own or ((ttl_ms == KEEP or write.kind == _UPDATE) and not table.ttl_reset):
+            return expiry_of(old), is_own
+    return now_ms + table.ttl_ms if table.ttl_ms else 0, False
+
+
+def _is_own(table: Table, row: bytes) -> bool:
+    """A row from 0.1.0 is not marked, but its own expiry shows if the table's was unlike it."""
+    if has_own_expiry(row):
+        return True
+    first_ms = table.ttl_ms if table.first_ttl_ms is None else table.first_ttl_ms
+    return version_of(row) < FIRST_STAMP and bool(expiry_of(row)) != bool(first_ms)
+
+
+def reset_expiry(table: Table, row: bytes, ttl_ms: int, now_ms: int) -> int | None:
+    """A stored row's expiry once its table's rows are given `ttl_ms`. None if it stays as it is.
+
+    It counts from the last write. The versions of 0.1.0 are no times, so its rows count from now.
+    """
+    if _is_own(table, row) or is_expiry_from_field(row) or is_due(row, now_ms, table.ttl_field):
+        return None
+    version = version_of(row)
+    written_ms = now_ms if version < FIRST_STAMP else min(version // 1000, now_ms)
+    expiry_ms = written_ms + ttl_ms if ttl_ms else 0
+    return None if expiry_ms == expiry_of(row) else expiry_ms

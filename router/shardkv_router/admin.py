@@ -35,6 +35,7 @@ from shardkv_proto.admin import (
     Problem,
     RenameTable,
     Revision,
+    SetTtl,
     TrustCopy,
     Verify,
 )
@@ -58,8 +59,8 @@ from shardkv_router.monitoring.status import (
 )
 from shardkv_router.monitoring.verify import verify
 from shardkv_router.peers import Peers
+from shardkv_router.primaries import until_renamed, until_ttl_holds
 from shardkv_router.recovery.partition import list_candidates, recover_partition
-from shardkv_router.renaming import until_primaries_know
 
 CONFIRM_WITHIN_S = 2.0
 HANDOVER_WITHIN_S = 0.6
@@ -124,11 +125,14 @@ class Admin:
                 if isinstance(command, TrustCopy):
                     return await recover_partition(self._peers, self._feed, self.submit, command)
                 return await list_candidates(self._peers, cluster_map, command.partition)
-            case RenameTable():
+            case RenameTable() | SetTtl():
                 done = await self.submit(command)
                 assert isinstance(done, Revision)
                 await self._feed.reached(done.revision)
-                await until_primaries_know(self._peers, cluster_map, command.token)
+                if isinstance(command, SetTtl):
+                    await until_ttl_holds(self._peers, cluster_map, command.table, done.revision)
+                else:
+                    await until_renamed(self._peers, cluster_map, command.token)
                 return done
             case Verify():
                 only = None if command.table is None else await self._table(command.table)

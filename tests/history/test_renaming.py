@@ -15,7 +15,7 @@ from shardkv_net import feed, link
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Renaming
 from shardkv_proto.reports.queries import CopyReport, NodeReport
-from shardkv_router import renaming
+from shardkv_router import primaries
 from tests.cli.running import Shell
 from tests.client.scripted import TABLE, refused, scripted_cluster, written
 from tests.waiting import wait_until
@@ -186,9 +186,9 @@ async def test_a_rename_is_answered_only_once_a_serving_primary_has_it(monkeypat
 
     async with scripted_cluster() as cluster:
         cluster.publish(replace(TABLE, renamed=Renaming(9, "token")))
-        monkeypatch.setattr(renaming, "PATIENCE_S", 60)
-        await renaming.until_primaries_know(Peers(), cluster.feed.map, "token")
+        monkeypatch.setattr(primaries, "PATIENCE_S", 60)
+        await primaries.until_renamed(Peers(), cluster.feed.map, "token")
         assert list(Peers.answers) == []
-        monkeypatch.setattr(renaming, "PATIENCE_S", 0)
+        monkeypatch.setattr(primaries, "PATIENCE_S", 0)
         with pytest.raises(OutcomeUnknown, match="partition 1 of t has not confirmed"):
-            await renaming.until_primaries_know(Peers(), cluster.feed.map, "token")
+            await primaries.until_renamed(Peers(), cluster.feed.map, "token")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from shardkv_proto import admin
 from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.versions import FIRST_STAMP
 from shardkv_proto.limits import INT_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.requests import Now, Request, Writes
@@ -21,7 +22,7 @@ from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.manager import PartitionManager
 from shardkv_server.core.partition.proposal import Proposal
-from shardkv_server.core.partition.stamps import FIRST_STAMP, Stamps
+from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.partition.uncommitted import Uncommitted
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.learner import Learner

@@ -16,6 +16,7 @@ from tests.simulation.rekeys import RekeySimulation
 from tests.simulation.simulation import Simulation
 from tests.simulation.transactions.simulation import TransactionSimulation
 from tests.simulation.ttl_fields import TtlFieldSimulation
+from tests.simulation.ttl_resets import TtlResetSimulation
 from tests.simulation.unique import UniqueSimulation
 
 
@@ -40,6 +41,7 @@ NAMED = {
     "indexes": IndexSimulation,
     "expiry": ExpirySimulation,
     "ttl": TtlFieldSimulation,
+    "resets": TtlResetSimulation,
     "rekeys": RekeySimulation,
     "backups": BackupSimulation,
     "history": HistorySimulation,

@@ -22,6 +22,7 @@ from shardkv_cli.terminal import (
     printable,
     progress,
 )
+from shardkv_cli.ttl import alter_ttl
 from shardkv_cli.units import Size, format_size
 from shardkv_cli.values import describe_key, parse_prefix
 from shardkv_proto.admin import (
@@ -113,6 +114,13 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     help="Copies of each row.",
 )
 @click.option("--history", metavar="DURATION", help=_HISTORY)
+@click.option("--ttl", metavar="DURATION", help="Rows expire this long after a put, or never.")
+@click.option(
+    "--existing",
+    is_flag=True,
+    help="With --ttl: stored rows get it too, from their last write. Older ones are deleted.",
+)
+@yes_option
 @click.option(
     "--ttl-field",
     metavar="FIELD",
@@ -128,26 +136,43 @@ def alter(
     name: str,
     replicas: int | None,
     history: str | None,
+    ttl: str | None,
+    existing: bool,
+    yes: bool,
     ttl_field: str | None,
     protect: bool | None,
     brief: bool,
 ) -> None:
-    """Change a table's history, TTL field or protection, or plan to change its number of copies.
+    """Change a table's TTL, history or protection, or plan to change its number of copies.
+
+    A new TTL is for rows that are put from now on. The rows already there keep their expiry,
+    unless you give --existing, which counts those that it will delete and asks first.
 
     A shorter history deletes the older past at once, and a longer one brings none back.
 
     \b
     Examples:
       shardkv table alter orders --history 24h
+      shardkv table alter sessions --ttl 1h
+      shardkv table alter events --ttl 30d --existing
       shardkv table alter sessions --ttl-field expires
       shardkv table alter orders --replicas 5
     """
-    if [replicas, history, ttl_field, protect].count(None) != 3:
-        raise click.UsageError("Give one of --replicas, --history, --ttl-field and --protect.")
+    if [replicas, history, ttl, ttl_field, protect].count(None) != 4:
+        raise click.UsageError(
+            "Give one of --replicas, --history, --ttl, --ttl-field and --protect."
+        )
+    if existing and ttl is None:
+        raise click.UsageError("--existing goes with --ttl.")
+    if yes and not existing:
+        raise click.UsageError("Only --existing asks a question, so there is none for --yes.")
     if brief and replicas is None:
         raise click.UsageError("Only --replicas makes a plan, so there is none to show --brief.")
     if protect is not None:
         _set_protection(session, name, protect)
+        return
+    if ttl is not None:
+        alter_ttl(session, name, ttl, existing, yes)
         return
     if ttl_field is not None:
         _set_ttl_field(session, name, ttl_field)
@@ -298,6 +323,7 @@ def show(session: Session, name: str) -> None:
             "partitions": f"{len(partitions):,}",
             "copies": str(record.replicas),
             **_ttl(record),
+            **({"existing rows": "being given their new expiry"} if record.ttl_reset else {}),
             "rows": "unknown" if rows is None else f"{rows:,}",
             "size": "unknown" if size is None else format_size(size),
             "history": _history(record, history),
@@ -442,6 +468,7 @@ def _for_json(record: Table) -> dict[str, Any]:
         "partitions_per_node": record.partitioning.per_node or None,
         "history": format_ttl(record.history_ms),
         **_ttl(record),
+        **({"ttl_backfill": True} if record.is_changing_ttl else {}),
         **({"protected": True} if record.protected else {}),
         **({"tags": record.tags} if record.tags else {}),
         **({"unfinished": True} if record.restoring else {}),

@@ -233,9 +233,9 @@ def export(
 
 
 def _with_final_expiries(session: Session, name: str) -> Table:
-    """Until the backfill of a TTL field ends, a row may show an expiry that no longer holds."""
+    """Until a change of TTL has reached it, a row may show an expiry that no longer holds."""
     if session.db.table(name).record.is_changing_ttl:
-        note(f"waiting for the rows of {name} to get their expiries, as its TTL field has changed")
+        note(f"waiting for the rows of {name} to get their expiries, as its TTL has changed")
     while (table := session.db.table(name)).record.is_changing_ttl:
         time.sleep(_POLL_SECONDS)
     return table

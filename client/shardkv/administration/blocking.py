@@ -16,11 +16,13 @@ from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions
 from shardkv_proto import admin
 from shardkv_proto.admin import ClusterStatus, Command, Verification
 from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
+from shardkv_proto.encoding.expiry import Ttl
 from shardkv_proto.errors import ConditionFailed, Error
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
     from shardkv.internal.backups.loading import Restored
+    from shardkv.internal.ttl import TtlPreview
 
 T = TypeVar("T")
 
@@ -70,6 +72,24 @@ class Administration:
         return self._driver.run(
             loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
         )
+
+    def set_ttl(self, table: str, ttl: Ttl | None, *, existing: bool = False) -> None:
+        """Change the TTL that a table gives new rows. None or "never" removes it.
+
+        With `existing`, each stored row that has no expiry of its own expires `ttl` after its last
+        write, so older ones are deleted. The call returns once that is done, however long it takes.
+        """
+        with forks.held_off:
+            from shardkv.internal.ttl import change
+
+        self._driver.run(change(self._driver.connection(), table, ttl, existing))
+
+    def preview_ttl(self, table: str, ttl: Ttl | None) -> "TtlPreview":
+        """Count what `set_ttl` with `existing` would do now. It reads every row."""
+        with forks.held_off:
+            from shardkv.internal.ttl import preview
+
+        return self._driver.run(preview(self._driver.connection(), table, ttl))
 
     def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

@@ -48,6 +48,7 @@ async def update_time_to_live(store: Store, request: UpdateTimeToLive) -> dict[s
 
 async def describe_time_to_live(store: Store, request: DescribeTimeToLive) -> dict[str, Any]:
     table = await store.record(request.table_name)
-    status = ("ENABL" if table.ttl_field else "DISABL") + ("ING" if table.is_changing_ttl else "ED")
+    is_changing = table.is_changing_ttl and not table.ttl_reset  # A reset is not about the field.
+    status = ("ENABL" if table.ttl_field else "DISABL") + ("ING" if is_changing else "ED")
     named = {"AttributeName": table.ttl_field} if table.ttl_field else {}
     return {"TimeToLiveDescription": {"TimeToLiveStatus": status, **named}}

@@ -2,6 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+# Early in 2001. The versions that 0.1.0 counted out lie below it, whatever the clock says.
+FIRST_STAMP = 10**15
+
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 

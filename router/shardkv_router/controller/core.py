@@ -43,6 +43,7 @@ from shardkv_proto.admin import (
     SetClock,
     SetHistory,
     SetProperties,
+    SetTtl,
     SetTtlField,
     TokenCommand,
     UnsafeRecover,
@@ -87,6 +88,7 @@ _OtherCommand: TypeAlias = (
     | CreateTable
     | DropTable
     | SetHistory
+    | SetTtl
     | SetTtlField
     | SetProperties
     | RenameTable
@@ -375,6 +377,8 @@ class Controller:
                 return self._clock.set(command, edit)
             case FinishRestore():
                 return restoring.finish(command, self.map, self._allocate_ids, edit)
+            case SetTtl():
+                return self._ttl_changes.set_ttl(command, edit)
             case SetTtlField():
                 return self._ttl_changes.set_field(command, edit)
             case SetHistory():

@@ -9,11 +9,11 @@ from typing import get_args
 from unittest.mock import patch
 
 from shardkv_proto import admin
+from shardkv_proto.encoding.versions import FIRST_STAMP
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.requests import Commits, Writes
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition import idempotency
-from shardkv_server.core.partition.stamps import FIRST_STAMP
 from shardkv_server.core.replication.messages import ReplicaMessage
 from shardkv_server.core.requests import admission
 from tests.simulation.clients import SimulatedClient

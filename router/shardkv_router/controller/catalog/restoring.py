@@ -46,6 +46,7 @@ def as_restored(
         retired=None,
         renamed=Renaming(),
         protected=False,
+        ttl_reset=False,  # Its rows may have been brought back from just that.
         dropping=False,
     )
     mergeable = set(origin.mergeable)

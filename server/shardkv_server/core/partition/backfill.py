@@ -93,10 +93,13 @@ class Backfill:
                 problem = f"row {leader.table.schema.name_row(position)}: {error}"
                 proposal = leader.begin()
                 break
+            if not trigger.revise(change, proposal):
+                if not found:
+                    return 0
+                end = position
+                break
             if owed := [(trigger.id, *item) for item in trigger.fire(change)]:
                 proposal.owe(position, owed)
-            if revised := trigger.revise(change):
-                proposal.revise_row(position, stored, revised)
             found, weight = found + 1, weight + trigger.weigh(change)
             self.stepped_bytes += len(stored)
         if not problem:

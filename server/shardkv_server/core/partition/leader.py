@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from shardkv_proto.cluster.control import Built, ControlRequest, Drained
+from shardkv_proto.encoding.versions import FIRST_STAMP
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.effects import Effect
 from shardkv_server.core.partition.locks import Locks
@@ -17,7 +18,6 @@ from shardkv_server.core.partition.outbox.messages import BatchAck, OutboxItem, 
 from shardkv_server.core.partition.outbox.queue import Outbox, Writer, decode_record
 from shardkv_server.core.partition.outbox.sender import Sender
 from shardkv_server.core.partition.proposal import Proposal, Room
-from shardkv_server.core.partition.stamps import FIRST_STAMP
 from shardkv_server.core.partition.state import PartitionState
 from shardkv_server.core.partition.triggers import Trigger
 from shardkv_server.core.partition.uncommitted import Backlog, Uncommitted

@@ -1,9 +1,8 @@
 """Stamps: the numbers that order a node's entries, and that rows take as their versions."""
 
+from shardkv_proto.encoding.versions import FIRST_STAMP
 from shardkv_server.core.partition.clock import NodeClock
 
-# Early in 2001. The versions that 0.1.0 counted out lie below it, whatever the clock says.
-FIRST_STAMP = 10**15
 RESERVE_US = 1_000_000
 
 

@@ -1,12 +1,16 @@
 """What a feature does with the rows that one partition's leader writes."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shardkv_proto.cluster.control import ControlRequest
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import IndexReport
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.rows import RowChange
+
+if TYPE_CHECKING:
+    from shardkv_server.core.partition.proposal import Proposal
 
 
 class Trigger:
@@ -34,9 +38,9 @@ class Trigger:
         """The items to deliver: keys in its layout, each with whether the row is now there."""
         return ()
 
-    def revise(self, change: RowChange) -> bytes | None:
-        """In a backfill: the row with another expiry, if it is to have one."""
-        return None
+    def revise(self, change: RowChange, proposal: "Proposal") -> bool:
+        """In a backfill, change the row itself. False if that must wait. Raises `Damaged`."""
+        return True
 
     def on_logged(self, items: list[OutboxItem]) -> None:
         """These have just been proposed, to its layout or to others."""

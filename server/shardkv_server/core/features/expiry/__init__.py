@@ -12,6 +12,10 @@ A table may take its rows' expiries from a *TTL field*. A write copies the time 
 header, and marks it. When the table gets another field, or none, `revision` brings the headers up
 to date. No deletion rests on that: a marked row is due only if the table's field, as it is now,
 says so too.
+
+A table's own TTL is only the default for writes, so changing it touches no row. A *reset* is the
+same backfill, which also counts the TTL from the last write of each row that has no expiry of its
+own. That time is the row's version, so a step that is taken again gives the same expiries.
 """
 
 from collections.abc import Mapping, Sequence
