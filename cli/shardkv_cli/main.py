@@ -61,6 +61,7 @@ SECTIONS = {
         "node": "daemons:node",
         "security": "security:security",
         "token": "security:token",
+        "audit": "audit:audit",
         "chaos": "chaos:chaos",
         "bench": "bench:bench",
     },

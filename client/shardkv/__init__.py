@@ -26,6 +26,7 @@ from shardkv.values import (
     TableOptions,
 )
 from shardkv_proto import __version__
+from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import (
@@ -43,6 +44,7 @@ from shardkv_proto.errors import (
 )
 
 __all__ = [
+    "AuditEntry",
     "Batch",
     "Change",
     "ConditionFailed",

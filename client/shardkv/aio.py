@@ -11,7 +11,7 @@ from os import PathLike
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv.administration.aio import Administration
-from shardkv.internal import forks
+from shardkv.internal import auditing, forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.asynchronous import Driver, Opens, Returned, Source
 from shardkv.internal.existing import check_matches
@@ -432,7 +432,7 @@ class Table(Handle[R]):
     ) -> int:
         """Delete the rows that a scan would return, not atomically, and return how many."""
         plan = deletion.plan_erasure(self.record, options, everything)
-        return await self._driver.run(deletion.erase(self._dispatcher(timeout), plan))
+        return await self._driver.run(auditing.delete_range(self._driver.connection(timeout), plan))
 
     async def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
         input_error, check_process = None, forks.guard()

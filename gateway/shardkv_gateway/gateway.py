@@ -5,11 +5,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.runtime import Sender
 from shardkv_gateway.accepted import AcceptedWire
 from shardkv_gateway.listener import Port
 from shardkv_gateway.meters import RequestMeter
+from shardkv_gateway.recorder import Handle, Recorder
 from shardkv_gateway.session import Session
 from shardkv_gateway.streams import Stream, answer_call
 from shardkv_gateway.tokens import REVOKED, Gate, authorize, objection, request_action
@@ -18,6 +21,7 @@ from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
 from shardkv_net.feed import Introduction, MapFeed, MapUpdate
 from shardkv_net.link import NodeLinks, Respond
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import Denied, Unavailable
 from shardkv_proto.operations import Status
 from shardkv_proto.protocol import Service
@@ -55,6 +59,7 @@ class Gateway:
         self.admin = admin or self._ask_router
         self.node = node
         self.closed = False
+        self.recorder = Recorder(feed, credentials)
         self._sessions: set[Session] = set()
         self._credentials = credentials
         self._relays = relays
@@ -70,7 +75,7 @@ class Gateway:
             stream.send(introduction)
 
         async def take_command(stream: Stream) -> None:
-            await answer_call(partial(self._command, port.gate, stream.token), stream)
+            await answer_call(partial(self._command, port.gate, stream), stream)
 
         port.services[Service.SESSION] = partial(self._converse, port.gate)
         port.add_stream(Service.MAP, partial(self._send_map, port.gate))
@@ -85,12 +90,18 @@ class Gateway:
         await self.connection.close(Unavailable(_STOPPING))
         for session in self._sessions:
             session.finish(Reply(Status.RETRY, _STOPPING))
+        await self.recorder.close()
         await self._links.close()
 
     async def _converse(self, gate: Gate, wire: AcceptedWire, token: Token | None) -> None:
         if self.closed:
             return
-        handle = partial(self._handle_if_allowed, token) if token else self._handle
+        caller = Caller(token.name if token else "", wire.account.address)
+        handle: Handle = self._handle
+        if not gate.members:
+            handle = partial(self.recorder.record_first, caller, handle)
+        if token:
+            handle = partial(self._handle_if_allowed, token, caller, handle)
         session = Session(wire, handle)
 
         def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
@@ -105,11 +116,13 @@ class Gateway:
             self.feed.listeners.remove(end_if_revoked)
             self._sessions.remove(session)
 
-    def _handle_if_allowed(self, token: Token, request: Request, respond: Respond) -> None:
+    def _handle_if_allowed(
+        self, token: Token, caller: Caller, handle: Handle, request: Request, respond: Respond
+    ) -> None:
         if problem := objection(token, request_action(request)):
-            respond(Reply(Status.DENIED, problem))
+            self.recorder.deny_request(caller, request, respond, problem)
         else:
-            self._handle(request, respond)
+            handle(request, respond)
 
     def _handle(self, request: Request, respond: Respond) -> None:
         node = request.node
@@ -126,11 +139,16 @@ class Gateway:
         # A link checks whom it reaches, so a relayed request is never relayed again.
         return self._local if self._local and node == self.node else self._links.to(node)
 
-    async def _command(self, gate: Gate, token: Token | None, call: Call) -> bytes:
-        if gate.is_revoked(token):  # Since the connection was let in.
+    async def _command(self, gate: Gate, stream: Stream, call: Call) -> bytes:
+        if gate.is_revoked(stream.token):  # Since the connection was let in.
             raise Denied(REVOKED)
-        if not gate.members:
-            call = authorize(call, token)
+        if gate.members:
+            return await self._pass_on(call)
+        call = replace(call, address=stream.address)
+        async with self.recorder.noting_denial(call, stream.token):
+            return await self._pass_on(authorize(call, stream.token))
+
+    async def _pass_on(self, call: Call) -> bytes:
         if (cluster := self.feed.map.cluster) and call.cluster not in ("", cluster.id):
             raise Unavailable(_FOREIGN)
         return await self.admin(call)
@@ -139,7 +157,7 @@ class Gateway:
         cluster, source = self.feed.map.cluster, self.feed.source
         known = [router.peer_address for router in cluster.routers] if cluster else []
         if cluster:  # A router that has lost its metadata founds another cluster at its address.
-            call = Call(call.json, cluster.id, call.caller)
+            call = replace(call, cluster=cluster.id)
         routers = [source] if source else known
         return await commands.send(routers, self._credentials, Service.COMMAND, call)
 

@@ -74,7 +74,7 @@ class Ports:
             self.clients.budget.overhead_bytes_max = ROUTER_OVERHEAD_BYTES_MAX
         gateway.add_to(self.clients, self.peer_address)
         gateway.add_to(self.peers, self.peer_address)
-        self._grpc.methods.update(kv_methods(gateway.connection))
+        self._grpc.methods.update(kv_methods(gateway.connection, gateway.recorder))
 
     async def report_health(self) -> NoReturn:
         """Until cancelled, and from then on the answer is NOT_SERVING."""

@@ -32,6 +32,7 @@ Handler: TypeAlias = Callable[["Stream"], Awaitable[None]]
 class Stream:
     def __init__(self, wire: AcceptedWire, token: Token | None) -> None:
         self.token = token
+        self.address = wire.account.address
         self._wire = wire
         self._held_bytes = 0  # The last message received, while it is worked on.
         self._drained = asyncio.Event()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from shardkv_net import commands
 from shardkv_net.feed import MapFeed
 from shardkv_proto import access, admin, protocol
@@ -101,7 +103,7 @@ def authorize(call: commands.Call, token: Token | None) -> commands.Call:
     """A client's call, in the name of its token, whatever name it claimed. Raises `Denied`."""
     if token and (problem := objection(token, _command_action(call))):
         raise Denied(problem)
-    return commands.Call(call.json, call.cluster, token.name if token else "")
+    return replace(call, caller=token.name if token else "")
 
 
 def _command_action(call: commands.Call) -> str:

@@ -1,5 +1,6 @@
 """Calls: a stream that carries one command and its answer. Both are JSON, as over HTTP."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 from shardkv_net.credentials import Credentials
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import UNDECODABLE, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
 
@@ -18,7 +20,14 @@ COMMAND_VALUES_MAX = 500_000
 class Call(msgspec.Struct, frozen=True):
     json: bytes
     cluster: str = ""  # The id of the cluster that it is meant for, if the sender knows one.
-    caller: str = ""  # The name of the client's token. The server that it first reaches sets it.
+    caller: str = ""  # The name of the client's token. The server that it first reaches sets it,
+    address: str = ""  # and this, the client's IP address.
+    id: str = ""  # Random, and the same on every retry, so that the audit trail has one entry.
+
+    @property
+    def sender(self) -> Caller:
+        """A call without an id is taken for a new one."""
+        return Caller(self.caller, self.address, self.id or secrets.token_hex(16))
 
 
 async def send(

@@ -75,6 +75,7 @@ NEEDS: dict[str, Role] = {
     "GetPolicy": "read",
     "PutHold": "read",  # A long snapshot needs one.
     "ReleaseHold": "read",
+    "ReportDeletion": "write",
     "GetHeat": "read",  # These show keys, as a scan does.
     "GetTraffic": "read",
     "ListKeySpaces": "read",

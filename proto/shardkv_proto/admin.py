@@ -3,16 +3,19 @@
 Every command is safe to send again.
 """
 
-from typing import Generic, Literal, TypeAlias, TypeVar, get_args
+from typing import Annotated, Generic, Literal, TypeAlias, TypeVar, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shardkv_proto.access import Role
+from shardkv_proto.cluster.audit import AuditEntry, Event
 from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.cluster.plans import Measure, PlanBrief, PlanInfo, Policy
 from shardkv_proto.cluster.recovery import Candidates, Trusted
 from shardkv_proto.encoding.indexes import Index, IndexInfo
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.limits import INT_MAX
+from shardkv_proto.operations import Version
 from shardkv_proto.records import Hold, NodeState, Rules, Table
 from shardkv_proto.reports.heat import Heat, Touch
 from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
@@ -32,6 +35,10 @@ class Command(Struct, Generic[AnswerT], frozen=True, tag=True):
     def changes_nothing(self) -> bool:
         """Then losing its answer leaves nothing in doubt."""
         return False
+
+    @property
+    def is_audited(self) -> bool:
+        return not self.changes_nothing
 
 
 class Question(Command[AnswerT], frozen=True):
@@ -131,13 +138,21 @@ class RenameTable(Command[Revision], frozen=True):
     swap: bool = False  # The table that has the name takes this one's.
 
 
-class PutHold(Command[Revision], frozen=True):
+class _Routine(Command[Revision], frozen=True):
+    """A client gives it by itself, in the course of reading or writing rows."""
+
+    @property
+    def is_audited(self) -> bool:
+        return False
+
+
+class PutHold(_Routine, frozen=True):
     """Make a hold, or renew it for its `lease_s`. Renewing it as it is writes nothing."""
 
     hold: Hold  # Its id is random: 1 to 64 letters and digits.
 
 
-class ReleaseHold(Command[Revision], frozen=True):
+class ReleaseHold(_Routine, frozen=True):
     id: str
 
 
@@ -260,6 +275,10 @@ class Verify(Question[Verification], frozen=True):
 
     table: str | None = None
     repair: bool = False  # Where a table's only two copies differ, keep the primary's.
+
+    @property
+    def is_audited(self) -> bool:
+        return self.repair
 
 
 class GetHeat(Question[Heat], frozen=True):
@@ -465,6 +484,29 @@ class GetAwsSecret(Question[str], frozen=True):
     token: str
 
 
+class GetAudit(Question[list[AuditEntry]], frozen=True):
+    """Oldest first."""
+
+    since_us: Version = 0
+    table: str | None = None
+
+
+class ReportDeletion(_Routine, frozen=True):
+    """Adds the end of a range deletion to its entry in the audit trail."""
+
+    table: str
+    id: str  # That its steps had.
+    is_filtered: bool
+    is_whole: bool  # It had no prefix or bound.
+    rows: Annotated[int, Meta(ge=0, le=INT_MAX)]
+
+
+class RecordEvent(Command[Revision], frozen=True):
+    """What a server tells the controller, for the audit trail. No client can send it."""
+
+    event: Event
+
+
 TokenCommand: TypeAlias = CreateToken | RevokeToken | ListTokens
 PlanCommand: TypeAlias = (
     MakePlan | AlterTable | SaltKey | RekeyTable | SteerPlan | GetPlan | ListPlans | SetPolicy
@@ -499,4 +541,6 @@ AnyCommand: TypeAlias = (
     | FinishRestore
     | ListCandidates
     | TrustCopy
+    | GetAudit
+    | ReportDeletion
 )

@@ -19,6 +19,7 @@ from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,
     CreateToken,
+    GetAudit,
     GetAwsSecret,
     GetHeat,
     GetHeatMap,
@@ -33,16 +34,21 @@ from shardkv_proto.admin import (
     ListPartitions,
     Outlook,
     Problem,
+    RecordEvent,
     RenameTable,
+    ReportDeletion,
     Revision,
     SetTtl,
     TrustCopy,
     Verify,
 )
+from shardkv_proto.auditing import deletion_event, ended, event_of
+from shardkv_proto.cluster.audit import Caller, Event
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import Inspect, NodeReport, copies_in
 from shardkv_router.controller import ControllerCommand
+from shardkv_router.controller.trail import entries_in, with_answer
 from shardkv_router.loop import ControllerLoop
 from shardkv_router.monitoring.heat import heat, sample, traffic
 from shardkv_router.monitoring.history import History
@@ -77,15 +83,37 @@ class Admin:
         self._control = control
 
     async def from_client(self, call: Call) -> bytes:
-        return await answer(AnyCommand, partial(self._handle, call.caller), call)
+        return await answer(AnyCommand, partial(self._audited, call.sender), call)
 
     async def from_router(self, call: Call) -> bytes:
         """Never passed on again, so stale maps cannot send a command round in a circle."""
-        return await answer(ControllerCommand, self._control.execute, call)
+        if (cluster := self._feed.map.cluster) and call.cluster not in ("", cluster.id):
+            raise Unavailable("the router at that address belongs to another cluster")
+        caller = call.sender if call.id else None
+        return await answer(ControllerCommand, partial(self._control.execute, caller=caller), call)
 
-    async def _handle(self, caller: str, command: AnyCommand) -> object:
-        if caller and hasattr(command, "who"):  # A token's name beats what the client claims.
-            command = replace(command, who=caller)
+    async def _audited(self, caller: Caller, command: AnyCommand) -> object:
+        """The controller records its own commands. Any other is recorded before it is run here."""
+        if not command.is_audited or isinstance(command, ControllerCommand):
+            return await self._handle(caller, command)
+        event = event_of(command, caller, self._feed.map)
+        try:
+            await self._record(event)
+        except OutcomeUnknown as error:  # Only the entry is in doubt.
+            raise Unavailable(str(error)) from None
+        try:
+            outcome = await self._handle(caller, command)
+        except Error as error:
+            outcome = error
+        with suppress(Error):
+            await self._record(with_answer(event, outcome))
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    async def _handle(self, caller: Caller, command: AnyCommand) -> object:
+        if caller.token and hasattr(command, "who"):  # A token's name beats what the client claims.
+            command = replace(command, who=caller.token)
         cluster_map = self._feed.map
         match command:
             case GetRevision() | GetOutlook():
@@ -123,10 +151,19 @@ class Admin:
                 if outage := await self._confirm_map():
                     raise Unavailable(outage.cause)
                 if isinstance(command, TrustCopy):
-                    return await recover_partition(self._peers, self._feed, self.submit, command)
+                    step = partial(self.submit, caller=None)
+                    return await recover_partition(self._peers, self._feed, step, command)
                 return await list_candidates(self._peers, cluster_map, command.partition)
+            case GetAudit():
+                if outage := await self._confirm_map():
+                    raise Unavailable(outage.cause)
+                return entries_in(self._control.records, command)
+            case ReportDeletion():
+                begun = replace(caller, id=command.id)
+                event = deletion_event(begun, command.table, command.is_filtered)
+                return await self._record(ended(event, command.rows, command.is_whole))
             case RenameTable() | SetTtl():
-                done = await self.submit(command)
+                done = await self.submit(command, caller)
                 assert isinstance(done, Revision)
                 await self._feed.reached(done.revision)
                 if isinstance(command, SetTtl):
@@ -143,13 +180,13 @@ class Admin:
                 return aws_secret_of(digest_of(command.token), self.aws_key())
             case GetAwsSecret():
                 raise InvalidRequest("this cluster checks no signatures, so any access key will do")
-            case CreateToken() if not caller:
+            case CreateToken() if not caller.token:
                 # It would protect nothing now, and be a way in later.
                 raise InvalidRequest("this cluster checks no tokens: start its members with --tls")
             case CreateToken(seed=True):  # Such a token is exempt from the limits.
                 raise InvalidRequest("only a router records a seed, from its own folder")
             case _:
-                return await self.submit(command)
+                return await self.submit(command, caller)
 
     async def status(self) -> ClusterStatus:
         outage, outlook = await self._confirm_map(), None
@@ -183,16 +220,20 @@ class Admin:
             return outdated_status(cluster_map, reports, self._control.metadata)
         return status
 
-    async def submit(self, command: ControllerCommand) -> object:
+    async def submit(self, command: ControllerCommand, caller: Caller | None) -> object:
+        """With a caller, the controller puts it on the audit trail."""
         if self._control.term:
-            return await self._control.execute(command)
+            return await self._control.execute(command, caller)
         if controller := self._feed.map.controller:
-            return await self._peers.pass_on(controller, command)
+            return await self._peers.pass_on(controller, command, caller)
         raise Unavailable(self._control.trouble or "no controller has been elected yet")
+
+    async def _record(self, event: Event) -> object:
+        return await self.submit(RecordEvent(event), None)
 
     async def _ask(self, question: GetRevision | GetOutlook) -> Revision | Outlook:
         try:
-            answer = await self.submit(question)
+            answer = await self.submit(question, None)
         except OutcomeUnknown as error:
             raise Unavailable(str(error)) from None  # A question leaves nothing in doubt.
         assert isinstance(answer, Revision | Outlook)

@@ -115,12 +115,13 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         if relays:
             from shardkv_router.dashboard.site import dashboard
 
-            site = dashboard(options, ports, feed, peers, admin, relays, dynamodb)
+            site = dashboard(options, ports, feed, peers, admin, gateway.recorder, relays, dynamodb)
             control.me = replace(me, dashboard=await running.enter_async_context(site))
         if dynamodb:
             await running.enter_async_context(dynamodb.serving())
         if seed:
-            running.callback(asyncio.create_task(record_seed(seed, feed, admin.submit)).cancel)
+            seeding = asyncio.create_task(record_seed(seed, feed, me.address, admin.submit))
+            running.callback(seeding.cancel)
         log.info("router at %s, with metadata in %s", me.address, control.metadata)
 
         # The controller stops before the ports close, or it would take the nodes for dead.

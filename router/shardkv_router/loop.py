@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from itertools import islice
@@ -29,6 +29,7 @@ from shardkv_proto.admin import (
     SaltKey,
     UnsafeRecover,
 )
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Router, decode_record, is_map_key
 from shardkv_router.controller import TICK_S, Controller, ControllerCommand, Decision, Settings
@@ -117,11 +118,16 @@ class ControllerLoop:
         self._reported = False
         self._started_at = time.monotonic()
 
+    @property
+    def records(self) -> Mapping[str, bytes]:
+        """All that the store has, at the revision of the map."""
+        return self._snapshot.records
+
     def wake(self) -> None:
         """Say that the core has had an event."""
         self._woken.set()
 
-    async def execute(self, command: ControllerCommand) -> object:
+    async def execute(self, command: ControllerCommand, caller: Caller | None = None) -> object:
         plans = isinstance(command, MakePlan | AlterTable | MergePartition | SaltKey | RekeyTable)
         if self.term and plans:
             await self.term.poller.poll()  # A plan should rest on the sizes of this moment.
@@ -131,6 +137,7 @@ class ControllerLoop:
         if term is None or self.trouble:
             raise Unavailable(self.trouble or f"router {self.me.address} is not the controller")
         ticket = term.core.submit(command)
+        term.core.audit(ticket, caller, CLOCK.now(), datetime.now(UTC))
         term.callers[ticket] = asyncio.get_running_loop().create_future()
         self.wake()
         try:

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from shardkv_net import commands
 from shardkv_net.credentials import Credentials
 from shardkv_proto.admin import Command
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Error, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
@@ -28,9 +30,9 @@ class Peers:
 
     async def query(self, node: Node, query: NodeQuery, answer_type: type[T]) -> T:
         """Takes as long as the node does, unless it freezes or goes away."""
-        who = f"node {node.name}"
+        who, call = f"node {node.name}", commands.Call(msgspec.json.encode(query))
         try:
-            return await self._call(who, node.peer_address, Service.NODE, query, answer_type)
+            return await self._call(who, node.peer_address, Service.NODE, call, answer_type)
         except OutcomeUnknown as error:  # A question leaves nothing in doubt.
             raise Unavailable(str(error)) from None
 
@@ -57,14 +59,18 @@ class Peers:
         questions = for_all_nodes(cluster_map, Inspect(layout, cluster_map.revision))
         return await self.query_each(questions, NodeReport, within_s)
 
-    async def pass_on(self, controller: Router, command: Command[Any]) -> object:
+    async def pass_on(
+        self, controller: Router, command: Command[Any], caller: Caller | None
+    ) -> object:
         who, address = f"the controller ({controller.address})", controller.peer_address
-        return await self._call(who, address, Service.CONTROLLER, command, command.answer_type())
+        call = commands.Call(msgspec.json.encode(command))
+        if caller:
+            call = replace(call, caller=caller.token, address=caller.address, id=caller.id)
+        return await self._call(who, address, Service.CONTROLLER, call, command.answer_type())
 
     async def _call(
-        self, who: str, address: str, service: Service, what: object, answer_type: type[T]
+        self, who: str, address: str, service: Service, call: commands.Call, answer_type: type[T]
     ) -> T:
-        call = commands.Call(msgspec.json.encode(what))
         answer = await commands.send([address], self._credentials, service, call, who)
         return msgspec.json.decode(answer, type=answer_type)
 

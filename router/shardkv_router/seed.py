@@ -10,6 +10,7 @@ from shardkv_net.credentials import SEED_FILE, read_secret
 from shardkv_net.feed import MapFeed
 from shardkv_proto.access import id_of
 from shardkv_proto.admin import CreateToken
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,15 @@ def read_seed(folder: Path) -> CreateToken:
 
 
 async def record_seed(
-    seed: CreateToken, feed: MapFeed, submit: Callable[[CreateToken], Awaitable[object]]
+    seed: CreateToken,
+    feed: MapFeed,
+    address: str,
+    submit: Callable[[CreateToken, Caller], Awaitable[object]],
 ) -> None:
     """Have the controller record the token, unless the cluster has ever known it."""
     while id_of(seed.digest) not in feed.map.tokens:
         try:
-            await submit(seed)
+            await submit(seed, Caller(address=address, id="seed"))
         except (Unavailable, OutcomeUnknown):
             pass
         except Error as error:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from shardkv.internal.plans import operator
 from shardkv_cli.session import Session, print_json, with_session, yes_option
 from shardkv_cli.terminal import Number, confirm, counted, note, print_fields, print_table
 from shardkv_proto.admin import ListCandidates, TrustCopy
@@ -62,7 +63,8 @@ def metadata(nodes: str, without: tuple[str, ...], yes: bool, **flags: Any) -> N
     options = RouterOptions(listen="127.0.0.1:0", **flags)
     check_zookeeper(options)
     addresses = parse_addresses(nodes)
-    rebuild(lambda: open_store(options), addresses, options.credentials(), without, approve)
+    credentials = options.credentials()
+    rebuild(lambda: open_store(options), addresses, credentials, without, approve, operator())
     note("the metadata is rebuilt; start the routers, and then run `shardkv status`")
 
 

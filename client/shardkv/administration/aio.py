@@ -4,17 +4,19 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from shardkv.internal import forks, plans
+from shardkv.internal import auditing, forks, plans
 from shardkv.internal.drivers.asynchronous import Driver
 from shardkv.internal.history.instants import At
 from shardkv.internal.plans import new_token, operator
 from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions
 from shardkv_proto import admin
 from shardkv_proto.admin import ClusterStatus, Command, Verification
+from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
 from shardkv_proto.encoding.expiry import Ttl
 from shardkv_proto.errors import ConditionFailed, Error
@@ -90,6 +92,12 @@ class Administration:
             from shardkv.internal.ttl import preview
 
         return await self._driver.run(preview(self._driver.connection(), table, ttl))
+
+    async def audit(
+        self, table: str | None = None, *, since: datetime | timedelta | int | None = None
+    ) -> list[AuditEntry]:
+        """Who gave each administrative command or deleted a range, and when. Oldest first."""
+        return await self._driver.run(auditing.read(self._driver.connection(), since, table))
 
     async def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

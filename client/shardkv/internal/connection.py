@@ -125,14 +125,14 @@ class Connection:
         """Run a command, which is safe to repeat, until the controller answers it."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
-        reason, in_doubt = "", False
+        reason, in_doubt, id = "", False, os.urandom(16).hex()
         for attempt in itertools.count():
             await self._find_server(deadline)
             try:
                 async with asyncio.timeout_at(
                     None if isinstance(command, _READS_COPIES) else deadline
                 ):
-                    return await self._ask(command)
+                    return await self._ask(command, id)
             except (Unavailable, OutcomeUnknown) as error:
                 reason, in_doubt = str(error), in_doubt or isinstance(error, OutcomeUnknown)
             except Denied as error:
@@ -201,9 +201,9 @@ class Connection:
         self._check()
         await self.feed.changed()
 
-    async def _ask(self, command: Command[T]) -> T:
+    async def _ask(self, command: Command[T], id: str = "") -> T:
         ours = self.feed.map.cluster.id if self.feed.map.cluster else ""
-        answer = await self._send_command(Call(msgspec.json.encode(command), ours))
+        answer = await self._send_command(Call(msgspec.json.encode(command), ours, id=id))
         return msgspec.json.decode(answer, type=command.answer_type())
 
     async def _find_server(self, deadline: float) -> None:

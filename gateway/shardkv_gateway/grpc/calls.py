@@ -26,6 +26,7 @@ from shardkv_gateway.grpc.tunnel import COPIES, Context, Tunnel
 from shardkv_gateway.tokens import REVOKED, Gate
 from shardkv_net.feed import MapFeed
 from shardkv_proto import protocol
+from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 
 CALL_OVERHEAD_BYTES = 40 << 10  # A connection's own overhead covers its first call.
@@ -123,6 +124,11 @@ class Call:
                     await handler(self, data)
             finally:
                 self._release_kept()
+
+    @property
+    def caller(self) -> Caller:
+        token = self._gate.token_in(self._metadata)
+        return Caller(token.name if token else "", self._account.address)
 
     async def authorize(self, action: str) -> None:
         if refusal := await self._gate.judge(action, self._metadata):

@@ -6,13 +6,14 @@ from shardkv_gateway.grpc.history import History
 from shardkv_gateway.grpc.reads import Reads
 from shardkv_gateway.grpc.transactions import Transactions
 from shardkv_gateway.grpc.writes import Writes
+from shardkv_gateway.recorder import Recorder
 from shardkv_proto.v1 import kv_pb2 as kv
 
 
-def kv_methods(connection: Connection) -> dict[str, Method]:
+def kv_methods(connection: Connection, recorder: Recorder) -> dict[str, Method]:
     """By their paths. `shardkv_proto.access` has the role that each needs."""
-    reads, history, writes = Reads(connection), History(connection), Writes(connection)
-    transactions = Transactions(connection)
+    reads, history = Reads(connection), History(connection)
+    writes, transactions = Writes(connection, recorder), Transactions(connection)
     handlers: dict[str, Method] = {
         "Get": reads.get,
         "GetMany": reads.get_many,

@@ -1,7 +1,10 @@
 """Puts, updates and deletes: alone, in batches and by range."""
 
 import asyncio
+import secrets
 from collections import defaultdict
+
+from msgspec.structs import replace
 
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests import drafts
@@ -15,6 +18,8 @@ from shardkv_gateway.grpc.calls import Call
 from shardkv_gateway.grpc.drafting import Drafted, WriteRequest, draft, draft_all, draft_each
 from shardkv_gateway.grpc.statuses import failure_of
 from shardkv_gateway.grpc.values import omit_row, rough_size, write_row
+from shardkv_gateway.recorder import Recorder
+from shardkv_proto.auditing import deletion_event, ended
 from shardkv_proto.encoding.rows import expiry_of, version_of
 from shardkv_proto.errors import (
     ConditionFailed,
@@ -59,7 +64,8 @@ class ReturnedRows:
 
 
 class Writes:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._connection = connection
         self._dispatcher = connection.dispatcher
 
@@ -115,7 +121,12 @@ class Writes:
     async def delete_range(self, call: Call, data: bytes) -> None:
         table = await self._table(call, data)
         plan = _plan_erasure(table, requests.decode(kv.DeleteRangeRequest, data))
-        await call.send(kv.DeleteRangeReply(deleted=await deletion.erase(self._dispatcher, plan)))
+        caller = replace(call.caller, id=secrets.token_hex(8))
+        event = deletion_event(caller, table.name, bool(plan.where))
+        await self._recorder.begin_within(event, self._dispatcher.network.timeout)
+        deleted = await deletion.erase(self._dispatcher, plan)
+        await self._recorder.end(ended(event, deleted, plan.is_whole))
+        await call.send(kv.DeleteRangeReply(deleted=deleted))
 
     async def new_request_ids(self, call: Call, data: bytes) -> None:
         writes = await draft_all(call, self._connection, requests.split_writes(data)[0])

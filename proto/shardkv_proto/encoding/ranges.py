@@ -15,6 +15,7 @@ class Erase(Struct, frozen=True, array_like=True):
 
     end: bytes
     where: bytes
+    id: str = ""  # Random, and the same in every step, so that the audit trail has one entry.
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -38,6 +38,7 @@ comparison then finds the change made, or decides it again.
     catalog/      tables, their history and indexes, and tokens
     partitions/   primaries, in-sync sets, placement, splits and merges
     members/      liveness, slow nodes, zones and hosts, and cluster time
+    trail         the audit trail
     edit          the write in the making
 
 **Left out.** It sees no row, and is on no request's path: without it, nodes serve from the map that

@@ -36,6 +36,7 @@ from shardkv_proto.admin import (
     ListTokens,
     Outlook,
     PutHold,
+    RecordEvent,
     ReleaseHold,
     RenameTable,
     Revision,
@@ -45,9 +46,12 @@ from shardkv_proto.admin import (
     SetProperties,
     SetTtl,
     SetTtlField,
+    SteerPlan,
     TokenCommand,
     UnsafeRecover,
 )
+from shardkv_proto.auditing import DELETE_RANGE, event_of
+from shardkv_proto.cluster.audit import AuditEntry, Caller
 from shardkv_proto.cluster.clock import Reading, TimeAnswer
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.control import Built, Copied, Drained, Heartbeat, Sealed
@@ -78,8 +82,10 @@ from shardkv_router.controller.partitions.leadership import Leadership
 from shardkv_router.controller.plans.proposals import RunInBackground, run_inline
 from shardkv_router.controller.rebalancer import Rebalancer, check_command
 from shardkv_router.controller.settings import Settings
+from shardkv_router.controller.trail import Trail, with_answer
 
 COMMANDS_MAX = 1_000
+_EVENTS_A_WRITE_MAX = 16
 _IDS_KEY = "ids"
 
 _OtherCommand: TypeAlias = (
@@ -99,7 +105,7 @@ _OtherCommand: TypeAlias = (
     | TokenCommand
     | ClockCommand
 )
-ControllerCommand: TypeAlias = GetRevision | _OtherCommand
+ControllerCommand: TypeAlias = GetRevision | RecordEvent | _OtherCommand
 _Answer: TypeAlias = object  # The command's answer, or an `Error`.
 
 
@@ -142,10 +148,12 @@ class Controller:
         self._versions = Versions(self.map, self._clock)
         self._dropper = Dropper(self.map, self._liveness, self._versions)
         self._retention = Retention(self.map, self._liveness, self._clock)
+        self._trail = Trail(self.map)
         self._private: dict[str, bytes] = {}
         self._ids = _Ids()
         self._description: Cluster | None = None
         self._commands: dict[int, ControllerCommand] = {}
+        self._entries: dict[int, AuditEntry] = {}  # For those of the commands that are audited.
         self._tickets = 0
         self._staging: tables.Blueprint | None = None  # For the first command in line.
         self._unreviewed: set[int] = set()
@@ -225,6 +233,22 @@ class Controller:
         self._commands[self._tickets] = command
         return self._tickets
 
+    def audit(self, ticket: int, caller: Caller | None, now: float, time_of_day: datetime) -> None:
+        """Have the trail tell of a command that has just been submitted, if it is one to tell of.
+
+        A step that a router takes in the course of another command has no caller.
+        """
+        command = self._commands[ticket]
+        if isinstance(command, RecordEvent):
+            event = command.event
+        elif caller and command.is_audited:
+            event = event_of(command, caller, self.map)
+        else:
+            return
+        if isinstance(command, SteerPlan):
+            event = replace(event, table=self._rebalancer.table_in(command.plan))
+        self._entries[ticket] = self._trail.entry(event, self._clock.date_at(now, time_of_day))
+
     def reload(self, revision: int, records: Mapping[str, bytes]) -> None:
         """Take all of the store's records, and reconsider everything."""
         public = {key: data for key, data in records.items() if is_map_key(key)}
@@ -241,6 +265,7 @@ class Controller:
             self._learn(decision.revision + 1, decision.changes)
         for ticket in decision.answers:
             del self._commands[ticket]
+            self._entries.pop(ticket, None)
 
     def decide(self) -> Decision | None:
         edit = Edit()
@@ -277,6 +302,7 @@ class Controller:
         if private := {key: data for key, data in changes.items() if key not in public}:
             self._private = {key: data for key, data in (self._private | private).items() if data}
             self._rebalancer.registry.learn(private)
+            self._trail.learn(private)
         for record in self.map.apply(revision, public):
             if isinstance(record, Partition):
                 self._rebalancer.split_merge.learn(record.id)
@@ -342,15 +368,34 @@ class Controller:
             if isinstance(command, GetRevision):
                 asking = (t for t, c in self._commands.items() if isinstance(c, GetRevision))
                 return dict.fromkeys(asking, Revision(self.map.revision))
+            if isinstance(command, RecordEvent):
+                return self._record_events(edit)
+            size_bytes = edit.size_bytes
             try:
                 outcome = self._execute(command, edit)
             except Error as error:
                 outcome = error
+            if entry := self._entries.get(ticket):
+                self._trail.put(
+                    edit, with_answer(entry, outcome), acts=edit.size_bytes > size_bytes
+                )
             if outcome is not None:
                 return {ticket: outcome}
             if edit.changes:
                 break
         return {}
+
+    def _record_events(self, edit: Edit) -> dict[int, _Answer]:
+        """Those that wait share a write, unless they tell of the same action."""
+        tickets: dict[str, int] = {}
+        for ticket, command in self._commands.items():
+            if edit.full or len(tickets) == _EVENTS_A_WRITE_MAX:
+                break
+            if isinstance(command, RecordEvent) and command.event.id not in tickets:
+                entry, tickets[command.event.id] = self._entries[ticket], ticket
+                acts = (entry.action, entry.outcome) == (DELETE_RANGE, "started")
+                self._trail.put(edit, entry, acts=acts)
+        return dict.fromkeys(tickets.values(), Revision(self.map.revision))
 
     def _execute(self, command: _OtherCommand, edit: Edit) -> _Answer:
         """A command that changes the map is answered by a later decision, which finds it done."""

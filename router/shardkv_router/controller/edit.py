@@ -17,11 +17,11 @@ class Edit:
     def __init__(self) -> None:
         self.changes: dict[str, bytes] = {}
         self.reasons: dict[str, str] = {}
-        self._bytes = 0
+        self.size_bytes = 0  # It grows with every change.
 
     @property
     def full(self) -> bool:
-        return self._bytes > WRITE_BYTES_MAX - _RECORD_BYTES_MAX
+        return self.size_bytes > WRITE_BYTES_MAX - _RECORD_BYTES_MAX
 
     def put(self, record: Record, reason: str) -> None:
         self._change(key_of(record), encode_record(record), reason)
@@ -43,7 +43,7 @@ class Edit:
 
     def _change(self, key: str, data: bytes, reason: str) -> None:
         self.changes[key], self.reasons[key] = data, reason
-        self._bytes += len(data) + _FRAMING_BYTES
+        self.size_bytes += len(data) + _FRAMING_BYTES
 
 
 AllocateIds: TypeAlias = Callable[[Edit, int], int]  # Gives the first of so many new ids.

@@ -156,6 +156,16 @@ class Rebalancer:
             case _:
                 assert_never(command)
 
+    def table_in(self, id: int) -> str | None:
+        """The table that a plan alters, salts or rekeys."""
+        plan = self.registry.plans.get(id)
+        if plan and plan.rekey:
+            layout = self._map.layout(plan.rekey.layout)
+            table = layout.table if layout else None
+        else:
+            table = self._map.table_with_id(plan.alter[0]) if plan and plan.alter else None
+        return table.name if table else None
+
     def _infos(self, plans: list[Plan], edit: Edit) -> list[PlanInfo] | None:
         for plan in plans:
             self._proposals.mark_stale(edit, plan, self.now)

@@ -11,6 +11,7 @@ from aiohttp import web
 from shardkv_gateway.dynamodb.port.supervisor import DynamoDbPort
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.ports import Ports, ServingOptions
+from shardkv_gateway.recorder import Recorder
 from shardkv_gateway.tokens import authorize
 from shardkv_gateway.web import WebPort, read_body
 from shardkv_net.commands import Call
@@ -45,6 +46,7 @@ async def dashboard(
     feed: MapFeed,
     peers: Peers,
     admin: Admin,
+    recorder: Recorder,
     relays: RequestMeter,
     dynamodb: DynamoDbPort | None,
 ) -> AsyncIterator[str]:
@@ -52,7 +54,7 @@ async def dashboard(
     port = WebPort(
         options, ports.clients.gate, ports.address, partial(measure, feed, admin, relays, dynamodb)
     )
-    port.app.router.add_post("/api", partial(_command, port, admin))
+    port.app.router.add_post("/api", partial(_command, port, admin, recorder))
     for path in PAGE.iterdir():
         if path.suffix in _TYPES:
             route = f"/{path.name}".removesuffix("index.html")
@@ -72,12 +74,16 @@ async def _file(body: bytes, content_type: str, request: web.Request) -> web.Res
     return web.Response(body=body, content_type=content_type, charset="utf-8")
 
 
-async def _command(port: WebPort, admin: Admin, request: web.Request) -> web.Response:
+async def _command(
+    port: WebPort, admin: Admin, recorder: Recorder, request: web.Request
+) -> web.Response:
     async with port.admitting(request) as token:
         if request.content_type != "application/json":  # Which no other site's form can send.
             raise web.HTTPUnsupportedMediaType(text="a command is application/json")
+        call = Call(await read_body(request), address=request.remote or "")
         try:
-            answer = await admin.from_client(authorize(Call(await read_body(request)), token))
+            async with recorder.noting_denial(call, token):
+                answer = await admin.from_client(authorize(call, token))
         except Error as error:
             return web.Response(status=_STATUSES.get(type(error).__name__, 500), text=str(error))
     headers = {"Shardkv-Role": token.role} if token else {}

@@ -3,17 +3,23 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
 
 from shardkv_net.credentials import Credentials
 from shardkv_net.dialing import Untrusted
 from shardkv_net.feed import introduce
 from shardkv_net.wire import Broken
 from shardkv_proto import __version__
+from shardkv_proto.auditing import new_event
+from shardkv_proto.cluster.audit import Caller, Details
 from shardkv_proto.cluster.recovery import Recollection
 from shardkv_proto.errors import ConditionFailed, Denied, InvalidRequest, Unavailable
 from shardkv_proto.records import CLUSTER_KEY, Cluster, Node, Router, StorageId, decode_record
 from shardkv_proto.reports.queries import Recollect
 from shardkv_router.controller.edit import WRITE_BYTES_MAX
+from shardkv_router.controller.trail import first_record
 from shardkv_router.metadata.store import REBUILDING_KEY, MetadataStore, Snapshot, StoreLost
 from shardkv_router.peers import Peers
 from shardkv_router.recovery.rebuilding import Rebuilt, Summary, map_of, rebuild
@@ -32,6 +38,7 @@ def recover(
     credentials: Credentials,
     without: Collection[str],
     approve: Callable[[Summary, str], None],
+    operator: str,
 ) -> None:
     """`approve` is shown what will be written, and where, and raises to stop it."""
 
@@ -47,6 +54,10 @@ def recover(
         rebuilt = ask_nodes()  # An operator may take long, and nodes may restart meanwhile.
         if rebuilt.summary != shown:
             raise ConditionFailed("what the nodes hold has changed; nothing was written")
+        details: Details = {"without": ",".join(without)} if without else {}
+        event = new_event(Caller(address=operator), "recover metadata", None, details)
+        trail = first_record(replace(event, outcome="ok"), datetime.now(UTC), rebuilt.revision)
+        rebuilt.records.update(trail)
         _write(store, term, snapshot, rebuilt)
     finally:
         store.close()

@@ -40,17 +40,17 @@ def plan_erasure(table: Table, options: RangeOptions, everything: bool) -> ScanP
     return plan
 
 
-async def erase(dispatcher: Dispatcher, plan: ScanPlan) -> int:
+async def erase(dispatcher: Dispatcher, plan: ScanPlan, id: str = "") -> int:
     """After an error no step begins, and those under way end, so that the count is right.
 
     Once it has deleted a row, it does not go on in another table that is given the name.
     """
-    deleted, errors = await _erase(dispatcher, plan)
+    deleted, errors = await _erase(dispatcher, plan, id)
     while errors and all(
         isinstance(error, Resalted) or (isinstance(error, Swapped) and not deleted)
         for error in errors
     ):
-        rest, errors = await _erase(dispatcher, plan)
+        rest, errors = await _erase(dispatcher, plan, id)
         deleted += rest
     if not errors:
         return deleted
@@ -64,7 +64,7 @@ async def erase(dispatcher: Dispatcher, plan: ScanPlan) -> int:
     ) from errors[0]
 
 
-async def _erase(dispatcher: Dispatcher, plan: ScanPlan) -> tuple[int, list[Error]]:
+async def _erase(dispatcher: Dispatcher, plan: ScanPlan, id: str) -> tuple[int, list[Error]]:
     """One pass, in the layout that the table has now."""
     layout = layout_of(dispatcher.network.feed.map, plan.table)
     table = layout.table
@@ -79,7 +79,7 @@ async def _erase(dispatcher: Dispatcher, plan: ScanPlan) -> tuple[int, list[Erro
 
     async def erase_pieces() -> None:
         for start, end, salt in pieces:
-            body = Erase(end, plan.where).encode()
+            body = Erase(end, plan.where, id).encode()
             while start < end and not errors:
                 step = (start, Kind.ERASE, body)
                 (result,) = await dispatcher.write_many(table, [step])

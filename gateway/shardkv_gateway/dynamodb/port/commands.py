@@ -9,11 +9,13 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 import msgspec
+from msgspec.structs import replace
 
 from shardkv_net.commands import Call
 from shardkv_proto.admin import GetRevision
 
 CALLER = ContextVar("CALLER", default="")  # The name of the token that a call was signed with.
+ADDRESS = ContextVar("ADDRESS", default="")  # That it came from.
 
 COMMANDS_MAX = 2  # Under way.
 COMMAND_EVERY_S = 0.02  # On average, of each kind.
@@ -49,7 +51,7 @@ class Commands:
             return await asyncio.shield(self._unsent)
         async with self._places:
             await self._pace.turn()
-            return await self._send(Call(call.json, call.cluster, CALLER.get()))
+            return await self._send(replace(call, caller=CALLER.get(), address=ADDRESS.get()))
 
     async def _ask(self, call: Call) -> bytes:
         async with self._asking:

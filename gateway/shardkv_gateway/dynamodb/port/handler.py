@@ -17,7 +17,7 @@ from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
 from shardkv_gateway.dynamodb.port.answers import Answer
 from shardkv_gateway.dynamodb.port.child import Counts
-from shardkv_gateway.dynamodb.port.commands import CALLER
+from shardkv_gateway.dynamodb.port.commands import ADDRESS, CALLER
 from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, PIECE_BYTES, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
@@ -105,6 +105,7 @@ class Handler:
                         f"and token {token.name!r} has the {token.role} role"
                     )
                 CALLER.set(token.name)
+            ADDRESS.set(request.remote or "")
             if name == "DescribeEndpoints":
                 HOST.set(request.host)
             answer = self._api.call(name, body)

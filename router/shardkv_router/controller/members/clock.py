@@ -46,6 +46,7 @@ SLEW_WITHIN_MS = 60_000  # A clock that is further off is not followed at all.
 SAMPLE_S_MAX = 5.0  # For so long a reading counts.
 CONFIRM_MS_MAX = 600_000  # Between an operator's look at a clock and the step to it.
 DOUBT_MS_MAX = 180_000  # Enough for a restart, since a node saves the time once a minute.
+_AGREES_WITHIN = timedelta(milliseconds=50)
 _SET_WITHIN_MS = 1_000
 _RATE_SLACK_S = 0.2  # A member whose clock runs fast makes a delay seem less than none.
 _IDS_AHEAD_MS_MAX = 1 << 44  # 557 years. No clock is that wrong, so more is damage.
@@ -89,6 +90,13 @@ class ClusterClock:
         if self._origin_ms is None:
             return time_of_day - self.step
         return datetime.fromtimestamp(self._origin_ms / 1000 + self._now, UTC)
+
+    def date_at(self, now: float, time_of_day: datetime) -> datetime:
+        """Cluster time, between two ticks. This machine's clock stands for it while they agree."""
+        date = self.steady_date(time_of_day) + self.step
+        if self._origin_ms is not None:
+            date += timedelta(seconds=now - self._now)
+        return time_of_day if abs(date - time_of_day) < _AGREES_WITHIN else date
 
     def steady_ms(self) -> int | None:
         """None while it is unknown or in doubt."""
