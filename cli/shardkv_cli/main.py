@@ -55,6 +55,7 @@ SECTIONS = {
     "Operations": {
         "backup": "backups:backup",
         "restore": "backups:restore",
+        "compact": "compact:compact",
         "recover": "recover:recover",
         "clock": "clock:clock",
         "router": "daemons:router",

@@ -19,6 +19,7 @@ from shardkv_proto.operations import Version
 from shardkv_proto.records import Hold, NodeState, Rules, Table
 from shardkv_proto.reports.heat import Heat, Touch
 from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
+from shardkv_proto.reports.queries import Compaction
 
 AnswerT = TypeVar("AnswerT")
 
@@ -218,6 +219,9 @@ class NodeStatus(Struct, frozen=True):
     commits: int = 0  # Of the transactions that it has coordinated since it started,
     conflicts: int = 0  # and those that ended in a conflict.
     locks: int = 0  # Rows that transactions have locked now, in the partitions that it leads.
+    file_bytes: int = 0  # The size of its data file.
+    reclaimable_bytes: int = 0  # What `compact` would give back, and writes will not soon need.
+    compacting: float | None = None  # How far a running compaction has got, from 0 to 1.
 
 
 class RouterStatus(Struct, frozen=True):
@@ -238,6 +242,14 @@ class Problem(Struct, frozen=True):
     advice: str
 
 
+class Suggestion(Struct, frozen=True):
+    """Something that is worth doing, although nothing is wrong."""
+
+    node: str
+    reason: str
+    command: str
+
+
 class ClusterStatus(Struct, frozen=True):
     healthy: bool  # Every partition is serving, with all its copies in sync.
     verdict: str  # One line.
@@ -249,6 +261,7 @@ class ClusterStatus(Struct, frozen=True):
     problems: list[Problem]
     plans: list[PlanBrief] = []  # Under way, or waiting for approval.
     indexes: list[IndexInfo] = []
+    suggestions: list[Suggestion] = []
 
 
 class GetStatus(Question[ClusterStatus], frozen=True):
@@ -279,6 +292,26 @@ class Verify(Question[Verification], frozen=True):
     @property
     def is_audited(self) -> bool:
         return self.repair
+
+
+class CompactNode(Command[Compaction], frozen=True):
+    """Answered once it has begun, or with the compaction that the node is running already."""
+
+    node: str
+
+
+class GetCompaction(Question[Compaction], frozen=True):
+    """Takes a moment, unless that one has ended."""
+
+    node: str
+    id: str
+
+
+class Compacted(Struct, frozen=True):
+    node: str
+    before_bytes: int  # The size of its data file.
+    after_bytes: int
+    history_bytes: int  # Among those that are left.
 
 
 class GetHeat(Question[Heat], frozen=True):
@@ -529,6 +562,8 @@ AnyCommand: TypeAlias = (
     | GetHistory
     | GetStatus
     | Verify
+    | CompactNode
+    | GetCompaction
     | GetHeat
     | GetTraffic
     | ListKeySpaces

@@ -18,9 +18,11 @@ from shardkv_proto.access import aws_secret_of, digest_of
 from shardkv_proto.admin import (
     AnyCommand,
     ClusterStatus,
+    CompactNode,
     CreateToken,
     GetAudit,
     GetAwsSecret,
+    GetCompaction,
     GetHeat,
     GetHeatMap,
     GetHistory,
@@ -47,6 +49,7 @@ from shardkv_proto.cluster.audit import Caller, Event
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import Inspect, NodeReport, copies_in
+from shardkv_router.compaction import ask_node
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.controller.trail import entries_in, with_answer
 from shardkv_router.loop import ControllerLoop
@@ -171,6 +174,10 @@ class Admin:
                 else:
                     await until_renamed(self._peers, cluster_map, command.token)
                 return done
+            case CompactNode() | GetCompaction():
+                if isinstance(command, CompactNode):
+                    await self._confirm_map()  # So that the node hears of a drop first.
+                return await ask_node(self._peers, cluster_map, command)
             case Verify():
                 only = None if command.table is None else await self._table(command.table)
                 if only is None and (outage := await self._confirm_map()):

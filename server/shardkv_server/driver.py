@@ -19,6 +19,7 @@ from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Record
 from shardkv_proto.requests import Reply, Request
+from shardkv_server.compaction import Compactor
 from shardkv_server.core.node import Node
 from shardkv_server.core.runtime import TICK_S
 from shardkv_server.core.storage.store import Mutation
@@ -50,6 +51,7 @@ class Driver:
             self.node = Node(directory.id, data, batches, SystemClock(), Random(), self._prefetcher)
         except OSError as error:
             raise Error(f"cannot read the log in {directory.path}: {error}") from error
+        self.compactor = Compactor(directory, self.node, self._prefetcher, self.step)
         self.feed = MapFeed(self.node.runtime.map)
         self.feed.listeners.append(partial(self.step, self._on_map))
         self.peers = Peers(
@@ -87,6 +89,7 @@ class Driver:
                 tasks.create_task(self._checkpoint())
                 tasks.create_task(self._watch_disk())
                 tasks.create_task(self._prefetcher.run())
+                tasks.create_task(self.compactor.run())
                 await self._failure
         finally:
             self._log_thread = None
@@ -163,7 +166,8 @@ class Driver:
             with suppress(OSError, lmdb.Error):  # Then writes fail too, and say why.
                 disk, space = shutil.disk_usage(self.directory.path / "data"), self.node.space
                 was_low, sizes = space.is_low, self.directory.data.sizes()
-                space.take(self.node.runtime.clock.now(), disk.total, disk.free, *sizes)
+                free = disk.free + self.compactor.borrowed_bytes
+                space.take(self.node.runtime.clock.now(), disk.total, free, *sizes)
                 if space.is_low and not was_low:
                     log.warning("the disk is low, so tables with copies here lose their history")
             await asyncio.sleep(DISK_WATCH_S)
@@ -196,12 +200,14 @@ class Driver:
             self._flush_soon()  # Its beginning makes room for writes that were held back.
             await self._commit(self.node.begin_checkpoint())
             self.step(self.node.finish_checkpoint)
+            now = self.node.runtime.clock.now()
+            self.node.space.note_checkpoint(now, self.node.store.applied_bytes)
 
     async def _commit(self, changes: list[Mutation]) -> None:
         while True:
             self._writing_since["data"] = time.perf_counter()
             try:
-                await self.directory.data.commit(changes)
+                await self.compactor.commit(changes)
                 break
             except (lmdb.Error, OSError) as error:
                 self._note_failure("data", error)

@@ -40,6 +40,10 @@ def _disk(driver: Driver) -> Iterator[Metric]:
     yield gauge("disk_size_bytes", "Of the disk that holds the data.", disk.total)
     yield gauge("disk_free_bytes", "On that disk, or reusable in the file.", disk.free + reusable)
     yield gauge("disk_used_bytes", "Pages in use in the data file.", used)
+    yield gauge("disk_file_bytes", "The size of the data file.", driver.directory.data.file_bytes)
+    reclaimable = driver.node.space.reclaimable(driver.node.runtime.clock.now(), reusable)
+    yield gauge("disk_reclaimable_bytes", "What compaction would give back.", reclaimable)
+    yield gauge("compacting", "1 during a compaction.", bool(driver.compactor.running))
     yield gauge("disk_faulty", "1 while the node cannot write.", bool(driver.fault))
 
 

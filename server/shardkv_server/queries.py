@@ -9,11 +9,13 @@ from shardkv_proto.cluster.recovery import Remains
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import (
+    BeginCompaction,
     CheckCopy,
     CheckNode,
     CompareCopies,
     FindOrphans,
     FindSplit,
+    FollowCompaction,
     Inspect,
     NodeQuery,
     NodeReport,
@@ -32,6 +34,7 @@ T = TypeVar("T")
 
 CATCH_UP_S_MAX = 0.5
 COMPARE_S_MAX = 1.0
+FOLLOW_S = 0.2  # Between two answers about a compaction that goes on.
 DAMAGE_SHOWN_S = 3_600.0  # It is soon mended, but the disk that caused it is not.
 
 
@@ -47,6 +50,13 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
     if isinstance(query, Inspect):
         await _catch_up(driver, query.revision)
         return _inspect(driver, query.layout)
+    if isinstance(query, BeginCompaction):
+        await _catch_up(driver, query.revision)
+        return driver.compactor.start()
+    if isinstance(query, FollowCompaction):
+        if not driver.compactor.find(query.id).ended:
+            await asyncio.sleep(FOLLOW_S)
+        return driver.compactor.find(query.id)
     if isinstance(query, FindOrphans):
         return driver.node.manager.has_orphan_rows()
     if isinstance(query, SampleTraffic):
@@ -92,7 +102,10 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
     return NodeReport(
         revision=runtime.map.revision,
         used_bytes=used,
-        free_bytes=disk.free + reusable,
+        free_bytes=disk.free + reusable + driver.compactor.borrowed_bytes,
+        file_bytes=driver.directory.data.file_bytes,
+        reclaimable_bytes=node.space.reclaimable(now, reusable),
+        compacting=driver.compactor.running.progress if driver.compactor.running else None,
         disk_bytes=disk.total,
         copies=list(map(inspection.report, hosted)),
         cluster=runtime.map.cluster,

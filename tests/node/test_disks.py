@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import shardkv
 from shardkv_deploy.local import LocalCluster
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_server.disk import retirement
+from tests.compaction.traps import KEPT_ROWS, fill, trapped_cluster
 from tests.node.test_files import storage_id
 from tests.waiting import wait_until
 
@@ -119,6 +121,42 @@ def clone_on_a_small_disk(scratch):
         assert db.clone_table("t", "before", at=good).count() == 1
 
 
+def compaction_on_a_small_disk(scratch):
+    run("mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", scratch)
+
+    def arguments(name, address):
+        return ["--data", str(scratch / "node1")] if name == "node1" else []
+
+    def leave(size_bytes):
+        with suppress(OSError):  # The node may take the last of it first.
+            (scratch / "filler").write_bytes(bytes(shutil.disk_usage(scratch).free - size_bytes))
+
+    with trapped_cluster(scratch, arguments=arguments) as (cluster, trap), cluster.connect() as db:
+        table = fill(db)
+        leave(5 << 20)
+        with pytest.raises(shardkv.ConditionFailed, match="node1 has no room for a copy"):
+            db.compact("node1")
+
+        for left_bytes in (5 << 20, 0):
+            (scratch / "filler").unlink()
+            cluster.wait_healthy()
+            with ThreadPoolExecutor() as pool:
+                with trap.holding():
+                    compacting = pool.submit(db.compact, "node1")
+                    trap.wait()
+                    leave(left_bytes)
+                with pytest.raises(shardkv.Error, match=r"node1 gave up .* disk is .*full"):
+                    compacting.result()
+            assert not (scratch / "node1/data/compacting").exists()
+
+        (scratch / "filler").unlink()
+        cluster.wait_healthy()
+        done = db.compact("node1")
+        assert done.after_bytes < done.before_bytes
+        assert table.count() == KEPT_ROWS
+        assert db.verify().ok
+
+
 def mount_points(scratch):
     """A disk for the data file, and for the log a bind mount, which looks like any folder."""
     path = scratch / "node1"
@@ -135,7 +173,10 @@ def mount_points(scratch):
 
 
 @pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
-@pytest.mark.parametrize("scenario", [power_cut, full_disk, clone_on_a_small_disk, mount_points])
+@pytest.mark.parametrize(
+    "scenario",
+    [power_cut, full_disk, clone_on_a_small_disk, compaction_on_a_small_disk, mount_points],
+)
 def test_no_acknowledged_write_is_lost(scenario, tmp_path):
     run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)
 

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from shardkv_proto.admin import Problem
+from shardkv_proto.admin import Problem, Suggestion
 from shardkv_proto.records import encode_record, key_of
 from shardkv_proto.reports.queries import CopyReport, NodeReport, SetAside, copies_in
 from shardkv_router.monitoring.status import cluster_status, nodes_ahead, partition_infos
@@ -43,6 +43,22 @@ def test_a_well_cluster(rig):
     assert found.verdict.startswith("Healthy")
     assert [(n.replicas, n.primaries, n.bytes) for n in found.nodes] == [(3, 1, 300)] * 3
     assert safe_to_stop(found) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("file_mb", "reclaimable_mb", "compacting", "is_worth_it"),
+    [(100, 60, None, True), (100, 60, 0.0, False), (20, 10, None, False), (900, 60, None, False)],
+)
+def test_compaction_is_suggested_and_no_problem(
+    rig, file_mb, reclaimable_mb, compacting, is_worth_it
+):
+    well = reports(rig)
+    sizes = {"file_bytes": file_mb * 10**6, "reclaimable_bytes": reclaimable_mb * 10**6}
+    well["b"] = replace(well["b"], compacting=compacting, **sizes)
+    found = cluster_status(rig.map, well, "a dictionary")
+    assert (found.healthy, found.problems) == (True, [])
+    reason = "b could give back 60.0 MB of its 100.0 MB data file"
+    assert found.suggestions == [Suggestion("b", reason, "shardkv compact b")] * is_worth_it
 
 
 def test_one_node_down_is_degraded_and_two_are_an_outage(rig):

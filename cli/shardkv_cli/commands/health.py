@@ -159,6 +159,11 @@ def _print_findings(found: ClusterStatus) -> None:
         work = f"{counted(plan.moves, 'move')}, {format_size(plan.bytes)}"
         print(f"\nplan {plan.id} {state}: {printable(plan.reason)} ({work})")
         print(f"  see it with: shardkv rebalance show {plan.id}")
+    for suggestion in found.suggestions:
+        print(f"\n{printable(suggestion.reason)}\n  to do so: {printable(suggestion.command)}")
+    for node in found.nodes:
+        if node.compacting is not None:
+            print(f"\n{printable(node.name)} is compacting its data file: {node.compacting:.0%}")
 
 
 def _print_members(found: ClusterStatus) -> None:
@@ -174,6 +179,7 @@ def _print_members(found: ClusterStatus) -> None:
             "primaries": Number(f"{node.primaries:,}"),
             "data": Number(format_size(node.bytes) if node.used_bytes else "?"),
             "history": Number(format_size(node.history_bytes) if node.used_bytes else "?"),
+            "on disk": Number(format_size(node.file_bytes) if node.used_bytes else "?"),
             "scrubbed": _ago(node.scrubbed_s_ago) if node.used_bytes else "?",
             "version": node.version,
             "safe to stop": "yes" if node.safe_to_stop else "no",

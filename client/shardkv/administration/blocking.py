@@ -9,13 +9,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from shardkv.internal import auditing, forks, plans
+from shardkv.internal import auditing, compaction, forks, plans
 from shardkv.internal.drivers.blocking import Driver
 from shardkv.internal.history.instants import At
 from shardkv.internal.plans import new_token, operator
 from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions
 from shardkv_proto import admin
-from shardkv_proto.admin import ClusterStatus, Command, Verification
+from shardkv_proto.admin import ClusterStatus, Command, Compacted, Verification
 from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
 from shardkv_proto.encoding.expiry import Ttl
@@ -41,6 +41,13 @@ class Administration:
     def verify(self, table: str | None = None, *, repair: bool = False) -> Verification:
         """Read and compare the copies of every partition, however long that takes."""
         return self.admin(admin.Verify(table, repair=repair))
+
+    def compact(self, node: str, *, progress: Callable[[float], None] | None = None) -> Compacted:
+        """Shrink a node's data file while it serves, however long that takes.
+
+        `progress` is given the share that is done, from 0 to 1.
+        """
+        return self._driver.run(compaction.compact(self._driver.connection(), node, progress))
 
     def backup(
         self,

@@ -28,7 +28,15 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed, all_have_failed, follow
 from shardkv_net.link import Link, NodeLinks
 from shardkv_net.wire import REFUSED
-from shardkv_proto.admin import Command, GetRevision, ListCandidates, TrustCopy, Verify
+from shardkv_proto.admin import (
+    Command,
+    CompactNode,
+    GetCompaction,
+    GetRevision,
+    ListCandidates,
+    TrustCopy,
+    Verify,
+)
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Denied, Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
@@ -145,7 +153,8 @@ class Connection:
             if loop.time() + 2 * pause >= deadline:
                 break
             await asyncio.sleep(pause)
-        problem = f"the controller was unavailable for {self._timeout:g} s: {reason}"
+        who = command.node if isinstance(command, CompactNode | GetCompaction) else "the controller"
+        problem = f"{who} was unavailable for {self._timeout:g} s: {reason}"
         if in_doubt and not command.changes_nothing:
             raise OutcomeUnknown(f"the command may or may not take effect: {problem}")
         raise Unavailable(problem)

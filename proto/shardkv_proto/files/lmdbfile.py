@@ -13,14 +13,16 @@ MAP_STEP_BYTES = 64 << 20  # Where that is not to be had, the map grows with the
 HEAP_BYTES = 512 << 20  # The address space that a map must leave for the rest of the process.
 
 
-def open_file(path: Path, *, subdir: bool, readonly: bool = False) -> lmdb.Environment:
+def open_file(
+    path: Path, *, subdir: bool, readonly: bool = False, sync: bool = True
+) -> lmdb.Environment:
     """`path` is the file, or with `subdir` its folder. A reader leaves no trace there."""
     map_bytes = MAP_BYTES
     if not _has_room(map_bytes):
         file = _file(path, subdir)
         map_bytes = (file.stat().st_size if file.exists() else 0) + MAP_STEP_BYTES
         _require_room(map_bytes, map_bytes)
-    return _open(path, subdir, map_bytes, readonly)
+    return _open(path, subdir, map_bytes, readonly, sync)
 
 
 def reopen(environment: lmdb.Environment, *, grow: bool) -> lmdb.Environment:
@@ -28,7 +30,8 @@ def reopen(environment: lmdb.Environment, *, grow: bool) -> lmdb.Environment:
 
     After an `OSError` the old environment is as it was. After an `Error` there is none.
     """
-    path, subdir = Path(environment.path()), environment.flags()["subdir"]
+    path, flags = Path(environment.path()), environment.flags()
+    subdir, sync = flags["subdir"], flags["sync"]
     map_bytes = environment.info()["map_size"] + grow * MAP_STEP_BYTES
     if grow:
         _require_room(MAP_STEP_BYTES, map_bytes)
@@ -36,7 +39,7 @@ def reopen(environment: lmdb.Environment, *, grow: bool) -> lmdb.Environment:
         file.read(1)
     environment.close()
     try:
-        return _open(path, subdir, map_bytes, readonly=False)
+        return _open(path, subdir, map_bytes, readonly=False, sync=sync)
     except lmdb.Error as error:
         raise Error(f"cannot open {path} again: {error}") from error
 
@@ -45,7 +48,7 @@ def _file(path: Path, subdir: bool) -> Path:
     return path / "data.mdb" if subdir else path
 
 
-def _open(path: Path, subdir: bool, map_bytes: int, readonly: bool) -> lmdb.Environment:
+def _open(path: Path, subdir: bool, map_bytes: int, readonly: bool, sync: bool) -> lmdb.Environment:
     # The directory's own lock keeps other processes out. With `writemap`, a full disk would be
     # SIGBUS, not an error.
     return lmdb.open(
@@ -55,6 +58,7 @@ def _open(path: Path, subdir: bool, map_bytes: int, readonly: bool) -> lmdb.Envi
         mode=0o700,
         readonly=readonly,
         lock=not readonly,
+        sync=sync,
         readahead=False,
         writemap=False,
         lib_version=0,

@@ -94,6 +94,9 @@ class NodeReport(Struct, frozen=True):
     conflicts: int = 0  # and those that ended in a conflict.
     locks: int = 0  # Rows that are locked in the partitions that it leads.
     long_locks: tuple[LongLock, ...] = ()  # The oldest few.
+    file_bytes: int = 0  # The size of the data file.
+    reclaimable_bytes: int = 0  # Its free pages, less those that writes are about to reuse.
+    compacting: float | None = None  # The progress of a compaction that is running.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
@@ -166,6 +169,29 @@ class FindOrphans(_NodeQuery, frozen=True):
     """Answered with whether the node holds rows outside every copy and range deletion: a bug."""
 
 
+class Compaction(Struct, frozen=True):
+    id: str
+    progress: float = 0.0  # From 0 to 1.
+    ended: bool = False
+    problem: str = ""  # Why it has changed nothing.
+    refused: bool = False  # It did not even begin.
+    before_bytes: int = 0  # These three are known at its end.
+    after_bytes: int = 0
+    history_bytes: int = 0
+
+
+class BeginCompaction(_NodeQuery, frozen=True):
+    """Answered at once with a `Compaction`, which is the running one if there is any."""
+
+    revision: int  # As for `Inspect`.
+
+
+class FollowCompaction(_NodeQuery, frozen=True):
+    """Answered with that `Compaction`, after a moment unless it has ended."""
+
+    id: str
+
+
 NodeQuery: TypeAlias = (
     Recollect
     | Sift
@@ -177,4 +203,6 @@ NodeQuery: TypeAlias = (
     | CheckNode
     | CompareCopies
     | FindSplit
+    | BeginCompaction
+    | FollowCompaction
 )

@@ -15,6 +15,7 @@ from shardkv_proto.admin import (
     PartitionInfo,
     Problem,
     RouterStatus,
+    Suggestion,
 )
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Node, Partition, StorageId, Table
@@ -24,6 +25,9 @@ from shardkv_router.monitoring.locks import long_locks
 
 Reports = Mapping[StorageId, NodeReport]
 Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
+
+# A compaction is worth it from so many bytes, and such a share of the data file.
+COMPACT_BYTES_MIN, COMPACT_SHARE_MIN = 16_000_000, 0.25
 
 _WAIT = "wait; if it lasts, read the log of {name}"
 _TRUST = "`shardkv recover partition ID` lists the copies that are left"
@@ -303,7 +307,19 @@ def cluster_status(
         problems=[*([trouble] if trouble else []), *problems, *warnings],
         plans=diagnosis.outlook.plans,
         indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
+        suggestions=[each for n in nodes for each in _suggestions(n, reports.get(n.id))],
     )
+
+
+def _suggestions(node: Node, report: NodeReport | None) -> Iterator[Suggestion]:
+    if not report or report.compacting is not None or node.state != "up":
+        return
+    if report.reclaimable_bytes >= max(COMPACT_BYTES_MIN, COMPACT_SHARE_MIN * report.file_bytes):
+        reason = (
+            f"{node.name} could give back {report.reclaimable_bytes / 1e6:,.1f} MB of its "
+            f"{report.file_bytes / 1e6:,.1f} MB data file"
+        )
+        yield Suggestion(node.name, reason, f"shardkv compact {node.name}")
 
 
 def _lack_of_nodes(
@@ -420,6 +436,9 @@ def _node_status(
         commits=report.commits if report else 0,
         conflicts=report.conflicts if report else 0,
         locks=report.locks if report else 0,
+        file_bytes=report.file_bytes if report else 0,
+        reclaimable_bytes=report.reclaimable_bytes if report else 0,
+        compacting=report.compacting if report else None,
     )
 
 

@@ -17,7 +17,7 @@ APART_S_MAX = 24 * 3600  # Two crashes further apart are strays.
 # The signal, and an innermost frame in a module that calls LMDB.
 _IN_LMDB = re.compile(
     r"Fatal Python error: (.+)\n\n.+\n"
-    r'  File ".*/(?:shardkv_server/disk/(?:datafile|identity)|shardkv_proto/lmdbfile)\.py"'
+    r'  File ".*/(?:shardkv_server/disk/(?:datafile|identity)|shardkv_proto/files/lmdbfile)\.py"'
 )
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from time import perf_counter
@@ -26,6 +26,7 @@ from shardkv_server.disk.environment import (
     CORRUPTION,
     Unreadable,
     checked,
+    open_environment,
     used_bytes,
     with_checksum,
 )
@@ -175,11 +176,43 @@ class DataFile:
         transaction = self._writer.submit(self._environment.begin, write=True).result()
         remaining = iter(changes)
         try:
-            while await _result(self._writer.submit(_write_slice, transaction, remaining)):
+            while await _result(self._writer.submit(self._write_slice, transaction, remaining)):
                 await asyncio.sleep(0)
             await loop.run_in_executor(self._writer, _commit, transaction)
         finally:
             self._writer.submit(transaction.abort).result()  # Does nothing after a commit.
+
+    def _write_slice(self, transaction: lmdb.Transaction, changes: Iterator[Mutation]) -> bool:
+        """Returns whether more are left."""
+        deadline = perf_counter() + SLICE_S
+        while run := list(islice(changes, _RUN_CHANGES)):
+            self._write_run(transaction, run)
+            if perf_counter() > deadline:
+                return True
+        return False
+
+    def _write_run(self, transaction: lmdb.Transaction, run: list[Mutation]) -> None:
+        records = [(key, with_checksum(key, value)) for key, value in run if value is not None]
+        transaction.cursor().putmulti(records)
+        for key, value in run if len(records) < len(run) else ():
+            if value is None:
+                transaction.delete(key)
+
+    def reopen(self) -> lmdb.Environment:
+        """Go on with the file that has taken this one's name. Returns the old one, to be closed."""
+        self.path.with_name("lock.mdb").unlink(missing_ok=True)  # It is the old one's.
+        with ExitStack() as undo:
+            environment = undo.enter_context(open_environment(self.path.parent))
+            readahead = Readahead(self.path, self.page_bytes)
+            undo.pop_all()
+        self._readahead.close()
+        old, self._environment, self._readahead = self._environment, environment, readahead
+        self._renew_reader()
+        return old
+
+    @property
+    def file_bytes(self) -> int:
+        return self.path.stat().st_size
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the file that are in use, and those that are free for reuse."""
@@ -207,17 +240,3 @@ def _is_a_walk(span: Span) -> bool:
 
 def _commit(transaction: lmdb.Transaction) -> None:
     transaction.commit()  # From this module, by which `crashes` knows a crash inside LMDB.
-
-
-def _write_slice(transaction: lmdb.Transaction, changes: Iterator[Mutation]) -> bool:
-    """Returns whether more are left."""
-    deadline, cursor = perf_counter() + SLICE_S, transaction.cursor()
-    while run := list(islice(changes, _RUN_CHANGES)):
-        records = [(key, with_checksum(key, value)) for key, value in run if value is not None]
-        cursor.putmulti(records)
-        for key, value in run if len(records) < len(run) else ():
-            if value is None:
-                transaction.delete(key)
-        if perf_counter() > deadline:
-            return True
-    return False

@@ -13,7 +13,7 @@ from shardkv_proto.errors import Error
 from shardkv_proto.files.datadir import lock_directory, sync_directory
 from shardkv_proto.records import StorageId
 from shardkv_proto.reports.queries import PUT_BACK
-from shardkv_server.disk import crashes, identity, replacement, retirement
+from shardkv_server.disk import crashes, draft, identity, replacement, retirement
 from shardkv_server.disk.datafile import DataFile
 from shardkv_server.disk.environment import Unreadable, open_environment
 from shardkv_server.disk.identity import FORMAT, Blank, Identity
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 class Directory(NamedTuple):
     path: Path
     id: StorageId
+    name: str
     data: DataFile
     log: LogFile
 
@@ -36,6 +37,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
     """Mends what it safely can. Raises `Retired`, or an `Error` that says why it is refused."""
     with lock_directory(path), ExitStack() as stack:
         try:
+            draft.delete(path)
             retirement.check(path)
             replacement.complete(path)
             _put_back(path, name)
@@ -49,7 +51,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
             log_file = stack.enter_context(closing(LogFile(path / "log")))
         except (lmdb.Error, OSError) as error:
             raise Error(f"cannot open the data in {path}: {error}") from error
-        yield Directory(path, storage_id, data_file, log_file)
+        yield Directory(path, storage_id, name, data_file, log_file)
 
 
 def _put_back(path: Path, name: str) -> None:

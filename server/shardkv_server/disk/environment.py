@@ -47,8 +47,8 @@ def is_bad_read(error: OSError) -> bool:
     return error.errno in _BAD_READS
 
 
-def open_environment(path: Path, *, readonly: bool = False) -> lmdb.Environment:
-    return open_file(path, subdir=True, readonly=readonly)
+def open_environment(path: Path, *, readonly: bool = False, sync: bool = True) -> lmdb.Environment:
+    return open_file(path, subdir=True, readonly=readonly, sync=sync)
 
 
 def used_bytes(environment: lmdb.Environment) -> int:

@@ -57,6 +57,7 @@ class PagePrefetcher(Prefetcher):
         self._cold_at = self._busy_at = -inf
         self._misses = 0  # Callers' steps that were put off since the last look.
         self._read_s = 0.001  # A moving average.
+        self._is_watching = False
 
     async def run(self) -> None:
         """Until cancelled. Where reads cannot be told not to wait, the core waits for the disk."""
@@ -71,11 +72,19 @@ class PagePrefetcher(Prefetcher):
             except (AttributeError, OSError):
                 return
             try:
+                self._is_watching = True
                 await self._watch()
             finally:
-                self.is_needed = False
+                self.is_needed = self._is_watching = False
                 for job in self._jobs:
                     job.cancel()
+
+    def reopen(self) -> None:
+        """Another file has taken the name. Walks that are under way go astray, and so end."""
+        if self._is_watching:
+            with self._path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                os.dup2(file.fileno(), self._file, inheritable=False)
 
     async def _watch(self) -> None:
         faults = 0

@@ -1,5 +1,6 @@
 """How near a node's disk is to being full, and so what must give way."""
 
+from collections import deque
 from math import inf
 
 # A disk is low with less than this share available, up to a size. That must last for the seconds
@@ -7,6 +8,8 @@ from math import inf
 LOW_SHARE, LOW_BYTES_MAX = 0.2, 1 << 30
 GROWN_S = 3.0  # Long enough for a round of trimming.
 LATELY_S = 600.0
+# Free pages are about to be reused, if writes would fill them in so long at their latest pace.
+REUSE_S, PACE_S = 600.0, 10.0
 
 
 class Space:
@@ -17,6 +20,17 @@ class Space:
         self.was_low_lately = False
         self._low_at = self._grown_at = -inf
         self._file_bytes = inf
+        self._writes: deque[tuple[float, int]] = deque()  # The latest checkpoints: when, and bytes.
+
+    def note_checkpoint(self, now: float, size_bytes: int) -> None:
+        self._writes.append((now, size_bytes))
+        while self._writes[0][0] < now - PACE_S:
+            self._writes.popleft()
+
+    def reclaimable(self, now: float, reusable: int) -> int:
+        """The bytes that a compaction would give back for good."""
+        written = sum(size_bytes for at, size_bytes in self._writes if at >= now - PACE_S)
+        return max(reusable - int(written * REUSE_S / PACE_S), 0)
 
     def take(self, now: float, total: int, free: int, used: int, reusable: int) -> None:
         """In bytes: two of the disk, and two of the data file. No state ends where it began."""

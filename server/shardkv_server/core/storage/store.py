@@ -96,7 +96,7 @@ class Store:
         self._fresh = Memtable()
         self._applying = Memtable()
         self._urgent = False
-        self._applied_bytes = 0  # By the last checkpoint.
+        self.applied_bytes = 0  # By the last checkpoint.
         self.tallies = Tallies(self.items(*sections.under(sections.TALLIES)))
         if not self.tallies.is_unbroken:
             raise Damaged(sections.TALLIES, "some of its running sums are missing")
@@ -231,7 +231,7 @@ class Store:
     @property
     def checkpoint_bytes(self) -> int:
         """How large they are at present: the most of the last, this and the next."""
-        return max(self._applied_bytes, self._applying.size_bytes, self._fresh.size_bytes)
+        return max(self.applied_bytes, self._applying.size_bytes, self._fresh.size_bytes)
 
     @property
     def has_room_for_bulk(self) -> bool:
@@ -251,6 +251,6 @@ class Store:
 
     def finish_checkpoint(self) -> None:
         applied, self._applying = self._applying, Memtable()
-        self._applied_bytes = applied.size_bytes
+        self.applied_bytes = applied.size_bytes
         for callback in applied.callbacks:
             callback()
