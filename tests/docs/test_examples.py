@@ -20,6 +20,7 @@ import pytest
 import shardkv
 from shardkv_cli.commands.demo import DATA
 from shardkv_deploy.testing import temporary_cluster
+from shardkv_proto.v1 import kv_pb2
 from tests.cli.running import Shell
 from tests.docs.manual import PAGES, blocks, is_synopsis, lines
 
@@ -191,3 +192,15 @@ def test_python(page, code, cluster, db):
     if code.startswith("db = "):  # A client connects only when it is used.
         with names["db"] as connected:
             assert connected.status().healthy
+
+
+def test_the_stub_for_a_secured_cluster(secured):
+    (code,) = [code for code in blocks("docs/grpc.md", "python") if "def secure_stub" in code]
+    exec(code, names := {})
+    token = (secured.secrets / "admin.token").read_text().strip()
+    stub = names["secure_stub"](secured.address, secured.secrets / "ca.pem", token)
+    with secured.connect() as db:
+        db.create_table("greetings", hash="id:int").put({"id": 1, "text": "hi"})
+        found = stub.Get(kv_pb2.GetRequest(table="greetings", key=[{"integer": 1}]), timeout=60)
+        db.drop_table("greetings")
+    assert found.row.fields["text"].text == "hi"
