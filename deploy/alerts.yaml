@@ -104,7 +104,7 @@ groups:
         expr: max by (job) (shardkv_nodes_low_disk) > 0
         labels: {severity: ticket}
         annotations:
-          summary: "History has given way to a low disk on {{ $value }} nodes. `shardkv status` names them."
+          summary: "{{ $value }} nodes are low on disk, and are deleting history early. `shardkv status` names them."
 
       - alert: ShardkvPartitionsCrowded
         expr: max by (job) (shardkv_partitions_crowded) > 0

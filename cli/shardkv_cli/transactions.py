@@ -90,7 +90,7 @@ def _checked_op(given: dict[str, Any]) -> str:
         may_be_null = name not in ("where", "if_version", "if_absent")
         types, wanted = _TYPES.get(name, ((type(value),), ""))
         if type(value) not in types and not (value is None and may_be_null):
-            raise InvalidRequest(f'"{name}" is {wanted}, unlike {_shown(value)}')
+            raise InvalidRequest(f'"{name}" must be {wanted}, not {_shown(value)}')
     for name in ("table", subject):
         if given.get(name) is None:
             raise InvalidRequest(f'{op} needs "{name}"')

@@ -110,7 +110,7 @@ class F(Term):
 
     def __init__(self, name: str | Path) -> None:
         if not isinstance(name, str | Path):
-            raise InvalidRequest(f"field names are strings, unlike {reprlib.repr(name)}")
+            raise InvalidRequest(f"field names must be strings, not {reprlib.repr(name)}")
         path = name if isinstance(name, Path) else Path((str.__str__(name),))
         super().__init__(path, path)
 
@@ -173,7 +173,7 @@ def path_of(field: object) -> Path:
     if isinstance(field, F):
         return field._path
     if not isinstance(field, str):
-        raise InvalidRequest(f"a field is a string or an F, unlike {reprlib.repr(field)}")
+        raise InvalidRequest(f"a field must be a string or an F, not {reprlib.repr(field)}")
     return Path.parse(str.__str__(field))
 
 
@@ -188,8 +188,8 @@ def condition_of(where: Where | None, *more: Condition) -> Condition | None:
         parts = [] if where is None else [where]
     elif isinstance(where, str | Term | Mapping) or not isinstance(where, Iterable):
         raise InvalidRequest(
-            '`where` is a condition, such as F("stock") > 0, '
-            f"or a list of (field, operator, value), unlike {reprlib.repr(where)}"
+            '`where` must be a condition, such as F("stock") > 0, '
+            f"or a list of (field, operator, value), not {reprlib.repr(where)}"
         )
     else:
         _refuse_iterator(where, "`where`")
@@ -206,7 +206,7 @@ def _condition(item: object) -> Condition:
             if isinstance(field, str):
                 refuse_elements(field)
             return comparison(F(path_of(field)), operator, value)
-    raise InvalidRequest(f"a filter is (field, operator, value), unlike {reprlib.repr(item)}")
+    raise InvalidRequest(f"a filter must be (field, operator, value), not {reprlib.repr(item)}")
 
 
 def refuse_elements(text: str) -> None:

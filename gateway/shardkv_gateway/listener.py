@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = CALLER_SILENCE_BEATS_MAX * BEAT_SECONDS
 _ACCEPT_PAUSE_SECONDS = 0.1
 _BACKLOG = 4096
 _TLS_HANDSHAKE = b"\x16"  # The first byte of one. That of a hello is 0.
-_NEEDS_TLS = "it needs TLS: set SHARDKV_CA and SHARDKV_TOKEN, or give a member --tls"
+_NEEDS_TLS = "it needs TLS: set SHARDKV_CA and SHARDKV_TOKEN, or start a router or node with --tls"
 
 # What a connection costs, as measured, with what it may always hold. The others add to the first.
 _SOCKET_OVERHEAD_BYTES = 6 << 10
@@ -129,7 +129,7 @@ class Port:
 
     def _charge(self, account: Account, overhead_bytes: int) -> None:
         if not account.grow(overhead_bytes):
-            self._complain("it has as many as it has memory for")
+            self._complain("it has no memory for more connections")
             raise ConnectionRefusedError
 
     async def _converse(self, connection: socket.socket, account: Account) -> None:

@@ -60,7 +60,10 @@ class Gate:
             return Refusal("token", "this cluster needs a token: set SHARDKV_TOKEN")
         token = self._find(digest) or await self._await(digest)
         if token is None and not (self._feed.live and self._feed.map.tokens):
-            return Refusal("stale", "the token is unknown here, and this server's list may be old")
+            return Refusal(
+                "stale",
+                "this server does not know the token, but may not have heard of new ones yet",
+            )
         if token is None:
             return Refusal("token", "the token is not one of this cluster's")
         if token.revoked_at:

@@ -72,9 +72,7 @@ def _failure(error: Exception) -> Broken:
                 "its certificate is not from the authority given: is this the right ca.pem?"
             )
         case ssl.SSLError(reason="WRONG_VERSION_NUMBER"):
-            return Untrusted(
-                "it does not use TLS, but an authority was given (SHARDKV_CA, or --tls)"
-            )
+            return Untrusted("it does not use TLS: unset SHARDKV_CA, or leave out --tls")
     return Broken(reason_for(error))
 
 

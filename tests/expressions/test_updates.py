@@ -138,7 +138,7 @@ def test_rows_share_nothing_with_an_update_that_is_used_again():
         ({"set": ["n"]}, "is a mapping"),
         ({"default": ["id"]}, "is a mapping"),
         ({"remove": {"tags": {"sale"}}}, "give `discard`"),
-        ({"remove": [1]}, "a field is a string"),
+        ({"remove": [1]}, "a field must be a string"),
     ],
 )
 def test_a_senseless_update_is_refused_before_it_is_sent(changes, reason):

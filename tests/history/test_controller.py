@@ -99,12 +99,12 @@ def test_a_low_disk_overrules_history_and_holds_and_status_says_so():
     cluster.wait(1)
     assert old not in cluster.layouts()
     status = cluster.status()
-    assert "history has given way to a low disk on b" in status.verdict
+    assert "b is low on disk, and is deleting history early" in status.verdict
     assert "--history" in status.problems[0].advice
     assert [node.low_disk for node in status.nodes] == [False, True, False]
     cluster.attach("b", low_disk_lately=True)
     cluster.wait(1)
-    assert "history has given way to a low disk on b" in cluster.status().verdict
+    assert "b is low on disk, and is deleting history early" in cluster.status().verdict
 
 
 @pytest.mark.parametrize("goes_first", [False, True])

@@ -197,11 +197,11 @@ def test_a_global_index_is_no_table_to_list_write_or_drop(db, table):
     table.create_index("i", on="v:int", scope="global")
     hidden = f"{table.name}/i"
     assert hidden not in [each.name for each in db.tables()]
-    with pytest.raises(InvalidRequest, match="only with its table"):
+    with pytest.raises(InvalidRequest, match="internal table"):
         db.table(hidden).put({"index entry": b"x"})
     with pytest.raises(InvalidRequest, match="index drop"):
         db.drop_table(hidden)
-    with pytest.raises(InvalidRequest, match="only with its table"):
+    with pytest.raises(InvalidRequest, match="internal table"):
         db.admin(AlterTable(table=hidden, replicas=1, token="token"))
 
 

@@ -127,7 +127,7 @@ def test_near_relatives_are_stored_as_the_plain_type(value, stored):
         (timedelta(1), "holds a timedelta"),
         (datetime(2024, 1, 1), "no time zone"),
         (datetime.min.replace(tzinfo=timezone(timedelta(hours=1))), "out of range"),
-        ({1: "a"}, "names are strings"),
+        ({1: "a"}, "names must be strings"),
         ("\ud800", "surrogates"),
     ],
 )
@@ -219,7 +219,11 @@ def test_a_float_key_has_one_spelling():
 
 @pytest.mark.parametrize(
     ("row", "reason"),
-    [({"v": 1}, "lacks key column 'k'"), ([1], "not list"), ({"k": 1, 2: 3}, "names are strings")],
+    [
+        ({"v": 1}, "lacks key column 'k'"),
+        ([1], "not list"),
+        ({"k": 1, 2: 3}, "names must be strings"),
+    ],
 )
 def test_a_row_is_a_mapping_with_its_key(row, reason):
     with pytest.raises(InvalidRequest, match=reason):

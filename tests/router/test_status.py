@@ -98,7 +98,7 @@ def test_a_returning_node_is_catching_up(rig):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"serving": False}, "a is not leading yet"),
+        ({"serving": False}, "a is still taking over as primary"),
         (
             {"state": "damaged", "problem": "bad checksum"},
             "the copy on a is damaged (bad checksum)",

@@ -36,7 +36,9 @@ def test_a_node_checks_tokens_with_no_router(own):
         assert "write role" in reader.error("put t 2 x=y", exits=7)
         assert "revoked" in own.shell(revoked, "node1").error("get t 1", exits=7)
         # It cannot tell a wrong token from one that was made while it was cut off.
-        assert "unknown here" in own.shell("skv_other", "node1").error("get t 1", exits=5)
+        assert "does not know the token" in own.shell("skv_other", "node1").error(
+            "get t 1", exits=5
+        )
     finally:
         cluster.start("router1")
         cluster.wait_healthy()

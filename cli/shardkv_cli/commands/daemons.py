@@ -104,11 +104,19 @@ def _setting(flag: str, name: str, help: str) -> Decorator:
     help="Copies of a table that is made without --replicas.",
 )
 @_setting(
-    "--dead-after", "dead_after_s", "A node is down so long before a plan replaces its copies."
+    "--dead-after",
+    "dead_after_s",
+    "How long a node may be down before a plan to replace its copies is proposed.",
 )
-@_setting("--approve-after", "approve_after_s", "Under the auto policy, a proposal waits so long.")
 @_setting(
-    "--merge-after", "merge_after_s", "Neighbours are small and cold so long before they merge."
+    "--approve-after",
+    "approve_after_s",
+    "How long a proposed plan waits before the auto policy approves it.",
+)
+@_setting(
+    "--merge-after",
+    "merge_after_s",
+    "How long neighbouring partitions must be small and quiet before they merge.",
 )
 @_setting("--split-load", "split_load", "Operations a second at which a partition may split.")
 @_daemon_options

@@ -243,7 +243,7 @@ def verify(session: Session, name: str | None, repair: bool) -> None:
     if repair and not result.ok and all(node.state == "up" for node in session.db.status().nodes):
         if not session.json:
             _print_verification(result)
-            print("waiting for those to be made afresh")
+            print("waiting for those copies to be replaced")
         _wait_healthy(session, session.timeout or WAIT_SECONDS)
         result = session.db.verify(name)
     if session.json:

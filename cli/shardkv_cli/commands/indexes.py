@@ -196,7 +196,8 @@ def verify(session: Session, name: str, index_name: str, repair: bool) -> None:
     if not result.ok:
         advice = "some are left after the repair" if repair else "--repair mends them"
         raise Error(
-            f"{result.missing:,} entries are missing and {result.ghosts:,} are ghosts; {advice}"
+            f"{result.missing:,} entries are missing and {result.ghosts:,} are "
+            f"ghosts, which match no row; {advice}"
         )
 
 

@@ -131,7 +131,7 @@ def _summarise(
     if staged.skipped:
         note(f"set {counted(staged.skipped, 'bad row')} aside in {skip_bad}")
     if staged.replaced:
-        note(f"{counted(staged.replaced, 'row')} gave way to a later one with the same key")
+        note(f"replaced {counted(staged.replaced, 'row')} by a later one with the same key")
     if staged.expired:
         expired = counted(staged.expired, "row")
         note(f"left out {expired} whose expiry has passed; --ttl gives every row a new one")

@@ -61,8 +61,8 @@ def spelling_check(path: Path, matches: Condition) -> Check:
         matches,
         Exists(path),
         lambda row: (
-            f"no row in the range has the field {quote(path)}, so the test of it would spare "
-            f"none: correct it or leave it out{did_you_mean(path, _paths_in(row))}"
+            f"no row in the range has the field {quote(path)}, so this test would match "
+            f"every row: correct it or leave it out{did_you_mean(path, _paths_in(row))}"
         ),
     )
 

@@ -65,7 +65,10 @@ def follow(session: Session, plan: PlanInfo) -> None:
                 except Unavailable as error:
                     note(f"still waiting: {error}")
     except KeyboardInterrupt:
-        note(f"detached, and the plan goes on; follow it with `shardkv rebalance wait {plan.id}`")
+        note(
+            "stopped watching, but the plan goes on; follow it with "
+            f"`shardkv rebalance wait {plan.id}`"
+        )
         raise
     finally:
         if not NEXT_STATES[plan.state]:

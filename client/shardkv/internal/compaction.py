@@ -12,7 +12,7 @@ async def compact(
 ) -> Compacted:
     """It is begun only once, so a file that crashes its node cannot do so again and again."""
     if not isinstance(node, str):
-        raise InvalidRequest(f"a node's name is a string, unlike {node!r}")
+        raise InvalidRequest(f"a node's name must be a string, not {node!r}")
     state = await connection.admin(CompactNode(node))
     while not state.ended:
         state = await connection.admin(GetCompaction(node, state.id))

@@ -77,7 +77,7 @@ class Settings:
 def _check_timeout(timeout: object) -> None:
     is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
     if not (is_number and 0 < timeout < math.inf):  # type: ignore[operator]
-        raise InvalidRequest(f"the timeout is a positive number of seconds, unlike {timeout!r}")
+        raise InvalidRequest(f"the timeout must be a positive number of seconds, not {timeout!r}")
 
 
 class Connection:
@@ -161,7 +161,7 @@ class Connection:
 
     async def table(self, name: str) -> Table:
         if not isinstance(name, str):
-            raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
+            raise InvalidRequest(f"a table's name must be a string, not {name!r}")
         if self._has_old_map or not self.feed.map.cluster:
             await self._find_map()
         known = self.feed.map.tables.get(name)
@@ -195,7 +195,9 @@ class Connection:
             async with asyncio.timeout(self._timeout):
                 await self.feed.reached(revision)
         except TimeoutError:
-            raise Error("the change was made, but no router has sent it to this client") from None
+            raise Error(
+                "the change was made, but this client has not heard of it yet: do not repeat it"
+            ) from None
 
     async def find_time(self) -> None:
         """A server that has just started cannot date a request id until it is told the time."""

@@ -51,4 +51,6 @@ class Handle(Generic[R]):
     def _whole_rows(self, options: Mapping[str, Any]) -> None:
         """A model would fill in its defaults for the fields left out, as if they were stored."""
         if self._model and options.get("fields") is not None:
-            raise InvalidRequest("a model takes whole rows: `fields` needs a table without one")
+            raise InvalidRequest(
+                "a model needs whole rows: to use `fields`, open the table with no model"
+            )

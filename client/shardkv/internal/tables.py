@@ -15,15 +15,17 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
     if unknown := options.keys() - TableOptions.__annotations__.keys():
         raise TypeError(f"a table has no option {min(unknown)!r}")
     if not isinstance(name, str):
-        raise InvalidRequest(f"a table's name is a string, unlike {name!r}")
+        raise InvalidRequest(f"a table's name must be a string, not {name!r}")
     check_name("table", name)
     for option in ("replicas", "partitions", "partitions_per_node", "split_size"):
         count = options.get(option)
         if count is not None and (type(count) is not int or not 1 <= count <= INT_MAX):
-            raise InvalidRequest(f"{option} is a whole number, 1 or more, unlike {count!r}")
+            raise InvalidRequest(f"{option} must be a whole number, 1 or more, not {count!r}")
     counters = options.get("counters")
     if counters is not None and any(options.get(other) for other in ("hash", "sort", "range")):
-        raise InvalidRequest("a counter table's key is given as counters alone")
+        raise InvalidRequest(
+            "give a counter table's key as counters alone, with no hash, sort or range"
+        )
     schema = Schema.parse(
         counters or options.get("hash"), options.get("sort"), options.get("range")
     )

@@ -27,7 +27,7 @@ class TtlPreview:
 
 async def change(connection: Connection, name: str, ttl: Ttl | None, existing: bool) -> None:
     if type(existing) is not bool:  # The text "false" must not delete rows.
-        raise InvalidRequest(f"`existing` is True or False, unlike {existing!r}")
+        raise InvalidRequest(f"`existing` must be True or False, not {existing!r}")
     ttl_ms, table = _milliseconds(ttl), await _table(connection, name)
     await connection.see((await connection.admin(SetTtl(table.id, ttl_ms, existing))).revision)
     while existing:

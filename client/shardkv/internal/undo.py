@@ -69,5 +69,5 @@ async def rename(connection: Connection, name: str, new: str, swap: bool) -> Non
 
 def _check_new_name(new: object) -> None:
     if not isinstance(new, str):
-        raise InvalidRequest(f"a table's name is a string, unlike {new!r}")
+        raise InvalidRequest(f"a table's name must be a string, not {new!r}")
     check_name("table", new)

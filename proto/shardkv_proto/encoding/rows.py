@@ -145,7 +145,7 @@ def _too_deep(field: str) -> InvalidRequest:
 
 def _name(name: object) -> str:
     if not isinstance(name, str):
-        raise InvalidRequest(f"field names are strings, unlike {reprlib.repr(name)}")
+        raise InvalidRequest(f"field names must be strings, not {reprlib.repr(name)}")
     return str.__str__(name)
 
 

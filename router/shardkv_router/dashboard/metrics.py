@@ -66,7 +66,9 @@ def _cluster(status: ClusterStatus) -> Iterator[Metric]:
     slow = sum(node.slow and node.state == "up" for node in status.nodes)
     yield gauge("nodes_slow", "Nodes that are up, but too slow for writes to wait for.", slow)
     low = sum(node.low_disk for node in status.nodes)
-    yield gauge("nodes_low_disk", "Nodes on which history has given way to a low disk.", low)
+    yield gauge(
+        "nodes_low_disk", "Nodes that are low on disk, and are deleting history early.", low
+    )
     yield _by_state("plans", status.plans, ("proposed", "running", "paused"))
     yield _by_state("indexes", status.indexes, get_args(IndexState))
     lag_s = max((index.lag_s or 0 for index in status.indexes), default=0)

@@ -24,11 +24,12 @@ def _problem(cluster_map: ClusterMap, lock: LongLock) -> Problem:
         )
     if home := cluster_map.partitions.get(lock.home):
         advice = (
-            f"it waits for the decision of {_named(cluster_map, home.id)}, whose primary is "
-            f"{cluster_map.nodes[home.primary].name}; it ends by itself once that partition serves"
+            f"it is waiting for {_named(cluster_map, home.id)}, whose primary is "
+            f"{cluster_map.nodes[home.primary].name}; the locks go by themselves "
+            "once that partition is available"
         )
     else:
-        advice = "wait: the table that was to decide it is gone, so it is being rolled back"
+        advice = "wait: the first table that it wrote to was dropped, so it is being rolled back"
     return Problem(False, None, [], cause, advice)
 
 

@@ -49,7 +49,9 @@ def _slowness(name: str) -> _Fault:
 
 def _unfinished(table: Table) -> _Fault:
     if table.dropping:
-        advice = "wait; it goes once its transactions have reached the other tables that they wrote"
+        advice = (
+            "wait: its last transactions must first finish in the other tables that they wrote to"
+        )
         return _Fault(f"table {table.name} is being dropped", advice)
     if table.hold:
         advice = "wait; if its command has stopped, it is dropped within a minute"
@@ -144,12 +146,12 @@ class _Diagnosis:
         if copy.state == "damaged":
             return _Fault(
                 f"the copy on {name} is damaged ({copy.problem})",
-                f"check the disk of {name}; the copy is replaced once a healthy one leads",
+                f"check the disk of {name}; the copy is replaced once another copy is the primary",
             )
         if copy.state == "old":
             return _Fault(
                 f"the copy on {name} is old ({copy.problem})",
-                "wait: it catches up once a healthy copy leads",
+                "wait: it catches up once another copy is the primary",
             )
         if copy.state == "copying":
             return _Fault(f"{name} is being sent a copy", wait)
@@ -180,7 +182,9 @@ class _Diagnosis:
         serving = leader is not None and (leader.serving or is_sealed)
         if not serving and partition.primary in sound and len(sound) >= partition.quorum:
             name = self.nodes[partition.primary].name
-            faults.insert(0, _Fault(f"{name} is not leading yet", _WAIT.format(name=name)))
+            faults.insert(
+                0, _Fault(f"{name} is still taking over as primary", _WAIT.format(name=name))
+            )
         elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
             return sound, False, None
         faults = faults or [_Fault("a plan is adding copies", "wait for it, or resume it")]
@@ -205,7 +209,7 @@ class _Diagnosis:
             )
         if (node.low_disk or node.low_disk_lately) and node.is_running:
             yield _Fault(
-                f"history has given way to a low disk on {name}",
+                f"{name} is low on disk, and is deleting history early",
                 f"free space on the disk of {name}, add a node and run `shardkv rebalance plan`, "
                 "or keep less with `shardkv table alter TABLE --history`; until then snapshots, "
                 "backups and feeds may fail with HistoryGone",

@@ -173,9 +173,9 @@ class _Audit:
         found = await self._peers.query_each(questions, bool, _ORPHANS_WITHIN_S)
         for node in running:
             if node.id not in found:
-                problem = "not checked for orphan rows: the node did not answer"
+                problem = "not checked for leftover rows: the node did not answer"
             elif found[node.id]:
-                problem = "it holds orphan rows, which belong to none of its copies"
+                problem = "it holds leftover rows, of partitions that it has no copy of"
             else:
                 continue
             self._findings.append(Finding(None, None, node.name, problem))

@@ -98,7 +98,7 @@ def _find(cluster_map: ClusterMap, id: int) -> tuple[Table, Partition]:
         raise NotFound(f"there is no partition {id}")
     if table.is_shadow:
         raise InvalidRequest(
-            f"partition {id} belongs to the shadow table of a salt or rekey: "
+            f"partition {id} belongs to the unfinished copy that a salt or rekey is making: "
             "cancel the plan, which loses nothing"
         )
     if table.is_index:

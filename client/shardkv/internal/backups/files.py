@@ -140,7 +140,7 @@ def read_manifest(directory: Path) -> Manifest:
         raise NotFound(f"there is no directory {directory}")
     if not path.exists():
         raise InvalidRequest(
-            f"{directory} has no {MANIFEST}: it is no backup, or an unfinished one"
+            f"{directory} has no {MANIFEST}: it is not a backup, or is an unfinished one"
         )
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)

@@ -47,7 +47,9 @@ async def save(
 ) -> Manifest:
     directory = local_path(directory)
     if type(rate) is not int or rate < 1:
-        raise InvalidRequest(f"the rate is a number of bytes a second, 1 or more, unlike {rate!r}")
+        raise InvalidRequest(
+            f"the rate must be a number of bytes a second, 1 or more, not {rate!r}"
+        )
     wanted = [names] if isinstance(names, str) else list(names or ())
     if names is not None and not wanted:
         raise NotFound("there are no tables to back up")

@@ -151,4 +151,4 @@ class FeedReader:
 def check_wait(wait: object) -> None:
     is_number = isinstance(wait, int | float) and not isinstance(wait, bool)
     if not (is_number and 0 <= wait < math.inf):  # type: ignore[operator]
-        raise InvalidRequest(f"the wait is a number of seconds, 0 or more, unlike {wait!r}")
+        raise InvalidRequest(f"the wait must be a number of seconds, 0 or more, not {wait!r}")

@@ -70,7 +70,7 @@ def check_at(at: object, *, stale: object = False) -> None:
     if isinstance(at, Instant):
         at._check_open()
     if stale:
-        raise InvalidRequest("only primaries answer for the past: give `at` or `stale`, not both")
+        raise InvalidRequest("a read of the past cannot be stale: give `at` or `stale`, not both")
 
 
 def fixed_version(at: object) -> int | None:
@@ -115,7 +115,7 @@ def version_of(feed: "Feed", at: At, present: int = 0) -> int:
     highest = max(present, map.cluster.version_floor, *(t.created for t in map.tables.values()))
     if highest > clock + _LEAD_MAX_US:  # The time would find the state from before they leapt.
         raise InvalidRequest(
-            f"a time cannot be read at until {describe_version(highest)}: versions have run ahead "
+            f"you cannot read by time until {describe_version(highest)}: versions have run ahead "
             "of the clock, since it was put back or a backup from a later time was restored. "
             f"Give a version instead; for a time before that happened, it is {version}"
         )

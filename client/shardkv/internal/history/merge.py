@@ -252,7 +252,7 @@ class Merge:
                 # Its reader would otherwise miss, unawares, all that is now written to that name.
                 raise NotFound(
                     f"table {table.name!r} has been renamed to {renamed.name!r}; "
-                    "its cursor is good under that name"
+                    "open the feed under that name, with the same cursor"
                 )
         if any(source.last and self.place >= Place(source.last) for source in self._sources):
             self._forget()

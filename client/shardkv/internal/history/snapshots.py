@@ -45,7 +45,9 @@ async def named_tables(
 async def _find(connection: Connection, wanted: str | Table) -> Table:
     table = await connection.table(wanted.name if isinstance(wanted, Table) else wanted)
     if table.index_of:
-        raise InvalidRequest(f"{table.name} is hidden, and has no history of its own")
+        raise InvalidRequest(
+            f"{table.name} is an internal table: read the history of the table that it belongs to"
+        )
     return replace(table, schema=wanted.schema) if isinstance(wanted, Table) else table
 
 

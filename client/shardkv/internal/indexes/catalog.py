@@ -17,7 +17,7 @@ def define(
     name: str, on: str | Iterable[str], scope: Scope, by: By, asynchronous: bool, unique: bool
 ) -> Index:
     if not isinstance(name, str):
-        raise InvalidRequest(f"an index's name is a string, unlike {name!r}")
+        raise InvalidRequest(f"an index's name must be a string, not {name!r}")
     if scope not in ("local", "global") or by not in ("range", "hash"):
         raise InvalidRequest("an index's scope is local or global, and it is by range or by hash")
     return Index(
@@ -100,7 +100,7 @@ async def find_ready(connection: Connection, table: Table, name: str) -> Index:
     index = await find(connection, table, name)
     if index.state == "building":
         raise Unavailable(
-            f"index {name!r} is still building, and answers nothing until it is whole"
+            f"index {name!r} is still building: `shardkv index list` shows how far it has got"
         )
     if index.state == "failed":
         raise Error(index.failure)

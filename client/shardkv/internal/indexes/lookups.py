@@ -36,7 +36,9 @@ async def look_up(attempt: Attempt, table: Table, index: Index, entry: bytes, co
         owners = owners_in(await attempt.get(entries, entry))
         catalog.current(cluster_map, table, index)  # The entry may be a namesake's.
     except Resalted:
-        raise Conflict(f"table {table.name!r} was reshaped or renamed meanwhile") from None
+        raise Conflict(
+            f"table {table.name!r} was salted, rekeyed or renamed during the transaction"
+        ) from None
     # Even those that it has overwritten, since a node relies on that if it takes their value.
     named = [unsalted(table.salts, owner.position) for owner in owners]
     await attempt.read(table, [each for each in named if not attempt.has_read(table, each)])

@@ -54,7 +54,7 @@ def _pandas_rows(frame: Any) -> Iterator[dict[str, Any]]:
     names = [*levels, *frame.columns]
     for name in names:
         if not isinstance(name, str):
-            raise InvalidRequest(f"the names of columns must be strings, unlike {name!r}")
+            raise InvalidRequest(f"the names of columns must be strings, not {name!r}")
         if names.count(name) > 1:
             raise InvalidRequest(f"two columns are called {name!r}")
     step = _SLICE_CELLS // (len(names) + 1) + 1

@@ -179,7 +179,9 @@ class CommitCall(Call[Outcome]):
         """
         for id in {noted.layout for noted in submission.reads}:
             if (layout := self._network.feed.map.layout(id)) is None:
-                raise Conflict("a table that the transaction read has been dropped or reshaped")
+                raise Conflict(
+                    "a table that the transaction read has been dropped, salted or rekeyed"
+                )
             if layout.table.renamed.revision > submission.renamed.get(id, 0):
                 raise Conflict("a table that the transaction read has since been renamed")
 

@@ -59,7 +59,9 @@ def misuse(given: str, actual: str) -> InvalidRequest | None:
         other = "another kind of write, or one with other values or conditions"
     else:
         return None
-    return InvalidRequest(f"the request id is that of {other}: it only repeats the same call")
+    return InvalidRequest(
+        f"the request id is that of {other}: repeat exactly the call that gave you the id"
+    )
 
 
 def _parts(table: int, schema: Schema, write: Write) -> tuple[object, ...]:

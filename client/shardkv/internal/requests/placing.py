@@ -23,7 +23,9 @@ T = TypeVar("T")
 class Resalted(Unavailable):
     """The request named stored positions, or an index, of a layout that has been replaced."""
 
-    def __init__(self, message: str = "the table's salts changed meanwhile; try again") -> None:
+    def __init__(
+        self, message: str = "a key of the table was salted or unsalted during the call: try again"
+    ) -> None:
         super().__init__(message)
 
 

@@ -27,7 +27,9 @@ def plan_erasure(table: Table, options: RangeOptions, everything: bool) -> ScanP
     if unknown := options.keys() - RangeOptions.__annotations__.keys():
         raise TypeError(f"delete_range has no option {min(unknown)!r}")
     if options.get("starts_with") in ("", b""):  # Most likely a variable that was never set.
-        raise InvalidRequest("every value starts with nothing: leave that bound out if it is meant")
+        raise InvalidRequest(
+            "an empty starts_with matches every row: if that is meant, leave it out"
+        )
     plan = plan_scan(table, cast(ScanOptions, options))
     is_narrowed = (plan.start, plan.end, plan.where) != (b"", END, b"")
     if is_narrowed and everything:

@@ -137,7 +137,8 @@ def segment_of(options: ScanOptions) -> tuple[bytes, bytes]:
             low, high = (((each << 64) // count).to_bytes(9)[1:] for each in (number, number + 1))
             return low if number else b"", high if number + 1 < count else END
     raise InvalidRequest(
-        f"a segment is (number, count), from 0 and of up to {SEGMENTS_MAX:,}, unlike {segment!r}"
+        f"a segment must be (number, count), with 0 <= number < count <= {SEGMENTS_MAX:,}, "
+        f"not {segment!r}"
     )
 
 
@@ -212,5 +213,5 @@ def paths_of(fields: Iterable[Field] | None) -> list[Path]:
 
 def limit_of(limit: int | None) -> int | None:
     if limit is not None and (type(limit := native(limit)) is not int or limit < 0):
-        raise InvalidRequest(f"a limit is a whole number, 0 or more, unlike {limit!r}")
+        raise InvalidRequest(f"a limit must be a whole number, 0 or more, not {limit!r}")
     return limit

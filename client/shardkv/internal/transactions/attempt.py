@@ -36,7 +36,7 @@ _TOO_MANY_READS = f"{TRANSACTION_READS_MAX:,} reads, each a key or a page of a s
 def check_present(stale: object, at: object) -> None:
     if stale or at is not None:
         what = "make a stale read" if stale else "read the past"
-        raise InvalidRequest(f"a transaction cannot {what}: only the present can be validated")
+        raise InvalidRequest(f"a transaction cannot {what}: do that outside the transaction")
 
 
 class TableState:
@@ -137,7 +137,7 @@ class Attempt:
     async def _commit(self) -> int:
         if self.writes:
             if self.gives_way and self._is_out_of_turn():
-                raise Conflict("another transaction of this client was first in line for its rows")
+                raise Conflict("other transactions of this client were using the same rows")
             table, first = self.writes[0]
             submission = self._submission(first.position, self.notes())
             submission.writes, submission.returns_rows = self.writes, self.returns_rows
@@ -147,7 +147,9 @@ class Attempt:
                 self.on_failure(result)
             self.outcome = unwrap(result)
         elif self._name:
-            raise InvalidRequest("the request id only repeats the same call, which had writes")
+            raise InvalidRequest(
+                "the request id is that of a transaction with writes: repeat the same writes"
+            )
         else:
             self.outcome = await self._validate(self.notes())
         return self.outcome.version if self.outcome else 0
@@ -302,7 +304,7 @@ class Attempt:
         first, map = submission.reads[0], self.dispatcher.network.feed.map
         layout = map.layout(first.layout)
         if layout is None or layout.table.retired:
-            raise Conflict("a table that the transaction read has been dropped or reshaped")
+            raise Conflict("a table that the transaction read has been dropped, salted or rekeyed")
         submission.home = first.start
         return unwrap(await self.dispatcher.commit(layout.table, submission))
 

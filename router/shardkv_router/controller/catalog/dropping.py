@@ -90,9 +90,14 @@ class Dropper:
 
 def _check(table: Table) -> None:
     if table.is_shadow:
-        raise InvalidRequest(f"{table.name} is a shadow table: cancel its plan instead")
+        raise InvalidRequest(
+            f"{table.name} is being filled by a salt or rekey: cancel that plan instead"
+        )
     if table.retired:
-        raise InvalidRequest(f"{table.name} is a retired layout: shorten its table's history")
+        raise InvalidRequest(
+            f"{table.name} is history from before a salt or rekey: to delete "
+            "it, shorten its table's history"
+        )
     if table.index_of:
         raise InvalidRequest(f"{table.name} is an index: drop it with `shardkv index drop`")
     if table.protected:

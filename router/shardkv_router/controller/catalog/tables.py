@@ -66,7 +66,9 @@ def check_properties(tags: dict[str, str], settings: dict[str, str]) -> None:
 
 def require_visible(table: Table) -> None:
     if table.index_of:
-        raise InvalidRequest(f"{table.name} is hidden, and changes only with its table")
+        raise InvalidRequest(
+            f"{table.name} is an internal table: change the table that it belongs to"
+        )
 
 
 def require_no_rekey(table: Table) -> None:

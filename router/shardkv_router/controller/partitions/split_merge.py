@@ -78,7 +78,7 @@ class SplitMerge:
         if len(parents) == 1 and len(self._map.partitions) + len(self._jobs) >= PARTITIONS_MAX:
             return f"the cluster is at its limit of {PARTITIONS_MAX:,} partitions"
         if not self._is_in_use(parents[0]):
-            return "its layout has been replaced"
+            return "its table has just been salted or rekeyed"
         for parent in parents:
             if parent.copy_rates:
                 return f"partition {parent.id} is being moved"
@@ -89,7 +89,10 @@ class SplitMerge:
                 if node not in parent.in_sync:
                     return f"{name} is catching up"
             if self._liveness.clock < self._back_offs.get(parent.id, (0, 0))[0]:
-                return f"partition {parent.id} could not be sealed in time, and will be tried again"
+                return (
+                    f"partition {parent.id} could not pause its requests in "
+                    "time, and will be tried again"
+                )
         return "" if are_alike(parents) else "the partitions lie on different nodes"
 
     def is_ready(self, parents: Sequence[Partition]) -> bool:

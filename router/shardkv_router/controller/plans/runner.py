@@ -134,7 +134,7 @@ class MoveRunner(Runner):
             return self._split_merge.obstacle(parents)
         for partition in partitions_in(self._map, step):
             if not moves.current(partition, step) and len(partition.in_sync) <= step.copies // 2:
-                return f"too few copies are in sync for a quorum of {step.copies}"
+                return f"fewer than a majority of its {step.copies} copies are in sync"
         return ""
 
     def _roll_back(self, edit: Edit, plan: Plan, reason: str) -> bytes:

@@ -67,7 +67,7 @@ def _placement_changes(
             if set(partition.replicas) != set(step.before):
                 yield f"{what} is on {names(partition.replicas)}, not {names(step.before)}"
             elif is_wider and partition.id != step.partition:
-                yield f"{what} was merged, or cut elsewhere"
+                yield f"{what} was merged, or split at another key"
     if not plan.drain and not plan.alter:
         return
     planned = {partition.id for step in steps for partition in partitions_in(cluster_map, step)}

@@ -57,7 +57,7 @@ def plan_rekey(
 
 def obstacle_in(table: Table) -> str:
     if table.index_of:
-        return f"{table.name} is hidden, and changes only with its table"
+        return f"{table.name} is an internal table: change the table that it belongs to"
     if table.restoring:
         return f"table {table.name} is being restored"
     building = (index.name for index in table.indexes if index.state == "building")

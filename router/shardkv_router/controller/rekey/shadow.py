@@ -74,7 +74,7 @@ def _check_fits(records: Sequence[Record]) -> None:
         count = sum(isinstance(record, Partition) for record in records)
         raise InvalidRequest(
             f"the new layout and its indexes would begin with {count:,} partitions, "
-            "which is more than one write to the metadata holds"
+            "which is too many to create at once: ask for fewer"
         )
 
 

@@ -62,12 +62,14 @@ from shardkv_proto.requests import (
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 
 UNKNOWN_LAYOUT = Reply(Status.RETRY, "the node has not heard of the table")
-REPLACED = Reply(Status.RETRY, "its layout has been replaced")
+REPLACED = Reply(Status.RETRY, "its table has just been salted or rekeyed")
 NO_TIME = Reply(Status.RETRY, "the node does not know the time yet; see `shardkv status`")
-_LOST_OUTCOMES = Reply(Status.RETRY, "the node has just lost the outcomes of some writes")
+_LOST_OUTCOMES = Reply(
+    Status.RETRY, "the node has just found damage in its record of recent writes"
+)
 _TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
 _NO_HISTORY = "an index keeps no history: scan its table at that version instead"
-REUSED_ID = "the request id is that of another write: it only repeats the same call"
+REUSED_ID = "the request id is that of another write: repeat exactly the call that gave you the id"
 _MISPLACED = "the key is salted, and the position is not in its bucket"
 
 # Beside a row, a load holds its header, and a range deletion the end of its range.
@@ -310,7 +312,7 @@ def _admit_to_special(table: Table, write: Write) -> Write:
     if write.kind == Kind.ERASE:
         _check_write(table.schema, write)
         if table.counters and Erase.decode(write.position, write.body).where:
-            raise InvalidRequest("counters are deleted by key, since a stripe holds no total")
+            raise InvalidRequest("counters cannot be deleted by a filter: delete them by key")
         return write
     plain = unsalted(table.salts, write.position)
     _check_write(table.schema, replace(write, position=plain))

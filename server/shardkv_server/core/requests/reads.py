@@ -44,7 +44,7 @@ LOCK_WAIT_S = 0.1  # If other keys could be answered, which may be other callers
 WAITING_READS_MAX = 1_000  # For a lease, and as many again for their turn.
 TURN_S = 0.005  # Of reading between two flushes, so that a busy node is still heard from.
 
-_NO_LEASE = "has a primary that is renewing its leases"
+_NO_LEASE = "has a primary that is waiting to hear from its followers"
 # A read does not wait for these, since it would hold up all who share its request or its session.
 _LATE_FOLLOWERS = "has a primary that cannot reach its followers"
 CLOSING = "is waiting for the writes up to that version"

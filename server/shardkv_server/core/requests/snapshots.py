@@ -35,7 +35,7 @@ from shardkv_server.core.storage.store import Damaged, Span
 
 STEPS_MAX = 40  # A reply ends with the row that takes it past so many.
 
-_UPGRADING = "is beginning its history"
+_UPGRADING = "is being upgraded to keep history"
 _INTERRUPTED = Reply(Status.RETRY, "a partition changed while its history was read")
 _DAMAGED = Reply(Status.RETRY, "the history is damaged here")
 
@@ -49,7 +49,7 @@ def history_leader(hosted: HostedPartition | None, version: int) -> Leader | str
         return NOT_READY
     if retired := leader.table.retired:
         if version > retired.ceiling:
-            return "is of a layout that has been replaced"
+            return "is from before its table was salted or rekeyed"
     elif leader.is_sealed:
         return NOT_READY
     if hosted.state.history.is_suspect:

@@ -46,7 +46,9 @@ _KINDS = len(Kind)
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the write was under way")
 _STRAGGLING = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a copy or a global index")
-_NOT_INDEXED = Outcome(Status.IN_DOUBT, value=b"the write is waiting for a global index to take it")
+_NOT_INDEXED = Outcome(
+    Status.IN_DOUBT, value=b"the write is waiting for a global index to store its entries"
+)
 _WAITED = Outcome(Status.RETRY, value=b"the table or the request id changed while the write waited")
 _REUSED = Outcome(Status.INVALID, value=admission.REUSED_ID.encode())
 

@@ -51,7 +51,7 @@ _WAITED = Outcome(
 _SETTLED = Outcome(Status.CONFLICT, value=b"the transaction had not committed, and now never will")
 _IN_DOUBT = Outcome(Status.IN_DOUBT, value=b"the primary changed while the commit was under way")
 _NOT_INDEXED = Outcome(
-    Status.IN_DOUBT, value=b"the commit is waiting for a global index to take it"
+    Status.IN_DOUBT, value=b"the commit is waiting for a global index to store its entries"
 )
 
 # The outcomes that a leader has for a request id, by ordinal, or why it cannot answer for the id.

@@ -328,7 +328,8 @@ class Participant:
         if not ask.writes:
             refusal = self.refusal_to_validate()
         elif not (home := self._runtime.map.layout(ask.home_layout)) or home.table.dropping:
-            refusal = "does not know the transaction's home"  # Later, that would mean aborted.
+            # Later, not knowing its home would mean that it had aborted.
+            refusal = "has not heard of the partition that decides the transaction"
         elif leader.outbox.size and staging.owes_too_much(leader, ask.writes):
             refusal = leader.outbox.describe_lag()
         if refusal:

@@ -24,7 +24,9 @@ from shardkv_server.core.runtime import Runtime
 NODE_CLAIMS_MAX = 50_000  # Under way. Writes that need more are refused for now.
 _ROUNDS_MAX = 20  # After that, others keep getting there first.
 
-OVERLOADED = Outcome(Status.RETRY, value=b"the node has too many claims to unique values under way")
+OVERLOADED = Outcome(
+    Status.RETRY, value=b"the node has too many writes to unique indexes under way"
+)
 
 
 class Verdict(Enum):
@@ -63,7 +65,7 @@ class Claim:
         if self.verdict is Verdict.UNREACHED:
             reason = f"unique index {name!r} could not find out whether that {fields} is free"
         else:
-            reason = f"another write is claiming that {fields} in unique index {name!r}"
+            reason = f"another write is about to take that {fields} in unique index {name!r}"
         return Outcome(Status.RETRY, value=reason.encode())
 
 
