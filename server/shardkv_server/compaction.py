@@ -44,7 +44,7 @@ PAGE_ITEMS, PAGE_BYTES = 500, 256 << 10  # Read in one turn of the loop.
 STEP_BYTES, STEP_S = 4 << 20, 0.05
 # The copy outruns the writes ahead of it by this factor, or it might never end. To catch up, it may
 # keep a checkpoint waiting for so long.
-OUTRUN_FACTOR, CATCH_UP_S = 2, 0.5
+OUTRUN_FACTOR, CATCH_UP_S = 1.5, 0.5
 REST_FACTOR = 2  # Times as long as its sync took. A node whose disk is kept busy counts as slow.
 SPARE_SHARE, SPARE_BYTES_MAX = 0.1, 128 << 20  # Of the disk, left for the log and checkpoints.
 RETRY_S = 1.0
@@ -71,7 +71,7 @@ class Compactor:
         self._turn = asyncio.Lock()  # For a checkpoint, or for a step of the copy.
         self._draft: Draft | None = None
         self._setback: Exception | None = None  # That a checkpoint has met.
-        self._owed_bytes = 0
+        self._left_bytes = 0  # To copy, as of the last step.
 
     def start(self) -> Compaction:
         """Or join the one that is running."""
@@ -99,9 +99,6 @@ class Compactor:
                 self._setback = error  # The file may or may not have it.
                 raise
             if self._draft and not self._setback:
-                end = self._draft.end
-                ahead = [(key, value) for key, value in changes if value and key >= end]
-                self._owed_bytes += OUTRUN_FACTOR * _weight(ahead)
                 try:
                     await self._draft.follow(changes)
                 except Exception as error:  # noqa: BLE001 - It ends the compaction instead.
@@ -139,8 +136,9 @@ class Compactor:
                 return
             if not old:
                 return
-            environment = await self._reopen()
-        await asyncio.to_thread(draft.release, old, environment)
+            # Before the next checkpoint, which needs the memory that LMDB has kept for this one.
+            await asyncio.to_thread((await self._reopen()).close)
+        await asyncio.to_thread(draft.release, old)
 
     async def _copy_all(self) -> Draft:
         await self._await_deletions()
@@ -148,7 +146,8 @@ class Compactor:
         log.info("compacting the data file")
         own = identity.Identity.of(self._directory.id, self._directory.name)
         self._draft = new = await asyncio.to_thread(Draft, self._directory.path, own)
-        self._setback, self._owed_bytes = None, 0
+        self._setback = None
+        self._left_bytes = self._check_progress(new)
         while new.end < sections.END:
             await self._take_step(new)
         return new
@@ -165,19 +164,21 @@ class Compactor:
 
     async def _take_step(self, new: Draft) -> None:
         async with self._turn:
-            began = perf_counter()
-            await self._copy(new)
-            while self._owed_bytes and new.end < sections.END:
-                if perf_counter() - began > CATCH_UP_S:
-                    break
-                await self._copy(new)
+            deadline, left_bytes = perf_counter() + CATCH_UP_S, self._check_progress(new)
+            owed_bytes = OUTRUN_FACTOR * (left_bytes - self._left_bytes)
+            copied_bytes = await self._copy(new)
+            while (
+                copied_bytes < owed_bytes and new.end < sections.END and perf_counter() < deadline
+            ):
+                self._check_progress(new)
+                copied_bytes += await self._copy(new)
+            self._left_bytes = left_bytes - copied_bytes
         began = perf_counter()
         await asyncio.to_thread(new.sync)
-        if not self._owed_bytes:
+        if copied_bytes >= owed_bytes:
             await asyncio.sleep(REST_FACTOR * (perf_counter() - began))
 
-    async def _copy(self, new: Draft) -> None:
-        self._check_progress(new)
+    async def _copy(self, new: Draft) -> int:
         items: list[Item] = []
         cursor, size_bytes, deadline = new.end, 0, perf_counter() + STEP_S
         while cursor < sections.END and size_bytes < STEP_BYTES and perf_counter() < deadline:
@@ -185,9 +186,9 @@ class Compactor:
             await self._fetch(span)
             page, cursor = self._data.page(span)
             items += page
-            size_bytes += _weight(page)
+            size_bytes += sum([len(value) + ITEM_OVERHEAD_BYTES for _, value in page])
         await new.append(items, cursor)
-        self._owed_bytes = max(self._owed_bytes - size_bytes, 0)
+        return size_bytes
 
     async def _fetch(self, span: Span) -> None:
         fetched, prefetcher = asyncio.Event(), self._prefetcher
@@ -210,15 +211,19 @@ class Compactor:
                 "Free some space there, or move data away with `shardkv rebalance plan`"
             )
 
-    def _check_progress(self, new: Draft) -> None:
+    def _check_progress(self, new: Draft) -> int:
+        """Raises if it cannot go on. Returns how much is left to copy."""
         if self._setback:
             raise self._setback
         self.borrowed_bytes = new.file_bytes
         free, spare = self._room()
         if free < spare:
             raise Error("its disk is nearly full")
-        if total := self._total():
-            self._note(progress=round(min(_work(new.tally) / max(_work(total), 1), 1), 4))
+        if (total := self._total()) is None:
+            raise Damaged(b"", "scrubbing could not read some records")
+        done_bytes, all_bytes = _weight(new.tally), max(_weight(total), 1)
+        self._note(progress=round(min(done_bytes / all_bytes, 1), 4))
+        return all_bytes - done_bytes
 
     def _total(self) -> Tally | None:
         return self._node.store.tallies.total(sections.FIRST, sections.END)
@@ -279,9 +284,5 @@ class Compactor:
             await asyncio.to_thread(new.close)
 
 
-def _weight(items: list[Item]) -> int:
-    return sum([len(value) for _, value in items]) + ITEM_OVERHEAD_BYTES * len(items)
-
-
-def _work(tally: Tally) -> int:
+def _weight(tally: Tally) -> int:
     return tally.size_bytes + ITEM_OVERHEAD_BYTES * tally.count

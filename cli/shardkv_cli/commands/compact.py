@@ -43,6 +43,6 @@ def compact(session: Session, node: str) -> None:
         print(f"{name} is compact already, at {after}")
     if done.history_bytes > _HISTORY_SHARE_MIN * done.after_bytes:
         note(
-            f"{format_size(done.history_bytes)} of that is history, which keeps deleted and "
-            "replaced rows for as long as each table's --history"
+            f"{format_size(done.history_bytes)} of what is left is history, which keeps "
+            "deleted and replaced rows for as long as each table's --history"
         )

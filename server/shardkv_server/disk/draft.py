@@ -95,9 +95,9 @@ def rename(draft: Path, data_file: Path) -> BinaryIO:
     return old
 
 
-def release(file: BinaryIO, environment: lmdb.Environment) -> None:
+def release(file: BinaryIO) -> None:
     """Free a replaced file by degrees. All at once, it would hold up the log's syncs."""
-    with file, environment, suppress(OSError):  # Closing it frees it too.
+    with file, suppress(OSError):  # Closing it frees it too.
         stat = os.fstat(file.fileno())
         if not stat.st_nlink:  # Another name for it may be somebody's backup.
             for size_bytes in reversed(range(0, stat.st_size, RELEASE_BYTES)):

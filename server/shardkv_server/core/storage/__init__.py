@@ -26,6 +26,6 @@ in order cost neither: `put_many` takes them as a *run*, with one search for all
 - Every value that is returned has passed its checksum, unless the reader asked otherwise.
 
 **Left out.** There is no I/O here: the driver writes what `begin_sync` and `begin_checkpoint` give
-it. There are no levels to compact, since LMDB updates in place, and no snapshots: the
+it. There are no levels to merge, since LMDB updates in place, and no snapshots: the
 past is kept in keys of its own.
 """
