@@ -138,7 +138,7 @@ def test_bad_input_is_refused_by_name_and_writes_nothing(users):
         (lambda: users.update(1, set={"id": 2}, upsert=True), "key column"),
         (lambda: users.update(1, set=5), "is a mapping"),
         (lambda: users.update(1, add={"n": "1"}, upsert=True), "cannot add"),
-        (lambda: users.update(1, remove=[5], upsert=True), "is a string"),
+        (lambda: users.update(1, remove=[5], upsert=True), "must be a string"),
         (lambda: users.put_many([{"id": "1"}, {"id": 2}]), "row 1: key column"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

@@ -98,11 +98,11 @@ def test_bad_options_are_refused_before_any_row_is_read(users):
         ({"gt": "1"}, "takes int"),
         ({"starts_with": "1"}, "str or bytes column"),
         ({"where": [("a", "~", 1)]}, "unknown operator"),
-        ({"where": ("a", "=", 1)}, "a filter is"),
+        ({"where": ("a", "=", 1)}, "a filter must be"),
         ({"fields": []}, "one or more names"),
         ({"fields": ["a"] * 1001}, "too many fields; the limit is 1,000"),
         ({"where": [("a", "=", 1)] * 101}, "too many conditions; the limit is 100"),
-        ({"limit": -1}, "a limit is"),
+        ({"limit": -1}, "a limit must be"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
             users.scan(**options)

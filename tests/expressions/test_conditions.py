@@ -168,9 +168,9 @@ def test_sets_are_told_apart_by_their_elements():
         (F("b") > None - F("a"), "the sum with 'a' takes numbers, not null"),
         (("a", "exists", "false"), "True or False"),
         (F("a").is_type("integer"), "'integer' is no type"),
-        (("a", "="), "a filter is"),
-        ("a=1", "a filter is"),
-        ((1, "=", 1), "a filter is"),
+        (("a", "="), "a filter must be"),
+        ("a=1", "a filter must be"),
+        ((1, "=", 1), "a filter must be"),
     ],
 )
 def test_a_bad_condition_is_refused_before_it_is_sent(condition, reason):

@@ -197,7 +197,7 @@ def test_a_global_index_is_no_table_to_list_write_or_drop(db, table):
     table.create_index("i", on="v:int", scope="global")
     hidden = f"{table.name}/i"
     assert hidden not in [each.name for each in db.tables()]
-    with pytest.raises(InvalidRequest, match="internal table"):
+    with pytest.raises(InvalidRequest, match="only with its table"):
         db.table(hidden).put({"index entry": b"x"})
     with pytest.raises(InvalidRequest, match="index drop"):
         db.drop_table(hidden)

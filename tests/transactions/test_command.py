@@ -105,7 +105,7 @@ def test_a_bad_line_is_named_and_nothing_is_written(sh, pair):
         "false, not null": {"op": "put", "row": {"id": 1}, "if_absent": None},
         "or leave it out": GIVE | {"where": ""},
         '"where" is empty': GIVE | {"where": []},
-        "a filter is (field, operator, value)": GIVE | {"where": ["value", ">", 1]},
+        "a filter must be (field, operator, value)": GIVE | {"where": ["value", ">", 1]},
         "key column 'id'": GIVE | {"key": "one"},
         "'value' is not in the key": GIVE | {"key": {"id": 1, "value": 10}},
         "has passed": GIVE | {"ttl": "2020-01-01"},
