@@ -40,10 +40,15 @@ at_option = click.option(
 )
 
 
+def parse_expiry_text(text: Any) -> Any:
+    """An ISO 8601 time becomes a datetime. A length, such as 90d, is for the client to read."""
+    is_time = isinstance(text, str) and re.match(r"[0-9]{4}-", text)
+    return parse_text("timestamp", text) if is_time else text
+
+
 def parse_expiry(ttl: Any) -> Any:
-    """A write's `ttl`, where text may be an ISO 8601 time too."""
-    if isinstance(ttl, str) and re.match(r"[0-9]{4}-", ttl):
-        ttl = parse_text("timestamp", ttl)
+    """A write's `ttl`."""
+    ttl = parse_expiry_text(ttl)
     if isinstance(ttl, datetime) and ttl <= datetime.now(UTC):
         raise InvalidRequest(f"{as_text(ttl)} has passed, so the row would be lost at once")
     return ttl

@@ -17,6 +17,7 @@ from shardkv.values import (
     Explanation,
     IndexVerification,
     Key,
+    NewToken,
     Page,
     QueryOptions,
     RangeOptions,
@@ -26,6 +27,7 @@ from shardkv.values import (
     TableOptions,
 )
 from shardkv_proto import __version__
+from shardkv_proto.admin import TokenInfo
 from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import PlanInfo
 from shardkv_proto.encoding.expiry import Expiry, Ttl
@@ -61,6 +63,7 @@ __all__ = [
     "InvalidRequest",
     "Key",
     "ModelMismatch",
+    "NewToken",
     "NotFound",
     "OutcomeUnknown",
     "Page",
@@ -75,6 +78,7 @@ __all__ = [
     "Snapshot",
     "Table",
     "TableOptions",
+    "TokenInfo",
     "Transaction",
     "Ttl",
     "Unavailable",

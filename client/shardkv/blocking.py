@@ -7,10 +7,9 @@ from os import PathLike
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from shardkv.administration.blocking import Administration
-from shardkv.internal import auditing, forks
+from shardkv.internal import auditing, existing, forks
 from shardkv.internal.connection import Connection, RemoteConnection, Settings
 from shardkv.internal.drivers.blocking import Driver, Opens, Returned, Source
-from shardkv.internal.existing import check_matches
 from shardkv.internal.handles import Handle
 from shardkv.internal.history import snapshots
 from shardkv.internal.history.changes import Change
@@ -57,7 +56,7 @@ from shardkv_proto.encoding.expiry import Expiry
 from shardkv_proto.encoding.indexes import By, Index, IndexInfo, Scope
 from shardkv_proto.encoding.rows import EncodedRow
 from shardkv_proto.encoding.salts import salted
-from shardkv_proto.errors import ConditionFailed, Conflict, InvalidRequest, OutcomeUnknown
+from shardkv_proto.errors import Conflict, InvalidRequest, OutcomeUnknown
 
 __all__ = ["Batch", "Database", "Feed", "Scan", "Snapshot", "Table", "Transaction", "connect"]
 
@@ -126,17 +125,7 @@ class Database(Administration):
         command = create_command(name, options)
         converter = model_of(model, command.schema)
         connection, run = self._driver.connection(), self._driver.run
-        try:
-            created = self.admin(command)
-        except ConditionFailed:
-            if not exist_ok:
-                raise
-            run(connection.catch_up())
-            record = run(connection.table(name))
-            layout = run(connection.layout(record))
-            check_matches(record, len(layout.partitions), command, options)
-            return Table(self, record, [], converter)
-        run(connection.see(created.revision))
+        created = run(existing.create(connection, command, options, exist_ok))
         return Table(self, created.table, list(created.warnings), converter)
 
     @overload

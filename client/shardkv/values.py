@@ -1,7 +1,7 @@
 """What calls take and return, in the blocking and the asyncio client alike."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict
 
@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from shardkv.expressions import Changes, Field, Where
 from shardkv.internal.history.instants import At
+from shardkv_proto.access import Role
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.encoding.rows import decode_stored
@@ -59,6 +60,19 @@ class Explanation:
 
     partitions: int
     nodes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NewToken:
+    """It has either a `token` or an access key. Neither can be shown again."""
+
+    name: str
+    role: Role
+    tables: tuple[str, ...]  # Empty for all.
+    expires: datetime | None
+    token: str | None = field(repr=False)
+    aws_access_key_id: str | None
+    aws_secret_access_key: str | None = field(repr=False)
 
 
 class DeleteOptions(TypedDict, total=False):

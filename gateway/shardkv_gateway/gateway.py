@@ -10,12 +10,21 @@ from msgspec.structs import replace
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.runtime import Sender
 from shardkv_gateway.accepted import AcceptedWire
+from shardkv_gateway.confinement import Confinements
 from shardkv_gateway.listener import Port
 from shardkv_gateway.meters import RequestMeter
 from shardkv_gateway.recorder import Handle, Recorder
 from shardkv_gateway.session import Session
 from shardkv_gateway.streams import Stream, answer_call
-from shardkv_gateway.tokens import REVOKED, Gate, authorize, objection, request_action
+from shardkv_gateway.tokens import (
+    Gate,
+    Watch,
+    authorize,
+    objection,
+    request_action,
+    while_in_force,
+    why_ended,
+)
 from shardkv_net import commands
 from shardkv_net.commands import Call
 from shardkv_net.credentials import Credentials
@@ -67,6 +76,7 @@ class Gateway:
         self._links = NodeLinks(feed, credentials, as_member=True)
         self.connection = Connection(feed, self._sender_for, self.admin, KV_TIMEOUT_SECONDS)
         self.connection.dispatcher.network.is_frugal = True
+        self.confinements = Confinements(feed, self.connection, self.admin)
 
     def add_to(self, port: Port, peer_address: str) -> None:
         introduction = Introduction(peer_address, from_router=not self.node)
@@ -87,6 +97,7 @@ class Gateway:
         if self.closed:
             return
         self.closed = True
+        await self.confinements.close(Unavailable(_STOPPING))
         await self.connection.close(Unavailable(_STOPPING))
         for session in self._sessions:
             session.finish(Reply(Status.RETRY, _STOPPING))
@@ -100,20 +111,23 @@ class Gateway:
         handle: Handle = self._handle
         if not gate.members:
             handle = partial(self.recorder.record_first, caller, handle)
+        if token and token.tables:
+            deny = partial(self.recorder.deny_request, caller)
+            handle = partial(self.confinements.of(token).forward, handle, deny)
         if token:
             handle = partial(self._handle_if_allowed, token, caller, handle)
         session = Session(wire, handle)
 
-        def end_if_revoked(changes: Mapping[str, bytes], records: list[Record]) -> None:
-            if gate.is_revoked(token):
-                session.finish(Reply(Status.DENIED, REVOKED))
+        def end(reason: str) -> None:
+            session.finish(Reply(Status.DENIED, reason))
 
+        watch = Watch(self.feed, token, end) if token else None
         self._sessions.add(session)
-        self.feed.listeners.append(end_if_revoked)
         try:
             await session.run(self.node)
         finally:
-            self.feed.listeners.remove(end_if_revoked)
+            if watch:
+                watch.cancel()
             self._sessions.remove(session)
 
     def _handle_if_allowed(
@@ -140,8 +154,8 @@ class Gateway:
         return self._local if self._local and node == self.node else self._links.to(node)
 
     async def _command(self, gate: Gate, stream: Stream, call: Call) -> bytes:
-        if gate.is_revoked(stream.token):  # Since the connection was let in.
-            raise Denied(REVOKED)
+        if stream.token and (reason := why_ended(self.feed, stream.token)):  # Since it was let in.
+            raise Denied(reason)
         if gate.members:
             return await self._pass_on(call)
         call = replace(call, address=stream.address)
@@ -162,8 +176,9 @@ class Gateway:
         return await commands.send(routers, self._credentials, Service.COMMAND, call)
 
     async def _send_map(self, gate: Gate, stream: Stream) -> None:
-        feed = self.feed
-        unsent = dict(feed.map.encoded)  # A slow follower gets only the latest of each record.
+        token, feed = stream.token, self.feed
+        shown = self.confinements.of(token).feed if token and token.tables else feed
+        unsent = dict(shown.map.encoded)  # A slow follower gets only the latest of each record.
 
         def collect(changes: Mapping[str, bytes], records: list[Record]) -> None:
             unsent.update(changes)
@@ -174,24 +189,26 @@ class Gateway:
         def send() -> None:
             records = {key: unsent[key] for key in unsent if gate.members or is_for_clients(key)}
             unsent.clear()
-            stream.send(MapUpdate(feed.map.revision, records, feed.clock_ms(), is_live()))
+            stream.send(
+                MapUpdate(shown.map.revision, records, feed.clock_ms(), is_live(), shown.map.limit)
+            )
 
         stream.stop_receiving()
-        feed.listeners.append(collect)
+        shown.listeners.append(collect)
         try:
-            while not gate.is_revoked(stream.token):
-                send()
-                if not is_live():
-                    return
-                sent_revision = feed.map.revision
-                await stream.drained()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(CLOCK_UPDATE_S):
-                        while is_live() and feed.map.revision == sent_revision and not unsent:
-                            await feed.changed()
-            raise Denied(REVOKED)
+            async with while_in_force(feed, token):
+                while True:
+                    send()
+                    if not is_live():
+                        return
+                    sent_revision = feed.map.revision
+                    await stream.drained()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(CLOCK_UPDATE_S):
+                            while is_live() and feed.map.revision == sent_revision and not unsent:
+                                await feed.changed()
         finally:
-            feed.listeners.remove(collect)
+            shown.listeners.remove(collect)
 
 
 class _Local:

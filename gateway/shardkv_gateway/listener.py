@@ -18,7 +18,7 @@ from shardkv_gateway.accepted import PIECE_BYTES, AcceptedWire, SecuredWire
 from shardkv_gateway.budget import Account, Budget
 from shardkv_gateway.grpc.server import GrpcServer
 from shardkv_gateway.streams import Handler, Stream
-from shardkv_gateway.tokens import Gate
+from shardkv_gateway.tokens import Gate, Refusal
 from shardkv_net.addresses import split_address
 from shardkv_net.credentials import Credentials
 from shardkv_net.sockets import hand_over
@@ -156,10 +156,11 @@ class Port:
         except UNDECODABLE as error:
             refused = _refusal(f"the hello is malformed: {error}")
         else:
-            if refusal := await self.gate.judge(hello.service, hello.metadata):
-                refused = _refusal(refusal.reason, is_denied=refusal.cause in ("release", "token"))
+            verdict = await self.gate.admit(hello.service, hello.metadata)
+            if isinstance(verdict, Refusal):
+                refused = _refusal(verdict.reason, is_denied=verdict.cause in ("release", "token"))
             elif service := self.services.get(hello.service):
-                await service(wire, self.gate.token_in(hello.metadata))
+                await service(wire, verdict)
                 return
             else:
                 refused = _refusal("this address has no such service")

@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from shardkv_gateway.budget import ROUTER_OVERHEAD_BYTES_MAX
 from shardkv_gateway.gateway import Gateway
-from shardkv_gateway.grpc.kv import kv_methods
 from shardkv_gateway.grpc.server import GrpcServer
 from shardkv_gateway.listener import Port
 from shardkv_gateway.tokens import Gate
@@ -74,7 +73,7 @@ class Ports:
             self.clients.budget.overhead_bytes_max = ROUTER_OVERHEAD_BYTES_MAX
         gateway.add_to(self.clients, self.peer_address)
         gateway.add_to(self.peers, self.peer_address)
-        self._grpc.methods.update(kv_methods(gateway.connection, gateway.recorder))
+        self._grpc.serve_kv(gateway.connection, gateway.confinements, gateway.recorder)
 
     async def report_health(self) -> NoReturn:
         """Until cancelled, and from then on the answer is NOT_SERVING."""

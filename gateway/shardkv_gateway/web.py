@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 from shardkv_gateway.metrics import render
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign, is_our_fault
 from shardkv_gateway.ports import ServingOptions
-from shardkv_gateway.tokens import Gate
+from shardkv_gateway.tokens import Gate, Refusal
 from shardkv_net.addresses import advertised, split_address
 from shardkv_net.credentials import IDENTITY_FILE
 from shardkv_proto.errors import Error
@@ -105,14 +105,15 @@ class WebPort:
         metadata = {"authorization": request.headers.get("Authorization", "")}
         if not metadata["authorization"].isascii():
             raise web.HTTPBadRequest(text="the token is malformed")
-        if refusal := await self._gate.judge(_ADMITTED_AS, metadata):
-            kind = _REFUSALS.get(refusal.cause, web.HTTPForbidden)
-            raise kind(text=refusal.reason, headers={"WWW-Authenticate": "Bearer"})
+        verdict = await self._gate.admit(_ADMITTED_AS, metadata)
+        if isinstance(verdict, Refusal):
+            kind = _REFUSALS.get(verdict.cause, web.HTTPForbidden)
+            raise kind(text=verdict.reason, headers={"WWW-Authenticate": "Bearer"})
         if self._admitted >= REQUESTS_MAX:
             raise web.HTTPServiceUnavailable(text=f"{REQUESTS_MAX} requests are under way already")
         self._admitted += 1
         try:
-            yield self._gate.token_in(metadata)
+            yield verdict
         finally:
             self._admitted -= 1
 
@@ -126,7 +127,9 @@ class WebPort:
         return await handler(request)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        async with self.admitting(request):
+        async with self.admitting(request) as token:
+            if token and (limit := token.limit):
+                raise web.HTTPForbidden(text=limit.refusal("read the whole cluster's metrics"))
             body = render(await self._measure())
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 

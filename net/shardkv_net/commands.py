@@ -12,6 +12,7 @@ from shardkv_net.wire import Broken
 from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import UNDECODABLE, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.protocol import Service
+from shardkv_proto.records import Token
 
 # Far more than any command holds. One of empty lists would decode to thirty times its size.
 COMMAND_VALUES_MAX = 500_000
@@ -23,6 +24,7 @@ class Call(msgspec.Struct, frozen=True):
     caller: str = ""  # The name of the client's token. The server that it first reaches sets it,
     address: str = ""  # and this, the client's IP address.
     id: str = ""  # Random, and the same on every retry, so that the audit trail has one entry.
+    token: Token | None = None  # Set with `caller`. A router holds the command to its limit.
 
     @property
     def sender(self) -> Caller:

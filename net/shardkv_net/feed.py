@@ -12,6 +12,7 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.dialing import PAUSE_SECONDS_MAX, PAUSE_SECONDS_MIN, Incompatible, Untrusted
 from shardkv_net.streams import open_stream
 from shardkv_net.wire import Broken
+from shardkv_proto.access import Limit
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.errors import Denied, Error, UnknownFormat
 from shardkv_proto.protocol import Service
@@ -29,6 +30,7 @@ class MapUpdate(Struct, frozen=True):
     records: dict[str, bytes]  # See `shardkv_proto.records`. An empty value is a deletion.
     clock_ms: int  # The cluster's time for request ids, or 0 if it is not known.
     is_live: bool  # Otherwise it is the last, and the caller should look for a fresher source.
+    limit: Limit | None = None  # Of the caller's token. Other tables are left out.
 
 
 class Introduction(Struct, frozen=True):
@@ -49,8 +51,8 @@ class MapFeed:
 
         self._changed = asyncio.Event()
         self._clock = SystemClock()
-        self._clock_origin_ms: float | None = None
-        self.set_clock(self._clock.wall_ms())  # Until the cluster says better.
+        # The machine's time, until the cluster says better.
+        self._clock_origin_ms: float | None = self._clock.wall_ms() - self._clock.now() * 1000
 
     def publish(self, revision: int, changes: Mapping[str, bytes]) -> None:
         records = self.map.apply(revision, changes)
@@ -79,6 +81,13 @@ class MapFeed:
         """The cluster's time for request ids, which this machine's wall clock may be far from."""
         origin_ms = self._clock_origin_ms
         return 0 if origin_ms is None else round(origin_ms + self._clock.now() * 1000)
+
+    def time_ms(self) -> int:
+        """Cluster time, or 0 if it is not known."""
+        clock_ms, cluster = self.clock_ms(), self.map.cluster
+        if not (clock_ms and cluster):
+            return 0
+        return clock_ms - cluster.steps.request_ms + cluster.steps.time_ms
 
     def set_clock(self, clock_ms: int) -> None:
         """A server that does not know the time says 0."""
@@ -201,6 +210,7 @@ def _take_whole(feed: MapFeed, address: str, update: MapUpdate) -> bool:
     if not usable or update.revision < feed.map.revision:
         return False
     feed.set_clock(update.clock_ms)
+    feed.map.limit = update.limit
     changes = feed.map.changes_to(update.records)
     if changes or update.revision != feed.map.revision:
         feed.publish(update.revision, changes)

@@ -1,4 +1,4 @@
-"""Tokens, and the role that each thing a client can ask for needs.
+"""Tokens, the role that each thing a client can ask for needs, and limits to some tables.
 
 Whatever is not listed here needs `admin`, so a new call, request or command starts out closed.
 """
@@ -6,14 +6,26 @@ Whatever is not listed here needs `admin`, so a new call, request or command sta
 import base64
 import hashlib
 import hmac
+import re
+import reprlib
 import secrets
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Literal, TypeAlias
 
+from msgspec import Struct
+
+from shardkv_proto.errors import Denied, InvalidRequest
+from shardkv_proto.limits import TABLE_NAME_CHARACTERS_MAX
 from shardkv_proto.protocol import Service
 
 Role: TypeAlias = Literal["read", "write", "admin"]
 
 ACCESS_KEY_PREFIX = "SKVA"
+PATTERNS_MAX = 32
+
+# The DynamoDB API keeps every caller's `ClientRequestToken`s here, so no pattern covers it.
+REQUEST_TOKENS_TABLE = "dynamodb_request_tokens"
 
 _RANKS: dict[Role, int] = {"read": 0, "write": 1, "admin": 2}
 
@@ -62,7 +74,9 @@ NEEDS: dict[str, Role] = {
     "validations": "read",  # Commits that are read-only.
     "writes": "write",
     "commits": "write",
-    # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy".
+    # The commands of `shardkv_proto.admin`. A SetPolicy that only asks counts as "GetPolicy", and
+    # a limited token's new index or empty table as "CreateOwn".
+    "CreateOwn": "write",
     "GetRevision": "read",
     "GetStatus": "read",
     "ListPartitions": "read",
@@ -81,6 +95,45 @@ NEEDS: dict[str, Role] = {
     "ListKeySpaces": "read",
     "GetHeatMap": "read",
 }
+
+
+class Limit(Struct, frozen=True):
+    """The tables that a token may use. In a pattern, `*` stands for any characters."""
+
+    token: str  # Its name.
+    patterns: tuple[str, ...]
+
+    def covers(self, table: str) -> bool:
+        """A hidden table, such as `orders/by_user`, goes with its owner."""
+        owner = table.partition("/")[0]
+        return owner != REQUEST_TOKENS_TABLE and self._matches(owner)
+
+    def includes(self, patterns: Sequence[str]) -> bool:
+        """Whether it covers all that these do. Their stars are text, which only a star matches."""
+        return bool(patterns) and all(map(self._matches, patterns))
+
+    def check(self, table: str) -> None:
+        """The refusal is the same whether or not there is such a table."""
+        if not self.covers(table):
+            raise Denied(self.refusal(f"use table {table[:TABLE_NAME_CHARACTERS_MAX]!r}"))
+
+    def refusal(self, action: str) -> str:
+        return f"token {self.token!r} may not {action}: it is limited to {', '.join(self.patterns)}"
+
+    def _matches(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.patterns)
+
+
+def check_patterns(patterns: Sequence[str]) -> None:
+    if len(patterns) > PATTERNS_MAX:
+        raise InvalidRequest(f"a token has at most {PATTERNS_MAX} names or patterns of tables")
+    for pattern in patterns:
+        is_plain = isinstance(pattern, str) and re.fullmatch(r"[\w.*-]+", pattern)
+        if not is_plain or len(pattern) > TABLE_NAME_CHARACTERS_MAX:
+            raise InvalidRequest(
+                f"{reprlib.repr(pattern)} is not a table's name or a pattern such as shop_*: "
+                "give one at a time, with * as the only wildcard"
+            )
 
 
 def needed_for(action: str) -> Role:

@@ -3,6 +3,7 @@
 Every command is safe to send again.
 """
 
+from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from msgspec import Meta, Struct
@@ -493,6 +494,8 @@ class CreateToken(Command[Revision], frozen=True):
     role: Role
     digest: str
     seed: bool = False  # Set by a router, for the token in its files.
+    tables: tuple[str, ...] = ()  # Names and patterns. With none, it has every table.
+    expires_ms: int = 0  # By cluster time. 0 is never.
 
 
 class RevokeToken(Command[Revision], frozen=True):
@@ -505,6 +508,9 @@ class TokenInfo(Struct, frozen=True):
     id: str
     name: str
     role: Role
+    tables: tuple[str, ...] = ()  # Empty for all.
+    expires: datetime | None = None
+    expired: bool = False
 
 
 class ListTokens(Question[list[TokenInfo]], frozen=True):

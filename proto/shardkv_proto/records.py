@@ -9,11 +9,12 @@ from typing import Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from shardkv_proto.access import Role
+from shardkv_proto.access import Limit, Role
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.salts import Salt
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.versions import time_of
 from shardkv_proto.errors import UnknownFormat
 from shardkv_proto.limits import HISTORY_MS_DEFAULT
 
@@ -254,6 +255,26 @@ class Token(_Record, frozen=True):
     digest: str
     seed: bool = False  # From a router's files, which would bring it back if it were forgotten.
     revoked_at: int = 0  # A revision.
+    tables: tuple[str, ...] = ()  # The patterns of its limit. With none, it has every table.
+    expires_ms: int = 0  # By cluster time. 0 is never.
+
+    @property
+    def limit(self) -> Limit | None:
+        return Limit(self.name, self.tables) if self.tables else None
+
+    @property
+    def expiry_text(self) -> str:
+        return f"{time_of(1000 * self.expires_ms):%Y-%m-%d %H:%M:%S} UTC"
+
+    def covers(self, table: str) -> bool:
+        return (limit := self.limit) is None or limit.covers(table)
+
+    def manages(self, patterns: tuple[str, ...]) -> bool:
+        """Whether, as an admin, it has a say over a token with this limit."""
+        return (limit := self.limit) is None or limit.includes(patterns)
+
+    def has_expired(self, now_ms: int) -> bool:
+        return 0 < self.expires_ms <= now_ms
 
 
 class Hold(_Record, frozen=True):

@@ -49,6 +49,7 @@ from shardkv_proto.cluster.audit import Caller, Event
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
 from shardkv_proto.reports.queries import Inspect, NodeReport, copies_in
+from shardkv_router import confinement
 from shardkv_router.compaction import ask_node
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.controller.trail import entries_in, with_answer
@@ -86,7 +87,10 @@ class Admin:
         self._control = control
 
     async def from_client(self, call: Call) -> bytes:
-        return await answer(AnyCommand, partial(self._audited, call.sender), call)
+        handle = partial(self._audited, call.sender)
+        if call.token:
+            handle = partial(confinement.run, call.token, self._feed, handle)
+        return await answer(AnyCommand, handle, call)
 
     async def from_router(self, call: Call) -> bytes:
         """Never passed on again, so stale maps cannot send a command round in a circle."""

@@ -95,7 +95,7 @@ def test_a_body_in_chunks_is_served_up_to_the_same_limit(cluster):
 class Echo:
     """In the translator's place. It answers with as many bytes as the body asks for."""
 
-    async def call(self, name, body):
+    async def call(self, name, body, token):
         return b" " * int(body)
 
 
@@ -182,7 +182,7 @@ async def test_a_call_ends_with_its_caller_unless_it_changes_a_table():
     began, ended, may_end = [], [], asyncio.Event()
 
     class Slow:
-        async def call(self, name, body):
+        async def call(self, name, body, token):
             began.append(name)
             await may_end.wait()
             ended.append(name)

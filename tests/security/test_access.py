@@ -135,7 +135,8 @@ def test_what_is_not_listed_needs_admin(secured):
         for service in kv.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     }
-    assert access.NEEDS.keys() <= commands | kinds | calls | {"GetPolicy", "validations", *Service}
+    others = {"GetPolicy", "CreateOwn", "validations", *Service}
+    assert access.NEEDS.keys() <= commands | kinds | calls | others
 
     load = Writes(bytes(16), [Write(0, b"p", Kind.LOAD, b"")])
     with closing(secured.session(secured.cluster.address, secured.tokens["write"])) as session:
@@ -212,7 +213,8 @@ def test_bad_client_settings_are_refused_before_connecting(secured, tmp_path):
 def test_revoking_ends_open_streams_and_is_for_good(secured, token_name):
     shell = secured.shell(secured.tokens["admin"])
     token = shell.run(f"token create {token_name} --role write").stdout.strip()
-    assert {"name": token_name, "role": "write"} in shell.json("token list")
+    listed = {"name": token_name, "role": "write", "tables": [], "expires": None, "expired": False}
+    assert listed in shell.json("token list")
     assert "already exists" in shell.error(f"token create {token_name} --role read", exits=4)
 
     address = secured.cluster.address_of("node1")

@@ -119,7 +119,7 @@ def test_token_records_are_bounded_and_seeds_never_forgotten(monkeypatch):
     known = ClusterMap()
 
     def order(command):
-        tokens.execute(command, known, edit := Edit())
+        tokens.execute(command, known, 0, edit := Edit())
         known.apply(known.revision + 1, edit.changes)
 
     def create(name):

@@ -6,10 +6,11 @@ from typing import get_args
 
 import click
 
+from shardkv import NewToken, TokenInfo
+from shardkv_cli.moments import parse_expiry_text
 from shardkv_cli.session import Session, print_json, together, with_session
 from shardkv_cli.terminal import note, print_table
-from shardkv_proto import access, admin
-from shardkv_proto.errors import NotFound
+from shardkv_proto import access
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 _member_options = together(
@@ -99,7 +100,7 @@ def token() -> None:
 
     \b
     Example:
-      shardkv token create web --role write > web.token
+      shardkv token create web --role write --tables 'shop_*' --expires 90d > web.token
       shardkv token revoke web
     """
 
@@ -107,36 +108,51 @@ def token() -> None:
 @token.command()
 @click.argument("name")
 @click.option("--role", type=click.Choice(get_args(access.Role)), required=True)
+@click.option(
+    "--tables",
+    multiple=True,
+    metavar="PATTERN",
+    help="Limit it to this table, or to those that match, as in 'shop_*'. Repeatable.",
+)
+@click.option("--expires", metavar="WHEN", help="After so long, as in 90d, or at an ISO 8601 time.")
 @click.option("--aws", is_flag=True, help="Print an access key and secret for the DynamoDB API.")
 @with_session
-def create(session: Session, name: str, role: access.Role, aws: bool) -> None:
+def create(
+    session: Session,
+    name: str,
+    role: access.Role,
+    tables: tuple[str, ...],
+    expires: str | None,
+    aws: bool,
+) -> None:
     """Print a new token. The cluster keeps only its hash, so this is the one time it is shown."""
-    secret = access.new_secret()
-    digest = access.digest_of(secret)
-    shown = {"token": secret}
+    new = session.db.create_token(
+        name, role, tables=tables or None, expires=parse_expiry_text(expires), aws=aws
+    )
+    shown = {"token": new.token}
     if aws:
         shown = {
-            "aws_access_key_id": access.access_key_of(digest),
-            "aws_secret_access_key": session.db.admin(admin.GetAwsSecret(secret)),
+            "aws_access_key_id": new.aws_access_key_id,
+            "aws_secret_access_key": new.aws_secret_access_key,
         }
-    session.db.admin(admin.CreateToken(name, role, digest))
     if session.json:
-        print_json({"name": name, "role": role, **shown})
+        print_json(_described(new) | shown)
     elif aws:
         print(*(f"{key.upper()}={value}" for key, value in shown.items()), sep="\n")
     else:
-        print(secret)
+        print(new.token)
 
 
 @token.command("list")
 @with_session
 def list_(session: Session) -> None:
-    """List the tokens that are in force."""
-    tokens = session.db.admin(admin.ListTokens())
+    """List the tokens, with their tables and expiry."""
+    tokens = session.db.tokens()
     if session.json:
-        print_json([{"name": each.name, "role": each.role} for each in tokens])
+        print_json([_described(each) | {"expired": each.expired} for each in tokens])
     else:
-        print_table(["name", "role"], [[each.name, each.role] for each in tokens])
+        rows = [[t.name, t.role, " ".join(t.tables) or "(all)", _expiry(t)] for t in tokens]
+        print_table(["name", "role", "tables", "expires"], rows)
 
 
 @token.command()
@@ -144,11 +160,23 @@ def list_(session: Session) -> None:
 @with_session
 def revoke(session: Session, name: str) -> None:
     """Revoke a token, and end the connections that use it."""
-    ids = {each.name: each.id for each in session.db.admin(admin.ListTokens())}
-    if name not in ids:  # Not repeated, in case it is the secret and not its name.
-        raise NotFound("no token has that name; `shardkv token list` shows the names")
-    session.db.admin(admin.RevokeToken(ids[name]))
+    session.db.revoke_token(name)
     if session.json:
         print_json({"revoked": name})
     else:
         note(f"revoked {name}")
+
+
+def _described(token: NewToken | TokenInfo) -> dict[str, object]:
+    return {
+        "name": token.name,
+        "role": token.role,
+        "tables": list(token.tables),
+        "expires": token.expires and token.expires.isoformat(timespec="seconds"),
+    }
+
+
+def _expiry(token: TokenInfo) -> str:
+    if token.expires is None:
+        return "never"
+    return f"{token.expires:%Y-%m-%d %H:%M:%S} UTC{' (expired)' * token.expired}"

@@ -9,16 +9,17 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
-from shardkv.internal import auditing, compaction, forks, plans
+from shardkv.internal import auditing, compaction, forks, plans, tokens
 from shardkv.internal.drivers.asynchronous import Driver
 from shardkv.internal.history.instants import At
 from shardkv.internal.plans import new_token, operator
-from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions
+from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions, NewToken
 from shardkv_proto import admin
-from shardkv_proto.admin import ClusterStatus, Command, Compacted, Verification
+from shardkv_proto.access import Role
+from shardkv_proto.admin import ClusterStatus, Command, Compacted, TokenInfo, Verification
 from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
-from shardkv_proto.encoding.expiry import Ttl
+from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import ConditionFailed, Error
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
@@ -107,6 +108,25 @@ class Administration:
     ) -> list[AuditEntry]:
         """Who gave each administrative command or deleted a range, and when. Oldest first."""
         return await self._driver.run(auditing.read(self._driver.connection(), since, table))
+
+    async def create_token(
+        self,
+        name: str,
+        role: Role,
+        *,
+        tables: str | Iterable[str] | None = None,
+        expires: Expiry | None = None,
+        aws: bool = False,
+    ) -> NewToken:
+        """`tables` limits it to some names, or patterns such as "shop_*"."""
+        connection = self._driver.connection()
+        return await self._driver.run(tokens.create(connection, name, role, tables, expires, aws))
+
+    async def tokens(self) -> list[TokenInfo]:
+        return await self.admin(admin.ListTokens())
+
+    async def revoke_token(self, name: str) -> None:
+        await self._driver.run(tokens.revoke(self._driver.connection(), name))
 
     async def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

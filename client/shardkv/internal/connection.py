@@ -120,6 +120,7 @@ class Connection:
         """Start from what the parent process knew, so that its tables' handles work at once."""
         self._has_old_map = True
         self.feed.set_clock(inherited.feed.clock_ms())
+        self.feed.map.limit = inherited.feed.map.limit
         self.feed.publish(inherited.feed.map.revision, inherited.feed.map.encoded)
 
     async def close(self, error: Error) -> None:
@@ -164,6 +165,7 @@ class Connection:
             raise InvalidRequest(f"a table's name must be a string, not {name!r}")
         if self._has_old_map or not self.feed.map.cluster:
             await self._find_map()
+        self.feed.map.check_limit(name)
         known = self.feed.map.tables.get(name)
         if known is None or (
             known.rekeying and known.rekeying.seal

@@ -1,10 +1,38 @@
-"""Whether a table that exists already is the one that a caller asked for."""
+"""Creating a table, unless the one that a caller asked for exists already."""
 
+from shardkv.internal.connection import Connection
 from shardkv.values import TableOptions
-from shardkv_proto.admin import CreateTable
+from shardkv_proto.admin import Created, CreateTable
 from shardkv_proto.encoding.expiry import format_ttl
 from shardkv_proto.errors import ConditionFailed
 from shardkv_proto.records import Table
+
+
+async def create(
+    connection: Connection, command: CreateTable, options: TableOptions, exist_ok: bool
+) -> Created:
+    """It looks before it asks, so that a token that may create nothing can still find its table."""
+    if exist_ok and (found := await _find(connection, command, options)):
+        return found
+    try:
+        created = await connection.admin(command)
+    except ConditionFailed:
+        if exist_ok and (found := await _find(connection, command, options)):
+            return found
+        raise
+    await connection.see(created.revision)
+    return created
+
+
+async def _find(
+    connection: Connection, command: CreateTable, options: TableOptions
+) -> Created | None:
+    await connection.catch_up()
+    map = connection.feed.map
+    if (table := map.tables.get(command.name)) is None:
+        return None
+    check_matches(table, len(map.partitions_of(table)), command, options)
+    return Created(map.revision, table, [])
 
 
 def check_matches(

@@ -1,11 +1,14 @@
 """The operations, and the one way in."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
 from shardkv.aio import Database
+from shardkv.internal.connection import Connection
+from shardkv_gateway.confinement import CACHED_MAX, Confinements
 from shardkv_gateway.dynamodb import account, batches, items, queries, shapes, transactions, ttl
 from shardkv_gateway.dynamodb.errors import ApiError, translated
 from shardkv_gateway.dynamodb.shapes import Shape
@@ -19,8 +22,10 @@ from shardkv_gateway.dynamodb.tables import (
     recovery,
     tags,
 )
+from shardkv_proto import access
 from shardkv_proto.access import Role
-from shardkv_proto.errors import Error
+from shardkv_proto.errors import Denied, Error
+from shardkv_proto.records import Token
 
 _encode = msgspec.json.Encoder().encode
 
@@ -82,13 +87,33 @@ def operation_named(name: str) -> Operation:
 
 
 class Api:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, confinements: Confinements | None = None) -> None:
+        """It needs `confinements` if any token may be limited."""
         self._store = Store(db)
+        self._confinements = confinements
+        self._store_on = lru_cache(CACHED_MAX)(self._confined_store)
 
-    async def call(self, name: str, body: bytes) -> bytes:
-        """JSON in, and JSON out. Raises `ApiError`. The caller has checked the operation's role."""
-        _, request, run = operation_named(name)
+    async def call(self, name: str, body: bytes, token: Token | None = None) -> bytes:
+        """JSON in, and JSON out. Raises `ApiError`."""
+        role, request, run = operation_named(name)
+        store = self._store
         try:
-            return _encode(await run(self._store, shapes.decode(request, body)))
+            if token and token.tables:
+                assert self._confinements
+                store = self._store_on(self._confinements.of(token).connection)
+                role = access.needed_for("CreateOwn") if name == "CreateTable" else role
+            if token and not access.includes(token.role, role):
+                if name == "CreateTable":
+                    await changes.refuse_if_exists(
+                        store, shapes.decode(definitions.CreateTable, body)
+                    )
+                raise Denied(
+                    f"{name} needs the {role} role, "
+                    f"and token {token.name!r} has the {token.role} role"
+                )
+            return _encode(await run(store, shapes.decode(request, body)))
         except Error as error:
             raise translated(error) from error
+
+    def _confined_store(self, connection: Connection) -> Store:
+        return Store(Database(lambda: connection), self._store)

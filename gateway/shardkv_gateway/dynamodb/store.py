@@ -31,8 +31,10 @@ def name_in(name_or_arn: str) -> str:
 
 
 class Store:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, whole: "Store | None" = None) -> None:
+        """For a limited token, `db` has only its tables, and `whole` is for the API's own."""
         self.db = db
+        self.whole = whole or self
         self._views: dict[str, View] = {}
 
     @cached_property
@@ -42,6 +44,7 @@ class Store:
     async def record(self, name_or_arn: str) -> Table:
         """As it is now, for a call that describes or changes a table."""
         name, connection = name_in(name_or_arn), self.connection
+        connection.feed.map.check_limit(name)
         await connection.catch_up()
         record = connection.feed.map.tables.get(name)
         if record is None:
@@ -58,6 +61,7 @@ class Store:
         view = self._views.get(name)
         if view and view.record is tables.get(name) and not index:
             return view
+        self.connection.feed.map.check_limit(name)
         record = tables.get(name)
         ready = [each.name for each in record.indexes if each.state == "ready"] if record else []
         if not record or record.restoring or (index and index not in ready):

@@ -37,9 +37,10 @@ from shardkv_gateway.dynamodb.items import Projecting, shown
 from shardkv_gateway.dynamodb.shapes import Shape, TableName
 from shardkv_gateway.dynamodb.store import Store, settled
 from shardkv_gateway.dynamodb.values import read_item
-from shardkv_gateway.dynamodb.views import TOKENS_TABLE, View
+from shardkv_gateway.dynamodb.views import View
 from shardkv_gateway.dynamodb.writes import CONDITION_FAILED, Conditional, Write
 from shardkv_proto import evaluation, operations
+from shardkv_proto.access import REQUEST_TOKENS_TABLE
 from shardkv_proto.admin import CreateTable
 from shardkv_proto.encoding.indexes import check_row
 from shardkv_proto.encoding.rows import decode_fields, fields_of, stored_row
@@ -209,9 +210,12 @@ async def _steps(store: Store, writes: Sequence[tuple[str, Write]]) -> list[_Ste
 async def _token(store: Store, request: TransactWriteItems) -> _Token | None:
     if request.client_request_token is None:
         return None
-    table = store.connection.feed.map.tables.get(TOKENS_TABLE) or await _make_tokens_table(store)
+    map, key = store.connection.feed.map, request.client_request_token
+    table = map.tables.get(REQUEST_TOKENS_TABLE) or await _make_tokens_table(store.whole)
+    if map.limit:  # Each team has its own, which outlast a change of its access key.
+        key = f"{sha256(' '.join(sorted(map.limit.patterns)).encode()).hexdigest()}/{key}"
     digest = sha256(msgspec.json.encode(request.transact_items, order="sorted")).digest()
-    row = {"token": request.client_request_token, "digest": digest}
+    row = {"token": key, "digest": digest}
     return _Token(table, drafts.put(table.schema, row, if_absent=True, ttl=TOKEN_TTL), digest)
 
 
@@ -219,8 +223,8 @@ async def _make_tokens_table(store: Store) -> Table:
     """On a quorum if need be, since the transaction itself can do without a node."""
     schema, token = Schema.parse(hash="token:str"), os.urandom(8).hex()
     with suppress(ConditionFailed):  # Another call has made it.
-        await store.db.admin(CreateTable(TOKENS_TABLE, schema, token, quorum_suffices=True))
-    return await store.record(TOKENS_TABLE)
+        await store.db.admin(CreateTable(REQUEST_TOKENS_TABLE, schema, token, quorum_suffices=True))
+    return await store.record(REQUEST_TOKENS_TABLE)
 
 
 async def _run(

@@ -14,6 +14,7 @@ from shardkv import aio
 from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid, invalid_parameter
 from shardkv_gateway.dynamodb.shapes import TABLE_NAME
 from shardkv_gateway.dynamodb.values import tag_of
+from shardkv_proto.access import REQUEST_TOKENS_TABLE
 from shardkv_proto.encoding.decimals import as_printed
 from shardkv_proto.encoding.indexes import Index, IndexColumn
 from shardkv_proto.encoding.schema import Column
@@ -21,7 +22,6 @@ from shardkv_proto.encoding.sizes import value_size
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.records import Table
 
-TOKENS_TABLE = "dynamodb_request_tokens"
 HASH_KEY_BYTES_MAX, RANGE_KEY_BYTES_MAX = 2_048, 1_024
 
 KeyColumn: TypeAlias = Column | IndexColumn
@@ -86,7 +86,7 @@ class IndexView:
 
 def why_unserved(table: Table) -> str:
     hashed, ordered = len(table.schema.hashed), len(table.schema.ordered)
-    if table.index_of or table.name == TOKENS_TABLE:
+    if table.index_of or table.name == REQUEST_TOKENS_TABLE:
         return "shardkv keeps it for its own use"
     if not TABLE_NAME.match(table.name):
         return "DynamoDB allows no such name"

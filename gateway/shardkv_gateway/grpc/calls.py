@@ -7,7 +7,7 @@ has been let in, and the moment known at which its reply has left.
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -23,11 +23,11 @@ from shardkv_gateway.budget import (
 )
 from shardkv_gateway.grpc.statuses import Unauthenticated, error_of, status_of
 from shardkv_gateway.grpc.tunnel import COPIES, Context, Tunnel
-from shardkv_gateway.tokens import REVOKED, Gate
-from shardkv_net.feed import MapFeed
+from shardkv_gateway.tokens import Gate, Refusal, while_in_force
 from shardkv_proto import protocol
 from shardkv_proto.cluster.audit import Caller
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
+from shardkv_proto.records import Token
 
 CALL_OVERHEAD_BYTES = 40 << 10  # A connection's own overhead covers its first call.
 
@@ -42,6 +42,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, gate: Gate, budget: Budget) -> None:
         self.tunnels: dict[int, Tunnel] = {}  # By the port that gRPC sees each come from.
         self.methods: dict[str, Method] = {}  # Beside those that were added to the server.
+        self.confined: Callable[[Token], dict[str, Method]] = lambda _: {}  # A limited token's.
         self._gate = gate
         self._budget = budget
         self._turn = asyncio.Lock()
@@ -69,7 +70,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
         try:
             try:
                 with call.occupying(overhead_bytes):
-                    return await call.run(details.method, handler)
+                    await call.authorize(details.method)
+                    if call.token and call.token.tables:
+                        handler = self.confined(call.token).get(details.method)
+                    return await call.run(handler)
             except Error as error:
                 status = status_of(error)
             # Out here, so that the error's traceback, which holds the decoded request, is let go.
@@ -94,6 +98,7 @@ class Call:
         gate: Gate,
         metadata: dict[str, Any],
     ) -> None:
+        self.token: Token | None = None  # Once it has been authorized, if it needs one.
         self._tunnel = tunnel
         self._account = tunnel.account
         self._context = context
@@ -104,8 +109,7 @@ class Call:
         self._free_bytes = _SMALL_BYTES
         self._kept_bytes = 0
 
-    async def run(self, method: str, handler: Any) -> None:
-        await self.authorize(method)
+    async def run(self, handler: Any) -> None:
         if handler is None:
             await self._context.abort(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
         if getattr(handler, "request_streaming", False):
@@ -127,12 +131,13 @@ class Call:
 
     @property
     def caller(self) -> Caller:
-        token = self._gate.token_in(self._metadata)
-        return Caller(token.name if token else "", self._account.address)
+        return Caller(self.token.name if self.token else "", self._account.address)
 
     async def authorize(self, action: str) -> None:
-        if refusal := await self._gate.judge(action, self._metadata):
-            raise error_of(refusal)
+        verdict = await self._gate.admit(action, self._metadata)
+        if isinstance(verdict, Refusal):
+            raise error_of(verdict)
+        self.token = verdict
 
     async def give_way(self, size_bytes: int) -> None:
         """Call this with what is to be converted, so that the server is heard meanwhile.
@@ -195,24 +200,8 @@ class Call:
         finally:
             self._account.shrink(overhead_bytes)
 
-    @asynccontextmanager
-    async def until_revoked(self, feed: MapFeed) -> AsyncIterator[None]:
-        """For a stream, which may last far longer than its token."""
-        token = self._gate.token_in(self._metadata)
-
-        def end_if_revoked(*changes: object) -> None:
-            if self._gate.is_revoked(token) and not scope.expired():
-                scope.reschedule(0)
-
-        feed.listeners.append(end_if_revoked)
-        try:
-            async with asyncio.timeout(None) as scope:
-                end_if_revoked()
-                yield
-        except TimeoutError:
-            raise Unauthenticated(REVOKED) from None
-        finally:
-            feed.listeners.remove(end_if_revoked)
+    def while_in_force(self) -> AbstractAsyncContextManager[None]:
+        return while_in_force(self._gate.feed, self.token, Unauthenticated)
 
     async def _requests(self, handler: Any) -> AsyncIterator[Any]:
         while isinstance(data := await self._tunnel.read(self._context), bytes):

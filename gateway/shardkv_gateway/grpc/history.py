@@ -37,7 +37,7 @@ class History:
             self._connection,
             self._taking(requests.decode(kv.SnapshotRequest, data)),
         )
-        async with taking as taken, call.until_revoked(connection.feed):
+        async with taking as taken, call.while_in_force():
             await call.send(_snapshot_reply(taken))
             while True:
                 await connection.map_changed()  # Which raises once the server is stopping.
@@ -47,7 +47,7 @@ class History:
         reader, overhead_bytes = _feed(requests.decode(kv.ChangesRequest, data))
         with call.occupying(overhead_bytes):
             try:
-                async with call.until_revoked(connection.feed):
+                async with call.while_in_force():
                     await reader.open(connection)
                     await call.send(kv.ChangesReply(cursor=reader.cursor))
                     while not reader.ended:

@@ -89,7 +89,7 @@ class Reads:
                 in_page += 1
             return bytes(page + kv.GetManyReply(read_token=token).SerializeToString())
 
-        async with call.until_revoked(self._connection.feed):
+        async with call.while_in_force():
             while sent < len(gets.positions):
                 await call.send_read(read, _GETS_BYTES)
                 sent += in_page

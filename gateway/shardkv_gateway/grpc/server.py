@@ -6,14 +6,19 @@ not.
 """
 
 import socket
+from functools import lru_cache, partial
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shardkv.internal.connection import Connection
 from shardkv_gateway.budget import Account, Budget
+from shardkv_gateway.confinement import CACHED_MAX, Confinements
 from shardkv_gateway.grpc.calls import Interceptor
+from shardkv_gateway.grpc.kv import kv_methods
 from shardkv_gateway.grpc.tunnel import Tunnel
+from shardkv_gateway.recorder import Recorder
 from shardkv_gateway.tokens import Gate
 from shardkv_net.credentials import Credentials
 from shardkv_net.sockets import connect, hand_over
@@ -50,11 +55,10 @@ _OPTIONS = [
 
 
 class GrpcServer:
-    """Serves health and reflection. Add those of `Kv` to `methods`."""
+    """Serves health and reflection. `serve_kv` adds the rest."""
 
     def __init__(self, credentials: Credentials, gate: Gate, budget: Budget) -> None:
         self._interceptor = Interceptor(gate, budget)
-        self.methods = self._interceptor.methods
         self.server = grpc.aio.server(options=_OPTIONS, interceptors=[self._interceptor])
         if identity := credentials.identity:
             tls = grpc.ssl_server_credentials([(identity, identity)])
@@ -65,6 +69,13 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
         names = (_KV, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.server)
+
+    def serve_kv(
+        self, connection: Connection, confinements: Confinements, recorder: Recorder
+    ) -> None:
+        methods_on = lru_cache(CACHED_MAX)(partial(kv_methods, recorder=recorder))
+        self._interceptor.methods.update(kv_methods(connection, recorder))
+        self._interceptor.confined = lambda token: methods_on(confinements.of(token).connection)
 
     async def report(self, is_ready: bool, has_metadata: bool) -> None:
         answers = health_pb2.HealthCheckResponse

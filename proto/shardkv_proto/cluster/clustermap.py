@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 
+from shardkv_proto.access import Limit
 from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import NotFound
 from shardkv_proto.records import (
@@ -62,6 +63,7 @@ class ClusterMap:
 
     def __init__(self) -> None:
         self.revision = 0
+        self.limit: Limit | None = None  # If it is a limited token's, and has only those tables.
         self.encoded: dict[str, bytes] = {}
         self.cluster: Cluster | None = None
         self.nodes: dict[StorageId, Node] = {}
@@ -93,8 +95,16 @@ class ClusterMap:
         self.revision = revision
         return [*old, *new.values()]
 
+    def record(self, key: str) -> Record | None:
+        return self._records.get(key)
+
+    def check_limit(self, name: str) -> None:
+        if self.limit:
+            self.limit.check(name)
+
     def table(self, name: str) -> Table:
         if name not in self.tables:
+            self.check_limit(name)
             raise NotFound(f"there is no table {name!r}{did_you_mean(name, self.tables)}")
         return self.tables[name]
 

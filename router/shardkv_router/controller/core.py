@@ -411,7 +411,7 @@ class Controller:
                 count, nodes = len(self.map.partitions_of(table)), len(self._liveness.nodes())
                 return Created(self.map.revision, table, tables.warnings_for(table, count, nodes))
             case CreateToken() | RevokeToken() | ListTokens():
-                return tokens.execute(command, self.map, edit)
+                return tokens.execute(command, self.map, self._clock.time_ms() or 0, edit)
             case _ if edit.changes:
                 return None
             case DropTable():

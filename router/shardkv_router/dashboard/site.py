@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -17,6 +18,7 @@ from shardkv_gateway.web import WebPort, read_body
 from shardkv_net.commands import Call
 from shardkv_net.feed import MapFeed
 from shardkv_proto.errors import Error
+from shardkv_proto.records import Token
 from shardkv_router.admin import Admin
 from shardkv_router.dashboard.metrics import measure
 from shardkv_router.monitoring.history import History
@@ -86,5 +88,16 @@ async def _command(
                 answer = await admin.from_client(authorize(call, token))
         except Error as error:
             return web.Response(status=_STATUSES.get(type(error).__name__, 500), text=str(error))
-    headers = {"Shardkv-Role": token.role} if token else {}
-    return web.Response(body=answer, content_type="application/json", headers=headers)
+    return web.Response(body=answer, content_type="application/json", headers=_about(token))
+
+
+def _about(token: Token | None) -> dict[str, str]:
+    """So that the page offers only what the token may do."""
+    if token is None:
+        return {}
+    facts = {
+        "Shardkv-Role": token.role,
+        "Shardkv-Tables": quote(",".join(token.tables), safe=",*"),
+        "Shardkv-Expires": str(token.expires_ms or ""),
+    }
+    return {name: value for name, value in facts.items() if value}

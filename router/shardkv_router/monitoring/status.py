@@ -288,7 +288,7 @@ def cluster_status(
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
         healthy=not problems and not trouble,
-        verdict=_verdict(len(partitions), problems, warnings, trouble),
+        verdict=verdict(len(partitions), problems, warnings, trouble),
         metadata=metadata,
         tables=sum(not table.index_of for table in cluster_map.tables.values()),
         partitions=len(partitions),
@@ -359,7 +359,7 @@ def outdated_status(cluster_map: ClusterMap, reports: Reports, metadata: str) ->
     advice = "stop the routers, and rebuild it in an empty store with `shardkv recover metadata`"
     outage = Problem(True, None, [], cause, advice)
     status = cluster_status(cluster_map, reports, metadata, outage)
-    return replace(status, verdict=_verdict(0, [], [], outage), problems=[outage])
+    return replace(status, verdict=verdict(0, [], [], outage), problems=[outage])
 
 
 def looks_well(cluster_map: ClusterMap) -> bool:
@@ -446,7 +446,7 @@ def _node_status(
     )
 
 
-def _verdict(
+def verdict(
     total: int, problems: list[Problem], warnings: list[Problem], trouble: Problem | None
 ) -> str:
     unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)

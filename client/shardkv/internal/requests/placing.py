@@ -55,7 +55,7 @@ def any_layout_of(map: ClusterMap, table: Table, at: int = 0) -> Layout:
     layout = map.layout(now.layout) if now and is_same else None
     if layout is None:
         moved = map.table_with_id(table.id)
-        fate = f"renamed to {moved.name!r}" if moved else "dropped"
+        fate = f"renamed to {moved.name!r}" if moved else how_gone(map)
         raise NotFound(f"table {table.name!r} has been {fate}")
     return layout
 
@@ -71,7 +71,12 @@ def _owner(map: ClusterMap, table: Table) -> Table:
     named = map.tables.get(table.name)
     if owner := named if named and named.id == table.id else map.table_with_id(table.id):
         return owner
-    raise NotFound(f"table {table.name!r} has been dropped")
+    raise NotFound(f"table {table.name!r} has been {how_gone(map)}")
+
+
+def how_gone(map: ClusterMap) -> str:
+    """What became of a table that has left the map."""
+    return "dropped, or renamed to a name that this token may not use" if map.limit else "dropped"
 
 
 def as_of(map: ClusterMap, table: Table, at: int) -> Table:

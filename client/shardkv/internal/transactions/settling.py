@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from shardkv.internal.requests.commits import Submission
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.requests.placing import how_gone
 from shardkv.internal.retry import parse_name
 from shardkv_proto.errors import (
     ConditionFailed,
@@ -25,7 +26,7 @@ async def settle(dispatcher: Dispatcher, request_id: str | None) -> int | None:
     if (table := map.table_with_id(home.table)) is None:
         raise OutcomeUnknown(
             "the transaction's outcome was kept with the first table that it wrote to, which has "
-            "been dropped: read its other rows to find out",
+            f"been {how_gone(map)}: read its other rows to find out",
             request_id,
         )
     if then := map.layout(home.layout):

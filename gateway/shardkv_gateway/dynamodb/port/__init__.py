@@ -18,8 +18,9 @@ For example, boto3 sends `PutItem` to a secured cluster:
 1. `connections` finishes the TLS handshake and opens an account for the caller.
 2. `signatures` finds the token that the access key names, before any of the body is read.
 3. `handler` waits for room for the body, and reads it.
-4. `signatures` derives the token's secret and checks the signature. `handler` checks the role.
-5. The translator writes the row with the asyncio client. `answers` sends the result.
+4. `signatures` derives the token's secret and checks the signature.
+5. The translator checks the role, and writes the row with the asyncio client. `answers` sends the
+   result.
 
 What holds throughout:
 
@@ -33,5 +34,5 @@ What holds throughout:
 5. A call on items ends when its caller hangs up, and its writes are not sent again. An SDK that
    times out sends the call anew, so each one left running would take effect too, and perhaps late.
 
-What is left out: regions and accounts. Every caller sees the same tables.
+What is left out: regions and accounts. Every caller sees the same tables, within its token's limit.
 """

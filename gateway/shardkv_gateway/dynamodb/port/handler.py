@@ -13,7 +13,7 @@ from aiohttp import web
 
 from shardkv_gateway.budget import OVERLOADED
 from shardkv_gateway.dynamodb.account import HOST
-from shardkv_gateway.dynamodb.api import OPERATIONS, Api, operation_named
+from shardkv_gateway.dynamodb.api import OPERATIONS, Api
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
 from shardkv_gateway.dynamodb.port.answers import Answer
 from shardkv_gateway.dynamodb.port.child import Counts
@@ -21,7 +21,6 @@ from shardkv_gateway.dynamodb.port.commands import ADDRESS, CALLER
 from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, PIECE_BYTES, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
-from shardkv_proto import access
 
 log = logging.getLogger(__name__)
 
@@ -97,18 +96,14 @@ class Handler:
                 room_bytes = 0
                 raise ApiError("ThrottlingException", OVERLOADED)
             body = content.read_nowait() if content.is_eof() else await _read(caller, request)
+            token = None
             if isinstance(guard, Signatures):
                 token = guard.verify(claim, request, body)
-                if not access.includes(token.role, needed := operation_named(name).role):
-                    raise _denied(
-                        f"{name} needs the {needed} role, "
-                        f"and token {token.name!r} has the {token.role} role"
-                    )
                 CALLER.set(token.name)
             ADDRESS.set(request.remote or "")
             if name == "DescribeEndpoints":
                 HOST.set(request.host)
-            answer = self._api.call(name, body)
+            answer = self._api.call(name, body, token)
             return await (_to_its_end(answer) if name in _CHANGE_TABLES else answer)
         finally:
             account.is_held_up = False

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardkv.aio import Database
 from shardkv.internal.connection import Connection
+from shardkv_gateway.confinement import Confinements
 from shardkv_gateway.dynamodb.api import Api
 from shardkv_gateway.dynamodb.port.child import Counts, Options
 from shardkv_gateway.dynamodb.port.commands import Commands
@@ -20,6 +21,7 @@ from shardkv_net.commands import Call
 from shardkv_net.credentials import PLAIN, Credentials, read_aws_key
 from shardkv_net.feed import MapFeed, follow
 from shardkv_net.link import NodeLinks
+from shardkv_proto.access import REQUEST_TOKENS_TABLE
 from shardkv_proto.protocol import Service
 
 TIMEOUT_SECONDS = 10.0
@@ -37,7 +39,8 @@ async def serve(options: Options, counts: Counts) -> None:
     to_router = Commands(partial(_command, feed, credentials))
     connection = Connection(feed, links.to, to_router.send, TIMEOUT_SECONDS)
     guard = Signatures(feed, read_aws_key(folder)) if folder else Origins(options.addresses)
-    handler = Handler(Api(Database(lambda: connection)), guard, counts)
+    confinements = Confinements(feed, connection, to_router.send, REQUEST_TOKENS_TABLE)
+    handler = Handler(Api(Database(lambda: connection), confinements), guard, counts)
     listener = socket.socket(fileno=options.listener)
     acceptor = Acceptor(listener, credentials.serving_clients, handler.handle, counts)
 

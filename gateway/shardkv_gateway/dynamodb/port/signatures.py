@@ -18,7 +18,7 @@ from urllib.parse import quote
 from aiohttp import web
 
 from shardkv_gateway.dynamodb.errors import ApiError
-from shardkv_gateway.tokens import REVOKED, UNKNOWN_TOKEN_WAIT_S
+from shardkv_gateway.tokens import UNKNOWN_TOKEN_WAIT_S, why_ended
 from shardkv_net.feed import MapFeed
 from shardkv_proto import access
 from shardkv_proto.records import Token
@@ -82,7 +82,7 @@ class Signatures:
         return Claim(token, signed_at, scope, names, signature)
 
     def verify(self, claim: Claim, request: web.BaseRequest, body: bytes) -> Token:
-        """The token as it is now, since a body can be long in coming."""
+        """The token must still be in force, since a body can be long in coming."""
         canonical = _canonical(request, claim.headers, body).encode(errors="surrogateescape")
         text = f"{_ALGORITHM}\n{claim.time}\n{claim.scope}\n{sha256(canonical).hexdigest()}"
         expected = hmac.digest(
@@ -90,10 +90,9 @@ class Signatures:
         )
         if not hmac.compare_digest(expected.hex(), claim.signature):
             raise _invalid(_MISMATCH)
-        token = self._feed.map.tokens.get(claim.token.id)
-        if token is None or token.revoked_at:
-            raise _unrecognized(REVOKED)
-        return token
+        if reason := why_ended(self._feed, claim.token):
+            raise _unrecognized(reason)
+        return claim.token
 
     def _derive_key(self, digest: str, scope: str) -> bytes:
         key = f"AWS4{access.aws_secret_of(digest, self._aws_key)}".encode()

@@ -121,6 +121,7 @@ async def find(store: Store, arn: str) -> Source:
     if not (match := _ARN.fullmatch(arn)):
         raise invalid(f"Invalid StreamArn: {arn}")
     name, label = match.groups()
+    store.connection.feed.map.check_limit(name)
 
     def look() -> Source | None:
         table = store.connection.feed.map.tables.get(name)

@@ -35,8 +35,9 @@ from shardkv_gateway.dynamodb.tables.definitions import (
     on_demand_since,
 )
 from shardkv_gateway.dynamodb.tables.descriptions import Sizes, description, sizes_of
-from shardkv_gateway.dynamodb.views import COLUMN_TAGS, TOKENS_TABLE, View
+from shardkv_gateway.dynamodb.views import COLUMN_TAGS, View
 from shardkv_proto import admin
+from shardkv_proto.access import REQUEST_TOKENS_TABLE
 from shardkv_proto.errors import ConditionFailed
 from shardkv_proto.records import Rules
 
@@ -48,7 +49,7 @@ S = TypeVar("S", bound=Shape)
 async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
     name = request.name
     request.check_served()
-    if name == TOKENS_TABLE:
+    if name == REQUEST_TOKENS_TABLE:
         raise invalid(f"shardkv keeps the name {name} for its own use")
     is_provisioned = request.billing_mode != "PAY_PER_REQUEST"
     capacities = {"": _changed(Capacity(), request.capacity, is_provisioned)}
@@ -70,11 +71,22 @@ async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
     try:
         created = await store.db.admin(command)
     except ConditionFailed:
-        raise ApiError("ResourceInUseException", f"Table already exists: {name}") from None
+        raise _exists(name) from None
     await store.connection.see(created.revision)
     view = View(store.db, created.table)
     empty: Sizes = dict.fromkeys(["", *view.indexes], (0, 0))
     return {"TableDescription": description(store, view, empty)}
+
+
+async def refuse_if_exists(store: Store, request: CreateTable) -> None:
+    """For a caller that may create nothing. Applications take this error to mean "all is well"."""
+    await store.connection.catch_up()
+    if request.name in store.connection.feed.map.tables:
+        raise _exists(request.name)
+
+
+def _exists(name: str) -> ApiError:
+    return ApiError("ResourceInUseException", f"Table already exists: {name}")
 
 
 async def delete_table(store: Store, request: OfTable) -> dict[str, Any]:

@@ -30,6 +30,7 @@ REQUEST_ITEMS_MAX = 10_000  # Writes and reads. Likewise, and the others are sen
 _TIME_BITS, _LOT_BITS = 43, 20  # Of an age: its milliseconds, and what breaks a tie.
 _NO_ROOM = Outcome(Status.NO_ROOM)
 _OVERLOADED = Outcome(Status.RETRY, value=b"the node is overloaded")
+_ID_IN_USE = Outcome(Status.RETRY, value=b"a commit with this request id is under way elsewhere")
 _STRAGGLING = Outcome(
     Status.IN_DOUBT, value=b"the commit is waiting for a lock, a copy or an index"
 )
@@ -154,7 +155,10 @@ class CommitRequests:
         settle, coordinator = partial(request.settle, slot), self._coordinator
         id, known, home, target = commit.request_id, None, None, 0
         if running := coordinator.running.get((id, commit.ordinal)):
-            running.listeners.append(settle)
+            if running.commit.home_layout == commit.home_layout:
+                running.listeners.append(settle)
+            else:  # Its outcome may hold rows of tables that this caller has no right to.
+                settle(_ID_IN_USE)
             return
         if coordinator.is_full:
             settle(_OVERLOADED)
