@@ -133,7 +133,8 @@ def test_readahead_names_the_pages_that_a_walk_needs_next(tmp_path, reverse, cou
         rest = disk.page(span).rest
         following, _ = disk.page(span._replace(**{"end" if reverse else "start": rest}))
         with closing(Readahead(tmp_path / "data.mdb", page_bytes)) as readahead:
-            extents = readahead.next_extents(span, rest)
+            leaves, large_values = readahead.next_extents(span, rest)
+    extents = leaves + large_values
     file = (tmp_path / "data.mdb").read_bytes()
     named = b"".join(file[at * page_bytes : (at + pages) * page_bytes] for at, pages in extents)
     assert len(following) == 20 and all(value in named for _, value in following)

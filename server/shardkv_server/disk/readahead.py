@@ -16,44 +16,59 @@ from pathlib import Path
 from shardkv_server.core.storage.store import Span
 from shardkv_server.disk.tree import META_PAGES, Extent, TreePage, hint, root_of
 
-AHEAD_FACTOR = 3  # Times as many leaves as the walk has just been over.
+AHEAD_STEPS = 4  # Each of as many leaves as the walk has just been over.
 LEAVES_MAX = 2_000
 LARGE_VALUES_BYTES_MAX = 2 << 20
-COLD_FOR_STEPS = 16  # Of any walk, since the process last read from a disk.
+COLD_BYTES = 32 << 10  # Read from the disk between two steps. Less may be a caller's stray page.
+COLD_FOR_STEPS = 16  # Of any walk.
+WALKS_MAX = 100
 
 
 class Readahead:
     def __init__(self, file: Path, page_bytes: int) -> None:
         self._file, self._page_bytes = os.open(file, os.O_RDONLY), page_bytes
-        self._reads, self._cold_steps = _reads_so_far(), 0
+        self._read_bytes, self._cold_steps = _bytes_read(), 0
+        self._steps_ahead: dict[bytes, int] = {}  # By the key at which a walk goes on.
 
     def follow(self, span: Span, rest: bytes) -> None:
         """A walk has read a span as far as `rest`. While all is in memory this does nothing."""
-        if (reads := _reads_so_far()) != self._reads:
-            self._reads, self._cold_steps = reads, COLD_FOR_STEPS
+        before, self._read_bytes = self._read_bytes, _bytes_read()
+        if self._read_bytes - before >= COLD_BYTES:
+            self._cold_steps = COLD_FOR_STEPS
         if not self._cold_steps or not hasattr(os, "posix_fadvise"):
             return
         self._cold_steps -= 1
-        with suppress(OSError, OverflowError, struct.error):  # Reading it will show what is wrong.
-            hint(self._file, self._page_bytes, self.next_extents(span, rest))
+        ahead = self._steps_ahead.pop(span.end if span.reverse else span.start, 0) - 1
+        if len(self._steps_ahead) >= WALKS_MAX:  # Most have ended.
+            self._steps_ahead.clear()
+        self._steps_ahead[rest] = ahead if ahead > 1 else self._hint(span, rest)
 
-    def next_extents(self, span: Span, rest: bytes) -> list[Extent]:
+    def _hint(self, span: Span, rest: bytes) -> int:
+        """Returns for how many steps that will do."""
+        with suppress(OSError, OverflowError, struct.error):  # Reading it will show what is wrong.
+            leaves, large_values = self.next_extents(span, rest)
+            hint(self._file, self._page_bytes, leaves + large_values)
+            return 1 if large_values else AHEAD_STEPS
+        return 0
+
+    def next_extents(self, span: Span, rest: bytes) -> tuple[list[Extent], list[Extent]]:
+        """The leaves that follow, and the first of their values that have pages of their own."""
         root, depth = root_of(map(self._read, META_PAGES))
         if not depth:
-            return []
+            return [], []
         low, high = (rest, span.end) if span.reverse else (span.start, rest)
         passed = sum(1 for _ in islice(self._leaves(root, depth, Span(low, high)), LEAVES_MAX))
         unread = span._replace(end=rest) if span.reverse else span._replace(start=rest)
-        count = min(AHEAD_FACTOR * passed, LEAVES_MAX)
+        count = min(AHEAD_STEPS * passed, LEAVES_MAX)
         leaves = list(islice(self._leaves(root, depth, unread), count))
-        extents, room = [(leaf, 1) for leaf in leaves], LARGE_VALUES_BYTES_MAX // self._page_bytes
+        extents, room = list[Extent](), LARGE_VALUES_BYTES_MAX // self._page_bytes
         # Looking into more would mean waiting for them.
         for leaf in map(TreePage, map(self._read, leaves[:2])):
             for page, pages in leaf.large_values(leaf.records(unread)):
                 if room > 0:
                     extents.append((page, min(pages, room)))
                     room -= pages
-        return extents
+        return [(leaf, 1) for leaf in leaves], extents
 
     def _leaves(self, page: int, depth: int, span: Span) -> Iterator[int]:
         if depth == 1:
@@ -69,6 +84,7 @@ class Readahead:
         os.close(self._file)
 
 
-def _reads_so_far() -> int:
+def _bytes_read() -> int:
+    """Roughly: a system may count only blocks, or only faults."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock + usage.ru_majflt
+    return max(512 * usage.ru_inblock, resource.getpagesize() * usage.ru_majflt)
