@@ -2,8 +2,8 @@
 
 The new partitions cannot begin until each node has stored them, after the checkpoint that is under
 way. Under a load those two are long. So when the record says sealed, every replica makes one
-checkpoint after another, which keeps them short, and the primary serves on until that has told.
-This is safe because the controller acts only on the primary's word that it has stopped.
+short checkpoint after another, holding the load back, and the primary serves on until they are
+short. This is safe because the controller acts only on the primary's word that it has stopped.
 """
 
 from shardkv_server.core.replication.copy import Copy
@@ -27,10 +27,11 @@ class Seal:
             self._closes_at = self._closes_at or now + GRACE_S
             self.is_closed = now >= self._closes_at or copy.store.checkpoint_bytes < LIGHT_BYTES
             if not self.is_closed:
+                copy.store.keep_light()
                 copy.store.after_checkpoint(copy.wake)
 
 
 def keep_up(copy: Copy) -> None:
     """A follower's part, while its record says sealed."""
     if copy.store.checkpoint_bytes >= LIGHT_BYTES:
-        copy.store.hurry()
+        copy.store.keep_light()

@@ -14,6 +14,7 @@ BULK_BYTES_MAX = 16 << 20  # Work that can wait stops here, and leaves the rest 
 # However small an item, it may dirty two pages, which LMDB holds in memory until the commit. So at
 # this many a checkpoint is due, and the node takes no more until it has begun.
 CHECKPOINT_ITEMS = 6_500
+LIGHT_ITEMS = 500  # In its place, while checkpoints are to be short.
 ITEM_OVERHEAD_BYTES = 150  # What Python spends on holding one.
 _PAGE_SHARE_BYTES = 2_000  # A larger value has pages of its own, which deleting it does not write.
 
@@ -97,6 +98,7 @@ class Store:
         self._applying = Memtable()
         self._urgent = False
         self.applied_bytes = 0  # By the last checkpoint.
+        self._light_checkpoints = 0  # That are still to come.
         self.tallies = Tallies(self.items(*sections.under(sections.TALLIES)))
         if not self.tallies.is_unbroken:
             raise Damaged(sections.TALLIES, "some of its running sums are missing")
@@ -215,6 +217,11 @@ class Store:
     def hurry(self) -> None:
         self._urgent = True
 
+    def keep_light(self) -> None:
+        """Make the next checkpoints at once, and keep them short by holding a load back."""
+        self._light_checkpoints = 2
+        self.hurry()
+
     @property
     def is_clean(self) -> bool:
         return not (self._fresh.values or self._urgent)
@@ -240,10 +247,12 @@ class Store:
 
     @property
     def _is_crowded(self) -> bool:
-        return len(self._fresh.values) - self._fresh.in_runs >= CHECKPOINT_ITEMS
+        items_max = LIGHT_ITEMS if self._light_checkpoints else CHECKPOINT_ITEMS
+        return len(self._fresh.values) - self._fresh.in_runs >= items_max
 
     def begin_checkpoint(self) -> list[Mutation]:
         """The changes to write in one transaction, before `finish_checkpoint`."""
+        self._light_checkpoints = max(self._light_checkpoints - 1, 0)
         self._fresh.values.update(self.tallies.changes())
         self._applying, self._fresh, self._urgent = self._fresh, Memtable(), False
         keys = self._applying.sorted_keys()
