@@ -11,13 +11,15 @@ from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.expressions.updates import encode_update
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.operations import Kind, Status, Write, request_id
+from shardkv_proto.requests import Gets, Request
 from shardkv_server.core.partition.outbox.messages import Batch, OutboxItem
 from shardkv_server.core.partition.uncommitted import (
     NODE_UNCOMMITTED_ITEMS_MAX,
     PARTITION_UNCOMMITTED_BYTES_MAX,
 )
 from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
-from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX, CHECKPOINT_ITEMS
+from shardkv_server.core.storage.sections import ROWS, under
+from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX, CHECKPOINT_ITEMS, LIGHT_ITEMS
 from tests.simulation.simulation import Simulation
 
 ROW_BYTES = 500_000
@@ -135,6 +137,38 @@ def test_an_index_takes_its_updates_while_writers_are_let_in(cluster):
     update = OutboxItem(index.id, index.entries(position, {"tag": 1})[0], position, 1 << 40, True)
     core.receive(partition.primary, [Batch(partition.id, 0, 0, [update])])
     assert core.partitions[partition.id].leader.log.row(update.key)
+
+
+def test_a_load_is_held_back_sooner_while_checkpoints_are_to_be_short(cluster):
+    store = cluster.nodes[0].core.store
+    store.keep_light()
+    for is_light in True, True, False:
+        for number in range(LIGHT_ITEMS):
+            store.put(b"r%d" % number, None)
+        assert store.is_backlogged == is_light
+        store.begin_checkpoint()
+        store.finish_checkpoint()
+
+
+@pytest.mark.parametrize(
+    ("callers", "need", "deleted"),
+    [(0, "", 1_000), (3, "", 250), (50, "", 100), (50, "disk", 1_000), (50, "copy", 1_000)],
+)
+def test_range_deletions_give_way_to_callers_unless_the_room_is_needed(
+    cluster, callers, need, deleted
+):
+    core = cluster.nodes[0].core
+    copy = next(iter(core.manager.copies.values()))
+    start, end = copy.ranges[ROWS] if need == "copy" else under(ROWS.of(99))
+    core.store.put_run([(start + number.to_bytes(2), b"row") for number in range(2_000)])
+    core.tick()
+    core.deletions.add(start, end)
+    copy.progress.state = "absent" if need == "copy" else copy.progress.state
+    core.space.is_nearly_low = need == "disk"
+    for _ in range(callers):
+        core.serve(None, Request(core.runtime.id, cluster.table.layout, Gets([b"any"])))
+    core.tick()
+    assert 2_000 - len([*core.store.items(start, end)]) == deleted
 
 
 def test_small_rows_that_wait_are_bounded_since_they_will_commit_together(cluster):

@@ -50,6 +50,11 @@ def test_the_rate_is_shared_and_a_learner_is_no_ailment(grown):
     assert {frozenset(p.replicas) for p in grown.partitions()} == {frozenset("abc")}
 
 
+def test_a_node_is_sent_fewer_copies_at_once_if_they_are_large(grown):
+    grown.steer(grown.plan(), "approve", rate=1_500)
+    assert grown.rates() == [1_500] * 2
+
+
 def test_a_dead_target_blocks_its_moves_until_it_returns(grown):
     plan = grown.steer(grown.plan(), "approve")
     grown.close("d")

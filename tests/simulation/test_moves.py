@@ -1,5 +1,6 @@
 """How fast plans run, and what they and splits leave for writers, in virtual time."""
 
+from collections import defaultdict
 from unittest.mock import patch
 
 import pytest
@@ -8,8 +9,10 @@ from shardkv_proto import admin
 from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Kind, Write
-from shardkv_server.core.replication import learner, seal
-from shardkv_server.core.storage import store
+from shardkv_server.core.partition import idempotency
+from shardkv_server.core.replication import learner, seal, tracker
+from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.storage import sections, store
 from tests.simulation.nodes import SimulatedNode
 from tests.simulation.operations import ask, token
 from tests.simulation.scripts import play
@@ -102,6 +105,38 @@ def test_a_copy_leaves_room_in_the_memtable_for_writers(monkeypatch):
         assert 150_000 < max(sizes) < 300_000
 
     play(script)
+
+
+@pytest.mark.parametrize(("calls", "least_s", "most_s"), [(0, 0, 0.01), (9, 0.03, 0.06)])
+def test_pages_that_are_picked_from_a_shared_section_give_way_to_callers(
+    monkeypatch, calls, least_s, most_s
+):
+    read_at = defaultdict(list)
+
+    def read_in_5_ms(copy, fetch, start):
+        if start.startswith(sections.IDEMPOTENCY.prefix):
+            copy.runtime.clock.leap(0.005)
+            read_at[fetch.copy].append(copy.runtime.clock.now())
+        return learner.read_chunk(copy, fetch, start)
+
+    def begin_busy_tick(runtime):
+        runtime.calls = calls
+        begin_tick(runtime)
+
+    def script(stage):
+        stage.world.latency = lambda: 0.001
+        for value in range(30):
+            yield from stage.put(value)
+        plan = yield from prepare(stage, 1)
+        yield from run(stage, plan, 10**9)
+
+    begin_tick = Runtime.begin_tick
+    monkeypatch.setattr(Runtime, "begin_tick", begin_busy_tick)
+    monkeypatch.setattr(tracker, "read_chunk", read_in_5_ms)
+    monkeypatch.setattr(idempotency, "_COPY_REQUESTS", 1)
+    play(script)
+    times = max(read_at.values(), key=len)
+    assert least_s < (times[-1] - times[0]) / (len(times) - 1) < most_s
 
 
 def test_a_busy_primary_serves_on_after_a_seal_and_loses_no_write_by_it():

@@ -240,6 +240,7 @@ class Node:
 
     def serve(self, caller: object, request: Request) -> None:
         """The answer comes among the effects, with `caller`."""
+        self.runtime.calls += 1
         if self._prefetcher.is_needed and count_keys(request.body) >= self._prefetcher.keys_min:
             needs = self._needs.of_request(request.layout, request.body)
             purpose = Purpose.WRITE if type(request.body) in (Writes, Commits) else Purpose.READ
@@ -343,7 +344,7 @@ class Node:
 
     def tick(self, starved_s: float = 0.0) -> None:
         """`starved_s` is for how long since the last tick the node could not run at all."""
-        self.runtime.ticks += 1
+        self.runtime.begin_tick()
         now = self.runtime.ticks
         self._timers.tick(starved_s, is_logging=self.registration.is_complete)
         self._jobs.begin_tick()
@@ -355,7 +356,7 @@ class Node:
             except Exception as error:  # noqa: BLE001 - It reads rows that peers have sent.
                 self._contain(hosted, error)
         self._jobs.recount(self.manager.recounts)  # A move waits for it, and deletions take long.
-        self._jobs.delete_ranges()
+        self._jobs.delete_ranges(self._share_for_deletions)
         # These have no budget in common, since writes make work for them without pause.
         for feature in self._features:
             feature.tick()
@@ -373,6 +374,13 @@ class Node:
         self.commits.tick()
         self.feeds.tick()
         self.reads.retry_waiting(ticks_passed=1)
+
+    @property
+    def _share_for_deletions(self) -> float:
+        """They give way to callers, unless the disk or a fresh copy needs the room."""
+        copies = self.manager.copies.values() if self.deletions.pending else ()
+        is_awaited = any(c.progress.state == "absent" and c.awaits_deletion for c in copies)
+        return 1.0 if is_awaited or self.space.is_nearly_low else self.runtime.spare_share
 
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""
@@ -434,6 +442,7 @@ class Node:
         return self.wal.begin_sync(self.manager.copies)
 
     def finish_sync(self) -> None:
+        self.runtime.calls += 1
         self.wal.finish_sync(self.manager.copies)
 
     @property

@@ -13,6 +13,8 @@ from shardkv_proto.records import StorageId
 # blames a peer for time that it spent not listening.
 TICK_S = 0.025
 
+_SPARE_SHARE_MIN = 0.1
+
 
 def ticks(seconds: float) -> int:
     return round(seconds / TICK_S)
@@ -49,6 +51,13 @@ class Runtime:
         self.deferred: dict[int, None] = {}  # Those to advance once others have had a turn.
         self.damage = -inf, ""  # The latest: when, and what.
         self.damage_count = 0
+        self.calls = 0  # Requests and syncs of the log, in this tick.
+        self.spare_share = 1.0  # For work that can wait: it counts as one more call.
+
+    def begin_tick(self) -> None:
+        self.ticks += 1
+        self.spare_share = max(1 / (1 + self.calls), _SPARE_SHARE_MIN)
+        self.calls = 0
 
     def begin_turn(self) -> None:
         if self.deferred:

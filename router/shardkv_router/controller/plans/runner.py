@@ -5,7 +5,7 @@ could not work out again, so a new controller carries on wherever the last one s
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -26,6 +26,9 @@ from shardkv_router.controller.plans.registry import Plan, PlanRegistry
 
 COPIES_MAX = 32
 COPIES_TO_A_NODE_MAX = 4
+# Each copy under way is one more follower for its partition's writes. Two keep the rate up, unless
+# together they take under a second of it.
+_LARGE_COPIES_TO_A_NODE_MAX = 2
 _HANDOVERS_A_WRITE_MAX = 16
 _OUTCOME_CHARACTERS_MAX = 1_000
 
@@ -226,11 +229,13 @@ class MoveRunner(Runner):
         The copies to a node draw on their shares together, so each is told the sum.
         """
         is_up = self._liveness.is_up
-        incoming = Counter(target for _, target in copying)
+        incoming: dict[StorageId, list[Partition]] = defaultdict(list)
+        for partition, target in copying:
+            incoming[target].append(partition)
         moving = [copy for copy in copying if is_up(copy[1]) and is_up(copy[0].primary)]
         for partition, target in waiting:
-            if len(moving) < COPIES_MAX and incoming[target] < COPIES_TO_A_NODE_MAX:
-                incoming[target] += 1
+            if len(moving) < COPIES_MAX and self._has_room(incoming[target], plan.rate):
+                incoming[target].append(partition)
                 moving.append((partition, target))
         shares = Counter(target for _, target in moving if plan.state == "running")
         rates = {p.id: -(-plan.rate * shares[target] // len(moving)) for p, target in moving}
@@ -241,6 +246,13 @@ class MoveRunner(Runner):
             else:
                 reason = f"plan {plan.id}: copying to {self._liveness.name(target)}"
                 edit.revise(old, moves.begin(old, target, rates[old.id]), reason)
+
+    def _has_room(self, incoming: Sequence[Partition], rate: int) -> bool:
+        """For another copy to a node. One whose primary is down makes no use of its place."""
+        usage, is_up = self._statistics.usage, self._liveness.is_up
+        sizes = [usage[p.id].bytes for p in incoming if p.id in usage and is_up(p.primary)]
+        is_enough = len(sizes) >= _LARGE_COPIES_TO_A_NODE_MAX and sum(sizes) >= rate
+        return len(incoming) < COPIES_TO_A_NODE_MAX and not is_enough
 
     def _conclude(self, edit: Edit, plan: Plan, now: datetime) -> None:
         held = {

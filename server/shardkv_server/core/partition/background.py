@@ -3,6 +3,8 @@
 They share one budget of rows for each tick, so that together they hold no request up.
 """
 
+from math import ceil
+
 from shardkv_server.core.partition.history import Recounts
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
@@ -50,11 +52,14 @@ class BackgroundJobs:
             self._spend(rows)
         return has_job
 
-    def delete_ranges(self) -> None:
-        while self._budget_rows > 0 and self._deletions.pending and self._store.has_room_for_bulk:
-            if not self._deleting.admits(self._deletions.needs(self._rows)):
+    def delete_ranges(self, share: float) -> None:
+        """With that share of what is left of the budget."""
+        deletions, rows = self._deletions, self._rows
+        items_max = self._budget_rows = ceil(share * self._budget_rows)
+        while self._budget_rows > 0 and deletions.pending and self._store.has_room_for_bulk:
+            if not self._deleting.admits(deletions.needs(rows, items_max)):
                 break
-            self._spend(self._deletions.step(self._rows))
+            self._spend(deletions.step(rows, items_max))
 
     def recount(self, recounts: Recounts) -> None:
         if self._budget_rows > 0 and recounts.pending and self._recounting.admits(recounts.needs()):

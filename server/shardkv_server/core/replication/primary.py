@@ -167,7 +167,7 @@ class Primary:
             return True
         in_sync = self.copy.record.in_sync
         waits = [f.tick(is_outside=f.node not in in_sync) for f in self._membership.reachable()]
-        return any(waits) or self.copy.record.sealed != self.seal.is_closed
+        return any(waits) or bool(self._fetches) or self.copy.record.sealed != self.seal.is_closed
 
     def stop(self) -> None:
         self._has_stopped = True
@@ -192,7 +192,7 @@ class Primary:
     def _answer_a_fetch(self) -> None:
         """One in each turn, so that the learner has it to work on, and callers are served."""
         follower, fetch = self._fetches[0]
-        if not self._gate.admits(follower.needs(fetch)):
+        if follower.is_resting or not self._gate.admits(follower.needs(fetch)):
             return
         self._fetches.popleft()
         follower.answer(fetch)

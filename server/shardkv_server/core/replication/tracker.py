@@ -9,9 +9,10 @@ from shardkv_server.core.replication.delays import Stopwatch
 from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
 from shardkv_server.core.replication.messages import Ack, Append, Fetch, Overrule
-from shardkv_server.core.runtime import ticks
+from shardkv_server.core.replication.pacing import REST_S_MAX
+from shardkv_server.core.runtime import TICK_S, ticks
 from shardkv_server.core.storage.prefetch import Needs
-from shardkv_server.core.storage.sections import END
+from shardkv_server.core.storage.sections import END, INTERLEAVED
 
 WINDOW_BYTES = 2 << 20  # Sent, and not yet acknowledged.
 PROBE_TICKS = ticks(0.2)
@@ -32,7 +33,7 @@ class Tracker:
         self._sent = self._window_start = copy.log.last_index
         self._commit_sent = 0
         self._paged_to = END  # Where the last page that it was sent ended.
-        self._asked_at = self._rewound_at = -inf
+        self._asked_at = self._rewound_at = self._rests_until = -inf
         self._ticks = self._silent_ticks = 0
         self._probe_due = True
         self._stopwatch = Stopwatch(copy.shared.delays, node)
@@ -88,9 +89,21 @@ class Tracker:
         elif self._paged_to >= END:
             return
         self.probe()  # The chunk is of no use until its log has caught up.
+        runtime = self._copy.runtime
+        began = runtime.clock.now()
         if chunk := read_chunk(self._copy, fetch, self._paged_to):
             self._paged_to = chunk.rest
-            self._copy.runtime.send(self.node, chunk)
+            runtime.send(self.node, chunk)
+            if chunk.rest.startswith(INTERLEAVED) and 2 * chunk.size_bytes < fetch.bytes_max:
+                turn_s = min((runtime.clock.now() - began) / runtime.spare_share, REST_S_MAX)
+                self._rests_until = max(self._rests_until, began - TICK_S) + turn_s
+
+    @property
+    def is_resting(self) -> bool:
+        """A learner's rate counts bytes. A page that was picked from among other partitions'
+        records has few of those and costs the most, so it gives way to callers instead.
+        """
+        return self._copy.runtime.clock.now() < self._rests_until
 
     def renew_lease(self, now: float, older_than_s: float = RENEW_AT_LATEST_S) -> None:
         if now - self.granted_for > older_than_s and now - self._asked_at > RENEW_EVERY_S / 2:

@@ -14,9 +14,9 @@ from typing import Protocol
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import HISTORY, MARKERS, PREFIX_BYTES, KeyRange
-from shardkv_server.core.storage.store import PAGE_ITEMS, Item, Span, Store
+from shardkv_server.core.storage.store import Item, Span, Store
 
-STEP_COST_MAX = 3 * PAGE_ITEMS
+_COST_FACTOR = 3  # A step stops once it has cost so many times its rows.
 
 
 class Deleter(Protocol):
@@ -38,8 +38,8 @@ def gaps(start: bytes, end: bytes, covered: Iterable[KeyRange]) -> list[KeyRange
     return [*found, (start, end)] if start < end else found
 
 
-def _span(start: bytes, end: bytes) -> Span:
-    return Span(start, end, bytes_max=4 << 20, checked=False, thorough=True)
+def _span(start: bytes, end: bytes, items_max: int) -> Span:
+    return Span(start, end, items_max=items_max, bytes_max=4 << 20, checked=False, thorough=True)
 
 
 class RangeDeletions:
@@ -59,33 +59,34 @@ class RangeDeletions:
         pending = self.pending.items()
         return any(low < end and start < high for start, end in ranges for low, high in pending)
 
-    def needs(self, deleter: Deleter) -> Needs:
+    def needs(self, deleter: Deleter, items_max: int) -> Needs:
         """For the next step."""
         start, end = next(iter(self.pending.items()))
-        yield (span := self._unswept(start) or _span(start, end))
+        yield (span := self._unswept(start, items_max) or _span(start, end, items_max))
         if deleter.cares_about(start):
             yield from deleter.needs_to_delete(self._store.page(span).items)
 
-    def _unswept(self, start: bytes) -> Span | None:
+    def _unswept(self, start: bytes, items_max: int) -> Span | None:
         """The history that must go before the range that begins there."""
         if not start.startswith(MARKERS.prefix):
             return None
         first, last = sections.under(HISTORY.of(sections.id_in(start)))
-        return _span(cursor, last) if (cursor := self._swept_to.get(start, first)) < last else None
+        cursor = self._swept_to.get(start, first)
+        return _span(cursor, last, items_max) if cursor < last else None
 
-    def step(self, deleter: Deleter) -> int:
+    def step(self, deleter: Deleter, items_max: int) -> int:
         """Delete a page of one range. Returns its cost in rows, with what `deleter` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
-        if unswept := self._unswept(start):
+        if unswept := self._unswept(start, items_max):
             self.pending[start] = end
             return self._sweep_history(start[:PREFIX_BYTES], unswept)
         swept_to = self._swept_to.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, None)
-        (items, rest), cost = self._store.page(_span(start, end)), 0
+        (items, rest), cost = self._store.page(_span(start, end, items_max)), 0
         if deleter.cares_about(start):
             for key, _ in items:
-                if cost >= STEP_COST_MAX:
+                if cost >= _COST_FACTOR * items_max:
                     rest = key
                     break
                 cost += 1 + deleter.delete(key)

@@ -93,6 +93,8 @@ ALL = sorted(
     key=lambda section: section.prefix,
 )
 PARTITIONED = [section for section in ALL if section.kind is Kind.PARTITIONED]
+# The prefixes of those in which one partition's records lie among the others'.
+INTERLEAVED = tuple(each.prefix for each in ALL if each.kind in (Kind.SHARED, Kind.BY_VERSION))
 OWN = [section for section in ALL if section.kind is Kind.OWN]
 
 TALLIES = b"#"  # + first key: the running sums of a segment of all the sections.
