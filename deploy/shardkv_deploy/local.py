@@ -12,7 +12,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -36,9 +36,12 @@ DEFAULT_REPLICAS = 3
 READY_SECONDS = 60
 FOUNDING_SECONDS = 20  # Shorter, since a mistyped --zookeeper shows only as silence.
 _LET_GO_SECONDS = 2
+_PORT_MAX = 65_535
 _LAST_LINES_BYTES = 64 << 10
 
 Role = Literal["router", "node"]
+# Besides the routers' own. Each has an option of `shardkv up`, such as --http-port.
+PortKind = Literal["node", "peer", "http", "dynamodb"]
 
 # Given a process's name and address at each start, returns more arguments for it. Where one
 # repeats an option of the launcher's, it wins.
@@ -72,6 +75,7 @@ class State(Struct):
     secure: bool = False
     dashboards: bool = False
     dynamodb_port: int = 0  # Routers take this one upward if they can, and otherwise free ones.
+    pinned: dict[PortKind, int] = {}  # The first port of each kind that the user has chosen.
 
     def having(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
@@ -85,6 +89,26 @@ class State(Struct):
     def append(self, role: Role, port: int, zone: str = "") -> Member:
         self.members.append(Member(f"{role}{len(self.having(role)) + 1}", role, port, zone))
         return self.members[-1]
+
+    def pins_of(self, member: Member) -> dict[PortKind, int]:
+        """Peer ports go in the order in which members were made, which later ones never change."""
+        number = self.having(member.role).index(member)
+        offsets: dict[PortKind, int] = {"peer": self.members.index(member)}
+        if member.role == "node":
+            offsets["node"] = number
+        else:
+            offsets["http"] = offsets["dynamodb"] = number
+        return {
+            kind: first + offsets[kind] for kind, first in self.pinned.items() if kind in offsets
+        }
+
+    def chosen_ports(self) -> Iterator[tuple[int, Member, str]]:
+        """Those that never give way to others, each with its member and the option that sets it."""
+        for member in self.members:
+            if member.role == "router":
+                yield member.port, member, "--port"
+            for kind, port in self.pins_of(member).items():
+                yield port, member, f"--{kind}-port"
 
     @property
     def address(self) -> str:
@@ -184,11 +208,13 @@ class LocalCluster:
         secure: bool = False,
         dashboards: bool = False,
         dynamodb_port: int = 0,
+        pinned: Mapping[PortKind, int] | None = None,
     ) -> ClusterStatus:
         """Start whatever is not running, and return once the cluster is healthy.
 
         Options left out stay as they were. Routers take `port` upward, or free ports if it is 0.
-        New nodes take `zones` in turn.
+        `pinned` has the first port of other kinds, where 0 lets them be free ones again. New nodes
+        take `zones` in turn.
         """
         replicas = min(nodes or DEFAULT_NODES, DEFAULT_REPLICAS)
         self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -201,6 +227,7 @@ class LocalCluster:
             state.dashboards |= dashboards
             state.dynamodb_port = dynamodb_port or state.dynamodb_port
             self._place_routers(state, routers or len(state.having("router")) or 1, port)
+            self._pin(state, pinned or {})
             present = len(state.having("node"))
             for number in range(present, nodes or present or DEFAULT_NODES):
                 state.append(
@@ -316,17 +343,46 @@ class LocalCluster:
         if port is None:
             port = routers[0].port if routers else DEFAULT_PORT
         elif routers and port not in (0, routers[0].port):
-            if any(member.pid for member in state.members):
-                raise InvalidRequest(
-                    f"the cluster in {self.directory} is running at {state.address}; "
-                    "stop it with `shardkv down` to change its port, or use another --dir"
-                )
+            self._require_down(state)
             for offset, router in enumerate(routers):
                 router.port = port + offset
-                if not is_free(router.port):  # Found now, so that the old port stays on record.
-                    raise Error(f"port {router.port} is in use")
         for offset in range(len(routers), count):
             state.append("router", port + offset if port else self.ports.claim())
+
+    def _pin(self, state: State, pinned: Mapping[PortKind, int]) -> None:
+        wanted = {kind: port for kind, port in {**state.pinned, **pinned}.items() if port}
+        if wanted != state.pinned:
+            self._require_down(state)
+            state.pinned = wanted
+
+    def _require_down(self, state: State) -> None:
+        if any(member.pid for member in state.members):
+            raise InvalidRequest(
+                f"the cluster in {self.directory} is running at {state.address}; "
+                "stop it with `shardkv down` to change its ports, or use another --dir"
+            )
+
+    def _check_ports(self, state: State, starting: list[Member]) -> None:
+        """Before anything starts or is saved, so that the old ports stay on record."""
+        owners: dict[int, str] = {}
+        for port, member, option in state.chosen_ports():
+            owner = f"{member.name} ({option})"
+            if port in owners:
+                raise InvalidRequest(
+                    f"{owners[port]} and {owner} would both take port {port}: "
+                    "each option counts upward, so set them further apart"
+                )
+            if port > _PORT_MAX:
+                raise InvalidRequest(f"{owner} would need port {port}, and the last is {_PORT_MAX}")
+            owners[port] = owner
+        self.ports.reserved = set(owners)
+        for port, member, option in state.chosen_ports():
+            frees = _is_let_go if option == "--dynamodb-port" and member.identity else is_free
+            if member in starting and not frees(port):
+                raise Error(
+                    f"port {port}, which {member.name} needs, is in use or not permitted: stop the "
+                    f"program that has it, or choose another with `shardkv up {option} PORT`"
+                )
 
     def _command(self, state: State, member: Member) -> list[str]:
         data = ["--data", str(self.data_dir(member.name))]
@@ -338,12 +394,15 @@ class LocalCluster:
         else:
             options = [*data, "--name", member.name, "--routers", state.address]
             options += ["--zone", member.zone] if member.zone else []
+        if peer_port := state.pins_of(member).get("peer"):
+            options += ["--peer-listen", f"{HOST}:{peer_port}"]
         options += ["--tls", str(self._certify(member))] if state.secure else []
         extra = self.arguments(member.name, member.address) if self.arguments else ()
         return [member.role, "--listen", member.address, *options, *extra]
 
     def _launch(self, state: State, members: list[Member]) -> None:
         """Start all of these, or none."""
+        self._check_ports(state, members)
         founding = not any(member.identity for member in state.members)
         routers = [member for member in members if member.role == "router"]
         nodes = [member for member in members if member.role == "node"]
@@ -369,12 +428,13 @@ class LocalCluster:
 
     def _spawn(self, state: State, members: list[Member]) -> None:
         for member in members:
-            if member.role == "node" and not is_free(member.port):
-                member.port = self.ports.claim()  # Nobody chose it, and the map tells everyone.
-            if member.role == "router" and state.dashboards:
-                member.http_port = self._http_port(member)
-            if member.role == "router":
-                member.dynamodb_port = self._dynamodb_port(state, member)
+            pins = state.pins_of(member)
+            if member.role == "node":
+                member.port = pins.get("node") or self._spare_port(member.port)
+            else:
+                member.dynamodb_port = pins.get("dynamodb") or self._dynamodb_port(state, member)
+                if state.dashboards or "http" in pins:
+                    member.http_port = pins.get("http") or self._http_port(member)
             log = self.log_path(member.name)
             member.log_start = log.stat().st_size if log.exists() else 0
             member.identity = spawn(self._command(state, member), log)
@@ -393,18 +453,18 @@ class LocalCluster:
         """The one that it had, or the usual one beside a usual port, if that is free."""
         usual = range(DEFAULT_HTTP_PORT, DEFAULT_HTTP_PORT + 10)
         beside = router.port - DEFAULT_PORT + DEFAULT_HTTP_PORT
-        wanted = router.http_port or (beside if beside in usual else 0)
-        return wanted if wanted and is_free(wanted) else self.ports.claim()
+        return self._spare_port(router.http_port or (beside if beside in usual else 0))
+
+    def _spare_port(self, wanted: int) -> int:
+        """For a port that nobody chose, and of which the map tells everyone."""
+        is_spare = wanted and wanted not in self.ports.reserved and is_free(wanted)
+        return wanted if is_spare else self.ports.claim()
 
     def _dynamodb_port(self, state: State, router: Member) -> int:
         """The one that it had, or else the usual one, if that is free."""
-        if router.dynamodb_port:
-            # The process that served it ends a moment after a router that was killed.
-            deadline = time.monotonic() + _LET_GO_SECONDS
-            while time.monotonic() < deadline:
-                if is_free(router.dynamodb_port):
-                    return router.dynamodb_port
-                time.sleep(POLL_SECONDS)
+        had = router.dynamodb_port
+        if had and had not in self.ports.reserved and _is_let_go(had):
+            return had
         if not state.dynamodb_port:
             return self.ports.claim()
         return self.ports.claim(state.dynamodb_port + state.having("router").index(router))
@@ -454,6 +514,14 @@ class LocalCluster:
         path, lines = self.log_path(member.name), self._last_lines(member)
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         return errors[-1] if errors else f"{lines[-1] if lines else 'it said nothing'} (see {path})"
+
+
+def _is_let_go(port: int) -> bool:
+    """The process that serves the DynamoDB API ends a moment after a router that was killed."""
+    deadline = time.monotonic() + _LET_GO_SECONDS
+    while not (is_vacant := is_free(port)) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return is_vacant
 
 
 def _end(members: list[Member], number: signal.Signals) -> None:

@@ -125,6 +125,7 @@ class PortClaims:
     """
 
     def __init__(self) -> None:
+        self.reserved: set[int] = set()  # Never handed out.
         self._claims: list[socket.socket] = []
 
     def claim(self, *preferred: int) -> int:
@@ -132,7 +133,7 @@ class PortClaims:
             claim = socket.socket(type=socket.SOCK_DGRAM)
             with suppress(OSError):
                 claim.bind((HOST, port))
-                if is_free(port):
+                if port not in self.reserved and is_free(port):
                     self._claims.append(claim)
                     return port
             claim.close()

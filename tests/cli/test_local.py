@@ -81,6 +81,31 @@ def test_a_port_in_use_leaves_nothing_running(sh, local, port):
     assert not any(pids(sh).values())
 
 
+def test_pinned_ports_are_kept_and_never_given_up(sh, local, port):
+    def listening():
+        members = local.state.members
+        return {(m.name, p) for m in members for p in run if m.identity.listens_on(p)}
+
+    while True:
+        run = range(first := local.ports.claim(), first + 7)
+        if all(local.ports.claim(each) == each for each in run[1:]):
+            break
+    http, dynamodb, node1, node2, *peers = run
+    pins = f"--http-port {http} --dynamodb-port {dynamodb} --node-port {node1}"
+    assert "would both take" in sh.error(f"up --port {port} {pins} --peer-port {node2}")
+    sh.run(f"up --port {port} --nodes 1 {pins} --peer-port {peers[0]}")
+    assert "shardkv down" in sh.error(f"up --http-port {node2}")
+    with socket.create_server(("127.0.0.1", node2)):
+        assert f"port {node2}, which node2 needs" in sh.error("local add", exits=1)
+    sh.run("down")
+    with socket.create_server(("127.0.0.1", http)):
+        assert "`shardkv up --http-port PORT`" in sh.error("up", exits=1)
+    assert not any(pids(sh).values())
+    sh.run("up --nodes 2")
+    owners = ["router1", "router1", "node1", "node2", "router1", "node1", "node2"]
+    assert listening() == set(zip(owners, run, strict=True))
+
+
 def test_a_write_in_doubt_can_be_repeated_and_takes_effect_once(sh, local, port):
     sh.run(f"up --port {port}")
     sh.run("table create T --range id:str")

@@ -12,11 +12,17 @@ from shardkv_cli.session import json_option, print_json, together
 from shardkv_cli.terminal import Number, counted, note, print_fields, print_table
 
 if TYPE_CHECKING:
-    from shardkv_deploy.local import LocalCluster
+    from shardkv_deploy.local import LocalCluster, PortKind
 
 DEFAULT_DIRECTORY = ".shardkv"
 DEFAULT_ADDRESS = "127.0.0.1:7400"
 DYNAMODB_PORT = 8000
+_PINNED: dict[PortKind, str] = {
+    "http": "the first router's dashboard.  [default: 7480, or a free one]",
+    "dynamodb": "the first router's DynamoDB API.  [default: 8000, or a free one]",
+    "node": "the first node.  [default: a free one]",
+    "peer": "the first of the ports on which routers and nodes reach each other.",
+}
 
 
 def _open(ctx: click.Context, param: click.Parameter, directory: Path) -> LocalCluster:
@@ -53,6 +59,12 @@ up_options = together(
         metavar="PORT",
         help="Of the first router; 0 picks a free one.  [default: 7400]",
     ),
+    *(
+        click.option(
+            f"--{kind}-port", type=click.IntRange(0, 65535), metavar="PORT", help=f"Pin {of}"
+        )
+        for kind, of in _PINNED.items()
+    ),
     click.option("--nodes", type=click.IntRange(1, 64), metavar="N", help="[default: 3]"),
     click.option(
         "--routers",
@@ -77,10 +89,14 @@ def up(local: LocalCluster, json: bool, **options: Any) -> None:
 
     A cluster that exists keeps its data and options, and whatever is not running is started.
 
+    Each port option gives the first of a run of ports, one for each process. If a pinned port is
+    taken, nothing starts. 0 unpins it.
+
     \b
     Examples:
       shardkv up
       shardkv up --dir /tmp/second --port 7500 --nodes 5
+      shardkv up --http-port 7480 --dynamodb-port 8000 --node-port 7411 --peer-port 7500
       shardkv up --routers 2 --zookeeper 127.0.0.1:2181/shardkv
     """
     bring_up(local, json=json, **options)
@@ -91,7 +107,9 @@ def up(local: LocalCluster, json: bool, **options: Any) -> None:
 
 
 def bring_up(local: LocalCluster, *, json: bool = False, **options: Any) -> None:
-    status = local.up(dashboards=True, dynamodb_port=DYNAMODB_PORT, **options)
+    given = {kind: options.pop(f"{kind}_port") for kind in _PINNED}
+    pinned = {kind: port for kind, port in given.items() if port is not None}
+    status = local.up(dashboards=True, dynamodb_port=DYNAMODB_PORT, pinned=pinned, **options)
     local.warm_dynamodb()
     state = local.state
     if state.default_replicas < 3:
