@@ -29,7 +29,7 @@ x-node: &node
 
 services:
   # Runs once and exits. Only this container sees the authority's key and the admin token. It is
-  # root, since new volumes belong to root.
+  # root, since new volumes belong to root. Secrets with no aws.key are from 0.1.0, and get renewed.
   secrets:
     build:
       context: ..
@@ -51,8 +51,8 @@ services:
         test -e /secrets/ca.key || shardkv security init /secrets routers nodes
         --host router1 --host router2
         --zookeeper zookeeper1 --zookeeper zookeeper2 --zookeeper zookeeper3;
-        test -e /secrets/aws.key || shardkv security issue /secrets routers nodes
-        --host router1 --host router2;
+        test -e /secrets/aws.key || { shardkv security allow /secrets router1 router2;
+        shardkv security issue /secrets routers nodes --host router1 --host router2; };
         chown -R 10001:10001 /secrets/members /secrets/zookeeper-*
     volumes:
       - authority:/secrets

@@ -57,15 +57,16 @@ class Ports:
         self._feed = feed
         self._secured = bool(credentials.identity)
         self.clients = Port(options.listen, credentials, Gate(feed, tokens=self._secured))
-        self._grpc = GrpcServer(credentials, self.clients.gate, self.clients.budget)
-        self.clients.grpc = self._grpc
         self.address = advertised(self.clients.address, options.advertise)
+        host = split_address(self.address)[0]
+        self._grpc = GrpcServer(credentials, self.clients.gate, self.clients.budget, host)
+        self.clients.grpc = self._grpc
         peer_listen = options.peer_listen or f"{split_address(options.listen)[0]}:0"
         self.peers = Port(peer_listen, credentials, Gate(feed, members=True))
         bound = self.peers.address
         # Unless it has a host of its own, the peer port is reached by the client port's.
         has_host = options.peer_listen and split_address(bound)[0] not in WILDCARD_HOSTS
-        shared_host = None if has_host else split_address(self.address)[0]
+        shared_host = None if has_host else host
         self.peer_address = advertised(bound, options.peer_advertise or shared_host)
 
     def serve(self, gateway: Gateway) -> None:

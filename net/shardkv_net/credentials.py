@@ -16,11 +16,13 @@ MEMBER_NAME = "member.shardkv.internal"
 
 # The files of a member's folder.
 AUTHORITY_FILE = "ca.pem"
-IDENTITY_FILE = "identity.pem"  # Its private key, then its certificate.
+IDENTITY_FILE = "identity.pem"  # Its private key, its certificate, and perhaps some for gRPC.
 SEED_FILE = "admin.sha256"  # The hash and name of an admin token, for a router to record once.
 AWS_KEY_FILE = "aws.key"  # What the secrets of access keys are derived with. All members share it.
 
 _TOKEN = re.compile(r"[!-~]{1,200}")
+_CERTIFICATE = b"-----BEGIN CERTIFICATE-----%b-----END CERTIFICATE-----\n"
+_FOR_GRPC = re.compile(rb"-----BEGIN GRPC (\S+)-----(.*?)-----END", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,29 @@ class Credentials:
         """To go with every hello."""
         bearer = (("authorization", f"Bearer {self.token}"),) if self.token else ()
         return ((protocol.HEADER, protocol.OURS), *bearer)
+
+    def serving_grpc(self, host: str) -> list[bytes]:
+        """The certificates of a gRPC server at `host`. A caller that sends no name gets the first.
+
+        BoringSSL, which gRPC uses in Python and C++, refuses any certificate that lists an IP
+        address if its authority is limited to some addresses. So gRPC has one with only the host
+        names, and for each address one that gives it as text: as the common name, which gRPC
+        checks on connecting, and as a URI, which it checks at each call.
+        """
+        assert self.identity
+        found = {
+            name.decode().replace("_", ":"): _CERTIFICATE % body
+            for name, body in _FOR_GRPC.findall(self.identity)
+        }
+        if not found:
+            return [self.identity]
+        return [found.get(host.strip("[]"), found["127.0.0.1"]), found[MEMBER_NAME]]
+
+
+def labelled_for_grpc(certificate: bytes, host: str) -> bytes:
+    """Under a label of its own, which other readers of the file pass over. It can have no colon."""
+    label = f" GRPC {host.replace(':', '_')}-----"
+    return certificate.replace(b" CERTIFICATE-----", label.encode())
 
 
 PLAIN = Credentials()

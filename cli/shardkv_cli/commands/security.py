@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
@@ -21,7 +21,7 @@ _member_options = together(
         "hosts",
         multiple=True,
         metavar="HOST",
-        help="A name or address that clients in other languages connect to. Repeatable.",
+        help="A name or address that browsers, AWS SDKs or gRPC connect to. Repeatable.",
     ),
     click.option(
         "--days",
@@ -54,19 +54,27 @@ def security() -> None:
 @security.command()
 @_member_options
 @click.option(
+    "--allow",
+    "allowed",
+    multiple=True,
+    metavar="NAME",
+    help="A host, '*.DOMAIN' or network that --host may name later. Repeatable.",
+)
+@click.option(
     "--zookeeper",
     "zookeeper_hosts",
     multiple=True,
     metavar="HOST",
     help="Also make ZooKeeper's certificate and credentials, for this host. Repeatable.",
 )
-def init(
-    folder: Path, members: list[str], hosts: list[str], days: int, zookeeper_hosts: list[str]
-) -> None:
-    """Make an authority, a folder for each router and node, and an admin token."""
+def init(folder: Path, members: list[str], **options: Any) -> None:
+    """Make an authority, a folder for each router and node, and an admin token.
+
+    The authority can vouch only for this machine's loopback, and for what --host and --allow name.
+    """
     from shardkv_deploy import authority
 
-    authority.create(folder, members, hosts=hosts, zookeeper_hosts=zookeeper_hosts, days=days)
+    authority.create(folder, members, **options)
     note(f"give each router and node its own folder of {folder / 'members'}, with --tls")
     note(f"keep {folder / authority.KEY_FILE} off the servers: only `security` commands need it")
     note(f"for a client: {client_exports(folder)}")
@@ -81,6 +89,28 @@ def issue(folder: Path, members: list[str], hosts: list[str], days: int) -> None
     authority.issue(folder, members, hosts=hosts, days=days)
     for member in members:
         print(authority.member_folder(folder, member))
+    if not authority.is_limited(folder):
+        cure = shlex.join(["shardkv", "security", "allow", str(folder)])
+        note(f"warning: this authority can vouch for any site; `{cure}` limits it")
+
+
+@security.command()
+@_folder
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+def allow(folder: Path, names: list[str]) -> None:
+    """Let the authority vouch for more hosts, domains or networks, and list them all.
+
+    An authority from 0.1.0 can vouch for any site. This limits it to its members' hosts and NAMEs.
+
+    \b
+    Example:
+      shardkv security allow ./secrets db3.example.com '*.db.example.com' 10.0.0.0/16
+    """
+    from shardkv_deploy import authority
+
+    print(*authority.allow(folder, names), sep="\n")
+    note(f"copy each folder of {folder / 'members'} to its member, and restart them in turn")
+    note(f"then give clients {folder / 'ca.pem'}, and replace the old one in browsers")
 
 
 @security.command()

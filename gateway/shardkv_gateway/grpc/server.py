@@ -57,11 +57,12 @@ _OPTIONS = [
 class GrpcServer:
     """Serves health and reflection. `serve_kv` adds the rest."""
 
-    def __init__(self, credentials: Credentials, gate: Gate, budget: Budget) -> None:
+    def __init__(self, credentials: Credentials, gate: Gate, budget: Budget, host: str) -> None:
         self._interceptor = Interceptor(gate, budget)
         self.server = grpc.aio.server(options=_OPTIONS, interceptors=[self._interceptor])
         if identity := credentials.identity:
-            tls = grpc.ssl_server_credentials([(identity, identity)])
+            pairs = [(identity, certificate) for certificate in credentials.serving_grpc(host)]
+            tls = grpc.ssl_server_credentials(pairs)
             self._port = self.server.add_secure_port(f"{_HOST}:0", tls)
         else:
             self._port = self.server.add_insecure_port(f"{_HOST}:0")
