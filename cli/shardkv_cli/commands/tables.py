@@ -84,7 +84,7 @@ def create(session: Session, name: str, split_at: list[str], **options: Any) -> 
     """Create a table.
 
     COLUMNS are name:type or name:type:desc, separated by commas. The types are str, int, float,
-    bytes, timestamp and uuid. Fields outside the key need no declaration.
+    decimal, bytes, timestamp and uuid. Fields outside the key need no declaration.
 
     \b
     Examples:

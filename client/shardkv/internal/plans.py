@@ -3,10 +3,11 @@
 import getpass
 import os
 import socket
+from typing import cast
 
 from shardkv.internal.requests import drafts
 from shardkv.internal.tables import create_command
-from shardkv.values import Key, LayoutOptions
+from shardkv.values import Key, LayoutOptions, TableOptions
 from shardkv_proto.admin import RekeyTable, SaltKey
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
@@ -35,7 +36,7 @@ def salt_command(table: Table, key: Key, buckets: int) -> SaltKey:
 def rekey_command(name: str, options: LayoutOptions) -> RekeyTable:
     if unknown := options.keys() - LayoutOptions.__annotations__.keys():
         raise TypeError(f"a new key has no option {min(unknown)!r}")
-    wanted = create_command(name, {**options})
+    wanted = create_command(name, cast(TableOptions, options))
     return RekeyTable(
         table=name,
         schema=wanted.schema,
