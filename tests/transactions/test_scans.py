@@ -81,7 +81,8 @@ def test_a_scan_shows_what_the_commit_leaves_and_notes_what_it_examined(db, post
     assert [hit(n, limit=2) for n in (109, 111)] == [True, False]
     assert [hit(n, take=2) for n in (109, 111)] == [True, False]
     assert [hit(n, limit=2, reverse=True) for n in (999, 121, 119)] == [True, True, False]
-    assert [hit(n, limit=1, where=F("n") == 120) for n in (101, 121)] == [True, False]
+    assert [hit(n, limit=1, where=F("n") + 0 == 120) for n in (101, 121)] == [True, False]
+    assert not hit(101, limit=1, where=F("n") == 120)  # The key tells that it cannot match.
     assert hit(999, limit=5)
     assert not hit(105, take=0)
 

@@ -9,10 +9,10 @@ from msgspec.msgpack import encode
 from shardkv.expressions import condition_of
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.scans.cursor import Cursors
+from shardkv.internal.scans.narrowing import Narrowing, Part, narrow
 from shardkv.internal.scans.plan import (
     bounds_of,
     limit_of,
-    narrow,
     paths_of,
     row_to_follow,
     segment_of,
@@ -30,6 +30,7 @@ from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_filter
 from shardkv_proto.expressions.projections import encode_projection
+from shardkv_proto.expressions.tree import Condition
 from shardkv_proto.limits import ROW_BYTES_MAX
 from shardkv_proto.records import Table
 
@@ -112,6 +113,11 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         column = index.columns[len(prefix)]
         first = base + index.encode(column, value)
         low, high = narrow(max(low, base + PRESENT), high, operator, first, column.descending)
+    condition = condition_of(options.get("where"))
+    where = encode_filter(condition)
+    if condition is not None:
+        first, past = _allowed(index, condition, len(prefix), base)
+        low, high = max(low, first), min(high, past)
 
     within = _within(table, index, options.get("within"))
     if one_value := len(prefix) == len(index.columns):
@@ -143,7 +149,7 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         one_value=one_value,
         within=rows,
         reverse=reverse,
-        where=encode_filter(condition_of(options.get("where"))),
+        where=where,
         fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
@@ -151,6 +157,16 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         cursors=cursors,
         after=after,
     )
+
+
+def _allowed(index: Index, condition: Condition, given: int, base: bytes) -> tuple[bytes, bytes]:
+    """One interval with all the values that a filter allows after so many given ones."""
+    # Narrower bounds would change at which of its elements a row comes, and so the order.
+    if index.on_elements or (index.by == "hash" and not given):
+        return b"", END
+    columns = [Part(c.path.head, c.type, c.descending, True) for c in index.columns[given:]]
+    intervals = sorted(each.behind(base) for each in Narrowing(condition, columns).allowed())
+    return (intervals[0][0], intervals[-1][1]) if intervals else (base, base)
 
 
 def _sort_key(table: Table, index: Index, row: Mapping[str, Any]) -> SortKey:

@@ -25,7 +25,7 @@ from shardkv.internal.requests.placing import (
     renamed_at,
 )
 from shardkv.internal.scans.plan import page_limit
-from shardkv.internal.scans.reader import explain_interval
+from shardkv.internal.scans.reader import explain_intervals
 from shardkv.values import Explanation, QueryOptions, Row
 from shardkv_proto.encoding.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.expressions.paths import Path
@@ -238,4 +238,4 @@ async def explain(
         table = catalog.entries_table(cluster_map, table, plan.index)
     elif start < end:
         start, end = plan.within
-    return explain_interval(layout_of(cluster_map, table), start, end)
+    return explain_intervals(layout_of(cluster_map, table), [(start, end)])

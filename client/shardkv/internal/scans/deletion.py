@@ -71,8 +71,9 @@ async def _erase(dispatcher: Dispatcher, plan: ScanPlan, id: str) -> tuple[int, 
     layout = layout_of(dispatcher.network.feed.map, plan.table)
     table = layout.table
     pieces = (
-        (max(start, partition.start), min(end, partition.end), stretch.salt)
-        for stretch in stretches(table.salts, plan.start, plan.end)
+        (max(start, partition.start), min(end, partition.end), section.where, stretch.salt)
+        for section in plan.sections()
+        for stretch in stretches(table.salts, section.start, section.end)
         for start, end in stretch.stored()
         for partition in layout.overlapping(start, end)
     )
@@ -80,8 +81,8 @@ async def _erase(dispatcher: Dispatcher, plan: ScanPlan, id: str) -> tuple[int, 
     errors: list[Error] = []
 
     async def erase_pieces() -> None:
-        for start, end, salt in pieces:
-            body = Erase(end, plan.where, id).encode()
+        for start, end, where, salt in pieces:
+            body = Erase(end, where, id).encode()
             while start < end and not errors:
                 step = (start, Kind.ERASE, body)
                 (result,) = await dispatcher.write_many(table, [step])

@@ -1,16 +1,18 @@
-"""What a scan's options mean: an interval of positions, and a filter for the rest."""
+"""What a scan's options mean: intervals of positions, and a filter for the rest."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_digest
 
 from shardkv.expressions import F, Field, comparison, condition_of, several
 from shardkv.internal.history.instants import At, Instant, check_at, fixed_version, resolve
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.requests.runtime import Feed
 from shardkv.internal.scans.cursor import Cursors, Past
+from shardkv.internal.scans.narrowing import Narrowing, Part, narrow
 from shardkv.values import ScanOptions
 from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.scalars import native
@@ -19,6 +21,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.conditions import encode_filter
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import encode_projection
+from shardkv_proto.expressions.tree import Condition, encode_tree
 from shardkv_proto.limits import KEY_BYTES_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
 
@@ -26,10 +29,20 @@ PAGE_ROWS_DEFAULT = 100
 SEGMENTS_MAX = 1_000_000
 
 _BOUNDS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "starts_with": "starts_with"}
-_MIRRORED = {">": "<", ">=": "<=", "<": ">", "<=": ">=", "starts_with": "starts_with"}
 
 # Longer than any position, so a bound cut here still compares the same way with every one.
 _BOUND_BYTES_MAX = HASH_BYTES + KEY_BYTES_MAX + 1
+
+# A node compiles the filter for each interval. Past this in all, one wide interval costs less.
+_FILTERS_BYTES_MAX = 2 << 20
+
+
+class Section(NamedTuple):
+    """An interval of positions to read, and the filter for its rows."""
+
+    start: bytes
+    end: bytes
+    where: bytes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +51,9 @@ class ScanPlan:
     start: bytes
     end: bytes
     reverse: bool
-    where: bytes
+    prefix: Sequence[object]
+    condition: Condition | None
+    where: bytes  # The condition, encoded.
     fields: bytes
     limit: int | None
     stale: bool
@@ -51,6 +66,34 @@ class ScanPlan:
     @property
     def version(self) -> int:
         return self.past.version if self.past else 0
+
+    def sections(self, schema: Schema | None = None) -> list[Section]:
+        """Those parts of [start, end), in order, where the filter allows a row under this key."""
+        whole = [Section(self.start, self.end, self.where)] if self.start < self.end else []
+        if self.condition is None or self.table.index_of:
+            return whole
+        schema = schema or self.table.schema
+        given = self.prefix if len(self.prefix) >= len(schema.hashed) else ()
+        hashed = 0 if given else len(schema.hashed)
+        columns = [Part(Path((c.name,)), c.type, c.descending) for c in schema.columns]
+        narrowing = Narrowing(self.condition, columns[len(given) :])
+        allowed, base = narrowing.allowed(), schema.prefix(given) if given else b""
+        if any(len(each.fixed) < hashed for each in allowed):
+            return whole
+        sections, size_bytes = [], 0
+        for each in allowed:
+            bounds = each.behind(xxh3_64_digest(b"".join(each.fixed[:hashed])) if hashed else base)
+            low, high = (bound[:_BOUND_BYTES_MAX] if bound < END else END for bound in bounds)
+            if (start := max(low, self.start)) < (end := min(high, self.end)):
+                where = self.where
+                if len(allowed) > 1 and size_bytes <= _FILTERS_BYTES_MAX:
+                    where = encode_tree(narrowing.trimmed(each.fixed))
+                    size_bytes += len(where)
+                sections.append(Section(start, end, where))
+        sections.sort()
+        if size_bytes > _FILTERS_BYTES_MAX:
+            return [Section(sections[0].start, sections[-1].end, self.where)]
+        return sections
 
     def pinned(self, feed: Feed) -> "ScanPlan":
         """With the version and the table that it reads, if it is of the past."""
@@ -95,12 +138,15 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
     elif after:
         start = max(start, after + b"\x00")
 
+    condition = condition_of(options.get("where"), *conditions)
     return ScanPlan(
         table=table,
         start=start,
         end=end,
         reverse=reverse,
-        where=encode_filter(condition_of(options.get("where"), *conditions)),
+        prefix=prefix,
+        condition=condition,
+        where=encode_filter(condition),
         fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),
         stale=bool(options.get("stale")),
@@ -184,23 +230,6 @@ def _interval(
         first = (base + column.encode(value))[: _BOUND_BYTES_MAX + 2]
         start, end = narrow(start, end, operator, first, column.descending)
     return start, end
-
-
-def narrow(
-    start: bytes, end: bytes, operator: str, first: bytes, descending: bool
-) -> tuple[bytes, bytes]:
-    """Apply a bound by value. `first` is the prefix and the bound's value, encoded."""
-    if operator == "starts_with":
-        first = first[:-2]  # Without its terminator.
-    past = after_prefix(first)
-    low, high = {
-        ">": (past, END),
-        ">=": (first, END),
-        "<": (b"", first),
-        "<=": (b"", past),
-        "starts_with": (first, past),
-    }[_MIRRORED[operator] if descending else operator]
-    return max(start, low), min(end, high)
 
 
 def paths_of(fields: Iterable[Field] | None) -> list[Path]:

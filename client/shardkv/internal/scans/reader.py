@@ -1,6 +1,6 @@
-"""Reading an interval of positions in order, several pieces at a time.
+"""Reading intervals of positions in order, several pieces at a time.
 
-The interval is cut where the map's partitions meet, but only to read in parallel. Each piece asks
+They are cut where the map's partitions meet, but only to read in parallel. Each piece asks
 whoever owns its next position now, so splits, merges, moves and failovers change nothing.
 """
 
@@ -26,8 +26,7 @@ from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.errors import Error
-from shardkv_proto.records import Partition
-from shardkv_proto.requests import Reply, Scan
+from shardkv_proto.requests import Interval, Reply, Scan
 
 PIECES_IN_FLIGHT_MAX = 8
 _PAGE_LIMIT_MAX = (1 << 32) - 1
@@ -37,6 +36,7 @@ _PAGE_LIMIT_MAX = (1 << 32) - 1
 class _Piece:
     start: bytes
     end: bytes
+    where: bytes
     page: Future[Reply | Error] | None = None
 
     def advance(self, reply: Reply, reverse: bool) -> bool:
@@ -54,15 +54,12 @@ def _layout(dispatcher: Dispatcher, plan: ScanPlan) -> Layout:
     return find(dispatcher.network.feed.map, plan.table, plan.version)
 
 
-def _partitions(dispatcher: Dispatcher, plan: ScanPlan) -> list[Partition]:
-    return _layout(dispatcher, plan).overlapping(plan.start, plan.end)
-
-
 def _pieces(dispatcher: Dispatcher, plan: ScanPlan) -> Iterator[_Piece]:
-    partitions = _partitions(dispatcher, plan)
+    layout, step = _layout(dispatcher, plan), -1 if plan.reverse else 1
     return (
-        _Piece(max(plan.start, partition.start), min(plan.end, partition.end))
-        for partition in (reversed(partitions) if plan.reverse else partitions)
+        _Piece(max(start, partition.start), min(end, partition.end), where)
+        for start, end, where in plan.sections(layout.table.schema)[::step]
+        for partition in layout.overlapping(start, end)[::step]
     )
 
 
@@ -79,7 +76,7 @@ def _read(
         end=piece.end,
         reverse=plan.reverse,
         limit=min(limit, _PAGE_LIMIT_MAX),
-        where=plan.where,
+        where=piece.where,
         fields=plan.fields,
         count_only=count_only,
         stale=plan.stale,
@@ -203,10 +200,10 @@ async def _count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
 
 async def explain(dispatcher: Dispatcher, plan: ScanPlan) -> Explanation:
     layout = _layout(dispatcher, plan.pinned(dispatcher.network.feed))
-    return explain_interval(layout, plan.start, plan.end)
+    return explain_intervals(layout, [each[:2] for each in plan.sections(layout.table.schema)])
 
 
-def explain_interval(layout: Layout, start: bytes, end: bytes) -> Explanation:
-    intervals = stored_intervals(layout.table.salts, start, end)
+def explain_intervals(layout: Layout, plain: Sequence[Interval]) -> Explanation:
+    intervals = (each for given in plain for each in stored_intervals(layout.table.salts, *given))
     partitions = {p.id: p for interval in intervals for p in layout.overlapping(*interval)}.values()
     return Explanation(len(partitions), len({partition.primary for partition in partitions}))

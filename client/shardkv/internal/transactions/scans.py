@@ -4,6 +4,7 @@ Pages are read ahead, and a salted key's buckets past where they are cut. None o
 caller, so what is validated is only the interval up to the last row that it took.
 """
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -56,8 +57,9 @@ class TransactionScan:
         self.plan = plan
         self._attempt = attempt
         self._write_count = len(attempt.writes)
-        own = (each for each in attempt.written(plan.table) if plan.start <= each < plan.end)
-        self._own = set(own)
+        written = attempt.written(plan.table)
+        edges = [edge for each in plan.sections() for edge in each[:2]] if written else []
+        self._own = {each for each in written if bisect_right(edges, each) % 2}
         # Each of those may hide one stored row.
         limit = None if plan.limit is None else plan.limit + len(self._own)
         self._reader = ScanReader(replace(plan, limit=limit))
