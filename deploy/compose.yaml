@@ -28,6 +28,7 @@ x-router: &router
   environment:
     SHARDKV_INSECURE: "true"
     SHARDKV_ZOOKEEPER: zookeeper1:2181,zookeeper2:2181,zookeeper3:2181
+    SHARDKV_START_COMMAND: docker compose start {node}
   depends_on:
     zookeeper1: {condition: service_healthy}
     zookeeper2: {condition: service_healthy}

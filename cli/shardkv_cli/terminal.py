@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from shardkv_proto.encoding.text import counted as counted
+
 _GAP = "  "
 _CELL_WIDTH_MAX = 40
 
@@ -39,10 +41,6 @@ def confirm(action: str) -> None:
 def styled(text: str, **style: Any) -> str:
     colourful = is_terminal() and not os.environ.get("NO_COLOR")
     return click.style(printable(text), **style) if colourful else printable(text)
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 class Number(str):

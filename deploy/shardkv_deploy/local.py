@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shlex
 import signal
 import socket
 import time
@@ -280,7 +281,8 @@ class LocalCluster:
         running = [member for member in state.members if member.pid]
 
         def lacking(status: ClusterStatus) -> str:
-            return _absent(status, running) if status.healthy else status.verdict
+            is_well = status.healthy and not status.handovers
+            return _absent(status, running) if is_well else status.verdict
 
         return self._wait_for_status(state, lacking, running, timeout)
 
@@ -390,6 +392,8 @@ class LocalCluster:
             store = ["--zookeeper", state.zookeeper] if state.zookeeper else data
             options = [*store, "--default-replicas", str(state.default_replicas)]
             options += ["--http", f"{HOST}:{member.http_port}"] if member.http_port else []
+            start = f"shardkv local start {{node}} --dir {shlex.quote(str(self.directory))}"
+            options += ["--start-command", start]
             options += ["--dynamodb", f"{HOST}:{member.dynamodb_port}"]
         else:
             options = [*data, "--name", member.name, "--routers", state.address]

@@ -223,6 +223,10 @@ class NodeStatus(Struct, frozen=True):
     file_bytes: int = 0  # The size of its data file.
     reclaimable_bytes: int = 0  # What `compact` would give back, and writes will not soon need.
     compacting: float | None = None  # How far a running compaction has got, from 0 to 1.
+    lock_age_s: float = 0.0  # Of the oldest of those locks, or 0 if that is under a second.
+    lock_waiters: int = 0  # Writes and transactions that wait for locks of over a second.
+    feeds_waiting: int = 0  # Requests of feeds that are waiting for a change.
+    feed_lag_s: float = 0.0  # The age of the oldest change that a feed has read from it lately.
 
 
 class RouterStatus(Struct, frozen=True):
@@ -241,6 +245,7 @@ class Problem(Struct, frozen=True):
     partitions: list[int]
     cause: str
     advice: str
+    impact: str = ""  # What it means for calls, now and after one more failure.
 
 
 class Suggestion(Struct, frozen=True):
@@ -252,7 +257,7 @@ class Suggestion(Struct, frozen=True):
 
 
 class ClusterStatus(Struct, frozen=True):
-    healthy: bool  # Every partition is serving, with all its copies in sync.
+    healthy: bool  # Every partition is serving or changing hands, with all its copies in sync.
     verdict: str  # One line.
     metadata: str
     tables: int
@@ -263,6 +268,7 @@ class ClusterStatus(Struct, frozen=True):
     plans: list[PlanBrief] = []  # Under way, or waiting for approval.
     indexes: list[IndexInfo] = []
     suggestions: list[Suggestion] = []
+    handovers: int = 0  # Partitions that are just changing hands, which calls wait for.
 
 
 class GetStatus(Question[ClusterStatus], frozen=True):

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 
 from msgspec.structs import replace
 
@@ -54,6 +55,7 @@ from shardkv_router.compaction import ask_node
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.controller.trail import entries_in, with_answer
 from shardkv_router.loop import ControllerLoop
+from shardkv_router.monitoring.handovers import Handovers
 from shardkv_router.monitoring.heat import heat, sample, traffic
 from shardkv_router.monitoring.history import History
 from shardkv_router.monitoring.indexes import index_infos
@@ -79,12 +81,17 @@ _LOOK_AGAIN_S = 0.05
 
 
 class Admin:
-    def __init__(self, feed: MapFeed, control: ControllerLoop, peers: Peers) -> None:
+    def __init__(
+        self, feed: MapFeed, control: ControllerLoop, peers: Peers, start_command: str
+    ) -> None:
         self.history: History | None = None  # Kept by a router that serves the dashboard.
         self.aws_key: Callable[[], bytes] | None = None  # Reads it, on a secured cluster.
         self._peers = peers
         self._feed = feed
         self._control = control
+        self._start_command = start_command
+        self._handovers = Handovers()
+        feed.listeners.append(lambda _, records: self._handovers.learn(records, time.monotonic()))
 
     async def from_client(self, call: Call) -> bytes:
         handle = partial(self._audited, call.sender)
@@ -206,15 +213,27 @@ class Admin:
                 async with asyncio.timeout(CONFIRM_WITHIN_S):
                     outlook = await self._ask(GetOutlook())
         assert outlook is None or isinstance(outlook, Outlook)
-        cluster_map, loop = self._feed.map, asyncio.get_running_loop()
-        deadline = loop.time() + HANDOVER_WITHIN_S
-        while True:
+        cluster_map, deadline = self._feed.map, time.monotonic() + HANDOVER_WITHIN_S
+        for look in count():
             reports = await self._peers.inspect_nodes(cluster_map)
-            status = cluster_status(cluster_map, reports, self._control.metadata, outage, outlook)
-            # For a moment after each handover or split, the nodes are behind the map.
-            if status.healthy or outage or not looks_well(cluster_map) or loop.time() > deadline:
-                return status if outage else await self._unless_outdated(status, reports)
+            status = cluster_status(
+                cluster_map,
+                reports,
+                self._control.metadata,
+                outage,
+                outlook,
+                handovers=self._handovers.recent(time.monotonic()),
+                start_command=self._start_command,
+            )
+            if outage:
+                return status
+            # What the map does not show may pass. A node that was only busy answers the next time,
+            # and one that is frozen is by then known to be down.
+            is_late = look > 0 and time.monotonic() > deadline
+            if (status.healthy and not status.handovers) or not looks_well(cluster_map) or is_late:
+                break
             await asyncio.sleep(_LOOK_AGAIN_S)
+        return await self._unless_outdated(status, reports)
 
     async def _unless_outdated(self, status: ClusterStatus, reports: Reports) -> ClusterStatus:
         """Nodes refuse an old copy of the metadata, and may then seem down although they run."""

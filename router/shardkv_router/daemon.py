@@ -48,6 +48,7 @@ class RouterOptions(ServingOptions):
     zookeeper_credentials: Path | None = None
     data: Path | None = None
     default_replicas: int = 3
+    start_command: str = ""
     settings: Settings = field(default_factory=Settings)
 
 
@@ -94,7 +95,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         control = ControllerLoop(
             open_store(options), feed, peers, me, options.default_replicas, options.settings
         )
-        admin = Admin(feed, control, peers)
+        admin = Admin(feed, control, peers, options.start_command)
         admin.aws_key = partial(read_aws_key, options.tls) if options.tls else None
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)

@@ -119,6 +119,8 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         conflicts=node.transactions.conflicts,
         locks=node.manager.backlog.locks,
         long_locks=node.transactions.long_locks(),
+        feeds_waiting=node.feeds.waiting,
+        feed_lag_s=node.feeds.lag_s,
     )
 
 

@@ -1,6 +1,7 @@
 """What the heat map makes of the nodes' samples."""
 
 import pytest
+from msgspec.structs import replace
 
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.schema import Schema
@@ -64,6 +65,17 @@ def test_a_partitions_load_is_that_of_the_latest_samples():
     for sampled, rate in ((touches(table, range(100)), 1000 / LOAD_SPAN_S), ([], 0)):
         (space,) = key_spaces(cluster_map, {}, {"n": sampled})
         assert [partition.ops_per_s for partition in space.partitions] == [rate]
+
+
+def test_the_traffic_from_before_a_rekey_is_not_taken_for_idleness():
+    cluster_map, table = map_of(range="n:int")
+    history = History(cluster_map)
+    history.add(0, 2, touches(table, range(100)), whole=True)
+    rekeyed = replace(table, schema=Schema.parse(hash="n:int"), layout=5)
+    (moment,) = history.heat_map(rekeyed, 0).moments
+    assert (moment.unplaced, sum(moment.writes)) == (500, 0)
+    assert history.heat_map(table, 0).moments[0].unplaced == 0
+    assert history.heat_map(replace(rekeyed, id=5), 0).moments[0].unplaced == 0
 
 
 def test_the_history_is_bounded_and_idleness_is_zero():

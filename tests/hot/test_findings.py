@@ -23,10 +23,12 @@ RANGE = Schema.parse(range="n:int")
 
 
 class Rig:
-    def __init__(self, schema, split_at=(), seed=0):
-        nodes = [Node(f"n{n}", f"n{n}", "", "", "", "") for n in range(3)]
+    def __init__(self, schema, split_at=(), seed=0, nodes=3, copies=3):
+        nodes = [Node(f"n{n}", f"n{n}", "", "", "", "") for n in range(nodes)]
         points = tuple(schema.prefix([point]) for point in split_at)
-        made = design(CreateTable("t", schema, "-", split_at=points), ClusterMap(), nodes, 3, 1)
+        made = design(
+            CreateTable("t", schema, "-", split_at=points), ClusterMap(), nodes, copies, 1
+        )
         self.map = ClusterMap()
         records = [*nodes, made.table, *made.partitions]
         self.map.apply(1, {key_of(record): encode_record(record) for record in records})
@@ -34,13 +36,14 @@ class Rig:
         self.random, self.now = Random(seed), 0.0
         self.traffic = {node.id: Traffic(Random(seed)) for node in nodes}
 
-    def run(self, operation, key, seconds=4, per_s=1000, batch=1):
+    def run(self, operation, key, seconds=4, per_s=1000, batch=1, any_copy=False):
         for start in range(0, seconds * per_s, batch):
             self.now += batch / per_s
             positions = [self.schema.position(key(n)) for n in range(start, start + batch)]
             described = [(position, operation) for position in positions]
             for partition, slots in self.layout.group(positions):
-                traffic = self.traffic[partition.primary]
+                node = self.random.choice(partition.replicas) if any_copy else partition.primary
+                traffic = self.traffic[node]
                 if traffic.count(self.now, 1, len(slots)):
                     traffic.draw(self.now, 1, slots, described.__getitem__)
         return self
@@ -80,7 +83,7 @@ def test_idle_and_past_traffic_give_no_alarm():
     ("operation", "kind", "command"),
     [
         ("get", "read row", "shardkv get t 7 --stale"),
-        ("stale get", "read row", "shardkv rebalance plan --by load"),
+        ("stale get", "read row", ""),
         ("write", "written row", "shardkv rebalance plan --by load"),
         (
             "add",
@@ -107,6 +110,29 @@ def test_a_hot_hash_key(operation, command):
     (spot,) = rig.run(operation, lambda n: ["a b" if n % 5 < 2 else f"t{rig.any(99)}", n]).spots()
     assert (spot.kind, spot.key, spot.command) == ("hash key", ["a b"], command)
     assert spot.share == pytest.approx(0.4, abs=0.07)
+
+
+@pytest.mark.parametrize(("nodes", "copies"), [(4, 4), (4, 3), (3, 3)])
+@pytest.mark.parametrize(("schema", "key"), [(HASH, [7]), (COMPOUND, ["a", 7])])
+def test_stale_reads_that_are_spread_over_the_nodes_clear_the_spot(nodes, copies, schema, key):
+    rig = Rig(schema, nodes=nodes, copies=copies)
+    assert rig.run("get", lambda n: key).spots()
+    assert rig.run("stale get", lambda n: key, seconds=12, any_copy=True).spots() == []
+
+
+def test_stale_reads_on_few_of_the_nodes_give_each_its_share():
+    rig = Rig(HASH, nodes=8)
+    (spot,) = rig.run("stale get", lambda n: [7], any_copy=True).spots()
+    copies = rig.layout.at(HASH.position([7])).replicas
+    assert spot.nodes == pytest.approx(dict.fromkeys(copies, 1 / 3), abs=0.07)
+    assert spot.command == "shardkv table alter t --replicas 8"
+
+
+def test_spots_of_like_share_keep_their_order():
+    rig, keys = Rig(HASH), [9, 9, 9, 1, 2, 3]
+    for _ in range(5):
+        rig.run("get", lambda n: [rig.random.choice(keys) if n % 10 else rig.any()], seconds=2)
+        assert [spot.key_text for spot in rig.spots()] == ["9", "1", "2", "3"]
 
 
 def test_a_counter_is_striped_where_it_is():

@@ -29,6 +29,30 @@ def test_a_join_is_proposed_once_and_nothing_moves(grown):
     assert [(plan.id, plan.moves) for plan in grown.status().plans] == [(1, 9)]
 
 
+def test_every_waiting_proposal_is_named(grown):
+    second = grown.plan(by="load")
+    assert [plan.id for plan in grown.status().plans] == [second.id, 1]
+    grown.steer(second, "cancel")
+    assert [plan.id for plan in grown.status().plans] == [1]
+
+
+def test_a_plan_warns_of_what_cannot_be_undone_until_it_ends():
+    cluster = Cluster("abcd")
+    assert (cluster.plan().work, cluster.plan().warnings) == ("", [])
+    drain = cluster.plan(drain=("d",))
+    assert drain.work.endswith("d leaves for good")
+    assert [warning.partition(":")[0] for warning in drain.warnings] == [
+        "d will leave the cluster for good"
+    ]
+    assert cluster.steer(drain, "cancel").warnings == []
+    fewer, more = (cluster.execute(admin.AlterTable("t", n, f"to{n}")) for n in (2, 4))
+    assert (len(fewer.warnings), more.warnings) == (2, [])
+    assert fewer.warnings[0] == "t will keep 2 copies of each row, and not 3"
+    rekey = cluster.execute(admin.RekeyTable("t", RANGED.parse(range="email:str"), "rekey"))
+    assert (rekey.table, drain.table) == ("t", None)
+    assert "old key" in rekey.warnings[0]
+
+
 def test_a_cancelled_proposal_is_not_made_again(grown):
     grown.execute(admin.SteerPlan(1, "cancel"))
     grown.poll(after_s=60)

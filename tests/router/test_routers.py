@@ -126,7 +126,8 @@ def test_status_and_verify_name_a_dead_node(own):
     own.kill("node2")
     wait_until(lambda: status_at(own, router).verdict.startswith("Degraded"))
     found = status_at(own, router)
-    assert {(p.cause, p.advice) for p in found.problems} == {("node2 is down", "start node2")}
+    advice = f"start node2 with `shardkv local start node2 --dir {own.directory}`"
+    assert {(p.cause, p.advice) for p in found.problems} == {("node2 is down", advice)}
     with own.connect(timeout=60) as db:
         checked = db.verify("kept")
         assert (checked.ok, checked.copies, checked.rows) == (False, 24, 100)

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 from shardkv_proto.admin import Problem, Suggestion
 from shardkv_proto.records import encode_record, key_of
 from shardkv_proto.reports.queries import CopyReport, NodeReport, SetAside, copies_in
+from shardkv_router.monitoring.handovers import HANDOVER_S_MAX, Handovers
 from shardkv_router.monitoring.status import cluster_status, nodes_ahead, partition_infos
 from tests.router.rig import Rig
 
@@ -66,12 +67,56 @@ def test_one_node_down_is_degraded_and_two_are_an_outage(rig):
     rig.close("a")
     found = status(rig)
     assert found.verdict == "Degraded: 3 of 3 partitions are short of copies"
-    assert found.problems == [Problem(False, "t", ids, "a is down", "start a")]
+    start = "start {0} at {0}:1 as before, with `shardkv node --name {0} ...`".format
+    impact = "reads and writes go on, but they stop if one more copy of these partitions fails"
+    assert found.problems == [Problem(False, "t", ids, "a is down", start("a"), impact)]
     assert (found.healthy, safe_to_stop(found)) == (False, ["a"])
     rig.close("b")
     found = status(rig)
     assert found.verdict == "Unavailable: 3 of 3 partitions are not serving"
-    assert found.problems == [Problem(True, "t", ids, "a is down; b is down", "start a; start b")]
+    advice, impact = f"{start('a')}; {start('b')}", "reads and writes of these partitions fail"
+    assert found.problems == [Problem(True, "t", ids, "a is down; b is down", advice, impact)]
+
+
+def test_a_dead_node_is_given_the_operators_command_and_the_failures_to_spare():
+    rig = Rig("abcde")
+    rig.create(partitions=1, replicas=5)
+    rig.close("a")
+    found = cluster_status(rig.map, reports(rig), "", start_command="ssh {host} begin {node}")
+    assert [(problem.advice, problem.impact) for problem in found.problems] == [
+        ("start a with `ssh a begin a`", "reads and writes go on, and would through 1 more failure")
+    ]
+
+
+def test_a_handover_is_an_outage_only_once_it_has_lasted(rig):
+    handovers, heard = Handovers(), reports(rig)
+    handovers.learn(rig.partitions(), 0)
+    assert not handovers.recent(0), "the first map is of unknown age"
+
+    def revise(now, **fields):
+        new = replace(rig.partitions()[0], **fields)
+        handovers.learn(rig.map.apply(rig.revision, {key_of(new): encode_record(new)}), now)
+
+    def look(now):
+        return cluster_status(rig.map, heard, "", handovers=handovers.recent(now))
+
+    revise(1, primary=rig.partitions()[0].replicas[1], epoch=2)
+    assert (look(2).problems, look(2).handovers) == ([], 1)
+    assert look(2).verdict == "Healthy: calls wait a moment for 1 partition to change hands"
+    revise(HANDOVER_S_MAX, epoch=3)
+    assert look(HANDOVER_S_MAX + 2).verdict == "Unavailable: 1 of 3 partitions is not serving"
+    revise(5 * HANDOVER_S_MAX, version=9)
+    assert not look(5 * HANDOVER_S_MAX).healthy
+    revise(6 * HANDOVER_S_MAX, epoch=4)
+    assert look(6 * HANDOVER_S_MAX).healthy
+
+
+def test_a_report_from_before_a_copy_joined_raises_no_alarm(rig):
+    heard = reports(rig)
+    copies = [c if c.serving else replace(c, state="copying") for c in heard["a"].copies]
+    for behind in (0, 1):
+        heard["a"] = replace(heard["a"], copies=copies, revision=rig.revision - behind)
+        assert cluster_status(rig.map, heard, "").healthy == bool(behind)
 
 
 def test_only_a_map_from_another_past_of_this_cluster_is_ahead(rig):
@@ -172,7 +217,7 @@ def test_without_tables_health_is_room_for_one(nodes, dead, verdict):
     heard = {id: NodeReport(rig.revision, 1, 2, 3, []) for id in rig.streams}
     found = cluster_status(rig.map, heard, "")
     assert (found.verdict, found.healthy) == (verdict, verdict.startswith("Healthy"))
-    assert {f"start {id}" for id in dead} <= {problem.advice for problem in found.problems}
+    assert {f"{id} is down" for id in dead} <= {problem.cause for problem in found.problems}
     assert not cluster_status(rig.map, {}, "").healthy, "nodes that do not answer are not up"
 
 

@@ -103,6 +103,12 @@ def _setting(flag: str, name: str, help: str) -> Decorator:
     show_default=True,
     help="Copies of a table that is made without --replicas.",
 )
+@_option(
+    "--start-command",
+    metavar="TEXT",
+    default="",
+    help="What `status` says to run for a node that is down. {node} and {host} are filled in.",
+)
 @_setting(
     "--dead-after",
     "dead_after_s",

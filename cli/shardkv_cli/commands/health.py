@@ -68,7 +68,7 @@ def _wait_healthy(session: Session, seconds: float) -> ClusterStatus:
     while True:
         try:
             found = session.db.status()
-            if found.healthy or time.monotonic() > deadline:
+            if (found.healthy and not found.handovers) or time.monotonic() > deadline:
                 return found
         except Unavailable:
             if time.monotonic() > deadline:
@@ -143,16 +143,18 @@ def _print_findings(found: ClusterStatus) -> None:
     outage = any(problem.unavailable for problem in found.problems)
     colour = "green" if found.healthy else "red" if outage else "yellow"
     print(styled(found.verdict, fg=colour, bold=True))
-    by_cause: dict[tuple[str, str], list[Problem]] = {}
+    by_cause: dict[tuple[str, str, str], list[Problem]] = {}
     for problem in found.problems:
-        by_cause.setdefault((problem.cause, problem.advice), []).append(problem)
-    for (cause, advice), problems in by_cause.items():
+        by_cause.setdefault((problem.cause, problem.impact, problem.advice), []).append(problem)
+    for (cause, impact, advice), problems in by_cause.items():
         print(f"\n{printable(cause)}")
         for problem in problems:
             if problem.table is not None:
                 state = "unavailable" if problem.unavailable else "short of copies"
                 count = counted(len(problem.partitions), "partition")
                 print(printable(f"  {problem.table}: {count} {state} ({_ids(problem.partitions)})"))
+        if impact:
+            print(f"  what it means: {impact}")
         print(f"  what to do: {printable(advice)}")
     for plan in found.plans:
         state = "awaits approval" if plan.state == "proposed" else f"is {plan.state}"

@@ -6,7 +6,6 @@ import msgspec
 from shardkv_cli.completion import table_names
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import Number, note, print_table, printable, styled
-from shardkv_cli.values import describe_key
 from shardkv_proto.admin import GetHeat
 from shardkv_proto.reports.heat import HotSpot
 
@@ -42,8 +41,10 @@ def hot(session: Session, name: str | None) -> None:
 
 
 def _print(spot: HotSpot) -> None:
-    subject = f"{spot.table} ({describe_key(spot.key)})" if spot.key else spot.node
+    subject = f"{spot.table} ({spot.key_text})" if spot.key else spot.node
     rate = f", {spot.per_s:,.0f} a second" if spot.per_s else ""
-    place = f", on {spot.node}" if spot.key else ""
+    parts = ", ".join(f"{node} {part:.0%}" for node, part in spot.nodes.items())
+    place = f", on {parts if len(spot.nodes) > 1 else spot.node}" if spot.key else ""
     print(styled(f"{subject}: {spot.share:.0%} of {spot.of}{rate}{place}", bold=True))
-    print(f"  {printable(spot.advice.removesuffix(spot.command).strip())}\n    {spot.command}\n")
+    print(f"  {printable(spot.advice.removesuffix(spot.command).strip())}")
+    print(f"    {spot.command}\n" if spot.command else "")

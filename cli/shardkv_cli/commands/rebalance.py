@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from shardkv_cli.plans.display import print_plans
-from shardkv_cli.plans.following import brief_option, follow, report, show_plan
+from shardkv_cli.plans.following import brief_option, follow, report, show_plan, warn_of
 from shardkv_cli.session import Session, print_json, with_session
 from shardkv_cli.terminal import note
 from shardkv_cli.units import Rate, format_size
@@ -77,6 +77,7 @@ def list_(session: Session) -> None:
 def approve(session: Session, id: int, rate: int | None, waits: bool) -> None:
     """Run a plan, unless the cluster has changed since it was made."""
     approved = session.db.approve_plan(id, rate=rate)
+    warn_of(approved)
     if waits:
         follow(session, approved)
     else:

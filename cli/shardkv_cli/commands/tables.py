@@ -182,8 +182,6 @@ def alter(
         return
     assert replicas
     show_plan(session, session.db.plan_replicas(name, replicas), brief)
-    if replicas < 3:
-        note("warning: with fewer than three copies, a table cannot take writes through a failure")
 
 
 def _set_ttl_field(session: Session, name: str, field: str) -> None:

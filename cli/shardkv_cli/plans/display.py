@@ -7,7 +7,6 @@ from datetime import datetime
 from shardkv_cli.terminal import Number, counted, print_fields, print_table, styled
 from shardkv_cli.units import format_size
 from shardkv_proto.cluster.plans import (
-    NEW_LAYOUT,
     Forecast,
     MoveInfo,
     NodeForecast,
@@ -22,6 +21,8 @@ _BAR_CELLS = 12
 def print_plan(plan: PlanInfo, *, every_move: bool = True) -> None:
     heading = f"Plan {plan.id} ({plan.state}): {plan.reason}"
     print(styled(heading, bold=True, fg=_COLOURS.get(plan.state)), end="\n\n")
+    if plan.table:
+        print(f"Each node's share of {plan.table} alone:")
     _print_nodes(plan.forecast.nodes)
     if plan.moves:
         print()
@@ -46,13 +47,6 @@ def print_plans(plans: Sequence[PlanInfo]) -> None:
         for plan in plans
     ]
     print_table(["plan", "state", "moves", "copies", "approved", "reason"], rows)
-
-
-def has_work(plan: PlanInfo) -> bool:
-    forecast = plan.forecast
-    return bool(
-        plan.moves or plan.drain or forecast.splits or forecast.merges or forecast.handovers
-    )
 
 
 def progress_line(plan: PlanInfo) -> str:
@@ -121,13 +115,15 @@ def _facts(plan: PlanInfo) -> dict[str, str]:
     forecast, progress = plan.forecast, plan.progress
     rate = f"{format_size(plan.rate)}/s"
     is_under_way = plan.state in ("running", "paused")
+    never_ran = plan.ended_at and not plan.approved_at
     is_estimated = plan.state == "proposed" and plan.moves
     moves = _shares(forecast) if forecast.moved_bytes else ""
-    if plan.moves and plan.moves[0].target == NEW_LAYOUT:
+    if plan.table:
         moves = f"{format_size(forecast.moved_bytes)}: the whole table, in all its copies"
     return {
-        "work": _work(plan) or "none: the cluster is balanced",
-        "moves": moves,
+        "result": "it never ran, and nothing has moved" if never_ran else "",
+        "work": plan.work or "none: the cluster is balanced",
+        "moves": "" if never_ran else moves,
         "takes": f"{_duration(progress.seconds_left or 0)} at {rate}" if is_estimated else "",
         "progress": f"{progress_line(plan)}; limited to {rate}" if is_under_way else "",
         "blocked": "; ".join(progress.blocked),
@@ -136,18 +132,6 @@ def _facts(plan: PlanInfo) -> dict[str, str]:
         "ended": _signed("", plan.ended_at),
         "because": plan.outcome,
     }
-
-
-def _work(plan: PlanInfo) -> str:
-    forecast = plan.forecast
-    counts = [
-        (forecast.splits, "split", ""),
-        (len(plan.moves), "move", ""),
-        (forecast.merges, "merge", ""),
-        (forecast.handovers, "change of primary", "changes of primary"),
-    ]
-    work = [counted(*count) for count in counts if count[0]]
-    return ", ".join([*work, *(f"{name} leaves for good" for name in plan.drain)])
 
 
 def _shares(forecast: Forecast) -> str:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import click
 import msgspec
 
-from shardkv_cli.plans.display import has_work, print_plan, progress_line
+from shardkv_cli.plans.display import print_plan, progress_line
 from shardkv_cli.session import Session, print_json
 from shardkv_cli.terminal import note, printable
 from shardkv_cli.units import format_size
@@ -26,10 +26,16 @@ approve_option = click.option(
 def show_plan(session: Session, plan: PlanInfo, brief: bool) -> None:
     if session.json:
         print_json(msgspec.to_builtins(plan))
-        return
-    print_plan(plan, every_move=not brief)
-    if plan.state == "proposed" and has_work(plan):
-        print(f"\nNothing moves until you run: shardkv rebalance approve {plan.id}")
+    else:
+        print_plan(plan, every_move=not brief)
+        if plan.state == "proposed" and plan.work:
+            print(f"\nNothing moves until you run: shardkv rebalance approve {plan.id}", flush=True)
+    warn_of(plan)
+
+
+def warn_of(plan: PlanInfo) -> None:
+    for warning in plan.warnings:
+        note(f"warning: {warning}")
 
 
 def offer_plan(session: Session, plan: PlanInfo, brief: bool, approves: bool) -> None:
@@ -37,6 +43,7 @@ def offer_plan(session: Session, plan: PlanInfo, brief: bool, approves: bool) ->
         show_plan(session, plan, brief)
         return
     note(f"plan {plan.id}: {plan.reason}")
+    warn_of(plan)
     follow(session, session.db.approve_plan(plan.id))
 
 

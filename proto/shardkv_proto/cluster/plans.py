@@ -99,6 +99,9 @@ class PlanInfo(Struct, frozen=True):
     forecast: Forecast
     progress: PlanProgress
     moves: list[MoveInfo]
+    work: str = ""  # All that it does, in words. Empty if that is nothing.
+    warnings: list[str] = []  # To be read before approving it. One that has ended has none.
+    table: str | None = None  # That it salts or rekeys. The forecast is then of that table alone.
 
 
 class PlanBrief(Struct, frozen=True):

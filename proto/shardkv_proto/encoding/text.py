@@ -80,6 +80,10 @@ def parse_text(type_name: str, text: str) -> Any:
         raise InvalidRequest(f"{reprlib.repr(text)} is not {expected}") from None
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def did_you_mean(name: object, names: Iterable[str]) -> str:
     """The end of a message about a name that is not among `names`."""
     nearest = get_close_matches(str(name), names, n=1)

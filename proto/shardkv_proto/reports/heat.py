@@ -33,11 +33,13 @@ class HotSpot(Struct, frozen=True, kw_only=True):
     kind: Trouble
     table: str  # For a node, the table that gives it the most work.
     key: list[str | int | float]  # A row's key or its leading values, as JSON. Empty for a node.
+    key_text: str  # The same for people. A reader of JSON may round a long number.
     node: str  # The one that bears most of it.
+    nodes: dict[str, float]  # The part of it that each bears, by name.
     share: float
     of: Measure  # Of the table, or for a node, of all that no other hot spot accounts for.
     per_s: float
-    advice: str  # Whole sentences, and then the command.
+    advice: str  # Whole sentences, and then the command, if there is one.
     command: str  # For a shell.
 
 
@@ -48,6 +50,6 @@ class NodeHeat(Struct, frozen=True):
 
 
 class Heat(Struct, frozen=True):
-    spots: list[HotSpot]  # Hottest first. Even or idle traffic has none.
+    spots: list[HotSpot]  # Hottest first, and by name if alike. Even or idle traffic has none.
     nodes: list[NodeHeat]
     silent: list[str]  # Nodes that did not answer, and whose traffic is missing.

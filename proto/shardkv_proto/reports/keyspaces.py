@@ -3,16 +3,18 @@
 A `start` is an `edge_text`: a key, or a hash in hexadecimal. It is empty at a table's beginning.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from shardkv_proto.encoding.indexes import ENTRY_SCHEMA
+from shardkv_proto.encoding.indexes import ENTRY_SCHEMA, IndexInfo
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema
 from shardkv_proto.encoding.shell import plain
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.records import Partitioning
 
 
 def edge_value(schema: Schema, position: bytes) -> list[Any] | str | None:
@@ -29,7 +31,11 @@ def edge_value(schema: Schema, position: bytes) -> list[Any] | str | None:
 
 def edge_text(schema: Schema, position: bytes) -> str:
     value = edge_value(schema, position) or ""
-    return value if isinstance(value, str) else ", ".join(map(str, value))
+    return value if isinstance(value, str) else key_text(value)
+
+
+def key_text(key: Iterable[Any]) -> str:
+    return ", ".join(str(plain(value)) for value in key)
 
 
 class Stretch(Struct, frozen=True):
@@ -46,10 +52,25 @@ class Stretch(Struct, frozen=True):
     ops_per_s: float
 
 
-class KeySpace(Struct, frozen=True):
+class KeySpace(Struct, frozen=True, kw_only=True):
+    """A table's definition and partitions, or the partitions of a global index."""
+
     table: str
     method: Literal["hash", "range", "compound", "index"]
-    key: list[str]
+    hashed: list[str]  # The key's columns that are hashed,
+    ordered: list[str]  # and those that keep their order.
+    partitioning: Partitioning
+    replicas: int
+    ttl: str  # Such as 1h, or empty.
+    ttl_field: str
+    history: str
+    history_bytes: int | None  # In one copy. None if some partition is silent.
+    holds: int  # Snapshots that keep its history from being trimmed.
+    protected: bool
+    counters: bool
+    salts: list[tuple[str, int]]  # Each salted key, and its number of buckets.
+    tags: dict[str, str]
+    indexes: list[IndexInfo]
     partitions: list[Stretch]
 
 
@@ -61,10 +82,11 @@ class Moment(Struct, frozen=True):
     reads: list[float]
     writes: list[float]
     whole: bool  # Every running node answered.
+    unplaced: float = 0.0  # Rows a second from before a salt or rekey, which fit no band now.
 
 
 class HeatMap(Struct, frozen=True):
     table: str
     hashed: bool
     starts: list[str]  # Of the bands, in order.
-    moments: list[Moment]  # Oldest first.
+    moments: list[Moment]  # Oldest first. Of any other time, nothing is known.

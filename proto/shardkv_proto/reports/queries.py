@@ -97,6 +97,8 @@ class NodeReport(Struct, frozen=True):
     file_bytes: int = 0  # The size of the data file.
     reclaimable_bytes: int = 0  # Its free pages, less those that writes are about to reuse.
     compacting: float | None = None  # The progress of a compaction that is running.
+    feeds_waiting: int = 0
+    feed_lag_s: float = 0.0
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:

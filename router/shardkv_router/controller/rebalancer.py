@@ -63,7 +63,7 @@ class Rebalancer:
             cluster_map, liveness, statistics, sizing, registry, settings, background
         )
         self.rekeys = RekeyRunner(cluster_map, liveness, statistics, registry, allocate_ids)
-        self._views = Views(liveness, registry, self._runner_of)
+        self._views = Views(cluster_map, liveness, registry, self._runner_of)
         self._map = cluster_map
         self._liveness = liveness
         self._review_due = False

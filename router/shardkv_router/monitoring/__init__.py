@@ -4,15 +4,17 @@
 the nodes, or is a pure function of the map and their answers.
 
     status, indexes    health, with a cause and a remedy for each problem
+    handovers          which primaries are so new that they need not serve yet
     poller             sizes, loads and split points, for the controller
     heat, hotspots     sampled traffic, and the keys or nodes that take too much of it
     history            the last minutes of those samples, for the dashboard's heat map
-    keyspaces          each table's partitions in key order, for the dashboard
+    keyspaces          each table's definition, and its partitions in key order, for the dashboard
     verify             has every copy scrubbed, and compared with the others
 
 **An example.** The map has partition 7 on a, b and c, with a and b in sync, and c down. a reports
 that it leads, and b that its copy is complete. Two of three are a quorum, so `status` says
-Degraded, not Unavailable: "c is down", and "start c". Neither a nor b is safe to stop.
+Degraded, not Unavailable: "c is down", calls go on but would not through another failure, and how
+to start c. Neither a nor b is safe to stop.
 
 **Invariants.**
 

@@ -15,9 +15,8 @@ from typing import NamedTuple, NoReturn
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import Table
 from shardkv_proto.reports.heat import WRITES, Touch
-from shardkv_proto.reports.keyspaces import HeatMap, Moment
+from shardkv_proto.reports.keyspaces import HeatMap, Moment, edge_text
 from shardkv_router.monitoring.heat import sample
-from shardkv_router.monitoring.keyspaces import label
 from shardkv_router.peers import Peers
 
 INTERVAL_S = 2.0
@@ -40,6 +39,7 @@ class _Frame(NamedTuple):
     span_s: float
     whole: bool
     points: dict[int, list[_Point]]  # By layout.
+    tables: dict[int, int]  # The id of each of those layouts' table, which outlasts them.
 
 
 class History:
@@ -56,14 +56,18 @@ class History:
             running = len(self._map.running_nodes())
             answers = await sample(peers, self._map, None, span_s)
             touches = (touch for own in answers.values() for touch in own)
-            self.add(now, span_s, touches, whole=len(answers) >= running)
+            if answers:  # As when this router has no map yet, which is not to pass for idleness.
+                self.add(now, span_s, touches, whole=len(answers) >= running)
 
     def add(self, at: float, span_s: float, touches: Iterable[Touch], *, whole: bool) -> None:
         rows: defaultdict[int, dict[bytes, list[float]]] = defaultdict(dict)
+        tables = {}
         for touch in touches:
             if layout := self._map.layout(touch.layout):
+                table = layout.table
+                tables[touch.layout] = table.index_of if table.retired else table.id
                 position = touch.position
-                if layout.table.schema.hashed:
+                if table.schema.hashed:
                     position = _HASH_EDGES[bisect_right(_HASH_EDGES, position) - 1]
                 counts = rows[touch.layout].setdefault(position, [0.0, 0.0])
                 counts[touch.operation in WRITES] += touch.weight
@@ -72,7 +76,7 @@ class History:
             layout: _thinned([_Point(key, *counts) for key, counts in sorted(own.items())], most)
             for layout, own in rows.items()
         }
-        self._frames.append(_Frame(at, span_s, whole, points))
+        self._frames.append(_Frame(at, span_s, whole, points, tables))
 
     def heat_map(self, table: Table, now: float) -> HeatMap:
         edges, moments = self._edges(table), []
@@ -82,6 +86,8 @@ class History:
                 band = bisect_right(edges, point.position) - 1
                 reads[band] += point.reads / frame.span_s
                 writes[band] += point.writes / frame.span_s
+            earlier = [n for n, id in frame.tables.items() if id == table.id and n != table.layout]
+            unplaced = sum(p.reads + p.writes for layout in earlier for p in frame.points[layout])
             moments.append(
                 Moment(
                     age_s=round(now - frame.at, 2),
@@ -89,9 +95,10 @@ class History:
                     reads=[round(rate, 1) for rate in reads],
                     writes=[round(rate, 1) for rate in writes],
                     whole=frame.whole,
+                    unplaced=round(unplaced / frame.span_s, 1),
                 )
             )
-        starts = [label(table, edge) for edge in edges]
+        starts = [edge_text(table.schema, edge) for edge in edges]
         return HeatMap(table.name, bool(table.schema.hashed), starts, moments)
 
     def _edges(self, table: Table) -> list[bytes]:

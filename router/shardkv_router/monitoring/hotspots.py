@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import exp, sqrt
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ from shardkv_proto.reports.heat import (
     Touch,
     Trouble,
 )
+from shardkv_proto.reports.keyspaces import key_text
 from shardkv_router.monitoring.ranks import rank_correlation
 
 K = TypeVar("K", bound=Hashable)
@@ -44,6 +46,7 @@ PEER_RATIO_MIN = 1.5  # To the average key or node.
 BULK_SHARE_MIN = 0.2
 BULK_BYTES_MIN = 500_000
 RISING_MIN = 0.7
+ALIKE_RATIO_MAX = 1.4  # Between shares that chance may put in either order.
 BUCKETS = 8
 _DEVIATIONS = 3
 _REBALANCE = command_line("rebalance", "plan", options=["--by", "load"])
@@ -85,10 +88,21 @@ def find_hot_spots(
     spots += _busy_nodes(unexplained, len(heard), _rate(draws))
     rates = _group(draws, lambda d: (d.node, d.operation in WRITES))
     return Heat(
-        sorted((s for s in spots if only in (None, s.table)), key=lambda s: (-s.share, -s.per_s)),
+        _in_steady_order(spot for spot in spots if only in (None, spot.table)),
         [NodeHeat(n, *(round(_rate(rates[n, w]), 1) for w in (False, True))) for n in heard],
         sorted(names[id] for id in names if id not in touches),
     )
+
+
+def _in_steady_order(spots: Iterable[HotSpot]) -> list[HotSpot]:
+    """Hottest first. Those of like share go by name, or they would swap places at each asking."""
+    tiers: list[list[HotSpot]] = []
+    for spot in sorted(spots, key=lambda spot: -spot.share):
+        if not tiers or tiers[-1][-1].share > ALIKE_RATIO_MAX * spot.share:
+            tiers.append([])
+        tiers[-1].append(spot)
+    by_name = attrgetter("table", "key_text", "of", "node")
+    return [spot for tier in tiers for spot in sorted(tier, key=by_name)]
 
 
 def worth_weighing(cluster_map: ClusterMap, sizes: Mapping[int, int]) -> list[Partition]:
@@ -121,11 +135,14 @@ def _bulky_keys(
             key = table.schema.decode(bulk.position)[: len(table.schema.hashed)]
             total = sum(sizes.get(each.id, 0) for each in cluster_map.partitions_of(table))
             cure, command = _salt(table, key)
+            primary = cluster_map.nodes[partition.primary].name
             yield HotSpot(
                 kind="hash key",
                 table=table.name,
                 key=list(map(plain, key)),
-                node=cluster_map.nodes[partition.primary].name,
+                key_text=key_text(key),
+                node=primary,
+                nodes={primary: 1.0},
                 share=round(bulk.bytes / max(total, bulk.bytes), 3),
                 of="bytes",
                 per_s=0.0,
@@ -172,12 +189,21 @@ class _TableTraffic:
         for draws in groups.values():
             if len(draws) < DRAWS_MIN or _rate(draws) < RATE_MIN_PER_S:
                 continue
+            if self._is_spread(draws):
+                continue
             share, position = _sure_share(draws, self._all), draws[0].position
             if unsalted(self._table.salts, position) != position and share * self._nodes < 1:
                 continue  # A bucket has been spread already, and is no more than a node's share.
             peer = (1 - share) / (len(groups) - 1) if len(groups) >= max(self._nodes, 2) else 0
             if share >= max(floor, PEER_RATIO_MIN * peer) and (key := self._key(draws[0])):
                 yield key, draws
+
+    def _is_spread(self, draws: list[_Draw]) -> bool:
+        """Stale reads that leave no node with much more than its share need no cure."""
+        if _share(draws, "stale get", "stale scan") < 0.5:
+            return False
+        parts = _group(draws, lambda d: d.node).values()
+        return all(_sure_share(part, draws) < PEER_RATIO_MIN / self._nodes for part in parts)
 
     def _key(self, draw: _Draw) -> tuple[KeyValue, ...]:
         with suppress(InvalidRequest):  # A client may read at any position.
@@ -199,7 +225,7 @@ class _TableTraffic:
                 f"{start}, even with stale reads. Cache it, or keep more copies",
                 command_line("table", "alter", table.name, options=["--replicas", copies]),
             )
-        return f"{start}, even with stale reads. Cache it, or move other work away", _REBALANCE
+        return f"{start}, even with stale reads. Cache it in your application.", ""
 
     def _written(self, key: Sequence[KeyValue], draws: list[_Draw]) -> tuple[str, str]:
         if self._table.counters:
@@ -242,17 +268,19 @@ class _TableTraffic:
     def _spot(
         self, kind: Trouble, key: Sequence[KeyValue], draws: list[_Draw], advice: str, command: str
     ) -> HotSpot:
-        blamed = set(map(id, draws))
+        blamed, parts = set(map(id, draws)), sorted(_group(draws, lambda d: d.node).items())
         self.unexplained = [d for d in self.unexplained if id(d) not in blamed]
         return HotSpot(
             kind=kind,
             table=self._table.name,
             key=list(map(plain, key)),
+            key_text=key_text(key),
             node=_heaviest(draws, lambda d: d.node),
+            nodes={node: round(_rate(part) / _rate(draws), 3) for node, part in parts},
             share=round(_rate(draws) / _rate(self._all), 3),
             of=self._of,
             per_s=round(_rate(draws), 1),
-            advice=f"{advice}: {command}",
+            advice=f"{advice}: {command}" if command else advice,
             command=command,
         )
 
@@ -279,7 +307,9 @@ def _busy_nodes(draws: list[_Draw], nodes: int, all_per_s: float) -> Iterator[Ho
                 kind="node",
                 table=_heaviest(own, lambda d: d.layout.table.name.partition("/")[0]),
                 key=[],
+                key_text="",
                 node=node,
+                nodes={node: 1.0},
                 share=round(_rate(own) / _rate(draws), 3),
                 of="requests",
                 per_s=round(_rate(own), 1),

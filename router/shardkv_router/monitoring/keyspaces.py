@@ -6,14 +6,16 @@ from itertools import chain
 
 from shardkv_proto.admin import PartitionInfo
 from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.expiry import format_ttl
+from shardkv_proto.encoding.indexes import IndexInfo
 from shardkv_proto.encoding.schema import HASH_BYTES
 from shardkv_proto.records import StorageId, Table
 from shardkv_proto.reports.heat import Touch
-from shardkv_proto.reports.keyspaces import KeySpace, Stretch, edge_text
+from shardkv_proto.reports.keyspaces import KeySpace, Stretch, edge_text, key_text
 from shardkv_proto.reports.queries import copies_in
-from shardkv_router.monitoring.status import Reports, partition_infos
+from shardkv_router.monitoring.indexes import index_infos
+from shardkv_router.monitoring.status import Copies, Reports, history_info, partition_infos
 
-LABEL_CHARACTERS_MAX = 80
 LOAD_SPAN_S = 4.0
 
 
@@ -31,21 +33,38 @@ def key_spaces(
         for _, table in sorted(cluster_map.tables.items())
         if not (table.is_shadow or table.retired)
     ]
-    return [
-        KeySpace(
-            table=table.name,
-            method="index" if table.is_index else table.schema.method,
-            key=[] if table.is_index else list(map(str, table.schema.columns)),
-            partitions=[_stretch(table, info, len(infos), rates[info.id]) for info in infos],
-        )
-        for table in tables
-        for infos in [partition_infos(cluster_map, table, copies)]
-    ]
+    indexes = index_infos(cluster_map, tables, reports)
+    return [_key_space(cluster_map, table, indexes, copies, rates) for table in tables]
 
 
-def label(table: Table, position: bytes) -> str:
-    text = edge_text(table.schema, position)
-    return text if len(text) <= LABEL_CHARACTERS_MAX else f"{text[:LABEL_CHARACTERS_MAX]}…"
+def _key_space(
+    cluster_map: ClusterMap,
+    table: Table,
+    indexes: list[IndexInfo],
+    copies: Copies,
+    rates: Mapping[int, float],
+) -> KeySpace:
+    schema, infos = table.schema, partition_infos(cluster_map, table, copies)
+    history = history_info(cluster_map, table, copies)
+    return KeySpace(
+        table=table.name,
+        method="index" if table.is_index else schema.method,
+        hashed=[] if table.is_index else list(map(str, schema.hashed)),
+        ordered=[] if table.is_index else list(map(str, schema.ordered)),
+        partitioning=table.partitioning,
+        replicas=table.replicas,
+        ttl=format_ttl(table.ttl_ms) if table.ttl_ms else "",
+        ttl_field=table.ttl_field,
+        history=format_ttl(table.history_ms) if table.history_ms else "",
+        history_bytes=history.bytes,
+        holds=history.holds,
+        protected=table.protected,
+        counters=table.counters,
+        salts=[(key_text(schema.decode(salt.prefix)), len(salt.buckets)) for salt in table.salts],
+        tags=table.tags,
+        indexes=[index for index in indexes if index.table == table.name],
+        partitions=[_stretch(table, info, len(infos), rates[info.id]) for info in infos],
+    )
 
 
 def _hash_at(position: bytes) -> int:
@@ -56,7 +75,7 @@ def _stretch(table: Table, info: PartitionInfo, count: int, ops_per_s: float) ->
     hashes = (_hash_at(info.end) - _hash_at(info.start)) / 256**HASH_BYTES
     return Stretch(
         id=info.id,
-        start=label(table, info.start),
+        start=edge_text(table.schema, info.start),
         width=hashes if table.schema.hashed else 1 / count,
         primary=info.primary,
         replicas=info.replicas,

@@ -1,7 +1,8 @@
 """What an operator is told: pure functions of the map and the nodes' reports."""
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from shardkv_proto.admin import (
     Suggestion,
 )
 from shardkv_proto.cluster.clustermap import ClusterMap
+from shardkv_proto.encoding.text import counted
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_proto.reports.queries import PUT_BACK, CopyReport, NodeReport, copies_in
 from shardkv_router.monitoring.indexes import index_infos
@@ -37,6 +39,24 @@ _NO_NODES = "start nodes; if those with data refuse this cluster, see `shardkv r
 class _Fault(NamedTuple):
     cause: str
     advice: str
+    impact: str = ""
+
+
+class _Condition(NamedTuple):
+    """Of one partition."""
+
+    sound: list[StorageId]  # Its copies that are complete and in sync, on nodes that are up.
+    unavailable: bool = False
+    fault: _Fault | None = None
+    is_changing_hands: bool = False
+
+
+def _impact(spare_copies: int) -> str:
+    if spare_copies < 0:
+        return "reads and writes of these partitions fail"
+    if spare_copies == 0:
+        return "reads and writes go on, but they stop if one more copy of these partitions fails"
+    return f"reads and writes go on, and would through {counted(spare_copies, 'more failure')}"
 
 
 def _slowness(name: str) -> _Fault:
@@ -70,13 +90,29 @@ def put_back_advice(nodes: Mapping[StorageId, Node], reports: Reports, partition
 
 class _Diagnosis:
     def __init__(
-        self, cluster_map: ClusterMap, reports: Reports, outlook: Outlook | None = None
+        self,
+        cluster_map: ClusterMap,
+        reports: Reports,
+        outlook: Outlook | None,
+        handovers: Collection[int],
+        start_command: str,
     ) -> None:
+        self.revision = cluster_map.revision
+        self.handovers = handovers
+        self.start_command = start_command
         self.outlook = outlook or Outlook(cluster_map.revision, [], [])
         self.nodes = cluster_map.nodes
         self.partitions = cluster_map.partitions
         self.reports = reports
         self.copies = copies_in(reports)
+
+    def start(self, node: Node) -> str:
+        name, host = shlex.quote(node.name), shlex.quote(node.address.rpartition(":")[0])
+        if command := self.start_command.replace("{node}", name).replace("{host}", host):
+            return f"start {node.name} with `{command}`"
+        return (
+            f"start {node.name} at {node.address} as before, with `shardkv node --name {name} ...`"
+        )
 
     def remedy(self, name: str) -> str:
         for plan in self.outlook.plans:
@@ -109,12 +145,12 @@ class _Diagnosis:
                     f"`shardkv rebalance plan --drain {name}`"
                 )
                 return _Fault(
-                    f"{name} has stayed down", f"start {name}; {self.remedy(name) or lost}"
+                    f"{name} has stayed down", f"{self.start(node)}; {self.remedy(name) or lost}"
                 )
             case "down":
-                return _Fault(f"{name} is down", f"start {name}")
+                return _Fault(f"{name} is down", self.start(node))
             case "stopping":
-                return _Fault(f"{name} is stopping", f"start {name} again once it has stopped")
+                return _Fault(f"{name} is stopping", f"once it has stopped, {self.start(node)}")
             case "faulty":
                 advice = f"free space on the disk of {name}, or repair it"
                 if (report := self.reports.get(node.id)) and report.set_aside:
@@ -141,6 +177,8 @@ class _Diagnosis:
         wait = _WAIT.format(name=name)
         if self.nodes[node].slow and (copy is None or node not in partition.in_sync):
             return _slowness(name)
+        if self.is_on_its_way(partition, node):
+            return None
         if copy is None or copy.state == "absent":
             return _Fault(f"{name} has no copy yet", wait)
         if copy.state == "damaged":
@@ -159,17 +197,27 @@ class _Diagnosis:
             return _Fault(f"{name} is catching up", wait)
         return None
 
-    def diagnose(
-        self, table: Table, partition: Partition
-    ) -> tuple[list[StorageId], bool, _Fault | None]:
-        """The sound copies, whether the partition is unavailable, and what is wrong with it."""
+    def is_on_its_way(self, partition: Partition, node: StorageId) -> bool:
+        """The map has a copy in sync that its node has yet to report, or to make from a parent."""
+        copy, report = self.copies.get((node, partition.id)), self.reports.get(node)
+        if not report or node not in partition.in_sync:
+            return False
+        if copy and copy.state not in ("absent", "copying"):
+            return False
+        is_new = node in partition.founders and partition.id in self.handovers
+        return report.revision < self.revision or (
+            is_new and not (copy and copy.state == "copying")
+        )
+
+    def diagnose(self, table: Table, partition: Partition) -> _Condition:
         if all(self.nodes[node].state == "retired" for node in partition.replicas):
             advice = (
                 "restore the table, or go on without these rows: `shardkv recover partition ID`"
             )
-            return [], True, _Fault("every copy is lost", advice)
+            return _Condition([], True, _Fault("every copy is lost", advice, _impact(-1)))
         if all(self.nodes[node].state == "retired" for node in partition.in_sync):
-            return [], True, _Fault("every in-sync copy is lost", self.last_resort(partition))
+            advice = self.last_resort(partition)
+            return _Condition([], True, _Fault("every in-sync copy is lost", advice, _impact(-1)))
         found = {node: self.copy_fault(partition, node) for node in partition.replicas}
         sound = [node for node, fault in found.items() if fault is None]
         learners = partition.copy_rates.keys() - partition.in_sync  # Their plan speaks for them.
@@ -180,22 +228,27 @@ class _Diagnosis:
         is_closed = table.retired is not None or table.dropping
         is_sealed = partition.sealed or (is_closed and partition.primary in sound)
         serving = leader is not None and (leader.serving or is_sealed)
-        if not serving and partition.primary in sound and len(sound) >= partition.quorum:
+        spare = len(sound) - partition.quorum
+        is_awaited = not serving and partition.primary in sound and spare >= 0
+        is_taking_over = is_awaited and partition.id in self.handovers
+        is_changing = is_taking_over or any(self.is_on_its_way(partition, node) for node in sound)
+        unavailable = spare < 0 or not (serving or is_taking_over)
+        if is_awaited and unavailable:
             name = self.nodes[partition.primary].name
-            faults.insert(
-                0, _Fault(f"{name} is still taking over as primary", _WAIT.format(name=name))
-            )
-        elif serving and len(sound) >= max(partition.copies, len(partition.in_sync)):
-            return sound, False, None
+            cause = f"{name} is still taking over as primary"
+            faults.insert(0, _Fault(cause, _WAIT.format(name=name)))
+        elif not unavailable and len(sound) >= max(partition.copies, len(partition.in_sync)):
+            return _Condition(sound, is_changing_hands=is_changing)
         faults = faults or [_Fault("a plan is adding copies", "wait for it, or resume it")]
         fault = _Fault(
             "; ".join(fault.cause for fault in faults),
             "; ".join(fault.advice for fault in faults),
+            _impact(-1 if unavailable else spare),
         )
         if all(self.is_out(partition, node) for node in partition.in_sync):
             last_resort = f"if no in-sync copy can come back, {self.last_resort(partition)}"
             fault = fault._replace(advice=f"{fault.advice}; {last_resort}")
-        return sound, not serving or len(sound) < partition.quorum, fault
+        return _Condition(sound, unavailable, fault, is_changing)
 
     def warnings(self, node: Node) -> Iterator[_Fault]:
         """What is wrong on a node, even if all its copies are in service."""
@@ -238,16 +291,24 @@ def cluster_status(
     metadata: str,
     outage: Problem | None = None,
     outlook: Outlook | None = None,
+    *,
+    handovers: Collection[int] = (),
+    start_command: str = "",
 ) -> ClusterStatus:
-    """`outage` says why the map could not be confirmed as current, if it could not."""
-    diagnosis = _Diagnosis(cluster_map, reports, outlook)
+    """`outage` says why the map could not be confirmed as current, if it could not.
+
+    `handovers` are the partitions whose primaries have only just been appointed.
+    """
+    diagnosis = _Diagnosis(cluster_map, reports, outlook, handovers, start_command)
+    changing = 0
     affected: dict[tuple[bool, str, _Fault], list[int]] = {}
     needed: set[StorageId] = set()
     partitions: list[Partition] = []
     for name, table in sorted(cluster_map.tables.items()):
         for partition in cluster_map.partitions_of(table):
             partitions.append(partition)
-            sound, unavailable, fault = diagnosis.diagnose(table, partition)
+            sound, unavailable, fault, is_changing_hands = diagnosis.diagnose(table, partition)
+            changing += is_changing_hands
             if fault:
                 affected.setdefault((unavailable, name, fault), []).append(partition.id)
             needed.update(
@@ -269,7 +330,7 @@ def cluster_status(
         key=lambda node: node.name,
     )
     warnings = [
-        Problem(False, None, [], *fault)
+        Problem(False, None, [], fault.cause, fault.advice, "it has no copies, so no call needs it")
         for node in nodes
         if not replicas[node.id] and (fault := diagnosis.node_fault(node))
     ]
@@ -288,7 +349,7 @@ def cluster_status(
     routers = cluster_map.cluster.routers if cluster_map.cluster else ()
     return ClusterStatus(
         healthy=not problems and not trouble,
-        verdict=verdict(len(partitions), problems, warnings, trouble),
+        verdict=verdict(len(partitions), problems, warnings, trouble, changing),
         metadata=metadata,
         tables=sum(not table.index_of for table in cluster_map.tables.values()),
         partitions=len(partitions),
@@ -312,6 +373,7 @@ def cluster_status(
         plans=diagnosis.outlook.plans,
         indexes=index_infos(cluster_map, cluster_map.tables.values(), reports),
         suggestions=[each for n in nodes for each in _suggestions(n, reports.get(n.id))],
+        handovers=changing,
     )
 
 
@@ -419,7 +481,7 @@ def _node_status(
     safe_to_stop: bool,
 ) -> NodeStatus:
     """All that is in the `retired` partitions is history."""
-    copies = report.copies if report else []
+    copies, locks = (report.copies, report.long_locks) if report else ([], ())
     return NodeStatus(
         name=node.name,
         address=node.address,
@@ -443,11 +505,19 @@ def _node_status(
         file_bytes=report.file_bytes if report else 0,
         reclaimable_bytes=report.reclaimable_bytes if report else 0,
         compacting=report.compacting if report else None,
+        lock_age_s=max((lock.age_s for lock in locks), default=0.0),
+        lock_waiters=sum(lock.waiting for lock in locks),
+        feeds_waiting=report.feeds_waiting if report else 0,
+        feed_lag_s=report.feed_lag_s if report else 0.0,
     )
 
 
 def verdict(
-    total: int, problems: list[Problem], warnings: list[Problem], trouble: Problem | None
+    total: int,
+    problems: list[Problem],
+    warnings: list[Problem],
+    trouble: Problem | None,
+    handovers: int = 0,
 ) -> str:
     unavailable = sum(len(problem.partitions) for problem in problems if problem.unavailable)
     short = sum(len(problem.partitions) for problem in problems) - unavailable
@@ -462,4 +532,6 @@ def verdict(
         lost = unavailable or (trouble and trouble.unavailable)
         return f"{'Unavailable' if lost else 'Degraded'}: {'; '.join(findings)}"
     well = "every partition is serving, with all its copies in sync" if total else "no tables yet"
+    if handovers:
+        well = f"calls wait a moment for {counted(handovers, 'partition')} to change hands"
     return f"Healthy: {well}" + "".join(f"; {problem.cause}" for problem in warnings[:3])

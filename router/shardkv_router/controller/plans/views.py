@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, repeat
 
+from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.plans import NEW_LAYOUT, MoveInfo, PlanBrief, PlanInfo, PlanProgress
 from shardkv_router.controller.members.liveness import Liveness
 from shardkv_router.controller.plans.registry import Plan, PlanRegistry
@@ -13,7 +14,9 @@ from shardkv_router.controller.plans.runner import (
     MoveStatus,
     Runner,
 )
+from shardkv_router.controller.plans.wording import warnings_of, work_of
 
+PROPOSALS_NAMED_MAX = 5
 _REKEY_COST = 1.25  # Its backfill falls short of its rate, and is followed by a check.
 _COPY_S = 0.05  # What the least of copies takes, in messages and checkpoints.
 _ENDING_S = 0.4
@@ -22,8 +25,13 @@ _SPEED_SAMPLES = 12
 
 class Views:
     def __init__(
-        self, liveness: Liveness, registry: PlanRegistry, runner_of: Callable[[Plan], Runner]
+        self,
+        cluster_map: ClusterMap,
+        liveness: Liveness,
+        registry: PlanRegistry,
+        runner_of: Callable[[Plan], Runner],
     ) -> None:
+        self._map = cluster_map
         self._liveness = liveness
         self._registry = registry
         self._runner_of = runner_of
@@ -42,9 +50,13 @@ class Views:
             self._samples.clear()
 
     def briefs(self) -> list[PlanBrief]:
-        """The plan under way, or else the latest proposal that would do anything."""
+        """The plan under way, or else the latest proposals that would do anything, newest first."""
         registry = self._registry
-        proposed = [p for p in registry.plans.values() if p.state == "proposed" and p.pages]
+        proposed = [
+            plan
+            for plan in reversed(registry.plans.values())
+            if plan.state == "proposed" and (plan.pages or plan.drain)
+        ][:PROPOSALS_NAMED_MAX]
         return [
             PlanBrief(
                 id=plan.id,
@@ -54,18 +66,18 @@ class Views:
                 bytes=plan.forecast.moved_bytes,
                 replaces=list(map(self._liveness.name, plan.replaces)),
             )
-            for plan in ([registry.under_way] if registry.under_way else proposed[-1:])
+            for plan in ([registry.under_way] if registry.under_way else proposed)
         ]
 
     def info(self, plan: Plan) -> PlanInfo:
-        listed = list(self._moves(plan))
+        listed, drained = list(self._moves(plan)), list(map(self._liveness.name, plan.drain))
         return PlanInfo(
             id=plan.id,
             state=plan.state,
             reason=plan.reason,
             outcome=plan.outcome,
             by=plan.by,
-            drain=list(map(self._liveness.name, plan.drain)),
+            drain=drained,
             rate=plan.rate,
             proposed_by=plan.proposed_by,
             proposed_at=plan.proposed_at,
@@ -75,6 +87,9 @@ class Views:
             forecast=plan.forecast,
             progress=self._progress(plan, listed),
             moves=listed,
+            work=work_of(plan, len(listed), drained),
+            warnings=[] if plan.has_ended else list(warnings_of(plan, self._map, drained)),
+            table=listed[0].table if plan.rekey else None,
         )
 
     def _progress(self, plan: Plan, listed: list[MoveInfo]) -> PlanProgress:
