@@ -1,5 +1,6 @@
 """Changing a table's TTL, with and without the rows that it holds."""
 
+from dataclasses import astuple
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -54,6 +55,7 @@ def test_existing_rows_count_from_their_last_write_unless_they_have_their_own(db
     table.put({"id": "pinned"}, ttl="never")
     table.put({"id": "field", "at": FAR.timestamp()})
     feed = table.changes()
+    wait_until(lambda: db.preview_ttl(name, "1ms").deleted)  # A version may lead the clock.
 
     db.set_ttl(name, "3d", existing=True)
     row = table.get("plain")
@@ -71,8 +73,7 @@ def test_old_rows_go_with_their_index_entries_and_a_clone_brings_them_back(db, n
     table.create_index("by_email", on="email:str", scope="global", unique=True)
     before = max(table.put({"id": n, "email": f"e{n}"}) for n in range(5))
     table.put({"id": 9, "email": "e9"}, ttl="never")
-    preview = db.preview_ttl(name, "1ms")
-    assert (preview.deleted, preview.changed, preview.unchanged) == (5, 0, 1)
+    wait_until(lambda: astuple(db.preview_ttl(name, "1ms")) == (5, 0, 1))
 
     db.set_ttl(name, "1ms", existing=True)
     assert [row["id"] for row in table.scan()] == [9]
@@ -112,7 +113,7 @@ def test_a_reset_outlasts_a_rekey_and_takes_no_other_ttl_by_the_way(cluster, db,
     finish(sh, plan)
     wait_until(lambda: "ttl_backfill" not in sh.json("table show T"))
     (table,) = db.tables()
-    assert table.schema.names == ("other",)
+    assert table.schema.names == ["other"]
     assert {days(table, -n) for n in range(200)} == {4}
 
 
@@ -121,7 +122,7 @@ def test_the_command_says_what_happens_and_asks_before_it_deletes(cluster, db, n
     table = db.create_table(name, hash="id:int", partitions=1)
     table.put_many({"id": n} for n in range(3))
     assert "already there keep the expiry" in sh.run("table alter T --ttl 1h").stderr
-    assert "--yes to delete 3 rows" in sh.error("table alter T --ttl 1ms --existing")
+    wait_until(lambda: "--yes to delete 3 rows" in sh.error("table alter T --ttl 1ms --existing"))
     assert "let 3 more expire within 1d" in sh.error("table alter T --ttl 1d --existing")
     assert "not a time to live" in sh.error("table alter T --ttl 0")
     assert "goes with --ttl" in sh.error("table alter T --history 1h --existing")

@@ -7,10 +7,10 @@ from shardkv.internal.backups.saving import intervals_of, origins_of, pages
 from shardkv.internal.backups.workers import each
 from shardkv.internal.connection import Connection
 from shardkv.internal.history.snapshots import snapshot
-from shardkv_proto.admin import SetTtl
+from shardkv_proto.admin import GetClock, SetTtl
 from shardkv_proto.encoding.expiry import Ttl, ttl_ms_of
 from shardkv_proto.encoding.rows import is_due
-from shardkv_proto.errors import Error, InvalidRequest, NotFound
+from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.evaluation import reset_expiry
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Interval
@@ -47,7 +47,10 @@ async def preview(connection: Connection, name: str, ttl: Ttl | None) -> TtlPrev
     counts: Counter[str] = Counter()
     async with snapshot(connection, [name], None) as instant:
         (origin,) = await origins_of(dispatcher, instant)
-        table, now_ms = origin.table, instant.version // 1000
+        # Nodes go by cluster time, which the snapshot's version may be ahead of.
+        table, now_ms = origin.table, (await connection.admin(GetClock())).time_ms or 0
+        if not now_ms:
+            raise Unavailable("the cluster does not know the time yet; see `shardkv status`")
 
         async def count(interval: Interval) -> None:
             async for rows in pages(dispatcher, origin, interval):
