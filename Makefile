@@ -11,7 +11,7 @@ protoc = PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
 	proto/shardkv_proto/v1/*.proto
 
-.PHONY: help demo test lint proto blocking soak bench bench-growth bench-dynamodb bench-transactions wheels test-compose zookeeper browser
+.PHONY: help demo test lint proto blocking soak bench bench-growth bench-dynamodb bench-transactions wheels test-compose zookeeper browser swift
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -19,7 +19,7 @@ help: ## List these targets
 demo: .venv/has-runtime ## Start a cluster on this machine, load real data and take a tour
 	@$(BIN)/shardkv demo $(ARGS)
 
-test: zookeeper browser ## Run the tests; ARGS go to pytest, and SHUFFLE=N mixes their order
+test: zookeeper browser swift ## Run the tests; ARGS go to pytest, and SHUFFLE=N mixes their order
 	$(PYTEST) $(SIDE_BY_SIDE) $(ORDER) $(ARGS)
 
 lint: .venv/has-dev ## Check style, types, layers and generated code
@@ -70,6 +70,9 @@ test-compose: .venv/has-dev ## Test the Compose cluster, on whichever Docker eng
 
 zookeeper: .venv/has-dev
 	$(BIN)/python -m tests.zookeeper
+
+swift: .venv/has-dev
+	$(BIN)/python -m tests.swift
 
 browser: .venv/has-dev
 	$(BIN)/python -m tests.dashboard.browser

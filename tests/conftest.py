@@ -32,6 +32,36 @@ def zookeeper(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def _swift(tmp_path_factory):
+    from shardkv_proto.errors import Error
+    from tests import swift
+
+    try:
+        swift.files()
+    except Error as error:
+        pytest.skip(f"needs Debian's packages of OpenStack Swift: {error}")
+    with swift.swift(tmp_path_factory.mktemp("swift")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3(_swift, monkeypatch):
+    """A client of a real S3 server, which has the bucket `backups`. AWS's variables name it too."""
+    import boto3
+    from botocore.config import Config
+
+    from tests import swift
+
+    swift.use(monkeypatch, _swift)
+    config = Config(request_checksum_calculation="when_required")
+    client = boto3.Session().client("s3", config=config)
+    if not client.list_buckets()["Buckets"]:
+        client.create_bucket(Bucket=swift.BUCKET)
+    yield client
+    client.close()
+
+
+@pytest.fixture(scope="session")
 def _shared(zookeeper):
     from shardkv_deploy.testing import temporary_cluster
 

@@ -207,7 +207,7 @@ def test_the_commands(cluster, db, name, tmp_path):
     assert (contents(table), table.record.replicas) == (contents(source), 1)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x.csv", "gs://b", "file:///x", "me@host:/x"])
+@pytest.mark.parametrize("url", ["s3:/bucket/x.csv", "gs://b", "file:///x", "me@host:/x"])
 def test_a_url_is_never_taken_for_a_local_path(cluster, db, name, tmp_path, monkeypatch, url):
     shell = Shell(name, SHARDKV_CLUSTER=cluster.address)
     filled(db, name, 1, hash="id:int", partitions=1)

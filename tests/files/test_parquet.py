@@ -144,7 +144,7 @@ def test_rows_are_not_lost_with_a_page_whose_type_is_damaged(read):
 def test_without_the_extra_the_message_says_what_to_install(read, monkeypatch):
     content = parquet(id=[1])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InvalidRequest, match=r"shardkv\[parquet\]"):
+    with pytest.raises(InvalidRequest, match=r"pip install .*'/.*\[parquet\]'"):
         read(content)
 
 

@@ -2,12 +2,11 @@
 
 import asyncio
 from dataclasses import asdict
-from pathlib import Path
 
 import click
 
 from shardkv.internal.backups import loading
-from shardkv.internal.backups.files import SavedTable, read_manifest
+from shardkv.internal.backups.files import SavedTable
 from shardkv.values import BACKUP_RATE_DEFAULT
 from shardkv_cli.completion import table_names
 from shardkv_cli.moments import Moment, at_option
@@ -17,7 +16,7 @@ from shardkv_cli.units import Rate, format_size
 from shardkv_proto.encoding.versions import describe_version
 from shardkv_proto.limits import REPLICAS_MAX
 
-_directory = click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
+_directory = click.argument("directory", metavar="DIR", type=click.Path())
 _tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete=table_names)
 
 
@@ -34,16 +33,20 @@ _tables = click.argument("names", metavar="[TABLE...]", nargs=-1, shell_complete
 @at_option
 @with_session
 def backup(
-    session: Session, directory: Path, names: tuple[str, ...], rate: int, at: Moment | None
+    session: Session, directory: str, names: tuple[str, ...], rate: int, at: Moment | None
 ) -> None:
-    """Copy tables, or all, into a new directory.
+    """Copy tables, or all, into a new directory or to S3.
 
     The cluster goes on serving. The backup is one instant across all its tables, and holds every
     write that was acknowledged before it began.
 
+    DIR may be s3://BUCKET/PATH. AWS's usual variables and profiles give the credentials, and
+    AWS_ENDPOINT_URL names a server other than Amazon's.
+
     \b
-    Example:
+    Examples:
       shardkv backup ./backups/monday flights planes
+      shardkv backup s3://backups/monday
     """
     with progress("backing up", None) as advance:
         manifest = session.db.backup(directory, names or None, at=at, rate=rate, progress=advance)
@@ -66,7 +69,7 @@ def backup(
 @with_session
 def restore(
     session: Session,
-    directory: Path,
+    directory: str,
     names: tuple[str, ...],
     new_name: str | None,
     replicas: int | None,
@@ -74,18 +77,19 @@ def restore(
 ) -> None:
     """Make tables from a backup, with their indexes.
 
-    It tests every checksum first, and never overwrites a table.
+    It tests every checksum first, and never overwrites a table. DIR may be s3://BUCKET/PATH.
 
     \b
     Examples:
       shardkv restore ./backups/monday
       shardkv restore ./backups/monday flights --as flights_monday
+      shardkv restore s3://backups/monday --check
     """
     if check:
         _print_tables(session, asyncio.run(loading.check(directory, names or None)))
         note("every file passes its checksum")
         return
-    saved = {table.name: table.rows for table in read_manifest(directory).tables}
+    saved = {table.name: table.rows for table in loading.manifest_at(directory).tables}
     wanted = {name: name if new_name is None else new_name for name in names or saved}
     if new_name is not None and len(wanted) > 1:
         raise click.UsageError(f"--as is for one table: name one of {', '.join(wanted)}.")

@@ -11,6 +11,7 @@ from shardkv_cli.files.objects import JsonLinesReader, JsonStreamReader
 from shardkv_cli.files.readers import Reader, ReadOptions
 from shardkv_cli.files.source import Source, suffix_of
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.extras import install_line
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet")
 
@@ -21,7 +22,7 @@ _JSON_START = re.compile(r"\{|\[\s*(\{|\]|$)|$")  # But not a header such as [id
 
 def require_pyarrow() -> None:
     if not find_spec("pyarrow"):
-        raise InvalidRequest("Parquet needs an extra: pip install 'shardkv[parquet]'")
+        raise InvalidRequest(f"Parquet needs pyarrow: {install_line('parquet')}")
 
 
 def open_reader(source: Source, options: ReadOptions) -> Reader:

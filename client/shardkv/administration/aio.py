@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from shardkv.internal import auditing, compaction, forks, plans, tokens
@@ -61,12 +60,15 @@ class Administration:
         rate: int = BACKUP_RATE_DEFAULT,
         progress: Callable[[int], None] | None = None,
     ) -> "Manifest":
-        """Copy one instant of tables, or all, into a new directory, at `rate` bytes a second."""
+        """Copy one instant of tables, or all, into a new directory or to "s3://BUCKET/PATH".
+
+        `rate` is in bytes a second.
+        """
         with forks.held_off:
             from shardkv.internal.backups import saving
 
         return await self._driver.run(
-            saving.save(self._driver.connection(), Path(directory), tables, at, rate, progress)
+            saving.save(self._driver.connection(), directory, tables, at, rate, progress)
         )
 
     async def restore(
@@ -82,7 +84,7 @@ class Administration:
             from shardkv.internal.backups import loading
 
         return await self._driver.run(
-            loading.restore(self._driver.connection(), Path(directory), tables, replicas, progress)
+            loading.restore(self._driver.connection(), directory, tables, replicas, progress)
         )
 
     async def set_ttl(self, table: str, ttl: Ttl | None, *, existing: bool = False) -> None:

@@ -1,51 +1,51 @@
-"""A backup's directory. `docs/formats.md` has the specification.
+"""A backup's files. `docs/formats.md` has the specification.
 
-The manifest is written last, and only once all that it names is on disk. So a directory with a
-manifest is a whole backup, and one without is none.
+The manifest is written last, and only once all that it names is stored. So a place with a manifest
+has a whole backup, and one without has none.
 """
 
+import asyncio
 import hashlib
 import os
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from datetime import datetime
-from io import BufferedRandom
-from pathlib import Path
+from typing import Self
 
 import msgspec
 from msgspec import Struct
 
+from shardkv.internal.backups.stores import Store
+from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX
 from shardkv_proto.cluster.backups import Origin, Rows
-from shardkv_proto.errors import ConditionFailed, InvalidRequest, NotFound, UnknownFormat
-from shardkv_proto.files.datadir import sync_directory
-from shardkv_proto.files.paths import local_path
+from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, UnknownFormat
 
 FORMAT = 2  # Its rows may hold what those of format 1 cannot, so both are read alike.
 MANIFEST = "manifest.json"
+PIECE_BYTES = 4 << 20  # A file ends with the block that takes it past this.
+READ_BYTES = 8 << 20  # So one read has all of a file, unless it is of format 1.
+YIELD_WITHIN_S = 5.0
+
+_CLAIM = "claim-"
+_NAMES_MAX = 100
+_LOOK_AGAIN_S = 0.1
 _LENGTH_BYTES = 4
 
 
 class Piece(Struct, frozen=True):
-    """A file of rows: one partition, as the backup first found them."""
+    """A file of rows, all from one partition as the backup first found them."""
 
     number: int
     rows: int
     bytes: int
     sha256: str
 
-    def check(self, directory: Path) -> None:
-        path = piece_path(directory, self.number)
-        if not path.is_file():
-            raise InvalidRequest(f"the backup is damaged: {path} is missing")
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != self.sha256:
-                raise InvalidRequest(f"the backup is damaged: {path} fails its checksum")
-
-    def blocks(self, directory: Path) -> Iterator[Rows]:
-        """In order: in format 1, a later block may change or remove the rows of an earlier one."""
-        with piece_path(directory, self.number).open("rb") as file:
-            while length := int.from_bytes(file.read(_LENGTH_BYTES)):
-                yield msgspec.msgpack.decode(zlib.decompress(file.read(length)), type=Rows)
+    @property
+    def name(self) -> str:
+        return f"{self.number:05}.rows"
 
 
 class SavedTable(Struct, frozen=True):
@@ -80,79 +80,146 @@ class _Envelope(Struct):
     backup: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def piece_path(directory: Path, number: int) -> Path:
-    return directory / f"{number:05}.rows"
-
-
 class PieceWriter:
-    def __init__(self, file: BufferedRandom) -> None:
-        self._file = file
-        self._rows = 0
+    """The next file of a partition, in memory."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._rows = self.size = 0
 
     def append(self, rows: Rows, added: int) -> None:
         block = zlib.compress(msgspec.msgpack.encode(rows), level=1)
-        self._file.write(len(block).to_bytes(_LENGTH_BYTES) + block)
+        self._blocks += [len(block).to_bytes(_LENGTH_BYTES), block]
         self._rows += added
+        self.size += _LENGTH_BYTES + len(block)
 
-    def finish(self, number: int) -> Piece:
-        file, size = self._file, self._file.tell()
-        _sync(file)
-        file.seek(0)
-        digest = hashlib.file_digest(file, "sha256")
-        return Piece(number, self._rows, size, digest.hexdigest())
+    def finish(self, number: int) -> tuple[Piece, bytes]:
+        """It is then empty again."""
+        data, rows = b"".join(self._blocks), self._rows
+        self._blocks, self._rows, self.size = [], 0, 0
+        return Piece(number, rows, len(data), hashlib.sha256(data).hexdigest()), data
 
 
 class Destination:
-    """An empty directory, and the files that one backup has made there."""
+    """An empty place, which one backup claims. If its block fails, its files are removed."""
 
-    def __init__(self, directory: Path) -> None:
-        if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-            raise ConditionFailed(f"{directory} already holds something; name a new directory")
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.directory = directory
-        self._made: list[Path] = []
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._claim = _CLAIM + os.urandom(16).hex()
+        self._threads = ThreadPoolExecutor(PIECES_IN_FLIGHT_MAX + 1, "backup")
+        self._under_way: set[Future[None]] = set()
+        self._made: list[str] = []  # Or perhaps made, by a write that failed.
+        self._pieces = 0
 
-    def create(self, path: Path) -> BufferedRandom:
-        file = open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        self._made.append(path)
-        return file
+    async def __aenter__(self) -> Self:
+        return self
 
-    def seal(self, manifest: Manifest) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """The thread goes on after a cancellation, and the process waits for it before it exits."""
+        tidied = self._threads.submit(self._tidy, is_whole=error is None)
+        self._threads.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(tidied))
+
+    async def claim(self) -> None:
+        await self._run(self._take)
+
+    async def add(self, writer: PieceWriter) -> Piece:
+        number = self._pieces = self._pieces + 1
+        piece, data = await asyncio.to_thread(writer.finish, number)
+        await self._run(lambda: self._write(piece.name, data))
+        return piece
+
+    async def seal(self, manifest: Manifest) -> None:
         body = msgspec.json.format(msgspec.json.encode(manifest))
         envelope = _Envelope(FORMAT, hashlib.sha256(body).hexdigest(), msgspec.Raw(body))
-        draft = self.directory / f"{MANIFEST}.new"
-        with self.create(draft) as file:
-            file.write(msgspec.json.encode(envelope) + b"\n")
-            _sync(file)
-        sync_directory(self.directory)
-        draft.rename(self.directory / MANIFEST)
-        sync_directory(self.directory)
-        sync_directory(self.directory.absolute().parent)
+        await self._run(lambda: self._write(MANIFEST, msgspec.json.encode(envelope) + b"\n"))
 
-    def discard(self) -> None:
-        for path in self._made:
-            path.unlink(missing_ok=True)
+    async def _run(self, work: Callable[[], None]) -> None:
+        self._under_way.add(future := self._threads.submit(work))
+        await asyncio.wrap_future(future)
+        self._under_way.remove(future)
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._made.append(name)
+        self._store.write(name, data)
+
+    def _take(self) -> None:
+        """Write a claim, and only then look for others', so that of two backups one sees the other.
+
+        If both do, the later name withdraws. Not every S3 server has conditional writes.
+        """
+        if not (others := self._others()):
+            self._write(self._claim, b"")
+            deadline = time.monotonic() + YIELD_WITHIN_S
+            while (
+                (others := self._others())
+                and all(name.startswith(_CLAIM) and name > self._claim for name in others)
+                and time.monotonic() < deadline
+            ):
+                time.sleep(_LOOK_AGAIN_S)
+        if others:
+            is_claimed = any(name.startswith(_CLAIM) for name in others) and MANIFEST not in others
+            what = "an unfinished backup, which may still be running" if is_claimed else "something"
+            raise ConditionFailed(f"{self._store.where()} already holds {what}; name a new path")
+
+    def _others(self) -> list[str]:
+        return [name for name in self._store.names(_NAMES_MAX) if name != self._claim]
+
+    def _tidy(self, is_whole: bool) -> None:
+        """The manifest goes first and the claim last, so it is safe to stop at any failure."""
+        wait(self._under_way)
+        with suppress(Error, OSError):
+            for name in [self._claim] if is_whole else reversed(self._made):
+                self._store.delete(name)
 
 
-def read_manifest(directory: Path) -> Manifest:
-    path = local_path(directory) / MANIFEST
-    if not directory.is_dir():
-        raise NotFound(f"there is no directory {directory}")
-    if not path.exists():
+def read_manifest(store: Store) -> Manifest:
+    first = store.read(MANIFEST, 0, READ_BYTES)
+    if first is None and not store.exists():
+        raise NotFound(f"there is no backup at {store.where()}")
+    if first is None:
         raise InvalidRequest(
-            f"{directory} has no {MANIFEST}: it is not a backup, or is an unfinished one"
+            f"{store.where()} has no {MANIFEST}: it is not a backup, or is an unfinished one"
         )
+    chunks = [first]
+    while len(chunks[-1]) == READ_BYTES:
+        chunks.append(store.read(MANIFEST, len(chunks) * READ_BYTES, READ_BYTES) or b"")
     try:
-        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        envelope = msgspec.json.decode(b"".join(chunks), type=_Envelope)
         if not 1 <= envelope.format <= FORMAT:
-            raise UnknownFormat(f"the backup in {directory}", envelope.format, FORMAT)
+            raise UnknownFormat(f"the backup in {store.where()}", envelope.format, FORMAT)
         if hashlib.sha256(envelope.backup).hexdigest() != envelope.sha256:
-            raise InvalidRequest(f"the backup is damaged: {path} fails its checksum")
+            raise _damaged(store, MANIFEST, "fails its checksum")
         return msgspec.json.decode(envelope.backup, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"the backup is damaged: {path}: {error}") from None
+        raise _damaged(store, MANIFEST, f"cannot be read: {error}") from None
 
 
-def _sync(file: BufferedRandom) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def chunks_of(store: Store, piece: Piece) -> Iterator[bytes]:
+    """The last comes only if the file passes its checksum."""
+    digest = hashlib.sha256()
+    for offset in range(0, piece.bytes + 1, READ_BYTES):
+        if (chunk := store.read(piece.name, offset, READ_BYTES)) is None:
+            raise _damaged(store, piece.name, "is missing")
+        digest.update(chunk)
+        is_last = offset + READ_BYTES > piece.bytes
+        if is_last and digest.hexdigest() != piece.sha256:
+            raise _damaged(store, piece.name, "fails its checksum")
+        yield chunk
+
+
+def blocks_of(store: Store, piece: Piece) -> Iterator[Rows]:
+    """In order: in format 1, a later block may change or remove the rows of an earlier one."""
+    held = bytearray()
+    for chunk in chunks_of(store, piece):
+        held += chunk
+        while len(held) >= (end := _LENGTH_BYTES + int.from_bytes(held[:_LENGTH_BYTES])):
+            try:
+                yield msgspec.msgpack.decode(zlib.decompress(held[_LENGTH_BYTES:end]), type=Rows)
+            except (zlib.error, msgspec.DecodeError):
+                raise _damaged(store, piece.name, "has changed since it was checked") from None
+            del held[:end]
+
+
+def _damaged(store: Store, name: str, how: str) -> InvalidRequest:
+    return InvalidRequest(f"the backup is damaged: {store.where(name)} {how}")

@@ -6,15 +6,22 @@ Only when every table has its rows and its indexes are they opened.
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
-from shardkv.internal.backups.files import Piece, SavedTable, read_manifest
+from shardkv.internal.backups.files import (
+    Manifest,
+    Piece,
+    SavedTable,
+    blocks_of,
+    chunks_of,
+    read_manifest,
+)
+from shardkv.internal.backups.stores import Location, Store, open_store
 from shardkv.internal.backups.workers import OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
@@ -26,6 +33,8 @@ from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFoun
 from shardkv_proto.operations import Kind
 from shardkv_proto.records import Table
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, slots=True)
 class Restored:
@@ -35,45 +44,64 @@ class Restored:
     warnings: list[str]
 
 
-async def check(directory: Path, names: Iterable[str] | None) -> list[SavedTable]:
+def manifest_at(location: Location) -> Manifest:
+    with closing(open_store(location)) as store:
+        return read_manifest(store)
+
+
+async def check(location: Location, names: Iterable[str] | None) -> list[SavedTable]:
     """The backup's tables of these names, or all, once their files have passed their checksums."""
-    saved = {t.name: t for t in (await asyncio.to_thread(read_manifest, directory)).tables}
-    wanted = list(dict.fromkeys(saved if names is None else names))
-    for name in wanted:
-        if name not in saved:
-            raise NotFound(f"the backup has no table {name!r}; it has {', '.join(saved)}")
-    pieces = [piece for name in wanted for piece in saved[name].pieces]
-    await each(lambda piece: asyncio.to_thread(piece.check, directory), pieces)
-    return [saved[name] for name in wanted]
+    with closing(await asyncio.to_thread(open_store, location)) as store:
+        saved = await _choose(store, names)
+        await _check_files(store, saved)
+    return saved
 
 
 async def restore(
     connection: Connection,
-    directory: Path,
+    location: Location,
     tables: Iterable[str] | Mapping[str, str] | None,
     replicas: int | None,
     progress: OnProgress | None,
 ) -> list[Restored]:
-    saved = await check(directory, [tables] if isinstance(tables, str) else tables)
-    names = [tables[table.name] if isinstance(tables, Mapping) else table.name for table in saved]
-    await connection.catch_up()
-    for name in names:
-        check_vacant(name, connection.feed.map.tables.get(name))
-        if names.count(name) > 1:
-            raise InvalidRequest(f"two tables cannot both be restored as {name!r}")
-    restored = []
-    async with Restorer(connection, replicas, progress) as restorer:
-        for table, name in zip(saved, names, strict=True):
-            pieces = [_read(directory, piece) for piece in table.pieces]
-            indexes, warnings = await restorer.load(table.origin, name, pieces)
-            restored.append(Restored(name, table.rows, indexes, warnings))
+    with closing(await asyncio.to_thread(open_store, location)) as store:
+        saved = await _choose(store, [tables] if isinstance(tables, str) else tables)
+        names = [tables[t.name] if isinstance(tables, Mapping) else t.name for t in saved]
+        await connection.catch_up()
+        for name in names:
+            check_vacant(name, connection.feed.map.tables.get(name))
+            if names.count(name) > 1:
+                raise InvalidRequest(f"two tables cannot both be restored as {name!r}")
+        await _check_files(store, saved)
+        restored = []
+        async with Restorer(connection, replicas, progress) as restorer:
+            for table, name in zip(saved, names, strict=True):
+                pieces = [_in_thread(blocks_of(store, piece)) for piece in table.pieces]
+                indexes, warnings = await restorer.load(table.origin, name, pieces)
+                restored.append(Restored(name, table.rows, indexes, warnings))
     return restored
 
 
-async def _read(directory: Path, piece: Piece) -> AsyncIterator[Rows]:
-    blocks = piece.blocks(directory)
-    while rows := await asyncio.to_thread(next, blocks, None):
-        yield rows
+async def _choose(store: Store, names: Iterable[str] | None) -> list[SavedTable]:
+    saved = {t.name: t for t in (await asyncio.to_thread(read_manifest, store)).tables}
+    wanted = list(dict.fromkeys(saved if names is None else names))
+    for name in wanted:
+        if name not in saved:
+            raise NotFound(f"the backup has no table {name!r}; it has {', '.join(saved)}")
+    return [saved[name] for name in wanted]
+
+
+async def _check_files(store: Store, tables: list[SavedTable]) -> None:
+    async def read(piece: Piece) -> None:
+        async for _ in _in_thread(chunks_of(store, piece)):
+            pass
+
+    await each(read, [piece for table in tables for piece in table.pieces])
+
+
+async def _in_thread(items: Iterator[T]) -> AsyncIterator[T]:
+    while (item := await asyncio.to_thread(next, items, None)) is not None:
+        yield item
 
 
 def check_vacant(name: str, holder: Table | None) -> None:

@@ -6,19 +6,14 @@ the old layout for as long as the snapshot holds it.
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import closing
 from datetime import UTC, datetime
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from shardkv.internal.backups.files import (
-    Destination,
-    Manifest,
-    Piece,
-    PieceWriter,
-    SavedTable,
-    piece_path,
-)
+from shardkv.internal.backups import files
+from shardkv.internal.backups.files import Destination, Manifest, Piece, PieceWriter, SavedTable
+from shardkv.internal.backups.stores import Location, open_store
 from shardkv.internal.backups.workers import PIECES_IN_FLIGHT_MAX, OnProgress, each
 from shardkv.internal.connection import Connection
 from shardkv.internal.history.instants import At, Instant
@@ -31,7 +26,6 @@ from shardkv_proto.cluster.backups import Origin, Rows
 from shardkv_proto.encoding.counters import striped
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.errors import InvalidRequest, NotFound
-from shardkv_proto.files.paths import local_path
 from shardkv_proto.limits import BATCH_BYTES_MAX
 from shardkv_proto.records import Table
 from shardkv_proto.requests import Interval, Scan
@@ -39,13 +33,12 @@ from shardkv_proto.requests import Interval, Scan
 
 async def save(
     connection: Connection,
-    directory: Path,
+    location: Location,
     names: Iterable[str] | None,
     at: At | None,
     rate: int,
     progress: OnProgress | None,
 ) -> Manifest:
-    directory = local_path(directory)
     if type(rate) is not int or rate < 1:
         raise InvalidRequest(
             f"the rate must be a number of bytes a second, 1 or more, not {rate!r}"
@@ -53,23 +46,21 @@ async def save(
     wanted = [names] if isinstance(names, str) else list(names or ())
     if names is not None and not wanted:
         raise NotFound("there are no tables to back up")
-    began_at = datetime.now(UTC)
-    await connection.catch_up()
-    if at is not None and not isinstance(at, Instant) and not wanted:
-        # By name, so that a refusal gives the earliest time that is left of them all.
-        wanted = [table.name for table in await connection.tables() if not table.restoring]
-    async with snapshot(connection, wanted, at) as instant:
-        origins = await origins_of(connection.dispatcher, instant)
-        destination = Destination(directory)
-        try:
-            copier = _Copier(connection.dispatcher, destination, rate, progress)
-            tables = [await copier.copy_table(origin) for origin in origins]
-        except BaseException:
-            destination.discard()
-            raise
-    ended_at = datetime.now(UTC)
-    manifest = Manifest(instant._cluster, __version__, began_at, ended_at, tables, instant.version)
-    await asyncio.to_thread(destination.seal, manifest)
+    with closing(await asyncio.to_thread(open_store, location)) as store:
+        began_at = datetime.now(UTC)
+        await connection.catch_up()
+        if at is not None and not isinstance(at, Instant) and not wanted:
+            # By name, so that a refusal gives the earliest time that is left of them all.
+            wanted = [table.name for table in await connection.tables() if not table.restoring]
+        async with Destination(store) as destination:
+            async with snapshot(connection, wanted, at) as instant:
+                origins = await origins_of(connection.dispatcher, instant)
+                await destination.claim()
+                copier = _Copier(connection.dispatcher, destination, rate, progress)
+                tables = [await copier.copy_table(origin) for origin in origins]
+            cluster, ended_at = instant._cluster, datetime.now(UTC)
+            manifest = Manifest(cluster, __version__, began_at, ended_at, tables, instant.version)
+            await destination.seal(manifest)
     return manifest
 
 
@@ -120,21 +111,23 @@ class _Copier:
         self._page_bytes = min(rate // PIECES_IN_FLIGHT_MAX + 1, BATCH_BYTES_MAX)
         self._progress = progress
         self._paid_until = 0.0
-        self._files = self._rows = 0
+        self._rows = 0
         self._striped: set[tuple[int, bytes]] = set()  # The counters that have been counted.
 
     async def copy_table(self, origin: Origin) -> SavedTable:
-        pieces = await each(lambda part: self._copy_piece(origin, part), intervals_of(origin))
-        return SavedTable(origin, pieces)
+        """Its files are listed as they were written, so a restore fills partitions side by side."""
+        parts = await each(lambda interval: self._copy(origin, interval), intervals_of(origin))
+        pieces = [piece for part in parts for piece in part]
+        return SavedTable(origin, sorted(pieces, key=lambda piece: piece.number))
 
-    async def _copy_piece(self, origin: Origin, interval: Interval) -> Piece:
-        number = self._files = self._files + 1
-        with self._destination.create(piece_path(self._destination.directory, number)) as file:
-            writer = PieceWriter(file)
-            async for rows in pages(self._dispatcher, origin, interval, self._page_bytes):
-                await asyncio.to_thread(writer.append, rows, self._count(origin.table, rows))
-                await self._pay_for(rows)
-            return await asyncio.to_thread(writer.finish, number)
+    async def _copy(self, origin: Origin, interval: Interval) -> list[Piece]:
+        writer, pieces = PieceWriter(), []
+        async for rows in pages(self._dispatcher, origin, interval, self._page_bytes):
+            await asyncio.to_thread(writer.append, rows, self._count(origin.table, rows))
+            if writer.size >= files.PIECE_BYTES:
+                pieces.append(await self._destination.add(writer))
+            await self._pay_for(rows)
+        return [*pieces, await self._destination.add(writer)] if writer.size else pieces
 
     def _count(self, table: Table, rows: Rows) -> int:
         """The stripes of a counter are one row."""

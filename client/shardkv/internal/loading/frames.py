@@ -8,6 +8,7 @@ from typing import Any
 from shardkv.internal.loading.unreadable import Unreadable
 from shardkv_proto.encoding.scalars import native
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.extras import install_line
 from shardkv_proto.limits import NESTING_MAX
 
 _SLICE_CELLS = 1 << 14
@@ -35,7 +36,7 @@ def _arrow_rows(frame: Any) -> Iterator[dict[str, Any]]:
         import pyarrow as pa
     except ImportError:
         raise InvalidRequest(
-            f"a {type(frame).__name__} is read with pyarrow: pip install 'shardkv[parquet]'"
+            f"a {type(frame).__name__} is read with pyarrow: {install_line('parquet')}"
         ) from None
     from shardkv.internal.loading.arrow import ArrowRows
 
