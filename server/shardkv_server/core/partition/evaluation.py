@@ -40,7 +40,7 @@ class Evaluation:
         """The row, unless it is due. Raises `Damaged`."""
         proposal = self.proposal
         row = proposal.row(position)
-        if row and is_due(row, self._now_ms, self._table.ttl_field):
+        if row and self.is_due(row):
             self.expired.append(position)
             proposal.put_row(position, row, None, proposal.version + 1, expired=True)
             return None

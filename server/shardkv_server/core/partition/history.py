@@ -21,6 +21,7 @@ from shardkv_server.core.storage.sections import (
     HISTORY,
     PREFIX_BYTES,
     VERSION_BYTES,
+    history_key,
     version_in_history,
 )
 from shardkv_server.core.storage.store import PAGE_ITEMS, Damaged, Item, Page, Span, fill_page
@@ -79,7 +80,7 @@ class CopyHistory:
             recounts.pending[self] = None
 
     def key(self, version: int, position: bytes = b"") -> bytes:
-        return self.prefix + version.to_bytes(VERSION_BYTES) + position
+        return history_key(self.prefix, version, position)
 
     def owns(self, key: bytes) -> bool:
         return self.copy.record.start <= key[_POSITION_AT:] < self.copy.record.end
@@ -146,7 +147,7 @@ class CopyHistory:
                 value = encode(record_of(change, steady_ms, old or b"", new or b""))
             else:
                 value = first_insert = first_insert or encode(Record(kind, 0, steady_ms, b"", b""))
-            items.append((prefix + version.to_bytes(VERSION_BYTES) + position, value))
+            items.append((history_key(prefix, version, position), value))
             written[position] = new
         return items
 

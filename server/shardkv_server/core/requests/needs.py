@@ -40,7 +40,7 @@ from shardkv_server.core.storage.sections import (
     PREFIX_BYTES,
     ROWS,
     TOMBSTONES,
-    VERSION_BYTES,
+    history_key,
     position_in_history,
     under,
 )
@@ -195,7 +195,7 @@ class RequestNeeds:
                 room -= len(row := store.get(rows + position) or b"")
                 marker = b"" if row else store.get(markers + position) or b""
                 versions[position] = version_of(row) if row else int.from_bytes(marker)
-        keys = {p: _record_key(layout, v, p) for p, v in versions.items() if v > at}
+        keys = {p: history_key(HISTORY.of(layout), v, p) for p, v in versions.items() if v > at}
         for _ in range(CHANGES_BACK_MAX if keys else 0):
             yield list(keys.values())
             records, keys, room = keys, {}, BATCH_BYTES_MAX
@@ -203,7 +203,7 @@ class RequestNeeds:
                 if room > 0 and (stored := store.get(key)):
                     room -= len(stored)
                     if (previous := decode_record(stored).previous) > at:
-                        keys[position] = _record_key(layout, previous, position)
+                        keys[position] = history_key(HISTORY.of(layout), previous, position)
 
     def _query(self, layout: int, query: Query) -> Needs:
         scan, edges = query.scan, [edge for interval in query.intervals for edge in interval]
@@ -224,7 +224,10 @@ class RequestNeeds:
     def _changes(self, layout: int, changes: Changes) -> Needs:
         """The records of other nodes' partitions lie between, and an insert's lacks its row."""
         edges = [edge for interval in changes.intervals for edge in interval]
-        start, end = _record_key(layout, changes.after, b""), under(HISTORY.of(layout))[1]
+        start, end = (
+            history_key(HISTORY.of(layout), changes.after, b""),
+            under(HISTORY.of(layout))[1],
+        )
         start += changes.after_position[:POSITION_BYTES_MAX]
         wanted, room = BATCH_ITEMS_MAX, min(changes.bytes_max or BATCH_BYTES_MAX, BATCH_BYTES_MAX)
         for _ in range(_CHANGE_PAGES_MAX):
@@ -240,7 +243,3 @@ class RequestNeeds:
 
 def _keys(prefix: bytes, positions: Iterable[bytes]) -> list[bytes]:
     return [prefix + position for position in positions]
-
-
-def _record_key(layout: int, version: int, position: bytes) -> bytes:
-    return HISTORY.of(layout) + version.to_bytes(VERSION_BYTES) + position

@@ -54,6 +54,10 @@ def id_in(key: bytes) -> int:
     return int.from_bytes(key[1:PREFIX_BYTES])
 
 
+def history_key(prefix: bytes, version: int, position: bytes = b"") -> bytes:
+    return prefix + version.to_bytes(VERSION_BYTES) + position
+
+
 def version_in_history(key: bytes) -> int:
     return int.from_bytes(key[PREFIX_BYTES : PREFIX_BYTES + VERSION_BYTES])
 
