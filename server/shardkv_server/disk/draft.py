@@ -58,7 +58,7 @@ class Draft(DataFile):
         else:
             replaced = (cursor.replace(*record) for record in records)
             deleted = (cursor.pop(key) for key, value in run if value is None)
-            self._written -= _tally_of([old for old in chain(replaced, deleted) if old])
+            self._written -= _tally_of([bytes(old) for old in chain(replaced, deleted) if old])
         self._written += _tally_of([record for _, record in records])
 
     def check(self) -> None:
