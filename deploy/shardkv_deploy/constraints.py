@@ -60,8 +60,8 @@ def covers(names: Iterable[str], host: str) -> bool:
     host = host.lower()
     for name in names:
         match _subtree(name), alternative_name(host):
-            case x509.IPAddress(value=network), x509.IPAddress(value=address):
-                if address in network:
+            case x509.IPAddress(value=network), x509.IPAddress():
+                if ipaddress.ip_address(host) in ipaddress.ip_network(network):
                     return True
             case x509.DNSName(value=domain), x509.DNSName():
                 if host == domain or (name.startswith("*.") and host.endswith(f".{domain}")):

@@ -17,6 +17,7 @@ from shardkv_proto.cluster.audit import Caller, Details, Event
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.encoding.schema import Schema
+from shardkv_proto.encoding.versions import time_of
 from shardkv_proto.limits import INT_MAX, TABLE_NAME_CHARACTERS_MAX
 
 DELETE_RANGE = "delete range"
@@ -25,7 +26,7 @@ OTHER_TABLES = ("from", "to")  # The details that name one.
 
 # Of a mapping, only the keys are told.
 _SAFE_TEXT = {"name", "node", "member", "role", "tables", "field", "policy", "by", "drain", "tags"}
-_NOT_DETAILS = {"table", "index", "revision", "seen_ms"}
+_NOT_DETAILS = {"table", "index", "revision", "seen_ms", "expires_ms"}
 
 
 def event_of(command: admin.Command[Any], caller: Caller, cluster_map: ClusterMap) -> Event:
@@ -46,6 +47,8 @@ def event_of(command: admin.Command[Any], caller: Caller, cluster_map: ClusterMa
                 for index in owner.indexes:
                     if index.id == command.index and not owner.index_of:
                         table, details["name"] = owner.name, index.name
+        case admin.CreateToken() if 0 < command.expires_ms <= INT_MAX:
+            details["expires"] = f"{time_of(command.expires_ms * 1000):%FT%TZ}"
         case admin.RevokeToken() if token := cluster_map.tokens.get(command.id):
             details["name"] = token.name
         case admin.SteerPlan():

@@ -25,6 +25,7 @@ class Audited(Rig):
         self.time, self.ids = NOON, map(str, count())
         for name, role in {"root": "admin", "app": "write", "job": "write"}.items():
             self.execute(admin.CreateToken(name, role, access.digest_of(name)))
+        self.execute(admin.CreateToken("team", "admin", access.digest_of("team"), tables=("t",)))
 
     def give(self, command, who="root", id=None):
         ticket = self.core.submit(command)
@@ -107,8 +108,9 @@ def test_noise_displaces_only_itself(rig, monkeypatch):
         rig.tell(*(rig.deletion("app") for _ in range(3)))
         rig.tell(replace(rig.deletion("app", f"t{number}"), outcome="denied"))
         rig.do(admin.CreateTable("t", HASHED, f"again {number}"))
+        rig.do(admin.SetHistory(rig.map.table("t").id, 61_000 + number), who="team")
     assert rig.entries[:4] == kept
-    assert len(rig.entries) <= 2 + 12 + 12 + 2  # Three share a write.
+    assert len(rig.entries) <= 2 + 3 * 12 + 2  # Three share a write.
 
 
 def test_denials_are_recorded_only_so_often(rig):

@@ -23,6 +23,7 @@ from shardkv_proto.auditing import deletion_event, ended
 from shardkv_proto.encoding.rows import expiry_of, version_of
 from shardkv_proto.errors import (
     ConditionFailed,
+    Denied,
     Error,
     InvalidRequest,
     OutcomeUnknown,
@@ -119,9 +120,13 @@ class Writes:
         await call.send(b"".join(outcomes))
 
     async def delete_range(self, call: Call, data: bytes) -> None:
-        table = await self._table(call, data)
-        plan = _plan_erasure(table, requests.decode(kv.DeleteRangeRequest, data))
         caller = replace(call.caller, id=secrets.token_hex(8))
+        try:
+            table = await self._table(call, data)
+        except Denied:
+            await self._recorder.deny(deletion_event(caller, requests.table_name(data), False))
+            raise
+        plan = _plan_erasure(table, requests.decode(kv.DeleteRangeRequest, data))
         event = deletion_event(caller, table.name, bool(plan.where))
         await self._recorder.begin_within(event, self._dispatcher.network.timeout)
         deleted = await deletion.erase(self._dispatcher, plan)

@@ -28,4 +28,5 @@ class Event(Struct, frozen=True, kw_only=True):
 
 class AuditEntry(Event, frozen=True, kw_only=True):
     time: datetime  # When it began, in cluster time.
-    role: str = ""  # That the token had then.
+    role: str = ""  # That the token had then,
+    limited: bool = False  # and whether it was limited to some tables.

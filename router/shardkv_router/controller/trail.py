@@ -25,9 +25,14 @@ from shardkv_proto.records import encode_record, open_record
 from shardkv_router.controller.edit import Edit
 
 _E = TypeVar("_E", bound=Event)
-_Room: TypeAlias = Literal["admins", "applications", "failures"]
+_Room: TypeAlias = Literal["admins", "limited admins", "applications", "failures"]
 
-ENTRIES_MAX: dict[_Room, int] = {"admins": 4_000, "applications": 2_000, "failures": 1_000}
+ENTRIES_MAX: dict[_Room, int] = {
+    "admins": 3_000,
+    "limited admins": 2_000,
+    "applications": 2_000,
+    "failures": 1_000,
+}
 DENIALS_A_MINUTE_MAX = 20  # Of one caller. Each costs a write, and needs no right to cause.
 RETRIES_WITHIN = timedelta(minutes=10)  # Later, the same id is taken for another action.
 
@@ -56,8 +61,11 @@ class Trail:
 
     def entry(self, event: Event, time: datetime) -> AuditEntry:
         tokens = (token for token in self._map.tokens.values() if not token.revoked_at)
-        role = next((token.role for token in tokens if token.name == event.who), "")
-        return AuditEntry(**asdict(event), time=time, role=role)
+        if token := next((token for token in tokens if token.name == event.who), None):
+            return AuditEntry(
+                **asdict(event), time=time, role=token.role, limited=bool(token.tables)
+            )
+        return AuditEntry(**asdict(event), time=time)
 
     def put(self, edit: Edit, entry: AuditEntry, *, acts: bool = False) -> None:
         """Add an entry, or bring its outcome up to date. `acts` says that it changes something now.
@@ -138,8 +146,9 @@ def _place(key: str) -> tuple[int, int]:
 def _room_of(entry: AuditEntry) -> _Room:
     if entry.outcome in ("failed", "denied"):
         return "failures"
-    is_routine = entry.action == DELETE_RANGE or entry.role not in ("admin", "")
-    return "applications" if is_routine else "admins"
+    if entry.action == DELETE_RANGE or entry.role not in ("admin", ""):
+        return "applications"
+    return "limited admins" if entry.limited else "admins"
 
 
 def _least_missed(entries: Mapping[str, AuditEntry]) -> str:

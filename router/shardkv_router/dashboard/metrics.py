@@ -39,13 +39,13 @@ async def measure(
     if any(router.controller for router in status.routers):
         with suppress(Error, TimeoutError):
             async with asyncio.timeout(CONFIRM_WITHIN_S):
-                outlook = await admin.submit(GetOutlook())
+                outlook = await admin.submit(GetOutlook(), None)
             assert isinstance(outlook, Outlook)
             families += _outlook(outlook)
     for brief in status.plans:
         if brief.state != "proposed":
             with suppress(Error):  # The controller has just gone, which the next scrape shows.
-                plan = await admin.submit(GetPlan(brief.id))
+                plan = await admin.submit(GetPlan(brief.id), None)
                 assert isinstance(plan, PlanInfo)
                 families += _progress(plan)
     return families

@@ -21,6 +21,10 @@ from shardkv_gateway.dynamodb.port.commands import ADDRESS, CALLER
 from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, PIECE_BYTES, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
+from shardkv_gateway.recorder import Recorder
+from shardkv_proto.auditing import in_words, new_event
+from shardkv_proto.cluster import audit
+from shardkv_proto.errors import UNDECODABLE, Denied
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +43,19 @@ _MANY_ROWS_BYTES = {
 _ROOM_BYTES_MAX = HELD_BYTES_MAX * 3 // 8  # So the largest calls run one at a time.
 
 
+class _OfTable(msgspec.Struct):
+    TableName: str | None = None
+
+
 class Handler:
-    def __init__(self, api: Api, guard: Signatures | Origins, counts: Counts) -> None:
-        self._api, self._guard, self._counts = api, guard, counts
+    def __init__(
+        self,
+        api: Api,
+        guard: Signatures | Origins,
+        counts: Counts,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self._api, self._guard, self._counts, self._recorder = api, guard, counts, recorder
         self._id_prefix, self._ids = secrets.token_hex(20).upper().encode(), count()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -104,10 +118,30 @@ class Handler:
             if name == "DescribeEndpoints":
                 HOST.set(request.host)
             answer = self._api.call(name, body, token)
-            return await (_to_its_end(answer) if name in _CHANGE_TABLES else answer)
+            if name in _CHANGE_TABLES:
+                return await _to_its_end(self._noting_denial(answer, name, body))
+            return await answer
         finally:
             account.is_held_up = False
             account.release(room_bytes)
+
+    async def _noting_denial(self, answer: Awaitable[bytes], name: str, body: bytes) -> bytes:
+        """What is allowed reaches the audit trail as the commands that it is made of."""
+        try:
+            return await answer
+        except ApiError as error:
+            if self._recorder and isinstance(error.__cause__, Denied):
+                caller = audit.Caller(CALLER.get(), ADDRESS.get(), secrets.token_hex(8))
+                await self._recorder.deny(new_event(caller, in_words(name), _table_in(body), {}))
+            raise
+
+
+def _table_in(body: bytes) -> str | None:
+    try:
+        table = msgspec.json.decode(body, type=_OfTable).TableName
+    except UNDECODABLE:
+        return None
+    return table and table.rpartition("/")[2]  # It may be an ARN.
 
 
 async def _to_its_end(call: Awaitable[bytes]) -> bytes:

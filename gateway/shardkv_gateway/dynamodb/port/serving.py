@@ -16,6 +16,7 @@ from shardkv_gateway.dynamodb.port.connections import Acceptor
 from shardkv_gateway.dynamodb.port.handler import Handler
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import Origins
+from shardkv_gateway.recorder import Recorder
 from shardkv_net import commands
 from shardkv_net.commands import Call
 from shardkv_net.credentials import PLAIN, Credentials, read_aws_key
@@ -40,7 +41,8 @@ async def serve(options: Options, counts: Counts) -> None:
     connection = Connection(feed, links.to, to_router.send, TIMEOUT_SECONDS)
     guard = Signatures(feed, read_aws_key(folder)) if folder else Origins(options.addresses)
     confinements = Confinements(feed, connection, to_router.send, REQUEST_TOKENS_TABLE)
-    handler = Handler(Api(Database(lambda: connection), confinements), guard, counts)
+    api = Api(Database(lambda: connection), confinements)
+    handler = Handler(api, guard, counts, Recorder(feed, credentials))
     listener = socket.socket(fileno=options.listener)
     acceptor = Acceptor(listener, credentials.serving_clients, handler.handle, counts)
 
