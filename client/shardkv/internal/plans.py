@@ -30,7 +30,7 @@ def salt_command(table: Table, key: Key, buckets: int) -> SaltKey:
     schema, values = table.schema, drafts.key_values(key)
     if schema.hashed and len(values) != len(schema.hashed):
         raise InvalidRequest(f"give the hash key, ({', '.join(map(str, schema.hashed))})")
-    return SaltKey(table.name, drafts.boundary(schema, key), buckets, new_token(), operator())
+    return SaltKey(table.name, schema.prefix(values), buckets, new_token(), operator())
 
 
 def rekey_command(name: str, options: LayoutOptions) -> RekeyTable:
