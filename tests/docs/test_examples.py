@@ -29,6 +29,8 @@ NOT_RUN = {
     r"^shardkv (chaos|bench)\b": "takes minutes",
     r"^shardkv (demo|up|down|local|recover)\b": "needs a cluster of its own",
     r"^curl ": "needs curl",
+    r"^pip ": "installs packages",
+    r"^export AWS_": "would name a server other than the test's own",
 }
 PAGES_NOT_RUN = {
     "docs/compose.md": "needs Docker",
@@ -98,6 +100,8 @@ def cluster(page, request, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDKV_DIR", str(tmp_path / "unused"))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    if any("s3://" in line for line in script(page)):
+        request.getfixturevalue("s3")
     monkeypatch.chdir(tmp_path)
     for name, content in FILES.items():
         (tmp_path / name).write_text(content)
