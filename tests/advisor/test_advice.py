@@ -16,8 +16,9 @@ TB = 10**12
 
 def ask(rows, *patterns, **options):
     parsed = tuple(Pattern.parse(*pattern.split()) for pattern in patterns)
-    with open_sample(rows) as data:
-        return advise(data, Workload(table="t", patterns=parsed, **options))
+    workload = Workload(table="t", patterns=parsed, **options)
+    with open_sample(rows, workload.indexable) as data:
+        return advise(data, workload)
 
 
 @pytest.fixture(params=[{}, {"nodes": 10, "expected_bytes": 2 * TB}], ids=["small", "large"])
@@ -49,13 +50,81 @@ def test_sensor_readings(blindly):
     assert by_time.write_share == 1
 
 
+def test_sensors_that_report_at_their_own_pace(blindly):
+    key, indexes, advice = blindly(cases.uneven_readings(), "scan {sensor}:{at}", "scan {at}")
+    assert (key, indexes) == (("range", "sensor", "at"), {})
+    assert advice.recommendation.commands[0].count("--split-at") == advice.nodes - 1
+
+
+def test_a_feed_with_a_celebrity(blindly):
+    key, indexes, advice = blindly(cases.feed(), "scan {user}:{at}:desc=5", "lookup {id}")
+    assert (key, indexes) == (("compound", "user", "at", "id"), {"id": ("global", "hash")})
+    assert [salt.key for salt in advice.recommendation.salt] == [["celebrity"]]
+
+
+def test_a_catalogue_filtered_by_several_attributes():
+    filters = ["category,price=9", "category", "brand", "attrs.colour", "tags[]"]
+    patterns = ["lookup sku=20", "scan category:price:desc", *(f"filter {f}" for f in filters)]
+    advice = ask(cases.shop(), *patterns, unique=(("sku",),), changing=("price", "stock"))
+    assert [line.removeprefix("shardkv ") for line in advice.recommendation.commands] == [
+        "table create t --hash sku:str",
+        "index create t by_category_price --on category:str,price:float:desc --local",
+        "index create t by_brand --on brand:str --global --by hash",
+        "index create t by_attrs_colour --on attrs.colour:str --local",
+        "index create t by_tags --on 'tags[]:str' --local",
+    ]
+
+
+def test_a_field_that_changes_is_in_no_key():
+    told = ask(cases.feed(1000), "scan user:likes:desc=9", "lookup id", changing=("likes",))
+    assert not any("likes" in c.hash + c.sort + c.range for c in told.candidates)
+    assert told.recommendation.indexes[0].descending == ["likes"]
+    untold = ask(cases.feed(1000), "scan user:likes:desc=9", "lookup id")
+    assert any("does not show which fields change" in each for each in untold.warnings)
+
+
+def test_what_must_be_unique_gets_a_unique_index_unless_it_is_the_key():
+    rows = [{"id": n * 7 % 500, "email": f"e{n}" if n % 9 else None} for n in range(500)]
+    chosen = ask(rows, "lookup id", "lookup email", unique=(("id",), ("email",))).recommendation
+    assert chosen.commands[1:] == [
+        "shardkv index create t by_email --on email:str --unique --by hash"
+    ]
+    with pytest.raises(InvalidRequest, match="again in 1 of the rows"):
+        ask([*rows, {"id": 500, "email": "e1"}], unique=(("email",),))
+
+
+def test_rows_that_are_written_together_share_a_partition_if_that_is_common():
+    often = ask(cases.order_lines(), "together order=3", "lookup id").candidates[0]
+    assert (often.hash, often.sort, often.transactions[0].crossing_share) == (["order"], ["id"], 0)
+    seldom = ask(cases.order_lines(), "together order", "lookup id=9")
+    assert seldom.recommendation.hash == ["id"]
+    assert any("different partitions" in d.choice for d in seldom.recommendation.decisions)
+
+
+def test_opposite_orders_share_a_key_and_the_rarer_reads_it_in_reverse():
+    best = ask(cases.posts(1000), "scan user:at:desc", "scan user:at:asc=2").candidates[0]
+    assert best.label == "--hash user:str --sort at:timestamp"
+    assert [reach.reverse for reach in best.reach] == [False, True]
+
+
+def test_three_hash_keys_fill_no_more_partitions_than_they_have_buckets():
+    rows = ({"region": "abc"[n * n % 7 % 3], "at": cases.moment(n)} for n in range(2000))
+    chosen = ask(rows, "scan region:at", expected_bytes=2 * TB).recommendation
+    assert chosen.partitions.count == sum(salt.buckets for salt in chosen.salt) <= 192
+
+
+def test_a_time_leads_no_key_even_if_the_rows_come_shuffled():
+    rows = Random(0).sample(list(cases.readings()), 2000)
+    assert ask(rows, "scan at").recommendation.range == ["sensor", "at"]
+
+
 def test_a_range_of_time_alone_gets_a_prefix(blindly):
     assert blindly(cases.readings(), "scan {at}")[:2] == (("range", "sensor", "at"), {})
 
 
 def test_posts(blindly):
     key, indexes, advice = blindly(cases.posts(), "scan {user}:{at}", "lookup {id}")
-    assert (key, indexes) == (("compound", "user", "at"), {"id": ("global", "hash")})
+    assert (key, indexes) == (("compound", "user", "at", "id"), {"id": ("global", "hash")})
     assert ":timestamp:desc" in advice.recommendation.commands[0]
 
 
@@ -149,7 +218,7 @@ def test_a_column_that_a_key_would_refuse_is_indexed_instead(odd):
 def test_whether_to_shard_and_into_what(options, shard, policy):
     advice = ask(cases.files(500), "lookup id", **options)
     assert (advice.recommendation.shard, advice.recommendation.partitions.policy) == (shard, policy)
-    assert any("do not shard" in warning for warning in advice.warnings) != shard
+    assert any("not need to shard" in line for line in advice.recommendation.summary) != shard
     assert advice.recommendation.partitions.initial % advice.nodes == 0
 
 
@@ -160,6 +229,7 @@ def test_whether_to_shard_and_into_what(options, shard, policy):
         ("lookup id=nan", "weight"),
         ("lookup id,id", "once"),
         ("scan a:b:c", "COLS:COL"),
+        ("together ownr", "no column"),
         ("filter ownr", "did you mean 'owner'"),
     ],
 )

@@ -9,7 +9,7 @@ from shardkv_cli.advisor.sample import Sample
 from shardkv_proto.encoding.keys import ENCODERS, KeyType
 from shardkv_proto.encoding.shell import plain
 from shardkv_proto.encoding.text import TYPE_NAMES
-from shardkv_proto.limits import KEY_BYTES_MAX, NAME_CHARACTERS_MAX
+from shardkv_proto.limits import KEY_BYTES_MAX, TABLE_NAME_CHARACTERS_MAX
 from shardkv_router.monitoring.ranks import rank_correlation
 
 MONOTONIC_MIN = 0.9
@@ -56,14 +56,16 @@ def profile(data: Sample, writes: Sample, name: str) -> ColumnProfile:
         monotonicity=round(trend, 3),
         monotonic=abs(trend) >= MONOTONIC_MIN,
         width=width,
-        unfit=_unfit(name, kind, missing, width),
+        unfit="it lies inside another field"
+        if name in data.paths
+        else _unfit(name, kind, missing, width),
     )
 
 
 def is_nameable(name: str) -> bool:
     """Whether `name:type` can spell it."""
     plainly = name.isprintable() and name == name.strip() and not set(name) & set(",:")
-    return plainly and len(name) <= NAME_CHARACTERS_MAX
+    return plainly and len(name) <= TABLE_NAME_CHARACTERS_MAX
 
 
 def _type_of(kinds: set[type]) -> str:

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from shardkv_proto.encoding.indexes import By, Scope
 from shardkv_proto.errors import InvalidRequest
+from shardkv_proto.records import Table
 
-Access: TypeAlias = Literal["lookup", "scan", "filter"]
+Access: TypeAlias = Literal["lookup", "scan", "filter", "together"]
 Clients: TypeAlias = Literal["python", "remote", "other"]
 Plain: TypeAlias = str | int | float | bool
 
@@ -17,7 +18,7 @@ NODES_MAX = 200
 
 
 class Pattern(Struct, frozen=True):
-    """One way in which the application reads."""
+    """One way in which the application reads, or the rows that it writes in one transaction."""
 
     access: Access
     equal: tuple[str, ...]
@@ -39,7 +40,7 @@ class Pattern(Struct, frozen=True):
         ranged = descending = None
         if access == "scan":
             parts = [part.strip() for part in body.split(":")]
-            if len(parts) == 3 and parts[2] in ("asc", "desc"):
+            if len(parts) > 1 and parts[-1] in ("asc", "desc"):
                 descending = parts.pop() == "desc"
             if len(parts) > 2 or not parts[-1]:
                 raise InvalidRequest(f"{given}: write COLS:COL, as in user:at or user:at:desc")
@@ -55,16 +56,49 @@ class Pattern(Struct, frozen=True):
         return (*self.equal, self.ranged) if self.ranged else self.equal
 
     def __str__(self) -> str:
-        return f"{self.access} {','.join(self.equal)}{f':{self.ranged}' if self.ranged else ''}"
+        names = [",".join(self.equal), self.ranged, "desc" if self.descending else ""]
+        return f"{self.access} {':'.join(filter(None, names))}"
 
 
 class Workload(Struct, frozen=True, kw_only=True):
     table: str
     patterns: tuple[Pattern, ...] = ()
+    unique: tuple[tuple[str, ...], ...] = ()
+    changing: tuple[str, ...] | None = None  # The fields that updates change. None if not said.
     nodes: int | None = None
     expected_bytes: int | None = None
     rate_per_s: float | None = None
     clients: Clients = "python"
+
+    @property
+    def reads(self) -> list[Pattern]:
+        """The most common first."""
+        reads = (pattern for pattern in self.patterns if pattern.access != "together")
+        return sorted(reads, key=lambda pattern: -pattern.weight)
+
+    @property
+    def transactions(self) -> list[Pattern]:
+        return [pattern for pattern in self.patterns if pattern.access == "together"]
+
+    @property
+    def indexable(self) -> list[str]:
+        """The names that an index may be made of."""
+        return [name for names in (*(p.names for p in self.reads), *self.unique) for name in names]
+
+
+class History(Struct, frozen=True):
+    """What a table's change feed showed."""
+
+    updates: int = 0
+    changed: frozenset[str] = frozenset()
+
+
+class LiveTable(Struct, frozen=True, kw_only=True):
+    record: Table
+    nodes: int  # In its cluster.
+    starts: list[bytes]  # Of its partitions, in order.
+    primaries: list[int]  # A number for the node that leads each.
+    history: History
 
 
 class Heavy(Struct, frozen=True):
@@ -84,23 +118,30 @@ class ColumnProfile(Struct, frozen=True, kw_only=True):
     unfit: str = ""  # Why it cannot be in a key.
 
 
-class IndexAdvice(Struct, frozen=True):
+class IndexAdvice(Struct, frozen=True, kw_only=True):
+    name: str
     on: list[str]
+    descending: list[str] = []  # Those of `on` that are.
     scope: Scope
-    by: By | None
-    reason: str
+    by: By | None = None
+    unique: bool = False
+    exists: bool = False
+    reason: str = ""
 
 
 class Salt(Struct, frozen=True):
     key: list[Plain]
     buckets: int
     share: float  # Of the writes or of the data, whichever is more.
+    exists: bool = False
 
 
 class Partitions(Struct, frozen=True, kw_only=True):
     policy: Literal["dynamic", "fixed", "proportional"]
     count: int  # At the expected size.
-    initial: int
+    initial: int  # As the table is made, or as it is now.
+    filled: int  # Of `count`, the most that can hold rows.
+    largest_bytes: int  # At the expected size.
     per_node: int | None = None
     split_bytes: int | None = None
     split_at: list[list[Plain]] = []
@@ -108,8 +149,15 @@ class Partitions(Struct, frozen=True, kw_only=True):
 
 class Reach(Struct, frozen=True):
     pattern: str
-    through: Literal["key", "global index", "local index"]
-    partitions: float  # For one request, on average.
+    through: Literal["key", "key prefixes", "global index", "local index"]
+    partitions: float  # Of the table's initial ones, for one request, on average.
+    index: str | None = None
+    reverse: bool = False  # The order asked for is the opposite of the stored one.
+
+
+class Transaction(Struct, frozen=True):
+    together: list[str]
+    crossing_share: float  # Those that write to more than one partition.
 
 
 class CandidateKey(Struct, frozen=True, kw_only=True):
@@ -131,6 +179,10 @@ class CandidateKey(Struct, frozen=True, kw_only=True):
     partition_shares: list[float]  # Of the data, in the partitions' order.
     windows: list[list[float]]  # Each node's share of the writes in each.
     reach: list[Reach]
+    transactions: list[Transaction]
+    rises: bool  # Each new key sorts after the last, or before it.
+    current: bool  # A live table has this key now.
+    unproven: bool  # It adds a field to a live key, and nobody has said that it never changes.
     cost: float  # Lower is better.
 
 
@@ -141,6 +193,7 @@ class DesignDecision(Struct, frozen=True):
 
 
 class Recommendation(Struct, frozen=True, kw_only=True):
+    summary: list[str]
     shard: bool  # False if one machine is enough.
     method: Literal["hash", "range", "compound"]
     hash: list[str]

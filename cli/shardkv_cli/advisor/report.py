@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from shardkv_cli.advisor.model import Advice, CandidateKey, ColumnProfile
+from shardkv_cli.advisor.phrases import basis, percent, trend, verdict
 
 _COLOURS = ("#2563a8", "#e08a2b", "#3d9970", "#a4569e", "#c9484d", "#5fb3c9", "#8a7a4a", "#8894a4")
 _VALUE_CHARACTERS_MAX = 32
@@ -21,6 +22,7 @@ th, td { text-align: left; vertical-align: top; padding: .4rem .8rem .4rem 0;
          border-bottom: 1px solid #dde2e8; }
 th, .quiet { color: #5a6675; font-size: .85rem; } .short { white-space: nowrap; }
 .choice { font-weight: 600; width: 32%; }
+.summary { font-size: 1.15rem; margin: .3rem 0; }
 pre { background: #f3f5f8; padding: .8rem 1rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 .warnings { background: #fdf6e7; border-left: 4px solid #e08a2b; padding: .6rem 1rem .6rem 2rem; }
 .cards { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem; }
@@ -43,62 +45,57 @@ def render(advice: Advice) -> str:
         _tag("style", _STYLE),
     )
     decisions: list[list[Element | str]] = [
-        [_tag("td", d.topic, class_="short"), _tag("td", d.choice, class_="choice"), d.reason]
+        [
+            _tag("td", d.topic.capitalize(), class_="short"),
+            _tag("td", d.choice, class_="choice"),
+            d.reason,
+        ]
         for d in chosen.decisions
     ]
     warnings = [_tag("li", warning) for warning in advice.warnings]
     body = _tag(
         "body",
         _tag("h1", title),
-        _tag("p", f"From {advice.rows:,} rows, replayed on {advice.nodes} nodes.", class_="quiet"),
-        *([_tag("ul", *warnings, class_="warnings")] if warnings else []),
+        _tag("p", f"{basis(advice)}.", class_="quiet"),
         _tag("h2", "Recommendation"),
-        _table(["DesignDecision", "Choice", "Why"], decisions),
-        _tag("pre", "\n".join(chosen.commands) or "The table has this design already."),
-        _tag("h2", "Candidates"),
+        *(_tag("p", sentence, class_="summary") for sentence in chosen.summary),
+        *_section("Check first", _tag("ul", *warnings, class_="warnings"), bool(warnings)),
+        *_section("Commands", _tag("pre", "\n".join(chosen.commands)), bool(chosen.commands)),
+        _tag("h2", "Why"),
+        _table(["Topic", "Choice", "Reason"], decisions),
+        _tag("h2", "Keys that were tried"),
         _tag(
             "p",
-            "Each colour is a node, as the primary of its partitions. Even bands are good. A block "
-            "of one colour is a time when one node takes the writes and the others wait. "
-            "The cost is the round trips of an average read, plus penalties for uneven load.",
+            "Each chart shows which node takes the writes as time goes by, with a colour for each "
+            "node. Even bands are good. A block of one colour is a time when one node does all "
+            "the work.",
         ),
-        _tag(
-            "div", *(_card(c, c is advice.candidates[0]) for c in advice.candidates), class_="cards"
-        ),
-        _tag("h2", "Columns"),
+        _tag("div", *(_card(c, advice.candidates[0]) for c in advice.candidates), class_="cards"),
+        _tag("h2", "Fields"),
         _table(
-            ["Column", "Type", "Distinct", "Missing", "Order", "Heaviest values"],
+            ["Field", "Type", "Values", "Missing", "Over time", "Commonest values"],
             map(_column, advice.columns),
         ),
-        _tag("p", "Order is the rank correlation with arrival: 1 rises, -1 falls.", class_="quiet"),
     )
     page = tostring(_tag("html", head, body, lang="en"), encoding="unicode", method="html")
     return f"<!doctype html>\n{page}\n"
 
 
-def _card(candidate: CandidateKey, best: bool) -> Element:
-    if best:
-        verdict = _tag("p", f"Recommended, at a cost of {candidate.cost:.2f}", class_="good")
-    elif candidate.unique:
-        verdict = _tag("p", f"Unique, at a cost of {candidate.cost:.2f}")
-    else:
-        verdict = _tag("p", f"Would overwrite {candidate.overwritten:,} rows", class_="bad")
-    reach = [
-        _tag("p", f"{r.pattern}: {r.partitions:g} by {r.through}", class_="quiet")
-        for r in candidate.reach
-    ]
+def _section(heading: str, content: Element, is_shown: bool) -> list[Element]:
+    return [_tag("h2", heading), content] if is_shown else []
+
+
+def _card(candidate: CandidateKey, best: CandidateKey) -> Element:
+    tone = "good" if candidate is best else "" if candidate.unique else "bad"
+    writes, data = percent(candidate.write_share), percent(candidate.data_share)
     return _tag(
         "section",
         _tag("h3", candidate.label),
-        verdict,
+        _tag("p", verdict(candidate, best).capitalize(), class_=tone),
         _chart(candidate),
-        _tag(
-            "p",
-            f"Busiest: {candidate.write_share:.0%} of writes, {candidate.data_share:.0%} of data",
-        ),
-        *([_tag("p", f"Partitions read, of {candidate.partitions.initial}:")] if reach else []),
-        *reach,
-        class_="card best" if best else "card",
+        _tag("p", f"Busiest node: {writes} of writes, {data} of data"),
+        *(_tag("p", f"{r.pattern}: by {r.through}", class_="quiet") for r in candidate.reach),
+        class_="card best" if candidate is best else "card",
     )
 
 
@@ -113,7 +110,7 @@ def _chart(candidate: CandidateKey) -> Element:
             top -= 100 * share
             box = {"x": x, "y": top, "width": breadth, "height": 100 * share}
             if share:
-                hint = _tag("title", f"node {node + 1}: {share:.0%}")
+                hint = _tag("title", f"node {node + 1}: {percent(share)}")
                 place = {name: f"{value:.1f}" for name, value in box.items()}
                 marks.append(_tag("rect", hint, **place, fill=_COLOURS[node % len(_COLOURS)]))
     labels = [(0, 14, "100%"), (5, 61, "50%"), (11, 108, "0%")]
@@ -124,17 +121,16 @@ def _chart(candidate: CandidateKey) -> Element:
 
 
 def _column(column: ColumnProfile) -> list[Element | str]:
-    heaviest = [f"{_cut(str(heavy.value))} ({heavy.share:.1%})" for heavy in column.heaviest[:3]]
+    heaviest = [
+        f"{_cut(str(heavy.value))} ({percent(heavy.share)})" for heavy in column.heaviest[:3]
+    ]
     short = [
         column.type,
         "" if column.distinct is None else f"{column.distinct:,}",
         f"{column.missing:,}",
     ]
-    order = _tag(
-        "td", f"{column.monotonicity:z.2f}", class_="short bad" if column.monotonic else "short"
-    )
     cells = [_tag("td", text, class_="short") for text in short]
-    return [column.name, *cells, order, ", ".join(heaviest)]
+    return [column.name, *cells, trend(column), ", ".join(heaviest)]
 
 
 def _cut(text: str) -> str:

@@ -9,7 +9,7 @@ import reprlib
 import tempfile
 from array import array
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
@@ -19,6 +19,8 @@ from random import Random
 from typing import IO, Any, NamedTuple
 
 from shardkv_proto.encoding.decimals import normal_decimal
+from shardkv_proto.encoding.elements import NotAList, is_path
+from shardkv_proto.encoding.indexes import ROW_ELEMENTS_MAX, IndexColumn
 from shardkv_proto.encoding.rows import HEADER, encode_fields
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import KEY_BYTES_MAX
@@ -44,8 +46,13 @@ class _Chunk(NamedTuple):
 
 
 class Sample:
-    def __init__(self, file: IO[bytes], rows: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, file: IO[bytes], rows: Iterable[Mapping[str, Any]], wanted: Iterable[str]
+    ) -> None:
+        """Each `wanted` name that is a path, as `attrs.colour` is, becomes a column too."""
         self.rows = 0
+        self.paths: set[str] = set()  # The columns that lie inside other fields.
+        self._wanted = [IndexColumn(name, "str", nested=True) for name in wanted if is_path(name)]
         self.size_bytes = 0
         self.types: dict[str, set[type]] = {}  # Of each column's values, nulls apart.
         self._file = file
@@ -96,7 +103,17 @@ class Sample:
             self._repeats[key] = Repeats(self.rows - count, examples)
         return self._repeats[key]
 
-    def _buckets(self, names: list[str]) -> Iterator[Iterator[tuple[int, int]]]:
+    def clashes(self, names: Iterable[str]) -> int:
+        """The rows that a unique index would refuse. It takes any number with a null."""
+        count = 0
+        for bucket in self._buckets(sorted(names), with_nulls=False):
+            codes = Counter(code for code, _ in bucket)
+            count += codes.total() - len(codes)
+        return count
+
+    def _buckets(
+        self, names: list[str], *, with_nulls: bool = True
+    ) -> Iterator[Iterator[tuple[int, int]]]:
         """Each row's hash and number, sorted on disk into buckets with few different hashes."""
         count = self.rows // _BUCKET_ROWS + 1
         offsets: dict[int, array[int]] = defaultdict(lambda: array("q"))
@@ -104,8 +121,10 @@ class Sample:
             for chunk in self._chunks:
                 columns = [self._hashable(name, self._load(chunk, name)) for name in names]
                 heaps: dict[int, list[int]] = defaultdict(list)
-                for number, code in enumerate(map(hash, zip(*columns, strict=True)), chunk.first):
-                    heaps[code % count] += code, number
+                for number, key in enumerate(zip(*columns, strict=True), chunk.first):
+                    if with_nulls or None not in key:
+                        code = hash(key)
+                        heaps[code % count] += code, number
                 for bucket, heap in heaps.items():
                     offsets[bucket].append(file.tell())
                     pickle.dump(array("q", heap), file)
@@ -119,7 +138,7 @@ class Sample:
             return [v if v is None else str(normal_decimal(v)) for v in values]
         if float in kinds:
             return [v if v is None else repr(v + 0.0) for v in values]
-        return map(repr, values) if int in kinds else values
+        return [v if v is None else repr(v) for v in values] if int in kinds else values
 
     def _load(self, chunk: _Chunk, name: str) -> list[Any]:
         if name not in chunk.offsets:
@@ -135,14 +154,30 @@ class Sample:
         for row in rows:
             try:
                 sizes.append(HEADER.size + len(encode_fields(row)))
-            except InvalidRequest as error:
-                raise InvalidRequest(f"row {self.rows + len(held) + 1:,}: {error}") from None
-            held.append(row)
+                held.append({**row, **self._inner(row, len(held))} if self._wanted else row)
+            except (InvalidRequest, NotAList) as error:
+                lacking = "an index needs a list " if isinstance(error, NotAList) else ""
+                number = self.rows + len(held) + 1
+                raise InvalidRequest(f"row {number:,}: {lacking}{error}") from None
             cells, size = cells + len(row) + 1, size + sizes[-1]
             if cells >= _CHUNK_CELLS or size >= _CHUNK_BYTES:
                 self._store(held, sizes)
                 held, sizes, cells, size = [], [], 0, 0
         self._store(held, sizes)
+
+    def _inner(self, row: Mapping[str, Any], turn: int) -> dict[str, Any]:
+        """The values at the wanted paths. One element stands for its list."""
+        found = {}
+        for column in (column for column in self._wanted if column.name not in row):
+            if column.path.lists:
+                values = list(column.path.below(column.path.elements(row, ROW_ELEMENTS_MAX)))
+            else:
+                values = [column.read(row)]
+            if values := [value for value in values if value is not None]:
+                found[column.name] = values[turn % len(values)]
+                self.types.setdefault(column.name, set()).update(map(type, values))
+                self.paths.add(column.name)
+        return found
 
     def _store(self, rows: list[Mapping[str, Any]], sizes: list[int]) -> None:
         offsets = {_SIZE: self._file.tell()}
@@ -169,6 +204,6 @@ def _read_pairs(file: IO[bytes], offsets: Iterable[int]) -> Iterator[tuple[int, 
 
 
 @contextmanager
-def open_sample(rows: Iterable[Mapping[str, Any]]) -> Iterator[Sample]:
+def open_sample(rows: Iterable[Mapping[str, Any]], wanted: Iterable[str] = ()) -> Iterator[Sample]:
     with tempfile.TemporaryFile() as file:
-        yield Sample(file, rows)
+        yield Sample(file, rows, wanted)

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import ceil
 from random import Random
-from statistics import fmean, pvariance
 from typing import Any
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from shardkv_cli.advisor.columns import is_nameable, profile
-from shardkv_cli.advisor.model import NODES_MAX, ColumnProfile, Pattern, Workload
+from shardkv_cli.advisor.model import NODES_MAX, ColumnProfile, LiveTable, Workload
 from shardkv_cli.advisor.sample import Sample
 from shardkv_proto.encoding.indexes import INDEX_COLUMNS_MAX, INDEXES_MAX
 from shardkv_proto.encoding.text import did_you_mean
@@ -21,19 +22,24 @@ NODE_BYTES = 200 * 10**9
 NODE_RATE_PER_S = 5_000
 COPIES = 3
 MEASURES = ("float", "decimal")  # Types that measure a thing, and seldom name one.
+CHANGES = "updates change it"
 
 
 class Study:
-    def __init__(self, data: Sample, writes: Sample, workload: Workload) -> None:
+    def __init__(
+        self, data: Sample, writes: Sample, workload: Workload, live: LiveTable | None
+    ) -> None:
         if not data.rows:
             raise InvalidRequest("there are no rows to go by")
-        if len(workload.patterns) > INDEXES_MAX:
+        if len(workload.patterns) + len(workload.unique) > INDEXES_MAX:
             raise InvalidRequest(f"give at most {INDEXES_MAX} access patterns")
-        self.data, self.writes, self.workload = data, writes, workload
+        self.data, self.writes, self.workload, self.live = data, writes, workload, live
         self.columns = {name: profile(data, writes, name) for name in data.types}
-        for pattern in workload.patterns:
-            self._check(pattern)
-        self.size_bytes = workload.expected_bytes or data.size_bytes
+        self.kept = live.record.schema.names if live else []  # In any new key too.
+        self.changing = {*(workload.changing or ()), *(live.history.changed if live else ())}
+        self._take_declarations()
+        self._check_workload()
+        self.size_bytes = max(workload.expected_bytes or 0, data.size_bytes)
         rate = workload.rate_per_s or 0
         self.fits_one_machine = self.size_bytes <= NODE_BYTES and rate <= NODE_RATE_PER_S
         needed = max(COPIES * self.size_bytes / NODE_BYTES, rate / NODE_RATE_PER_S, COPIES)
@@ -44,19 +50,60 @@ class Study:
         while self.new_id in self.columns:
             self.new_id += "_"
         self.columns[self.new_id] = ColumnProfile(name=self.new_id, type="uuid", width=16)
+        self.identities = self._identities()
 
-    def _check(self, pattern: Pattern) -> None:
-        if len(pattern.names) > INDEX_COLUMNS_MAX:
-            raise InvalidRequest(f"--{pattern}: name at most {INDEX_COLUMNS_MAX} columns")
-        for name in pattern.names:
-            if name not in self.columns:
-                hint = did_you_mean(name, self.columns)
-                raise InvalidRequest(f"--{pattern}: the rows have no column {name!r}{hint}")
+    def _take_declarations(self) -> None:
+        """A live table's types hold whatever the values look like, and no key field can change."""
+        record = self.live.record if self.live else None
+        for owner in [*record.live_indexes, record.schema] if record else []:
+            for column in owner.columns:
+                if (found := self.columns.get(column.name)) and found.distinct is not None:
+                    self.columns[column.name] = replace(found, type=column.type)
+        for name in self.changing & self.columns.keys() - set(self.kept):
+            self.columns[name] = replace(
+                self.columns[name], unfit=self.columns[name].unfit or CHANGES
+            )
+
+    def _check_workload(self) -> None:
+        workload = self.workload
+        for pattern in workload.patterns:
+            self._check_indexable(f"--{pattern}", pattern.names)
+        for names in workload.unique:
+            option = f"--unique {','.join(names)}"
+            self._check_indexable(option, names)
+            if clashes := self.data.clashes(names):
+                raise InvalidRequest(
+                    f"{option}: the value of an earlier row comes again in {clashes:,} of the "
+                    "rows, so a unique index would refuse them"
+                )
+        for name in workload.changing or ():
+            self._check_known("--changes", name)
+
+    def _check_known(self, option: str, name: str) -> None:
+        if name not in self.columns:
+            hint = did_you_mean(name, self.columns)
+            raise InvalidRequest(f"{option}: the rows have no column {name!r}{hint}")
+
+    def _check_indexable(self, option: str, names: Sequence[str]) -> None:
+        if len(names) > INDEX_COLUMNS_MAX:
+            raise InvalidRequest(f"{option}: name at most {INDEX_COLUMNS_MAX} columns")
+        for name in names:
+            self._check_known(option, name)
             column = self.columns[name]
             if column.distinct is None or not is_nameable(name):
+                hint = f": name a part, as {name}.colour or {name}[]" * (column.type == "nested")
                 raise InvalidRequest(
-                    f"--{pattern}: {name!r} can be neither a key nor indexed, since {column.unfit}"
+                    f"{option}: {name!r} can be neither a key nor indexed, "
+                    f"since {column.unfit}{hint}"
                 )
+
+    def _identities(self) -> list[Sequence[str]]:
+        """Sets of columns that name a row for good. Any others may be unique only by luck."""
+        if self.kept:
+            return [self.kept]
+        declared: list[Sequence[str]] = [n for n in self.workload.unique if self.can_be_key(n)]
+        lookups = (p.equal for p in self.workload.reads if p.access == "lookup")
+        return declared or [n for n in lookups if self.can_be_key(n) and not self.overwritten(n)]
 
     def keys(self, sample: Sample, names: Iterable[str]) -> list[tuple[Any, ...]]:
         """The picked rows' values."""
@@ -72,7 +119,8 @@ class Study:
     def can_be_key(self, names: Sequence[str]) -> bool:
         columns = [self.columns[name] for name in names]
         fits = len(names) <= KEY_COLUMNS_MAX and sum(c.width for c in columns) <= KEY_BYTES_MAX
-        return fits and not any(column.unfit for column in columns)
+        fits |= set(names) == set(self.kept)
+        return fits and not any(c.unfit and c.name not in self.kept for c in columns)
 
     def overwritten(self, names: Sequence[str]) -> int:
         if self.new_id in names or any(self._is_id(name) for name in names):
@@ -125,15 +173,22 @@ class Study:
         return self.data.rows / (self.data.rows - self.overwritten(names))
 
     def is_steady(self, names: Sequence[str]) -> bool:
-        """Whether the values are a fixed set of sources that take turns, as sensors are.
-
-        Their counts then differ far less than chance would make them.
-        """
+        """Whether the values are a fixed set of sources, none far busier than the rest."""
         if len(names) != 1 or self.rows_per_value(names) < 20:
             return False
-        counts: Counter[Any] = Counter()
-        for values in self.data.chunks(names[0]):
-            counts.update(values)
-            if len(counts) > len(self.data.picks):
-                return False
-        return pvariance(counts.values()) < fmean(counts.values()) / 4
+        counts = Counter(self.data.picked(names[0]))
+        return max(counts.values()) < 2.5 * counts.total() / len(counts)
+
+    def rises(self, name: str) -> bool:
+        """Whether new rows have ever higher values, or ever lower.
+
+        An export or a bulk load hides that, so a time is taken to, unless a live key begins with it
+        and shows otherwise.
+        """
+        column, schema = self.columns[name], self.live.record.schema if self.live else None
+        is_shown = schema is not None and not schema.hashed and schema.names[0] == name
+        return column.monotonic or (column.type == "timestamp" and not is_shown)
+
+    def is_unproven(self, names: Iterable[str]) -> bool:
+        """Whether a live table's key would gain a field that, for all we know, updates change."""
+        return bool(self.kept) and self.workload.changing is None and set(names) != set(self.kept)

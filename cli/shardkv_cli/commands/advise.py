@@ -1,8 +1,6 @@
 """`advise`: a table's design, from a file or from a live table."""
 
 import re
-import shutil
-import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -14,12 +12,14 @@ from typing import Any
 import click
 import msgspec
 
+from shardkv import Table
 from shardkv.internal.loading.expiry import FIELD, own_fields
 from shardkv_cli.advisor import recorded
 from shardkv_cli.advisor.advice import advise as design
-from shardkv_cli.advisor.model import NODES_MAX, Access, Advice, Pattern, Workload
+from shardkv_cli.advisor.model import NODES_MAX, Access, Advice, LiveTable, Pattern, Workload
 from shardkv_cli.advisor.report import render
 from shardkv_cli.advisor.sample import Sample, open_sample
+from shardkv_cli.advisor.text import print_advice
 from shardkv_cli.files.cells.columns import likely_type
 from shardkv_cli.files.formats import open_reader
 from shardkv_cli.files.options import file_options, read_options
@@ -27,7 +27,6 @@ from shardkv_cli.files.readers import ReadOptions, folded, read_rows
 from shardkv_cli.files.source import Source, open_source
 from shardkv_cli.files.writers import open_target
 from shardkv_cli.session import Session, print_json, with_session
-from shardkv_cli.terminal import Number, note, print_table, printable, styled
 from shardkv_cli.units import Size
 from shardkv_proto.admin import GetTraffic
 from shardkv_proto.errors import InvalidRequest
@@ -39,10 +38,13 @@ _COUNT = re.compile(r"0|[1-9][0-9]{0,17}")
 
 @click.command()
 @click.argument("path", metavar="[FILE|-]", required=False)
-@click.option("--table", metavar="TABLE", help="Go by a live table's rows and recent traffic.")
+@click.option("--table", metavar="TABLE", help="Go by a live table's rows, traffic and history.")
 @click.option("--lookup", multiple=True, metavar="COLS", help="Reads by equal values.")
 @click.option("--scan", multiple=True, metavar="COLS:COL", help="Reads of a range of COL.")
 @click.option("--filter", multiple=True, metavar="COLS", help="Searches by other attributes.")
+@click.option("--unique", multiple=True, metavar="COLS", help="No two rows may share these values.")
+@click.option("--changes", multiple=True, metavar="COLS", help="Fields that updates change, or ''.")
+@click.option("--together", multiple=True, metavar="COLS", help="What a transaction's rows share.")
 @click.option("--nodes", type=click.IntRange(1, NODES_MAX), metavar="N", help="[default: enough]")
 @click.option("--expected-size", type=Size(), help="Of the whole table, as 2TB.")
 @click.option("--rate", type=click.IntRange(1, 10**9), metavar="N", help="Requests a second.")
@@ -63,12 +65,12 @@ def advise(
 
     FILE holds rows in the order that they arrive, in any format that import reads, and needs no
     cluster. COLS are names with commas between. Any pattern may end in a weight, as id=10, and a
-    scan in :desc or :asc before that.
+    scan in :desc or :asc before that. It changes nothing, and only prints commands.
 
     \b
     Examples:
       shardkv advise posts.csv --scan user:at:desc=5 --lookup id --expected-size 2TB
-      shardkv advise items.jsonl --lookup id --filter colour --report design.html
+      shardkv advise items.jsonl --lookup id --filter colour --changes price --report design.html
       shardkv advise --table flights
     """
     if (path is None) == (table is None):
@@ -76,11 +78,15 @@ def advise(
     with suppress(OSError):  # Either may not exist.
         if report and path and Path(report).samefile("/dev/stdin" if path == "-" else path):
             raise InvalidRequest("--report names the file being read, and would replace it")
-    accesses: tuple[Access, ...] = ("lookup", "scan", "filter")
-    name = options.pop("name")
+    accesses: tuple[Access, ...] = ("lookup", "scan", "filter", "together")
+    name, changes = options.pop("name"), options.pop("changes")
     workload = Workload(
         table=table or name or _name_for(path or ""),
         patterns=tuple(Pattern.parse(a, text) for a in accesses for text in options.pop(a)),
+        unique=tuple(_names("--unique", text) for text in options.pop("unique")),
+        changing=tuple(n for text in changes if text for n in _names("--changes", text))
+        if changes
+        else None,
         nodes=options.pop("nodes"),
         expected_bytes=options.pop("expected_size"),
         rate_per_s=options.pop("rate"),
@@ -93,7 +99,14 @@ def advise(
     if session.json:
         print_json(msgspec.to_builtins(advice))
     else:
-        _print(advice)
+        print_advice(advice)
+
+
+def _names(option: str, text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
+    if "" in names:
+        raise InvalidRequest(f"{option} {text!r}: name the columns, with commas between")
+    return names
 
 
 def _name_for(path: str) -> str:
@@ -118,7 +131,7 @@ def _for_file(path: str, workload: Workload, encoding: str, **reading: Any) -> A
             if times.keys() <= needed.keys():
                 raise
             advice = _read(source, options, needed, workload)
-            advice.warnings.append(f"times were read as text, since {error}")
+            advice.warnings.append(f"Times were read as text, since {error}")
             return advice
 
 
@@ -132,11 +145,12 @@ def _read(
     with ExitStack() as stack:
         try:
             reader = open_reader(source, replace(options, types={**types, **options.types}))
-            data = stack.enter_context(open_sample(map(own_fields, read_rows(source, reader))))
+            rows = map(own_fields, read_rows(source, reader))
+            data = stack.enter_context(open_sample(rows, workload.indexable))
         except InvalidRequest as error:
             raise _Unreadable(str(error)) from None
         advice = design(data, _as_spelled(workload, data))
-    advice.warnings.extend(reader.notes)
+    advice.warnings.extend(f"In the file, {each}" for each in reader.notes)
     return advice
 
 
@@ -174,7 +188,12 @@ def _as_spelled(workload: Workload, data: Sample) -> Workload:
         )
         for p in workload.patterns
     )
-    return msgspec.structs.replace(workload, patterns=patterns)
+    return msgspec.structs.replace(
+        workload,
+        patterns=patterns,
+        unique=tuple(tuple(map(spelled, names)) for names in workload.unique),
+        changing=workload.changing and tuple(map(spelled, workload.changing)),
+    )
 
 
 def _for_table(session: Session, workload: Workload) -> Advice:
@@ -186,29 +205,50 @@ def _for_table(session: Session, workload: Workload) -> Advice:
         )
     touches = session.db.admin(GetTraffic(table.name))  # Before our own scan is part of it.
     keys = recorded.written_keys(table.record, touches)
-    written = [row for row in table.get_many(keys, stale=True) if row] if keys else []
-    nodes = sum(node.state != "retired" for node in session.db.status().nodes)
+    found: dict[tuple[Any, ...], Mapping[str, Any]] = {}
+
+    def rows() -> Iterator[Mapping[str, Any]]:
+        """Gets of the written rows would count as the application's, in the next advice."""
+        wanted = set(keys)
+        for row in table.scan(stale=True):
+            if (key := tuple(table.record.schema.key_of(row))) in wanted:
+                found[key] = row
+            yield row
+
+    live = _live(session, table)
     with ExitStack() as stack:
-        data = stack.enter_context(open_sample(table.scan(stale=True)))
-        seen = [p for p in recorded.patterns_of(table.record, touches) if _has(data, p)]
+        data = stack.enter_context(open_sample(rows(), workload.indexable))
+        written = [found[key] for key in keys if key in found]
+        workload = _as_spelled(workload, data)
+        told = {(p.equal, p.ranged) for p in workload.reads}
+        seen = recorded.patterns_of(table.record, touches, guess=not told)
         workload = msgspec.structs.replace(
             workload,
-            patterns=workload.patterns or tuple(seen),
-            nodes=workload.nodes or nodes,
+            patterns=(*workload.patterns, *(p for p in seen if (p.equal, p.ranged) not in told)),
+            nodes=workload.nodes or live.nodes,
             rate_per_s=workload.rate_per_s or recorded.rate_of(touches),
         )
         writes = stack.enter_context(open_sample(written or _guess_arrivals(data)))
-        advice = design(data, workload, writes, table.record)
+        advice = design(data, workload, writes, live)
     if not written:
         advice.warnings.append(
-            "too few writes were recorded lately, so the rows are taken to arrive in the order of "
-            "their first timestamp, or else at random"
+            "Few rows were written in the last 30 seconds, so the shares of writes are a guess: "
+            "rows are taken to arrive in the order of their first timestamp, or else at random."
         )
     return advice
 
 
-def _has(data: Sample, pattern: Pattern) -> bool:
-    return all(data.types.get(name) for name in pattern.names)
+def _live(session: Session, table: Table[Any]) -> LiveTable:
+    nodes = [node.name for node in session.db.status().nodes if node.state != "retired"]
+    partitions = sorted(table.partitions(), key=lambda partition: partition.start)
+    nodes = list(dict.fromkeys([*nodes, *(partition.primary for partition in partitions)]))
+    return LiveTable(
+        record=table.record,
+        nodes=len(nodes),
+        starts=[partition.start for partition in partitions],
+        primaries=[nodes.index(partition.primary) for partition in partitions],
+        history=recorded.history_of(table),
+    )
 
 
 def _guess_arrivals(data: Sample) -> Iterator[Mapping[str, Any]]:
@@ -220,38 +260,3 @@ def _guess_arrivals(data: Sample) -> Iterator[Mapping[str, Any]]:
     if clocks := [n for n in names if all(isinstance(row[n], datetime) for row in rows)]:
         rows.sort(key=lambda row: row[clocks[0]])
     return iter(rows)
-
-
-def _print(advice: Advice) -> None:
-    print(f"{advice.rows:,} rows, replayed on {advice.nodes} nodes\n")
-    columns = [
-        [
-            c.name,
-            c.type,
-            Number("" if c.distinct is None else f"{c.distinct:,}"),
-            Number(f"{c.monotonicity:z.2f}"),
-            ", ".join(f"{str(h.value)[:24]} {h.share:.1%}" for h in c.heaviest[:2]),
-        ]
-        for c in advice.columns
-    ]
-    print_table(["column", "type", "distinct", "order", "heaviest"], columns)
-    print("\nThe busiest node's share, and the partitions that each read touches:")
-    candidates = [
-        [
-            c.label,
-            "yes" if c.unique else "NO",
-            Number(f"{c.data_share:.0%}"),
-            Number(f"{c.write_share:.0%}"),
-            *(Number(f"{reach.partitions:g}") for reach in c.reach),
-        ]
-        for c in advice.candidates
-    ]
-    patterns = [reach.pattern for reach in advice.candidates[0].reach]
-    print_table(["candidate", "unique", "data", "writes", *patterns], candidates)
-    width = min(shutil.get_terminal_size().columns, 100)
-    for decision in advice.recommendation.decisions:
-        print(f"\n{styled(f'{decision.topic.capitalize()}: {decision.choice}', bold=True)}")
-        print(textwrap.indent(textwrap.fill(printable(decision.reason), max(width - 2, 20)), "  "))
-    print("", *advice.recommendation.commands or ["The table has this design already."], sep="\n")
-    for warning in advice.warnings:
-        note(f"warning: {warning}")

@@ -40,6 +40,11 @@ def command_line(*words: object, key: Iterable[object] = (), options: Iterable[o
     return " ".join(_quoted(str(word)) for word in line)
 
 
+def can_be_typed(key: Iterable[object]) -> bool:
+    """No shell passes on a NUL."""
+    return not any(isinstance(value, str) and "\0" in value for value in key)
+
+
 def key_options(schema: Schema) -> list[str]:
     hashed, ordered = (",".join(map(str, columns)) for columns in (schema.hashed, schema.ordered))
     if not hashed:

@@ -98,12 +98,12 @@ def _salt(command: SaltKey, table: Table, partitions: int, nodes: int) -> Rekey:
         layout=table.layout,
         schema=schema,
         partitioning=table.partitioning,
-        partitions=_hashed_count(table, max(partitions, command.buckets), partitions, nodes),
+        partitions=hashed_count(table, max(partitions, command.buckets), partitions, nodes),
         salted=tuple(sorted(salted.items())),
     )
 
 
-def _hashed_count(table: Table, wanted: int, today: int, nodes: int) -> int:
+def hashed_count(table: Table, wanted: int, today: int, nodes: int) -> int:
     """The number of partitions that a hashed shadow table begins with, under the table's policy."""
     policy = table.partitioning
     if policy.policy == "dynamic":
@@ -138,7 +138,7 @@ def _rekey(
         blueprint = tables.design(create, cluster_map, nodes, table.replicas, 1)
         policy, count = blueprint.table.partitioning, len(blueprint.partitions)
     elif schema.hashed:
-        count = _hashed_count(table, partitions, partitions, len(nodes))
+        count = hashed_count(table, partitions, partitions, len(nodes))
     else:  # Nobody knows where its keys will lie, so it must find its own boundaries.
         split_bytes = policy.split_bytes or tables.SPLIT_BYTES_DEFAULT
         policy = Partitioning(policy="dynamic", split_bytes=split_bytes)
