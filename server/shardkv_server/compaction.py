@@ -8,7 +8,7 @@ checkpoint is also written to the draft, as far as that has got:
     draft       a b c |                                a b' c |                   a b' c d e' |
 
 So nothing piles up, in memory or on disk. After the last step the two hold the same checkpoint, and
-one rename decides between them: whichever a crash leaves is current. The core notices nothing.
+one rename decides between them: whichever a crash leaves is current.
 
 The running sums are copied like any record, and the draft must add up to them. So damage that
 hides a record ends the compaction, and is left for scrubbing to mend.
@@ -108,13 +108,14 @@ class Compactor:
         while True:
             await self._is_wanted.wait()
             self._is_wanted.clear()
+            self._node.space.is_compacting = True
             try:
                 await self._compact()
             finally:
                 async with self._turn:
                     await self._close_draft()
                 await asyncio.to_thread(draft.delete, self._directory.path)
-                self.borrowed_bytes = 0
+                self.borrowed_bytes, self._node.space.is_compacting = 0, False
             assert self.running
             ended, self.running = replace(self.running, ended=True), None
             self._ended = dict([*self._ended.items(), (ended.id, ended)][-KEPT_MAX:])

@@ -377,10 +377,11 @@ class Node:
 
     @property
     def _share_for_deletions(self) -> float:
-        """They give way to callers, unless the disk or a fresh copy needs the room."""
+        """They give way to callers, unless the disk, a compaction or a fresh copy needs room."""
         copies = self.manager.copies.values() if self.deletions.pending else ()
         is_awaited = any(c.progress.state == "absent" and c.awaits_deletion for c in copies)
-        return 1.0 if is_awaited or self.space.is_nearly_low else self.runtime.spare_share
+        is_needed = self.space.is_nearly_low or self.space.is_compacting
+        return 1.0 if is_awaited or is_needed else self.runtime.spare_share
 
     def flush(self) -> Effects:
         """Let every woken partition act, and hand over all that the events so far have caused."""

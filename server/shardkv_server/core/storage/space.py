@@ -16,6 +16,7 @@ class Space:
     def __init__(self) -> None:
         self.is_low = False  # History gives way.
         self.is_nearly_low = False  # Clones stop, before they cost the history that they are of.
+        self.is_compacting = False  # That waits for range deletions.
         # Trimming ends a low disk within seconds, and the history then fills it again.
         self.was_low_lately = False
         self._low_at = self._grown_at = -inf
