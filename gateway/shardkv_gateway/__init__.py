@@ -28,6 +28,7 @@ What holds throughout:
    a way that says whether it took effect, and a caller that stalls is cut off.
 4. Whatever a caller sends costs no more than its own connection.
 5. A request is relayed at most once, since a link checks which node it has reached.
+6. No step of a client's range deletion goes on until the audit trail has it (`recorder`).
 
 What is left out: a gateway neither stores nor decides. A node gives it a function that answers
 requests, and a router one that answers commands.
