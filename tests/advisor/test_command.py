@@ -6,9 +6,11 @@ import time
 from datetime import datetime, timedelta
 from html.parser import HTMLParser
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
+import shardkv_router
 from tests.advisor import cases
 from tests.cli.running import Shell
 from tests.waiting import wait_until
@@ -228,11 +230,25 @@ def test_the_report_and_the_terminal_keep_text_as_text(tmp_path):
     assert any(markup in text for text in texts)
 
 
+def test_ids_that_a_spreadsheet_wrote_with_a_point_are_ints(sh, tmp_path):
+    rows = ({"id": float(n * 7 % 100), "price": float(n)} for n in range(100))
+    path = cases.write_csv(tmp_path / "rows.csv", rows)
+    create, index = create_and_load(sh, path, "--lookup id --filter price")["commands"]
+    assert ("id:int" in create, "price:float" in index) == (True, True)
+
+
+def test_no_advice_of_a_router_approves_its_own_plan():
+    sources = list(Path(shardkv_router.__file__).parent.rglob("*.py"))
+    assert any(path.name == "hotspots.py" for path in sources)
+    assert [path for path in sources if re.search(r"--approve(?!-)", path.read_text())] == []
+
+
 def test_bad_input(tmp_path):
     path = cases.write_csv(tmp_path / "rows.csv", cases.files(5))
     assert "either" in NOWHERE.error("advise")
     assert "would replace" in NOWHERE.error(f"advise {path} --report {path}")
     assert "no rows" in NOWHERE.error("advise -", input="a,b\n")
+    assert "no row has a value" in NOWHERE.error("advise - --scan b:a", input="a,b\n1,\n2,\n")
     assert "--null NA" in NOWHERE.error("advise - --filter b", input="a,b\nx,1\ny,2\nz,NA\n")
 
 

@@ -90,6 +90,8 @@ class Study:
         for name in names:
             self._check_known(option, name)
             column = self.columns[name]
+            if column.distinct == 0 or column.type == "empty":
+                raise InvalidRequest(f"{option}: no row has a value in {name!r}")
             if column.distinct is None or not is_nameable(name):
                 hint = f": name a part, as {name}.colour or {name}[]" * (column.type == "nested")
                 raise InvalidRequest(

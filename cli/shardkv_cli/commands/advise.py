@@ -118,20 +118,22 @@ def _for_file(path: str, workload: Workload, encoding: str, **reading: Any) -> A
     options = read_options({}, {}, **reading)
     with open_source(path, encoding) as source:
         scanned = {folded(p.ranged) for p in workload.patterns if p.ranged}
-        likely = _likely_types(source, options, scanned)
+        rows = _first_rows(source, options)
+        likely = _likely_types(rows, scanned)
         # Only a column that is read by range must be what it looks like, or be told otherwise.
         ranged = scanned | {
             folded(name) for p in workload.patterns if p.access == "filter" for name in p.equal
         }
         needed = {name: kind for name, kind in likely.items() if folded(name) in ranged}
-        times = {name: kind for name, kind in likely.items() if kind == "timestamp"}
+        hoped = {name: kind for name, kind in likely.items() if kind == "timestamp"}
+        hoped |= dict.fromkeys(_whole_ids(rows, workload), "int")
         try:
-            return _read(source, options, times | needed, workload)
+            return _read(source, options, hoped | needed, workload)
         except _Unreadable as error:
-            if times.keys() <= needed.keys():
+            if hoped.keys() <= needed.keys():
                 raise
             advice = _read(source, options, needed, workload)
-            advice.warnings.append(f"Times were read as text, since {error}")
+            advice.warnings.append(f"Times and ids were read as they are written, since {error}")
             return advice
 
 
@@ -154,14 +156,28 @@ def _read(
     return advice
 
 
-def _likely_types(source: Source, options: ReadOptions, scanned: set[str]) -> dict[str, str]:
-    """Of the columns with text that holds times or numbers, going by the first rows."""
+def _first_rows(source: Source, options: ReadOptions) -> list[dict[str, Any]]:
     reader = open_reader(source, replace(options, rows_max=_GLANCE_ROWS))
     with closing(reader.records()) as records:
         rows = []
         for _, record in records:
             with suppress(InvalidRequest):  # The full reading reports it.
                 rows.append(reader.row(record))
+    return rows
+
+
+def _whole_ids(rows: list[dict[str, Any]], workload: Workload) -> Iterator[str]:
+    """A spreadsheet or a data frame may write the id 7 as 7.0."""
+    naming = [*workload.unique, *(p.equal for p in workload.patterns if p.access != "filter")]
+    wanted = {folded(name) for names in naming for name in names}
+    for name in dict.fromkeys(n for row in rows for n in row if folded(n) in wanted):
+        values = [row[name] for row in rows if row.get(name) is not None]
+        if values and all(isinstance(value, float) and value.is_integer() for value in values):
+            yield name
+
+
+def _likely_types(rows: list[dict[str, Any]], scanned: set[str]) -> dict[str, str]:
+    """Of the columns with text that holds times or numbers."""
     likely = {}
     for name in dict.fromkeys(n for row in rows for n in row if isinstance(row[n], str)):
         values = [row[name] for row in rows if type(row.get(name)) in (str, int, float)]
