@@ -221,12 +221,15 @@ class Compactor:
         if free < spare:
             raise Error("its disk is nearly full")
         if (total := self._total()) is None:
-            raise Damaged(b"", "scrubbing could not read some records")
+            raise Damaged(b"", "some records are lost or unreadable")
         done_bytes, all_bytes = _weight(new.tally), max(_weight(total), 1)
         self._note(progress=round(min(done_bytes / all_bytes, 1), 4))
         return all_bytes - done_bytes
 
     def _total(self) -> Tally | None:
+        """None if the file is not known to be sound. It may hold the last trace of some rows."""
+        if any(copy.progress.state == "damaged" for copy in self._node.manager.copies.values()):
+            return None
         return self._node.store.tallies.total(sections.FIRST, sections.END)
 
     def _room(self) -> tuple[int, int]:

@@ -10,10 +10,12 @@ from itertools import count
 import pytest
 
 import shardkv
+from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
 from tests.cli.running import Shell
 from tests.client.test_request_ids import answer_lost
 from tests.compaction.traps import KEPT_ROWS, STEPS, fill, trapped_cluster, waste
+from tests.node.test_scrubbing import hide_rows
 from tests.waiting import wait_until
 
 
@@ -33,6 +35,12 @@ def cluster(rig):
 @pytest.fixture
 def traps(rig):
     return rig[1]
+
+
+@pytest.fixture
+def db(cluster):
+    with cluster.connect(timeout=60) as client:  # It waits for whatever is started again.
+        yield client
 
 
 @pytest.fixture
@@ -120,20 +128,20 @@ def test_the_node_is_killed(cluster, traps, db, name, step):
             wait_until(lambda: not cluster.pid("node1") or step != "follow")
         wait_until(lambda: not cluster.pid("node1"))
         cluster.start("node1")
-        with pytest.raises(shardkv.Error, match=r"node1 (restarted|was unavailable)"):
+        with pytest.raises(shardkv.Error, match="node1 restarted"):
             compacting.result()
 
 
 def test_it_outlives_its_command_and_the_router_and_is_joined(cluster, traps, db, shell, name):
     waste(db)
     with writing(cluster, name) as wait_for_writes, ThreadPoolExecutor() as pool:
-        with traps.holding(), cluster.connect(timeout=60) as patient:
+        with traps.holding():
             with shell.spawn("compact node1", stderr=subprocess.PIPE) as command:
                 traps.wait()
                 command.send_signal(signal.SIGINT)
                 assert b"the node carries on" in command.stderr.read()
             assert "node1 is compacting" in shell.run("status").stdout
-            first = patient.admin(admin.CompactNode("node1"))
+            first = db.admin(admin.CompactNode("node1"))
             shares = []
             second = pool.submit(db.compact, "node1", progress=shares.append)
             wait_until(lambda: shares)
@@ -146,6 +154,20 @@ def test_it_outlives_its_command_and_the_router_and_is_joined(cluster, traps, db
     assert done.after_bytes < done.before_bytes
     assert shares[0] < shares[-1] == 1
     assert cluster.log_path("node1").read_text().count(f"from {done.before_bytes:,} bytes") == 1
+
+
+def test_a_file_that_hides_rows_of_their_only_copy_is_kept():
+    with temporary_cluster(nodes=1) as cluster, cluster.connect() as db:
+        fill(db)
+        db.compact("node1")  # After which the file has every row, once.
+        file = cluster.data_dir("node1") / "data/data.mdb"
+        hide_rows(file, b"  1000")
+        inode, pid = file.stat().st_ino, cluster.pid("node1")
+        for _ in ("before verify finds it", "and after"):
+            with pytest.raises(shardkv.Error, match=r"damage.*`shardkv verify`"):
+                db.compact("node1")
+            assert not db.verify().ok
+        assert (file.stat().st_ino, cluster.pid("node1")) == (inode, pid)
 
 
 @pytest.mark.soak
