@@ -42,6 +42,7 @@ SECTIONS = {
     "Placement and health": {
         "status": "health:status",
         "verify": "health:verify",
+        "slow": "slow:slow",
         "partitions": "placement:partitions",
         "locate": "placement:locate",
         "partition": "partition:partition",

@@ -44,6 +44,7 @@ from shardkv_proto.errors import (
     PartialWrite,
     Unavailable,
 )
+from shardkv_proto.reports.slow import SlowRequest
 
 __all__ = [
     "AuditEntry",
@@ -75,6 +76,7 @@ __all__ = [
     "Row",
     "Scan",
     "ScanOptions",
+    "SlowRequest",
     "Snapshot",
     "Table",
     "TableOptions",

@@ -22,6 +22,7 @@ from shardkv.internal.models import Model, model_of
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.bulk import BulkDeleter, BulkWriter
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
+from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.scans import deletion
 from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
@@ -675,6 +676,12 @@ class Scan(Generic[R]):
     def cursor(self) -> str | None:
         """Resumes after the last row returned. None once the scan has found no more."""
         return self._reader.cursor
+
+    def _part_of(self, tracer: Tracer) -> Self:
+        """Before it begins: count it as a step of a longer run, and not as one of its own."""
+        assert isinstance(self._reader, scans.ScanReader | queries.QueryReader)
+        self._reader.part_of = tracer
+        return self
 
     def __iter__(self) -> Self:
         return self

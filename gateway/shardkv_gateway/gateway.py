@@ -110,7 +110,7 @@ class Gateway:
         caller = Caller(token.name if token else "", wire.account.address)
         handle: Handle = self._handle
         if not gate.members:
-            handle = partial(self.recorder.record_first, caller, handle)
+            handle = partial(self.recorder.record_first, caller, partial(self._sign, caller.who))
         if token and token.tables:
             deny = partial(self.recorder.deny_request, caller)
             handle = partial(self.confinements.of(token).forward, handle, deny)
@@ -137,6 +137,10 @@ class Gateway:
             self.recorder.deny_request(caller, request, respond, problem)
         else:
             handle(request, respond)
+
+    def _sign(self, who: str, request: Request, respond: Respond) -> None:
+        request.caller = who  # Whatever the client claimed.
+        self._handle(request, respond)
 
     def _handle(self, request: Request, respond: Respond) -> None:
         node = request.node

@@ -92,6 +92,7 @@ NEEDS: dict[str, Role] = {
     "ReportDeletion": "write",
     "GetHeat": "read",  # These show keys, as a scan does.
     "GetTraffic": "read",
+    "GetSlow": "read",
     "ListKeySpaces": "read",
     "GetHeatMap": "read",
 }

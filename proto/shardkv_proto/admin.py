@@ -21,6 +21,7 @@ from shardkv_proto.records import Hold, NodeState, Rules, Table
 from shardkv_proto.reports.heat import Heat, Touch
 from shardkv_proto.reports.keyspaces import HeatMap, KeySpace
 from shardkv_proto.reports.queries import Compaction
+from shardkv_proto.reports.slow import SHOWN_DEFAULT, Order, SlowRequest
 
 AnswerT = TypeVar("AnswerT")
 
@@ -327,6 +328,15 @@ class GetHeat(Question[Heat], frozen=True):
     table: str | None = None
 
 
+class GetSlow(Question[list[SlowRequest]], frozen=True):
+    """The costliest requests of the last hour, in one table or in all."""
+
+    table: str | None = None
+    by: Order = "time"
+    limit: int = SHOWN_DEFAULT
+    among: tuple[str, ...] | None = None  # Only these tables count.
+
+
 class GetTraffic(Question[list[Touch]], frozen=True):
     """The nodes' sample of a table's latest reads and writes, oldest first."""
 
@@ -577,6 +587,7 @@ AnyCommand: TypeAlias = (
     | CompactNode
     | GetCompaction
     | GetHeat
+    | GetSlow
     | GetTraffic
     | ListKeySpaces
     | GetHeatMap

@@ -13,6 +13,7 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX, PARTITIONS_MAX
 from shardkv_proto.operations import Count, Detail, RowChanged, Status, Version, Write
 from shardkv_proto.records import StorageId
+from shardkv_proto.reports.slow import Trace
 
 Interval: TypeAlias = tuple[bytes, bytes]  # The positions [start, end) of a table.
 
@@ -166,6 +167,10 @@ class Request(Struct, array_like=True, gc=False):
     id: int = 0  # Set by whoever sends it. The answer is the pair of this and a `Reply`.
     sent_ms: int = 0  # By the client's count of the map's clock, against which leases are held.
     renamed: int = 0  # The revision at which the table was last renamed, by the client's map.
+    caller: str = (
+        ""  # A token's name or an address. The server that a client first reaches sets it.
+    )
+    trace: Trace | None = None  # With `Gets` of no positions, the request only brings this.
 
     @property
     def kind(self) -> str:
@@ -194,3 +199,4 @@ class Reply(Struct, frozen=True, array_like=True, gc=False):
 
     version: int = 0  # For `Now`, `Changes` and a noted scan, and with GONE and FUTURE.
     changes: Sequence[RowChanged] = ()
+    examined: int = 0  # Scans and queries: the rows or entries that were read for the page.

@@ -13,6 +13,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv_net.commands import Call, answer
 from shardkv_net.feed import MapFeed
 from shardkv_proto.access import aws_secret_of, digest_of
@@ -29,6 +30,7 @@ from shardkv_proto.admin import (
     GetHistory,
     GetOutlook,
     GetRevision,
+    GetSlow,
     GetStatus,
     GetTraffic,
     ListCandidates,
@@ -60,6 +62,7 @@ from shardkv_router.monitoring.heat import heat, sample, traffic
 from shardkv_router.monitoring.history import History
 from shardkv_router.monitoring.indexes import index_infos
 from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
+from shardkv_router.monitoring.slow import slow_requests
 from shardkv_router.monitoring.status import (
     Reports,
     cluster_status,
@@ -86,6 +89,7 @@ class Admin:
     ) -> None:
         self.history: History | None = None  # Kept by a router that serves the dashboard.
         self.aws_key: Callable[[], bytes] | None = None  # Reads it, on a secured cluster.
+        self.dispatcher: Dispatcher | None = None  # The router's way to the rows.
         self._peers = peers
         self._feed = feed
         self._control = control
@@ -148,6 +152,10 @@ class Admin:
             case GetHeat():
                 only = None if command.table is None else await self._table(command.table)
                 return await heat(self._peers, cluster_map, only)
+            case GetSlow():
+                only = None if command.table is None else await self._table(command.table)
+                assert self.dispatcher
+                return await slow_requests(self._peers, cluster_map, self.dispatcher, command, only)
             case GetTraffic():
                 return await traffic(self._peers, cluster_map, await self._table(command.table))
             case ListKeySpaces():

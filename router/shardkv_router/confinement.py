@@ -90,6 +90,8 @@ async def _confined(
     match command:
         case admin.PutHold():
             command = _own_hold(caller, command)
+        case admin.GetSlow():  # Before the list is cut, or others would crowd its own out.
+            command = replace(command, among=tuple(table.name for table in caller.tables()))
         case admin.SteerPlan():
             if (await handle(admin.GetPlan(command.plan))).proposed_by != caller.limit.token:
                 raise caller.refusal("cancel a plan that it did not propose")
@@ -279,6 +281,7 @@ RULES: dict[type, Rule] = {
     admin.GetHistory: Rule(_by_name),
     admin.Verify: Rule(_by_name),
     admin.GetHeat: Rule(_by_name_or_all, _own_heat),
+    admin.GetSlow: Rule(_by_name_or_all, _own_entries),
     admin.GetTraffic: Rule(_by_name),
     admin.GetHeatMap: Rule(_by_name),
     admin.ListKeySpaces: Rule(_of_no_table, _own_entries),

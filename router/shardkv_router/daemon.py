@@ -99,6 +99,7 @@ async def _serve(options: RouterOptions, credentials: Credentials) -> None:
         admin.aws_key = partial(read_aws_key, options.tls) if options.tls else None
         relays = RequestMeter() if options.http else None
         gateway = Gateway(feed, credentials, admin=admin.from_client, relays=relays)
+        admin.dispatcher = gateway.connection.dispatcher
         ports.serve(gateway)
         ports.peers.add_stream(Service.CONTROLLER, partial(answer_call, admin.from_router))
         ports.peers.add_stream(Service.HEARTBEATS, partial(_take_heartbeats, control))

@@ -126,7 +126,7 @@ async def _serve(
 ) -> None:
     feed, directory = driver.feed, driver.directory
     meter = RequestMeter()
-    answer = meter.around(driver.serve) if options.http else driver.serve
+    answer = meter.around(driver.slow_log.serve) if options.http else driver.slow_log.serve
     gateway = Gateway(feed, credentials, node=directory.id, serve=answer)
     ports = Ports(options, credentials, feed)
     ports.serve(gateway)

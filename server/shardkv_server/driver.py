@@ -30,6 +30,7 @@ from shardkv_server.disk.prefetch import PagePrefetcher
 from shardkv_server.disk.retirement import Retired
 from shardkv_server.disk.worker import Worker
 from shardkv_server.peers import Peers
+from shardkv_server.slowlog import SlowLog
 
 DISK_RETRY_S = 1.0
 STALL_S = {"log": 5.0, "data": 10.0}  # One write to each file. A checkpoint is the larger.
@@ -57,6 +58,7 @@ class Driver:
         self.peers = Peers(
             directory.id, self.feed.map, credentials, partial(self.step, self.node.receive)
         )
+        self.slow_log = SlowLog(self.feed.map, self.serve)
         self.has_news = asyncio.Event()  # For the controller.
         self.syncs = {"log": Durations(), "data": Durations()}
         self._loop = asyncio.get_running_loop()

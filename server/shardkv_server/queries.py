@@ -17,6 +17,7 @@ from shardkv_proto.reports.queries import (
     FindSplit,
     FollowCompaction,
     Inspect,
+    ListSlow,
     NodeQuery,
     NodeReport,
     Recollect,
@@ -62,6 +63,8 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
     if isinstance(query, SampleTraffic):
         runtime = driver.node.runtime
         return driver.node.traffic.touches(runtime.clock.now(), query.layout, query.within_s)
+    if isinstance(query, ListSlow):
+        return driver.slow_log.summaries(query.table)
     if isinstance(query, CheckNode):
         return await _between_requests(driver.node.scrubber.check_shared())
     if isinstance(query, Recollect):

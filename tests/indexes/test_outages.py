@@ -11,7 +11,8 @@ import pytest
 
 from shardkv import OutcomeUnknown, PartialWrite, Unavailable
 from shardkv_deploy.testing import temporary_cluster
-from shardkv_proto.encoding.indexes import stored_entry
+from shardkv_proto.encoding.indexes import Owner, stored_entry, stored_owners
+from shardkv_proto.encoding.rows import encode_row, stored_row
 from shardkv_server.core.features.global_index.trigger import FLUSHES_MAX
 from shardkv_server.core.partition.outbox.queue import PARTITION_OUTBOX_MAX
 from shardkv_server.core.storage import sections
@@ -88,6 +89,42 @@ def test_verify_finds_planted_damage_and_repairs_it(cluster, db, table, kind):
     assert "repaired 2 entries" in sh.run("index verify T i --repair").stdout
     assert table.verify_index("i").ok
     assert ids(table, "i") == list(range(20))
+
+
+def test_verify_reports_a_planted_duplicate_and_leaves_it_to_the_user(cluster, db, table):
+    index = table.create_index("i", on="v:int", scope="global", unique=True)
+    table.put_many([{"id": 1, "v": 7}, {"id": 2}, {"id": 3, "v": 8}])
+    assert table.verify_index("i").ok  # So its claims have been confirmed.
+    first, (second, body) = table.schema.position([1]), encode_row(table.schema, {"id": 2, "v": 7})
+    version = table.get(3).version
+    owners = stored_owners(version, [Owner(first, version), Owner(second, version)])
+    planted = [
+        (
+            home_of(db, table),
+            sections.ROWS.of(table.record.layout) + second,
+            stored_row(version, body),
+        ),
+        (home_of(db, table, index), prefix_of(index) + index.entries(first, {"v": 7})[0], owners),
+    ]
+    for node, key, value in planted:
+        cluster.stop(node)  # Cleanly, so that no entry of its log is applied over this.
+        with closing(DataFile(open_environment(cluster.data_dir(node) / "data"))) as file:
+            store = Store(file)
+            store.put(key, value)
+            asyncio.run(file.commit(store.begin_checkpoint()))
+        cluster.start(node)
+        cluster.wait_healthy()
+
+    sh = Shell(table.name, SHARDKV_CLUSTER=cluster.address)
+    for command in ("index verify T i", "index verify T i --repair"):
+        found = sh.json(command, exits=1)
+        assert (found["ok"], found["duplicates"], found["repaired"]) == (False, 2, 0)
+        assert [(f["kind"], f["key"]) for f in found["faults"]] == [
+            ("duplicate", [1]),
+            ("duplicate", [2]),
+        ]
+    table.update(2, set={"v": 9})
+    assert table.verify_index("i").ok
 
 
 def test_writers_wait_for_an_index_that_is_down_and_nothing_is_lost(cluster, db, table):

@@ -212,11 +212,11 @@ def test_a_range_deletion_takes_a_row_that_is_only_a_lock_so_far(rig):
         step = Write(0, start, Kind.ERASE, Erase(at(200), b"").encode())
         return rig.start(Writes(rig.new_id(), [step]), B)
 
-    assert Erased.decode(rig.outcome(erase(at(100))).value) == Erased(1, at(B + 1))
+    assert Erased.decode(rig.outcome(erase(at(100))).value) == Erased(1, at(B + 1), 1)
     rest = erase(at(B + 1))
     rig.sleep(0.1)
     rig.release()
-    assert Erased.decode(rig.outcome(rest).value) == Erased(1, at(200))
+    assert Erased.decode(rig.outcome(rest).value) == Erased(1, at(200), 1)
 
 
 def test_a_locked_row_neither_expires_nor_has_its_history_trimmed(monkeypatch):

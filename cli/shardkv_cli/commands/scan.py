@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ import click
 from shardkv_cli.commands.rows import stale_option
 from shardkv_cli.commands.rows import where_option as where_option
 from shardkv_cli.completion import table_argument
-from shardkv_cli.filters.checks import Read
 from shardkv_cli.filters.parsing import parse_filter
 from shardkv_cli.moments import Moment, at_option
 from shardkv_cli.session import KeyCommand, Session, print_json, together, with_session
@@ -108,11 +107,18 @@ def print_scan(session: Session, schema: Schema, rows: Scan) -> None:
         note(f"more rows follow: --cursor {rows.cursor}")
 
 
+def _probe(read: Callable[..., Scan], **options: Any) -> Scan:
+    """A read that checks the filter is no query of the user's, so `shardkv slow` leaves it out."""
+    from shardkv.internal.requests.tracing import Tracer
+
+    return read(**options)._part_of(Tracer())
+
+
 def parse_scan(
     columns: Sequence[Column | IndexColumn],
     prefix: tuple[Any, ...],
     options: Mapping[str, Any],
-    read: Read | None = None,
+    read: Callable[..., Scan] | None = None,
     *,
     deletes: bool = False,
 ) -> dict[str, Any]:
@@ -135,5 +141,5 @@ def parse_scan(
         request[bound] = field_value(columns[len(prefix)], request[bound])
     if read:
         whole_range = {name: value for name, value in request.items() if name not in _NARROWING}
-        where.check(partial(read, **whole_range), deletes=deletes)
+        where.check(partial(_probe, read, **whole_range), deletes=deletes)
     return request

@@ -20,6 +20,7 @@ from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.cluster.plans import NEXT_STATES, Measure, PlanInfo
 from shardkv_proto.encoding.expiry import Expiry, Ttl
 from shardkv_proto.errors import ConditionFailed, Error
+from shardkv_proto.reports.slow import SHOWN_DEFAULT, Order, SlowRequest
 
 if TYPE_CHECKING:  # What few programs use is imported by the call that needs it.
     from shardkv.internal.backups.files import Manifest
@@ -127,6 +128,12 @@ class Administration:
 
     def revoke_token(self, name: str) -> None:
         self._driver.run(tokens.revoke(self._driver.connection(), name))
+
+    def slow(
+        self, table: str | None = None, *, by: Order = "time", limit: int = SHOWN_DEFAULT
+    ) -> list[SlowRequest]:
+        """The last hour's costliest requests: by one run's time or rows, or by total time."""
+        return self.admin(admin.GetSlow(table, by, limit))
 
     def admin(self, command: Command[T]) -> T:
         """Run any command of `shardkv_proto.admin`."""

@@ -9,7 +9,7 @@ names. The copy may be old and any message may be lost, so most of the work is i
     history/                 snapshots and the change feed
     connection.py            follows the map, keeps links to the nodes, and runs admin commands
     transactions/            what a transaction has read and written, and its commit
-    scans/                   paging: scans, counts and range deletion
+    scans/                   paging and narrowing: scans, counts and range deletion
     requests/, retry.py      routing, batching and retries
 
 The last three rows are the core. It has no I/O, clock or randomness but what `requests.runtime`

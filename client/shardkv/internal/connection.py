@@ -19,6 +19,7 @@ from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.dispatcher import Dispatcher
 from shardkv.internal.requests.placing import layout_of
 from shardkv.internal.requests.runtime import Sender
+from shardkv.internal.requests.tracing import Tracers
 from shardkv.internal.retry import PAUSE_SECONDS_MAX, pause_seconds
 from shardkv.values import Route
 from shardkv_net import commands
@@ -93,7 +94,10 @@ class Connection:
         self.feed = feed
         # The system's generator has no state for a fork to copy, so no request id repeats.
         loop, random = asyncio.get_running_loop(), SystemRandom()
-        self.dispatcher = Dispatcher(Network(feed, sender_for, timeout, loop, random))
+        tracers = Tracers(random.getrandbits(62))
+        self.dispatcher = Dispatcher(
+            Network(feed, sender_for, timeout, loop, random, tracers=tracers)
+        )
         self.closers: dict[
             object, Callable[[], Awaitable[None]]
         ] = {}  # Run while it is still open.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardkv.internal.requests.tracing import Tracer
 from shardkv_gateway.dynamodb.capacity import Row
 from shardkv_gateway.dynamodb.errors import ApiError, KeyMismatch, invalid
 from shardkv_gateway.dynamodb.values import read_item
@@ -16,7 +17,7 @@ from shardkv_proto.encoding.sizes import item_size
 
 PAGE_BYTES = 1 << 20
 BAD_START = "The provided starting key is invalid"
-_FIRST_ROWS = 256  # Until their size is known.
+FIRST_ROWS = 256  # Until their size is known.
 
 
 @dataclass(slots=True)
@@ -27,14 +28,15 @@ class Page:
 
 
 async def read_page(
-    view: View, index: IndexView | None, options: dict[str, Any], limit: int | None
+    view: View, index: IndexView | None, options: dict[str, Any], limit: int | None, tracer: Tracer
 ) -> Page:
-    page, wanted = Page(), min(limit or _FIRST_ROWS, _FIRST_ROWS)
+    page, wanted = Page(), min(limit or FIRST_ROWS, FIRST_ROWS)
     while True:
         if index:
             rows = view.table.query(index.name, limit=wanted, wait=True, **options)
         else:
             rows = view.table.scan(limit=wanted, **options)
+        rows._part_of(tracer)
         async for row in rows:
             if index and not index.has(row):  # Another API's index may have such rows.
                 continue

@@ -9,13 +9,21 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from shardkv.internal.scans.plan import SEGMENTS_MAX, segment_of
+from shardkv.internal.scans.shapes import tracer_for
 from shardkv_gateway.dynamodb.capacity import Consumed, ReturnCapacity, Row, is_wanted
 from shardkv_gateway.dynamodb.errors import KeyMismatch, invalid, invalid_parameter
 from shardkv_gateway.dynamodb.expressions import conditions, keys, legacy, paths
 from shardkv_gateway.dynamodb.expressions.keys import KeyTest
 from shardkv_gateway.dynamodb.expressions.placeholders import Placeholders
 from shardkv_gateway.dynamodb.items import Projecting, shown
-from shardkv_gateway.dynamodb.pages import BAD_START, Page, read_page, read_start, starting_row
+from shardkv_gateway.dynamodb.pages import (
+    BAD_START,
+    FIRST_ROWS,
+    Page,
+    read_page,
+    read_start,
+    starting_row,
+)
 from shardkv_gateway.dynamodb.shapes import IndexName, Positive, TableName, violations
 from shardkv_gateway.dynamodb.store import Store
 from shardkv_gateway.dynamodb.values import show_item
@@ -23,6 +31,7 @@ from shardkv_gateway.dynamodb.views import IndexView, KeyColumn, View
 from shardkv_proto.encoding.sizes import item_size
 from shardkv_proto.expressions.conditions import Predicate, predicate
 from shardkv_proto.expressions.paths import Path
+from shardkv_proto.expressions.tree import Condition
 
 _ROWS_IN_A_TURN = 64  # The longest filter takes a while, and other callers share the loop.
 _HOLDS: dict[str, Callable[[Any, Any], bool]] = {
@@ -66,6 +75,7 @@ class Scan(_Read, kw_only=True):
 @dataclass(slots=True)
 class _Compiled:
     projection: list[Path] | None
+    where: Condition | None
     passes: Predicate | None
     filtered: list[Path]  # What the filter reads.
     start: Row | None
@@ -95,8 +105,7 @@ async def query(store: Store, request: Query) -> dict[str, Any]:
     if compiled.start is not None:
         options["after"] = starting_row(view, index, compiled.start)
         _check_start(source, options["after"], prefix, bounds)
-    page = await read_page(view, index, options, request.limit)
-    return await _reply(view, index, request, compiled, page)
+    return await _read(store, view, index, request, compiled, options)
 
 
 async def scan(store: Store, request: Scan) -> dict[str, Any]:
@@ -107,8 +116,35 @@ async def scan(store: Store, request: Scan) -> dict[str, Any]:
     if compiled.start is not None:
         options["after"] = starting_row(view, index, compiled.start)
         _check_segment(view, index, options["after"], options["segment"])
-    page = await read_page(view, index, options, request.limit)
-    return await _reply(view, index, request, compiled, page)
+    return await _read(store, view, index, request, compiled, options)
+
+
+async def _read(
+    store: Store,
+    view: View,
+    index: IndexView | None,
+    request: Query | Scan,
+    compiled: _Compiled,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """Nodes never see the filter, so they are told its shape and how many rows passed it."""
+    network = store.connection.dispatcher.network
+    tracer = tracer_for(
+        network,
+        "query" if isinstance(request, Query) else "scan",
+        view.record,
+        options | {"within": None},  # It repeats the prefix.
+        compiled.where,
+        index=index.record if index else None,
+        is_dynamodb=True,
+    )
+    tracer.expect(0 if compiled.passes else request.limit)
+    page = await read_page(view, index, options, request.limit, tracer)
+    reply = await _reply(view, index, request, compiled, page)
+    tracer.count(reply["Count"])
+    if reply["Count"] and (compiled.passes or tracer.is_paged or len(page.rows) > FIRST_ROWS):
+        tracer.report(network)
+    return reply
 
 
 def _compile(request: Query | Scan) -> _Compiled:
@@ -142,7 +178,7 @@ def _compile(request: Query | Scan) -> _Compiled:
     _check_select(request, projection)
     filtered = placeholders.paths.get("FilterExpression") or [Path((n,)) for n in tests or ()]
     passes = None if where is None else predicate(where)
-    return _Compiled(projection, passes, filtered, start, key_tests)
+    return _Compiled(projection, where, passes, filtered, start, key_tests)
 
 
 def _key_tests(request: Query, placeholders: Placeholders) -> keys.KeyTests:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, cast
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from shardkv.internal.requests.tracing import CALLER
 from shardkv_gateway.budget import (
     ALLOWANCE_BYTES,
     HELD_BYTES_MAX,
@@ -71,6 +72,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             try:
                 with call.occupying(overhead_bytes):
                     await call.authorize(details.method)
+                    CALLER.set(call.caller.who)
                     if call.token and call.token.tables:
                         handler = self.confined(call.token).get(details.method)
                     return await call.run(handler)

@@ -15,6 +15,10 @@ class Caller(Struct, frozen=True):
     address: str = ""  # The IP address that it connected from.
     id: str = ""  # Of what it asks for: its own choice, and the same on every retry.
 
+    @property
+    def who(self) -> str:
+        return self.token or self.address
+
 
 class Event(Struct, frozen=True, kw_only=True):
     id: str  # Events that share one tell of the same action.

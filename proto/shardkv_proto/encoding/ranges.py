@@ -37,6 +37,7 @@ class Erased(Struct, frozen=True, array_like=True):
 
     count: int
     resume: bytes
+    examined: int = 0
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

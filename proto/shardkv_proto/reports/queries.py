@@ -150,6 +150,12 @@ class SampleTraffic(_NodeQuery, frozen=True):
     within_s: float | None = None  # By default, all that the node remembers.
 
 
+class ListSlow(_NodeQuery, frozen=True):
+    """Answered with a list of `slow.Summary`, of the table with this id or of all."""
+
+    table: int | None = None
+
+
 class Weigh(_NodeQuery, frozen=True):
     """Answered with a `heat.Bulk`. A large partition is read a little further at each asking."""
 
@@ -199,6 +205,7 @@ NodeQuery: TypeAlias = (
     | Sift
     | FindOrphans
     | SampleTraffic
+    | ListSlow
     | Weigh
     | Inspect
     | CheckCopy

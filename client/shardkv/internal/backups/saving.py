@@ -56,7 +56,9 @@ async def save(
             async with snapshot(connection, wanted, at) as instant:
                 origins = await origins_of(connection.dispatcher, instant)
                 await destination.claim()
-                copier = _Copier(connection.dispatcher, destination, rate, progress)
+                copier = _Copier(
+                    connection.dispatcher.for_job("backup"), destination, rate, progress
+                )
                 tables = [await copier.copy_table(origin) for origin in origins]
             cluster, ended_at = instant._cluster, datetime.now(UTC)
             manifest = Manifest(cluster, __version__, began_at, ended_at, tables, instant.version)

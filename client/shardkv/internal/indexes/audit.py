@@ -54,6 +54,7 @@ async def verify(
 
 class _Audit:
     def __init__(self, dispatcher: Dispatcher, table: Table, index: Index, repair: bool) -> None:
+        dispatcher = dispatcher.for_job("verify", index.name)
         self._dispatcher, self._table, self._index, self._repair = dispatcher, table, index, repair
         self._map = dispatcher.network.feed.map
         self._target = Target(dispatcher.network, table, index)

@@ -67,7 +67,8 @@ class QueryPlan:
     one_value: bool  # Every column is given, so the entries are in order however long they are.
     within: tuple[bytes, bytes]  # The positions of the rows.
     reverse: bool
-    where: bytes
+    condition: Condition | None
+    where: bytes  # The condition, encoded.
     fields: bytes
     limit: int | None
     stale: bool
@@ -81,6 +82,11 @@ class QueryPlan:
         low, high = self.bounds.low, self.bounds.high
         short = max(len(low), len(high) if high != END else 0) <= VALUES_BYTES_KEPT
         return self.one_value or (short and not (self.after and self.after.values))
+
+    @property
+    def filters_here(self) -> bool:
+        """Whether nodes cannot tell how many of the entries that they send give a row."""
+        return self.index.scope == "global" and bool(self.where or self.index.on_elements)
 
     def rest(self, after: SortKey | None) -> tuple[bytes, bytes]:
         """The entries to read for all that follows a sort key."""
@@ -149,6 +155,7 @@ def plan_query(table: Table, index: Index, options: QueryOptions) -> QueryPlan:
         one_value=one_value,
         within=rows,
         reverse=reverse,
+        condition=condition,
         where=where,
         fields=encode_projection(paths_of(options.get("fields"))),
         limit=limit_of(options.get("limit")),

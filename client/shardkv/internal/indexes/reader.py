@@ -24,13 +24,16 @@ from shardkv.internal.requests.placing import (
     of_one_table,
     renamed_at,
 )
+from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.scans.plan import page_limit
 from shardkv.internal.scans.reader import explain_intervals
+from shardkv.internal.scans.shapes import tracer_for
 from shardkv.values import Explanation, QueryOptions, Row
 from shardkv_proto.encoding.indexes import VALUES_BYTES_KEPT
 from shardkv_proto.expressions.paths import Path
 from shardkv_proto.expressions.projections import decode_projection, project
 from shardkv_proto.records import Table
+from shardkv_proto.reports.slow import Kind
 
 RUN_BYTES_MAX = 16 << 20
 
@@ -137,6 +140,20 @@ async def _catch_up(dispatcher: Dispatcher, plan: QueryPlan) -> None:
         await flush(Target(dispatcher.network, plan.table, plan.index))
 
 
+def _tracer(dispatcher: Dispatcher, kind: Kind, plan: QueryPlan, options: QueryOptions) -> Tracer:
+    tracer = tracer_for(
+        dispatcher.network,
+        kind,
+        plan.table,
+        options,
+        plan.condition,
+        index=plan.index,
+        where=plan.where,
+    )
+    tracer.expect(0 if plan.filters_here else plan.limit)
+    return tracer
+
+
 class QueryReader:
     """As `ScanReader`. The index is looked up by `open`, or else by the first `fetch`."""
 
@@ -144,6 +161,8 @@ class QueryReader:
         check_options(options)
         self.rows: Iterator[Row] = iter(())
         self.ended = False
+        self.part_of: Tracer | None = None
+        self._tracer: Tracer | None = None
         self._table, self._name = table, name
         self._options, self._is_page = options, page
         self._plan: QueryPlan | None = None
@@ -173,8 +192,12 @@ class QueryReader:
         plan = await self.open(connection)
         if self._loop is not connection.dispatcher.network.loop:  # As in a forked child.
             self._loop, self._batches = connection.dispatcher.network.loop, None
+        if not (self.part_of or self._tracer):
+            self._tracer = _tracer(connection.dispatcher, "query", plan, self._options)
+        tracer = self.part_of or self._tracer
+        assert tracer
         # A generator that has raised is spent, so after a failure the next fetch begins anew.
-        batches = self._batches or _ordered(connection.dispatcher, plan, self._last)
+        batches = self._batches or _ordered(connection.dispatcher.traced(tracer), plan, self._last)
         self._batches = None
         try:
             batch = await anext(batches, None)
@@ -188,8 +211,15 @@ class QueryReader:
             self._plan = await across_salting(partial(self._make_plan, connection))
         elif batch is None:
             self.ended, self._last = True, None
+            if self._tracer and self._tracer.is_paged:
+                self._tracer.report(connection.dispatcher.network)
         else:
             self._batches, self.rows = batches, self._take(plan, batch)
+            wanted = len(batch) if plan.limit is None else min(len(batch), plan.limit - self._taken)
+            if self._tracer and wanted:
+                self._tracer.count(wanted)
+                if plan.filters_here:
+                    self._tracer.report(connection.dispatcher.network)
 
     def _take(self, plan: QueryPlan, batch: list[Found]) -> Iterator[Row]:
         paths = decode_projection(plan.fields)
@@ -217,6 +247,8 @@ async def count(connection: Connection, table: Table, name: str, options: QueryO
 async def _count(connection: Connection, table: Table, name: str, options: QueryOptions) -> int:
     dispatcher, plan = connection.dispatcher, await _plan(connection, table, name, options)
     await _catch_up(dispatcher, plan)
+    tracer = _tracer(dispatcher, "count", plan, options)
+    dispatcher = dispatcher.traced(tracer)
     if plan.index.scope == "local" and plan.is_exact:
         total = await count_on_nodes(dispatcher, plan)
     else:  # Only the row can show that an entry counts.
@@ -225,7 +257,11 @@ async def _count(connection: Connection, table: Table, name: str, options: Query
             total += len(batch)
             if plan.limit is not None and total >= plan.limit:
                 break
-    return total if plan.limit is None else min(total, plan.limit)
+    total = total if plan.limit is None else min(total, plan.limit)
+    tracer.count(total)
+    if total and plan.filters_here:
+        tracer.report(dispatcher.network)
+    return total
 
 
 async def explain(

@@ -23,6 +23,7 @@ from shardkv.internal.requests.placing import (
     place,
 )
 from shardkv.internal.requests.runtime import Feed, Loop, Randomness, Sender, Timer
+from shardkv.internal.requests.tracing import CALLER, Tracer, Tracers
 from shardkv.internal.requests.turns import Turns
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
 from shardkv_proto import operations
@@ -79,6 +80,8 @@ class Network:
     stalled: dict[int, float] = field(default_factory=dict)  # Partitions, and until when.
     turns: Turns = field(default_factory=Turns)
     is_frugal: bool = False  # In a server, where a bound on memory is worth more requests.
+    tracers: Tracers = field(default_factory=Tracers)
+    tracer: Tracer | None = None  # If its calls are all parts of one run.
 
     def new_request_id(self) -> bytes:
         return operations.request_id(self.feed.clock_ms(), self.random.randbytes(8))
@@ -117,6 +120,7 @@ class Call(ABC, Generic[T]):
         self._is_stored = stored
         self._is_pinned = False  # A step of a longer job, which no later table of its name wants.
         self._receiver = receiver
+        self._caller = CALLER.get()
         self._stale = stale
         self._at = at
         self._unsettled = set(range(len(positions)))
@@ -206,7 +210,9 @@ class Call(ABC, Generic[T]):
         layout_id, renamed = self._addressed(table)
         for node, share in self._route(layout, items).items():
             for body, part in self._requests(share):
-                request = Request(node, layout_id, body, 0, now_ms, renamed)
+                request = Request(node, layout_id, body, 0, now_ms, renamed, self._caller)
+                if tracer := self._network.tracer:
+                    tracer.mark(request)
                 flight = _Flight(node, self._network.sender_for(node), request, part, table.layout)
                 self._flights[flight] = None
                 flight.sender.send(request, partial(self._land, flight))

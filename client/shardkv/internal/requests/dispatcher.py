@@ -1,8 +1,12 @@
 """Starts the calls of one client, and tells them when the map changes or the client closes."""
 
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from typing import TypeAlias, TypeVar, cast
+from typing import Self, TypeAlias, TypeVar, cast
+
+from msgspec.msgpack import encode
 
 from shardkv.internal.requests import stripes
 from shardkv.internal.requests.calls import GetCall, Network, Receiver, ScanCall, WriteCall
@@ -10,16 +14,19 @@ from shardkv.internal.requests.commits import CommitCall, Found, NotedGetCall, S
 from shardkv.internal.requests.fingerprints import fingerprint, misuse, table_id
 from shardkv.internal.requests.gathering import Each, First, Gatherer, Results, Runs, Waiter
 from shardkv.internal.requests.runtime import Future
+from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.retry import Name
 from shardkv_proto.errors import Error, InvalidRequest
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Outcome, Write
 from shardkv_proto.records import Record, Table
+from shardkv_proto.reports.slow import Kind, Shape
 from shardkv_proto.requests import Reply, Scan
 
 T = TypeVar("T")
 
 BATCHES_IN_FLIGHT_MAX = 3
+TRACED_GETS_MIN = 100  # Fewer are worth more in a request that they share.
 
 # The fields of a write but its ordinal, or the first few. A bulk load makes one for each row.
 Draft: TypeAlias = (
@@ -50,6 +57,16 @@ class Dispatcher:
         self._commits = Gatherer(network.loop, self._start_commits)
         self._validations = Gatherer(network.loop, partial(self._start_commits, read_only=True))
 
+    def traced(self, tracer: Tracer) -> Self:
+        """The same, for one run. What is gathered with other callers' requests stays unmarked."""
+        view = copy(self)
+        view.network = replace(self.network, tracer=tracer)
+        return view
+
+    def for_job(self, kind: Kind, index: str = "") -> Self:
+        """For one run that has no filter, such as a backup."""
+        return self.traced(self.network.tracers.begin(encode(Shape(kind, index))))
+
     def get(self, table: Table, position: bytes, stale: bool, waiter: Waiter[bytes]) -> None:
         (self._stale_gets if stale else self._gets).add(table, position, waiter)
 
@@ -70,9 +87,10 @@ class Dispatcher:
             if len(batches) == BATCHES_IN_FLIGHT_MAX:
                 values += _unwrap_rows(await batches.pop(0))
             batch = positions[first : first + BATCH_ITEMS_MAX]
-            if at:  # Callers seldom share a version, so there is nothing to gather.
+            # Callers seldom share a version, so there is nothing to gather.
+            if at or (self.network.tracer and len(batch) >= TRACED_GETS_MIN):
                 batches.append(results := self.network.loop.create_future())
-                self._start_gets(table, batch, Runs([len(batch)], [results]), at=at)
+                self._start_gets(table, batch, Runs([len(batch)], [results]), stale=stale, at=at)
             else:
                 batches.append(gatherer.add_batch(table, batch))
         while batches:

@@ -16,6 +16,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar, cast
 
 from shardkv.internal.requests.calls import Receiver
 from shardkv.internal.requests.runtime import Future, Loop, Timer
+from shardkv.internal.requests.tracing import CALLER, SEVERAL_CALLERS
 from shardkv_proto.errors import Error
 from shardkv_proto.records import Table
 
@@ -139,6 +140,7 @@ class Gatherer(Generic[Item, T]):
         self._start = start
         self._singles: dict[int, tuple[Table, list[Item], list[Waiter[T]]]] = {}  # By layout.
         self._batches: dict[int, tuple[Table, list[list[Item]], list[Results[T]]]] = {}
+        self._whose: dict[int, str] = {}  # In a server: for whom each layout's items are.
         self._wave = _Wave()
         self._overdue: dict[_Wave, float] = {}  # Since when, oldest first.
         self._hold: Timer | None = None
@@ -150,36 +152,53 @@ class Gatherer(Generic[Item, T]):
             gathered = self._singles[table.layout] = table, [], []
         gathered[1].append(item)
         gathered[2].append(waiter)
+        if caller := CALLER.get():
+            self._note_caller(table, caller)
 
     def add_batch(self, table: Table, items: list[Item]) -> Results[T]:
         self._schedule()
         _, batches, futures = self._batches.setdefault(table.layout, (table, [], []))
         batches.append(items)
         futures.append(results := self._loop.create_future())
+        if caller := CALLER.get():
+            self._note_caller(table, caller)
         if sum(map(len, batches)) >= WORTH_SENDING_ITEMS:
             self.flush()
         return results
+
+    def _note_caller(self, table: Table, caller: str) -> None:
+        if self._whose.setdefault(table.layout, caller) != caller:
+            self._whose[table.layout] = SEVERAL_CALLERS
 
     def flush(self) -> None:
         if self._hold:  # The wave is overdue, and is not waited for again.
             self._hold.cancel()
             self._overdue[self._wave] = self._loop.time()
             self._hold, self._wave = None, _Wave()
-        singles, batches = self._singles, self._batches
-        self._singles, self._batches = {}, {}
+        singles, batches, whose = self._singles, self._batches, self._whose
+        self._singles, self._batches, self._whose = {}, {}, {}
         for table, items, waiters in singles.values():
-            self._launch(table, items, Each(waiters), callers=len(items))
+            self._launch(table, items, Each(waiters), len(items), whose)
         for table, runs, futures in batches.values():
             receiver = Runs(list(map(len, runs)), futures)
-            self._launch(table, list(chain.from_iterable(runs)), receiver, callers=len(runs))
+            self._launch(table, list(chain.from_iterable(runs)), receiver, len(runs), whose)
 
     def _launch(
-        self, table: Table, items: list[Item], receiver: Each[T] | Runs[T], callers: int
+        self,
+        table: Table,
+        items: list[Item],
+        receiver: Each[T] | Runs[T],
+        callers: int,
+        whose: dict[int, str],
     ) -> None:
         receiver.on_finished = partial(self._finished, self._wave)
         self._wave.callers += callers
         self._wave.open_calls += 1
-        self._start(table, items, receiver)
+        before = CALLER.set(whose.get(table.layout, ""))  # Not whoever happens to flush.
+        try:
+            self._start(table, items, receiver)
+        finally:
+            CALLER.reset(before)
 
     def _schedule(self) -> None:
         if self._singles or self._batches:

@@ -47,6 +47,7 @@ async def erase(dispatcher: Dispatcher, plan: ScanPlan, id: str = "") -> int:
 
     Once it has deleted a row, it does not go on in another table that is given the name.
     """
+    dispatcher = dispatcher.traced(plan.tracer(dispatcher.network, "delete range"))
     deleted, errors = await _erase(dispatcher, plan, id)
     while errors and all(
         isinstance(error, Resalted) or (isinstance(error, Swapped) and not deleted)

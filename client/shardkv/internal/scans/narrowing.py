@@ -13,11 +13,9 @@ range of values ends the descent, since the next column is not in order within i
 
 import math
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from decimal import Decimal
 from functools import reduce
 from typing import Any, Literal, NamedTuple, TypeAlias
-from uuid import UUID
 
 from shardkv_proto.encoding.decimals import as_printed
 from shardkv_proto.encoding.indexes import PRESENT
@@ -46,16 +44,6 @@ STEPS_MAX = 50_000
 
 _MIRRORED = {">": "<", ">=": "<=", "<": ">", "<=": ">=", "starts_with": "starts_with"}
 _NEGATED = {">": "<=", ">=": "<", "<": ">=", "<=": ">"}
-_STORED: dict[str, set[type]] = {  # The types that a row may have in a column of each.
-    "str": {str},
-    "bytes": {bytes},
-    "int": {int},
-    "float": {float, int},
-    "decimal": {Decimal, int},
-    "timestamp": {datetime},
-    "uuid": {UUID},
-    "bool": {bool},
-}
 
 
 class Part(NamedTuple):
@@ -65,6 +53,11 @@ class Part(NamedTuple):
     type: KeyType | Literal["bool"]
     descending: bool
     is_indexed: bool = False  # Then a row may lack it.
+
+    @property
+    def stored(self) -> set[type]:
+        """The types that a row may have in it."""
+        return {TYPES[self.type], int} if TYPES[self.type] in NUMBERS else {TYPES[self.type]}
 
     def is_read_by(self, operand: Operand) -> bool:
         if self.is_indexed:
@@ -215,7 +208,7 @@ class Narrowing:
         if isinstance(test, Exists):
             return _NONE if is_negated else _ALL
         if isinstance(test, IsType):
-            named, stored = {TYPES[name] for name in test.types}, _STORED[column.type]
+            named, stored = {TYPES[name] for name in test.types}, column.stored
             return _ALL if (stored - named if is_negated else stored & named) else _NONE
         constants = [each.decode() for each in test.right if isinstance(each, Value)]
         if len(constants) < len(test.right) or test.operator == "contains":
@@ -237,8 +230,8 @@ class Narrowing:
 
 def _is_comparable(column: Part, value: object) -> bool:
     if type(value) in NUMBERS:
-        return int in _STORED[column.type] and value == value
-    return type(value) in _STORED[column.type]
+        return int in column.stored and value == value
+    return type(value) in column.stored
 
 
 def _compared(column: Part, operator: str, value: Any) -> _Values:

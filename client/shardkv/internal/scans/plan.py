@@ -9,10 +9,13 @@ from xxhash import xxh3_64_digest
 
 from shardkv.expressions import F, Field, comparison, condition_of, several
 from shardkv.internal.history.instants import At, Instant, check_at, fixed_version, resolve
+from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.drafts import key_values
 from shardkv.internal.requests.runtime import Feed
+from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.scans.cursor import Cursors, Past
 from shardkv.internal.scans.narrowing import Narrowing, Part, narrow
+from shardkv.internal.scans.shapes import BOUNDS, tracer_for
 from shardkv.values import ScanOptions
 from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.scalars import native
@@ -24,11 +27,10 @@ from shardkv_proto.expressions.projections import encode_projection
 from shardkv_proto.expressions.tree import Condition, encode_tree
 from shardkv_proto.limits import KEY_BYTES_MAX, SCAN_FIELDS_MAX
 from shardkv_proto.records import Table
+from shardkv_proto.reports.slow import Kind
 
 PAGE_ROWS_DEFAULT = 100
 SEGMENTS_MAX = 1_000_000
-
-_BOUNDS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "starts_with": "starts_with"}
 
 # Longer than any position, so a bound cut here still compares the same way with every one.
 _BOUND_BYTES_MAX = HASH_BYTES + KEY_BYTES_MAX + 1
@@ -51,6 +53,7 @@ class ScanPlan:
     start: bytes
     end: bytes
     reverse: bool
+    options: ScanOptions
     prefix: Sequence[object]
     condition: Condition | None
     where: bytes  # The condition, encoded.
@@ -94,6 +97,14 @@ class ScanPlan:
         if size_bytes > _FILTERS_BYTES_MAX:
             return [Section(sections[0].start, sections[-1].end, self.where)]
         return sections
+
+    def tracer(self, network: Network, kind: Kind) -> Tracer:
+        options: Mapping[str, Any] = {**self.options, "prefix": self.prefix}
+        if len(self.prefix) < len(self.table.schema.hashed):  # They are in the condition.
+            options = {**options, **dict.fromkeys(["prefix", *BOUNDS])}
+        tracer = tracer_for(network, kind, self.table, options, self.condition, where=self.where)
+        tracer.expect(self.limit)
+        return tracer
 
     def pinned(self, feed: Feed) -> "ScanPlan":
         """With the version and the table that it reads, if it is of the past."""
@@ -144,7 +155,8 @@ def plan_scan(table: Table, options: ScanOptions) -> ScanPlan:
         start=start,
         end=end,
         reverse=reverse,
-        prefix=prefix,
+        options=options,
+        prefix=tuple(prefix),
         condition=condition,
         where=encode_filter(condition),
         fields=encode_projection(paths_of(options.get("fields"))),
@@ -202,7 +214,7 @@ def page_limit(limit: int | None) -> int:
 def bounds_of(options: ScanOptions) -> list[tuple[str, Any]]:
     return [
         (operator, value)
-        for name, operator in _BOUNDS.items()
+        for name, operator in BOUNDS.items()
         if (value := options.get(name)) is not None
     ]
 

@@ -21,6 +21,7 @@ from shardkv.internal.requests.placing import (
     renamed_at,
 )
 from shardkv.internal.requests.runtime import Future, side_by_side
+from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.scans.buckets import read_page, stored_intervals
 from shardkv.internal.scans.plan import ScanPlan
 from shardkv.values import Explanation, Row, row_of
@@ -95,6 +96,8 @@ class ScanReader:
     def __init__(self, plan: ScanPlan) -> None:
         self.rows: Iterator[Row] = iter(())
         self.ended = False
+        self.part_of: Tracer | None = None  # Set by a caller for whom it is a step of a longer job.
+        self._tracer: Tracer | None = None
         self._loop: object = None  # The one that the pages under way belong to.
         self._plan = plan
         self._unread: Iterator[_Piece] | None = None
@@ -113,6 +116,19 @@ class ScanReader:
         return None if last is None else self._plan.cursors.encode(last, self._plan.past)
 
     async def fetch(self, dispatcher: Dispatcher) -> None:
+        if self.part_of:
+            await self._fetch(dispatcher.traced(self.part_of))
+            return
+        tracer = self._tracer = self._tracer or self._plan.tracer(dispatcher.network, "scan")
+        before = self._fetched
+        await self._fetch(dispatcher.traced(tracer))
+        tracer.count(self._fetched - before)
+        if (
+            tracer.is_paged and self.ended and not self._window
+        ):  # The last page falls short of its limit.
+            tracer.report(dispatcher.network)
+
+    async def _fetch(self, dispatcher: Dispatcher) -> None:
         if self._loop is not dispatcher.network.loop:  # As in a forked child.
             self._loop = dispatcher.network.loop
             for piece in self._window:
@@ -178,6 +194,7 @@ class ScanReader:
 
 async def count(dispatcher: Dispatcher, plan: ScanPlan) -> int:
     map, plan = dispatcher.network.feed.map, plan.pinned(dispatcher.network.feed)
+    dispatcher = dispatcher.traced(plan.tracer(dispatcher.network, "count"))
     return await of_one_table(map, plan.table, partial(_count, dispatcher, plan))
 
 

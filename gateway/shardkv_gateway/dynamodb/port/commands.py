@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from shardkv_net.commands import Call
 from shardkv_proto.admin import GetRevision
 
-CALLER = ContextVar("CALLER", default="")  # The name of the token that a call was signed with.
+TOKEN = ContextVar("TOKEN", default="")  # The name of the token that a call was signed with.
 ADDRESS = ContextVar("ADDRESS", default="")  # That it came from.
 
 COMMANDS_MAX = 2  # Under way.
@@ -51,7 +51,7 @@ class Commands:
             return await asyncio.shield(self._unsent)
         async with self._places:
             await self._pace.turn()
-            return await self._send(replace(call, caller=CALLER.get(), address=ADDRESS.get()))
+            return await self._send(replace(call, caller=TOKEN.get(), address=ADDRESS.get()))
 
     async def _ask(self, call: Call) -> bytes:
         async with self._asking:

@@ -11,13 +11,14 @@ from typing import cast
 import msgspec
 from aiohttp import web
 
+from shardkv.internal.requests.tracing import CALLER
 from shardkv_gateway.budget import OVERLOADED
 from shardkv_gateway.dynamodb.account import HOST
 from shardkv_gateway.dynamodb.api import OPERATIONS, Api
 from shardkv_gateway.dynamodb.errors import ApiError, malformed
 from shardkv_gateway.dynamodb.port.answers import Answer
 from shardkv_gateway.dynamodb.port.child import Counts
-from shardkv_gateway.dynamodb.port.commands import ADDRESS, CALLER
+from shardkv_gateway.dynamodb.port.commands import ADDRESS, TOKEN
 from shardkv_gateway.dynamodb.port.connections import HELD_BYTES_MAX, PIECE_BYTES, Caller
 from shardkv_gateway.dynamodb.port.signatures import Signatures
 from shardkv_gateway.origins import FOREIGN, Origins, is_foreign
@@ -113,8 +114,9 @@ class Handler:
             token = None
             if isinstance(guard, Signatures):
                 token = guard.verify(claim, request, body)
-                CALLER.set(token.name)
+                TOKEN.set(token.name)
             ADDRESS.set(request.remote or "")
+            CALLER.set(token.name if token else ADDRESS.get())
             if name == "DescribeEndpoints":
                 HOST.set(request.host)
             answer = self._api.call(name, body, token)

@@ -93,7 +93,7 @@ class Evaluation:
     def _erase(self, start: bytes, erase: Erase) -> Outcome:
         """A page, within the partition. It ends at a locked row, which the next step waits for."""
         leader, where, count = self._leader, compile_where(erase.where), 0
-        copy = leader.copy
+        copy, examined = leader.copy, 0
         end = leader.locks.first_held(start, min(erase.end, copy.record.end))
         items, cursor = copy.page(Span(copy.prefix + start, copy.prefix + end, False, ERASE_ROWS))
         rest = cursor[PREFIX_BYTES:]
@@ -105,8 +105,8 @@ class Evaluation:
             if self.proposal.room.is_used_up:
                 rest = position
                 break
-            row = self.read(position)
+            row, examined = self.read(position), examined + 1
             if row and (where is None or where(fields_of(row))):
                 self.proposal.put_row(position, row, None, self.proposal.version + 1)
                 count += 1
-        return Outcome(_OK, value=Erased(count, rest).encode())
+        return Outcome(_OK, value=Erased(count, rest, examined).encode())

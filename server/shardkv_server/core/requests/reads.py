@@ -350,6 +350,7 @@ class Reads:
             stamp = leader.locks.stamp_to_note(locks)
         first = (items[0][0] if items else start)[PREFIX_BYTES:]
         self.count(hosted, read, "stale scan" if scan.stale else "scan", [first], [0])
+        examined = len(items)
         if where := scan.where:
             items = [item for item in items if where(fields_of(item[1]))]
         if expiry:
@@ -357,7 +358,7 @@ class Reads:
         if len(items) > limit:
             del items[limit:]
             rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
-        return page_reply(scan, items, rest[PREFIX_BYTES:], stamp if scan.noted else 0)
+        return page_reply(scan, items, rest[PREFIX_BYTES:], examined, stamp if scan.noted else 0)
 
     def _query(
         self,
@@ -395,7 +396,7 @@ class Reads:
             items, rest = reader.query(span, bounds, intervals, scan.where, hides)
         except Damaged as damage:
             return self._indexes.heal(layout, index, damage)
-        return page_reply(scan, items, rest[PREFIX_BYTES:])
+        return page_reply(scan, items, rest[PREFIX_BYTES:], reader.examined)
 
     def count(
         self,
@@ -429,15 +430,18 @@ def _describe(positions: Sequence[bytes], kind: Operation, slot: int) -> tuple[b
     return positions[slot], kind
 
 
-def page_reply(scan: CompiledScan, items: list[Item], resume: bytes, stamp: int = 0) -> Reply:
+def page_reply(
+    scan: CompiledScan, items: list[Item], resume: bytes, examined: int, stamp: int = 0
+) -> Reply:
     if scan.count_only:
-        return Reply(count=len(items), resume=resume, version=stamp)
+        return Reply(count=len(items), resume=resume, version=stamp, examined=examined)
     return Reply(
         positions=[key[PREFIX_BYTES:] for key, _ in items],
         values=[_project(stored, scan.fields) if scan.fields else stored for _, stored in items],
         count=len(items),
         resume=resume,
         version=stamp,
+        examined=examined,
     )
 
 

@@ -206,9 +206,10 @@ def _scan_page(leader: Leader, scan: CompiledScan, at: int) -> Steps[Reply]:
     span = Span(start, end, scan.reverse, max(limit, BATCH_ITEMS_MAX // 4), BATCH_BYTES_MAX)
     wanted = span.items_max if scan.where else limit
     items, rest = yield from Past().page(history, span, at, wanted, STEPS_MAX)
+    examined = len(items)
     if where := scan.where:
         items = [item for item in items if where(fields_of(item[1]))]
     if len(items) > limit:
         del items[limit:]
         rest = items[-1][0] if scan.reverse else items[-1][0] + b"\0"
-    return page_reply(scan, items, rest[PREFIX_BYTES:])
+    return page_reply(scan, items, rest[PREFIX_BYTES:], examined)

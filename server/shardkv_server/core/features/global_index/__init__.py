@@ -1,4 +1,4 @@
-"""Global indexes: hidden tables that the outbox keeps up. See `docs/indexes.md`.
+"""Global indexes: hidden tables that the outbox keeps up. See `docs/architecture.md`.
 
 An entry accepts only a higher version. A removed one leaves a tombstone to remember that version,
 until the watermark at its row does. A node that holds one asks the row's primary for that

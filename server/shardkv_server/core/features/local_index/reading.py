@@ -25,6 +25,7 @@ class IndexReader:
         self._entries, self._store, self._cache = entries, entries.store, entries.cache
         self._layout, self._index = layout, index
         self._rows, self._prefix = ROWS.of(layout.table.layout), ENTRIES.of(index.id)
+        self.examined = 0  # The rows that its queries have read.
 
     def query(
         self,
@@ -49,6 +50,7 @@ class IndexReader:
                     stored := store.get(self._rows + position)
                 ):
                     entry, room = key[PREFIX_BYTES:], room - len(stored)
+                    self.examined += 1
                     if index.on_elements:
                         matches = cache.first(index, position, stored, bounds) == entry
                         matches = matches and (not where or where(fields_of(stored)))
