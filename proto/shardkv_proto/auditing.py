@@ -51,6 +51,8 @@ def event_of(command: admin.Command[Any], caller: Caller, cluster_map: ClusterMa
             details["expires"] = f"{time_of(command.expires_ms * 1000):%FT%TZ}"
         case admin.RevokeToken() if token := cluster_map.tokens.get(command.id):
             details["name"] = token.name
+        case admin.MakePlan():
+            action = "propose plan"
         case admin.SteerPlan():
             action = f"{command.action} plan"
         case admin.TrustCopy():

@@ -104,6 +104,7 @@ def test_a_wiped_zookeeper_is_refilled_while_clients_carry_on(tmp_path, steady_r
         assert db.create_table("new", hash="id:int", partitions=1).record.id > table.record.id
         assert db.verify().ok
         assert table.verify_index("by_n").ok
+        assert [entry.action for entry in db.audit()] == ["recover metadata", "create table"]
 
         elsewhere = f"recover metadata --nodes {cluster.address_of('node1')} --data {tmp_path}/r -y"
         assert "not lost" in Shell().error(elsewhere, exits=4)
