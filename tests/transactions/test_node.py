@@ -141,6 +141,21 @@ def test_a_commit_sent_again_while_it_waits_for_a_lock_takes_effect_once(rig):
     assert value_of(first.detail.rows[0]) == 11 and rig.values(B, C) == [112, 11]
 
 
+def test_a_request_id_tells_nothing_to_a_commit_on_another_table(rig):
+    other = rig.command(admin.CreateTable("u", SCHEMA, "u", split_at=(at(100), at(200)))).table
+    rig.settle()
+    row = next(n for n in (A, B, C) if rig.primary_of(n, other) is rig.primary_of(C))
+    decided_but_unresolved(rig, add(A, 1), add(B, 1))
+    commit = rig.transaction(add(C, 1), add(B, 1), returns_rows=True)
+    asking = replace(commit, writes=[], home_layout=other.layout, home_position=at(row))
+    waiting, meanwhile = rig.submit(commit), rig.submit(asking)
+    rig.sleep(0.2)
+    rig.release()
+    assert rig.outcome(waiting).detail.rows
+    assert rig.outcome(meanwhile).status == Status.RETRY
+    assert rig.decide(asking).status == Status.INVALID
+
+
 def test_settling_gives_the_outcome_or_else_rules_one_out(rig):
     done, late = rig.transaction(add(A, 1), add(B, 1)), rig.transaction(add(A, 5), add(B, 5))
     assert rig.decide(done) == rig.decide(replace(done, writes=[]))
