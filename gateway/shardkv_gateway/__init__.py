@@ -21,8 +21,9 @@ on a port of its own.
 
 What holds throughout:
 
-1. Every action needs the admin role unless `shardkv_proto.access` lists it, and revoking a token
-   ends its open sessions and streams.
+1. Every action needs the admin role unless `shardkv_proto.access` lists it, and a token's sessions
+   and streams end when it is revoked or expires. One that is limited to some tables is shown no
+   others, and its requests for them are refused (`confinement`).
 2. The hashes of tokens leave only by the peer port.
 3. All that a port holds for its callers is charged to one budget. What has no room is refused in
    a way that says whether it took effect, and a caller that stalls is cut off.

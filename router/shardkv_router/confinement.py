@@ -27,13 +27,18 @@ from shardkv_router.monitoring.status import verdict
 
 Handle: TypeAlias = Callable[[Any], Awaitable[Any]]
 
+_AHEAD_US_MAX = 60_000_000
 _WHOLE_CLUSTER = "act on the whole cluster"
 _REMOVALS = (admin.DropTable, admin.DropIndex, admin.ReleaseHold, admin.RevokeToken)
 
 
 class _Caller(NamedTuple):
     limit: Limit
-    map: ClusterMap
+    feed: MapFeed
+
+    @property
+    def map(self) -> ClusterMap:
+        return self.feed.map
 
     def refusal(self, action: str) -> Denied:
         return Denied(self.limit.refusal(action))
@@ -57,7 +62,7 @@ async def run(token: Token, feed: MapFeed, handle: Handle, command: admin.Comman
     if isinstance(command, admin.CreateToken):
         _check_lifetime(token, command)
     if limit := token.limit:
-        answer = await _confined(_Caller(limit, feed.map), feed, handle, command)
+        answer = await _confined(_Caller(limit, feed), handle, command)
     else:
         answer = await handle(command)
     if isinstance(answer, admin.ClusterStatus):
@@ -74,13 +79,11 @@ def _check_lifetime(maker: Token, command: admin.CreateToken) -> None:
         )
 
 
-async def _confined(
-    caller: _Caller, feed: MapFeed, handle: Handle, command: admin.Command[Any]
-) -> object:
+async def _confined(caller: _Caller, handle: Handle, command: admin.Command[Any]) -> object:
     if (rule := RULES.get(type(command))) is None:
         raise caller.refusal(_WHOLE_CLUSTER)
     if not command.changes_nothing:  # It is judged by the names that tables have now.
-        await feed.reached((await handle(admin.GetRevision())).revision)
+        await caller.feed.reached((await handle(admin.GetRevision())).revision)
     try:
         rule.check(caller, command)
     except NotFound:
@@ -134,13 +137,19 @@ def _by_index(caller: _Caller, command: admin.DropIndex) -> None:
     caller.check(next(owners, None))
 
 
-def _by_new_name(caller: _Caller, command: admin.CreateTable | admin.RenameTable) -> None:
+def _check_new_table(caller: _Caller, command: admin.CreateTable) -> None:
+    """A node's versions go on from the highest that it is given, in every table."""
     caller.limit.check(command.name)
+    if (origin := command.origin) and (cluster := caller.map.cluster):
+        created = (table.created for table in caller.map.tables.values())
+        present = max(1000 * caller.feed.time_ms(), cluster.version_floor, *created)
+        if max(origin.version, origin.table.cutover.version) > present + _AHEAD_US_MAX:
+            raise caller.refusal("restore rows from the future, which would affect other tables")
 
 
 def _by_both_names(caller: _Caller, command: admin.RenameTable) -> None:
     _by_id(caller, command)
-    _by_new_name(caller, command)
+    caller.limit.check(command.name)
 
 
 def _check_put_hold(caller: _Caller, command: admin.PutHold) -> None:
@@ -261,7 +270,7 @@ RULES: dict[type, Rule] = {
     admin.GetClock: Rule(_of_no_table),
     admin.GetStatus: Rule(_of_no_table, _own_status),
     # Tables.
-    admin.CreateTable: Rule(_by_new_name),
+    admin.CreateTable: Rule(_check_new_table),
     admin.FinishRestore: Rule(_by_id),
     admin.DropTable: Rule(_by_id),
     admin.RenameTable: Rule(_by_both_names),

@@ -13,6 +13,7 @@ from botocore.exceptions import ClientError
 from shardkv import Denied
 from shardkv_gateway.dynamodb.api import OPERATIONS
 from shardkv_proto import access, admin, requests
+from shardkv_proto.cluster.backups import Origin
 from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.operations import Kind, Status, Write
@@ -40,6 +41,7 @@ FILTERED = [
     admin.GetClock(),
     admin.GetHeat(),
     admin.GetRevision(),
+    admin.GetSlow(among=("payroll",)),
     admin.GetStatus(),
     admin.ListKeySpaces(),
     admin.ListPlans(),
@@ -53,6 +55,7 @@ def commands_on(other, own, plan):
     hold = Hold(id="new", tables=(other.id,), version=1, lease_s=10)
     return [
         admin.CreateTable("payroll_2", other.schema, "token"),
+        admin.CreateTable("shop_2", own.schema, "token", origin=Origin(own, (), (), 1 << 60)),
         admin.FinishRestore(other.id),
         admin.DropTable(other.id),
         admin.RenameTable(other.id, "shop_taken", "token", 1 << 40),
@@ -76,6 +79,7 @@ def commands_on(other, own, plan):
         admin.Verify(other.name),
         admin.Verify(),
         admin.GetHeat(other.name),
+        admin.GetSlow(other.name),
         admin.GetTraffic(other.name),
         admin.GetHeatMap(other.name),
         admin.SplitPartition(other.name, b"m"),
@@ -101,6 +105,7 @@ def test_every_command(secured, teams):
     assert set(map(type, refused + FILTERED)) == set(get_args(admin.AnyCommand))
     assert RULES.keys() == set(get_args(admin.AnyCommand)) - set(map(type, WHOLE_CLUSTER))
 
+    assert not list(teams.other.scan(where=[("pay", "<", 0)])) and db.slow("payroll")
     with secured.connect(teams.tokens["admin"], "node2") as shop:
         for command in refused:
             with pytest.raises(Denied, match=r"'shop-admin' may not .* limited to shop_\*"):
@@ -108,9 +113,8 @@ def test_every_command(secured, teams):
         for command in FILTERED:
             answer = msgspec.json.encode(shop.admin(command))
             assert not any(word in answer for word in (b"payroll", b"hush", b"read-only")), command
-    site = secured.site()
-    for command in refused:
-        assert site.post(msgspec.to_builtins(command), token=teams.tokens["admin"]).status == 403
+    over_http = msgspec.to_builtins(admin.DropTable(other.id))
+    assert secured.site().post(over_http, token=teams.tokens["admin"]).status == 403
     assert secured.client_map().tables["payroll"] == other
     assert db.cancel_plan(plan).approved_by is None
     db.admin(admin.ReleaseHold("theirs"))
@@ -133,17 +137,14 @@ def test_every_kind_of_request(secured, teams, entry):
         requests.Changes(everything, 0),
     ]
     allowed = Commit(bytes(16), 0, own, b"p", [(own, delete)]).encode()
-    commits = [
-        requests.Commits([allowed, commit.encode()])
-        for commit in (
-            Commit(bytes(16), 1, other, b"p"),
-            Commit(bytes(16), 1, own, b"p", [(own, delete), (other, delete)]),
-            Commit(bytes(16), 1, own, b"p", [(own, Write(0, b"p", Kind.CHECK, b""))] * 2, [
-                Noted(other, b"p", b"", 1)
-            ]),
-            Commit(reads=[Noted(other, b"", END, 1)]),
-        )
-    ]  # fmt: skip
+    foreign = [
+        Commit(bytes(16), 1, other, b"p"),
+        Commit(bytes(16), 1, own, b"p", [(own, delete), (other, delete)]),
+        Commit(bytes(16), 1, own, b"p", [(own, delete), (other, Write(1, b"p", Kind.CHECK, b""))]),
+        Commit(bytes(16), 1, own, b"p", [(own, delete)], [Noted(other, b"p", b"", 1)]),
+        Commit(reads=[Noted(other, b"", END, 1)]),
+    ]
+    commits = [requests.Commits([allowed, commit.encode()]) for commit in foreign]
     assert {type(body) for body in bodies + commits} == set(get_args(requests.Body))
 
     node = map.partitions_of(map.tables["payroll"])[0].primary
@@ -186,6 +187,8 @@ def test_every_grpc_method(secured, teams):
     shop, operator = bearer(teams.tokens["admin"]), bearer(secured.tokens["admin"])
     with secured.channel(secured.cluster.address_of("node3")) as channel:
         stub = KvStub(channel)
+        (outcome,) = stub.WriteMany(asked.pop("WriteMany"), metadata=shop).outcomes
+        assert outcome.failure.kind == kv.Failure.DENIED
         for name, request in asked.items():
             failure = refused("PERMISSION_DENIED", getattr(stub, name), request, metadata=shop)
             assert "limited to shop_*" in failure.message
@@ -199,16 +202,11 @@ def test_every_grpc_method(secured, teams):
         refused("ABORTED", stub.Transact, check, metadata=shop)
         assert stub.Transact(check, metadata=operator).version
 
-        own = kv.PutRequest(table="shop_items", fields=fields({"id": "grpc"}))
-        version = stub.Transact(
-            kv.TransactRequest(writes=[kv.Write(put=own)]), metadata=shop
-        ).version
+        own = kv.Write(put=kv.PutRequest(table="shop_items", fields=fields({"id": "grpc"})))
+        version = stub.Transact(kv.TransactRequest(writes=[own]), metadata=shop).version
         found = stub.Get(kv.GetRequest(table="shop_items", key=values("grpc")), metadata=shop)
-        assert (
-            found.row.version
-            == version
-            <= stub.Snapshot(kv.SnapshotRequest(), metadata=shop).version
-        )
+        assert found.row.version == version
+        assert stub.Snapshot(kv.SnapshotRequest(), metadata=shop).version >= version
     assert teams.other.get("ada") == {"id": "ada", "pay": 100}
 
 

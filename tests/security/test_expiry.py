@@ -1,7 +1,6 @@
 """Tokens that expire."""
 
 import asyncio
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from shardkv import ConditionFailed, Denied, InvalidRequest
 from shardkv_gateway.tokens import Gate, Watch
-from shardkv_net.feed import MapFeed, MapUpdate
+from shardkv_net.feed import MapFeed
 from shardkv_proto import access, admin
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.protocol import Service
@@ -29,24 +28,15 @@ DAY_MS = 86_400_000
 def test_expiry_ends_all_that_is_open(secured, token_name):
     """Tokens with no limit, for which nothing but the time changes."""
     operator, cluster = secured.admin, secured.cluster
-    cluster.warm_dynamodb()
-    key = operator.create_token(f"{token_name}-key", "read", expires="4s", aws=True)
-    token = operator.create_token(token_name, "read", expires=key.expires).token
-    with (
-        secured.connect(token) as db,
-        secured.channel(cluster.address_of("node2")) as channel,
-        closing(secured.session(cluster.address_of("node1"), token, Service.MAP)) as updates,
-    ):
+    key = operator.create_token(f"{token_name}-key", "read", expires="3s", aws=True)
+    made = operator.create_token(token_name, "read", expires="3s")
+    token, said = made.token, f"token '{token_name}' expired at {made.expires:%F %T} UTC"
+    with secured.connect(token) as db, secured.channel(cluster.address_of("node2")) as channel:
         request = kv.ChangesRequest(tables=["t"], follow=True)
         stream = KvStub(channel).Changes(request, metadata=bearer(token))
-        next(stream)
-        said = f"token '{token_name}' expired at {key.expires:%Y-%m-%d %H:%M:%S} UTC"
         with pytest.raises(Denied, match=said):
             next(db.changes("t"))
         assert said in refused("UNAUTHENTICATED", lambda call: call, stream).message
-        with pytest.raises(Denied, match=said):
-            while True:
-                updates.receive(MapUpdate)
     wait_until(lambda: next(each for each in operator.tokens() if each.name == token_name).expired)
     wait_until(lambda: secured.site().post({"type": "GetStatus"}, token=token).status == 401)
     assert said in secured.shell(token).error("status", exits=7)

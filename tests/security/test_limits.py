@@ -63,7 +63,7 @@ def test_an_application_has_its_own_tables_and_no_others(secured, teams, entry, 
     with secured.connect(teams.tokens["write"], entry, route=route) as db:
         items = db.table("shop_items")
         with db.snapshot() as before:
-            db.transact(lambda tx: [tx.table(items).put({"id": route + n}) for n in "abc"])
+            db.transact(lambda tx: [tx.put(items, {"id": route + n}) for n in "abc"])
             items.put({"id": route, "size": len(route)})
             assert items.get(route, at=before) is None
         assert [row["id"] for row in items.query("by_size", prefix=len(route))] == [route]
@@ -91,7 +91,7 @@ def test_the_command_line(secured, teams, token_name, tmp_path):
     (listed,) = (each for each in operator.json("token list") if each["name"] == token_name)
     assert (listed["tables"], listed["expired"]) == (["shop_*", "cart"], False)
     assert f"shop_* cart  {listed['expires'][:10]}" in operator.run("token list").stdout
-    for command in ("get payroll ada", "scan payroll", f"backup {tmp_path}/b --table payroll"):
+    for command in ("get payroll ada", "scan payroll", f"backup {tmp_path}/b payroll"):
         assert "it is limited to shop_*, cart" in shell.error(command, exits=7)
     for command in ("status", "table list", "hot", "table describe shop_items", "rebalance list"):
         assert "payroll" not in shell.run(command).output
@@ -150,19 +150,16 @@ def test_a_limit_follows_renames_on_open_connections(secured, teams):
         with pytest.raises(NotFound, match="renamed to a name that this token may not use"):
             feed.poll(10)
         renamed = secured.client_map().tables["staged"].renamed.revision
-        for get.renamed, status in [
-            (0, Status.RETRY),
-            (renamed, Status.DENIED),
-            (1 << 40, Status.RETRY),
-        ]:
-            assert session.ask(get).status == status
+        for quoted in (0, renamed, 1 << 40):
+            get.renamed = quoted
+            assert session.ask(get).status == (Status.DENIED if quoted == renamed else Status.RETRY)
     with secured.connect(teams.tokens["admin"]) as db:
         renames = [each for each in db.audit("shop_moving") if each.action == "rename table"]
         assert [(each.table, each.details["to"]) for each in renames] == [(None, "shop_moving")]
         db.drop_table("shop_moving")
 
 
-def test_a_limited_writer_creates_its_own_tables_and_indexes(secured, teams, tmp_path):
+def test_a_limited_writer_creates_its_own_tables_and_indexes(secured, teams):
     with secured.connect(teams.tokens["write"], "node1") as db:
         for _ in range(2):
             carts = db.create_table("shop_carts", hash="id:int", partitions=1, exist_ok=True)

@@ -142,7 +142,9 @@ def test_a_commit_sent_again_while_it_waits_for_a_lock_takes_effect_once(rig):
 
 
 def test_a_request_id_tells_nothing_to_a_commit_on_another_table(rig):
-    other = rig.command(admin.CreateTable("u", SCHEMA, "u", split_at=(at(100), at(200)))).table
+    other = rig.command(
+        admin.CreateTable("u", rig.table.schema, "u", split_at=(at(100), at(200)))
+    ).table
     rig.settle()
     row = next(n for n in (A, B, C) if rig.primary_of(n, other) is rig.primary_of(C))
     decided_but_unresolved(rig, add(A, 1), add(B, 1))
