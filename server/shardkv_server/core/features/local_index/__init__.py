@@ -1,4 +1,4 @@
-"""Local indexes: entries that each replica derives from its rows. See `docs/indexes.md`."""
+"""Local indexes: each replica derives the entries from its rows. See `docs/architecture.md`."""
 
 from collections.abc import Sequence
 
