@@ -18,11 +18,11 @@ Row: TypeAlias = Mapping[str, Any]
 WASTED_ROWS_MIN = 10
 
 _ON_ROWS = ("scan", "count", "query", "delete range")
-_WAITED = "No index would help: it goes by key."
+_BY_KEY = "It goes by key, so no index would help. Look for"
 _WAITS = {
-    "get": f"{_WAITED} It waited for a busy node, a disk, or a row that a transaction had locked.",
-    "write": f"{_WAITED} It waited for a disk, a copy, a global index, or a locked row.",
-    "commit": f"{_WAITED} It waited for rows that other transactions had locked, or for a disk.",
+    "get": f"{_BY_KEY} a busy node, a slow disk or a locked row.",
+    "write": f"{_BY_KEY} a busy node, a slow disk or copy, or a locked row.",
+    "commit": f"{_BY_KEY} rows that other transactions lock, or a slow copy.",
 }
 
 

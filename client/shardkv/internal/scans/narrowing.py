@@ -55,7 +55,7 @@ class Part(NamedTuple):
     is_indexed: bool = False  # Then a row may lack it.
 
     @property
-    def stored(self) -> set[type]:
+    def stored(self) -> set[Any]:
         """The types that a row may have in it."""
         return {TYPES[self.type], int} if TYPES[self.type] in NUMBERS else {TYPES[self.type]}
 
