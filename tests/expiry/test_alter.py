@@ -4,10 +4,14 @@ from dataclasses import astuple
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from shardkv import ConditionFailed, InvalidRequest
 from shardkv_proto import admin
-from shardkv_proto.encoding.versions import time_of
+from shardkv_proto.encoding.rows import expiry_of, stored_row
+from shardkv_proto.encoding.versions import FIRST_STAMP, time_of
+from shardkv_proto.evaluation import stored
+from shardkv_proto.operations import Kind, Write
 from tests.cli.running import Shell
 from tests.fixtures.archives import FOLDER, unpack
 from tests.fixtures.make import ROWS
@@ -130,6 +134,14 @@ def test_the_command_says_what_happens_and_asks_before_it_deletes(cluster, db, n
     sh.run("table alter T --ttl 1ms --existing --yes")
     assert table.count() == 0
     assert sh.json("table alter T --ttl never") == {"name": name, "ttl": None, "existing": False}
+
+
+def test_an_edit_during_a_reset_does_not_write_the_former_expiry_back(db, name):
+    table = db.create_table(name, hash="id:int", partitions=1, ttl="1s").record
+    old, write = stored_row(FIRST_STAMP + 1, b"\x80", 9_000), Write(0, b"", Kind.UPDATE, b"")
+    for is_reset, expiry_ms in [(False, 9_000), (True, 1_005)]:
+        new = stored(replace(table, ttl_reset=is_reset), FIRST_STAMP + 2, b"\x80", write, old, 5)
+        assert expiry_of(new) == expiry_ms
 
 
 def test_counters_take_no_ttl(db, name):

@@ -42,7 +42,7 @@ class Store(Protocol):
 
 def open_store(location: Location) -> Store:
     if not (isinstance(location, str) and location.lower().startswith(_S3)):
-        advice = "a backup is in a folder on this machine, or at the text s3://BUCKET/PATH"
+        advice = "backups go only to a local folder or to s3://BUCKET/PATH (in Python, a str)"
         return Folder(local_path(location, advice))
     if not find_spec("boto3"):
         raise InvalidRequest(f"S3 needs boto3: {install_line('s3')}")
