@@ -6,6 +6,7 @@ import pytest
 
 from shardkv_router.controller.rekey import runner
 from shardkv_server.core.features.rekey import shadow
+from shardkv_server.core.features.rekey.collisions import Collisions
 from shardkv_server.core.features.rekey.outcomes import EarlierOutcomes
 from shardkv_server.core.features.rekey.source import ShadowTrigger
 from shardkv_server.core.partition.outbox import sender
@@ -58,6 +59,7 @@ def a_row_leaves_no_tombstone(patch):
 
 def a_freed_key_is_not_waited_for(patch):
     patch(ShadowTrigger, "is_awaited", lambda self, update: False)
+    patch(Collisions, "is_certain", lambda self, *case: True)
     patch(sender, "PROBLEM_TICKS", 0)  # As if its partition were held up for longer than that.
     return rekeys.Aliases
 

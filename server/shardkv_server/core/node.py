@@ -48,6 +48,7 @@ from shardkv_server.core.features.history.peers import (
 )
 from shardkv_server.core.features.local_index import LocalIndexes
 from shardkv_server.core.features.rekey import Rekey
+from shardkv_server.core.features.rekey.collisions import AskKeyKept, KeyKept
 from shardkv_server.core.features.rekey.outcomes import AskOutcomes, Outcomes
 from shardkv_server.core.features.transactions import Transactions
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
@@ -94,6 +95,8 @@ Message: TypeAlias = (
     | ClaimMessage
     | AskOutcomes
     | Outcomes
+    | AskKeyKept
+    | KeyKept
     | AskClock
     | TellClock
     | AskVote
@@ -136,7 +139,7 @@ class Node:
         self.unique_indexes = UniqueIndexes(runtime, stamps, partitions)
         claimant = self.unique_indexes.claimant
         self.expiry = Expiry(runtime, self.clock, store, deletions, prefetcher, partitions)
-        self.rekey = Rekey(runtime, self.clock, idempotency)
+        self.rekey = Rekey(runtime, self.clock, idempotency, partitions)
         self.history = History(runtime, stamps, store, prefetcher, partitions)
         self.transactions = Transactions(
             runtime,

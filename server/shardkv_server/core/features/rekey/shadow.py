@@ -20,13 +20,15 @@ from shardkv_proto.encoding.rows import (
 from shardkv_proto.encoding.salts import salt_of, salted, unsalted
 from shardkv_proto.errors import InvalidRequest, Unavailable
 from shardkv_proto.records import Table
-from shardkv_server.core.partition.outbox.messages import OutboxItem
+from shardkv_server.core.features.rekey.collisions import Collisions
+from shardkv_server.core.partition.outbox.messages import MayMakeWay, OutboxItem
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.storage.sections import TOMBSTONES
 
 
 class ShadowApplier:
-    def __init__(self, source: Table, shadow: Table, now_ms: int) -> None:
+    def __init__(self, source: Table, shadow: Table, now_ms: int, collisions: Collisions) -> None:
+        self._collisions = collisions
         self._source, self._shadow, self._now_ms = source, shadow, now_ms
 
     def apply(self, proposal: Proposal, item: OutboxItem) -> None:
@@ -49,20 +51,31 @@ class ShadowApplier:
             if not item.present or is_due(state, self._now_ms, source.ttl_field):
                 _bury(proposal, place, origin, state[: HEADER.size])
                 return
-            self._check_vacant(item, holder, old)
+            self._check_vacant(proposal, item, holder, old)
             _bury(proposal, place, holder, old[: HEADER.size])
         elif old and version_of(old) >= version_of(state):
             return
         self._put(proposal, place, old, self._canonical(state) if item.present else None)
 
-    def _check_vacant(self, item: OutboxItem, holder: bytes, old: bytes) -> None:
+    def _check_vacant(
+        self, proposal: Proposal, item: OutboxItem, holder: bytes, old: bytes
+    ) -> None:
         """Two rows may have one key only if one of them has expired."""
         if not self._now_ms and (expiry_of(old) or expiry_of(item.row)):
             raise Unavailable("one of two rows with the same key may have expired")
         if not is_due(old, self._now_ms, self._source.ttl_field):
             rows = " and ".join(map(self._source.schema.name_row, (holder, item.position)))
             key = self._shadow.schema.name_row(item.key)
-            raise InvalidRequest(f"rows {rows} would both get the key {key}")
+            left = {
+                origin: version_of(_tombstone(proposal, item.key, origin))
+                for origin in (holder, item.position)
+            }
+            is_certain = self._collisions.is_certain(
+                self._source, self._shadow.layout, item.key, left
+            )
+            raise (InvalidRequest if is_certain else MayMakeWay)(
+                f"rows {rows} would both get the key {key}"
+            )
 
     def _origin_of(self, stored: bytes, presumed: bytes) -> bytes:
         schema = self._source.schema

@@ -4,6 +4,7 @@ An item names a row and its key in the shadow, and holds no fields. The row is r
 leaves, so the outbox stays small, and the last item of a row always brings its last state.
 """
 
+from contextlib import suppress
 from functools import partial
 from math import inf
 
@@ -21,7 +22,7 @@ from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.outbox.messages import OutboxItem
 from shardkv_server.core.partition.rows import RowChange
 from shardkv_server.core.partition.triggers import Trigger
-from shardkv_server.core.storage.store import PAGE_BYTES
+from shardkv_server.core.storage.store import PAGE_BYTES, Damaged
 
 BATCH_BYTES_MAX = 1 << 20
 _NOWHERE = b""  # The place of a row that lacks the new key.
@@ -50,7 +51,7 @@ class ShadowTrigger(Trigger):
         return gone if now is None else [*gone, (now, True)]
 
     def is_awaited(self, item: OutboxItem) -> bool:
-        """If one row gives up a new key and another then takes it, that must be no collision."""
+        """So a row that takes a new key after another gave it up need not wait at the shadow."""
         return self._is_rekey and not item.present
 
     def pack(self, items: list[OutboxItem]) -> list[OutboxItem]:
@@ -66,6 +67,17 @@ class ShadowTrigger(Trigger):
             if room <= 0:
                 break
         return [] if self._problem else packed
+
+    def has_kept(self, position: bytes, key: bytes) -> bool:
+        """Whether a row has this key, and the shadow table has heard of each time it left it."""
+        leader = self._leader
+        owed = leader.outbox.of_rows([position])
+        if any(item.layout == self.id and item.key == key and not item.present for item in owed):
+            return False
+        with suppress(Damaged):
+            stored = None if leader.locks.blocks(position) else leader.log.row(position)
+            return stored is not None and self._place(position, stored) == key
+        return False
 
     def on_refusal(self, problem: str) -> None:
         self._problem = problem

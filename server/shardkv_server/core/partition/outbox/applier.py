@@ -8,7 +8,7 @@ from shardkv_proto.records import StorageId
 from shardkv_server.core.partition.feature import ApplyItem, Feature
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Work
-from shardkv_server.core.partition.outbox.messages import Batch, BatchAck, OutboxItem
+from shardkv_server.core.partition.outbox.messages import Batch, BatchAck, MayMakeWay, OutboxItem
 from shardkv_server.core.partition.outbox.queue import Writer
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.partition.traffic import Traffic
@@ -23,8 +23,10 @@ class Applier:
     def receive(self, hosted: HostedPartition | None, sender: StorageId, batch: Batch) -> None:
         items, taken = batch.items, 0
 
-        def acknowledge(is_in: bool, problem: str = "") -> None:
-            ack = BatchAck(batch.source, batch.partition, batch.id, taken if is_in else 0, problem)
+        def acknowledge(is_in: bool, problem: str = "", is_certain: bool = True) -> None:
+            ack = BatchAck(
+                batch.source, batch.partition, batch.id, taken if is_in else 0, problem, is_certain
+            )
             self._runtime.send(sender, ack)
 
         leader = hosted.admit(Work.DELIVERY) if hosted else ""
@@ -39,7 +41,7 @@ class Applier:
             acknowledge(False)
             return
         except InvalidRequest as error:
-            acknowledge(False, str(error))
+            acknowledge(False, str(error), not isinstance(error, MayMakeWay))
             # Its keys are given up all the same, since the rows in its way may be waiting for them.
             if 0 < len(gone := [item for item in items if not item.present]) < len(items):
                 self.receive(hosted, sender, Batch(batch.partition, batch.source, 0, gone))

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from shardkv_proto.errors import InvalidRequest
 from shardkv_server.core.runtime import PeerMessage
 
 
@@ -37,3 +38,8 @@ class BatchAck(PeerMessage, frozen=True):
     batch: int
     committed: int  # How many items, from the first. With none, it was refused or is in doubt.
     problem: str = ""  # Why it cannot be taken, unless other items make way.
+    is_certain: bool = True  # Otherwise such items may be on their way, however long it has lasted.
+
+
+class MayMakeWay(InvalidRequest):
+    """An item meets a row which may have gone, with the news yet to come."""

@@ -13,8 +13,7 @@ from shardkv_server.core.runtime import Runtime, ticks
 BATCH_ITEMS_MAX = 2_000
 RESEND_TICKS = ticks(0.5)
 LINGER_TICKS = ticks(0.5)  # All routes linger until the same tick, and so share messages.
-# A transaction's rows come from each of its partitions apart, so one may take a key a moment before
-# another gives it up. An objection counts only once it has lasted this long.
+# Rows come from each partition apart, so an objection may pass. It counts only after this long.
 PROBLEM_TICKS = ticks(2.0)
 
 
@@ -109,7 +108,7 @@ class Sender:
         if not ack.committed:
             route.patience_ticks = min(1 << min(route.refusals // 2, 8), RESEND_TICKS)
             route.refusals += 1
-            return ack.problem and self._lasting(route, ack.problem)
+            return ack.problem and self._lasting(route, ack.problem, ack.is_certain)
         del self._routes[ack.target]
         if rest := route.items[ack.committed :]:
             self.is_due = True
@@ -118,11 +117,12 @@ class Sender:
         self._delivered(route.items[: ack.committed])
         return ""
 
-    def _lasting(self, route: _Route, problem: str) -> str:
+    def _lasting(self, route: _Route, problem: str, is_certain: bool) -> str:
         route.carried = 0  # The next batch takes in later items, which may give up a key.
         if problem != route.problem:
             route.problem, route.problem_tick = problem, self._runtime.ticks
-        return problem if self._runtime.ticks - route.problem_tick >= PROBLEM_TICKS else ""
+        has_lasted = self._runtime.ticks - route.problem_tick >= PROBLEM_TICKS
+        return problem if is_certain and has_lasted else ""
 
     def tick(self) -> None:
         for route in self._routes.values():
