@@ -1,4 +1,4 @@
-"""`python -m tests.reshaping.walkthrough` measures the case in docs/choosing-a-key.md."""
+"""`python -m tests.reshaping.walkthrough` measures the case in docs/performance.md."""
 
 import csv
 import gzip
