@@ -67,7 +67,7 @@ def test_an_application_has_its_own_tables_and_no_others(secured, teams, entry, 
             items.put({"id": route, "size": len(route)})
             assert items.get(route, at=before) is None
         assert [row["id"] for row in items.query("by_size", prefix=len(route))] == [route]
-        assert len(list(db.changes(since=before.version, follow=False))) == 4
+        assert len(list(db.changes(items, since=before.version, follow=False))) == 4
         assert all(table.name.startswith("shop_") for table in db.tables())
         assert db.status().tables == len(db.tables())
         for name in ("payroll", "payroll/by_pay", "no_such_table"):
@@ -93,7 +93,7 @@ def test_the_command_line(secured, teams, token_name, tmp_path):
     assert f"shop_* cart  {listed['expires'][:10]}" in operator.run("token list").stdout
     for command in ("get payroll ada", "scan payroll", f"backup {tmp_path}/b payroll"):
         assert "it is limited to shop_*, cart" in shell.error(command, exits=7)
-    for command in ("status", "table list", "hot", "table describe shop_items", "rebalance list"):
+    for command in ("status", "table list", "hot", "table show shop_items", "rebalance list"):
         assert "payroll" not in shell.run(command).output
 
 
@@ -157,6 +157,22 @@ def test_a_limit_follows_renames_on_open_connections(secured, teams):
         renames = [each for each in db.audit("shop_moving") if each.action == "rename table"]
         assert [(each.table, each.details["to"]) for each in renames] == [(None, "shop_moving")]
         db.drop_table("shop_moving")
+
+
+def test_a_tables_hidden_layouts_go_with_it_through_a_rekey(secured, teams, token_name):
+    operator = secured.admin
+    token = operator.create_token(token_name, "write", tables="events").token
+    with secured.connect(token) as db:
+        events = db.create_table("events", range="id:int")
+        version = events.put({"id": 1, "n": 1})
+        plan = operator.plan_rekey("events", hash="id:int", partitions=2)
+        operator.approve_plan(plan.id)
+        assert db.wait_for_plan(plan.id).state == "done"
+        events.put({"id": 1, "n": 2})
+        assert db.table("events").get(1, at=version)["n"] == 1
+    assert len(secured.client_map(token).tables) == 2  # The old layout holds its history.
+    assert all(name.startswith("shop_") for name in secured.client_map(teams.tokens["read"]).tables)
+    operator.drop_table("events")
 
 
 def test_a_limited_writer_creates_its_own_tables_and_indexes(secured, teams):

@@ -142,13 +142,11 @@ def test_a_commit_sent_again_while_it_waits_for_a_lock_takes_effect_once(rig):
 
 
 def test_a_request_id_tells_nothing_to_a_commit_on_another_table(rig):
-    other = rig.command(
-        admin.CreateTable("u", rig.table.schema, "u", split_at=(at(100), at(200)))
-    ).table
-    rig.settle()
-    row = next(n for n in (A, B, C) if rig.primary_of(n, other) is rig.primary_of(C))
+    other = rig.another_table()
     decided_but_unresolved(rig, add(A, 1), add(B, 1))
-    commit = rig.transaction(add(C, 1), add(B, 1), returns_rows=True)
+    pairs = ((ours, theirs) for ours in (A, C) for theirs in (A, B))
+    home, row = next((a, b) for a, b in pairs if rig.primary_of(a) is rig.primary_of(b, other))
+    commit = rig.transaction(add(home, 1), add(B, 1), returns_rows=True)
     asking = replace(commit, writes=[], home_layout=other.layout, home_position=at(row))
     waiting, meanwhile = rig.submit(commit), rig.submit(asking)
     rig.sleep(0.2)
