@@ -10,7 +10,7 @@ import pytest
 
 import shardkv
 from shardkv_cli.main import main
-from tests.docs.manual import PAGES, ROOT, commands, is_synopsis, prose, text
+from tests.docs.manual import MAINTAINERS_PAGES, PAGES, ROOT, commands, is_synopsis, prose, text
 
 
 def subcommands(command):
@@ -95,6 +95,18 @@ def test_links_lead_somewhere(page):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("page", sorted(set(PAGES) - MAINTAINERS_PAGES))
+def test_users_are_not_sent_to_the_source(page):
+    assert re.findall(r"\]\((?!https?:)[^)]*\.py\b|(?<![\w-])tests/[\w/.]*", text(page)) == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_it_is_never_installed_by_name(page):
+    """The name is not ours on PyPI, so that would fetch nothing, or a stranger's code."""
+    by_name = r"""\b(?:install|add)(?:\s+-\S+)*\s+['"]?shardkv(?![\w/.-])"""
+    assert re.findall(rf"\b(?:pipx?|uv|poetry) (?:\w+ )?{by_name}", text(page)) == []
 
 
 def test_the_readme_lists_every_page():
