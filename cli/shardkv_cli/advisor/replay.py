@@ -179,10 +179,13 @@ class _Replay:
         """How far a read reaches, and its cost in round trips."""
         study, schema, name = self._study, self._schema, str(pattern)
 
-        def opposes(descending: Sequence[str]) -> bool:
-            return pattern.descending not in (None, pattern.ranged in descending)
+        def opposes(names: Sequence[str], descending: Sequence[str]) -> bool:
+            is_opposite = pattern.descending not in (None, pattern.ranged in descending)
+            return is_opposite and pattern.ranged in names  # Otherwise there is only one row.
 
-        reverse = opposes([column.name for column in schema.columns if column.descending])
+        reverse = opposes(
+            schema.names, [column.name for column in schema.columns if column.descending]
+        )
         if is_served_by_key(schema, pattern):
             return Reach(name, "key", self._touched(pattern), reverse=reverse), 1
         if not (index := serving(study, self._indexes, pattern)):
@@ -190,7 +193,7 @@ class _Replay:
             return Reach(name, "key prefixes", self._count, reverse=reverse), 1.5
         # An index gives a scan's rows in order, but each page must be fetched from all over.
         trips = 4 if pattern.ranged and pattern.equal else 2
-        reverse = opposes(index.descending)
+        reverse = opposes(index.on, index.descending)
         if index.scope == "global":
             fetched = self._scattered(pattern) if pattern.equal else self._count
             return Reach(name, "global index", fetched, index.name, reverse), trips
