@@ -94,7 +94,7 @@ class Node(_Record, frozen=True):
     slow: bool = False  # The others go on without it where they can.
     low_disk: bool = False  # History gives way in all its partitions.
     low_disk_lately: bool = False  # It did, and soon may again.
-    nearly_low_disk: bool = False  # It takes no more of a clone.
+    nearly_low_disk: bool = False  # It takes no more of a clone or a restore.
 
     def differs_from(self, other: "Node | None") -> bool:
         """In more than `synced`, which moves all the time and calls for nothing."""

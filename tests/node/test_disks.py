@@ -95,7 +95,7 @@ def full_disk(scratch):
         assert (verification.ok, verification.rows, verification.copies) == (True, 8_000, 36)
 
 
-def clone_on_a_small_disk(scratch):
+def copies_on_a_small_disk(scratch):
     run("mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", scratch)
 
     def arguments(name, address):
@@ -108,17 +108,21 @@ def clone_on_a_small_disk(scratch):
 
         table = db.create_table("t", hash="id:int", partitions=1)
         good = table.put({"id": 1})
+        db.backup(scratch / "backup")
         table.delete(1)
         with (scratch / "filler").open("wb") as filler:
             os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(scratch).free - (26 << 20))
         wait_until(is_nearly_low)
-        with pytest.raises(shardkv.ConditionFailed, match="node1 has too little disk"):
+        with pytest.raises(shardkv.ConditionFailed, match="node1 has too little disk for the cl"):
             db.clone_table("t", "before", at=good)
+        with pytest.raises(shardkv.ConditionFailed, match="node1 has too little disk for the re"):
+            db.restore(scratch / "backup", {"t": "restored"})
         assert [each.name for each in db.tables()] == ["t"]
 
         (scratch / "filler").unlink()
         wait_until(lambda: not is_nearly_low())
         assert db.clone_table("t", "before", at=good).count() == 1
+        assert db.restore(scratch / "backup", {"t": "restored"})[0].rows == 1
 
 
 def compaction_on_a_small_disk(scratch):
@@ -175,7 +179,7 @@ def mount_points(scratch):
 @pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
 @pytest.mark.parametrize(
     "scenario",
-    [power_cut, full_disk, clone_on_a_small_disk, compaction_on_a_small_disk, mount_points],
+    [power_cut, full_disk, copies_on_a_small_disk, compaction_on_a_small_disk, mount_points],
 )
 def test_no_acknowledged_write_is_lost(scenario, tmp_path):
     run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)

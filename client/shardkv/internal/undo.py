@@ -1,7 +1,6 @@
 """Undoing a mistake: cloning a table as it was, and giving the clone the table's name."""
 
 import os
-from collections.abc import AsyncIterator
 
 from shardkv.internal.backups.loading import Restorer, check_vacant
 from shardkv.internal.backups.saving import intervals_of, origins_of, pages
@@ -10,8 +9,6 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.history.instants import At
 from shardkv.internal.history.snapshots import snapshot
 from shardkv_proto.admin import RenameTable
-from shardkv_proto.cluster.backups import Rows
-from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.schema import check_name
 from shardkv_proto.errors import ConditionFailed, InvalidRequest
 from shardkv_proto.records import Table
@@ -34,29 +31,10 @@ async def clone(
         assert instant._hold
         await instant._hold.make()
         (origin,) = await origins_of(dispatcher, instant)
-        pieces = [
-            _while_there_is_room(connection.feed.map, new, pages(dispatcher, origin, interval))
-            for interval in intervals_of(origin)
-        ]
+        pieces = [pages(dispatcher, origin, interval) for interval in intervals_of(origin)]
         async with Restorer(connection, None, progress, instant._hold.id) as restorer:
             _, warnings = await restorer.load(origin, new, pieces)
     return await connection.table(new), warnings
-
-
-async def _while_there_is_room(
-    map: ClusterMap, name: str, piece: AsyncIterator[Rows]
-) -> AsyncIterator[Rows]:
-    """A low disk would cost the history that the clone is of, and a full one would stop writes."""
-    async for rows in piece:
-        for node in map.running_nodes():
-            if node.nearly_low_disk and any(
-                node.id in partition.replicas for partition in map.partitions_of(map.table(name))
-            ):
-                raise ConditionFailed(
-                    f"{node.name} has too little disk for the clone: free some space, "
-                    "or take a backup at that time instead"
-                )
-        yield rows
 
 
 async def rename(connection: Connection, name: str, new: str, swap: bool) -> None:

@@ -180,9 +180,24 @@ class Restorer:
 
     async def _load_piece(self, table: Table, piece: AsyncIterator[Rows]) -> None:
         async for rows in piece:
+            self._check_room(table)
             drafts: list[Draft] = [(at, Kind.LOAD, stored) for at, stored in rows]
             for outcome in await self._connection.dispatcher.write_many(table, drafts):
                 unwrap(outcome)
             self._rows += len(rows)
             if self._progress:
                 self._progress(self._rows)
+
+    def _check_room(self, table: Table) -> None:
+        """A low disk would cost every table its history, and a full one would stop writes."""
+        map = self._connection.feed.map
+        for node in map.running_nodes():
+            if node.nearly_low_disk and any(
+                node.id in partition.replicas for partition in map.partitions_of(table)
+            ):
+                job = "clone" if self._hold else "restore"
+                otherwise = "take a backup at that time instead" if self._hold else "add nodes"
+                raise ConditionFailed(
+                    f"{node.name} has too little disk for the {job}: "
+                    f"free some space, or {otherwise}"
+                )

@@ -15,7 +15,7 @@ REUSE_S, PACE_S = 600.0, 10.0
 class Space:
     def __init__(self) -> None:
         self.is_low = False  # History gives way.
-        self.is_nearly_low = False  # Clones stop, before they cost the history that they are of.
+        self.is_nearly_low = False  # Clones and restores stop, before they cost any history.
         self.is_compacting = False  # That waits for range deletions.
         # Trimming ends a low disk within seconds, and the history then fills it again.
         self.was_low_lately = False
