@@ -15,7 +15,7 @@ from shardkv.internal.history import snapshots
 from shardkv.internal.history.changes import Change
 from shardkv.internal.history.feed import FeedReader, Since, check_wait
 from shardkv.internal.history.instants import At
-from shardkv.internal.indexes import catalog
+from shardkv.internal.indexes import catalog, settling
 from shardkv.internal.indexes import reader as queries
 from shardkv.internal.indexes.lookups import Lookup
 from shardkv.internal.models import Model, model_of
@@ -27,7 +27,6 @@ from shardkv.internal.scans import deletion
 from shardkv.internal.scans import reader as scans
 from shardkv.internal.scans.plan import ScanPlan, plan_page, plan_scan
 from shardkv.internal.tables import create_command
-from shardkv.internal.transactions import settling
 from shardkv.internal.transactions.attempt import Attempt, check_present
 from shardkv.internal.transactions.handles import BatchHandle, TransactionHandle, must_be_awaited
 from shardkv.internal.transactions.scans import TransactionScan

@@ -176,6 +176,18 @@ def test_a_write_is_not_acknowledged_before_it_is_indexed(cluster, db, table):
     assert [row["id"] for row in table.query("i", prefix=1)] == [1]
 
 
+def test_a_transaction_is_not_settled_before_it_is_indexed(cluster, db, table):
+    index = table.create_index("i", on="v:int", **KINDS["range"])
+    with killed(cluster, home_of(db, table, index)):
+        waiting = "is waiting for a global index"
+        with giving_up(waiting), pytest.raises(OutcomeUnknown, match=waiting) as doubt:
+            db.transact(lambda tx: tx.put(table, {"id": 1, "v": 1}))
+        with hurried(db, 0.5), pytest.raises(OutcomeUnknown):
+            db.settle(doubt.value.request_id)
+    assert db.settle(doubt.value.request_id) == table.get(1).version
+    assert [row["id"] for row in table.query("i", prefix=1)] == [1]
+
+
 def test_an_index_answers_nothing_until_it_is_whole(cluster, db, name):
     table = db.create_table(name, hash="id:int", replicas=1, partitions=3)
     table.put_many({"id": id, "v": 1} for id in range(2_000))

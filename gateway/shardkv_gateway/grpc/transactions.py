@@ -1,9 +1,9 @@
 """Transactions, each in one call. What their reads noted comes back to it in `read_tokens`."""
 
 from shardkv.internal.connection import Connection
+from shardkv.internal.indexes import settling
 from shardkv.internal.requests import drafts
 from shardkv.internal.retry import parse_name
-from shardkv.internal.transactions import settling
 from shardkv.internal.transactions.attempt import Attempt
 from shardkv_gateway.grpc import requests
 from shardkv_gateway.grpc.calls import Call
