@@ -182,7 +182,7 @@ def test_a_transaction_is_not_settled_before_it_is_indexed(cluster, db, table):
         waiting = "is waiting for a global index"
         with giving_up(waiting), pytest.raises(OutcomeUnknown, match=waiting) as doubt:
             db.transact(lambda tx: tx.put(table, {"id": 1, "v": 1}))
-        with hurried(db, 0.5), pytest.raises(OutcomeUnknown):
+        with hurried(db, 0.5), pytest.raises(OutcomeUnknown, match="waiting for index 'i'"):
             db.settle(doubt.value.request_id)
     assert db.settle(doubt.value.request_id) == table.get(1).version
     assert [row["id"] for row in table.query("i", prefix=1)] == [1]
