@@ -57,6 +57,7 @@ from shardkv_router.compaction import ask_node
 from shardkv_router.controller import ControllerCommand
 from shardkv_router.controller.trail import entries_in, with_answer
 from shardkv_router.loop import ControllerLoop
+from shardkv_router.monitoring.diagnosis import Reports
 from shardkv_router.monitoring.handovers import Handovers
 from shardkv_router.monitoring.heat import heat, sample, traffic
 from shardkv_router.monitoring.history import History
@@ -64,7 +65,6 @@ from shardkv_router.monitoring.indexes import index_infos
 from shardkv_router.monitoring.keyspaces import LOAD_SPAN_S, key_spaces
 from shardkv_router.monitoring.slow import slow_requests
 from shardkv_router.monitoring.status import (
-    Reports,
     cluster_status,
     history_info,
     looks_well,

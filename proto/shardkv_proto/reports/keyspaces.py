@@ -63,6 +63,7 @@ class KeySpace(Struct, frozen=True, kw_only=True):
     replicas: int
     ttl: str  # Such as 1h, or empty.
     ttl_field: str
+    is_changing_ttl: bool  # Some of its stored rows have yet to get their new expiry.
     history: str
     history_bytes: int | None  # In one copy. None if some partition is silent.
     holds: int  # Snapshots that keep its history from being trimmed.

@@ -3,7 +3,8 @@
 **The model.** The map says how things should be, and the nodes say how they are. Each module asks
 the nodes, or is a pure function of the map and their answers.
 
-    status, indexes    health, with a cause and a remedy for each problem
+    status, indexes    the health of the cluster, and of its nodes and indexes
+    diagnosis          each problem's cause, its meaning for calls, and a remedy
     handovers          which primaries are so new that they need not serve yet
     poller             sizes, loads and split points, for the controller
     heat, hotspots     sampled traffic, and the keys or nodes that take too much of it

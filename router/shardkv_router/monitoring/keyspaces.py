@@ -13,8 +13,9 @@ from shardkv_proto.records import StorageId, Table
 from shardkv_proto.reports.heat import Touch
 from shardkv_proto.reports.keyspaces import KeySpace, Stretch, edge_text, key_text
 from shardkv_proto.reports.queries import copies_in
+from shardkv_router.monitoring.diagnosis import Copies, Reports
 from shardkv_router.monitoring.indexes import index_infos
-from shardkv_router.monitoring.status import Copies, Reports, history_info, partition_infos
+from shardkv_router.monitoring.status import history_info, partition_infos
 
 LOAD_SPAN_S = 4.0
 
@@ -55,6 +56,7 @@ def _key_space(
         replicas=table.replicas,
         ttl=format_ttl(table.ttl_ms) if table.ttl_ms else "",
         ttl_field=table.ttl_field,
+        is_changing_ttl=table.is_changing_ttl,
         history=format_ttl(table.history_ms) if table.history_ms else "",
         history_bytes=history.bytes,
         holds=history.holds,

@@ -15,7 +15,7 @@ from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFoun
 from shardkv_proto.records import Node, Partition, StorageId, Table
 from shardkv_proto.reports.queries import Sift
 from shardkv_router.controller.partitions.unsafe_recovery import INDEX_PROBLEM, successor
-from shardkv_router.monitoring.status import Reports, put_back_advice
+from shardkv_router.monitoring.diagnosis import Reports, put_back_advice
 from shardkv_router.peers import Peers
 
 Submit = Callable[[UnsafeRecover | CreateIndex], Awaitable[object]]

@@ -46,3 +46,12 @@ function update(old, fresh) {
   }
   show(old, ...fresh.childNodes);
 }
+
+/** Have clicks on `[data-action]` call the function of that name, with the element's data. */
+export function onAction(actions) {
+  document.addEventListener("click", ({ target, detail: clicks }) => {
+    const data = target.closest("[data-action]")?.dataset;
+    // The second half of a double click would land on whichever button has come next.
+    if (data && (clicks < 2 || "repeats" in data)) actions[data.action]?.(data);
+  });
+}

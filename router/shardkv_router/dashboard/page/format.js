@@ -17,3 +17,6 @@ export function duration(seconds) {
   if (seconds < 120) return `${Math.round(seconds)} s`;
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
 }
+
+export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
+export const dotted = (parts) => parts.filter(Boolean).join(" · ");

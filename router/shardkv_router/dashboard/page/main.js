@@ -1,74 +1,62 @@
-// Asks the router again and again, hands the answers to the panels, and carries out clicks.
+// What is asked of the router, how often, and which panel gets the answer.
 
-import { SignInNeeded, send, session } from "./api.js";
+import { Failure, send } from "./api.js";
+import { fetchStatus, isInTouch } from "./contact.js";
 import { byId, h, show } from "./dom.js";
-import { duration } from "./format.js";
 import { showHealth } from "./health.js";
 import { showHeatMap } from "./heatmap.js";
 import { showHot } from "./hot.js";
 import { showNodes } from "./nodes.js";
-import { showPlan } from "./plan.js";
+import { clearPassingNotice } from "./notice.js";
+import { EVERY_MS, poll, wake } from "./polling.js";
+import { showSlow } from "./slow.js";
+import { isPlanRunning, refreshPlan } from "./steering.js";
 import { loadOf, showTables } from "./tables.js";
+import { showClocks, showVitals } from "./vitals.js";
 
-const REST_MS = 2000;
-const REST_BUSY_MS = 700; // While a plan runs.
-const REST_PER_WORK = 2; // A cluster that is slow to answer is asked less often.
-const OLD_AFTER_MS = 8000;
+const RUNNING_PLAN_EVERY_MS = 700;
+const SELDOM_MS = 10_000;
+const SLOW_REQUESTS_MAX = 6;
 
-const view = { status: null, heat: null, plan: null, planId: null, table: null, refusals: {} };
-const contact = { at: null, trouble: "" };
-let wake = () => {};
+const view = { status: null, heat: null, table: null };
 
-async function refresh() {
-  const asked = Date.now();
-  view.status = await send("GetStatus");
-  showSignedIn(true);
-  showHealth(view.status);
-  const tables = refreshTables();
-  const panels = { plan: refreshPlan(), hot: refreshHot(), tables, heat: tables.then(refreshHeatMap) };
-  await Promise.all(Object.entries(panels).map(([id, work]) => greyOnFailure(id, work)));
-  showNodes(view.status, view.heat, view.refusals.nodes);
-  Object.assign(contact, { at: asked, trouble: "" });
-}
-
-/** With no controller there is no word of a plan, but the rest of the page is still true. */
-async function greyOnFailure(id, work) {
-  const failure = await work.then(() => null, (error) => error);
-  if (failure) byId(id).dataset.old = `Out of date: ${failure.message}`;
-  else delete byId(id).dataset.old;
-}
-
-async function refreshPlan() {
-  // Another proposal never takes the place of one that the reader may be about to approve.
-  const [current] = view.status.plans;
-  const isReading = ["proposed", "stale"].includes(view.plan?.state);
-  if (current && !(isReading && current.state === "proposed")) view.planId = current.id;
-  const id = view.planId;
-  const plan = id && (await send("GetPlan", { plan: id }));
-  if (id === view.planId) setPlan(plan);
-}
-
-function setPlan(plan) {
-  Object.assign(view, { plan, planId: plan?.id ?? null });
-  showPlan(plan, view.status.nodes, view.refusals.plan);
+async function refreshStatus() {
+  const wasInTouch = isInTouch();
+  const status = await fetchStatus();
+  if (!status) return false;
+  view.status = status;
+  showHealth(status);
+  showNodes(status, view.heat);
+  showVitals(status);
+  if (status.routers.some((router) => router.controller)) clearPassingNotice();
+  if (!wasInTouch) wake();
+  return true;
 }
 
 async function refreshHot() {
-  view.heat = null; // If this fails, the nodes show no load, and not an old one.
-  view.heat = await send("GetHeat");
-  showHot(view.heat);
+  try {
+    view.heat = await send("GetHeat");
+    showHot(view.heat);
+  } catch (failure) {
+    view.heat = null; // The nodes then show no load, and not an old one.
+    throw failure;
+  } finally {
+    showNodes(view.status, view.heat);
+  }
 }
 
 async function refreshTables() {
   const spaces = await send("ListKeySpaces");
   const names = spaces.map((space) => space.table);
   showTables(spaces, view.status);
-  if (!names.includes(view.table)) {
-    view.table = spaces.toSorted((a, b) => loadOf(b) - loadOf(a))[0]?.table;
-  }
   show(byId("heat-table"), names.map((name) => h("option", { value: name }, name)));
-  byId("heat-table").value = view.table;
   byId("heat-table").hidden = !names.length;
+  if (names.length && !names.includes(view.table)) {
+    view.table = spaces.toSorted((a, b) => loadOf(b) - loadOf(a))[0].table;
+    wake();
+  }
+  if (!names.length) view.table = null;
+  byId("heat-table").value = view.table;
 }
 
 async function refreshHeatMap() {
@@ -77,86 +65,39 @@ async function refreshHeatMap() {
   if (table === view.table) showHeatMap(map);
 }
 
-function showSignedIn(signedIn, refusal = "") {
-  document.querySelector("main").hidden = !signedIn;
-  byId("sign-in").hidden = signedIn;
-  byId("sign-out").hidden = !signedIn || !session.token;
-  byId("freshness").hidden = !signedIn;
-  show(byId("refusal"), refusal);
+async function refreshSlow() {
+  showSlow(await send("GetSlow", { by: byId("slow-by").value, limit: SLOW_REQUESTS_MAX }));
 }
 
-function showFreshness() {
-  const age_ms = contact.at && Date.now() - contact.at;
-  const isOld = Boolean(contact.trouble) || age_ms > OLD_AFTER_MS;
-  const age = contact.at ? `This is ${duration(age_ms / 1000)} old` : "No data yet";
-  const live = contact.at ? `Live${session.token ? ` · ${session.role} role` : ""}` : "Connecting…";
-  document.body.classList.toggle("old", isOld);
-  if (isOld) document.title = "Out of date · shardkv";
-  show(byId("freshness"), isOld ? `${age}: ${contact.trouble || "waiting for the router"}` : live);
+/** A panel that fails turns grey, while the rest of the page is still true. */
+function keepFresh(id, refresh, every_ms = () => EVERY_MS) {
+  const panel = byId(id);
+  const ask = async () => {
+    if (!isInTouch() || "forbidden" in panel.dataset) return false;
+    try {
+      await refresh();
+      delete panel.dataset.old;
+      return true;
+    } catch (failure) {
+      if (!(failure instanceof Failure)) reportError(failure);
+      if (failure.status === 403) panel.dataset.forbidden = "";
+      else panel.dataset.old = `Out of date: ${failure.message}`;
+      return false;
+    }
+  };
+  poll(ask, () => (panel.dataset.old ? EVERY_MS : every_ms()));
 }
 
-/** Send a command that answers with a plan. A refusal is shown in the panel of its button. */
-async function order(panel, type, fields) {
-  view.refusals = {};
-  try {
-    setPlan(await send(type, fields));
-    byId("plan").focus();
-  } catch (error) {
-    view.refusals[panel] = error.message;
-    setPlan(view.plan);
-  }
-}
-
-const steer = (action) => (plan) => order("plan", "SteerPlan", { plan, action, who: "the dashboard" });
-const ACTIONS = {
-  approve: steer("approve"),
-  pause: steer("pause"),
-  resume: steer("resume"),
-  cancel: (plan) => confirm(`Cancel plan ${plan}? Finished moves stay.`) && steer("cancel")(plan),
-  review: (plan) => order("plan", "GetPlan", { plan }),
-  dismiss: () => setPlan(null),
-  makePlan() {
-    const token = crypto.getRandomValues(new BigUint64Array(1))[0].toString(16);
-    return order("nodes", "MakePlan", { token, who: "the dashboard" });
-  },
-  signOut() {
-    session.token = "";
-    location.reload();
-  },
-};
-
-document.addEventListener("click", async ({ target, detail: clicks }) => {
-  const { action, plan } = target.closest("[data-action]")?.dataset ?? {};
-  if (!action || clicks > 1) return; // A second click would land on the next button.
-  await ACTIONS[action](Number(plan));
-  wake();
-});
-document.addEventListener("visibilitychange", () => wake());
 byId("heat-table").addEventListener("change", ({ target }) => {
   view.table = target.value;
-  greyOnFailure("heat", refreshHeatMap());
-});
-byId("sign-in").addEventListener("submit", (event) => {
-  event.preventDefault();
-  session.token = byId("token").value.trim();
-  byId("sign-in").reset();
   wake();
 });
-setInterval(showFreshness, 1000);
+byId("slow-by").addEventListener("change", wake);
 
-while (true) {
-  const began = performance.now();
-  const woken = new Promise((resolve) => (wake = resolve));
-  try {
-    if (!document.hidden) await refresh();
-  } catch (error) {
-    if (error instanceof SignInNeeded) showSignedIn(false, session.token && error.message);
-    else contact.trouble = error.message;
-  }
-  showFreshness();
-  const rest_ms = Math.max(
-    view.plan?.state === "running" ? REST_BUSY_MS : REST_MS,
-    REST_PER_WORK * (performance.now() - began),
-  );
-  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, rest_ms))]);
-}
+poll(() => refreshStatus().catch(reportError));
+keepFresh("plan", () => refreshPlan(view.status), () => (isPlanRunning() ? RUNNING_PLAN_EVERY_MS : EVERY_MS));
+keepFresh("hot", refreshHot);
+keepFresh("tables", refreshTables);
+keepFresh("heat", refreshHeatMap);
+keepFresh("slow", refreshSlow, () => SELDOM_MS);
+keepFresh("clocks", async () => showClocks(await send("GetClock")), () => SELDOM_MS);

@@ -1,11 +1,8 @@
 // Small pieces that several panels share.
 
-import { session } from "./api.js";
 import { h } from "./dom.js";
-import { counted } from "./format.js";
 
 const COLOURS = ["#4f86d9", "#2fa79a", "#e0a03c", "#a479d6", "#dc7191", "#7fae45", "#4bb4d6", "#b58863"];
-const LISTED_MAX = 200;
 
 /** The style that gives an element a node's colour, as `--own`. */
 export function colourOf(name, nodes) {
@@ -20,26 +17,17 @@ export const grouped = (items, nameOf) =>
 export const bar = (value, most, variant = "") =>
   h(`span.bar${variant}`, h("span", { style: { width: `${(100 * value) / (most || 1)}%` } }));
 
+export const meter = (label, share) =>
+  h("div", { role: "progressbar", "aria-label": label, "aria-valuenow": Math.round(100 * share) }, bar(share, 1));
+
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
 
 /** Advice names its commands between backticks. */
 export const prose = (text) => text.split("`").map((part, i) => (i % 2 ? h("code", part) : part));
 
-export function adminButton(label, action, { primary = false, plan = false } = {}) {
-  const disabled = session.role !== "admin";
-  const title = disabled && "This needs the admin role";
-  const attributes = { "data-action": action, "data-plan": plan, disabled, title };
-  return h(primary ? "button.primary" : "button", attributes, label);
-}
+/** A line for a shell, which one click or tap selects. */
+export const command = (line) => line && h("code.command", line);
 
-/** A folded table of the first items. */
-export function listing(noun, items, headings, cellsOf) {
-  const cut = items.length > LISTED_MAX ? `The first ${LISTED_MAX} of ` : "";
-  const row = (item) => h("tr", cellsOf(item).map((cell) => h("td", h("bdi", cell))));
-  return h("details",
-    h("summary", cut + counted(items.length, noun)),
-    h("div.scrolling", { tabindex: 0 },
-      h("table",
-        h("thead", h("tr", headings.map((heading) => h("th", heading)))),
-        h("tbody", items.slice(0, LISTED_MAX).map(row)))));
-}
+/** Names and their values. Those with no value are left out. */
+export const facts = (pairs) =>
+  h("dl.facts", pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
