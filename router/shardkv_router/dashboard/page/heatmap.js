@@ -108,7 +108,7 @@ function drawLegend(span_s) {
 }
 
 function reading() {
-  if (!map) return "There is no table yet.";
+  if (!map) return "There is no traffic to show yet.";
   if (!cursor) {
     if (!present()) return "Nothing is known of the traffic now.";
     const total = present().unplaced + sum(map.starts.map((_, band) => rateIn(present(), band)));

@@ -10,7 +10,8 @@ export function showSlow(requests) {
   show(byId("slow-list"),
     requests.length
       ? h("ul.findings.advice", requests.map(request))
-      : h("p.quiet", "None in the last hour."));
+      : h("p.quiet", "None in the last hour."),
+    requests.some((each) => each.partial) && h("p.warn", "A node did not answer, so its part is missing."));
 }
 
 function request({ kind, table, index, filter, who, seconds, examined, returned, runs, total_seconds, advice, command: line }) {
