@@ -250,6 +250,10 @@ def expiry_of(stored: bytes) -> int:
     return int.from_bytes(stored[EXPIRY])
 
 
+def outlives(stored: bytes, other: bytes) -> bool:
+    return (expiry_of(stored) or EXPIRY_MS_MAX + 1) > (expiry_of(other) or EXPIRY_MS_MAX + 1)
+
+
 def has_own_expiry(stored: bytes) -> bool:
     """Whether a write gave the row its expiry, or its lack of one. 0.1.0 did not record that."""
     return stored[EXPIRY.start - 1] == _INT64

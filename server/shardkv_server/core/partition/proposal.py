@@ -8,7 +8,7 @@ anything logs its whole outbox record. So a proposal takes what it reads and wil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from shardkv_proto.encoding.rows import version_of
+from shardkv_proto.encoding.rows import outlives, version_of
 from shardkv_proto.operations import ChangeKind, Outcome
 from shardkv_server.core.partition.effects import BackfillStep, Change
 from shardkv_server.core.partition.history_records import shared_ends
@@ -124,9 +124,16 @@ class Proposal:
         self.rows.append((position, new, len(old) if old else 0))
 
     def revise_row(self, position: bytes, old: bytes, new: bytes) -> None:
-        """Its fields and version stay, so to triggers and the history it has not changed."""
+        """Only its expiry changes, so to indexes and the history it has not changed.
+
+        A copy of it must not expire first. One that expires later is revised in its turn.
+        """
         if self.keeps_history:
             self.changes.append(None)
+        for trigger in self._triggers:
+            if trigger.copies_rows and outlives(new, old):
+                owed = trigger.fire(RowChange(position, old, new))
+                self.owe(position, [(trigger.id, *item) for item in owed])
         self._take(len(position) + len(new))
         self.written[position] = new
         self.rows.append((position, new, len(old)))

@@ -17,6 +17,7 @@ class Trigger:
     """It lasts for one epoch at most. Each method does nothing unless it is overridden."""
 
     derives = False  # Each copy will store a record of its own for a row.
+    copies_rows = False  # Its layout gets each row whole, with its expiry.
     keeps_writers = False  # Some of its items are awaited.
     is_unique = False  # A row may have a new key in its layout only once that is claimed.
 

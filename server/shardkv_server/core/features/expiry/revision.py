@@ -60,8 +60,8 @@ class ExpiryRevision(Trigger):
         return not self._backfill.has_ended
 
     def work(self) -> int:
-        if self._leader.table.ttl_reset and self._leader.refusal(Work.BACKGROUND):
-            return 0  # Its deletions need room in the outbox, for the table's indexes.
+        if self._leader.refusal(Work.BACKGROUND):
+            return 0  # It needs room in the outbox, for the table's indexes and its shadow table.
         return self._backfill.step() if self._clock.time_ms() else 0
 
     def advance(self) -> Built | None:

@@ -14,6 +14,7 @@ from shardkv_proto.encoding.rows import (
     expiry_of,
     fields_of,
     is_due,
+    outlives,
     stored_row,
     version_of,
 )
@@ -53,7 +54,7 @@ class ShadowApplier:
                 return
             self._check_vacant(proposal, item, holder, old)
             _bury(proposal, place, holder, old[: HEADER.size])
-        elif old and version_of(old) >= version_of(state):
+        elif old and not _supersedes(state, old):
             return
         self._put(proposal, place, old, self._canonical(state) if item.present else None)
 
@@ -95,6 +96,13 @@ class ShadowApplier:
             check_stripe(self._shadow, place, new[HEADER.size :])
         proposal.version = max(proposal.version, version_of(new or b""))
         proposal.put_row(place, old, new)
+
+
+def _supersedes(state: bytes, old: bytes) -> bool:
+    """A change of TTL leaves the version alone. The later expiry wins, whichever comes first."""
+    if version_of(state) == version_of(old):
+        return len(state) > HEADER.size and outlives(state, old)
+    return version_of(state) > version_of(old)
 
 
 def _tombstone(proposal: Proposal, place: bytes, origin: bytes) -> bytes:

@@ -29,6 +29,8 @@ _NOWHERE = b""  # The place of a row that lacks the new key.
 
 
 class ShadowTrigger(Trigger):
+    copies_rows = True
+
     def __init__(self, shadow: Table, idempotency: IdempotencyRecords, leader: Leader) -> None:
         super().__init__(shadow.layout)
         self._shadow, self._table, self._leader = shadow, leader.table, leader
