@@ -142,11 +142,7 @@ def records_age_by_cluster_time(patch):
 
 
 def a_departed_interval_leaves_its_records(patch):
-    def nothing(self, markers, cursor, end):
-        self._swept_to |= {start: end for start in self.pending if start.startswith(markers)}
-        return 0
-
-    patch(RangeDeletions, "_sweep_history", nothing)
+    patch(RangeDeletions, "_unswept", lambda *arguments: None)
 
 
 WRONG = "a read of . at .* is wrong|a feed"

@@ -18,7 +18,14 @@ from shardkv_server.core.partition.uncommitted import (
     PARTITION_UNCOMMITTED_BYTES_MAX,
 )
 from shardkv_server.core.requests.reads import TURN_S, WAITING_READS_MAX
-from shardkv_server.core.storage.sections import ROWS, under
+from shardkv_server.core.storage.sections import (
+    HISTORY,
+    MARKERS,
+    ROWS,
+    history_key,
+    position_in_history,
+    under,
+)
 from shardkv_server.core.storage.store import BACKLOG_BYTES_MAX, CHECKPOINT_ITEMS, LIGHT_ITEMS
 from tests.simulation.simulation import Simulation
 
@@ -169,6 +176,24 @@ def test_range_deletions_give_way_to_callers_unless_the_room_is_needed(
         core.serve(None, Request(core.runtime.id, cluster.table.layout, Gets([b"any"])))
     core.tick()
     assert 2_000 - len([*core.store.items(start, end)]) == deleted
+
+
+def test_a_deletion_ends_though_the_history_grows_faster_than_it_is_swept(cluster):
+    core, prefix, versions = cluster.nodes[0].core, HISTORY.of(99), itertools.count(1)
+
+    def record_changes(position):
+        keys = [history_key(prefix, next(versions), position) for _ in range(150)]
+        core.store.put_run([(key, b"record") for key in keys])
+
+    record_changes(b"leaving")
+    core.deletions.add(*MARKERS.between(99, b"l", b"m"))
+    for _ in range(10):
+        record_changes(b"staying")
+        core.runtime.calls = 50
+        core.tick()
+    assert not core.deletions.pending
+    left = [position_in_history(key) for key, _ in core.store.items(*under(prefix))]
+    assert left == [b"staying"] * 1_500
 
 
 def test_small_rows_that_wait_are_bounded_since_they_will_commit_together(cluster):

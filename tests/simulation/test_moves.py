@@ -8,9 +8,10 @@ import pytest
 from shardkv_proto import admin
 from shardkv_proto.encoding.rows import encode_row
 from shardkv_proto.encoding.schema import Schema
-from shardkv_proto.operations import Kind, Write
+from shardkv_proto.operations import Kind, Write, request_id
+from shardkv_server.core.node import Node
 from shardkv_server.core.partition import idempotency
-from shardkv_server.core.replication import learner, seal, tracker
+from shardkv_server.core.replication import learner, pacing, seal, tracker
 from shardkv_server.core.runtime import Runtime
 from shardkv_server.core.storage import sections, store
 from tests.simulation.nodes import SimulatedNode
@@ -137,6 +138,28 @@ def test_pages_that_are_picked_from_a_shared_section_give_way_to_callers(
     play(script)
     times = max(read_at.values(), key=len)
     assert least_s < (times[-1] - times[0]) / (len(times) - 1) < most_s
+
+
+def test_a_copy_ends_though_requests_come_faster_than_it_reads_their_outcomes(monkeypatch):
+    monkeypatch.setattr(idempotency, "_COPY_REQUESTS", 1)
+    monkeypatch.setattr(pacing, "PAGES_MAX", 1)
+
+    def script(stage):
+        plan = yield from prepare(stage, 1)
+        stage.world.latency = lambda: 0.02
+        monkeypatch.setattr(Node, "tick", tick_with_a_request)
+        plan = yield from ask(stage.cluster, admin.SteerPlan(plan.id, "approve", rate=10**9))
+        deadline = stage.world.now + 20
+        while plan.state == "running":
+            assert stage.world.now < deadline
+            plan = yield from ask(stage.cluster, admin.GetPlan(plan.id))
+
+    def tick_with_a_request(core, *arguments, tick=Node.tick):
+        elsewhere = idempotency.Group(b"", b"", {}).encode()
+        core.idempotency.add(request_id(core.clock.request_ms(), bytes(8)), elsewhere)
+        tick(core, *arguments)
+
+    play(script)
 
 
 def test_a_busy_primary_serves_on_after_a_seal_and_loses_no_write_by_it():

@@ -11,6 +11,7 @@ from collections import Counter
 from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
+from shardkv_proto.encoding.keys import invert
 from shardkv_proto.limits import RESULT_RETENTION_MS
 from shardkv_proto.operations import Outcome, request_id, request_time_ms
 from shardkv_server.core.partition.copiers import Copier, SectionPage
@@ -109,7 +110,7 @@ class IdempotencyRecords:
             self._store.put(sections.HORIZON, horizon_ms.to_bytes(8))
 
     def export(self, span: Span, low: bytes, high: bytes) -> tuple[list[Item], bytes]:
-        """A page of the groups that touch the row keys [low, high), and where to go on."""
+        """The groups of a reverse page that touch the row keys [low, high), and where it ended."""
         self.store_added()
         try:
             page = self._store.page(span)
@@ -117,7 +118,7 @@ class IdempotencyRecords:
             self._store.put(damage.key, None)  # The time in that key may be what is damaged.
             self.note_gaps()
             self._store.hurry()
-            return [], span.start
+            return [], span.end
         groups = [
             (key[len(_PREFIX) :], bytes(group))
             for key, stored in page.items
@@ -182,12 +183,17 @@ class IdempotencyCopier(Copier):
         return self.section.keys
 
     def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes] | None:
-        records = self._records
-        span = Span(span.start, span.end, False, _COPY_REQUESTS, _COPY_BYTES)
-        groups, rest = records.export(span, copy.start, copy.end)
+        """The newest go first, or a busy node could add more than the walk gets through. The
+        learner has all later ones from the log. The cursor is a request id inverted, so it rises.
+        """
+        records, passed = self._records, span.start[len(_PREFIX) :]
+        end = _PREFIX + invert(passed) if passed else span.end
+        unread = Span(_PREFIX, end, True, _COPY_REQUESTS, _COPY_BYTES)
+        groups, rest = records.export(unread, copy.start, copy.end)
         if records.has_gaps:  # Its horizon does not yet stand for them.
             return None
-        return SectionPage(_PREFIX, groups, records.horizon_ms.to_bytes(8)), rest
+        cursor = span.end if rest == _PREFIX else _PREFIX + invert(rest[len(_PREFIX) :])
+        return SectionPage(_PREFIX, groups, records.horizon_ms.to_bytes(8)), cursor
 
     def write(self, copy: Copy, page: SectionPage) -> None:
         self._records.raise_horizon(int.from_bytes(page.forgotten))

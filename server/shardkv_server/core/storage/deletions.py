@@ -4,7 +4,8 @@ A deletion is stored with the change that caused it, so it survives a crash. No 
 range until it is over.
 
 An interval's history has no range of its own. It goes first when the interval's markers do, by a
-walk over the layout's records that serves all the intervals which are leaving.
+walk over the layout's records that serves all the intervals which are leaving. The walk stops at
+the record that was the newest when it began, since other intervals may add more than it can read.
 """
 
 from bisect import bisect_right
@@ -47,12 +48,12 @@ class RangeDeletions:
         self._store = store
         stored = store.items(*sections.DELETIONS.keys)
         self.pending = {key[len(sections.DELETIONS.prefix) :]: end for key, end in stored}
-        self._swept_to: dict[bytes, bytes] = {}  # In the history, by the start of some markers.
+        self._sweeps: dict[bytes, KeyRange] = {}  # The history left, by the start of some markers.
 
     def add(self, start: bytes, end: bytes) -> None:
         end = max(end, self.pending.get(start, end))
         self.pending[start] = end
-        self._swept_to.pop(start, None)
+        self._sweeps.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, end)
 
     def overlap(self, *ranges: KeyRange) -> bool:
@@ -70,9 +71,15 @@ class RangeDeletions:
         """The history that must go before the range that begins there."""
         if not start.startswith(MARKERS.prefix):
             return None
-        first, last = sections.under(HISTORY.of(sections.id_in(start)))
-        cursor = self._swept_to.get(start, first)
+        cursor, last = self._sweep_of(start)
         return _span(cursor, last, items_max) if cursor < last else None
+
+    def _sweep_of(self, start: bytes) -> KeyRange:
+        if start in self._sweeps:
+            return self._sweeps[start]
+        first, last = sections.under(HISTORY.of(sections.id_in(start)))
+        newest, _ = self._store.keys(Span(first, last, reverse=True, items_max=1))
+        return first, newest[0] + b"\0" if newest else first
 
     def step(self, deleter: Deleter, items_max: int) -> int:
         """Delete a page of one range. Returns its cost in rows, with what `deleter` adds."""
@@ -81,7 +88,7 @@ class RangeDeletions:
         if unswept := self._unswept(start, items_max):
             self.pending[start] = end
             return self._sweep_history(start[:PREFIX_BYTES], unswept)
-        swept_to = self._swept_to.pop(start, None)
+        sweep = self._sweeps.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, None)
         (items, rest), cost = self._store.page(_span(start, end, items_max)), 0
         if deleter.cares_about(start):
@@ -96,14 +103,15 @@ class RangeDeletions:
         if rest < end:
             is_alone = rest not in self.pending
             self.add(rest, end)
-            if swept_to and is_alone:
-                self._swept_to[rest] = swept_to
+            if sweep and is_alone:
+                self._sweeps[rest] = sweep
         return cost
 
     def _sweep_history(self, markers: bytes, span: Span) -> int:
         leaving = [each for each in self.pending.items() if each[0].startswith(markers)]
         staying = [edge for gap in gaps(*sections.under(markers), leaving) for edge in gap]
-        (items, rest), cursor = self._store.page(span), span.start
+        self._sweeps |= {start: self._sweep_of(start) for start, _ in leaving}
+        items, rest = self._store.page(span)
         self._store.delete_run(
             [
                 key
@@ -112,6 +120,7 @@ class RangeDeletions:
             ]
         )
         for start, _ in leaving:
-            if cursor <= self._swept_to.get(start, cursor[:PREFIX_BYTES]) < rest:
-                self._swept_to[start] = rest
+            cursor, last = self._sweeps[start]
+            if span.start <= cursor < rest:
+                self._sweeps[start] = rest, last
         return len(items)
