@@ -4,16 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
-from itertools import repeat
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any
 
 from shardkv.internal.loading.frames import frame_rows, is_frame
 from shardkv.internal.loading.staging import RepeatedKey, RepeatedValue, Stage
 from shardkv.internal.loading.unreadable import check_readable
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
-
-T = TypeVar("T")
 
 _TURN_SECONDS = 0.005  # Then the event loop's other tasks have theirs.
 _EXACT_INT_MAX = 1 << 53
@@ -45,28 +43,36 @@ class Loader:
     def stage(self) -> None:
         if not isinstance(self._items, Iterable):
             raise InvalidRequest("an async iterable needs the asyncio client, shardkv.aio")
-        for item in self._items:
-            for row, from_frame in _rows_of(item):
-                self._add(row, from_frame)
-        for _ in self._finish():
+        for _ in chain(self._add(self._items), self._finish()):
             pass
 
     async def stage_in_turns(self) -> None:
         """On the loop and not in a thread, since the caller's iterable may belong to this one."""
-        items = self._items if isinstance(self._items, AsyncIterable) else _as_async(self._items)
         turn_ends = time.monotonic() + _TURN_SECONDS
-        async for item in items:
-            for row, from_frame in _rows_of(item):
-                self._add(row, from_frame)
+
+        async def take(steps: Iterator[None]) -> None:
+            nonlocal turn_ends
+            for _ in steps:
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS
-        for _ in self._finish():
-            if time.monotonic() > turn_ends:
-                await asyncio.sleep(0)
-                turn_ends = time.monotonic() + _TURN_SECONDS
 
-    def _add(self, row: Any, from_frame: bool) -> None:
+        if isinstance(self._items, AsyncIterable):
+            async for item in self._items:
+                await take(self._add([item]))
+        else:
+            await take(self._add(self._items))
+        await take(self._finish())
+
+    def _add(self, items: Iterable[Any]) -> Iterator[None]:
+        """A step for each row. An item may be a whole frame, as from a file read in chunks."""
+        for item in items:
+            from_frame = type(item) is not dict and is_frame(item)
+            for row in frame_rows(item) if from_frame else (item,):
+                self._add_row(row, from_frame)
+                yield
+
+    def _add_row(self, row: Any, from_frame: bool) -> None:
         self._number += 1
         place = f"row {self._number:,}"
         try:
@@ -98,15 +104,3 @@ class Loader:
                 case Decimal() if value.is_finite() and value == int(value):
                     row[name] = int(value)
         return row
-
-
-def _rows_of(item: Any) -> Iterable[tuple[Any, bool]]:
-    """An iterable may give whole frames, as a reader of a file in chunks does."""
-    if type(item) is not dict and is_frame(item):
-        return zip(frame_rows(item), repeat(True))
-    return [(item, False)]
-
-
-async def _as_async(rows: Iterable[T]) -> AsyncIterable[T]:
-    for row in rows:
-        yield row

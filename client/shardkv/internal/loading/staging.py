@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
-from itertools import pairwise
 from operator import itemgetter
 from typing import Any, TypeAlias, get_args
 
@@ -29,6 +28,8 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.records import Table
 
 Check: TypeAlias = Callable[[Mapping[str, Any]], object]  # Raises InvalidRequest for a bad row.
+_Group: TypeAlias = tuple[Record, Record | None, Record]  # The first, any second, and the last.
+_Repeat: TypeAlias = tuple[Record, Record]
 
 _REASONS_MAX = 10
 _INTERLEAVED = [bytes([first % 64]) for first in range(256)]
@@ -115,10 +116,9 @@ class Stage:
     def finish(self) -> Iterator[None]:
         """The steps that sort and count the rows. Raises `RepeatedKey`, for the earliest repeat."""
         yield from self._sorter.finish()
-        repeat: tuple[Record, Record] | None = None
+        repeat: _Repeat | None = None
         for first, second, last in self._by_key():
-            if second and not (repeat and repeat[1][_NUMBER] < second[_NUMBER]):
-                repeat = first, second
+            repeat = _earlier(repeat, first, second)
             self.count += last[_IS_LIVE]
             self.expired += not last[_IS_LIVE]
             yield
@@ -139,11 +139,9 @@ class Stage:
                     entries.add((entry, number, place, b""))
                 yield
             yield from entries.finish()
-            repeat: tuple[Record, Record] | None = None
-            for first, second in pairwise(entries):
-                is_earliest = not repeat or second[_NUMBER] < repeat[1][_NUMBER]
-                if first[0] == second[0] and is_earliest:
-                    repeat = first, second
+            repeat: _Repeat | None = None
+            for first, second, _ in _grouped(entries):
+                repeat = _earlier(repeat, first, second)
                 yield
         if repeat:
             (_, _, earlier, _), (_, _, later, _) = repeat
@@ -171,16 +169,27 @@ class Stage:
                 ttl = expiry if expiry in (None, NEVER) else datetime.fromisoformat(expiry)
                 yield EncodedRow(position, body, ttl)
 
-    def _by_key(self) -> Iterator[tuple[Record, Record | None, Record]]:
-        """The first row that has each key, the second if there is one, and the last."""
+    def _by_key(self) -> Iterator[_Group]:
         self._check_process()
-        records = iter(self._sorter)
-        following = next(records, None)
-        while following:
-            first, second, last = following, None, following
-            while (following := next(records, None)) and following[0] == first[0]:
-                second, last = second or following, following
-            yield first, second, last
+        return _grouped(self._sorter)
+
+
+def _grouped(sorter: Sorter) -> Iterator[_Group]:
+    """By the first item of a record, which is a row's key or its entry in an index."""
+    records = iter(sorter)
+    following = next(records, None)
+    while following:
+        first, second, last = following, None, following
+        while (following := next(records, None)) and following[0] == first[0]:
+            second, last = second or following, following
+        yield first, second, last
+
+
+def _earlier(repeat: _Repeat | None, first: Record, second: Record | None) -> _Repeat | None:
+    """Of a repeat and a group's, the one that a reader of the rows would meet first."""
+    if second and not (repeat and repeat[1][_NUMBER] < second[_NUMBER]):
+        return first, second
+    return repeat
 
 
 @contextmanager
