@@ -373,7 +373,7 @@ class Table(Handle[R]):
         timeout: float | None = None,
     ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        return await self._feed(
+        return await self._write_all(
             BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
         )
 
@@ -405,12 +405,12 @@ class Table(Handle[R]):
         if self.record.counters:
             await self._driver.run(set_counters(self._dispatcher(timeout), self.record, rows))
         else:
-            await self._feed(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
+            await self._write_all(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
 
     async def delete_many(self, keys: Source[Key], *, timeout: float | None = None) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""
         drafts.check_several(keys, self._driver.SOURCES)
-        return await self._feed(BulkDeleter(self._dispatcher(timeout), self.record), keys)
+        return await self._write_all(BulkDeleter(self._dispatcher(timeout), self.record), keys)
 
     async def delete_range(
         self,
@@ -423,10 +423,10 @@ class Table(Handle[R]):
         plan = deletion.plan_erasure(self.record, options, everything)
         return await self._driver.run(auditing.delete_range(self._driver.connection(timeout), plan))
 
-    async def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
+    async def _write_all(self, writer: BulkWriter, rows: Source[Any]) -> int:
         input_error, check_process = None, forks.guard()
         try:
-            await self._driver.feed(writer, rows, check_process)
+            await self._driver.add_all(writer, rows, check_process)
         except Exception as error:  # noqa: BLE001 - `finish` raises it, or says how far it got.
             input_error = error
         check_process()
@@ -495,10 +495,10 @@ class Table(Handle[R]):
     async def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
         """Look for missing and ghost entries, however long that takes."""
         with forks.held_off:
-            from shardkv.internal.indexes import audit
+            from shardkv.internal.indexes import verification
 
         return await self._driver.run(
-            audit.verify(self._driver.connection(), self.record, name, bool(repair))
+            verification.verify(self._driver.connection(), self.record, name, bool(repair))
         )
 
     def query(

@@ -369,7 +369,7 @@ class Table(Handle[R]):
         timeout: float | None = None,
     ) -> int:
         """Store any number of rows, not atomically, and return how many."""
-        return self._feed(
+        return self._write_all(
             BulkWriter(self._dispatcher(timeout), self.record, ttl, self._model), rows
         )
 
@@ -401,12 +401,12 @@ class Table(Handle[R]):
         if self.record.counters:
             self._driver.run(set_counters(self._dispatcher(timeout), self.record, rows))
         else:
-            self._feed(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
+            self._write_all(BulkWriter(self._dispatcher(timeout), self.record, ttl), rows)
 
     def delete_many(self, keys: Source[Key], *, timeout: float | None = None) -> int:
         """Delete any number of rows, not atomically, and return how many keys were given."""
         drafts.check_several(keys, self._driver.SOURCES)
-        return self._feed(BulkDeleter(self._dispatcher(timeout), self.record), keys)
+        return self._write_all(BulkDeleter(self._dispatcher(timeout), self.record), keys)
 
     def delete_range(
         self,
@@ -419,10 +419,10 @@ class Table(Handle[R]):
         plan = deletion.plan_erasure(self.record, options, everything)
         return self._driver.run(auditing.delete_range(self._driver.connection(timeout), plan))
 
-    def _feed(self, writer: BulkWriter, rows: Source[Any]) -> int:
+    def _write_all(self, writer: BulkWriter, rows: Source[Any]) -> int:
         input_error, check_process = None, forks.guard()
         try:
-            self._driver.feed(writer, rows, check_process)
+            self._driver.add_all(writer, rows, check_process)
         except Exception as error:  # noqa: BLE001 - `finish` raises it, or says how far it got.
             input_error = error
         check_process()
@@ -489,10 +489,10 @@ class Table(Handle[R]):
     def verify_index(self, name: str, *, repair: bool = False) -> IndexVerification:
         """Look for missing and ghost entries, however long that takes."""
         with forks.held_off:
-            from shardkv.internal.indexes import audit
+            from shardkv.internal.indexes import verification
 
         return self._driver.run(
-            audit.verify(self._driver.connection(), self.record, name, bool(repair))
+            verification.verify(self._driver.connection(), self.record, name, bool(repair))
         )
 
     def query(

@@ -21,7 +21,7 @@ def after(*statuses, resent=False):
         (Status.RETRY, Again.AFTER_PAUSE),
         (Status.IN_DOUBT, Again.AFTER_PAUSE),
         (Status.NO_ROOM, Again.AT_ONCE),
-        (Status.EXPIRED, Again.RENAMED),
+        (Status.EXPIRED, Again.NEW_ID),
     ],
 )
 def test_what_follows_a_first_attempt(status, verdict):
@@ -51,8 +51,8 @@ def test_nothing_but_a_logged_outcome_lifts_a_doubt(retries):
 
 def test_doubts_and_new_names_are_each_writes_own():
     retries = after(Status.IN_DOUBT)
-    assert retries.answered(OTHER, Outcome(Status.EXPIRED)) is Again.RENAMED
-    retries.rename([OTHER], NEW_ID)
+    assert retries.answered(OTHER, Outcome(Status.EXPIRED)) is Again.NEW_ID
+    retries.renew([OTHER], NEW_ID)
     assert (retries.request_id(WRITE), retries.request_id(OTHER)) == (ID, NEW_ID)
     retries.answered(OTHER, Outcome(Status.IN_DOUBT))
     assert parse_name(retries.give_up(OTHER, Unavailable()).request_id) == (NEW_ID, 4, "")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import click
 import msgspec
 
-from shardkv.internal.plans import operator
+from shardkv.internal.commands import operator
 from shardkv_cli.session import Session, print_json, with_session, yes_option
 from shardkv_cli.terminal import confirm, note, print_table
 from shardkv_proto.admin import ClockInfo, GetClock, SetClock

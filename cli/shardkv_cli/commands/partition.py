@@ -2,7 +2,7 @@
 
 import click
 
-from shardkv.internal.plans import new_token, operator
+from shardkv.internal.commands import idempotency_token, operator
 from shardkv_cli.commands.rows import table_and_key
 from shardkv_cli.completion import table_argument
 from shardkv_cli.session import KeyCommand, Session, print_json, with_session
@@ -47,7 +47,7 @@ def merge(session: Session, name: str, id: int) -> None:
 
     If they lie on different nodes, it makes a plan to approve, and exits with 4.
     """
-    done = session.db.admin(admin.MergePartition(name, id, new_token(), operator()))
+    done = session.db.admin(admin.MergePartition(name, id, idempotency_token(), operator()))
     _reshaped(session, done, "they are now partition {}")
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from shardkv.internal.plans import operator
+from shardkv.internal.commands import operator
 from shardkv_cli.session import Session, print_json, with_session, yes_option
 from shardkv_cli.terminal import Number, confirm, counted, note, print_fields, print_table
 from shardkv_proto.admin import ListCandidates, TrustCopy

@@ -9,9 +9,9 @@ from os import PathLike
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from shardkv.internal import auditing, compaction, forks, plans, tokens
+from shardkv.internal.commands import idempotency_token, operator
 from shardkv.internal.drivers.blocking import Driver
 from shardkv.internal.history.instants import At
-from shardkv.internal.plans import new_token, operator
 from shardkv.values import BACKUP_RATE_DEFAULT, Key, LayoutOptions, NewToken
 from shardkv_proto import admin
 from shardkv_proto.access import Role
@@ -144,11 +144,11 @@ class Administration:
     def plan_rebalance(self, *, drain: str | Iterable[str] = (), by: Measure = "size") -> PlanInfo:
         """Propose to even out the nodes. Those in `drain` are emptied, and removed for good."""
         nodes = (drain,) if isinstance(drain, str) else tuple(drain)
-        return self.admin(admin.MakePlan(new_token(), operator(), nodes, by))
+        return self.admin(admin.MakePlan(idempotency_token(), operator(), nodes, by))
 
     def plan_replicas(self, table: str, replicas: int) -> PlanInfo:
         """Propose to keep this many copies of a table."""
-        return self.admin(admin.AlterTable(table, replicas, new_token(), operator()))
+        return self.admin(admin.AlterTable(table, replicas, idempotency_token(), operator()))
 
     def plan_salt(self, table: str, key: Key, *, buckets: int) -> PlanInfo:
         """Propose to spread one hash key over buckets, or with one bucket to gather it again."""

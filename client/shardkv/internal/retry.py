@@ -45,7 +45,7 @@ ERRORS: dict[int, type[Error]] = {
 class Again(Enum):
     AFTER_PAUSE = auto()
     AT_ONCE = auto()
-    RENAMED = auto()  # Adopt the node's clock, `rename` the write, and then pause.
+    NEW_ID = auto()  # Adopt the node's clock, `renew` the write's request id, and then pause.
 
 
 # The write took effect, or its caller gets this error, or it is sent again.
@@ -112,13 +112,13 @@ class WriteRetries(Generic[W]):
         self._what = what
         self._fingerprint = fingerprint
         self._in_doubt: set[int] = set()
-        self._renamed: dict[int, bytes] = {}
+        self._renewed: dict[int, bytes] = {}
 
     def request_id(self, write: W) -> bytes:
-        return self._renamed.get(write.ordinal, self._request_id)
+        return self._renewed.get(write.ordinal, self._request_id)
 
-    def rename(self, writes: Iterable[W], request_id: bytes) -> None:
-        self._renamed.update((write.ordinal, request_id) for write in writes)
+    def renew(self, writes: Iterable[W], request_id: bytes) -> None:
+        self._renewed.update((write.ordinal, request_id) for write in writes)
 
     def in_doubt(self, write: W) -> bool:
         return self._resent or write.ordinal in self._in_doubt
@@ -135,7 +135,7 @@ class WriteRetries(Generic[W]):
         if status == Status.EXPIRED:
             if self.in_doubt(write):
                 return self.unknown(write, _TOO_OLD)
-            return Again.RENAMED
+            return Again.NEW_ID
         if status not in (Status.RETRY, Status.FUTURE):  # A node that is down may know `seen`.
             self._in_doubt.add(write.ordinal)
         return Again.AFTER_PAUSE

@@ -1,7 +1,6 @@
 """The command that a caller's options for a new table amount to."""
 
-import os
-
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.requests import drafts
 from shardkv.values import TableOptions
 from shardkv_proto.admin import CreateTable
@@ -35,7 +34,7 @@ def create_command(name: str, options: TableOptions) -> CreateTable:
     return CreateTable(
         name=name,
         schema=schema,
-        token=os.urandom(8).hex(),
+        token=idempotency_token(),
         replicas=options.get("replicas"),
         partitions=options.get("partitions"),
         partitions_per_node=options.get("partitions_per_node"),

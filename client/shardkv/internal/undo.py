@@ -1,10 +1,9 @@
 """Undoing a mistake: cloning a table as it was, and giving the clone the table's name."""
 
-import os
-
 from shardkv.internal.backups.loading import Restorer, check_vacant
 from shardkv.internal.backups.saving import intervals_of, origins_of, pages
 from shardkv.internal.backups.workers import OnProgress
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.connection import Connection
 from shardkv.internal.history.instants import At
 from shardkv.internal.history.snapshots import snapshot
@@ -41,7 +40,7 @@ async def rename(connection: Connection, name: str, new: str, swap: bool) -> Non
     _check_new_name(new)
     await connection.catch_up()
     table = await connection.table(name)
-    command = RenameTable(table.id, new, os.urandom(8).hex(), connection.feed.map.revision, swap)
+    command = RenameTable(table.id, new, idempotency_token(), connection.feed.map.revision, swap)
     await connection.see((await connection.admin(command)).revision)
 
 

@@ -9,7 +9,6 @@ out each reason here. Those reads are validated like any others.
 """
 
 import asyncio
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +18,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.requests import drafts
 from shardkv.internal.requests.dispatcher import Draft
 from shardkv.internal.transactions.attempt import Attempt
@@ -221,7 +221,7 @@ async def _token(store: Store, request: TransactWriteItems) -> _Token | None:
 
 async def _make_tokens_table(store: Store) -> Table:
     """On a quorum if need be, since the transaction itself can do without a node."""
-    schema, token = Schema.parse(hash="token:str"), os.urandom(8).hex()
+    schema, token = Schema.parse(hash="token:str"), idempotency_token()
     with suppress(ConditionFailed):  # Another call has made it.
         await store.db.admin(CreateTable(REQUEST_TOKENS_TABLE, schema, token, quorum_suffices=True))
     return await store.record(REQUEST_TOKENS_TABLE)

@@ -34,10 +34,10 @@ async def verify(
     peers: Peers, cluster_map: ClusterMap, table: Table | None, *, repair: bool
 ) -> Verification:
     """`cluster_map` is the live one, so a retry sees who has a partition now."""
-    return await _Audit(peers, cluster_map, repair).run(table)
+    return await _Comparison(peers, cluster_map, repair).run(table)
 
 
-class _Audit:
+class _Comparison:
     def __init__(self, peers: Peers, cluster_map: ClusterMap, repair: bool) -> None:
         self._repair = repair
         self._peers = peers

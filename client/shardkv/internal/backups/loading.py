@@ -5,7 +5,6 @@ Only when every table has its rows and its indexes are they opened.
 """
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from shardkv.internal.backups.files import (
 )
 from shardkv.internal.backups.stores import Location, Store, open_store
 from shardkv.internal.backups.workers import OnProgress, each
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.requests.dispatcher import Draft, unwrap
@@ -154,7 +154,7 @@ class Restorer:
         command = CreateTable(
             name=name,
             schema=source.schema,
-            token=os.urandom(8).hex(),
+            token=idempotency_token(),
             replicas=self._replicas,
             origin=origin,
             hold=self._hold,

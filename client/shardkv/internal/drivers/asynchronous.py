@@ -94,7 +94,9 @@ class Driver:
         dispatcher.write(table, draft, name, result)
         return result
 
-    async def feed(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
+    async def add_all(
+        self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]
+    ) -> None:
         """Until the rows end, a write fails, or `check` raises as a row is taken."""
         if isinstance(rows, AsyncIterable):
             async for row in rows:

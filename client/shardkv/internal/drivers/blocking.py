@@ -83,7 +83,7 @@ class Driver:
         shared.post(dispatcher.write, table, draft, name, result)
         return result.wait()
 
-    def feed(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
+    def add_all(self, writer: BulkWriter, rows: Source[Any], check: Callable[[], None]) -> None:
         for row in rows:
             check()
             if writer.add(row) and not self.run(writer.flush()):

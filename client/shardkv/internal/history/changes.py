@@ -11,9 +11,9 @@ from shardkv_proto.encoding.keys import KeyValue
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.encoding.versions import time_of
 
-Kind: TypeAlias = Literal["insert", "update", "delete", "expire"]
+KindName: TypeAlias = Literal["insert", "update", "delete", "expire"]
 
-_KINDS: tuple[Kind, ...] = ("insert", "update", "delete", "expire")  # As `ChangeKind` has them.
+_KINDS: tuple[KindName, ...] = ("insert", "update", "delete", "expire")  # As `ChangeKind` has them.
 _UNREAD: Any = object()
 
 
@@ -24,7 +24,7 @@ class Change(Generic[R]):
 
     def __init__(self, merged: Merged, cursors: Cursors, decode: Callable[[bytes], R]) -> None:
         self.table: str = merged.share.table.name
-        self.kind: Kind = _KINDS[merged.record.kind]
+        self.kind: KindName = _KINDS[merged.record.kind]
         self.version: int = merged.record.version
         self._merged, self._cursors, self._decode = merged, cursors, decode
         self._old: R | None = _UNREAD

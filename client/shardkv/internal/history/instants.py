@@ -13,7 +13,7 @@ from shardkv_proto.limits import INT_MAX
 from shardkv_proto.records import Table
 
 if TYPE_CHECKING:
-    from shardkv.internal.requests.runtime import Feed
+    from shardkv.internal.requests.runtime import MapSource
 
 NO_TIME = "this server has not been told the cluster's time yet"
 
@@ -49,7 +49,7 @@ class Instant:
                 "the snapshot has ended; at=snapshot.version reads it while the history lasts"
             )
 
-    def _covering(self, feed: "Feed", table: Table) -> Table:
+    def _covering(self, feed: "MapSource", table: Table) -> Table:
         """The table that had this one's name, or else this one under its earlier name."""
         if feed.map.cluster and feed.map.cluster.id != self._cluster:
             raise InvalidRequest("the snapshot is of another cluster")
@@ -93,7 +93,7 @@ def fixed_version(at: object) -> int | None:
     )
 
 
-def clock_version(feed: "Feed") -> int:
+def clock_version(feed: "MapSource") -> int:
     """The cluster's time, as near as the client knows it."""
     assert feed.map.cluster
     if not feed.clock_ms():
@@ -102,7 +102,7 @@ def clock_version(feed: "Feed") -> int:
     return 1000 * (feed.clock_ms() - steps.request_ms + steps.time_ms)
 
 
-def version_of(feed: "Feed", at: At, present: int = 0) -> int:
+def version_of(feed: "MapSource", at: At, present: int = 0) -> int:
     """`present` is a version that the nodes have reached, if the caller knows one."""
     if not isinstance(native(at), datetime | timedelta):
         return fixed_version(at) or 1
@@ -122,7 +122,7 @@ def version_of(feed: "Feed", at: At, present: int = 0) -> int:
     return version
 
 
-def resolve(feed: "Feed", table: Table, at: At) -> tuple[Table, int]:
+def resolve(feed: "MapSource", table: Table, at: At) -> tuple[Table, int]:
     """A handle's record, with the id of the table that it means at an instant; and the version."""
     check_at(at)
     meant = at._covering(feed, table) if isinstance(at, Instant) else feed.map.table(table.name)

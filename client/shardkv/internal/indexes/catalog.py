@@ -1,8 +1,8 @@
 """Finding, making and dropping a table's indexes."""
 
-import os
 from collections.abc import Iterable
 
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.placing import Resalted, layout_of, renamed_at
 from shardkv_proto import admin
@@ -27,7 +27,7 @@ def define(
         by=by,
         asynchronous=bool(asynchronous),
         unique=bool(unique),
-        token=os.urandom(8).hex(),
+        token=idempotency_token(),
     )
 
 

@@ -22,7 +22,7 @@ from shardkv.internal.requests.placing import (
     layout_of,
     place,
 )
-from shardkv.internal.requests.runtime import Feed, Loop, Randomness, Sender, Timer
+from shardkv.internal.requests.runtime import Loop, MapSource, Randomness, Sender, Timer
 from shardkv.internal.requests.tracing import CALLER, Tracer, Tracers
 from shardkv.internal.requests.turns import Turns
 from shardkv.internal.retry import ERRORS, Again, Verdict, WriteRetries, pause_seconds
@@ -71,7 +71,7 @@ class Calls(dict["Call[Any]", None]):
 class Network:
     """What the calls of one client share. One with another timeout shares all the rest."""
 
-    feed: Feed
+    feed: MapSource
     sender_for: Callable[[StorageId], Sender]
     timeout: float
     loop: Loop
@@ -503,14 +503,14 @@ class WriteCall(Call[Outcome]):
             return
         if self._landing and self._retries.in_doubt(self._writes[item]):
             self._doubted.setdefault(item, self._landing.renamed)
-        if verdict is Again.RENAMED:
+        if verdict is Again.NEW_ID:
             self._network.feed.set_clock(reply.clock_ms)
             self._expired.append(self._writes[item])
         self._repeat(item, reason, at_once=verdict is Again.AT_ONCE)
 
     def _send(self, items: Sequence[int]) -> None:
         if self._expired:
-            self._retries.rename(self._expired, self._network.new_request_id())
+            self._retries.renew(self._expired, self._network.new_request_id())
             self._expired = []
         super()._send(items)
 

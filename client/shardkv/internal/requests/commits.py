@@ -117,7 +117,7 @@ class CommitCall(Call[Outcome]):
 
     def _send(self, items: Sequence[int]) -> None:
         if self._expired:
-            self._retries.rename(self._expired, self._network.new_request_id())
+            self._retries.renew(self._expired, self._network.new_request_id())
             self._expired = []
         super()._send(items)
 
@@ -248,7 +248,7 @@ class CommitCall(Call[Outcome]):
         if not isinstance(verdict, Again):
             self._settle(item, verdict)
             return
-        if verdict is Again.RENAMED:
+        if verdict is Again.NEW_ID:
             self._network.feed.set_clock(reply.clock_ms)
             self._expired.append(self._submissions[item])
         self._repeat(item, reason, at_once=verdict is Again.AT_ONCE)

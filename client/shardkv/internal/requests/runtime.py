@@ -49,7 +49,7 @@ class Randomness(Protocol):
     def choice(self, among: Sequence[T], /) -> T: ...
 
 
-class Feed(Protocol):
+class MapSource(Protocol):
     """The map as it is known now, and the cluster's time for request ids."""
 
     map: ClusterMap

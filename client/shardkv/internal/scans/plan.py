@@ -11,7 +11,7 @@ from shardkv.expressions import F, Field, comparison, condition_of, several
 from shardkv.internal.history.instants import At, Instant, check_at, fixed_version, resolve
 from shardkv.internal.requests.calls import Network
 from shardkv.internal.requests.drafts import key_values
-from shardkv.internal.requests.runtime import Feed
+from shardkv.internal.requests.runtime import MapSource
 from shardkv.internal.requests.tracing import Tracer
 from shardkv.internal.scans.cursor import Cursors, Past
 from shardkv.internal.scans.narrowing import Narrowing, Part, narrow
@@ -106,7 +106,7 @@ class ScanPlan:
         tracer.expect(self.limit)
         return tracer
 
-    def pinned(self, feed: Feed) -> "ScanPlan":
+    def pinned(self, feed: MapSource) -> "ScanPlan":
         """With the version and the table that it reads, if it is of the past."""
         table, past = self.table, self.past
         if isinstance(self.at, Instant) or (self.at is not None and not past):

@@ -1,6 +1,5 @@
 """CreateTable, UpdateTable and DeleteTable. Each is checked whole before anything changes."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
+from shardkv.internal.commands import idempotency_token
 from shardkv.internal.history.instants import clock_version
 from shardkv_gateway.dynamodb.errors import (
     ApiError,
@@ -59,7 +59,7 @@ async def create_table(store: Store, request: CreateTable) -> dict[str, Any]:
     command = admin.CreateTable(
         name=name,
         schema=schema,
-        token=os.urandom(8).hex(),
+        token=idempotency_token(),
         indexes=tuple(indexes),
         rules=RULES,
         protected=bool(request.deletion_protection_enabled),

@@ -1,12 +1,12 @@
 """The requests that define tables, and the keys and indexes that they amount to."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, field
 
+from shardkv.internal.commands import idempotency_token
 from shardkv_gateway.dynamodb.errors import invalid, invalid_parameter, not_served
 from shardkv_gateway.dynamodb.shapes import IndexName, Shape, TableName
 from shardkv_gateway.dynamodb.store import name_in
@@ -267,7 +267,7 @@ def _index(
         by="range" if is_local else "hash",
         sparse=True,
         settings=msgspec.json.encode(IndexSettings(kind, tuple(included), len(hashed))).decode(),
-        token=os.urandom(8).hex(),
+        token=idempotency_token(),
     )
 
 

@@ -39,10 +39,10 @@ async def verify(
     await connection.catch_up()
     index = await catalog.find_ready(connection, table, name)
     table = layout_of(connection.feed.map, table).table
-    found = await _Audit(connection.dispatcher, table, index, repair).run()
+    found = await _Comparison(connection.dispatcher, table, index, repair).run()
     if not repair or not (found.missing or found.ghosts):
         return found
-    again = await _Audit(connection.dispatcher, table, index, repair=False).run()
+    again = await _Comparison(connection.dispatcher, table, index, repair=False).run()
     # Two rows with one unique value show only once the index names both.
     faults = [each for each in found.faults if each.kind != "duplicate"]
     faults += [each for each in again.faults if each.kind == "duplicate"]
@@ -52,7 +52,7 @@ async def verify(
     )
 
 
-class _Audit:
+class _Comparison:
     def __init__(self, dispatcher: Dispatcher, table: Table, index: Index, repair: bool) -> None:
         dispatcher = dispatcher.for_job("verify", index.name)
         self._dispatcher, self._table, self._index, self._repair = dispatcher, table, index, repair
