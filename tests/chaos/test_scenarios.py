@@ -125,10 +125,10 @@ def test_the_client_retries_an_add_whose_reply_died_with_the_primary(bed, table)
     key, primary = a_key_and_its_primary(bed, table)
     with (
         bed.connect(timeout=30) as db,
-        bed.cluster.connect(route="router") as witness,
+        bed.cluster.connect(route="router") as observer,
         ThreadPoolExecutor(1) as pool,
     ):
-        ours, theirs = db.table(table.name), witness.table(table.name)
+        ours, theirs = db.table(table.name), observer.table(table.name)
         ours.get(key)
         with bed.network.cut([primary.name], [CLIENTS], one_way=True):
             with bed.network.cut(bed.cluster.names(), [CLIENTS], one_way=True):

@@ -235,7 +235,7 @@ def test_a_model_that_would_lose_data_is_refused(db, name):
         db.create_table(name, hash="id:int", model=Login).put(Login(id=1, password="x"))
     with pytest.raises(InvalidRequest, match="not read back"):
         db.table(name, model=OneWay)
-    with pytest.raises(InvalidRequest, match="a model is"):
+    with pytest.raises(InvalidRequest, match="is no model"):
         db.table(name, model=dict)
 
 

@@ -111,7 +111,7 @@ def range_deletions_leave_local_entries(patch):
 def test_the_simulator_notices(mistake, fault, monkeypatch):
     mistake(monkeypatch.setattr)
     complaints = r"lacks key|is wrong at|found faults|slipped past|still has outboxes"
-    # It is moves that leave rows to sweep.
+    # It is moves that leave rows for a range deletion.
     operations = OPERATIONS if mistake is range_deletions_leave_local_entries else None
     with pytest.raises(SimulationFailure, match=complaints):
         for seed in range(SEEDS_MAX):

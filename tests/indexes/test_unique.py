@@ -161,7 +161,7 @@ def test_a_lookup_that_no_longer_holds_is_a_conflict(db, users, then):
     assert users.get(9) is None
 
 
-def test_the_upkeep_of_an_entry_is_no_conflict(db, users):
+def test_the_maintenance_of_an_entry_is_no_conflict(db, users):
     users.put({"id": 3, "email": "eve@x"})
     users.delete(2)
     with db.transaction() as tx:

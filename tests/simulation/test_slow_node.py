@@ -70,7 +70,7 @@ def all_are_slow(slow_down):
     return story
 
 
-@pytest.mark.parametrize("rank", [0, 1], ids=["primary", "backup"])
+@pytest.mark.parametrize("rank", [0, 1], ids=["primary", "follower"])
 @pytest.mark.parametrize("way", WAYS)
 def test_writes_go_on_without_it_and_it_rejoins_once_it_is_well(way, rank):
     play(one_is_slow(WAYS[way], rank))

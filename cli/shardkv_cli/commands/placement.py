@@ -75,4 +75,6 @@ def _print(schema: Schema, partitions: Sequence[PartitionInfo]) -> None:
         for p in partitions
     ]
     unit = "hash" if schema.hashed else "key"
-    print_table(["id", f"start {unit}", f"end {unit}", "primary", "backups", "rows", "size"], rows)
+    print_table(
+        ["id", f"start {unit}", f"end {unit}", "primary", "followers", "rows", "size"], rows
+    )

@@ -59,8 +59,8 @@ def model_of(kind: type[R] | None, schema: Schema) -> Model[R] | None:
         if is_struct or dataclasses.is_dataclass(kind):
             return _Msgspec(kind, schema)
     raise InvalidRequest(
-        "a model is a dataclass, a pydantic model or a msgspec Struct that is not array_like, "
-        f"unlike {kind!r}"
+        f"{kind!r} is no model: give a dataclass, a pydantic model, or a msgspec Struct that is "
+        "not array_like"
     )
 
 

@@ -13,7 +13,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.recovery import Candidate, Candidates, Remains, Trusted
 from shardkv_proto.errors import ConditionFailed, Error, InvalidRequest, NotFound, Unavailable
 from shardkv_proto.records import Node, Partition, StorageId, Table
-from shardkv_proto.reports.queries import Sift
+from shardkv_proto.reports.queries import COMPLETE, Sift
 from shardkv_router.controller.partitions.unsafe_recovery import INDEX_PROBLEM, successor
 from shardkv_router.monitoring.diagnosis import Reports, put_back_advice
 from shardkv_router.peers import Peers
@@ -39,7 +39,7 @@ async def list_candidates(peers: Peers, cluster_map: ClusterMap, id: int) -> Can
         if not copy.remains:
             return False, -1, -1
         status = copy.remains.status
-        return status.state in ("whole", "old", "damaged"), status.last_epoch, status.last_index
+        return status.state in (COMPLETE, "old", "damaged"), status.last_epoch, status.last_index
 
     copies = await asyncio.gather(*(candidate(cluster_map.nodes[n]) for n in partition.replicas))
     indexes = [index.name for index in table.live_indexes if index.scope == "global"]
@@ -127,7 +127,7 @@ def _check_lost(
         state = next((copy.state for copy in copies if copy.partition == partition.id), None)
         if state is None:
             raise Unavailable(f"{node.name} is in sync, and has not yet reported on its copy")
-        if state == "whole":
+        if state == COMPLETE:
             raise ConditionFailed(
                 f"partition {partition.id} is not lost: {node.name} has a complete copy that is "
                 "in sync; `shardkv status` says what it needs"

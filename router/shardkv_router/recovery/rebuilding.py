@@ -15,13 +15,14 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.recovery import CopyStatus, Recollection
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.records import Partition, Record, StorageId, encode_record, key_of
+from shardkv_proto.reports.queries import COMPLETE
 from shardkv_router.controller.core import ids_record
 
 # Revisions, epochs, versions of records and ids go on from this far above all that were seen, since
 # a client, or a node that is gone, may have seen later ones.
 MARGIN = 1_000_000
 
-_UNFOUNDED = CopyStatus("whole", promised=0, leading=False, last_epoch=0, last_index=0)
+_UNFOUNDED = CopyStatus(COMPLETE, promised=0, leading=False, last_epoch=0, last_index=0)
 
 Inventories = Mapping[StorageId, Recollection]
 
@@ -115,7 +116,7 @@ def _decide(
         for node in old.replicas
         if node in inventories and (status := _status(old, inventories[node]))
     }
-    whole = [node for node, status in held.items() if status.state == "whole"]
+    whole = [node for node, status in held.items() if status.state == COMPLETE]
     # Every write is on a quorum. If these could be one, the others may have missed some.
     doubtful = tuple(
         node
@@ -146,7 +147,7 @@ def _status(partition: Partition, inventory: Recollection) -> CopyStatus | None:
     if status := inventory.copies.get(partition.id):
         return status
     parents = [inventory.copies.get(p.id) for p in partition.parents if not p.trusted]
-    can_found = all(parent and parent.state == "whole" for parent in parents)
+    can_found = all(parent and parent.state == COMPLETE for parent in parents)
     return _UNFOUNDED if can_found and inventory.node in partition.founders else None
 
 

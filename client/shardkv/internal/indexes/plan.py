@@ -203,7 +203,7 @@ def _check(
     for operator, _ in bounds:
         column = columns[len(prefix)]
         if operator == "starts_with" and column.type not in ("str", "bytes"):
-            raise InvalidRequest(f"starts_with needs a str or bytes column, unlike {column}")
+            raise InvalidRequest(f"starts_with needs a str or bytes column, not {column}")
 
 
 def _within(table: Table, index: Index, key: Key | None) -> bytes:

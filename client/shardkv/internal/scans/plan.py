@@ -227,7 +227,7 @@ def _check(schema: Schema, prefix: Sequence[object], bounds: list[tuple[str, Any
     for operator, value in bounds:
         column = schema.columns[len(prefix)]
         if operator == "starts_with" and column.type not in ("str", "bytes"):
-            raise InvalidRequest(f"starts_with needs a str or bytes column, unlike {column}")
+            raise InvalidRequest(f"starts_with needs a str or bytes column, not {column}")
         column.encode(value)
 
 

@@ -187,7 +187,7 @@ class Leadership:
         return replace(partition, primary=successor, epoch=partition.epoch + 1)
 
     def _rank(self, partition: Partition, node: StorageId) -> tuple[int, ...]:
-        """Lower is better: whole, heard from, scrubbed, quick, preferred, leading the least."""
+        """Lower is better: complete, heard from, scrubbed, quick, preferred, leading the least."""
         if self._led is None:
             self._led = Counter(
                 (other.primary, scope)

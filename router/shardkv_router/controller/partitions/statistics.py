@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.records import StorageId
-from shardkv_proto.reports.queries import CopyReport, NodeReport, copies_in
+from shardkv_proto.reports.queries import COMPLETE, CopyReport, NodeReport, copies_in
 
 
 class Usage(NamedTuple):
@@ -36,11 +36,11 @@ class Statistics:
         known_rows, self.row_bytes = self.row_bytes, {}
         for id, partition in self._map.partitions.items():
             found = (self.copies.get((node, id)) for node in partition.in_sync)
-            if whole := [copy for copy in found if copy and copy.state == "whole"]:
-                best = max(whole, key=lambda copy: (copy.counted, copy.serving))
+            if complete := [copy for copy in found if copy and copy.state == COMPLETE]:
+                best = max(complete, key=lambda copy: (copy.counted, copy.serving))
                 # A former primary's rates fade as fast as its successor's grow.
-                reads = sum(copy.reads_per_s for copy in whole)
-                writes = sum(copy.writes_per_s for copy in whole)
+                reads = sum(copy.reads_per_s for copy in complete)
+                writes = sum(copy.writes_per_s for copy in complete)
                 self.usage[id] = Usage(best.bytes + best.history_bytes, reads, writes)
                 self.row_bytes[id] = best.bytes
                 if best.counted:
