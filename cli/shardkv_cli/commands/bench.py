@@ -5,7 +5,7 @@ import math
 import click
 import msgspec
 
-from shardkv_cli.session import DEFAULT_TIMEOUT_SECONDS, Session, with_session
+from shardkv_cli.session import Session, with_session
 from shardkv_cli.terminal import Number, note, print_table
 
 _ROWS_MAX = 1_000_000
@@ -79,8 +79,7 @@ def bench(
         return await driver.run(name, seconds, callers)
 
     async def measure_all() -> list[Measurement]:
-        timeout = session.timeout or DEFAULT_TIMEOUT_SECONDS
-        async with aio.connect(session.cluster, timeout=timeout, route=session.route) as db:
+        async with aio.connect(session.cluster, **session.settings) as db:
             store = Shardkv(db)
             driver = Driver(store, Dataset(rows))
             try:

@@ -22,7 +22,6 @@ from shardkv_cli.files.readers import ReadOptions
 from shardkv_cli.files.source import open_source
 from shardkv_cli.files.staging import stage
 from shardkv_cli.terminal import printable, styled
-from shardkv_proto.admin import ListPlans
 from shardkv_proto.cluster.plans import CONTROLLER
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import ConditionFailed
@@ -213,7 +212,7 @@ def _grow(local: LocalCluster, shell: Shell) -> None:
     Shell(shell.program, ["--dir", str(local.directory)]).run("local add")
     shell.run("rebalance plan --brief")
     with local.connect() as db:
-        plan = [plan for plan in db.admin(ListPlans()) if plan.proposed_by != CONTROLLER][-1]
+        plan = [plan for plan in db.plans() if plan.proposed_by != CONTROLLER][-1]
     _tell("Approve it. Reads and writes go on while the partitions move.")
     shell.run(f"rebalance approve {plan.id} --wait")
     shell.run("verify")

@@ -10,6 +10,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.expiry import TTL_MS_MAX, format_ttl
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.schema import HASH_BYTES, Schema, check_name
+from shardkv_proto.encoding.text import counted
 from shardkv_proto.errors import ConditionFailed, InvalidRequest, Unavailable
 from shardkv_proto.limits import (
     HISTORY_MS_DEFAULT,
@@ -140,8 +141,8 @@ def design(
     up = [node for node in nodes if node.state == "up"]
     if copies > len(nodes):
         raise InvalidRequest(
-            f"cannot keep {copies} {'copy' if copies == 1 else 'copies'} on {len(nodes)} "
-            f"{'node' if len(nodes) == 1 else 'nodes'}: add nodes, or ask for fewer replicas"
+            f"cannot keep {counted(copies, 'copy', 'copies')} on {counted(len(nodes), 'node')}: "
+            "add nodes, or ask for fewer replicas"
         )
     existing = [p for p in cluster_map.partitions.values() if cluster_map.table_of(p)]
     partitioning, count = _partitioning(command, len(nodes))
