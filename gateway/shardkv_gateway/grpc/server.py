@@ -29,7 +29,8 @@ CALL_BYTES_MAX = 6 * ROW_BYTES_MAX
 
 _HOST = "127.0.0.1"
 _KV = "shardkv.v1.Kv"
-_READINESS = ("", _KV, "shardkv.v1.Cluster")  # The names that health checks may ask for.
+# The names that health checks may ask for. Probes that were set up for 0.1.0 may use the last.
+_READINESS = ("", _KV, "shardkv.v1.Cluster")
 
 _OPTIONS = [
     ("grpc.max_send_message_length", MESSAGE_BYTES_MAX),

@@ -3,7 +3,8 @@
 **The model.** Each command either adds its change to the next write, or finds the change in the map
 and answers. `tables` checks a new table and lays it out, `versions` says where its row versions
 begin, and `restoring` adapts the description in a backup. `history` keeps holds, and drops retired
-layouts. `dropping`, `expiry`, `indexing`, `renaming` and `tokens` do as they say.
+layouts. `properties` has tags and protection. `dropping`, `expiry`, `indexing`, `renaming` and
+`tokens` do as they say.
 
 **An example.** `index create` makes a global index on a table of two partitions, 2 and 3.
 
