@@ -34,11 +34,15 @@ def shardkv_cluster() -> Iterator[LocalCluster]:
 @pytest.fixture
 def shardkv_db(shardkv_cluster: LocalCluster) -> Iterator[Database]:
     """A client of `shardkv_cluster`. Tables made during the test are dropped after it."""
+    from shardkv_proto.admin import SetProperties
+
     with shardkv_cluster.connect() as db:
         before = {table.name for table in db.tables()}
         yield db
         for table in db.tables():
             if table.name not in before:
+                if table.record.protected:  # As an application's own definition may ask.
+                    db.admin(SetProperties(table.record.id, protected=False))
                 db.drop_table(table.name)
 
 

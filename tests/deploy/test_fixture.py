@@ -14,6 +14,8 @@ def test_reaches_its_own_cluster(shardkv_db):
         assert [table.name for table in db.tables()] == ["mine"]
     listed = subprocess.check_output([sys.executable, "-m", "shardkv_cli", "table", "list"])
     assert b"mine" in listed
+    protect = ["table", "alter", "mine", "--protect"]  # It is dropped all the same.
+    subprocess.check_call([sys.executable, "-m", "shardkv_cli", *protect])
 
 def test_boto3_reaches_it_too(shardkv_db, shardkv_dynamodb):
     import boto3
@@ -38,4 +40,4 @@ def test_the_fixture_hides_the_cluster_that_the_environment_names(tmp_path):
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
-    assert "2 passed" in done.stdout, done.stdout
+    assert "2 passed in" in done.stdout, done.stdout
