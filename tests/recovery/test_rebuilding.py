@@ -39,13 +39,13 @@ def log(epoch, index, *, state="whole", leads=0):
     return CopyStatus(state, leads or epoch, bool(leads), epoch, index)
 
 
-def inventory(node, status, partitions=(PARTITION,), revision=10):
+def recollection(node, status, partitions=(PARTITION,), revision=10):
     records = {key_of(r): encode_record(r) for r in (*OTHER_RECORDS, *partitions)}
     return Recollection(node, False, revision, records, {p.id: status for p in partitions}, 0)
 
 
-def rebuilt(*inventories):
-    present = {each.node: each for each in inventories}
+def rebuilt(*recollections):
+    present = {each.node: each for each in recollections}
     result = rebuild(present, without=set(ALL) - present.keys())
     cluster_map = ClusterMap()
     cluster_map.apply(result.revision, {k: v for k, v in result.records.items() if is_map_key(k)})
@@ -64,7 +64,7 @@ def rebuilt(*inventories):
     ],
 )
 def test_the_furthest_copy_alone_is_in_sync(logs, best):
-    cluster_map, lost = rebuilt(*(inventory(node, status) for node, status in logs.items()))
+    cluster_map, lost = rebuilt(*(recollection(node, status) for node, status in logs.items()))
     partition = cluster_map.partitions[2]
     assert (partition.primary, partition.in_sync, lost) == (best, (best,), [])
     assert partition.epoch > max(status.promised for status in logs.values())
@@ -75,7 +75,7 @@ def test_the_furthest_copy_alone_is_in_sync(logs, best):
     "logs", [{"a": log(3, 9)}, {"a": log(3, 9), "b": log(3, 9, state="damaged")}]
 )
 def test_no_copy_is_chosen_if_a_quorum_may_have_gone_on_without_it(logs):
-    cluster_map, lost = rebuilt(*(inventory(node, status) for node, status in logs.items()))
+    cluster_map, lost = rebuilt(*(recollection(node, status) for node, status in logs.items()))
     assert (cluster_map.partitions[2].in_sync, lost) == (("b", "c"), [2])
 
 
@@ -84,9 +84,9 @@ def test_children_that_one_node_has_stored_replace_the_parent_that_the_others_ha
     children = [replace(child, id=3, end=b"m"), replace(child, id=4, start=b"m")]
     sealed = [replace(PARTITION, sealed=True)]
     cluster_map, lost = rebuilt(
-        inventory("a", log(3, 50), sealed),
-        inventory("b", log(1, 1), children, revision=11),
-        inventory("c", log(3, 50), sealed),
+        recollection("a", log(3, 50), sealed),
+        recollection("b", log(1, 1), children, revision=11),
+        recollection("c", log(3, 50), sealed),
     )
     found = [(p.id, p.primary, p.founders) for p in cluster_map.partitions.values()]
     assert (found, lost) == ([(3, "b", ALL), (4, "b", ALL)], [])

@@ -11,7 +11,7 @@ from shardkv_proto.admin import (
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.text import counted
 from shardkv_proto.records import Node, Partition, StorageId, Table
-from shardkv_proto.reports.queries import PUT_BACK, CopyReport, NodeReport, copies_in
+from shardkv_proto.reports.queries import COMPLETE, PUT_BACK, CopyReport, NodeReport, copies_in
 
 Reports = Mapping[StorageId, NodeReport]
 Copies = Mapping[tuple[StorageId, int], CopyReport]  # By node and partition.
@@ -114,7 +114,7 @@ class Diagnosis:
 
     def has_complete_copy(self, partition: Partition) -> bool:
         copies = (self.copies.get((node, partition.id)) for node in partition.in_sync)
-        return any(copy and copy.state == "whole" for copy in copies)
+        return any(copy and copy.state == COMPLETE for copy in copies)
 
     def last_resort(self, partition: Partition) -> str:
         put_back = put_back_advice(self.nodes, self.reports, partition)
@@ -266,4 +266,4 @@ class Diagnosis:
 
     def is_out(self, partition: Partition, node: StorageId) -> bool:
         copy = self.copies.get((node, partition.id))
-        return copy.state != "whole" if copy else not self.nodes[node].is_running
+        return copy.state != COMPLETE if copy else not self.nodes[node].is_running

@@ -18,7 +18,7 @@ from shardkv_proto.admin import (
 from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.encoding.text import counted
 from shardkv_proto.records import Node, Partition, StorageId, Table
-from shardkv_proto.reports.queries import CopyReport, NodeReport
+from shardkv_proto.reports.queries import COMPLETE, CopyReport, NodeReport
 from shardkv_router.monitoring.diagnosis import Copies, Diagnosis, Fault, Reports, unfinished
 from shardkv_router.monitoring.indexes import index_infos
 from shardkv_router.monitoring.locks import long_locks
@@ -179,7 +179,7 @@ def looks_well(cluster_map: ClusterMap) -> bool:
 def _best_copy(partition: Partition, copies: Copies) -> CopyReport | None:
     """The primary's, or else another that is complete and in sync."""
     known = (copies.get((n, partition.id)) for n in (partition.primary, *partition.in_sync))
-    return next((copy for copy in known if copy and copy.state == "whole"), None)
+    return next((copy for copy in known if copy and copy.state == COMPLETE), None)
 
 
 def history_info(cluster_map: ClusterMap, table: Table, copies: Copies) -> HistoryInfo:

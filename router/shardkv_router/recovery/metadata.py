@@ -65,39 +65,39 @@ def recover(
 
 async def _gather(given: Sequence[str], credentials: Credentials) -> dict[StorageId, Recollection]:
     """Ask the nodes given, and then every other that the newest map names."""
-    inventories: dict[StorageId, Recollection] = {}
+    recollections: dict[StorageId, Recollection] = {}
     asked: set[str] = set()
     failures: list[str] = []
     clusters: dict[str, str] = {}
 
     async def ask(address: str) -> None:
         try:
-            inventory = await _ask(address, credentials)
+            recollection = await _ask(address, credentials)
         except Unavailable as error:
             failures.append(f"{address} ({error})")
             return
-        if CLUSTER_KEY not in inventory.records:
+        if CLUSTER_KEY not in recollection.records:
             failures.append(f"{address} (it is empty)")
             return
-        cluster = decode_record(CLUSTER_KEY, inventory.records[CLUSTER_KEY])
+        cluster = decode_record(CLUSTER_KEY, recollection.records[CLUSTER_KEY])
         assert isinstance(cluster, Cluster)
         if address in given or cluster.id in clusters:  # Another's node may have an old address.
-            clusters[cluster.id], inventories[inventory.node] = address, inventory
+            clusters[cluster.id], recollections[recollection.node] = address, recollection
 
     addresses = set(given)
     while addresses:
         asked |= addresses
         await asyncio.gather(*map(ask, addresses))
-        if not inventories:
+        if not recollections:
             raise Unavailable(f"no node with data answered: {', '.join(sorted(failures))}")
         if len(clusters) > 1:
             raise InvalidRequest(
                 f"the nodes at {' and '.join(clusters.values())} belong to different clusters"
             )
-        nodes = map_of(max(inventories.values(), key=lambda each: each.revision)).nodes.values()
-        unheard = (n for n in nodes if n.id not in inventories and n.state != "retired")
+        nodes = map_of(max(recollections.values(), key=lambda each: each.revision)).nodes.values()
+        unheard = (n for n in nodes if n.id not in recollections and n.state != "retired")
         addresses = {node.address for node in unheard} - asked
-    return inventories
+    return recollections
 
 
 async def _ask(address: str, credentials: Credentials) -> Recollection:

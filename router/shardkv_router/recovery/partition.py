@@ -119,7 +119,7 @@ def _running(cluster_map: ClusterMap, name: str) -> Node:
 def _check_lost(
     cluster_map: ClusterMap, reports: Reports, partition: Partition
 ) -> tuple[StorageId, ...]:
-    """Raises if an in-sync copy may be whole. Returns the members that are running without one."""
+    """Raises if an in-sync copy may be complete. Returns the members that run without one."""
     members = [cluster_map.nodes[node] for node in partition.in_sync]
     running = [node for node in members if node.is_running]
     for node in running:

@@ -24,14 +24,14 @@ MARGIN = 1_000_000
 
 _UNFOUNDED = CopyStatus(COMPLETE, promised=0, leading=False, last_epoch=0, last_index=0)
 
-Inventories = Mapping[StorageId, Recollection]
+Recollections = Mapping[StorageId, Recollection]
 
 
 @dataclass(frozen=True, slots=True)
 class TableOutcome:
     name: str
     partitions: int
-    lost: list[int]  # Their latest writes may be on none of the whole copies that were found.
+    lost: list[int]  # Their latest writes may be on none of the complete copies that were found.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,34 +50,37 @@ class Rebuilt:
     records: dict[str, bytes]
 
 
-def map_of(inventory: Recollection) -> ClusterMap:
+def map_of(recollection: Recollection) -> ClusterMap:
     cluster_map = ClusterMap()
-    cluster_map.apply(inventory.revision, inventory.records)
+    cluster_map.apply(recollection.revision, recollection.records)
     return cluster_map
 
 
-def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
-    newest = map_of(max(inventories.values(), key=lambda inventory: inventory.revision))
+def rebuild(recollections: Recollections, without: Collection[str]) -> Rebuilt:
+    newest = map_of(max(recollections.values(), key=lambda each: each.revision))
     assert newest.cluster
-    waived = _check_inventories(newest, inventories, without)
+    waived = _check_recollections(newest, recollections, without)
     records: list[Record] = [*newest.tokens.values(), *newest.holds.values()]
     for node in newest.nodes.values():
         is_gone = node.id in waived or node.state == "retired"
         records.append(replace(node, state="retired" if is_gone else "up", fault=""))
     outcomes = []
     for name, table in sorted(newest.tables.items()):
-        decided = [_decide(old, inventories, waived) for old in newest.partitions_of(table)]
+        decided = [_decide(old, recollections, waived) for old in newest.partitions_of(table)]
         records += [partition for partition, _ in decided]
         lost = [partition.id for partition, is_lost in decided if is_lost]
         if not table.retired:
             outcomes.append(TableOutcome(name, len(decided), lost))
     records += [*newest.tables.values(), replace(newest.cluster, routers=(), terms=())]
 
-    ids = [*newest.partitions, *(inventory.deleting_id for inventory in inventories.values())]
+    ids = [
+        *newest.partitions,
+        *(each.deleting_id for each in recollections.values()),
+    ]
     ids += [index.id for table in newest.tables.values() for index in table.indexes]
     summary = Summary(
         cluster=newest.cluster.id,
-        nodes=sorted(node.name for node in newest.nodes.values() if node.id in inventories),
+        nodes=sorted(node.name for node in newest.nodes.values() if node.id in recollections),
         waived=sorted(newest.nodes[node].name for node in waived),
         tables=outcomes,
         tokens=sum(not token.revoked_at for token in newest.tokens.values()),
@@ -86,16 +89,16 @@ def rebuild(inventories: Inventories, without: Collection[str]) -> Rebuilt:
     return Rebuilt(summary, newest.revision + MARGIN, ids_record(max(ids) + MARGIN) | encoded)
 
 
-def _check_inventories(
-    newest: ClusterMap, inventories: Inventories, without: Collection[str]
+def _check_recollections(
+    newest: ClusterMap, recollections: Recollections, without: Collection[str]
 ) -> set[StorageId]:
     """Returns the nodes that are waived."""
-    if any(inventory.in_touch for inventory in inventories.values()):
+    if any(recollection.in_touch for recollection in recollections.values()):
         raise ConditionFailed(
             "the metadata is not lost: the nodes are following a router that has it"
         )
     nodes = [node for node in newest.nodes.values() if node.state != "retired"]
-    missing = {node.name: node for node in nodes if node.id not in inventories}
+    missing = {node.name: node for node in nodes if node.id not in recollections}
     if needless := sorted(set(without) - missing.keys()):
         raise InvalidRequest(f"--without names {needless[0]!r}, which is not a missing node")
     if unwaived := sorted(missing.keys() - set(without)):
@@ -108,20 +111,20 @@ def _check_inventories(
 
 
 def _decide(
-    old: Partition, inventories: Inventories, waived: set[StorageId]
+    old: Partition, recollections: Recollections, waived: set[StorageId]
 ) -> tuple[Partition, bool]:
     """A partition's new record, and whether it must wait for an operator to trust a copy."""
     held = {
         node: status
         for node in old.replicas
-        if node in inventories and (status := _status(old, inventories[node]))
+        if node in recollections and (status := _status(old, recollections[node]))
     }
-    whole = [node for node, status in held.items() if status.state == COMPLETE]
+    complete = [node for node, status in held.items() if status.state == COMPLETE]
     # Every write is on a quorum. If these could be one, the others may have missed some.
     doubtful = tuple(
         node
         for node in old.replicas
-        if node not in whole
+        if node not in complete
         and (
             node in waived
             or node in old.in_sync
@@ -129,7 +132,7 @@ def _decide(
         )
     )
     lost = len(doubtful) >= old.quorum or set(old.in_sync) <= set(doubtful)
-    in_sync = doubtful if lost else (max(whole, key=lambda node: _reach(held[node])),)
+    in_sync = doubtful if lost else (max(complete, key=lambda node: _reach(held[node])),)
     new = replace(
         old,
         version=old.version + MARGIN,
@@ -142,13 +145,13 @@ def _decide(
     return new, lost
 
 
-def _status(partition: Partition, inventory: Recollection) -> CopyStatus | None:
+def _status(partition: Partition, recollection: Recollection) -> CopyStatus | None:
     """A founder that has not heard of the partition will make its copy when it does."""
-    if status := inventory.copies.get(partition.id):
+    if status := recollection.copies.get(partition.id):
         return status
-    parents = [inventory.copies.get(p.id) for p in partition.parents if not p.trusted]
+    parents = [recollection.copies.get(p.id) for p in partition.parents if not p.trusted]
     can_found = all(parent and parent.state == COMPLETE for parent in parents)
-    return _UNFOUNDED if can_found and inventory.node in partition.founders else None
+    return _UNFOUNDED if can_found and recollection.node in partition.founders else None
 
 
 def _reach(status: CopyStatus) -> tuple[int, bool, int]:
