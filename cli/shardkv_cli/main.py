@@ -48,7 +48,7 @@ SECTIONS = {
         "partition": "partition:partition",
         "rebalance": "rebalance:rebalance",
     },
-    "Skew": {
+    "Hot spots and design": {
         "hot": "hot:hot",
         "advise": "advise:advise",
         "salt": "salt:salt",

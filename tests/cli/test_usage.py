@@ -18,7 +18,10 @@ def test_help_lists_every_command_and_each_has_its_own(nowhere):
     overview = nowhere.run("--help").stdout
     for command in COMMANDS:
         assert f"\n  {command} " in overview
-        assert f"Usage: shardkv {command}" in nowhere.run(f"{command} -h").stdout
+        own = nowhere.run(f"{command} -h").stdout
+        assert f"Usage: shardkv {command}" in own
+        assert "...\n" not in own.partition("Commands:")[2], "a summary is cut short"
+    assert "...\n" not in overview.partition("Options:")[2], "a summary is cut short"
 
 
 @pytest.mark.parametrize(

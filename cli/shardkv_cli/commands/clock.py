@@ -38,10 +38,10 @@ def show(session: Session) -> None:
 @yes_option
 @with_session
 def set_(session: Session, member: str, yes: bool) -> None:
-    """Step cluster time to the clock of a node, or of a router by its address.
+    """Set cluster time from the clock of a node or a router.
 
-    A step forward deletes, for good, every row that expires before the new time. A step back
-    lengthens the lives of the rows that are left. It shows the step, and asks first.
+    Name a router by its address. A step forward deletes, for good, every row that expires before
+    the new time. A step back lengthens the lives of the rest. It shows the step, and asks first.
 
     \b
     Examples:

@@ -224,7 +224,10 @@ def _program() -> list[str]:
     if not script.exists():
         return [sys.executable, "-m", "shardkv_cli"]
     on_path = shutil.which("shardkv")
-    return ["shardkv" if on_path and script.samefile(on_path) else str(script)]
+    if on_path and script.samefile(on_path):
+        return ["shardkv"]
+    is_below = Path.cwd() in script.parent.parents  # As after `make demo`: .venv/bin/shardkv.
+    return [str(script.relative_to(Path.cwd()) if is_below else script)]
 
 
 def _tell(story: str, *, first: bool = False) -> None:

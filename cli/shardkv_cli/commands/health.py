@@ -229,7 +229,7 @@ def _ids(partitions: list[int]) -> str:
 )
 @with_session
 def verify(session: Session, name: str | None, repair: bool) -> None:
-    """Read every copy of a table, or of all, and name those that are wrong.
+    """Check every copy of a table, or of all, for damage.
 
     Nodes do this by themselves all the time, and a copy that is known to be wrong is replaced
     whoever finds it. It is safe under live writes. Exits with 1 if anything is amiss, or with

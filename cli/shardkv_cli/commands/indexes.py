@@ -76,7 +76,10 @@ def create(
       shardkv index create users by_email --on email:str --unique
     """
     if local == is_global and (local or not options["unique"]):
-        raise click.UsageError("Give --local or --global.")
+        raise click.UsageError(
+            "Give --local or --global. A local index keeps writes cheap, and a global one finds a "
+            "few rows without asking every node."
+        )
     if local and by:
         raise click.UsageError("--by is for --global: a local index lies with its rows.")
     table = session.db.table(name)
@@ -115,7 +118,7 @@ def _info(table: Table, name: str) -> IndexInfo | None:
 @table_argument
 @with_session
 def list_(session: Session, name: str) -> None:
-    """List a table's indexes, with their update policy, progress and lag."""
+    """List a table's indexes, with their progress and lag."""
     infos = session.db.table(name).indexes()
     if session.json:
         print_json(msgspec.to_builtins(infos))
@@ -175,7 +178,7 @@ def drop(session: Session, name: str, index_name: str) -> None:
 @click.option("--repair", is_flag=True, help="Mend what is found, and then look again.")
 @with_session
 def verify(session: Session, name: str, index_name: str, repair: bool) -> None:
-    """Compare an index with its table, and list missing and ghost entries.
+    """Compare an index with its table, and list what differs.
 
     It is safe under live writes. Exits with 1 if anything is still amiss.
 

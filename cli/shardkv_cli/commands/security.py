@@ -68,7 +68,7 @@ def security() -> None:
     help="Also make ZooKeeper's certificate and credentials, for this host. Repeatable.",
 )
 def init(folder: Path, members: list[str], **options: Any) -> None:
-    """Make an authority, a folder for each router and node, and an admin token.
+    """Make an authority, members' folders and an admin token.
 
     The authority can vouch only for this machine's loopback, and for what --host and --allow name.
     """
@@ -98,7 +98,7 @@ def issue(folder: Path, members: list[str], hosts: list[str], days: int) -> None
 @_folder
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 def allow(folder: Path, names: list[str]) -> None:
-    """Let the authority vouch for more hosts, domains or networks, and list them all.
+    """Let the authority vouch for more hosts, and list them all.
 
     An authority from 0.1.0 can vouch for any site. This limits it to its members' hosts and NAMEs.
 

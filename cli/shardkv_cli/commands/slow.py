@@ -28,7 +28,7 @@ _UNITS = {"commit": "transaction", "feed": "change"}
 )
 @with_session
 def slow(session: Session, name: str | None, by: Order, limit: int) -> None:
-    """Show the last hour's costliest requests, and what would help each.
+    """Show the last hour's costliest requests, with advice.
 
     A scan is one entry, however many pages and nodes it took. So are all the runs of one query by
     one caller. Filters are shown without their values.

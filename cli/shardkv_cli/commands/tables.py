@@ -143,7 +143,9 @@ def alter(
     protect: bool | None,
     brief: bool,
 ) -> None:
-    """Change a table's TTL, history or protection, or plan to change its number of copies.
+    """Change a table's TTL, history, protection or copies.
+
+    A new number of copies only makes a plan, which you then approve.
 
     A new TTL is for rows that are put from now on. The rows already there keep their expiry,
     unless you give --existing, which counts those that it will delete and asks first.
