@@ -92,10 +92,10 @@ def test_a_long_scan_outlasts_floods_in_bounded_memory_and_is_forgotten_after_an
     assert node.shown() == []
 
 
-def advice_for(node, where, *indexes, sample=(), **options):
-    table = replace(TABLE, indexes=indexes)
+def advice_for(node, where, *indexes, sample=(), name="t", kind="scan", **options):
+    table = replace(TABLE, name=name, indexes=indexes)
     tracer = plan_scan(table, {"where": where, **options}).tracer(
-        SimpleNamespace(tracers=Tracers()), "scan"
+        SimpleNamespace(tracers=Tracers()), kind
     )
     tracer.mark(request := Request("", 1, Scan(b"", b"z")))
     node.ask(request.body, 1.0, Reply(examined=1_000, count=3), request.trace)
@@ -129,3 +129,27 @@ def index(on, **options):
 def test_advice(node, where, indexes, expected):
     sample = [{"text": "xy", "price": 1, "mixed": 1}, {"price": 1.5, "mixed": "1"}]
     assert expected in advice_for(node, where, *indexes, sample=sample)
+
+
+def test_a_query_that_replaces_a_count_counts_and_keeps_the_other_tests(node):
+    advice = advice_for(node, (F("a") == 1) & (F("b") != 2), index("a:int"), kind="count")
+    assert advice.endswith("other tests as the query's filter. | shardkv query t by_a A --count")
+
+
+def test_a_scan_of_a_tiny_table_is_not_told_to_read_less(node):
+    node.page(1, 0, "", examined=3)
+    assert advise(TABLE, Shape("scan"), node.shown()[0], ()) == ("", "")
+
+
+def test_a_name_with_a_leading_dash_is_not_taken_for_an_option(node):
+    advice = advice_for(node, F("a") == 1, name="-t")
+    assert advice.endswith("shardkv index create --on a:int --local -- -t by_a")
+
+
+@pytest.mark.parametrize(
+    ("rows", "seconds", "command"),
+    [(2_000, 0.9, ""), (2_000, 9.0, "shardkv hot t"), (60, 0.05, "shardkv hot t")],
+)
+def test_a_bulk_write_is_no_sign_of_trouble_unless_it_waited(node, rows, seconds, command):
+    node.ask(Scan(b"", b"z"), seconds, Reply(examined=rows))
+    assert advise(TABLE, Shape("write"), node.shown()[0], ()).command == command

@@ -216,7 +216,7 @@ class _TableTraffic:
         if _share(draws, "stale get", "stale scan") < 0.5:
             verb = "scan" if _share(draws, "scan") > 0.5 else "get"
             return (
-                f"{start}. Where a slightly old answer will do, let every replica give it",
+                f"{start}. Where a slightly old answer will do, let any copy give it",
                 command_line(verb, table.name, key=key, options=["--stale"]),
             )
         copies = min(self._nodes, REPLICAS_MAX)

@@ -1,12 +1,12 @@
 """The key or the index that would have served a request, going by the table as it is now."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
 from shardkv_proto.encoding.indexes import INDEXES_MAX, Index, parse_index_columns
+from shardkv_proto.encoding.shell import command_line
 from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.expressions.comparisons import type_name
 from shardkv_proto.expressions.paths import MISSING, Path
@@ -16,6 +16,8 @@ from shardkv_proto.reports.slow import Shape, SlowRequest, Term
 Row: TypeAlias = Mapping[str, Any]
 
 WASTED_ROWS_MIN = 10
+MANY_ROWS_MIN = 100
+QUICK_EACH_S = 0.001
 
 _ON_ROWS = ("scan", "count", "query", "delete range")
 _BY_KEY = "It goes by key, so no index would help. Look for"
@@ -39,13 +41,15 @@ def is_wasteful(request: SlowRequest) -> bool:
 
 def advise(table: Table, shape: Shape, request: SlowRequest, sample: Sequence[Row]) -> Advice:
     if shape.kind in _WAITS:
-        return Advice(_WAITS[shape.kind], _command("hot", table.name))
+        if request.examined >= max(MANY_ROWS_MIN, request.seconds / QUICK_EACH_S):
+            return Advice("It is a large batch, and each part of it took under 1 ms on average.")
+        return Advice(_WAITS[shape.kind], command_line("hot", table.name))
     if shape.kind not in _ON_ROWS:
         return Advice()
     if not shape.filter:
         key = _listed([c.name for c in table.schema.hashed or table.schema.ordered[:1]])
         whole = f"It has no condition, so it reads the rows in turn. To read fewer, give {key}."
-        return Advice("" if shape.index else whole)
+        return Advice("" if shape.index or request.examined < MANY_ROWS_MIN else whole)
     if not is_wasteful(request):
         return Advice("It returned most of the rows that it examined, so no index would help much.")
     terms = list(filter(None, (_as_column(table, term, sample) for term in shape.terms)))
@@ -74,9 +78,9 @@ def _better_way(table: Table, shape: Shape, terms: list[Term]) -> Advice:
         index = next(each for each in table.indexes if each.name == best)
         when = "" if index.state == "ready" else " once it is built"
         return Advice(
-            f"Query index {best}{when}: it finds rows by {_listed(by_index[best])}."
-            + _then(shape, terms),
-            _query_command(table, index, by_index[best], terms),
+            f"Query index {best}{when}: it finds rows by {_listed(by_index[best])}. "
+            "Keep any other tests as the query's filter." + _then(shape, terms),
+            _query_command(table, index, by_index[best], terms, shape),
         )
     columns = _columns_for(terms)
     if len(columns) <= len(used):
@@ -138,7 +142,7 @@ def _new_index(table: Table, shape: Shape, columns: list[Term]) -> Advice:
     return Advice(
         f"{hint}No index serves this. Make one on {_listed(names)}, and query it."
         + _then(shape, columns),
-        _command("index create", table.name, name, "--on", on, *scope),
+        command_line("index", "create", table.name, name, options=["--on", on, *scope]),
     )
 
 
@@ -166,17 +170,14 @@ def _as_column(table: Table, term: Term, sample: Sequence[Row]) -> Term | None:
     return Term(field, term.test, types.pop() if types else term.type)
 
 
-def _query_command(table: Table, index: Index, served: list[str], terms: Sequence[Term]) -> str:
+def _query_command(
+    table: Table, index: Index, served: list[str], terms: Sequence[Term], shape: Shape
+) -> str:
     fixed = {term.field for term in terms if term.test != "range"}
-    words = []
-    for name in served:
-        value = re.sub(r"\W+", "_", name).strip("_").upper() or "VALUE"
-        words += [value] if name in fixed else ["--gte", "LOW", "--lte", "HIGH"]
-    return _command("query", table.name, index.name, *words)
-
-
-def _command(verb: str, *words: str) -> str:
-    return f"shardkv {verb} {shlex.join(words)}"
+    prefix = [re.sub(r"\W+", "_", n).strip("_").upper() or "VALUE" for n in served if n in fixed]
+    options = ["--gte", "LOW", "--lte", "HIGH"] * (len(prefix) < len(served))
+    options += ["--count"] * (shape.kind == "count")
+    return command_line("query", table.name, index.name, key=prefix, options=options)
 
 
 def _listed(names: Sequence[str]) -> str:
