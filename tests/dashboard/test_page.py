@@ -398,6 +398,25 @@ def test_a_dead_node_comes_with_its_meaning_and_its_command(browser, own, db, si
         own.start("node2")
 
 
+def test_a_problem_counts_no_index_as_a_table(browser, db, site):
+    def ail(status):
+        names = [*"abcdef", "a/by_x", "b/by_y"]
+        status["problems"] = [admin.Problem(False, name, [1], "cause", "advice") for name in names]
+
+    with visiting(browser, site.url, answers={"GetStatus": ail}) as page:
+        expect(page.locator("#health")).to_contain_text("cause: 8 partitions of 6 tables")
+
+
+def test_a_heat_map_with_no_width_is_not_drawn(browser, db, site):
+    with visiting(browser, site.url) as page:
+        expect(page.locator("#heat-keys")).to_contain_text("start")
+        page.locator("#heat-map").evaluate(
+            "map => Object.defineProperty(map, 'clientWidth', { value: 0 })"
+        )
+        page.locator("#heat-measure").select_option("reads")
+        assert page.locator("#heat-map").evaluate("map => map.width") == 0
+
+
 def test_it_recovers_at_once_from_a_router_that_froze_or_stopped(browser, own, db, site):
     _, standby = routers(own)
     plan = db.plan_replicas("notes", 4)

@@ -46,9 +46,10 @@ const aside = (text) => text && h("p.quiet", text);
 function problem(alike) {
   const [{ unavailable, cause, impact, advice }] = alike;
   const count = sum(alike.map(({ partitions }) => partitions.length));
-  const tables = alike.length > TABLES_NAMED_MAX
-    ? counted(alike.length, "table")
-    : alike.map((each) => each.table).join(", ");
+  const names = alike.map((each) => each.table);
+  const tables = names.length > TABLES_NAMED_MAX
+    ? counted(new Set(names.map((name) => name?.split("/")[0])).size, "table") // An index is TABLE/INDEX.
+    : names.join(", ");
   const where = count ? `: ${counted(count, "partition")} of ${tables}` : "";
   const label = unavailable ? "Unavailable" : count ? "Short of copies" : "Warning";
   return finding(unavailable ? "bad" : "warn", label, cause + where,

@@ -58,7 +58,7 @@ function hatching(pen) {
 function draw() {
   const width = (canvas.width = canvas.clientWidth * devicePixelRatio);
   const height = (canvas.height = canvas.clientHeight * devicePixelRatio);
-  if (!height) return; // It is hidden.
+  if (!width || !height) return; // It is hidden, or has no room.
   const pen = canvas.getContext("2d");
   const span_s = shownSpan();
   const unknown = hatching(pen);
@@ -119,11 +119,11 @@ function reading() {
   if (!moment) return `${number(age_s)} s ago: not known. This router was not running, or no node answered it.`;
   const when = `${number(moment.age_s)} s ago`;
   if (moment.unplaced) return `${when}: ${rate(moment.unplaced)} in the whole table, before it was salted or rekeyed.`;
-  const [from, to] = [map.starts[band] || "The start", map.starts[band + 1] ?? "the end"];
+  const [from, to] = [map.starts[band] || (map.hashed ? "0" : "The start"), map.starts[band + 1] ?? "the end"];
   return [
     `${when}: reads ${rate(moment.reads[band])}, writes ${rate(moment.writes[band])}.`,
     !moment.whole && " A node did not answer then.",
-    h("span.band", h("bdi", from), " to ", h("bdi", to)),
+    h("span.band", map.hashed && "Hashes: ", h("bdi", from), " to ", h("bdi", to)),
   ];
 }
 
