@@ -139,6 +139,14 @@ async def test_after_the_rename_it_goes_only_forward(driver, monkeypatch):
     assert b"written since" in driver.directory.data.path.read_bytes()
 
 
+def test_a_start_makes_a_rename_durable_that_a_kill_has_left_unsynced(tmp_path, monkeypatch):
+    synced = []
+    with open_directory(tmp_path, "node1"):
+        monkeypatch.setattr("shardkv_server.disk.directory.sync_directory", synced.append)
+    with open_directory(tmp_path, "node1"):
+        assert tmp_path / "data" in synced
+
+
 async def test_another_name_for_the_old_file_keeps_it_whole(driver, tmp_path):
     (tmp_path / "saved").hardlink_to(driver.directory.data.path)
     done = await compact(driver)

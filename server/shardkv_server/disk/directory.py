@@ -45,6 +45,7 @@ def open_directory(path: Path, name: str, *, watch_crashes: bool = False) -> Ite
             if watch_crashes:
                 stack.enter_context(crashes.watching(path))
             storage_id = _existing_id(path, name, crashed) or _create(path, name)
+            sync_directory(path / "data")  # A compaction may have died just after its rename.
             data = stack.enter_context(open_environment(path / "data"))
             upgrade(data)
             data_file = stack.enter_context(closing(DataFile(data)))
