@@ -23,4 +23,11 @@ async def ask_node(
         return await peers.query(node, FollowCompaction(command.id), Compaction)
     if node.state == "faulty":
         raise Unavailable(f"{node.name} cannot write to its disk ({node.fault})")
-    return await peers.query(node, BeginCompaction(cluster_map.revision), Compaction)
+    reserved_bytes: dict[str, int] = {}
+    for id, report in (await peers.inspect_nodes(cluster_map)).items():
+        if id != node.id:
+            most = max(report.free_bytes_min, reserved_bytes.get(report.disk, 0))
+            reserved_bytes[report.disk] = most
+    return await peers.query(
+        node, BeginCompaction(cluster_map.revision, reserved_bytes), Compaction
+    )

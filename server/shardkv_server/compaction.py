@@ -72,10 +72,14 @@ class Compactor:
         self._draft: Draft | None = None
         self._setback: Exception | None = None  # That a checkpoint has met.
         self._left_bytes = 0  # To copy, as of the last step.
+        self._reserved_bytes = 0
 
-    def start(self) -> Compaction:
-        """Or join the one that is running."""
+    def start(self, reserved_bytes: int = 0) -> Compaction:
+        """Or join the one that is running. It leaves so much free for other nodes on its disk,
+        which cannot know that the copy's room will come back, and would delete history.
+        """
         if not self.running:
+            self._reserved_bytes = reserved_bytes
             if not self._node.deletions.pending:
                 self._check_start()
             self.running = Compaction(secrets.token_hex(8))
@@ -206,9 +210,11 @@ class Compactor:
             )
         (used, _), (free, spare) = self._data.sizes(), self._room()
         if used + spare > free:
+            others = ", so that other nodes on that disk keep their history"
             raise ConditionFailed(
                 f"{self._directory.name} has no room for a copy of its data: it needs "
-                f"{(used + spare) / 1e6:,.1f} MB free on its disk, and has {free / 1e6:,.1f} MB. "
+                f"{(used + spare) / 1e6:,.1f} MB free on its disk"
+                f"{others if self._reserved_bytes else ''}, and has {free / 1e6:,.1f} MB. "
                 "Free some space there, or move data away with `shardkv rebalance plan`"
             )
 
@@ -235,7 +241,7 @@ class Compactor:
     def _room(self) -> tuple[int, int]:
         """The bytes that are free on the disk, and those that must stay so."""
         disk = shutil.disk_usage(self._data.path)
-        return disk.free, min(int(disk.total * SPARE_SHARE), SPARE_BYTES_MAX)
+        return disk.free, min(int(disk.total * SPARE_SHARE), SPARE_BYTES_MAX) + self._reserved_bytes
 
     def _give_up(self, error: Exception) -> None:
         why = str(error)

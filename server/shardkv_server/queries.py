@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from typing import TypeVar, cast
 
+from shardkv_proto.cluster.host import host_id
 from shardkv_proto.cluster.recovery import Remains
 from shardkv_proto.errors import Unavailable
 from shardkv_proto.records import StorageId
@@ -53,7 +54,7 @@ async def _answer(driver: Driver, query: NodeQuery) -> object:
         return _inspect(driver, query.layout)
     if isinstance(query, BeginCompaction):
         await _catch_up(driver, query.revision)
-        return driver.compactor.start()
+        return driver.compactor.start(query.reserved_bytes.get(_disk_id(driver), 0))
     if isinstance(query, FollowCompaction):
         if not driver.compactor.find(query.id).ended:
             await asyncio.sleep(FOLLOW_S)
@@ -95,6 +96,10 @@ async def _catch_up(driver: Driver, revision: int) -> None:
                 await driver.feed.changed()
 
 
+def _disk_id(driver: Driver) -> str:
+    return f"{host_id()} {driver.directory.data.path.stat().st_dev}"
+
+
 def _inspect(driver: Driver, layout: int | None) -> NodeReport:
     node, runtime = driver.node, driver.node.runtime
     used, reusable = driver.directory.data.sizes()
@@ -110,6 +115,8 @@ def _inspect(driver: Driver, layout: int | None) -> NodeReport:
         reclaimable_bytes=node.space.reclaimable(now, reusable),
         compacting=driver.compactor.running.progress if driver.compactor.running else None,
         disk_bytes=disk.total,
+        disk=_disk_id(driver),
+        free_bytes_min=node.space.free_bytes_min,
         copies=list(map(inspection.report, hosted)),
         cluster=runtime.map.cluster,
         scrubbed_s_ago=None if scrubbed_at is None else round(now - scrubbed_at, 1),

@@ -15,7 +15,8 @@ import shardkv
 from shardkv_deploy.local import LocalCluster
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_server.disk import retirement
-from tests.compaction.traps import KEPT_ROWS, fill, trapped_cluster
+from tests.compaction.test_cluster import writing
+from tests.compaction.traps import KEPT_ROWS, STEPS, fill, trapped_cluster, waste
 from tests.node.test_files import storage_id
 from tests.waiting import wait_until
 
@@ -161,6 +162,54 @@ def compaction_on_a_small_disk(scratch):
         assert db.verify().ok
 
 
+def compaction_on_a_shared_disk(scratch):
+    """The copy fits, but would leave the other node low, and so cost the table its history."""
+    run("mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", scratch)
+
+    def arguments(name, address):
+        return ["--data", str(scratch / name)] if name.startswith("node") else []
+
+    with temporary_cluster(nodes=2, arguments=arguments) as cluster, cluster.connect() as db:
+        table = db.create_table("t", hash="id:int", partitions=1)
+        table.put_many({"id": n, "text": "x" * 100_000} for n in range(100))
+        db.compact("node1")
+        with (scratch / "filler").open("wb") as filler:
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(scratch).free - (45 << 20))
+        with pytest.raises(shardkv.ConditionFailed, match=r"no room .* other nodes on that disk"):
+            db.compact("node1")
+
+
+def power_cuts_in_compactions(scratch):
+    image, folder = scratch / "disk", scratch / "mounted"
+    folder.mkdir()
+    run("truncate", "-s", "256M", image)
+    run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0,lazy_journal_init=0", image)
+    run("mount", "-o", "loop,commit=300", image, folder)
+
+    def arguments(name, address):
+        return ["--data", str(folder / name)] if name == "node1" else []
+
+    with (
+        trapped_cluster(scratch, arguments=arguments) as (cluster, traps),
+        cluster.connect(timeout=60) as db,
+        ThreadPoolExecutor() as pool,
+    ):
+        cluster.data_dir("node1").symlink_to(folder / "node1")
+        fill(db)
+        for step in STEPS[STEPS.index("check") :]:
+            waste(db)
+            with writing(cluster, step):
+                traps.die_at(step)
+                compacting = pool.submit(db.compact, "node1")
+                wait_until(lambda: not cluster.pid("node1"))
+                run("cp", "--sparse=always", image, scratch / step)
+                run("umount", folder)
+                image.unlink()
+                run("mount", "-o", "loop,commit=300", image := scratch / step, folder)
+                cluster.start("node1")
+                assert "node1 restarted" in str(compacting.exception())
+
+
 def mount_points(scratch):
     """A disk for the data file, and for the log a bind mount, which looks like any folder."""
     path = scratch / "node1"
@@ -179,7 +228,15 @@ def mount_points(scratch):
 @pytest.mark.skipif(not may_mount(), reason="mounting a file system needs root on Linux")
 @pytest.mark.parametrize(
     "scenario",
-    [power_cut, full_disk, copies_on_a_small_disk, compaction_on_a_small_disk, mount_points],
+    [
+        power_cut,
+        full_disk,
+        copies_on_a_small_disk,
+        compaction_on_a_small_disk,
+        compaction_on_a_shared_disk,
+        pytest.param(power_cuts_in_compactions, marks=pytest.mark.soak),
+        mount_points,
+    ],
 )
 def test_no_acknowledged_write_is_lost(scenario, tmp_path):
     run("unshare", "--mount", sys.executable, "-m", __name__, scenario.__name__, tmp_path)

@@ -99,6 +99,8 @@ class NodeReport(Struct, frozen=True):
     compacting: float | None = None  # The progress of a compaction that is running.
     feeds_waiting: int = 0
     feed_lag_s: float = 0.0
+    disk: str = ""  # The same for nodes whose data files share a file system.
+    free_bytes_min: int = 0  # With less free on it, the node would begin to delete history.
 
 
 def copies_in(reports: Mapping[str, NodeReport]) -> dict[tuple[str, int], CopyReport]:
@@ -192,6 +194,7 @@ class BeginCompaction(_NodeQuery, frozen=True):
     """Answered at once with a `Compaction`, which is the running one if there is any."""
 
     revision: int  # As for `Inspect`.
+    reserved_bytes: dict[str, int]  # By disk: what the other nodes need to stay free there.
 
 
 class FollowCompaction(_NodeQuery, frozen=True):

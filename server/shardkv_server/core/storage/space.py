@@ -16,6 +16,7 @@ class Space:
     def __init__(self) -> None:
         self.is_low = False  # History gives way.
         self.is_nearly_low = False  # Clones and restores stop, before they cost any history.
+        self.free_bytes_min = 0  # With less free on the disk it would become low.
         self.is_compacting = False  # That waits for range deletions.
         # Trimming ends a low disk within seconds, and the history then fills it again.
         self.was_low_lately = False
@@ -43,6 +44,7 @@ class Space:
         needed = min(total * LOW_SHARE, LOW_BYTES_MAX)
         self.is_low = available < needed * (1.5 if self.is_low else 1)
         self.is_nearly_low = available < needed * (1.75 if self.is_nearly_low else 1.5)
+        self.free_bytes_min = 0 if self.is_low else max(int(needed) - (available - free), 0)
         if self.is_low:
             self._low_at = now
         elif free >= 2 * needed:  # Someone has made room.
