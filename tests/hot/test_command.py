@@ -36,6 +36,20 @@ def test_a_row_that_is_read_too_often_and_its_command(sh, db, name):
     wait_until(lambda: read() or spot["command"] in sh.run("hot T").stdout)  # Heat fades.
 
 
+def test_stale_reads_count_on_every_copy_and_are_no_hot_spot(sh, db, name):
+    table = db.create_table(name, hash="id:int")
+
+    def even_load():
+        for _ in range(100):
+            table.get(7, stale=True)
+        plan = db.cancel_plan(db.plan_rekey(name, range="id:int").id)
+        loads = [node.before.load for node in plan.forecast.nodes]
+        return min(loads) == max(loads) and min(loads)
+
+    wait_until(even_load)
+    assert sh.json("hot T") == []
+
+
 def test_a_row_that_is_added_to(sh, db, name):
     table = db.create_table(name, hash="id:str")
 

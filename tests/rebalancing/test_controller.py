@@ -29,6 +29,15 @@ def test_a_join_is_proposed_once_and_nothing_moves(grown):
     assert [(plan.id, plan.moves) for plan in grown.status().plans] == [(1, 9)]
 
 
+def test_a_plan_shares_stale_reads_among_the_copies():
+    cluster = Cluster()
+    hot = cluster.partitions()[0].id
+    cluster.usage = lambda p: {"bytes": 1_000, "stale_reads_per_s": 300.0 * (p.id == hot)}
+    cluster.poll()
+    plan = cluster.plan(by="load")
+    assert ([node.before.load for node in plan.forecast.nodes], plan.work) == ([300] * 3, "")
+
+
 def test_every_waiting_proposal_is_named(grown):
     second = grown.plan(by="load")
     assert [plan.id for plan in grown.status().plans] == [second.id, 1]

@@ -53,7 +53,9 @@ class Share(Struct, frozen=True):
     replicas: int
     primaries: int
     bytes: int
-    load: float  # Operations a second: the writes of its copies and the reads of its primaries.
+    # Operations a second: its copies' writes and their part of the stale reads, and the other reads
+    # of its primaries.
+    load: float
 
 
 class NodeForecast(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 # An "add" is an update that only adds to numbers.
 Operation: TypeAlias = Literal["get", "scan", "stale get", "stale scan", "write", "add"]
 WRITES: frozenset[Operation] = frozenset({"write", "add"})
+STALE: frozenset[Operation] = frozenset({"stale get", "stale scan"})
 
 Trouble: TypeAlias = Literal["rising key", "hash key", "read row", "written row", "node"]
 Measure: TypeAlias = Literal["reads", "writes", "requests", "bytes"]

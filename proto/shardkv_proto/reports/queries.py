@@ -47,6 +47,7 @@ class CopyReport(Struct, frozen=True, omit_defaults=True):
     counted: bool = True  # False while rows and bytes are estimates, as just after a split.
     serving: bool = False  # It is the primary, and takes reads and writes.
     reads_per_s: float = 0.0  # Decaying averages.
+    stale_reads_per_s: float = 0.0  # Beside those.
     writes_per_s: float = 0.0
     indexes: tuple[IndexReport, ...] = ()
     problem: str = ""

@@ -22,6 +22,7 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.limits import NAME_CHARACTERS_MAX, REPLICAS_MAX
 from shardkv_proto.records import Partition, StorageId, Table
 from shardkv_proto.reports.heat import (
+    STALE,
     WRITES,
     Bulk,
     Heat,
@@ -200,7 +201,7 @@ class _TableTraffic:
 
     def _is_spread(self, draws: list[_Draw]) -> bool:
         """Stale reads that leave no node with much more than its share need no cure."""
-        if _share(draws, "stale get", "stale scan") < 0.5:
+        if _share(draws, *STALE) < 0.5:
             return False
         parts = _group(draws, lambda d: d.node).values()
         return all(_sure_share(part, draws) < PEER_RATIO_MIN / self._nodes for part in parts)
@@ -213,7 +214,7 @@ class _TableTraffic:
 
     def _read(self, noun: str, key: Sequence[KeyValue], draws: list[_Draw]) -> tuple[str, str]:
         table, start = self._table, f"One {noun} is read too often"
-        if _share(draws, "stale get", "stale scan") < 0.5:
+        if _share(draws, *STALE) < 0.5:
             verb = "scan" if _share(draws, "scan") > 0.5 else "get"
             return (
                 f"{start}. Where a slightly old answer will do, let any copy give it",

@@ -116,7 +116,7 @@ class Sizing:
 
     def _hot(self, partitions: list[Partition], nodes: int) -> list[int]:
         """Splitting helps only while a partition is a large part of what one node should carry."""
-        loads = {p.id: self._statistics.usage[p.id].load for p in partitions}
+        loads = {p.id: self._statistics.usage[p.id].traffic for p in partitions}
         limit = max(self._settings.split_load, sum(loads.values()) / max(2 * nodes, 1))
         return [id for id, load in loads.items() if load > limit]
 
@@ -130,5 +130,5 @@ class Sizing:
             if right.mergeable
             and left.end == right.start
             and sizes[left.id] + sizes[right.id] <= bytes_max
-            and usage[left.id].load + usage[right.id].load <= load_max
+            and usage[left.id].traffic + usage[right.id].traffic <= load_max
         ]

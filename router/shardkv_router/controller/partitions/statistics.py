@@ -12,10 +12,16 @@ class Usage(NamedTuple):
     bytes: int = 0  # Of rows and their history: what a copy takes, and a move sends.
     reads: float = 0.0  # A second.
     writes: float = 0.0
+    stale_reads: float = 0.0  # Beside `reads`. All the copies share them, whichever one leads.
 
     @property
     def load(self) -> float:
+        """What goes to its primary."""
         return self.reads + self.writes
+
+    @property
+    def traffic(self) -> float:
+        return self.load + self.stale_reads
 
 
 class Statistics:
@@ -41,7 +47,8 @@ class Statistics:
                 # A former primary's rates fade as fast as its successor's grow.
                 reads = sum(copy.reads_per_s for copy in complete)
                 writes = sum(copy.writes_per_s for copy in complete)
-                self.usage[id] = Usage(best.bytes + best.history_bytes, reads, writes)
+                stale = sum(copy.stale_reads_per_s for copy in complete)
+                self.usage[id] = Usage(best.bytes + best.history_bytes, reads, writes, stale)
                 self.row_bytes[id] = best.bytes
                 if best.counted:
                     self.counted.add(id)

@@ -71,8 +71,8 @@ def _cut_tables(
                 pair = [whole(p, cluster.usage) for p in partitions[index : index + 2]]
                 spans[index : index + 2] = [Span.of(pair)]
         for span in spans:
-            size, reads, writes = span.usage
-            load = writes + reads / table.replicas
+            size, reads, writes, stale_reads = span.usage
+            load = writes + (reads + stale_reads) / table.replicas
             span.weight = size + _BYTES_FLOOR if goal.by == "size" else load + _LOAD_FLOOR
         yield table, spans
 

@@ -53,10 +53,16 @@ def shares(spans: Iterable[Span]) -> dict[StorageId, Share]:
             replicas=len(own),
             primaries=sum(span.leader == node for span in own),
             bytes=sum(span.usage.bytes for span in own),
-            load=round(sum(p.usage.load if p.leader == node else p.usage.writes for p in own), 1),
+            load=round(sum(_load_on(node, span) for span in own), 1),
         )
         for node, own in held.items()
     }
+
+
+def _load_on(node: StorageId, span: Span) -> float:
+    usage = span.usage
+    own = usage.load if span.leader == node else usage.writes
+    return own + usage.stale_reads / len(span.replicas)
 
 
 def _least_bytes(today: Iterable[Span], spans: Iterable[Span]) -> int:

@@ -83,7 +83,7 @@ def _halved(cluster: ClusterModel, table: Table, parts: list[Part], count: int) 
         if table.schema.hashed:
             middle = ((_hash(part.start) + _hash(part.end)) // 2).to_bytes(HASH_BYTES)
         if part.start < middle < part.end and up.issuperset(part.partition.replicas):
-            half = Usage(part.usage.bytes // 2, part.usage.reads / 2, part.usage.writes / 2)
+            half = Usage(part.usage.bytes // 2, *(rate / 2 for rate in part.usage[1:]))
             heapq.heappush(largest, entry(part._replace(end=middle, usage=half)))
             heapq.heappush(largest, entry(part._replace(start=middle, usage=half)))
         else:

@@ -198,10 +198,10 @@ def _forecast(
     """
     partitions = cluster_map.partitions_of(table)
     old = [Span.of([whole(p, statistics.usage)]) for p in partitions]
-    _, reads, writes = map(sum, zip(*(span.usage for span in old), strict=True))
+    _, *rates = map(sum, zip(*(span.usage for span in old), strict=True))
     size = sum(statistics.row_bytes.get(p.id, 0) for p in partitions)
     count = len(shadow.partitions)
-    each = Usage(size // count, reads / count, writes / count)
+    each = Usage(size // count, *(rate / count for rate in rates))
     new = [Span.of([whole(p, {p.id: each})]) for p in shadow.partitions]
     forecasts = node_forecasts(nodes, shares(old), shares(new))
     for node, forecast in zip(nodes, forecasts, strict=True):

@@ -26,6 +26,7 @@ class _Rate:
 class Load:
     def __init__(self) -> None:
         self.reads = _Rate()
+        self.stale_reads = _Rate()
         self.writes = _Rate()
         self.scale: Scale | None = None
 

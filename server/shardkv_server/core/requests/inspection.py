@@ -42,6 +42,7 @@ def report(hosted: HostedPartition) -> CopyReport:
         counted=copy.is_counted or not copy.is_complete,
         serving=leader is not None and leader.is_serving,
         reads_per_s=round(hosted.load.reads.per_s(now), 2),
+        stale_reads_per_s=round(hosted.load.stale_reads.per_s(now), 2),
         writes_per_s=round(hosted.load.writes.per_s(now), 2),
         indexes=tuple(filter(None, (t.report() for t in leader.triggers.values())))
         if leader

@@ -21,7 +21,7 @@ from shardkv_proto.expressions.projections import project
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
-from shardkv_proto.reports.heat import Operation
+from shardkv_proto.reports.heat import STALE, Operation
 from shardkv_proto.requests import Interval, Reply
 from shardkv_server.core.features.expiry import Expiry
 from shardkv_server.core.features.expiry.filter import ExpiryFilter
@@ -407,7 +407,8 @@ class Reads:
         slots: list[int],
     ) -> None:
         now, layout = read.arrived_at, hosted.copy.record.layout
-        hosted.load.reads.add(len(slots), now)
+        rate = hosted.load.stale_reads if kind in STALE else hosted.load.reads
+        rate.add(len(slots), now)
         if self._traffic.count(now, layout, len(slots)):
             self._traffic.draw(now, layout, slots, partial(_describe, positions, kind))
 
