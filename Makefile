@@ -63,7 +63,7 @@ wheels: | $(BIN)/pip ## Fetch what an offline build of the image needs
 	rm -rf deploy/wheels
 	$(BIN)/pip download --quiet --dest deploy/wheels --only-binary :all: --python-version 3.11 \
 		$(foreach libc,2014 _2_24 _2_26 _2_27 _2_28 _2_34,--platform manylinux$(libc)_$(MACHINE)) \
-		. hatchling
+		'.[s3]' hatchling
 
 test-compose: .venv/has-dev ## Test the Compose cluster, on whichever Docker engine is running
 	$(PYTEST) -m compose --timeout 900 tests/compose $(ARGS)

@@ -33,11 +33,12 @@ FROM python AS build
 ARG OFFLINE=
 ENV PIP_OPTIONS="--no-cache-dir ${OFFLINE:+--no-index --find-links /inputs}"
 # Dependencies come first, so that their layer outlives a change to the source. The brackets make
-# the wheels optional.
+# the wheels optional. S3 is included, since a container has no lasting folder for a backup.
 COPY pyproject.toml deploy/wheel[s] /inputs/
 RUN python3 -m venv /opt/shardkv \
     && python3 -c 'import sys, tomllib; \
-print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+project = tomllib.load(sys.stdin.buffer)["project"]; \
+print(*project["dependencies"], *project["optional-dependencies"]["s3"], sep="\n")' \
         </inputs/pyproject.toml >/inputs/requirements.txt \
     && pip install $PIP_OPTIONS --requirement /inputs/requirements.txt
 COPY . /source

@@ -47,3 +47,4 @@ def test_the_overlay_secures_the_cluster(stack, tmp_path):
     for service in ("router1", "node1"):
         files = run("docker", "exec", stack.containers()[service]["Id"], "ls", "/tls").split()
         assert files == ["admin.sha256", "aws.key", "ca.pem", "identity.pem"]
+    stack.compose("exec", "-T", "node1", "python3", "-c", "import shardkv.internal.backups.s3")
