@@ -15,6 +15,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from shardkv.internal.connection import Connection
 from shardkv.internal.requests.runtime import Sender
 from shardkv_gateway.recorder import Handle
@@ -51,6 +53,7 @@ _SendCommand: TypeAlias = Callable[[Call], Awaitable[bytes]]
 
 _UNKNOWN = Reply(Status.RETRY, "the server has not heard of the table, or of its new name")
 _RENAMED = Reply(Status.RETRY, "it has been renamed, which this client has not heard yet")
+_FOREIGN = b"the transaction had a table that has been dropped, or that this token may not use"
 
 
 class LimitedFeed(MapFeed):
@@ -129,8 +132,22 @@ class Confinement:
             respond(refusal)
         elif type(request.body) is Changes:  # It may wait at the node, past a rename.
             handle(request, lambda reply: respond(self._refusal(request) or reply))
+        elif type(request.body) is Commits:
+            handle(request, lambda reply: respond(self._without_others(reply)))
         else:
             handle(request, respond)
+
+    def _without_others(self, reply: Reply) -> Reply:
+        """A request id may be that of a transaction that had further tables, and their rows."""
+        details, shown = reply.details or {}, self.feed.map.table_with_id
+        foreign = {slot for slot, each in details.items() if not all(map(shown, each.tables))}
+        if not foreign:
+            return reply
+        statuses, values, versions = list(reply.statuses), list(reply.values), list(reply.versions)
+        for slot in foreign:
+            statuses[slot], values[slot], versions[slot] = Status.IN_DOUBT, _FOREIGN, 0
+        kept = {slot: each for slot, each in details.items() if slot not in foreign}
+        return replace(reply, statuses=statuses, values=values, versions=versions, details=kept)
 
     def _refusal(self, request: Request) -> Reply | None:
         if type(request.body) in OF_ONE_TABLE:

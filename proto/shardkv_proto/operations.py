@@ -83,6 +83,7 @@ class Detail(Struct, frozen=True, array_like=True, gc=False):
     code: str = ""  # See `InvalidRequest`.
     index: int | None = None  # The write that failed a transaction, by its ordinal.
     rows: dict[int, bytes] | None = None  # The stored row after each of a transaction's updates.
+    tables: tuple[int, ...] = ()  # The ids of a transaction's, if it has any beside its home's.
 
 
 class Outcome(Struct, frozen=True, array_like=True, gc=False):
@@ -91,6 +92,7 @@ class Outcome(Struct, frozen=True, array_like=True, gc=False):
     value: bytes = b""  # The stored row after an update, or why the status is not OK.
     target: int = 0  # In the log: a hash of the write's layout, position and kind, if it is known.
     detail: Detail | None = None
+    table: int = 0  # In the log: the id of the write's table, or of the transaction's home.
 
 
 class RowChanged(Struct, frozen=True, array_like=True, gc=False):

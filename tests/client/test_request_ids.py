@@ -99,7 +99,10 @@ def test_a_table_that_is_made_again_is_another_table(db, name):
     assert again.put({"id": 0}, request_id=new.value.request_id) == table.get(0).version
 
 
-def test_a_retry_outlives_a_new_key_and_the_command_line_refuses_misuse(cluster, db, name):
+def test_a_retry_outlives_a_new_key_and_misuse_is_still_refused(cluster, db, name):
+    other = db.create_table(f"{name}_other", hash="id:int", partitions=1)
+    with answer_lost() as foreign:
+        other.update(0, set={"pay": 100}, upsert=True)
     table, sh = (
         db.create_table(name, hash="id:int", partitions=1),
         Shell(name, SHARDKV_CLUSTER=cluster.address),
@@ -115,4 +118,10 @@ def test_a_retry_outlives_a_new_key_and_the_command_line_refuses_misuse(cluster,
     table = db.table(name)
     table.put(row, request_id=put.value.request_id)
     sh.run(f"update T 5 0.5 --add n=1 --request-id {add.value.request_id}")
+    bare = str(parse_name(foreign.value.request_id)._replace(fingerprint=""))
+    with pytest.raises(InvalidRequest, match="another write"):
+        table.update((5, Decimal("0.5")), add={"n": 1}, request_id=bare)
+    with pytest.raises(InvalidRequest, match="another write"), table.atomic(request_id=bare) as tx:
+        tx.put(row)
     assert list(table.scan()) == [row | {"n": 1}]
+    db.drop_table(other.name)

@@ -13,7 +13,8 @@ from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.encoding.keys import invert
 from shardkv_proto.limits import RESULT_RETENTION_MS
-from shardkv_proto.operations import Outcome, request_id, request_time_ms
+from shardkv_proto.operations import Outcome, Status, request_id, request_time_ms
+from shardkv_proto.records import Table
 from shardkv_server.core.partition.copiers import Copier, SectionPage
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage import sections
@@ -28,6 +29,22 @@ RETENTION_MS_MIN = 15_000
 FORGET_BYTES = 16 << 20  # For each step: more than a node can write between two.
 # For each page of a copy. All are decoded, though few may be its partition's, and callers wait.
 _COPY_REQUESTS, _COPY_BYTES = 250, 128 << 10
+
+_REUSED = Outcome(
+    Status.INVALID,
+    value=b"the request id is that of another write: repeat exactly the call that gave you the id",
+)
+
+
+def for_repeat(known: Outcome, table: Table, target: int, request: bytes) -> Outcome:
+    """The answer to a write whose id has an outcome already.
+
+    An outcome may hold a row, so tables are compared exactly. The target only catches a mistake,
+    and says nothing if the write may have been to an earlier layout. Version 0.1.0 kept neither.
+    """
+    may_have_moved = request_time_ms(request) < table.cutover.until_ms
+    is_same = known.table in (0, table.id) and (known.target in (0, target) or may_have_moved)
+    return known if is_same else _REUSED
 
 
 class Group(Struct, frozen=True, array_like=True, gc=False):

@@ -69,7 +69,6 @@ _LOST_OUTCOMES = Reply(
 )
 _TOO_OLD = "this request id is too old for its outcome to be known: read the row to find out"
 _NO_HISTORY = "an index keeps no history: scan its table at that version instead"
-REUSED_ID = "the request id is that of another write: repeat exactly the call that gave you the id"
 _MISPLACED = "the key is salted, and the position is not in its bucket"
 
 # Beside a row, a load holds its header, and a range deletion the end of its range.

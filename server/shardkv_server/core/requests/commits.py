@@ -35,7 +35,6 @@ _STRAGGLING = Outcome(
     Status.IN_DOUBT, value=b"the commit is waiting for a lock, a copy or an index"
 )
 _NO_ROOM_TO_TELL = Outcome(Status.IN_DOUBT, value=b"the reply had no room for the outcome")
-_REUSED = Outcome(Status.INVALID, value=admission.REUSED_ID.encode())
 
 
 def recall(
@@ -174,16 +173,12 @@ class CommitRequests:
             if isinstance(outcomes := recalled[key], Outcome):
                 settle(outcomes)
                 return
-            may_have_moved = request_time_ms(id) < table.cutover.until_ms  # To this layout.
-            if may_have_moved and earlier is None:
+            if earlier is None and request_time_ms(id) < table.cutover.until_ms:
                 go_on = partial(self._admit, request, slot, commit, size_bytes, {})
                 self._ask_earlier_layout(table, id, go_on, settle)
                 return
             target = xxh32_intdigest(commit.home_position, table.layout * len(Kind) + Kind.CHECK)
             known = (earlier or {}).get(commit.ordinal) or outcomes.get(commit.ordinal)
-            if known and known.target not in (0, target) and not may_have_moved:
-                settle(_REUSED)
-                return
         # A repeat gets its outcome, whatever has become of the other tables since.
         refusal = None if known else commit_admission.refusal(self._runtime.map, commit)
         if refusal and not (home and refusal.status == Status.CONFLICT):

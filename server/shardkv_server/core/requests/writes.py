@@ -29,7 +29,7 @@ from shardkv_server.core.features.rekey import Rekey
 from shardkv_server.core.partition.clock import NodeClock
 from shardkv_server.core.partition.evaluation import Evaluation
 from shardkv_server.core.partition.hosted import HostedPartition
-from shardkv_server.core.partition.idempotency import Group, IdempotencyRecords
+from shardkv_server.core.partition.idempotency import Group, IdempotencyRecords, for_repeat
 from shardkv_server.core.partition.leader import Leader
 from shardkv_server.core.partition.locks import LOCKED
 from shardkv_server.core.partition.outbox.queue import Writer
@@ -50,7 +50,6 @@ _NOT_INDEXED = Outcome(
     Status.IN_DOUBT, value=b"the write is waiting for a global index to store its entries"
 )
 _WAITED = Outcome(Status.RETRY, value=b"the table or the request id changed while the write waited")
-_REUSED = Outcome(Status.INVALID, value=admission.REUSED_ID.encode())
 
 
 class _Request:
@@ -282,7 +281,6 @@ def _evaluate(
 ) -> tuple[int, dict[int, Outcome]]:
     """Fill in outcomes while there is room. Returns how many, and by ordinal those decided now."""
     count, fresh = 0, {}
-    may_have_moved = request_time_ms(request.id) < table.cutover.until_ms  # To this layout.
     for slot in slots:
         if request.reply_bytes <= 0 or request.room.is_used_up:
             break
@@ -294,9 +292,9 @@ def _evaluate(
             if outcome is None:
                 count += 1
                 continue
-            outcome = fresh[write.ordinal] = replace(outcome, target=target)
-        elif outcome.target not in (0, target) and not may_have_moved:
-            outcome = _REUSED
+            outcome = fresh[write.ordinal] = replace(outcome, target=target, table=table.id)
+        else:
+            outcome = for_repeat(outcome, table, target, request.id)
         request.outcomes[slot] = outcome
         shown_bytes = len(outcome.value) + (len(outcome.detail.old) if outcome.detail else 0)
         request.reply_bytes -= max(shown_bytes, evaluation.decoded_bytes - decoded_before)

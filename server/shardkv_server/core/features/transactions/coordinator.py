@@ -32,6 +32,7 @@ from shardkv_server.core.features.transactions.shares import (
     writes_by_partition,
 )
 from shardkv_server.core.features.transactions.staging import Staged, excess
+from shardkv_server.core.partition.idempotency import for_repeat
 from shardkv_server.core.partition.leader import NOT_READY, Leader
 from shardkv_server.core.partition.outbox.queue import Writer
 from shardkv_server.core.partition.stamps import Stamps
@@ -337,7 +338,7 @@ class Attempt:
         if will_owe and outbox.is_full_at(self._commit.home_position):
             self.refuse(outbox.describe_lag())
             return
-        outcome = known or replace(self.outcome or self._success(), target=self.transaction.target)
+        outcome = known or self._labelled(self.outcome or self._success(), entry.leader.table)
         # It is answered once the entry has committed, as a repeat is, whose first may be pending.
         entry.awaiting.append(partial(self._on_decided, entry, outcome, bool(known)))
         if not known:
@@ -357,9 +358,25 @@ class Attempt:
         id, ordinal = self._commit.request_id, self._commit.ordinal
         if (recalled := entry.recalled.get(id)) is None:
             recalled = entry.recalled[id] = self._coordinator.recall(entry.leader, id)
-        if isinstance(recalled, Outcome):
-            return self.transaction.known or recalled
-        return self.transaction.known or recalled.get(ordinal)
+        known = self.transaction.known
+        if isinstance(recalled, dict):
+            known = known or recalled.get(ordinal)
+        elif not known:
+            return recalled
+        return known and for_repeat(known, entry.leader.table, self.transaction.target, id)
+
+    def _labelled(self, outcome: Outcome, home: Table) -> Outcome:
+        """With whose it is. Anyone who may use the home can ask for it, so one that may quote
+        another table names them all, and a token's limit is held against those.
+        """
+        commit, detail = self._commit, outcome.detail
+        if detail or outcome.value:
+            ids = {id for id, _ in commit.writes} | {read.layout for read in commit.reads}
+            layouts = map(self._runtime.map.layout, ids)
+            tables = {each.table.index_of or each.table.id if each else 0 for each in layouts}
+            if tables - {home.id}:
+                detail = replace(detail or Detail(), tables=tuple(sorted(tables)))
+        return replace(outcome, target=self.transaction.target, detail=detail, table=home.id)
 
     def log_outcome(self, entry: SharedEntry, outcome: Outcome) -> None:
         commit, key = self._commit, entry.leader.copy.prefix + self._commit.home_position
