@@ -154,7 +154,12 @@ def _room_of(entry: AuditEntry) -> _Room:
 def _least_missed(entries: Mapping[str, AuditEntry]) -> str:
     """The busiest caller's oldest entry of what it does most, so noise hides none of the rest."""
     ((who, _),) = Counter(entry.who for entry in entries.values()).most_common(1)
-    theirs = {key: (e.action, e.table) for key, e in entries.items() if e.who == who}
+    theirs = {key: _deed(entry) for key, entry in entries.items() if entry.who == who}
     counts = Counter(theirs.values())
     most = max(counts.values())
     return min((key for key, deed in theirs.items() if counts[deed] == most), key=_place)
+
+
+def _deed(entry: AuditEntry) -> tuple[object, ...]:
+    """A job's one deletion of all rows, or one that stopped part-way, is not its usual run."""
+    return entry.action, entry.table, entry.outcome, *sorted(entry.details)
