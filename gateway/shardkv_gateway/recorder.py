@@ -1,4 +1,4 @@
-"""Putting on the audit trail what the controller would not see: range deletions, and refusals.
+"""Putting on the audit trail what the controller would not see: range deletions, repairs, refusals.
 
 A client drives a range deletion, step by step. So the server that it reaches holds a step back
 until the controller has stored the deletion's entry, and no client can leave that out.
@@ -19,7 +19,7 @@ from shardkv_net.credentials import Credentials
 from shardkv_net.feed import MapFeed
 from shardkv_net.link import Respond
 from shardkv_proto.admin import AnyCommand, RecordEvent
-from shardkv_proto.auditing import deletion_event, event_of, new_event
+from shardkv_proto.auditing import deletion_event, event_of, repair_event
 from shardkv_proto.cluster.audit import Caller, Event
 from shardkv_proto.encoding.ranges import Erase
 from shardkv_proto.errors import Denied, Error, InvalidRequest, Unavailable
@@ -98,11 +98,14 @@ class Recorder:
         cluster_map = self._feed.map
         if not (layout := cluster_map.layout(request.layout)):
             raise Unavailable("this server does not know the table yet")
-        if not isinstance(request.body, Writes):
-            return new_event(caller, "repair index", layout.table.name, {})
-        (write,) = request.body.writes
+        body, table = request.body, layout.table
+        if isinstance(body, Audit | Flush):
+            index = next((each.name for each in table.indexes if each.id == body.index), "")
+            return repair_event(replace(caller, id=body.id), table.name, index)
+        assert isinstance(body, Writes)
+        (write,) = body.writes
         step = Erase.decode(write.position, write.body)
-        return deletion_event(replace(caller, id=step.id), layout.table.name, bool(step.where))
+        return deletion_event(replace(caller, id=step.id), table.name, bool(step.where))
 
     async def begin(self, event: Event) -> None:
         """Return once the trail has it. Raises `Unavailable`, and then it must not be done."""

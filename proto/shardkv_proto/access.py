@@ -55,11 +55,11 @@ NEEDS: dict[str, Role] = {
     "/shardkv.v1.Kv/HoldSnapshot": "read",
     "/shardkv.v1.Kv/Changes": "read",
     "/shardkv.v1.Kv/Transact": "read",  # One that has writes is then judged as "commits".
+    "/shardkv.v1.Kv/DeleteRange": "read",  # Then as "writes", once a refusal can name the table.
     "/shardkv.v1.Kv/Put": "write",
     "/shardkv.v1.Kv/Update": "write",
     "/shardkv.v1.Kv/Delete": "write",
     "/shardkv.v1.Kv/WriteMany": "write",
-    "/shardkv.v1.Kv/DeleteRange": "write",
     "/shardkv.v1.Kv/NewRequestIds": "write",
     "/shardkv.v1.Kv/NewTransactionId": "write",
     "/shardkv.v1.Kv/Settle": "write",

@@ -556,6 +556,15 @@ class ReportDeletion(_Routine, frozen=True):
     rows: Annotated[int, Meta(ge=0, le=INT_MAX)]
 
 
+class ReportRepair(_Routine, frozen=True):
+    """Adds the end of an index's repair to its entry in the audit trail."""
+
+    table: str
+    id: str  # That its steps had.
+    index: str
+    repaired: Annotated[int, Meta(ge=0, le=INT_MAX)]
+
+
 class RecordEvent(Command[Revision], frozen=True):
     """What a server tells the controller, for the audit trail. No client can send it."""
 
@@ -601,4 +610,5 @@ AnyCommand: TypeAlias = (
     | TrustCopy
     | GetAudit
     | ReportDeletion
+    | ReportRepair
 )

@@ -21,6 +21,7 @@ from shardkv_proto.encoding.versions import time_of
 from shardkv_proto.limits import INT_MAX, TABLE_NAME_CHARACTERS_MAX
 
 DELETE_RANGE = "delete range"
+REPAIR_INDEX = "repair index"
 TEXT_BYTES_MAX = TABLE_NAME_CHARACTERS_MAX
 OTHER_TABLES = ("from", "to")  # The details that name one.
 
@@ -68,6 +69,14 @@ def ended(deletion: Event, rows: int, is_whole: bool) -> Event:
 
 def deletion_event(caller: Caller, table: str, is_filtered: bool) -> Event:
     return new_event(caller, DELETE_RANGE, table, {"filter": True} if is_filtered else {})
+
+
+def repair_event(caller: Caller, table: str, index: str) -> Event:
+    return new_event(caller, REPAIR_INDEX, table, {"name": index})
+
+
+def repaired(repair: Event, entries: int) -> Event:
+    return replace(repair, outcome="ok", details=repair.details | {"repaired": entries})
 
 
 def new_event(

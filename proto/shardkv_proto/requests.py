@@ -103,6 +103,7 @@ class Flush(_Body, frozen=True):
     index: Count
     intervals: _Intervals
     doubted: Annotated[Sequence[tuple[bytes, bytes]], _BATCH] = ()
+    id: str = ""  # As in `Audit`.
 
 
 class Audit(_Body, frozen=True):
@@ -115,6 +116,7 @@ class Audit(_Body, frozen=True):
     index: Count
     cursor: bytes = b""
     repair: bool = False
+    id: str = ""  # All steps of one repair share it, and so have one entry in the audit trail.
 
 
 class Now(_Body, frozen=True):

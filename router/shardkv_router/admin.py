@@ -42,12 +42,13 @@ from shardkv_proto.admin import (
     RecordEvent,
     RenameTable,
     ReportDeletion,
+    ReportRepair,
     Revision,
     SetTtl,
     TrustCopy,
     Verify,
 )
-from shardkv_proto.auditing import deletion_event, ended, event_of
+from shardkv_proto.auditing import deletion_event, ended, event_of, repair_event, repaired
 from shardkv_proto.cluster.audit import Caller, Event
 from shardkv_proto.errors import Error, InvalidRequest, OutcomeUnknown, Unavailable
 from shardkv_proto.records import Table
@@ -184,6 +185,9 @@ class Admin:
                 begun = replace(caller, id=command.id)
                 event = deletion_event(begun, command.table, command.is_filtered)
                 return await self._record(ended(event, command.rows, command.is_whole))
+            case ReportRepair():
+                event = repair_event(replace(caller, id=command.id), command.table, command.index)
+                return await self._record(repaired(event, command.repaired))
             case RenameTable() | SetTtl():
                 done = await self.submit(command, caller)
                 assert isinstance(done, Revision)

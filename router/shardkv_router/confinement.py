@@ -283,6 +283,7 @@ RULES: dict[type, Rule] = {
     admin.PutHold: Rule(_check_put_hold),
     admin.ReleaseHold: Rule(_check_release),
     admin.ReportDeletion: Rule(_by_name),
+    admin.ReportRepair: Rule(_by_name),
     # What is known of them.
     admin.GetAudit: Rule(_by_name_or_all, _own_audit),
     admin.ListIndexes: Rule(_by_name),

@@ -74,6 +74,15 @@ def test_each_range_deletion_has_one_entry_with_no_values(cluster, db, name):
     assert "filter rows=15" in shell.run("audit T").stdout
 
 
+def test_each_repair_of_an_index_has_one_entry_that_ends(db, name):
+    table = db.create_table(name, hash="id:int", partitions=1)
+    table.create_index("by_n", on="n:int", scope="local")
+    for repair in (True, False, True):
+        table.verify_index("by_n", repair=repair)
+    done = ("repair index", "ok", {"name": "by_n", "repaired": 0})
+    assert story(db.audit(name))[2:] == [done, done]
+
+
 def test_undoing_and_dynamodb_are_told(cluster, db, name, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     client_of(cluster.dynamodb).create_table(

@@ -102,14 +102,15 @@ def test_noise_displaces_only_itself(rig, monkeypatch):
     rig.do(admin.CreateTable("t", HASHED, "token"))
     rig.do(admin.SetHistory(rig.map.table("t").id, 60_000))
     rig.tell(rig.deletion("job"), rig.deletion("app", "victim"))
+    rig.tell(ended(rig.deletion("app"), 5_000, is_whole=True))
     kept = rig.entries
     for number in range(30):
         rig.time += timedelta(minutes=1)
-        rig.tell(*(rig.deletion("app") for _ in range(3)))
+        rig.tell(*(ended(rig.deletion("app"), 1, is_whole=False) for _ in range(3)))
         rig.tell(replace(rig.deletion("app", f"t{number}"), outcome="denied"))
         rig.do(admin.CreateTable("t", HASHED, f"again {number}"))
         rig.do(admin.SetHistory(rig.map.table("t").id, 61_000 + number), who="team")
-    assert rig.entries[:4] == kept
+    assert rig.entries[:5] == kept
     assert len(rig.entries) <= 2 + 3 * 12 + 2  # Three share a write.
 
 
@@ -126,7 +127,7 @@ def test_every_change_is_audited_but_what_clients_do_by_themselves():
         if not issubclass(command, admin.Question)
         and command.is_audited is not admin.Command.is_audited
     }
-    assert spared == {"PutHold", "ReleaseHold", "ReportDeletion"}
+    assert spared == {"PutHold", "ReleaseHold", "ReportDeletion", "ReportRepair"}
     assert admin.Verify(repair=True).is_audited
     assert not admin.Verify().is_audited
     assert not admin.SetPolicy().is_audited

@@ -20,6 +20,10 @@ def test_the_trail_names_tokens_and_what_they_were_denied(secured, name):
     secured.admin.create_table(name, hash="id:int", partitions=1)
     with connect(secured, secured.tokens["read"]) as db, pytest.raises(Denied):
         db.table(name).delete_range(everything=True)
+    with secured.channel(secured.cluster.address) as channel:
+        wipe = kv.DeleteRangeRequest(table=name, everything=True)
+        _, why = refusal(KvStub(channel).DeleteRange, wipe, metadata=bearer(secured.tokens["read"]))
+        assert "needs the write role" in why
     with connect(secured, secured.tokens["write"]) as db:
         db.table(name).delete_range(everything=True)
         for call in (lambda: db.drop_table(name), db.audit):
@@ -28,6 +32,7 @@ def test_the_trail_names_tokens_and_what_they_were_denied(secured, name):
     secured.admin.drop_table(name)
     assert [(e.who, e.role, e.action, e.outcome) for e in secured.admin.audit(name)] == [
         ("admin", "admin", "create table", "ok"),
+        ("read-only", "read", "delete range", "denied"),
         ("read-only", "read", "delete range", "denied"),
         ("write-only", "write", "delete range", "ok"),
         ("write-only", "write", "drop table", "denied"),

@@ -71,6 +71,7 @@ def commands_on(other, own, plan):
         admin.PutHold(Hold(id="theirs", tables=(own.id,), version=1, lease_s=10)),
         admin.ReleaseHold("theirs"),
         admin.ReportDeletion(other.name, "id", False, True, 1),
+        admin.ReportRepair(other.name, "id", "by_pay", 1),
         admin.GetAudit(table=other.name),
         admin.ListIndexes(other.name),
         admin.ListPartitions(other.name),

@@ -1,4 +1,4 @@
-"""Reading the audit trail, and telling it how a range deletion ended."""
+"""Reading the audit trail, and telling it how a range deletion or a repair ended."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ from shardkv.internal.connection import Connection
 from shardkv.internal.history.instants import clock_version, fixed_version
 from shardkv.internal.scans import deletion
 from shardkv.internal.scans.plan import ScanPlan
-from shardkv_proto.admin import GetAudit, ReportDeletion
+from shardkv_proto.admin import GetAudit, ReportDeletion, ReportRepair
 from shardkv_proto.cluster.audit import AuditEntry
 from shardkv_proto.errors import Error
 
@@ -30,7 +30,12 @@ async def delete_range(connection: Connection, plan: ScanPlan) -> int:
     """Servers record that it began. Only the client knows when all its steps are done."""
     id = os.urandom(8).hex()
     rows = await deletion.erase(connection.dispatcher, plan, id)
-    report = ReportDeletion(plan.table.name, id, bool(plan.where), plan.is_whole, rows)
-    with suppress(Error):
-        await connection.within(_REPORT_SECONDS_MAX).admin(report)
+    name, is_filtered = plan.table.name, bool(plan.where)
+    await report(connection, ReportDeletion(name, id, is_filtered, plan.is_whole, rows))
     return rows
+
+
+async def report(connection: Connection, end: ReportDeletion | ReportRepair) -> None:
+    """What was done stays done, even if its entry cannot be told."""
+    with suppress(Error):
+        await connection.within(_REPORT_SECONDS_MAX).admin(end)

@@ -122,6 +122,7 @@ class Writes:
     async def delete_range(self, call: Call, data: bytes) -> None:
         caller = replace(call.caller, id=secrets.token_hex(8))
         try:
+            await call.authorize("writes")
             table = await self._table(call, data)
         except Denied:
             await self._recorder.deny(deletion_event(caller, requests.table_name(data), False))

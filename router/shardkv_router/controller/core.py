@@ -50,7 +50,7 @@ from shardkv_proto.admin import (
     TokenCommand,
     UnsafeRecover,
 )
-from shardkv_proto.auditing import DELETE_RANGE, event_of
+from shardkv_proto.auditing import DELETE_RANGE, REPAIR_INDEX, event_of
 from shardkv_proto.cluster.audit import AuditEntry, Caller
 from shardkv_proto.cluster.clock import Reading, TimeAnswer
 from shardkv_proto.cluster.clustermap import ClusterMap
@@ -393,7 +393,7 @@ class Controller:
                 break
             if isinstance(command, RecordEvent) and command.event.id not in tickets:
                 entry, tickets[command.event.id] = self._entries[ticket], ticket
-                acts = (entry.action, entry.outcome) == (DELETE_RANGE, "started")
+                acts = entry.action in (DELETE_RANGE, REPAIR_INDEX) and entry.outcome == "started"
                 self._trail.put(edit, entry, acts=acts)
         return dict.fromkeys(tickets.values(), Revision(self.map.revision))
 

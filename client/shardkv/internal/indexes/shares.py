@@ -110,16 +110,16 @@ class _ShareCall(Call[Reply | None]):
         self._settle(0, reply)
 
 
-async def flush(target: Target, doubted: Sequence[tuple[bytes, bytes]] = ()) -> None:
+async def flush(target: Target, doubted: Sequence[tuple[bytes, bytes]] = (), id: str = "") -> None:
     """Wait for a global index to show all that has been written so far.
 
-    Given entries, each with its row's position, it puts those right instead.
+    Given entries, each with its row's position, it puts those right instead, for the repair `id`.
     """
 
     def request_for(share: Share) -> Body:
         owned = {start for start, _ in share.intervals}
         mine = [(entry, position) for entry, position in doubted if position in owned]
-        return Flush(target.index.id, share.intervals, mine)
+        return Flush(target.index.id, share.intervals, mine, id)
 
     rows = sorted({(position, position + b"\0") for _, position in doubted})
     await target.ask_all(rows or [(b"", END)], request_for)

@@ -6,11 +6,13 @@ write that could explain it has been delivered by then.
 """
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from shardkv.internal import auditing
 from shardkv.internal.connection import Connection
 from shardkv.internal.indexes import catalog
 from shardkv.internal.indexes.hits import Named, Pair, RowFetcher, read_pages, rows_named
@@ -18,6 +20,7 @@ from shardkv.internal.indexes.shares import Share, Target, flush
 from shardkv.internal.requests.dispatcher import Dispatcher, unwrap
 from shardkv.internal.requests.placing import layout_of
 from shardkv.values import FaultKind, IndexFault, IndexVerification
+from shardkv_proto.admin import ReportRepair
 from shardkv_proto.encoding.entry_cache import EntryCache
 from shardkv_proto.encoding.indexes import Index, owners_in
 from shardkv_proto.encoding.keys import END
@@ -39,23 +42,31 @@ async def verify(
     await connection.catch_up()
     index = await catalog.find_ready(connection, table, name)
     table = layout_of(connection.feed.map, table).table
-    found = await _Comparison(connection.dispatcher, table, index, repair).run()
-    if not repair or not (found.missing or found.ghosts):
+    if not repair:
+        return await _Comparison(connection.dispatcher, table, index).run()
+    id = os.urandom(8).hex()
+    found = await _Comparison(connection.dispatcher, table, index, id).run()
+    repaired = found.missing + found.ghosts
+    await auditing.report(connection, ReportRepair(table.name, id, index.name, repaired))
+    if not repaired:
         return found
-    again = await _Comparison(connection.dispatcher, table, index, repair=False).run()
+    again = await _Comparison(connection.dispatcher, table, index).run()
     # Two rows with one unique value show only once the index names both.
     faults = [each for each in found.faults if each.kind != "duplicate"]
     faults += [each for each in again.faults if each.kind == "duplicate"]
-    repaired = found.missing + found.ghosts
     return replace(
         found, ok=again.ok, duplicates=again.duplicates, repaired=repaired, faults=faults
     )
 
 
 class _Comparison:
-    def __init__(self, dispatcher: Dispatcher, table: Table, index: Index, repair: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, table: Table, index: Index, repair_id: str = ""
+    ) -> None:
+        """With an id, it repairs what it finds."""
         dispatcher = dispatcher.for_job("verify", index.name)
-        self._dispatcher, self._table, self._index, self._repair = dispatcher, table, index, repair
+        self._dispatcher, self._table, self._index = dispatcher, table, index
+        self._repair_id = repair_id
         self._map = dispatcher.network.feed.map
         self._target = Target(dispatcher.network, table, index)
         self._entries = 0
@@ -97,7 +108,7 @@ class _Comparison:
             return
         cursor = b""
         while True:
-            audit = Audit(self._index.id, cursor, self._repair)
+            audit = Audit(self._index.id, cursor, bool(self._repair_id), self._repair_id)
             reply = unwrap(await self._target.send(Share(node.id, []), audit))
             assert reply is not None
             self._entries += reply.count
@@ -174,9 +185,11 @@ class _Comparison:
     async def _convict(self, kind: FaultKind, faults: list[Pair]) -> None:
         for _, position in faults:
             self._note(kind, position, None)
-        if not self._repair:
+        if not self._repair_id:
             return
         positions = iter(dict.fromkeys(position for _, position in faults))
         rows_max = REPAIR_ROWS_MAX if self._index.on_elements else None
         while rows := set(islice(positions, rows_max)):
-            await flush(self._target, [fault for fault in faults if fault[1] in rows])
+            await flush(
+                self._target, [fault for fault in faults if fault[1] in rows], self._repair_id
+            )
