@@ -7,9 +7,8 @@ import grpc
 import pytest
 
 import shardkv
-from shardkv import ConditionFailed, F, Unavailable
+from shardkv import ConditionFailed, F
 from shardkv_deploy.chaos.probes import BareSession, read_map
-from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto.encoding.keys import END
 from shardkv_proto.encoding.ranges import Erase
 from shardkv_proto.operations import Kind, Write
@@ -98,16 +97,3 @@ def test_undoing_and_dynamodb_are_told(cluster, db, name, monkeypatch):
         ("127.0.0.1", "clone table", f"{name}_old"),
         ("127.0.0.1", "rename table", f"{name}_old"),
     ]
-
-
-def test_nothing_is_deleted_off_the_record_and_the_trail_outlasts_a_crash():
-    with temporary_cluster(nodes=1) as cluster, cluster.connect(timeout=60) as db:
-        table = db.create_table("t", range="id:int")
-        table.put({"id": 1})
-        before = db.audit()
-        cluster.kill("router1")
-        with pytest.raises(Unavailable):
-            table.delete_range(everything=True, timeout=0.3)
-        assert table.get(1)
-        cluster.start("router1")
-        assert db.audit() == before != []

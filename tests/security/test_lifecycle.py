@@ -5,7 +5,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from shardkv import Denied
+from shardkv import Denied, Unavailable
 from shardkv_cli.main import main
 from shardkv_deploy.testing import temporary_cluster
 from shardkv_proto import admin
@@ -25,12 +25,16 @@ def own():
         yield Secured(cluster, db)
 
 
-def test_a_node_checks_tokens_with_no_router(own):
+def test_with_no_router_a_node_checks_tokens_and_deletes_nothing_off_the_record(own):
     cluster, revoked = own.cluster, own.new_token("gone", "read")
     own.shell(own.tokens["admin"]).run("token revoke gone")
     wait_until(lambda: "revoked" in attempt(own.shell(revoked, "node1"), "status").stderr)
-    cluster.stop("router1")
+    table, trail = own.admin.table("t"), own.admin.audit()
+    assert table.get(1)
+    cluster.kill("router1")
     try:
+        with pytest.raises(Unavailable):
+            table.delete_range(everything=True, timeout=0.3)
         reader = own.shell(own.tokens["read"], "node1")
         assert reader.rows("get t 1") == [{"id": 1}]
         assert "write role" in reader.error("put t 2 x=y", exits=7)
@@ -42,6 +46,7 @@ def test_a_node_checks_tokens_with_no_router(own):
     finally:
         cluster.start("router1")
         cluster.wait_healthy()
+    assert own.admin.audit() == trail != []
 
 
 def test_a_lost_admin_token_is_replaced_and_then_stays_revoked(own):
