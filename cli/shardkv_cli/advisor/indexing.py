@@ -132,7 +132,9 @@ def _ordered(study: Study, index: IndexAdvice, indexes: Sequence[IndexAdvice]) -
 
 
 def _named(study: Study, index: IndexAdvice, others: Sequence[IndexAdvice]) -> IndexAdvice:
-    taken = {each.name for each in (*others, *(study.live.record.indexes if study.live else ()))}
+    taken = {each.name for each in others}
+    if study.live:
+        taken |= {each.name for each in study.live.record.indexes}
     stem = re.sub(r"[\W_]+", "_", "_".join(["by", *index.on]))[: NAME_CHARACTERS_MAX - 4].strip("_")
     names = (f"{stem}_{number}" if number > 1 else stem for number in range(1, len(taken) + 2))
     return replace(index, name=next(name for name in names if name not in taken))

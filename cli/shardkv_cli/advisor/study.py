@@ -54,11 +54,13 @@ class Study:
 
     def _take_declarations(self) -> None:
         """A live table's types hold whatever the values look like, and no key field can change."""
-        record = self.live.record if self.live else None
-        for owner in [*record.live_indexes, record.schema] if record else []:
-            for column in owner.columns:
-                if (found := self.columns.get(column.name)) and found.distinct is not None:
-                    self.columns[column.name] = replace(found, type=column.type)
+        if self.live:
+            record = self.live.record
+            types = {c.name: c.type for index in record.live_indexes for c in index.columns}
+            types |= {c.name: c.type for c in record.schema.columns}
+            for name, declared in types.items():
+                if (found := self.columns.get(name)) and found.distinct is not None:
+                    self.columns[name] = replace(found, type=declared)
         for name in self.changing & self.columns.keys() - set(self.kept):
             self.columns[name] = replace(
                 self.columns[name], unfit=self.columns[name].unfit or CHANGES
