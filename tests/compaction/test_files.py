@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from shardkv_net.credentials import Credentials
+from shardkv_proto.files import lmdbfile
 from shardkv_server import compaction
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.space import PACE_S, Space
@@ -128,6 +129,36 @@ async def test_a_failing_disk_ends_it_and_no_more(driver, monkeypatch, owner, ca
     assert not driver.fault
     assert not (await compact(driver)).problem
     assert rows_on_disk(driver) == ROWS
+
+
+@pytest.mark.parametrize("was_written", [False, True])
+async def test_a_checkpoint_that_is_tried_again_is_not_lost(driver, monkeypatch, was_written):
+    data, fail = driver.directory.data, failing(1, None)
+
+    async def commit_in_doubt(changes):
+        del data.commit
+        if was_written:
+            await data.commit(changes)
+        fail()
+
+    monkeypatch.setattr("shardkv_server.driver.DISK_RETRY_S", 0)
+    compacting = asyncio.create_task(compact(driver))
+    while not (driver.compactor.running and driver.compactor.running.progress):
+        await asyncio.sleep(0)
+    data.commit = commit_in_doubt
+    await store(driver, {b"r00000": b"new"})
+    assert "Input/output error" in (await compacting).problem
+    assert not (await compact(driver)).problem
+    assert rows_on_disk(driver) == ROWS | {b"r00000": b"new"}
+
+
+async def test_the_maps_grow_where_address_space_is_short(driver, monkeypatch):
+    monkeypatch.setattr(lmdbfile, "MAP_BYTES", 64 << 10)
+    monkeypatch.setattr(lmdbfile, "MAP_STEP_BYTES", 64 << 10)
+    assert not (await compact(driver)).problem
+    await store(driver, later := {b"rlater": bytes(1 << 20)})
+    assert not (await compact(driver)).problem
+    assert rows_on_disk(driver) == ROWS | later
 
 
 async def test_after_the_rename_it_goes_only_forward(driver, monkeypatch):
