@@ -12,10 +12,13 @@ from shardkv_proto.encoding.rows import expiry_of, stored_row
 from shardkv_proto.encoding.versions import FIRST_STAMP, time_of
 from shardkv_proto.evaluation import stored
 from shardkv_proto.operations import Kind, Write
+from shardkv_server.core.partition.backfill import Backfill
 from tests.cli.running import Shell
 from tests.fixtures.archives import FOLDER, unpack
 from tests.fixtures.make import ROWS
 from tests.reshaping.plans import begin_slowly, finish
+from tests.simulation.operations import ask
+from tests.simulation.scripts import play
 from tests.simulation.ttl_resets import TtlResetSimulation
 from tests.waiting import wait_until
 
@@ -152,6 +155,23 @@ def test_counters_take_no_ttl(db, name):
         db.admin(admin.SetTtl(table.record.id, 1_000))
     with pytest.raises(InvalidRequest, match="True or False"):
         db.set_ttl(name, "1h", existing="false")
+
+
+def test_a_step_that_deletes_rows_is_not_taken_again(monkeypatch):
+    starts, read = [], Backfill.page
+
+    def page(backfill, *arguments):
+        starts.append(backfill._leader.state.backfill(backfill._trigger.id).cursor)
+        return read(backfill, *arguments)
+
+    def script(stage):
+        yield from stage.put("old")
+        yield from ask(stage.cluster, admin.SetTtl(stage.cluster.table.id, 1, existing=True))
+        yield from stage.until(lambda: not stage.cluster.table.ttl_reset, "the reset's end")
+
+    monkeypatch.setattr(Backfill, "page", page)
+    play(script)
+    assert len(starts) == len(set(starts)) > 0
 
 
 def test_the_last_reset_holds_under_faults():

@@ -104,7 +104,8 @@ class Backfill:
             self.stepped_bytes += len(stored)
         if not problem:
             total = last.rows + sum(position < end for position in rows)
-            proposal.step = BackfillStep(trigger.id, copy.prefix + end, total, last.cursor, found)
+            kept = found - sum(stored is None for stored in proposal.written.values())
+            proposal.step = BackfillStep(trigger.id, copy.prefix + end, total, last.cursor, kept)
 
         def done(committed: bool) -> None:
             self._is_stepping, self.problem = False, problem if committed else ""

@@ -21,7 +21,7 @@ class BackfillStep(Struct, frozen=True, array_like=True, gc=False):
     cursor: bytes  # The next store key.
     rows: int
     start: bytes = b""  # Of the last step,
-    found: int = 0  # and how many rows that saw, as of its own entry.
+    found: int = 0  # and how many of the rows that it saw are there after its own entry.
 
 
 class Effect(Struct, frozen=True, array_like=True, gc=False):
