@@ -29,7 +29,7 @@ from shardkv_proto.admin import ClusterStatus
 from shardkv_proto.cluster.control import RETIRED
 from shardkv_proto.errors import Error, InvalidRequest, NotFound, Unavailable, UnknownFormat
 
-FORMAT = 1
+FORMAT = 2  # It only adds fields to format 1, whose launcher would drop the pinned ports.
 DEFAULT_PORT = 7400
 DEFAULT_HTTP_PORT = 7480
 DEFAULT_NODES = 3
@@ -151,9 +151,9 @@ class LocalCluster:
             )
         try:
             fields = msgspec.json.decode(self._state_path.read_bytes(), type=dict[str, Any])
-            if fields.get("format") != FORMAT:
+            if fields.get("format") not in range(1, FORMAT + 1):
                 raise UnknownFormat(str(self._state_path), fields.get("format"), FORMAT)
-            return msgspec.convert(fields, State)
+            return msgspec.convert(fields | {"format": FORMAT}, State)
         except msgspec.DecodeError as error:
             raise Error(f"{self._state_path} is damaged: {error}") from None
 
