@@ -17,7 +17,7 @@ from shardkv.internal.backups.s3 import Bucket
 from tests import swift
 from tests.cli.running import Shell
 from tests.fixtures.archives import FOLDER, unpack
-from tests.fixtures.make import ROWS
+from tests.fixtures.contents import ROWS
 from tests.swift import BUCKET
 from tests.waiting import wait_until
 

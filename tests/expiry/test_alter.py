@@ -15,7 +15,7 @@ from shardkv_proto.operations import Kind, Write
 from shardkv_server.core.partition.backfill import Backfill
 from tests.cli.running import Shell
 from tests.fixtures.archives import FOLDER, unpack
-from tests.fixtures.make import ROWS
+from tests.fixtures.contents import ROWS
 from tests.reshaping.plans import begin_slowly, finish
 from tests.simulation.operations import ask
 from tests.simulation.scripts import play
