@@ -46,8 +46,8 @@ BATCH_BYTES_MAX = 2 << 20
 REQUEST_BYTES_MAX = 8 << 20
 MESSAGE_BYTES_MAX = 32 << 20
 
-# How long nodes remember the result of a write, and so how long a retry takes effect once.
-RESULT_RETENTION_MS = 120_000
+# How long nodes remember the outcome of a write, and so how long a retry takes effect once.
+OUTCOME_RETENTION_MS = 120_000
 
 # How long a table keeps its old rows.
 HISTORY_MS_DEFAULT = 600_000

@@ -142,7 +142,7 @@ def records_age_by_cluster_time(patch):
 
 
 def a_departed_interval_leaves_its_records(patch):
-    patch(RangeDeletions, "_unswept", lambda *arguments: None)
+    patch(RangeDeletions, "_history_left", lambda *arguments: None)
 
 
 WRONG = "a read of . at .* is wrong|a feed"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_proto.operations import Outcome, Status, request_id
 from shardkv_server.core.partition import idempotency
 from shardkv_server.core.partition.idempotency import RETENTION_MS_MIN, Group, IdempotencyRecords
@@ -23,7 +23,7 @@ def update_each_second(kept, seconds, row_bytes):
 
 @pytest.mark.parametrize(
     ("row_bytes", "seconds_kept"),
-    [(10, RESULT_RETENTION_MS // 1000), (1950, 50), (50_000, RETENTION_MS_MIN // 1000)],
+    [(10, OUTCOME_RETENTION_MS // 1000), (1950, 50), (50_000, RETENTION_MS_MIN // 1000)],
 )
 def test_large_outcomes_go_early_and_the_floor_covers_them(monkeypatch, row_bytes, seconds_kept):
     monkeypatch.setattr(idempotency, "RECORDS_BYTES_MAX", 100_000)
@@ -38,7 +38,7 @@ def test_large_outcomes_go_early_and_the_floor_covers_them(monkeypatch, row_byte
 def test_one_step_forgets_many_of_the_largest_outcomes():
     kept = IdempotencyRecords(Store(MemoryDisk()))
     ids = update_each_second(kept, 12, 1 << 20)
-    assert not kept.forget_old(START_MS + 2 * RESULT_RETENTION_MS)
+    assert not kept.forget_old(START_MS + 2 * OUTCOME_RETENTION_MS)
     assert not any(map(kept.outcomes, ids))
 
 
@@ -46,4 +46,4 @@ def test_a_follower_that_does_not_know_the_time_still_forgets():
     kept = IdempotencyRecords(Store(MemoryDisk()))
     ids = update_each_second(kept, 600, 10)
     assert not kept.forget_old(0)
-    assert [id for id in ids if kept.outcomes(id)] == ids[-2 * RESULT_RETENTION_MS // 1000 - 1 :]
+    assert [id for id in ids if kept.outcomes(id)] == ids[-2 * OUTCOME_RETENTION_MS // 1000 - 1 :]

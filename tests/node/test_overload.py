@@ -178,7 +178,7 @@ def test_range_deletions_give_way_to_callers_unless_the_room_is_needed(
     assert 2_000 - len([*core.store.items(start, end)]) == deleted
 
 
-def test_a_deletion_ends_though_the_history_grows_faster_than_it_is_swept(cluster):
+def test_a_deletion_ends_though_the_history_grows_faster_than_it_is_walked(cluster):
     core, prefix, versions = cluster.nodes[0].core, HISTORY.of(99), itertools.count(1)
 
     def record_changes(position):

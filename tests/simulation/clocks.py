@@ -217,8 +217,8 @@ class ClockSimulation(Simulation):
             (Copy, "commit_through", watched_commit),
             (SimulatedClient, "new_request_id", dated_request_id),
             (IdempotencyRecords, "_forget", watched_forget),
-            (idempotency, "RESULT_RETENTION_MS", RETENTION_S * 1000),
-            (admission, "RESULT_RETENTION_MS", RETENTION_S * 1000),
+            (idempotency, "OUTCOME_RETENTION_MS", RETENTION_S * 1000),
+            (admission, "OUTCOME_RETENTION_MS", RETENTION_S * 1000),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack

@@ -133,8 +133,8 @@ class Simulation:
             (learner, "PAGE_BYTES", random.choice([60, 1 << 20])),
             (seal, "LIGHT_BYTES", 1_000),
             (store, "RUN_ITEMS_MIN", 2),
-            (idempotency, "RESULT_RETENTION_MS", retention_ms),
-            (admission, "RESULT_RETENTION_MS", retention_ms),
+            (idempotency, "OUTCOME_RETENTION_MS", retention_ms),
+            (admission, "OUTCOME_RETENTION_MS", retention_ms),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack

@@ -22,14 +22,14 @@ from shardkv_proto.errors import (
     NotFound,
     OutcomeUnknown,
 )
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_proto.operations import Detail, Outcome, Status
 
 PAUSE_SECONDS_MIN = 0.002
 PAUSE_SECONDS_MAX = 0.040
 
 _TOO_OLD = (
-    f"this request id is over {RESULT_RETENTION_MS // 60_000} minutes old, so its outcome is no "
+    f"this request id is over {OUTCOME_RETENTION_MS // 60_000} minutes old, so its outcome is no "
     "longer known: read the row to find out"
 )
 

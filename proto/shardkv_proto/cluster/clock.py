@@ -11,7 +11,7 @@ it, which it compares with the controller's once a second. So it outlives any of
 
 A **step** is a write to the metadata, and so is durable, fenced and ordered like any other. Request
 time leaves the steps out. If cluster time is put back a year, ids go on from where they were: none
-falls below a node's floor, and no idempotency record stays for a year, or goes early.
+falls below a node's horizon, and no idempotency record stays for a year, or goes early.
 
 For example, a cluster starts at 12:00 by a clock that is an hour fast, and ten minutes later an
 operator corrects it. Steady time and request time are 12:10, and cluster time is 11:10.

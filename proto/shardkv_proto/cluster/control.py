@@ -36,7 +36,7 @@ class Resign(_ControlRequest, frozen=True):
 
     - restarted: it may have led under this epoch. Any member may have the next, itself included.
     - incomplete: its copy is old, damaged or partial. Another member must lead, if one is up.
-    - isolated: too many of its backups are silent. Another member should lead, if one is up.
+    - isolated: too many of its followers are silent. Another member should lead, if one is up.
 
     With the last two it also leaves the in-sync set, if the quorum allows.
     """

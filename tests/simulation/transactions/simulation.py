@@ -12,7 +12,7 @@ from shardkv_proto.encoding.indexes import Index, parse_index_columns
 from shardkv_proto.encoding.rows import fields_of
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.errors import Error
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_server.core.features.transactions.messages import AskDecision, AskVote, Decision, Vote
 from shardkv_server.core.partition.outbox.messages import BatchAck, Resolve
 from shardkv_server.core.runtime import Runtime
@@ -115,7 +115,7 @@ class TransactionSimulation(HistorySimulation):
     @property
     def may_forget_outcomes(self):
         has_wrong_clocks = self.has_wrong_clocks or self.world.marks["wrong clock"]
-        return self.retention_ms < RESULT_RETENTION_MS or has_wrong_clocks or self._spare_disks < 1
+        return self.retention_ms < OUTCOME_RETENTION_MS or has_wrong_clocks or self._spare_disks < 1
 
     def _other_tables(self):
         return [*super()._other_tables(), self.table_order("v", partitions=2)]

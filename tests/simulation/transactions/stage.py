@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from shardkv_proto import admin
 from shardkv_proto.encoding.versions import FIRST_STAMP
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_proto.requests import Commits, Writes
 from shardkv_server.core.node import Node
 from shardkv_server.core.partition import idempotency
@@ -101,7 +101,7 @@ class Stage(TransactionSimulation):
     fault_s = 0
 
     def __init__(self, script):
-        options = {"replicas": 3, "history_s": 600, "retention_ms": RESULT_RETENTION_MS}
+        options = {"replicas": 3, "history_s": 600, "retention_ms": OUTCOME_RETENTION_MS}
         options |= getattr(script, "options", {})
         self._replicas, self._retention_ms = options["replicas"], options["retention_ms"]
         self.script, self.gates, self.erased = script, [], set()
@@ -143,8 +143,8 @@ class Stage(TransactionSimulation):
         for owner, name, value in [
             (Node, "receive", gated_receive),
             (Node, "serve", watched_serve),
-            (idempotency, "RESULT_RETENTION_MS", self.retention_ms),
-            (admission, "RESULT_RETENTION_MS", self.retention_ms),
+            (idempotency, "OUTCOME_RETENTION_MS", self.retention_ms),
+            (admission, "OUTCOME_RETENTION_MS", self.retention_ms),
         ]:
             stack.enter_context(patch.object(owner, name, value))
         return stack

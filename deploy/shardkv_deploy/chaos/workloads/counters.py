@@ -7,13 +7,13 @@ from queue import Empty, SimpleQueue
 
 from shardkv import Database, Table
 from shardkv_deploy.chaos.workloads.base import Caller, Entry, Workload, complain
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 
 KEYS = 8
 RESEND_SHARE = 0.05
 
 # An add in doubt for longer than this may rightly stay in doubt for good.
-REMEMBERED_SECONDS = RESULT_RETENTION_MS / 1000 / 2
+REMEMBERED_SECONDS = OUTCOME_RETENTION_MS / 1000 / 2
 
 
 class Counters(Workload):

@@ -36,7 +36,7 @@ from shardkv_proto.cluster.clustermap import ClusterMap
 from shardkv_proto.cluster.control import NODE_SILENCE_MAX_S
 from shardkv_proto.encoding.text import did_you_mean
 from shardkv_proto.errors import ConditionFailed, NotFound, Unavailable
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_proto.records import Steps
 from shardkv_router.controller.edit import Edit
 from shardkv_router.controller.members.liveness import Liveness
@@ -264,7 +264,7 @@ class ClusterClock:
         ahead_ms = self._ids_ahead_ms - steps.request_ms
         if agreed and min(map(abs, agreed)) > TOLERANCE_MS:
             self._step(edit, round(median_low(agreed)), f"{len(agreed)} hosts agree")
-        elif ahead_ms > RESULT_RETENTION_MS + TOLERANCE_MS:  # No node would accept such an id now.
+        elif ahead_ms > OUTCOME_RETENTION_MS + TOLERANCE_MS:  # No node would accept such an id now.
             raised = replace(steps, request_ms=self._ids_ahead_ms)
             self._record(edit, raised, "request ids go on from the latest that a node holds")
         else:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
 from shardkv_proto.encoding.keys import invert
-from shardkv_proto.limits import RESULT_RETENTION_MS
+from shardkv_proto.limits import OUTCOME_RETENTION_MS
 from shardkv_proto.operations import Outcome, Status, request_id, request_time_ms
 from shardkv_proto.records import Table
 from shardkv_server.core.partition.copiers import Copier, SectionPage
@@ -159,7 +159,7 @@ class IdempotencyRecords:
             self.raise_horizon(max(self.newest_ms(), now_ms) + 1)
             self.has_gaps = False
             self._store.put(sections.HORIZON_IS_DUE, None)
-        now_ms = now_ms or self.newest_ms() - RESULT_RETENTION_MS
+        now_ms = now_ms or self.newest_ms() - OUTCOME_RETENTION_MS
         end = _PREFIX + request_id(self._keep_from_ms(now_ms), b"")
         span = Span(self._forgotten_to, end, bytes_max=FORGET_BYTES, checked=False)
         page = self._store.page(span)
@@ -169,11 +169,11 @@ class IdempotencyRecords:
         return page.rest < end
 
     def _keep_from_ms(self, now_ms: int) -> int:
-        keep_from_ms, newer_bytes = max(now_ms - RESULT_RETENTION_MS, 0), 0
+        keep_from_ms, newer_bytes = max(now_ms - OUTCOME_RETENTION_MS, 0), 0
         for second in sorted(self._bytes_by_second, reverse=True):
             newer_bytes += self._bytes_by_second[second]
             end_ms = (second + 1) * 1000
-            if end_ms < now_ms - RESULT_RETENTION_MS:
+            if end_ms < now_ms - OUTCOME_RETENTION_MS:
                 del self._bytes_by_second[second]
             elif newer_bytes > RECORDS_BYTES_MAX:
                 keep_from_ms = max(keep_from_ms, min(end_ms, now_ms - RETENTION_MS_MIN))

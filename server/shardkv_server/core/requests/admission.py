@@ -32,7 +32,7 @@ from shardkv_proto.expressions.updates import decode_update
 from shardkv_proto.limits import (
     BATCH_BYTES_MAX,
     BATCH_ITEMS_MAX,
-    RESULT_RETENTION_MS,
+    OUTCOME_RETENTION_MS,
     ROW_BYTES_MAX,
 )
 from shardkv_proto.operations import (
@@ -209,8 +209,8 @@ def id_refusal(
         return NO_TIME
     if records.has_gaps:
         return _LOST_OUTCOMES
-    horizon_ms = max(records.horizon_ms, table.cutover.since_ms, now_ms - RESULT_RETENTION_MS)
-    latest_ms = max(now_ms, horizon_ms, table.cutover.until_ms) + RESULT_RETENTION_MS
+    horizon_ms = max(records.horizon_ms, table.cutover.since_ms, now_ms - OUTCOME_RETENTION_MS)
+    latest_ms = max(now_ms, horizon_ms, table.cutover.until_ms) + OUTCOME_RETENTION_MS
     if horizon_ms <= request_time_ms(request_id) <= latest_ms:
         return None
     return too_old(records, now_ms, table)

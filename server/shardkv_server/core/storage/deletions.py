@@ -48,12 +48,12 @@ class RangeDeletions:
         self._store = store
         stored = store.items(*sections.DELETIONS.keys)
         self.pending = {key[len(sections.DELETIONS.prefix) :]: end for key, end in stored}
-        self._sweeps: dict[bytes, KeyRange] = {}  # The history left, by the start of some markers.
+        self._walks: dict[bytes, KeyRange] = {}  # The history left, by the start of some markers.
 
     def add(self, start: bytes, end: bytes) -> None:
         end = max(end, self.pending.get(start, end))
         self.pending[start] = end
-        self._sweeps.pop(start, None)
+        self._walks.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, end)
 
     def overlap(self, *ranges: KeyRange) -> bool:
@@ -63,20 +63,20 @@ class RangeDeletions:
     def needs(self, deleter: Deleter, items_max: int) -> Needs:
         """For the next step."""
         start, end = next(iter(self.pending.items()))
-        yield (span := self._unswept(start, items_max) or _span(start, end, items_max))
+        yield (span := self._history_left(start, items_max) or _span(start, end, items_max))
         if deleter.cares_about(start):
             yield from deleter.needs_to_delete(self._store.page(span).items)
 
-    def _unswept(self, start: bytes, items_max: int) -> Span | None:
+    def _history_left(self, start: bytes, items_max: int) -> Span | None:
         """The history that must go before the range that begins there."""
         if not start.startswith(MARKERS.prefix):
             return None
-        cursor, last = self._sweep_of(start)
+        cursor, last = self._walk_of(start)
         return _span(cursor, last, items_max) if cursor < last else None
 
-    def _sweep_of(self, start: bytes) -> KeyRange:
-        if start in self._sweeps:
-            return self._sweeps[start]
+    def _walk_of(self, start: bytes) -> KeyRange:
+        if start in self._walks:
+            return self._walks[start]
         first, last = sections.under(HISTORY.of(sections.id_in(start)))
         newest, _ = self._store.keys(Span(first, last, reverse=True, items_max=1))
         return first, newest[0] + b"\0" if newest else first
@@ -85,10 +85,10 @@ class RangeDeletions:
         """Delete a page of one range. Returns its cost in rows, with what `deleter` adds."""
         start = next(iter(self.pending))
         end = self.pending.pop(start)
-        if unswept := self._unswept(start, items_max):
+        if history_left := self._history_left(start, items_max):
             self.pending[start] = end
-            return self._sweep_history(start[:PREFIX_BYTES], unswept)
-        sweep = self._sweeps.pop(start, None)
+            return self._delete_history(start[:PREFIX_BYTES], history_left)
+        walk = self._walks.pop(start, None)
         self._store.put(sections.DELETIONS.prefix + start, None)
         (items, rest), cost = self._store.page(_span(start, end, items_max)), 0
         if deleter.cares_about(start):
@@ -103,14 +103,14 @@ class RangeDeletions:
         if rest < end:
             is_alone = rest not in self.pending
             self.add(rest, end)
-            if sweep and is_alone:
-                self._sweeps[rest] = sweep
+            if walk and is_alone:
+                self._walks[rest] = walk
         return cost
 
-    def _sweep_history(self, markers: bytes, span: Span) -> int:
+    def _delete_history(self, markers: bytes, span: Span) -> int:
         leaving = [each for each in self.pending.items() if each[0].startswith(markers)]
         staying = [edge for gap in gaps(*sections.under(markers), leaving) for edge in gap]
-        self._sweeps |= {start: self._sweep_of(start) for start, _ in leaving}
+        self._walks |= {start: self._walk_of(start) for start, _ in leaving}
         items, rest = self._store.page(span)
         self._store.delete_run(
             [
@@ -120,7 +120,7 @@ class RangeDeletions:
             ]
         )
         for start, _ in leaving:
-            cursor, last = self._sweeps[start]
+            cursor, last = self._walks[start]
             if span.start <= cursor < rest:
-                self._sweeps[start] = rest, last
+                self._walks[start] = rest, last
         return len(items)

@@ -18,7 +18,7 @@ IDLE_TICKS = ticks(10.0)  # A refused batch comes again far sooner.
 
 
 class AskKeyKept(PeerMessage, frozen=True):
-    inquiry: int  # Random.
+    lookup: int  # Random.
     shadow: int  # Its layout.
     position: bytes
     key: bytes
@@ -27,12 +27,12 @@ class AskKeyKept(PeerMessage, frozen=True):
 class KeyKept(PeerMessage, frozen=True):
     """There is no answer for a no. The news itself will come."""
 
-    inquiry: int
+    lookup: int
     position: bytes
 
 
 @dataclass(slots=True)
-class _Inquiry:
+class _Lookup:
     number: int
     unconfirmed: list[bytes]
     until_tick: int = 0
@@ -41,7 +41,7 @@ class _Inquiry:
 class Collisions:
     def __init__(self, runtime: Runtime, partitions: Mapping[int, HostedPartition]) -> None:
         self._runtime, self._partitions = runtime, partitions
-        self._inquiries: dict[tuple[object, ...], _Inquiry] = {}
+        self._lookups: dict[tuple[object, ...], _Lookup] = {}
 
     def is_certain(self, source: Table, shadow: int, key: bytes, left: Mapping[bytes, int]) -> bool:
         """`left` has both rows, each with the version at which it last left the key, or 0.
@@ -49,16 +49,16 @@ class Collisions:
         So an answer counts no longer once a row is known to have left again.
         """
         runtime, case = self._runtime, (shadow, key, *left.items())
-        if case not in self._inquiries:
-            self._inquiries[case] = _Inquiry(runtime.random.getrandbits(63), list(left))
-        inquiry, layout = self._inquiries[case], runtime.map.layout(source.layout)
-        inquiry.until_tick = runtime.ticks + IDLE_TICKS
-        for position in inquiry.unconfirmed:
+        if case not in self._lookups:
+            self._lookups[case] = _Lookup(runtime.random.getrandbits(63), list(left))
+        lookup, layout = self._lookups[case], runtime.map.layout(source.layout)
+        lookup.until_tick = runtime.ticks + IDLE_TICKS
+        for position in lookup.unconfirmed:
             if layout:
                 home = layout.at(position)
-                question = AskKeyKept(home.id, inquiry.number, shadow, position, key)
+                question = AskKeyKept(home.id, lookup.number, shadow, position, key)
                 runtime.send(home.primary, question)
-        return not inquiry.unconfirmed
+        return not lookup.unconfirmed
 
     def tell(self, asker: StorageId, question: AskKeyKept) -> None:
         hosted = self._partitions.get(question.partition)
@@ -68,18 +68,18 @@ class Collisions:
 
         def answer(committed: bool) -> None:
             if committed:
-                self._runtime.send(asker, KeyKept(0, question.inquiry, question.position))
+                self._runtime.send(asker, KeyKept(0, question.lookup, question.position))
 
         trigger = leader.triggers.get(question.shadow)
         if isinstance(trigger, ShadowTrigger) and trigger.has_kept(question.position, question.key):
             leader.propose(leader.begin(), answer)  # A primary that was replaced commits nothing.
 
     def hear(self, answer: KeyKept) -> None:
-        for inquiry in self._inquiries.values():
-            if inquiry.number == answer.inquiry and answer.position in inquiry.unconfirmed:
-                inquiry.unconfirmed.remove(answer.position)
+        for lookup in self._lookups.values():
+            if lookup.number == answer.lookup and answer.position in lookup.unconfirmed:
+                lookup.unconfirmed.remove(answer.position)
 
     def tick(self) -> None:
         now = self._runtime.ticks
-        for case in [case for case, each in self._inquiries.items() if each.until_tick < now]:
-            del self._inquiries[case]
+        for case in [case for case, each in self._lookups.items() if each.until_tick < now]:
+            del self._lookups[case]
