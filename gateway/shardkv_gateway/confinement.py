@@ -29,8 +29,8 @@ from shardkv_proto.errors import UNDECODABLE, Error
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Cluster, Node, Partition, Record, Table, Token, key_of
 from shardkv_proto.requests import (
-    Audit,
     Changes,
+    CheckIndex,
     Commits,
     Flush,
     Gets,
@@ -46,7 +46,7 @@ from shardkv_proto.transactions import decode_commit
 CACHED_MAX = 64  # Tokens for which an API keeps what it has built on their connections.
 
 # These touch only the table of the request's layout. Any other kind but `Commits` is refused.
-OF_ONE_TABLE = frozenset({Gets, Writes, Scan, Query, Flush, Audit, Now, Changes})
+OF_ONE_TABLE = frozenset({Gets, Writes, Scan, Query, Flush, CheckIndex, Now, Changes})
 
 _Deny: TypeAlias = Callable[[Request, Respond, str], None]
 _SendCommand: TypeAlias = Callable[[Call], Awaitable[bytes]]

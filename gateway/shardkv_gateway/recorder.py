@@ -26,7 +26,7 @@ from shardkv_proto.errors import Denied, Error, InvalidRequest, Unavailable
 from shardkv_proto.operations import Kind, Status
 from shardkv_proto.protocol import Service
 from shardkv_proto.records import Token
-from shardkv_proto.requests import Audit, Flush, Reply, Request, Writes
+from shardkv_proto.requests import CheckIndex, Flush, Reply, Request, Writes
 
 CALLS_MAX = 8  # To the controller, under way.
 ANSWER_WITHIN_S = 2.0
@@ -44,7 +44,9 @@ def _is_audited(request: Request) -> bool:
     body = request.body
     if type(body) is Writes:
         return len(body.writes) == 1 and body.writes[0].kind == _ERASE
-    return (type(body) is Audit and body.repair) or (type(body) is Flush and bool(body.doubted))
+    return (type(body) is CheckIndex and body.repair) or (
+        type(body) is Flush and bool(body.doubted)
+    )
 
 
 class Recorder:
@@ -99,7 +101,7 @@ class Recorder:
         if not (layout := cluster_map.layout(request.layout)):
             raise Unavailable("this server does not know the table yet")
         body, table = request.body, layout.table
-        if isinstance(body, Audit | Flush):
+        if isinstance(body, CheckIndex | Flush):
             index = next((each.name for each in table.indexes if each.id == body.index), "")
             return repair_event(replace(caller, id=body.id), table.name, index)
         assert isinstance(body, Writes)

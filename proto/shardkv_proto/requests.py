@@ -103,10 +103,10 @@ class Flush(_Body, frozen=True):
     index: Count
     intervals: _Intervals
     doubted: Annotated[Sequence[tuple[bytes, bytes]], _BATCH] = ()
-    id: str = ""  # As in `Audit`.
+    id: str = ""  # As in `CheckIndex`.
 
 
-class Audit(_Body, frozen=True):
+class CheckIndex(_Body, frozen=True):
     """Compares a page of all that a node has of a local index with its rows.
 
     The reply's `resume` is the next cursor, and empty at the end. `count` is the entries read.
@@ -159,7 +159,7 @@ class Commits(_Body, frozen=True):
     read_only: bool = False  # None has a request id, so a token that may only read will do.
 
 
-Body: TypeAlias = Gets | Writes | Commits | Scan | Query | Flush | Audit | Now | Changes
+Body: TypeAlias = Gets | Writes | Commits | Scan | Query | Flush | CheckIndex | Now | Changes
 
 
 class Request(Struct, array_like=True, gc=False):

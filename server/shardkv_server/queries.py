@@ -28,6 +28,7 @@ from shardkv_proto.reports.queries import (
 )
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.requests import inspection, recovery
+from shardkv_server.core.runtime import Steps
 from shardkv_server.core.storage.store import Damaged
 from shardkv_server.disk import replacement
 from shardkv_server.driver import Driver
@@ -162,7 +163,7 @@ async def _checkpoint(driver: Driver) -> None:
     await stored.wait()
 
 
-async def _between_requests(pages: inspection.Paged[T]) -> T:
+async def _between_requests(pages: Steps[T]) -> T:
     while True:
         try:
             next(pages)

@@ -24,8 +24,8 @@ from shardkv_proto.errors import UNDECODABLE
 from shardkv_proto.operations import Kind, Status
 from shardkv_proto.reports.slow import Run, Shape, Summary, Trace
 from shardkv_proto.requests import (
-    Audit,
     Changes,
+    CheckIndex,
     Commits,
     Flush,
     Gets,
@@ -52,7 +52,7 @@ _SHAPES = {
     Changes: encode(Shape("feed")),
     Now: encode(Shape("snapshot")),
     Flush: encode(Shape("index wait")),
-    Audit: encode(Shape("verify")),
+    CheckIndex: encode(Shape("verify")),
 }
 
 K = TypeVar("K", bound=Hashable)
@@ -168,6 +168,6 @@ def _rows(request: Request, reply: Reply) -> tuple[int, int]:
             return len(reply.statuses), done
         case Changes():
             return len(reply.changes), len(reply.changes)
-        case Audit():
+        case CheckIndex():
             return reply.count, 0
     return reply.examined, reply.count

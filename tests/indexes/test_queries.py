@@ -5,7 +5,7 @@ from shardkv import ConditionFailed, Error, InvalidRequest, NotFound, PartialWri
 from shardkv.internal.indexes import reader
 from shardkv_proto.admin import AlterTable, SplitPartition
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Audit, Flush, Query, Request, Scan
+from shardkv_proto.requests import CheckIndex, Flush, Query, Request, Scan
 from tests.indexes.kinds import KINDS, ids, pages
 from tests.waiting import wait_until
 
@@ -230,7 +230,7 @@ async def test_a_node_refuses_malformed_index_requests(cluster, name):
             Flush(0, [backwards]),
             Flush(0, [whole], [(b"e", b"")]),
             Flush(0, [whole], [(b"e" * 600, b"p")]),
-            Audit(index.id, b"r" * 600),
+            CheckIndex(index.id, b"r" * 600),
         ]:
             request = Request(node, table.record.layout, body)
             reply = network.loop.create_future()

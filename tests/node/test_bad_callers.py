@@ -29,8 +29,8 @@ from shardkv_proto.protocol import Service
 from shardkv_proto.records import Node, encode_record, key_of
 from shardkv_proto.reports import queries as queries
 from shardkv_proto.requests import (
-    Audit,
     Changes,
+    CheckIndex,
     Flush,
     Gets,
     Hello,
@@ -181,7 +181,7 @@ def test_reads_at_the_edges_of_every_field_are_answered(cluster, table):
             0,
             pick(counts),
         ),
-        lambda: Audit(index(), pick([b"", b"\0", b"\1", b"\xff"]) + pick(edges)),
+        lambda: CheckIndex(index(), pick([b"", b"\0", b"\1", b"\xff"]) + pick(edges)),
         lambda: Flush(index(), [interval()], pick([(), [(pick(edges), pick(edges))]])),
     ]
     with closing(BareSession(cluster.address_of("node1"), 60)) as session:

@@ -27,7 +27,7 @@ from shardkv_proto import access, admin, protocol
 from shardkv_proto.encoding.schema import Schema
 from shardkv_proto.operations import Kind, Status, Write
 from shardkv_proto.protocol import Service
-from shardkv_proto.requests import Audit, Body, Flush, Gets, Request, Writes
+from shardkv_proto.requests import Body, CheckIndex, Flush, Gets, Request, Writes
 from shardkv_proto.v1 import kv_pb2 as kv
 from shardkv_proto.v1.kv_pb2_grpc import KvStub
 from tests.grpc.calling import refused
@@ -141,7 +141,7 @@ def test_what_is_not_listed_needs_admin(secured):
 
     load = Writes(bytes(16), [Write(0, b"p", Kind.LOAD, b"")])
     with closing(secured.session(secured.cluster.address, secured.tokens["write"])) as session:
-        for body in (load, Audit(0), Flush(0, [], [(b"e", b"p")])):
+        for body in (load, CheckIndex(0), Flush(0, [], [(b"e", b"p")])):
             assert session.ask(Request("", 0, body)).status == Status.DENIED
     address, writer = secured.cluster.address, secured.tokens["write"]
     for text in (b'{"type":"Future"}', b'{"type":"DropTable","table":1,"type":"GetStatus"}'):

@@ -133,7 +133,7 @@ def test_every_kind_of_request(secured, teams, entry):
         scan,
         requests.Query(1, everything, scan),
         requests.Flush(1, everything),
-        requests.Audit(1),
+        requests.CheckIndex(1),
         requests.Now(everything),
         requests.Changes(everything, 0),
     ]

@@ -21,7 +21,7 @@ from shardkv_proto.encoding.keys import END, after_prefix
 from shardkv_proto.encoding.rows import encode_row, fields_of, version_of
 from shardkv_proto.errors import Error, InvalidRequest, Unavailable
 from shardkv_proto.operations import Kind, Outcome, Status, Write
-from shardkv_proto.requests import Audit, Flush
+from shardkv_proto.requests import CheckIndex, Flush
 from shardkv_server.core.partition import backfill
 from shardkv_server.core.partition import rows as stored_rows
 from shardkv_server.core.partition.outbox import queue, sender
@@ -243,7 +243,7 @@ class Indexes:
     def _audit(self, node, index):
         cursor, table = b"", self._cluster.table
         while node.running and node.core.partitions:
-            answer = yield call(node.id, table, Audit(index.id, cursor))
+            answer = yield call(node.id, table, CheckIndex(index.id, cursor))
             if answer.status != Status.OK:
                 yield 0.1
             elif answer.positions:

@@ -23,8 +23,8 @@ from shardkv_proto.errors import InvalidRequest
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Record, StorageId
 from shardkv_proto.requests import (
-    Audit,
     Changes,
+    CheckIndex,
     Commits,
     Flush,
     Gets,
@@ -293,8 +293,8 @@ class Node:
             case Flush():
                 flush = partial(self.indexes.flush, caller, layout, body)
                 self.reads.after_locks(caller, layout, body.intervals, flush)
-            case Audit():
-                self.indexes.audit(caller, layout, body)
+            case CheckIndex():
+                self.indexes.check(caller, layout, body)
 
     def receive(self, sender: StorageId, messages: Iterable[PeerMessage]) -> None:
         if self._prefetcher.is_needed:

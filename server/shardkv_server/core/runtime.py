@@ -1,7 +1,9 @@
 """What the driver gives the core, and the effects that the core leaves for it."""
 
+from collections.abc import Generator
 from math import inf
 from random import Random
+from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -14,6 +16,10 @@ from shardkv_proto.records import StorageId
 TICK_S = 0.025
 
 _SPARE_SHARE_MIN = 0.1
+
+_T = TypeVar("_T")
+# Long work. It yields after each step, so that others are served, and returns its result.
+Steps: TypeAlias = Generator[None, None, _T]
 
 
 def ticks(seconds: float) -> int:

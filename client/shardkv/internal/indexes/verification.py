@@ -29,7 +29,7 @@ from shardkv_proto.encoding.salts import unsalted
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import Status
 from shardkv_proto.records import Node, Table
-from shardkv_proto.requests import Audit, Scan
+from shardkv_proto.requests import CheckIndex, Scan
 
 FAULTS_LISTED_MAX = 1_000
 REPAIR_ROWS_MAX = 20  # In one request, if each may cost its node a whole list.
@@ -108,8 +108,8 @@ class _Comparison:
             return
         cursor = b""
         while True:
-            audit = Audit(self._index.id, cursor, bool(self._repair_id), self._repair_id)
-            reply = unwrap(await self._target.send(Share(node.id, []), audit))
+            check = CheckIndex(self._index.id, cursor, bool(self._repair_id), self._repair_id)
+            reply = unwrap(await self._target.send(Share(node.id, []), check))
             assert reply is not None
             self._entries += reply.count
             for status, position in zip(reply.statuses, reply.positions, strict=True):

@@ -11,7 +11,7 @@ from shardkv_server.core.storage.store import Mutation
 
 # A row's part in the history: its version, that of the change before or 0, a `ChangeKind`, and the
 # bytes that its body has in common with the old one, first and last.
-Change: TypeAlias = tuple[int, int, int, int, int]
+ChangeSummary: TypeAlias = tuple[int, int, int, int, int]
 
 
 class BackfillStep(Struct, frozen=True, array_like=True, gc=False):
@@ -33,7 +33,7 @@ class Effect(Struct, frozen=True, array_like=True, gc=False):
     records: dict[bytes, list[Mutation]] | list[Mutation] = {}
     step: BackfillStep | None = None
     # If the table keeps history: one for each row, or None where it is no change.
-    changes: list[Change | None] = []
+    changes: list[ChangeSummary | None] = []
     steady_ms: int = 0  # When those were made.
     trimmed: list[bytes] = []  # The records to delete, each a version and a position.
     horizon: int = 0

@@ -14,7 +14,7 @@ from msgspec.msgpack import encode
 from shardkv_proto.encoding.keys import invert
 from shardkv_proto.operations import ChangeKind
 from shardkv_server.core.partition.effects import Effect
-from shardkv_server.core.partition.history_records import Record, decode_record, record_of
+from shardkv_server.core.partition.history_records import HistoryRecord, decode_record, record_of
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import (
@@ -146,7 +146,9 @@ class CopyHistory:
                 )
                 value = encode(record_of(change, steady_ms, old or b"", new or b""))
             else:
-                value = first_insert = first_insert or encode(Record(kind, 0, steady_ms, b"", b""))
+                value = first_insert = first_insert or encode(
+                    HistoryRecord(kind, 0, steady_ms, b"", b"")
+                )
             items.append((history_key(prefix, version, position), value))
             written[position] = new
         return items
@@ -207,7 +209,7 @@ class CopyHistory:
 
     # Reading. A damaged record raises `Damaged`, and a recount then finds out whose it was.
 
-    def record(self, version: int, position: bytes) -> Record:
+    def record(self, version: int, position: bytes) -> HistoryRecord:
         key = self.key(version, position)
         try:
             if (stored := self.copy.store.get(key)) is None:

@@ -4,14 +4,14 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from shardkv_proto.encoding.rows import HEADER
-from shardkv_server.core.partition.effects import Change
+from shardkv_server.core.partition.effects import ChangeSummary
 
 _BODY_AT = HEADER.size
 _SHARED_BYTES_MIN = 256  # A smaller row is not worth comparing.
 _GRAIN_BYTES = 48
 
 
-class Record(Struct, frozen=True, array_like=True, gc=False):
+class HistoryRecord(Struct, frozen=True, array_like=True, gc=False):
     kind: int
     previous: int  # The version of the position's change before, or 0 if that has left no trace.
     steady_ms: int  # When, by the clock that no step moves.
@@ -31,13 +31,13 @@ class Record(Struct, frozen=True, array_like=True, gc=False):
         return own[:_BODY_AT] + first + own[_BODY_AT:] + last
 
 
-decode_record = Decoder(Record).decode
+decode_record = Decoder(HistoryRecord).decode
 
 
-def record_of(change: Change, steady_ms: int, old: bytes, new: bytes) -> Record:
+def record_of(change: ChangeSummary, steady_ms: int, old: bytes, new: bytes) -> HistoryRecord:
     _, previous, kind, first, last = change
     differing = new[:_BODY_AT] + new[_BODY_AT + first : len(new) - last]
-    return Record(kind, previous, steady_ms, old, differing, first, last)
+    return HistoryRecord(kind, previous, steady_ms, old, differing, first, last)
 
 
 def shared_ends(old: bytes, new: bytes) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from shardkv_proto.encoding.rows import outlives, version_of
 from shardkv_proto.operations import ChangeKind, Outcome
-from shardkv_server.core.partition.effects import BackfillStep, Change
+from shardkv_server.core.partition.effects import BackfillStep, ChangeSummary
 from shardkv_server.core.partition.history_records import shared_ends
 from shardkv_server.core.partition.idempotency import Group
 from shardkv_server.core.partition.outbox.messages import OutboxItem
@@ -63,7 +63,7 @@ class Proposal:
         self.floor = version  # Its rows' versions lie above this.
         self.version = version  # The highest given out.
         self.keeps_history = keeps_history
-        self.changes: list[Change | None] = []  # As in `Effect`.
+        self.changes: list[ChangeSummary | None] = []  # As in `Effect`.
         self.trimmed: list[bytes] = []
         self.horizon = 0
         self.history_bytes = 0
@@ -140,7 +140,7 @@ class Proposal:
 
     def _change(
         self, position: bytes, old: bytes | None, new: bytes | None, version: int, expired: bool
-    ) -> Change | None:
+    ) -> ChangeSummary | None:
         if old:
             previous, kind = version_of(old), _UPDATE if new else _EXPIRE if expired else _DELETE
             if not new:

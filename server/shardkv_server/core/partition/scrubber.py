@@ -6,13 +6,13 @@ whole file is replaced.
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.idempotency import IdempotencyRecords
 from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.replication.copy import Copy
-from shardkv_server.core.runtime import TICK_S, Runtime
+from shardkv_server.core.runtime import TICK_S, Runtime, Steps
 from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.prefetch import Gate, Needs, Prefetcher
 from shardkv_server.core.storage.sections import KeyRange, Kind
@@ -104,7 +104,7 @@ class Scrubber:
                 cursor, _ = self.step(cursor)
                 yield
 
-    def check_shared(self) -> Generator[None, None, str]:
+    def check_shared(self) -> Steps[str]:
         """Walk all that belongs to no one copy. Returns what was wrong, if anything."""
         runtime, found_before = self._runtime, self._runtime.damage_count
         yield from self.check(section.keys for section in _NODE_WIDE)

@@ -9,7 +9,8 @@ answer.
 - `snapshots` answers them as of a version, and `feeds` with the changes since one.
 - `writes` makes one proposal in each partition that a request touches.
 - `commits` hands transactions to their coordinator, once `commit_admission` has checked them.
-- `indexes` flushes a global index, and audits a local one.
+- `indexes` flushes a global index, and checks a local one.
+- `needs` says what a request will read, so that cold pages are fetched first.
 - `inspection` and `recovery` answer a router's questions.
 
 **An example.** A request has three writes: two for a partition that is led here, one of them

@@ -46,9 +46,9 @@ from shardkv_proto.operations import (
 )
 from shardkv_proto.records import Table
 from shardkv_proto.requests import (
-    Audit,
     Body,
     Changes,
+    CheckIndex,
     Flush,
     Gets,
     Interval,
@@ -135,8 +135,8 @@ def refusal(layout: Layout | None, body: Body) -> Reply | None:
             _check_intervals(body.intervals)
             if not all(0 < len(key) < len(END) for pair in body.doubted for key in pair):
                 raise InvalidRequest("a flush names entries, each with its row")
-        case Audit() if len(body.cursor) > len(END) or body.cursor[1:] >= END:
-            raise InvalidRequest("the audit's cursor is malformed")
+        case CheckIndex() if len(body.cursor) > len(END) or body.cursor[1:] >= END:
+            raise InvalidRequest("the index check's cursor is malformed")
     return None
 
 

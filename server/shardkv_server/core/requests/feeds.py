@@ -16,7 +16,6 @@ from shardkv_proto.requests import Changes, Interval, Reply
 from shardkv_server.core.features.history import History
 from shardkv_server.core.features.history.changes import Place, read_changes
 from shardkv_server.core.features.history.closing import close, closed_through, keep_ceilings_ahead
-from shardkv_server.core.features.history.past import Steps
 from shardkv_server.core.partition.history import HistoryProgress
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader
@@ -33,7 +32,7 @@ from shardkv_server.core.requests.reads import (
     retry,
 )
 from shardkv_server.core.requests.snapshots import gone, guarded, history_leader, is_sound
-from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.runtime import Runtime, Steps, ticks
 
 WAIT_S_MAX = 10.0
 CLOSE_WAIT_TICKS = ticks(1.0)

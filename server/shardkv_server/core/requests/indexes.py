@@ -1,11 +1,11 @@
-"""Requests that look after an index: flushes of a global one, and audits of a local one."""
+"""Requests that look after an index: flushes of a global one, and checks of a local one."""
 
 from collections.abc import Mapping
 
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.encoding.indexes import Index
 from shardkv_proto.operations import Status
-from shardkv_proto.requests import Audit, Flush, Reply
+from shardkv_proto.requests import CheckIndex, Flush, Reply
 from shardkv_server.core.features.global_index.trigger import GlobalIndexTrigger
 from shardkv_server.core.features.local_index.entries import Entries
 from shardkv_server.core.features.local_index.reading import IndexReader
@@ -66,18 +66,18 @@ class IndexRequests:
         trigger = leader.triggers[flush.index]
         return trigger if isinstance(trigger, GlobalIndexTrigger) and trigger.may_flush else None
 
-    def audit(self, caller: object, layout_id: int, audit: Audit) -> None:
+    def check(self, caller: object, layout_id: int, check: CheckIndex) -> None:
         """The entries go first, then the rows. A page is judged in one step, so writes cannot
         come between a row and its entry. The cursor is a store key without its layout.
         """
         layout = self._runtime.map.layout(layout_id)
-        index = ready_index(layout, audit.index, "local")
+        index = ready_index(layout, check.index, "local")
         if layout is None or index is None:
             self._runtime.answer(caller, UNKNOWN_INDEX)
             return
-        find = self._find_missing if audit.cursor.startswith(ROWS.prefix) else self._find_ghosts
+        find = self._find_missing if check.cursor.startswith(ROWS.prefix) else self._find_ghosts
         try:
-            answer = find(layout, index, audit.cursor[1:], audit.repair)
+            answer = find(layout, index, check.cursor[1:], check.repair)
         except Damaged as damage:
             answer = self.heal(layout, index, damage)
         self._runtime.answer(caller, answer)

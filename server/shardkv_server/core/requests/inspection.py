@@ -1,10 +1,9 @@
 """What a node can say about a copy. Whatever reads all of it yields between pages."""
 
 from bisect import bisect_left
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
-from typing import TypeAlias, TypeVar
 
 from shardkv_proto.encoding.counters import striped
 from shardkv_proto.errors import Unavailable
@@ -16,6 +15,7 @@ from shardkv_server.core.partition.scrubber import Scrubber
 from shardkv_server.core.partition.traffic import Traffic
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
+from shardkv_server.core.runtime import Steps
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 from shardkv_server.core.storage.tallies import Tally
@@ -24,9 +24,6 @@ EVEN_SHARE_MIN = 0.3  # Of the requests, on each side of a split by load.
 DRAWS_MIN = 100  # For a split by load.
 WEIGH_FOR_S = 0.5
 REWEIGH_AT_CHANGE = 0.1  # Of the partition's size.
-
-T = TypeVar("T")
-Paged: TypeAlias = Generator[None, None, T]
 
 
 def report(hosted: HostedPartition) -> CopyReport:
@@ -54,7 +51,7 @@ def report(hosted: HostedPartition) -> CopyReport:
     )
 
 
-def check(scrubber: Scrubber, hosted: HostedPartition) -> Paged[CheckReport]:
+def check(scrubber: Scrubber, hosted: HostedPartition) -> Steps[CheckReport]:
     copy, history = hosted.copy, hosted.state.history
     yield from scrubber.check(copy.ranges.values() if copy.is_complete else ())
     while copy.is_complete and history.progress.recount_to and history.recount():
@@ -71,7 +68,7 @@ def check(scrubber: Scrubber, hosted: HostedPartition) -> Paged[CheckReport]:
     return CheckReport(copy.size.count, copy.progress.problem, tuple(stripes))
 
 
-def find_split(traffic: Traffic, hosted: HostedPartition, query: FindSplit) -> Paged[SplitReport]:
+def find_split(traffic: Traffic, hosted: HostedPartition, query: FindSplit) -> Steps[SplitReport]:
     if query.by == "load":
         return SplitReport(_load_boundary(traffic, hosted.copy))
     try:
@@ -80,7 +77,7 @@ def find_split(traffic: Traffic, hosted: HostedPartition, query: FindSplit) -> P
         raise Unavailable(str(error)) from error
 
 
-def weigh(hosted: HostedPartition) -> Paged[Bulk]:
+def weigh(hosted: HostedPartition) -> Steps[Bulk]:
     """Read on from where the last asking stopped. A partition that stays as it is costs nothing."""
     copy, scale, size = hosted.copy, hosted.load.scale, hosted.copy.size.size_bytes
     if not scale or abs(size - scale.size_bytes) > REWEIGH_AT_CHANGE * size:
@@ -107,7 +104,7 @@ def _pages(copy: Copy) -> Iterator[list[Item]]:
         yield items
 
 
-def _size_boundary(copy: Copy) -> Paged[bytes | None]:
+def _size_boundary(copy: Copy) -> Steps[bytes | None]:
     """The boundary between rows that is nearest to halving the bytes."""
     table = copy.runtime.map.table_of(copy.record)
     if table is None or not copy.is_counted:

@@ -10,9 +10,9 @@ from shardkv_proto.encoding.rows import stored_row, version_of
 from shardkv_proto.limits import BATCH_BYTES_MAX, BATCH_ITEMS_MAX, ROW_BYTES_MAX
 from shardkv_proto.operations import ChangeKind, Kind, Write
 from shardkv_proto.requests import (
-    Audit,
     Body,
     Changes,
+    CheckIndex,
     Commits,
     Flush,
     Gets,
@@ -63,7 +63,7 @@ def count_keys(asked: Body | PeerMessage) -> int:
             return 1 + asked.limit // 2  # Neighbours share pages.
         case Query() if asked.scan.limit and not asked.scan.where:
             return asked.scan.limit
-        case Scan() | Query() | Changes() | Audit():
+        case Scan() | Query() | Changes() | CheckIndex():
             return BATCH_ITEMS_MAX
         case Commits():
             return 1 + sum(map(len, asked.commits)) // _COMMITTED_KEY_BYTES
@@ -106,10 +106,10 @@ class RequestNeeds:
                 yield _keys(
                     ROWS.of(layout), [position for _, position in doubted[:BATCH_ITEMS_MAX]]
                 )
-            case Audit(_, cursor) if cursor.startswith(ROWS.prefix):
+            case CheckIndex(_, cursor) if cursor.startswith(ROWS.prefix):
                 yield (span := Span(ROWS.of(layout) + cursor[1:], under(ROWS.of(layout))[1]))
                 yield self._rows.derived_keys(self._store.page(span).items)
-            case Audit(index, cursor):
+            case CheckIndex(index, cursor):
                 yield (span := Span(ENTRIES.of(index) + cursor[1:], under(ENTRIES.of(index))[1]))
                 yield _keys(ROWS.of(layout), [at for _, at in self._store.page(span).items])
 

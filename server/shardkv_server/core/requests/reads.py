@@ -6,7 +6,7 @@ taken to follow it.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import TypeAlias
@@ -34,7 +34,7 @@ from shardkv_server.core.partition.uncommitted import Backlog
 from shardkv_server.core.replication.lease import TRUSTED_S
 from shardkv_server.core.requests.admission import UNKNOWN_LAYOUT, CompiledScan
 from shardkv_server.core.requests.indexes import UNKNOWN_INDEX, IndexRequests, ready_index
-from shardkv_server.core.runtime import Runtime, ticks
+from shardkv_server.core.runtime import Runtime, Steps, ticks
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Item, Span
 
@@ -54,7 +54,7 @@ OVERLOADED = Reply(Status.RETRY, "the node is overloaded")
 PARKED = Reply(Status.RETRY, "parked")  # No answer: whoever made the attempt will start another.
 
 # An answer, the steps that lead to one, or None while it waits for a lease or a commit.
-Attempted: TypeAlias = Reply | Generator[None, None, Reply] | None
+Attempted: TypeAlias = Reply | Steps[Reply] | None
 Groups: TypeAlias = list[tuple[Partition, list[int]]]  # As `Layout.group` gives them.
 
 
@@ -65,7 +65,7 @@ class Read(Struct):
     lease_for: float  # The moment that a lease must cover.
     patience_ticks: int
     expiry: ExpiryFilter | None = None  # Once it has read rows that may expire.
-    steps: Generator[None, None, Reply] | None = None  # One is taken in each turn.
+    steps: Steps[Reply] | None = None  # One is taken in each turn.
     stamp: int = 0  # The node's highest, when it first met a lock.
     lock: Lock | None = None  # That it is waiting for.
     may_wait: bool = True
@@ -212,7 +212,7 @@ class Reads:
             (read.expiry or self._runtime).answer(read.caller, answer)
         self._spent_s += self._runtime.clock.now() - began
 
-    def _step(self, read: Read, steps: Generator[None, None, Reply]) -> None:
+    def _step(self, read: Read, steps: Steps[Reply]) -> None:
         try:
             next(steps)
         except StopIteration as end:

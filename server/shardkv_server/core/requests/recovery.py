@@ -8,8 +8,7 @@ from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.rows import Rows
 from shardkv_server.core.replication.copy import Copy
 from shardkv_server.core.replication.primary import Primary
-from shardkv_server.core.requests.inspection import Paged
-from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.runtime import Runtime, Steps
 from shardkv_server.core.storage.deletions import RangeDeletions
 from shardkv_server.core.storage.sections import ROWS, id_in
 from shardkv_server.core.storage.store import Damaged, Span
@@ -38,7 +37,7 @@ def _status(hosted: HostedPartition) -> CopyStatus:
     return CopyStatus(progress.state, progress.epoch, leading, *log.last)
 
 
-def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Paged[Remains]:
+def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Steps[Remains]:
     """Count the rows that pass their checksums and those that fail, and perhaps drop the latter."""
     copy, rows, damaged_rows = hosted.copy, 0, 0
     for section, keys in copy.ranges.items() if copy.progress.state != "absent" else ():
@@ -50,7 +49,7 @@ def sift(stored: Rows, hosted: HostedPartition, *, drop: bool) -> Paged[Remains]
 
 def _sift(
     stored: Rows, copy: Copy, cursor: bytes, end: bytes, drop: bool
-) -> Paged[tuple[int, int]]:
+) -> Steps[tuple[int, int]]:
     runtime, copy_id = copy.runtime, copy.progress.id
     sound = damaged = 0
     stop = end  # Or a damaged key, until the rows before it have been counted.

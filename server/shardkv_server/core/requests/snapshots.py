@@ -13,7 +13,7 @@ from shardkv_proto.operations import Status
 from shardkv_proto.records import Partition
 from shardkv_proto.requests import Interval, Reply
 from shardkv_server.core.features.history.closing import close
-from shardkv_server.core.features.history.past import Past, Steps
+from shardkv_server.core.features.history.past import Past
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import NOT_READY, Leader
 from shardkv_server.core.partition.locks import LOCKED, Lock, Locks
@@ -29,7 +29,7 @@ from shardkv_server.core.requests.reads import (
     retry,
     waits,
 )
-from shardkv_server.core.runtime import Runtime
+from shardkv_server.core.runtime import Runtime, Steps
 from shardkv_server.core.storage.sections import PREFIX_BYTES
 from shardkv_server.core.storage.store import Damaged, Span
 

@@ -17,47 +17,47 @@ from shardkv_server.core.storage import sections
 from shardkv_server.core.storage.store import Span, Store
 
 # Positions in order, from the empty one, each with the version that holds until the next.
-Steps: TypeAlias = list[tuple[bytes, int]]
+Breakpoints: TypeAlias = list[tuple[bytes, int]]
 
-_decode_steps = Decoder(Steps).decode
-_NONE: Steps = [(b"", 0)]
+_decode = Decoder(Breakpoints).decode
+_NONE: Breakpoints = [(b"", 0)]
 
 
-def _start(step: tuple[bytes, int]) -> bytes:
-    return step[0]
+def _start(point: tuple[bytes, int]) -> bytes:
+    return point[0]
 
 
 class Watermarks:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._steps: dict[int, Steps] = {
-            sections.id_in(key): _decode_steps(data)
+        self._points: dict[int, Breakpoints] = {
+            sections.id_in(key): _decode(data)
             for key, data in store.items(*sections.WATERMARKS.keys)
         }
 
-    def of(self, index: int) -> Steps:
-        return self._steps.get(index, _NONE)
+    def of(self, index: int) -> Breakpoints:
+        return self._points.get(index, _NONE)
 
     def at(self, index: int, position: bytes) -> int:
-        steps = self.of(index)
-        return steps[bisect_right(steps, position, key=_start) - 1][1]
+        points = self.of(index)
+        return points[bisect_right(points, position, key=_start) - 1][1]
 
     def lift(self, index: int, start: bytes, end: bytes, version: int) -> None:
         """Only in memory. `save` it before anything rests on it."""
-        steps, beyond = self.of(index), (end, self.at(index, end))
-        low, high = bisect_left(steps, start, key=_start), bisect_left(steps, end, key=_start)
-        inside = [(start, self.at(index, start)), *steps[low:high]]
+        points, beyond = self.of(index), (end, self.at(index, end))
+        low, high = bisect_left(points, start, key=_start), bisect_left(points, end, key=_start)
+        inside = [(start, self.at(index, start)), *points[low:high]]
         lifted = {position: max(old, version) for position, old in inside} | dict([beyond])
-        joined = steps[:low]
-        for step in lifted.items():
-            if step[0] < END and not (joined and joined[-1][1] == step[1]):
-                joined.append(step)
-        self._steps[index] = joined + steps[bisect_right(steps, end, key=_start) :]
+        joined = points[:low]
+        for point in lifted.items():
+            if point[0] < END and not (joined and joined[-1][1] == point[1]):
+                joined.append(point)
+        self._points[index] = joined + points[bisect_right(points, end, key=_start) :]
 
-    def adopt(self, index: int, steps: Steps) -> None:
+    def adopt(self, index: int, points: Breakpoints) -> None:
         """Take in another node's, which may have dropped tombstones on the strength of them."""
-        ends = [*map(_start, steps[1:]), END]
-        for (start, version), end in zip(steps, ends, strict=True):
+        ends = [*map(_start, points[1:]), END]
+        for (start, version), end in zip(points, ends, strict=True):
             self.lift(index, start, end, version)
         self.save(index)
 
@@ -65,7 +65,7 @@ class Watermarks:
         self._store.put(sections.WATERMARKS.of(index), encode(self.of(index)))
 
     def forget(self, index: int) -> None:
-        self._steps.pop(index, None)
+        self._points.pop(index, None)
         self._store.put(sections.WATERMARKS.of(index), None)
 
 
@@ -77,11 +77,11 @@ class TombstoneCopier(Copier):
         self._watermarks = watermarks
 
     def read(self, copy: Copy, span: Span) -> tuple[SectionPage, bytes]:
-        (items, rest), steps = copy.page(span), self._watermarks.of(copy.record.layout)
-        forgotten = b"" if steps == _NONE else encode(steps)
+        (items, rest), points = copy.page(span), self._watermarks.of(copy.record.layout)
+        forgotten = b"" if points == _NONE else encode(points)
         return SectionPage(self.section.prefix, items, forgotten), rest
 
     def write(self, copy: Copy, page: SectionPage) -> None:
         super().write(copy, page)
         if page.forgotten:
-            self._watermarks.adopt(copy.record.layout, _decode_steps(page.forgotten))
+            self._watermarks.adopt(copy.record.layout, _decode(page.forgotten))

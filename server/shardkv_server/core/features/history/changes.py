@@ -8,9 +8,10 @@ from shardkv_proto.encoding.keys import END
 from shardkv_proto.limits import BATCH_ITEMS_MAX
 from shardkv_proto.operations import ChangeKind, RowChanged
 from shardkv_proto.requests import Interval
-from shardkv_server.core.features.history.past import Past, Steps
+from shardkv_server.core.features.history.past import Past
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import decode_record
+from shardkv_server.core.runtime import Steps
 from shardkv_server.core.storage.sections import (
     VERSION_BYTES,
     position_in_history,

@@ -4,20 +4,15 @@ A row may have changed any number of times since. So these are generators, which
 have done a step's work. Writes in between do no harm, as they only add later versions.
 """
 
-from collections.abc import Generator
-from typing import TypeAlias, TypeVar
-
 from shardkv_proto.encoding.rows import version_of
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import decode_record
+from shardkv_server.core.runtime import Steps
 from shardkv_server.core.storage.sections import MARKERS, PREFIX_BYTES, position_in_history
 from shardkv_server.core.storage.store import Item, Page, Span
 
 STEP_RECORDS = 250
 _RECORD_BYTES = 4_000  # So much of a large one counts as one more.
-
-T = TypeVar("T")
-Steps: TypeAlias = Generator[None, None, T]
 
 
 class Past:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from shardkv_proto.cluster.clustermap import Layout
 from shardkv_proto.operations import ChangeKind
 from shardkv_server.core.partition.clock import NodeClock
-from shardkv_server.core.partition.history_records import Record, decode_record
+from shardkv_server.core.partition.history_records import HistoryRecord, decode_record
 from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.proposal import Proposal
@@ -132,7 +132,7 @@ class Trimmer:
         return leader.locks.changes_above
 
 
-def _trim(proposal: Proposal, record: Record, version: bytes, position: bytes) -> None:
+def _trim(proposal: Proposal, record: HistoryRecord, version: bytes, position: bytes) -> None:
     proposal.trimmed.append(version + position)
     proposal.horizon = max(proposal.horizon, int.from_bytes(version))
     if record.kind >= ChangeKind.DELETE and proposal.record(MARKERS, position) == version:

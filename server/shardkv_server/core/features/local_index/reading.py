@@ -1,4 +1,4 @@
-"""Reading a local index: for a query, and to audit it. All of it may raise `Damaged`."""
+"""Reading a local index: for a query, and to check it. All of it may raise `Damaged`."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
