@@ -86,7 +86,7 @@ def new_event(
     named = msgspec.msgpack.encode((caller.token, caller.id, content or (action, table, details)))
     return Event(
         id=hashlib.sha256(named).hexdigest()[:24],
-        who=caller.token or caller.address,
+        who=caller.who,
         address=caller.address,
         action=action,
         table=table and _cut(table),

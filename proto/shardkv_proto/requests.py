@@ -169,9 +169,7 @@ class Request(Struct, array_like=True, gc=False):
     id: int = 0  # Set by whoever sends it. The answer is the pair of this and a `Reply`.
     sent_ms: int = 0  # By the client's count of the map's clock, against which leases are held.
     renamed: int = 0  # The revision at which the table was last renamed, by the client's map.
-    caller: str = (
-        ""  # A token's name or an address. The server that a client first reaches sets it.
-    )
+    caller: str = ""  # A token's name or an address, which the first server sets.
     trace: Trace | None = None  # With `Gets` of no positions, the request only brings this.
 
     @property

@@ -117,9 +117,8 @@ class Exists(_Condition, frozen=True):
 
 class IsType(_Condition, frozen=True):
     path: Path
-    types: Annotated[
-        tuple[str, ...], Meta(max_length=FILTER_CONDITIONS_MAX)
-    ]  # See `comparisons.TYPES`.
+    # See `comparisons.TYPES`.
+    types: Annotated[tuple[str, ...], Meta(max_length=FILTER_CONDITIONS_MAX)]
 
 
 class IsSetOf(_Condition, frozen=True):

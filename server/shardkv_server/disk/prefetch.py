@@ -257,9 +257,7 @@ class PagePrefetcher(Prefetcher):
         return {number: data or self._wait_for((number, 1)) for number, data in found.items()}
 
     def _values(self, extents: Iterable[Extent]) -> Waits[None]:
-        most = (
-            ROW_BYTES_MAX * 4 // self._page_bytes
-        )  # A page that has been reused may say anything.
+        most = ROW_BYTES_MAX * 4 // self._page_bytes  # A reused page may say anything.
         left = ((page, min(pages, most)) for page, pages in extents)
         while some := list(islice(left, self._window)):
             yield from self._fetch([extent for extent in some if not self._cached(extent)])

@@ -17,6 +17,7 @@ in order cost neither: `put_many` takes them as a *run*, with one search for all
 - `wal` is the log on disk, and `entries` one partition's part of it in memory.
 - `deletions` deletes ranges of keys in the background.
 - `prefetch` lets a step wait for cold records without holding up the others.
+- `space` tells how near the disk is to being full.
 
 **Invariants.**
 
