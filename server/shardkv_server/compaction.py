@@ -17,7 +17,6 @@ hides a record ends the compaction, and is left for scrubbing to mend.
 import asyncio
 import logging
 import secrets
-import shutil
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from time import perf_counter
@@ -240,8 +239,8 @@ class Compactor:
 
     def _room(self) -> tuple[int, int]:
         """The bytes that are free on the disk, and those that must stay so."""
-        disk = shutil.disk_usage(self._data.path)
-        return disk.free, min(int(disk.total * SPARE_SHARE), SPARE_BYTES_MAX) + self._reserved_bytes
+        total, free = self._data.disk()
+        return free, min(int(total * SPARE_SHARE), SPARE_BYTES_MAX) + self._reserved_bytes
 
     def _give_up(self, error: Exception) -> None:
         why = str(error)

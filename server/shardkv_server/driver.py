@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -166,10 +165,10 @@ class Driver:
     async def _watch_disk(self) -> NoReturn:
         while True:
             with suppress(OSError, lmdb.Error):  # Then writes fail too, and say why.
-                disk, space = shutil.disk_usage(self.directory.path / "data"), self.node.space
+                (total, free), space = self.directory.data.disk(), self.node.space
                 was_low, sizes = space.is_low, self.directory.data.sizes()
-                free = disk.free + self.compactor.borrowed_bytes
-                space.take(self.node.runtime.clock.now(), disk.total, free, *sizes)
+                free += self.compactor.borrowed_bytes
+                space.take(self.node.runtime.clock.now(), total, free, *sizes)
                 if space.is_low and not was_low:
                     log.warning("the disk is low, so tables with copies here lose their history")
             await asyncio.sleep(DISK_WATCH_S)

@@ -1,6 +1,5 @@
 """What a node tells Prometheus. No label names a table, a partition or a key."""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
@@ -35,10 +34,11 @@ async def measure(driver: Driver, meter: RequestMeter) -> list[Metric]:
 
 def _disk(driver: Driver) -> Iterator[Metric]:
     used, reusable = driver.directory.data.sizes()
-    disk = shutil.disk_usage(driver.directory.path)
+    total, free = driver.directory.data.disk()
+    free += reusable + driver.compactor.borrowed_bytes
     yield histograms("sync", "To write and sync once.", "file", driver.syncs)
-    yield gauge("disk_size_bytes", "Of the disk that holds the data.", disk.total)
-    yield gauge("disk_free_bytes", "On that disk, or reusable in the file.", disk.free + reusable)
+    yield gauge("disk_size_bytes", "Of the disk that holds the data.", total)
+    yield gauge("disk_free_bytes", "On that disk, or reusable in the file.", free)
     yield gauge("disk_used_bytes", "Pages in use in the data file.", used)
     yield gauge("disk_file_bytes", "The size of the data file.", driver.directory.data.file_bytes)
     reclaimable = driver.node.space.reclaimable(driver.node.runtime.clock.now(), reusable)

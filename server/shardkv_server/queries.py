@@ -1,7 +1,6 @@
 """Answers to a router's questions."""
 
 import asyncio
-import shutil
 from contextlib import suppress
 from typing import TypeVar, cast
 
@@ -104,18 +103,18 @@ def _disk_id(driver: Driver) -> str:
 def _inspect(driver: Driver, layout: int | None) -> NodeReport:
     node, runtime = driver.node, driver.node.runtime
     used, reusable = driver.directory.data.sizes()
-    disk = shutil.disk_usage(driver.directory.path / "data")
+    total, free = driver.directory.data.disk()
     hosted = [r for r in node.partitions.values() if layout in (None, r.copy.record.layout)]
     now, scrubbed_at = runtime.clock.now(), node.scrubber.finished_at
     damaged_at, damage = runtime.damage
     return NodeReport(
         revision=runtime.map.revision,
         used_bytes=used,
-        free_bytes=disk.free + reusable + driver.compactor.borrowed_bytes,
+        free_bytes=free + reusable + driver.compactor.borrowed_bytes,
         file_bytes=driver.directory.data.file_bytes,
         reclaimable_bytes=node.space.reclaimable(now, reusable),
         compacting=driver.compactor.running.progress if driver.compactor.running else None,
-        disk_bytes=disk.total,
+        disk_bytes=total,
         disk=_disk_id(driver),
         free_bytes_min=node.space.free_bytes_min,
         copies=list(map(inspection.report, hosted)),

@@ -1,6 +1,7 @@
 """The data file: read on the event loop, and written by one thread, a checkpoint at a time."""
 
 import asyncio
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -213,6 +214,11 @@ class DataFile:
     @property
     def file_bytes(self) -> int:
         return self.path.stat().st_size
+
+    def disk(self) -> tuple[int, int]:
+        """The size of the disk that it is on, which need not be the log's, and its free bytes."""
+        usage = shutil.disk_usage(self.path.parent)
+        return usage.total, usage.free
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the file that are in use, and those that are free for reuse."""
