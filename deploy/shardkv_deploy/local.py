@@ -437,7 +437,7 @@ class LocalCluster:
                 member.port = pins.get("node") or self._spare_port(member.port)
             else:
                 member.dynamodb_port = pins.get("dynamodb") or self._dynamodb_port(state, member)
-                if state.dashboards or "http" in pins:
+                if state.dashboards or member.http_port or "http" in pins:
                     member.http_port = pins.get("http") or self._http_port(member)
             log = self.log_path(member.name)
             member.log_start = log.stat().st_size if log.exists() else 0
