@@ -250,7 +250,7 @@ def test_a_recount_does_not_wait_for_range_deletions(monkeypatch):
     rig = HistoryRig()
     rig.put(1, "a")
     core = rig.primary.core
-    monkeypatch.setattr(core.deletions, "step", lambda _: 0)
+    monkeypatch.setattr(core.deletions, "step", lambda *_: 0)
     core.deletions.add(b"r\xff", b"s")
     history = core.partitions[rig.partition_at(b"").id].state.history
     history.doubt()
