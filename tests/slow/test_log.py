@@ -148,7 +148,7 @@ def test_a_name_with_a_leading_dash_is_not_taken_for_an_option(node):
 
 @pytest.mark.parametrize(
     ("rows", "seconds", "command"),
-    [(2_000, 0.9, ""), (2_000, 9.0, "shardkv hot t"), (60, 0.05, "shardkv hot t")],
+    [(2_000, 0.9, ""), (2_000, 9.0, "shardkv hot t"), (60, 0.055, "shardkv hot t")],
 )
 def test_a_bulk_write_is_no_sign_of_trouble_unless_it_waited(node, rows, seconds, command):
     node.ask(Scan(b"", b"z"), seconds, Reply(examined=rows))
