@@ -45,7 +45,7 @@ def test_stored_rows_keep_their_expiry_until_they_are_put_again(cluster, db, nam
     expiring = {row["id"]: days(table, row["id"]) for row in table.scan() if row.expires_at}
     assert expiring == {"new": 2, "edited": 2}
     assert db.preview_ttl(name, "5d").unchanged == 1  # No write has made another row's its own.
-    with pytest.raises(ConditionFailed, match="its time to live is 2d"):
+    with pytest.raises(ConditionFailed, match=r"its time to live is 2d.*Leave an option out"):
         db.create_table(name, hash="id:str", ttl="1d", exist_ok=True)
 
     db.set_ttl(name, None)

@@ -56,7 +56,10 @@ def check_matches(
     if asked not in ("", has):
         found.append(f"its partitions are {has}, not {asked}")
     if found:
-        raise ConditionFailed(f"{exists}, and its options differ: {'; '.join(found)}")
+        raise ConditionFailed(
+            f"{exists}, and its options differ: {'; '.join(found)}. "
+            "Leave an option out to accept whatever the table has"
+        )
 
 
 def _ttl(ms: int | None) -> str:
