@@ -1,6 +1,8 @@
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from random import Random
 from string import ascii_lowercase
+from uuid import UUID
 
 import pytest
 
@@ -93,6 +95,14 @@ def test_what_must_be_unique_gets_a_unique_index_unless_it_is_the_key():
         ask([*rows, {"id": 500, "email": "e1"}], unique=(("email",),))
 
 
+@pytest.mark.parametrize("id_of", [int, lambda n: UUID(int=n * 7919 % 500)], ids=["serial", "uuid"])
+def test_an_id_ends_a_key_whose_times_only_happen_to_differ(id_of):
+    start = datetime(2026, 1, 1, tzinfo=UTC)
+    rows = [{"n": id_of(n), "user": n % 50, "at": start + timedelta(minutes=n)} for n in range(500)]
+    chosen = ask(rows, "scan user:at").recommendation
+    assert chosen.hash + chosen.sort + chosen.range == ["user", "at", "n"]
+
+
 def test_rows_that_are_written_together_share_a_partition_if_that_is_common():
     often = ask(cases.order_lines(), "together order=3", "lookup id").candidates[0]
     assert (often.hash, often.sort, often.transactions[0].crossing_share) == (["order"], ["id"], 0)
@@ -103,7 +113,7 @@ def test_rows_that_are_written_together_share_a_partition_if_that_is_common():
 
 def test_opposite_orders_share_a_key_and_the_rarer_reads_it_in_reverse():
     best = ask(cases.posts(1000), "scan user:at:desc", "scan user:at:asc=2").candidates[0]
-    assert best.label == "--hash user:str --sort at:timestamp"
+    assert best.label == "--hash user:str --sort at:timestamp,id:int"
     assert [reach.reverse for reach in best.reach] == [False, True]
 
 

@@ -210,7 +210,7 @@ def test_json_lines_from_a_pipe_with_times_as_text():
     lines = (json.dumps(row, default=str) for row in cases.posts(500))
     advice = NOWHERE.json("advise - --scan user:at", input="\n".join(lines))
     assert advice["recommendation"]["commands"][0] == (
-        "shardkv table create data --hash user:str --sort at:timestamp:desc"
+        "shardkv table create data --hash user:str --sort at:timestamp:desc,id:int"
     )
 
 

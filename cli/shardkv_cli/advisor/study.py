@@ -107,7 +107,15 @@ class Study:
             return [self.kept]
         declared: list[Sequence[str]] = [n for n in self.workload.unique if self.can_be_key(n)]
         lookups = (p.equal for p in self.workload.reads if p.access == "lookup")
-        return declared or [n for n in lookups if self.can_be_key(n) and not self.overwritten(n)]
+        looked_up = (n for n in lookups if self.can_be_key(n) and not self.overwritten(n))
+        serials: list[Sequence[str]] = [
+            [c.name]
+            for c in self.columns.values()
+            if (c.type == "uuid" or (c.type == "int" and c.monotonic))
+            and self._is_id(c.name)
+            and self.can_be_key([c.name])
+        ]
+        return declared or list(looked_up) or serials
 
     def keys(self, sample: Sample, names: Iterable[str]) -> list[tuple[Any, ...]]:
         """The picked rows' values."""
