@@ -1,7 +1,10 @@
 """What the command does before it reaches a cluster."""
 
+import sys
+
 import pytest
 
+from shardkv_cli.commands import demo
 from shardkv_cli.main import COMMANDS
 from shardkv_deploy.processes import PortClaims
 from tests.cli.running import Shell
@@ -12,6 +15,14 @@ def nowhere():
     ports = PortClaims()
     yield Shell("t", SHARDKV_CLUSTER=f"127.0.0.1:{ports.claim()}")
     ports.release()
+
+
+def test_the_demo_names_its_program_by_a_relative_path_where_that_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(sys.prefix)
+    assert demo._program() == ["bin/shardkv"]
+    monkeypatch.chdir("bin")  # A bare name would be looked for on the PATH.
+    assert demo._program() == [f"{sys.prefix}/bin/shardkv"]
 
 
 def test_help_lists_every_command_and_each_has_its_own(nowhere):
