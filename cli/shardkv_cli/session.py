@@ -18,7 +18,7 @@ from shardkv_cli.values import as_text, dump_json, row_for_json
 from shardkv_proto.encoding.schema import Schema
 
 if TYPE_CHECKING:
-    from shardkv import Database, Snapshot
+    from shardkv import Database, Snapshot, Table
     from shardkv_cli.moments import Moment
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -80,6 +80,11 @@ class Session:
 
         client = shardkv.connect(self.cluster, **self.settings)
         return click.get_current_context().with_resource(client)
+
+    def current_table(self, name: str) -> Table:
+        """For a command that goes by its settings. A first map may lack the last command's work."""
+        found = (table for table in self.db.tables() if table.name == name)
+        return next(found, None) or self.db.table(name)
 
     def snapshot(self, table: str, at: Moment | None) -> Snapshot:
         """It lasts until the command ends."""

@@ -27,7 +27,7 @@ def alter_ttl(session: Session, name: str, ttl: str, existing: bool, yes: bool) 
     else:
         again = command_line("table", "alter", name, options=["--ttl", ttl, "--existing"])
         note(f"the rows already there keep the expiry they have, if any; to change it: {again}")
-    if field := session.db.table(name).record.ttl_field:
+    if field := session.current_table(name).record.ttl_field:
         note(f"a row with a time in {field!r} still expires at that time")
 
 

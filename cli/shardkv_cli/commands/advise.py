@@ -213,7 +213,7 @@ def _as_spelled(workload: Workload, data: Sample) -> Workload:
 
 
 def _for_table(session: Session, workload: Workload) -> Advice:
-    table = session.db.table(workload.table)
+    table = session.current_table(workload.table)
     if table.record.counters:
         raise InvalidRequest(
             f"{table.name} is a counter table, which keeps its key and has no indexes: "

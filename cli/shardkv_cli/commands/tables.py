@@ -187,7 +187,7 @@ def alter(
 
 
 def _set_ttl_field(session: Session, name: str, field: str) -> None:
-    session.db.admin(SetTtlField(session.db.table(name).record.id, field))
+    session.db.admin(SetTtlField(session.current_table(name).record.id, field))
     if session.json:
         print_json({"name": name, "ttl_field": field or None})
     elif field:
@@ -197,7 +197,7 @@ def _set_ttl_field(session: Session, name: str, field: str) -> None:
 
 
 def _set_protection(session: Session, name: str, protect: bool) -> None:
-    session.db.admin(SetProperties(session.db.table(name).record.id, protected=protect))
+    session.db.admin(SetProperties(session.current_table(name).record.id, protected=protect))
     if session.json:
         print_json({"name": name, "protected": protect})
     else:
@@ -205,7 +205,7 @@ def _set_protection(session: Session, name: str, protect: bool) -> None:
 
 
 def _set_history(session: Session, name: str, history_ms: int) -> None:
-    session.db.admin(SetHistory(session.db.table(name).record.id, history_ms))
+    session.db.admin(SetHistory(session.current_table(name).record.id, history_ms))
     if session.json:
         print_json({"name": name, "history": format_ttl(history_ms)})
     else:
@@ -250,7 +250,7 @@ def rekey(
 
 
 def _check_key(session: Session, name: str, new: Schema) -> None:
-    found = session.db.table(name)
+    found = session.current_table(name)
     rows = found.scan(fields=list({*found.schema.names, *new.names}))
     keyless = sharing = 0
     for key, new_key, problem in find_misfits(found.schema, new, rows):
@@ -303,7 +303,7 @@ def list_(session: Session) -> None:
 @with_session
 def show(session: Session, name: str) -> None:
     """Show a table's key, partitioning, size and history."""
-    found = session.db.table(name)
+    found = session.current_table(name)
     record, partitions = found.record, found.partitions()
     rows = _total([partition.rows for partition in partitions])
     if rows and record.counters and record.salts:  # A partition counts each stripe.

@@ -234,7 +234,7 @@ def export(
 
 def _with_final_expiries(session: Session, name: str) -> Table:
     """Until a change of TTL has reached it, a row may show an expiry that no longer holds."""
-    if session.db.table(name).record.is_changing_ttl:
+    if session.current_table(name).record.is_changing_ttl:
         note(f"waiting for the rows of {name} to get their expiries, as its TTL has changed")
     while (table := session.db.table(name)).record.is_changing_ttl:
         time.sleep(_POLL_SECONDS)
