@@ -49,7 +49,11 @@ def znodes(ensemble, path):
     ("seed", "words"),
     [
         (113, ["kill-nodes", "freeze-primary", "cut-controller", "cut-link"]),
-        (189, ["cut-primary", "kill-primary", "freeze-controller", "stop-primary"]),
+        pytest.param(
+            189,
+            ["cut-primary", "kill-primary", "freeze-controller", "stop-primary"],
+            marks=pytest.mark.soak,
+        ),
     ],
 )
 def test_seeded_chaos(ensemble, seed, words):

@@ -4,7 +4,7 @@ from shardkv_deploy.testing import temporary_cluster
 from tests.cli.running import Shell
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cluster():
     """Of its own, since nodes are killed here."""
     with temporary_cluster() as own:

@@ -6,7 +6,7 @@ from shardkv_deploy.testing import temporary_cluster
 from tests.security.secured import Secured, Teams
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def secured():
     """Three nodes and a router with TLS and tokens, and a table `t`. Tests leave it whole."""
     with temporary_cluster(secure=True, dashboards=True) as cluster, cluster.connect() as admin:
@@ -14,7 +14,7 @@ def secured():
         yield Secured(cluster, admin)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def teams(secured):
     return Teams(secured)
 
