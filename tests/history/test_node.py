@@ -11,8 +11,10 @@ from shardkv_proto.encoding.rows import stored_row, version_of
 from shardkv_proto.operations import ChangeKind, Kind, Status, Write, request_id
 from shardkv_proto.requests import Changes, Gets, Now, Query, Request, Scan, Writes
 from shardkv_server.core.features.history import past
+from shardkv_server.core.features.history.trimmer import Trimmer
 from shardkv_server.core.partition.history import CopyHistory
 from shardkv_server.core.partition.history_records import record_of, shared_ends
+from shardkv_server.core.storage.prefetch import Prefetcher
 from shardkv_server.core.storage.space import Space
 from tests.history.rig import ALL, SECOND, HistoryRig, rekey, value_of
 from tests.simulation.operations import ask
@@ -135,6 +137,35 @@ def test_trimming_refuses_what_it_took_and_no_more():
     rig.sleep(10)
     rig.put(1, "b")
     assert rig.changes(last) == [("INSERT", None, "b")]
+
+
+class ColdDisk(Prefetcher):
+    is_needed = True
+
+    def __init__(self):
+        self.fetched = []
+
+    def start(self, needs, then, purpose):
+        self.fetched.append(then)
+        return True
+
+
+def test_trimming_takes_whole_steps_of_large_records_and_waits_for_no_tick_when_they_are_cold():
+    """Or a load of such rows outruns it, and fills the disk."""
+    rig = HistoryRig(history_ms=600_000)
+    for value in "ab":
+        for first in range(0, 1_200, 400):
+            rows = [{"g": 0, "n": first + n, "v": value * 1_500} for n in range(400)]
+            assert rig.commit(rig.puts(rows)).statuses == [Status.OK]
+    core, disk = rig.primary.core, ColdDisk()
+    trimmer = Trimmer(core.runtime, core.clock, core.store, disk, core.partitions)
+    trimmer._begin_round(core.clock.trusted_ms() + 700_000)
+    trimmer.tick()
+    steps = 0
+    while disk.fetched:
+        disk.fetched.pop()()
+        steps += 1
+    assert steps == 3 and not trimmer._passes
 
 
 def test_a_hold_keeps_history_until_a_followers_disk_is_low():

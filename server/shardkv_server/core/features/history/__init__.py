@@ -40,7 +40,7 @@ from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.stamps import Stamps
 from shardkv_server.core.runtime import PeerMessage, Runtime
-from shardkv_server.core.storage.prefetch import Gate, Prefetcher
+from shardkv_server.core.storage.prefetch import Prefetcher
 from shardkv_server.core.storage.store import Store
 
 
@@ -56,7 +56,7 @@ class History(Feature):
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self.peers = PeerClocks(runtime, stamps)
-        self.trimmer = Trimmer(runtime, stamps.clock, store, Gate(prefetcher), partitions)
+        self.trimmer = Trimmer(runtime, stamps.clock, store, prefetcher, partitions)
         self.stirred: dict[int, None] = {}  # Layouts whose leaders here have settled an entry.
         self._stamps = stamps
         self._unbegun: list[Leader] = []

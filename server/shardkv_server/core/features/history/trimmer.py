@@ -19,7 +19,7 @@ from shardkv_server.core.partition.hosted import HostedPartition
 from shardkv_server.core.partition.leader import Leader, Work
 from shardkv_server.core.partition.proposal import Proposal
 from shardkv_server.core.runtime import Runtime, ticks
-from shardkv_server.core.storage.prefetch import Gate, Needs
+from shardkv_server.core.storage.prefetch import Gate, Needs, Prefetcher
 from shardkv_server.core.storage.sections import (
     HISTORY,
     MARKERS,
@@ -32,8 +32,8 @@ from shardkv_server.core.storage.sections import (
 from shardkv_server.core.storage.store import Damaged, Span, Store
 
 ROUND_TICKS = ticks(1.0)
-STEP_RECORDS = 1_000
-STEPS_A_TICK = 4  # More than a node can write in one.
+STEP_RECORDS, STEP_BYTES = 1_000, 4 << 20
+STEPS_A_TICK = 4  # More than a node can write in one, even if a load makes it late.
 LOW_DISK_KEEP_MS = 5_000  # Enough for a live feed and a short snapshot.
 _LATE_MS_MAX = 10_000  # A pass waits until it has this much to trim, so that it logs few entries.
 
@@ -45,6 +45,10 @@ class _Pass(Struct):
     cursor: bytes
     before_ms: int
 
+    @property
+    def next_page(self) -> Span:
+        return Span(self.cursor, under(HISTORY.of(self.layout))[1], False, STEP_RECORDS, STEP_BYTES)
+
 
 class Trimmer:
     def __init__(
@@ -52,17 +56,22 @@ class Trimmer:
         runtime: Runtime,
         clock: NodeClock,
         store: Store,
-        gate: Gate,
+        prefetcher: Prefetcher,
         partitions: Mapping[int, HostedPartition],
     ) -> None:
         self._runtime, self._map, self._clock = runtime, runtime.map, clock
-        self._store, self._gate, self._partitions = store, gate, partitions
+        self._store, self._partitions = store, partitions
+        self._gate = Gate(prefetcher, self._go_on)  # One cold step in a tick would fall behind.
         self._passes: deque[_Pass] = deque()
 
     def tick(self) -> None:
         with suppress(Damaged):  # The scrubber sees to it, and the next round begins again.
             if self._runtime.ticks % ROUND_TICKS == 0 and (now_ms := self._clock.trusted_ms()):
                 self._begin_round(now_ms)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        with suppress(Damaged):
             for _ in range(STEPS_A_TICK):
                 if not self._passes or self._store.is_backlogged:
                     break
@@ -90,7 +99,7 @@ class Trimmer:
         return bool(low) and any(low.intersection(each.replicas) for each in layout.partitions)
 
     def _needs(self, due: _Pass) -> Needs:
-        yield (span := Span(due.cursor, under(HISTORY.of(due.layout))[1], items_max=STEP_RECORDS))
+        yield (span := due.next_page)
         yield [
             MARKERS.of(due.layout) + position_in_history(key)
             for key, stored in self._store.page(span).items
@@ -104,7 +113,7 @@ class Trimmer:
         is_short = self._is_short_of_disk(layout)
         held = None if is_short else self._map.held_version(layout.table)
         newest, end = inf if held is None else held, under(HISTORY.of(due.layout))[1]
-        items, due.cursor = self._store.page(Span(due.cursor, end, items_max=STEP_RECORDS))
+        items, due.cursor = self._store.page(due.next_page)
         begun: dict[int, tuple[Leader, Proposal, int] | None] = {}
         for key, stored in items:
             record, version = decode_record(stored), key[PREFIX_BYTES:][:VERSION_BYTES]
