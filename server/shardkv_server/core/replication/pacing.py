@@ -5,6 +5,7 @@ from math import inf
 PAGES_MAX = 8  # That they have asked for, and have yet to take.
 REFETCH_S = 1.0  # An answer that has not come by then is lost.
 REST_S_MAX = REFETCH_S / 4  # Of a primary, between two pages.
+SPARSE_BYTES = 32 << 10  # Even a page of the smallest records has more, if none was passed over.
 BURST_S = 0.25  # So much of a delay is made up for afterwards.
 IDLE_S = 1.0  # After so long with no learner, a throttle begins anew.
 

@@ -9,7 +9,7 @@ from shardkv_server.core.replication.delays import Stopwatch
 from shardkv_server.core.replication.learner import read_chunk
 from shardkv_server.core.replication.lease import RENEW_AT_LATEST_S, RENEW_EVERY_S, TRUSTED_S
 from shardkv_server.core.replication.messages import Ack, Append, Fetch, Overrule
-from shardkv_server.core.replication.pacing import REST_S_MAX
+from shardkv_server.core.replication.pacing import REST_S_MAX, SPARSE_BYTES
 from shardkv_server.core.runtime import TICK_S, ticks
 from shardkv_server.core.storage.prefetch import Needs
 from shardkv_server.core.storage.sections import END, INTERLEAVED
@@ -94,7 +94,7 @@ class Tracker:
         if chunk := read_chunk(self._copy, fetch, self._paged_to):
             self._paged_to = chunk.rest
             runtime.send(self.node, chunk)
-            if chunk.rest.startswith(INTERLEAVED) and 2 * chunk.size_bytes < fetch.bytes_max:
+            if chunk.rest.startswith(INTERLEAVED) and chunk.size_bytes < SPARSE_BYTES:
                 turn_s = min((runtime.clock.now() - began) / runtime.spare_share, REST_S_MAX)
                 self._rests_until = max(self._rests_until, began - TICK_S) + turn_s
 
