@@ -120,6 +120,7 @@ class _Rig:
         statuses = [s for _, each in answers if isinstance(each, Reply) for s in each.statuses]
         if statuses != [Status.OK] * _ROWS:
             raise WrongAnswer(f"a {send.__name__}")
+        self._node.clock.tick()  # Or it would take the run for a pause, and doubt the time.
         await self._checkpoint()
         return spent
 
