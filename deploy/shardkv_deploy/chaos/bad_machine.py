@@ -23,6 +23,7 @@ POLL_SECONDS = 0.2
 RESTART_ALL_SHARE = 0.5
 RECENT_SHARE = 0.3  # Of old directories, which then need not be behind the controller's record.
 FLIPS_MAX = 3  # One may hit what is no longer needed, such as rows that have moved away.
+MENDS_MAX = 4  # A node replaces its whole file at the third time that a copy is damaged.
 CRASHES_MAX = 2  # After which a node sets its data file aside.
 STUTTERS = [(2.0, 0.2), (0.5, 0.05)]  # Seconds stopped, and seconds running.
 
@@ -87,10 +88,25 @@ def damaged_page(bed: Testbed, random: Random) -> Iterator[str]:
         _supervise(bed, before)
         if words := logged():
             bed.note(f"{name} noticed: {words}")
+            _await_sound_file(bed, name)
             return
         bed.note(f"{name} scrubbed its data, and found nothing wrong")
         before = _record(bed, name)
     raise Error(f"{name} noticed none of {FLIPS_MAX} damaged pages")
+
+
+def _await_sound_file(bed: Testbed, name: str) -> None:
+    """Deleting a record from a damaged page can spoil its neighbours, which are found later."""
+    with bed.connect() as db:
+        for _ in range(MENDS_MAX):
+            before = _record(bed, name)
+            if not (found := [each for each in db.verify().findings if each.node == name]):
+                return
+            bed.note(f"{name} has more damage: {found[0].problem}")
+            if not bed.cluster.pid(name):
+                _supervise(bed, before)
+            bed.cluster.wait_healthy()
+    raise Error(f"{name} still has damage after {MENDS_MAX} repairs")
 
 
 def _supervise(bed: Testbed, before: Node) -> None:
