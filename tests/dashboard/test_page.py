@@ -273,6 +273,12 @@ def test_a_drain_warns_as_the_command_line_does_and_asks_first(browser, own, db,
     assert db.plan(plan.id).approved_at is None
 
 
+def tap_anew(page, name):
+    """A plan's buttons share one spot, and the page ignores the second half of a double tap."""
+    page.locator("#plan h2").tap()
+    button(page, name).tap()
+
+
 def test_plans_are_steered_by_touch_and_stay_in_sight(browser, db, site):
     filled(db, "wide", partitions=32)
     plan = db.throttle_plan(db.plan_replicas("wide", 4).id, RATE_MIN)
@@ -284,20 +290,20 @@ def test_plans_are_steered_by_touch_and_stay_in_sight(browser, db, site):
         assert set(panel.locator("td").evaluate_all(lines)) == {1}, "no word is broken"
         assert fits(page)
         expect(button(page, "Approve")).to_be_in_viewport(ratio=1)
-        button(page, "Approve").tap()
+        tap_anew(page, "Approve")
         expect(state).to_have_text("running")
         expect(panel.get_by_role("progressbar")).to_be_in_viewport(ratio=1)
-        button(page, "Pause").tap()
+        tap_anew(page, "Pause")
         expect(state).to_have_text("paused")
         db.throttle_plan(plan.id, RATE_DEFAULT)
-        button(page, "Resume").tap()
+        tap_anew(page, "Resume")
         expect(state).to_have_text("done")
         expect(panel.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "100")
 
-        button(page, "Dismiss").tap()
+        tap_anew(page, "Dismiss")
         fewer = db.plan_replicas("wide", 2)
         ask_again(page)
-        button(page, "Approve").tap()
+        tap_anew(page, "Approve")
         expect(page.get_by_role("dialog").locator("li")).to_have_text(fewer.warnings)
         button(page, f"Approve plan {fewer.id}").tap()
         expect(state).to_have_text("done")

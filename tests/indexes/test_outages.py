@@ -106,8 +106,13 @@ def test_verify_reports_a_planted_duplicate_and_leaves_it_to_the_user(cluster, d
         ),
         (home_of(db, table, index), prefix_of(index) + index.entries(first, {"v": 7})[0], owners),
     ]
+    # Once checkpoints have the writes, no entry of a log is applied over what is planted.
+    for node, key, _ in planted:
+        wait_until(lambda node=node, key=key: keys_on_disk(cluster, node, key))
+    claims = sections.CLAIMS.of(index.id)
+    wait_until(lambda: not keys_on_disk(cluster, home_of(db, table, index), claims))
     for node, key, value in planted:
-        cluster.stop(node)  # Cleanly, so that no entry of its log is applied over this.
+        cluster.stop(node)
         with closing(DataFile(open_environment(cluster.data_dir(node) / "data"))) as file:
             store = Store(file)
             store.put(key, value)
